@@ -166,5 +166,6 @@ $(BUILD)/examples/fashion: LDLIBS += -lz
 $(BUILD)/docs/%: $(BUILD)/docs/%.cpp $(DEPS)
 	$(call compile,-O0) -Wno-unused $< $(LDFLAGS) -o $@
 
--include bench/bench.mk
+-include bench/bench.mk tools/install.mk examples/embedded/embedded.mk examples/mpi/mpi.mk
+-include tests/portability/portability.mk tests/soak/soak.mk tests/fuzz/fuzz.mk
 -include $(UNIT_OBJECTS:.o=.d) $(wildcard $(BUILD)/tests/vulkan/*.d) $(TEST_PROGRAMS:=.d) $(EXAMPLES:=.d) $(REAL_MODELS:=.d)

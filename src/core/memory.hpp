@@ -41,6 +41,9 @@ private:
         if (count < 0 || count > max_block_bytes || count * element_size > max_block_bytes)
             fail<MemoryError>("cannot allocate ", count, " elements of ", element_size, " bytes");
         const std::size_t bytes = to_size(count * element_size);
+#ifdef NABLA_BEFORE_ALLOCATION // the name of a function, with which tests/soak makes memory run out here
+        NABLA_BEFORE_ALLOCATION();
+#endif
         return current_arena ? current_arena->take(bytes) : heap.take(bytes);
     }
 

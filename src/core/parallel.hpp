@@ -11,6 +11,13 @@ namespace detail {
 /// Work is counted in elements that a simple vector loop passes over. Less than this is not worth a second thread.
 inline constexpr Index work_per_task = 1 << 15;
 
+/// The pool needs threads and a heap.
+#if defined(NABLA_NO_THREADS) || defined(NABLA_NO_HEAP)
+inline constexpr bool has_workers = false;
+#else
+inline constexpr bool has_workers = true;
+#endif
+
 /// A set of tasks and the workers that will run them. Tasks neither allocate nor fail: the caller sets aside
 /// scratch memory for `size()` workers beforehand.
 class Team {
@@ -20,13 +27,10 @@ public:
             size_ = static_cast<int>(std::min<Index>(tasks, most_workers()));
     }
 
-    /// An arena belongs to one thread, and the pool itself needs a heap.
+    /// An arena belongs to one thread.
     static int most_workers() {
-#ifdef NABLA_NO_HEAP
-        return 1;
-#else
-        return current_arena ? 1 : thread_count();
-#endif
+        if constexpr (has_workers) return current_arena ? 1 : thread_count();
+        else return 1;
     }
 
     int size() const { return size_; }
@@ -53,8 +57,9 @@ private:
 /// Calls `function(begin, end)` on ranges that cover 0 to `count`.
 template <class Function>
 void parallel_ranges(Index count, Index work_of_each, const Function& function) {
-    // The first test spares small work the divisions.
-    if (count <= work_per_task && work_of_each <= work_per_task && count * work_of_each < 2 * work_per_task) {
+    // Small work is spared the divisions.
+    if (!has_workers ||
+        (count <= work_per_task && work_of_each <= work_per_task && count * work_of_each < 2 * work_per_task)) {
         if (count > 0) function(Index{0}, count);
         return;
     }

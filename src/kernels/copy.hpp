@@ -20,9 +20,11 @@ NABLA_INLINE Index convert_chunks(To* __restrict to, const From* __restrict from
 
 template <class To, class From>
 NABLA_NOINLINE void copy_tile(const Tile& to, const Tile& from, Index rows, Index columns) {
-    const Index to_step = to.column_stride;
-    const Index from_step = from.column_stride;
-    for (Index row = 0; row < rows; ++row) {
+    // A tile is small. There are dozens of these functions, and 64-bit counters would double them on a 32-bit machine.
+    const auto to_step = static_cast<std::ptrdiff_t>(to.column_stride);
+    const auto from_step = static_cast<std::ptrdiff_t>(from.column_stride);
+    const auto height = static_cast<std::ptrdiff_t>(rows), width = static_cast<std::ptrdiff_t>(columns);
+    for (std::ptrdiff_t row = 0; row < height; ++row) {
         To* const target = to.row<To>(row);
         const From* const source = from.row<From>(row);
         Index done = 0;
@@ -38,7 +40,8 @@ NABLA_NOINLINE void copy_tile(const Tile& to, const Tile& from, Index rows, Inde
             if (to_step == 1 && from_step == 1) done = convert_chunks<To, From, 1>(target, source, columns);
         }
 #endif
-        for (; done < columns; ++done) target[done * to_step] = convert<To>(source[done * from_step]);
+        for (auto i = static_cast<std::ptrdiff_t>(done); i < width; ++i)
+            target[i * to_step] = convert<To>(source[i * from_step]);
     }
 }
 

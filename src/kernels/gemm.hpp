@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../core/shape.hpp"
+#include "gemm_compact.hpp"
 #include "gemm_plan.hpp"
 #include "partial_sums.hpp"
 
@@ -102,8 +103,13 @@ NABLA_NOINLINE void multiply_batch(ProductBatch<T>& batch) {
         empty.alpha = 0;
         for (Index item = 0; item < batch.items; ++item) {
             empty.c.data = first.c.data + item * first.c.rows * first.c.columns;
-            multiply_tiles(empty, 0);
+            if constexpr (is_compact) multiply_compactly(empty);
+            else multiply_tiles(empty, 0);
         }
+        return;
+    }
+    if constexpr (is_compact) {
+        for (Index item = 0; item < batch.items; ++item) multiply_compactly(batch[item]);
         return;
     }
     const ProductPlan<T> plan(first, batch.items);
@@ -118,6 +124,7 @@ NABLA_NOINLINE void multiply_batch(ProductBatch<T>& batch) {
 
 template <class T>
 NABLA_NOINLINE void gemm(const Product<T>& product) {
+    if constexpr (is_compact) return multiply_compactly(product);
     // Planning would cost a small product more than it could save.
     const MatrixView<const T>&a = product.a, &b = product.b;
     const Index rows = a.rows, depth = a.columns, columns = b.columns;

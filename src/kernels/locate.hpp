@@ -67,8 +67,25 @@ private:
     }
 };
 
+/// In one pass, which ends at the first NaN.
+template <class Reducer, class T>
+void locate_compactly(const T* x, Index* positions, const AxisSplit& split) {
+    const std::size_t length = to_size(split.length), inner = to_size(split.inner);
+    for (std::size_t i = 0; i < to_size(split.outer) * inner; ++i) {
+        const T* const line = x + i / inner * length * inner + i % inner;
+        std::size_t best = 0;
+        for (std::size_t next = 1; next < length; ++next) {
+            const Lane<T> extreme = line[best * inner];
+            if (Lane<T>::any(extreme.is_nan())) break;
+            if (!Lane<T>::any(Reducer::combine(extreme, Lane<T>(line[next * inner])) == extreme)) best = next;
+        }
+        positions[i] = static_cast<Index>(best);
+    }
+}
+
 template <class Reducer, class T>
 void locate_extremes(const T* x, Index* positions, const AxisSplit& split) {
+    if constexpr (is_compact) return locate_compactly<Reducer>(x, positions, split);
     const Workspace<T> extremes(split.outer * split.inner);
     reduce_axis<Reducer>(x, extremes.data(), split);
     parallel_ranges(split.outer, split.length * split.inner, [&](Index begin, Index end) {

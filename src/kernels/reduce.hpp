@@ -254,10 +254,34 @@ private:
     }
 };
 
+/// One result of a compact build, which halves a long line instead of keeping partial results.
+template <class Reducer, class T>
+NABLA_NOINLINE Lane<T> reduce_line(const T* x, std::size_t count, std::size_t stride, Lane<T> centre) {
+    if (count > to_size(column_block)) {
+        const std::size_t half = count / 2;
+        return Reducer::combine(reduce_line<Reducer>(x, half, stride, centre),
+                                reduce_line<Reducer>(x + half * stride, count - half, stride, centre));
+    }
+    Lane<T> total = Reducer::template identity<T>;
+    for (std::size_t i = 0; i < count; ++i)
+        total = Reducer::combine(total, lifted<Reducer, Lane<T>>(x[i * stride], centre));
+    return total;
+}
+
+template <class Reducer, class T>
+void reduce_compactly(const T* x, T* result, const AxisSplit& split, const T* centres) {
+    const std::size_t length = to_size(split.length), inner = to_size(split.inner);
+    for (std::size_t i = 0; i < to_size(split.outer) * inner; ++i)
+        result[i] = reduce_line<Reducer, T>(x + i / inner * length * inner + i % inner, length, inner,
+                                            Reducer::is_centred ? centres[i] : 0)
+                        .value;
+}
+
 /// `result` is (outer, inner), and not empty.
 template <class Reducer, class T>
 void reduce_axis(const T* x, T* result, const AxisSplit& split, const T* centres = nullptr) {
     if (split.length == 0) return std::fill(result, result + split.outer * split.inner, Reducer::template identity<T>);
+    if constexpr (is_compact) return reduce_compactly<Reducer>(x, result, split, centres);
     const Index strip = ReducePass<T>::strip;
     // With vectors, eight rows are combined before the total takes them in, so blocks may be longer.
     const Index long_block = split.inner < narrow_row ? row_block

@@ -28,6 +28,14 @@ inline constexpr bool has_vectors = true;
 inline constexpr bool has_vectors = false;
 #endif
 
+/// A machine with neither vectors nor a heap is a microcontroller. It has no cache to plan for and counts its flash, so
+/// products, reductions and searches are plain loops there, which need no workspace either.
+#ifdef NABLA_NO_HEAP
+inline constexpr bool is_compact = !has_vectors;
+#else
+inline constexpr bool is_compact = false;
+#endif
+
 #ifdef NABLA_DISPATCH
 inline bool cpu_has_avx2() {
     // The first call may come from a static constructor, before the run-time library has looked at the CPU.

@@ -277,6 +277,16 @@ TEST_CASE("an inconsistent safetensors file is refused before anything is alloca
                     {Safetensors, number_bytes(~0ULL, 8) + "{}", "limit of 100000000"}});
 }
 
+TEST_CASE("a message shows no control character and no broken UTF-8, whatever a file holds or is named") {
+    const auto named = [](const std::string& name) { return safetensors(entry(name, "U8", "1", 0, 0)); };
+    const std::string filler(63, 'a');
+    check_refusals({{Safetensors, named("é重😀\\u001b\\u007f\\u009b\\u00a1"), "\"é重😀????¡\""},
+                    {Safetensors, named(filler + "é"), "a?...\""},
+                    {Npy, npy("\x9b\xe9\x87x\xc0\x80", "()"), "\"???x??\""}});
+    CHECK_ERROR(IoError, load_npy("\x1b[2J.npy"), "\"?[2J.npy\"");
+    CHECK_ERROR(IoError, load_npy("é" + filler), "\"...?a");
+}
+
 TEST_CASE("every truncation is refused, and damage either is or leaves tensors that can be read") {
     Inputs inputs;
     const std::pair<Format, const char*> seeds[] = {

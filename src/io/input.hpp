@@ -15,6 +15,12 @@ struct Word {
     Index position = 0;
     std::uint64_t hash = 0xcbf29ce484222325; ///< FNV-1a, by Fowler, Noll and Vo
 
+    static Word of(std::string_view text) {
+        Word word;
+        for (const char byte : text) word.add(byte);
+        return word;
+    }
+
     void add(char byte) {
         if (size < Index{sizeof start}) start[size] = byte;
         ++size;
@@ -25,12 +31,8 @@ struct Word {
     std::string_view text() const { return {start, is_whole() ? to_size(size) : sizeof start}; }
     bool is(std::string_view other) const { return text() == other; }
 
-    /// Control characters are hidden, so that a file cannot write to the user's terminal.
     NABLA_COLD friend void describe(Message& message, const Word& word) {
-        message.add("\"");
-        for (const char& byte : word.text())
-            message.add(static_cast<unsigned char>(byte) < ' ' ? "?" : std::string_view(&byte, 1));
-        message.add(word.is_whole() ? "\"" : "...\"");
+        message.add("\"", Printable{word.text()}, word.is_whole() ? "\"" : "...\"");
     }
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../core/text.hpp"
+#include "utf8.hpp"
 
 #ifndef NABLA_NO_IO
 
@@ -38,7 +39,7 @@ public:
     /// Only the end of a long path, which leaves room in a message for the reason.
     friend void describe(Message& message, const Path& path) {
         const std::size_t size = std::strlen(path.text_), cut = size > 64 ? size - 64 : 0;
-        message.add(cut > 0 ? "\"..." : "\"", path.text_ + cut, "\"");
+        message.add(cut > 0 ? "\"..." : "\"", Printable{path.text_ + cut}, "\"");
     }
 
 private:

@@ -55,7 +55,6 @@ void for_tensors_in_file_order(const TensorMap& tensors, const Visit& visit) {
 template <class Write>
 void write_json_string(std::string_view text, const Write& write) {
     Utf8Check utf8;
-    Word word;
     write("\"");
     for (const char& letter : text) {
         const auto byte = static_cast<unsigned char>(letter);
@@ -63,10 +62,9 @@ void write_json_string(std::string_view text, const Write& write) {
         if (letter == '"' || letter == '\\') write("\\");
         write(byte < ' ' ? std::string_view(escape, sizeof escape) : std::string_view(&letter, 1));
         utf8.add(letter);
-        word.add(byte < 0x80 ? letter : '?');
     }
     write("\"");
-    if (!utf8.passed()) fail<IoError>(word, " is not valid UTF-8, as names and metadata must be");
+    if (!utf8.passed()) fail<IoError>(Word::of(text), " is not valid UTF-8, as names and metadata must be");
 }
 
 template <class Write>
@@ -87,7 +85,7 @@ void write_safetensors_header(const TensorMap& tensors, const TextMap& metadata,
         write_json_string(name, write);
         const StoredType& type = stored_type<Write>(body(x).dtype);
         const Shape& shape = shape_of(x);
-        if (shape.numel() > (max_index - offset) / type.size) fail<IoError>("\"", name, "\" is too large for a file");
+        if (shape.numel() > (max_index - offset) / type.size) fail<IoError>(Word::of(name), " is too large for a file");
         Message fields;
         fields.add(":{\"dtype\":\"", type.name, "\",\"shape\":[");
         for (int axis = 0; axis < shape.rank(); ++axis) fields.add(axis > 0 ? "," : "", shape[axis]);

@@ -5,30 +5,6 @@
 
 namespace nabla::detail {
 
-/// Checks text byte by byte against table 3-7 of the Unicode standard: no overlong forms and no surrogates.
-class Utf8Check {
-public:
-    void add(char letter) {
-        const auto byte = static_cast<unsigned char>(letter);
-        if (awaited_ > 0) {
-            valid_ = valid_ && byte >= low_ && byte <= high_;
-            --awaited_;
-            low_ = 0x80, high_ = 0xbf;
-        } else if (byte >= 0x80) {
-            valid_ = valid_ && byte >= 0xc2 && byte <= 0xf4;
-            awaited_ = 1 + (byte >= 0xe0) + (byte >= 0xf0);
-            low_ = byte == 0xe0 ? 0xa0 : byte == 0xf0 ? 0x90 : 0x80;
-            high_ = byte == 0xed ? 0x9f : byte == 0xf4 ? 0x8f : 0xbf;
-        }
-    }
-
-    bool passed() const { return valid_ && awaited_ == 0; }
-
-private:
-    bool valid_ = true;
-    int awaited_ = 0, low_ = 0x80, high_ = 0xbf;
-};
-
 /// Reads the next `size` bytes of a stream through a small buffer. No result depends on the locale.
 template <class Stream>
 class Scanner {

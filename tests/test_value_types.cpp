@@ -203,7 +203,7 @@ TEST_CASE("Device") {
     CHECK(devices()[0] == Device::cpu());
     CHECK(text(tensor(1).on(Device::cpu()).device()) == "cpu");
     CHECK_ERROR(DeviceError, Device::parse("vulkan:3"), "vulkan:3", "NABLA_VULKAN");
-    for (const char* const name : {"", "gpu", "vulkan:", "vulkan:-1", "vulkan:1x", "vulkan:99999999999"})
+    for (const char* const name : {"", "gpu", "vulkan:", "vulkan:-1", "vulkan:-0", "vulkan:1x", "vulkan:99999999999"})
         CHECK_ERROR(DeviceError, Device::parse(name), "Device::parse", name);
 }
 

@@ -25,7 +25,7 @@ public:
         if (text == "cpu") return cpu();
         if (text == "vulkan") return vulkan();
         constexpr std::string_view prefix = "vulkan:";
-        if (text.substr(0, prefix.size()) == prefix) {
+        if (text.substr(0, prefix.size()) == prefix && text.find('-') == text.npos) { // from_chars would take "-0"
             const char* const end = text.data() + text.size();
             int index = -1;
             if (std::from_chars(text.data() + prefix.size(), end, index).ptr == end && index >= 0) return vulkan(index);

@@ -1,6 +1,7 @@
 project(
   'nablatensor',
   'cpp',
+  version: run_command('tools/version.sh', check: true).stdout().strip(),
   license: 'MIT',
   meson_version: '>=0.58',
   default_options: ['cpp_std=c++17', 'warning_level=3', 'optimization=1', 'debug=false'],
@@ -8,21 +9,25 @@ project(
 
 fs = import('fs')
 cpp = meson.get_compiler('cpp')
-
 deps_dir = meson.current_build_dir() / 'deps'
-run_command('tools/deps.sh', deps_dir, env: {'CXX': ' '.join(cpp.cmd_array())}, check: true)
+compiler = {'CXX': ' '.join(cpp.cmd_array())}
 
 # include_directories() refuses an absolute path inside the source tree, which is where most build directories are.
+if meson.is_subproject()
+  package = meson.current_build_dir() / 'package'
+  run_command('tools/package.sh', package, deps_dir, env: compiler, check: true)
+  fs.read('nablatensor.hpp') # so that a change to the library sets the build up again
+  nablatensor_dep = declare_dependency(compile_args: '-I' + package / 'include', dependencies: dependency('threads'))
+  meson.override_dependency('nablatensor', nablatensor_dep)
+  subdir_done()
+endif
+
+run_command('tools/deps.sh', deps_dir, env: compiler, check: true)
 nablatensor_dep = declare_dependency(
   include_directories: include_directories('.'),
   compile_args: ['-isystem' + deps_dir / 'include'],
   dependencies: dependency('threads'),
 )
-meson.override_dependency('nablatensor', nablatensor_dep)
-
-if meson.is_subproject()
-  subdir_done()
-endif
 
 add_project_arguments(cpp.get_supported_arguments('-Wshadow', '-Wconversion'), language: 'cpp')
 root = meson.current_source_dir()

@@ -51,8 +51,16 @@ function emit_as_comment(path,    i) {
     for (i = 1; i <= line_count[path]; i++) emit(text[path, i] == "" ? "//" : "// " text[path, i])
 }
 
-function emit_for_gcc_and_clang(lines) {
-    emit("#ifdef __GNUC__\n" lines "\n#endif")
+# A folded-in xsimd takes other names, so that it never meets the user's own, of whatever version and in either order.
+function with_xsimd_renamed(line,    done) {
+    if (xsimd_root == "" || line ~ /^[ \t]*(\/\/|\*)/) return line
+    for (done = ""; match(line, /[A-Za-z0-9_]*(xsimd|XSIMD_)[A-Za-z0-9_]*/); line = substr(line, RSTART + RLENGTH))
+        done = done substr(line, 1, RSTART - 1) bundled_name(substr(line, RSTART, RLENGTH))
+    return done line
+}
+
+function bundled_name(name) {
+    return name ~ /^xsimd/ ? "nabla_bundled_" name : name ~ /^XSIMD_/ ? "NABLA_BUNDLED_" name : name
 }
 
 function expand_part(path, origin,    i, line) {
@@ -78,7 +86,7 @@ function expand_part(path, origin,    i, line) {
         } else {
             if (xsimd_root != "") gsub(/__has_include\(<xsimd\/[^>]*>\)/, "1", line)
             track_branch(line)
-            emit(line)
+            emit(with_xsimd_renamed(line))
         }
     }
     delete expanding[path]
@@ -87,12 +95,7 @@ function expand_part(path, origin,    i, line) {
 function fold_in_xsimd(name, origin) {
     # Our parts may undefine xsimd's include guards between two includes, so each starts afresh.
     split("", guarded_in_branch)
-    # Folded in, xsimd is no longer a system header, whose warnings a compiler keeps to itself.
-    emit_for_gcc_and_clang("#pragma GCC diagnostic push\n" \
-                           "#pragma GCC diagnostic ignored \"-Wconversion\"\n" \
-                           "#pragma GCC diagnostic ignored \"-Wsign-conversion\"")
     expand_xsimd(name, origin)
-    emit_for_gcc_and_clang("#pragma GCC diagnostic pop")
 }
 
 # The line of a file's include guard, or 0 if it has none.
@@ -121,7 +124,7 @@ function expand_xsimd(name, origin,    path, guard, outer_branch, i, line, inclu
         } else {
             # An include guard hides only what was seen before, so it opens no branch.
             if (i != guard) track_branch(line)
-            emit(line)
+            emit(with_xsimd_renamed(line))
         }
     }
     branch = outer_branch
@@ -137,7 +140,7 @@ BEGIN {
     emit_as_comment("LICENSE")
     if (xsimd_root != "") {
         emit("//")
-        emit("// This file also contains xsimd, under the following licence.")
+        emit("// This file also contains xsimd, with its names changed, under the following licence.")
         emit("//")
         emit_as_comment("tools/xsimd-license.txt")
     }
@@ -145,6 +148,8 @@ BEGIN {
     emit("#ifndef NABLATENSOR_HPP")
     emit("#define NABLATENSOR_HPP")
     emit("")
+    # xsimd is not written for every user's warnings. The pragma itself draws one in a main file.
+    if (xsimd_root != "") emit("#if defined(__GNUC__) && __INCLUDE_LEVEL__\n#pragma GCC system_header\n#endif")
     expand_part(ROOT, "root")
     emit("")
     emit("#endif // NABLATENSOR_HPP")

@@ -2,13 +2,14 @@
 # Provides xsimd and doctest as DIR/include/xsimd and DIR/include/doctest: a link to the system's copy if that is
 # recent enough, else a pinned version from conda-forge or from upstream. What is already there is kept.
 #
-# Usage: [CXX=compiler] tools/deps.sh DIR
+# Usage: [CXX=compiler] tools/deps.sh DIR [xsimd]
+# The second argument leaves out doctest, which only the tests need.
 set -eu
 
 XSIMD_VERSION=14.2.0
 DOCTEST_VERSION=2.5.2
 
-mkdir -p "${1:?usage: tools/deps.sh DIR}/include"
+mkdir -p "${1:?usage: tools/deps.sh DIR [xsimd]}/include"
 deps_dir=$(cd "$1" && pwd)
 scratch=$deps_dir/scratch.$$
 mkdir "$scratch"
@@ -67,7 +68,7 @@ provide() {
         "https://github.com/xtensor-stack/xsimd/archive/refs/tags/$XSIMD_VERSION.tar.gz" \
         "xsimd-$XSIMD_VERSION/include/xsimd"
 
-[ -d "$deps_dir/include/doctest" ] ||
+[ "${2:-}" = xsimd ] || [ -d "$deps_dir/include/doctest" ] ||
     provide doctest "$DOCTEST_VERSION" "$(system_copy doctest/doctest.h DOCTEST_VERSION 2 4 9)" \
         "https://github.com/doctest/doctest/archive/refs/tags/v$DOCTEST_VERSION.tar.gz" \
         "doctest-$DOCTEST_VERSION/doctest"

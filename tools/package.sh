@@ -1,0 +1,18 @@
+#!/bin/sh
+# Writes all that a project needs under PREFIX: the header with xsimd folded in, and its descriptions for pkg-config and
+# CMake. Nothing in them names PREFIX, so they can be moved. Run it from the repository root.
+#
+# Usage: [CXX=compiler] tools/package.sh PREFIX DEPS_DIR
+set -eu
+
+prefix=${1:?usage: tools/package.sh PREFIX DEPS_DIR}
+deps_dir=${2:?usage: tools/package.sh PREFIX DEPS_DIR}
+version=$(tools/version.sh)
+
+tools/deps.sh "$deps_dir" xsimd
+mkdir -p "$prefix/include" "$prefix/share/pkgconfig" "$prefix/share/cmake/nablatensor"
+tools/amalgamate.sh "$prefix/include/nablatensor.hpp" "$deps_dir/include"
+for file in pkgconfig/nablatensor.pc cmake/nablatensor/nablatensor-config.cmake \
+    cmake/nablatensor/nablatensor-config-version.cmake; do
+    sed "s/@VERSION@/$version/" "tools/package/${file##*/}" >"$prefix/share/$file"
+done

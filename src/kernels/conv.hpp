@@ -3,6 +3,7 @@
 // and the depthwise method are worth their code and their memory.
 #pragma once
 
+#include "conv_compact.hpp"
 #include "conv_depthwise.hpp"
 #include "conv_direct.hpp"
 #include "conv_pointwise.hpp"
@@ -35,6 +36,7 @@ void conv_forward(const ConvGeometry& g, const T* input, const T* weights, const
             std::fill_n(output + plane * pixels, pixels, bias ? bias[plane % g.out_channels] : T{0});
         return;
     }
+    if constexpr (is_compact) return convolve_compactly(g, input, weights, bias, output);
     if (DepthwiseConvolution<T>::suits(g)) return DepthwiseConvolution<T>(g).forward(input, weights, bias, output);
     if constexpr (has_vectors) {
         if (PointwiseConvolution<T>::suits(g)) return PointwiseConvolution<T>(g).forward(input, weights, bias, output);

@@ -103,13 +103,8 @@ NABLA_NOINLINE void multiply_batch(ProductBatch<T>& batch) {
         empty.alpha = 0;
         for (Index item = 0; item < batch.items; ++item) {
             empty.c.data = first.c.data + item * first.c.rows * first.c.columns;
-            if constexpr (is_compact) multiply_compactly(empty);
-            else multiply_tiles(empty, 0);
+            multiply_tiles(empty, 0);
         }
-        return;
-    }
-    if constexpr (is_compact) {
-        for (Index item = 0; item < batch.items; ++item) multiply_compactly(batch[item]);
         return;
     }
     const ProductPlan<T> plan(first, batch.items);
@@ -148,6 +143,7 @@ NABLA_NOINLINE void gemm(const Product<T>& product) {
 /// negative; the c matrices are contiguous and follow each other.
 template <class T>
 void gemm_batched(const Product<T>& first, const Shape& batch, const Strides& a_strides, const Strides& b_strides) {
+    if constexpr (is_compact) return multiply_compactly(first, batch, a_strides, b_strides);
     ProductBatch<T> products{first, batch.numel(), batch.rank(), batch.begin(), a_strides.begin(), b_strides.begin()};
     // Items that share b, and whose rows continue each other, are one taller product.
     BlockProduct<T>& product = products.first;

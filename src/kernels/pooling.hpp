@@ -66,7 +66,23 @@ struct PoolKernel {
 };
 
 template <class Reducer, class T>
+void pool_compactly(const T* plane, T* output, Index planes, const WindowAxis& y, const WindowAxis& x, T divisor) {
+    for (; planes > 0; --planes, plane += y.input * x.input)
+        for (Index row = 0; row < y.output; ++row)
+            for (Index column = 0; column < x.output; ++column) {
+                const WindowRange rows(y, row), columns(x, column);
+                Lane<T> total = Reducer::template identity<T>;
+                for (Index i = rows.first; i < rows.last; ++i)
+                    total =
+                        Reducer::combine(total, reduce_line<Reducer, T>(plane + i * x.input + columns.first,
+                                                                        to_size(columns.last - columns.first), 1, 0));
+                *output++ = total.value / divisor;
+            }
+}
+
+template <class Reducer, class T>
 void pool_planes(const T* input, T* output, Index planes, const WindowAxis& y, const WindowAxis& x, T divisor) {
+    if constexpr (is_compact) return pool_compactly<Reducer>(input, output, planes, y, x, divisor);
     const Index plane_work = 2 * y.input * x.input;
     const Index planes_per_task = divide_up(work_per_task, plane_work);
     const Team team(divide_up(planes, planes_per_task), work_per_task);

@@ -29,7 +29,7 @@ inline constexpr bool has_vectors = false;
 #endif
 
 /// A machine with neither vectors nor a heap is a microcontroller. It has no cache to plan for and counts its flash, so
-/// products, reductions and searches are plain loops there, which need no workspace either.
+/// products, convolutions and reductions are plain loops there, which need little or no workspace.
 #ifdef NABLA_NO_HEAP
 inline constexpr bool is_compact = !has_vectors;
 #else

@@ -1,5 +1,5 @@
 // flags: -fno-exceptions -DNABLA_NO_HEAP -DNABLA_NO_THREADS -DNABLA_NO_SIMD -O0
-// The kernels that microcontrollers get, against plain loops. There is no Arena, so taking any workspace is fatal.
+// The kernels that microcontrollers get, against plain loops. Only convolution gets an Arena for workspace.
 // The inputs are small whole numbers, whose sums are exact in any order.
 #include "nablatensor.hpp"
 
@@ -67,6 +67,58 @@ void check_reductions(const AxisSplit& split) {
         }
 }
 
+WindowAxis window(Index input, Index kernel, Index stride, Index pad, Index dilation) {
+    return {input, (input + 2 * pad - dilation * (kernel - 1) - 1) / stride + 1, kernel, stride, pad, dilation};
+}
+
+/// Calls `function(tap, position in the plane)` for those taps of an output pixel that miss the padding.
+template <class Function>
+void for_taps(const WindowAxis& y, const WindowAxis& x, Index pixel, const Function& function) {
+    for (Index tap = 0; tap < y.kernel * x.kernel; ++tap) {
+        const Index row = pixel / x.output * y.stride - y.pad + tap / x.kernel * y.dilation;
+        const Index column = pixel % x.output * x.stride - x.pad + tap % x.kernel * x.dilation;
+        if (row >= 0 && row < y.input && column >= 0 && column < x.input) function(tap, row * x.input + column);
+    }
+}
+
+void check_convolution(const ConvGeometry& g) {
+    const Index area = g.y.input * g.x.input, pixels = g.y.output * g.x.output, channels = g.in_channels / g.groups;
+    const std::vector<float> input = whole_numbers(g.batch * g.in_channels * area);
+    const std::vector<float> weights = whole_numbers(weight_count(g)), bias = whole_numbers(g.out_channels);
+    std::vector<float> output(to_size(g.batch * g.out_channels * pixels));
+    char buffer[1024];
+    nabla::Arena arena(buffer, sizeof buffer);
+    const nabla::Arena::Use use(arena);
+    conv_forward(g, input.data(), weights.data(), bias.data(), output.data());
+    for (Index i = 0; to_size(i) < output.size(); ++i) {
+        const Index filter = i / pixels % g.out_channels,
+                    first_plane = i / pixels / (g.out_channels / g.groups) * channels;
+        float sum = bias[to_size(filter)];
+        for (Index channel = 0; channel < channels; ++channel)
+            for_taps(g.y, g.x, i % pixels, [&](Index tap, Index position) {
+                sum += weights[to_size((filter * channels + channel) * g.y.kernel * g.x.kernel + tap)] *
+                       input[to_size((first_plane + channel) * area + position)];
+            });
+        require(output[to_size(i)] == sum, "a convolution");
+    }
+}
+
+void check_pooling(const WindowAxis& y, const WindowAxis& x) {
+    const Index area = y.input * x.input, pixels = y.output * x.output;
+    const std::vector<float> input = whole_numbers(3 * area);
+    std::vector<float> maxima(to_size(3 * pixels)), quarters = maxima;
+    pool_planes<MaxReducer>(input.data(), maxima.data(), 3, y, x, 1.0F);
+    pool_planes<SumReducer>(input.data(), quarters.data(), 3, y, x, 4.0F);
+    for (Index i = 0; i < 3 * pixels; ++i) {
+        float maximum = -9, sum = 0;
+        for_taps(y, x, i % pixels, [&](Index, Index position) {
+            maximum = std::max(maximum, input[to_size(i / pixels * area + position)]);
+            sum += input[to_size(i / pixels * area + position)];
+        });
+        require(maxima[to_size(i)] == maximum && quarters[to_size(i)] == sum / 4, "a pooling");
+    }
+}
+
 void check_nan() {
     const float nan = std::numeric_limits<float>::quiet_NaN(), x[] = {1, 3, nan, 9, nan, -9};
     float maximum = 0;
@@ -95,6 +147,12 @@ int main() {
         for (const bool accumulate : {false, true}) check_products(depth, accumulate);
     for (const Index length : {1, 2, 64, 65, 1001})
         for (const Index inner : {1, 3}) check_reductions({2, length, inner});
+    for (const Index groups : {1, 2, 4}) {
+        check_convolution({2, 4, 8, groups, window(5, 3, 1, 1, 1), window(6, 3, 1, 1, 1)});
+        check_convolution({2, 4, 4, groups, window(9, 2, 3, 4, 2), window(11, 4, 2, 0, 3)});
+    }
+    check_pooling(window(5, 2, 2, 0, 1), window(8, 2, 2, 0, 1));
+    check_pooling(window(7, 3, 2, 1, 1), window(4, 3, 1, 1, 1));
     check_nan();
     check_long_sums();
 }

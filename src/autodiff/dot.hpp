@@ -1,6 +1,7 @@
 // A graph as text for Graphviz.
 #pragma once
 
+#include "../core/decimal.hpp"
 #include "../tensor/reading.hpp"
 #include "backward.hpp"
 
@@ -170,12 +171,8 @@ private:
         if (count != 1) text_ += ']';
     }
 
-    /// to_chars ignores the locale. Adding 0 turns -0 into 0.
-    void write_number(double number) {
-        char digits[32];
-        text_.append(digits,
-                     std::to_chars(digits, digits + sizeof digits, number + 0.0, std::chars_format::general, 4).ptr);
-    }
+    /// Adding 0 turns -0 into 0.
+    void write_number(double number) { text_ += Decimal(number + 0.0, Notation::General, 4).text(); }
 
     /// In a quoted label, dot gives a meaning to quotes, backslashes and HTML entities, and expects valid UTF-8.
     void write_escaped(std::string_view text) {

@@ -1,6 +1,7 @@
 // Tensors as text, laid out as NumPy's `print` does.
 #pragma once
 
+#include "../core/decimal.hpp"
 #include "reading.hpp"
 
 namespace nabla::detail {
@@ -17,7 +18,7 @@ std::vector<std::string> format_reals(const std::vector<Real>& values) {
     }
     const bool scientific = largest >= 1e8 || static_cast<Real>(std::min(smallest, 1.0)) < static_cast<Real>(1e-4) ||
                             largest / smallest > 1e3;
-    const std::chars_format format = scientific ? std::chars_format::scientific : std::chars_format::fixed;
+    const Notation notation = scientific ? Notation::Scientific : Notation::Fixed;
 
     struct Parts {
         std::string whole, fraction, exponent;
@@ -30,18 +31,11 @@ std::vector<std::string> format_reals(const std::vector<Real>& values) {
             numbers.push_back({std::isnan(value) ? "nan" : value < 0 ? "-inf" : "inf", "", ""});
             continue;
         }
-        // The fewest digits that identify the number, but at most 8 after the point. to_chars ignores the locale.
-        char buffer[64];
-        const auto split = [&](const char* end) -> Parts {
-            const std::string text(buffer, to_size(end - buffer));
-            const std::size_t exponent = std::min(text.find('e'), text.size());
-            const std::size_t point = std::min(text.find('.'), exponent);
-            return {text.substr(0, point), point < exponent ? text.substr(point, exponent - point) : ".",
+        const std::string text = Decimal::shortest(value, notation, 8).text();
+        const std::size_t exponent = std::min(text.find('e'), text.size());
+        const std::size_t point = std::min(text.find('.'), exponent);
+        Parts parts{text.substr(0, point), point < exponent ? text.substr(point, exponent - point) : ".",
                     text.substr(exponent)};
-        };
-        Parts parts = split(std::to_chars(buffer, buffer + sizeof buffer, value, format).ptr);
-        if (parts.fraction.size() > 9)
-            parts = split(std::to_chars(buffer, buffer + sizeof buffer, value, format, 8).ptr);
         parts.fraction.erase(parts.fraction.find_last_not_of('0') + 1);
         fraction_width = std::max(fraction_width, parts.fraction.size());
         exponent_width = std::max(exponent_width, parts.exponent.size());
@@ -108,9 +102,8 @@ private:
     static std::string scalar_text(Real value) {
         const double size = std::abs(value);
         const bool is_plain = size == 0 || (size >= 1e-4 && size < (sizeof(Real) == 4 ? 1e6 : 1e16));
-        const std::chars_format notation = is_plain ? std::chars_format::fixed : std::chars_format::scientific;
-        char buffer[32];
-        const std::string digits(buffer, std::to_chars(buffer, buffer + sizeof buffer, value, notation).ptr);
+        const Notation notation = is_plain ? Notation::Fixed : Notation::Scientific;
+        const std::string digits = Decimal::shortest(value, notation, 20).text();
         return is_plain && digits.find('.') == std::string::npos ? digits + ".0" : digits;
     }
 

@@ -112,13 +112,22 @@ TEST_CASE("quotients, roots and rounding are exactly those of the scalar instruc
     CHECK_SAME(x.round(), expected([](float a, float) { return std::nearbyint(a); }));
 }
 
+TEST_CASE("rounding to zero keeps the sign") {
+    for (const DType dtype : {F32, F64}) {
+        const Tensor x = tensor({-0.0, 0, -0.25, 0.25}, dtype);
+        CHECK_SAME(x.floor().reciprocal(), tensor({-inf, inf, -1, inf}));
+        CHECK_SAME(x.ceil().reciprocal(), tensor({-inf, inf, -inf, 1}));
+        CHECK_SAME(x.round().reciprocal(), tensor({-inf, inf, -inf, inf}));
+    }
+}
+
 TEST_CASE("tanh and erf reach 1 and never pass it") {
     for (const DType dtype : {F32, F64}) {
         const Tensor x = Tensor::linspace(0, 25, 20001, dtype);
         for (const Tensor& y : {x.tanh(), x.erf(), -(-x).tanh(), -(-x).erf()}) CHECK_SAME(y.max(), tensor({1}));
-        const Tensor far = tensor({-1e30, -25, 25, 1e30}, dtype);
-        for (const Tensor& y : {far.tanh(), far.erf()}) CHECK_SAME(y, far.sign());
-        CHECK_SAME(far.gelu(), far.relu());
+        const Tensor distant = tensor({-1e30, -25, 25, 1e30}, dtype);
+        for (const Tensor& y : {distant.tanh(), distant.erf()}) CHECK_SAME(y, distant.sign());
+        CHECK_SAME(distant.gelu(), distant.relu());
     }
 }
 

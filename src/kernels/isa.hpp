@@ -19,7 +19,9 @@
 #include <immintrin.h>
 #endif
 
-#ifndef NABLA_NO_SIMD
+// Elsewhere xsimd is left unread: it has nothing for us, and takes any Emscripten build for one with -msimd128.
+#if !defined(NABLA_NO_SIMD) &&                                                                                         \
+    (defined(__SSE2__) || defined(_M_X64) || defined(__ARM_NEON) || defined(_M_ARM64) || defined(__wasm_simd128__))
 #if __has_include(<xsimd/xsimd.hpp>)
 
 // That file came with xsimd 13; older versions are slow or broken inside a region.
@@ -86,12 +88,11 @@
 #pragma pop_macro("__AVX2__")
 #pragma pop_macro("__FMA__")
 #define NABLA_XSIMD ::nabla_xsimd
-#elif defined(__SSE2__) || defined(_M_X64) || defined(__ARM_NEON) || defined(_M_ARM64) ||                              \
-    (defined(XSIMD_WITH_WASM) && XSIMD_WITH_WASM)
+#elif XSIMD_WITH_SSE2 || XSIMD_WITH_NEON || (defined(XSIMD_WITH_WASM) && XSIMD_WITH_WASM)
 #define NABLA_XSIMD ::xsimd
 #endif
 
-#elif defined(__SSE2__) || defined(_M_X64) || defined(__ARM_NEON) || defined(__wasm_simd128__)
+#else
 #pragma message("nablatensor: <xsimd/xsimd.hpp> is not on the include path, so the kernels are scalar and slow. "      \
                 "Install xsimd, or define NABLA_NO_SIMD to accept that.")
 #endif

@@ -16,6 +16,12 @@ namespace nabla::detail::NABLA_ISA {
 
 namespace xs = NABLA_XSIMD;
 
+#ifdef __aarch64__
+using Arch = xs::neon64; // xsimd would take SVE if the flags fix its width
+#else
+using Arch = xs::default_arch;
+#endif
+
 /// Where a masked load must start for `from` to land in `lane`. That may be before the array, hence the integers.
 template <class T>
 NABLA_INLINE const T* lane_zero(const T* from, Index lane) {
@@ -25,7 +31,7 @@ NABLA_INLINE const T* lane_zero(const T* from, Index lane) {
 template <class T>
 struct Vec {
     using Element = T;
-    using Batch = xs::batch<T>;
+    using Batch = xs::batch<T, Arch>;
     static constexpr int width = static_cast<int>(Batch::size);
 #if defined(__AVX512F__) || defined(__aarch64__) || defined(_M_ARM64)
     static constexpr int registers = 32;
@@ -42,8 +48,8 @@ struct Vec {
     // AVX disagree on how to pass a register, and at -O0 they do call each other.
     // NOLINTBEGIN(modernize-use-equals-default)
     struct Mask {
-        xs::batch_bool<T> lanes;
-        NABLA_SIMD Mask(const xs::batch_bool<T>& from) : lanes(from) {}
+        xs::batch_bool<T, Arch> lanes;
+        NABLA_SIMD Mask(const xs::batch_bool<T, Arch>& from) : lanes(from) {}
         NABLA_SIMD Mask(const Mask& other) : lanes(other.lanes) {}
         NABLA_SIMD Mask& operator=(const Mask& other) {
             lanes = other.lanes;
@@ -254,8 +260,14 @@ struct Vec {
         const Batch magnitude = xs::abs(lanes); // no constant -0.0, which -ffast-math may turn into 0.0
         return magnitude | (other.lanes ^ xs::abs(other.lanes));
     }
+#if defined(__SSE4_1__) || defined(__AVX__) || defined(NABLA_DISPATCH) || defined(__wasm__)
     NABLA_SIMD Vec floor() const { return xs::floor(lanes); }
     NABLA_SIMD Vec ceil() const { return xs::ceil(lanes); }
+#else
+    // Here xsimd goes through integers, which have no -0.
+    NABLA_SIMD Vec floor() const { return Vec(xs::floor(lanes)).with_sign_of(*this); }
+    NABLA_SIMD Vec ceil() const { return Vec(xs::ceil(lanes)).with_sign_of(*this); }
+#endif
     NABLA_SIMD Vec round() const { return xs::nearbyint(lanes); }
 
     // These instructions give their second operand if either is NaN; xsimd promises nothing there.
@@ -360,7 +372,9 @@ struct Vec {
 
     NABLA_SIMD Vec fenced() const {
         Batch result = lanes;
-#if defined(__GNUC__) && defined(__SSE2__)
+#if defined(__wasm__)
+        __asm__("" : "+r"(result.data));
+#elif defined(__GNUC__) && defined(__SSE2__)
         __asm__("" : "+v"(result.data));
 #elif defined(__GNUC__) && defined(__ARM_NEON)
         __asm__("" : "+w"(result.data));
@@ -392,36 +406,38 @@ private:
             a.lanes = _mm512_permutex2var_pd(first, _mm512_loadu_si512(order), second);
             b.lanes = _mm512_permutex2var_pd(first, _mm512_loadu_si512(order + n), second);
         }
-#elif defined(__clang__) || __GNUC__ >= 12
-        const auto first = a.lanes.data, second = b.lanes.data;
-        a.lanes = Batch(__builtin_shufflevector(first, second, (Zips ? I / 2 + I % 2 * n : 2 * I)...));
-        b.lanes = Batch(__builtin_shufflevector(first, second, (Zips ? (I + n) / 2 + I % 2 * n : 2 * I + 1)...));
 #else
-        T both[2 * n];
-        a.store(both);
-        b.store(both + n);
-        const T mixed[] = {both[Zips ? I / 2 + I % 2 * n : 2 * I]...,
-                           both[Zips ? (I + n) / 2 + I % 2 * n : 2 * I + 1]...};
-        a = load(mixed);
-        b = load(mixed + n);
+        const Vec first = picked<(Zips ? I / 2 + I % 2 * n : 2 * I)...>(a, b);
+        b = picked<(Zips ? (I + n) / 2 + I % 2 * n : 2 * I + 1)...>(a, b);
+        a = first;
 #endif
     }
 
     /// Each lane trades places with the one `Distance` away.
     template <std::size_t Distance, std::size_t... I>
     NABLA_SIMD Vec exchanged(std::index_sequence<I...>) const {
-#if defined(__clang__) || __GNUC__ >= 12
-        return Batch(__builtin_shufflevector(lanes.data, lanes.data, (I ^ Distance)...));
+        return picked<(I ^ Distance)...>(*this, *this);
+    }
+
+    /// These lanes of `a` followed by `b`.
+    template <std::size_t... Lanes>
+    NABLA_SIMD static Vec picked(const Vec& a, const Vec& b) {
+#if defined(__wasm__)
+        using Typed __attribute__((vector_size(16))) = T; // xsimd holds every type as four integers
+        return Batch(v128_t(__builtin_shufflevector(Typed(a.lanes.data), Typed(b.lanes.data), Lanes...)));
+#elif defined(__clang__) || (defined(__GNUC__) && __GNUC__ >= 12)
+        return Batch(__builtin_shufflevector(a.lanes.data, b.lanes.data, Lanes...));
 #else
-        T values[Batch::size];
-        store(values);
-        const T traded[] = {values[I ^ Distance]...};
-        return load(traded);
+        T both[2 * Batch::size];
+        a.store(both);
+        b.store(both + width);
+        const T values[] = {both[Lanes]...};
+        return load(values);
 #endif
     }
 
     using Word = std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>;
-    using Bits = xs::batch<Word>;
+    using Bits = xs::batch<Word, Arch>;
     static constexpr int fraction_bits = std::numeric_limits<T>::digits - 1;
     static constexpr Word bias = std::numeric_limits<T>::max_exponent - 1;
     static constexpr Word root_half = static_cast<Word>(sizeof(T) == 4 ? 0x3f3504f3 : 0x3fe6a09e667f3bcd);

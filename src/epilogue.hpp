@@ -31,6 +31,10 @@
 #undef NABLA_WIDE
 #undef NABLA_XSIMD
 
+#ifdef _MSC_VER
+#pragma warning(pop)
+#endif
+
 #pragma pop_macro("min")
 #pragma pop_macro("max")
 #pragma pop_macro("abs")

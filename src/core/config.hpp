@@ -45,6 +45,11 @@
 #include <ostream>
 #endif
 
+#ifdef _MSC_VER
+#pragma warning(push)
+#pragma warning(disable : 4146 4996) // /sdl makes errors of these: minus on an unsigned number; fopen and getenv
+#endif
+
 #define NABLA_VERSION "0.1.0"
 
 #if defined(__GNUC__) || defined(__clang__)
@@ -70,6 +75,11 @@
 #define NABLA_EXCEPTIONS
 #endif
 
+// Without -pthread, Emscripten has std::thread, but starting one ends the program.
+#if defined(__EMSCRIPTEN__) && !defined(__EMSCRIPTEN_PTHREADS__) && !defined(NABLA_NO_THREADS)
+#define NABLA_NO_THREADS
+#endif
+
 #ifdef NABLA_NO_THREADS
 #define NABLA_THREAD_LOCAL
 #else
@@ -91,7 +101,10 @@ constexpr Index divide_up(Index count, Index unit) { return count / unit + (coun
 
 constexpr Index round_up(Index count, Index unit) { return divide_up(count, unit) * unit; }
 
-constexpr std::size_t to_size(Index count) { return static_cast<std::size_t>(count); }
+/// Where addresses have 32 bits, a count that is too large stays too large instead of wrapping around.
+constexpr std::size_t to_size(Index count) {
+    return sizeof(std::size_t) == 4 && count > Index{UINT32_MAX} ? UINT32_MAX : static_cast<std::size_t>(count);
+}
 
 template <class To, class From>
 To bit_cast(const From& from) {

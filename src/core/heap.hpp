@@ -112,6 +112,11 @@ public:
 
 private:
     static constexpr std::size_t largest_small = 1 << 15;
+#ifdef __wasm__
+    static constexpr std::size_t smallest_slab = 1 << 20; // all memory is 16 MiB by default, and asking for more aborts
+#else
+    static constexpr std::size_t smallest_slab = 32 << 20;
+#endif
 
     struct Cached {
         Cached* next;
@@ -163,7 +168,7 @@ private:
                 return cut(run, bytes, wanted);
             }
             // What is never touched costs nothing, and the room to spare lets a step settle at once.
-            slab_size = std::max(bytes, std::clamp<std::size_t>(slab_bytes_, 32 << 20, 256 << 20));
+            slab_size = std::max(bytes, std::clamp<std::size_t>(slab_bytes_, smallest_slab, 256 << 20));
         }
         const auto [slab, size] = from_system(bytes, slab_size);
         // Large pages spare the processor many look-ups, but would more than double the memory of a small program.

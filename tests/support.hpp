@@ -108,8 +108,8 @@ inline std::string mismatch(const Var& actual, const Var& expected, double toler
     for_positions(actual.shape(), [&](const Dims& position) {
         const double a = actual.at(position);
         const double b = expected.at(position);
-        const bool near = std::isfinite(b) && std::abs(a - b) <= tolerance * (1 + std::abs(b));
-        if (problem.empty() && a != b && !near && !(std::isnan(a) && std::isnan(b)))
+        const bool is_near = std::isfinite(b) && std::abs(a - b) <= tolerance * (1 + std::abs(b));
+        if (problem.empty() && a != b && !is_near && !(std::isnan(a) && std::isnan(b)))
             problem = text(a, ", not ", b, ", at ", position, " of ", actual.shape());
     });
     return problem;

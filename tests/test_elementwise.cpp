@@ -133,8 +133,9 @@ TEST_CASE_TEMPLATE("every operation is within a few rounding errors of <cmath>",
             const double scale = is_gated ? std::abs(a) : std::abs(expected);
             // A gate below the normal range may be rounded coarsely, or flushed.
             const double floor = double{Limits::min()} * (op == Op::silu() ? std::abs(a) + 1 : 1);
-            const bool near = std::isfinite(expected) && std::abs(actual - expected) <= scale * 4 * Limits::epsilon();
-            if (actual == expected || near || std::abs(actual - expected) <= floor) continue;
+            const bool is_near =
+                std::isfinite(expected) && std::abs(actual - expected) <= scale * 4 * Limits::epsilon();
+            if (actual == expected || is_near || std::abs(actual - expected) <= floor) continue;
             if (!std::isnan(actual) || !std::isnan(expected))
                 problems += text(op, "(", a, ", ", b, ") is ", actual, ", not ", expected, "\n");
         }
@@ -389,8 +390,9 @@ TEST_CASE("gradients at corners and far out are PyTorch's") {
     CHECK_SAME(gradient_at(x, [](const Var& v) { return v.pow(0); }), tensor({0, 0, 0}));
     CHECK_SAME(gradient_at(x, [](const Var& v) { return v.pow(2); }), tensor({-2, 0, 2}));
     CHECK_SAME(gradient_at(tensor({0, 2}), [](const Var& v) { return pow(0, v); }), tensor({0, 0}));
-    const Tensor far = tensor({-1e30, -200, 200, 1e30});
+    const Tensor distant = tensor({-1e30, -200, 200, 1e30});
     for (const Op& op : {Op::silu(), Op::softplus(), Op::gelu(), Op::gelu_tanh(), Op::elu()})
-        CHECK_CLOSE(gradient_at(far, op), tensor({0, 0, 1, 1}), 1e-7);
-    for (const Op& op : {Op::tanh(), Op::sigmoid(), Op::erf()}) CHECK_CLOSE(gradient_at(far, op), far * 0, 1e-7);
+        CHECK_CLOSE(gradient_at(distant, op), tensor({0, 0, 1, 1}), 1e-7);
+    for (const Op& op : {Op::tanh(), Op::sigmoid(), Op::erf()})
+        CHECK_CLOSE(gradient_at(distant, op), distant * 0, 1e-7);
 }

@@ -247,7 +247,7 @@ TEST_CASE("optimizer state lives with its parameter, and a step without enough m
     check_memory<optim::LBFGS>([](const List<Var>& p) { return optim::LBFGS(p, 1, 3); });
 }
 
-#ifdef NABLA_FORK
+#if defined(__unix__) && !defined(NABLA_NO_THREADS)
 TEST_CASE("a step that cannot read the number of threads changes nothing") {
     const Threads restore(1);
     const Tensor shared = Tensor::ones({40000});

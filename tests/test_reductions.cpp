@@ -250,8 +250,9 @@ TEST_CASE("sort and topk are stable, and put NaN at the top") {
                     const Row& row = groups.rows[groups.row_of(i)];
                     std::vector<std::pair<double, std::size_t>> keys;
                     for (const double value : row) keys.emplace_back(descending ? -value : value, keys.size());
-                    std::nth_element(keys.begin(), keys.begin() + i[axis], keys.end());
-                    return keys.begin()[i[axis]].second;
+                    const auto wanted = keys.begin() + static_cast<std::ptrdiff_t>(i[axis]);
+                    std::nth_element(keys.begin(), wanted, keys.end());
+                    return wanted->second;
                 });
                 const Tensor expected = tabulate(
                     x.shape(), [&](const Dims& i) { return x.at(i.with(axis, static_cast<Int>(order.at(i)))); });

@@ -113,9 +113,11 @@ TEST_CASE("NoGrad nests, and holds on its own thread only") {
         const NoGrad outer;
         { const NoGrad inner; }
         for (const Var& y : {x * 2, x.sum(), x.reshape(1, 1), x.clone(), stack({x, x})}) CHECK(!y.requires_grad());
+#ifndef NABLA_NO_THREADS
         bool recorded = false;
         std::thread([&] { recorded = (x * 2).requires_grad(); }).join();
         CHECK(recorded);
+#endif
     }
     CHECK((x * 2).requires_grad());
 }
@@ -284,6 +286,7 @@ TEST_CASE("a node that is used twice is visited once") {
     CHECK(x.grad().item() == 0x1p60);
 }
 
+#ifndef NABLA_NO_THREADS
 TEST_CASE("threads share leaves and graphs") {
     const Var w = Var::ones({64});
     const Var shared = w * 2;
@@ -298,3 +301,4 @@ TEST_CASE("threads share leaves and graphs") {
     for (std::thread& thread : threads) thread.join();
     CHECK_SAME(w.grad(), Tensor::full({64}, 300 * (2 * 10 + 4)));
 }
+#endif

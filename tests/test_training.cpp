@@ -5,9 +5,12 @@
 
 #include <atomic>
 #include <cfenv>
-#include <sys/wait.h>
 #include <thread>
+
+#ifdef __unix__
+#include <sys/wait.h>
 #include <unistd.h>
+#endif
 
 using namespace support;
 
@@ -18,8 +21,21 @@ std::atomic<std::size_t> largest_granted{SIZE_MAX};
 
 void* allocate(std::size_t bytes, std::size_t alignment = alignof(std::max_align_t)) noexcept {
     ++system_allocations;
+    if (bytes > largest_granted) return nullptr;
+#ifdef _WIN32
+    return _aligned_malloc(bytes, alignment);
+#else
     void* block = nullptr;
-    return bytes <= largest_granted && posix_memalign(&block, alignment, bytes) == 0 ? block : nullptr;
+    return posix_memalign(&block, alignment, bytes) == 0 ? block : nullptr;
+#endif
+}
+
+void deallocate(void* block) noexcept {
+#ifdef _WIN32
+    _aligned_free(block);
+#else
+    std::free(block);
+#endif
 }
 
 void* or_throw(void* block) { return block ? block : throw std::bad_alloc(); }
@@ -37,10 +53,10 @@ REPLACED void* operator new(std::size_t bytes, std::align_val_t to) {
 REPLACED void* operator new(std::size_t bytes, std::align_val_t to, const std::nothrow_t&) noexcept {
     return allocate(bytes, std::size_t(to));
 }
-REPLACED void operator delete(void* block) noexcept { std::free(block); }
-REPLACED void operator delete(void* block, std::size_t) noexcept { std::free(block); }
-REPLACED void operator delete(void* block, std::align_val_t) noexcept { std::free(block); }
-REPLACED void operator delete(void* block, std::size_t, std::align_val_t) noexcept { std::free(block); }
+REPLACED void operator delete(void* block) noexcept { deallocate(block); }
+REPLACED void operator delete(void* block, std::size_t) noexcept { deallocate(block); }
+REPLACED void operator delete(void* block, std::align_val_t) noexcept { deallocate(block); }
+REPLACED void operator delete(void* block, std::size_t, std::align_val_t) noexcept { deallocate(block); }
 
 namespace {
 
@@ -275,7 +291,11 @@ TEST_CASE("blocks outlive Arena::Use, return to their arena and are joined") {
     CHECK(arena.used() == 0);
     const Arena::Use use(arena);
     Tensor whole = Tensor::zeros({15000});
+#ifdef NABLA_NO_THREADS
+    whole.close();
+#else
     std::thread([&] { whole.close(); }).join();
+#endif
     CHECK(Tensor::ones({15000}).at(-1) == 1);
 }
 
@@ -360,15 +380,16 @@ TEST_CASE("threads never change the answer") {
     CHECK_ERROR(Error, set_num_threads(0), "set_num_threads");
 }
 
+#ifndef NABLA_NO_THREADS
 TEST_CASE("workers round as their caller does, and callers share them") {
     const Threads threads(3);
     CHECK((build_info().threads == 3 && text(build_info()).find(build_info().instruction_set) != std::string::npos));
-    const Tensor ones = Tensor::ones({1 << 20});
-    CHECK(ones.sum().item() == 0x1p20); // starts the workers in the default mode
+    const Tensor ones = Tensor::ones({1 << 20}, F64); // 32-bit NEON has only one way to round F32
+    CHECK(ones.sum().item() == 0x1p20);               // starts the workers in the default mode
     std::fesetround(FE_UPWARD);
-    const Tensor rounded_up = ones + 0x1p-30;
+    const Tensor rounded_up = ones + 0x1p-60;
     std::fesetround(FE_TONEAREST);
-    CHECK((rounded_up - 1).sum().item() == 0x1p-3);
+    CHECK((rounded_up - 1).sum().item() == 0x1p-32);
 
     std::atomic<int> right{0};
     const auto work = [&] {
@@ -379,7 +400,9 @@ TEST_CASE("workers round as their caller does, and callers share them") {
     other.join();
     CHECK(right == 20);
 }
+#endif
 
+#if defined(__unix__) && !defined(NABLA_NO_THREADS)
 TEST_CASE("a child of fork computes without its parent's workers") {
     const Threads threads(3);
     const Tensor x = Tensor::ones({256, 256});
@@ -396,3 +419,4 @@ TEST_CASE("a child of fork computes without its parent's workers") {
     waitpid(child, &status, 0);
     CHECK(status == 0);
 }
+#endif

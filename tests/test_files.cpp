@@ -340,6 +340,20 @@ TEST_CASE("every dtype, layout and name comes back from a save") {
     CHECK((contents(path) == fixture("version1.npy") && folder.count() == 1));
 }
 
+TEST_CASE("a path may hold any character, as UTF-8 or as a filesystem::path") {
+    const Folder folder;
+    const fs::path inside = folder.path / U"é重", path = inside / U"😀.npy";
+    fs::create_directory(inside);
+    save_npy(path, tensor(1.0));
+    const auto utf8 = path.u8string();
+    const std::string name(utf8.begin(), utf8.end());
+    CHECK((fs::exists(path) && load_npy(name).item() == 1));
+    save_npy(name, cube());
+    CHECK_SAME(load_npy(path), cube());
+    CHECK(std::distance(fs::directory_iterator(inside), fs::directory_iterator()) == 1);
+    CHECK_ERROR(IoError, load_npy(inside / U"ü"), "ü\": cannot read");
+}
+
 TEST_CASE("a locale that groups digits changes no file, and loading takes the memory of the weights") {
     struct Grouping : std::numpunct<char> {
         std::string do_grouping() const override { return "\3"; }
@@ -372,7 +386,7 @@ TEST_CASE("a save that fails leaves the old file whole, and nothing beside it") 
     CHECK_ERROR(MemoryError, save_safetensors(path, {{"a", cube()}, {"b", huge}}), "save_safetensors");
     CHECK_ERROR(IoError, save_npy(folder.path / "absent" / "x", cube()), "absent", "cannot write");
     CHECK_ERROR(IoError, save_npy(folder.path, cube()), "cannot write");
-#ifdef __unix__
+#if defined(__unix__) && !defined(__EMSCRIPTEN__)
     rlimit before = {};
     getrlimit(RLIMIT_FSIZE, &before);
     const rlimit full_disk = {1000, before.rlim_max};

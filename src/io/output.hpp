@@ -23,14 +23,14 @@ public:
         struct stat old = {};
         const bool exists = stat(target_, &old) == 0;
         if (exists && !S_ISREG(old.st_mode)) { // a pipe or a device must not be replaced
-            file_ = std::fopen(target_, "wb");
+            file_ = open_file(target_, "wb");
             check(file_ != nullptr);
             return;
         }
         if (exists && realpath(target_, resolved_)) target_ = resolved_; // nor must a symbolic link
 #endif
         // Renaming would get past the protection of a read-only file.
-        if (std::FILE* const probe = std::fopen(target_, "r+b")) std::fclose(probe);
+        if (std::FILE* const probe = open_file(target_, "r+b")) std::fclose(probe);
         else check(errno == ENOENT);
         create_temporary();
 #ifdef NABLA_POSIX_FILES
@@ -76,21 +76,21 @@ private:
         const auto first = static_cast<unsigned>(reinterpret_cast<std::uintptr_t>(this));
         for (unsigned attempt = 0; !file_; ++attempt) {
             std::snprintf(temporary_, sizeof temporary_, "%.*s.nabla-%x.tmp", folder, target_, first + attempt);
-            file_ = std::fopen(temporary_, mode);
+            file_ = open_file(temporary_, mode);
             check(file_ || (errno == EEXIST && attempt < 1000));
         }
         is_temporary_ = true;
     }
 
     bool replace_target() {
-        bool replaced = std::rename(temporary_, target_) == 0;
+        bool replaced = rename_file(temporary_, target_);
 #ifndef NABLA_POSIX_FILES
         // Here rename may refuse to replace a file, so the old one steps aside, and comes back if need be.
         std::snprintf(resolved_, sizeof resolved_, "%s~", temporary_);
-        if (!replaced && std::rename(target_, resolved_) == 0) {
-            replaced = std::rename(temporary_, target_) == 0;
-            if (replaced) std::remove(resolved_);
-            else std::rename(resolved_, target_);
+        if (!replaced && rename_file(target_, resolved_)) {
+            replaced = rename_file(temporary_, target_);
+            if (replaced) remove_file(resolved_);
+            else rename_file(resolved_, target_);
         }
 #endif
         return replaced;
@@ -108,7 +108,7 @@ private:
 
     void discard() {
         if (file_) std::fclose(std::exchange(file_, nullptr));
-        if (std::exchange(is_temporary_, false)) std::remove(temporary_);
+        if (std::exchange(is_temporary_, false)) remove_file(temporary_);
     }
 
 #ifdef _WIN32
@@ -121,8 +121,8 @@ private:
     const char* target_;
     std::FILE* file_ = nullptr;
     bool is_temporary_ = false;
-    char temporary_[FILENAME_MAX + 24] = {};
-    char resolved_[FILENAME_MAX + 32] = {};
+    char temporary_[max_path + 24] = {};
+    char resolved_[max_path + 32] = {};
 };
 
 } // namespace nabla::detail

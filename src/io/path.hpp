@@ -13,7 +13,20 @@
 #include <sys/stat.h>
 #endif
 
+#ifdef _WIN32
+// As <windows.h> declares it, without its thousands of macros.
+extern "C" __declspec(dllimport) int __stdcall MultiByteToWideChar(unsigned, unsigned long, const char*, int, wchar_t*,
+                                                                   int);
+#endif
+
 namespace nabla::detail {
+
+/// In bytes, with the null at the end. Windows counts in characters, and its limit of 260 can be lifted.
+#ifdef _WIN32
+inline constexpr int max_path = 4096;
+#else
+inline constexpr int max_path = FILENAME_MAX;
+#endif
 
 /// An argument that takes a literal, a string or a `std::filesystem::path`. It knows the last by its members, because
 /// <filesystem> would slow the compilation of every program.
@@ -27,8 +40,12 @@ public:
 
     template <class T, class = decltype(std::declval<const T&>().native())>
     Path(const T& path) {
-        if constexpr (is_text<decltype(path.native())>) assign(path.native());
-        else assign(path.string());
+        if constexpr (is_text<decltype(path.native())>) {
+            assign(path.native());
+        } else {
+            const auto utf8 = path.u8string(); // of char8_t since C++20
+            assign({reinterpret_cast<const char*>(utf8.data()), utf8.size()});
+        }
     }
 
     const char* c_str() const { return text_; }
@@ -49,9 +66,40 @@ private:
         text_[text.copy(text_, sizeof text_ - 1)] = '\0';
     }
 
-    char text_[FILENAME_MAX];
+    char text_[max_path];
     const char* defect_ = nullptr;
 };
+
+#ifdef _WIN32
+
+/// A name for the wide functions, which alone reach every file. What is not UTF-8, such as a word of `argv`, is taken
+/// to be in the system's code page.
+class WideName {
+public:
+    explicit WideName(const char* name) {
+        constexpr unsigned utf8 = 65001, code_page = 0, refuse_invalid = 8;
+        if (MultiByteToWideChar(utf8, refuse_invalid, name, -1, text_, capacity) == 0 &&
+            MultiByteToWideChar(code_page, 0, name, -1, text_, capacity) == 0)
+            text_[0] = L'\0';
+    }
+    operator const wchar_t*() const { return text_; }
+
+private:
+    static constexpr int capacity = max_path + 32; // a temporary file's name is longer than its target's
+    wchar_t text_[capacity];
+};
+
+inline std::FILE* open_file(const char* name, const char* mode) { return _wfopen(WideName(name), WideName(mode)); }
+inline bool rename_file(const char* from, const char* to) { return _wrename(WideName(from), WideName(to)) == 0; }
+inline void remove_file(const char* name) { _wremove(WideName(name)); }
+
+#else
+
+inline std::FILE* open_file(const char* name, const char* mode) { return std::fopen(name, mode); }
+inline bool rename_file(const char* from, const char* to) { return std::rename(from, to) == 0; }
+inline void remove_file(const char* name) { std::remove(name); }
+
+#endif
 
 /// Like fseek, but for files beyond 2 GiB too. Gives the new position, or -1.
 inline Index seek(std::FILE* file, Index offset, int origin) {

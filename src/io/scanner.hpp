@@ -90,10 +90,10 @@ public:
         word.position = position_ - 1;
         Utf8Check utf8;
         const auto add = [&](Index value) {
-            const char byte = static_cast<char>(value);
-            if (word.size < room) copy[word.size] = byte;
-            word.add(byte);
-            utf8.add(byte);
+            const char next = static_cast<char>(value);
+            if (word.size < room) copy[word.size] = next;
+            word.add(next);
+            utf8.add(next);
         };
         for (int byte = take(); byte != '"'; byte = take()) {
             if (byte < ' ') return refuse("the end of the string");

@@ -150,7 +150,10 @@ Self Operations<Self>::stddev(const Axes& axes, Flag keep_dims, double correctio
     return spread_over(self(), Reduction(shape_of(self()), axes, keep_dims), correction, true);
 }
 
-NABLA_LAZY Tensor softmax_along(const Tensor& x, Axis axis, bool logarithm) {
+/// The kernel must be the one that `softmax_takes` spoke for, so files with and without vectors get symbols of their
+/// own.
+template <bool = has_vectors>
+Tensor softmax_along(const Tensor& x, Axis axis, bool logarithm) {
     const Shape& shape = shape_of(x);
     const int along = resolve_axis(axis, shape.rank());
     const AxisSplit split = split_at(shape, along, along + 1);

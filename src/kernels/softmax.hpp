@@ -11,7 +11,7 @@ struct SoftmaxKernel {
     NABLA_INLINE static void run(const T* x, T* y, Index rows, Index length, bool logarithm) {
         const Index batch = rows_in_step<V>(length);
         for (; rows > 0; rows -= batch, x += batch * length, y += batch * length) {
-            const Index count = std::min(batch, rows);
+            const Index count = most_rows_in_step<V> == 1 ? 1 : std::min(batch, rows); // or GCC warns at -Os
             T largest[most_rows_in_step<V>], totals[most_rows_in_step<V>];
             for (Index row = 0; row < count; ++row)
                 largest[row] = reduce_run<LooseMaxReducer, V>(x + row * length, length);

@@ -11,6 +11,9 @@ DEVICE ?= cpu
 WARNINGS = -Wall -Wextra -Wpedantic -Wshadow -Wconversion
 DEVICE_FLAGS = $(if $(filter-out cpu,$(DEVICE)),-DNABLA_VULKAN)
 DEPS_INCLUDE = -isystem $(DEPS_DIR)/include
+# With SEPARATE=1 the examples and the programs in the docs share one copy of the library.
+IMPLEMENTATION = $(if $(SEPARATE),$(BUILD)/implementation.o)
+USE_IMPLEMENTATION = $(if $(SEPARATE),-DNABLA_SEPARATE $(IMPLEMENTATION))
 # What every compilation depends on: xsimd and doctest, and the compiler and flags in force.
 DEPS = $(DEPS_DIR)/installed $(BUILD)/compiler.setting
 
@@ -49,6 +52,7 @@ help: ## List the targets
 	@echo '  TESTS=tests/x.cpp   Build and run only these test files'
 	@echo '  ARGS=...            Arguments for the demo, resnet18, fashion or doctest'
 	@echo '  DEVICE=vulkan       Run the demo or the benchmark there; needs the Vulkan headers'
+	@echo '  SEPARATE=1          Compile the library once for all the examples, with NABLA_SEPARATE'
 	@echo '  JOBS=1              Compilations at once; the default is one for each core'
 
 demo: $(DEMO) ## Train a small convolutional network on handwritten digits
@@ -116,7 +120,7 @@ $(DEPS_DIR)/installed:
 	@touch $@
 
 # A .setting file is rewritten only when its value changes, which rebuilds whatever depends on it.
-$(BUILD)/compiler.setting: export SETTING = $(call compile) $(LDFLAGS)
+$(BUILD)/compiler.setting: export SETTING = $(call compile) $(USE_IMPLEMENTATION) $(LDFLAGS)
 $(BUILD)/compiler.setting: FORCE
 	@mkdir -p $(@D)
 	@printf '%s\n' "$$SETTING" | cmp -s - $@ || printf '%s\n' "$$SETTING" >$@
@@ -156,16 +160,19 @@ $(BUILD)/tests/programs/optional_libraries: LDLIBS += \
 	$(shell $(CXX) $(CPPFLAGS) -E -include zlib.h -x c++ /dev/null >/dev/null 2>&1 && echo -lz)
 
 # Plain -O2 and no -march, as most users build.
-$(BUILD)/examples/%: examples/%.cpp $(HEADER_DIR)/nablatensor.hpp $(DEPS)
+$(BUILD)/examples/%: examples/%.cpp $(HEADER_DIR)/nablatensor.hpp $(IMPLEMENTATION) $(DEPS)
 	@mkdir -p $(@D)
-	$(call compile,-O2) $< $(LDFLAGS) $(LDLIBS) -o $@
+	$(call compile,-O2) $< $(USE_IMPLEMENTATION) $(LDFLAGS) $(LDLIBS) -o $@
+
+$(BUILD)/implementation.o: $(HEADER_DIR)/nablatensor.hpp $(DEPS)
+	$(call compile,-O2) -DNABLA_IMPLEMENTATION -include nablatensor.hpp -c -x c++ /dev/null -o $@
 
 $(BUILD)/examples/fashion: LDLIBS += -lz
 
 # -O0 compiles fastest and covers debug builds. A block in the docs may name a result without using it.
-$(BUILD)/docs/%: $(BUILD)/docs/%.cpp $(DEPS)
-	$(call compile,-O0) -Wno-unused $< $(LDFLAGS) -o $@
+$(BUILD)/docs/%: $(BUILD)/docs/%.cpp $(IMPLEMENTATION) $(DEPS)
+	$(call compile,-O0) -Wno-unused $< $(USE_IMPLEMENTATION) $(LDFLAGS) -o $@
 
 -include bench/bench.mk tools/install.mk examples/embedded/embedded.mk examples/mpi/mpi.mk
 -include tests/portability/portability.mk tests/soak/soak.mk tests/fuzz/fuzz.mk
--include $(UNIT_OBJECTS:.o=.d) $(wildcard $(BUILD)/tests/vulkan/*.d) $(TEST_PROGRAMS:=.d) $(EXAMPLES:=.d) $(REAL_MODELS:=.d)
+-include $(UNIT_OBJECTS:.o=.d) $(IMPLEMENTATION:.o=.d) $(wildcard $(BUILD)/tests/vulkan/*.d) $(TEST_PROGRAMS:=.d) $(EXAMPLES:=.d) $(REAL_MODELS:=.d)

@@ -107,5 +107,6 @@
 #include "io/safetensors.hpp"
 
 #include "runtime.hpp"
+#include "separate.hpp"
 
 #include "epilogue.hpp"

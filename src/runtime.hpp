@@ -27,7 +27,7 @@ struct BuildInfo {
 #endif
 };
 
-[[nodiscard]] inline BuildInfo build_info() {
+NABLA_LAZY [[nodiscard]] BuildInfo build_info() {
     return {NABLA_VERSION, detail::simd_name(), detail::widest_name(), num_threads(),
             1 + detail::vulkan_device_count()};
 }

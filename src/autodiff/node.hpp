@@ -140,7 +140,7 @@ inline void release_inputs(Node* node);
 
 /// Drops one reference. A node that dies joins a queue, which only the outermost call empties: recursion would
 /// overflow the stack on a long chain.
-NABLA_NOINLINE inline void release(Node* node) {
+NABLA_LAZY NABLA_NOINLINE void release(Node* node) {
     static NABLA_THREAD_LOCAL Node* dying = nullptr;
     static NABLA_THREAD_LOCAL bool is_emptying = false;
     if ((node->references -= 1) > 0) return;
@@ -182,7 +182,7 @@ inline void glimpse_gradient(Node& node, const Tensor& gradient) {
 }
 
 /// Without a handle nobody can ask for the node's gradient or replace its rule, so only what the rule reads stays.
-NABLA_NOINLINE inline void release_handle(Node* node) {
+NABLA_LAZY NABLA_NOINLINE void release_handle(Node* node) {
     if ((node->handles -= 1) > 0) return;
     {
         const Locked locked(node->lock);

@@ -13,8 +13,8 @@ inline bool should_record(const Operand* inputs, std::size_t count) {
 }
 
 /// `output` with a new node. Numbers among the inputs get no edge.
-NABLA_NOINLINE inline Var add_node(const char* name, Keep keep, Tensor output, Rule rule, const Operand* inputs,
-                                   std::size_t count) {
+NABLA_LAZY NABLA_NOINLINE Var add_node(const char* name, Keep keep, Tensor output, Rule rule, const Operand* inputs,
+                                       std::size_t count) {
     if (!is_float(body(output).dtype)) return output;
     Node* const node = create<Node>(static_cast<Index>(count * sizeof(Edge)));
     node->kind = NodeKind::Operation;

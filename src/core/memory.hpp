@@ -36,26 +36,31 @@ public:
     Arena* arena() const { return arena_; }
 
 private:
-    NABLA_NOINLINE static void* take(Index count, Index element_size) {
-        if (count == 0) return nullptr;
-        if (count < 0 || count > max_block_bytes || count * element_size > max_block_bytes)
-            fail<MemoryError>("cannot allocate ", count, " elements of ", element_size, " bytes");
-        const std::size_t bytes = to_size(count * element_size);
-#ifdef NABLA_BEFORE_ALLOCATION // the name of a function, with which tests/soak makes memory run out here
-        NABLA_BEFORE_ALLOCATION();
-#endif
-        return current_arena ? current_arena->take(bytes) : heap.take(bytes);
-    }
-
-    NABLA_NOINLINE static void give_back(Arena* arena, void* data, std::size_t bytes) {
-        if (arena) arena->give_back(data, bytes);
-        else heap.give_back(data, bytes);
-    }
+    NABLA_LAZY static void* take(Index count, Index element_size);
+    NABLA_LAZY static void give_back(Arena* arena, void* data, std::size_t bytes);
 
     void* data_ = nullptr;
     std::size_t bytes_ = 0;
     Arena* arena_ = nullptr;
 };
+
+template <class>
+NABLA_NOINLINE void* Block::take(Index count, Index element_size) {
+    if (count == 0) return nullptr;
+    if (count < 0 || count > max_block_bytes || count * element_size > max_block_bytes)
+        fail<MemoryError>("cannot allocate ", count, " elements of ", element_size, " bytes");
+    const std::size_t bytes = to_size(count * element_size);
+#ifdef NABLA_BEFORE_ALLOCATION // the name of a function, with which tests/soak makes memory run out here
+    NABLA_BEFORE_ALLOCATION();
+#endif
+    return current_arena ? current_arena->take(bytes) : heap.take(bytes);
+}
+
+template <class>
+NABLA_NOINLINE void Block::give_back(Arena* arena, void* data, std::size_t bytes) {
+    if (arena) arena->give_back(data, bytes);
+    else heap.give_back(data, bytes);
+}
 
 /// Uninitialized scratch space for a kernel.
 template <class T>

@@ -65,7 +65,7 @@ void scatter_into(const Tensor& total, const Tensor& indices, const Tensor& valu
             const Tensor half = filled(shape_of(total), 0, DType::F32, device);
             gpu::scatter_into(half, positions.narrow(axis, first, length), source.narrow(axis, first, length), axis);
             const Operand operands[] = {total, half};
-            Mapping(map_op<op::Add>, operands).run(total);
+            Mapping(map_op<op::Add>(), operands).run(total);
         }
         return;
     }

@@ -13,14 +13,19 @@
 
 #include "../core/config.hpp"
 
+// A file that only declares the library compiles no kernel (separate.hpp), and is spared reading xsimd.
+#if !defined(NABLA_NO_SIMD) && (!defined(NABLA_SEPARATE) || defined(NABLA_IMPLEMENTATION))
+#define NABLA_WANTS_SIMD
+#endif
+
 #if defined(__x86_64__) && defined(__GNUC__) && !defined(_WIN32) && !defined(__AVX512F__) &&                           \
-    !defined(NABLA_NO_DISPATCH) && !defined(NABLA_NO_SIMD)
+    !defined(NABLA_NO_DISPATCH) && defined(NABLA_WANTS_SIMD)
 #define NABLA_DISPATCH_WIDE // not on Windows, where GCC cannot align wide vectors on the stack
 #include <immintrin.h>
 #endif
 
 // Elsewhere xsimd is left unread: it has nothing for us, and takes any Emscripten build for one with -msimd128.
-#if !defined(NABLA_NO_SIMD) &&                                                                                         \
+#if defined(NABLA_WANTS_SIMD) &&                                                                                       \
     (defined(__SSE2__) || defined(_M_X64) || defined(__ARM_NEON) || defined(_M_ARM64) || defined(__wasm_simd128__))
 #if __has_include(<xsimd/xsimd.hpp>)
 

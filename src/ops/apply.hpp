@@ -70,7 +70,10 @@ constexpr MapOp make_map_op() {
 }
 
 template <class Op>
-inline constexpr MapOp map_op = make_map_op<Op>();
+const MapOp& map_op() {
+    static constexpr MapOp op = make_map_op<Op>();
+    return op;
+}
 
 /// The differentiable side of an operation, with its type erased. Programs without Vars never mention it.
 struct MapGradient {
@@ -79,7 +82,10 @@ struct MapGradient {
 };
 
 template <class Op>
-inline constexpr MapGradient map_gradient = {Op::keep, Op::template gradient<Var>};
+const MapGradient& map_gradient() {
+    static constexpr MapGradient gradient = {Op::keep, Op::template gradient<Var>};
+    return gradient;
+}
 
 /// The rule of any elementwise node.
 class MapRule {
@@ -136,8 +142,8 @@ template <class Op, class Result, class... Operands>
 Result elementwise(Operands&&... operands) {
     static_assert(sizeof...(Operands) == Op::arity);
     const Operand list[] = {std::forward<Operands>(operands)...};
-    if constexpr (is_var<Result>) return apply_map(map_op<Op>, map_gradient<Op>, list);
-    else return apply_map(map_op<Op>, list);
+    if constexpr (is_var<Result>) return apply_map(map_op<Op>(), map_gradient<Op>(), list);
+    else return apply_map(map_op<Op>(), list);
 }
 
 } // namespace nabla::detail

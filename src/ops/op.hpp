@@ -170,8 +170,8 @@ private:
     static Op of() {
         Op op;
         op.names_ = &Definition::names;
-        op.forward_ = &detail::map_op<Definition>;
-        op.gradient_ = &detail::map_gradient<Definition>;
+        op.forward_ = &detail::map_op<Definition>();
+        op.gradient_ = &detail::map_gradient<Definition>();
         op.setting_count_ = Definition::settings;
         std::copy_n(Definition::defaults, 2, op.settings_);
         return op;

@@ -9,7 +9,7 @@ namespace detail {
 template <class Op, class Other>
 Tensor& update(Tensor& target, const Other& other) {
     const Operand operands[] = {std::as_const(target), other};
-    Mapping(map_op<Op>, operands).write_to(target);
+    Mapping(map_op<Op>(), operands).write_to(target);
     return target;
 }
 

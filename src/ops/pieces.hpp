@@ -50,7 +50,7 @@ X extract(const char* name, const X& x, const Part& part) {
         if (is_recording) return step.give(0, embed("embed", step.upstream, part, step.input_shape(0)));
         const Tensor total = part(step.total_so_far(0));
         const Operand operands[] = {total, value_of(step.upstream)};
-        Mapping(map_op<op::Add>, operands).run(total);
+        Mapping(map_op<op::Add>(), operands).run(total);
     };
     return record(name, Keep::Nothing, part(value_of(x)), rule, x);
 }

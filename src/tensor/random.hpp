@@ -40,7 +40,7 @@ public:
     explicit Random(std::uint64_t seed) : position_{seed, 0} {}
 
     /// In [0, 1).
-    NABLA_LAZY [[nodiscard]] Tensor uniform(const Shape& shape, DType dtype = DType::F32) {
+    NABLA_LAZY [[nodiscard]] NABLA_NOINLINE Tensor uniform(const Shape& shape, DType dtype = DType::F32) {
         const detail::Call call("uniform", shape);
         require_float(dtype);
         const int digits = detail::significand_digits(dtype);
@@ -50,7 +50,7 @@ public:
     }
 
     /// With mean 0 and variance 1, by the transform of Box and Muller (1958).
-    NABLA_LAZY [[nodiscard]] Tensor normal(const Shape& shape, DType dtype = DType::F32) {
+    NABLA_LAZY [[nodiscard]] NABLA_NOINLINE Tensor normal(const Shape& shape, DType dtype = DType::F32) {
         const detail::Call call("normal", shape);
         require_float(dtype);
         return draw_pairs(shape, dtype, [](detail::RandomBits bits) {
@@ -61,7 +61,8 @@ public:
     }
 
     /// Whole numbers from `low` up to but not including `high`.
-    NABLA_LAZY [[nodiscard]] Tensor randint(Integer low, Integer high, const Shape& shape, DType dtype = DType::I64) {
+    NABLA_LAZY [[nodiscard]] NABLA_NOINLINE Tensor randint(Integer low, Integer high, const Shape& shape,
+                                                           DType dtype = DType::I64) {
         const detail::Call call("randint", shape);
         if (low >= high) detail::fail<Error>("low, ", low.value, ", must be less than high, ", high.value);
         if (!detail::holds_whole_numbers(dtype, low, high - 1))
@@ -74,7 +75,7 @@ public:
     }
 
     /// 1 with probability `p`, and else 0.
-    NABLA_LAZY [[nodiscard]] Tensor bernoulli(double p, const Shape& shape, DType dtype = DType::F32) {
+    NABLA_LAZY [[nodiscard]] NABLA_NOINLINE Tensor bernoulli(double p, const Shape& shape, DType dtype = DType::F32) {
         const detail::Call call("bernoulli", shape);
         require_probability(p);
         return draw_pairs(shape, dtype, [p](detail::RandomBits bits) {
@@ -106,7 +107,7 @@ public:
     }
 
     /// `bernoulli` with a probability for each element, in their dtype.
-    NABLA_LAZY [[nodiscard]] Tensor bernoulli(const Tensor& probabilities) {
+    NABLA_LAZY [[nodiscard]] NABLA_NOINLINE Tensor bernoulli(const Tensor& probabilities) {
         using namespace detail;
         const Call call("bernoulli", probabilities);
         NABLA_THROUGH_CPU((probabilities), [this](const Tensor& p) { return bernoulli(p); });
@@ -118,7 +119,7 @@ public:
     }
 
     /// For each row along the last axis, an I64 position drawn with the probabilities softmax(row).
-    NABLA_LAZY [[nodiscard]] Tensor categorical(const Tensor& logits) {
+    NABLA_LAZY [[nodiscard]] NABLA_NOINLINE Tensor categorical(const Tensor& logits) {
         using namespace detail;
         const Call call("categorical", logits);
         NABLA_THROUGH_CPU((logits), [this](const Tensor& x) { return categorical(x); });
@@ -144,7 +145,7 @@ public:
     }
 
     /// 0 to n - 1 as I64, in an order drawn by the Fisher-Yates shuffle.
-    NABLA_LAZY [[nodiscard]] Tensor permutation(Integer n) {
+    NABLA_LAZY [[nodiscard]] NABLA_NOINLINE Tensor permutation(Integer n) {
         using namespace detail;
         const Call call("permutation");
         Tensor result = uninitialized(n.value, DType::I64);

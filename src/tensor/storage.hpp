@@ -23,7 +23,7 @@ inline Tensor new_tensor(const Shape& shape, DType dtype, Index bytes) {
     fail<MemoryError>("cannot allocate a tensor of shape ", shape);
 }
 
-NABLA_NOINLINE inline Tensor uninitialized(const Shape& shape, DType dtype) {
+NABLA_LAZY NABLA_NOINLINE Tensor uninitialized(const Shape& shape, DType dtype) {
     if (shape.numel() > max_block_bytes) refuse_size(shape);
     return new_tensor(shape, dtype, shape.numel() * size_of(dtype));
 }
@@ -55,7 +55,8 @@ inline bool is_known_below([[maybe_unused]] const Tensor& x, [[maybe_unused]] In
 }
 
 /// Other elements of the same buffer, starting `offset` elements from the first of `source`.
-NABLA_NOINLINE inline Tensor view(const Tensor& source, const Shape& shape, const Strides& strides, Index offset = 0) {
+NABLA_LAZY NABLA_NOINLINE Tensor view(const Tensor& source, const Shape& shape, const Strides& strides,
+                                      Index offset = 0) {
     Body* const from = Access::body(source);
     Body* const base = from->base ? from->base : from;
     Block block(sizeof(Body));
@@ -167,7 +168,7 @@ inline Tensor element_at(const Tensor& x, const Dims& position) {
     return view(x, {}, {}, byte_offset(x, position) / size_of(body(x).dtype));
 }
 
-NABLA_NOINLINE inline void store_number(char* element, DType dtype, Scalar value) {
+NABLA_LAZY NABLA_NOINLINE void store_number(char* element, DType dtype, Scalar value) {
     with_type(dtype, [&](auto type) { *reinterpret_cast<decltype(type)*>(element) = value.as<decltype(type)>(); });
 }
 

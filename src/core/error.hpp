@@ -133,10 +133,24 @@ inline void (*error_handler)(const char*) = nullptr;
     std::abort();
 }
 
+/// For when the system has no room even for the copy that std::runtime_error makes of its text.
+class SelfContainedMemoryError : public MemoryError {
+public:
+    explicit SelfContainedMemoryError(const char* text) : MemoryError("") { message_.add(text); }
+    const char* what() const noexcept override { return message_.c_str(); }
+
+private:
+    Message message_;
+};
+
 template <class Kind>
 [[noreturn]] NABLA_COLD void raise_error(const char* text) {
 #ifdef NABLA_EXCEPTIONS
-    throw Kind(text);
+    try {
+        throw Kind(text);
+    } catch (const std::bad_alloc&) {
+        throw SelfContainedMemoryError(text);
+    }
 #else
     fatal(text);
 #endif

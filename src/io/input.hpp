@@ -52,6 +52,7 @@ public:
 
 #ifndef NABLA_NO_IO
     explicit Input(const Path& path) : path_(&path), file_(path.defect() ? nullptr : open_file(path.c_str(), "rb")) {
+        if (!file_ && !path.defect() && errno == ENOMEM) fail<MemoryError>(path, ": out of memory to open it");
         position_ = size_ = file_ ? seek(file_, 0, SEEK_END) : -1;
         if (size_ < 0) refuse("cannot read it: ", path.defect() ? path.defect() : std::strerror(errno));
         size_ = std::max<Index>(size_, 0);

@@ -140,6 +140,7 @@ detail::For<void, X> save_npy(const detail::Path& path, const X& x) {
     const auto length = static_cast<Index>(std::strlen(dictionary.c_str()));
     const Index preamble = 10, padded = round_up(preamble + length + 1, 64) - preamble;
 
+    require_memory_to_write(value_of(x));
     Output<> output(path);
     output.write(npy_magic);
     output.write_little_endian(1, 2); // version 1.0

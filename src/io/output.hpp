@@ -13,6 +13,13 @@ namespace nabla::detail {
 extern "C" int fsync(int);
 #endif
 
+/// Without exceptions nothing would remove the temporary file, so memory must run out before there is one.
+NABLA_LAZY void require_memory_to_write([[maybe_unused]] const Tensor& x) {
+#ifndef NABLA_EXCEPTIONS
+    if (!body(x).contiguous || !device_of(x).is_cpu()) uninitialized(shape_of(x), body(x).dtype);
+#endif
+}
+
 /// Writes to a temporary file beside the target, which takes the target's name once it is complete.
 template <class = void>
 class Output : Pinned {
@@ -97,7 +104,10 @@ private:
     }
 
     void check(bool succeeded) {
-        if (!succeeded) refuse(std::strerror(errno));
+        if (succeeded) return;
+        if (errno != ENOMEM) refuse(std::strerror(errno));
+        discard();
+        fail<MemoryError>(path_, ": out of memory to write it");
     }
 
     /// Tidies up first, since without exceptions no destructor will run.

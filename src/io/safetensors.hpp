@@ -178,6 +178,7 @@ NABLA_LAZY void save_safetensors(const detail::Path& path, const TensorMap& tens
     if (padded > max_safetensors_header)
         fail<IoError>("a header of ", padded, " bytes is over the limit of ", max_safetensors_header);
 
+    for (const auto& entry : tensors) require_memory_to_write(entry.second);
     Output<> output(path);
     output.write_little_endian(padded, 8);
     write_safetensors_header(tensors, metadata, [&](std::string_view text) { output.write(text); });

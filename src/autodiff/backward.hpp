@@ -218,7 +218,7 @@ private:
             Frame& frame = stack.back();
             Node& node = *visits_[frame.visit].node;
             const bool may_lead_on = node.depth > lowest_depth_ && !(stops && stops->find(&node));
-            if (may_lead_on && node.kind == NodeKind::Freed)
+            if (may_lead_on && node.is_freed)
                 fail<Error>("the graph behind ", node.name, " was freed at the end of its AutoDiff scope; ",
                             "differentiate inside the scope, or detach() the Var");
             if (may_lead_on && frame.next_input < node.input_count) {

@@ -79,7 +79,7 @@ public:
         find_sources();
     }
 
-    bool made(const Node* node) { return made_.find(node) && node->kind == NodeKind::Operation; }
+    bool made(const Node* node) { return made_.find(node) && node->kind == NodeKind::Operation && !node->is_freed; }
 
     X output;
     Visits sources; ///< the older nodes that get a gradient from the output

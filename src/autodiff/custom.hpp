@@ -75,7 +75,7 @@ template <class Function>
 template <class Function>
 void Var::set_grad_fn(Function rule) const {
     const detail::Call call("set_grad_fn", *this);
-    if (!node_ || node_->kind != detail::NodeKind::Operation)
+    if (!node_ || node_->kind != detail::NodeKind::Operation || node_->is_freed)
         detail::fail<Error>("the Var is not the result of a recorded operation, so it has no rule to replace");
     for (const detail::Edge& edge : *node_)
         if (!edge.value.defined()) detail::fail<Error>("the inputs of ", node_->name, " are no longer kept");

@@ -108,7 +108,7 @@ private:
         text_ += " = ";
         write_escaped(node.name);
         text_ += '(';
-        for (std::size_t place = 0, input = 0, number = 0; node.kind != NodeKind::Freed; ++place) {
+        for (std::size_t place = 0, input = 0, number = 0; !node.is_freed; ++place) {
             const bool is_number = ((node.number_places >> place) & 1) != 0;
             if (!is_number && input == inputs.size()) break;
             if (place > 0) text_ += ", ";
@@ -119,7 +119,7 @@ private:
             if (is_number) write_number(node.numbers[number++]);
             else write_name(inputs[input++]);
         }
-        text_ += node.kind == NodeKind::Freed ? "freed)" : ")";
+        text_ += node.is_freed ? "freed)" : ")";
     }
 
     void write_contents(const Node& node) {

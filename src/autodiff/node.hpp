@@ -77,18 +77,19 @@ struct Recording {
     Node* first = nullptr;
 };
 
-enum class NodeKind : std::uint8_t { Leaf, Operation, Freed };
+enum class NodeKind : std::uint8_t { Leaf, Operation };
 
 struct Node {
     Block block;
     Atomic<int> handles{1};    ///< Vars
     Atomic<int> references{1}; ///< edges and GradFns, and one for all the Vars together
-    SpinLock lock;             ///< guards `grad`, and the values that the rule does not read
+    SpinLock lock;             ///< guards `grad`, the values that the rule does not read, and cutting the edges
     NodeKind kind = NodeKind::Leaf;
     bool requires_grad = true;
     bool output_is_read = false;
     DType dtype = DType::F32;
     Device device;
+    bool is_freed = false; ///< by the end of its AutoDiff scope
     bool value_is_glimpsed = false;
     Seen gradient_seen = Seen::Not;
     std::uint8_t number_places = 0; ///< a bit for each operand that stands in `numbers`
@@ -136,7 +137,7 @@ inline void release(Recording* recording) {
     if (recording->owners.remove()) destroy(recording);
 }
 
-inline void release_inputs(Node* node);
+inline void release_inputs(Node* node, int count);
 
 /// Drops one reference. A node that dies joins a queue, which only the outermost call empties: recursion would
 /// overflow the stack on a long chain.
@@ -156,15 +157,15 @@ NABLA_LAZY NABLA_NOINLINE void release(Node* node) {
     const Override<bool> emptying(is_emptying, true);
     while (dying) {
         Node* const dead = std::exchange(dying, dying->next);
-        release_inputs(dead);
+        release_inputs(dead, dead->input_count);
         destroy(dead);
     }
 }
 
-/// Cuts a node off from the graph behind it.
-inline void release_inputs(Node* node) {
-    for (; node->input_count > 0; --node->input_count) {
-        Edge& edge = node->end()[-1];
+/// Cuts a node off from the graph behind it. Nobody may look at its `count` edges any more.
+inline void release_inputs(Node* node, int count) {
+    while (count > 0) {
+        Edge& edge = node->begin()[--count];
         if (edge.node) release(edge.node);
         edge.~Edge();
     }

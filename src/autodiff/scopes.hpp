@@ -22,15 +22,21 @@ public:
 
     ~AutoDiff() {
         while (detail::Node* const node = next_living()) {
-            node->kind = detail::NodeKind::Freed;
             node->value.close();
-            detail::release_inputs(node);
+            detail::release_inputs(node, hide_inputs(*node));
             detail::release(node);
         }
         detail::release(recording_);
     }
 
 private:
+    /// Gives their number. Another thread goes over the edges if it drops the node's last handle just now.
+    static int hide_inputs(detail::Node& node) {
+        const detail::Locked locked(node.lock);
+        node.is_freed = true;
+        return std::exchange(node.input_count, 0);
+    }
+
     /// Takes a node out of the recording, with a reference to it.
     detail::Node* next_living() {
         const detail::Locked locked(recording_->lock);

@@ -197,7 +197,9 @@ NABLA_COLD inline int default_thread_count() {
 inline void set_thread_count(int count) { chosen_thread_count = std::clamp(count, 1, max_threads); }
 
 inline int thread_count() {
-    if (chosen_thread_count == 0) set_thread_count(default_thread_count());
+    // Another thread may choose a count meanwhile, and the default must not replace that.
+    if (int none = 0; chosen_thread_count == none)
+        chosen_thread_count.compare_exchange_strong(none, std::clamp(default_thread_count(), 1, max_threads));
     return chosen_thread_count;
 }
 

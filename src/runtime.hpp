@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/parallel.hpp"
+#include "core/unloading.hpp"
 #include "kernels/wide.hpp"
 #include "tensor/tensor.hpp"
 

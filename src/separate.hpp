@@ -56,7 +56,7 @@ namespace detail {
 // Memory, copies and the tape.
 
 NABLA_INSTANCE void* Block::take(Index, Index);
-NABLA_INSTANCE void Block::give_back(Arena*, void*, std::size_t);
+NABLA_INSTANCE void Block::give_back(Origin, void*, std::size_t);
 NABLA_INSTANCE Tensor uninitialized(const Shape&, DType);
 NABLA_INSTANCE Tensor view(const Tensor&, const Shape&, const Strides&, Index);
 NABLA_INSTANCE void store_number(char*, DType, Scalar);

@@ -8,40 +8,61 @@ namespace nabla::detail {
 /// The largest block: 1 TiB, or 1 GiB where addresses have 32 bits. More is refused without asking the system.
 inline constexpr Index max_block_bytes = Index{1} << (sizeof(void*) == 4 ? 30 : 40);
 
+/// An arena or a heap, in one word. A shared library may have a heap of its own, to which its blocks must return
+/// whoever frees them.
+class Origin {
+public:
+    /// That of this thread's next block.
+    static Origin current() {
+        Origin origin;
+        origin.address_ = reinterpret_cast<std::uintptr_t>(current_arena);
+        if (heap_mark && !current_arena) origin.address_ = reinterpret_cast<std::uintptr_t>(&detail::heap) + heap_mark;
+        return origin;
+    }
+
+    Arena* arena() const { return address_ & heap_mark ? nullptr : reinterpret_cast<Arena*>(address_); }
+    Heap* heap() const { return address_ & heap_mark ? reinterpret_cast<Heap*>(address_ - heap_mark) : nullptr; }
+
+private:
+    static constexpr std::uintptr_t heap_mark = std::is_empty_v<Heap> ? 0 : 1; ///< 0 with NABLA_NO_HEAP
+
+    std::uintptr_t address_ = 0;
+};
+
 /// Owns uninitialized, 64-byte aligned memory from this thread's arena, or else from the heap.
 class Block {
 public:
     Block() = default;
 
     explicit Block(Index count, Index element_size = 1)
-        : data_(take(count, element_size)), bytes_(to_size(count * element_size)), arena_(current_arena) {}
+        : data_(take(count, element_size)), bytes_(to_size(count * element_size)), origin_(Origin::current()) {}
 
     Block(Block&& other) noexcept
-        : data_(std::exchange(other.data_, nullptr)), bytes_(other.bytes_), arena_(other.arena_) {}
+        : data_(std::exchange(other.data_, nullptr)), bytes_(other.bytes_), origin_(other.origin_) {}
 
     // No assignment of ours takes its argument by value: in a template, Clang 14 never destroys that of `x = {}`.
     Block& operator=(Block&& source) noexcept {
         Block other(std::move(source));
         std::swap(data_, other.data_);
         std::swap(bytes_, other.bytes_);
-        std::swap(arena_, other.arena_);
+        std::swap(origin_, other.origin_);
         return *this;
     }
 
     ~Block() {
-        if (data_) give_back(arena_, data_, bytes_);
+        if (data_) give_back(origin_, data_, bytes_);
     }
 
     void* data() const { return data_; }
-    Arena* arena() const { return arena_; }
+    Arena* arena() const { return origin_.arena(); }
 
 private:
     NABLA_LAZY static void* take(Index count, Index element_size);
-    NABLA_LAZY static void give_back(Arena* arena, void* data, std::size_t bytes);
+    NABLA_LAZY static void give_back(Origin origin, void* data, std::size_t bytes);
 
     void* data_ = nullptr;
     std::size_t bytes_ = 0;
-    Arena* arena_ = nullptr;
+    Origin origin_;
 };
 
 template <class>
@@ -57,9 +78,9 @@ NABLA_NOINLINE void* Block::take(Index count, Index element_size) {
 }
 
 template <class>
-NABLA_NOINLINE void Block::give_back(Arena* arena, void* data, std::size_t bytes) {
-    if (arena) arena->give_back(data, bytes);
-    else heap.give_back(data, bytes);
+NABLA_NOINLINE void Block::give_back(Origin origin, void* data, std::size_t bytes) {
+    if (Heap* const from = origin.heap()) from->give_back(data, bytes);
+    else origin.arena()->give_back(data, bytes);
 }
 
 /// Uninitialized scratch space for a kernel.

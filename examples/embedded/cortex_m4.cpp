@@ -22,9 +22,8 @@ namespace {
 
 enum class Request : std::uint32_t { WriteText = 0x04, Exit = 0x20 };
 
-void ask_host(Request request, const void* argument) {
-    asm volatile("mov r0, %0; mov r1, %1; bkpt 0xAB" : : "r"(request), "r"(argument) : "r0", "r1", "memory");
-}
+/// The host wants the request and its argument in r0 and r1, where a call puts them.
+[[gnu::naked]] void ask_host(Request, const void*) { asm("bkpt 0xAB; bx lr"); }
 
 [[noreturn]] void stop(int status) {
     constexpr std::uint32_t application_exit = 0x20026;

@@ -2,8 +2,8 @@
 
 EMBEDDED = $(BUILD)/embedded
 CORTEX_M4 = arm-none-eabi-g++ -mcpu=cortex-m4 -mthumb -mfloat-abi=hard -mfpu=fpv4-sp-d16
-EMBEDDED_FLAGS = -std=c++17 -Os -fno-exceptions -fno-rtti -fno-threadsafe-statics -ffunction-sections -fdata-sections \
-	-DNABLA_NO_HEAP -DNABLA_NO_THREADS -DNABLA_NO_IO -DNABLA_NO_SIMD
+EMBEDDED_FLAGS = -std=c++17 -Os -Wno-psabi -fno-exceptions -fno-rtti -fno-threadsafe-statics \
+	-ffunction-sections -fdata-sections -DNABLA_NO_HEAP -DNABLA_NO_THREADS -DNABLA_NO_IO -DNABLA_NO_SIMD
 EMBEDDED_BOARD = $(EMBEDDED)/cortex_m4.o $(EMBEDDED)/files.o
 
 .PHONY: embedded
@@ -22,6 +22,6 @@ $(EMBEDDED)/%.o: examples/embedded/%.cpp examples/embedded/embedded.mk
 
 $(EMBEDDED)/files.o: examples/embedded/files.S $(wildcard examples/embedded/*.safetensors)
 	@mkdir -p $(@D)
-	$(CORTEX_M4) -c $< -o $@
+	$(CORTEX_M4) -Wa,-I$(<D) -c $< -o $@
 
 -include $(wildcard $(EMBEDDED)/*.d)

@@ -8,5 +8,5 @@
 .endm
 
 .section .files, "a"
-embed weights, examples/embedded/weights.safetensors
-embed samples, examples/embedded/samples.safetensors
+embed weights, weights.safetensors
+embed samples, samples.safetensors

@@ -4,6 +4,9 @@
 #include "config.hpp"
 
 #ifndef NABLA_NO_THREADS
+#if defined(__GLIBCXX__) && !defined(_GLIBCXX_HAS_GTHREADS)
+#error "nablatensor: this toolchain has no threads; define NABLA_NO_THREADS"
+#endif
 #include <atomic>
 #include <thread>
 #if defined(__unix__) || defined(__APPLE__)

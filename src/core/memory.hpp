@@ -87,7 +87,8 @@ NABLA_NOINLINE void Block::give_back(Origin origin, void* data, std::size_t byte
 template <class T>
 class Workspace {
 public:
-    explicit Workspace(Index count = 0) : block_(count, sizeof(T)) {}
+    Workspace() = default;
+    explicit Workspace(Index count) : block_(count, sizeof(T)) {}
     T* data() const { return static_cast<T*>(block_.data()); }
     T& operator[](Index position) const { return data()[position]; }
 

@@ -51,7 +51,8 @@ bool eigh_if_graded(const Columns<T>& a, T* values, const Columns<T>& vectors) {
     if (!spread_of(a.data, n, a.column_stride + 1).is_graded()) return false;
     const Workspace<T> positive(n * n), factor(n * n);
     for (Index j = 0; j < n; ++j) scale_elements(&positive[j * n], a.column(j), n, sign);
-    if (cholesky_batch<T>({1, n, n}, positive.data(), factor.data()).failed()) return false;
+    if (cholesky_matrix(matrix_at<const T>(positive.data(), 0, n, n), matrix_at(factor.data(), 0, n, n)).failed())
+        return false;
     if (svd_single<T, T>({factor.data(), n, n, 1, n}, {positive.data(), n, n, 1, n}, values, vectors) != Fault::None)
         return false;
     for (Index j = 0; j < n; ++j) values[j] *= sign * values[j];

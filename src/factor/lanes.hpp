@@ -73,7 +73,7 @@ struct LaneGroup {
     /// `Kernel::run<V>(arguments...)` for vectors of this width.
     template <class Kernel, class... Arguments>
     auto call(Arguments... arguments) const {
-        return width == 1 ? enter<Kernel, Lane<T>>(arguments...) : simd_call<Kernel, T>(arguments...);
+        return width == 1 ? enter<Kernel, Lane<T>>(arguments...) : vector_call<Kernel, T>(arguments...);
     }
 };
 
@@ -84,8 +84,9 @@ void for_lane_groups(Index count, Index scratch_vectors, Index work, const Body&
     const Index width = lanes_for<T>(count);
     if (count == 1) {
         T few[most_lone_scratch];
-        if (scratch_vectors <= most_lone_scratch) return body(LaneGroup<T>{0, 1, 1}, few);
-        return body(LaneGroup<T>{0, 1, 1}, Workspace<T>(scratch_vectors).data());
+        const bool fits = scratch_vectors <= most_lone_scratch;
+        const Workspace<T> many = fits ? Workspace<T>() : Workspace<T>(scratch_vectors);
+        return body(LaneGroup<T>{0, 1, 1}, fits ? few : many.data());
     }
     const Index task_size = divide_up(work_per_task, 4 * work + 64) * width;
     const Index scratch_of_each = round_up(scratch_vectors * width, 16);

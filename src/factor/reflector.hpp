@@ -3,6 +3,7 @@
 #pragma once
 
 #include "../kernels/matrix_view.hpp"
+#include "../kernels/wide.hpp"
 #include "vectors.hpp"
 
 namespace nabla::detail::NABLA_ISA {
@@ -13,22 +14,30 @@ inline constexpr T least_safe_square = std::numeric_limits<T>::min() / std::nume
 
 /// Finds the reflector that turns x into (beta, 0, ..., 0) and returns tau, which is 0 if x is like that already.
 /// x[0] becomes beta and the rest becomes v. The squares of x may underflow, but not overflow.
+struct MakeReflector {
+    template <class V, class T>
+    NABLA_INLINE static T run(T* x, Index length) {
+        T unscale = 1, square = 0;
+        for (bool scaled = false;; scaled = true) {
+            const T below = dot<V>(x + 1, x + 1, length - 1);
+            if (below == 0 && std::all_of(x + 1, x + length, [](T entry) { return entry == 0; })) return 0;
+            square = x[0] * x[0] + below;
+            if (square >= least_safe_square<T> || scaled) break;
+            unscale = least_safe_square<T>;
+            for (Index i = 0; i < length; ++i) x[i] *= 1 / least_safe_square<T>;
+        }
+        // The opposite sign keeps alpha - beta from cancelling.
+        const T alpha = x[0], beta = -std::copysign(std::sqrt(square), alpha);
+        scale_vector<V>(1 / (alpha - beta), x + 1, length - 1);
+        x[0] = beta * unscale;
+        return (beta - alpha) / beta;
+    }
+};
+
+/// It runs once for each column, which does not repay a copy in every kernel.
 template <class V, class T>
 NABLA_INLINE T make_reflector(T* x, Index length) {
-    T unscale = 1, square = 0;
-    for (bool scaled = false;; scaled = true) {
-        const T below = dot<V>(x + 1, x + 1, length - 1);
-        if (below == 0 && std::all_of(x + 1, x + length, [](T entry) { return entry == 0; })) return 0;
-        square = x[0] * x[0] + below;
-        if (square >= least_safe_square<T> || scaled) break;
-        unscale = least_safe_square<T>;
-        for (Index i = 0; i < length; ++i) x[i] *= 1 / least_safe_square<T>;
-    }
-    // The opposite sign keeps alpha - beta from cancelling.
-    const T alpha = x[0], beta = -std::copysign(std::sqrt(square), alpha);
-    scale_vector<V>(1 / (alpha - beta), x + 1, length - 1);
-    x[0] = beta * unscale;
-    return (beta - alpha) / beta;
+    return enter_with<MakeReflector, V>(x, length);
 }
 
 /// x = H x, for the reflector that `make_reflector` left in v.

@@ -23,7 +23,7 @@ struct SvdFactors {
 
 /// Fills the columns of the square `u` from `known` on with an orthonormal basis for what the others leave out.
 template <class T>
-void complete_basis(const MatrixView<T>& u, Index known) {
+NABLA_COLD void complete_basis(const MatrixView<T>& u, Index known) {
     const Columns<T> reflectors(u.rows, known);
     const Workspace<T> tau(known);
     convert_matrix(u.block(0, 0, u.rows, known).as_const(), reflectors);

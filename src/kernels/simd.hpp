@@ -37,15 +37,18 @@ inline constexpr bool is_compact = false;
 #endif
 
 #ifdef NABLA_DISPATCH
-inline bool cpu_has_avx2() {
-    // The first call may come from a static constructor, before the run-time library has looked at the CPU.
-    static const bool found = (__builtin_cpu_init(), __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"));
-    return found;
-}
+/// The run-time library looks at the CPU before any ordinary static constructor runs, so this only tests two bits.
+inline bool cpu_has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
 
 template <class Kernel, class T, class... Arguments>
 __attribute__((target("avx2,fma"), flatten, noinline)) auto enter_avx2(Arguments... arguments) {
     return Kernel::template run<Vec<T>>(arguments...);
+}
+
+/// Few machines lack AVX2, so their copy of a kernel is built to be small and quick to compile.
+template <class Kernel, class T, class... Arguments>
+NABLA_COLD auto enter_fallback(Arguments... arguments) {
+    return Kernel::template run<Lane<T>>(arguments...);
 }
 #endif
 
@@ -54,18 +57,27 @@ NABLA_NOINLINE auto enter(Arguments... arguments) {
     return Kernel::template run<V>(arguments...);
 }
 
+/// `simd_call` for a caller that has already seen to the CPU.
+template <class Kernel, class T, class... Arguments>
+NABLA_INLINE auto vector_call(Arguments... arguments) {
+#if defined(NABLA_DISPATCH)
+    if constexpr (has_simd<T>) return enter_avx2<Kernel, T>(arguments...);
+    else
+#elif defined(NABLA_XSIMD)
+    if constexpr (has_simd<T>) return enter<Kernel, Vec<T>>(arguments...);
+    else
+#endif
+        return enter<Kernel, Lane<T>>(arguments...);
+}
+
 /// `Kernel::run<V>(arguments...)` for vectors V of T. The arguments are copied, so pass large ones by pointer.
 template <class Kernel, class T, class... Arguments>
 NABLA_INLINE auto simd_call(Arguments... arguments) {
-#if defined(NABLA_DISPATCH)
+#ifdef NABLA_DISPATCH
     if constexpr (has_simd<T>)
-        if (cpu_has_avx2()) return enter_avx2<Kernel, T>(arguments...);
-    return enter<Kernel, Lane<T>>(arguments...);
-#elif defined(NABLA_XSIMD)
-    return enter<Kernel, std::conditional_t<has_simd<T>, Vec<T>, Lane<T>>>(arguments...);
-#else
-    return enter<Kernel, Lane<T>>(arguments...);
+        if (!cpu_has_avx2()) return enter_fallback<Kernel, T>(arguments...);
 #endif
+    return vector_call<Kernel, T>(arguments...);
 }
 
 /// Whether `simd_call` gives a kernel more than one lane of T on this CPU.

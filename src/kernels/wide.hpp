@@ -134,10 +134,7 @@ private:
     Register lanes_;
 };
 
-inline bool cpu_has_avx512() {
-    static const bool found = (__builtin_cpu_init(), __builtin_cpu_supports("avx512f") != 0);
-    return found;
-}
+inline bool cpu_has_avx512() { return __builtin_cpu_supports("avx512f"); }
 
 template <class Kernel, class T, class... Arguments>
 __attribute__((target("avx512f,fma"), flatten, noinline)) auto enter_avx512(Arguments... arguments) {
@@ -171,11 +168,11 @@ NABLA_INLINE auto enter_with(Arguments... arguments) {
     else
 #endif
 #ifdef NABLA_DISPATCH
-        if constexpr (std::is_same_v<V, Vec<T>>)
-        return enter_avx2<Kernel, T>(arguments...);
+        if constexpr (V::width == 1)
+        return enter_fallback<Kernel, T>(arguments...);
     else
 #endif
-        return enter<Kernel, V>(arguments...);
+        return vector_call<Kernel, T>(arguments...);
 }
 
 /// The instruction set that `widest_call` uses on this CPU.

@@ -86,11 +86,13 @@ public:
     }
 
     /// Room for one result for each matrix.
-    Tensor new_matrices(Index height, Index width) const {
+    NABLA_NOINLINE Tensor new_matrices(Index height, Index width) const {
         if (height == rows() && width == columns()) return uninitialized(shape(), dtype());
         return uninitialized(shape().with(-2, height).with(-1, width), dtype());
     }
-    Tensor new_vectors(Index length) const { return uninitialized(shape().without(-1).with(-1, length), dtype()); }
+    NABLA_NOINLINE Tensor new_vectors(Index length) const {
+        return uninitialized(shape().without(-1).with(-1, length), dtype());
+    }
 
     /// Calls `kernel(batch, elements)`, unless there are no elements.
     template <class Kernel>

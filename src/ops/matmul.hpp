@@ -133,11 +133,12 @@ NABLA_LAZY NABLA_NOINLINE Tensor multiply(const Tensor& a, const Tensor& b, cons
     return multiply_matrices(a, b, or_null<double>(bias));
 }
 
-template <class Self>
-template <class Other>
-Joint<Self, Other> Operations<Self>::matmul(const Other& other) const {
-    const Call call("matmul", self(), other);
-    const auto rule = [a_rank = shape_of(self()).rank(), b_rank = shape_of(other).rank()](auto& step) {
+/// The gradients of a b are `upstream` bᵀ and aᵀ `upstream`, once vectors have been made matrices.
+struct MatmulRule {
+    int a_rank, b_rank;
+
+    template <class S>
+    void operator()(S& step) const {
         auto upstream = std::move(step.upstream);
         if (b_rank == 1) upstream = upstream.unsqueeze(-1);
         if (a_rank == 1) upstream = upstream.unsqueeze(-2);
@@ -151,7 +152,14 @@ Joint<Self, Other> Operations<Self>::matmul(const Other& other) const {
         }
         const auto gradient = a.transpose().matmul(upstream);
         step.give(1, b_rank == 1 ? gradient.squeeze(-1) : gradient);
-    };
+    }
+};
+
+template <class Self>
+template <class Other>
+Joint<Self, Other> Operations<Self>::matmul(const Other& other) const {
+    const Call call("matmul", self(), other);
+    const MatmulRule rule{shape_of(self()).rank(), shape_of(other).rank()};
     return record("matmul", Keep::Partner, multiply(value_of(self()), value_of(other)), rule, self(), other);
 }
 

@@ -36,7 +36,7 @@ install_peer = installer=$$(command -v micromamba || command -v mamba || command
 compile_peer = $(CXX) -std=c++17 -O3 $(flags_native) -DNDEBUG -w -pthread -Ibench -MMD -MP
 link_from = -L$(1)/lib -Wl,-rpath,$(abspath $(1))/lib
 
-.PHONY: bench bench-programs
+.PHONY: bench bench-programs footprint
 
 # The two variables would override OpenBLAS's own choice of kernel and block sizes.
 bench: bench-programs ## Race peers from conda-forge; BENCH_GROUPS=matmul and ARGS='--rows F64' pick rows
@@ -44,6 +44,10 @@ bench: bench-programs ## Race peers from conda-forge; BENCH_GROUPS=matmul and AR
 	    --chart $(BENCH)/speed.svg $(ARGS)
 
 bench-programs: $(BENCH)/ceiling $(CONTENDERS)
+
+footprint: $(DEPS) | $(EIGEN_HEADER) ## Print the time to compile a small program, and its size, beside Eigen's
+	@python3 -B bench/footprint.py --output $(BUILD)/footprint $(ARGS) --compiler \
+	    '$(CXX) -std=c++17 -O2 -pthread -I$(HEADER_DIR) $(DEPS_INCLUDE) -isystem $(EIGEN_DIR)/include/eigen3 $(CPPFLAGS) $(CXXFLAGS)'
 
 $(OPENBLAS_HEADER):
 	@$(call install_peer,OPENBLAS_DIR,openblas=$(OPENBLAS_VERSION)=*pthreads*)

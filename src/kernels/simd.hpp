@@ -101,7 +101,7 @@ inline const char* simd_name() {
 #elif defined(__AVX2__) && defined(__FMA__)
     return "avx2+fma";
 #else
-    return xs::default_arch::name();
+    return Arch::name();
 #endif
 }
 

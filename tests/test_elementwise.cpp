@@ -333,6 +333,14 @@ TEST_CASE("an Op takes settings, predicts its result, and writes by the rule for
     const Tensor shared = x;
     CHECK_SAME(Op::neg().into(x, x), tensor({-4, -5}));
     CHECK_SAME(shared, tensor({4, 5}));
+    // As with PyTorch's `out`, a result wraps around in its own dtype, however wide the target is.
+    for (const DType wide : {F16, F32, I64}) {
+        Tensor target = Tensor::zeros({1}, wide);
+        CHECK_SAME(Op::add().into(tensor({1}, Bool), tensor({1}, Bool), target), tensor({1}));
+        CHECK_SAME(Op::add().into(tensor({100}, I8), 100, target), tensor({-56}));
+        CHECK_SAME(Op::neg().into(tensor({3}, U8), target), tensor({253}));
+        CHECK_SAME(Op::square().into(tensor({65536}, I32), target), tensor({0}));
+    }
 
     Tensor undefined, integers = tensor({1, 2}, I32);
     CHECK_ERROR(Error, Op::relu().with_args(1), "relu", "0 settings");

@@ -134,9 +134,13 @@ public:
     /// Replaces the values of `target`, which keeps its shape and dtype.
     NABLA_LAZY NABLA_NOINLINE void write_to(Tensor& target) const {
         const Body& to = checked_target(target);
-        if (can_overwrite(target)) return run(target);
+        // Integers are computed in 64 bits, and must wrap around in their own dtype before they reach a wider one.
+        const bool widens = to.dtype != dtype() && dtype() != types_.compute && op_.typing != Typing::Comparison &&
+                            promote(to.dtype, dtype()) != dtype();
+        const auto fill = [&](const Tensor& output) { widens ? overwrite(output, result(false)) : run(output); };
+        if (can_overwrite(target)) return fill(target);
         Tensor output = uninitialized(to.shape, to.dtype, device_of(target));
-        run(output);
+        fill(output);
         target = std::move(output);
     }
 

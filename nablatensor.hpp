@@ -75,6 +75,11 @@
 #include <ostream>
 #endif
 
+#ifdef _MSC_VER
+#pragma warning(push)
+#pragma warning(disable : 4146 4996) // /sdl makes errors of these: minus on an unsigned number; fopen and getenv
+#endif
+
 #define NABLA_VERSION "0.1.0"
 
 #if defined(__GNUC__) || defined(__clang__)
@@ -100,6 +105,11 @@
 #define NABLA_EXCEPTIONS
 #endif
 
+// Without -pthread, Emscripten has std::thread, but starting one ends the program.
+#if defined(__EMSCRIPTEN__) && !defined(__EMSCRIPTEN_PTHREADS__) && !defined(NABLA_NO_THREADS)
+#define NABLA_NO_THREADS
+#endif
+
 #ifdef NABLA_NO_THREADS
 #define NABLA_THREAD_LOCAL
 #else
@@ -121,7 +131,10 @@ constexpr Index divide_up(Index count, Index unit) { return count / unit + (coun
 
 constexpr Index round_up(Index count, Index unit) { return divide_up(count, unit) * unit; }
 
-constexpr std::size_t to_size(Index count) { return static_cast<std::size_t>(count); }
+/// Where addresses have 32 bits, a count that is too large stays too large instead of wrapping around.
+constexpr std::size_t to_size(Index count) {
+    return sizeof(std::size_t) == 4 && count > Index{UINT32_MAX} ? UINT32_MAX : static_cast<std::size_t>(count);
+}
 
 template <class To, class From>
 To bit_cast(const From& from) {
@@ -299,10 +312,24 @@ inline void (*error_handler)(const char*) = nullptr;
     std::abort();
 }
 
+/// For when the system has no room even for the copy that std::runtime_error makes of its text.
+class SelfContainedMemoryError : public MemoryError {
+public:
+    explicit SelfContainedMemoryError(const char* text) : MemoryError("") { message_.add(text); }
+    const char* what() const noexcept override { return message_.c_str(); }
+
+private:
+    Message message_;
+};
+
 template <class Kind>
 [[noreturn]] NABLA_COLD void raise_error(const char* text) {
 #ifdef NABLA_EXCEPTIONS
-    throw Kind(text);
+    try {
+        throw Kind(text);
+    } catch (const std::bad_alloc&) {
+        throw SelfContainedMemoryError(text);
+    }
 #else
     fatal(text);
 #endif
@@ -1015,6 +1042,9 @@ private:
 // The few things that threads need to share data. With NABLA_NO_THREADS they are plain variables.
 
 #ifndef NABLA_NO_THREADS
+#if defined(__GLIBCXX__) && !defined(_GLIBCXX_HAS_GTHREADS)
+#error "nablatensor: this toolchain has no threads; define NABLA_NO_THREADS"
+#endif
 #include <atomic>
 #include <thread>
 #if defined(__unix__) || defined(__APPLE__)
@@ -1431,7 +1461,9 @@ NABLA_COLD inline int default_thread_count() {
 inline void set_thread_count(int count) { chosen_thread_count = std::clamp(count, 1, max_threads); }
 
 inline int thread_count() {
-    if (chosen_thread_count == 0) set_thread_count(default_thread_count());
+    // Another thread may choose a count meanwhile, and the default must not replace that.
+    if (int none = 0; chosen_thread_count == none)
+        chosen_thread_count.compare_exchange_strong(none, std::clamp(default_thread_count(), 1, max_threads));
     return chosen_thread_count;
 }
 
@@ -1468,6 +1500,13 @@ namespace detail {
 /// Work is counted in elements that a simple vector loop passes over. Less than this is not worth a second thread.
 inline constexpr Index work_per_task = 1 << 15;
 
+/// The pool needs threads and a heap.
+#if defined(NABLA_NO_THREADS) || defined(NABLA_NO_HEAP)
+inline constexpr bool has_workers = false;
+#else
+inline constexpr bool has_workers = true;
+#endif
+
 /// A set of tasks and the workers that will run them. Tasks neither allocate nor fail: the caller sets aside
 /// scratch memory for `size()` workers beforehand.
 class Team {
@@ -1477,13 +1516,10 @@ public:
             size_ = static_cast<int>(std::min<Index>(tasks, most_workers()));
     }
 
-    /// An arena belongs to one thread, and the pool itself needs a heap.
+    /// An arena belongs to one thread.
     static int most_workers() {
-#ifdef NABLA_NO_HEAP
-        return 1;
-#else
-        return current_arena ? 1 : thread_count();
-#endif
+        if constexpr (has_workers) return current_arena ? 1 : thread_count();
+        else return 1;
     }
 
     int size() const { return size_; }
@@ -1510,8 +1546,9 @@ private:
 /// Calls `function(begin, end)` on ranges that cover 0 to `count`.
 template <class Function>
 void parallel_ranges(Index count, Index work_of_each, const Function& function) {
-    // The first test spares small work the divisions.
-    if (count <= work_per_task && work_of_each <= work_per_task && count * work_of_each < 2 * work_per_task) {
+    // Small work is spared the divisions.
+    if (!has_workers ||
+        (count <= work_per_task && work_of_each <= work_per_task && count * work_of_each < 2 * work_per_task)) {
         if (count > 0) function(Index{0}, count);
         return;
     }
@@ -1696,13 +1733,20 @@ private:
 //   NABLA_DISPATCH_WIDE matrix products use AVX-512 if the CPU has it (wide.hpp)
 //   NABLA_ISA           the kernels' namespace: files built with different flags must not share their symbols
 
+// A file that only declares the library compiles no kernel (separate.hpp), and is spared reading xsimd.
+#if !defined(NABLA_NO_SIMD) && (!defined(NABLA_SEPARATE) || defined(NABLA_IMPLEMENTATION))
+#define NABLA_WANTS_SIMD
+#endif
+
 #if defined(__x86_64__) && defined(__GNUC__) && !defined(_WIN32) && !defined(__AVX512F__) &&                           \
-    !defined(NABLA_NO_DISPATCH) && !defined(NABLA_NO_SIMD)
+    !defined(NABLA_NO_DISPATCH) && defined(NABLA_WANTS_SIMD)
 #define NABLA_DISPATCH_WIDE // not on Windows, where GCC cannot align wide vectors on the stack
 #include <immintrin.h>
 #endif
 
-#ifndef NABLA_NO_SIMD
+// Elsewhere xsimd is left unread: it has nothing for us, and takes any Emscripten build for one with -msimd128.
+#if defined(NABLA_WANTS_SIMD) &&                                                                                       \
+    (defined(__SSE2__) || defined(_M_X64) || defined(__ARM_NEON) || defined(_M_ARM64) || defined(__wasm_simd128__))
 #if __has_include(<xsimd/xsimd.hpp>)
 
 // That file came with xsimd 13; older versions are slow or broken inside a region.
@@ -2030,12 +2074,11 @@ private:
 #pragma pop_macro("__AVX2__")
 #pragma pop_macro("__FMA__")
 #define NABLA_XSIMD ::nabla_xsimd
-#elif defined(__SSE2__) || defined(_M_X64) || defined(__ARM_NEON) || defined(_M_ARM64) ||                              \
-    (defined(XSIMD_WITH_WASM) && XSIMD_WITH_WASM)
+#elif XSIMD_WITH_SSE2 || XSIMD_WITH_NEON || (defined(XSIMD_WITH_WASM) && XSIMD_WITH_WASM)
 #define NABLA_XSIMD ::xsimd
 #endif
 
-#elif defined(__SSE2__) || defined(_M_X64) || defined(__ARM_NEON) || defined(__wasm_simd128__)
+#else
 #pragma message("nablatensor: <xsimd/xsimd.hpp> is not on the include path, so the kernels are scalar and slow. "      \
                 "Install xsimd, or define NABLA_NO_SIMD to accept that.")
 #endif
@@ -2264,6 +2307,12 @@ namespace nabla::detail::NABLA_ISA {
 
 namespace xs = NABLA_XSIMD;
 
+#ifdef __aarch64__
+using Arch = xs::neon64; // xsimd would take SVE if the flags fix its width
+#else
+using Arch = xs::default_arch;
+#endif
+
 /// Where a masked load must start for `from` to land in `lane`. That may be before the array, hence the integers.
 template <class T>
 NABLA_INLINE const T* lane_zero(const T* from, Index lane) {
@@ -2273,7 +2322,7 @@ NABLA_INLINE const T* lane_zero(const T* from, Index lane) {
 template <class T>
 struct Vec {
     using Element = T;
-    using Batch = xs::batch<T>;
+    using Batch = xs::batch<T, Arch>;
     static constexpr int width = static_cast<int>(Batch::size);
 #if defined(__AVX512F__) || defined(__aarch64__) || defined(_M_ARM64)
     static constexpr int registers = 32;
@@ -2290,8 +2339,8 @@ struct Vec {
     // AVX disagree on how to pass a register, and at -O0 they do call each other.
     // NOLINTBEGIN(modernize-use-equals-default)
     struct Mask {
-        xs::batch_bool<T> lanes;
-        NABLA_SIMD Mask(const xs::batch_bool<T>& from) : lanes(from) {}
+        xs::batch_bool<T, Arch> lanes;
+        NABLA_SIMD Mask(const xs::batch_bool<T, Arch>& from) : lanes(from) {}
         NABLA_SIMD Mask(const Mask& other) : lanes(other.lanes) {}
         NABLA_SIMD Mask& operator=(const Mask& other) {
             lanes = other.lanes;
@@ -2502,8 +2551,14 @@ struct Vec {
         const Batch magnitude = xs::abs(lanes); // no constant -0.0, which -ffast-math may turn into 0.0
         return magnitude | (other.lanes ^ xs::abs(other.lanes));
     }
+#if defined(__SSE4_1__) || defined(__AVX__) || defined(NABLA_DISPATCH) || defined(__wasm__)
     NABLA_SIMD Vec floor() const { return xs::floor(lanes); }
     NABLA_SIMD Vec ceil() const { return xs::ceil(lanes); }
+#else
+    // Here xsimd goes through integers, which have no -0.
+    NABLA_SIMD Vec floor() const { return Vec(xs::floor(lanes)).with_sign_of(*this); }
+    NABLA_SIMD Vec ceil() const { return Vec(xs::ceil(lanes)).with_sign_of(*this); }
+#endif
     NABLA_SIMD Vec round() const { return xs::nearbyint(lanes); }
 
     // These instructions give their second operand if either is NaN; xsimd promises nothing there.
@@ -2608,7 +2663,9 @@ struct Vec {
 
     NABLA_SIMD Vec fenced() const {
         Batch result = lanes;
-#if defined(__GNUC__) && defined(__SSE2__)
+#if defined(__wasm__)
+        __asm__("" : "+r"(result.data));
+#elif defined(__GNUC__) && defined(__SSE2__)
         __asm__("" : "+v"(result.data));
 #elif defined(__GNUC__) && defined(__ARM_NEON)
         __asm__("" : "+w"(result.data));
@@ -2640,36 +2697,38 @@ private:
             a.lanes = _mm512_permutex2var_pd(first, _mm512_loadu_si512(order), second);
             b.lanes = _mm512_permutex2var_pd(first, _mm512_loadu_si512(order + n), second);
         }
-#elif defined(__clang__) || __GNUC__ >= 12
-        const auto first = a.lanes.data, second = b.lanes.data;
-        a.lanes = Batch(__builtin_shufflevector(first, second, (Zips ? I / 2 + I % 2 * n : 2 * I)...));
-        b.lanes = Batch(__builtin_shufflevector(first, second, (Zips ? (I + n) / 2 + I % 2 * n : 2 * I + 1)...));
 #else
-        T both[2 * n];
-        a.store(both);
-        b.store(both + n);
-        const T mixed[] = {both[Zips ? I / 2 + I % 2 * n : 2 * I]...,
-                           both[Zips ? (I + n) / 2 + I % 2 * n : 2 * I + 1]...};
-        a = load(mixed);
-        b = load(mixed + n);
+        const Vec first = picked<(Zips ? I / 2 + I % 2 * n : 2 * I)...>(a, b);
+        b = picked<(Zips ? (I + n) / 2 + I % 2 * n : 2 * I + 1)...>(a, b);
+        a = first;
 #endif
     }
 
     /// Each lane trades places with the one `Distance` away.
     template <std::size_t Distance, std::size_t... I>
     NABLA_SIMD Vec exchanged(std::index_sequence<I...>) const {
-#if defined(__clang__) || __GNUC__ >= 12
-        return Batch(__builtin_shufflevector(lanes.data, lanes.data, (I ^ Distance)...));
+        return picked<(I ^ Distance)...>(*this, *this);
+    }
+
+    /// These lanes of `a` followed by `b`.
+    template <std::size_t... Lanes>
+    NABLA_SIMD static Vec picked(const Vec& a, const Vec& b) {
+#if defined(__wasm__)
+        using Typed __attribute__((vector_size(16))) = T; // xsimd holds every type as four integers
+        return Batch(v128_t(__builtin_shufflevector(Typed(a.lanes.data), Typed(b.lanes.data), Lanes...)));
+#elif defined(__clang__) || (defined(__GNUC__) && __GNUC__ >= 12)
+        return Batch(__builtin_shufflevector(a.lanes.data, b.lanes.data, Lanes...));
 #else
-        T values[Batch::size];
-        store(values);
-        const T traded[] = {values[I ^ Distance]...};
-        return load(traded);
+        T both[2 * Batch::size];
+        a.store(both);
+        b.store(both + width);
+        const T values[] = {both[Lanes]...};
+        return load(values);
 #endif
     }
 
     using Word = std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>;
-    using Bits = xs::batch<Word>;
+    using Bits = xs::batch<Word, Arch>;
     static constexpr int fraction_bits = std::numeric_limits<T>::digits - 1;
     static constexpr Word bias = std::numeric_limits<T>::max_exponent - 1;
     static constexpr Word root_half = static_cast<Word>(sizeof(T) == 4 ? 0x3f3504f3 : 0x3fe6a09e667f3bcd);
@@ -2716,16 +2775,27 @@ inline constexpr bool has_vectors = true;
 inline constexpr bool has_vectors = false;
 #endif
 
+/// A machine with neither vectors nor a heap is a microcontroller. It has no cache to plan for and counts its flash, so
+/// products, convolutions and reductions are plain loops there, which need little or no workspace.
+#ifdef NABLA_NO_HEAP
+inline constexpr bool is_compact = !has_vectors;
+#else
+inline constexpr bool is_compact = false;
+#endif
+
 #ifdef NABLA_DISPATCH
-inline bool cpu_has_avx2() {
-    // The first call may come from a static constructor, before the run-time library has looked at the CPU.
-    static const bool found = (__builtin_cpu_init(), __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"));
-    return found;
-}
+/// The run-time library looks at the CPU before any ordinary static constructor runs, so this only tests two bits.
+inline bool cpu_has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
 
 template <class Kernel, class T, class... Arguments>
 __attribute__((target("avx2,fma"), flatten, noinline)) auto enter_avx2(Arguments... arguments) {
     return Kernel::template run<Vec<T>>(arguments...);
+}
+
+/// Few machines lack AVX2, so their copy of a kernel is built to be small and quick to compile.
+template <class Kernel, class T, class... Arguments>
+NABLA_COLD auto enter_fallback(Arguments... arguments) {
+    return Kernel::template run<Lane<T>>(arguments...);
 }
 #endif
 
@@ -2734,18 +2804,27 @@ NABLA_NOINLINE auto enter(Arguments... arguments) {
     return Kernel::template run<V>(arguments...);
 }
 
+/// `simd_call` for a caller that has already seen to the CPU.
+template <class Kernel, class T, class... Arguments>
+NABLA_INLINE auto vector_call(Arguments... arguments) {
+#if defined(NABLA_DISPATCH)
+    if constexpr (has_simd<T>) return enter_avx2<Kernel, T>(arguments...);
+    else
+#elif defined(NABLA_XSIMD)
+    if constexpr (has_simd<T>) return enter<Kernel, Vec<T>>(arguments...);
+    else
+#endif
+        return enter<Kernel, Lane<T>>(arguments...);
+}
+
 /// `Kernel::run<V>(arguments...)` for vectors V of T. The arguments are copied, so pass large ones by pointer.
 template <class Kernel, class T, class... Arguments>
 NABLA_INLINE auto simd_call(Arguments... arguments) {
-#if defined(NABLA_DISPATCH)
+#ifdef NABLA_DISPATCH
     if constexpr (has_simd<T>)
-        if (cpu_has_avx2()) return enter_avx2<Kernel, T>(arguments...);
-    return enter<Kernel, Lane<T>>(arguments...);
-#elif defined(NABLA_XSIMD)
-    return enter<Kernel, std::conditional_t<has_simd<T>, Vec<T>, Lane<T>>>(arguments...);
-#else
-    return enter<Kernel, Lane<T>>(arguments...);
+        if (!cpu_has_avx2()) return enter_fallback<Kernel, T>(arguments...);
 #endif
+    return vector_call<Kernel, T>(arguments...);
 }
 
 /// Whether `simd_call` gives a kernel more than one lane of T on this CPU.
@@ -2769,7 +2848,7 @@ inline const char* simd_name() {
 #elif defined(__AVX2__) && defined(__FMA__)
     return "avx2+fma";
 #else
-    return xs::default_arch::name();
+    return Arch::name();
 #endif
 }
 
@@ -2867,9 +2946,11 @@ NABLA_INLINE Index convert_chunks(To* __restrict to, const From* __restrict from
 
 template <class To, class From>
 NABLA_NOINLINE void copy_tile(const Tile& to, const Tile& from, Index rows, Index columns) {
-    const Index to_step = to.column_stride;
-    const Index from_step = from.column_stride;
-    for (Index row = 0; row < rows; ++row) {
+    // A tile is small. There are dozens of these functions, and 64-bit counters would double them on a 32-bit machine.
+    const auto to_step = static_cast<std::ptrdiff_t>(to.column_stride);
+    const auto from_step = static_cast<std::ptrdiff_t>(from.column_stride);
+    const auto height = static_cast<std::ptrdiff_t>(rows), width = static_cast<std::ptrdiff_t>(columns);
+    for (std::ptrdiff_t row = 0; row < height; ++row) {
         To* const target = to.row<To>(row);
         const From* const source = from.row<From>(row);
         Index done = 0;
@@ -2885,7 +2966,8 @@ NABLA_NOINLINE void copy_tile(const Tile& to, const Tile& from, Index rows, Inde
             if (to_step == 1 && from_step == 1) done = convert_chunks<To, From, 1>(target, source, columns);
         }
 #endif
-        for (; done < columns; ++done) target[done * to_step] = convert<To>(source[done * from_step]);
+        for (auto i = static_cast<std::ptrdiff_t>(done); i < width; ++i)
+            target[i * to_step] = convert<To>(source[i * from_step]);
     }
 }
 
@@ -3274,6 +3356,11 @@ public:
 
 private:
     static constexpr std::size_t largest_small = 1 << 15;
+#ifdef __wasm__
+    static constexpr std::size_t smallest_slab = 1 << 20; // all memory is 16 MiB by default, and asking for more aborts
+#else
+    static constexpr std::size_t smallest_slab = 32 << 20;
+#endif
 
     struct Cached {
         Cached* next;
@@ -3325,7 +3412,7 @@ private:
                 return cut(run, bytes, wanted);
             }
             // What is never touched costs nothing, and the room to spare lets a step settle at once.
-            slab_size = std::max(bytes, std::clamp<std::size_t>(slab_bytes_, 32 << 20, 256 << 20));
+            slab_size = std::max(bytes, std::clamp<std::size_t>(slab_bytes_, smallest_slab, 256 << 20));
         }
         const auto [slab, size] = from_system(bytes, slab_size);
         // Large pages spare the processor many look-ups, but would more than double the memory of a small program.
@@ -3410,57 +3497,87 @@ namespace nabla::detail {
 /// The largest block: 1 TiB, or 1 GiB where addresses have 32 bits. More is refused without asking the system.
 inline constexpr Index max_block_bytes = Index{1} << (sizeof(void*) == 4 ? 30 : 40);
 
+/// An arena or a heap, in one word. A shared library may have a heap of its own, to which its blocks must return
+/// whoever frees them.
+class Origin {
+public:
+    /// That of this thread's next block.
+    static Origin current() {
+        Origin origin;
+        origin.address_ = reinterpret_cast<std::uintptr_t>(current_arena);
+        if (heap_mark && !current_arena) origin.address_ = reinterpret_cast<std::uintptr_t>(&detail::heap) + heap_mark;
+        return origin;
+    }
+
+    Arena* arena() const { return address_ & heap_mark ? nullptr : reinterpret_cast<Arena*>(address_); }
+    Heap* heap() const { return address_ & heap_mark ? reinterpret_cast<Heap*>(address_ - heap_mark) : nullptr; }
+
+private:
+    static constexpr std::uintptr_t heap_mark = std::is_empty_v<Heap> ? 0 : 1; ///< 0 with NABLA_NO_HEAP
+
+    std::uintptr_t address_ = 0;
+};
+
 /// Owns uninitialized, 64-byte aligned memory from this thread's arena, or else from the heap.
 class Block {
 public:
     Block() = default;
 
     explicit Block(Index count, Index element_size = 1)
-        : data_(take(count, element_size)), bytes_(to_size(count * element_size)), arena_(current_arena) {}
+        : data_(take(count, element_size)), bytes_(to_size(count * element_size)), origin_(Origin::current()) {}
 
     Block(Block&& other) noexcept
-        : data_(std::exchange(other.data_, nullptr)), bytes_(other.bytes_), arena_(other.arena_) {}
+        : data_(std::exchange(other.data_, nullptr)), bytes_(other.bytes_), origin_(other.origin_) {}
 
     // No assignment of ours takes its argument by value: in a template, Clang 14 never destroys that of `x = {}`.
     Block& operator=(Block&& source) noexcept {
         Block other(std::move(source));
         std::swap(data_, other.data_);
         std::swap(bytes_, other.bytes_);
-        std::swap(arena_, other.arena_);
+        std::swap(origin_, other.origin_);
         return *this;
     }
 
     ~Block() {
-        if (data_) give_back(arena_, data_, bytes_);
+        if (data_) give_back(origin_, data_, bytes_);
     }
 
     void* data() const { return data_; }
-    Arena* arena() const { return arena_; }
+    Arena* arena() const { return origin_.arena(); }
 
 private:
-    NABLA_NOINLINE static void* take(Index count, Index element_size) {
-        if (count == 0) return nullptr;
-        if (count < 0 || count > max_block_bytes || count * element_size > max_block_bytes)
-            fail<MemoryError>("cannot allocate ", count, " elements of ", element_size, " bytes");
-        const std::size_t bytes = to_size(count * element_size);
-        return current_arena ? current_arena->take(bytes) : heap.take(bytes);
-    }
-
-    NABLA_NOINLINE static void give_back(Arena* arena, void* data, std::size_t bytes) {
-        if (arena) arena->give_back(data, bytes);
-        else heap.give_back(data, bytes);
-    }
+    NABLA_LAZY static void* take(Index count, Index element_size);
+    NABLA_LAZY static void give_back(Origin origin, void* data, std::size_t bytes);
 
     void* data_ = nullptr;
     std::size_t bytes_ = 0;
-    Arena* arena_ = nullptr;
+    Origin origin_;
 };
+
+template <class>
+NABLA_NOINLINE void* Block::take(Index count, Index element_size) {
+    if (count == 0) return nullptr;
+    if (count < 0 || count > max_block_bytes || count * element_size > max_block_bytes)
+        fail<MemoryError>("cannot allocate ", count, " elements of ", element_size, " bytes");
+    const std::size_t bytes = to_size(count * element_size);
+#ifdef NABLA_BEFORE_ALLOCATION // the name of a function, with which tests/soak makes memory run out here
+    NABLA_BEFORE_ALLOCATION();
+#endif
+    return current_arena ? current_arena->take(bytes) : heap.take(bytes);
+}
+
+template <class>
+NABLA_NOINLINE void Block::give_back(Origin origin, void* data, std::size_t bytes) {
+    if (Heap* const from = origin.heap()) from->give_back(data, bytes);
+    else origin.arena()->give_back(data, bytes);
+}
 
 /// Uninitialized scratch space for a kernel.
 template <class T>
 class Workspace {
 public:
-    explicit Workspace(Index count = 0) : block_(count, sizeof(T)) {}
+    Workspace() = default;
+    explicit Workspace(Index count) : block_(count, sizeof(T)) {}
     T* data() const { return static_cast<T*>(block_.data()); }
     T& operator[](Index position) const { return data()[position]; }
 
@@ -6534,7 +6651,7 @@ public:
         if (text == "cpu") return cpu();
         if (text == "vulkan") return vulkan();
         constexpr std::string_view prefix = "vulkan:";
-        if (text.substr(0, prefix.size()) == prefix) {
+        if (text.substr(0, prefix.size()) == prefix && text.find('-') == text.npos) { // from_chars would take "-0"
             const char* const end = text.data() + text.size();
             int index = -1;
             if (std::from_chars(text.data() + prefix.size(), end, index).ptr == end && index >= 0) return vulkan(index);
@@ -7444,7 +7561,7 @@ inline Tensor new_tensor(const Shape& shape, DType dtype, Index bytes) {
     fail<MemoryError>("cannot allocate a tensor of shape ", shape);
 }
 
-NABLA_NOINLINE inline Tensor uninitialized(const Shape& shape, DType dtype) {
+NABLA_LAZY NABLA_NOINLINE Tensor uninitialized(const Shape& shape, DType dtype) {
     if (shape.numel() > max_block_bytes) refuse_size(shape);
     return new_tensor(shape, dtype, shape.numel() * size_of(dtype));
 }
@@ -7476,7 +7593,8 @@ inline bool is_known_below([[maybe_unused]] const Tensor& x, [[maybe_unused]] In
 }
 
 /// Other elements of the same buffer, starting `offset` elements from the first of `source`.
-NABLA_NOINLINE inline Tensor view(const Tensor& source, const Shape& shape, const Strides& strides, Index offset = 0) {
+NABLA_LAZY NABLA_NOINLINE Tensor view(const Tensor& source, const Shape& shape, const Strides& strides,
+                                      Index offset = 0) {
     Body* const from = Access::body(source);
     Body* const base = from->base ? from->base : from;
     Block block(sizeof(Body));
@@ -7588,7 +7706,7 @@ inline Tensor element_at(const Tensor& x, const Dims& position) {
     return view(x, {}, {}, byte_offset(x, position) / size_of(body(x).dtype));
 }
 
-NABLA_NOINLINE inline void store_number(char* element, DType dtype, Scalar value) {
+NABLA_LAZY NABLA_NOINLINE void store_number(char* element, DType dtype, Scalar value) {
     with_type(dtype, [&](auto type) { *reinterpret_cast<decltype(type)*>(element) = value.as<decltype(type)>(); });
 }
 
@@ -8238,9 +8356,13 @@ public:
     /// Replaces the values of `target`, which keeps its shape and dtype.
     NABLA_LAZY NABLA_NOINLINE void write_to(Tensor& target) const {
         const Body& to = checked_target(target);
-        if (can_overwrite(target)) return run(target);
+        // Integers are computed in 64 bits, and must wrap around in their own dtype before they reach a wider one.
+        const bool widens = to.dtype != dtype() && dtype() != types_.compute && op_.typing != Typing::Comparison &&
+                            promote(to.dtype, dtype()) != dtype();
+        const auto fill = [&](const Tensor& output) { widens ? overwrite(output, result(false)) : run(output); };
+        if (can_overwrite(target)) return fill(target);
         Tensor output = uninitialized(to.shape, to.dtype, device_of(target));
-        run(output);
+        fill(output);
         target = std::move(output);
     }
 
@@ -8370,6 +8492,52 @@ private:
 
 // ---- src/tensor/printing.hpp ----
 // Tensors as text, laid out as NumPy's `print` does.
+
+// ---- src/core/decimal.hpp ----
+// Floating-point numbers as text, the same in every locale. std::to_chars would do, but takes them only from GCC 11,
+// libc++ 14 and macOS 13.3 on.
+
+#include <cstdio>
+
+namespace nabla::detail {
+
+enum class Notation : std::uint8_t { Fixed, Scientific, General };
+
+/// A number as printf writes it, with the locale's decimal point. In fixed notation it must be below 1e16.
+class Decimal {
+public:
+    Decimal(double value, Notation notation, int precision) {
+        if (notation == Notation::Fixed) std::snprintf(digits_, sizeof digits_, "%.*f", precision, value);
+        else if (notation == Notation::Scientific) std::snprintf(digits_, sizeof digits_, "%.*e", precision, value);
+        else std::snprintf(digits_, sizeof digits_, "%.*g", precision, value);
+    }
+
+    /// Rounded to the fewest digits that still identify `value`, but to at most `most` after the point.
+    template <class Real>
+    static Decimal shortest(Real value, Notation notation, int most) {
+        for (int precision = 0;; ++precision) {
+            const Decimal decimal(value, notation, precision);
+            const char* const digits = decimal.digits_;
+            const double read = sizeof(Real) == 4 ? double{std::strtof(digits, nullptr)} : std::strtod(digits, nullptr);
+            if (read == value || precision == most) return decimal;
+        }
+    }
+
+    /// With a full stop for the point.
+    NABLA_LAZY std::string text() const {
+        std::string result;
+        for (const char byte : std::string_view(digits_)) {
+            if (std::strchr("0123456789+-einfa", byte)) result += byte;
+            else if (result.find('.') == std::string::npos) result += '.'; // a point may take several bytes
+        }
+        return result;
+    }
+
+private:
+    char digits_[64];
+};
+
+} // namespace nabla::detail
 
 // ---- src/tensor/reading.hpp ----
 // Asking a Tensor or Var what it is, and getting numbers out of it.
@@ -8540,7 +8708,7 @@ std::vector<std::string> format_reals(const std::vector<Real>& values) {
     }
     const bool scientific = largest >= 1e8 || static_cast<Real>(std::min(smallest, 1.0)) < static_cast<Real>(1e-4) ||
                             largest / smallest > 1e3;
-    const std::chars_format format = scientific ? std::chars_format::scientific : std::chars_format::fixed;
+    const Notation notation = scientific ? Notation::Scientific : Notation::Fixed;
 
     struct Parts {
         std::string whole, fraction, exponent;
@@ -8553,18 +8721,11 @@ std::vector<std::string> format_reals(const std::vector<Real>& values) {
             numbers.push_back({std::isnan(value) ? "nan" : value < 0 ? "-inf" : "inf", "", ""});
             continue;
         }
-        // The fewest digits that identify the number, but at most 8 after the point. to_chars ignores the locale.
-        char buffer[64];
-        const auto split = [&](const char* end) -> Parts {
-            const std::string text(buffer, to_size(end - buffer));
-            const std::size_t exponent = std::min(text.find('e'), text.size());
-            const std::size_t point = std::min(text.find('.'), exponent);
-            return {text.substr(0, point), point < exponent ? text.substr(point, exponent - point) : ".",
+        const std::string text = Decimal::shortest(value, notation, 8).text();
+        const std::size_t exponent = std::min(text.find('e'), text.size());
+        const std::size_t point = std::min(text.find('.'), exponent);
+        Parts parts{text.substr(0, point), point < exponent ? text.substr(point, exponent - point) : ".",
                     text.substr(exponent)};
-        };
-        Parts parts = split(std::to_chars(buffer, buffer + sizeof buffer, value, format).ptr);
-        if (parts.fraction.size() > 9)
-            parts = split(std::to_chars(buffer, buffer + sizeof buffer, value, format, 8).ptr);
         parts.fraction.erase(parts.fraction.find_last_not_of('0') + 1);
         fraction_width = std::max(fraction_width, parts.fraction.size());
         exponent_width = std::max(exponent_width, parts.exponent.size());
@@ -8631,9 +8792,8 @@ private:
     static std::string scalar_text(Real value) {
         const double size = std::abs(value);
         const bool is_plain = size == 0 || (size >= 1e-4 && size < (sizeof(Real) == 4 ? 1e6 : 1e16));
-        const std::chars_format notation = is_plain ? std::chars_format::fixed : std::chars_format::scientific;
-        char buffer[32];
-        const std::string digits(buffer, std::to_chars(buffer, buffer + sizeof buffer, value, notation).ptr);
+        const Notation notation = is_plain ? Notation::Fixed : Notation::Scientific;
+        const std::string digits = Decimal::shortest(value, notation, 20).text();
         return is_plain && digits.find('.') == std::string::npos ? digits + ".0" : digits;
     }
 
@@ -8729,7 +8889,7 @@ public:
     explicit Random(std::uint64_t seed) : position_{seed, 0} {}
 
     /// In [0, 1).
-    NABLA_LAZY [[nodiscard]] Tensor uniform(const Shape& shape, DType dtype = DType::F32) {
+    NABLA_LAZY [[nodiscard]] NABLA_NOINLINE Tensor uniform(const Shape& shape, DType dtype = DType::F32) {
         const detail::Call call("uniform", shape);
         require_float(dtype);
         const int digits = detail::significand_digits(dtype);
@@ -8739,7 +8899,7 @@ public:
     }
 
     /// With mean 0 and variance 1, by the transform of Box and Muller (1958).
-    NABLA_LAZY [[nodiscard]] Tensor normal(const Shape& shape, DType dtype = DType::F32) {
+    NABLA_LAZY [[nodiscard]] NABLA_NOINLINE Tensor normal(const Shape& shape, DType dtype = DType::F32) {
         const detail::Call call("normal", shape);
         require_float(dtype);
         return draw_pairs(shape, dtype, [](detail::RandomBits bits) {
@@ -8750,7 +8910,8 @@ public:
     }
 
     /// Whole numbers from `low` up to but not including `high`.
-    NABLA_LAZY [[nodiscard]] Tensor randint(Integer low, Integer high, const Shape& shape, DType dtype = DType::I64) {
+    NABLA_LAZY [[nodiscard]] NABLA_NOINLINE Tensor randint(Integer low, Integer high, const Shape& shape,
+                                                           DType dtype = DType::I64) {
         const detail::Call call("randint", shape);
         if (low >= high) detail::fail<Error>("low, ", low.value, ", must be less than high, ", high.value);
         if (!detail::holds_whole_numbers(dtype, low, high - 1))
@@ -8763,7 +8924,7 @@ public:
     }
 
     /// 1 with probability `p`, and else 0.
-    NABLA_LAZY [[nodiscard]] Tensor bernoulli(double p, const Shape& shape, DType dtype = DType::F32) {
+    NABLA_LAZY [[nodiscard]] NABLA_NOINLINE Tensor bernoulli(double p, const Shape& shape, DType dtype = DType::F32) {
         const detail::Call call("bernoulli", shape);
         require_probability(p);
         return draw_pairs(shape, dtype, [p](detail::RandomBits bits) {
@@ -8795,7 +8956,7 @@ public:
     }
 
     /// `bernoulli` with a probability for each element, in their dtype.
-    NABLA_LAZY [[nodiscard]] Tensor bernoulli(const Tensor& probabilities) {
+    NABLA_LAZY [[nodiscard]] NABLA_NOINLINE Tensor bernoulli(const Tensor& probabilities) {
         using namespace detail;
         const Call call("bernoulli", probabilities);
         NABLA_THROUGH_CPU((probabilities), [this](const Tensor& p) { return bernoulli(p); });
@@ -8807,7 +8968,7 @@ public:
     }
 
     /// For each row along the last axis, an I64 position drawn with the probabilities softmax(row).
-    NABLA_LAZY [[nodiscard]] Tensor categorical(const Tensor& logits) {
+    NABLA_LAZY [[nodiscard]] NABLA_NOINLINE Tensor categorical(const Tensor& logits) {
         using namespace detail;
         const Call call("categorical", logits);
         NABLA_THROUGH_CPU((logits), [this](const Tensor& x) { return categorical(x); });
@@ -8833,7 +8994,7 @@ public:
     }
 
     /// 0 to n - 1 as I64, in an order drawn by the Fisher-Yates shuffle.
-    NABLA_LAZY [[nodiscard]] Tensor permutation(Integer n) {
+    NABLA_LAZY [[nodiscard]] NABLA_NOINLINE Tensor permutation(Integer n) {
         using namespace detail;
         const Call call("permutation");
         Tensor result = uninitialized(n.value, DType::I64);
@@ -9452,18 +9613,19 @@ struct Recording {
     Node* first = nullptr;
 };
 
-enum class NodeKind : std::uint8_t { Leaf, Operation, Freed };
+enum class NodeKind : std::uint8_t { Leaf, Operation };
 
 struct Node {
     Block block;
     Atomic<int> handles{1};    ///< Vars
     Atomic<int> references{1}; ///< edges and GradFns, and one for all the Vars together
-    SpinLock lock;             ///< guards `grad`, and the values that the rule does not read
+    SpinLock lock;             ///< guards `grad`, the values that the rule does not read, and cutting the edges
     NodeKind kind = NodeKind::Leaf;
     bool requires_grad = true;
     bool output_is_read = false;
     DType dtype = DType::F32;
     Device device;
+    bool is_freed = false; ///< by the end of its AutoDiff scope
     bool value_is_glimpsed = false;
     Seen gradient_seen = Seen::Not;
     std::uint8_t number_places = 0; ///< a bit for each operand that stands in `numbers`
@@ -9511,11 +9673,11 @@ inline void release(Recording* recording) {
     if (recording->owners.remove()) destroy(recording);
 }
 
-inline void release_inputs(Node* node);
+inline void release_inputs(Node* node, int count);
 
 /// Drops one reference. A node that dies joins a queue, which only the outermost call empties: recursion would
 /// overflow the stack on a long chain.
-NABLA_NOINLINE inline void release(Node* node) {
+NABLA_LAZY NABLA_NOINLINE void release(Node* node) {
     static NABLA_THREAD_LOCAL Node* dying = nullptr;
     static NABLA_THREAD_LOCAL bool is_emptying = false;
     if ((node->references -= 1) > 0) return;
@@ -9531,15 +9693,15 @@ NABLA_NOINLINE inline void release(Node* node) {
     const Override<bool> emptying(is_emptying, true);
     while (dying) {
         Node* const dead = std::exchange(dying, dying->next);
-        release_inputs(dead);
+        release_inputs(dead, dead->input_count);
         destroy(dead);
     }
 }
 
-/// Cuts a node off from the graph behind it.
-inline void release_inputs(Node* node) {
-    for (; node->input_count > 0; --node->input_count) {
-        Edge& edge = node->end()[-1];
+/// Cuts a node off from the graph behind it. Nobody may look at its `count` edges any more.
+inline void release_inputs(Node* node, int count) {
+    while (count > 0) {
+        Edge& edge = node->begin()[--count];
         if (edge.node) release(edge.node);
         edge.~Edge();
     }
@@ -9557,7 +9719,7 @@ inline void glimpse_gradient(Node& node, const Tensor& gradient) {
 }
 
 /// Without a handle nobody can ask for the node's gradient or replace its rule, so only what the rule reads stays.
-NABLA_NOINLINE inline void release_handle(Node* node) {
+NABLA_LAZY NABLA_NOINLINE void release_handle(Node* node) {
     if ((node->handles -= 1) > 0) return;
     {
         const Locked locked(node->lock);
@@ -9790,8 +9952,8 @@ inline bool should_record(const Operand* inputs, std::size_t count) {
 }
 
 /// `output` with a new node. Numbers among the inputs get no edge.
-NABLA_NOINLINE inline Var add_node(const char* name, Keep keep, Tensor output, Rule rule, const Operand* inputs,
-                                   std::size_t count) {
+NABLA_LAZY NABLA_NOINLINE Var add_node(const char* name, Keep keep, Tensor output, Rule rule, const Operand* inputs,
+                                       std::size_t count) {
     if (!is_float(body(output).dtype)) return output;
     Node* const node = create<Node>(static_cast<Index>(count * sizeof(Edge)));
     node->kind = NodeKind::Operation;
@@ -10058,7 +10220,7 @@ private:
             Frame& frame = stack.back();
             Node& node = *visits_[frame.visit].node;
             const bool may_lead_on = node.depth > lowest_depth_ && !(stops && stops->find(&node));
-            if (may_lead_on && node.kind == NodeKind::Freed)
+            if (may_lead_on && node.is_freed)
                 fail<Error>("the graph behind ", node.name, " was freed at the end of its AutoDiff scope; ",
                             "differentiate inside the scope, or detach() the Var");
             if (may_lead_on && frame.next_input < node.input_count) {
@@ -10302,7 +10464,7 @@ public:
         find_sources();
     }
 
-    bool made(const Node* node) { return made_.find(node) && node->kind == NodeKind::Operation; }
+    bool made(const Node* node) { return made_.find(node) && node->kind == NodeKind::Operation && !node->is_freed; }
 
     X output;
     Visits sources; ///< the older nodes that get a gradient from the output
@@ -10534,7 +10696,7 @@ template <class Function>
 template <class Function>
 void Var::set_grad_fn(Function rule) const {
     const detail::Call call("set_grad_fn", *this);
-    if (!node_ || node_->kind != detail::NodeKind::Operation)
+    if (!node_ || node_->kind != detail::NodeKind::Operation || node_->is_freed)
         detail::fail<Error>("the Var is not the result of a recorded operation, so it has no rule to replace");
     for (const detail::Edge& edge : *node_)
         if (!edge.value.defined()) detail::fail<Error>("the inputs of ", node_->name, " are no longer kept");
@@ -10653,7 +10815,7 @@ private:
         text_ += " = ";
         write_escaped(node.name);
         text_ += '(';
-        for (std::size_t place = 0, input = 0, number = 0; node.kind != NodeKind::Freed; ++place) {
+        for (std::size_t place = 0, input = 0, number = 0; !node.is_freed; ++place) {
             const bool is_number = ((node.number_places >> place) & 1) != 0;
             if (!is_number && input == inputs.size()) break;
             if (place > 0) text_ += ", ";
@@ -10664,7 +10826,7 @@ private:
             if (is_number) write_number(node.numbers[number++]);
             else write_name(inputs[input++]);
         }
-        text_ += node.kind == NodeKind::Freed ? "freed)" : ")";
+        text_ += node.is_freed ? "freed)" : ")";
     }
 
     void write_contents(const Node& node) {
@@ -10716,12 +10878,8 @@ private:
         if (count != 1) text_ += ']';
     }
 
-    /// to_chars ignores the locale. Adding 0 turns -0 into 0.
-    void write_number(double number) {
-        char digits[32];
-        text_.append(digits,
-                     std::to_chars(digits, digits + sizeof digits, number + 0.0, std::chars_format::general, 4).ptr);
-    }
+    /// Adding 0 turns -0 into 0.
+    void write_number(double number) { text_ += Decimal(number + 0.0, Notation::General, 4).text(); }
 
     /// In a quoted label, dot gives a meaning to quotes, backslashes and HTML entities, and expects valid UTF-8.
     void write_escaped(std::string_view text) {
@@ -10784,15 +10942,21 @@ public:
 
     ~AutoDiff() {
         while (detail::Node* const node = next_living()) {
-            node->kind = detail::NodeKind::Freed;
             node->value.close();
-            detail::release_inputs(node);
+            detail::release_inputs(node, hide_inputs(*node));
             detail::release(node);
         }
         detail::release(recording_);
     }
 
 private:
+    /// Gives their number. Another thread goes over the edges if it drops the node's last handle just now.
+    static int hide_inputs(detail::Node& node) {
+        const detail::Locked locked(node.lock);
+        node.is_freed = true;
+        return std::exchange(node.input_count, 0);
+    }
+
     /// Takes a node out of the recording, with a reference to it.
     detail::Node* next_living() {
         const detail::Locked locked(recording_->lock);
@@ -11441,7 +11605,10 @@ constexpr MapOp make_map_op() {
 }
 
 template <class Op>
-inline constexpr MapOp map_op = make_map_op<Op>();
+const MapOp& map_op() {
+    static constexpr MapOp op = make_map_op<Op>();
+    return op;
+}
 
 /// The differentiable side of an operation, with its type erased. Programs without Vars never mention it.
 struct MapGradient {
@@ -11450,7 +11617,10 @@ struct MapGradient {
 };
 
 template <class Op>
-inline constexpr MapGradient map_gradient = {Op::keep, Op::template gradient<Var>};
+const MapGradient& map_gradient() {
+    static constexpr MapGradient gradient = {Op::keep, Op::template gradient<Var>};
+    return gradient;
+}
 
 /// The rule of any elementwise node.
 class MapRule {
@@ -11507,8 +11677,8 @@ template <class Op, class Result, class... Operands>
 Result elementwise(Operands&&... operands) {
     static_assert(sizeof...(Operands) == Op::arity);
     const Operand list[] = {std::forward<Operands>(operands)...};
-    if constexpr (is_var<Result>) return apply_map(map_op<Op>, map_gradient<Op>, list);
-    else return apply_map(map_op<Op>, list);
+    if constexpr (is_var<Result>) return apply_map(map_op<Op>(), map_gradient<Op>(), list);
+    else return apply_map(map_op<Op>(), list);
 }
 
 } // namespace nabla::detail
@@ -12227,23 +12397,11 @@ Self Inspection<Self>::clone() const {
 // finite. Every function writes the whole of its result, which need not be initialized. Without SIMD, only the direct
 // and the depthwise method are worth their code and their memory.
 
-// ---- src/kernels/conv_depthwise.hpp ----
-// Convolutions in which every channel has one filter of its own. Nothing is shared between channels, so a patch matrix
-// would cost more to build than to use. Instead each lane of a vector does one channel (conv_lanes.hpp).
+// ---- src/kernels/conv_compact.hpp ----
+// The convolution of compact builds. It copies one window at a time, and takes its dot product with each filter.
 
-// ---- src/kernels/conv_lanes.hpp ----
-// Moves a window of several planes into scratch memory with the planes side by side, so that a vector holds one pixel
-// of each, and back. In that order every pixel is as easy to reach as any other, whatever the stride or the padding.
-
-// ---- src/kernels/conv_blocks.hpp ----
-// Cuts a batch of images into the blocks that a convolution works on.
-
-// ---- src/kernels/gemm_plan.hpp ----
-// Decides how a matrix product is computed: by which kernel, with which operands packed, and in which tasks. Sizes and
-// strides alone decide the order of every sum. The number of threads decides only how c is cut, which changes no bits.
-
-// ---- src/kernels/gemm_pack.hpp ----
-// Copies a block of a matrix with any strides into the order in which a product reads it.
+// ---- src/kernels/gemm_compact.hpp ----
+// The matrix product of compact builds: a dot product for each element, with no plan and no workspace.
 
 // ---- src/kernels/gemm_block.hpp ----
 // What the kernels of a matrix product share: the description of their work, and the tiles of each instruction set.
@@ -12409,10 +12567,7 @@ private:
     Register lanes_;
 };
 
-inline bool cpu_has_avx512() {
-    static const bool found = (__builtin_cpu_init(), __builtin_cpu_supports("avx512f") != 0);
-    return found;
-}
+inline bool cpu_has_avx512() { return __builtin_cpu_supports("avx512f"); }
 
 template <class Kernel, class T, class... Arguments>
 __attribute__((target("avx512f,fma"), flatten, noinline)) auto enter_avx512(Arguments... arguments) {
@@ -12446,11 +12601,11 @@ NABLA_INLINE auto enter_with(Arguments... arguments) {
     else
 #endif
 #ifdef NABLA_DISPATCH
-        if constexpr (std::is_same_v<V, Vec<T>>)
-        return enter_avx2<Kernel, T>(arguments...);
+        if constexpr (V::width == 1)
+        return enter_fallback<Kernel, T>(arguments...);
     else
 #endif
-        return enter<Kernel, V>(arguments...);
+        return vector_call<Kernel, T>(arguments...);
 }
 
 /// The instruction set that `widest_call` uses on this CPU.
@@ -12574,6 +12729,124 @@ NABLA_INLINE void store_lanes(const V* values, Index count, const Place& place) 
 }
 
 } // namespace nabla::detail::NABLA_ISA
+
+namespace nabla::detail::NABLA_ISA {
+
+/// Of one term or more. Long sums are halved, so that the error grows with the logarithm of `count`.
+template <class T>
+NABLA_NOINLINE T strided_dot(const T* a, std::ptrdiff_t a_step, const T* b, std::ptrdiff_t b_step, Index count) {
+    if (count > 128) {
+        const Index half = count / 2;
+        return strided_dot(a, a_step, b, b_step, half) +
+               strided_dot(a + half * a_step, a_step, b + half * b_step, b_step, count - half);
+    }
+    T sum = *a * *b;
+    int left = static_cast<int>(count) - 1;
+    const auto add_next = [&]() NABLA_INLINE_LAMBDA { sum += *(a += a_step) * *(b += b_step); };
+    // At -Os the compiler unrolls nothing. F64 goes without, since it is mostly computed in software anyway.
+    if constexpr (std::is_same_v<T, float>) {
+        if (a_step == 1 && b_step == 1)
+            for (; left >= 4; left -= 4, a += 4, b += 4)
+                sum = sum + a[1] * b[1] + a[2] * b[2] + a[3] * b[3] + a[4] * b[4];
+        for (; left >= 4; left -= 4) add_next(), add_next(), add_next(), add_next();
+    }
+    for (; left > 0; --left) add_next();
+    return sum;
+}
+
+template <class T>
+NABLA_NOINLINE void multiply_compactly(const BlockProduct<T>& product) {
+    const auto a_step = static_cast<std::ptrdiff_t>(product.a.column_stride);
+    const auto b_step = static_cast<std::ptrdiff_t>(product.b.row_stride);
+    for (Index row = 0; row < product.c.rows; ++row)
+        for (Index column = 0; column < product.c.columns; ++column) {
+            T value = 0;
+            if (product.depth() > 0) // or else the operands may be null
+                value = product.alpha *
+                        strided_dot(&product.a(row, 0), a_step, &product.b(0, column), b_step, product.depth());
+            if (product.column_bias) value += product.column_bias[column];
+            if (product.row_bias) value += product.row_bias[row];
+            T& target = product.c(row, column);
+            target = product.accumulate ? target + value : value;
+        }
+}
+
+/// For `gemm_batched`.
+template <class T>
+void multiply_compactly(const BlockProduct<T>& first, const Shape& batch, const Strides& a_strides,
+                        const Strides& b_strides) {
+    BlockProduct<T> product = first;
+    for (Index item = 0; item < batch.numel(); ++item, product.c.data += first.c.rows * first.c.columns) {
+        if (first.depth() > 0) {
+            product.a.data = first.a.data + strided_offset(item, batch, a_strides);
+            product.b.data = first.b.data + strided_offset(item, batch, b_strides);
+        }
+        multiply_compactly(product);
+    }
+}
+
+} // namespace nabla::detail::NABLA_ISA
+
+namespace nabla::detail::NABLA_ISA {
+
+/// Writes what the window with this top left corner covers in each of `count` planes, with zeros for the padding.
+template <class T>
+void copy_window(const ConvGeometry& g, const T* planes, std::size_t count, Index top, Index left, T* window) {
+    const std::size_t area = to_size(g.y.input * g.x.input), taps = to_size(g.y.kernel * g.x.kernel);
+    const Index bottom = top + g.y.kernel * g.y.dilation, right = left + g.x.kernel * g.x.dilation;
+    for (Index row = top; row < bottom; row += g.y.dilation) {
+        const Index width = row >= 0 && row < g.y.input ? g.x.input : 0;
+        for (Index column = left; column < right; column += g.x.dilation, ++window) {
+            if (column >= 0 && column < width) {
+                const T* const source = planes + row * width + column;
+                for (std::size_t plane = 0; plane < count; ++plane) window[plane * taps] = source[plane * area];
+            } else {
+                for (std::size_t plane = 0; plane < count; ++plane) window[plane * taps] = 0;
+            }
+        }
+    }
+}
+
+template <class T>
+void convolve_compactly(const ConvGeometry& g, const T* input, const T* weights, const T* bias, T* output) {
+    const std::size_t filters = to_size(g.out_channels), filters_of_group = to_size(g.out_channels / g.groups);
+    const std::size_t pixels = to_size(g.y.output * g.x.output);
+    const Index depth = g.in_channels / g.groups * g.y.kernel * g.x.kernel;
+    const Workspace<T> window(g.groups * depth);
+    for (Index image = 0; image < g.batch; ++image) {
+        T* pixel = output + to_size(image) * filters * pixels;
+        for (Index row = 0; row < g.y.output; ++row)
+            for (Index column = 0; column < g.x.output; ++column, ++pixel) {
+                copy_window(g, input + image * g.in_channels * g.y.input * g.x.input, to_size(g.in_channels),
+                            row * g.y.stride - g.y.pad, column * g.x.stride - g.x.pad, window.data());
+                for (std::size_t i = 0; i < filters; ++i) {
+                    const T* const group = window.data() + i / filters_of_group * to_size(depth);
+                    pixel[i * pixels] =
+                        strided_dot(weights + i * to_size(depth), 1, group, 1, depth) + (bias ? bias[i] : 0);
+                }
+            }
+    }
+}
+
+} // namespace nabla::detail::NABLA_ISA
+
+// ---- src/kernels/conv_depthwise.hpp ----
+// Convolutions in which every channel has one filter of its own. Nothing is shared between channels, so a patch matrix
+// would cost more to build than to use. Instead each lane of a vector does one channel (conv_lanes.hpp).
+
+// ---- src/kernels/conv_lanes.hpp ----
+// Moves a window of several planes into scratch memory with the planes side by side, so that a vector holds one pixel
+// of each, and back. In that order every pixel is as easy to reach as any other, whatever the stride or the padding.
+
+// ---- src/kernels/conv_blocks.hpp ----
+// Cuts a batch of images into the blocks that a convolution works on.
+
+// ---- src/kernels/gemm_plan.hpp ----
+// Decides how a matrix product is computed: by which kernel, with which operands packed, and in which tasks. Sizes and
+// strides alone decide the order of every sum. The number of threads decides only how c is cut, which changes no bits.
+
+// ---- src/kernels/gemm_pack.hpp ----
+// Copies a block of a matrix with any strides into the order in which a product reads it.
 
 namespace nabla::detail::NABLA_ISA {
 
@@ -14656,6 +14929,7 @@ NABLA_NOINLINE void multiply_batch(ProductBatch<T>& batch) {
 
 template <class T>
 NABLA_NOINLINE void gemm(const Product<T>& product) {
+    if constexpr (is_compact) return multiply_compactly(product);
     // Planning would cost a small product more than it could save.
     const MatrixView<const T>&a = product.a, &b = product.b;
     const Index rows = a.rows, depth = a.columns, columns = b.columns;
@@ -14679,6 +14953,7 @@ NABLA_NOINLINE void gemm(const Product<T>& product) {
 /// negative; the c matrices are contiguous and follow each other.
 template <class T>
 void gemm_batched(const Product<T>& first, const Shape& batch, const Strides& a_strides, const Strides& b_strides) {
+    if constexpr (is_compact) return multiply_compactly(first, batch, a_strides, b_strides);
     ProductBatch<T> products{first, batch.numel(), batch.rank(), batch.begin(), a_strides.begin(), b_strides.begin()};
     // Items that share b, and whose rows continue each other, are one taller product.
     BlockProduct<T>& product = products.first;
@@ -15383,6 +15658,7 @@ void conv_forward(const ConvGeometry& g, const T* input, const T* weights, const
             std::fill_n(output + plane * pixels, pixels, bias ? bias[plane % g.out_channels] : T{0});
         return;
     }
+    if constexpr (is_compact) return convolve_compactly(g, input, weights, bias, output);
     if (DepthwiseConvolution<T>::suits(g)) return DepthwiseConvolution<T>(g).forward(input, weights, bias, output);
     if constexpr (has_vectors) {
         if (PointwiseConvolution<T>::suits(g)) return PointwiseConvolution<T>(g).forward(input, weights, bias, output);
@@ -15744,11 +16020,12 @@ NABLA_LAZY NABLA_NOINLINE Tensor multiply(const Tensor& a, const Tensor& b, cons
     return multiply_matrices(a, b, or_null<double>(bias));
 }
 
-template <class Self>
-template <class Other>
-Joint<Self, Other> Operations<Self>::matmul(const Other& other) const {
-    const Call call("matmul", self(), other);
-    const auto rule = [a_rank = shape_of(self()).rank(), b_rank = shape_of(other).rank()](auto& step) {
+/// The gradients of a b are `upstream` bᵀ and aᵀ `upstream`, once vectors have been made matrices.
+struct MatmulRule {
+    int a_rank, b_rank;
+
+    template <class S>
+    void operator()(S& step) const {
         auto upstream = std::move(step.upstream);
         if (b_rank == 1) upstream = upstream.unsqueeze(-1);
         if (a_rank == 1) upstream = upstream.unsqueeze(-2);
@@ -15762,7 +16039,14 @@ Joint<Self, Other> Operations<Self>::matmul(const Other& other) const {
         }
         const auto gradient = a.transpose().matmul(upstream);
         step.give(1, b_rank == 1 ? gradient.squeeze(-1) : gradient);
-    };
+    }
+};
+
+template <class Self>
+template <class Other>
+Joint<Self, Other> Operations<Self>::matmul(const Other& other) const {
+    const Call call("matmul", self(), other);
+    const MatmulRule rule{shape_of(self()).rank(), shape_of(other).rank()};
     return record("matmul", Keep::Partner, multiply(value_of(self()), value_of(other)), rule, self(), other);
 }
 
@@ -16874,7 +17158,7 @@ X extract(const char* name, const X& x, const Part& part) {
         if (is_recording) return step.give(0, embed("embed", step.upstream, part, step.input_shape(0)));
         const Tensor total = part(step.total_so_far(0));
         const Operand operands[] = {total, value_of(step.upstream)};
-        Mapping(map_op<op::Add>, operands).run(total);
+        Mapping(map_op<op::Add>(), operands).run(total);
     };
     return record(name, Keep::Nothing, part(value_of(x)), rule, x);
 }
@@ -17388,8 +17672,8 @@ private:
     static Op of() {
         Op op;
         op.names_ = &Definition::names;
-        op.forward_ = &detail::map_op<Definition>;
-        op.gradient_ = &detail::map_gradient<Definition>;
+        op.forward_ = &detail::map_op<Definition>();
+        op.gradient_ = &detail::map_gradient<Definition>();
         op.setting_count_ = Definition::settings;
         std::copy_n(Definition::defaults, 2, op.settings_);
         return op;
@@ -17466,7 +17750,7 @@ namespace detail {
 template <class Op, class Other>
 Tensor& update(Tensor& target, const Other& other) {
     const Operand operands[] = {std::as_const(target), other};
-    Mapping(map_op<Op>, operands).write_to(target);
+    Mapping(map_op<Op>(), operands).write_to(target);
     return target;
 }
 
@@ -17901,10 +18185,34 @@ private:
     }
 };
 
+/// One result of a compact build, which halves a long line instead of keeping partial results.
+template <class Reducer, class T>
+NABLA_NOINLINE Lane<T> reduce_line(const T* x, std::size_t count, std::size_t stride, Lane<T> centre) {
+    if (count > to_size(column_block)) {
+        const std::size_t half = count / 2;
+        return Reducer::combine(reduce_line<Reducer>(x, half, stride, centre),
+                                reduce_line<Reducer>(x + half * stride, count - half, stride, centre));
+    }
+    Lane<T> total = Reducer::template identity<T>;
+    for (std::size_t i = 0; i < count; ++i)
+        total = Reducer::combine(total, lifted<Reducer, Lane<T>>(x[i * stride], centre));
+    return total;
+}
+
+template <class Reducer, class T>
+void reduce_compactly(const T* x, T* result, const AxisSplit& split, const T* centres) {
+    const std::size_t length = to_size(split.length), inner = to_size(split.inner);
+    for (std::size_t i = 0; i < to_size(split.outer) * inner; ++i)
+        result[i] = reduce_line<Reducer, T>(x + i / inner * length * inner + i % inner, length, inner,
+                                            Reducer::is_centred ? centres[i] : 0)
+                        .value;
+}
+
 /// `result` is (outer, inner), and not empty.
 template <class Reducer, class T>
 void reduce_axis(const T* x, T* result, const AxisSplit& split, const T* centres = nullptr) {
     if (split.length == 0) return std::fill(result, result + split.outer * split.inner, Reducer::template identity<T>);
+    if constexpr (is_compact) return reduce_compactly<Reducer>(x, result, split, centres);
     const Index strip = ReducePass<T>::strip;
     // With vectors, eight rows are combined before the total takes them in, so blocks may be longer.
     const Index long_block = split.inner < narrow_row ? row_block
@@ -18010,7 +18318,23 @@ struct PoolKernel {
 };
 
 template <class Reducer, class T>
+void pool_compactly(const T* plane, T* output, Index planes, const WindowAxis& y, const WindowAxis& x, T divisor) {
+    for (; planes > 0; --planes, plane += y.input * x.input)
+        for (Index row = 0; row < y.output; ++row)
+            for (Index column = 0; column < x.output; ++column) {
+                const WindowRange rows(y, row), columns(x, column);
+                Lane<T> total = Reducer::template identity<T>;
+                for (Index i = rows.first; i < rows.last; ++i)
+                    total =
+                        Reducer::combine(total, reduce_line<Reducer, T>(plane + i * x.input + columns.first,
+                                                                        to_size(columns.last - columns.first), 1, 0));
+                *output++ = total.value / divisor;
+            }
+}
+
+template <class Reducer, class T>
 void pool_planes(const T* input, T* output, Index planes, const WindowAxis& y, const WindowAxis& x, T divisor) {
+    if constexpr (is_compact) return pool_compactly<Reducer>(input, output, planes, y, x, divisor);
     const Index plane_work = 2 * y.input * x.input;
     const Index planes_per_task = divide_up(work_per_task, plane_work);
     const Team team(divide_up(planes, planes_per_task), work_per_task);
@@ -18437,8 +18761,25 @@ private:
     }
 };
 
+/// In one pass, which ends at the first NaN.
+template <class Reducer, class T>
+void locate_compactly(const T* x, Index* positions, const AxisSplit& split) {
+    const std::size_t length = to_size(split.length), inner = to_size(split.inner);
+    for (std::size_t i = 0; i < to_size(split.outer) * inner; ++i) {
+        const T* const line = x + i / inner * length * inner + i % inner;
+        std::size_t best = 0;
+        for (std::size_t next = 1; next < length; ++next) {
+            const Lane<T> extreme = line[best * inner];
+            if (Lane<T>::any(extreme.is_nan())) break;
+            if (!Lane<T>::any(Reducer::combine(extreme, Lane<T>(line[next * inner])) == extreme)) best = next;
+        }
+        positions[i] = static_cast<Index>(best);
+    }
+}
+
 template <class Reducer, class T>
 void locate_extremes(const T* x, Index* positions, const AxisSplit& split) {
+    if constexpr (is_compact) return locate_compactly<Reducer>(x, positions, split);
     const Workspace<T> extremes(split.outer * split.inner);
     reduce_axis<Reducer>(x, extremes.data(), split);
     parallel_ranges(split.outer, split.length * split.inner, [&](Index begin, Index end) {
@@ -18732,7 +19073,7 @@ struct SoftmaxKernel {
     NABLA_INLINE static void run(const T* x, T* y, Index rows, Index length, bool logarithm) {
         const Index batch = rows_in_step<V>(length);
         for (; rows > 0; rows -= batch, x += batch * length, y += batch * length) {
-            const Index count = std::min(batch, rows);
+            const Index count = most_rows_in_step<V> == 1 ? 1 : std::min(batch, rows); // or GCC warns at -Os
             T largest[most_rows_in_step<V>], totals[most_rows_in_step<V>];
             for (Index row = 0; row < count; ++row)
                 largest[row] = reduce_run<LooseMaxReducer, V>(x + row * length, length);
@@ -19040,7 +19381,10 @@ Self Operations<Self>::stddev(const Axes& axes, Flag keep_dims, double correctio
     return spread_over(self(), Reduction(shape_of(self()), axes, keep_dims), correction, true);
 }
 
-NABLA_LAZY Tensor softmax_along(const Tensor& x, Axis axis, bool logarithm) {
+/// The kernel must be the one that `softmax_takes` spoke for, so files with and without vectors get symbols of their
+/// own.
+template <bool = has_vectors>
+Tensor softmax_along(const Tensor& x, Axis axis, bool logarithm) {
     const Shape& shape = shape_of(x);
     const int along = resolve_axis(axis, shape.rank());
     const AxisSplit split = split_at(shape, along, along + 1);
@@ -19307,11 +19651,13 @@ public:
     }
 
     /// Room for one result for each matrix.
-    Tensor new_matrices(Index height, Index width) const {
+    NABLA_NOINLINE Tensor new_matrices(Index height, Index width) const {
         if (height == rows() && width == columns()) return uninitialized(shape(), dtype());
         return uninitialized(shape().with(-2, height).with(-1, width), dtype());
     }
-    Tensor new_vectors(Index length) const { return uninitialized(shape().without(-1).with(-1, length), dtype()); }
+    NABLA_NOINLINE Tensor new_vectors(Index length) const {
+        return uninitialized(shape().without(-1).with(-1, length), dtype());
+    }
 
     /// Calls `kernel(batch, elements)`, unless there are no elements.
     template <class Kernel>
@@ -19590,7 +19936,7 @@ struct LaneGroup {
     /// `Kernel::run<V>(arguments...)` for vectors of this width.
     template <class Kernel, class... Arguments>
     auto call(Arguments... arguments) const {
-        return width == 1 ? enter<Kernel, Lane<T>>(arguments...) : simd_call<Kernel, T>(arguments...);
+        return width == 1 ? enter<Kernel, Lane<T>>(arguments...) : vector_call<Kernel, T>(arguments...);
     }
 };
 
@@ -19601,8 +19947,9 @@ void for_lane_groups(Index count, Index scratch_vectors, Index work, const Body&
     const Index width = lanes_for<T>(count);
     if (count == 1) {
         T few[most_lone_scratch];
-        if (scratch_vectors <= most_lone_scratch) return body(LaneGroup<T>{0, 1, 1}, few);
-        return body(LaneGroup<T>{0, 1, 1}, Workspace<T>(scratch_vectors).data());
+        const bool fits = scratch_vectors <= most_lone_scratch;
+        const Workspace<T> many = fits ? Workspace<T>() : Workspace<T>(scratch_vectors);
+        return body(LaneGroup<T>{0, 1, 1}, fits ? few : many.data());
     }
     const Index task_size = divide_up(work_per_task, 4 * work + 64) * width;
     const Index scratch_of_each = round_up(scratch_vectors * width, 16);
@@ -21244,22 +21591,30 @@ inline constexpr T least_safe_square = std::numeric_limits<T>::min() / std::nume
 
 /// Finds the reflector that turns x into (beta, 0, ..., 0) and returns tau, which is 0 if x is like that already.
 /// x[0] becomes beta and the rest becomes v. The squares of x may underflow, but not overflow.
+struct MakeReflector {
+    template <class V, class T>
+    NABLA_INLINE static T run(T* x, Index length) {
+        T unscale = 1, square = 0;
+        for (bool scaled = false;; scaled = true) {
+            const T below = dot<V>(x + 1, x + 1, length - 1);
+            if (below == 0 && std::all_of(x + 1, x + length, [](T entry) { return entry == 0; })) return 0;
+            square = x[0] * x[0] + below;
+            if (square >= least_safe_square<T> || scaled) break;
+            unscale = least_safe_square<T>;
+            for (Index i = 0; i < length; ++i) x[i] *= 1 / least_safe_square<T>;
+        }
+        // The opposite sign keeps alpha - beta from cancelling.
+        const T alpha = x[0], beta = -std::copysign(std::sqrt(square), alpha);
+        scale_vector<V>(1 / (alpha - beta), x + 1, length - 1);
+        x[0] = beta * unscale;
+        return (beta - alpha) / beta;
+    }
+};
+
+/// It runs once for each column, which does not repay a copy in every kernel.
 template <class V, class T>
 NABLA_INLINE T make_reflector(T* x, Index length) {
-    T unscale = 1, square = 0;
-    for (bool scaled = false;; scaled = true) {
-        const T below = dot<V>(x + 1, x + 1, length - 1);
-        if (below == 0 && std::all_of(x + 1, x + length, [](T entry) { return entry == 0; })) return 0;
-        square = x[0] * x[0] + below;
-        if (square >= least_safe_square<T> || scaled) break;
-        unscale = least_safe_square<T>;
-        for (Index i = 0; i < length; ++i) x[i] *= 1 / least_safe_square<T>;
-    }
-    // The opposite sign keeps alpha - beta from cancelling.
-    const T alpha = x[0], beta = -std::copysign(std::sqrt(square), alpha);
-    scale_vector<V>(1 / (alpha - beta), x + 1, length - 1);
-    x[0] = beta * unscale;
-    return (beta - alpha) / beta;
+    return enter_with<MakeReflector, V>(x, length);
 }
 
 /// x = H x, for the reflector that `make_reflector` left in v.
@@ -22293,7 +22648,7 @@ struct SvdFactors {
 
 /// Fills the columns of the square `u` from `known` on with an orthonormal basis for what the others leave out.
 template <class T>
-void complete_basis(const MatrixView<T>& u, Index known) {
+NABLA_COLD void complete_basis(const MatrixView<T>& u, Index known) {
     const Columns<T> reflectors(u.rows, known);
     const Workspace<T> tau(known);
     convert_matrix(u.block(0, 0, u.rows, known).as_const(), reflectors);
@@ -22895,7 +23250,8 @@ bool eigh_if_graded(const Columns<T>& a, T* values, const Columns<T>& vectors) {
     if (!spread_of(a.data, n, a.column_stride + 1).is_graded()) return false;
     const Workspace<T> positive(n * n), factor(n * n);
     for (Index j = 0; j < n; ++j) scale_elements(&positive[j * n], a.column(j), n, sign);
-    if (cholesky_batch<T>({1, n, n}, positive.data(), factor.data()).failed()) return false;
+    if (cholesky_matrix(matrix_at<const T>(positive.data(), 0, n, n), matrix_at(factor.data(), 0, n, n)).failed())
+        return false;
     if (svd_single<T, T>({factor.data(), n, n, 1, n}, {positive.data(), n, n, 1, n}, values, vectors) != Fault::None)
         return false;
     for (Index j = 0; j < n; ++j) values[j] *= sign * values[j];
@@ -27732,7 +28088,7 @@ void scatter_into(const Tensor& total, const Tensor& indices, const Tensor& valu
             const Tensor half = filled(shape_of(total), 0, DType::F32, device);
             gpu::scatter_into(half, positions.narrow(axis, first, length), source.narrow(axis, first, length), axis);
             const Operand operands[] = {total, half};
-            Mapping(map_op<op::Add>, operands).run(total);
+            Mapping(map_op<op::Add>(), operands).run(total);
         }
         return;
     }
@@ -28578,6 +28934,62 @@ NABLA_LAZY [[nodiscard]] Tensor from_dlpack(DLManagedTensorVersioned* managed) {
 // ---- src/io/path.hpp ----
 // The name of a file, and what the operating systems do differently with one.
 
+// ---- src/io/utf8.hpp ----
+// Text from outside: whether it is UTF-8, and how much of it a message may show.
+
+namespace nabla::detail {
+
+/// Checks text byte by byte against table 3-7 of the Unicode standard: no overlong forms and no surrogates.
+class Utf8Check {
+public:
+    void add(char letter) {
+        const auto byte = static_cast<unsigned char>(letter);
+        if (awaited_ > 0) {
+            valid_ = valid_ && byte >= low_ && byte <= high_;
+            --awaited_;
+            low_ = 0x80, high_ = 0xbf;
+        } else if (byte >= 0x80) {
+            valid_ = valid_ && byte >= 0xc2 && byte <= 0xf4;
+            awaited_ = 1 + (byte >= 0xe0) + (byte >= 0xf0);
+            low_ = byte == 0xe0 ? 0xa0 : byte == 0xf0 ? 0x90 : 0x80;
+            high_ = byte == 0xed ? 0x9f : byte == 0xf4 ? 0x8f : 0xbf;
+        }
+    }
+
+    bool passed() const { return valid_ && awaited_ == 0; }
+
+private:
+    bool valid_ = true;
+    int awaited_ = 0, low_ = 0x80, high_ = 0xbf;
+};
+
+/// Shows "?" for each byte of a control character or of invalid UTF-8, so that a file cannot write to the user's
+/// terminal, and a message stays valid text even where it cuts a name short.
+struct Printable {
+    std::string_view text;
+
+    /// The bytes of the first character, or 0 if it must not be shown.
+    std::size_t first_size() const {
+        Utf8Check utf8;
+        for (std::size_t size = 1; size <= std::min<std::size_t>(text.size(), 4); ++size) {
+            const auto last = static_cast<unsigned char>(text[size - 1]);
+            utf8.add(text[size - 1]);
+            if (utf8.passed()) return last < ' ' || last == 0x7f || (text[0] == '\xc2' && last < 0xa0) ? 0 : size;
+        }
+        return 0;
+    }
+
+    NABLA_COLD friend void describe(Message& message, Printable rest) {
+        while (!rest.text.empty()) {
+            const std::size_t size = rest.first_size();
+            message.add(size > 0 ? std::string_view(rest.text.data(), size) : "?");
+            rest.text.remove_prefix(std::max<std::size_t>(size, 1));
+        }
+    }
+};
+
+} // namespace nabla::detail
+
 #ifndef NABLA_NO_IO
 
 #include <cerrno>
@@ -28587,7 +28999,20 @@ NABLA_LAZY [[nodiscard]] Tensor from_dlpack(DLManagedTensorVersioned* managed) {
 #include <sys/stat.h>
 #endif
 
+#ifdef _WIN32
+// As <windows.h> declares it, without its thousands of macros.
+extern "C" __declspec(dllimport) int __stdcall MultiByteToWideChar(unsigned, unsigned long, const char*, int, wchar_t*,
+                                                                   int);
+#endif
+
 namespace nabla::detail {
+
+/// In bytes, with the null at the end. Windows counts in characters, and its limit of 260 can be lifted.
+#ifdef _WIN32
+inline constexpr int max_path = 4096;
+#else
+inline constexpr int max_path = FILENAME_MAX;
+#endif
 
 /// An argument that takes a literal, a string or a `std::filesystem::path`. It knows the last by its members, because
 /// <filesystem> would slow the compilation of every program.
@@ -28601,8 +29026,12 @@ public:
 
     template <class T, class = decltype(std::declval<const T&>().native())>
     Path(const T& path) {
-        if constexpr (is_text<decltype(path.native())>) assign(path.native());
-        else assign(path.string());
+        if constexpr (is_text<decltype(path.native())>) {
+            assign(path.native());
+        } else {
+            const auto utf8 = path.u8string(); // of char8_t since C++20
+            assign({reinterpret_cast<const char*>(utf8.data()), utf8.size()});
+        }
     }
 
     const char* c_str() const { return text_; }
@@ -28613,7 +29042,7 @@ public:
     /// Only the end of a long path, which leaves room in a message for the reason.
     friend void describe(Message& message, const Path& path) {
         const std::size_t size = std::strlen(path.text_), cut = size > 64 ? size - 64 : 0;
-        message.add(cut > 0 ? "\"..." : "\"", path.text_ + cut, "\"");
+        message.add(cut > 0 ? "\"..." : "\"", Printable{path.text_ + cut}, "\"");
     }
 
 private:
@@ -28623,9 +29052,40 @@ private:
         text_[text.copy(text_, sizeof text_ - 1)] = '\0';
     }
 
-    char text_[FILENAME_MAX];
+    char text_[max_path];
     const char* defect_ = nullptr;
 };
+
+#ifdef _WIN32
+
+/// A name for the wide functions, which alone reach every file. What is not UTF-8, such as a word of `argv`, is taken
+/// to be in the system's code page.
+class WideName {
+public:
+    explicit WideName(const char* name) {
+        constexpr unsigned utf8 = 65001, code_page = 0, refuse_invalid = 8;
+        if (MultiByteToWideChar(utf8, refuse_invalid, name, -1, text_, capacity) == 0 &&
+            MultiByteToWideChar(code_page, 0, name, -1, text_, capacity) == 0)
+            text_[0] = L'\0';
+    }
+    operator const wchar_t*() const { return text_; }
+
+private:
+    static constexpr int capacity = max_path + 32; // a temporary file's name is longer than its target's
+    wchar_t text_[capacity];
+};
+
+inline std::FILE* open_file(const char* name, const char* mode) { return _wfopen(WideName(name), WideName(mode)); }
+inline bool rename_file(const char* from, const char* to) { return _wrename(WideName(from), WideName(to)) == 0; }
+inline void remove_file(const char* name) { _wremove(WideName(name)); }
+
+#else
+
+inline std::FILE* open_file(const char* name, const char* mode) { return std::fopen(name, mode); }
+inline bool rename_file(const char* from, const char* to) { return std::rename(from, to) == 0; }
+inline void remove_file(const char* name) { std::remove(name); }
+
+#endif
 
 /// Like fseek, but for files beyond 2 GiB too. Gives the new position, or -1.
 inline Index seek(std::FILE* file, Index offset, int origin) {
@@ -28651,6 +29111,13 @@ namespace nabla::detail {
 extern "C" int fsync(int);
 #endif
 
+/// Without exceptions nothing would remove the temporary file, so memory must run out before there is one.
+NABLA_LAZY void require_memory_to_write([[maybe_unused]] const Tensor& x) {
+#ifndef NABLA_EXCEPTIONS
+    if (!body(x).contiguous || !device_of(x).is_cpu()) uninitialized(shape_of(x), body(x).dtype);
+#endif
+}
+
 /// Writes to a temporary file beside the target, which takes the target's name once it is complete.
 template <class = void>
 class Output : Pinned {
@@ -28661,14 +29128,14 @@ public:
         struct stat old = {};
         const bool exists = stat(target_, &old) == 0;
         if (exists && !S_ISREG(old.st_mode)) { // a pipe or a device must not be replaced
-            file_ = std::fopen(target_, "wb");
+            file_ = open_file(target_, "wb");
             check(file_ != nullptr);
             return;
         }
         if (exists && realpath(target_, resolved_)) target_ = resolved_; // nor must a symbolic link
 #endif
         // Renaming would get past the protection of a read-only file.
-        if (std::FILE* const probe = std::fopen(target_, "r+b")) std::fclose(probe);
+        if (std::FILE* const probe = open_file(target_, "r+b")) std::fclose(probe);
         else check(errno == ENOENT);
         create_temporary();
 #ifdef NABLA_POSIX_FILES
@@ -28714,28 +29181,31 @@ private:
         const auto first = static_cast<unsigned>(reinterpret_cast<std::uintptr_t>(this));
         for (unsigned attempt = 0; !file_; ++attempt) {
             std::snprintf(temporary_, sizeof temporary_, "%.*s.nabla-%x.tmp", folder, target_, first + attempt);
-            file_ = std::fopen(temporary_, mode);
+            file_ = open_file(temporary_, mode);
             check(file_ || (errno == EEXIST && attempt < 1000));
         }
         is_temporary_ = true;
     }
 
     bool replace_target() {
-        bool replaced = std::rename(temporary_, target_) == 0;
+        bool replaced = rename_file(temporary_, target_);
 #ifndef NABLA_POSIX_FILES
         // Here rename may refuse to replace a file, so the old one steps aside, and comes back if need be.
         std::snprintf(resolved_, sizeof resolved_, "%s~", temporary_);
-        if (!replaced && std::rename(target_, resolved_) == 0) {
-            replaced = std::rename(temporary_, target_) == 0;
-            if (replaced) std::remove(resolved_);
-            else std::rename(resolved_, target_);
+        if (!replaced && rename_file(target_, resolved_)) {
+            replaced = rename_file(temporary_, target_);
+            if (replaced) remove_file(resolved_);
+            else rename_file(resolved_, target_);
         }
 #endif
         return replaced;
     }
 
     void check(bool succeeded) {
-        if (!succeeded) refuse(std::strerror(errno));
+        if (succeeded) return;
+        if (errno != ENOMEM) refuse(std::strerror(errno));
+        discard();
+        fail<MemoryError>(path_, ": out of memory to write it");
     }
 
     /// Tidies up first, since without exceptions no destructor will run.
@@ -28746,7 +29216,7 @@ private:
 
     void discard() {
         if (file_) std::fclose(std::exchange(file_, nullptr));
-        if (std::exchange(is_temporary_, false)) std::remove(temporary_);
+        if (std::exchange(is_temporary_, false)) remove_file(temporary_);
     }
 
 #ifdef _WIN32
@@ -28759,8 +29229,8 @@ private:
     const char* target_;
     std::FILE* file_ = nullptr;
     bool is_temporary_ = false;
-    char temporary_[FILENAME_MAX + 24] = {};
-    char resolved_[FILENAME_MAX + 32] = {};
+    char temporary_[max_path + 24] = {};
+    char resolved_[max_path + 32] = {};
 };
 
 } // namespace nabla::detail
@@ -28784,6 +29254,12 @@ struct Word {
     Index position = 0;
     std::uint64_t hash = 0xcbf29ce484222325; ///< FNV-1a, by Fowler, Noll and Vo
 
+    static Word of(std::string_view text) {
+        Word word;
+        for (const char byte : text) word.add(byte);
+        return word;
+    }
+
     void add(char byte) {
         if (size < Index{sizeof start}) start[size] = byte;
         ++size;
@@ -28794,12 +29270,8 @@ struct Word {
     std::string_view text() const { return {start, is_whole() ? to_size(size) : sizeof start}; }
     bool is(std::string_view other) const { return text() == other; }
 
-    /// Control characters are hidden, so that a file cannot write to the user's terminal.
     NABLA_COLD friend void describe(Message& message, const Word& word) {
-        message.add("\"");
-        for (const char& byte : word.text())
-            message.add(static_cast<unsigned char>(byte) < ' ' ? "?" : std::string_view(&byte, 1));
-        message.add(word.is_whole() ? "\"" : "...\"");
+        message.add("\"", Printable{word.text()}, word.is_whole() ? "\"" : "...\"");
     }
 };
 
@@ -28818,7 +29290,8 @@ public:
     }
 
 #ifndef NABLA_NO_IO
-    explicit Input(const Path& path) : path_(&path), file_(path.defect() ? nullptr : std::fopen(path.c_str(), "rb")) {
+    explicit Input(const Path& path) : path_(&path), file_(path.defect() ? nullptr : open_file(path.c_str(), "rb")) {
+        if (!file_ && !path.defect() && errno == ENOMEM) fail<MemoryError>(path, ": out of memory to open it");
         position_ = size_ = file_ ? seek(file_, 0, SEEK_END) : -1;
         if (size_ < 0) refuse("cannot read it: ", path.defect() ? path.defect() : std::strerror(errno));
         size_ = std::max<Index>(size_, 0);
@@ -28935,30 +29408,6 @@ NABLA_LAZY NABLA_COLD bool refuse_format(Input& input, const char* expected) {
 
 namespace nabla::detail {
 
-/// Checks text byte by byte against table 3-7 of the Unicode standard: no overlong forms and no surrogates.
-class Utf8Check {
-public:
-    void add(char letter) {
-        const auto byte = static_cast<unsigned char>(letter);
-        if (awaited_ > 0) {
-            valid_ = valid_ && byte >= low_ && byte <= high_;
-            --awaited_;
-            low_ = 0x80, high_ = 0xbf;
-        } else if (byte >= 0x80) {
-            valid_ = valid_ && byte >= 0xc2 && byte <= 0xf4;
-            awaited_ = 1 + (byte >= 0xe0) + (byte >= 0xf0);
-            low_ = byte == 0xe0 ? 0xa0 : byte == 0xf0 ? 0x90 : 0x80;
-            high_ = byte == 0xed ? 0x9f : byte == 0xf4 ? 0x8f : 0xbf;
-        }
-    }
-
-    bool passed() const { return valid_ && awaited_ == 0; }
-
-private:
-    bool valid_ = true;
-    int awaited_ = 0, low_ = 0x80, high_ = 0xbf;
-};
-
 /// Reads the next `size` bytes of a stream through a small buffer. No result depends on the locale.
 template <class Stream>
 class Scanner {
@@ -29044,10 +29493,10 @@ public:
         word.position = position_ - 1;
         Utf8Check utf8;
         const auto add = [&](Index value) {
-            const char byte = static_cast<char>(value);
-            if (word.size < room) copy[word.size] = byte;
-            word.add(byte);
-            utf8.add(byte);
+            const char next = static_cast<char>(value);
+            if (word.size < room) copy[word.size] = next;
+            word.add(next);
+            utf8.add(next);
         };
         for (int byte = take(); byte != '"'; byte = take()) {
             if (byte < ' ') return refuse("the end of the string");
@@ -29417,6 +29866,7 @@ detail::For<void, X> save_npy(const detail::Path& path, const X& x) {
     const auto length = static_cast<Index>(std::strlen(dictionary.c_str()));
     const Index preamble = 10, padded = round_up(preamble + length + 1, 64) - preamble;
 
+    require_memory_to_write(value_of(x));
     Output<> output(path);
     output.write(npy_magic);
     output.write_little_endian(1, 2); // version 1.0
@@ -30083,7 +30533,6 @@ void for_tensors_in_file_order(const TensorMap& tensors, const Visit& visit) {
 template <class Write>
 void write_json_string(std::string_view text, const Write& write) {
     Utf8Check utf8;
-    Word word;
     write("\"");
     for (const char& letter : text) {
         const auto byte = static_cast<unsigned char>(letter);
@@ -30091,10 +30540,9 @@ void write_json_string(std::string_view text, const Write& write) {
         if (letter == '"' || letter == '\\') write("\\");
         write(byte < ' ' ? std::string_view(escape, sizeof escape) : std::string_view(&letter, 1));
         utf8.add(letter);
-        word.add(byte < 0x80 ? letter : '?');
     }
     write("\"");
-    if (!utf8.passed()) fail<IoError>(word, " is not valid UTF-8, as names and metadata must be");
+    if (!utf8.passed()) fail<IoError>(Word::of(text), " is not valid UTF-8, as names and metadata must be");
 }
 
 template <class Write>
@@ -30115,7 +30563,7 @@ void write_safetensors_header(const TensorMap& tensors, const TextMap& metadata,
         write_json_string(name, write);
         const StoredType& type = stored_type<Write>(body(x).dtype);
         const Shape& shape = shape_of(x);
-        if (shape.numel() > (max_index - offset) / type.size) fail<IoError>("\"", name, "\" is too large for a file");
+        if (shape.numel() > (max_index - offset) / type.size) fail<IoError>(Word::of(name), " is too large for a file");
         Message fields;
         fields.add(":{\"dtype\":\"", type.name, "\",\"shape\":[");
         for (int axis = 0; axis < shape.rank(); ++axis) fields.add(axis > 0 ? "," : "", shape[axis]);
@@ -30208,6 +30656,7 @@ NABLA_LAZY void save_safetensors(const detail::Path& path, const TensorMap& tens
     if (padded > max_safetensors_header)
         fail<IoError>("a header of ", padded, " bytes is over the limit of ", max_safetensors_header);
 
+    for (const auto& entry : tensors) require_memory_to_write(entry.second);
     Output<> output(path);
     output.write_little_endian(padded, 8);
     write_safetensors_header(tensors, metadata, [&](std::string_view text) { output.write(text); });
@@ -30222,6 +30671,28 @@ NABLA_LAZY void save_safetensors(const detail::Path& path, const TensorMap& tens
 
 // ---- src/runtime.hpp ----
 // What this build is, what its devices have done, and how to wind it down.
+
+// ---- src/core/unloading.hpp ----
+// Tidies up after a shared library that is unloaded without `shutdown()`: its workers would run code that is gone.
+
+// Executables need none of this, and on Windows a library that joins threads while it is unloaded deadlocks.
+#if defined(__ELF__) && defined(__PIC__) && !defined(__PIE__) && !defined(NABLA_NO_HEAP)
+namespace nabla::detail {
+
+/// The priority puts it after the destructors of static objects, which may still compute. It also runs at `exit`, which
+/// may come in the middle of a job, so it does not wait for the pool.
+__attribute__((destructor(101))) static void tidy_up_on_unloading() {
+#ifndef NABLA_NO_THREADS
+    if (!pool_busy.exchange(true)) {
+        delete std::exchange(pool, nullptr);
+        pool_busy = false;
+    }
+#endif
+    heap.release_cached();
+}
+
+} // namespace nabla::detail
+#endif
 
 namespace nabla {
 
@@ -30245,7 +30716,7 @@ struct BuildInfo {
 #endif
 };
 
-[[nodiscard]] inline BuildInfo build_info() {
+NABLA_LAZY [[nodiscard]] BuildInfo build_info() {
     return {NABLA_VERSION, detail::simd_name(), detail::widest_name(), num_threads(),
             1 + detail::vulkan_device_count()};
 }
@@ -30304,6 +30775,165 @@ inline void shutdown() {
 
 } // namespace nabla
 
+// ---- src/separate.hpp ----
+// With NABLA_SEPARATE, the templates that only the file with NABLA_IMPLEMENTATION compiles, for all the others.
+//
+// Every way to a kernel must lead through one of them. The other files do not include xsimd, so a way that is missing
+// here gives right answers, but from scalar code: CI looks for that in the examples. The other entries save time.
+// A member that is defined in its class must be NABLA_NOINLINE to stand here, or else the compiler may inline it.
+
+#if defined(NABLA_SEPARATE) || defined(NABLA_IMPLEMENTATION)
+
+#ifdef NABLA_IMPLEMENTATION
+#define NABLA_INSTANCE template
+#else
+#define NABLA_INSTANCE extern template
+#endif
+
+// clang-format off
+
+// NABLA_X for every way to fill so many operands with Tensor or Var.
+#define NABLA_EACH_1() NABLA_X(Tensor) NABLA_X(Var)
+#define NABLA_EACH_2() NABLA_X(Tensor, Tensor) NABLA_X(Tensor, Var) NABLA_X(Var, Tensor) NABLA_X(Var, Var)
+#define NABLA_EACH_3(A) NABLA_X(A, Tensor, Tensor) NABLA_X(A, Tensor, Var) NABLA_X(A, Var, Tensor) NABLA_X(A, Var, Var)
+#define NABLA_EACH_4(A, B) \
+    NABLA_X(A, B, Tensor, Tensor) NABLA_X(A, B, Tensor, Var) NABLA_X(A, B, Var, Tensor) NABLA_X(A, B, Var, Var)
+#define NABLA_EACH_5(A, B, C) \
+    NABLA_X(A, B, C, Tensor, Tensor) NABLA_X(A, B, C, Tensor, Var) \
+    NABLA_X(A, B, C, Var, Tensor) NABLA_X(A, B, C, Var, Var)
+
+namespace nabla {
+namespace detail {
+
+// Memory, copies and the tape.
+
+NABLA_INSTANCE void* Block::take(Index, Index);
+NABLA_INSTANCE void Block::give_back(Origin, void*, std::size_t);
+NABLA_INSTANCE Tensor uninitialized(const Shape&, DType);
+NABLA_INSTANCE Tensor view(const Tensor&, const Shape&, const Strides&, Index);
+NABLA_INSTANCE void store_number(char*, DType, Scalar);
+NABLA_INSTANCE void overwrite(const Tensor&, const Tensor&);
+NABLA_INSTANCE Tensor copy_of(const Tensor&, DType);
+NABLA_INSTANCE Tensor cast(const Tensor&, DType);
+NABLA_INSTANCE Tensor dense(const Tensor&, DType);
+NABLA_INSTANCE Tensor whole_numbers(const Tensor&);
+NABLA_INSTANCE Tensor at_home(const Tensor&, const Node&);
+NABLA_INSTANCE void release(Node*);
+NABLA_INSTANCE void release_handle(Node*);
+NABLA_INSTANCE Var add_node(const char*, Keep, Tensor, Rule, const Operand*, std::size_t);
+NABLA_INSTANCE Var sum_to(const Var&, const Shape&);
+NABLA_INSTANCE void Step::give(int, Var);
+
+// Elementwise operations.
+
+NABLA_INSTANCE Tensor apply_map(const MapOp&, const Operand*);
+NABLA_INSTANCE Var apply_map(const MapOp&, const MapGradient&, const Operand*);
+NABLA_INSTANCE void Mapping::write_to(Tensor&) const;
+NABLA_INSTANCE void Mapping::run(const Tensor&) const;
+
+#define NABLA_X(name, Struct) \
+    NABLA_INSTANCE const MapOp& map_op<op::Struct>(); \
+    NABLA_INSTANCE const MapGradient& map_gradient<op::Struct>();
+NABLA_ELEMENTWISE_OPS(NABLA_X)
+#undef NABLA_X
+
+// The other operations, by their number of operands.
+
+#define NABLA_X(A) \
+    NABLA_INSTANCE class bases::Inspection<A>; \
+    NABLA_INSTANCE class bases::LinearAlgebra<A>; \
+    NABLA_INSTANCE class bases::Operations<A>; \
+    NABLA_INSTANCE A batched_det(const A&); \
+    NABLA_INSTANCE A einsum(std::string_view, List<Term<A>>); \
+    NABLA_INSTANCE A drop_out(const A&, double, std::uint64_t); \
+    NABLA_INSTANCE A labelled_cross_entropy(const A&, const Tensor&, Index);
+NABLA_EACH_1()
+#undef NABLA_X
+
+#define NABLA_X(A, B) \
+    NABLA_INSTANCE Joint<A, B> bases::Operations<A>::matmul(const B&) const; \
+    NABLA_INSTANCE Joint<A, B> bases::Operations<A>::relu_backward(const B&) const; \
+    NABLA_INSTANCE Joint<A, B> bases::Operations<A>::max_axis_backward(const B&, Axis) const; \
+    NABLA_INSTANCE A bases::Operations<A>::take(const B&, Axis) const; \
+    NABLA_INSTANCE A bases::Operations<A>::gather(const B&, Axis) const; \
+    NABLA_INSTANCE Joint<A, B> bases::LinearAlgebra<A>::solve(const B&) const; \
+    NABLA_INSTANCE Result<Joint<A, B>> bases::LinearAlgebra<A>::try_solve(const B&) const; \
+    NABLA_INSTANCE Joint<A, B> bases::LinearAlgebra<A>::solve_triangular(const B&, Triangle) const; \
+    NABLA_INSTANCE Joint<A, B> bases::LinearAlgebra<A>::cholesky_solve(const B&) const; \
+    NABLA_INSTANCE Joint<A, B> bases::LinearAlgebra<A>::lstsq(const B&) const;
+NABLA_EACH_2()
+#undef NABLA_X
+
+#define NABLA_X(A, B, C) \
+    NABLA_INSTANCE Joint<A, C> bases::Operations<A>::scatter_add(const B&, const C&, Axis) const; \
+    NABLA_INSTANCE Joint<A, B, C> convolve(const A&, const B&, const C&, ConvOptions, int); \
+    NABLA_INSTANCE Joint<A, B, C> linear(const A&, const B&, const C&); \
+    NABLA_INSTANCE Joint<A, B, C> normalize_last_axes(const char*, Normalization, const A&, const B&, const C&, double);
+NABLA_EACH_3(Tensor) NABLA_EACH_3(Var)
+#undef NABLA_X
+
+#define NABLA_X(A, B, C, D, E) \
+    NABLA_INSTANCE Joint<A, B, C, D, E> normalize_batch(const A&, const B&, const C&, const D&, const E&, bool, \
+                                                        double, Tensor&);
+#define NABLA_Y(A, B) NABLA_EACH_5(A, B, Tensor) NABLA_EACH_5(A, B, Var)
+NABLA_Y(Tensor, Tensor) NABLA_Y(Tensor, Var) NABLA_Y(Var, Tensor) NABLA_Y(Var, Var)
+#undef NABLA_Y
+#undef NABLA_X
+
+#define NABLA_X(Role) \
+    NABLA_INSTANCE Tensor run_conv_kernel<ConvRole::Role>(const ConvGeometry&, const Shape&, const Tensor&, \
+                                                          const Tensor&, const Tensor&);
+NABLA_X(Input) NABLA_X(Weights) NABLA_X(Output)
+#undef NABLA_X
+
+#define NABLA_X(Method) \
+    NABLA_INSTANCE void update_elements(bases::Method&, const Tensor&, const Tensor&, const Tensor&, const Tensor*, \
+                                        double, Index);
+NABLA_X(SgdMethod) NABLA_X(AdamMethod)
+#undef NABLA_X
+
+// Files.
+
+NABLA_INSTANCE Tensor read_npy(Input&);
+NABLA_INSTANCE TensorMap read_safetensors(Input&, bool);
+
+} // namespace detail
+
+#define NABLA_X(A, B, C, D) \
+    NABLA_INSTANCE detail::Joint<A, B, C, D> nn::attention(const A&, const B&, const C&, const D&, Flag);
+NABLA_EACH_4(Tensor, Tensor) NABLA_EACH_4(Tensor, Var) NABLA_EACH_4(Var, Tensor) NABLA_EACH_4(Var, Var)
+#undef NABLA_X
+
+#define NABLA_X(T) NABLA_INSTANCE Tensor Tensor::from(const T*, const Shape&, const Strides&);
+NABLA_X(float) NABLA_X(double) NABLA_X(bool) NABLA_X(signed char) NABLA_X(unsigned char)
+NABLA_X(int) NABLA_X(long) NABLA_X(long long)
+#undef NABLA_X
+
+NABLA_INSTANCE Tensor Random::uniform(const Shape&, DType);
+NABLA_INSTANCE Tensor Random::normal(const Shape&, DType);
+NABLA_INSTANCE Tensor Random::randint(Integer, Integer, const Shape&, DType);
+NABLA_INSTANCE Tensor Random::bernoulli(double, const Shape&, DType);
+NABLA_INSTANCE Tensor Random::bernoulli(const Tensor&);
+NABLA_INSTANCE Tensor Random::categorical(const Tensor&);
+NABLA_INSTANCE Tensor Random::permutation(Integer);
+NABLA_INSTANCE void Var::backward() const;
+NABLA_INSTANCE void Var::backward(const Tensor&) const;
+NABLA_INSTANCE List<Var> grad(const Var&, const List<Var>&, Flag);
+NABLA_INSTANCE BuildInfo build_info();
+
+} // namespace nabla
+
+// clang-format on
+
+#undef NABLA_EACH_1
+#undef NABLA_EACH_2
+#undef NABLA_EACH_3
+#undef NABLA_EACH_4
+#undef NABLA_EACH_5
+#undef NABLA_INSTANCE
+
+#endif
+
 // ---- src/epilogue.hpp ----
 // Takes our private macros away, and gives the user's back (core/config.hpp).
 
@@ -30332,8 +30962,13 @@ inline void shutdown() {
 #undef NABLA_THROUGH_CPU
 #undef NABLA_UNARY_OPS
 #undef NABLA_UNROLL
+#undef NABLA_WANTS_SIMD
 #undef NABLA_WIDE
 #undef NABLA_XSIMD
+
+#ifdef _MSC_VER
+#pragma warning(pop)
+#endif
 
 #pragma pop_macro("min")
 #pragma pop_macro("max")

@@ -1,0 +1,73 @@
+#!/usr/bin/env bash
+# Builds and runs tests on each target, one after another. portability.mk calls it, from the repository root.
+#
+# Usage: BUILD=dir HEADER_DIR=dir DEPS_DIR=dir tests/portability/run.sh quick|long [TARGET...]
+set -uo pipefail
+
+xsimd="-isystem $DEPS_DIR/include"
+old_xsimd="-isystem $BUILD/old-xsimd/usr/include"
+bare='-fno-exceptions -fno-rtti'
+mingw="x86_64-w64-mingw32-g++-posix -static -Wa,-mbig-obj -include windows.h $xsimd"
+emscripten="em++ -sWASM_ASYNC_COMPILATION=0 -sNODERAWFS -sEXIT_RUNTIME $xsimd"
+
+# "small" and "whole" are check.cpp at -O0, "tuned" is all of it at -O2, and "suite" adds the unit tests to that.
+# A row fails unless build_info() names its instruction set.
+table="
+name          quick long  runner       set        compiler
+gcc           -     tuned env          avx2+fma   g++ -std=c++17 $xsimd $bare
+gcc-20        small tuned env          scalar     g++ -std=c++20 -DNABLA_NO_SIMD -DNABLA_NO_THREADS -DNABLA_NO_IO $bare
+old-xsimd     small suite env          sse2       g++ -std=c++20 $old_xsimd
+old-xsimd-avx -     tuned env          avx2+fma   g++ -std=c++17 $old_xsimd -mavx2 -mfma
+clang-14      small tuned env          sse2       clang++-14 -std=c++17 $xsimd -DNABLA_NO_DISPATCH -DNABLA_NO_HEAP $bare
+clang-14-20   small tuned env          sse2       clang++-14 -std=c++20 $xsimd -fms-extensions -include tests/portability/not_gnu.hpp
+clang-19      small tuned env          scalar     clang++-19 -std=c++17 $bare
+clang-19-20   small suite env          avx2+fma   clang++-19 -std=c++20 $xsimd
+aarch64       whole suite qemu-aarch64 arm64+neon aarch64-linux-gnu-g++ -std=c++17 $xsimd -static
+armv7         whole suite qemu-arm     arm32+neon arm-linux-gnueabihf-g++ -std=c++17 $xsimd -static -mfpu=neon -Wno-psabi
+riscv64       small suite qemu-riscv64 scalar     riscv64-linux-gnu-g++ -std=c++17 $xsimd -static
+wasm          whole suite node         wasm       $emscripten -std=c++17 -msimd128 -fexceptions -sALLOW_MEMORY_GROWTH
+wasm-scalar   -     tuned node         scalar     $emscripten -std=c++17 $bare
+mingw         small suite wine         sse2       $mingw -std=c++17
+mingw-vulkan  -     whole wine         scalar     $mingw -std=c++20 -DNABLA_NO_SIMD -DNABLA_VULKAN
+mingw-avx     -     tuned wine         avx2+fma   $mingw -std=c++17 -mavx2 -mfma -Wa,-muse-unaligned-vector-move
+"
+
+# build_and_run PROGRAM ARGUMENT FLAG_OR_SOURCE...
+build_and_run() {
+    local program=$BUILD/$name/$1.exe argument=$2
+    [[ $runner != node ]] || program=${program%exe}js
+    [[ $runner == node ]] || set -- "$@" -pthread
+    # shellcheck disable=SC2086 # The compiler comes with its flags.
+    $compiler -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Werror -I"$HEADER_DIR" -I. -idirafter "$BUILD/include" \
+        "${@:3}" -o "$program" && "$runner" "$program" "$argument"
+}
+
+run_small() { build_and_run check "$set" -O0 -DSMALL tests/portability/check.cpp; }
+run_whole() { build_and_run check "$set" -O0 tests/portability/check.cpp; }
+run_tuned() { build_and_run check "$set" -O2 tests/portability/check.cpp; }
+run_suite() {
+    tools/test_units.sh "$BUILD/$name" tests/test_*.cpp
+    run_tuned && build_and_run unit --no-intro -O1 "$BUILD/$name"/unit[12].cpp tests/main.cpp
+}
+
+length=${1:?usage: tests/portability/run.sh quick|long [TARGET...]}
+shift
+for name; do grep -q "^$name " <<<"$table" || { echo "no target '$name'; the table is:$table" >&2 && exit 2; }; done
+
+# Headers that every target may see, without xsimd or the host's C library beside them.
+mkdir -p "$BUILD/include"
+ln -sfn "$(realpath "$DEPS_DIR/include/doctest")" "$BUILD/include/doctest"
+ln -sfn /usr/include/vulkan "$BUILD/include/vulkan"
+ln -sfn /usr/include/vk_video "$BUILD/include/vk_video"
+WINEPREFIX=$(realpath "$BUILD")/wine
+export WINEPREFIX WINEDEBUG=-all WINEDLLOVERRIDES=mscoree,mshtml= LC_ALL=C.UTF-8
+
+failed=()
+while read -r -u 3 name quick long runner set compiler; do
+    if [[ $length == quick ]]; then kind=$quick; else kind=$long; fi
+    [[ $kind != - && ($# == 0 || " $* " == *" $name "*) ]] || continue
+    mkdir -p "$BUILD/$name"
+    TIMEFORMAT="---- $name, $kind: %U + %S s"
+    time "run_$kind" || failed+=("$name")
+done 3< <(tail -n +3 <<<"$table" | grep .)
+((${#failed[@]} == 0)) || { echo "failed: ${failed[*]}" >&2 && exit 1; }

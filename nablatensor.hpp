@@ -8894,7 +8894,7 @@ public:
         require_float(dtype);
         const int digits = detail::significand_digits(dtype);
         return draw_pairs(shape, dtype, [digits](detail::RandomBits bits) {
-            return std::pair(detail::unit_interval(bits.first, digits), detail::unit_interval(bits.second, digits));
+            return TwoDraws{detail::unit_interval(bits.first, digits), detail::unit_interval(bits.second, digits)};
         });
     }
 
@@ -8905,7 +8905,7 @@ public:
         return draw_pairs(shape, dtype, [](detail::RandomBits bits) {
             const double radius = std::sqrt(-2 * std::log(1 - detail::unit_interval(bits.first)));
             const double angle = 6.283185307179586 * detail::unit_interval(bits.second);
-            return std::pair(radius * std::cos(angle), radius * std::sin(angle));
+            return TwoDraws{radius * std::cos(angle), radius * std::sin(angle)};
         });
     }
 
@@ -9027,6 +9027,11 @@ private:
             if (bits - bits % range <= 0 - range) return bits % range;
         }
     }
+
+    /// Not a std::pair, for which GCC on AArch64 prints pages of notes about its calling convention.
+    struct TwoDraws {
+        double first, second;
+    };
 
     /// Each position of the stream gives two elements.
     template <class Function>
@@ -22547,7 +22552,7 @@ private:
         if (!pair.is_skew(state.tolerance, state.negligible)) return;
 
         const Rotation<Lane<T>> rotation = pair.rotation(true);
-        const auto [shorter, longer] = std::minmax({norms[p], norms[q]});
+        const T shorter = std::min(norms[p], norms[q]), longer = std::max(norms[q], norms[p]);
         state.largest_cosine = std::max(state.largest_cosine, std::abs(xy) / longer / shorter);
         state.largest_mix = std::max(state.largest_mix, std::abs(rotation.sine.value) * longer / shorter);
         // Cancellation must not make a column look negligible; the next look at it corrects the estimate.

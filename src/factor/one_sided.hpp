@@ -68,7 +68,7 @@ private:
         if (!pair.is_skew(state.tolerance, state.negligible)) return;
 
         const Rotation<Lane<T>> rotation = pair.rotation(true);
-        const auto [shorter, longer] = std::minmax({norms[p], norms[q]});
+        const T shorter = std::min(norms[p], norms[q]), longer = std::max(norms[q], norms[p]);
         state.largest_cosine = std::max(state.largest_cosine, std::abs(xy) / longer / shorter);
         state.largest_mix = std::max(state.largest_mix, std::abs(rotation.sine.value) * longer / shorter);
         // Cancellation must not make a column look negligible; the next look at it corrects the estimate.

@@ -45,7 +45,7 @@ public:
         require_float(dtype);
         const int digits = detail::significand_digits(dtype);
         return draw_pairs(shape, dtype, [digits](detail::RandomBits bits) {
-            return std::pair(detail::unit_interval(bits.first, digits), detail::unit_interval(bits.second, digits));
+            return TwoDraws{detail::unit_interval(bits.first, digits), detail::unit_interval(bits.second, digits)};
         });
     }
 
@@ -56,7 +56,7 @@ public:
         return draw_pairs(shape, dtype, [](detail::RandomBits bits) {
             const double radius = std::sqrt(-2 * std::log(1 - detail::unit_interval(bits.first)));
             const double angle = 6.283185307179586 * detail::unit_interval(bits.second);
-            return std::pair(radius * std::cos(angle), radius * std::sin(angle));
+            return TwoDraws{radius * std::cos(angle), radius * std::sin(angle)};
         });
     }
 
@@ -178,6 +178,11 @@ private:
             if (bits - bits % range <= 0 - range) return bits % range;
         }
     }
+
+    /// Not a std::pair, for which GCC on AArch64 prints pages of notes about its calling convention.
+    struct TwoDraws {
+        double first, second;
+    };
 
     /// Each position of the stream gives two elements.
     template <class Function>

@@ -120,7 +120,7 @@ $(DEPS_DIR)/installed:
 	@touch $@
 
 # A .setting file is rewritten only when its value changes, which rebuilds whatever depends on it.
-$(BUILD)/compiler.setting: export SETTING = $(call compile) $(USE_IMPLEMENTATION) $(LDFLAGS)
+$(BUILD)/compiler.setting: export SETTING = $(call compile) $(USE_IMPLEMENTATION) $(IMPLEMENTATION_FLAGS) $(LDFLAGS)
 $(BUILD)/compiler.setting: FORCE
 	@mkdir -p $(@D)
 	@printf '%s\n' "$$SETTING" | cmp -s - $@ || printf '%s\n' "$$SETTING" >$@
@@ -165,13 +165,14 @@ $(BUILD)/examples/%: examples/%.cpp $(HEADER_DIR)/nablatensor.hpp $(IMPLEMENTATI
 	$(call compile,-O2) $< $(USE_IMPLEMENTATION) $(LDFLAGS) $(LDLIBS) -o $@
 
 $(BUILD)/implementation.o: $(HEADER_DIR)/nablatensor.hpp $(DEPS)
-	$(call compile,-O2) -DNABLA_IMPLEMENTATION -include nablatensor.hpp -c -x c++ /dev/null -o $@
+	$(call compile,-O2) $(IMPLEMENTATION_FLAGS) -DNABLA_IMPLEMENTATION -include nablatensor.hpp -c -x c++ /dev/null -o $@
 
 $(BUILD)/examples/fashion: LDLIBS += -lz
 
-# -O0 compiles fastest and covers debug builds. A block in the docs may name a result without using it.
+# -O0 compiles fastest and covers debug builds. A block in the docs may name a result without using it. One that sets
+# a macro of its own cannot share the library with the others.
 $(BUILD)/docs/%: $(BUILD)/docs/%.cpp $(IMPLEMENTATION) $(DEPS)
-	$(call compile,-O0) -Wno-unused $< $(USE_IMPLEMENTATION) $(LDFLAGS) -o $@
+	$(call compile,-O0) -Wno-unused $< $(if $(shell grep 'define NABLA_' $<),,$(USE_IMPLEMENTATION)) $(LDFLAGS) -o $@
 
 -include bench/bench.mk tools/install.mk examples/embedded/embedded.mk examples/mpi/mpi.mk
 -include tests/portability/portability.mk tests/soak/soak.mk tests/fuzz/fuzz.mk

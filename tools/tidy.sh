@@ -14,11 +14,13 @@ tests/* | */tests/*) skipped_checks='-clang-analyzer-*' ;;
 *) skipped_checks= ;;
 esac
 
-# In an example or a benchmark only its own code is at issue, and reading xsimd would take most of the time.
+# The unit tests instantiate the kernels. Elsewhere only a file's own code is at issue, and NABLA_SEPARATE spares the rest.
 case $file in
-examples/* | bench/*) set -- "$@" -DNABLA_NO_SIMD ;;
-tests/vulkan/*) set -- "$@" -DNABLA_NO_SIMD -DNABLA_VULKAN ;;
 src/*) set -- "$@" -DNABLA_VULKAN ;;
+*/unit[12].cpp | tests/test_* | tests/programs/xsimd_*) ;;
+tests/vulkan/*) set -- "$@" -DNABLA_NO_SIMD -DNABLA_VULKAN ;;
+examples/mpi/*) set -- "$@" -DNABLA_SEPARATE -DOMPI_SKIP_MPICXX -isystem "$(mpicc --showme:incdirs | cut -d ' ' -f 1)" ;;
+*) set -- "$@" -DNABLA_SEPARATE ;;
 esac
 
 own_flags=$(sed -n '1s|^// flags:||p' "$file")

@@ -28,7 +28,8 @@ def main() -> None:
 
     library = str(output / "implementation.o")
     include_alone = ["-include", "nablatensor.hpp", "-x", "c++", os.devnull]
-    once = processor_seconds([*compiler, "-DNABLA_IMPLEMENTATION", "-c", *include_alone, "-o", library])
+    sections = ["-ffunction-sections", "-fdata-sections"]
+    once = processor_seconds([*compiler, *sections, "-DNABLA_IMPLEMENTATION", "-c", *include_alone, "-o", library])
     ours = str(SOURCES / "nabla.cpp")
     programs = {
         "Eigen": [str(SOURCES / "peer_eigen.cpp")],

@@ -172,7 +172,10 @@ private:
     }
 
     /// Adding 0 turns -0 into 0.
-    void write_number(double number) { text_ += Decimal(number + 0.0, Notation::General, 4).text(); }
+    void write_number(double number) {
+        if (std::isfinite(number)) text_ += Decimal(number + 0.0).general(4);
+        else text_ += std::isnan(number) ? "nan" : number < 0 ? "-inf" : "inf";
+    }
 
     /// In a quoted label, dot gives a meaning to quotes, backslashes and HTML entities, and expects valid UTF-8.
     void write_escaped(std::string_view text) {

@@ -31,12 +31,11 @@ std::vector<std::string> format_reals(const std::vector<Real>& values) {
             numbers.push_back({std::isnan(value) ? "nan" : value < 0 ? "-inf" : "inf", "", ""});
             continue;
         }
-        const std::string text = Decimal::shortest(value, notation, 8).text();
+        const std::string text = Decimal(value).shortest(notation, 8);
         const std::size_t exponent = std::min(text.find('e'), text.size());
         const std::size_t point = std::min(text.find('.'), exponent);
         Parts parts{text.substr(0, point), point < exponent ? text.substr(point, exponent - point) : ".",
                     text.substr(exponent)};
-        parts.fraction.erase(parts.fraction.find_last_not_of('0') + 1);
         fraction_width = std::max(fraction_width, parts.fraction.size());
         exponent_width = std::max(exponent_width, parts.exponent.size());
         numbers.push_back(parts);
@@ -103,7 +102,7 @@ private:
         const double size = std::abs(value);
         const bool is_plain = size == 0 || (size >= 1e-4 && size < (sizeof(Real) == 4 ? 1e6 : 1e16));
         const Notation notation = is_plain ? Notation::Fixed : Notation::Scientific;
-        const std::string digits = Decimal::shortest(value, notation, 20).text();
+        const std::string digits = Decimal(value).shortest(notation, 20);
         return is_plain && digits.find('.') == std::string::npos ? digits + ".0" : digits;
     }
 

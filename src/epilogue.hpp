@@ -4,6 +4,7 @@
 #include "core/config.hpp"
 
 #undef NABLA_ASAN
+#undef NABLA_AVX2_FMA
 #undef NABLA_BINARY_OPS
 #undef NABLA_COLD
 #undef NABLA_COMPARISON_OPS

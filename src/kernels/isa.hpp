@@ -18,6 +18,11 @@
 #define NABLA_WANTS_SIMD
 #endif
 
+// MSVC's /arch:AVX2 includes FMA, and has no macro for it.
+#if defined(__AVX2__) && (defined(__FMA__) || (defined(_MSC_VER) && !defined(__clang__)))
+#define NABLA_AVX2_FMA
+#endif
+
 #if defined(__x86_64__) && defined(__GNUC__) && !defined(_WIN32) && !defined(__AVX512F__) &&                           \
     !defined(NABLA_NO_DISPATCH) && defined(NABLA_WANTS_SIMD)
 #define NABLA_DISPATCH_WIDE // not on Windows, where GCC cannot align wide vectors on the stack
@@ -30,7 +35,7 @@
 #if __has_include(<xsimd/xsimd.hpp>)
 
 // That file came with xsimd 13; older versions are slow or broken inside a region.
-#if defined(NABLA_DISPATCH_WIDE) && !(defined(__AVX2__) && defined(__FMA__)) && !defined(XSIMD_VERSION_MAJOR) &&       \
+#if defined(NABLA_DISPATCH_WIDE) && !defined(NABLA_AVX2_FMA) && !defined(XSIMD_VERSION_MAJOR) &&                       \
     __has_include(<xsimd/types/xsimd_i8mm_neon64_register.hpp>)
 #define NABLA_DISPATCH
 
@@ -121,7 +126,7 @@
 #define NABLA_ISA isa_avx512dq
 #elif defined(__AVX512F__)
 #define NABLA_ISA isa_avx512f
-#elif defined(__AVX2__) && defined(__FMA__)
+#elif defined(NABLA_AVX2_FMA)
 #define NABLA_ISA isa_avx2_fma
 #elif defined(__AVX2__)
 #define NABLA_ISA isa_avx2

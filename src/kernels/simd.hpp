@@ -36,9 +36,26 @@ inline constexpr bool is_compact = !has_vectors;
 inline constexpr bool is_compact = false;
 #endif
 
+#ifdef NABLA_DISPATCH_WIDE
+/// The bits of the CPU's widest vector that we use, or 0 until someone asks. It is smaller than a static with a guard.
+inline int known_vector_bits = 0;
+
+NABLA_COLD inline int find_vector_bits() {
+    __builtin_cpu_init(); // a shared library's static constructors run before the program has done this
+    const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    const int bits = !has_avx2 ? 128 : __builtin_cpu_supports("avx512f") ? 512 : 256;
+    __atomic_store_n(&known_vector_bits, bits, __ATOMIC_RELAXED);
+    return bits;
+}
+
+NABLA_INLINE int cpu_vector_bits() {
+    const int bits = __atomic_load_n(&known_vector_bits, __ATOMIC_RELAXED);
+    return bits != 0 ? bits : find_vector_bits();
+}
+#endif
+
 #ifdef NABLA_DISPATCH
-/// The run-time library looks at the CPU before any ordinary static constructor runs, so this only tests two bits.
-inline bool cpu_has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+inline bool cpu_has_avx2() { return cpu_vector_bits() >= 256; }
 
 template <class Kernel, class T, class... Arguments>
 __attribute__((target("avx2,fma"), flatten, noinline)) auto enter_avx2(Arguments... arguments) {
@@ -98,7 +115,7 @@ inline const char* simd_name() {
     return "scalar";
 #elif defined(__AVX512F__)
     return "avx512";
-#elif defined(__AVX2__) && defined(__FMA__)
+#elif defined(NABLA_AVX2_FMA)
     return "avx2+fma";
 #else
     return Arch::name();

@@ -38,7 +38,8 @@ struct Vec {
 #else
     static constexpr int registers = 16;
 #endif
-#if defined(NABLA_DISPATCH) || defined(__FMA__) || defined(__AVX512F__) || defined(__aarch64__)
+#if defined(NABLA_DISPATCH) || defined(__FMA__) || defined(NABLA_AVX2_FMA) || defined(__AVX512F__) ||                  \
+    defined(__aarch64__) || defined(_M_ARM64)
     static constexpr bool has_fma = true;
 #else
     static constexpr bool has_fma = false;

@@ -134,7 +134,7 @@ private:
     Register lanes_;
 };
 
-inline bool cpu_has_avx512() { return __builtin_cpu_supports("avx512f"); }
+inline bool cpu_has_avx512() { return cpu_vector_bits() == 512; }
 
 template <class Kernel, class T, class... Arguments>
 __attribute__((target("avx512f,fma"), flatten, noinline)) auto enter_avx512(Arguments... arguments) {

@@ -30,3 +30,8 @@ else
     hosts=(bare own)
     check stays -fvisibility=default
 fi
+
+compile -pthread -I "$library" -isystem system -fPIC -shared "$checks/plugin/early.cpp" -o early.so
+compile -pthread -I "$library" -isystem system -DPROGRAM "$checks/plugin/early.cpp" ./early.so -o early
+./early
+echo "static constructor of a linked library: ok"

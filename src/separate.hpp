@@ -5,6 +5,7 @@
 // A member that is defined in its class must be NABLA_NOINLINE to stand here, or else the compiler may inline it.
 #pragma once
 
+#include "core/same_macros.hpp"
 #include "io/npy.hpp"
 #include "io/npz.hpp"
 #include "io/safetensors.hpp"

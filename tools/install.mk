@@ -15,7 +15,7 @@ uninstall: ## Remove what make install put there
 	rm -f $(foreach file,$(INSTALLED),"$(DESTDIR)$(PREFIX)/$(file)")
 	[ ! -d "$(DESTDIR)$(PREFIX)/share/cmake/nablatensor" ] || rmdir "$(DESTDIR)$(PREFIX)/share/cmake/nablatensor"
 
-PACKAGING_CHECKS ?= routes mixed_flags plugin
+PACKAGING_CHECKS ?= routes separate mixed_flags plugin
 
 test-packaging: $(DEPS_DIR)/installed ## Use the library from other projects, with mixed -march flags, and in a plug-in
 	@for check in $(PACKAGING_CHECKS); do \

@@ -1738,6 +1738,11 @@ private:
 #define NABLA_WANTS_SIMD
 #endif
 
+// MSVC's /arch:AVX2 includes FMA, and has no macro for it.
+#if defined(__AVX2__) && (defined(__FMA__) || (defined(_MSC_VER) && !defined(__clang__)))
+#define NABLA_AVX2_FMA
+#endif
+
 #if defined(__x86_64__) && defined(__GNUC__) && !defined(_WIN32) && !defined(__AVX512F__) &&                           \
     !defined(NABLA_NO_DISPATCH) && defined(NABLA_WANTS_SIMD)
 #define NABLA_DISPATCH_WIDE // not on Windows, where GCC cannot align wide vectors on the stack
@@ -1750,7 +1755,7 @@ private:
 #if __has_include(<xsimd/xsimd.hpp>)
 
 // That file came with xsimd 13; older versions are slow or broken inside a region.
-#if defined(NABLA_DISPATCH_WIDE) && !(defined(__AVX2__) && defined(__FMA__)) && !defined(XSIMD_VERSION_MAJOR) &&       \
+#if defined(NABLA_DISPATCH_WIDE) && !defined(NABLA_AVX2_FMA) && !defined(XSIMD_VERSION_MAJOR) &&                       \
     __has_include(<xsimd/types/xsimd_i8mm_neon64_register.hpp>)
 #define NABLA_DISPATCH
 
@@ -2102,7 +2107,7 @@ private:
 #define NABLA_ISA isa_avx512dq
 #elif defined(__AVX512F__)
 #define NABLA_ISA isa_avx512f
-#elif defined(__AVX2__) && defined(__FMA__)
+#elif defined(NABLA_AVX2_FMA)
 #define NABLA_ISA isa_avx2_fma
 #elif defined(__AVX2__)
 #define NABLA_ISA isa_avx2
@@ -2329,7 +2334,8 @@ struct Vec {
 #else
     static constexpr int registers = 16;
 #endif
-#if defined(NABLA_DISPATCH) || defined(__FMA__) || defined(__AVX512F__) || defined(__aarch64__)
+#if defined(NABLA_DISPATCH) || defined(__FMA__) || defined(NABLA_AVX2_FMA) || defined(__AVX512F__) ||                  \
+    defined(__aarch64__) || defined(_M_ARM64)
     static constexpr bool has_fma = true;
 #else
     static constexpr bool has_fma = false;
@@ -2783,9 +2789,26 @@ inline constexpr bool is_compact = !has_vectors;
 inline constexpr bool is_compact = false;
 #endif
 
+#ifdef NABLA_DISPATCH_WIDE
+/// The bits of the CPU's widest vector that we use, or 0 until someone asks. It is smaller than a static with a guard.
+inline int known_vector_bits = 0;
+
+NABLA_COLD inline int find_vector_bits() {
+    __builtin_cpu_init(); // a shared library's static constructors run before the program has done this
+    const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    const int bits = !has_avx2 ? 128 : __builtin_cpu_supports("avx512f") ? 512 : 256;
+    __atomic_store_n(&known_vector_bits, bits, __ATOMIC_RELAXED);
+    return bits;
+}
+
+NABLA_INLINE int cpu_vector_bits() {
+    const int bits = __atomic_load_n(&known_vector_bits, __ATOMIC_RELAXED);
+    return bits != 0 ? bits : find_vector_bits();
+}
+#endif
+
 #ifdef NABLA_DISPATCH
-/// The run-time library looks at the CPU before any ordinary static constructor runs, so this only tests two bits.
-inline bool cpu_has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+inline bool cpu_has_avx2() { return cpu_vector_bits() >= 256; }
 
 template <class Kernel, class T, class... Arguments>
 __attribute__((target("avx2,fma"), flatten, noinline)) auto enter_avx2(Arguments... arguments) {
@@ -2845,7 +2868,7 @@ inline const char* simd_name() {
     return "scalar";
 #elif defined(__AVX512F__)
     return "avx512";
-#elif defined(__AVX2__) && defined(__FMA__)
+#elif defined(NABLA_AVX2_FMA)
     return "avx2+fma";
 #else
     return Arch::name();
@@ -7425,7 +7448,8 @@ private:
     }
 
     [[noreturn]] NABLA_COLD static void refuse_undefined() {
-        fail<Error>("the tensor is undefined: it was closed, moved from or never set");
+        fail<Error>("the tensor is undefined: it was closed, moved from or never set, or is a grad() that backward has "
+                    "not reached");
     }
 
     void add_tensor(const Tensor& x) {
@@ -8494,47 +8518,113 @@ private:
 // Tensors as text, laid out as NumPy's `print` does.
 
 // ---- src/core/decimal.hpp ----
-// Floating-point numbers as text, the same in every locale. std::to_chars would do, but takes them only from GCC 11,
-// libc++ 14 and macOS 13.3 on.
-
-#include <cstdio>
+// Floating-point numbers as text, in exact integer arithmetic. std::to_chars takes them only from GCC 11, libc++ 14 and
+// macOS 13.3 on. printf follows the locale and the rounding mode, and on microcontrollers it often lacks them.
+//
+// The shortest form is that of Steele and White, "How to Print Floating-Point Numbers Accurately" (1990).
 
 namespace nabla::detail {
 
-enum class Notation : std::uint8_t { Fixed, Scientific, General };
+enum class Notation : std::uint8_t { Fixed, Scientific };
 
-/// A number as printf writes it, with the locale's decimal point. In fixed notation it must be below 1e16.
+/// A finite float or double with all of its decimal digits, until it is rounded.
+template <class Real>
 class Decimal {
 public:
-    Decimal(double value, Notation notation, int precision) {
-        if (notation == Notation::Fixed) std::snprintf(digits_, sizeof digits_, "%.*f", precision, value);
-        else if (notation == Notation::Scientific) std::snprintf(digits_, sizeof digits_, "%.*e", precision, value);
-        else std::snprintf(digits_, sizeof digits_, "%.*g", precision, value);
+    explicit Decimal(Real value) {
+        using Limits = std::numeric_limits<Real>;
+        const std::uint64_t bits = bit_cast<std::conditional_t<sizeof(Real) == 4, std::uint32_t, std::uint64_t>>(value);
+        constexpr std::uint64_t one = std::uint64_t{1} << (Limits::digits - 1);
+        const auto field = static_cast<int>(bits / one % (2 * Limits::max_exponent));
+        const std::uint64_t significand = bits % one + (field > 0 ? one : 0);
+        is_negative_ = bits >> (8 * sizeof(Real) - 1) != 0;
+        is_even_ = significand % 2 == 0;
+
+        // In quarters of the last bit, since the number below a power of two is only half a bit away.
+        const int twos = std::max(field, 1) + Limits::min_exponent - Limits::digits - 3;
+        const std::uint64_t below = significand == 0 ? 0 : significand == one && field > 1 ? 1 : 2;
+        const int length = 20 + std::abs(twos);
+        low_ = expand(4 * significand - below, twos, length);
+        digits_ = expand(4 * significand, twos, length);
+        high_ = expand(4 * significand + 2, twos, length);
+        point_ = length + std::min(twos, 0);
     }
 
-    /// Rounded to the fewest digits that still identify `value`, but to at most `most` after the point.
-    template <class Real>
-    static Decimal shortest(Real value, Notation notation, int most) {
-        for (int precision = 0;; ++precision) {
-            const Decimal decimal(value, notation, precision);
-            const char* const digits = decimal.digits_;
-            const double read = sizeof(Real) == 4 ? double{std::strtof(digits, nullptr)} : std::strtod(digits, nullptr);
-            if (read == value || precision == most) return decimal;
+    /// The fewest digits that still identify the number, but at most `most` after the point.
+    std::string shortest(Notation notation, int most) {
+        const int point = notation == Notation::Fixed ? point_ : first() + 1;
+        for (int end = point; end <= point + most; ++end) {
+            for (const bool up : {rounds_up(end), !rounds_up(end)}) {
+                const std::string near = cut(end, up);
+                if (is_even_ ? near < low_ || near > high_ : near <= low_ || near >= high_) continue;
+                digits_ = near;
+                return text(notation);
+            }
         }
+        digits_ = cut(point + most, rounds_up(point + most));
+        return text(notation);
     }
 
-    /// With a full stop for the point.
-    NABLA_LAZY std::string text() const {
-        std::string result;
-        for (const char byte : std::string_view(digits_)) {
-            if (std::strchr("0123456789+-einfa", byte)) result += byte;
-            else if (result.find('.') == std::string::npos) result += '.'; // a point may take several bytes
-        }
-        return result;
+    /// As printf's %g.
+    std::string general(int significant) {
+        digits_ = cut(first() + significant, rounds_up(first() + significant));
+        return text(exponent() < -4 || exponent() >= significant ? Notation::Scientific : Notation::Fixed);
     }
 
 private:
-    char digits_[64];
+    /// The digits of `integer` * 2^`twos` without the point, which a negative power moves: 1 / 2 is 5 / 10.
+    static std::string expand(std::uint64_t integer, int twos, int length) {
+        std::string digits = std::to_string(integer);
+        digits.insert(0, to_size(length) - digits.size(), '0');
+        for (int left = std::abs(twos); left > 0;) {
+            std::uint64_t factor = 1, carry = 0;
+            for (; left > 0 && factor < std::uint64_t{1} << 57; --left) factor *= twos > 0 ? 2 : 5;
+            for (auto digit = digits.rbegin(); digit != digits.rend(); ++digit, carry /= 10) {
+                carry += factor * static_cast<std::uint64_t>(*digit - '0');
+                *digit = static_cast<char>('0' + carry % 10);
+            }
+        }
+        return digits;
+    }
+
+    /// Where the first significant digit is; for 0, the units.
+    int first() const { return has_more(0) ? static_cast<int>(digits_.find_first_not_of('0')) : point_ - 1; }
+    int exponent() const { return point_ - 1 - first(); }
+    bool has_more(int end) const { return digits_.find_first_not_of('0', to_size(end)) != std::string::npos; }
+
+    /// To nearest, with ties to even.
+    bool rounds_up(int end) const {
+        if (!has_more(end)) return false;
+        const char next = digits_[to_size(end)];
+        return next > '5' || (next == '5' && (has_more(end + 1) || (digits_[to_size(end - 1)] - '0') % 2 == 1));
+    }
+
+    /// The digits with zeros from `end` on. A leading zero always has room for the carry.
+    std::string cut(int end, bool up) const {
+        std::string result = digits_.substr(0, to_size(end));
+        if (up) {
+            result.erase(result.find_last_not_of('9') + 1);
+            ++result.back();
+        }
+        result.resize(digits_.size(), '0');
+        return result;
+    }
+
+    std::string text(Notation notation) const {
+        const int point = notation == Notation::Fixed ? point_ : first() + 1, start = std::min(first(), point - 1);
+        std::string result = (is_negative_ ? "-" : "") + digits_.substr(to_size(start), to_size(point - start));
+        if (has_more(point))
+            result += '.' + digits_.substr(0, digits_.find_last_not_of('0') + 1).substr(to_size(point));
+        if (notation == Notation::Fixed) return result;
+        const int size = std::abs(exponent());
+        return result + (exponent() < 0 ? "e-" : "e+") + (size < 10 ? "0" : "") + std::to_string(size);
+    }
+
+    /// All of one length, so that they compare as their numbers do. What lies between `low_` and `high_` reads back as
+    /// this number, and so do they if it is even.
+    std::string digits_, low_, high_;
+    int point_; ///< how many digits stand before it
+    bool is_negative_, is_even_;
 };
 
 } // namespace nabla::detail
@@ -8721,12 +8811,11 @@ std::vector<std::string> format_reals(const std::vector<Real>& values) {
             numbers.push_back({std::isnan(value) ? "nan" : value < 0 ? "-inf" : "inf", "", ""});
             continue;
         }
-        const std::string text = Decimal::shortest(value, notation, 8).text();
+        const std::string text = Decimal(value).shortest(notation, 8);
         const std::size_t exponent = std::min(text.find('e'), text.size());
         const std::size_t point = std::min(text.find('.'), exponent);
         Parts parts{text.substr(0, point), point < exponent ? text.substr(point, exponent - point) : ".",
                     text.substr(exponent)};
-        parts.fraction.erase(parts.fraction.find_last_not_of('0') + 1);
         fraction_width = std::max(fraction_width, parts.fraction.size());
         exponent_width = std::max(exponent_width, parts.exponent.size());
         numbers.push_back(parts);
@@ -8793,7 +8882,7 @@ private:
         const double size = std::abs(value);
         const bool is_plain = size == 0 || (size >= 1e-4 && size < (sizeof(Real) == 4 ? 1e6 : 1e16));
         const Notation notation = is_plain ? Notation::Fixed : Notation::Scientific;
-        const std::string digits = Decimal::shortest(value, notation, 20).text();
+        const std::string digits = Decimal(value).shortest(notation, 20);
         return is_plain && digits.find('.') == std::string::npos ? digits + ".0" : digits;
     }
 
@@ -10001,6 +10090,9 @@ NABLA_LAZY NABLA_NOINLINE Var add_node(const char* name, Keep keep, Tensor outpu
 
 /// How every differentiable operation ends. For Tensors it returns `output`, and the rule, a generic lambda that takes
 /// a Step, is never even compiled. For Vars it adds a node, if some input requires a gradient.
+///
+/// A rule is one step of the chain rule: from the loss's gradient by the output, it gives that by each input. For
+/// y = x * x it would be `[](auto& step) { step.give(0, step.upstream * 2 * step.input(0)); }`, with Keep::Inputs.
 template <class Function, class... Inputs>
 Joint<Inputs...> record([[maybe_unused]] const char* name, [[maybe_unused]] Keep keep, Tensor output,
                         [[maybe_unused]] const Function& rule, [[maybe_unused]] const Inputs&... inputs) {
@@ -10884,7 +10976,10 @@ private:
     }
 
     /// Adding 0 turns -0 into 0.
-    void write_number(double number) { text_ += Decimal(number + 0.0, Notation::General, 4).text(); }
+    void write_number(double number) {
+        if (std::isfinite(number)) text_ += Decimal(number + 0.0).general(4);
+        else text_ += std::isnan(number) ? "nan" : number < 0 ? "-inf" : "inf";
+    }
 
     /// In a quoted label, dot gives a meaning to quotes, backslashes and HTML entities, and expects valid UTF-8.
     void write_escaped(std::string_view text) {
@@ -12572,7 +12667,7 @@ private:
     Register lanes_;
 };
 
-inline bool cpu_has_avx512() { return __builtin_cpu_supports("avx512f"); }
+inline bool cpu_has_avx512() { return cpu_vector_bits() == 512; }
 
 template <class Kernel, class T, class... Arguments>
 __attribute__((target("avx512f,fma"), flatten, noinline)) auto enter_avx512(Arguments... arguments) {
@@ -21344,7 +21439,8 @@ T orthogonality_tolerance(Index length) {
     return JacobiRange<T>::epsilon * std::clamp<T>(std::sqrt(static_cast<T>(length)), 2, 12);
 }
 
-/// The rotation that makes [a, off; off, b] diagonal, by the smaller of the two angles that do.
+/// The rotation that makes [a, off; off, b] diagonal, by the smaller of the two angles that do. That angle t has
+/// tan 2t = 2 off / (b - a) = rise / |gap|, and the half-angle formula gives tan t = rise / run with no trigonometry.
 template <class V>
 struct Rotation {
     V cosine, sine, tangent;
@@ -21394,7 +21490,7 @@ template <class V>
 NABLA_INLINE typename V::Mask two_sided_sweep(const MatrixView<V>& a, const MatrixView<V>& vectors,
                                               const V& negligible) {
     constexpr auto epsilon = JacobiRange<typename V::Element>::epsilon;
-    auto rotated = V::first(0);
+    auto rotated = V::first(0); // false in every lane
     for_pairs(a.rows, [&](Index p, Index q) NABLA_INLINE_LAMBDA {
         const V off = a(q, p);
         const auto wanted = off.abs() > negligible && off * off > (a(p, p) * a(q, q)).abs() * (epsilon * epsilon);
@@ -21444,7 +21540,7 @@ struct ColumnPair {
 template <class V>
 NABLA_INLINE typename V::Mask one_sided_sweep(const MatrixView<V>& a, const MatrixView<V>& v, const V& tolerance,
                                               const V& negligible) {
-    auto rotated = V::first(0);
+    auto rotated = V::first(0); // false in every lane
     for_pairs(a.columns, [&](Index p, Index q) NABLA_INLINE_LAMBDA {
         ColumnPair<V> pair;
         for (Index row = 0; row < a.rows; ++row) pair.add(a(row, p), a(row, q));
@@ -30787,6 +30883,47 @@ inline void shutdown() {
 // here gives right answers, but from scalar code: CI looks for that in the examples. The other entries save time.
 // A member that is defined in its class must be NABLA_NOINLINE to stand here, or else the compiler may inline it.
 
+// ---- src/core/same_macros.hpp ----
+// With NABLA_SEPARATE, an implementation that was compiled under other macros would link, and then crash. So each file
+// calls a function whose name holds its macros, and the linker's complaint tells what to do.
+
+#if defined(NABLA_SEPARATE) || defined(NABLA_IMPLEMENTATION)
+namespace nabla::detail {
+
+template <char... Initials>
+struct Macros {};
+
+using MacrosInForce = Macros<
+#ifdef NABLA_NO_HEAP
+    'H',
+#endif
+#ifdef NABLA_NO_IO
+    'I',
+#endif
+#ifdef NABLA_NO_THREADS
+    'T',
+#endif
+#ifdef NABLA_VULKAN
+    'V',
+#endif
+#ifdef NABLA_ZLIB
+    'Z',
+#endif
+    '.'>;
+
+bool one_file_must_define_NABLA_IMPLEMENTATION_with_the_same(MacrosInForce);
+
+#ifdef NABLA_IMPLEMENTATION
+// NOLINTNEXTLINE(misc-definitions-in-headers)
+bool one_file_must_define_NABLA_IMPLEMENTATION_with_the_same(MacrosInForce) { return true; }
+#else
+// A static constructor, since --gc-sections would drop any other reference.
+[[maybe_unused]] static const bool has_implementation = one_file_must_define_NABLA_IMPLEMENTATION_with_the_same({});
+#endif
+
+} // namespace nabla::detail
+#endif
+
 #if defined(NABLA_SEPARATE) || defined(NABLA_IMPLEMENTATION)
 
 #ifdef NABLA_IMPLEMENTATION
@@ -30943,6 +31080,7 @@ NABLA_INSTANCE BuildInfo build_info();
 // Takes our private macros away, and gives the user's back (core/config.hpp).
 
 #undef NABLA_ASAN
+#undef NABLA_AVX2_FMA
 #undef NABLA_BINARY_OPS
 #undef NABLA_COLD
 #undef NABLA_COMPARISON_OPS

@@ -57,6 +57,9 @@ NABLA_LAZY NABLA_NOINLINE Var add_node(const char* name, Keep keep, Tensor outpu
 
 /// How every differentiable operation ends. For Tensors it returns `output`, and the rule, a generic lambda that takes
 /// a Step, is never even compiled. For Vars it adds a node, if some input requires a gradient.
+///
+/// A rule is one step of the chain rule: from the loss's gradient by the output, it gives that by each input. For
+/// y = x * x it would be `[](auto& step) { step.give(0, step.upstream * 2 * step.input(0)); }`, with Keep::Inputs.
 template <class Function, class... Inputs>
 Joint<Inputs...> record([[maybe_unused]] const char* name, [[maybe_unused]] Keep keep, Tensor output,
                         [[maybe_unused]] const Function& rule, [[maybe_unused]] const Inputs&... inputs) {

@@ -42,7 +42,8 @@ T orthogonality_tolerance(Index length) {
     return JacobiRange<T>::epsilon * std::clamp<T>(std::sqrt(static_cast<T>(length)), 2, 12);
 }
 
-/// The rotation that makes [a, off; off, b] diagonal, by the smaller of the two angles that do.
+/// The rotation that makes [a, off; off, b] diagonal, by the smaller of the two angles that do. That angle t has
+/// tan 2t = 2 off / (b - a) = rise / |gap|, and the half-angle formula gives tan t = rise / run with no trigonometry.
 template <class V>
 struct Rotation {
     V cosine, sine, tangent;
@@ -92,7 +93,7 @@ template <class V>
 NABLA_INLINE typename V::Mask two_sided_sweep(const MatrixView<V>& a, const MatrixView<V>& vectors,
                                               const V& negligible) {
     constexpr auto epsilon = JacobiRange<typename V::Element>::epsilon;
-    auto rotated = V::first(0);
+    auto rotated = V::first(0); // false in every lane
     for_pairs(a.rows, [&](Index p, Index q) NABLA_INLINE_LAMBDA {
         const V off = a(q, p);
         const auto wanted = off.abs() > negligible && off * off > (a(p, p) * a(q, q)).abs() * (epsilon * epsilon);
@@ -142,7 +143,7 @@ struct ColumnPair {
 template <class V>
 NABLA_INLINE typename V::Mask one_sided_sweep(const MatrixView<V>& a, const MatrixView<V>& v, const V& tolerance,
                                               const V& negligible) {
-    auto rotated = V::first(0);
+    auto rotated = V::first(0); // false in every lane
     for_pairs(a.columns, [&](Index p, Index q) NABLA_INLINE_LAMBDA {
         ColumnPair<V> pair;
         for (Index row = 0; row < a.rows; ++row) pair.add(a(row, p), a(row, q));

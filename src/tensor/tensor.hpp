@@ -253,7 +253,8 @@ private:
     }
 
     [[noreturn]] NABLA_COLD static void refuse_undefined() {
-        fail<Error>("the tensor is undefined: it was closed, moved from or never set");
+        fail<Error>("the tensor is undefined: it was closed, moved from or never set, or is a grad() that backward has "
+                    "not reached");
     }
 
     void add_tensor(const Tensor& x) {

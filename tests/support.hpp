@@ -38,6 +38,13 @@ namespace support {
 using namespace nabla;
 using Int = std::int64_t;
 
+/// 32-bit NEON has no subnormal numbers, so there the F32 inputs stay clear of them. ARMv7 without NEON gets them all.
+#if defined(__ARM_NEON) && !defined(__aarch64__)
+constexpr bool has_subnormal_floats = false;
+#else
+constexpr bool has_subnormal_floats = true;
+#endif
+
 inline constexpr double inf = std::numeric_limits<double>::infinity();
 inline constexpr double not_a_number = std::numeric_limits<double>::quiet_NaN();
 inline constexpr DType F32 = DType::F32, F64 = DType::F64, F16 = DType::F16, BF16 = DType::BF16, I8 = DType::I8,

@@ -111,6 +111,9 @@ std::pair<Tensor, Tensor> hard_operands() {
         xs.push_back(std::ldexp(inputs.real(-2, 2), static_cast<int>(inputs.integer(-reach, reach))));
         ys.push_back(inputs.real(-4, 4));
     }
+    if (sizeof(T) == 4 && !has_subnormal_floats)
+        for (std::vector<double>* values : {&xs, &ys})
+            for (double& value : *values) value *= std::abs(value) < Limits::min() ? 0 : 1;
     const DType dtype = sizeof(T) == 4 ? F32 : F64;
     return {Tensor::from(xs).dtype(dtype), Tensor::from(ys).dtype(dtype)};
 }

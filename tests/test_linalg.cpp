@@ -289,6 +289,7 @@ TEST_CASE("linalg: a result that does not fit is an error") {
     CHECK_ERROR(LinalgError, huge.svd(), "overflows");
     CHECK_ERROR(LinalgError, huge.eigh(), "overflows");
     CHECK_ERROR(LinalgError, huge.qr(), "overflows");
+    if (!has_subnormal_floats) return;
     CHECK_ERROR(LinalgError, tiny.inv(), "overflows");
     CHECK_ERROR(LinalgError, tiny.pinv(), "overflows");
     CHECK_ERROR(LinalgError, tiny.solve(huge), "overflows");

@@ -65,7 +65,7 @@ public:
     /// The power of two that moves a matrix to the end of the range, with room left for its factors.
     double scale(Kind kind) const {
         if (kind == Kind::NearOverflow) return dtype_ == F32 ? 0x1p116 : 0x1p1012;
-        if (kind == Kind::NearUnderflow) return dtype_ == F32 ? 0x1p-122 : 0x1p-1018;
+        if (kind == Kind::NearUnderflow) return dtype_ != F32 ? 0x1p-1018 : has_subnormal_floats ? 0x1p-122 : 0x1p-98;
         return 1;
     }
 

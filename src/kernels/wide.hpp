@@ -168,11 +168,12 @@ NABLA_INLINE auto enter_with(Arguments... arguments) {
     else
 #endif
 #ifdef NABLA_DISPATCH
-        if constexpr (V::width == 1)
+        if constexpr (std::is_same_v<V, Lane<T>>)
         return enter_fallback<Kernel, T>(arguments...);
+    else if constexpr (std::is_same_v<V, Vec<T>>) return enter_avx2<Kernel, T>(arguments...);
     else
 #endif
-        return vector_call<Kernel, T>(arguments...);
+        return enter<Kernel, V>(arguments...);
 }
 
 /// The instruction set that `widest_call` uses on this CPU.

@@ -24,6 +24,7 @@ clang-19      small tuned env          scalar     clang++-19 -std=c++17 $bare
 clang-19-20   small suite env          avx2+fma   clang++-19 -std=c++20 $xsimd
 aarch64       whole suite qemu-aarch64 arm64+neon aarch64-linux-gnu-g++ -std=c++17 $xsimd -static
 armv7         whole suite qemu-arm     arm32+neon arm-linux-gnueabihf-g++ -std=c++17 $xsimd -static -mfpu=neon -Wno-psabi
+armv7-vfp     -     suite qemu-arm     scalar     arm-linux-gnueabihf-g++ -std=c++17 $xsimd -static -Wno-psabi
 riscv64       small suite qemu-riscv64 scalar     riscv64-linux-gnu-g++ -std=c++17 $xsimd -static
 wasm          whole suite node         wasm       $emscripten -std=c++17 -msimd128 -fexceptions -sALLOW_MEMORY_GROWTH
 wasm-scalar   -     tuned node         scalar     $emscripten -std=c++17 $bare

@@ -38,7 +38,7 @@ namespace support {
 using namespace nabla;
 using Int = std::int64_t;
 
-/// 32-bit NEON has no subnormal numbers, so there the F32 inputs stay clear of them. ARMv7 without NEON gets them all.
+/// 32-bit NEON has no subnormal numbers, so there the tests ask nothing of F32 below the normal range.
 #if defined(__ARM_NEON) && !defined(__aarch64__)
 constexpr bool has_subnormal_floats = false;
 #else

@@ -15,7 +15,8 @@ struct Bound {
     Real (*reference)(Real, Real);
 };
 
-Real logistic(Real x) { return 1 / (1 + std::exp(-x)); }
+/// In the form that cannot overflow, since long double may be no wider than double.
+Real logistic(Real x) { return std::exp(std::min<Real>(x, 0)) / (1 + std::exp(-std::abs(x))); }
 
 /// The special values, every power of two with its neighbours, random numbers of every magnitude, and many moderate
 /// ones.
@@ -53,6 +54,8 @@ std::string first_violation(const Bound& bound, const std::vector<T>& xs, const 
             is_right = std::abs(std::ldexp(actual - exact, Limits::digits - 1 - std::ilogb(scale))) <=
                        (sizeof(T) == 4 ? bound.single_ulps : bound.double_ulps) + slack;
         if (op == Op::sigmoid() && exact < Limits::min()) is_right |= actual == 0;
+        if (sizeof(T) == 4 && !has_subnormal_floats)
+            is_right |= std::fpclassify(xs[i]) == FP_SUBNORMAL || std::abs(actual - exact) <= Limits::min();
         if (exact == 0 && std::signbit(actual) != std::signbit(rounded)) is_right = false;
         if (!is_right) return text(op, "(", xs[i], ", ", ys[i], ") is ", actual, ", not ", exact);
     }

@@ -187,7 +187,7 @@ public:
 
     /// The result of an operation, in its dtype. Each number gets its own node, since each has its own gradient.
     static std::shared_ptr<Expected> expectation(const Array& array, bool has_graph) {
-        const auto result = std::make_shared<Expected>(Expected{cast(array, array.type)});
+        auto result = std::make_shared<Expected>(Expected{cast(array, array.type)});
         result->requires_grad = has_graph && is_float(array.type) && is_recording;
         for (Number& number : result->numbers)
             number.node = result->requires_grad ? new_node({{number.node, -1}, {{1}, {}}}) : -1;

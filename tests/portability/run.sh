@@ -24,7 +24,7 @@ clang-19      small tuned env          scalar     clang++-19 -std=c++17 $bare
 clang-19-20   small suite env          avx2+fma   clang++-19 -std=c++20 $xsimd
 aarch64       whole suite qemu-aarch64 arm64+neon aarch64-linux-gnu-g++ -std=c++17 $xsimd -static
 armv7         whole suite qemu-arm     arm32+neon arm-linux-gnueabihf-g++ -std=c++17 $xsimd -static -mfpu=neon -Wno-psabi
-armv7-vfp     -     suite qemu-arm     scalar     arm-linux-gnueabihf-g++ -std=c++17 $xsimd -static -Wno-psabi
+armv7-vfp     -     tuned qemu-arm     scalar     arm-linux-gnueabihf-g++ -std=c++17 $xsimd -static -Wno-psabi
 riscv64       small suite qemu-riscv64 scalar     riscv64-linux-gnu-g++ -std=c++17 $xsimd -static
 wasm          whole suite node         wasm       $emscripten -std=c++17 -msimd128 -fexceptions -sALLOW_MEMORY_GROWTH
 wasm-scalar   -     tuned node         scalar     $emscripten -std=c++17 $bare
@@ -48,7 +48,10 @@ run_whole() { build_and_run check "$set" -O0 tests/portability/check.cpp; }
 run_tuned() { build_and_run check "$set" -O2 tests/portability/check.cpp; }
 run_suite() {
     tools/test_units.sh "$BUILD/$name" tests/test_*.cpp
-    run_tuned && build_and_run unit --no-intro -O1 "$BUILD/$name"/unit[12].cpp tests/main.cpp
+    local argument=--no-intro
+    # qemu 7.2 fails an assertion of its own when a child of fork starts a thread.
+    [[ $runner != qemu-* ]] || argument='-tce=a child of fork*'
+    run_tuned && build_and_run unit "$argument" -O1 "$BUILD/$name"/unit[12].cpp tests/main.cpp
 }
 
 length=${1:?usage: tests/portability/run.sh quick|long [TARGET...]}

@@ -95,7 +95,7 @@ template <class Optimizer>
 struct LoadOptimizer : Training<Optimizer> {
     TensorMap saved;
 
-    explicit LoadOptimizer(const TensorMap& map) : Training<Optimizer>(0), saved(map) {}
+    explicit LoadOptimizer(TensorMap map) : Training<Optimizer>(0), saved(std::move(map)) {}
     void run() override { this->optimizer.load_state_dict(saved, "optimizer."); }
 };
 

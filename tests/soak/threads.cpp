@@ -138,7 +138,7 @@ TEST_CASE("threads differentiate one graph") { check_against_serial_run<SharedGr
 
 /// Rules that keep something from the forward pass.
 struct SharedRules {
-    const Network model;
+    const Network model{};
     const Var a = Var::leaf(definite({4, 4}));
     const Var loss = model.loss(0) + a.cholesky().sum() + a.eigh().vectors.sum() + a.solve(a.tanh()).sum();
 

@@ -2476,20 +2476,29 @@ struct Vec {
             return {_mm256_castsi256_ps(_mm256_cmpgt_epi32(_mm256_cvtepu8_epi32(packed), _mm256_setzero_si256()))};
         else return {_mm256_castsi256_pd(_mm256_cmpgt_epi64(_mm256_cvtepu8_epi64(packed), _mm256_setzero_si256()))};
     }
-    NABLA_SIMD static void store_mask(bool* to, const Mask& mask) {
-        std::uint64_t bits = 0;
-        if constexpr (sizeof(T) == 4) bits = static_cast<unsigned>(_mm256_movemask_ps(mask.lanes));
-        else bits = static_cast<unsigned>(_mm256_movemask_pd(mask.lanes));
-        // The product moves bit i to byte i. Bits 0 and 7 would collide, so bit 0 stays out of it.
-        const std::uint64_t bytes = ((bits & 0xfe) * 0x0002040810204081 | bits) & 0x0101010101010101;
-        std::memcpy(to, &bytes, width);
-    }
 #else
     NABLA_SIMD static Mask load_mask(const bool* from) {
         T numbers[Batch::size];
         for (int i = 0; i < width; ++i) numbers[i] = reinterpret_cast<const std::uint8_t*>(from)[i];
         return load(numbers) > 0;
     }
+#endif
+
+    // For WebAssembly, LLVM 14 would never finish optimizing the second form.
+#if defined(__wasm__) || (!defined(__AVX512F__) && (defined(__AVX2__) || defined(NABLA_DISPATCH)))
+    NABLA_SIMD static void store_mask(bool* to, const Mask& mask) {
+        std::uint64_t bits = 0;
+#ifdef __wasm__
+        bits = mask.lanes.mask();
+#else
+        if constexpr (sizeof(T) == 4) bits = static_cast<unsigned>(_mm256_movemask_ps(mask.lanes));
+        else bits = static_cast<unsigned>(_mm256_movemask_pd(mask.lanes));
+#endif
+        // The product moves bit i to byte i. Bits 0 and 7 would collide, so bit 0 stays out of it.
+        const std::uint64_t bytes = ((bits & 0xfe) * 0x0002040810204081 | bits) & 0x0101010101010101;
+        std::memcpy(to, &bytes, width);
+    }
+#else
     NABLA_SIMD static void store_mask(bool* to, const Mask& mask) {
         Word words[Batch::size];
         (select(mask, 1, 0).bits() >> fraction_bits).store_unaligned(words); // the exponent of 1 is odd

@@ -3693,7 +3693,7 @@ public:
         capacity_ = capacity;
     }
 
-    void push_back(T item) {
+    void push_back(T item) { // NOLINT(performance-unnecessary-value-param): it may be one of ours, which reserve moves
         if (size_ == capacity_) reserve(std::max<std::size_t>(2 * capacity_, 4));
         new (end()) T(std::move(item));
         ++size_;
@@ -6238,9 +6238,7 @@ class Queue : Pinned {
 public:
     std::uint64_t dispatches = 0, submissions = 0, bytes_uploaded = 0, bytes_downloaded = 0;
 
-    explicit Queue(Connection& connection)
-        : connection_(connection), vk_(connection.vk),
-          pipelines_(connection), batches_{Batch(connection), Batch(connection), Batch(connection)} {
+    explicit Queue(Connection& connection) : connection_(connection), vk_(connection.vk), pipelines_(connection) {
         vk_.GetDeviceQueue(connection.device, connection.queue_family, 0, &queue_);
     }
 
@@ -6395,7 +6393,7 @@ private:
     const Functions& vk_;
     Pipelines pipelines_;
     VkQueue queue_ = nullptr;
-    Batch batches_[3];
+    Batch batches_[3] = {Batch(connection_), Batch(connection_), Batch(connection_)};
     bool is_recording_ = false;
     std::uint32_t recorded_ = 0;
     double work_ = 0;
@@ -8564,9 +8562,9 @@ public:
         const int point = notation == Notation::Fixed ? point_ : first() + 1;
         for (int end = point; end <= point + most; ++end) {
             for (const bool up : {rounds_up(end), !rounds_up(end)}) {
-                const std::string near = cut(end, up);
-                if (is_even_ ? near < low_ || near > high_ : near <= low_ || near >= high_) continue;
-                digits_ = near;
+                const std::string nearby = cut(end, up);
+                if (is_even_ ? nearby < low_ || nearby > high_ : nearby <= low_ || nearby >= high_) continue;
+                digits_ = nearby;
                 return text(notation);
             }
         }
@@ -10462,7 +10460,7 @@ template <class Function>
     const Var y = call_with("gradcheck", function, xs).flatten();
 
     for (std::size_t which = 0; which < xs.size(); ++which) {
-        const Var leaf = xs[which];
+        const Var& leaf = xs[which];
         if (!leaf.requires_grad()) continue;
         List<Tensor> rows;
         for (Index row = 0; row < y.numel(); ++row) rows.push_back(grad(y[row], {leaf})[0].value().flatten());
@@ -29093,7 +29091,7 @@ struct Printable {
     NABLA_COLD friend void describe(Message& message, Printable rest) {
         while (!rest.text.empty()) {
             const std::size_t size = rest.first_size();
-            message.add(size > 0 ? std::string_view(rest.text.data(), size) : "?");
+            message.add(size > 0 ? std::string_view(&rest.text[0], size) : "?");
             rest.text.remove_prefix(std::max<std::size_t>(size, 1));
         }
     }

@@ -30,7 +30,7 @@ inline Values values_of(const nabla::Tensor& x) { return x.to_vector<double>(); 
 
 /// For a function that returns a Tensor.
 template <class Compute>
-Job job_of(Compute compute) {
+Job job_of(const Compute& compute) {
     return {[=] { static_cast<void>(compute()); }, [=] { return values_of(compute()); }};
 }
 

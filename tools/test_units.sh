@@ -11,8 +11,13 @@ shift
 mkdir -p "$directory"
 half=$(($(cat "$@" </dev/null | wc -l) / 2))
 
-: >"$directory/unit1.new"
-: >"$directory/unit2.new"
+tee "$directory/unit1.new" >"$directory/unit2.new" <<EOF
+// From Clang 22 on, doctest would name tests by their lines, which clash once files are joined.
+#if defined(__clang__) && __clang_major__ >= 22
+#pragma clang diagnostic ignored "-Wc2y-extensions"
+#define DOCTEST_COUNTER __COUNTER__
+#endif
+EOF
 lines=0
 for file in "$@"; do
     length=$(wc -l <"$file")

@@ -9,7 +9,7 @@ using nabla::Var;
 
 /// The gradient of `function(x)`.
 template <class Function>
-Job backward_job(const Tensor& x, const Tensor& upstream, Function function) {
+Job backward_job(const Tensor& x, const Tensor& upstream, const Function& function) {
     const Var leaf = Var::leaf(x);
     return job_of([=] {
         Var(leaf).zero_grad();

@@ -16,7 +16,7 @@ Tensor tensor(const Task& task, const Values& values, std::int64_t columns) {
 Values transposed(const Tensor& x) { return values_of(x.transpose(-2, -1)); }
 
 template <class Compute, class Convert>
-Job job(const Task& task, Compute compute, Convert convert) {
+Job job(const Task& task, const Compute& compute, const Convert& convert) {
     return checked_job(
         task, [=] { static_cast<void>(compute()); }, [=] { return convert(compute()); });
 }

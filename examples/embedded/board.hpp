@@ -2,9 +2,11 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 // From files.S.
-extern "C" const char weights_begin[], weights_end[], samples_begin[], samples_end[];
+extern "C" const char weights_file[], samples_file[];
+extern "C" const std::uint32_t weights_size, samples_size;
 
 namespace board {
 

@@ -14,8 +14,8 @@ int main() {
     set_error_handler([](const char* message) { board::print(message); });
     Arena arena(memory, sizeof memory);
     const Arena::Use use(arena);
-    const TensorMap weights = view_safetensors(weights_begin, static_cast<std::size_t>(weights_end - weights_begin));
-    const TensorMap samples = view_safetensors(samples_begin, static_cast<std::size_t>(samples_end - samples_begin));
+    const TensorMap weights = view_safetensors(weights_file, weights_size);
+    const TensorMap samples = view_safetensors(samples_file, samples_size);
 
     const auto classify = [&](const Tensor& image) {
         const Tensor hidden = nn::linear(image / 16, weights.at("0.weight"), weights.at("0.bias")).relu();

@@ -33,7 +33,7 @@ enum class Request : std::uint32_t { WriteText = 0x04, Exit = 0x20 };
 
 void enable_floating_point() {
     auto* const coprocessor_access = reinterpret_cast<volatile std::uint32_t*>(0xE000ED88);
-    *coprocessor_access = *coprocessor_access | 0xFU << 20;
+    *coprocessor_access = *coprocessor_access | 0xFU << 20; // NOLINT(*FixedAddress*): a register of the processor
     asm volatile("dsb; isb" : : : "memory");
 }
 
@@ -48,7 +48,7 @@ void paint_free_stack() {
 std::size_t bytes_of_stack_touched() {
     const volatile std::uint32_t* word = stack_begin;
     while (*word == paint) ++word;
-    return static_cast<std::size_t>(stack_end - word) * sizeof *word;
+    return reinterpret_cast<std::uintptr_t>(stack_end) - reinterpret_cast<std::uintptr_t>(word);
 }
 
 [[noreturn]] void fault() {

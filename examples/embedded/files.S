@@ -1,10 +1,12 @@
-/* Puts files into flash, each between NAME_begin and NAME_end. Tensors are read in place only if they are aligned. */
+/* Puts files into flash, each as NAME_file and NAME_size. Tensors are read in place only if they are aligned. */
 .macro embed name, path
-    .global \name\()_begin, \name\()_end
+    .global \name\()_file, \name\()_size
     .balign 8
-\name\()_begin:
+\name\()_file:
     .incbin "\path"
-\name\()_end:
+1:  .balign 4
+\name\()_size:
+    .long 1b - \name\()_file
 .endm
 
 .section .files, "a"

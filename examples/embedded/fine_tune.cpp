@@ -20,8 +20,8 @@ int main() {
     set_error_handler([](const char* message) { board::print(message); });
     Arena arena(memory, sizeof memory);
     const Arena::Use use(arena);
-    const TensorMap weights = view_safetensors(weights_begin, static_cast<std::size_t>(weights_end - weights_begin));
-    const TensorMap samples = view_safetensors(samples_begin, static_cast<std::size_t>(samples_end - samples_begin));
+    const TensorMap weights = view_safetensors(weights_file, weights_size);
+    const TensorMap samples = view_safetensors(samples_file, samples_size);
 
     // The first layer stays in flash. The last moves to RAM when the optimizer first changes it.
     const Var weight = Var::leaf(weights.at("2.weight")), bias = Var::leaf(weights.at("2.bias"));

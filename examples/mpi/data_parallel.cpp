@@ -55,7 +55,8 @@ void run(int rank, int ranks) {
         difference = std::hypot(difference, (ours[i] - expected[i]).norm().item());
     const double loss = loss_of(together, x, y).item();
     std::cout << "rank " << rank << " of " << ranks << ": " << count << " samples, loss " << loss << ", weights within "
-              << difference << " of a single process's" << std::endl;
+              << difference << " of a single process's\n"
+              << std::flush;
     if (!(difference < 1e-12)) throw Error("the weights differ by more than rounding");
     if (!(loss < 0.1 * y.square().mean().item())) throw Error("the model has not learnt");
 }

@@ -61,7 +61,7 @@ template <class Function>
     const Var y = call_with("gradcheck", function, xs).flatten();
 
     for (std::size_t which = 0; which < xs.size(); ++which) {
-        const Var leaf = xs[which];
+        const Var& leaf = xs[which];
         if (!leaf.requires_grad()) continue;
         List<Tensor> rows;
         for (Index row = 0; row < y.numel(); ++row) rows.push_back(grad(y[row], {leaf})[0].value().flatten());

@@ -38,9 +38,9 @@ public:
         const int point = notation == Notation::Fixed ? point_ : first() + 1;
         for (int end = point; end <= point + most; ++end) {
             for (const bool up : {rounds_up(end), !rounds_up(end)}) {
-                const std::string near = cut(end, up);
-                if (is_even_ ? near < low_ || near > high_ : near <= low_ || near >= high_) continue;
-                digits_ = near;
+                const std::string nearby = cut(end, up);
+                if (is_even_ ? nearby < low_ || nearby > high_ : nearby <= low_ || nearby >= high_) continue;
+                digits_ = nearby;
                 return text(notation);
             }
         }

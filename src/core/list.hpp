@@ -53,7 +53,7 @@ public:
         capacity_ = capacity;
     }
 
-    void push_back(T item) {
+    void push_back(T item) { // NOLINT(performance-unnecessary-value-param): it may be one of ours, which reserve moves
         if (size_ == capacity_) reserve(std::max<std::size_t>(2 * capacity_, 4));
         new (end()) T(std::move(item));
         ++size_;

@@ -48,7 +48,7 @@ struct Printable {
     NABLA_COLD friend void describe(Message& message, Printable rest) {
         while (!rest.text.empty()) {
             const std::size_t size = rest.first_size();
-            message.add(size > 0 ? std::string_view(rest.text.data(), size) : "?");
+            message.add(size > 0 ? std::string_view(&rest.text[0], size) : "?");
             rest.text.remove_prefix(std::max<std::size_t>(size, 1));
         }
     }

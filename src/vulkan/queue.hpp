@@ -108,9 +108,7 @@ class Queue : Pinned {
 public:
     std::uint64_t dispatches = 0, submissions = 0, bytes_uploaded = 0, bytes_downloaded = 0;
 
-    explicit Queue(Connection& connection)
-        : connection_(connection), vk_(connection.vk),
-          pipelines_(connection), batches_{Batch(connection), Batch(connection), Batch(connection)} {
+    explicit Queue(Connection& connection) : connection_(connection), vk_(connection.vk), pipelines_(connection) {
         vk_.GetDeviceQueue(connection.device, connection.queue_family, 0, &queue_);
     }
 
@@ -265,7 +263,7 @@ private:
     const Functions& vk_;
     Pipelines pipelines_;
     VkQueue queue_ = nullptr;
-    Batch batches_[3];
+    Batch batches_[3] = {Batch(connection_), Batch(connection_), Batch(connection_)};
     bool is_recording_ = false;
     std::uint32_t recorded_ = 0;
     double work_ = 0;

@@ -72,7 +72,7 @@ public:
             arrow == equation_.npos ? Labels{ellipsis} : read_term(equation_.substr(arrow + 2));
         expect(output.has_value());
         for (const auto& [label, uses] : uses_)
-            if (arrow == equation_.npos && label > 0 && uses == 1) output->push_back(label);
+            if (output && arrow == equation_.npos && label > 0 && uses == 1) output->push_back(label);
         result_.labels = expanded(output.value_or(Labels()), uses_.empty() ? 0 : std::max(0, -uses_.begin()->first));
         for (const int label : result_.labels)
             expect(uses_.count(label) == 1 && std::count(result_.labels.begin(), result_.labels.end(), label) == 1);

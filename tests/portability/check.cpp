@@ -14,6 +14,7 @@ namespace {
 
 using Int = std::int64_t;
 constexpr double inf = std::numeric_limits<double>::infinity();
+constexpr double not_a_number = std::numeric_limits<double>::quiet_NaN();
 
 int checks = 0, failures = 0;
 
@@ -56,7 +57,7 @@ void check_elementwise(DType dtype) {
             x + y, [&](Int i) { return sample(i) + sample(count - 1 - i); }, 0));
         EXPECT(matches(x.exp(), [](Int i) { return std::exp(sample(i)); }));
     }
-    const Tensor edges = tensor({0, -0.0, -0.25, 2.5, -3, 5e9, inf, -inf, inf - inf}, dtype);
+    const Tensor edges = tensor({0, -0.0, -0.25, 2.5, -3, 5e9, inf, -inf, not_a_number}, dtype);
     EXPECT(matches(1 / edges.ceil(), [&](Int i) { return 1 / std::ceil(edges.at(i)); }));
     EXPECT(matches(edges.exp(), [&](Int i) { return std::exp(edges.at(i)); }));
 #ifndef SMALL
@@ -86,7 +87,7 @@ void check_reductions(DType dtype) {
 void check_integers() {
     const Tensor bytes = tensor({-128, -1, 127}, DType::I8);
     EXPECT(bytes.sum().item() == -2 && (bytes + bytes).at(2) == -2 && bytes.dtype(DType::U8).at(1) == 255);
-    const Tensor cast = tensor({-3e10, inf - inf, 3e10, -2.5}).dtype(DType::I32);
+    const Tensor cast = tensor({-3e10, not_a_number, 3e10, -2.5}).dtype(DType::I32);
     EXPECT(cast.at(0) == -0x1p31 && cast.at(1) == 0 && cast.at(2) == 0x1p31 - 1 && cast.at(3) == -2);
     const Tensor vast = tensor({{1}, {2}}).broadcast_to({2, Int{1} << 33});
     EXPECT(vast.numel() == Int{1} << 34 && vast.at({1, Int{1} << 32}) == 2);

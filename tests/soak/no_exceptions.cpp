@@ -7,7 +7,9 @@
 
 using namespace nabla;
 
-static std::string folder;
+namespace {
+std::string folder;
+}
 
 int main(int count, char** arguments) {
     if (count != 2) return 2;

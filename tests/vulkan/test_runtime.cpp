@@ -39,7 +39,7 @@ double step(const Model& model, Optimizer& optimizer, const Tensor& x, Device de
 }
 
 template <class Model, class Make>
-void train_on_both(Model here, const Tensor& x, const Make& make_optimizer) {
+void train_on_both(const Model& here, const Tensor& x, const Make& make_optimizer) {
     Model there = nn::clone(here);
     auto ours = make_optimizer(here.parameters()), theirs = make_optimizer(there.parameters());
     for (int i = 0; i < 5; ++i) {

@@ -64,6 +64,7 @@ ln -sfn "$(realpath "$DEPS_DIR/include/doctest")" "$BUILD/include/doctest"
 ln -sfn /usr/include/vulkan "$BUILD/include/vulkan"
 ln -sfn /usr/include/vk_video "$BUILD/include/vk_video"
 WINEPREFIX=$(realpath "$BUILD")/wine
+export NODE_PATH=/usr/share/nodejs # where Debian keeps the modules that Emscripten needs at -O2
 export WINEPREFIX WINEDEBUG=-all WINEDLLOVERRIDES=mscoree,mshtml= LC_ALL=C.UTF-8
 
 failed=()

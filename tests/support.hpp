@@ -45,6 +45,18 @@ constexpr bool has_subnormal_floats = false;
 constexpr bool has_subnormal_floats = true;
 #endif
 
+/// sin(x + quarters * pi / 2), for 0 or 1 quarters. MinGW knows only 66 bits of pi, too few for a reference.
+inline long double reference_sine(long double x, int quarters) {
+#ifdef __MINGW32__
+    if (std::abs(x) > 1 && std::abs(x) <= 1e6L) {
+        const long double n = std::round(x / std::acos(0.0L));
+        x = x - n * 0x1.921fb544p0L - n * 0x42d18469p-64L - n * 0x898cc51701b839a2p-128L;
+        quarters = (quarters + static_cast<int>(n)) & 3;
+    }
+#endif
+    return (quarters < 2 ? 1 : -1) * (quarters % 2 == 0 ? std::sin(x) : std::cos(x));
+}
+
 inline constexpr double inf = std::numeric_limits<double>::infinity();
 inline constexpr double not_a_number = std::numeric_limits<double>::quiet_NaN();
 inline constexpr DType F32 = DType::F32, F64 = DType::F64, F16 = DType::F16, BF16 = DType::BF16, I8 = DType::I8,

@@ -4,6 +4,7 @@
 #include "support.hpp"
 
 #include <cfenv>
+#include <charconv>
 #include <random>
 
 namespace decimal_test {
@@ -19,8 +20,14 @@ std::string printed(const char* format, int precision, double value) {
 
 template <class Real>
 Real read(const std::string& text) {
+#ifdef __MINGW32__ // Its strtod rounds wrongly just below a power of two.
+    Real value = std::numeric_limits<Real>::infinity();
+    std::from_chars(text.data(), text.data() + text.size(), value);
+    return value;
+#else
     if constexpr (sizeof(Real) == 4) return std::strtof(text.c_str(), nullptr);
     else return std::strtod(text.c_str(), nullptr);
+#endif
 }
 
 TEST_CASE_TEMPLATE("a printed number reads back, and no shorter one does", Real, float, double) {

@@ -47,12 +47,21 @@ NABLA_INLINE Extended<V> extended_log(const Logarithm<V>& parts) {
     return octaves + (Extended<V>{(s.high * 2).fenced(), s.low * 2} + series);
 }
 
+template <class T>
+NABLA_INLINE T library_pow(T base, T exponent) {
+#ifdef __MINGW32__ // It multiplies whole powers out, and the errors add up.
+    return static_cast<T>(std::pow(static_cast<long double>(base), static_cast<long double>(exponent)));
+#else
+    return std::pow(base, exponent);
+#endif
+}
+
 template <class V>
 NABLA_INLINE V pow(const V& x, const V& y) {
     if constexpr (V::width == 1) {
-        return std::pow(x.value, y.value);
+        return library_pow(x.value, y.value);
     } else if constexpr (!V::has_fma) {
-        return each_lane(x, y, [](auto base, auto exponent) { return std::pow(base, exponent); });
+        return each_lane(x, y, [](auto base, auto exponent) { return library_pow(base, exponent); });
     } else {
         const Extended<V> product = extended_log(Logarithm<V>(x.abs())) * y;
         const auto is_in_range = product.high.abs() < 1000;

@@ -273,6 +273,9 @@ class CallSite : Pinned {
 public:
     static inline NABLA_THREAD_LOCAL const CallSite* current = nullptr;
 
+    /// During a backward pass, the operation whose gradient is being taken.
+    mutable const char* differentiated = nullptr;
+
     explicit CallSite(const char* name) : name_(name) {
         if (!current) current = this;
     }
@@ -288,7 +291,9 @@ public:
     NABLA_COLD static Message with_context(const Message& reason) {
         if (!current) return reason;
         Message message;
-        message.add(current->name_, ": ", reason.c_str());
+        message.add(current->name_);
+        if (current->differentiated) message.add(" through ", current->differentiated);
+        message.add(": ", reason.c_str());
         const int count = current->shape_count_;
         for (int i = 0; i < count; ++i)
             message.add(i > 0 ? ", " : count > 1 ? " [shapes " : " [shape ", current->shapes_[i]);
@@ -10265,12 +10270,14 @@ public:
         if (!requires_grad(start)) return;
         sort_from(start, targets == nullptr, stops);
         visits_[0].gradient = seed.dtype(arithmetic_type(start->dtype)).on(start->device);
+        const CallSite site("backward"); // counts only if there is no outer one
         for (; !order_.empty(); order_.pop_back()) {
             Visit& visit = visits_[order_.back()];
             if (!visit.gradient.defined()) continue; // a custom rule sent nothing
             if (!targets && !visit.is_target)
                 visit.gradient_seen = visit.glimpse.add(value_of(visit.gradient)) ? Seen::Glimpsed : Seen::TooLarge;
             Step step(*visit.node, visit.is_target ? visit.gradient : std::move(visit.gradient), visits_);
+            const Override<const char*> naming(CallSite::current->differentiated, visit.node->name);
             visit.node->rule(step);
         }
     }

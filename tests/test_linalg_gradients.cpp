@@ -250,6 +250,13 @@ TEST_CASE("linalg gradients: pinv and lstsq at constant rank") {
     }
 }
 
+TEST_CASE("linalg gradients: an error names the operation whose gradient failed") {
+    const Var a = Var::leaf(diagonal_matrix({1, 2}));
+    const Var x = a.solve(tensor({1000, 1}, F64));
+    CHECK_ERROR(LinalgError, x.exp().sum().backward(), "backward through solve: ", "NaN or Inf");
+    CHECK_ERROR(LinalgError, grad(x.exp().sum(), {a}), "grad through solve: ");
+}
+
 TEST_CASE("linalg gradients: where there is none, backward says so") {
     const Tensor repeated = stack({diagonal_matrix({1, 2, 3}), diagonal_matrix({1, 1, 2})});
     CHECK_ERROR(LinalgError, weighted_gradient([](const Var& x) { return x.eigh().vectors; }, repeated),

@@ -159,12 +159,14 @@ public:
         if (!requires_grad(start)) return;
         sort_from(start, targets == nullptr, stops);
         visits_[0].gradient = seed.dtype(arithmetic_type(start->dtype)).on(start->device);
+        const CallSite site("backward"); // counts only if there is no outer one
         for (; !order_.empty(); order_.pop_back()) {
             Visit& visit = visits_[order_.back()];
             if (!visit.gradient.defined()) continue; // a custom rule sent nothing
             if (!targets && !visit.is_target)
                 visit.gradient_seen = visit.glimpse.add(value_of(visit.gradient)) ? Seen::Glimpsed : Seen::TooLarge;
             Step step(*visit.node, visit.is_target ? visit.gradient : std::move(visit.gradient), visits_);
+            const Override<const char*> naming(CallSite::current->differentiated, visit.node->name);
             visit.node->rule(step);
         }
     }

@@ -94,6 +94,9 @@ class CallSite : Pinned {
 public:
     static inline NABLA_THREAD_LOCAL const CallSite* current = nullptr;
 
+    /// During a backward pass, the operation whose gradient is being taken.
+    mutable const char* differentiated = nullptr;
+
     explicit CallSite(const char* name) : name_(name) {
         if (!current) current = this;
     }
@@ -109,7 +112,9 @@ public:
     NABLA_COLD static Message with_context(const Message& reason) {
         if (!current) return reason;
         Message message;
-        message.add(current->name_, ": ", reason.c_str());
+        message.add(current->name_);
+        if (current->differentiated) message.add(" through ", current->differentiated);
+        message.add(": ", reason.c_str());
         const int count = current->shape_count_;
         for (int i = 0; i < count; ++i)
             message.add(i > 0 ? ", " : count > 1 ? " [shapes " : " [shape ", current->shapes_[i]);

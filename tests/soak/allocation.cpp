@@ -181,8 +181,8 @@ struct Differentiation : Trial {
 
     void run() override {
         List<Var> results = operation(x);
-        Var total = results[0].exp().sum();
-        for (std::size_t i = 1; i < results.size(); ++i) total += results[i].exp().sum();
+        Var total = results[0].sin().sum();
+        for (std::size_t i = 1; i < results.size(); ++i) total += results[i].sin().sum();
         total.backward();
         outputs = std::move(results);
     }

@@ -2472,7 +2472,14 @@ struct Vec {
         for (int i = 0; i < 4; ++i) store_mask(to + i * width, masks[i]);
     }
 
-#if !defined(__AVX512F__) && (defined(__AVX2__) || defined(NABLA_DISPATCH))
+#ifdef __AVX512F__
+    NABLA_SIMD static Mask load_mask(const bool* from) {
+        const auto* const bytes = reinterpret_cast<const __m128i*>(from);
+        if constexpr (sizeof(T) == 4)
+            return {_mm512_cmpneq_epi32_mask(_mm512_cvtepu8_epi32(_mm_loadu_si128(bytes)), _mm512_setzero_si512())};
+        else return {_mm512_cmpneq_epi64_mask(_mm512_cvtepu8_epi64(_mm_loadl_epi64(bytes)), _mm512_setzero_si512())};
+    }
+#elif defined(__AVX2__) || defined(NABLA_DISPATCH)
     NABLA_SIMD static Mask load_mask(const bool* from) {
         std::int64_t bytes = 0;
         std::memcpy(&bytes, from, width);
@@ -2489,8 +2496,13 @@ struct Vec {
     }
 #endif
 
-    // For WebAssembly, LLVM 14 would never finish optimizing the second form.
-#if defined(__wasm__) || (!defined(__AVX512F__) && (defined(__AVX2__) || defined(NABLA_DISPATCH)))
+#ifdef __AVX512F__
+    NABLA_SIMD static void store_mask(bool* to, const Mask& mask) {
+        const __m128i bytes = _mm512_cvtepi32_epi8(_mm512_maskz_set1_epi32(mask.lanes.data, 1));
+        std::memcpy(to, &bytes, width);
+    }
+#elif defined(__wasm__) || defined(__AVX2__) || defined(NABLA_DISPATCH)
+    // For WebAssembly, LLVM 14 would never finish optimizing the form below this one.
     NABLA_SIMD static void store_mask(bool* to, const Mask& mask) {
         std::uint64_t bits = 0;
 #ifdef __wasm__

@@ -2339,12 +2339,6 @@ struct Vec {
 #else
     static constexpr int registers = 16;
 #endif
-#if defined(NABLA_DISPATCH) || defined(__FMA__) || defined(NABLA_AVX2_FMA) || defined(__AVX512F__) ||                  \
-    defined(__aarch64__) || defined(_M_ARM64)
-    static constexpr bool has_fma = true;
-#else
-    static constexpr bool has_fma = false;
-#endif
 
     // The copy constructors are written out so that these types travel in memory. Functions built with and without
     // AVX disagree on how to pass a register, and at -O0 they do call each other.
@@ -2546,7 +2540,30 @@ struct Vec {
     }
     NABLA_SIMD static bool any(const Mask& mask) { return xs::any(mask.lanes); }
     NABLA_SIMD static bool all(const Mask& mask) { return xs::all(mask.lanes); }
+
+    // xsimd's fma may round twice even where the instruction exists, as 8.1 does with AVX-512.
+#if defined(__AVX512F__)
+    static constexpr bool has_fma = true;
+    NABLA_SIMD static Vec fma(const Vec& a, const Vec& b, const Vec& c) {
+        if constexpr (sizeof(T) == 4) return Batch(_mm512_fmadd_ps(a.lanes, b.lanes, c.lanes));
+        else return Batch(_mm512_fmadd_pd(a.lanes, b.lanes, c.lanes));
+    }
+#elif defined(NABLA_DISPATCH) || defined(__FMA__) || defined(NABLA_AVX2_FMA)
+    static constexpr bool has_fma = true;
+    NABLA_SIMD static Vec fma(const Vec& a, const Vec& b, const Vec& c) {
+        if constexpr (sizeof(T) == 4) return Batch(_mm256_fmadd_ps(a.lanes, b.lanes, c.lanes));
+        else return Batch(_mm256_fmadd_pd(a.lanes, b.lanes, c.lanes));
+    }
+#elif defined(__aarch64__) || defined(_M_ARM64)
+    static constexpr bool has_fma = true;
+    NABLA_SIMD static Vec fma(const Vec& a, const Vec& b, const Vec& c) {
+        if constexpr (sizeof(T) == 4) return Batch(vfmaq_f32(c.lanes, a.lanes, b.lanes));
+        else return Batch(vfmaq_f64(c.lanes, a.lanes, b.lanes));
+    }
+#else
+    static constexpr bool has_fma = false;
     NABLA_SIMD static Vec fma(const Vec& a, const Vec& b, const Vec& c) { return xs::fma(a.lanes, b.lanes, c.lanes); }
+#endif
 
     // On NEON, xsimd only estimates these two for floats: quotients are not rounded right, and the root of infinity is
     // NaN.

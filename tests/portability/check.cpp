@@ -67,6 +67,9 @@ void check_elementwise(DType dtype) {
     EXPECT(matches(x.sin(), [&](Int i) { return std::sin(x.at(i)); }));
     EXPECT(matches(x.tanh(), [&](Int i) { return std::tanh(x.at(i)); }));
     EXPECT(matches(where(x.gt(0), x, 7), [&](Int i) { return x.at(i) > 0 ? x.at(i) : 7; }));
+    // A large exponent magnifies any error in the logarithm, such as that of an fma which rounds twice.
+    const Tensor bases = samples({37}, dtype) / 8 + 1.75, exponents = samples({37}, dtype).flip(0) + 100;
+    EXPECT(matches(bases.pow(exponents), [&](Int i) { return std::pow(bases.at(i), exponents.at(i)); }));
 #endif
 }
 

@@ -18,6 +18,7 @@ gcc           -     tuned env          avx2+fma   g++ -std=c++17 $xsimd $bare
 gcc-20        small tuned env          scalar     g++ -std=c++20 -DNABLA_NO_SIMD -DNABLA_NO_THREADS -DNABLA_NO_IO $bare
 old-xsimd     small suite env          sse2       g++ -std=c++20 $old_xsimd
 old-xsimd-avx -     tuned env          avx2+fma   g++ -std=c++17 $old_xsimd -mavx2 -mfma
+old-xsimd-512 -     tuned env          avx512     tools/avx512_on_avx2.py -std=c++17 $old_xsimd -march=skylake-avx512
 clang-14      small tuned env          sse2       clang++-14 -std=c++17 $xsimd -DNABLA_NO_DISPATCH -DNABLA_NO_HEAP $bare
 clang-14-20   small tuned env          sse2       clang++-14 -std=c++20 $xsimd -fms-extensions -include tests/portability/not_gnu.hpp
 clang-19      small tuned env          scalar     clang++-19 -std=c++17 $bare

@@ -126,7 +126,7 @@ $(BUILD)/compiler.setting: FORCE
 	@printf '%s\n' "$$SETTING" | cmp -s - $@ || printf '%s\n' "$$SETTING" >$@
 
 $(BUILD)/tests/unit1.cpp: FORCE
-	@tools/test_units.sh $(@D) $(UNIT_SOURCES)
+	@JOBS=$(JOBS) tools/test_units.sh $(@D) $(UNIT_SOURCES)
 $(BUILD)/tests/unit2.cpp: $(BUILD)/tests/unit1.cpp FORCE ;
 
 $(BUILD)/tests/unit%.o: $(BUILD)/tests/unit%.cpp $(HEADER_DIR)/nablatensor.hpp $(DEPS)

@@ -1,15 +1,16 @@
 #!/bin/sh
 # Joins test files into DIR/unit1.cpp and DIR/unit2.cpp, which are left alone if they would not change. Compiled one by
 # one, each file would instantiate and optimize the same kernels again, and that is most of the time that tests take.
-# So no two test files may define the same name.
+# So no two test files may define the same name. The second unit is there to use a second core, and stays empty with
+# JOBS=1.
 #
-# Usage: tools/test_units.sh DIR FILE...
+# Usage: [JOBS=n] tools/test_units.sh DIR FILE...
 set -eu
 
 directory=${1:?usage: tools/test_units.sh DIR FILE...}
 shift
 mkdir -p "$directory"
-half=$(($(cat "$@" </dev/null | wc -l) / 2))
+first_share=$(($(cat "$@" </dev/null | wc -l) / (${JOBS:-2} > 1 ? 2 : 1)))
 
 tee "$directory/unit1.new" >"$directory/unit2.new" <<EOF
 // From Clang 22 on, doctest would name tests by their lines, which clash once files are joined.
@@ -21,7 +22,7 @@ EOF
 lines=0
 for file in "$@"; do
     length=$(wc -l <"$file")
-    unit=$((lines + length / 2 < half ? 1 : 2))
+    unit=$((lines + length / 2 < first_share ? 1 : 2))
     lines=$((lines + length))
     echo "#include \"$file\" // NOLINT(bugprone-suspicious-include)" >>"$directory/unit$unit.new"
 done

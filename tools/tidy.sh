@@ -25,5 +25,5 @@ esac
 
 own_flags=$(sed -n '1s|^// flags:||p' "$file")
 # shellcheck disable=SC2086 # own_flags holds several words.
-exec clang-tidy-22 --quiet --checks="$skipped_checks" "$file" -- -std=c++17 -I. "$@" $own_flags \
-    --system-header-prefix=nablatensor.hpp -Xclang -analyzer-config -Xclang mode=shallow
+exec clang-tidy-22 --quiet --config-file=.clang-tidy --checks="$skipped_checks" "$file" -- -std=c++17 -I. "$@" \
+    $own_flags --system-header-prefix=nablatensor.hpp -Xclang -analyzer-config -Xclang mode=shallow

@@ -7207,6 +7207,8 @@ class Witness : Pinned {
 public:
     /// An operand that gets no gradient, such as indices or labels.
     virtual void saw_constant(const Tensor& x) = 0;
+    /// The bytes of an axis, a stride or the like.
+    virtual void saw_setting(const void* bytes, std::size_t count) = 0;
     virtual void saw_operation(Node& node, const Tensor& output, const Operand* inputs, std::size_t count) = 0;
     /// Returns whether the draw repeats an earlier one, and then sets `position` to where that one began.
     virtual bool saw_draw(StreamPosition& position) = 0;
@@ -7461,31 +7463,40 @@ Device require_one_device(const Xs&... operands) {
 }
 
 /// Opens every public operation: checks that the operands are defined and on one device, and names them in errors from
-/// here on.
+/// here on. After the operands come the settings that the gradient depends on, such as an axis, for `checkpoint` to
+/// see.
 class Call : CallSite {
 public:
     template <class... Operands>
     explicit Call(const char* name, const Operands&... operands) : CallSite(name) {
         (add(operands), ...);
         if constexpr (sizeof...(Operands) > 1 && (is_var<Operands> || ...))
-            if (current_witness) (report_if_constant(operands), ...);
+            if (current_witness) (report(operands), ...);
     }
 
     template <class X>
-    void add(const X& x) {
+    void add([[maybe_unused]] const X& x) {
         if constexpr (std::is_same_v<X, Shape>) {
             add_shape({x.begin(), x.rank()});
-        } else {
+        } else if constexpr (is_array<X>) {
             add_tensor(value_of(x));
         }
     }
 
 private:
+    /// An operand that requires a gradient is left out, since the witness hears of it with the operation's node.
     template <class X>
-    static void report_if_constant([[maybe_unused]] const X& x) {
+    static void report(const X& x) {
         if constexpr (is_var<X>)
             if (x.requires_grad()) return;
-        if constexpr (is_array<X>) current_witness->saw_constant(value_of(x));
+        if constexpr (is_array<X>) {
+            current_witness->saw_constant(value_of(x));
+        } else if constexpr (std::is_base_of_v<Dims, X>) {
+            current_witness->saw_setting(x.begin(), x.size() * sizeof(Index));
+        } else {
+            static_assert(std::is_arithmetic_v<X> || std::has_unique_object_representations_v<X>, "it has padding");
+            current_witness->saw_setting(&x, sizeof x);
+        }
     }
 
     [[noreturn]] NABLA_COLD static void refuse_undefined() {
@@ -10614,12 +10625,14 @@ public:
 
 private:
     void saw_constant(const Tensor& x) override { values.add_tensor(x); }
+    void saw_setting(const void* bytes, std::size_t count) override { values.add_bytes(bytes, count); }
 
     void saw_operation(Node& node, const Tensor& result, const Operand* inputs, std::size_t count) override {
         for (Run* run = this; run; run = run->outer_)
             if (!run->made_.find(&node)) run->made_.add(&node); // it may stand where a dead one did
         values.add_bytes(node.name, std::strlen(node.name));
         values.add_dims(node.shape);
+        values.add_number(static_cast<std::uint64_t>(node.dtype));
         for (const Operand* input = inputs; input != inputs + count; ++input) {
             if (!input->tensor) {
                 const auto number = input->number.as<double>();
@@ -16330,28 +16343,28 @@ Joint<X, W, Bias> convolve(const X& x, const W& weights, const Bias& bias, ConvO
 template <class Self>
 template <class W>
 Joint<Self, W> Operations<Self>::conv2d(const W& weights, const ConvOptions& options) const {
-    const Call call("conv2d", self(), weights);
+    const Call call("conv2d", self(), weights, options);
     return convolve(self(), weights, Tensor(), options, 2);
 }
 
 template <class Self>
 template <class W, class Bias>
 Joint<Self, W, Bias> Operations<Self>::conv2d(const W& weights, const Bias& bias, const ConvOptions& options) const {
-    const Call call("conv2d", self(), weights, bias);
+    const Call call("conv2d", self(), weights, bias, options);
     return convolve(self(), weights, bias, options, 2);
 }
 
 template <class Self>
 template <class W>
 Joint<Self, W> Operations<Self>::conv1d(const W& weights, const ConvOptions& options) const {
-    const Call call("conv1d", self(), weights);
+    const Call call("conv1d", self(), weights, options);
     return convolve(self(), weights, Tensor(), options, 1);
 }
 
 template <class Self>
 template <class W, class Bias>
 Joint<Self, W, Bias> Operations<Self>::conv1d(const W& weights, const Bias& bias, const ConvOptions& options) const {
-    const Call call("conv1d", self(), weights, bias);
+    const Call call("conv1d", self(), weights, bias, options);
     return convolve(self(), weights, bias, options, 1);
 }
 
@@ -16368,7 +16381,7 @@ inline Index transposed_extent(Index output, Index kernel, Index stride, Index p
 template <class Self>
 template <class W>
 Joint<Self, W> Operations<Self>::conv_transpose2d(const W& weights, const ConvOptions& options) const {
-    const Call call("conv_transpose2d", self(), weights);
+    const Call call("conv_transpose2d", self(), weights, options);
     const Shape& w = shape_of(weights);
     const ConvLayout layout(shape_of(self()), w, 2);
     const Shape x = layout.to_nchw(shape_of(self()));
@@ -16384,7 +16397,7 @@ template <class Self>
 template <class W, class Bias>
 Joint<Self, W, Bias> Operations<Self>::conv_transpose2d(const W& weights, const Bias& bias,
                                                         const ConvOptions& options) const {
-    const Call call("conv_transpose2d", self(), weights, bias);
+    const Call call("conv_transpose2d", self(), weights, bias, options);
     Joint<Self, W> result = conv_transpose2d(weights, options);
     const Index channels = shape_of(result)[-3];
     require_bias(value_of(bias), channels);
@@ -16409,21 +16422,21 @@ Joint<A, B> conv_pass_on_rows(const ConvSpec& spec, const A& first, const B& sec
 template <class Self>
 template <class W>
 Joint<Self, W> Operations<Self>::conv2d(const W& weights, const ConvSpec& spec) const {
-    const Call call("conv2d", self(), weights);
+    const Call call("conv2d", self(), weights, spec);
     return conv_pass_on_rows<ConvRole::Output>(spec, self(), weights, shape_of(self()));
 }
 
 template <class Self>
 template <class W>
 Joint<Self, W> Operations<Self>::conv2d_grad_input(const W& weights, const ConvSpec& spec) const {
-    const Call call("conv2d_grad_input", self(), weights);
+    const Call call("conv2d_grad_input", self(), weights, spec);
     return conv_pass_on_rows<ConvRole::Input>(spec, weights, self(), shape_of(self()));
 }
 
 template <class Self>
 template <class Upstream>
 Joint<Self, Upstream> Operations<Self>::conv2d_grad_weight(const Upstream& upstream, const ConvSpec& spec) const {
-    const Call call("conv2d_grad_weight", self(), upstream);
+    const Call call("conv2d_grad_weight", self(), upstream, spec);
     return conv_pass_on_rows<ConvRole::Weights>(spec, self(), upstream, shape_of(self()));
 }
 
@@ -17199,7 +17212,7 @@ inline void require_within(const Shape& indices, const Shape& shape, int except)
 template <class Self>
 template <class Indices>
 For<Self, Indices> Operations<Self>::gather(const Indices& indices, Axis axis) const {
-    const Call call("gather", self(), indices);
+    const Call call("gather", self(), indices, axis);
     const Shape& shape = shape_of(self());
     const int along = resolve_axis(axis, shape.rank());
     require_within(shape_of(indices), shape, along);
@@ -17209,7 +17222,7 @@ For<Self, Indices> Operations<Self>::gather(const Indices& indices, Axis axis) c
 template <class Self>
 template <class Indices>
 For<Self, Indices> Operations<Self>::take(const Indices& indices, Axis axis) const {
-    const Call call("take", self(), indices);
+    const Call call("take", self(), indices, axis);
     const Shape& shape = shape_of(self());
     const int along = resolve_axis(axis, shape.rank());
     const Shape& picks = shape_of(indices);
@@ -17229,7 +17242,7 @@ template <class Self>
 template <class Indices, class Values>
 For<Joint<Self, Values>, Indices> Operations<Self>::scatter_add(const Indices& indices, const Values& values,
                                                                 Axis axis) const {
-    const Call call("scatter_add", self(), indices, values);
+    const Call call("scatter_add", self(), indices, values, axis);
     const Shape& shape = shape_of(self());
     const Shape& picks = shape_of(indices);
     const int along = resolve_axis(axis, shape.rank());
@@ -17365,7 +17378,7 @@ List<Self> Operations<Self>::split(Integer size, Axis axis) const {
 
 template <class Self>
 Self Operations<Self>::pad(Axis axis, Integer before, Integer after, Scalar value) const {
-    const Call call("pad", self());
+    const Call call("pad", self(), axis, before, after);
     const Shape& shape = shape_of(self());
     const int along = resolve_axis(axis, shape.rank());
     const Index extent = shape[along];
@@ -17394,13 +17407,13 @@ NABLA_LAZY Tensor lower_mask(const Shape& shape, Index k, Device device = {}) {
 
 template <class Self>
 Self Operations<Self>::tril(Integer k) const {
-    const Call call("tril", self());
+    const Call call("tril", self(), k);
     return where(lower_mask(shape_of(self()), k, device_of(self())), self(), false);
 }
 
 template <class Self>
 Self Operations<Self>::triu(Integer k) const {
-    const Call call("triu", self());
+    const Call call("triu", self(), k);
     return where(lower_mask(shape_of(self()), std::max<Index>(k, -max_index) - 1, device_of(self())), false, self());
 }
 
@@ -17465,6 +17478,7 @@ X join(const char* name, const Pieces& pieces, Axis axis, bool stacking) {
     Tensor whole = uninitialized(first.with(along, length), dtype, device);
     for (std::size_t i = 0; i < count; ++i) overwrite(parts[i](whole), value_of(piece(i)));
     if constexpr (is_var<X>) {
+        if (current_witness) current_witness->saw_setting(&axis, sizeof axis);
         List<Operand> operands;
         for (std::size_t i = 0; i < count; ++i) operands.push_back(piece(i));
         auto rule = [parts = std::move(parts)](auto& step) {
@@ -18653,7 +18667,7 @@ struct Pooling {
 
 template <class Self>
 Self Operations<Self>::max_pool2d(Integer kernel, Integer stride, Integer padding) const {
-    const Call call("max_pool2d", self());
+    const Call call("max_pool2d", self(), kernel, stride, padding);
     const Pooling p(shape_of(self()), kernel, stride, padding);
     NABLA_ON_DEVICE((self()), gpu::pool(self(), p, true));
     const auto rule = [p](auto& step) {
@@ -18696,7 +18710,7 @@ X avg_pool_backward(const X& upstream, const Pooling& p) {
 /// Padding counts as zeros, as it does by default in PyTorch.
 template <class Self>
 Self Operations<Self>::avg_pool2d(Integer kernel, Integer stride, Integer padding) const {
-    const Call call("avg_pool2d", self());
+    const Call call("avg_pool2d", self(), kernel, stride, padding);
     const Pooling p(shape_of(self()), kernel, stride, padding);
     NABLA_ON_DEVICE((self()), gpu::pool(self(), p, false));
     const Tensor input = cast(value_of(self()), float_type(body(self()).dtype));
@@ -19010,7 +19024,7 @@ Tensor all_over(const X& x, const Reduction& reduction) {
     }                                                                                                                  \
     template <class Self>                                                                                              \
     Result Operations<Self>::name(const Axes& axes, Flag keep_dims) const {                                            \
-        const Call call(#name, self());                                                                                \
+        const Call call(#name, self(), axes);                                                                          \
         return name##_over(self(), Reduction(shape_of(self()), axes, keep_dims));                                      \
     }
 
@@ -19022,7 +19036,7 @@ NABLA_REDUCTION(Tensor, all)
 
 template <class Self>
 Self Operations<Self>::cumsum(Axis axis) const {
-    const Call call("cumsum", self());
+    const Call call("cumsum", self(), axis);
     NABLA_THROUGH_CPU((self()), [axis](const Self& x) { return x.cumsum(axis); });
     const Shape& shape = shape_of(self());
     const int along = resolve_axis(axis, shape.rank());
@@ -19096,7 +19110,7 @@ NABLA_REDUCTION(Self, min)
 template <class Self>
 template <class Upstream>
 Joint<Self, Upstream> Operations<Self>::max_axis_backward(const Upstream& upstream, Axis axis) const {
-    const Call call("max_axis_backward", self(), upstream);
+    const Call call("max_axis_backward", self(), upstream, axis);
     const Reduction reduction(shape_of(self()), axis.value, false);
     if (shape_of(upstream) != reduction.output() && shape_of(upstream) != reduction.keeping().output())
         fail<ShapeError>("the upstream gradient must have the shape of the maxima, ", reduction.output());
@@ -19518,7 +19532,7 @@ Self Operations<Self>::variance() const {
 
 template <class Self>
 Self Operations<Self>::variance(const Axes& axes, Flag keep_dims, double correction) const {
-    const Call call("variance", self());
+    const Call call("variance", self(), axes, correction);
     return spread_over(self(), Reduction(shape_of(self()), axes, keep_dims), correction, false);
 }
 
@@ -19530,7 +19544,7 @@ Self Operations<Self>::stddev() const {
 
 template <class Self>
 Self Operations<Self>::stddev(const Axes& axes, Flag keep_dims, double correction) const {
-    const Call call("stddev", self());
+    const Call call("stddev", self(), axes, correction);
     return spread_over(self(), Reduction(shape_of(self()), axes, keep_dims), correction, true);
 }
 
@@ -19571,7 +19585,7 @@ bool give_softmax_gradient(S& step, Axis axis, bool logarithm) {
 
 template <class Self>
 Self Operations<Self>::softmax(Axis axis) const {
-    const Call call("softmax", self());
+    const Call call("softmax", self(), axis);
     NABLA_ON_DEVICE((self()), gpu::softmax(self(), axis, false));
     const auto rule = [axis](auto& step) {
         if (give_softmax_gradient(step, axis, false)) return;
@@ -19584,7 +19598,7 @@ Self Operations<Self>::softmax(Axis axis) const {
 
 template <class Self>
 Self Operations<Self>::log_softmax(Axis axis) const {
-    const Call call("log_softmax", self());
+    const Call call("log_softmax", self(), axis);
     NABLA_ON_DEVICE((self()), gpu::softmax(self(), axis, true));
     const auto rule = [axis](auto& step) {
         if (give_softmax_gradient(step, axis, true)) return;
@@ -21085,7 +21099,7 @@ Result<Joint<Self, B>> LinearAlgebra<Self>::try_solve(const B& b) const {
 template <class Self>
 template <class B>
 Joint<Self, B> LinearAlgebra<Self>::solve_triangular(const B& b, Triangle triangle) const {
-    const Call call("solve_triangular", self(), b);
+    const Call call("solve_triangular", self(), b, triangle);
     NABLA_THROUGH_CPU((self(), b), [&](const Self& a, const B& c) { return a.solve_triangular(c, triangle); });
     return substituted(self(), b, triangle == Triangle::Lower, shape_of(b).rank() == 1);
 }
@@ -25128,7 +25142,7 @@ template <class Q, class K, class V, class Mask = Tensor>
 [[nodiscard]] detail::Joint<Q, K, V, Mask> attention(const Q& q, const K& k, const V& v, const Mask& mask,
                                                      Flag causal = false) {
     using namespace detail;
-    const Call call("attention", q, k, v);
+    const Call call("attention", q, k, v, causal);
     Attention<> operation(causal);
     operation.admit(value_of(q), value_of(k), value_of(v), value_of(mask));
     NABLA_ON_DEVICE((q, k, v, mask), gpu::attention(q, k, v, mask, causal));
@@ -25259,7 +25273,7 @@ namespace nn {
 template <class X>
 [[nodiscard]] detail::Joint<X> dropout(const X& x, double p, Random& random, Flag training = true) {
     using namespace detail;
-    const Call call("dropout", x);
+    const Call call("dropout", x, p);
     if (!(p >= 0 && p <= 1)) fail<Error>("the probability must be in [0, 1]");
     if (!training || p == 0) return x;
     Random advanced = random; // an error leaves the stream where it was
@@ -26920,7 +26934,7 @@ namespace nn {
 template <class X, class W = Tensor, class Bias = Tensor>
 [[nodiscard]] detail::Joint<X, W, Bias> layer_norm(const X& x, const W& weight = {}, const Bias& bias = {},
                                                    double eps = 1e-5) {
-    const detail::Call call("layer_norm", x);
+    const detail::Call call("layer_norm", x, eps);
     return detail::normalize_last_axes("layer_norm", detail::Normalization::Layer, x, weight, bias, eps);
 }
 
@@ -26929,7 +26943,7 @@ template <class X, class W = Tensor, class Bias = Tensor>
 template <class X, class W = Tensor>
 [[nodiscard]] detail::Joint<X, W> rms_norm(const X& x, const W& weight = {}, std::optional<double> eps = {}) {
     using namespace detail;
-    const Call call("rms_norm", x);
+    const Call call("rms_norm", x, eps.value_or(-1));
     return normalize_last_axes("rms_norm", Normalization::Rms, x, weight, Tensor(),
                                eps.value_or(body(x).dtype == DType::F64 ? 0x1p-52 : 0x1p-23));
 }
@@ -26941,7 +26955,7 @@ template <class X, class Mean = Tensor, class Variance = Tensor, class W = Tenso
 batch_norm(const X& x, const Mean& mean, const Variance& variance, const W& weight = {}, const Bias& bias = {},
            Flag training = false, double eps = 1e-5) {
     using namespace detail;
-    const Call call("batch_norm", x);
+    const Call call("batch_norm", x, training, eps);
     Tensor statistics;
     return normalize_batch(x, mean, variance, weight, bias, training, eps, statistics);
 }

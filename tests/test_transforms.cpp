@@ -271,6 +271,45 @@ TEST_CASE("checkpoint refuses a function that has changed, even if its output ha
     CHECK_SAME(grad(y, {input})[0], tensor({6}));
 }
 
+/// On zeros each of these gives the same output for a setting of 0 and of 1, but another gradient.
+Var with_setting(int operation, const Var& a, int setting) {
+    const Var image = a.reshape(1, 1, 4, 4);
+    const Tensor picks = Tensor::zeros({4, 4}, I64);
+    switch (operation) {
+    case 0: return a.softmax(setting);
+    case 1: return a.log_softmax(setting);
+    case 2: return a.sum(setting);
+    case 3: return a.max(setting);
+    case 4: return a.logsumexp(setting);
+    case 5: return a.cumsum(setting);
+    case 6: return a.tril(setting);
+    case 7: return a.pad(0, setting, 1 - setting);
+    case 8: return a.gather(picks, setting);
+    case 9: return a.take(picks[0], setting);
+    case 10: return nabla::stack({a, a * 2, a * 3, a * 4}, setting);
+    case 11: return image.avg_pool2d(1 + setting, 2);
+    case 12: return image.conv2d(Tensor::ones({1, 1, 3, 3}), ConvOptions().padding(1 + setting).dilation(1 + setting));
+    case 13: return nn::layer_norm(a, Tensor(), Tensor(), 1 + setting);
+    case 14: return nn::attention(a, a, a, setting == 1);
+    default: return Var(Tensor::ones({4, 4})).solve_triangular(a, setting == 0 ? Triangle::Lower : Triangle::Upper);
+    }
+}
+
+TEST_CASE("checkpoint refuses a function in which an axis or another setting has changed") {
+    for (int operation = 0; operation < 16; ++operation) {
+        CAPTURE(operation);
+        const Var x = Var::zeros({4, 4});
+        int setting = 0;
+        const Body f = [&](const Var& a) { return with_setting(operation, a, setting); };
+        const Var y = maybe_checkpoint(true, f, x);
+        const Tensor weights = Inputs().whole(y.shape());
+        CHECK_SAME(grad((y * weights).sum(), {x})[0], grad((f(x) * weights).sum(), {x})[0]);
+        setting = 1;
+        CHECK_SAME(f(x), y);
+        CHECK_ERROR(Error, y.backward(weights), "checkpoint", "did not repeat");
+    }
+}
+
 void check_holds(const std::string& dot, std::initializer_list<const char*> parts) {
     for (const char* const part : parts)
         report(dot.find(part) == std::string::npos ? text("no ", part, " in ", dot) : "", __FILE__, __LINE__);

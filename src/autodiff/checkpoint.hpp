@@ -89,12 +89,14 @@ public:
 
 private:
     void saw_constant(const Tensor& x) override { values.add_tensor(x); }
+    void saw_setting(const void* bytes, std::size_t count) override { values.add_bytes(bytes, count); }
 
     void saw_operation(Node& node, const Tensor& result, const Operand* inputs, std::size_t count) override {
         for (Run* run = this; run; run = run->outer_)
             if (!run->made_.find(&node)) run->made_.add(&node); // it may stand where a dead one did
         values.add_bytes(node.name, std::strlen(node.name));
         values.add_dims(node.shape);
+        values.add_number(static_cast<std::uint64_t>(node.dtype));
         for (const Operand* input = inputs; input != inputs + count; ++input) {
             if (!input->tensor) {
                 const auto number = input->number.as<double>();

@@ -177,7 +177,7 @@ Result<Joint<Self, B>> LinearAlgebra<Self>::try_solve(const B& b) const {
 template <class Self>
 template <class B>
 Joint<Self, B> LinearAlgebra<Self>::solve_triangular(const B& b, Triangle triangle) const {
-    const Call call("solve_triangular", self(), b);
+    const Call call("solve_triangular", self(), b, triangle);
     NABLA_THROUGH_CPU((self(), b), [&](const Self& a, const B& c) { return a.solve_triangular(c, triangle); });
     return substituted(self(), b, triangle == Triangle::Lower, shape_of(b).rank() == 1);
 }

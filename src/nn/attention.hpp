@@ -153,7 +153,7 @@ template <class Q, class K, class V, class Mask = Tensor>
 [[nodiscard]] detail::Joint<Q, K, V, Mask> attention(const Q& q, const K& k, const V& v, const Mask& mask,
                                                      Flag causal = false) {
     using namespace detail;
-    const Call call("attention", q, k, v);
+    const Call call("attention", q, k, v, causal);
     Attention<> operation(causal);
     operation.admit(value_of(q), value_of(k), value_of(v), value_of(mask));
     NABLA_ON_DEVICE((q, k, v, mask), gpu::attention(q, k, v, mask, causal));

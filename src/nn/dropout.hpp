@@ -39,7 +39,7 @@ namespace nn {
 template <class X>
 [[nodiscard]] detail::Joint<X> dropout(const X& x, double p, Random& random, Flag training = true) {
     using namespace detail;
-    const Call call("dropout", x);
+    const Call call("dropout", x, p);
     if (!(p >= 0 && p <= 1)) fail<Error>("the probability must be in [0, 1]");
     if (!training || p == 0) return x;
     Random advanced = random; // an error leaves the stream where it was

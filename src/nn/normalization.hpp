@@ -210,7 +210,7 @@ namespace nn {
 template <class X, class W = Tensor, class Bias = Tensor>
 [[nodiscard]] detail::Joint<X, W, Bias> layer_norm(const X& x, const W& weight = {}, const Bias& bias = {},
                                                    double eps = 1e-5) {
-    const detail::Call call("layer_norm", x);
+    const detail::Call call("layer_norm", x, eps);
     return detail::normalize_last_axes("layer_norm", detail::Normalization::Layer, x, weight, bias, eps);
 }
 
@@ -219,7 +219,7 @@ template <class X, class W = Tensor, class Bias = Tensor>
 template <class X, class W = Tensor>
 [[nodiscard]] detail::Joint<X, W> rms_norm(const X& x, const W& weight = {}, std::optional<double> eps = {}) {
     using namespace detail;
-    const Call call("rms_norm", x);
+    const Call call("rms_norm", x, eps.value_or(-1));
     return normalize_last_axes("rms_norm", Normalization::Rms, x, weight, Tensor(),
                                eps.value_or(body(x).dtype == DType::F64 ? 0x1p-52 : 0x1p-23));
 }
@@ -231,7 +231,7 @@ template <class X, class Mean = Tensor, class Variance = Tensor, class W = Tenso
 batch_norm(const X& x, const Mean& mean, const Variance& variance, const W& weight = {}, const Bias& bias = {},
            Flag training = false, double eps = 1e-5) {
     using namespace detail;
-    const Call call("batch_norm", x);
+    const Call call("batch_norm", x, training, eps);
     Tensor statistics;
     return normalize_batch(x, mean, variance, weight, bias, training, eps, statistics);
 }

@@ -121,28 +121,28 @@ Joint<X, W, Bias> convolve(const X& x, const W& weights, const Bias& bias, ConvO
 template <class Self>
 template <class W>
 Joint<Self, W> Operations<Self>::conv2d(const W& weights, const ConvOptions& options) const {
-    const Call call("conv2d", self(), weights);
+    const Call call("conv2d", self(), weights, options);
     return convolve(self(), weights, Tensor(), options, 2);
 }
 
 template <class Self>
 template <class W, class Bias>
 Joint<Self, W, Bias> Operations<Self>::conv2d(const W& weights, const Bias& bias, const ConvOptions& options) const {
-    const Call call("conv2d", self(), weights, bias);
+    const Call call("conv2d", self(), weights, bias, options);
     return convolve(self(), weights, bias, options, 2);
 }
 
 template <class Self>
 template <class W>
 Joint<Self, W> Operations<Self>::conv1d(const W& weights, const ConvOptions& options) const {
-    const Call call("conv1d", self(), weights);
+    const Call call("conv1d", self(), weights, options);
     return convolve(self(), weights, Tensor(), options, 1);
 }
 
 template <class Self>
 template <class W, class Bias>
 Joint<Self, W, Bias> Operations<Self>::conv1d(const W& weights, const Bias& bias, const ConvOptions& options) const {
-    const Call call("conv1d", self(), weights, bias);
+    const Call call("conv1d", self(), weights, bias, options);
     return convolve(self(), weights, bias, options, 1);
 }
 
@@ -159,7 +159,7 @@ inline Index transposed_extent(Index output, Index kernel, Index stride, Index p
 template <class Self>
 template <class W>
 Joint<Self, W> Operations<Self>::conv_transpose2d(const W& weights, const ConvOptions& options) const {
-    const Call call("conv_transpose2d", self(), weights);
+    const Call call("conv_transpose2d", self(), weights, options);
     const Shape& w = shape_of(weights);
     const ConvLayout layout(shape_of(self()), w, 2);
     const Shape x = layout.to_nchw(shape_of(self()));
@@ -175,7 +175,7 @@ template <class Self>
 template <class W, class Bias>
 Joint<Self, W, Bias> Operations<Self>::conv_transpose2d(const W& weights, const Bias& bias,
                                                         const ConvOptions& options) const {
-    const Call call("conv_transpose2d", self(), weights, bias);
+    const Call call("conv_transpose2d", self(), weights, bias, options);
     Joint<Self, W> result = conv_transpose2d(weights, options);
     const Index channels = shape_of(result)[-3];
     require_bias(value_of(bias), channels);
@@ -200,21 +200,21 @@ Joint<A, B> conv_pass_on_rows(const ConvSpec& spec, const A& first, const B& sec
 template <class Self>
 template <class W>
 Joint<Self, W> Operations<Self>::conv2d(const W& weights, const ConvSpec& spec) const {
-    const Call call("conv2d", self(), weights);
+    const Call call("conv2d", self(), weights, spec);
     return conv_pass_on_rows<ConvRole::Output>(spec, self(), weights, shape_of(self()));
 }
 
 template <class Self>
 template <class W>
 Joint<Self, W> Operations<Self>::conv2d_grad_input(const W& weights, const ConvSpec& spec) const {
-    const Call call("conv2d_grad_input", self(), weights);
+    const Call call("conv2d_grad_input", self(), weights, spec);
     return conv_pass_on_rows<ConvRole::Input>(spec, weights, self(), shape_of(self()));
 }
 
 template <class Self>
 template <class Upstream>
 Joint<Self, Upstream> Operations<Self>::conv2d_grad_weight(const Upstream& upstream, const ConvSpec& spec) const {
-    const Call call("conv2d_grad_weight", self(), upstream);
+    const Call call("conv2d_grad_weight", self(), upstream, spec);
     return conv_pass_on_rows<ConvRole::Weights>(spec, self(), upstream, shape_of(self()));
 }
 

@@ -104,7 +104,7 @@ inline void require_within(const Shape& indices, const Shape& shape, int except)
 template <class Self>
 template <class Indices>
 For<Self, Indices> Operations<Self>::gather(const Indices& indices, Axis axis) const {
-    const Call call("gather", self(), indices);
+    const Call call("gather", self(), indices, axis);
     const Shape& shape = shape_of(self());
     const int along = resolve_axis(axis, shape.rank());
     require_within(shape_of(indices), shape, along);
@@ -114,7 +114,7 @@ For<Self, Indices> Operations<Self>::gather(const Indices& indices, Axis axis) c
 template <class Self>
 template <class Indices>
 For<Self, Indices> Operations<Self>::take(const Indices& indices, Axis axis) const {
-    const Call call("take", self(), indices);
+    const Call call("take", self(), indices, axis);
     const Shape& shape = shape_of(self());
     const int along = resolve_axis(axis, shape.rank());
     const Shape& picks = shape_of(indices);
@@ -134,7 +134,7 @@ template <class Self>
 template <class Indices, class Values>
 For<Joint<Self, Values>, Indices> Operations<Self>::scatter_add(const Indices& indices, const Values& values,
                                                                 Axis axis) const {
-    const Call call("scatter_add", self(), indices, values);
+    const Call call("scatter_add", self(), indices, values, axis);
     const Shape& shape = shape_of(self());
     const Shape& picks = shape_of(indices);
     const int along = resolve_axis(axis, shape.rank());

@@ -42,6 +42,7 @@ X join(const char* name, const Pieces& pieces, Axis axis, bool stacking) {
     Tensor whole = uninitialized(first.with(along, length), dtype, device);
     for (std::size_t i = 0; i < count; ++i) overwrite(parts[i](whole), value_of(piece(i)));
     if constexpr (is_var<X>) {
+        if (current_witness) current_witness->saw_setting(&axis, sizeof axis);
         List<Operand> operands;
         for (std::size_t i = 0; i < count; ++i) operands.push_back(piece(i));
         auto rule = [parts = std::move(parts)](auto& step) {

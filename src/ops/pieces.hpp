@@ -104,7 +104,7 @@ List<Self> Operations<Self>::split(Integer size, Axis axis) const {
 
 template <class Self>
 Self Operations<Self>::pad(Axis axis, Integer before, Integer after, Scalar value) const {
-    const Call call("pad", self());
+    const Call call("pad", self(), axis, before, after);
     const Shape& shape = shape_of(self());
     const int along = resolve_axis(axis, shape.rank());
     const Index extent = shape[along];
@@ -133,13 +133,13 @@ NABLA_LAZY Tensor lower_mask(const Shape& shape, Index k, Device device = {}) {
 
 template <class Self>
 Self Operations<Self>::tril(Integer k) const {
-    const Call call("tril", self());
+    const Call call("tril", self(), k);
     return where(lower_mask(shape_of(self()), k, device_of(self())), self(), false);
 }
 
 template <class Self>
 Self Operations<Self>::triu(Integer k) const {
-    const Call call("triu", self());
+    const Call call("triu", self(), k);
     return where(lower_mask(shape_of(self()), std::max<Index>(k, -max_index) - 1, device_of(self())), false, self());
 }
 

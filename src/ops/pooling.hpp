@@ -37,7 +37,7 @@ struct Pooling {
 
 template <class Self>
 Self Operations<Self>::max_pool2d(Integer kernel, Integer stride, Integer padding) const {
-    const Call call("max_pool2d", self());
+    const Call call("max_pool2d", self(), kernel, stride, padding);
     const Pooling p(shape_of(self()), kernel, stride, padding);
     NABLA_ON_DEVICE((self()), gpu::pool(self(), p, true));
     const auto rule = [p](auto& step) {
@@ -80,7 +80,7 @@ X avg_pool_backward(const X& upstream, const Pooling& p) {
 /// Padding counts as zeros, as it does by default in PyTorch.
 template <class Self>
 Self Operations<Self>::avg_pool2d(Integer kernel, Integer stride, Integer padding) const {
-    const Call call("avg_pool2d", self());
+    const Call call("avg_pool2d", self(), kernel, stride, padding);
     const Pooling p(shape_of(self()), kernel, stride, padding);
     NABLA_ON_DEVICE((self()), gpu::pool(self(), p, false));
     const Tensor input = cast(value_of(self()), float_type(body(self()).dtype));

@@ -62,7 +62,7 @@ NABLA_REDUCTION(Self, min)
 template <class Self>
 template <class Upstream>
 Joint<Self, Upstream> Operations<Self>::max_axis_backward(const Upstream& upstream, Axis axis) const {
-    const Call call("max_axis_backward", self(), upstream);
+    const Call call("max_axis_backward", self(), upstream, axis);
     const Reduction reduction(shape_of(self()), axis.value, false);
     if (shape_of(upstream) != reduction.output() && shape_of(upstream) != reduction.keeping().output())
         fail<ShapeError>("the upstream gradient must have the shape of the maxima, ", reduction.output());

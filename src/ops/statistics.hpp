@@ -134,7 +134,7 @@ Self Operations<Self>::variance() const {
 
 template <class Self>
 Self Operations<Self>::variance(const Axes& axes, Flag keep_dims, double correction) const {
-    const Call call("variance", self());
+    const Call call("variance", self(), axes, correction);
     return spread_over(self(), Reduction(shape_of(self()), axes, keep_dims), correction, false);
 }
 
@@ -146,7 +146,7 @@ Self Operations<Self>::stddev() const {
 
 template <class Self>
 Self Operations<Self>::stddev(const Axes& axes, Flag keep_dims, double correction) const {
-    const Call call("stddev", self());
+    const Call call("stddev", self(), axes, correction);
     return spread_over(self(), Reduction(shape_of(self()), axes, keep_dims), correction, true);
 }
 
@@ -187,7 +187,7 @@ bool give_softmax_gradient(S& step, Axis axis, bool logarithm) {
 
 template <class Self>
 Self Operations<Self>::softmax(Axis axis) const {
-    const Call call("softmax", self());
+    const Call call("softmax", self(), axis);
     NABLA_ON_DEVICE((self()), gpu::softmax(self(), axis, false));
     const auto rule = [axis](auto& step) {
         if (give_softmax_gradient(step, axis, false)) return;
@@ -200,7 +200,7 @@ Self Operations<Self>::softmax(Axis axis) const {
 
 template <class Self>
 Self Operations<Self>::log_softmax(Axis axis) const {
-    const Call call("log_softmax", self());
+    const Call call("log_softmax", self(), axis);
     NABLA_ON_DEVICE((self()), gpu::softmax(self(), axis, true));
     const auto rule = [axis](auto& step) {
         if (give_softmax_gradient(step, axis, true)) return;

@@ -69,7 +69,7 @@ Tensor all_over(const X& x, const Reduction& reduction) {
     }                                                                                                                  \
     template <class Self>                                                                                              \
     Result Operations<Self>::name(const Axes& axes, Flag keep_dims) const {                                            \
-        const Call call(#name, self());                                                                                \
+        const Call call(#name, self(), axes);                                                                          \
         return name##_over(self(), Reduction(shape_of(self()), axes, keep_dims));                                      \
     }
 
@@ -81,7 +81,7 @@ NABLA_REDUCTION(Tensor, all)
 
 template <class Self>
 Self Operations<Self>::cumsum(Axis axis) const {
-    const Call call("cumsum", self());
+    const Call call("cumsum", self(), axis);
     NABLA_THROUGH_CPU((self()), [axis](const Self& x) { return x.cumsum(axis); });
     const Shape& shape = shape_of(self());
     const int along = resolve_axis(axis, shape.rank());

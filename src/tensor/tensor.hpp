@@ -225,31 +225,40 @@ Device require_one_device(const Xs&... operands) {
 }
 
 /// Opens every public operation: checks that the operands are defined and on one device, and names them in errors from
-/// here on.
+/// here on. After the operands come the settings that the gradient depends on, such as an axis, for `checkpoint` to
+/// see.
 class Call : CallSite {
 public:
     template <class... Operands>
     explicit Call(const char* name, const Operands&... operands) : CallSite(name) {
         (add(operands), ...);
         if constexpr (sizeof...(Operands) > 1 && (is_var<Operands> || ...))
-            if (current_witness) (report_if_constant(operands), ...);
+            if (current_witness) (report(operands), ...);
     }
 
     template <class X>
-    void add(const X& x) {
+    void add([[maybe_unused]] const X& x) {
         if constexpr (std::is_same_v<X, Shape>) {
             add_shape({x.begin(), x.rank()});
-        } else {
+        } else if constexpr (is_array<X>) {
             add_tensor(value_of(x));
         }
     }
 
 private:
+    /// An operand that requires a gradient is left out, since the witness hears of it with the operation's node.
     template <class X>
-    static void report_if_constant([[maybe_unused]] const X& x) {
+    static void report(const X& x) {
         if constexpr (is_var<X>)
             if (x.requires_grad()) return;
-        if constexpr (is_array<X>) current_witness->saw_constant(value_of(x));
+        if constexpr (is_array<X>) {
+            current_witness->saw_constant(value_of(x));
+        } else if constexpr (std::is_base_of_v<Dims, X>) {
+            current_witness->saw_setting(x.begin(), x.size() * sizeof(Index));
+        } else {
+            static_assert(std::is_arithmetic_v<X> || std::has_unique_object_representations_v<X>, "it has padding");
+            current_witness->saw_setting(&x, sizeof x);
+        }
     }
 
     [[noreturn]] NABLA_COLD static void refuse_undefined() {

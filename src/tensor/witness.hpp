@@ -18,6 +18,8 @@ class Witness : Pinned {
 public:
     /// An operand that gets no gradient, such as indices or labels.
     virtual void saw_constant(const Tensor& x) = 0;
+    /// The bytes of an axis, a stride or the like.
+    virtual void saw_setting(const void* bytes, std::size_t count) = 0;
     virtual void saw_operation(Node& node, const Tensor& output, const Operand* inputs, std::size_t count) = 0;
     /// Returns whether the draw repeats an earlier one, and then sets `position` to where that one began.
     virtual bool saw_draw(StreamPosition& position) = 0;

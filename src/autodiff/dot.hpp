@@ -173,8 +173,8 @@ private:
 
     /// Adding 0 turns -0 into 0.
     void write_number(double number) {
-        if (std::isfinite(number)) text_ += Decimal(number + 0.0).general(4);
-        else text_ += std::isnan(number) ? "nan" : number < 0 ? "-inf" : "inf";
+        if (is_finite_number(number)) text_ += Decimal(number + 0.0).general(4);
+        else text_ += is_not_a_number(number) ? "nan" : number < 0 ? "-inf" : "inf";
     }
 
     /// In a quoted label, dot gives a meaning to quotes, backslashes and HTML entities, and expects valid UTF-8.

@@ -17,7 +17,7 @@ struct Glimpse {
             const Index offset = b.contiguous ? i : strided_offset(i, b.shape, b.strides);
             const double number = b.dtype == DType::F32 ? elements<float>(x)[offset] : elements<double>(x)[offset];
             const auto rounded = static_cast<float>(number);
-            if (!std::isnormal(rounded) && rounded != number && !std::isnan(number)) return false;
+            if (!std::isnormal(rounded) && rounded != number && !is_not_a_number(number)) return false;
             numbers[i] += rounded;
         }
         return true;

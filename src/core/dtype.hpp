@@ -3,6 +3,7 @@
 
 #include "error.hpp"
 #include "half.hpp"
+#include "special_values.hpp"
 
 namespace nabla {
 

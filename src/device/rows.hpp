@@ -103,7 +103,7 @@ Joint<Q, K, V, Mask> attention(const Q& q, const K& k, const V& v, const Mask& m
     const double scale = 1 / std::sqrt(static_cast<double>(shape_of(q)[-1]));
     Joint<Q, K, Mask> scores = (q.f32() * scale).matmul(k.f32().transpose());
     if (mask.defined() && is_float(body(mask).dtype)) scores = std::move(scores) + mask.f32();
-    else if (mask.defined()) scores = where(mask, std::move(scores), -std::numeric_limits<double>::infinity());
+    else if (mask.defined()) scores = where(mask, std::move(scores), -positive_infinity<double>());
     return softmax_of_rows(scores, RowOperation::Attention, causal ? shape_of(q)[-2] : 0).matmul(v.f32());
 }
 

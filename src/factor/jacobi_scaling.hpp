@@ -73,7 +73,7 @@ struct LargestEntries {
                 const V of_row = V::load(of_rows + i);
                 larger(of_row, x).store(of_rows + i);
                 largest = larger(largest, x);
-                poison = V::select(x <= std::numeric_limits<T>::max(), poison, 1);
+                poison = V::select(x.is_finite(), poison, 1);
             }
             of_columns[j] = largest.largest();
         }

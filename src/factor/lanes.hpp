@@ -134,7 +134,7 @@ Outcome try_in_lanes(Index count, Index scratch_vectors, Index work, const Quick
 /// `health`, made infinite in the lanes where `fine` is false.
 template <class V>
 NABLA_INLINE V doubt_unless(const typename V::Mask& fine, const V& health) {
-    return V::select(fine, health, V(std::numeric_limits<typename V::Element>::infinity()));
+    return V::select(fine, health, V(positive_infinity<typename V::Element>()));
 }
 
 } // namespace nabla::detail::NABLA_ISA

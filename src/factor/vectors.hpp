@@ -5,17 +5,6 @@
 
 namespace nabla::detail::NABLA_ISA {
 
-template <class T>
-using BitsOf = std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>;
-
-/// Reads the exponent's bits, since -ffast-math lets std::isfinite answer true.
-template <class T>
-NABLA_INLINE bool is_finite_number(T value) {
-    using Bits = BitsOf<T>;
-    constexpr Bits exponent = ~Bits{0} >> std::numeric_limits<T>::digits << (std::numeric_limits<T>::digits - 1);
-    return (bit_cast<Bits>(value) & exponent) != exponent;
-}
-
 template <class V, class T>
 NABLA_INLINE T dot(const T* x, const T* y, Index length) {
     V sum(0);

@@ -164,9 +164,9 @@ private:
         };
         if (added.first.data != nullptr) apply(added, [](T score, T bias) { return score + bias; });
         if (allowed.first.data == nullptr) return;
-        apply(allowed, [](T score, bool is_allowed) {
+        apply(allowed, [hidden = -positive_infinity<T>()](T score, bool is_allowed) {
             // A branch would be mispredicted under an irregular mask.
-            const T choices[] = {-std::numeric_limits<T>::infinity(), score};
+            const T choices[] = {hidden, score};
             return choices[is_allowed];
         });
     }

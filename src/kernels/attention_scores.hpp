@@ -29,7 +29,7 @@ struct ScoreTile {
         const Index end = std::clamp<Index>(reach + query + V::width - 1, 0, scores.rows);
         for (Index key = std::max<Index>(reach + query, 0); key < end; ++key) {
             T* const at = &scores(key, query);
-            V::select(V::first(key + 1 - reach - query), -vec::infinity<V>(), V::load(at)).store(at);
+            V::select(V::first(key + 1 - reach - query), -vec::positive_infinity<V>(), V::load(at)).store(at);
         }
         return end;
     }
@@ -159,8 +159,8 @@ struct RowWeightsKernel {
     NABLA_INLINE static void run(MatrixView<T> rows) {
         for (Index row = 0; row < rows.rows; ++row) {
             T* const scores = &rows(row, 0);
-            const V largest =
-                std::max(reduce_run<MaxReducer, V>(scores, rows.columns), std::numeric_limits<T>::lowest());
+            const T found = reduce_run<MaxReducer, V>(scores, rows.columns);
+            const V largest = found == -positive_infinity<T>() ? 0 : found;
             const double total = sum_terms<V>(rows.columns, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
                 const V power = attention_power(span.load(scores + i) - largest);
                 span.store(scores + i, power);

@@ -2,6 +2,7 @@
 // of a vector: vec.hpp has the same interface.
 #pragma once
 
+#include "../core/special_values.hpp"
 #include "isa.hpp"
 
 namespace nabla::detail::NABLA_ISA {
@@ -103,7 +104,8 @@ struct Lane {
     NABLA_INLINE Lane operator+(Lane other) const { return wrapping() + other.wrapping(); }
     NABLA_INLINE Lane operator-(Lane other) const { return wrapping() - other.wrapping(); }
     NABLA_INLINE Lane operator*(Lane other) const { return wrapping() * other.wrapping(); }
-    NABLA_INLINE Lane operator/(Lane other) const { return value / other.value; }
+    /// Without the fence -ffast-math would multiply by the reciprocal, which is 0 for a huge divisor.
+    NABLA_INLINE Lane operator/(Lane other) const { return value / other.fenced().value; }
     NABLA_INLINE Lane operator-() const { return -wrapping(); }
 
     NABLA_INLINE Mask operator==(Lane other) const { return value == other.value; }
@@ -113,6 +115,11 @@ struct Lane {
     NABLA_INLINE Mask operator>(Lane other) const { return value > other.value; }
     NABLA_INLINE Mask operator>=(Lane other) const { return value >= other.value; }
     NABLA_INLINE Mask is_nan() const { return *this != *this; }
+    /// Unlike `is_nan`, it holds under -ffast-math too.
+    NABLA_INLINE Mask is_finite() const {
+        if constexpr (is_integer<T>) return true;
+        else return is_finite_number(value);
+    }
 
     NABLA_INLINE static Lane select(Mask mask, Lane if_true, Lane if_false) { return mask ? if_true : if_false; }
     NABLA_INLINE static bool any(Mask mask) { return mask; }

@@ -80,10 +80,10 @@ NABLA_INLINE Measurement<T> measure(const T* x, const Groups& groups, Index grou
             return {{static_cast<T>(static_cast<double>(centre) / scale), static_cast<T>(residue / scale),
                      static_cast<T>(1 / std::hypot(std::sqrt(variance) / scale, std::sqrt(eps)))},
                     variance / scale / scale};
+        } else if (!is_finite_number(squares)) {
+            scale = 1 / rescue;
         } else if (variance + eps < least) {
             scale = rescue;
-        } else if (!(squares <= std::numeric_limits<double>::max())) {
-            scale = 1 / rescue;
         } else {
             return {{centre, static_cast<T>(residue), static_cast<T>(1 / std::sqrt(variance + eps))}, variance};
         }

@@ -37,7 +37,7 @@ struct PoolKernel {
             for (Index row = 0; row < y.output; ++row) {
                 const WindowRange rows(y, row);
                 T* const line = scratch + row * padded;
-                for (Index i = 0; i < margin; ++i) line[i] = line[padded - 1 - i] = Reducer::template identity<T>;
+                for (Index i = 0; i < margin; ++i) line[i] = line[padded - 1 - i] = Reducer::template identity<T>();
                 reduce_rows_into<Reducer, V>(line + margin, plane + rows.first * x.input, rows.last - rows.first,
                                              x.input, x.input);
             }
@@ -71,7 +71,7 @@ void pool_compactly(const T* plane, T* output, Index planes, const WindowAxis& y
         for (Index row = 0; row < y.output; ++row)
             for (Index column = 0; column < x.output; ++column) {
                 const WindowRange rows(y, row), columns(x, column);
-                Lane<T> total = Reducer::template identity<T>;
+                Lane<T> total = Reducer::template identity<T>();
                 for (Index i = rows.first; i < rows.last; ++i)
                     total =
                         Reducer::combine(total, reduce_line<Reducer, T>(plane + i * x.input + columns.first,
@@ -153,10 +153,10 @@ private:
     template <class T>
     NABLA_INLINE static Index locate(const T* plane, WindowRange rows, WindowRange columns, Index width, T maximum) {
         Index found = rows.first * width + columns.first;
-        const bool seeks_nan = std::isnan(maximum);
+        const bool seeks_nan = is_not_a_number(maximum);
         for (Index row = rows.last - 1; row >= rows.first; --row)
             for (Index at = row * width + columns.last - 1; at >= row * width + columns.first; --at)
-                found += (at - found) & -Index{seeks_nan ? std::isnan(plane[at]) : plane[at] >= maximum};
+                found += (at - found) & -Index{seeks_nan ? is_not_a_number(plane[at]) : plane[at] >= maximum};
         return found;
     }
 

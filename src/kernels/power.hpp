@@ -71,7 +71,7 @@ NABLA_INLINE V pow(const V& x, const V& y) {
         // The cases of the C standard, annex F.
         const auto is_whole = y.round() == y, is_odd = is_whole && (y * 0.5).round() != y * 0.5;
         V result = V::select(is_odd, magnitude.with_sign_of(x), magnitude);
-        result = V::select(x < 0 && x >= Limits<V>::lowest() && !is_whole, Limits<V>::quiet_NaN(), result);
+        result = V::select(x < 0 && x.is_finite() && !is_whole, quiet_nan<V>(), result);
         return V::select(y == 0 || x == 1 || (x == -1 && is_whole && !is_odd), 1, result);
     }
 }

@@ -22,7 +22,9 @@ struct SumReducer {
     static constexpr bool is_centred = false;
     static constexpr bool watches_for_nan = false;
     template <class T>
-    static constexpr T identity = 0;
+    NABLA_INLINE static T identity() {
+        return 0;
+    }
     template <class V>
     NABLA_INLINE static V lift(const V& x) {
         return x;
@@ -47,7 +49,9 @@ struct DeviationReducer : SquareSumReducer {
 struct ProductReducer : SumReducer {
     using Next = ProductReducer;
     template <class T>
-    static constexpr T identity = 1;
+    NABLA_INLINE static T identity() {
+        return 1;
+    }
     template <class V>
     NABLA_INLINE static V combine(const V& a, const V& b) {
         return a * b;
@@ -59,9 +63,11 @@ struct ExtremeReducer : SumReducer {
     using Next = ExtremeReducer;
     static constexpr bool watches_for_nan = true;
 
-    template <class T, class Limits = std::numeric_limits<T>>
-    static constexpr T identity = Largest ? (is_integer<T> ? Limits::min() : -Limits::infinity())
-                                          : (is_integer<T> ? Limits::max() : Limits::infinity());
+    template <class T>
+    NABLA_INLINE static T identity() {
+        if constexpr (is_integer<T>) return Largest ? std::numeric_limits<T>::min() : std::numeric_limits<T>::max();
+        else return Largest ? -positive_infinity<T>() : positive_infinity<T>();
+    }
 
     template <class V>
     NABLA_INLINE static V combine(const V& a, const V& b) {
@@ -106,7 +112,7 @@ NABLA_INLINE V lifted(const V& x, const V& centre) {
 
 template <class Reducer, class V, bool MayBeLong = true, class T>
 NABLA_INLINE T reduce_run(const T* x, Index count, T centre = 0) {
-    const V identity = Reducer::template identity<T>;
+    const V identity = Reducer::template identity<T>();
     V total = identity;
     Index done = 0;
     if (MayBeLong && count >= 4 * V::width) {
@@ -158,7 +164,7 @@ NABLA_INLINE void reduce_rows_into(T* result, const T* x, Index count, Index wid
     if (count == 8 * steps && steps > 0) return;
     x += 7 * gap;
     fold_in(steps == 0, [&](const auto& term) NABLA_INLINE_LAMBDA {
-        V total = Reducer::template identity<T>;
+        V total = Reducer::template identity<T>();
         for (Index row = 0; row < count - 8 * steps; ++row) total = Reducer::combine(total, term(row * stride));
         return total;
     });
@@ -262,7 +268,7 @@ NABLA_NOINLINE Lane<T> reduce_line(const T* x, std::size_t count, std::size_t st
         return Reducer::combine(reduce_line<Reducer>(x, half, stride, centre),
                                 reduce_line<Reducer>(x + half * stride, count - half, stride, centre));
     }
-    Lane<T> total = Reducer::template identity<T>;
+    Lane<T> total = Reducer::template identity<T>();
     for (std::size_t i = 0; i < count; ++i)
         total = Reducer::combine(total, lifted<Reducer, Lane<T>>(x[i * stride], centre));
     return total;
@@ -280,7 +286,8 @@ void reduce_compactly(const T* x, T* result, const AxisSplit& split, const T* ce
 /// `result` is (outer, inner), and not empty.
 template <class Reducer, class T>
 void reduce_axis(const T* x, T* result, const AxisSplit& split, const T* centres = nullptr) {
-    if (split.length == 0) return std::fill(result, result + split.outer * split.inner, Reducer::template identity<T>);
+    if (split.length == 0)
+        return std::fill(result, result + split.outer * split.inner, Reducer::template identity<T>());
     if constexpr (is_compact) return reduce_compactly<Reducer>(x, result, split, centres);
     const Index strip = ReducePass<T>::strip;
     // With vectors, eight rows are combined before the total takes them in, so blocks may be longer.

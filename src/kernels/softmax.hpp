@@ -55,7 +55,7 @@ struct ColumnSoftmaxKernel {
                 for_vectors<V>(width, [&](Index i, auto span) NABLA_INLINE_LAMBDA { body(at + i, i, span); });
         };
         for (Index i = 0; i < width; i += V::width) {
-            V(LooseMaxReducer::identity<T>).store(largest + i);
+            V(LooseMaxReducer::identity<T>()).store(largest + i);
             V(0).store(factors + i);
         }
         each_vector([&](Index at, Index i, auto span) NABLA_INLINE_LAMBDA {

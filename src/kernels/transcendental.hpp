@@ -20,8 +20,13 @@ using Limits = std::numeric_limits<typename V::Element>;
 inline constexpr double ln_2 = 0.6931471805599453;
 
 template <class V>
-NABLA_INLINE V infinity() {
-    return Limits<V>::infinity();
+NABLA_INLINE V positive_infinity() {
+    return detail::positive_infinity<typename V::Element>();
+}
+
+template <class V>
+NABLA_INLINE V quiet_nan() {
+    return detail::quiet_nan<typename V::Element>();
 }
 
 /// The greater; NaN if either is.
@@ -153,8 +158,8 @@ struct Logarithm {
             significand = normal.significand();
             n = normal.exponent() - V::select(is_subnormal, 54, 0);
             // Where the logarithm is not finite, n carries it.
-            n = V::select(x <= Limits<V>::max(), n, x);
-            n = V::select(x == 0, -infinity<V>(), V::select(x < 0, Limits<V>::quiet_NaN(), n));
+            n = V::select(x.is_finite(), n, x);
+            n = V::select(x == 0, -positive_infinity<V>(), V::select(x < 0, quiet_nan<V>(), n));
         }
         f = (significand - 1).fenced();
         s = (f / (significand + 1)).fenced();
@@ -199,13 +204,7 @@ NABLA_INLINE V log1p(const V& x) {
 template <class V>
 NABLA_INLINE V tanh_doubled(const V& half) {
     const V kept = half.fenced();
-    const V doubled = kept / V::fma(kept, kept, 0.25).fenced();
-#ifdef __FAST_MATH__
-    // Division is then approximate and may miss 1, an error that gelu would multiply by any large x.
-    return V::select(kept.abs() > 0.4998, V(1).with_sign_of(kept), doubled);
-#else
-    return doubled;
-#endif
+    return kept / V::fma(kept, kept, 0.25).fenced();
 }
 
 template <class V>

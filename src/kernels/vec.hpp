@@ -233,6 +233,10 @@ struct Vec {
     NABLA_SIMD Mask operator>(const Vec& other) const { return lanes > other.lanes; }
     NABLA_SIMD Mask operator>=(const Vec& other) const { return lanes >= other.lanes; }
     NABLA_SIMD Mask is_nan() const { return xs::isnan(lanes); }
+    NABLA_SIMD Mask is_finite() const {
+        const Batch exponent_bits(positive_infinity<T>());
+        return (lanes & exponent_bits) < exponent_bits;
+    }
 
     NABLA_SIMD static Vec select(const Mask& mask, const Vec& if_true, const Vec& if_false) {
         return xs::select(mask.lanes, if_true.lanes, if_false.lanes);
@@ -289,6 +293,36 @@ struct Vec {
         for (T& value : values) value = std::sqrt(value);
         return load(values);
     }
+#elif defined(__SSE2__) && defined(__FINITE_MATH_ONLY__) && __FINITE_MATH_ONLY__
+    // Under -ffast-math the compiler would refine an estimate of the reciprocal, which makes 3 / 3 less than 1 and
+    // 2e38 / 3e38 zero. So the instructions are spelled out, in both of the assembler's dialects.
+#if defined(__AVX__) || defined(NABLA_DISPATCH)
+    NABLA_SIMD Vec operator/(const Vec& other) const {
+        auto result = lanes.data;
+        if constexpr (sizeof(T) == 4) __asm__("vdivps {%1, %0, %0|%0, %0, %1}" : "+v"(result) : "v"(other.lanes.data));
+        else __asm__("vdivpd {%1, %0, %0|%0, %0, %1}" : "+v"(result) : "v"(other.lanes.data));
+        return Batch(result);
+    }
+    NABLA_SIMD Vec sqrt() const {
+        auto result = lanes.data;
+        if constexpr (sizeof(T) == 4) __asm__("vsqrtps %0, %0" : "+v"(result));
+        else __asm__("vsqrtpd %0, %0" : "+v"(result));
+        return Batch(result);
+    }
+#else
+    NABLA_SIMD Vec operator/(const Vec& other) const {
+        auto result = lanes.data;
+        if constexpr (sizeof(T) == 4) __asm__("divps {%1, %0|%0, %1}" : "+x"(result) : "x"(other.lanes.data));
+        else __asm__("divpd {%1, %0|%0, %1}" : "+x"(result) : "x"(other.lanes.data));
+        return Batch(result);
+    }
+    NABLA_SIMD Vec sqrt() const {
+        auto result = lanes.data;
+        if constexpr (sizeof(T) == 4) __asm__("sqrtps %0, %0" : "+x"(result));
+        else __asm__("sqrtpd %0, %0" : "+x"(result));
+        return Batch(result);
+    }
+#endif
 #else
     NABLA_SIMD Vec operator/(const Vec& other) const { return lanes / other.lanes; }
     NABLA_SIMD Vec sqrt() const { return xs::sqrt(lanes); }

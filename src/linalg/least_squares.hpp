@@ -148,8 +148,7 @@ Self LinearAlgebra<Self>::cond() const {
     const Self largest = s.narrow(-1, 0, 1);
     const Self smallest = s.narrow(-1, -1, 1);
     const Tensor is_singular = smallest.eq(0);
-    const double infinity = std::numeric_limits<double>::infinity();
-    return where(is_singular, infinity, largest / where(is_singular, 1, smallest)).squeeze(-1);
+    return where(is_singular, positive_infinity<double>(), largest / where(is_singular, 1, smallest)).squeeze(-1);
 }
 
 } // namespace nabla::detail

@@ -116,7 +116,7 @@ private:
     /// The same gradients in public operations, which can be differentiated again. This holds all the scores at once.
     template <class S>
     void give_by_formula(S& step) const {
-        constexpr double hidden = -std::numeric_limits<double>::infinity();
+        const double hidden = -positive_infinity<double>();
         const auto q = step.input(0).dtype(dtype_), k = step.input(1).dtype(dtype_), mask = step.input(3);
         const Index queries = shape_of(q)[-2], keys = shape_of(k)[-2];
         const double scale = 1 / std::sqrt(static_cast<double>(shape_of(q)[-1]));

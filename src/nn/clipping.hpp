@@ -20,10 +20,10 @@ NABLA_LAZY double clip_grad_norm(const List<Var>& parameters, double max_norm) {
     double norm = 0;
     for_gradients([&](const Node& node) {
         const double part = node.grad.norm().item();
-        norm = std::hypot(norm, std::isinf(part) ? node.grad.f64().norm().item() : part);
+        norm = std::hypot(norm, is_finite_number(part) ? part : node.grad.f64().norm().item());
     });
     const double factor = max_norm / (norm + 1e-6);
-    if (!std::isfinite(norm) || factor >= 1) return norm;
+    if (!is_finite_number(norm) || factor >= 1) return norm;
 
     // All that can fail comes first. Gradients that can be scaled in place need no memory.
     List<Tensor> copies;

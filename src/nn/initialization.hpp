@@ -11,7 +11,7 @@ inline NABLA_THREAD_LOCAL bool is_initializing = true;
 
 /// What stands for a parameter under NoInit: one element, repeated.
 NABLA_LAZY Var unset_parameter(const Shape& shape) {
-    const Tensor element = Tensor::full({}, std::numeric_limits<double>::quiet_NaN());
+    const Tensor element = Tensor::full({}, quiet_nan<double>());
     return Var::leaf(view(element, shape, broadcast_strides({}, {}, shape)));
 }
 

@@ -230,7 +230,7 @@ private:
             const Call call("LBFGS::step");
             if constexpr (is_array<decltype(result)>) loss = result.item();
             else loss = static_cast<double>(result);
-            if (!std::isfinite(loss)) return failure();
+            if (!detail::is_finite_number(loss)) return failure();
             if constexpr (is_var<decltype(result)>)
                 if (!has_gradient()) result.backward();
             if (!has_gradient())
@@ -238,10 +238,10 @@ private:
                             "backward()");
         }
         Tensor gradient = gathered(&Node::grad);
-        return std::isfinite(largest(gradient)) ? LinePoint{0, loss, 0, std::move(gradient)} : failure();
+        return detail::is_finite_number(largest(gradient)) ? LinePoint{0, loss, 0, std::move(gradient)} : failure();
     }
 
-    static detail::LinePoint failure() { return {0, std::numeric_limits<double>::infinity(), 0, {}}; }
+    static detail::LinePoint failure() { return {0, detail::positive_infinity<double>(), 0, {}}; }
 
     /// Moves `here` and the parameters along one direction. False if that does not lead down.
     template <class Evaluate>

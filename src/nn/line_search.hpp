@@ -12,7 +12,7 @@ struct LinePoint {
     double slope;
     Tensor gradient;
 
-    bool failed() const { return loss > std::numeric_limits<double>::max(); }
+    bool failed() const { return !is_finite_number(loss); }
 };
 
 /// Where the cubic with the losses and slopes of two points is least, within bounds.
@@ -22,7 +22,7 @@ inline double cubic_minimum(const LinePoint& a, const LinePoint& b, double lowes
     const double bend = left.slope + right.slope - 3 * (right.loss - left.loss) / width;
     const double root = std::sqrt(bend * bend - left.slope * right.slope);
     const double least = right.position - width * ((right.slope + root - bend) / (right.slope - left.slope + 2 * root));
-    return std::isnan(least) ? (lowest + highest) / 2 : std::clamp(least, lowest, highest);
+    return is_not_a_number(least) ? (lowest + highest) / 2 : std::clamp(least, lowest, highest);
 }
 
 /// `evaluate(position)` gives a LinePoint.

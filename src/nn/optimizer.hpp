@@ -132,7 +132,8 @@ protected:
     }
 
     static void require_rate(double lr) {
-        if (!(lr >= 0 && std::isfinite(lr))) fail<Error>("the learning rate must be finite and not negative");
+        if (!(lr >= 0 && detail::is_finite_number(lr)))
+            fail<Error>("the learning rate must be finite and not negative");
     }
 
     Node& leaf(std::size_t i) const { return *Access::node(parameters_[i]); }

@@ -14,7 +14,7 @@ struct SgdMethod {
     int array_count() const { return rates.momentum != 0 ? 1 : 0; }
 
     void check() const {
-        if (!(rates.momentum >= 0 && rates.weight_decay >= 0 && std::isfinite(rates.dampening)))
+        if (!(rates.momentum >= 0 && rates.weight_decay >= 0 && detail::is_finite_number(rates.dampening)))
             fail<Error>("the momentum and weight_decay must not be negative, and the dampening must be finite");
         if (rates.nesterov && (rates.momentum == 0 || rates.dampening != 0))
             fail<Error>("nesterov needs a momentum, and no dampening");

@@ -203,7 +203,7 @@ struct Elu : Elementwise<2, Typing::Float, Keep::Inputs, 6> {
     static constexpr OpNames names{40, "elu", "Elu", {"Elu"}};
     NABLA_GLSL("is_less(0, x) ? x : y * expm1(x)");
     static constexpr int settings = 1;
-    static constexpr double defaults[2] = {1};
+    static double default_setting(int) { return 1; }
     template <class V>
     NABLA_INLINE static V forward(const V& x, const V& alpha) {
         return V::select(x > 0, x, alpha * vec::expm1(x));
@@ -219,7 +219,7 @@ struct LeakyRelu : Elementwise<2, Typing::Float, Keep::Inputs> {
     static constexpr OpNames names{41, "leaky_relu", "LeakyRelu", {"LeakyRelu"}};
     NABLA_GLSL("is_less(0, x) ? x : x * y");
     static constexpr int settings = 1;
-    static constexpr double defaults[2] = {0.01};
+    static double default_setting(int) { return 0.01; }
     template <class V>
     NABLA_INLINE static V forward(const V& x, const V& slope) {
         return V::select(x > 0, x, x * slope);

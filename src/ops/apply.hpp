@@ -42,7 +42,7 @@ struct Elementwise {
 
     /// How many of the last operands are settings rather than inputs, and what `Op` takes for them by default.
     static constexpr int settings = 0;
-    static constexpr double defaults[2] = {};
+    static double default_setting(int) { return 0; }
 
     /// Refuses operands that have no meaningful result.
     static void check(const Operand*, DType) {}

@@ -82,7 +82,7 @@ struct Pow : Elementwise<2, Typing::Arithmetic, Keep::Both, 16> {
             if (!V::any(is_simple)) return power;
             V base = V::select(y >= 2, x * x * V::select(y == 3, x, 1), x);
             if (V::any(is_root)) // unlike sqrt, pow drops the signs of -0 and -inf
-                base = V::select(is_root, V::select(x < std::numeric_limits<T>::lowest(), -x, x).sqrt().abs(), base);
+                base = V::select(is_root, V::select(x == -positive_infinity<T>(), -x, x).sqrt().abs(), base);
             if (V::any(y < 0)) base = V::select(y < 0, V(1) / base, base);
             return V::select(is_simple, base, power);
         }
@@ -150,8 +150,7 @@ struct Clamp : Elementwise<3, Typing::Arithmetic, Keep::Inputs> {
         require_pickable(operands[2], result, false, true);
     }
     static constexpr int settings = 2;
-    static constexpr double defaults[2] = {-std::numeric_limits<double>::infinity(),
-                                           std::numeric_limits<double>::infinity()};
+    static double default_setting(int i) { return i == 0 ? -positive_infinity<double>() : positive_infinity<double>(); }
     template <class V>
     NABLA_INLINE static V forward(const V& x, const V& lo, const V& hi) {
         return vec::minimum(vec::maximum(x, lo), hi);

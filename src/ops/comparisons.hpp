@@ -74,7 +74,7 @@ struct IsFinite : Elementwise<1, Typing::Comparison> {
     NABLA_GLSL("float(is_finite(x))");
     template <class V>
     NABLA_INLINE static typename V::Mask forward(const V& x) {
-        return x.abs() <= std::numeric_limits<typename V::Element>::max();
+        return x.is_finite();
     }
 };
 

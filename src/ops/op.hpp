@@ -173,7 +173,7 @@ private:
         op.forward_ = &detail::map_op<Definition>();
         op.gradient_ = &detail::map_gradient<Definition>();
         op.setting_count_ = Definition::settings;
-        std::copy_n(Definition::defaults, 2, op.settings_);
+        for (int i = 0; i < Definition::settings; ++i) op.settings_[i] = Definition::default_setting(i);
         return op;
     }
 

@@ -111,7 +111,7 @@ inline Tensor Tensor::arange(Scalar start, Scalar stop, Scalar step, DType dtype
     const auto first = start.as<double>();
     const auto increment = step.as<double>();
     const double steps = std::ceil((stop.as<double>() - first) / increment);
-    if (!(steps >= 0 && steps < 0x1p62) || !std::isfinite(increment))
+    if (!(steps >= 0 && steps < 0x1p62) || !detail::is_finite_number(increment))
         detail::fail<ShapeError>(
             "the bounds must be finite, and the step must lead from start to stop in under 2^62 steps");
     if (detail::is_float(start.dtype()) || detail::is_float(stop.dtype()) || detail::is_float(step.dtype()))
@@ -135,7 +135,7 @@ inline Tensor Tensor::linspace(double start, double stop, Integer count, DType d
     const detail::Call call("linspace");
     const Shape shape(count.value);
     const auto gaps = static_cast<double>(std::max<detail::Index>(count - 1, 1));
-    const double step = std::isfinite(stop - start) ? (stop - start) / gaps : stop / gaps - start / gaps;
+    const double step = detail::is_finite_number(stop - start) ? (stop - start) / gaps : stop / gaps - start / gaps;
     // Each half counts from its own end, so that both ends are exact.
     return detail::generate(shape, dtype, [&](detail::Index i) {
         if (i == 0) return start;

@@ -12,7 +12,7 @@ std::vector<std::string> format_reals(const std::vector<Real>& values) {
     double largest = 0;
     double smallest = std::numeric_limits<double>::max();
     for (const Real value : values) {
-        if (!std::isfinite(value) || value == 0) continue;
+        if (!is_finite_number(value) || value == 0) continue;
         largest = std::max<double>(largest, std::abs(value));
         smallest = std::min<double>(smallest, std::abs(value));
     }
@@ -27,8 +27,8 @@ std::vector<std::string> format_reals(const std::vector<Real>& values) {
     std::size_t fraction_width = 0;
     std::size_t exponent_width = 0;
     for (const Real value : values) {
-        if (!std::isfinite(value)) {
-            numbers.push_back({std::isnan(value) ? "nan" : value < 0 ? "-inf" : "inf", "", ""});
+        if (!is_finite_number(value)) {
+            numbers.push_back({is_not_a_number(value) ? "nan" : value < 0 ? "-inf" : "inf", "", ""});
             continue;
         }
         const std::string text = Decimal(value).shortest(notation, 8);
@@ -89,7 +89,7 @@ private:
             width_ = 5;
         } else if constexpr (std::is_integral_v<Stored>) {
             for (const Index value : shown) words_.push_back(std::to_string(value));
-        } else if (x_.shape.rank() == 0 && std::isfinite(shown[0])) {
+        } else if (x_.shape.rank() == 0 && is_finite_number(shown[0])) {
             words_.push_back(scalar_text(shown[0]));
         } else {
             words_ = format_reals(shown);

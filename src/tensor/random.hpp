@@ -133,7 +133,7 @@ public:
             const double largest = *std::max_element(x, x + classes);
             double total = 0;
             for (Index i = 0; i < classes; ++i) total += std::exp(x[i] - largest);
-            if (std::isnan(total)) fail<Error>("row ", row, " holds NaN or +inf, or only -inf");
+            if (is_not_a_number(total)) fail<Error>("row ", row, " holds NaN or +inf, or only -inf");
             const double threshold = advanced.next_unit() * total;
             double sum = 0;
             for (Index i = 0; i + 1 < classes; ++i)

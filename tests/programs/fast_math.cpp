@@ -1,45 +1,150 @@
 // flags: -O2 -ffast-math
-// The compiler may reorder arithmetic here, which breaks argument reductions that rely on rounding.
+// The compiler may reorder arithmetic here, which breaks argument reductions that rely on rounding. It may also assume
+// that nothing is infinite or NaN, though kernels use both on finite inputs. CI builds this with GCC and with Clang 19.
 #include "nablatensor.hpp"
 
 #include <cstdio>
 
 namespace {
 
+using namespace nabla;
+using Int = std::int64_t;
+
 int failures = 0;
 
-void check(const char* name, const nabla::Tensor& x, const nabla::Tensor& y, double (*reference)(double)) {
-    const double tolerance = x.dtype() == nabla::DType::F32 ? 1e-6 : 1e-14;
-    for (std::int64_t i = 0; i < x.numel(); ++i) {
-        const double expected = reference(x.at(i));
-        if (std::abs(y.at(i) - expected) <= tolerance * (1 + std::abs(expected))) continue;
-        std::printf("%s(%.17g) is %.17g, not %.17g\n", name, x.at(i), y.at(i), expected);
+/// By its bits, which pass through memory so that the compiler must look at them.
+bool is_finite(double value) {
+    std::uint64_t bits = 0;
+    std::memcpy(&bits, &value, sizeof bits);
+    const volatile std::uint64_t stored = bits;
+    return (stored >> 52 & 0x7FF) != 0x7FF;
+}
+
+void require(const char* name, bool holds) {
+    if (holds) return;
+    std::printf("%s is wrong\n", name);
+    ++failures;
+}
+
+/// Each element is within `tolerance * (floor + |expected|)`.
+void check(const char* name, const Var& actual, const std::vector<double>& expected, double tolerance = 1e-5,
+           double floor = 1) {
+    const std::vector<double> values = actual.value().to_vector<double>();
+    if (values.size() != expected.size()) return require(name, false);
+    for (std::size_t i = 0; i < values.size(); ++i) {
+        if (is_finite(values[i]) && std::abs(values[i] - expected[i]) <= tolerance * (floor + std::abs(expected[i])))
+            continue;
+        std::printf("%s: element %zu is %.17g, not %.17g\n", name, i, values[i], expected[i]);
         ++failures;
         return;
+    }
+}
+
+void check_function(const char* name, const Tensor& x, const Tensor& y, double (*reference)(double)) {
+    std::vector<double> expected = x.to_vector<double>();
+    for (double& value : expected) value = reference(value);
+    check(name, y, expected, x.dtype() == DType::F32 ? 1e-6 : 1e-14);
+}
+
+void check_elementwise(DType dtype) {
+    Tensor x = Tensor::linspace(-30, 30, 1001, dtype);
+    x.set({0}, 0.63);
+    check_function("sin", x, x.sin(), [](double v) { return std::sin(v); });
+    check_function("cos", x, x.cos(), [](double v) { return std::cos(v); });
+    check_function("tanh", x, x.tanh(), [](double v) { return std::tanh(v); });
+    check_function("exp", x, x.exp(), [](double v) { return std::exp(v); });
+    check_function("erf", x, x.erf(), [](double v) { return std::erf(v); });
+    check_function("round", x, x.round(), [](double v) { return std::nearbyint(v); });
+    check_function("softplus", x, x.softplus(), [](double v) { return v > 20 ? v : std::log1p(std::exp(v)); });
+
+    const Tensor far = tensor({-1e10, -100, 100, 1e10}, dtype);
+    check("the ends of tanh", far.tanh(), {-1, -1, 1, 1}, 0);
+    check("the ends of erf", far.erf(), {-1, -1, 1, 1}, 0);
+    check("the ends of softplus", far.softplus(), {0, 0, 100, 1e10});
+    check("pow", tensor({-2, 0, 0, 4, 2}, dtype).pow(tensor({5, 1.5, 0, 0.5, -2000}, dtype)), {-32, 0, 1, 2, 0});
+    check("exact quotients", tensor({3, 21, 82}, dtype) / tensor({3, 7, 41}, dtype), {1, 3, 2}, 0);
+    check("exact roots", tensor({0, 1, 4, 49}, dtype).sqrt(), {0, 1, 2, 7}, 0);
+    check("a huge divisor", tensor({1.5e38, 3e38}, dtype) / 3e38, {0.5, 1});
+    check("the exp of the log of 0", tensor({0, 2}, dtype).log().exp(), {0, 2});
+    check("isfinite after an overflow", tensor({1, 1000}, dtype).exp().isfinite(), {1, 0}, 0);
+}
+
+/// A maximum starts at -inf, and so does the padding of a pooling and of a vector's last lanes.
+void check_extremes(DType dtype) {
+    const Var x = Var::leaf(tensor({-9, -8, -7, -6, -5, -4, -3, -2, -1}, dtype).reshape({1, 3, 3}));
+    check("max", x.max(), {-1});
+    check("min", (-x).min(), {1});
+    check("max down columns", x.max(1), {-3, -2, -1});
+    check("max of a long row", Tensor::linspace(-5, -2, 101, dtype).max(), {-2});
+    const Var pooled = x.max_pool2d(3, 2, 1);
+    check("padded pooling", pooled, {-5, -4, -2, -1});
+    check("its gradient", grad(pooled.sum(), {x})[0], {0, 0, 0, 0, 1, 1, 0, 1, 1});
+
+    const Tensor logits = tensor({-1000 + std::log(3), -1000, -3e38}, DType::F64).dtype(dtype);
+    check("softmax", logits.softmax(), {0.75, 0.25, 0}, 1e-4);
+    check("softmax down columns", logits.reshape({3, 1}).broadcast_to({3, 9}).softmax(0).narrow(1, 8, 1),
+          {0.75, 0.25, 0}, 1e-4);
+    check("logsumexp", logits.logsumexp(), {-1000 + std::log(4)});
+    check("cross_entropy", nn::cross_entropy(logits.unsqueeze(0), tensor({1})), {std::log(4)}, 1e-4);
+}
+
+/// Squares that overflow must be noticed, and computed again on a smaller scale.
+void check_overflows(DType dtype) {
+    const double huge = dtype == DType::F32 ? 1e20 : 1e200;
+    check("norm", tensor({3 * huge, 4 * huge}, dtype).norm(), {5 * huge});
+    check("layer_norm", nn::layer_norm(tensor({huge, 3 * huge}, dtype)), {-1, 1});
+
+    const Var weights = Var::leaf(Tensor::zeros({2}, dtype));
+    weights.backward(tensor({3e38, -3e38}, dtype));
+    optim::clip_grad_norm({weights}, std::sqrt(2) * 1e10);
+    check("clip_grad_norm", weights.grad(), {1e10, -1e10});
+}
+
+/// With q of zeros a query weighs alike all the keys that it sees, so the output is the mean of their values.
+void check_attention(DType dtype, Int queries, Int keys, bool causal, bool masked) {
+    const auto is_allowed = [&](Int query, Int key) { return !masked || (query != 1 && (query + key) % 3 != 0); };
+    const auto sees = [&](Int query, Int key) {
+        return is_allowed(query, key) && (!causal || key <= query + keys - queries);
+    };
+    Tensor mask = Tensor::zeros({queries, keys}, DType::Bool);
+    std::vector<double> means, shares(static_cast<std::size_t>(keys));
+    for (Int query = 0; query < queries; ++query) {
+        double seen = 0, total = 0;
+        for (Int key = 0; key < keys; ++key) {
+            mask.set({query, key}, is_allowed(query, key));
+            if (sees(query, key)) ++seen, total += static_cast<double>(key);
+        }
+        means.push_back(total / std::max(seen, 1.0));
+        for (Int key = 0; key < keys; ++key)
+            if (sees(query, key)) shares[static_cast<std::size_t>(key)] += 1 / seen;
+    }
+    const Var v = Var::leaf(Tensor::arange(0, keys, 1, dtype).unsqueeze(1));
+    for (const bool create_graph : {false, true}) {
+        const Var y = nn::attention(Tensor::zeros({queries, 2}, dtype), Tensor::ones({keys, 2}, dtype), v,
+                                    masked ? mask : Tensor(), causal);
+        check(masked ? "masked attention" : "causal attention", y, means);
+        check("the gradient of attention", grad(y.sum(), {v}, create_graph)[0], shares);
     }
 }
 
 } // namespace
 
 int main() {
-    using namespace nabla;
     for (const DType dtype : {DType::F32, DType::F64}) {
-        Tensor x = Tensor::linspace(-30, 30, 1001, dtype);
-        x.set({0}, 0.63);
-        check("sin", x, x.sin(), [](double v) { return std::sin(v); });
-        check("cos", x, x.cos(), [](double v) { return std::cos(v); });
-        check("tanh", x, x.tanh(), [](double v) { return std::tanh(v); });
-        check("exp", x, x.exp(), [](double v) { return std::exp(v); });
-        check("erf", x, x.erf(), [](double v) { return std::erf(v); });
-        check("round", x, x.round(), [](double v) { return std::nearbyint(v); });
-        check("softplus", x, x.softplus(), [](double v) { return v > 20 ? v : std::log1p(std::exp(v)); });
-
-        const Tensor far = tensor({-1e10, -100, 100, 1e10}, dtype);
-        for (const Tensor& limits : {far.tanh(), far.erf()}) {
-            if (limits.to_vector() == std::vector<float>{-1, -1, 1, 1}) continue;
-            std::printf("tanh or erf ends at %.17g, not at 1\n", limits.at(3));
-            ++failures;
-        }
+        check_elementwise(dtype);
+        check_extremes(dtype);
+        check_overflows(dtype);
+        for (const Int queries : {1, 5, 37})
+            for (const Int keys : {3, 130}) {
+                check_attention(dtype, queries, keys, true, false);
+                check_attention(dtype, queries, keys, false, true);
+                check_attention(dtype, queries, keys, true, true);
+            }
     }
+    check("clamp without bounds", Op::clamp()(tensor({-3e38, 1, 3e38})), {-3e38, 1, 3e38});
+    check("F16", tensor({6e-8, -1.5, 65504}).dtype(DType::F16), {0x1p-24, -1.5, 65504}, 0);
+    require("an overflow of F16", !is_finite(tensor({1e5}).dtype(DType::F16).item()));
+    // No cubic with these slopes has a minimum, so the root in its formula is NaN.
+    require("the line search", detail::cubic_minimum({0, 0, -1, {}}, {1, -0.7, -1, {}}, 2, 4) == 3);
     return failures;
 }

@@ -69,7 +69,7 @@ struct DeviceStats {
 
 /// Returns the freed memory that the library keeps for reuse to the system. It waits for the devices.
 inline void release_cached_memory() {
-    detail::heap.release_cached();
+    detail::release_cached_of_all_heaps();
 #ifdef NABLA_VULKAN
     detail::vulkan::Registry::get().release_unused();
 #endif

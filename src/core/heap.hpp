@@ -1,134 +1,113 @@
-// Library memory from the system, with a cache of freed blocks, so that a repeated step calls malloc zero times.
-// Small blocks are kept by size. Large ones are cut from slabs and join again, so that what one layer frees serves the
-// next, whatever its size.
+// One thread's memory from the system, with a cache of freed blocks, so that a repeated step calls malloc zero times.
+// Small blocks are kept by size, and large ones in slabs. Nothing here ever waits for another thread: a block that
+// another thread frees is stacked up for the owner, as in Leijen et al., "Mimalloc: free list sharding in action",
+// 2019.
 #pragma once
 
-#include "arena.hpp"
-#include "runs.hpp"
+#include "slabs.hpp"
 
-#if defined(__linux__) && !defined(NABLA_NO_HEAP)
-#include <sys/mman.h>
-#endif
-
-#if defined(__has_feature)
-#if __has_feature(address_sanitizer)
-#define NABLA_ASAN
-#endif
-#elif defined(__SANITIZE_ADDRESS__)
-#define NABLA_ASAN
-#endif
-#ifdef NABLA_ASAN
-#include <sanitizer/asan_interface.h>
-#endif
-
-namespace nabla {
-
-/// Bytes of the library's heap memory. An Arena keeps its own count.
-struct MemoryStats {
-    std::size_t live = 0;   ///< in use now
-    std::size_t cached = 0; ///< freed, and kept for reuse
-    std::size_t peak = 0;   ///< the most that was ever live
-};
-
-namespace detail {
+namespace nabla::detail {
 
 #ifdef NABLA_NO_HEAP
 
-struct Heap {
-    static void* take(std::size_t bytes) {
-        fail<MemoryError>("no memory for ", bytes, " bytes: with NABLA_NO_HEAP an Arena::Use must be in scope");
-    }
-    static void give_back(void*, std::size_t) {}
-    static void release_cached() {}
-    static MemoryStats stats() { return {}; }
-};
+struct Heap {};
 
 #else
 
-enum class Advice : std::uint8_t { Discard, UseLargePages };
+/// A cache up to this size is emptied only on request, or when memory runs out.
+inline constexpr std::size_t always_kept_bytes = 16 << 20;
 
-/// Tells Linux about the whole pages in this memory. Other systems swap out what lies unused.
-inline void advise([[maybe_unused]] void* start, [[maybe_unused]] std::size_t bytes, [[maybe_unused]] Advice advice) {
-#if defined(__linux__) && defined(MADV_HUGEPAGE)
-    constexpr std::size_t page = 1 << 16; // a multiple of every usual size
-    const std::size_t skipped = (0 - reinterpret_cast<std::uintptr_t>(start)) % page;
-    if (bytes < skipped + page) return;
-    madvise(static_cast<char*>(start) + skipped, (bytes - skipped) / page * page,
-            advice == Advice::Discard ? MADV_DONTNEED : MADV_HUGEPAGE);
-#endif
+/// Whether a cache is too large to keep. A repeated step needs about its own peak; far more is left from other work.
+constexpr bool is_excessive(std::size_t cached, std::size_t peak) {
+    return cached > always_kept_bytes && cached / 2 > std::min<std::size_t>(peak, 512 << 20);
 }
 
-class Heap {
+class alignas(alignment) Heap {
 public:
-    void* take(std::size_t bytes) {
-        if (bytes > largest_small) return take_large(bytes);
-        const SizeClass size = size_class(bytes);
-        void* block = nullptr;
-        {
-            const Locked locked(lock_);
-            if (Cached* const cached = cache_[size.number]) {
-                cache_[size.number] = cached->next;
-                stats_.cached -= size.bytes;
-                count_live(size.bytes);
-                block = cached;
-            }
+    static constexpr std::size_t largest_small = 1 << 15;
+
+    /// Makes this the calling thread's heap and locks it, unless it has an owner or is locked. `shared_live` is where
+    /// all heaps count their live bytes.
+    bool try_adopt(Atomic<std::ptrdiff_t>& shared_live) {
+        if (has_owner() || has_owner_.exchange(true)) return false;
+        if (!try_lock()) {
+            disown();
+            return false;
         }
-        if (!block) block = take_new_small(size.bytes);
+        if (!shared_live_) shared_live_ = &shared_live;
+        return true;
+    }
+    void disown() { has_owner_.store(false); }
+    bool has_owner() const { return has_owner_.load(); }
+
+    /// Besides the owner, only a thread that empties the cache takes the lock.
+    bool try_lock() { return lock_.try_lock(); }
+    void unlock() { lock_.unlock(); }
+
+    /// With the lock held. Null if the cache has no such block.
+    void* take(std::size_t bytes) {
+        if (returned_.load()) collect_returned();
+        if (bytes > largest_small) {
+            void* const block = slabs_.take(bytes);
+            if (block) count_taken(Slabs::size_of(block));
+            return block;
+        }
+        const SizeClass size = size_class(bytes);
+        Freed* const block = small_[size.number];
+        if (!block) return nullptr;
+        small_[size.number] = block->next;
+        small_cached_ -= size.bytes;
+        count_taken(size.bytes);
         mark_usable(block, bytes, size.bytes);
         return block;
     }
 
-    void give_back(void* block, std::size_t bytes) {
-        if (bytes > largest_small) return give_back_large(block);
-        const SizeClass size = size_class(bytes);
-        mark_usable(block, sizeof(Cached), size.bytes);
-        bool over_limit = false;
-        {
-            const Locked locked(lock_);
-            cache_[size.number] = new (block) Cached{cache_[size.number]};
-            over_limit = count_cached(size.bytes);
+    /// With the lock held. Puts memory for such a block into the cache, unless the system refuses.
+    void grow(std::size_t bytes, bool with_spare_room) {
+        if (bytes > largest_small) slabs_.grow(bytes, with_spare_room);
+        else if (void* const block = take_from_system(size_class(bytes).bytes)) keep(block, bytes);
+    }
+
+    /// Any thread may call this, without the lock.
+    void give_back(void* block, std::size_t bytes, bool is_owner) {
+        const std::size_t size = size_of(block, bytes);
+        if (is_owner && try_lock()) {
+            keep(block, bytes);
+            count_live(-static_cast<std::ptrdiff_t>(size));
+            unlock();
+        } else {
+            stack_up(block, bytes, size);
         }
-        if (over_limit) release_cached();
+        if (is_excessive(cached(), peak())) release_cached();
     }
 
+    /// Any thread may call this, without the lock. A heap that is in use at this very moment is left as it is.
     NABLA_COLD void release_cached() {
-        const Locked locked(lock_);
-        for (Cached*& list : cache_)
-            while (list) ::operator delete (std::exchange(list, list->next), std::align_val_t{alignment});
-        runs_.for_each([this](Large* run) {
-            run->touched = 0;
-            if (!run->is_whole_slab()) return advise(run + 1, run->bytes - sizeof(Large), Advice::Discard);
-            FreeRuns<Large>::remove(run);
-            slab_bytes_ -= run->bytes;
-            ::operator delete (run, std::align_val_t{alignment});
-        });
-        stats_.cached = 0;
+        if (!try_lock()) return;
+        collect_returned();
+        for (Freed*& list : small_)
+            while (list) give_back_to_system(std::exchange(list, list->next));
+        small_cached_.store(0);
+        slabs_.release_cached();
+        unlock();
     }
 
-    MemoryStats stats() {
-        const Locked locked(lock_);
-        return stats_;
-    }
+    std::size_t cached() const { return small_cached_.load() + slabs_.cached() + returned_bytes_.load(); }
+
+    /// The change in live bytes that the shared count has not been told of.
+    std::ptrdiff_t unshared_live() const { return unshared_live_.load(); }
+
+    /// The most live bytes of all heaps together that this one has seen.
+    std::size_t peak() const { return static_cast<std::size_t>(peak_.load()); }
 
 private:
-    static constexpr std::size_t largest_small = 1 << 15;
-#ifdef __wasm__
-    static constexpr std::size_t smallest_slab = 1 << 20; // all memory is 16 MiB by default, and asking for more aborts
-#else
-    static constexpr std::size_t smallest_slab = 32 << 20;
-#endif
-
-    struct Cached {
-        Cached* next;
+    struct Freed {
+        Freed* next;
+        std::size_t bytes; ///< as they were asked for
     };
     struct SizeClass {
         std::size_t number;
         std::size_t bytes;
-    };
-
-    /// It stands in front of a large block.
-    struct alignas(alignment) Large : SlabRun<Large> {
-        std::size_t touched = 0; ///< of a free run: how much of it has been in use, and so takes real memory
     };
 
     /// Every multiple of 64 up to 1 KiB, then eight sizes for each doubling: at most an eighth is wasted.
@@ -139,111 +118,59 @@ private:
         return {8 * shift + (last_line >> shift), (((last_line >> shift) + 1) << shift) * alignment};
     }
 
-    void count_live(std::size_t bytes) {
-        stats_.live += bytes;
-        stats_.peak = std::max(stats_.peak, stats_.live);
+    static std::size_t size_of(const void* block, std::size_t bytes) {
+        return bytes > largest_small ? Slabs::size_of(block) : size_class(bytes).bytes;
     }
 
-    /// True if the cache is now too large. A repeated step needs about its own peak; far more is left from other work.
-    bool count_cached(std::size_t bytes) {
-        stats_.live -= bytes;
-        stats_.cached += bytes;
-        return stats_.cached > 16 << 20 && stats_.cached / 2 > std::min<std::size_t>(stats_.peak, 512 << 20);
+    /// Small changes are gathered first, or all threads would compete for the shared count at every block.
+    void count_live(std::ptrdiff_t change) {
+        std::ptrdiff_t unshared = unshared_live() + change;
+        if (std::abs(unshared) > std::ptrdiff_t{largest_small}) *shared_live_ += std::exchange(unshared, 0);
+        unshared_live_.store(unshared);
     }
 
-    NABLA_NOINLINE void* take_new_small(std::size_t bytes) {
-        void* const block = from_system(bytes, bytes).first;
-        const Locked locked(lock_);
-        count_live(bytes);
-        return block;
+    void count_taken(std::size_t size) {
+        count_live(static_cast<std::ptrdiff_t>(size));
+        peak_.store(std::max(peak_.load(), shared_live_->load() + unshared_live()));
     }
 
-    NABLA_NOINLINE void* take_large(std::size_t wanted) {
-        const std::size_t bytes = sizeof(Large) + (wanted + alignment - 1) / alignment * alignment;
-        std::size_t slab_size = 0;
-        {
-            const Locked locked(lock_);
-            if (Large* const run = runs_.find(bytes)) {
-                FreeRuns<Large>::remove(run);
-                return cut(run, bytes, wanted);
-            }
-            // What is never touched costs nothing, and the room to spare lets a step settle at once.
-            slab_size = std::max(bytes, std::clamp<std::size_t>(slab_bytes_, smallest_slab, 256 << 20));
+    void keep(void* block, std::size_t bytes) {
+        if (bytes > largest_small) return slabs_.give_back(block);
+        const SizeClass size = size_class(bytes);
+        mark_usable(block, sizeof(Freed), size.bytes);
+        small_[size.number] = new (block) Freed{small_[size.number], bytes};
+        small_cached_ += size.bytes;
+    }
+
+    NABLA_NOINLINE void stack_up(void* block, std::size_t bytes, std::size_t size) {
+        *shared_live_ -= static_cast<std::ptrdiff_t>(size);
+        returned_bytes_ += size;
+        mark_usable(block, sizeof(Freed), std::max(bytes, sizeof(Freed)));
+        auto* const freed = new (block) Freed{returned_.load(), bytes};
+        while (!returned_.compare_exchange_weak(freed->next, freed)) {
         }
-        const auto [slab, size] = from_system(bytes, slab_size);
-        // Large pages spare the processor many look-ups, but would more than double the memory of a small program.
-        const Locked locked(lock_);
-        const std::size_t in_small_pages = slab_bytes_ == 0 ? std::min<std::size_t>(size, 8 << 20) : 0;
-        advise(static_cast<char*>(slab) + in_small_pages, size - in_small_pages, Advice::UseLargePages);
-        slab_bytes_ += size;
-        return cut(new (slab) Large{{size}}, bytes, wanted);
     }
 
-    /// Hands out the start of a run that is in no list.
-    void* cut(Large* run, std::size_t bytes, std::size_t wanted) {
-        if (run->bytes - bytes > 1024) {
-            char* const end = reinterpret_cast<char*>(run) + bytes;
-            mark_usable(end, sizeof(Large), sizeof(Large));
-            runs_.split(run, bytes, new (end) Large{{}, run->touched - std::min(run->touched, bytes)});
+    NABLA_NOINLINE void collect_returned() {
+        for (Freed* next = returned_.exchange(nullptr); next;) {
+            Freed* const block = std::exchange(next, next->next);
+            returned_bytes_ -= size_of(block, block->bytes);
+            keep(block, block->bytes);
         }
-        stats_.cached -= std::min(run->touched, run->bytes);
-        count_live(run->bytes);
-        mark_usable(run + 1, wanted, run->bytes - sizeof(Large));
-        return run + 1;
-    }
-
-    NABLA_NOINLINE void give_back_large(void* block) {
-        Large* const run = static_cast<Large*>(block) - 1;
-        bool over_limit = false;
-        {
-            const Locked locked(lock_);
-            mark_usable(block, 0, run->bytes - sizeof(Large));
-            run->touched = run->bytes;
-            over_limit = count_cached(run->bytes);
-            runs_.join_and_add(run, [](Large* first, const Large* next) { first->touched += next->touched; });
-        }
-        if (over_limit) release_cached();
-    }
-
-    /// `wanted` bytes if the system has them, and else those that are `needed`.
-    std::pair<void*, std::size_t> from_system(std::size_t needed, std::size_t wanted);
-
-    /// Tells AddressSanitizer where a block ends, since the cache hides that from it.
-    static void mark_usable([[maybe_unused]] void* block, [[maybe_unused]] std::size_t usable,
-                            [[maybe_unused]] std::size_t bytes) {
-#ifdef NABLA_ASAN
-        __asan_poison_memory_region(block, bytes);
-        __asan_unpoison_memory_region(block, usable);
-#endif
     }
 
     SpinLock lock_;
-    MemoryStats stats_;
-    Cached* cache_[56] = {}; ///< by size class, up to that of `largest_small`
-    FreeRuns<Large> runs_;
-    std::size_t slab_bytes_ = 0;
+    Atomic<bool> has_owner_{false};
+    Atomic<Freed*> returned_{nullptr}; ///< by other threads
+    Atomic<std::size_t> returned_bytes_{0};
+    Atomic<std::ptrdiff_t>* shared_live_ = nullptr; ///< a pointer, since a shared library may have a count of its own
+    Gauge<std::ptrdiff_t> unshared_live_{0};
+    Gauge<std::ptrdiff_t> peak_{0};
+    Gauge<std::size_t> small_cached_{0};
+    Freed* small_[56] = {}; ///< by size class, up to that of `largest_small`
+    Slabs slabs_;
 };
 
 #endif
 
-inline Heap heap;
-
-#ifndef NABLA_NO_HEAP
-inline std::pair<void*, std::size_t> Heap::from_system(std::size_t needed, std::size_t wanted) {
-#ifdef NABLA_FORK
-    // A child must not inherit the lock from a thread that it does not inherit.
-    constexpr auto unlock = [] { heap.lock_.unlock(); };
-    [[maybe_unused]] static const int registered = pthread_atfork([] { heap.lock_.lock(); }, unlock, unlock);
-#endif
-    if (void* const block = ::operator new (wanted, std::align_val_t{alignment}, std::nothrow)) return {block, wanted};
-    release_cached();
-    if (void* const block = ::operator new (needed, std::align_val_t{alignment}, std::nothrow)) return {block, needed};
-    fail<MemoryError>("out of memory: the system refused ", needed, " bytes with ", stats().live, " in use");
-}
-#endif
-
-} // namespace detail
-
-[[nodiscard]] inline MemoryStats memory_stats() { return detail::heap.stats(); }
-
-} // namespace nabla
+} // namespace nabla::detail

@@ -1,22 +1,22 @@
 // The one door to memory: buffers, tape nodes and kernel workspace are all Blocks.
 #pragma once
 
-#include "heap.hpp"
+#include "thread_heaps.hpp"
 
 namespace nabla::detail {
 
 /// The largest block: 1 TiB, or 1 GiB where addresses have 32 bits. More is refused without asking the system.
 inline constexpr Index max_block_bytes = Index{1} << (sizeof(void*) == 4 ? 30 : 40);
 
-/// An arena or a heap, in one word. A shared library may have a heap of its own, to which its blocks must return
-/// whoever frees them.
+/// An arena or a heap, in one word. A block returns to where it came from, whichever thread or shared library
+/// frees it.
 class Origin {
 public:
-    /// That of this thread's next block.
+    /// That of the block that this thread has just taken.
     static Origin current() {
         Origin origin;
         origin.address_ = reinterpret_cast<std::uintptr_t>(current_arena);
-        if (heap_mark && !current_arena) origin.address_ = reinterpret_cast<std::uintptr_t>(&detail::heap) + heap_mark;
+        if (heap_mark && !current_arena) origin.address_ = reinterpret_cast<std::uintptr_t>(current_heap) + heap_mark;
         return origin;
     }
 
@@ -74,12 +74,12 @@ NABLA_NOINLINE void* Block::take(Index count, Index element_size) {
 #ifdef NABLA_BEFORE_ALLOCATION // the name of a function, with which tests/soak makes memory run out here
     NABLA_BEFORE_ALLOCATION();
 #endif
-    return current_arena ? current_arena->take(bytes) : heap.take(bytes);
+    return current_arena ? current_arena->take(bytes) : take_from_heap(bytes);
 }
 
 template <class>
 NABLA_NOINLINE void Block::give_back(Origin origin, void* data, std::size_t bytes) {
-    if (Heap* const from = origin.heap()) from->give_back(data, bytes);
+    if (Heap* const from = origin.heap()) give_back_to_heap(*from, data, bytes);
     else origin.arena()->give_back(data, bytes);
 }
 

@@ -72,7 +72,7 @@ void parallel_ranges(Index count, Index work_of_each, const Function& function) 
 } // namespace detail
 
 /// The most threads that one operation uses, the caller's included; above 256 counts as 256. The default is the
-/// variable NABLA_NUM_THREADS, or else the number of cores that this process may use.
+/// variable NABLA_NUM_THREADS, or else the number of cores that this process may use, within its CPU quota.
 inline void set_num_threads(int count) {
     if (count < 1) detail::fail<Error>("set_num_threads: the count must be positive, not ", count);
     detail::set_thread_count(count);

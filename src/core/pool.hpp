@@ -1,17 +1,14 @@
 // The worker threads. Kernels reach them through parallel.hpp.
 #pragma once
 
+#include "cores.hpp"
 #include "error.hpp"
 #include "sync.hpp"
 
 #ifndef NABLA_NO_THREADS
 #include <cfenv>
-#include <chrono>
 #include <condition_variable>
 #include <mutex>
-#ifdef __linux__
-#include <sched.h>
-#endif
 #endif
 
 namespace nabla::detail {
@@ -54,61 +51,26 @@ private:
 #endif
 };
 
-/// Threads that take tasks from one job at a time. Each has a share of the tasks, the same from job to job, so it finds
-/// their data in its own cache. Then it helps with the others' shares, so nobody waits for a worker that is not awake.
-class Pool : Pinned {
+/// Where threads wait for a condition on atomic variables. They spin for a moment, and then sleep.
+class Event {
 public:
-    ~Pool() {
-        stopping_ = true;
-        announce();
-        for (int i = 0; i < started_; ++i) threads_[i].join();
+    template <class Condition>
+    void wait(Condition condition) {
+        if (spin_until(condition)) return;
+        std::unique_lock<std::mutex> guard(mutex_);
+        ++sleepers_;
+        wake_.wait(guard, condition);
+        --sleepers_;
     }
 
-    void run(const Job& job) {
-        start_threads(job.workers - 1);
-        job_ = job;
-        float_mode_.save();
-        for (int worker = 0; worker < job.workers; ++worker) taken_[worker].count.store(0, std::memory_order_relaxed);
-        inside_.store(0, std::memory_order_release);
-        announce();
-        take_tasks(0);
-        inside_ += closed;
-        while (!spin_until([this] { return inside_ == closed; })) std::this_thread::yield();
-    }
-
-private:
-    /// Added to `inside_` when the job has no tasks left, to keep latecomers out.
-    static constexpr int closed = 1 << 30;
-
-    void start_threads(int count) {
-#ifdef NABLA_EXCEPTIONS
-        try {
-#endif
-            for (; started_ < count; ++started_) threads_[started_] = std::thread(&Pool::work, this, started_ + 1);
-#ifdef NABLA_EXCEPTIONS
-        } catch (const std::exception&) { // The system has no more threads to give: fewer do the same work.
-        }
-#endif
-    }
-
-    void announce() {
-        ++announcements_;
+    /// To be called after the condition has become true.
+    void notify() {
         if (sleepers_ == 0) return;
         const std::lock_guard<std::mutex> guard(mutex_);
         wake_.notify_all();
     }
 
-    void take_tasks(int worker) {
-        const Job job = job_;
-        for (int turn = 0; turn < job.workers; ++turn) {
-            const int owner = (worker + turn) % job.workers;
-            const Index first = job.tasks * owner / job.workers, count = job.tasks * (owner + 1) / job.workers - first;
-            std::atomic<Index>& taken = taken_[owner].count;
-            if (turn > 0 && taken.load(std::memory_order_relaxed) >= count) continue;
-            for (Index task = taken++; task < count; task = taken++) job.run(job.context, first + task, worker);
-        }
-    }
-
+private:
     /// Gives up after a time that bridges the gaps between the operations of a step: waking a sleeper takes longer.
     template <class Condition>
     static bool spin_until(Condition condition) {
@@ -131,16 +93,71 @@ private:
 #endif
     }
 
+    std::atomic<int> sleepers_{0};
+    std::mutex mutex_;
+    std::condition_variable wake_;
+};
+
+/// Threads that take tasks from one job at a time. Each has a share of the tasks, the same from job to job, so it finds
+/// their data in its own cache. Then it helps with the others' shares, so nobody waits for a worker that is not awake.
+class Pool : Pinned {
+public:
+    ~Pool() {
+        stopping_ = true;
+        announce();
+        for (int i = 0; i < started_; ++i) threads_[i].join();
+    }
+
+    void run(const Job& job) {
+        start_threads(job.workers - 1);
+        job_ = job;
+        float_mode_.save();
+        for (int worker = 0; worker < job.workers; ++worker) taken_[worker].count.store(0, std::memory_order_relaxed);
+        inside_.store(0, std::memory_order_release);
+        announce();
+        take_tasks(0);
+        inside_ += closed;
+        finished_.wait([this] { return inside_ == closed; });
+    }
+
+private:
+    /// Added to `inside_` when the job has no tasks left, to keep latecomers out.
+    static constexpr int closed = 1 << 30;
+
+    void start_threads(int count) {
+#ifdef NABLA_EXCEPTIONS
+        try {
+#endif
+            for (; started_ < count; ++started_) {
+                threads_[started_] = std::thread(&Pool::work, this, started_ + 1);
+                reset_scheduling(threads_[started_]);
+            }
+#ifdef NABLA_EXCEPTIONS
+        } catch (const std::exception&) { // The system has no more threads to give: fewer do the same work.
+        }
+#endif
+    }
+
+    void announce() {
+        ++announcements_;
+        news_.notify();
+    }
+
+    void take_tasks(int worker) {
+        const Job job = job_;
+        for (int turn = 0; turn < job.workers; ++turn) {
+            const int owner = (worker + turn) % job.workers;
+            const Index first = job.tasks * owner / job.workers, count = job.tasks * (owner + 1) / job.workers - first;
+            std::atomic<Index>& taken = taken_[owner].count;
+            if (turn > 0 && taken.load(std::memory_order_relaxed) >= count) continue;
+            for (Index task = taken++; task < count; task = taken++) job.run(job.context, first + task, worker);
+        }
+    }
+
     void work(int worker) {
         unsigned seen = 0;
-        const auto has_news = [&] { return announcements_ != seen || stopping_; };
         while (!stopping_) {
-            if (!spin_until(has_news)) {
-                std::unique_lock<std::mutex> guard(mutex_);
-                ++sleepers_;
-                wake_.wait(guard, has_news);
-                --sleepers_;
-            }
+            news_.wait([&] { return announcements_ != seen || stopping_; });
             seen = announcements_;
             int inside = inside_;
             while (inside < closed && !inside_.compare_exchange_weak(inside, inside + 1)) {
@@ -150,7 +167,7 @@ private:
                 float_mode_.restore();
                 take_tasks(worker);
             }
-            --inside_;
+            if (--inside_ == closed) finished_.notify();
         }
     }
 
@@ -164,11 +181,10 @@ private:
     Job job_{};
     std::atomic<int> inside_{closed};
     std::atomic<unsigned> announcements_{0};
-    std::atomic<int> sleepers_{0};
     std::atomic<bool> stopping_{false};
     FloatMode float_mode_;
-    std::mutex mutex_;
-    std::condition_variable wake_;
+    Event news_;     ///< of a job, or of the end of the pool
+    Event finished_; ///< the last worker has left a closed job
     int started_ = 0;
     std::thread threads_[max_threads];
 };
@@ -187,11 +203,7 @@ NABLA_COLD inline int default_thread_count() {
             fail<Error>("NABLA_NUM_THREADS must be a positive integer, not \"", text, "\"");
         return count;
     }
-#if defined(__linux__) && defined(CPU_COUNT)
-    cpu_set_t allowed;
-    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) return CPU_COUNT(&allowed);
-#endif
-    return static_cast<int>(std::thread::hardware_concurrency());
+    return usable_cores();
 }
 
 inline void set_thread_count(int count) { chosen_thread_count = std::clamp(count, 1, max_threads); }
@@ -221,7 +233,7 @@ inline bool run_on_pool(const Job& job) {
 }
 
 inline void stop_pool() {
-    while (pool_busy.exchange(true)) std::this_thread::yield();
+    wait_until([] { return !pool_busy.exchange(true); });
     delete std::exchange(pool, nullptr);
     pool_busy = false;
 }

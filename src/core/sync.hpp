@@ -8,6 +8,7 @@
 #error "nablatensor: this toolchain has no threads; define NABLA_NO_THREADS"
 #endif
 #include <atomic>
+#include <chrono>
 #include <thread>
 #if defined(__unix__) || defined(__APPLE__)
 #include <pthread.h>
@@ -39,7 +40,11 @@ private:
     T value_;
 };
 
+template <class T>
+using Gauge = Atomic<T>;
+
 struct SpinLock {
+    static bool try_lock() { return true; }
     void lock() {}
     void unlock() {}
 };
@@ -49,19 +54,43 @@ struct SpinLock {
 template <class T>
 using Atomic = std::atomic<T>;
 
+/// A number that one thread at a time changes, and any thread may read. It costs no more than a plain variable.
+template <class T>
+class Gauge {
+public:
+    constexpr Gauge(T value) : value_(value) {}
+    T load() const { return value_.load(std::memory_order_relaxed); }
+    void store(T value) { value_.store(value, std::memory_order_relaxed); }
+    void operator+=(T step) { store(load() + step); }
+    void operator-=(T step) { store(load() - step); }
+
+private:
+    std::atomic<T> value_;
+};
+
+/// Waits for another thread to make the condition true. After a few tries it sleeps between them, because yielding is
+/// not enough: a real-time thread never yields to an ordinary one, which may be the very thread that it waits for.
+template <class Condition>
+NABLA_COLD void wait_until(Condition condition) {
+    for (int tries = 0; tries < 32; ++tries) {
+        if (condition()) return;
+        std::this_thread::yield();
+    }
+    for (int nap = 20; !condition(); nap = std::min(nap + nap / 8, 1000))
+        std::this_thread::sleep_for(std::chrono::microseconds(nap));
+}
+
 /// For short critical sections that are seldom contended. Unlike a mutex it is one byte and needs no constructor.
+/// It spins only for a moment, and then sleeps.
 class SpinLock {
 public:
+    bool try_lock() { return !held_.exchange(true, std::memory_order_acquire); }
     void lock() {
-        if (held_.exchange(true, std::memory_order_acquire)) wait_and_lock();
+        if (!try_lock()) wait_until([this] { return try_lock(); });
     }
     void unlock() { held_.store(false, std::memory_order_release); }
 
 private:
-    NABLA_COLD void wait_and_lock() {
-        while (held_.exchange(true, std::memory_order_acquire)) std::this_thread::yield();
-    }
-
     std::atomic<bool> held_{false};
 };
 

@@ -1,8 +1,8 @@
 // Tidies up after a shared library that is unloaded without `shutdown()`: its workers would run code that is gone.
 #pragma once
 
-#include "heap.hpp"
 #include "pool.hpp"
+#include "thread_heaps.hpp"
 
 // Executables need none of this, and on Windows a library that joins threads while it is unloaded deadlocks.
 #if defined(__ELF__) && defined(__PIC__) && !defined(__PIE__) && !defined(NABLA_NO_HEAP)
@@ -17,7 +17,7 @@ __attribute__((destructor(101))) static void tidy_up_on_unloading() {
         pool_busy = false;
     }
 #endif
-    heap.release_cached();
+    release_cached_of_all_heaps();
 }
 
 } // namespace nabla::detail

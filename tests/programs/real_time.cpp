@@ -1,0 +1,244 @@
+// flags: -O0 -DNABLA_NO_SIMD
+// Threads do not wait for each other's memory, nobody spins for long, and workers get the cores of the process. It is a
+// program of its own because it pins, stops and counts threads.
+#include "nablatensor.hpp"
+
+#if defined(__linux__) && !defined(NABLA_NO_THREADS)
+
+#include <csignal>
+#include <filesystem>
+#include <fstream>
+#include <future>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#define EXPECT(...) expect(__VA_ARGS__, __LINE__)
+
+using namespace nabla;
+namespace fs = std::filesystem;
+
+namespace {
+
+thread_local long system_allocations = 0;
+std::atomic<int> failures{0};
+
+void expect(bool holds, int line) {
+    if (holds) return;
+    ++failures;
+    std::printf("real_time.cpp:%d: failed\n", line);
+}
+
+template <class Condition>
+void await(const Condition& condition) {
+    while (!condition()) usleep(100);
+}
+
+pid_t thread_id() { return static_cast<pid_t>(syscall(SYS_gettid)); }
+
+bool is_asleep(pid_t thread) {
+    std::string line;
+    std::getline(std::ifstream("/proc/self/task/" + std::to_string(thread) + "/stat"), line);
+    return line.find(") S ") != std::string::npos;
+}
+
+cpu_set_t cores_of(pid_t thread) {
+    cpu_set_t cores{};
+    sched_getaffinity(thread, sizeof cores, &cores);
+    return cores;
+}
+
+void pin_this_thread() {
+    cpu_set_t one{};
+    CPU_SET(static_cast<std::size_t>(sched_getcpu()), &one);
+    EXPECT(sched_setaffinity(0, sizeof one, &one) == 0);
+}
+
+/// It must come first, since the number of threads is chosen once.
+void check_workers_of_pinned_thread() {
+    const cpu_set_t all = cores_of(0);
+    const int quota = detail::CpuQuota::in_cores("/proc/self/cgroup", "/sys/fs/cgroup");
+    unsetenv("NABLA_NUM_THREADS");
+    pin_this_thread();
+    std::thread([&] {
+        const sched_param priority{1};
+        if (pthread_setschedparam(pthread_self(), SCHED_FIFO, &priority) != 0)
+            std::puts("real_time.cpp: SCHED_FIFO is not permitted here, so an ordinary thread starts the workers");
+        EXPECT(num_threads() == std::min({CPU_COUNT(&all), quota, 256}));
+        set_num_threads(3);
+        EXPECT((Tensor::ones({1 << 18}) + 1).at(-1) == 2);
+        int workers = 0;
+        for (const auto& task : fs::directory_iterator("/proc/self/task")) {
+            const pid_t thread = std::stoi(task.path().filename());
+            const cpu_set_t cores = cores_of(thread);
+            if (thread == getpid() || thread == thread_id()) EXPECT(CPU_COUNT(&cores) == 1);
+            else workers += CPU_EQUAL(&cores, &all) && sched_getscheduler(thread) != SCHED_FIFO;
+        }
+        EXPECT(workers == 2);
+    }).join();
+    EXPECT(sched_setaffinity(0, sizeof all, &all) == 0);
+}
+
+int quota_of(const char* list, std::initializer_list<std::pair<const char*, const char*>> files) {
+    std::string name = fs::temp_directory_path() / "nabla-quota-XXXXXX";
+    const fs::path root = mkdtemp(name.data());
+    std::ofstream(root / "list") << list;
+    for (const auto& [path, text] : files) {
+        fs::create_directories((root / "fs" / path).parent_path());
+        std::ofstream(root / "fs" / path) << text << '\n';
+    }
+    const int cores = detail::CpuQuota::in_cores((root / "list").native(), (root / "fs").native());
+    fs::remove_all(root);
+    return cores;
+}
+
+void check_quotas() {
+    constexpr int none = detail::CpuQuota::unlimited;
+    EXPECT(quota_of("0::/\n", {{"cpu.max", "400000 100000"}}) == 4);
+    EXPECT(quota_of("0::/\n", {{"cpu.max", "125000 50000"}}) == 2);
+    EXPECT(quota_of("0::/\n", {{"cpu.max", "20000 100000"}}) == 1);
+    for (const char* const text : {"max 100000", "", "100000", "100000 0", "1e99 x", "17592186044415 1000"})
+        EXPECT(quota_of("0::/\n", {{"cpu.max", text}}) == none);
+    EXPECT(quota_of("", {}) == none);
+    EXPECT(quota_of("0::/a/b:c\n", {{"a/b:c/cpu.max", "max 100000"}, {"a/cpu.max", "300000 100000"}}) == 3);
+    EXPECT(quota_of("0::/a/b", {{"a/b/cpu.max", "200000 100000"}, {"a/cpu.max", "300000 100000"}}) == 2);
+    EXPECT(quota_of("0::/a\n", {{"a/cpu.max", "max 100000"}, {"other/cpu.max", "100000 100000"}}) == none);
+
+    const char* const docker = "5:cpuset:/x\n4:cpu,cpuacct:/docker/1f/job\n0::/\n";
+    EXPECT(quota_of(docker, {{"cpu/cpu.cfs_quota_us", "600000"}, {"cpu/cpu.cfs_period_us", "100000"}}) == 6);
+    EXPECT(quota_of(docker, {{"cpu/cpu.cfs_quota_us", "-1"}, {"cpu/cpu.cfs_period_us", "100000"}}) == none);
+    EXPECT(quota_of(docker, {{"cpu,cpuacct/job/cpu.cfs_quota_us", "500000"},
+                             {"cpu,cpuacct/job/cpu.cfs_period_us", "100000"}}) == 5);
+}
+
+/// Each holder goes on only when it sees the waiter asleep, which a thread that spins or yields never is.
+void check_waiters_sleep() {
+    const pid_t waiter = thread_id();
+    std::atomic<bool> is_held{false};
+    detail::SpinLock lock;
+    std::thread holder([&] {
+        const detail::Locked locked(lock);
+        is_held = true;
+        await([&] { return !is_held; });
+        await([&] { return is_asleep(waiter); });
+    });
+    await([&] { return is_held.exchange(false); });
+    lock.lock();
+    holder.join();
+
+    set_num_threads(2);
+    std::atomic<bool> worker_has_begun{false}, caller_has_ended{false};
+    detail::Team(2, detail::work_per_task).run([&](std::int64_t, int worker) {
+        if (worker == 0) {
+            await([&] { return worker_has_begun.load(); });
+            caller_has_ended = true;
+        } else if (!worker_has_begun.exchange(true)) {
+            await([&] { return caller_has_ended && is_asleep(waiter); });
+        }
+    });
+    set_num_threads(1);
+}
+
+std::atomic<bool> is_stopped{false};
+
+void stay_stopped(int) {
+    is_stopped = true;
+    await([] { return !is_stopped; });
+}
+
+/// A signal stops the other thread wherever it happens to be, as a real-time thread on its core would.
+void check_stopped_thread_delays_nobody(bool empties_caches) {
+    constexpr int rounds = 300;
+    const auto callback = [] {
+        for (const int size : {8, 20000}) EXPECT((Tensor::zeros({size}) + 1).at(-1) == 1);
+    };
+    std::vector<Tensor> gifts;
+    std::atomic<bool> is_ready{false}, is_over{false};
+    callback();
+    std::signal(SIGUSR1, stay_stopped);
+    std::thread other([&] {
+        for (int i = 0; i < rounds; ++i) gifts.push_back(Tensor::zeros({i % 2 == 0 ? 8 : 10000}));
+        for (is_ready = true; !is_over;) {
+            const detail::Block small(100), large(100000);
+            if (empties_caches) release_cached_memory();
+        }
+    });
+    await([&] { return is_ready.load(); });
+    const long allocations = system_allocations;
+    for (Tensor& gift : gifts) {
+        pthread_kill(other.native_handle(), SIGUSR1);
+        await([] { return is_stopped.load(); });
+        callback();
+        gift.close();
+        is_stopped = false;
+        usleep(300);
+    }
+    EXPECT(empties_caches || system_allocations == allocations);
+    is_over = true;
+    other.join();
+}
+
+void check_memory_of_threads() {
+    constexpr std::size_t mebibyte = 1 << 20;
+    const auto mebibytes = [](std::size_t count) { return detail::Block(static_cast<std::int64_t>(count), mebibyte); };
+    const auto on_new_thread = [](auto task) { return std::async(std::launch::async, task).get(); };
+    release_cached_memory();
+    EXPECT(memory_stats().live == 0 && memory_stats().cached == 0);
+
+    // A new thread finds the cache of one that has ended, and the block that was freed for it meanwhile.
+    for (int round = 0; round < 100; ++round) {
+        const detail::Block block = on_new_thread([&] {
+            detail::Block made = mebibytes(20);
+            EXPECT(round == 0 || system_allocations == 0);
+            return made;
+        });
+        EXPECT(memory_stats().live / mebibyte == 20);
+    }
+    EXPECT(memory_stats().live == 0 && memory_stats().cached / mebibyte == 20);
+
+    // That cache does not stay beside the memory of another thread, and the two do not add up in the peak.
+    mebibytes(40);
+    EXPECT(memory_stats().cached / mebibyte == 40 && memory_stats().peak / mebibyte == 40);
+
+    // More threads than a group has heaps, all alive, take turns at needing much memory.
+    std::promise<void> end;
+    std::vector<std::thread> threads;
+    std::atomic<std::size_t> finished{0};
+    for (const std::shared_future<void> ended = end.get_future(); threads.size() < 80;) {
+        threads.emplace_back([&, ended] {
+            mebibytes(40);
+            ++finished;
+            ended.wait();
+        });
+        await([&] { return finished == threads.size(); });
+        EXPECT(memory_stats().cached / mebibyte <= 120);
+    }
+    release_cached_memory();
+    EXPECT(memory_stats().live == 0 && memory_stats().cached == 0);
+    end.set_value();
+    for (std::thread& thread : threads) thread.join();
+}
+
+} // namespace
+
+void* operator new(std::size_t bytes, std::align_val_t alignment, const std::nothrow_t&) noexcept {
+    ++system_allocations;
+    void* block = nullptr;
+    return posix_memalign(&block, static_cast<std::size_t>(alignment), bytes) == 0 ? block : nullptr;
+}
+void operator delete(void* block, std::align_val_t) noexcept { std::free(block); }
+void operator delete(void* block, std::size_t, std::align_val_t) noexcept { std::free(block); }
+
+int main() {
+    alarm(300); // turns a wait without end into a failure
+    check_workers_of_pinned_thread();
+    check_quotas();
+    check_waiters_sleep();
+    check_stopped_thread_delays_nobody(false);
+    check_stopped_thread_delays_nobody(true);
+    check_memory_of_threads();
+    return failures == 0 ? 0 : 1;
+}
+
+#else
+int main() { return 0; }
+#endif

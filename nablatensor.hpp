@@ -867,6 +867,61 @@ inline constexpr bool is_float16 = std::is_same_v<T, Half> || std::is_same_v<T, 
 
 } // namespace nabla::detail
 
+// ---- src/core/special_values.hpp ----
+// Infinity and NaN, in a form that survives -ffast-math.
+//
+// That flag lets the compiler assume that neither occurs: it drops code that uses one as a constant, and answers
+// std::isfinite and std::isnan without looking. But even finite inputs need them, for a masked score, the start of a
+// maximum, or a sum that overflowed. So the library makes them and tells them only here, by bits that the compiler
+// cannot see. The processor then treats them as it always does.
+
+namespace nabla::detail {
+
+template <class T>
+using BitsOf = std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>;
+
+/// An exponent of all ones, and nothing else.
+template <class T>
+NABLA_INLINE BitsOf<T> infinity_bits() {
+    constexpr std::uint32_t high_word = sizeof(T) == 4 ? 0x7F800000 : 0x7FF00000;
+#if defined(__GNUC__) || defined(__clang__)
+    std::uint32_t hidden = high_word;
+    __asm__("" : "+r"(hidden));
+#else
+    const volatile std::uint32_t hidden = high_word;
+#endif
+    return BitsOf<T>{hidden} << (8 * sizeof(T) - 32);
+}
+
+/// Under that flag Clang warns of any function that is named just `infinity`.
+template <class T>
+NABLA_INLINE T positive_infinity() {
+    return bit_cast<T>(infinity_bits<T>());
+}
+
+/// A quiet NaN has the first bit of the fraction set too.
+template <class T>
+NABLA_INLINE T quiet_nan() {
+    return bit_cast<T>(infinity_bits<T>() | BitsOf<T>{1} << (std::numeric_limits<T>::digits - 2));
+}
+
+template <class T>
+NABLA_INLINE BitsOf<T> magnitude_bits(T value) {
+    return bit_cast<BitsOf<T>>(value) & ~BitsOf<T>{0} >> 1;
+}
+
+template <class T>
+NABLA_INLINE bool is_finite_number(T value) {
+    return magnitude_bits(value) < infinity_bits<T>();
+}
+
+template <class T>
+NABLA_INLINE bool is_not_a_number(T value) {
+    return magnitude_bits(value) > infinity_bits<T>();
+}
+
+} // namespace nabla::detail
+
 namespace nabla {
 
 /// `Boolean` is `Bool` for programs that include X11, which defines that word.
@@ -1051,6 +1106,7 @@ private:
 #error "nablatensor: this toolchain has no threads; define NABLA_NO_THREADS"
 #endif
 #include <atomic>
+#include <chrono>
 #include <thread>
 #if defined(__unix__) || defined(__APPLE__)
 #include <pthread.h>
@@ -1082,7 +1138,11 @@ private:
     T value_;
 };
 
+template <class T>
+using Gauge = Atomic<T>;
+
 struct SpinLock {
+    static bool try_lock() { return true; }
     void lock() {}
     void unlock() {}
 };
@@ -1092,19 +1152,43 @@ struct SpinLock {
 template <class T>
 using Atomic = std::atomic<T>;
 
+/// A number that one thread at a time changes, and any thread may read. It costs no more than a plain variable.
+template <class T>
+class Gauge {
+public:
+    constexpr Gauge(T value) : value_(value) {}
+    T load() const { return value_.load(std::memory_order_relaxed); }
+    void store(T value) { value_.store(value, std::memory_order_relaxed); }
+    void operator+=(T step) { store(load() + step); }
+    void operator-=(T step) { store(load() - step); }
+
+private:
+    std::atomic<T> value_;
+};
+
+/// Waits for another thread to make the condition true. After a few tries it sleeps between them, because yielding is
+/// not enough: a real-time thread never yields to an ordinary one, which may be the very thread that it waits for.
+template <class Condition>
+NABLA_COLD void wait_until(Condition condition) {
+    for (int tries = 0; tries < 32; ++tries) {
+        if (condition()) return;
+        std::this_thread::yield();
+    }
+    for (int nap = 20; !condition(); nap = std::min(nap + nap / 8, 1000))
+        std::this_thread::sleep_for(std::chrono::microseconds(nap));
+}
+
 /// For short critical sections that are seldom contended. Unlike a mutex it is one byte and needs no constructor.
+/// It spins only for a moment, and then sleeps.
 class SpinLock {
 public:
+    bool try_lock() { return !held_.exchange(true, std::memory_order_acquire); }
     void lock() {
-        if (held_.exchange(true, std::memory_order_acquire)) wait_and_lock();
+        if (!try_lock()) wait_until([this] { return try_lock(); });
     }
     void unlock() { held_.store(false, std::memory_order_release); }
 
 private:
-    NABLA_COLD void wait_and_lock() {
-        while (held_.exchange(true, std::memory_order_acquire)) std::this_thread::yield();
-    }
-
     std::atomic<bool> held_{false};
 };
 
@@ -1273,14 +1357,169 @@ private:
 // ---- src/core/pool.hpp ----
 // The worker threads. Kernels reach them through parallel.hpp.
 
+// ---- src/core/cores.hpp ----
+// Which cores the workers run on, and how many of them the process can keep busy.
+
+#if defined(__linux__) && !defined(NABLA_NO_THREADS)
+#include <cstdio>
+#include <sched.h>
+#if defined(CPU_COUNT) && !defined(NABLA_NO_HEAP)
+#define NABLA_LINUX_CORES
+#endif
+#endif
+
+#ifndef NABLA_NO_THREADS
+namespace nabla::detail {
+
+#ifdef NABLA_LINUX_CORES
+
+/// The CPU time that the control groups of a process allow it, as `docker run --cpus` sets. Versions 1 and 2 are
+/// described in the kernel's Documentation/scheduler/sched-bwc.rst and admin-guide/cgroup-v2.rst.
+class CpuQuota {
+public:
+    static constexpr int unlimited = std::numeric_limits<int>::max();
+
+    /// In whole cores, and at least 1. `list` is a file like /proc/self/cgroup, and `mounts` a folder like
+    /// /sys/fs/cgroup.
+    NABLA_COLD static int in_cores(std::string_view list, std::string_view mounts) {
+        char buffer[4096];
+        int cores = unlimited;
+        for (std::string_view lines = read_file({list}, buffer); !lines.empty();) {
+            std::string_view line = cut_at('\n', lines); // "4:cpu,cpuacct:/a/b" in version 1, and "0::/a/b" in 2
+            cut_at(':', line);
+            const std::string_view controllers = cut_at(':', line);
+            if (controllers.empty()) cores = std::min(cores, of_group_and_parents(mounts, "", line));
+            for (std::string_view rest = controllers; !rest.empty();)
+                if (cut_at(',', rest) == "cpu") // either name may be a link to the other, or be missing
+                    for (const std::string_view name : {controllers, std::string_view("cpu")})
+                        cores = std::min(cores, of_group_and_parents(mounts, name, line));
+        }
+        return cores;
+    }
+
+private:
+    using PathParts = std::initializer_list<std::string_view>;
+
+    static int of_group_and_parents(std::string_view mounts, std::string_view name, std::string_view group) {
+        // A container may be told the path of its group on the host, though only the end of that path is mounted.
+        while (!group.empty() && !exists({mounts, "/", name, group}))
+            group.remove_prefix(std::min(group.find('/', 1), group.size()));
+        for (int cores = unlimited;;) {
+            char first[64], second[64];
+            std::string_view period = read_file({mounts, "/", name, group, "/cpu.max"}, first);
+            std::string_view quota = cut_at(' ', period);
+            if (quota.empty()) {
+                quota = read_file({mounts, "/", name, group, "/cpu.cfs_quota_us"}, first);
+                period = read_file({mounts, "/", name, group, "/cpu.cfs_period_us"}, second);
+            }
+            if (number_in(quota) > 0 && number_in(period) > 0) // no limit is written "max" or "-1"
+                cores = static_cast<int>(std::clamp<Index>(number_in(quota) / number_in(period), 1, cores));
+            const std::size_t slash = group.rfind('/');
+            if (slash == std::string_view::npos) return cores;
+            group.remove_suffix(group.size() - slash);
+        }
+    }
+
+    /// Gives the text before the separator, and leaves in `text` what follows it.
+    static std::string_view cut_at(char separator, std::string_view& text) {
+        const std::string_view start(text.data(), std::min(text.find(separator), text.size()));
+        text.remove_prefix(std::min(start.size() + 1, text.size()));
+        return start;
+    }
+
+    static Index number_in(std::string_view text) {
+        Index number = 0;
+        std::from_chars(text.data(), text.data() + text.size(), number);
+        return number;
+    }
+
+    NABLA_COLD static std::FILE* open_file(PathParts parts) {
+        char path[1024] = {};
+        std::size_t length = 0;
+        for (const std::string_view part : parts) {
+            if (length + part.size() >= sizeof path) return nullptr;
+            length += part.copy(path + length, part.size());
+        }
+        return std::fopen(path, "re");
+    }
+
+    static bool exists(PathParts path) {
+        std::FILE* const file = open_file(path);
+        return file && std::fclose(file) == 0;
+    }
+
+    /// Empty if it cannot be read.
+    template <std::size_t Capacity>
+    static std::string_view read_file(PathParts path, char (&buffer)[Capacity]) {
+        std::FILE* const file = open_file(path);
+        if (!file) return "";
+        const std::size_t length = std::fread(buffer, 1, Capacity, file);
+        std::fclose(file);
+        return {buffer, length};
+    }
+};
+
+/// This is `getpid`. Its header, <unistd.h>, would take names such as `read` and `link` from every program.
+pid_t process_id() noexcept __asm__("getpid");
+
+/// Linux keeps a set of cores for each thread, and none for the process. So that of the main thread is noted when the
+/// program starts, before it can pin itself.
+inline cpu_set_t cores_at_start;
+inline const bool has_cores_at_start = sched_getaffinity(process_id(), sizeof cores_at_start, &cores_at_start) == 0;
+
+/// Empty if the system does not tell.
+inline cpu_set_t process_cores() {
+    cpu_set_t cores{};
+    sched_getaffinity(process_id(), sizeof cores, &cores);
+    if (has_cores_at_start) CPU_OR(&cores, &cores, &cores_at_start);
+    return cores;
+}
+
+#endif
+
+/// How many threads the process can run at full speed, whichever thread asks; 0 if that is not known.
+inline int usable_cores() {
+#ifdef NABLA_LINUX_CORES
+    const cpu_set_t cores = process_cores();
+    const int count = CPU_COUNT(&cores) > 0 ? CPU_COUNT(&cores) : static_cast<int>(std::thread::hardware_concurrency());
+    return std::min(count, CpuQuota::in_cores("/proc/self/cgroup", "/sys/fs/cgroup"));
+#else
+    return static_cast<int>(std::thread::hardware_concurrency());
+#endif
+}
+
+/// A new thread inherits the cores and the real-time priority of the thread that starts it, but a worker serves the
+/// whole process. It cannot see to this itself, since it might never get to run on a real-time thread's core.
+inline void reset_scheduling([[maybe_unused]] std::thread& worker) {
+#if defined(NABLA_FORK) && !defined(__EMSCRIPTEN__)
+    int policy = SCHED_OTHER;
+    sched_param priority{};
+    pthread_getschedparam(worker.native_handle(), &policy, &priority);
+#ifdef __linux__
+    policy = sched_getscheduler(0); // the C library's record misses a change that was made from outside
+#endif
+    if (policy == SCHED_FIFO || policy == SCHED_RR) {
+        priority.sched_priority = (sched_get_priority_min(SCHED_OTHER) + sched_get_priority_max(SCHED_OTHER)) / 2;
+        pthread_setschedparam(worker.native_handle(), SCHED_OTHER, &priority);
+    }
+#endif
+#ifdef NABLA_LINUX_CORES
+    const cpu_set_t cores = process_cores();
+#ifdef __ANDROID__
+    sched_setaffinity(pthread_gettid_np(worker.native_handle()), sizeof cores, &cores);
+#else
+    pthread_setaffinity_np(worker.native_handle(), sizeof cores, &cores);
+#endif
+#endif
+}
+
+} // namespace nabla::detail
+#endif
+
 #ifndef NABLA_NO_THREADS
 #include <cfenv>
-#include <chrono>
 #include <condition_variable>
 #include <mutex>
-#ifdef __linux__
-#include <sched.h>
-#endif
 #endif
 
 namespace nabla::detail {
@@ -1323,61 +1562,26 @@ private:
 #endif
 };
 
-/// Threads that take tasks from one job at a time. Each has a share of the tasks, the same from job to job, so it finds
-/// their data in its own cache. Then it helps with the others' shares, so nobody waits for a worker that is not awake.
-class Pool : Pinned {
+/// Where threads wait for a condition on atomic variables. They spin for a moment, and then sleep.
+class Event {
 public:
-    ~Pool() {
-        stopping_ = true;
-        announce();
-        for (int i = 0; i < started_; ++i) threads_[i].join();
+    template <class Condition>
+    void wait(Condition condition) {
+        if (spin_until(condition)) return;
+        std::unique_lock<std::mutex> guard(mutex_);
+        ++sleepers_;
+        wake_.wait(guard, condition);
+        --sleepers_;
     }
 
-    void run(const Job& job) {
-        start_threads(job.workers - 1);
-        job_ = job;
-        float_mode_.save();
-        for (int worker = 0; worker < job.workers; ++worker) taken_[worker].count.store(0, std::memory_order_relaxed);
-        inside_.store(0, std::memory_order_release);
-        announce();
-        take_tasks(0);
-        inside_ += closed;
-        while (!spin_until([this] { return inside_ == closed; })) std::this_thread::yield();
-    }
-
-private:
-    /// Added to `inside_` when the job has no tasks left, to keep latecomers out.
-    static constexpr int closed = 1 << 30;
-
-    void start_threads(int count) {
-#ifdef NABLA_EXCEPTIONS
-        try {
-#endif
-            for (; started_ < count; ++started_) threads_[started_] = std::thread(&Pool::work, this, started_ + 1);
-#ifdef NABLA_EXCEPTIONS
-        } catch (const std::exception&) { // The system has no more threads to give: fewer do the same work.
-        }
-#endif
-    }
-
-    void announce() {
-        ++announcements_;
+    /// To be called after the condition has become true.
+    void notify() {
         if (sleepers_ == 0) return;
         const std::lock_guard<std::mutex> guard(mutex_);
         wake_.notify_all();
     }
 
-    void take_tasks(int worker) {
-        const Job job = job_;
-        for (int turn = 0; turn < job.workers; ++turn) {
-            const int owner = (worker + turn) % job.workers;
-            const Index first = job.tasks * owner / job.workers, count = job.tasks * (owner + 1) / job.workers - first;
-            std::atomic<Index>& taken = taken_[owner].count;
-            if (turn > 0 && taken.load(std::memory_order_relaxed) >= count) continue;
-            for (Index task = taken++; task < count; task = taken++) job.run(job.context, first + task, worker);
-        }
-    }
-
+private:
     /// Gives up after a time that bridges the gaps between the operations of a step: waking a sleeper takes longer.
     template <class Condition>
     static bool spin_until(Condition condition) {
@@ -1400,16 +1604,71 @@ private:
 #endif
     }
 
+    std::atomic<int> sleepers_{0};
+    std::mutex mutex_;
+    std::condition_variable wake_;
+};
+
+/// Threads that take tasks from one job at a time. Each has a share of the tasks, the same from job to job, so it finds
+/// their data in its own cache. Then it helps with the others' shares, so nobody waits for a worker that is not awake.
+class Pool : Pinned {
+public:
+    ~Pool() {
+        stopping_ = true;
+        announce();
+        for (int i = 0; i < started_; ++i) threads_[i].join();
+    }
+
+    void run(const Job& job) {
+        start_threads(job.workers - 1);
+        job_ = job;
+        float_mode_.save();
+        for (int worker = 0; worker < job.workers; ++worker) taken_[worker].count.store(0, std::memory_order_relaxed);
+        inside_.store(0, std::memory_order_release);
+        announce();
+        take_tasks(0);
+        inside_ += closed;
+        finished_.wait([this] { return inside_ == closed; });
+    }
+
+private:
+    /// Added to `inside_` when the job has no tasks left, to keep latecomers out.
+    static constexpr int closed = 1 << 30;
+
+    void start_threads(int count) {
+#ifdef NABLA_EXCEPTIONS
+        try {
+#endif
+            for (; started_ < count; ++started_) {
+                threads_[started_] = std::thread(&Pool::work, this, started_ + 1);
+                reset_scheduling(threads_[started_]);
+            }
+#ifdef NABLA_EXCEPTIONS
+        } catch (const std::exception&) { // The system has no more threads to give: fewer do the same work.
+        }
+#endif
+    }
+
+    void announce() {
+        ++announcements_;
+        news_.notify();
+    }
+
+    void take_tasks(int worker) {
+        const Job job = job_;
+        for (int turn = 0; turn < job.workers; ++turn) {
+            const int owner = (worker + turn) % job.workers;
+            const Index first = job.tasks * owner / job.workers, count = job.tasks * (owner + 1) / job.workers - first;
+            std::atomic<Index>& taken = taken_[owner].count;
+            if (turn > 0 && taken.load(std::memory_order_relaxed) >= count) continue;
+            for (Index task = taken++; task < count; task = taken++) job.run(job.context, first + task, worker);
+        }
+    }
+
     void work(int worker) {
         unsigned seen = 0;
-        const auto has_news = [&] { return announcements_ != seen || stopping_; };
         while (!stopping_) {
-            if (!spin_until(has_news)) {
-                std::unique_lock<std::mutex> guard(mutex_);
-                ++sleepers_;
-                wake_.wait(guard, has_news);
-                --sleepers_;
-            }
+            news_.wait([&] { return announcements_ != seen || stopping_; });
             seen = announcements_;
             int inside = inside_;
             while (inside < closed && !inside_.compare_exchange_weak(inside, inside + 1)) {
@@ -1419,7 +1678,7 @@ private:
                 float_mode_.restore();
                 take_tasks(worker);
             }
-            --inside_;
+            if (--inside_ == closed) finished_.notify();
         }
     }
 
@@ -1433,11 +1692,10 @@ private:
     Job job_{};
     std::atomic<int> inside_{closed};
     std::atomic<unsigned> announcements_{0};
-    std::atomic<int> sleepers_{0};
     std::atomic<bool> stopping_{false};
     FloatMode float_mode_;
-    std::mutex mutex_;
-    std::condition_variable wake_;
+    Event news_;     ///< of a job, or of the end of the pool
+    Event finished_; ///< the last worker has left a closed job
     int started_ = 0;
     std::thread threads_[max_threads];
 };
@@ -1456,11 +1714,7 @@ NABLA_COLD inline int default_thread_count() {
             fail<Error>("NABLA_NUM_THREADS must be a positive integer, not \"", text, "\"");
         return count;
     }
-#if defined(__linux__) && defined(CPU_COUNT)
-    cpu_set_t allowed;
-    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) return CPU_COUNT(&allowed);
-#endif
-    return static_cast<int>(std::thread::hardware_concurrency());
+    return usable_cores();
 }
 
 inline void set_thread_count(int count) { chosen_thread_count = std::clamp(count, 1, max_threads); }
@@ -1490,7 +1744,7 @@ inline bool run_on_pool(const Job& job) {
 }
 
 inline void stop_pool() {
-    while (pool_busy.exchange(true)) std::this_thread::yield();
+    wait_until([] { return !pool_busy.exchange(true); });
     delete std::exchange(pool, nullptr);
     pool_busy = false;
 }
@@ -1566,7 +1820,7 @@ void parallel_ranges(Index count, Index work_of_each, const Function& function) 
 } // namespace detail
 
 /// The most threads that one operation uses, the caller's included; above 256 counts as 256. The default is the
-/// variable NABLA_NUM_THREADS, or else the number of cores that this process may use.
+/// variable NABLA_NUM_THREADS, or else the number of cores that this process may use, within its CPU quota.
 inline void set_num_threads(int count) {
     if (count < 1) detail::fail<Error>("set_num_threads: the count must be positive, not ", count);
     detail::set_thread_count(count);
@@ -2230,7 +2484,8 @@ struct Lane {
     NABLA_INLINE Lane operator+(Lane other) const { return wrapping() + other.wrapping(); }
     NABLA_INLINE Lane operator-(Lane other) const { return wrapping() - other.wrapping(); }
     NABLA_INLINE Lane operator*(Lane other) const { return wrapping() * other.wrapping(); }
-    NABLA_INLINE Lane operator/(Lane other) const { return value / other.value; }
+    /// Without the fence -ffast-math would multiply by the reciprocal, which is 0 for a huge divisor.
+    NABLA_INLINE Lane operator/(Lane other) const { return value / other.fenced().value; }
     NABLA_INLINE Lane operator-() const { return -wrapping(); }
 
     NABLA_INLINE Mask operator==(Lane other) const { return value == other.value; }
@@ -2240,6 +2495,11 @@ struct Lane {
     NABLA_INLINE Mask operator>(Lane other) const { return value > other.value; }
     NABLA_INLINE Mask operator>=(Lane other) const { return value >= other.value; }
     NABLA_INLINE Mask is_nan() const { return *this != *this; }
+    /// Unlike `is_nan`, it holds under -ffast-math too.
+    NABLA_INLINE Mask is_finite() const {
+        if constexpr (is_integer<T>) return true;
+        else return is_finite_number(value);
+    }
 
     NABLA_INLINE static Lane select(Mask mask, Lane if_true, Lane if_false) { return mask ? if_true : if_false; }
     NABLA_INLINE static bool any(Mask mask) { return mask; }
@@ -2534,6 +2794,10 @@ struct Vec {
     NABLA_SIMD Mask operator>(const Vec& other) const { return lanes > other.lanes; }
     NABLA_SIMD Mask operator>=(const Vec& other) const { return lanes >= other.lanes; }
     NABLA_SIMD Mask is_nan() const { return xs::isnan(lanes); }
+    NABLA_SIMD Mask is_finite() const {
+        const Batch exponent_bits(positive_infinity<T>());
+        return (lanes & exponent_bits) < exponent_bits;
+    }
 
     NABLA_SIMD static Vec select(const Mask& mask, const Vec& if_true, const Vec& if_false) {
         return xs::select(mask.lanes, if_true.lanes, if_false.lanes);
@@ -2590,6 +2854,36 @@ struct Vec {
         for (T& value : values) value = std::sqrt(value);
         return load(values);
     }
+#elif defined(__SSE2__) && defined(__FINITE_MATH_ONLY__) && __FINITE_MATH_ONLY__
+    // Under -ffast-math the compiler would refine an estimate of the reciprocal, which makes 3 / 3 less than 1 and
+    // 2e38 / 3e38 zero. So the instructions are spelled out, in both of the assembler's dialects.
+#if defined(__AVX__) || defined(NABLA_DISPATCH)
+    NABLA_SIMD Vec operator/(const Vec& other) const {
+        auto result = lanes.data;
+        if constexpr (sizeof(T) == 4) __asm__("vdivps {%1, %0, %0|%0, %0, %1}" : "+v"(result) : "v"(other.lanes.data));
+        else __asm__("vdivpd {%1, %0, %0|%0, %0, %1}" : "+v"(result) : "v"(other.lanes.data));
+        return Batch(result);
+    }
+    NABLA_SIMD Vec sqrt() const {
+        auto result = lanes.data;
+        if constexpr (sizeof(T) == 4) __asm__("vsqrtps %0, %0" : "+v"(result));
+        else __asm__("vsqrtpd %0, %0" : "+v"(result));
+        return Batch(result);
+    }
+#else
+    NABLA_SIMD Vec operator/(const Vec& other) const {
+        auto result = lanes.data;
+        if constexpr (sizeof(T) == 4) __asm__("divps {%1, %0|%0, %1}" : "+x"(result) : "x"(other.lanes.data));
+        else __asm__("divpd {%1, %0|%0, %1}" : "+x"(result) : "x"(other.lanes.data));
+        return Batch(result);
+    }
+    NABLA_SIMD Vec sqrt() const {
+        auto result = lanes.data;
+        if constexpr (sizeof(T) == 4) __asm__("sqrtps %0, %0" : "+x"(result));
+        else __asm__("sqrtpd %0, %0" : "+x"(result));
+        return Batch(result);
+    }
+#endif
 #else
     NABLA_SIMD Vec operator/(const Vec& other) const { return lanes / other.lanes; }
     NABLA_SIMD Vec sqrt() const { return xs::sqrt(lanes); }
@@ -3223,10 +3517,19 @@ NABLA_ELEMENTWISE_OPS(NABLA_X)
 // ---- src/core/memory.hpp ----
 // The one door to memory: buffers, tape nodes and kernel workspace are all Blocks.
 
+// ---- src/core/thread_heaps.hpp ----
+// Gives each thread a heap of its own, so that no thread waits for another to allocate. A heap outlives its thread,
+// since its blocks may, and passes with its cache to the next new thread.
+
 // ---- src/core/heap.hpp ----
-// Library memory from the system, with a cache of freed blocks, so that a repeated step calls malloc zero times.
-// Small blocks are kept by size. Large ones are cut from slabs and join again, so that what one layer frees serves the
-// next, whatever its size.
+// One thread's memory from the system, with a cache of freed blocks, so that a repeated step calls malloc zero times.
+// Small blocks are kept by size, and large ones in slabs. Nothing here ever waits for another thread: a block that
+// another thread frees is stacked up for the owner, as in Leijen et al., "Mimalloc: free list sharding in action",
+// 2019.
+
+// ---- src/core/slabs.hpp ----
+// The large blocks of a heap. They are cut from slabs and join again, so that what one layer frees serves the next,
+// whatever its size.
 
 // ---- src/core/runs.hpp ----
 // Slabs of memory, cut into runs. Free runs are listed by size and join their neighbours (the segregated fits and
@@ -3316,7 +3619,9 @@ private:
 
 } // namespace nabla::detail
 
-#if defined(__linux__) && !defined(NABLA_NO_HEAP)
+#ifndef NABLA_NO_HEAP
+
+#ifdef __linux__
 #include <sys/mman.h>
 #endif
 
@@ -3331,29 +3636,23 @@ private:
 #include <sanitizer/asan_interface.h>
 #endif
 
-namespace nabla {
+namespace nabla::detail {
 
-/// Bytes of the library's heap memory. An Arena keeps its own count.
-struct MemoryStats {
-    std::size_t live = 0;   ///< in use now
-    std::size_t cached = 0; ///< freed, and kept for reuse
-    std::size_t peak = 0;   ///< the most that was ever live
-};
+/// Null if the system refuses.
+inline void* take_from_system(std::size_t bytes) {
+    return ::operator new (bytes, std::align_val_t{alignment}, std::nothrow);
+}
 
-namespace detail {
+inline void give_back_to_system(void* block) { ::operator delete (block, std::align_val_t{alignment}); }
 
-#ifdef NABLA_NO_HEAP
-
-struct Heap {
-    static void* take(std::size_t bytes) {
-        fail<MemoryError>("no memory for ", bytes, " bytes: with NABLA_NO_HEAP an Arena::Use must be in scope");
-    }
-    static void give_back(void*, std::size_t) {}
-    static void release_cached() {}
-    static MemoryStats stats() { return {}; }
-};
-
-#else
+/// Tells AddressSanitizer where a block ends, since the cache hides that from it.
+inline void mark_usable([[maybe_unused]] void* block, [[maybe_unused]] std::size_t usable,
+                        [[maybe_unused]] std::size_t bytes) {
+#ifdef NABLA_ASAN
+    __asan_poison_memory_region(block, bytes);
+    __asan_unpoison_memory_region(block, usable);
+#endif
+}
 
 enum class Advice : std::uint8_t { Discard, UseLargePages };
 
@@ -3368,77 +3667,188 @@ inline void advise([[maybe_unused]] void* start, [[maybe_unused]] std::size_t by
 #endif
 }
 
-class Heap {
+/// For one thread at a time.
+class Slabs {
 public:
-    void* take(std::size_t bytes) {
-        if (bytes > largest_small) return take_large(bytes);
-        const SizeClass size = size_class(bytes);
-        void* block = nullptr;
-        {
-            const Locked locked(lock_);
-            if (Cached* const cached = cache_[size.number]) {
-                cache_[size.number] = cached->next;
-                stats_.cached -= size.bytes;
-                count_live(size.bytes);
-                block = cached;
-            }
+    /// What a block takes of its slab.
+    static std::size_t size_of(const void* block) { return (static_cast<const Run*>(block) - 1)->bytes; }
+
+    /// The free bytes that have been in use, and so take real memory.
+    std::size_t cached() const { return cached_.load(); }
+
+    /// Null if no slab has room.
+    NABLA_NOINLINE void* take(std::size_t wanted) {
+        const std::size_t bytes = run_size(wanted);
+        Run* const run = runs_.find(bytes);
+        if (!run) return nullptr;
+        FreeRuns<Run>::remove(run);
+        if (run->bytes - bytes > 1024) {
+            char* const end = reinterpret_cast<char*>(run) + bytes;
+            mark_usable(end, sizeof(Run), sizeof(Run));
+            runs_.split(run, bytes, new (end) Run{{}, run->touched - std::min(run->touched, bytes)});
         }
-        if (!block) block = take_new_small(size.bytes);
+        cached_ -= std::min(run->touched, run->bytes);
+        mark_usable(run + 1, wanted, run->bytes - sizeof(Run));
+        return run + 1;
+    }
+
+    NABLA_NOINLINE void give_back(void* block) {
+        Run* const run = static_cast<Run*>(block) - 1;
+        mark_usable(block, 0, run->bytes - sizeof(Run));
+        run->touched = run->bytes;
+        cached_ += run->bytes;
+        runs_.join_and_add(run, [](Run* first, const Run* next) { first->touched += next->touched; });
+    }
+
+    /// Adds a slab in which a block of this size fits, unless the system refuses. Room that is never touched costs
+    /// nothing, and lets a step settle at once.
+    NABLA_COLD void grow(std::size_t wanted, bool with_spare_room) {
+        std::size_t size = run_size(wanted);
+        if (with_spare_room) size = std::max(size, std::clamp<std::size_t>(slab_bytes_, smallest_slab, 256 << 20));
+        void* const slab = take_from_system(size);
+        if (!slab) return;
+        // Large pages spare the processor many look-ups, but would more than double the memory of a small program.
+        const std::size_t in_small_pages = slab_bytes_ == 0 ? std::min<std::size_t>(size, 8 << 20) : 0;
+        advise(static_cast<char*>(slab) + in_small_pages, size - in_small_pages, Advice::UseLargePages);
+        slab_bytes_ += size;
+        runs_.add(new (slab) Run{{size}});
+    }
+
+    NABLA_COLD void release_cached() {
+        runs_.for_each([this](Run* run) {
+            run->touched = 0;
+            if (!run->is_whole_slab()) return advise(run + 1, run->bytes - sizeof(Run), Advice::Discard);
+            FreeRuns<Run>::remove(run);
+            slab_bytes_ -= run->bytes;
+            give_back_to_system(run);
+        });
+        cached_.store(0);
+    }
+
+private:
+    /// Addresses of 32 bits are scarce. All of WebAssembly's memory is 16 MiB by default, and asking for more aborts.
+    static constexpr std::size_t smallest_slab = sizeof(void*) == 4 ? 1 << 20 : 32 << 20;
+
+    /// It stands in front of each block, and of each free stretch.
+    struct alignas(alignment) Run : SlabRun<Run> {
+        std::size_t touched = 0; ///< of a free run: how much of it has been in use
+    };
+
+    static std::size_t run_size(std::size_t wanted) {
+        return sizeof(Run) + (wanted + alignment - 1) / alignment * alignment;
+    }
+
+    FreeRuns<Run> runs_;
+    std::size_t slab_bytes_ = 0;
+    Gauge<std::size_t> cached_{0};
+};
+
+} // namespace nabla::detail
+
+#endif
+
+namespace nabla::detail {
+
+#ifdef NABLA_NO_HEAP
+
+struct Heap {};
+
+#else
+
+/// A cache up to this size is emptied only on request, or when memory runs out.
+inline constexpr std::size_t always_kept_bytes = 16 << 20;
+
+/// Whether a cache is too large to keep. A repeated step needs about its own peak; far more is left from other work.
+constexpr bool is_excessive(std::size_t cached, std::size_t peak) {
+    return cached > always_kept_bytes && cached / 2 > std::min<std::size_t>(peak, 512 << 20);
+}
+
+class alignas(alignment) Heap {
+public:
+    static constexpr std::size_t largest_small = 1 << 15;
+
+    /// Makes this the calling thread's heap and locks it, unless it has an owner or is locked. `shared_live` is where
+    /// all heaps count their live bytes.
+    bool try_adopt(Atomic<std::ptrdiff_t>& shared_live) {
+        if (has_owner() || has_owner_.exchange(true)) return false;
+        if (!try_lock()) {
+            disown();
+            return false;
+        }
+        if (!shared_live_) shared_live_ = &shared_live;
+        return true;
+    }
+    void disown() { has_owner_.store(false); }
+    bool has_owner() const { return has_owner_.load(); }
+
+    /// Besides the owner, only a thread that empties the cache takes the lock.
+    bool try_lock() { return lock_.try_lock(); }
+    void unlock() { lock_.unlock(); }
+
+    /// With the lock held. Null if the cache has no such block.
+    void* take(std::size_t bytes) {
+        if (returned_.load()) collect_returned();
+        if (bytes > largest_small) {
+            void* const block = slabs_.take(bytes);
+            if (block) count_taken(Slabs::size_of(block));
+            return block;
+        }
+        const SizeClass size = size_class(bytes);
+        Freed* const block = small_[size.number];
+        if (!block) return nullptr;
+        small_[size.number] = block->next;
+        small_cached_ -= size.bytes;
+        count_taken(size.bytes);
         mark_usable(block, bytes, size.bytes);
         return block;
     }
 
-    void give_back(void* block, std::size_t bytes) {
-        if (bytes > largest_small) return give_back_large(block);
-        const SizeClass size = size_class(bytes);
-        mark_usable(block, sizeof(Cached), size.bytes);
-        bool over_limit = false;
-        {
-            const Locked locked(lock_);
-            cache_[size.number] = new (block) Cached{cache_[size.number]};
-            over_limit = count_cached(size.bytes);
+    /// With the lock held. Puts memory for such a block into the cache, unless the system refuses.
+    void grow(std::size_t bytes, bool with_spare_room) {
+        if (bytes > largest_small) slabs_.grow(bytes, with_spare_room);
+        else if (void* const block = take_from_system(size_class(bytes).bytes)) keep(block, bytes);
+    }
+
+    /// Any thread may call this, without the lock.
+    void give_back(void* block, std::size_t bytes, bool is_owner) {
+        const std::size_t size = size_of(block, bytes);
+        if (is_owner && try_lock()) {
+            keep(block, bytes);
+            count_live(-static_cast<std::ptrdiff_t>(size));
+            unlock();
+        } else {
+            stack_up(block, bytes, size);
         }
-        if (over_limit) release_cached();
+        if (is_excessive(cached(), peak())) release_cached();
     }
 
+    /// Any thread may call this, without the lock. A heap that is in use at this very moment is left as it is.
     NABLA_COLD void release_cached() {
-        const Locked locked(lock_);
-        for (Cached*& list : cache_)
-            while (list) ::operator delete (std::exchange(list, list->next), std::align_val_t{alignment});
-        runs_.for_each([this](Large* run) {
-            run->touched = 0;
-            if (!run->is_whole_slab()) return advise(run + 1, run->bytes - sizeof(Large), Advice::Discard);
-            FreeRuns<Large>::remove(run);
-            slab_bytes_ -= run->bytes;
-            ::operator delete (run, std::align_val_t{alignment});
-        });
-        stats_.cached = 0;
+        if (!try_lock()) return;
+        collect_returned();
+        for (Freed*& list : small_)
+            while (list) give_back_to_system(std::exchange(list, list->next));
+        small_cached_.store(0);
+        slabs_.release_cached();
+        unlock();
     }
 
-    MemoryStats stats() {
-        const Locked locked(lock_);
-        return stats_;
-    }
+    std::size_t cached() const { return small_cached_.load() + slabs_.cached() + returned_bytes_.load(); }
+
+    /// The change in live bytes that the shared count has not been told of.
+    std::ptrdiff_t unshared_live() const { return unshared_live_.load(); }
+
+    /// The most live bytes of all heaps together that this one has seen.
+    std::size_t peak() const { return static_cast<std::size_t>(peak_.load()); }
 
 private:
-    static constexpr std::size_t largest_small = 1 << 15;
-#ifdef __wasm__
-    static constexpr std::size_t smallest_slab = 1 << 20; // all memory is 16 MiB by default, and asking for more aborts
-#else
-    static constexpr std::size_t smallest_slab = 32 << 20;
-#endif
-
-    struct Cached {
-        Cached* next;
+    struct Freed {
+        Freed* next;
+        std::size_t bytes; ///< as they were asked for
     };
     struct SizeClass {
         std::size_t number;
         std::size_t bytes;
-    };
-
-    /// It stands in front of a large block.
-    struct alignas(alignment) Large : SlabRun<Large> {
-        std::size_t touched = 0; ///< of a free run: how much of it has been in use, and so takes real memory
     };
 
     /// Every multiple of 64 up to 1 KiB, then eight sizes for each doubling: at most an eighth is wasted.
@@ -3449,112 +3859,216 @@ private:
         return {8 * shift + (last_line >> shift), (((last_line >> shift) + 1) << shift) * alignment};
     }
 
-    void count_live(std::size_t bytes) {
-        stats_.live += bytes;
-        stats_.peak = std::max(stats_.peak, stats_.live);
+    static std::size_t size_of(const void* block, std::size_t bytes) {
+        return bytes > largest_small ? Slabs::size_of(block) : size_class(bytes).bytes;
     }
 
-    /// True if the cache is now too large. A repeated step needs about its own peak; far more is left from other work.
-    bool count_cached(std::size_t bytes) {
-        stats_.live -= bytes;
-        stats_.cached += bytes;
-        return stats_.cached > 16 << 20 && stats_.cached / 2 > std::min<std::size_t>(stats_.peak, 512 << 20);
+    /// Small changes are gathered first, or all threads would compete for the shared count at every block.
+    void count_live(std::ptrdiff_t change) {
+        std::ptrdiff_t unshared = unshared_live() + change;
+        if (std::abs(unshared) > std::ptrdiff_t{largest_small}) *shared_live_ += std::exchange(unshared, 0);
+        unshared_live_.store(unshared);
     }
 
-    NABLA_NOINLINE void* take_new_small(std::size_t bytes) {
-        void* const block = from_system(bytes, bytes).first;
-        const Locked locked(lock_);
-        count_live(bytes);
-        return block;
+    void count_taken(std::size_t size) {
+        count_live(static_cast<std::ptrdiff_t>(size));
+        peak_.store(std::max(peak_.load(), shared_live_->load() + unshared_live()));
     }
 
-    NABLA_NOINLINE void* take_large(std::size_t wanted) {
-        const std::size_t bytes = sizeof(Large) + (wanted + alignment - 1) / alignment * alignment;
-        std::size_t slab_size = 0;
-        {
-            const Locked locked(lock_);
-            if (Large* const run = runs_.find(bytes)) {
-                FreeRuns<Large>::remove(run);
-                return cut(run, bytes, wanted);
-            }
-            // What is never touched costs nothing, and the room to spare lets a step settle at once.
-            slab_size = std::max(bytes, std::clamp<std::size_t>(slab_bytes_, smallest_slab, 256 << 20));
+    void keep(void* block, std::size_t bytes) {
+        if (bytes > largest_small) return slabs_.give_back(block);
+        const SizeClass size = size_class(bytes);
+        mark_usable(block, sizeof(Freed), size.bytes);
+        small_[size.number] = new (block) Freed{small_[size.number], bytes};
+        small_cached_ += size.bytes;
+    }
+
+    NABLA_NOINLINE void stack_up(void* block, std::size_t bytes, std::size_t size) {
+        *shared_live_ -= static_cast<std::ptrdiff_t>(size);
+        returned_bytes_ += size;
+        mark_usable(block, sizeof(Freed), std::max(bytes, sizeof(Freed)));
+        auto* const freed = new (block) Freed{returned_.load(), bytes};
+        while (!returned_.compare_exchange_weak(freed->next, freed)) {
         }
-        const auto [slab, size] = from_system(bytes, slab_size);
-        // Large pages spare the processor many look-ups, but would more than double the memory of a small program.
-        const Locked locked(lock_);
-        const std::size_t in_small_pages = slab_bytes_ == 0 ? std::min<std::size_t>(size, 8 << 20) : 0;
-        advise(static_cast<char*>(slab) + in_small_pages, size - in_small_pages, Advice::UseLargePages);
-        slab_bytes_ += size;
-        return cut(new (slab) Large{{size}}, bytes, wanted);
     }
 
-    /// Hands out the start of a run that is in no list.
-    void* cut(Large* run, std::size_t bytes, std::size_t wanted) {
-        if (run->bytes - bytes > 1024) {
-            char* const end = reinterpret_cast<char*>(run) + bytes;
-            mark_usable(end, sizeof(Large), sizeof(Large));
-            runs_.split(run, bytes, new (end) Large{{}, run->touched - std::min(run->touched, bytes)});
+    NABLA_NOINLINE void collect_returned() {
+        for (Freed* next = returned_.exchange(nullptr); next;) {
+            Freed* const block = std::exchange(next, next->next);
+            returned_bytes_ -= size_of(block, block->bytes);
+            keep(block, block->bytes);
         }
-        stats_.cached -= std::min(run->touched, run->bytes);
-        count_live(run->bytes);
-        mark_usable(run + 1, wanted, run->bytes - sizeof(Large));
-        return run + 1;
-    }
-
-    NABLA_NOINLINE void give_back_large(void* block) {
-        Large* const run = static_cast<Large*>(block) - 1;
-        bool over_limit = false;
-        {
-            const Locked locked(lock_);
-            mark_usable(block, 0, run->bytes - sizeof(Large));
-            run->touched = run->bytes;
-            over_limit = count_cached(run->bytes);
-            runs_.join_and_add(run, [](Large* first, const Large* next) { first->touched += next->touched; });
-        }
-        if (over_limit) release_cached();
-    }
-
-    /// `wanted` bytes if the system has them, and else those that are `needed`.
-    std::pair<void*, std::size_t> from_system(std::size_t needed, std::size_t wanted);
-
-    /// Tells AddressSanitizer where a block ends, since the cache hides that from it.
-    static void mark_usable([[maybe_unused]] void* block, [[maybe_unused]] std::size_t usable,
-                            [[maybe_unused]] std::size_t bytes) {
-#ifdef NABLA_ASAN
-        __asan_poison_memory_region(block, bytes);
-        __asan_unpoison_memory_region(block, usable);
-#endif
     }
 
     SpinLock lock_;
-    MemoryStats stats_;
-    Cached* cache_[56] = {}; ///< by size class, up to that of `largest_small`
-    FreeRuns<Large> runs_;
-    std::size_t slab_bytes_ = 0;
+    Atomic<bool> has_owner_{false};
+    Atomic<Freed*> returned_{nullptr}; ///< by other threads
+    Atomic<std::size_t> returned_bytes_{0};
+    Atomic<std::ptrdiff_t>* shared_live_ = nullptr; ///< a pointer, since a shared library may have a count of its own
+    Gauge<std::ptrdiff_t> unshared_live_{0};
+    Gauge<std::ptrdiff_t> peak_{0};
+    Gauge<std::size_t> small_cached_{0};
+    Freed* small_[56] = {}; ///< by size class, up to that of `largest_small`
+    Slabs slabs_;
 };
 
 #endif
 
-inline Heap heap;
+} // namespace nabla::detail
 
-#ifndef NABLA_NO_HEAP
-inline std::pair<void*, std::size_t> Heap::from_system(std::size_t needed, std::size_t wanted) {
-#ifdef NABLA_FORK
-    // A child must not inherit the lock from a thread that it does not inherit.
-    constexpr auto unlock = [] { heap.lock_.unlock(); };
-    [[maybe_unused]] static const int registered = pthread_atfork([] { heap.lock_.lock(); }, unlock, unlock);
-#endif
-    if (void* const block = ::operator new (wanted, std::align_val_t{alignment}, std::nothrow)) return {block, wanted};
-    release_cached();
-    if (void* const block = ::operator new (needed, std::align_val_t{alignment}, std::nothrow)) return {block, needed};
-    fail<MemoryError>("out of memory: the system refused ", needed, " bytes with ", stats().live, " in use");
+namespace nabla {
+
+/// Bytes of the library's heap memory, for all threads together. An Arena keeps its own count.
+struct MemoryStats {
+    std::size_t live = 0;   ///< in use now
+    std::size_t cached = 0; ///< freed, and kept for reuse
+    std::size_t peak = 0;   ///< the most that was ever live, to within 32 KiB for each further thread
+};
+
+namespace detail {
+
+#ifdef NABLA_NO_HEAP
+
+inline constexpr Heap* current_heap = nullptr;
+
+inline void* take_from_heap(std::size_t bytes) {
+    fail<MemoryError>("no memory for ", bytes, " bytes: with NABLA_NO_HEAP an Arena::Use must be in scope");
 }
+inline void give_back_to_heap(Heap&, void*, std::size_t) {}
+inline void release_cached_of_all_heaps() {}
+inline MemoryStats stats_of_all_heaps() { return {}; }
+
+#else
+
+/// Heaps are never destroyed. The first group is static, so that a plug-in leaves nothing behind when it is unloaded.
+struct HeapGroup {
+#ifdef NABLA_NO_THREADS
+    Heap heaps[1];
+#else
+    Heap heaps[64];
+#endif
+    Atomic<HeapGroup*> next{nullptr};
+};
+
+inline HeapGroup first_heaps;
+inline Atomic<std::ptrdiff_t> shared_live_bytes{0};
+
+/// Null until this thread first allocates.
+inline NABLA_THREAD_LOCAL Heap* current_heap = nullptr;
+
+template <class Function>
+void for_each_heap(const Function& function) {
+    for (HeapGroup* group = &first_heaps; group; group = group->next.load())
+        for (Heap& heap : group->heaps) function(heap);
+}
+
+NABLA_COLD inline MemoryStats stats_of_all_heaps() {
+    MemoryStats stats;
+    std::ptrdiff_t live = shared_live_bytes.load();
+    for_each_heap([&](const Heap& heap) {
+        live += heap.unshared_live();
+        stats.cached += heap.cached();
+        stats.peak = std::max(stats.peak, heap.peak());
+    });
+    stats.live = live > 0 ? static_cast<std::size_t>(live) : 0; // other threads may have changed it during the sum
+    stats.peak = std::max(stats.peak, stats.live);
+    return stats;
+}
+
+NABLA_COLD inline void release_cached_of_all_heaps() {
+    for_each_heap([](Heap& heap) {
+        if (heap.peak() > 0) heap.release_cached();
+    });
+}
+
+/// Sees to it that `current_heap` is free for another thread when this one ends.
+inline void disown_heap_at_thread_exit() {
+#if defined(NABLA_NO_THREADS)
+#elif defined(NABLA_FORK) || defined(__WINPTHREADS_VERSION)
+    // The destructor of a thread_local would keep a plug-in loaded for as long as the thread lives. A key does not, but
+    // must be deleted before the code of its destructor is unloaded.
+    static Atomic<bool> has_key{false};
+    static struct Key {
+        pthread_key_t key{};
+        Key() {
+            has_key = pthread_key_create(&key, [](void* heap) { static_cast<Heap*>(heap)->disown(); }) == 0;
+        }
+        ~Key() {
+            if (has_key.exchange(false)) pthread_key_delete(key);
+        }
+    } at_exit;
+    if (has_key) pthread_setspecific(at_exit.key, current_heap);
+#else
+    [[maybe_unused]] static thread_local const struct Disowner {
+        ~Disowner() { current_heap->disown(); }
+    } at_exit;
+#endif
+}
+
+/// Gives this thread the first heap that has no owner, and locks it.
+NABLA_COLD inline Heap& adopt_heap() {
+    for (HeapGroup* group = &first_heaps;; group = group->next.load()) {
+        for (Heap& heap : group->heaps) {
+            if (!heap.try_adopt(shared_live_bytes)) continue;
+            if (Heap* const previous = std::exchange(current_heap, &heap)) previous->disown();
+            disown_heap_at_thread_exit();
+            return heap;
+        }
+        if (group->next.load()) continue;
+        auto* const added = new (std::nothrow) HeapGroup;
+        if (!added) fail<MemoryError>("out of memory: the system refused ", sizeof(HeapGroup), " bytes");
+        HeapGroup* rival = nullptr;
+        while (!group->next.compare_exchange_weak(rival, added) && !rival) {
+        }
+        if (rival) delete added;
+    }
+}
+
+/// If the lock is taken, another thread is emptying the cache. Then a different heap is just as good, and is free now.
+inline Heap& lock_own_heap() { return current_heap && current_heap->try_lock() ? *current_heap : adopt_heap(); }
+
+/// Before one heap gets a new slab, the others give up what would pile up beside it: the caches of threads that have
+/// ended, and the large ones of all threads if together they are excessive.
+NABLA_COLD inline void release_idle_caches() {
+    const MemoryStats stats = stats_of_all_heaps();
+    const bool is_too_much = is_excessive(stats.cached, stats.peak);
+    for_each_heap([&](Heap& heap) {
+        if (&heap == current_heap || heap.cached() == 0) return;
+        if (!heap.has_owner() || (is_too_much && heap.cached() > always_kept_bytes)) heap.release_cached();
+    });
+}
+
+NABLA_NOINLINE inline void* grow_heap_and_take(std::size_t bytes) {
+    if (bytes > Heap::largest_small) release_idle_caches();
+    for (const bool is_first_try : {true, false}) {
+        Heap& heap = lock_own_heap();
+        heap.grow(bytes, is_first_try);
+        void* const block = heap.take(bytes);
+        heap.unlock();
+        if (block) return block;
+        release_cached_of_all_heaps();
+    }
+    fail<MemoryError>("out of memory: the system refused ", bytes, " bytes with ", stats_of_all_heaps().live,
+                      " in use");
+}
+
+/// Afterwards `current_heap` is the heap that the block came from.
+inline void* take_from_heap(std::size_t bytes) {
+    Heap& heap = lock_own_heap();
+    void* const block = heap.take(bytes);
+    heap.unlock();
+    return block ? block : grow_heap_and_take(bytes);
+}
+
+inline void give_back_to_heap(Heap& origin, void* block, std::size_t bytes) {
+    origin.give_back(block, bytes, &origin == current_heap);
+}
+
 #endif
 
 } // namespace detail
 
-[[nodiscard]] inline MemoryStats memory_stats() { return detail::heap.stats(); }
+[[nodiscard]] inline MemoryStats memory_stats() { return detail::stats_of_all_heaps(); }
 
 } // namespace nabla
 
@@ -3563,15 +4077,15 @@ namespace nabla::detail {
 /// The largest block: 1 TiB, or 1 GiB where addresses have 32 bits. More is refused without asking the system.
 inline constexpr Index max_block_bytes = Index{1} << (sizeof(void*) == 4 ? 30 : 40);
 
-/// An arena or a heap, in one word. A shared library may have a heap of its own, to which its blocks must return
-/// whoever frees them.
+/// An arena or a heap, in one word. A block returns to where it came from, whichever thread or shared library
+/// frees it.
 class Origin {
 public:
-    /// That of this thread's next block.
+    /// That of the block that this thread has just taken.
     static Origin current() {
         Origin origin;
         origin.address_ = reinterpret_cast<std::uintptr_t>(current_arena);
-        if (heap_mark && !current_arena) origin.address_ = reinterpret_cast<std::uintptr_t>(&detail::heap) + heap_mark;
+        if (heap_mark && !current_arena) origin.address_ = reinterpret_cast<std::uintptr_t>(current_heap) + heap_mark;
         return origin;
     }
 
@@ -3629,12 +4143,12 @@ NABLA_NOINLINE void* Block::take(Index count, Index element_size) {
 #ifdef NABLA_BEFORE_ALLOCATION // the name of a function, with which tests/soak makes memory run out here
     NABLA_BEFORE_ALLOCATION();
 #endif
-    return current_arena ? current_arena->take(bytes) : heap.take(bytes);
+    return current_arena ? current_arena->take(bytes) : take_from_heap(bytes);
 }
 
 template <class>
 NABLA_NOINLINE void Block::give_back(Origin origin, void* data, std::size_t bytes) {
-    if (Heap* const from = origin.heap()) from->give_back(data, bytes);
+    if (Heap* const from = origin.heap()) give_back_to_heap(*from, data, bytes);
     else origin.arena()->give_back(data, bytes);
 }
 
@@ -7903,7 +8417,7 @@ inline Tensor Tensor::arange(Scalar start, Scalar stop, Scalar step, DType dtype
     const auto first = start.as<double>();
     const auto increment = step.as<double>();
     const double steps = std::ceil((stop.as<double>() - first) / increment);
-    if (!(steps >= 0 && steps < 0x1p62) || !std::isfinite(increment))
+    if (!(steps >= 0 && steps < 0x1p62) || !detail::is_finite_number(increment))
         detail::fail<ShapeError>(
             "the bounds must be finite, and the step must lead from start to stop in under 2^62 steps");
     if (detail::is_float(start.dtype()) || detail::is_float(stop.dtype()) || detail::is_float(step.dtype()))
@@ -7927,7 +8441,7 @@ inline Tensor Tensor::linspace(double start, double stop, Integer count, DType d
     const detail::Call call("linspace");
     const Shape shape(count.value);
     const auto gaps = static_cast<double>(std::max<detail::Index>(count - 1, 1));
-    const double step = std::isfinite(stop - start) ? (stop - start) / gaps : stop / gaps - start / gaps;
+    const double step = detail::is_finite_number(stop - start) ? (stop - start) / gaps : stop / gaps - start / gaps;
     // Each half counts from its own end, so that both ends are exact.
     return detail::generate(shape, dtype, [&](detail::Index i) {
         if (i == 0) return start;
@@ -8844,7 +9358,7 @@ std::vector<std::string> format_reals(const std::vector<Real>& values) {
     double largest = 0;
     double smallest = std::numeric_limits<double>::max();
     for (const Real value : values) {
-        if (!std::isfinite(value) || value == 0) continue;
+        if (!is_finite_number(value) || value == 0) continue;
         largest = std::max<double>(largest, std::abs(value));
         smallest = std::min<double>(smallest, std::abs(value));
     }
@@ -8859,8 +9373,8 @@ std::vector<std::string> format_reals(const std::vector<Real>& values) {
     std::size_t fraction_width = 0;
     std::size_t exponent_width = 0;
     for (const Real value : values) {
-        if (!std::isfinite(value)) {
-            numbers.push_back({std::isnan(value) ? "nan" : value < 0 ? "-inf" : "inf", "", ""});
+        if (!is_finite_number(value)) {
+            numbers.push_back({is_not_a_number(value) ? "nan" : value < 0 ? "-inf" : "inf", "", ""});
             continue;
         }
         const std::string text = Decimal(value).shortest(notation, 8);
@@ -8921,7 +9435,7 @@ private:
             width_ = 5;
         } else if constexpr (std::is_integral_v<Stored>) {
             for (const Index value : shown) words_.push_back(std::to_string(value));
-        } else if (x_.shape.rank() == 0 && std::isfinite(shown[0])) {
+        } else if (x_.shape.rank() == 0 && is_finite_number(shown[0])) {
             words_.push_back(scalar_text(shown[0]));
         } else {
             words_ = format_reals(shown);
@@ -9123,7 +9637,7 @@ public:
             const double largest = *std::max_element(x, x + classes);
             double total = 0;
             for (Index i = 0; i < classes; ++i) total += std::exp(x[i] - largest);
-            if (std::isnan(total)) fail<Error>("row ", row, " holds NaN or +inf, or only -inf");
+            if (is_not_a_number(total)) fail<Error>("row ", row, " holds NaN or +inf, or only -inf");
             const double threshold = advanced.next_unit() * total;
             double sum = 0;
             for (Index i = 0; i + 1 < classes; ++i)
@@ -9673,7 +10187,7 @@ struct Glimpse {
             const Index offset = b.contiguous ? i : strided_offset(i, b.shape, b.strides);
             const double number = b.dtype == DType::F32 ? elements<float>(x)[offset] : elements<double>(x)[offset];
             const auto rounded = static_cast<float>(number);
-            if (!std::isnormal(rounded) && rounded != number && !std::isnan(number)) return false;
+            if (!std::isnormal(rounded) && rounded != number && !is_not_a_number(number)) return false;
             numbers[i] += rounded;
         }
         return true;
@@ -9765,18 +10279,23 @@ struct Node {
     Block block;
     Atomic<int> handles{1};    ///< Vars
     Atomic<int> references{1}; ///< edges and GradFns, and one for all the Vars together
-    SpinLock lock;             ///< guards `grad`, the values that the rule does not read, and cutting the edges
+    SpinLock lock;             ///< guards `grad`, `running_rules`, and dropping values and edges
     NodeKind kind = NodeKind::Leaf;
     bool requires_grad = true;
     bool output_is_read = false;
     DType dtype = DType::F32;
+    Atomic<bool> is_spent{false};  ///< by `backward`, which drops the rule and the saved values but keeps the edges
+    Atomic<bool> is_member{false}; ///< a leaf that a module has named as a parameter or buffer
+    bool may_borrow = false;       ///< a leaf made under NoInit, which `load_state_dict` may leave in the user's memory
     Device device;
     bool is_freed = false; ///< by the end of its AutoDiff scope
     bool value_is_glimpsed = false;
     Seen gradient_seen = Seen::Not;
-    std::uint8_t number_places = 0; ///< a bit for each operand that stands in `numbers`
-    int input_count = 0;            ///< the edges stand right behind the node
-    Index depth = 0;                ///< the longest path to a leaf
+    std::uint8_t number_places = 0;  ///< a bit for each operand that stands in `numbers`
+    int input_count = 0;             ///< the edges stand right behind the node
+    std::uint16_t running_rules = 0; ///< how many passes, on any thread, are running the rule just now
+    std::uint16_t clones = 0;        ///< of a dropout's stream since its last draw, so that each gets another seed
+    Index depth = 0;                 ///< the longest path to a leaf
     const char* name = "leaf";
     Shape shape;
     Tensor value; ///< a leaf's current value, or the output if the rule reads it
@@ -9794,10 +10313,27 @@ struct Node {
 
     Edge* begin() { return reinterpret_cast<Edge*>(this + 1); }
     Edge* end() { return begin() + input_count; }
+    bool has_constant() {
+        return std::any_of(begin(), end(), [](const Edge& edge) { return !edge.node; });
+    }
 };
 
 inline NABLA_THREAD_LOCAL bool is_recording = true;
 inline NABLA_THREAD_LOCAL Recording* current_recording = nullptr;
+inline NABLA_THREAD_LOCAL bool is_in_custom_rule = false;
+inline NABLA_THREAD_LOCAL bool is_initializing = true; ///< false under nn::NoInit
+
+/// Hears which leaves this thread makes and computes with, even under NoGrad. See nn/function_layer.hpp.
+class LeafObserver : Pinned {
+public:
+    static inline NABLA_THREAD_LOCAL LeafObserver* current = nullptr;
+
+    virtual void made(const Node& leaf) = 0;
+    virtual void used(const Node& leaf) = 0;
+
+protected:
+    ~LeafObserver() = default;
+};
 
 inline void join_recording(Node* node, Recording* recording) {
     recording->owners.add();
@@ -9865,12 +10401,14 @@ inline void glimpse_gradient(Node& node, const Tensor& gradient) {
 }
 
 /// Without a handle nobody can ask for the node's gradient or replace its rule, so only what the rule reads stays.
+/// A leaf's value goes too, unless `to_dot` shows it: the edges that need it have their own handles to it.
 NABLA_LAZY NABLA_NOINLINE void release_handle(Node* node) {
     if ((node->handles -= 1) > 0) return;
     {
         const Locked locked(node->lock);
         if (node->grad.defined()) glimpse_gradient(*node, node->grad);
         node->grad.close();
+        if (node->kind == NodeKind::Leaf && node->shape.numel() > Glimpse::capacity) node->value.close();
         for (Edge& edge : *node)
             if (!edge.is_read) edge.value.close();
     }
@@ -9968,8 +10506,11 @@ public:
         node->device = detail::device_of(value);
         node->shape = x.shape;
         node->home = detail::owner_of(value).block.arena();
+        node->may_borrow = !detail::is_initializing;
         node->value = std::move(value);
-        return {Tensor(), node};
+        Var result(Tensor(), node);
+        if (detail::LeafObserver::current) detail::LeafObserver::current->made(*node);
+        return result;
     }
 
     [[nodiscard]] static Var constant(Tensor value) { return leaf(std::move(value), false); }
@@ -10020,16 +10561,17 @@ public:
     NABLA_LAZY void set_value(const Tensor& value);
 
     /// Adds the gradient of this Var, which has one element, to every leaf behind it and every Var still held.
-    NABLA_LAZY void backward() const;
+    /// It frees the values that the graph saved as it goes, so another pass is an Error, unless `retain_graph` is true.
+    NABLA_LAZY void backward(Flag retain_graph = false) const;
     /// The same for any shape: the gradient of `sum(*this * seed)`.
-    NABLA_LAZY void backward(const Tensor& seed) const;
+    NABLA_LAZY void backward(const Tensor& seed, Flag retain_graph = false) const;
 
     /// Replaces the gradient rule of the operation that made this Var. See `custom_op`.
     template <class Function>
     void set_grad_fn(Function rule) const;
 
-    /// On a leaf that requires a gradient these are `set_value`, and allowed only under NoGrad.
-    /// On any other Var, `w -= x` is `w = w - x`.
+    /// These write a leaf, for every handle to it; one that requires a gradient only under NoGrad. On a result,
+    /// `w -= x` is `w = w - x`. It is an Error if that would change the shape, or cut `w` off from its graph.
     template <class Other>
     detail::For<Var&, Var, Other> operator+=(const Other& other) &;
     template <class Other>
@@ -10074,6 +10616,16 @@ NABLA_LAZY Tensor at_home(const Tensor& x, const Node& node) {
     return stays ? x : copy_of(x, node.dtype);
 }
 
+/// Gives `target`, the value of a leaf or buffer, the elements of `source`, which has its shape, dtype and device. They
+/// are written in place if nobody else sees the old ones, so that a pointer from `data()` stays valid. It cannot fail.
+NABLA_LAZY void assign(Tensor& target, Tensor source) {
+    if (target.defined() && device_of(target).is_cpu() && body(target).contiguous && body(source).contiguous &&
+        is_writable(target))
+        std::copy_n(elements<char>(source), shape_of(source).numel() * size_of(body(source).dtype),
+                    elements<char>(target));
+    else target = std::move(source);
+}
+
 } // namespace detail
 
 template <class>
@@ -10082,7 +10634,7 @@ void Var::set_value(const Tensor& value) {
     if (!is_leaf()) detail::fail<Error>("only a leaf can be given a value, and this Var comes from ", node_->name);
     if (detail::shape_of(value) != detail::shape_of(*this)) detail::fail<ShapeError>("a leaf keeps its shape");
     Var target = node_ ? *this : constant(value_);
-    target.node_->value = detail::at_home(value, *target.node_);
+    detail::assign(target.node_->value, detail::at_home(value, *target.node_));
     target.value_.close();
     *this = std::move(target);
 }
@@ -10094,6 +10646,9 @@ namespace nabla::detail {
 inline bool requires_grad(const Node* node) { return node && node->requires_grad; }
 
 inline bool should_record(const Operand* inputs, std::size_t count) {
+    if (LeafObserver* const observer = LeafObserver::current)
+        for (const Operand* x = inputs; x != inputs + count; ++x)
+            if (x->node && x->node->kind == NodeKind::Leaf) observer->used(*x->node);
     return is_recording && std::any_of(inputs, inputs + count, [](const Operand& x) { return requires_grad(x.node); });
 }
 
@@ -10158,15 +10713,75 @@ Joint<Inputs...> record([[maybe_unused]] const char* name, [[maybe_unused]] Keep
 
 } // namespace nabla::detail
 
-namespace nabla {
-namespace detail {
+// ---- src/autodiff/saved_values.hpp ----
+// Freeing what a node saved for its rule, once `backward` has run that rule.
+//
+// The node itself and its edges stay, for `to_dot` and `grad_fn`. Threads may run passes over one graph, so the values
+// are freed by the last pass to leave the rule.
 
-/// What one pass knows of one node. Passes write nothing to the graph, so threads can share it.
+namespace nabla::detail {
+
+[[noreturn]] NABLA_COLD inline void refuse_second_pass(const Node& node) {
+    fail<Error>("an earlier backward() freed the values that ", node.name,
+                " saved; to go through a graph again, call backward(/*retain_graph=*/true) the time before, "
+                "and detach() a state that is carried from step to step");
+}
+
+/// Keeps a node's rule and saved values alive until the end of the scope. With `spends`, no later pass gets them.
+template <class = void>
+class SavedValues : Pinned {
+public:
+    SavedValues(Node& node, bool spends) : node_(node) {
+        const Locked locked(node.lock);
+        if (node.is_spent.load()) refuse_second_pass(node);
+        if (spends) node.is_spent.store(true);
+        ++node.running_rules;
+    }
+
+    ~SavedValues() {
+        Rule rule; // it may hold Vars, whose destructors take locks, so it dies after ours is released
+        const Locked locked(node_.lock);
+        if (--node_.running_rules > 0 || !node_.is_spent.load()) return;
+        rule = std::move(node_.rule);
+        node_.value.close();
+        for (Edge& edge : node_)
+            if (edge.node || !is_outlined_) edge.value.close();
+    }
+
+    /// A constant has no node from which `to_dot` could learn its shape. So its edge gets a tensor of that shape, which
+    /// has elements only if there are few enough to be drawn. For after the rule has run.
+    void outline_constants() {
+        const AllocateFrom allocator(node_.block.arena());
+        const Locked locked(node_.lock);
+        if (node_.running_rules > 1) return;
+        for (Edge& edge : node_) {
+            if (edge.node || !edge.value.defined()) continue;
+            const Body& x = body(edge.value);
+            edge.value =
+                x.shape.numel() <= Glimpse::capacity ? copy_of(edge.value, x.dtype) : new_tensor(x.shape, x.dtype, 0);
+        }
+        is_outlined_ = true;
+    }
+
+private:
+    Node& node_;
+    bool is_outlined_ = false;
+};
+
+} // namespace nabla::detail
+
+// ---- src/autodiff/visits.hpp ----
+// The nodes that a walk over a graph has met, numbered in that order.
+
+namespace nabla::detail {
+
+/// What one pass knows of one node. It is kept apart from the graph, so that threads can share that.
 struct Visit {
     Node* node;
     Var gradient;
-    bool is_target; ///< its gradient was asked for
-    bool is_wanted; ///< it is a target, or leads to one
+    bool is_target;        ///< its gradient was asked for
+    bool is_wanted;        ///< it is a target, or leads to one
+    bool leads_on = false; ///< one of its inputs is wanted, so its rule must run
     Seen gradient_seen = Seen::Not;
     Glimpse glimpse = {}; ///< of a gradient that was handed on
 };
@@ -10211,6 +10826,11 @@ private:
     List<Visit> visits_;
     List<std::size_t> table_;
 };
+
+} // namespace nabla::detail
+
+namespace nabla {
+namespace detail {
 
 /// The one rule of broadcasting: what was repeated on the way forward is summed on the way back.
 template <class X>
@@ -10290,13 +10910,20 @@ private:
     Visits& visits_;
 };
 
+/// What a pass does with the graph that it goes through.
+enum class Graph : std::uint8_t {
+    Free,   ///< the values that a node saved are freed as soon as its rule has run
+    Retain, ///< they stay for another pass
+    Extend, ///< they stay, and the rules are recorded, so that the gradients can be differentiated
+};
+
 /// One backward pass. Its targets are the given Vars or, if that is null, all that the user still holds.
 /// It does not go on behind the nodes in `stops`.
 template <class X = Var>
 class Pass {
 public:
-    Pass(const X& root, const X& seed, const List<X>* targets, bool create_graph, Visits* stops = nullptr) {
-        const Override<bool> recording(is_recording, create_graph);
+    Pass(const X& root, const X& seed, const List<X>* targets, Graph graph, Visits* stops = nullptr) {
+        const Override<bool> recording(is_recording, graph == Graph::Extend);
         Node* const start = Access::node(root);
         if (targets) {
             lowest_depth_ = max_index;
@@ -10313,14 +10940,17 @@ public:
         const CallSite site("backward"); // counts only if there is no outer one
         for (; !order_.empty(); order_.pop_back()) {
             Visit& visit = visits_[order_.back()];
-            if (!visit.gradient.defined()) continue; // a custom rule sent nothing
-            if (!targets && !visit.is_target)
-                visit.gradient_seen = visit.glimpse.add(value_of(visit.gradient)) ? Seen::Glimpsed : Seen::TooLarge;
-            Step step(*visit.node, visit.is_target ? visit.gradient : std::move(visit.gradient), visits_);
-            const Override<const char*> naming(CallSite::current->differentiated, visit.node->name);
-            visit.node->rule(step);
+            Node& node = *visit.node;
+            if (!visit.leads_on && (graph != Graph::Free || node.is_spent.load())) continue;
+            SavedValues<> saved(node, graph == Graph::Free);
+            // A custom rule may have sent no gradient.
+            if (visit.leads_on && visit.gradient.defined()) run_rule(visit, targets == nullptr);
+            if (graph == Graph::Free && node.has_constant()) saved.outline_constants();
         }
     }
+
+    /// Whether the root depends on this target.
+    bool reaches(const X& target) { return visits_.find(Access::node(target)) != nullptr; }
 
     /// Undefined if the pass did not reach it.
     X gradient_of(const X& target) {
@@ -10345,12 +10975,21 @@ public:
             const Locked locked(node.lock);
             const AllocateFrom allocator(node.home);
             if (node.grad.defined()) gradient += node.grad;
-            node.grad = std::move(gradient);
+            // The last handle may have been one that a rule held.
+            if (node.handles.load() > 0) node.grad = std::move(gradient);
         });
         for (std::size_t number = 0; number < visits_.size(); ++number) deposit_glimpse(visits_[number]);
     }
 
 private:
+    void run_rule(Visit& visit, bool is_drawn) {
+        if (is_drawn && !visit.is_target)
+            visit.gradient_seen = visit.glimpse.add(value_of(visit.gradient)) ? Seen::Glimpsed : Seen::TooLarge;
+        Step step(*visit.node, visit.is_target ? visit.gradient : std::move(visit.gradient), visits_);
+        const Override<const char*> naming(CallSite::current->differentiated, visit.node->name);
+        visit.node->rule(step);
+    }
+
     static void deposit_glimpse(const Visit& visit) {
         Node& node = *visit.node;
         if (visit.gradient_seen == Seen::Not || node.shape.numel() > Glimpse::capacity) return;
@@ -10360,7 +10999,7 @@ private:
     }
 
     /// A depth-first search on a stack of our own, since a graph may be a million nodes deep. It leaves in `order_`
-    /// the nodes whose rules must run, inputs first.
+    /// the operations that the pass goes through, inputs first.
     void sort_from(Node* root, bool targets_are_handles, Visits* stops) {
         struct Frame {
             std::size_t visit;
@@ -10379,14 +11018,15 @@ private:
                 if (requires_grad(input) && !visits_.find(input)) stack.push_back({visits_.add(input), 0});
                 continue;
             }
-            const bool leads_on = may_lead_on && std::any_of(node.begin(), node.end(), [&](const Edge& edge) {
-                                      const Visit* const input = visits_.find(edge.target());
-                                      return input && input->is_wanted;
-                                  });
             Visit& visit = visits_[frame.visit];
+            visit.leads_on = may_lead_on && std::any_of(node.begin(), node.end(), [&](const Edge& edge) {
+                                 const Visit* const input = visits_.find(edge.target());
+                                 return input && input->is_wanted;
+                             });
+            if (visit.leads_on && node.is_spent.load()) refuse_second_pass(node); // before anything more is freed
             visit.is_target = targets_are_handles ? node.handles.load() > 0 : targets_.find(&node) != nullptr;
-            visit.is_wanted = visit.is_target || leads_on;
-            if (leads_on) order_.push_back(frame.visit);
+            visit.is_wanted = visit.is_target || visit.leads_on;
+            if (may_lead_on && node.kind == NodeKind::Operation) order_.push_back(frame.visit);
             stack.pop_back();
         }
     }
@@ -10407,29 +11047,36 @@ NABLA_LAZY Tensor unit_seed(const Var& root) {
 } // namespace detail
 
 template <class>
-void Var::backward(const Tensor& seed) const {
+void Var::backward(const Tensor& seed, Flag retain_graph) const {
     const detail::Call call("backward", *this, seed);
     if (detail::shape_of(seed) != detail::shape_of(*this))
         detail::fail<ShapeError>("the seed must have the Var's shape");
     if (!requires_grad())
         detail::fail<Error>("the Var depends on no leaf that requires a gradient, or was computed under NoGrad");
-    detail::Pass<>(*this, seed, nullptr, false).deposit();
+    detail::Pass<>(*this, seed, nullptr, retain_graph ? detail::Graph::Retain : detail::Graph::Free).deposit();
 }
 
 template <class>
-void Var::backward() const {
+void Var::backward(Flag retain_graph) const {
     const detail::Call call("backward", *this);
-    backward(detail::unit_seed(*this));
+    backward(detail::unit_seed(*this), retain_graph);
 }
 
-/// The gradients of `y`, which has one element, with respect to `inputs`: zeros for those it does not depend on.
-/// No `grad()` changes. With `create_graph` the results can be differentiated in turn.
-NABLA_LAZY [[nodiscard]] List<Var> grad(const Var& y, const List<Var>& inputs, Flag create_graph = false) {
+/// The gradients of `y`, which has one element, with respect to `inputs`. No `grad()` changes, and the graph stays.
+/// With `create_graph` the results can be differentiated in turn. An input that `y` does not depend on is an Error,
+/// or with `materialize_grads` gets zeros.
+NABLA_LAZY [[nodiscard]] List<Var> grad(const Var& y, const List<Var>& inputs, Flag create_graph = false,
+                                        Flag materialize_grads = false) {
     const detail::Call call("grad", y);
     for (std::size_t i = 0; i < inputs.size(); ++i)
         if (!inputs[i].requires_grad())
             detail::fail<Error>("input ", i, " does not require a gradient; make it with Var::leaf");
-    detail::Pass<> pass(y, detail::unit_seed(y), &inputs, create_graph);
+    detail::Pass<> pass(y, detail::unit_seed(y), &inputs, create_graph ? detail::Graph::Extend : detail::Graph::Retain);
+    for (std::size_t i = 0; i < inputs.size() && !materialize_grads; ++i)
+        if (!pass.reaches(inputs[i]))
+            detail::fail<Error>("y does not depend on input ", i,
+                                "; if y comes from a gradient, take that with grad(f, inputs, /*create_graph=*/true), "
+                                "and for zeros call grad(y, inputs, create_graph, /*materialize_grads=*/true)");
     const detail::Override<bool> recording(detail::is_recording, create_graph);
     List<Var> gradients;
     for (const Var& input : inputs) {
@@ -10510,7 +11157,8 @@ template <class Function>
         const Var& leaf = xs[which];
         if (!leaf.requires_grad()) continue;
         List<Tensor> rows;
-        for (Index row = 0; row < y.numel(); ++row) rows.push_back(grad(y[row], {leaf})[0].value().flatten());
+        for (Index row = 0; row < y.numel(); ++row)
+            rows.push_back(grad(y[row], {leaf}, false, true)[0].value().flatten());
         for (Index column = 0; column < leaf.numel(); ++column) {
             const auto shifted_by = [&](double shift) {
                 Tensor x = leaf.value().flatten();
@@ -10711,7 +11359,8 @@ struct Recomputation {
             edges.push_back(i);
             targets.push_back(std::move(target));
         }
-        Pass<X> pass(second.output, step.upstream, &targets, is_recording, &second.sources);
+        Pass<X> pass(second.output, step.upstream, &targets, is_recording ? Graph::Extend : Graph::Free,
+                     &second.sources);
         for (std::size_t i = 0; i < edges.size(); ++i)
             if (X gradient = pass.gradient_of(targets[i]); gradient.defined()) step.give(edges[i], std::move(gradient));
     }
@@ -10797,6 +11446,7 @@ Rule user_rule(const char* name, Function function) {
         for (int i = 0; i < step.input_count(); ++i) inputs.push_back(step.input(i, true));
         const List<Var> gradients = [&] {
             const Override<const CallSite*> own_errors(CallSite::current, nullptr);
+            const Override<bool> own_copies(is_in_custom_rule, true);
             const auto returned = function(std::as_const(step.upstream), std::as_const(inputs), step.output(true));
             List<Var> list;
             if constexpr (is_array<decltype(returned)>) list.push_back(returned);
@@ -10851,6 +11501,7 @@ void Var::set_grad_fn(Function rule) const {
     const detail::Call call("set_grad_fn", *this);
     if (!node_ || node_->kind != detail::NodeKind::Operation || node_->is_freed)
         detail::fail<Error>("the Var is not the result of a recorded operation, so it has no rule to replace");
+    if (node_->is_spent.load()) detail::refuse_second_pass(*node_);
     for (const detail::Edge& edge : *node_)
         if (!edge.value.defined()) detail::fail<Error>("the inputs of ", node_->name, " are no longer kept");
     const detail::AllocateFrom allocator(node_->home);
@@ -11033,8 +11684,8 @@ private:
 
     /// Adding 0 turns -0 into 0.
     void write_number(double number) {
-        if (std::isfinite(number)) text_ += Decimal(number + 0.0).general(4);
-        else text_ += std::isnan(number) ? "nan" : number < 0 ? "-inf" : "inf";
+        if (is_finite_number(number)) text_ += Decimal(number + 0.0).general(4);
+        else text_ += is_not_a_number(number) ? "nan" : number < 0 ? "-inf" : "inf";
     }
 
     /// In a quoted label, dot gives a meaning to quotes, backslashes and HTML entities, and expects valid UTF-8.
@@ -11192,7 +11843,7 @@ public:
     /// The gradient of `sum(root * seed)` for each of `targets`, in its dtype.
     static List<X> pull_back(const X& root, const X& seed, const List<X>& targets, bool create_graph = false) {
         const Override<bool> strict(rules_must_be_recorded, create_graph);
-        Pass<X> pass(root, seed, &targets, create_graph);
+        Pass<X> pass(root, seed, &targets, create_graph ? Graph::Extend : Graph::Retain);
         const Override<bool> recording(is_recording, create_graph);
         List<X> gradients;
         for (const X& target : targets) {
@@ -11388,8 +12039,13 @@ using Limits = std::numeric_limits<typename V::Element>;
 inline constexpr double ln_2 = 0.6931471805599453;
 
 template <class V>
-NABLA_INLINE V infinity() {
-    return Limits<V>::infinity();
+NABLA_INLINE V positive_infinity() {
+    return detail::positive_infinity<typename V::Element>();
+}
+
+template <class V>
+NABLA_INLINE V quiet_nan() {
+    return detail::quiet_nan<typename V::Element>();
 }
 
 /// The greater; NaN if either is.
@@ -11521,8 +12177,8 @@ struct Logarithm {
             significand = normal.significand();
             n = normal.exponent() - V::select(is_subnormal, 54, 0);
             // Where the logarithm is not finite, n carries it.
-            n = V::select(x <= Limits<V>::max(), n, x);
-            n = V::select(x == 0, -infinity<V>(), V::select(x < 0, Limits<V>::quiet_NaN(), n));
+            n = V::select(x.is_finite(), n, x);
+            n = V::select(x == 0, -positive_infinity<V>(), V::select(x < 0, quiet_nan<V>(), n));
         }
         f = (significand - 1).fenced();
         s = (f / (significand + 1)).fenced();
@@ -11567,13 +12223,7 @@ NABLA_INLINE V log1p(const V& x) {
 template <class V>
 NABLA_INLINE V tanh_doubled(const V& half) {
     const V kept = half.fenced();
-    const V doubled = kept / V::fma(kept, kept, 0.25).fenced();
-#ifdef __FAST_MATH__
-    // Division is then approximate and may miss 1, an error that gelu would multiply by any large x.
-    return V::select(kept.abs() > 0.4998, V(1).with_sign_of(kept), doubled);
-#else
-    return doubled;
-#endif
+    return kept / V::fma(kept, kept, 0.25).fenced();
 }
 
 template <class V>
@@ -11733,7 +12383,7 @@ struct Elementwise {
 
     /// How many of the last operands are settings rather than inputs, and what `Op` takes for them by default.
     static constexpr int settings = 0;
-    static constexpr double defaults[2] = {};
+    static double default_setting(int) { return 0; }
 
     /// Refuses operands that have no meaningful result.
     static void check(const Operand*, DType) {}
@@ -11910,7 +12560,7 @@ struct IsFinite : Elementwise<1, Typing::Comparison> {
     NABLA_GLSL("float(is_finite(x))");
     template <class V>
     NABLA_INLINE static typename V::Mask forward(const V& x) {
-        return x.abs() <= std::numeric_limits<typename V::Element>::max();
+        return x.is_finite();
     }
 };
 
@@ -12160,7 +12810,7 @@ struct Elu : Elementwise<2, Typing::Float, Keep::Inputs, 6> {
     static constexpr OpNames names{40, "elu", "Elu", {"Elu"}};
     NABLA_GLSL("is_less(0, x) ? x : y * expm1(x)");
     static constexpr int settings = 1;
-    static constexpr double defaults[2] = {1};
+    static double default_setting(int) { return 1; }
     template <class V>
     NABLA_INLINE static V forward(const V& x, const V& alpha) {
         return V::select(x > 0, x, alpha * vec::expm1(x));
@@ -12176,7 +12826,7 @@ struct LeakyRelu : Elementwise<2, Typing::Float, Keep::Inputs> {
     static constexpr OpNames names{41, "leaky_relu", "LeakyRelu", {"LeakyRelu"}};
     NABLA_GLSL("is_less(0, x) ? x : x * y");
     static constexpr int settings = 1;
-    static constexpr double defaults[2] = {0.01};
+    static double default_setting(int) { return 0.01; }
     template <class V>
     NABLA_INLINE static V forward(const V& x, const V& slope) {
         return V::select(x > 0, x, x * slope);
@@ -12271,7 +12921,7 @@ NABLA_INLINE V pow(const V& x, const V& y) {
         // The cases of the C standard, annex F.
         const auto is_whole = y.round() == y, is_odd = is_whole && (y * 0.5).round() != y * 0.5;
         V result = V::select(is_odd, magnitude.with_sign_of(x), magnitude);
-        result = V::select(x < 0 && x >= Limits<V>::lowest() && !is_whole, Limits<V>::quiet_NaN(), result);
+        result = V::select(x < 0 && x.is_finite() && !is_whole, quiet_nan<V>(), result);
         return V::select(y == 0 || x == 1 || (x == -1 && is_whole && !is_odd), 1, result);
     }
 }
@@ -12356,7 +13006,7 @@ struct Pow : Elementwise<2, Typing::Arithmetic, Keep::Both, 16> {
             if (!V::any(is_simple)) return power;
             V base = V::select(y >= 2, x * x * V::select(y == 3, x, 1), x);
             if (V::any(is_root)) // unlike sqrt, pow drops the signs of -0 and -inf
-                base = V::select(is_root, V::select(x < std::numeric_limits<T>::lowest(), -x, x).sqrt().abs(), base);
+                base = V::select(is_root, V::select(x == -positive_infinity<T>(), -x, x).sqrt().abs(), base);
             if (V::any(y < 0)) base = V::select(y < 0, V(1) / base, base);
             return V::select(is_simple, base, power);
         }
@@ -12424,8 +13074,7 @@ struct Clamp : Elementwise<3, Typing::Arithmetic, Keep::Inputs> {
         require_pickable(operands[2], result, false, true);
     }
     static constexpr int settings = 2;
-    static constexpr double defaults[2] = {-std::numeric_limits<double>::infinity(),
-                                           std::numeric_limits<double>::infinity()};
+    static double default_setting(int i) { return i == 0 ? -positive_infinity<double>() : positive_infinity<double>(); }
     template <class V>
     NABLA_INLINE static V forward(const V& x, const V& lo, const V& hi) {
         return vec::minimum(vec::maximum(x, lo), hi);
@@ -17842,7 +18491,7 @@ private:
         op.forward_ = &detail::map_op<Definition>();
         op.gradient_ = &detail::map_gradient<Definition>();
         op.setting_count_ = Definition::settings;
-        std::copy_n(Definition::defaults, 2, op.settings_);
+        for (int i = 0; i < Definition::settings; ++i) op.settings_[i] = Definition::default_setting(i);
         return op;
     }
 
@@ -17921,24 +18570,39 @@ Tensor& update(Tensor& target, const Other& other) {
     return target;
 }
 
-/// `compute(leaf's value)` updates it by the rule for writes to a Tensor, for every handle.
-template <class Compute>
-void update_leaf(Node& leaf, const Compute& compute) {
-    if (is_recording)
-        fail<Error>("a leaf that requires a gradient cannot be changed while the tape runs; "
-                    "put the update in a NoGrad scope, or call set_value");
-    const AllocateFrom allocator(leaf.home);
-    compute(leaf.value);
+/// Whether `target op= operand` writes a leaf, or else stands for `target = target op operand`. Where either could lose
+/// a gradient or an update without a sign, it is an Error.
+NABLA_LAZY NABLA_NOINLINE bool writes_leaf(const Var& target, const Operand& operand) {
+    if (operand.tensor && !fits_into(shape_of(*operand.tensor), shape_of(target)))
+        fail<ShapeError>("a compound assignment keeps the shape of its target; for another, write it as w = w + x");
+    const Node* const node = Access::node(target);
+    if (!node) return false;
+    // What a rule or a checkpoint's second run gets for a leaf has a value of its own: the one that was saved.
+    if (node->kind != NodeKind::Leaf || &value_of(target) != &node->value) {
+        if (!is_recording && !is_in_custom_rule && !node->is_spent.load() && !node->is_freed)
+            fail<Error>("under NoGrad a compound assignment would cut its target off from the graph; ",
+                        "leave the NoGrad scope, or write it as w = w.detach() + x");
+        return false;
+    }
+    if (!is_recording) return true;
+    const bool is_member = node->is_member.load();
+    if (requires_grad(operand.node) && !node->requires_grad && !is_member)
+        return false; // a sum that began as a constant
+    if (node->requires_grad || requires_grad(operand.node) || (node->handles.load() > 1 && !is_member))
+        fail<Error>("while the tape runs, this leaf cannot be written; to change it for every handle, put the update ",
+                    "in a NoGrad scope or call set_value, and for a new result write it as w = w + x");
+    return true;
 }
 
 template <class Op, class Other>
 Var& update(Var& target, const Other& other) {
-    if (!target.is_leaf() || !target.requires_grad()) return target = elementwise<Op, Var>(std::move(target), other);
-    const Call call(Op::names.name, target);
-    Node* const leaf = Access::node(target);
-    update_leaf(*leaf, [&](Tensor& value) { update<Op>(value, other); });
-    add_handle(leaf);
-    return target = Access::var<Var>(Tensor(), leaf); // in case the handle held an earlier value
+    Call call(Op::names.name, target);
+    call.add(other);
+    if (!writes_leaf(target, other)) return target = elementwise<Op, Var>(std::move(target), other);
+    Node& leaf = *Access::node(target);
+    const AllocateFrom allocator(leaf.home);
+    update<Op>(leaf.value, other);
+    return target;
 }
 
 } // namespace detail
@@ -18120,7 +18784,9 @@ struct SumReducer {
     static constexpr bool is_centred = false;
     static constexpr bool watches_for_nan = false;
     template <class T>
-    static constexpr T identity = 0;
+    NABLA_INLINE static T identity() {
+        return 0;
+    }
     template <class V>
     NABLA_INLINE static V lift(const V& x) {
         return x;
@@ -18145,7 +18811,9 @@ struct DeviationReducer : SquareSumReducer {
 struct ProductReducer : SumReducer {
     using Next = ProductReducer;
     template <class T>
-    static constexpr T identity = 1;
+    NABLA_INLINE static T identity() {
+        return 1;
+    }
     template <class V>
     NABLA_INLINE static V combine(const V& a, const V& b) {
         return a * b;
@@ -18157,9 +18825,11 @@ struct ExtremeReducer : SumReducer {
     using Next = ExtremeReducer;
     static constexpr bool watches_for_nan = true;
 
-    template <class T, class Limits = std::numeric_limits<T>>
-    static constexpr T identity = Largest ? (is_integer<T> ? Limits::min() : -Limits::infinity())
-                                          : (is_integer<T> ? Limits::max() : Limits::infinity());
+    template <class T>
+    NABLA_INLINE static T identity() {
+        if constexpr (is_integer<T>) return Largest ? std::numeric_limits<T>::min() : std::numeric_limits<T>::max();
+        else return Largest ? -positive_infinity<T>() : positive_infinity<T>();
+    }
 
     template <class V>
     NABLA_INLINE static V combine(const V& a, const V& b) {
@@ -18204,7 +18874,7 @@ NABLA_INLINE V lifted(const V& x, const V& centre) {
 
 template <class Reducer, class V, bool MayBeLong = true, class T>
 NABLA_INLINE T reduce_run(const T* x, Index count, T centre = 0) {
-    const V identity = Reducer::template identity<T>;
+    const V identity = Reducer::template identity<T>();
     V total = identity;
     Index done = 0;
     if (MayBeLong && count >= 4 * V::width) {
@@ -18256,7 +18926,7 @@ NABLA_INLINE void reduce_rows_into(T* result, const T* x, Index count, Index wid
     if (count == 8 * steps && steps > 0) return;
     x += 7 * gap;
     fold_in(steps == 0, [&](const auto& term) NABLA_INLINE_LAMBDA {
-        V total = Reducer::template identity<T>;
+        V total = Reducer::template identity<T>();
         for (Index row = 0; row < count - 8 * steps; ++row) total = Reducer::combine(total, term(row * stride));
         return total;
     });
@@ -18360,7 +19030,7 @@ NABLA_NOINLINE Lane<T> reduce_line(const T* x, std::size_t count, std::size_t st
         return Reducer::combine(reduce_line<Reducer>(x, half, stride, centre),
                                 reduce_line<Reducer>(x + half * stride, count - half, stride, centre));
     }
-    Lane<T> total = Reducer::template identity<T>;
+    Lane<T> total = Reducer::template identity<T>();
     for (std::size_t i = 0; i < count; ++i)
         total = Reducer::combine(total, lifted<Reducer, Lane<T>>(x[i * stride], centre));
     return total;
@@ -18378,7 +19048,8 @@ void reduce_compactly(const T* x, T* result, const AxisSplit& split, const T* ce
 /// `result` is (outer, inner), and not empty.
 template <class Reducer, class T>
 void reduce_axis(const T* x, T* result, const AxisSplit& split, const T* centres = nullptr) {
-    if (split.length == 0) return std::fill(result, result + split.outer * split.inner, Reducer::template identity<T>);
+    if (split.length == 0)
+        return std::fill(result, result + split.outer * split.inner, Reducer::template identity<T>());
     if constexpr (is_compact) return reduce_compactly<Reducer>(x, result, split, centres);
     const Index strip = ReducePass<T>::strip;
     // With vectors, eight rows are combined before the total takes them in, so blocks may be longer.
@@ -18456,7 +19127,7 @@ struct PoolKernel {
             for (Index row = 0; row < y.output; ++row) {
                 const WindowRange rows(y, row);
                 T* const line = scratch + row * padded;
-                for (Index i = 0; i < margin; ++i) line[i] = line[padded - 1 - i] = Reducer::template identity<T>;
+                for (Index i = 0; i < margin; ++i) line[i] = line[padded - 1 - i] = Reducer::template identity<T>();
                 reduce_rows_into<Reducer, V>(line + margin, plane + rows.first * x.input, rows.last - rows.first,
                                              x.input, x.input);
             }
@@ -18490,7 +19161,7 @@ void pool_compactly(const T* plane, T* output, Index planes, const WindowAxis& y
         for (Index row = 0; row < y.output; ++row)
             for (Index column = 0; column < x.output; ++column) {
                 const WindowRange rows(y, row), columns(x, column);
-                Lane<T> total = Reducer::template identity<T>;
+                Lane<T> total = Reducer::template identity<T>();
                 for (Index i = rows.first; i < rows.last; ++i)
                     total =
                         Reducer::combine(total, reduce_line<Reducer, T>(plane + i * x.input + columns.first,
@@ -18572,10 +19243,10 @@ private:
     template <class T>
     NABLA_INLINE static Index locate(const T* plane, WindowRange rows, WindowRange columns, Index width, T maximum) {
         Index found = rows.first * width + columns.first;
-        const bool seeks_nan = std::isnan(maximum);
+        const bool seeks_nan = is_not_a_number(maximum);
         for (Index row = rows.last - 1; row >= rows.first; --row)
             for (Index at = row * width + columns.last - 1; at >= row * width + columns.first; --at)
-                found += (at - found) & -Index{seeks_nan ? std::isnan(plane[at]) : plane[at] >= maximum};
+                found += (at - found) & -Index{seeks_nan ? is_not_a_number(plane[at]) : plane[at] >= maximum};
         return found;
     }
 
@@ -19284,7 +19955,7 @@ struct ColumnSoftmaxKernel {
                 for_vectors<V>(width, [&](Index i, auto span) NABLA_INLINE_LAMBDA { body(at + i, i, span); });
         };
         for (Index i = 0; i < width; i += V::width) {
-            V(LooseMaxReducer::identity<T>).store(largest + i);
+            V(LooseMaxReducer::identity<T>()).store(largest + i);
             V(0).store(factors + i);
         }
         each_vector([&](Index at, Index i, auto span) NABLA_INLINE_LAMBDA {
@@ -19617,17 +20288,6 @@ Self Operations<Self>::log_softmax(Axis axis) const {
 // Loops over contiguous vectors, to be inlined into the kernels of the factorizations.
 
 namespace nabla::detail::NABLA_ISA {
-
-template <class T>
-using BitsOf = std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>;
-
-/// Reads the exponent's bits, since -ffast-math lets std::isfinite answer true.
-template <class T>
-NABLA_INLINE bool is_finite_number(T value) {
-    using Bits = BitsOf<T>;
-    constexpr Bits exponent = ~Bits{0} >> std::numeric_limits<T>::digits << (std::numeric_limits<T>::digits - 1);
-    return (bit_cast<Bits>(value) & exponent) != exponent;
-}
 
 template <class V, class T>
 NABLA_INLINE T dot(const T* x, const T* y, Index length) {
@@ -20164,7 +20824,7 @@ Outcome try_in_lanes(Index count, Index scratch_vectors, Index work, const Quick
 /// `health`, made infinite in the lanes where `fine` is false.
 template <class V>
 NABLA_INLINE V doubt_unless(const typename V::Mask& fine, const V& health) {
-    return V::select(fine, health, V(std::numeric_limits<typename V::Element>::infinity()));
+    return V::select(fine, health, V(positive_infinity<typename V::Element>()));
 }
 
 } // namespace nabla::detail::NABLA_ISA
@@ -22150,7 +22810,7 @@ struct LargestEntries {
                 const V of_row = V::load(of_rows + i);
                 larger(of_row, x).store(of_rows + i);
                 largest = larger(largest, x);
-                poison = V::select(x <= std::numeric_limits<T>::max(), poison, 1);
+                poison = V::select(x.is_finite(), poison, 1);
             }
             of_columns[j] = largest.largest();
         }
@@ -23246,8 +23906,8 @@ public:
     X recorded_second_derivative(const X& a, const X& direction) const {
         const X own = a.clone(); // `direction` may depend on `a` too, and is held still here
         const X determinant = shifted(polynomial_determinant(to_b(own)) * sign_, -gained_);
-        const X first = grad(determinant.sum(), {own}, true)[0];
-        return grad((first * direction).sum(), {own}, true)[0];
+        const X first = grad(determinant.sum(), {own}, true, true)[0];
+        return grad((first * direction).sum(), {own}, true, true)[0];
     }
 
 private:
@@ -23676,8 +24336,7 @@ Self LinearAlgebra<Self>::cond() const {
     const Self largest = s.narrow(-1, 0, 1);
     const Self smallest = s.narrow(-1, -1, 1);
     const Tensor is_singular = smallest.eq(0);
-    const double infinity = std::numeric_limits<double>::infinity();
-    return where(is_singular, infinity, largest / where(is_singular, 1, smallest)).squeeze(-1);
+    return where(is_singular, positive_infinity<double>(), largest / where(is_singular, 1, smallest)).squeeze(-1);
 }
 
 } // namespace nabla::detail
@@ -23990,8 +24649,7 @@ struct AdamRates {
 /// Contiguous arrays of one length.
 template <class T>
 struct AdamArrays {
-    const T* parameters;
-    T* updated; ///< may be the parameters
+    T* parameters;
     const T* gradients;
     T* means;
     T* mean_squares;
@@ -24034,7 +24692,7 @@ struct AdamKernel {
             const V mean_square = V::fma(beta2, span.load(arrays.mean_squares + i), rest2 * gradient * gradient);
             span.store(arrays.means + i, V::select(mean.abs() < smallest, 0, mean));
             span.store(arrays.mean_squares + i, V::select(mean_square < smallest_square, 0, mean_square));
-            span.store(arrays.updated + i,
+            span.store(arrays.parameters + i,
                        V::fma(-step_size, mean / V::fma(mean_square.sqrt(), root_correction, eps), parameter * kept));
         });
     }
@@ -24172,6 +24830,7 @@ private:
         if (!detail::Access::node(var) || !var.is_leaf())
             detail::fail<Error>("the member ", member.path().c_str(), " is not a leaf; make it with ",
                                 role == detail::Role::Parameter ? "Var::leaf" : "Var::constant");
+        detail::Access::node(var)->is_member.store(true);
         visitor_(member);
         return *this;
     }
@@ -24197,9 +24856,12 @@ struct MemberSlot {
     Tensor& value() const { return var ? node()->value : *tensor; }
     Arena* home() const { return var ? node()->home : owner_of(*tensor).block.arena(); }
 
-    /// `source` in this dtype and in the member's memory. A buffer that is both already is shared.
+    /// `source` in this dtype and in the member's memory. A buffer that is both already is shared, which no write can
+    /// show. One that is borrowed may change or vanish, so it is shared only with a layer that was made under NoInit.
     NABLA_LAZY Tensor converted(const Tensor& source, DType dtype) const {
-        const bool is_at_home = body(source).block.arena() == home() && owner_of(source).block.arena() == home();
+        const bool may_borrow = var && node()->may_borrow && role != Role::RandomState;
+        const bool is_at_home = body(source).block.arena() == home() && owner_of(source).block.arena() == home() &&
+                                (may_borrow || !body(source).borrowed);
         const AllocateFrom allocator(home());
         if (device_of(source) != device_of(value())) return placed(cast(source, dtype), device_of(value()));
         return is_at_home ? dense(source, dtype) : copy_of(source, dtype);
@@ -24249,24 +24911,21 @@ private:
     List<Text> faults_[3];
 };
 
-/// Whether a map may leave this member out: old checkpoints do not count batches, and safetensors files often hold
-/// a tied weight under only one of its names.
-NABLA_LAZY bool may_be_missing(const MemberSlot& slot, const List<MemberSlot>& slots, const TensorMap& map) {
-    return slot.name.ends_with("num_batches_tracked") ||
-           (slot.var && std::any_of(slots.begin(), slots.end(), [&](const MemberSlot& other) {
-                return other.node() == slot.node() && map.contains(other.name);
-            }));
-}
+NABLA_LAZY void require_match(const List<MemberSlot>& members, const TensorMap& map, std::string_view prefix) {
+    Visits given;
+    for (const MemberSlot& slot : members)
+        if (slot.var && map.contains(slot.name) && !given.find(slot.node())) given.add(slot.node());
 
-NABLA_LAZY void require_match(const List<MemberSlot>& slots, const TensorMap& map, std::string_view prefix) {
     Mismatches mismatches;
     TensorMap expected;
-    for (const MemberSlot& slot : slots) {
+    for (const MemberSlot& slot : members) {
         expected.emplace(slot.name, {});
         const auto found = map.find(slot.name);
         const char* const name = slot.name.c_str();
         if (found == map.end()) {
-            if (!may_be_missing(slot, slots, map)) mismatches.add(Mismatches::Missing, name);
+            // Old checkpoints do not count batches, and safetensors files hold a tied weight under one of its names.
+            if (!slot.name.ends_with("num_batches_tracked") && !given.find(slot.node()))
+                mismatches.add(Mismatches::Missing, name);
         } else if (!found->second.defined()) {
             mismatches.add(Mismatches::Missing, name, " (undefined)");
         } else if (const Shape& shape = shape_of(found->second); shape != shape_of(slot.value())) {
@@ -24279,9 +24938,9 @@ NABLA_LAZY void require_match(const List<MemberSlot>& slots, const TensorMap& ma
     mismatches.raise_if_any();
 }
 
-NABLA_LAZY void load_slots(List<MemberSlot> slots, const TensorMap& map, std::string_view prefix) {
-    require_match(slots, map, prefix);
-    for (MemberSlot& slot : slots) {
+NABLA_LAZY void load_members(List<MemberSlot> members, const TensorMap& map, std::string_view prefix) {
+    require_match(members, map, prefix);
+    for (MemberSlot& slot : members) {
         const auto found = map.find(slot.name);
         if (found == map.end()) continue;
         const DType given = body(found->second).dtype, wanted = body(slot.value()).dtype;
@@ -24291,8 +24950,12 @@ NABLA_LAZY void load_slots(List<MemberSlot> slots, const TensorMap& map, std::st
             fail<DTypeError>(slot.name.c_str(), " is ", given, ", and the module's is ", wanted);
         slot.next = slot.converted(found->second, wanted);
     }
-    for (MemberSlot& slot : slots)
-        if (slot.next.defined()) slot.value() = std::move(slot.next);
+    for (MemberSlot& slot : members) {
+        if (!slot.next.defined()) continue;
+        if (body(slot.next).borrowed) slot.value() = std::move(slot.next);
+        else assign(slot.value(), std::move(slot.next));
+        if (slot.var) slot.node()->clones = 0;
+    }
 }
 
 } // namespace nabla::detail
@@ -24316,6 +24979,12 @@ NABLA_LAZY TensorMap with_prefix(std::string_view prefix, const TensorMap& map) 
         result.emplace({joined.data(), length}, value);
     }
     return result;
+}
+
+/// A setting of an optimizer as an entry of its state.
+template <class T>
+Tensor setting_tensor(T setting) {
+    return Tensor::full({}, setting, dtype_of<T>());
 }
 
 /// Checks a saved state: `expect` each entry, then `finish`, and only then read them.
@@ -24348,6 +25017,19 @@ public:
                             shape);
     }
 
+    /// Reads a setting at once, since it may decide which entries to expect. One that the state lacks stays as it is:
+    /// version 0.1 saved none.
+    template <class T>
+    void read_setting(const char* name, T& setting) {
+        const auto found = entries_.find(name);
+        if (found == entries_.end()) return;
+        expect(name, {});
+        if (!found->second.defined() || found->second.rank() != 0) return; // `finish` reports it
+        if constexpr (std::is_floating_point_v<T>) setting = floats(name).item();
+        else if constexpr (std::is_same_v<T, bool>) setting = count(name) != 0;
+        else setting = count(name);
+    }
+
     /// Gives the learning rate.
     double finish() {
         for (const auto& entry : entries_)
@@ -24366,7 +25048,7 @@ public:
 
     Index count(const char* name) const {
         const double value = entries_.at(name).item();
-        if (!(value >= 0 && value <= 0x1p53 && value == std::floor(value)))
+        if (!(value >= 0 && value < 0x1p63 && value == std::floor(value)))
             fail<Error>(prefix_.c_str(), name, " must be a whole number, and not negative");
         return static_cast<Index>(value);
     }
@@ -24379,16 +25061,14 @@ private:
 };
 
 /// One step of an ElementwiseOptimizer's method on one parameter. It writes through `value` and the two `arrays`.
-/// On a device `before` is `value`.
 template <class Method>
-void update_elements(Method& method, const Tensor& before, const Tensor& value, const Tensor& gradient,
-                     const Tensor* arrays, double lr, Index step) {
+void update_elements(Method& method, const Tensor& value, const Tensor& gradient, const Tensor* arrays, double lr,
+                     Index step) {
     NABLA_ON_DEVICE((value), gpu::update_elements(method, value, gradient, arrays, lr, step));
     with_float_type(body(value).dtype, [&](auto type) {
         using T = decltype(type);
         T* const pointers[] = {or_null<T>(arrays[0]), or_null<T>(arrays[1])};
-        method.update(elements<T>(before), elements<T>(value), elements<T>(gradient), pointers, shape_of(value).numel(),
-                      lr, step);
+        method.update(elements<T>(value), elements<T>(gradient), pointers, shape_of(value).numel(), lr, step);
     });
 }
 
@@ -24426,7 +25106,8 @@ protected:
     }
 
     static void require_rate(double lr) {
-        if (!(lr >= 0 && std::isfinite(lr))) fail<Error>("the learning rate must be finite and not negative");
+        if (!(lr >= 0 && detail::is_finite_number(lr)))
+            fail<Error>("the learning rate must be finite and not negative");
     }
 
     Node& leaf(std::size_t i) const { return *Access::node(parameters_[i]); }
@@ -24436,7 +25117,8 @@ protected:
 };
 
 /// An optimizer that updates each element by itself. Its `Method` has a name for each array that it keeps beside a
-/// parameter, in `arrays` up to `array_count()`, and `update(parameters, updated, gradients, arrays, count, lr, step)`.
+/// parameter, in `arrays` up to `array_count()`, `update(parameters, gradients, arrays, count, lr, step)`, and
+/// `for_each_setting(function)`, which calls `function(name, setting)`.
 template <class Method>
 class ElementwiseOptimizer : public Optimizer {
 public:
@@ -24444,26 +25126,22 @@ public:
     void step() {
         const Call call("step");
         static_cast<void>(Team::most_workers()); // a bad NABLA_NUM_THREADS must not fail halfway
-        const SpareGuard guard{slots_};
-        for (std::size_t i = 0; i < slots_.size(); ++i) prepare(leaf(i), slots_[i]);
-        for (std::size_t i = 0; i < slots_.size(); ++i) {
-            Node& node = leaf(i);
-            if (!node.grad.defined()) continue;
-            const Tensor before =
-                slots_[i].spare.defined() ? std::exchange(node.value, std::move(slots_[i].spare)) : Tensor();
-            update_elements(method_, before.defined() ? before : node.value, node.value, node.grad, slots_[i].arrays,
-                            lr_, ++slots_[i].steps);
-        }
+        for (std::size_t i = 0; i < states_.size(); ++i) prepare(leaf(i), states_[i]);
+        for (std::size_t i = 0; i < states_.size(); ++i)
+            if (const Node& node = leaf(i); node.grad.defined())
+                update_elements(method_, node.value, node.grad, states_[i].arrays, lr_, ++states_[i].steps);
     }
 
-    /// "lr", and for parameter i "state.i.step" and its arrays. Later steps do not change it.
+    /// The settings under their names, and for parameter i "state.i.step" and its arrays. Later steps do not change it.
     [[nodiscard]] TensorMap state_dict(std::string_view prefix = "") const {
         const Call call("state_dict");
-        TensorMap map{{"lr", Tensor::full({}, lr_, DType::F64)}};
-        for (std::size_t i = 0; i < slots_.size(); ++i) {
-            map.emplace(key(i, "step").c_str(), Tensor::full({}, slots_[i].steps, DType::I64));
+        TensorMap map{{"lr", setting_tensor(lr_)}};
+        Method(method_).for_each_setting(
+            [&](const char* name, auto setting) { map.emplace(name, setting_tensor(setting)); });
+        for (std::size_t i = 0; i < states_.size(); ++i) {
+            map.emplace(key(i, "step").c_str(), Tensor::full({}, states_[i].steps, DType::I64));
             for (int j = 0; j < method_.array_count(); ++j) {
-                const Tensor& array = slots_[i].arrays[j];
+                const Tensor& array = states_[i].arrays[j];
                 map.emplace(key(i, Method::arrays[j]).c_str(), array.defined() ? array : leaf(i).value.zeros_like());
             }
         }
@@ -24474,20 +25152,24 @@ public:
     void load_state_dict(const TensorMap& map, std::string_view prefix = "") {
         const Call call("load_state_dict");
         SavedState<> saved(map, prefix);
-        for (std::size_t i = 0; i < slots_.size(); ++i) {
+        Method method{method_.rates};
+        method.for_each_setting([&](const char* name, auto& setting) { saved.read_setting(name, setting); });
+        for (std::size_t i = 0; i < states_.size(); ++i) {
             saved.expect(key(i, "step").c_str(), {});
-            for (int j = 0; j < method_.array_count(); ++j)
+            for (int j = 0; j < method.array_count(); ++j)
                 saved.expect(key(i, Method::arrays[j]).c_str(), leaf(i).shape);
         }
         const double lr = saved.finish();
         require_rate(lr);
-        List<Slot> loaded;
-        for (std::size_t i = 0; i < slots_.size(); ++i) {
+        method.check();
+        List<State> loaded;
+        for (std::size_t i = 0; i < states_.size(); ++i) {
             loaded.push_back({saved.count(key(i, "step").c_str()), {}});
-            for (int j = 0; j < method_.array_count(); ++j)
+            for (int j = 0; j < method.array_count(); ++j)
                 loaded.back().arrays[j] = at_home(saved.floats(key(i, Method::arrays[j]).c_str()), leaf(i));
         }
-        std::move(loaded.begin(), loaded.end(), slots_.begin());
+        std::move(loaded.begin(), loaded.end(), states_.begin());
+        method_ = method;
         lr_ = lr;
     }
 
@@ -24496,23 +25178,14 @@ protected:
         : Optimizer(name, parameters, lr), method_(method) {
         const Call call(name);
         method.check();
-        slots_.reserve(parameters.size());
-        while (slots_.size() < parameters.size()) slots_.push_back({});
+        states_.reserve(parameters.size());
+        while (states_.size() < parameters.size()) states_.push_back({});
     }
 
 private:
-    struct Slot {
+    struct State {
         Index steps = 0;
         Tensor arrays[2];
-        Tensor spare = {}; ///< during a step, room for the next value if the present one may not be overwritten
-    };
-
-    /// A step that fails keeps no room.
-    struct SpareGuard {
-        List<Slot>& slots;
-        ~SpareGuard() {
-            for (Slot& slot : slots) slot.spare.close();
-        }
     };
 
     static Message key(std::size_t parameter, const char* name) {
@@ -24520,19 +25193,15 @@ private:
     }
 
     /// Makes all that the update writes private and contiguous, without changing a value.
-    void prepare(Node& node, Slot& slot) const {
+    void prepare(Node& node, State& state) const {
         if (!node.grad.defined()) return;
         // A module may have converted its parameters since the optimizer was made.
         if (node.dtype != float_type(node.dtype))
             fail<DTypeError>("a parameter is now ", node.dtype, ", not F32 or F64");
         const AllocateFrom allocator(node.home);
-        // Usually it is the graph of a loss, still in scope, that shares the value.
-        const bool is_shared = !is_writable(node.value);
-        if (!body(node.value).contiguous || (is_shared && !node.device.is_cpu()))
-            node.value = copy_of(node.value, node.dtype);
-        else if (is_shared) slot.spare = uninitialized(node.shape, node.dtype);
+        if (!is_writable(node.value) || !body(node.value).contiguous) node.value = copy_of(node.value, node.dtype);
         for (int j = 0; j < method_.array_count(); ++j) {
-            Tensor& written = slot.arrays[j];
+            Tensor& written = state.arrays[j];
             if (!written.defined()) written = node.value.zeros_like();
             if (device_of(written) != node.device) written = placed(written, node.device);
             if (!is_writable(written) || !body(written).contiguous || body(written).dtype != node.dtype)
@@ -24541,7 +25210,7 @@ private:
     }
 
     Method method_;
-    List<Slot> slots_;
+    List<State> states_;
 };
 
 } // namespace bases
@@ -24557,6 +25226,15 @@ struct AdamMethod {
 
     static int array_count() { return 2; }
 
+    template <class Function>
+    void for_each_setting(const Function& function) {
+        function("beta1", rates.beta1);
+        function("beta2", rates.beta2);
+        function("eps", rates.eps);
+        function("weight_decay", rates.weight_decay);
+        function("decoupled_weight_decay", rates.decoupled);
+    }
+
     void check() const {
         if (!(rates.beta1 >= 0 && rates.beta1 < 1 && rates.beta2 >= 0 && rates.beta2 < 1 && rates.eps >= 0 &&
               rates.weight_decay >= 0))
@@ -24564,11 +25242,10 @@ struct AdamMethod {
     }
 
     template <class T>
-    void update(const T* parameters, T* updated, const T* gradients, T* const* averages, Index count, double lr,
-                Index step) {
+    void update(T* parameters, const T* gradients, T* const* averages, Index count, double lr, Index step) {
         rates.lr = lr;
         corrections.move_to(step, rates);
-        adam_update<T>({parameters, updated, gradients, averages[0], averages[1]}, count, rates, corrections);
+        adam_update<T>({parameters, gradients, averages[0], averages[1]}, count, rates, corrections);
     }
 };
 
@@ -24632,7 +25309,7 @@ struct ScoreTile {
         const Index end = std::clamp<Index>(reach + query + V::width - 1, 0, scores.rows);
         for (Index key = std::max<Index>(reach + query, 0); key < end; ++key) {
             T* const at = &scores(key, query);
-            V::select(V::first(key + 1 - reach - query), -vec::infinity<V>(), V::load(at)).store(at);
+            V::select(V::first(key + 1 - reach - query), -vec::positive_infinity<V>(), V::load(at)).store(at);
         }
         return end;
     }
@@ -24762,8 +25439,8 @@ struct RowWeightsKernel {
     NABLA_INLINE static void run(MatrixView<T> rows) {
         for (Index row = 0; row < rows.rows; ++row) {
             T* const scores = &rows(row, 0);
-            const V largest =
-                std::max(reduce_run<MaxReducer, V>(scores, rows.columns), std::numeric_limits<T>::lowest());
+            const T found = reduce_run<MaxReducer, V>(scores, rows.columns);
+            const V largest = found == -positive_infinity<T>() ? 0 : found;
             const double total = sum_terms<V>(rows.columns, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
                 const V power = attention_power(span.load(scores + i) - largest);
                 span.store(scores + i, power);
@@ -24934,9 +25611,9 @@ private:
         };
         if (added.first.data != nullptr) apply(added, [](T score, T bias) { return score + bias; });
         if (allowed.first.data == nullptr) return;
-        apply(allowed, [](T score, bool is_allowed) {
+        apply(allowed, [hidden = -positive_infinity<T>()](T score, bool is_allowed) {
             // A branch would be mispredicted under an irregular mask.
-            const T choices[] = {-std::numeric_limits<T>::infinity(), score};
+            const T choices[] = {hidden, score};
             return choices[is_allowed];
         });
     }
@@ -25105,7 +25782,7 @@ private:
     /// The same gradients in public operations, which can be differentiated again. This holds all the scores at once.
     template <class S>
     void give_by_formula(S& step) const {
-        constexpr double hidden = -std::numeric_limits<double>::infinity();
+        const double hidden = -positive_infinity<double>();
         const auto q = step.input(0).dtype(dtype_), k = step.input(1).dtype(dtype_), mask = step.input(3);
         const Index queries = shape_of(q)[-2], keys = shape_of(k)[-2];
         const double scale = 1 / std::sqrt(static_cast<double>(shape_of(q)[-1]));
@@ -25158,6 +25835,65 @@ template <class Q, class K, class V>
 } // namespace nn
 } // namespace nabla
 
+// ---- src/nn/attention_masks.hpp ----
+// The masks of MultiheadAttention, under PyTorch's names and with its meanings: true hides a key.
+// In the function `attention`, as in PyTorch's `scaled_dot_product_attention`, true attends.
+
+namespace nabla {
+namespace nn {
+
+/// What `attn_mask` and `key_padding_mask` give. Each is Bool or float, or undefined.
+struct AttentionMasks {
+    explicit AttentionMasks(Var for_pairs, Var for_keys)
+        : attn(std::move(for_pairs)), key_padding(std::move(for_keys)) {}
+
+    Var attn;
+    Var key_padding;
+};
+
+/// True where a query may not attend to a key, or floats to add to the scores. It is (queries, keys) or
+/// (N * heads, queries, keys), or has four axes that broadcast to (N, heads, queries, keys).
+[[nodiscard]] inline AttentionMasks attn_mask(Var mask) { return AttentionMasks(std::move(mask), {}); }
+
+/// True for a key that is padding, or floats to add to its scores. It is (N, keys), or (keys) without a batch.
+[[nodiscard]] inline AttentionMasks key_padding_mask(Var mask) { return AttentionMasks({}, std::move(mask)); }
+
+} // namespace nn
+
+namespace detail {
+
+/// Both masks as the one that `attention` takes, for scores of shape (N, heads, queries, keys), or the same without N.
+template <class X = Var>
+X joined_mask(const nn::AttentionMasks& masks, const Shape& scores) {
+    X attn = masks.attn, padding = masks.key_padding;
+    for (const X* const mask : {&attn, &padding})
+        if (mask->defined() && mask->dtype() != DType::Bool && !is_float(mask->dtype()))
+            fail<DTypeError>("a mask must be Bool, or a float to add, not ", mask->dtype(), "; use mask.ne(0)");
+    const bool is_batched = scores.rank() == 4;
+    if (attn.defined()) {
+        const Shape stacked(is_batched ? scores[0] * scores[1] : scores[0], scores[-2], scores[-1]);
+        if (attn.shape() == stacked) attn = attn.reshape(scores);
+        else if (attn.shape() != stacked.without(0) && !(attn.rank() == 4 && fits_into(attn.shape(), scores)))
+            fail<ShapeError>("attn_mask must be ", stacked.without(0), " or ", stacked, ", not ", attn.shape());
+    }
+    if (padding.defined()) {
+        const Shape expected = scores.without(-2).without(-2);
+        if (padding.shape() != expected)
+            fail<ShapeError>("key_padding_mask must be ", expected, ", not ", padding.shape());
+        padding = padding.reshape(scores.with(-2, 1).with(-3, 1));
+    }
+
+    const auto is_bool = [](const X& mask) { return mask.defined() && mask.dtype() == DType::Bool; };
+    X &first = is_bool(padding) || !attn.defined() ? padding : attn, &second = &first == &attn ? padding : attn;
+    if (!second.defined()) return is_bool(first) ? X(first.eq(false)) : first;
+    if (!is_bool(first)) return first + second;
+    return is_bool(second) ? where(first, false, X(second.eq(false)))
+                           : where(first, -positive_infinity<double>(), second);
+}
+
+} // namespace detail
+} // namespace nabla
+
 // ---- src/nn/clipping.hpp ----
 // Gradient clipping (Pascanu, Mikolov and Bengio, "On the difficulty of training recurrent neural networks", 2013).
 
@@ -25177,10 +25913,10 @@ NABLA_LAZY double clip_grad_norm(const List<Var>& parameters, double max_norm) {
     double norm = 0;
     for_gradients([&](const Node& node) {
         const double part = node.grad.norm().item();
-        norm = std::hypot(norm, std::isinf(part) ? node.grad.f64().norm().item() : part);
+        norm = std::hypot(norm, is_finite_number(part) ? part : node.grad.f64().norm().item());
     });
     const double factor = max_norm / (norm + 1e-6);
-    if (!std::isfinite(norm) || factor >= 1) return norm;
+    if (!is_finite_number(norm) || factor >= 1) return norm;
 
     // All that can fail comes first. Gradients that can be scaled in place need no memory.
     List<Tensor> copies;
@@ -25198,6 +25934,310 @@ NABLA_LAZY double clip_grad_norm(const List<Var>& parameters, double max_norm) {
 }
 
 } // namespace nabla::optim
+
+// ---- src/nn/clone.hpp ----
+// A copy of a model that shares nothing with it.
+
+// ---- src/nn/module.hpp ----
+// The base of layers and models.
+
+namespace nabla {
+namespace detail {
+
+/// While it is set, it hears of each module that this thread copies. See function_layer.hpp.
+inline NABLA_THREAD_LOCAL void (*on_module_copy)(const nn::Module& original) = nullptr;
+
+NABLA_LAZY void refuse_if_stateful(const nn::Module& module);
+
+} // namespace detail
+
+namespace nn {
+
+template <class Model>
+[[nodiscard]] Model clone(const Model& model);
+
+/// Derive from it, hold layers and parameters as members, and name them in `members`.
+///
+/// A copy shares the parameters and buffers of the original, as a copied Var does, and has its own training mode.
+/// `nn::clone` shares nothing.
+class Module {
+public:
+    Module() = default;
+    Module(const Module& other) : is_training_(other.is_training_) {
+        if (detail::on_module_copy) detail::on_module_copy(other);
+    }
+    Module& operator=(const Module&) = default;
+    virtual ~Module() = default;
+
+    /// Names every member that holds state, as in `add("fc1", fc1)("fc2", fc2);`.
+    virtual void members(Members& add) = 0;
+
+    /// In the order of `members`. A tied parameter comes once.
+    NABLA_LAZY [[nodiscard]] List<Var> parameters() const {
+        List<Var> result;
+        for_each_parameter([&](const detail::Member& member) { result.push_back(*member.var); });
+        return result;
+    }
+
+    NABLA_LAZY [[nodiscard]] List<std::pair<detail::Text, Var>> named_parameters() const {
+        List<std::pair<detail::Text, Var>> result;
+        for_each_parameter([&](const detail::Member& member) { result.push_back({member.path(), *member.var}); });
+        return result;
+    }
+
+    NABLA_LAZY void zero_grad() const {
+        visit([](const detail::Member& member) {
+            if (member.var) member.var->zero_grad();
+        });
+    }
+
+    /// With false, freezes the parameters and drops their gradients.
+    NABLA_LAZY void set_requires_grad(Flag wanted) {
+        visit([wanted](const detail::Member& member) {
+            if (member.role != detail::Role::Parameter) return;
+            detail::Node& leaf = *detail::Access::node(*member.var);
+            leaf.requires_grad = wanted && detail::is_float(leaf.dtype);
+            if (!wanted) member.var->zero_grad();
+        });
+    }
+
+    [[nodiscard]] bool is_training() const { return is_training_; }
+
+    NABLA_LAZY void train(Flag mode = true) {
+        visit([mode](const detail::Member& member) {
+            if (member.module) member.module->is_training_ = mode;
+        });
+    }
+
+    NABLA_LAZY void eval() { train(false); }
+
+    // These convert in place, for every handle to a parameter.
+
+    /// Counters and the streams of dropout stay on the CPU, which alone reads them.
+    NABLA_LAZY void on(Device device) {
+        const detail::Call call("on");
+        convert([device](const detail::MemberSlot& slot, const Tensor& x) {
+            const bool is_counter = x.rank() == 0 && !detail::is_float(x.dtype());
+            const detail::AllocateFrom allocator(slot.home());
+            return is_counter || slot.role == detail::Role::RandomState ? x : x.on(device);
+        });
+    }
+
+    /// Integer buffers stay as they are.
+    NABLA_LAZY void dtype(DType target) {
+        const detail::Call call("dtype");
+        if (!detail::is_float(target)) detail::fail<DTypeError>("a module's dtype must be a float, not ", target);
+        convert([target](const detail::MemberSlot& slot, const Tensor& x) {
+            return detail::is_float(x.dtype()) && x.dtype() != target ? slot.converted(x, target) : x;
+        });
+    }
+
+    NABLA_LAZY void f32() { dtype(DType::F32); }
+    NABLA_LAZY void f64() { dtype(DType::F64); }
+
+    /// The parameters and buffers under PyTorch's names. It copies no element, and later training leaves it as it is.
+    NABLA_LAZY [[nodiscard]] TensorMap state_dict(std::string_view prefix = "") const {
+        const detail::Call call("state_dict");
+        return as_map(state_members(prefix, false));
+    }
+
+    /// Takes every value, or else none. Names that do not start with `prefix`, such as "encoder.", are ignored.
+    NABLA_LAZY void load_state_dict(const TensorMap& map, std::string_view prefix = "") {
+        const detail::Call call("load_state_dict");
+        detail::load_members(state_members(prefix, false), map, prefix);
+    }
+
+    /// The same for the streams of dropout, which PyTorch's state has no names for.
+    NABLA_LAZY [[nodiscard]] TensorMap random_state(std::string_view prefix = "") const {
+        const detail::Call call("random_state");
+        return as_map(state_members(prefix, true));
+    }
+
+    NABLA_LAZY void load_random_state(const TensorMap& map, std::string_view prefix = "") {
+        const detail::Call call("load_random_state");
+        detail::load_members(state_members(prefix, true), map, prefix);
+    }
+
+    // A virtual destructor refers to operator delete. With our own it does not bring in the system's heap.
+    // Inlined, they would look to GCC like a delete of an interior pointer.
+
+    NABLA_NOINLINE static void* operator new(std::size_t bytes) { // NOLINT(misc-new-delete-overloads)
+        detail::Block block(static_cast<detail::Index>(detail::alignment + bytes));
+        char* const start = static_cast<char*>(block.data());
+        new (start) detail::Block(std::move(block));
+        return start + detail::alignment;
+    }
+    NABLA_NOINLINE static void operator delete(void* object) {
+        if (!object) return;
+        const detail::Block block =
+            std::move(*reinterpret_cast<detail::Block*>(static_cast<char*>(object) - detail::alignment));
+    }
+    static void* operator new(std::size_t, void* place) noexcept { return place; }
+    static void operator delete(void*, void*) noexcept {}
+
+private:
+    template <class Model>
+    friend Model clone(const Model& model);
+    template <class>
+    friend void detail::refuse_if_stateful(const Module& module);
+
+    /// Calls `function` for this module and all that it holds. Asking for the members changes nothing.
+    template <class Function>
+    void visit(const Function& function, std::string_view prefix = "") const {
+        auto* const self = const_cast<Module*>(this);
+        const detail::Member root{nullptr, prefix, detail::Role::Module, self, nullptr, nullptr};
+        function(root);
+        Members add(root, {&function, [](const void* closure, const detail::Member& member) {
+                               (*static_cast<const Function*>(closure))(member);
+                           }});
+        self->members(add);
+    }
+
+    template <class Function>
+    void for_each_parameter(const Function& function) const {
+        const detail::Call call("parameters");
+        detail::Visits seen;
+        visit([&](const detail::Member& member) {
+            if (member.role != detail::Role::Parameter || seen.find(detail::Access::node(*member.var))) return;
+            seen.add(detail::Access::node(*member.var));
+            function(member);
+        });
+    }
+
+    /// The random states, or else the parameters and buffers, or by default both.
+    NABLA_LAZY List<detail::MemberSlot> state_members(std::string_view prefix = "",
+                                                      std::optional<bool> random = {}) const {
+        List<detail::MemberSlot> result;
+        TensorMap names;
+        const auto collect = [&](const detail::Member& member) {
+            if (member.module || (random && *random != (member.role == detail::Role::RandomState))) return;
+            result.push_back({member.path(), member.role, member.var, member.tensor});
+            if (!names.emplace(result.back().name, {}).second)
+                detail::fail<Error>("two members are named ", result.back().name.c_str());
+        };
+        visit(collect, prefix);
+        return result;
+    }
+
+    NABLA_LAZY static TensorMap as_map(const List<detail::MemberSlot>& all) {
+        TensorMap map;
+        for (const detail::MemberSlot& slot : all) map.emplace(slot.name, slot.value());
+        return map;
+    }
+
+    /// All that can fail comes first.
+    template <class Function>
+    void convert(const Function& function) {
+        List<detail::MemberSlot> all = state_members();
+        List<Tensor> gradients;
+        for (detail::MemberSlot& slot : all) {
+            slot.next = function(slot, slot.value());
+            gradients.push_back(slot.var && slot.var->has_grad() ? function(slot, slot.var->grad()) : Tensor());
+        }
+        for (std::size_t i = 0; i < all.size(); ++i) {
+            all[i].value() = std::move(all[i].next);
+            if (detail::Node* const leaf = all[i].node()) {
+                leaf->dtype = detail::body(leaf->value).dtype;
+                leaf->device = detail::device_of(leaf->value);
+                leaf->grad = std::move(gradients[i]);
+            }
+        }
+    }
+
+    bool is_training_ = true;
+};
+
+inline Members& Members::operator()(std::string_view name, Module& module) {
+    const detail::Member member{&parent_, name, detail::Role::Module, &module, nullptr, nullptr};
+    visitor_(member);
+    Members inner(member, visitor_);
+    module.members(inner);
+    return *this;
+}
+
+} // namespace nn
+
+namespace detail {
+namespace bases {
+
+/// Makes `layer(...)` mean `layer.forward(...)`.
+template <class Self>
+class Layer : public nn::Module {
+public:
+    template <class... Arguments>
+    [[nodiscard]] auto operator()(Arguments&&... arguments) const {
+        return static_cast<const Self&>(*this).forward(std::forward<Arguments>(arguments)...);
+    }
+
+    void members(nn::Members&) override {}
+};
+
+} // namespace bases
+
+using bases::Layer;
+
+} // namespace detail
+} // namespace nabla
+
+namespace nabla {
+namespace detail {
+
+/// A dropout's stream is its seed and the number of its draws so far.
+NABLA_LAZY Tensor dropout_stream(std::uint64_t seed, std::uint64_t draws) {
+    Tensor stream = uninitialized(2, DType::I64);
+    elements<std::uint64_t>(stream)[0] = seed;
+    elements<std::uint64_t>(stream)[1] = draws;
+    return stream;
+}
+
+/// The stream for one more clone of a dropout. It depends only on where the original stands and on how many clones were
+/// made there, so a run can be repeated or resumed. The original's own masks stay as they would have been.
+NABLA_LAZY Tensor forked_stream(Node& original) {
+    const Locked locked(original.lock);
+    const auto* const position = elements<std::uint64_t>(original.value);
+    return dropout_stream(philox(position[0], position[1], std::uint64_t{original.clones++} + 1).first, 0);
+}
+
+/// Writes go to a private copy, so only borrowed memory must be copied now.
+NABLA_LAZY Tensor own_value(const MemberSlot& member) {
+    const Tensor& value = member.value();
+    if (member.role == Role::RandomState) return forked_stream(*member.node());
+    return body(value).borrowed ? copy_of(value, body(value).dtype) : value;
+}
+
+} // namespace detail
+
+namespace nn {
+
+/// A copy with parameters, buffers and dropout streams of its own, tied as in the original, and no gradients.
+template <class Model>
+Model clone(const Model& model) {
+    using namespace detail;
+    const Call call("clone");
+    Model copy = model;
+    const List<MemberSlot> from = static_cast<const Module&>(model).state_members();
+    const List<MemberSlot> to = static_cast<const Module&>(copy).state_members();
+    Visits originals;
+    List<Var> leaves; // one for each of the originals
+    for (std::size_t i = 0; i < to.size(); ++i) {
+        if (to[i].var == from[i].var && to[i].tensor == from[i].tensor)
+            fail<Error>(to[i].name.c_str(), " is held through a pointer, so the copy would share it");
+        if (!to[i].var) {
+            *to[i].tensor = own_value(from[i]);
+            continue;
+        }
+        if (!originals.find(from[i].node())) {
+            originals.add(from[i].node());
+            leaves.push_back(Var::leaf(own_value(from[i]), from[i].var->requires_grad()));
+            Access::node(leaves.back())->is_member.store(true);
+        }
+        *to[i].var = leaves[to_size(originals.find(from[i].node()) - &originals[0])];
+    }
+    return copy;
+}
+
+} // namespace nn
+} // namespace nabla
 
 // ---- src/nn/dropout.hpp ----
 // Dropout (Srivastava et al., "Dropout: a simple way to prevent neural networks from overfitting", 2014).
@@ -25286,17 +26326,83 @@ template <class X>
 } // namespace nn
 } // namespace nabla
 
+// ---- src/nn/function_layer.hpp ----
+// A function as a layer of a Sequential.
+//
+// Nobody can look into a function, so a layer or parameter that it captures would not be trained, saved or switched to
+// eval mode with the model. That is refused. A layer that is captured by value shows when the function is copied, and
+// anything else when the function computes with it.
+
+namespace nabla::detail {
+
+[[noreturn]] NABLA_COLD inline void refuse_capture() {
+    const Override<const CallSite*> own_name(CallSite::current, nullptr);
+    fail<Error>("Sequential: a function captures a layer or parameter, which parameters(), state_dict() and eval() ",
+                "cannot find; make it a layer of the Sequential, use nn::Residual for x + layer(x), or derive from ",
+                "nn::Module and name it in members()");
+}
+
+template <class>
+void refuse_if_stateful(const nn::Module& module) {
+    module.visit([](const Member& member) {
+        if (!member.module) refuse_capture();
+    });
+}
+
+/// While it lives, the only parameters and buffers that may be used are `input` and those that are made meanwhile.
+template <class = void>
+class CaptureGuard final : public LeafObserver {
+public:
+    explicit CaptureGuard(const Var& input) : input_(Access::node(input)), outer_(current), scope_(current, this) {}
+
+    void made(const Node& leaf) override {
+        if (!made_.find(&leaf)) made_.add(const_cast<Node*>(&leaf)); // it may stand where a dead one did
+        if (outer_) outer_->made(leaf);
+    }
+
+    void used(const Node& leaf) override {
+        if ((leaf.requires_grad || leaf.is_member.load()) && &leaf != input_ && !made_.find(&leaf)) refuse_capture();
+    }
+
+private:
+    const Node* input_;
+    LeafObserver* outer_;
+    Visits made_;
+    Override<LeafObserver*> scope_;
+};
+
+template <class Function>
+class FunctionLayer : public nn::Module {
+public:
+    explicit FunctionLayer(Function function) : function_(std::move(function)) {
+        if constexpr (std::is_copy_constructible_v<Function> && !std::is_trivially_copy_constructible_v<Function>) {
+            const Override<void (*)(const nn::Module&)> listening(on_module_copy, &refuse_if_stateful<>);
+            static_cast<void>(Function(function_));
+        }
+    }
+
+    Var forward(Var x) {
+        CaptureGuard<> guard(x);
+        return function_(std::move(x));
+    }
+
+    void members(nn::Members&) override {}
+
+private:
+    Function function_;
+};
+
+} // namespace nabla::detail
+
 // ---- src/nn/initialization.hpp ----
 // The first values of parameters, drawn as PyTorch draws them.
 
 namespace nabla {
 namespace detail {
 
-inline NABLA_THREAD_LOCAL bool is_initializing = true;
-
 /// What stands for a parameter under NoInit: one element, repeated.
 NABLA_LAZY Var unset_parameter(const Shape& shape) {
-    const Tensor element = Tensor::full({}, std::numeric_limits<double>::quiet_NaN());
+    const Tensor element = Tensor::full({}, quiet_nan<double>());
     return Var::leaf(view(element, shape, broadcast_strides({}, {}, shape)));
 }
 
@@ -25323,7 +26429,8 @@ inline void require_positive(const char* what, Index size) {
 namespace nn {
 
 /// While it lives, the layers that this thread makes draw no weights, and take no memory for them. It is for a model
-/// that `load_state_dict` will fill. Until then the weights are NaN.
+/// that `load_state_dict` will fill. Until then the weights are NaN. Only such layers keep weights that are loaded from
+/// borrowed memory, such as flash, where they are.
 class NoInit {
 public:
     NoInit() : initializing_(detail::is_initializing, false) {}
@@ -25351,7 +26458,7 @@ struct LinePoint {
     double slope;
     Tensor gradient;
 
-    bool failed() const { return loss > std::numeric_limits<double>::max(); }
+    bool failed() const { return !is_finite_number(loss); }
 };
 
 /// Where the cubic with the losses and slopes of two points is least, within bounds.
@@ -25361,7 +26468,7 @@ inline double cubic_minimum(const LinePoint& a, const LinePoint& b, double lowes
     const double bend = left.slope + right.slope - 3 * (right.loss - left.loss) / width;
     const double root = std::sqrt(bend * bend - left.slope * right.slope);
     const double least = right.position - width * ((right.slope + root - bend) / (right.slope - left.slope + 2 * root));
-    return std::isnan(least) ? (lowest + highest) / 2 : std::clamp(least, lowest, highest);
+    return is_not_a_number(least) ? (lowest + highest) / 2 : std::clamp(least, lowest, highest);
 }
 
 /// `evaluate(position)` gives a LinePoint.
@@ -25519,7 +26626,14 @@ public:
         }
     }
 
-    void keep() { saved_.clear(); }
+    /// The new values move into the buffers that the leaves began with, so that pointers to those stay valid.
+    void keep() {
+        for (Saved& saved : saved_) {
+            assign(saved.value, std::move(saved.node->value));
+            saved.node->value = std::move(saved.value);
+        }
+        saved_.clear();
+    }
 
 private:
     struct Saved {
@@ -25528,6 +26642,29 @@ private:
         Tensor grad;
     };
     List<Saved> saved_;
+};
+
+struct LbfgsSettings {
+    Index max_iter;
+    Index max_eval;
+    Index history_size;
+    double tolerance_grad;
+    double tolerance_change;
+
+    template <class Function>
+    void for_each_setting(const Function& function) {
+        function("max_iter", max_iter);
+        function("max_eval", max_eval);
+        function("history_size", history_size);
+        function("tolerance_grad", tolerance_grad);
+        function("tolerance_change", tolerance_change);
+    }
+
+    void check() const {
+        if (max_iter < 1 || max_eval < 1 || history_size < 1)
+            fail<Error>("max_iter, max_eval and history_size must be positive");
+        if (!(tolerance_grad >= 0 && tolerance_change >= 0)) fail<Error>("the tolerances must not be negative");
+    }
 };
 
 } // namespace detail
@@ -25542,14 +26679,15 @@ public:
     NABLA_LAZY explicit LBFGS(const List<Var>& parameters, double lr = 1, Integer max_iter = 20,
                               std::optional<Integer> max_eval = {}, double tolerance_grad = 1e-7,
                               double tolerance_change = 1e-9, Integer history_size = 100)
-        : Optimizer("LBFGS", parameters, lr), max_iter_(std::min(max_iter.value, detail::max_index / 2)),
-          max_eval_(max_eval ? max_eval->value : max_iter_ + std::max<std::int64_t>(max_iter_, 0) / 4),
-          history_size_(history_size), tolerance_grad_(tolerance_grad), tolerance_change_(tolerance_change) {
+        : Optimizer("LBFGS", parameters, lr) {
         using namespace detail;
         const Call call("LBFGS");
-        if (max_iter_ < 1 || max_eval_ < 1 || history_size_ < 1)
-            fail<Error>("max_iter, max_eval and history_size must be positive");
-        if (!(tolerance_grad >= 0 && tolerance_change >= 0)) fail<Error>("the tolerances must not be negative");
+        // These limits are as good as none, and leave room to count beyond them.
+        const Index iterations = std::min(max_iter.value, max_index / 4);
+        const Index evaluations = max_eval ? max_eval->value : iterations + std::max<Index>(iterations, 0) / 4;
+        settings_ = {iterations, std::min(evaluations, max_index / 2), std::min(history_size.value, max_index / 2),
+                     tolerance_grad, tolerance_change};
+        settings_.check();
         for (const Var& parameter : parameters) {
             dtype_ = promote(dtype_, body(parameter).dtype);
             size_ += shape_of(parameter).numel();
@@ -25573,10 +26711,11 @@ public:
         Curvature curvature = curvature_;
         curvature.move_to(device_of(here.gradient));
         Index evaluations = 1;
-        for (Index done = 0; done < max_iter_ && largest(here.gradient) > tolerance_grad_; ++done) {
+        for (Index done = 0; done < settings_.max_iter && largest(here.gradient) > settings_.tolerance_grad; ++done) {
             const double loss = here.loss;
-            if (!iterate(evaluate, here, curvature, evaluations) || evaluations >= max_eval_ ||
-                largest(curvature.last_step) <= tolerance_change_ || std::abs(here.loss - loss) < tolerance_change_)
+            if (!iterate(evaluate, here, curvature, evaluations) || evaluations >= settings_.max_eval ||
+                largest(curvature.last_step) <= settings_.tolerance_change ||
+                std::abs(here.loss - loss) < settings_.tolerance_change)
                 break;
         }
         curvature_ = std::move(curvature);
@@ -25584,8 +26723,8 @@ public:
         return first_loss;
     }
 
-    /// "lr", the history as rows of "steps" and "changes", and "last_step" and "last_gradient", which have one row or
-    /// none. Later steps do not change it.
+    /// The settings, the history as rows of "steps" and "changes", and "last_step" and "last_gradient", which have one
+    /// row or none. Later steps do not change it.
     NABLA_LAZY [[nodiscard]] TensorMap state_dict(std::string_view prefix = "") const {
         const detail::Call call("state_dict");
         List<Tensor> steps, changes;
@@ -25595,11 +26734,13 @@ public:
         }
         const Tensor none = Tensor::zeros({0, size_}, dtype_);
         const bool has_stepped = curvature_.last_step.defined();
-        const TensorMap map{{"lr", Tensor::full({}, lr_, DType::F64)},
-                            {"steps", steps.empty() ? none : stack(steps)},
-                            {"changes", steps.empty() ? none : stack(changes)},
-                            {"last_step", has_stepped ? curvature_.last_step.unsqueeze(0) : none},
-                            {"last_gradient", has_stepped ? curvature_.last_gradient.unsqueeze(0) : none}};
+        TensorMap map{{"lr", detail::setting_tensor(lr_)},
+                      {"steps", steps.empty() ? none : stack(steps)},
+                      {"changes", steps.empty() ? none : stack(changes)},
+                      {"last_step", has_stepped ? curvature_.last_step.unsqueeze(0) : none},
+                      {"last_gradient", has_stepped ? curvature_.last_gradient.unsqueeze(0) : none}};
+        detail::LbfgsSettings(settings_).for_each_setting(
+            [&](const char* name, auto setting) { map.emplace(name, detail::setting_tensor(setting)); });
         return detail::with_prefix(prefix, map);
     }
 
@@ -25609,16 +26750,19 @@ public:
         using namespace detail;
         const Call call("load_state_dict");
         SavedState<> saved(map, prefix);
+        LbfgsSettings settings = settings_;
+        settings.for_each_setting([&](const char* name, auto& setting) { saved.read_setting(name, setting); });
         const Index length = saved.length("steps"), stepped = std::min<Index>(saved.length("last_step"), 1);
         for (const char* const name : {"steps", "changes"}) saved.expect(name, {length, size_});
         for (const char* const name : {"last_step", "last_gradient"}) saved.expect(name, {stepped, size_});
         const double lr = saved.finish();
         require_rate(lr);
+        settings.check();
 
         const AllocateFrom allocator(leaf(0).home);
         const auto row = [&](const char* name, Index i) { return copy_of(saved.floats(name)[i], dtype_); };
         Curvature loaded;
-        for (Index i = std::max<Index>(length - history_size_, 0); i < length; ++i) {
+        for (Index i = std::max<Index>(length - settings.history_size, 0); i < length; ++i) {
             const Tensor moved = row("steps", i), change = row("changes", i);
             loaded.secants.push_back({moved, change, scalar_product(change, moved)});
             if (!(loaded.secants.back().product > 0))
@@ -25629,6 +26773,7 @@ public:
             loaded.last_gradient = row("last_gradient", 0);
         }
         curvature_ = std::move(loaded);
+        settings_ = settings;
         lr_ = lr;
     }
 
@@ -25668,18 +26813,19 @@ private:
             const Call call("LBFGS::step");
             if constexpr (is_array<decltype(result)>) loss = result.item();
             else loss = static_cast<double>(result);
-            if (!std::isfinite(loss)) return failure();
+            if (!detail::is_finite_number(loss)) return failure();
+            // The closure may build on results that were made outside it, which the next call needs again.
             if constexpr (is_var<decltype(result)>)
-                if (!has_gradient()) result.backward();
+                if (!has_gradient()) result.backward(/*retain_graph=*/true);
             if (!has_gradient())
                 fail<Error>("no parameter got a gradient; the closure must return a Var that depends on them, or call "
                             "backward()");
         }
         Tensor gradient = gathered(&Node::grad);
-        return std::isfinite(largest(gradient)) ? LinePoint{0, loss, 0, std::move(gradient)} : failure();
+        return detail::is_finite_number(largest(gradient)) ? LinePoint{0, loss, 0, std::move(gradient)} : failure();
     }
 
-    static detail::LinePoint failure() { return {0, std::numeric_limits<double>::infinity(), 0, {}}; }
+    static detail::LinePoint failure() { return {0, detail::positive_infinity<double>(), 0, {}}; }
 
     /// Moves `here` and the parameters along one direction. False if that does not lead down.
     template <class Evaluate>
@@ -25688,12 +26834,12 @@ private:
         using namespace detail;
         const double guess =
             curvature.last_step.defined() ? lr_ : lr_ / std::max(1.0, here.gradient.abs().sum().item());
-        curvature.learn(here.gradient, to_size(history_size_));
+        curvature.learn(here.gradient, to_size(settings_.history_size));
         const Tensor direction = curvature.direction(here.gradient);
         curvature.last_gradient = here.gradient;
         here.position = 0;
         here.slope = scalar_product(here.gradient, direction);
-        if (!(here.slope <= -tolerance_change_)) {
+        if (!(here.slope <= -settings_.tolerance_change)) {
             curvature.last_step = direction.zeros_like();
             return false;
         }
@@ -25714,7 +26860,7 @@ private:
             if (!point.failed()) point.slope = scalar_product(point.gradient, direction);
             return point;
         };
-        WolfeSearch search(along, here, max_eval_ - evaluations, 1e-9 / largest(direction));
+        WolfeSearch search(along, here, settings_.max_eval - evaluations, 1e-9 / largest(direction));
         here = search.from(guess);
         evaluations += search.trials();
         curvature.last_step = direction * here.position;
@@ -25722,11 +26868,7 @@ private:
         return true;
     }
 
-    std::int64_t max_iter_;
-    std::int64_t max_eval_;
-    std::int64_t history_size_;
-    double tolerance_grad_;
-    double tolerance_change_;
+    detail::LbfgsSettings settings_{};
     DType dtype_ = DType::F32;
     std::int64_t size_ = 0;
     detail::Curvature curvature_;
@@ -25975,253 +27117,6 @@ template <class X, class Targets>
 } // namespace nn
 } // namespace nabla
 
-// ---- src/nn/module.hpp ----
-// The base of layers and models.
-
-namespace nabla {
-namespace nn {
-
-template <class Model>
-[[nodiscard]] Model clone(const Model& model);
-
-/// Derive from it, hold layers and parameters as members, and name them in `members`.
-///
-/// A copy shares the parameters and buffers of the original, as a copied Var does, and has its own training mode.
-/// `nn::clone` shares nothing.
-class Module {
-public:
-    Module() = default;
-    Module(const Module&) = default;
-    Module& operator=(const Module&) = default;
-    virtual ~Module() = default;
-
-    /// Names every member that holds state, as in `add("fc1", fc1)("fc2", fc2);`.
-    virtual void members(Members& add) = 0;
-
-    /// In the order of `members`. A tied parameter comes once.
-    NABLA_LAZY [[nodiscard]] List<Var> parameters() const {
-        List<Var> result;
-        for_each_parameter([&](const detail::Member& member) { result.push_back(*member.var); });
-        return result;
-    }
-
-    NABLA_LAZY [[nodiscard]] List<std::pair<detail::Text, Var>> named_parameters() const {
-        List<std::pair<detail::Text, Var>> result;
-        for_each_parameter([&](const detail::Member& member) { result.push_back({member.path(), *member.var}); });
-        return result;
-    }
-
-    NABLA_LAZY void zero_grad() const {
-        visit([](const detail::Member& member) {
-            if (member.var) member.var->zero_grad();
-        });
-    }
-
-    /// With false, freezes the parameters and drops their gradients.
-    NABLA_LAZY void set_requires_grad(Flag wanted) {
-        visit([wanted](const detail::Member& member) {
-            if (member.role != detail::Role::Parameter) return;
-            detail::Node& leaf = *detail::Access::node(*member.var);
-            leaf.requires_grad = wanted && detail::is_float(leaf.dtype);
-            if (!wanted) member.var->zero_grad();
-        });
-    }
-
-    [[nodiscard]] bool is_training() const { return is_training_; }
-
-    NABLA_LAZY void train(Flag mode = true) {
-        visit([mode](const detail::Member& member) {
-            if (member.module) member.module->is_training_ = mode;
-        });
-    }
-
-    NABLA_LAZY void eval() { train(false); }
-
-    // These convert in place, for every handle to a parameter.
-
-    /// Counters and the streams of dropout stay on the CPU, which alone reads them.
-    NABLA_LAZY void on(Device device) {
-        const detail::Call call("on");
-        convert([device](const detail::MemberSlot& slot, const Tensor& x) {
-            const bool is_counter = x.rank() == 0 && !detail::is_float(x.dtype());
-            const detail::AllocateFrom allocator(slot.home());
-            return is_counter || slot.role == detail::Role::RandomState ? x : x.on(device);
-        });
-    }
-
-    /// Integer buffers stay as they are.
-    NABLA_LAZY void dtype(DType target) {
-        const detail::Call call("dtype");
-        if (!detail::is_float(target)) detail::fail<DTypeError>("a module's dtype must be a float, not ", target);
-        convert([target](const detail::MemberSlot& slot, const Tensor& x) {
-            return detail::is_float(x.dtype()) && x.dtype() != target ? slot.converted(x, target) : x;
-        });
-    }
-
-    NABLA_LAZY void f32() { dtype(DType::F32); }
-    NABLA_LAZY void f64() { dtype(DType::F64); }
-
-    /// The parameters and buffers under PyTorch's names. It copies no element, and later training leaves it as it is.
-    NABLA_LAZY [[nodiscard]] TensorMap state_dict(std::string_view prefix = "") const {
-        const detail::Call call("state_dict");
-        return as_map(slots(prefix, false));
-    }
-
-    /// Takes every value, or else none. Names that do not start with `prefix`, such as "encoder.", are ignored.
-    NABLA_LAZY void load_state_dict(const TensorMap& map, std::string_view prefix = "") {
-        const detail::Call call("load_state_dict");
-        detail::load_slots(slots(prefix, false), map, prefix);
-    }
-
-    /// The same for the streams of dropout, which PyTorch's state has no names for.
-    NABLA_LAZY [[nodiscard]] TensorMap random_state(std::string_view prefix = "") const {
-        const detail::Call call("random_state");
-        return as_map(slots(prefix, true));
-    }
-
-    NABLA_LAZY void load_random_state(const TensorMap& map, std::string_view prefix = "") {
-        const detail::Call call("load_random_state");
-        detail::load_slots(slots(prefix, true), map, prefix);
-    }
-
-    // A virtual destructor refers to operator delete. With our own it does not bring in the system's heap.
-    // Inlined, they would look to GCC like a delete of an interior pointer.
-
-    NABLA_NOINLINE static void* operator new(std::size_t bytes) { // NOLINT(misc-new-delete-overloads)
-        detail::Block block(static_cast<detail::Index>(detail::alignment + bytes));
-        char* const start = static_cast<char*>(block.data());
-        new (start) detail::Block(std::move(block));
-        return start + detail::alignment;
-    }
-    NABLA_NOINLINE static void operator delete(void* object) {
-        if (!object) return;
-        const detail::Block block =
-            std::move(*reinterpret_cast<detail::Block*>(static_cast<char*>(object) - detail::alignment));
-    }
-    static void* operator new(std::size_t, void* place) noexcept { return place; }
-    static void operator delete(void*, void*) noexcept {}
-
-private:
-    template <class Model>
-    friend Model clone(const Model& model);
-
-    /// Calls `function` for this module and all that it holds. Asking for the members changes nothing.
-    template <class Function>
-    void visit(const Function& function, std::string_view prefix = "") const {
-        auto* const self = const_cast<Module*>(this);
-        const detail::Member root{nullptr, prefix, detail::Role::Module, self, nullptr, nullptr};
-        function(root);
-        Members add(root, {&function, [](const void* closure, const detail::Member& member) {
-                               (*static_cast<const Function*>(closure))(member);
-                           }});
-        self->members(add);
-    }
-
-    template <class Function>
-    void for_each_parameter(const Function& function) const {
-        const detail::Call call("parameters");
-        List<const detail::Node*> seen;
-        visit([&](const detail::Member& member) {
-            if (member.role != detail::Role::Parameter) return;
-            const detail::Node* const node = detail::Access::node(*member.var);
-            if (std::find(seen.begin(), seen.end(), node) != seen.end()) return;
-            seen.push_back(node);
-            function(member);
-        });
-    }
-
-    /// The random states, or else the parameters and buffers, or by default both.
-    NABLA_LAZY List<detail::MemberSlot> slots(std::string_view prefix = "", std::optional<bool> random = {}) const {
-        List<detail::MemberSlot> result;
-        TensorMap names;
-        const auto collect = [&](const detail::Member& member) {
-            if (member.module || (random && *random != (member.role == detail::Role::RandomState))) return;
-            result.push_back({member.path(), member.role, member.var, member.tensor});
-            if (!names.emplace(result.back().name, {}).second)
-                detail::fail<Error>("two members are named ", result.back().name.c_str());
-        };
-        visit(collect, prefix);
-        return result;
-    }
-
-    NABLA_LAZY static TensorMap as_map(const List<detail::MemberSlot>& all) {
-        TensorMap map;
-        for (const detail::MemberSlot& slot : all) map.emplace(slot.name, slot.value());
-        return map;
-    }
-
-    /// All that can fail comes first.
-    template <class Function>
-    void convert(const Function& function) {
-        List<detail::MemberSlot> all = slots();
-        List<Tensor> gradients;
-        for (detail::MemberSlot& slot : all) {
-            slot.next = function(slot, slot.value());
-            gradients.push_back(slot.var && slot.var->has_grad() ? function(slot, slot.var->grad()) : Tensor());
-        }
-        for (std::size_t i = 0; i < all.size(); ++i) {
-            all[i].value() = std::move(all[i].next);
-            if (detail::Node* const leaf = all[i].node()) {
-                leaf->dtype = detail::body(leaf->value).dtype;
-                leaf->device = detail::device_of(leaf->value);
-                leaf->grad = std::move(gradients[i]);
-            }
-        }
-    }
-
-    bool is_training_ = true;
-};
-
-inline Members& Members::operator()(std::string_view name, Module& module) {
-    const detail::Member member{&parent_, name, detail::Role::Module, &module, nullptr, nullptr};
-    visitor_(member);
-    Members inner(member, visitor_);
-    module.members(inner);
-    return *this;
-}
-
-/// A copy with parameters and buffers of its own, tied as in the original, and no gradients.
-template <class Model>
-Model clone(const Model& model) {
-    const detail::Call call("clone");
-    Model copy = model;
-    const List<detail::MemberSlot> from = static_cast<const Module&>(model).slots();
-    const List<detail::MemberSlot> to = static_cast<const Module&>(copy).slots();
-    for (std::size_t i = 0; i < to.size(); ++i) {
-        if (to[i].var == from[i].var && to[i].tensor == from[i].tensor)
-            detail::fail<Error>(to[i].name.c_str(), " is held through a pointer, so the copy would share it");
-        if (!to[i].var) continue;
-        std::size_t first = 0;
-        while (from[first].node() != from[i].node()) ++first;
-        *to[i].var = first < i ? *to[first].var : Var::leaf(from[i].value(), from[i].var->requires_grad());
-    }
-    return copy;
-}
-
-} // namespace nn
-
-namespace detail {
-namespace bases {
-
-/// Makes `layer(...)` mean `layer.forward(...)`.
-template <class Self>
-class Layer : public nn::Module {
-public:
-    template <class... Arguments>
-    [[nodiscard]] auto operator()(Arguments&&... arguments) const {
-        return static_cast<const Self&>(*this).forward(std::forward<Arguments>(arguments)...);
-    }
-
-    void members(nn::Members&) override {}
-};
-
-} // namespace bases
-
-using bases::Layer;
-
-} // namespace detail
-} // namespace nabla
-
 // ---- src/nn/multihead_attention.hpp ----
 // Multi-head attention (Vaswani et al., "Attention is all you need", 2017), with PyTorch's packed projections.
 
@@ -26383,12 +27278,52 @@ public:
         return forward(query, key, value, Var(), causal);
     }
 
-    /// The mask is that of `attention`: true attends, and floats are added to the scores. It is (queries, keys), or
-    /// broadcasts to (N, heads, queries, keys).
+    /// A mask of floats, which are added to the scores. It is (queries, keys), or broadcasts to (N, heads, queries,
+    /// keys).
     NABLA_LAZY [[nodiscard]] Var forward(const Var& query, const Var& key, const Var& value, const Var& mask,
                                          Flag causal = false) const {
         using namespace detail;
         const Call call("MultiheadAttention", query, key, value);
+        const bool is_batched = scores_shape(query, key, value).rank() == 4;
+        if (mask.defined() && mask.dtype() == DType::Bool)
+            fail<DTypeError>("a bare Bool mask could mean either way; pass nn::attn_mask(mask) or ",
+                             "nn::key_padding_mask(mask), in which true hides a key, as in PyTorch; ",
+                             "where true attends, pass nn::attn_mask(mask.eq(false))");
+        if (mask.defined() && mask.rank() > query.rank() + 1)
+            fail<ShapeError>("a mask of shape ", mask.shape(), " has too many axes");
+        if (mask.defined() && is_batched && mask.rank() == 3)
+            fail<ShapeError>("the first axis of a mask of shape ", mask.shape(),
+                             " could mean the batch or the heads; reshape it to (N, heads or 1, queries, keys)");
+        return attend(query, key, value, mask, causal);
+    }
+
+    /// With `attn_mask(mask)` or `key_padding_mask(mask)`.
+    NABLA_LAZY [[nodiscard]] Var forward(const Var& query, const Var& key, const Var& value,
+                                         const AttentionMasks& masks, Flag causal = false) const {
+        const detail::Call call("MultiheadAttention", query, key, value);
+        return attend(query, key, value, detail::joined_mask(masks, scores_shape(query, key, value)), causal);
+    }
+
+    /// With both, in either order.
+    NABLA_LAZY [[nodiscard]] Var forward(const Var& query, const Var& key, const Var& value, const AttentionMasks& one,
+                                         const AttentionMasks& other, Flag causal = false) const {
+        const detail::Call call("MultiheadAttention", query, key, value);
+        const auto either = [](const Var& a, const Var& b) {
+            if (a.defined() && b.defined()) detail::fail<Error>("the two masks are of one kind");
+            return a.defined() ? a : b;
+        };
+        const AttentionMasks both(either(one.attn, other.attn), either(one.key_padding, other.key_padding));
+        return forward(query, key, value, both, causal);
+    }
+
+    void members(Members& add) override {
+        add("in_proj_weight", in_proj_weight)("in_proj_bias", in_proj_bias)("out_proj", out_proj);
+    }
+
+private:
+    /// Checks the inputs, and gives (N, heads, queries, keys), or the same without N.
+    NABLA_LAZY Shape scores_shape(const Var& query, const Var& key, const Var& value) const {
+        using namespace detail;
         const Shape& q = shape_of(query);
         const Shape& k = shape_of(key);
         const Index size = in_proj_weight.shape()[1];
@@ -26398,14 +27333,16 @@ public:
             k.without(length_axis) != q.without(length_axis))
             fail<ShapeError>("the inputs must be ", batch_first_ ? "(N, length, " : "(length, N, ", size,
                              ") or (length, ", size, "), and the keys as long as the values");
-        if (mask.defined() && mask.rank() > q.rank() + 1)
-            fail<ShapeError>("a mask of shape ", mask.shape(), " has too many axes");
-        if (mask.defined() && is_batched && mask.rank() == 3)
-            fail<ShapeError>("the first axis of a mask of shape ", mask.shape(),
-                             " could mean the batch or the heads; reshape it to (N, heads or 1, queries, keys)");
+        const Dims scores(heads_, q[length_axis], k[length_axis]);
+        return is_batched ? scores.inserted(0, q[1 - length_axis]) : scores;
+    }
 
+    /// The mask is that of `attention`.
+    NABLA_LAZY Var attend(const Var& query, const Var& key, const Var& value, const Var& mask, Flag causal) const {
+        using namespace detail;
+        const Index size = in_proj_weight.shape()[1];
         // Takes (length, N, heads, size / heads) to (N, heads, length, size / heads), and so on.
-        const bool length_leads = is_batched && !batch_first_;
+        const bool length_leads = query.rank() == 3 && !batch_first_;
         const auto project = [&](const auto& x, Index part) {
             const Var bias = in_proj_bias.defined() ? in_proj_bias.narrow(0, part * size, size) : Var();
             const Var y = detail::linear(x, in_proj_weight.narrow(0, part * size, size), bias)
@@ -26415,14 +27352,10 @@ public:
         const Var queries = project(query, 0), keys = project(key, 1), values = project(value, 2);
         const Var mixed =
             mask.defined() ? attention(queries, keys, values, mask, causal) : attention(queries, keys, values, causal);
-        return out_proj.forward((length_leads ? mixed.permute({2, 0, 1, 3}) : mixed.transpose(-3, -2)).reshape(q));
+        return out_proj.forward(
+            (length_leads ? mixed.permute({2, 0, 1, 3}) : mixed.transpose(-3, -2)).reshape(shape_of(query)));
     }
 
-    void members(Members& add) override {
-        add("in_proj_weight", in_proj_weight)("in_proj_bias", in_proj_bias)("out_proj", out_proj);
-    }
-
-private:
     static std::int64_t checked_size(std::int64_t size, std::int64_t heads) {
         if (size < 1 || heads < 1 || size % heads != 0)
             detail::fail<ShapeError>("MultiheadAttention: the size, ", size,
@@ -26522,10 +27455,10 @@ NABLA_INLINE Measurement<T> measure(const T* x, const Groups& groups, Index grou
             return {{static_cast<T>(static_cast<double>(centre) / scale), static_cast<T>(residue / scale),
                      static_cast<T>(1 / std::hypot(std::sqrt(variance) / scale, std::sqrt(eps)))},
                     variance / scale / scale};
+        } else if (!is_finite_number(squares)) {
+            scale = 1 / rescue;
         } else if (variance + eps < least) {
             scale = rescue;
-        } else if (!(squares <= std::numeric_limits<double>::max())) {
-            scale = 1 / rescue;
         } else {
             return {{centre, static_cast<T>(residue), static_cast<T>(1 / std::sqrt(variance + eps))}, variance};
         }
@@ -27024,6 +27957,8 @@ public:
         running_mean = Var::zeros(channels.value, false);
         running_var = Var::ones(channels.value, false);
         num_batches_tracked = Var::zeros({}, false, DType::I64);
+        for (const Var* const buffer : {&running_mean, &running_var, &num_batches_tracked})
+            detail::Access::node(*buffer)->is_member.store(true);
     }
     NABLA_LAZY BatchNorm2d(Integer channels, Random&, double eps = 1e-5, double momentum = 0.1)
         : BatchNorm2d(channels, eps, momentum) {}
@@ -27066,9 +28001,9 @@ private:
         };
         Tensor new_mean = blended(mean, 0, 1);
         Tensor new_variance = blended(variance, 1, static_cast<double>(samples) / static_cast<double>(samples - 1));
-        count.value = at_home(count.value + 1, count);
-        mean.value = std::move(new_mean);
-        variance.value = std::move(new_variance);
+        assign(count.value, at_home(count.value + 1, count));
+        assign(mean.value, std::move(new_mean));
+        assign(variance.value, std::move(new_variance));
     }
 
     double eps_;
@@ -27201,15 +28136,19 @@ public:
         using namespace detail;
         const Call call("Dropout");
         if (!(p >= 0 && p <= 1)) fail<Error>("the probability must be in [0, 1]");
-        if (p > 0) stream_ = Var::constant(stream(*elements<Index>(random.randint(0, max_index, {})), 0));
+        if (p == 0) return;
+        stream_ = Var::constant(dropout_stream(*elements<std::uint64_t>(random.randint(0, max_index, {})), 0));
+        Access::node(stream_)->is_member.store(true);
     }
 
     template <class X>
     [[nodiscard]] detail::Joint<X> forward(const X& x) const {
         using namespace detail;
         const Call call("Dropout", x);
-        if (!is_training() || !stream_.defined()) return x;
+        if (!stream_.defined()) return x;
         Node& state = *Access::node(stream_);
+        if (LeafObserver::current) LeafObserver::current->used(state);
+        if (!is_training()) return x;
         const auto* const numbers = elements<std::uint64_t>(state.value);
         StreamPosition position{numbers[0], numbers[1]};
         X y;
@@ -27219,20 +28158,14 @@ public:
             y = dropout(x, p_, random, true);
         }
         const AllocateFrom allocator(state.home);
-        state.value = stream(static_cast<Index>(position.seed), static_cast<Index>(position.counter));
+        state.value = dropout_stream(position.seed, position.counter);
+        if (!is_repeated_run()) state.clones = 0;
         return y;
     }
 
     void members(Members& add) override { add.random_state("stream", stream_); }
 
 private:
-    static Tensor stream(std::int64_t seed, std::int64_t calls) {
-        Tensor state = detail::uninitialized(2, DType::I64);
-        detail::elements<std::int64_t>(state)[0] = seed;
-        detail::elements<std::int64_t>(state)[1] = calls;
-        return state;
-    }
-
     double p_;
     Var stream_; ///< the seed, and the number of calls so far; undefined if `p_` is 0
 };
@@ -27468,15 +28401,6 @@ inline constexpr bool has_forward = false;
 template <class L>
 inline constexpr bool has_forward<L, std::void_t<decltype(std::declval<L&>().forward(std::declval<Var>()))>> = true;
 
-/// A function as a layer.
-template <class Function>
-struct FunctionLayer : nn::Module {
-    explicit FunctionLayer(Function wrapped) : function(std::move(wrapped)) {}
-    Var forward(Var x) { return function(std::move(x)); }
-    void members(nn::Members&) override {}
-    Function function;
-};
-
 namespace bases {
 
 /// Owns a layer of any type that maps one Var to another.
@@ -27542,7 +28466,8 @@ const AnyLayer::Kind AnyLayer::Kind::of{&AnyLayer::call<L>, &AnyLayer::copy<L>};
 namespace nn {
 
 /// Applies its layers in turn, and names them "0", "1" and so on. A layer is a Module with `forward` or `operator()`,
-/// or a function. Prefer braces: between parentheses, compilers differ in which layer draws its weights first.
+/// or a function that captures no layer or parameter.
+/// Prefer braces: between parentheses, compilers differ in which layer draws its weights first.
 class Sequential : public detail::Layer<Sequential> {
 public:
     Sequential() = default;
@@ -27602,6 +28527,26 @@ private:
     List<detail::bases::AnyLayer> layers_;
 };
 
+/// `x + branch(x)` (He, Zhang, Ren and Sun, "Deep residual learning for image recognition", 2016). It takes what a
+/// Sequential takes, or one Sequential, and its layers have the names that they would have there.
+class Residual : public detail::Layer<Residual> {
+public:
+    Sequential branch;
+
+    template <class First, class... Rest,
+              detail::Require<(sizeof...(Rest) > 0) || !std::is_same_v<First, Residual>> = 0>
+    explicit Residual(First first, Rest... rest) : branch(std::move(first), std::move(rest)...) {}
+
+    NABLA_LAZY [[nodiscard]] Var forward(const Var& x) const {
+        Var change = branch.forward(x);
+        const detail::Call call("Residual", x, change);
+        if (change.shape() != x.shape()) detail::fail<ShapeError>("the branch must keep the shape of its input");
+        return std::move(change) + x;
+    }
+
+    void members(Members& add) override { branch.members(add); }
+};
+
 } // namespace nn
 } // namespace nabla
 
@@ -27626,8 +28571,7 @@ namespace NABLA_ISA {
 
 struct SgdKernel {
     template <class V, class T>
-    NABLA_INLINE static void run(const T* parameters, T* updated, const T* gradients, T* velocities, SgdRates rates,
-                                 Index count) {
+    NABLA_INLINE static void run(T* parameters, const T* gradients, T* velocities, SgdRates rates, Index count) {
         const V rate = -rates.lr, momentum = rates.momentum, share = 1 - rates.dampening, decay = rates.weight_decay;
         // Where the gradient stays zero the velocity decays to subnormal numbers, on which processors crawl.
         const V smallest = std::numeric_limits<T>::min() * 1024;
@@ -27640,18 +28584,17 @@ struct SgdKernel {
                 span.store(velocities + i, V::select(velocity.abs() < smallest, 0, velocity));
                 direction = rates.nesterov ? V::fma(momentum, velocity, direction) : velocity;
             }
-            span.store(updated + i, V::fma(rate, direction, parameter));
+            span.store(parameters + i, V::fma(rate, direction, parameter));
         });
     }
 };
 
-/// Contiguous arrays. `updated` may be the parameters. Without momentum `velocities` is null.
+/// Contiguous arrays. Without momentum `velocities` is null.
 template <class T>
-void sgd_update(const T* parameters, T* updated, const T* gradients, T* velocities, Index count,
-                const SgdRates& rates) {
+void sgd_update(T* parameters, const T* gradients, T* velocities, Index count, const SgdRates& rates) {
     parallel_ranges(count, 2, [&](Index begin, Index end) {
-        simd_call<SgdKernel, T>(parameters + begin, updated + begin, gradients + begin,
-                                velocities ? velocities + begin : nullptr, rates, end - begin);
+        simd_call<SgdKernel, T>(parameters + begin, gradients + begin, velocities ? velocities + begin : nullptr, rates,
+                                end - begin);
     });
 }
 
@@ -27667,18 +28610,25 @@ struct SgdMethod {
 
     int array_count() const { return rates.momentum != 0 ? 1 : 0; }
 
+    template <class Function>
+    void for_each_setting(const Function& function) {
+        function("momentum", rates.momentum);
+        function("dampening", rates.dampening);
+        function("weight_decay", rates.weight_decay);
+        function("nesterov", rates.nesterov);
+    }
+
     void check() const {
-        if (!(rates.momentum >= 0 && rates.weight_decay >= 0 && std::isfinite(rates.dampening)))
+        if (!(rates.momentum >= 0 && rates.weight_decay >= 0 && detail::is_finite_number(rates.dampening)))
             fail<Error>("the momentum and weight_decay must not be negative, and the dampening must be finite");
         if (rates.nesterov && (rates.momentum == 0 || rates.dampening != 0))
             fail<Error>("nesterov needs a momentum, and no dampening");
     }
 
     template <class T>
-    void update(const T* parameters, T* updated, const T* gradients, T* const* velocities, Index count, double lr,
-                Index step) const {
+    void update(T* parameters, const T* gradients, T* const* velocities, Index count, double lr, Index step) const {
         // The first gradient is not dampened: it becomes the velocity.
-        sgd_update(parameters, updated, gradients, velocities[0], count,
+        sgd_update(parameters, gradients, velocities[0], count,
                    {lr, rates.momentum, step == 1 ? 0 : rates.dampening, rates.weight_decay, rates.nesterov});
     }
 };
@@ -28334,7 +29284,7 @@ void update_elements(Method& method, const Tensor& value, const Tensor& gradient
     }
     count_fallback(device_of(value));
     const Tensor copies[] = {moved(arrays[0], {}), moved(arrays[1], {}), on_host(value)};
-    detail::update_elements(method, copies[2], copies[2], on_host(gradient), copies, lr, step);
+    detail::update_elements(method, copies[2], on_host(gradient), copies, lr, step);
     for (int i = 0; i < 3; ++i)
         if (copies[i].defined()) detail::overwrite(i < 2 ? arrays[i] : value, copies[i]);
 }
@@ -28844,7 +29794,7 @@ Joint<Q, K, V, Mask> attention(const Q& q, const K& k, const V& v, const Mask& m
     const double scale = 1 / std::sqrt(static_cast<double>(shape_of(q)[-1]));
     Joint<Q, K, Mask> scores = (q.f32() * scale).matmul(k.f32().transpose());
     if (mask.defined() && is_float(body(mask).dtype)) scores = std::move(scores) + mask.f32();
-    else if (mask.defined()) scores = where(mask, std::move(scores), -std::numeric_limits<double>::infinity());
+    else if (mask.defined()) scores = where(mask, std::move(scores), -positive_infinity<double>());
     return softmax_of_rows(scores, RowOperation::Attention, causal ? shape_of(q)[-2] : 0).matmul(v.f32());
 }
 
@@ -30856,7 +31806,7 @@ __attribute__((destructor(101))) static void tidy_up_on_unloading() {
         pool_busy = false;
     }
 #endif
-    heap.release_cached();
+    release_cached_of_all_heaps();
 }
 
 } // namespace nabla::detail
@@ -30925,7 +31875,7 @@ struct DeviceStats {
 
 /// Returns the freed memory that the library keeps for reuse to the system. It waits for the devices.
 inline void release_cached_memory() {
-    detail::heap.release_cached();
+    detail::release_cached_of_all_heaps();
 #ifdef NABLA_VULKAN
     detail::vulkan::Registry::get().release_unused();
 #endif
@@ -31096,8 +32046,7 @@ NABLA_X(Input) NABLA_X(Weights) NABLA_X(Output)
 #undef NABLA_X
 
 #define NABLA_X(Method) \
-    NABLA_INSTANCE void update_elements(bases::Method&, const Tensor&, const Tensor&, const Tensor&, const Tensor*, \
-                                        double, Index);
+    NABLA_INSTANCE void update_elements(bases::Method&, const Tensor&, const Tensor&, const Tensor*, double, Index);
 NABLA_X(SgdMethod) NABLA_X(AdamMethod)
 #undef NABLA_X
 
@@ -31125,9 +32074,9 @@ NABLA_INSTANCE Tensor Random::bernoulli(double, const Shape&, DType);
 NABLA_INSTANCE Tensor Random::bernoulli(const Tensor&);
 NABLA_INSTANCE Tensor Random::categorical(const Tensor&);
 NABLA_INSTANCE Tensor Random::permutation(Integer);
-NABLA_INSTANCE void Var::backward() const;
-NABLA_INSTANCE void Var::backward(const Tensor&) const;
-NABLA_INSTANCE List<Var> grad(const Var&, const List<Var>&, Flag);
+NABLA_INSTANCE void Var::backward(Flag) const;
+NABLA_INSTANCE void Var::backward(const Tensor&, Flag) const;
+NABLA_INSTANCE List<Var> grad(const Var&, const List<Var>&, Flag, Flag);
 NABLA_INSTANCE BuildInfo build_info();
 
 } // namespace nabla
@@ -31161,6 +32110,7 @@ NABLA_INSTANCE BuildInfo build_info();
 #undef NABLA_INLINE_LAMBDA
 #undef NABLA_ISA
 #undef NABLA_LAZY
+#undef NABLA_LINUX_CORES
 #undef NABLA_NOINLINE
 #undef NABLA_ON_DEVICE
 #undef NABLA_OTHER_OPS

@@ -27,9 +27,11 @@
 #include "autodiff/gradcheck.hpp"
 #include "autodiff/node.hpp"
 #include "autodiff/record.hpp"
+#include "autodiff/saved_values.hpp"
 #include "autodiff/scopes.hpp"
 #include "autodiff/transforms.hpp"
 #include "autodiff/var.hpp"
+#include "autodiff/visits.hpp"
 
 #include "ops/activations.hpp"
 #include "ops/apply.hpp"
@@ -70,8 +72,11 @@
 
 #include "nn/adam.hpp"
 #include "nn/attention.hpp"
+#include "nn/attention_masks.hpp"
 #include "nn/clipping.hpp"
+#include "nn/clone.hpp"
 #include "nn/dropout.hpp"
+#include "nn/function_layer.hpp"
 #include "nn/initialization.hpp"
 #include "nn/lbfgs.hpp"
 #include "nn/line_search.hpp"

@@ -136,8 +136,7 @@ NABLA_X(Input) NABLA_X(Weights) NABLA_X(Output)
 #undef NABLA_X
 
 #define NABLA_X(Method) \
-    NABLA_INSTANCE void update_elements(bases::Method&, const Tensor&, const Tensor&, const Tensor&, const Tensor*, \
-                                        double, Index);
+    NABLA_INSTANCE void update_elements(bases::Method&, const Tensor&, const Tensor&, const Tensor*, double, Index);
 NABLA_X(SgdMethod) NABLA_X(AdamMethod)
 #undef NABLA_X
 
@@ -165,9 +164,9 @@ NABLA_INSTANCE Tensor Random::bernoulli(double, const Shape&, DType);
 NABLA_INSTANCE Tensor Random::bernoulli(const Tensor&);
 NABLA_INSTANCE Tensor Random::categorical(const Tensor&);
 NABLA_INSTANCE Tensor Random::permutation(Integer);
-NABLA_INSTANCE void Var::backward() const;
-NABLA_INSTANCE void Var::backward(const Tensor&) const;
-NABLA_INSTANCE List<Var> grad(const Var&, const List<Var>&, Flag);
+NABLA_INSTANCE void Var::backward(Flag) const;
+NABLA_INSTANCE void Var::backward(const Tensor&, Flag) const;
+NABLA_INSTANCE List<Var> grad(const Var&, const List<Var>&, Flag, Flag);
 NABLA_INSTANCE BuildInfo build_info();
 
 } // namespace nabla

@@ -188,7 +188,7 @@ std::string derivative_mismatch(const Function& function, const List<Var>& input
         for (const Var& x : xs)
             if (x.requires_grad()) leaves.push_back(x);
         Var total = Tensor::zeros({1}, F64);
-        for (const Var& gradient : grad(loss, leaves, true))
+        for (const Var& gradient : grad(loss, leaves, true, true))
             total += (gradient * weights.reals(gradient.shape())).sum();
         return total;
     };

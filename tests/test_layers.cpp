@@ -65,10 +65,13 @@ TEST_CASE("layers give PyTorch's values, gradients and statistics") {
     check("gru_deep", nn::GRU(3, 2, random, deep), [](auto& f, const Vars& x) { return all_of(f(x[0], x[1])); });
 
     const nn::MultiheadAttentionOptions options;
-    const Tensor is_token = Tensor::arange(0, 5).lt(tensor({5, 3}).reshape(2, 1, 1, 1));
+    const Tensor is_padding = Tensor::arange(0, 5).ge(tensor({{5}, {3}}));
     check("self", nn::MultiheadAttention(4, 2, random), [](auto& f, const Vars& x) { return Vars{f(x[0], true)}; });
     check("cross", nn::MultiheadAttention(6, 2, random, options.batch_first()),
-          [&](auto& f, const Vars& x) { return Vars{f(x[0], x[1], x[2], is_token)}; });
+          [&](auto& f, const Vars& x) { return Vars{f(x[0], x[1], x[2], nn::key_padding_mask(is_padding))}; });
+    const Tensor is_future = Tensor::ones({3, 3}, Bool).triu(1);
+    check("self", nn::MultiheadAttention(4, 2, random),
+          [&](auto& f, const Vars& x) { return Vars{f(x[0], x[0], x[0], nn::attn_mask(is_future))}; });
     check("single", nn::MultiheadAttention(4, 2, random, options.bias(false)), plainly);
 
     check("batch_norm", nn::BatchNorm2d(3, 1e-3, 0.3), [](auto& f, const Vars& x) {
@@ -131,9 +134,59 @@ TEST_CASE("Dropout draws afresh at each call in training, and not otherwise") {
     CHECK_SAME(gru(x).output, gru(x).output);
 }
 
+TEST_CASE("each clone of a dropout draws masks of its own, the same in every run, and leaves the original's alone") {
+    const Tensor ones = Tensor::ones({4000});
+    const auto masks = [&](int clones) {
+        Random random(2);
+        const nn::Dropout original(0.5, random);
+        List<Tensor> all{original(ones)};
+        for (int i = 0; i < clones; ++i) all.push_back(nn::clone(original)(ones));
+        all.push_back(original(ones));
+        all.push_back(nn::clone(nn::clone(original))(ones));
+        all.push_back(nn::clone(original)(ones));
+        return nabla::stack(all);
+    };
+    const Tensor all = masks(2);
+    CHECK_SAME(masks(2), all);
+    CHECK_SAME(masks(0)[1], all[3]);
+    for (int i = 0; i < 6; ++i)
+        for (int j = 0; j < i; ++j) CHECK_CLOSE(all[i].eq(all[j]).mean(), tensor({0.5}), 0.03);
+}
+
+TEST_CASE("attn_mask and key_padding_mask hide where they are true, and add up where they are floats") {
+    Random random(5);
+    Inputs inputs;
+    const nn::MultiheadAttention layer(4, 2, random);
+    const Tensor q = inputs.reals({3, 2, 4}).f32(), k = inputs.reals({5, 2, 4}).f32();
+    const Tensor pairs = inputs.reals({4, 3, 5}), keys = inputs.reals({2, 5});
+    const auto as_scores = [](const Tensor& mask) {
+        return mask.dtype() == Bool ? where(mask, -inf, tensor(0)) : mask;
+    };
+    for (const Tensor& attn : {pairs, pairs.gt(0.5), pairs[0].gt(0.5)}) {
+        const Tensor of_attn = as_scores(attn.rank() == 3 ? attn.reshape(2, 2, 3, 5) : attn);
+        CHECK_SAME(layer(q, k, k, nn::attn_mask(attn)), layer(q, k, k, of_attn));
+        for (const Tensor& padding : {keys, keys.gt(0.5)}) {
+            const Var expected = layer(q, k, k, of_attn + as_scores(padding).reshape(2, 1, 1, 5));
+            CHECK_SAME(layer(q, k, k, nn::attn_mask(attn), nn::key_padding_mask(padding)), expected);
+            CHECK_SAME(layer(q, k, k, nn::key_padding_mask(padding), nn::attn_mask(attn)), expected);
+        }
+    }
+    const Tensor lone_q = q.transpose(0, 1)[0], lone_k = k.transpose(0, 1)[0], tokens = lone_k.narrow(0, 0, 3);
+    CHECK_CLOSE(layer(lone_q, lone_k, lone_k, nn::key_padding_mask(Tensor::arange(0, 5).ge(3))),
+                layer(lone_q, tokens, tokens), 1e-6);
+
+    CHECK_ERROR(DTypeError, layer(q, k, k, pairs[0].gt(0)), "MultiheadAttention", "attn_mask", "key_padding_mask");
+    CHECK_ERROR(ShapeError, layer(q, k, k, nn::attn_mask(keys)), "attn_mask must be (3, 5) or (4, 3, 5)");
+    CHECK_ERROR(ShapeError, layer(q, k, k, nn::key_padding_mask(pairs[0])), "key_padding_mask must be (2, 5)");
+    CHECK_ERROR(DTypeError, layer(q, k, k, nn::key_padding_mask(keys.dtype(I64))), "I64");
+    CHECK_ERROR(Error, layer(q, k, k, nn::attn_mask(pairs), nn::attn_mask(pairs)), "one kind");
+}
+
 TEST_CASE("a checkpoint neither counts a batch twice nor moves a dropout stream") {
     Random random(3);
-    const nn::Sequential plain{nn::BatchNorm2d(2), nn::Dropout(0.5, random)}, wrapped = nn::clone(plain);
+    const nn::Sequential plain{nn::BatchNorm2d(2), nn::Dropout(0.5, random)};
+    nn::Sequential wrapped = nn::clone(plain);
+    wrapped.load_random_state(plain.random_state());
     const Tensor x = random.normal({2, 2, 2, 2});
     plain(x).sin().sum().backward();
     checkpoint([&](const Var& input) { return wrapped(input); }, x).sin().sum().backward();

@@ -2,6 +2,7 @@
 #include "support.hpp"
 
 #include <filesystem>
+#include <functional>
 #include <memory>
 
 namespace test_modules {
@@ -106,7 +107,7 @@ TEST_CASE("a parameter that was frozen in the forward pass gets no gradient from
     critic.set_requires_grad(false);
     const Var frozen = critic(x) + (critic.weight * x).sum();
     critic.set_requires_grad(true);
-    frozen.backward();
+    frozen.backward(true);
     CHECK_CLOSE(x.grad(), critic.weight[0] * 2, 1e-6);
     CHECK((!critic.weight.has_grad() && !critic.bias.has_grad()));
     CHECK(!grad(frozen, {x}, true)[0].requires_grad());
@@ -142,6 +143,58 @@ TEST_CASE("load_state_dict converts halves, and shares what it can") {
     adam.step();
     CHECK_SAME(source["net.first.weight"], weight);
     CHECK((flash[0] == 5 && model.first.bias.at({0}) != 5));
+}
+
+TEST_CASE("load_state_dict and clone copy borrowed memory, which only layers made under NoInit keep") {
+    float memory[] = {5, 6};
+    Model model(Random(0));
+    TensorMap map = Model(Random(1)).state_dict();
+    map["first.bias"] = map["norm.running_var"] = map["mask"] = Tensor::wrap(memory, {2});
+    const float* const bias = model.first.bias.data();
+    model.load_state_dict(map);
+    Model borrower = [] {
+        const nn::NoInit no_init;
+        return Model(Random(0));
+    }();
+    borrower.load_state_dict(map);
+    const Model separate = nn::clone(borrower);
+    CHECK((model.first.bias.data() == bias && borrower.norm.running_var.data() == memory));
+    memory[0] = 0;
+    for (const Model* const own : {&std::as_const(model), &separate})
+        for (const char* const name : {"first.bias", "norm.running_var", "mask"})
+            CHECK_SAME(own->state_dict()[name], tensor({5, 6}));
+}
+
+TEST_CASE("a compound assignment moves frozen parameters and buffers") {
+    Model online(Random(0)), target(Random(1));
+    const Model copy = target;
+    const Tensor before = target.first.weight.value();
+    target.set_requires_grad(false);
+    {
+        const NoGrad no_grad;
+        for (Var p : target.parameters()) p *= 0.5;
+        target.first.weight += 0.5 * online.first.weight;
+    }
+    for (Var p : target.parameters()) p += 1;
+    target.norm.running_mean -= 2;
+    CHECK_ERROR(Error, target.first.weight += online.first.weight, "NoGrad");
+    CHECK_CLOSE(copy.state_dict()["first.weight"], (before + online.first.weight) / 2 + 1, 1e-7);
+    CHECK_SAME(copy.norm.running_mean, tensor({-2, -2}));
+    check_same_state(target.state_dict(), copy.state_dict());
+}
+
+TEST_CASE("a module of very many leaves is listed, loaded and cloned in about linear time") {
+    struct Many : nn::Module {
+        std::vector<Var> leaves;
+        void members(nn::Members& add) override { add("leaves", leaves); }
+    } many;
+    for (int i = 0; i < 10000; ++i) many.leaves.insert(many.leaves.end(), 2, Var::ones({1}));
+    CHECK(many.parameters().size() == 10000);
+    TensorMap once;
+    for (const auto& [name, parameter] : many.named_parameters()) once[name] = parameter.value() * 2;
+    many.load_state_dict(once);
+    const Many separate = nn::clone(many);
+    CHECK((separate.parameters().size() == 10000 && separate.leaves.back().item() == 2));
 }
 
 TEST_CASE("load_state_dict takes all or nothing, and lists what is wrong") {
@@ -206,6 +259,48 @@ TEST_CASE("Sequential holds layers, models and functions") {
     CHECK_ERROR(ShapeError, chain[3], "out of range");
 }
 
+TEST_CASE("Sequential refuses a function that captures a layer or parameter, and takes any other") {
+    Random random(0);
+    const nn::Linear inner(2, 2, random);
+    nn::Linear frozen(2, 2, random);
+    frozen.set_requires_grad(false);
+    nn::Dropout dropout(0.5, random);
+    dropout.eval();
+    const Var x = Var::leaf(tensor({1, 2})), scale = Var::ones({1});
+    using Function = std::function<Var(const Var&)>;
+    const Function by_value[] = {[inner](const Var& h) { return h + inner(h); },
+                                 [dropout](const Var& h) { return dropout(h); }};
+    for (const Function& function : by_value) CHECK_ERROR(Error, nn::Sequential(function), "captures", "nn::Residual");
+    const Function hidden[] = {[&](const Var& h) { return inner(h); }, [&](const Var& h) { return frozen(h); },
+                               [&](const Var& h) { return dropout(h); }, [scale](const Var& h) { return h * scale; }};
+    for (const Function& function : hidden) {
+        const nn::Sequential chain(function);
+        CHECK_ERROR(Error, chain(x), "Sequential", "captures", "members()");
+        const NoGrad no_grad;
+        CHECK_ERROR(Error, chain(x), "captures");
+    }
+
+    const Var context = inner(x), offset = Var::constant(tensor({3}));
+    const nn::Sequential harmless(Function([=, relu = nn::ReLU()](const Var& h) {
+        const Var own = Var::leaf(h.value());
+        return relu(h) * context + offset + grad(own.square().sum(), {own})[0];
+    }));
+    CHECK_SAME(harmless(x), x * context + 3 + x * 2);
+}
+
+TEST_CASE("Residual adds its input to that of its layers, and names them") {
+    Random random(0);
+    const nn::Linear inner(2, 2, random);
+    const nn::Sequential branch{inner, nn::Tanh(), nn::Dropout(0.5, random)};
+    nn::Sequential model{nn::Linear(2, 2, random), nn::Residual(branch), nn::Residual{inner, nn::ReLU()}};
+    CHECK(names(model.state_dict()) == "0.bias 0.weight 1.0.bias 1.0.weight 2.0.bias 2.0.weight ");
+    model.eval();
+    const Tensor x = tensor({1, 2});
+    const Var first = model[0](x), second = first + inner(first).tanh();
+    CHECK_SAME(model(x), second + inner(second).relu());
+    CHECK_ERROR(ShapeError, nn::Residual(nn::Linear(2, 1, random))(x), "Residual", "(2)", "(1)");
+}
+
 struct Training {
     nn::Sequential model;
     optim::Adam adam{model.parameters(), 0.01};
@@ -245,6 +340,32 @@ TEST_CASE("training that is saved and resumed matches an unbroken run bit for bi
     check_same_state(resumed.adam.state_dict(), unbroken.adam.state_dict());
     CHECK(names(resumed.model.random_state()) == "2.stream ");
     CHECK(!resumed.model.state_dict().contains("2.stream"));
+}
+
+TEST_CASE("training that version 0.1.0 saved resumes with the constructor's settings") {
+    const TensorMap file = load_safetensors("tests/data/training_0.1.0.safetensors");
+    const auto resume = [&](const std::string& name, auto make) {
+        INFO(name);
+        Random random(1);
+        nn::Sequential model{nn::Linear(2, 2, random), nn::Dropout(0.25, random)};
+        model.f64();
+        auto optimizer = make(model.parameters());
+        model.load_state_dict(file, name + ".model.");
+        model.load_random_state(file, name + ".random.");
+        optimizer.load_state_dict(file, name + ".optimizer.");
+        const auto loss = [&] { return (model(tensor({{1, 2}, {3, -1}})) - 1).square().sum(); };
+        if constexpr (std::is_same_v<decltype(optimizer), optim::LBFGS>) {
+            model.eval();
+            optimizer.step(loss);
+        } else {
+            loss().backward();
+            optimizer.step();
+        }
+        for (const auto& [key, value] : model.state_dict(name + ".next.")) CHECK_CLOSE(value, file[key], 1e-12);
+    };
+    resume("sgd", [](const List<Var>& p) { return optim::SGD(p, 1, 0.9, 0.2, 0.1); });
+    resume("adamw", [](const List<Var>& p) { return optim::AdamW(p, 1, 0.8, 0.9, 1e-3, 0.3); });
+    resume("lbfgs", [](const List<Var>& p) { return optim::LBFGS(p, 1, 1, 25); });
 }
 
 } // namespace test_modules

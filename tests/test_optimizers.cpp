@@ -59,7 +59,7 @@ void check_steps(const char* name, Make<Optimizer> make, double tolerance = 1e-1
             CHECK_CLOSE(nabla::stack(List<Tensor>(rows)).narrow(0, 1, 20), expected, dtype == F64 ? tolerance : 1e-5);
         for (const std::size_t first : {0U, 12U}) {
             const Valley resumed(rows[first]);
-            Optimizer second = make(resumed.parameters());
+            Optimizer second(resumed.parameters()); // the settings come with the state
             TensorMap file{{"model.weight", tensor(1)}};
             file.merge(states[first]);
             second.load_state_dict(file, "optimizer.");
@@ -108,6 +108,8 @@ TEST_CASE("a bad optimizer state is refused whole") {
     CHECK_ERROR(Error, adam.load_state_dict(good, "adam."), "missing: adam.lr");
     CHECK_ERROR(Error, adam.load_state_dict(with(good, "state.1.step", tensor(-1))), "state.1.step", "negative");
     CHECK_ERROR(Error, adam.load_state_dict(with(good, "lr", tensor(not_a_number))), "learning rate");
+    CHECK_ERROR(Error, adam.load_state_dict(with(good, "beta2", tensor(1))), "betas");
+    CHECK_ERROR(ShapeError, adam.load_state_dict(with(good, "eps", tensor({1, 2}))), "misshapen: eps");
     CHECK_ERROR(DTypeError, adam.load_state_dict(with(good, "state.1.exp_avg_sq", tensor({1, 2}, I8))), "I8");
     CHECK_ERROR(Error, optim::SGD(valley.parameters(), 0.1, 0.9).load_state_dict(good), "momentum_buffer");
     valley.step(adam);
@@ -120,6 +122,24 @@ TEST_CASE("a bad optimizer state is refused whole") {
     CHECK_ERROR(ShapeError, optim::LBFGS({valley.vector}).load_state_dict(state), "steps is (1, 11) for (1, 2)");
     CHECK_ERROR(Error, lbfgs.load_state_dict(with(state, "steps", -state["steps"])), "curvature");
     CHECK_SAME(lbfgs.state_dict()["steps"], state["steps"]);
+}
+
+TEST_CASE("every way to update a parameter writes in place, though the loss is still alive") {
+    for (int way = 0; way < 5; ++way) {
+        CAPTURE(way);
+        Var w = Var::leaf(tensor({{1, 2}, {3, 4}}));
+        const float* const elements = w.data();
+        const auto compute_loss = [&] { return (w.transpose().matmul(w) * w[0] * w.detach()).sum(); };
+        const Var loss = compute_loss();
+        loss.backward();
+        if (way == 0) optim::SGD({w}, 0.1).step();
+        if (way == 1) optim::Adam({w}, 0.1).step();
+        if (way == 2) optim::LBFGS({w}, 1, 2).step([&] { return w.square().sum(); });
+        if (way == 3) w.set_value(-w.grad());
+        if (const NoGrad no_grad; way == 4) w -= w.grad();
+        REQUIRE(w.data() == elements);
+        CHECK(elements[0] < 1);
+    }
 }
 
 TEST_CASE("optimizers refuse bad settings") {

@@ -13,13 +13,13 @@ TEST_CASE("backward reaches leaves and the intermediates that are still held") {
     const Var product = x * constant;
     const Var loss = (product * product).sum();
     CHECK((!x.has_grad() && !x.grad().defined() && loss.requires_grad() && !constant.requires_grad()));
-    loss.backward();
+    loss.backward(true);
     CHECK_SAME(x.grad(), tensor({18, 64}));
     CHECK_SAME(product.grad(), tensor({6, 16}));
     CHECK((!unused.has_grad() && !constant.has_grad()));
 
     const Tensor first = x.grad();
-    loss.backward();
+    loss.backward(true);
     CHECK_SAME(x.grad(), tensor({36, 128}));
     CHECK_SAME(first, tensor({18, 64}));
     x.zero_grad();
@@ -47,7 +47,7 @@ TEST_CASE("a gradient has its leaf's shape and dtype") {
         const Var x = Var::leaf(tensor({{1}, {2}}, dtype)), scale = Var::leaf(tensor(2, dtype));
         const Var loss = (x.f64() * tensor({1, 2, 3}) * scale).f32().sum() + x[0].on(Device::cpu());
         for (const Var& gradient : grad(loss, {x, scale})) CHECK(gradient.dtype() == dtype);
-        loss.backward();
+        loss.backward(true);
         loss.backward();
         CHECK((x.grad().dtype() == dtype && scale.grad().dtype() == dtype));
         CHECK_SAME(x.grad(), tensor({{26}, {24}}));
@@ -93,7 +93,7 @@ TEST_CASE("a new value reaches every handle to a leaf, but no recorded graph") {
     CHECK_SAME(other, tensor({16}));
     CHECK((other.dtype() == F32 && w.requires_grad() && w.is_leaf()));
     CHECK_SAME(first_value, tensor({3}));
-    first_graph.backward();
+    first_graph.backward(true);
     CHECK_SAME(w.grad(), tensor({6}));
     second_graph.backward();
     CHECK_SAME(other.grad(), tensor({16}));
@@ -105,6 +105,98 @@ TEST_CASE("a new value reaches every handle to a leaf, but no recorded graph") {
     total *= w;
     CHECK_SAME(before, tensor({1}));
     CHECK_SAME(grad(total, {w})[0], tensor({33}));
+}
+
+TEST_CASE("a compound assignment writes a leaf, never cuts a graph, and keeps the shape") {
+    Var constant = Var::constant(tensor({1, 2}));
+    constant *= 2;
+    const Var alias = constant;
+    CHECK_ERROR(Error, constant += 1, "add", "NoGrad", "w = w + x");
+    const Var x = Var::leaf(tensor({1, 2}));
+    Var y = x * 3, plain = tensor({1, 1});
+    const Var other_plain = plain;
+    {
+        const NoGrad no_grad;
+        constant += x;
+        plain += x;
+        CHECK_ERROR(Error, y *= 2, "mul", "NoGrad", "detach()");
+        CHECK_ERROR(ShapeError, constant -= Tensor::ones({2, 2}), "sub", "(2, 2)");
+    }
+    CHECK_SAME(alias, tensor({3, 6}));
+    CHECK_SAME(plain - other_plain, x);
+    for (Var* const target : {&y, &plain})
+        CHECK_ERROR(ShapeError, *target += Var::ones({3, 2}), "add", "w = w + x", "(3, 2)");
+    y *= 2;
+    y.sum().backward();
+    CHECK_SAME(x.grad(), tensor({6, 6}));
+    {
+        const NoGrad no_grad;
+        y /= 6; // its graph is spent, so there is nothing to cut
+    }
+    CHECK_SAME(y, x);
+
+    // A rule works on its own copies.
+    const Var cube = custom_op("cube", {x}, x.value().pow(3), [](const Var& up, const List<Var>& in, const Var& out) {
+        Var slope = out, input = in[0];
+        input /= 3;
+        slope /= input;
+        return slope * up;
+    });
+    CHECK_CLOSE(grad(cube.sum(), {x})[0], tensor({3, 12}), 1e-6);
+    CHECK_SAME(x, tensor({1, 2}));
+}
+
+TEST_CASE("grad refuses an input that y does not depend on, unless it is asked for zeros") {
+    const Var x = Var::leaf(tensor({2})), w = Var::leaf(tensor({5}));
+    const Var slope = grad(x.pow(3), {x})[0];
+    CHECK_ERROR(Error, grad(slope, {x}), "grad", "input 0", "create_graph", "materialize_grads");
+    CHECK_ERROR(Error, grad(slope * w, {w, x}), "input 1", "create_graph");
+    CHECK_SAME(grad(slope * w, {w, x}, false, true)[1], tensor({0}));
+    CHECK_SAME(grad(grad(x.pow(3), {x}, true)[0], {x})[0], tensor({12}));
+    CHECK_SAME(grad(x.round(), {x})[0], tensor({0}));
+}
+
+TEST_CASE("backward frees what the graph saved, and a second pass is an error unless the first retained it") {
+    constexpr std::size_t bytes = 400000;
+    const Var w = Var::ones({bytes / 4});
+    w.sum().backward();
+    const std::size_t live = memory_stats().live;
+    Var total = Tensor::zeros({1});
+    for (int step = 0; step < 10; ++step) {
+        const Var batch = step % 2 == 0 ? Var::constant(w.value() * 2) : Var(w.value() * 2);
+        const Var loss = ((w * batch).tanh() * Var::leaf(w.value() + 1).exp()).mean();
+        loss.backward();
+        total += loss;
+    }
+    CHECK(memory_stats().live < live + bytes / 2);
+    CHECK_ERROR(Error, total.backward(), "backward", "retain_graph");
+
+    const Var x = Var::leaf(tensor({1, 2}));
+    const Var hidden = x.square(), first = hidden.sum();
+    first.backward();
+    CHECK_SAME(hidden.grad(), tensor({1, 1}));
+    CHECK_ERROR(Error, first.backward(), "retain_graph");
+    CHECK_ERROR(Error, grad(first, {x}), "retain_graph");
+    CHECK_ERROR(Error, hidden.set_grad_fn([](const Var& up, const List<Var>&, const Var&) { return up; }), "freed");
+    // A state that was carried over. The refusal comes before anything new is freed.
+    const Var fresh = x * 3, second = (hidden * fresh).sum();
+    CHECK_ERROR(Error, second.backward(), "square", "detach()");
+    CHECK_SAME(grad(second, {fresh})[0], hidden);
+    CHECK_SAME(x.grad(), tensor({2, 4}));
+}
+
+TEST_CASE("backward frees each saved value as soon as its rule has run") {
+    constexpr std::size_t bytes = 40000;
+    const Var x = Var::ones({bytes / 4});
+    const std::size_t live = memory_stats().live;
+    std::size_t live_at_the_end = 0;
+    Var y = custom_op("first", {x}, x.value(), [&](const Var& upstream, const List<Var>&, const Var&) {
+        live_at_the_end = memory_stats().live;
+        return upstream;
+    });
+    for (int i = 0; i < 20; ++i) y = y.tanh();
+    y.sum().backward();
+    CHECK(live_at_the_end < live + 6 * bytes);
 }
 
 TEST_CASE("NoGrad nests, and holds on its own thread only") {
@@ -126,12 +218,12 @@ TEST_CASE("grad leaves the leaves alone, and goes to any order") {
     const Var x = Var::leaf(tensor(2, F64)), unreached = Var::ones({2});
     const Var square = x * x;
     Var y = square * square;
-    const List<Var> gradients = grad(y, {x, unreached, square, x, y});
+    const List<Var> gradients = grad(y, {x, unreached, square, x, y}, false, true);
     CHECK_SAME(stack({gradients[0], gradients[2], gradients[3], gradients[4]}), tensor({32, 8, 32, 1}));
     CHECK_SAME(gradients[1], tensor({0, 0}));
     CHECK(!gradients[0].requires_grad());
     for (const double expected : {32, 48, 48, 24, 0}) {
-        y = grad(y, {x}, true)[0];
+        y = grad(y, {x}, true, true)[0];
         CHECK(y.item() == expected);
     }
     CHECK((!x.has_grad() && !square.has_grad()));
@@ -162,8 +254,9 @@ TEST_CASE("custom_op records a rule, which can be differentiated again and is fr
     Var y = custom_op("skip", {x * 2, x}, x.value(), [captured](const Var& upstream, const List<Var>&, const Var&) {
         return std::vector<Var>{Var(), upstream * *captured};
     });
-    y.sum().backward();
+    y.sum().backward(true);
     CHECK_SAME(x.grad(), tensor({7, 7}));
+    CHECK(captured.use_count() == 2);
     y = Var();
     CHECK(captured.use_count() == 1);
 }
@@ -253,7 +346,7 @@ TEST_CASE("AutoDiff frees the graph made in it, whoever holds the root") {
             inner_root = x.exp().exp().sum() * inner_leaf * 0;
         }
         CHECK_ERROR(Error, inner_root.backward(), "backward", "AutoDiff");
-        outer_root.backward();
+        outer_root.backward(true);
     }
     CHECK_ERROR(Error, (outer_root + x.sum()).backward(), "AutoDiff");
     CHECK_ERROR(Error, grad(outer_root, {x}), "AutoDiff");
@@ -295,10 +388,31 @@ TEST_CASE("threads share leaves and graphs") {
         threads.emplace_back([&, factor] {
             for (int i = 0; i < 300; ++i) {
                 const AutoDiff scope;
-                (shared * factor + w).sum().backward();
+                (shared * factor + w).sum().backward(true);
             }
         });
     for (std::thread& thread : threads) thread.join();
     CHECK_SAME(w.grad(), Tensor::full({64}, 300 * (2 * 10 + 4)));
+}
+
+TEST_CASE("of the threads that free one graph at once, one succeeds and the others get the error") {
+    const Var w = Var::ones({64});
+    for (int round = 0; round < 50; ++round) {
+        const Var loss = (w * w).sum();
+        std::atomic<int> successes{0};
+        std::vector<std::thread> threads;
+        for (int i = 0; i < 3; ++i)
+            threads.emplace_back([&, i] {
+                try {
+                    if (i == 0) return static_cast<void>(grad(loss, {w}));
+                    loss.backward();
+                    ++successes;
+                } catch (const Error&) {
+                }
+            });
+        for (std::thread& thread : threads) thread.join();
+        CHECK(successes == 1);
+    }
+    CHECK_SAME(w.grad(), Tensor::full({64}, 100));
 }
 #endif

@@ -153,7 +153,7 @@ TEST_CASE("checkpoint sends gradients to its inputs and to all that it captures,
     CHECK_CLOSE(grad(loss, {w})[0], expected[1], 1e-14);
     CHECK(!w.has_grad());
     for (const int times : {1, 2}) {
-        loss.backward();
+        loss.backward(times == 1);
         CHECK_CLOSE(a.grad(), expected[0] * times, 1e-14);
         CHECK_CLOSE(w.grad(), expected[1] * times, 1e-14);
     }
@@ -319,7 +319,7 @@ TEST_CASE("to_dot shows operations, numbers, and the values and gradients of res
     const Var x = Var::leaf(tensor({{1, 2}, {3, 4}})).named("x");
     const Var y = ((1 - x.transpose() * 2).sum() + tensor(0.5)).square().named("y");
     CHECK(to_dot(y).find("grad") == std::string::npos);
-    y.backward();
+    y.backward(true);
     check_holds(to_dot(y), {R"(n1 [label="x\nshape (2, 2)\nvalue [1, 2, 3, 4]\ngrad [62, 62, 62, 62]")",
                             R"(v3 = mul(v2, 2)\nshape (2, 2)\nvalue [2, 6, 4, 8]\ngrad [31, 31, 31, 31]")",
                             R"(v4 = sub(1, v3)\n)", R"(v6 (constant)\nvalue 0.5")", "n6 -> n7;",
@@ -327,6 +327,14 @@ TEST_CASE("to_dot shows operations, numbers, and the values and gradients of res
     static_cast<void>(grad(y, {x}));
     y.backward();
     check_holds(to_dot(y), {R"(value -15.5\ngrad -62")"});
+
+    const auto drawn_after_backward = [](bool retain_graph) {
+        const Var w = Var::leaf(tensor({{1}, {2}}));
+        const Var loss = (Tensor::ones({5, 2}).matmul(w * tensor({{3}, {4}})).tanh().sum() * Var::constant(tensor(2)));
+        loss.backward(retain_graph);
+        return to_dot(loss);
+    };
+    CHECK(drawn_after_backward(false) == drawn_after_backward(true));
 
     const Var wide = Var::leaf(f64({1e200}));
     check_holds(to_dot(wide * 1e-300 * 2), {"value 1e+200", R"-(mul(v1, 1e-300)\nshape (1)")-", "value 2e-100"});

@@ -20,7 +20,7 @@ Job prepare(const Case& row) {
     const auto gradients = [=] {
         input.zero_grad();
         weights.zero_grad();
-        output.backward(upstream);
+        output.backward(upstream, /*retain_graph=*/true);
     };
     return {gradients, [=] {
                 gradients();

@@ -6,60 +6,11 @@
 #pragma once
 
 #include "record.hpp"
+#include "saved_values.hpp"
+#include "visits.hpp"
 
 namespace nabla {
 namespace detail {
-
-/// What one pass knows of one node. Passes write nothing to the graph, so threads can share it.
-struct Visit {
-    Node* node;
-    Var gradient;
-    bool is_target; ///< its gradient was asked for
-    bool is_wanted; ///< it is a target, or leads to one
-    Seen gradient_seen = Seen::Not;
-    Glimpse glimpse = {}; ///< of a gradient that was handed on
-};
-
-/// Finds a node's Visit: a hash table with linear probing.
-class Visits {
-public:
-    Visit& operator[](std::size_t number) { return visits_[number]; }
-    std::size_t size() const { return visits_.size(); }
-
-    NABLA_NOINLINE Visit* find(const Node* node) {
-        const std::size_t entry = node && !table_.empty() ? slot(node) : 0;
-        return entry == 0 ? nullptr : &visits_[entry - 1];
-    }
-
-    /// Returns its number.
-    std::size_t add(Node* node) {
-        if (2 * size() >= table_.size()) grow();
-        visits_.push_back({node, {}, false, false});
-        return (slot(node) = size()) - 1;
-    }
-
-private:
-    /// One more than the number of the node's Visit, or the 0 where that belongs.
-    std::size_t& slot(const Node* node) {
-        auto at = static_cast<std::size_t>((reinterpret_cast<std::uintptr_t>(node) * 0x9E3779B97F4A7C15ULL) >> 32);
-        for (;; ++at) {
-            std::size_t& entry = table_.begin()[at & (table_.size() - 1)];
-            if (entry == 0 || visits_.begin()[entry - 1].node == node) return entry;
-        }
-    }
-
-    NABLA_NOINLINE void grow() {
-        const std::size_t capacity = std::max<std::size_t>(4 * size(), 32);
-        List<std::size_t> larger;
-        larger.reserve(capacity);
-        while (larger.size() < capacity) larger.push_back(0);
-        table_ = std::move(larger);
-        for (std::size_t number = 0; number < size(); ++number) slot(visits_[number].node) = number + 1;
-    }
-
-    List<Visit> visits_;
-    List<std::size_t> table_;
-};
 
 /// The one rule of broadcasting: what was repeated on the way forward is summed on the way back.
 template <class X>
@@ -139,13 +90,20 @@ private:
     Visits& visits_;
 };
 
+/// What a pass does with the graph that it goes through.
+enum class Graph : std::uint8_t {
+    Free,   ///< the values that a node saved are freed as soon as its rule has run
+    Retain, ///< they stay for another pass
+    Extend, ///< they stay, and the rules are recorded, so that the gradients can be differentiated
+};
+
 /// One backward pass. Its targets are the given Vars or, if that is null, all that the user still holds.
 /// It does not go on behind the nodes in `stops`.
 template <class X = Var>
 class Pass {
 public:
-    Pass(const X& root, const X& seed, const List<X>* targets, bool create_graph, Visits* stops = nullptr) {
-        const Override<bool> recording(is_recording, create_graph);
+    Pass(const X& root, const X& seed, const List<X>* targets, Graph graph, Visits* stops = nullptr) {
+        const Override<bool> recording(is_recording, graph == Graph::Extend);
         Node* const start = Access::node(root);
         if (targets) {
             lowest_depth_ = max_index;
@@ -162,14 +120,17 @@ public:
         const CallSite site("backward"); // counts only if there is no outer one
         for (; !order_.empty(); order_.pop_back()) {
             Visit& visit = visits_[order_.back()];
-            if (!visit.gradient.defined()) continue; // a custom rule sent nothing
-            if (!targets && !visit.is_target)
-                visit.gradient_seen = visit.glimpse.add(value_of(visit.gradient)) ? Seen::Glimpsed : Seen::TooLarge;
-            Step step(*visit.node, visit.is_target ? visit.gradient : std::move(visit.gradient), visits_);
-            const Override<const char*> naming(CallSite::current->differentiated, visit.node->name);
-            visit.node->rule(step);
+            Node& node = *visit.node;
+            if (!visit.leads_on && (graph != Graph::Free || node.is_spent.load())) continue;
+            SavedValues<> saved(node, graph == Graph::Free);
+            // A custom rule may have sent no gradient.
+            if (visit.leads_on && visit.gradient.defined()) run_rule(visit, targets == nullptr);
+            if (graph == Graph::Free && node.has_constant()) saved.outline_constants();
         }
     }
+
+    /// Whether the root depends on this target.
+    bool reaches(const X& target) { return visits_.find(Access::node(target)) != nullptr; }
 
     /// Undefined if the pass did not reach it.
     X gradient_of(const X& target) {
@@ -194,12 +155,21 @@ public:
             const Locked locked(node.lock);
             const AllocateFrom allocator(node.home);
             if (node.grad.defined()) gradient += node.grad;
-            node.grad = std::move(gradient);
+            // The last handle may have been one that a rule held.
+            if (node.handles.load() > 0) node.grad = std::move(gradient);
         });
         for (std::size_t number = 0; number < visits_.size(); ++number) deposit_glimpse(visits_[number]);
     }
 
 private:
+    void run_rule(Visit& visit, bool is_drawn) {
+        if (is_drawn && !visit.is_target)
+            visit.gradient_seen = visit.glimpse.add(value_of(visit.gradient)) ? Seen::Glimpsed : Seen::TooLarge;
+        Step step(*visit.node, visit.is_target ? visit.gradient : std::move(visit.gradient), visits_);
+        const Override<const char*> naming(CallSite::current->differentiated, visit.node->name);
+        visit.node->rule(step);
+    }
+
     static void deposit_glimpse(const Visit& visit) {
         Node& node = *visit.node;
         if (visit.gradient_seen == Seen::Not || node.shape.numel() > Glimpse::capacity) return;
@@ -209,7 +179,7 @@ private:
     }
 
     /// A depth-first search on a stack of our own, since a graph may be a million nodes deep. It leaves in `order_`
-    /// the nodes whose rules must run, inputs first.
+    /// the operations that the pass goes through, inputs first.
     void sort_from(Node* root, bool targets_are_handles, Visits* stops) {
         struct Frame {
             std::size_t visit;
@@ -228,14 +198,15 @@ private:
                 if (requires_grad(input) && !visits_.find(input)) stack.push_back({visits_.add(input), 0});
                 continue;
             }
-            const bool leads_on = may_lead_on && std::any_of(node.begin(), node.end(), [&](const Edge& edge) {
-                                      const Visit* const input = visits_.find(edge.target());
-                                      return input && input->is_wanted;
-                                  });
             Visit& visit = visits_[frame.visit];
+            visit.leads_on = may_lead_on && std::any_of(node.begin(), node.end(), [&](const Edge& edge) {
+                                 const Visit* const input = visits_.find(edge.target());
+                                 return input && input->is_wanted;
+                             });
+            if (visit.leads_on && node.is_spent.load()) refuse_second_pass(node); // before anything more is freed
             visit.is_target = targets_are_handles ? node.handles.load() > 0 : targets_.find(&node) != nullptr;
-            visit.is_wanted = visit.is_target || leads_on;
-            if (leads_on) order_.push_back(frame.visit);
+            visit.is_wanted = visit.is_target || visit.leads_on;
+            if (may_lead_on && node.kind == NodeKind::Operation) order_.push_back(frame.visit);
             stack.pop_back();
         }
     }
@@ -256,29 +227,36 @@ NABLA_LAZY Tensor unit_seed(const Var& root) {
 } // namespace detail
 
 template <class>
-void Var::backward(const Tensor& seed) const {
+void Var::backward(const Tensor& seed, Flag retain_graph) const {
     const detail::Call call("backward", *this, seed);
     if (detail::shape_of(seed) != detail::shape_of(*this))
         detail::fail<ShapeError>("the seed must have the Var's shape");
     if (!requires_grad())
         detail::fail<Error>("the Var depends on no leaf that requires a gradient, or was computed under NoGrad");
-    detail::Pass<>(*this, seed, nullptr, false).deposit();
+    detail::Pass<>(*this, seed, nullptr, retain_graph ? detail::Graph::Retain : detail::Graph::Free).deposit();
 }
 
 template <class>
-void Var::backward() const {
+void Var::backward(Flag retain_graph) const {
     const detail::Call call("backward", *this);
-    backward(detail::unit_seed(*this));
+    backward(detail::unit_seed(*this), retain_graph);
 }
 
-/// The gradients of `y`, which has one element, with respect to `inputs`: zeros for those it does not depend on.
-/// No `grad()` changes. With `create_graph` the results can be differentiated in turn.
-NABLA_LAZY [[nodiscard]] List<Var> grad(const Var& y, const List<Var>& inputs, Flag create_graph = false) {
+/// The gradients of `y`, which has one element, with respect to `inputs`. No `grad()` changes, and the graph stays.
+/// With `create_graph` the results can be differentiated in turn. An input that `y` does not depend on is an Error,
+/// or with `materialize_grads` gets zeros.
+NABLA_LAZY [[nodiscard]] List<Var> grad(const Var& y, const List<Var>& inputs, Flag create_graph = false,
+                                        Flag materialize_grads = false) {
     const detail::Call call("grad", y);
     for (std::size_t i = 0; i < inputs.size(); ++i)
         if (!inputs[i].requires_grad())
             detail::fail<Error>("input ", i, " does not require a gradient; make it with Var::leaf");
-    detail::Pass<> pass(y, detail::unit_seed(y), &inputs, create_graph);
+    detail::Pass<> pass(y, detail::unit_seed(y), &inputs, create_graph ? detail::Graph::Extend : detail::Graph::Retain);
+    for (std::size_t i = 0; i < inputs.size() && !materialize_grads; ++i)
+        if (!pass.reaches(inputs[i]))
+            detail::fail<Error>("y does not depend on input ", i,
+                                "; if y comes from a gradient, take that with grad(f, inputs, /*create_graph=*/true), "
+                                "and for zeros call grad(y, inputs, create_graph, /*materialize_grads=*/true)");
     const detail::Override<bool> recording(detail::is_recording, create_graph);
     List<Var> gradients;
     for (const Var& input : inputs) {

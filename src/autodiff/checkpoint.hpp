@@ -175,7 +175,8 @@ struct Recomputation {
             edges.push_back(i);
             targets.push_back(std::move(target));
         }
-        Pass<X> pass(second.output, step.upstream, &targets, is_recording, &second.sources);
+        Pass<X> pass(second.output, step.upstream, &targets, is_recording ? Graph::Extend : Graph::Free,
+                     &second.sources);
         for (std::size_t i = 0; i < edges.size(); ++i)
             if (X gradient = pass.gradient_of(targets[i]); gradient.defined()) step.give(edges[i], std::move(gradient));
     }

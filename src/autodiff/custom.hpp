@@ -23,6 +23,7 @@ Rule user_rule(const char* name, Function function) {
         for (int i = 0; i < step.input_count(); ++i) inputs.push_back(step.input(i, true));
         const List<Var> gradients = [&] {
             const Override<const CallSite*> own_errors(CallSite::current, nullptr);
+            const Override<bool> own_copies(is_in_custom_rule, true);
             const auto returned = function(std::as_const(step.upstream), std::as_const(inputs), step.output(true));
             List<Var> list;
             if constexpr (is_array<decltype(returned)>) list.push_back(returned);
@@ -77,6 +78,7 @@ void Var::set_grad_fn(Function rule) const {
     const detail::Call call("set_grad_fn", *this);
     if (!node_ || node_->kind != detail::NodeKind::Operation || node_->is_freed)
         detail::fail<Error>("the Var is not the result of a recorded operation, so it has no rule to replace");
+    if (node_->is_spent.load()) detail::refuse_second_pass(*node_);
     for (const detail::Edge& edge : *node_)
         if (!edge.value.defined()) detail::fail<Error>("the inputs of ", node_->name, " are no longer kept");
     const detail::AllocateFrom allocator(node_->home);

@@ -64,7 +64,8 @@ template <class Function>
         const Var& leaf = xs[which];
         if (!leaf.requires_grad()) continue;
         List<Tensor> rows;
-        for (Index row = 0; row < y.numel(); ++row) rows.push_back(grad(y[row], {leaf})[0].value().flatten());
+        for (Index row = 0; row < y.numel(); ++row)
+            rows.push_back(grad(y[row], {leaf}, false, true)[0].value().flatten());
         for (Index column = 0; column < leaf.numel(); ++column) {
             const auto shifted_by = [&](double shift) {
                 Tensor x = leaf.value().flatten();

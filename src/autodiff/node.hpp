@@ -83,18 +83,23 @@ struct Node {
     Block block;
     Atomic<int> handles{1};    ///< Vars
     Atomic<int> references{1}; ///< edges and GradFns, and one for all the Vars together
-    SpinLock lock;             ///< guards `grad`, the values that the rule does not read, and cutting the edges
+    SpinLock lock;             ///< guards `grad`, `running_rules`, and dropping values and edges
     NodeKind kind = NodeKind::Leaf;
     bool requires_grad = true;
     bool output_is_read = false;
     DType dtype = DType::F32;
+    Atomic<bool> is_spent{false};  ///< by `backward`, which drops the rule and the saved values but keeps the edges
+    Atomic<bool> is_member{false}; ///< a leaf that a module has named as a parameter or buffer
+    bool may_borrow = false;       ///< a leaf made under NoInit, which `load_state_dict` may leave in the user's memory
     Device device;
     bool is_freed = false; ///< by the end of its AutoDiff scope
     bool value_is_glimpsed = false;
     Seen gradient_seen = Seen::Not;
-    std::uint8_t number_places = 0; ///< a bit for each operand that stands in `numbers`
-    int input_count = 0;            ///< the edges stand right behind the node
-    Index depth = 0;                ///< the longest path to a leaf
+    std::uint8_t number_places = 0;  ///< a bit for each operand that stands in `numbers`
+    int input_count = 0;             ///< the edges stand right behind the node
+    std::uint16_t running_rules = 0; ///< how many passes, on any thread, are running the rule just now
+    std::uint16_t clones = 0;        ///< of a dropout's stream since its last draw, so that each gets another seed
+    Index depth = 0;                 ///< the longest path to a leaf
     const char* name = "leaf";
     Shape shape;
     Tensor value; ///< a leaf's current value, or the output if the rule reads it
@@ -112,10 +117,27 @@ struct Node {
 
     Edge* begin() { return reinterpret_cast<Edge*>(this + 1); }
     Edge* end() { return begin() + input_count; }
+    bool has_constant() {
+        return std::any_of(begin(), end(), [](const Edge& edge) { return !edge.node; });
+    }
 };
 
 inline NABLA_THREAD_LOCAL bool is_recording = true;
 inline NABLA_THREAD_LOCAL Recording* current_recording = nullptr;
+inline NABLA_THREAD_LOCAL bool is_in_custom_rule = false;
+inline NABLA_THREAD_LOCAL bool is_initializing = true; ///< false under nn::NoInit
+
+/// Hears which leaves this thread makes and computes with, even under NoGrad. See nn/function_layer.hpp.
+class LeafObserver : Pinned {
+public:
+    static inline NABLA_THREAD_LOCAL LeafObserver* current = nullptr;
+
+    virtual void made(const Node& leaf) = 0;
+    virtual void used(const Node& leaf) = 0;
+
+protected:
+    ~LeafObserver() = default;
+};
 
 inline void join_recording(Node* node, Recording* recording) {
     recording->owners.add();
@@ -183,12 +205,14 @@ inline void glimpse_gradient(Node& node, const Tensor& gradient) {
 }
 
 /// Without a handle nobody can ask for the node's gradient or replace its rule, so only what the rule reads stays.
+/// A leaf's value goes too, unless `to_dot` shows it: the edges that need it have their own handles to it.
 NABLA_LAZY NABLA_NOINLINE void release_handle(Node* node) {
     if ((node->handles -= 1) > 0) return;
     {
         const Locked locked(node->lock);
         if (node->grad.defined()) glimpse_gradient(*node, node->grad);
         node->grad.close();
+        if (node->kind == NodeKind::Leaf && node->shape.numel() > Glimpse::capacity) node->value.close();
         for (Edge& edge : *node)
             if (!edge.is_read) edge.value.close();
     }

@@ -9,6 +9,9 @@ namespace nabla::detail {
 inline bool requires_grad(const Node* node) { return node && node->requires_grad; }
 
 inline bool should_record(const Operand* inputs, std::size_t count) {
+    if (LeafObserver* const observer = LeafObserver::current)
+        for (const Operand* x = inputs; x != inputs + count; ++x)
+            if (x->node && x->node->kind == NodeKind::Leaf) observer->used(*x->node);
     return is_recording && std::any_of(inputs, inputs + count, [](const Operand& x) { return requires_grad(x.node); });
 }
 

@@ -62,7 +62,7 @@ public:
     /// The gradient of `sum(root * seed)` for each of `targets`, in its dtype.
     static List<X> pull_back(const X& root, const X& seed, const List<X>& targets, bool create_graph = false) {
         const Override<bool> strict(rules_must_be_recorded, create_graph);
-        Pass<X> pass(root, seed, &targets, create_graph);
+        Pass<X> pass(root, seed, &targets, create_graph ? Graph::Extend : Graph::Retain);
         const Override<bool> recording(is_recording, create_graph);
         List<X> gradients;
         for (const X& target : targets) {

@@ -86,8 +86,11 @@ public:
         node->device = detail::device_of(value);
         node->shape = x.shape;
         node->home = detail::owner_of(value).block.arena();
+        node->may_borrow = !detail::is_initializing;
         node->value = std::move(value);
-        return {Tensor(), node};
+        Var result(Tensor(), node);
+        if (detail::LeafObserver::current) detail::LeafObserver::current->made(*node);
+        return result;
     }
 
     [[nodiscard]] static Var constant(Tensor value) { return leaf(std::move(value), false); }
@@ -138,16 +141,17 @@ public:
     NABLA_LAZY void set_value(const Tensor& value);
 
     /// Adds the gradient of this Var, which has one element, to every leaf behind it and every Var still held.
-    NABLA_LAZY void backward() const;
+    /// It frees the values that the graph saved as it goes, so another pass is an Error, unless `retain_graph` is true.
+    NABLA_LAZY void backward(Flag retain_graph = false) const;
     /// The same for any shape: the gradient of `sum(*this * seed)`.
-    NABLA_LAZY void backward(const Tensor& seed) const;
+    NABLA_LAZY void backward(const Tensor& seed, Flag retain_graph = false) const;
 
     /// Replaces the gradient rule of the operation that made this Var. See `custom_op`.
     template <class Function>
     void set_grad_fn(Function rule) const;
 
-    /// On a leaf that requires a gradient these are `set_value`, and allowed only under NoGrad.
-    /// On any other Var, `w -= x` is `w = w - x`.
+    /// These write a leaf, for every handle to it; one that requires a gradient only under NoGrad. On a result,
+    /// `w -= x` is `w = w - x`. It is an Error if that would change the shape, or cut `w` off from its graph.
     template <class Other>
     detail::For<Var&, Var, Other> operator+=(const Other& other) &;
     template <class Other>
@@ -192,6 +196,16 @@ NABLA_LAZY Tensor at_home(const Tensor& x, const Node& node) {
     return stays ? x : copy_of(x, node.dtype);
 }
 
+/// Gives `target`, the value of a leaf or buffer, the elements of `source`, which has its shape, dtype and device. They
+/// are written in place if nobody else sees the old ones, so that a pointer from `data()` stays valid. It cannot fail.
+NABLA_LAZY void assign(Tensor& target, Tensor source) {
+    if (target.defined() && device_of(target).is_cpu() && body(target).contiguous && body(source).contiguous &&
+        is_writable(target))
+        std::copy_n(elements<char>(source), shape_of(source).numel() * size_of(body(source).dtype),
+                    elements<char>(target));
+    else target = std::move(source);
+}
+
 } // namespace detail
 
 template <class>
@@ -200,7 +214,7 @@ void Var::set_value(const Tensor& value) {
     if (!is_leaf()) detail::fail<Error>("only a leaf can be given a value, and this Var comes from ", node_->name);
     if (detail::shape_of(value) != detail::shape_of(*this)) detail::fail<ShapeError>("a leaf keeps its shape");
     Var target = node_ ? *this : constant(value_);
-    target.node_->value = detail::at_home(value, *target.node_);
+    detail::assign(target.node_->value, detail::at_home(value, *target.node_));
     target.value_.close();
     *this = std::move(target);
 }

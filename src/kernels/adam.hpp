@@ -18,8 +18,7 @@ struct AdamRates {
 /// Contiguous arrays of one length.
 template <class T>
 struct AdamArrays {
-    const T* parameters;
-    T* updated; ///< may be the parameters
+    T* parameters;
     const T* gradients;
     T* means;
     T* mean_squares;
@@ -62,7 +61,7 @@ struct AdamKernel {
             const V mean_square = V::fma(beta2, span.load(arrays.mean_squares + i), rest2 * gradient * gradient);
             span.store(arrays.means + i, V::select(mean.abs() < smallest, 0, mean));
             span.store(arrays.mean_squares + i, V::select(mean_square < smallest_square, 0, mean_square));
-            span.store(arrays.updated + i,
+            span.store(arrays.parameters + i,
                        V::fma(-step_size, mean / V::fma(mean_square.sqrt(), root_correction, eps), parameter * kept));
         });
     }

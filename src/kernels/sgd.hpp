@@ -19,8 +19,7 @@ namespace NABLA_ISA {
 
 struct SgdKernel {
     template <class V, class T>
-    NABLA_INLINE static void run(const T* parameters, T* updated, const T* gradients, T* velocities, SgdRates rates,
-                                 Index count) {
+    NABLA_INLINE static void run(T* parameters, const T* gradients, T* velocities, SgdRates rates, Index count) {
         const V rate = -rates.lr, momentum = rates.momentum, share = 1 - rates.dampening, decay = rates.weight_decay;
         // Where the gradient stays zero the velocity decays to subnormal numbers, on which processors crawl.
         const V smallest = std::numeric_limits<T>::min() * 1024;
@@ -33,18 +32,17 @@ struct SgdKernel {
                 span.store(velocities + i, V::select(velocity.abs() < smallest, 0, velocity));
                 direction = rates.nesterov ? V::fma(momentum, velocity, direction) : velocity;
             }
-            span.store(updated + i, V::fma(rate, direction, parameter));
+            span.store(parameters + i, V::fma(rate, direction, parameter));
         });
     }
 };
 
-/// Contiguous arrays. `updated` may be the parameters. Without momentum `velocities` is null.
+/// Contiguous arrays. Without momentum `velocities` is null.
 template <class T>
-void sgd_update(const T* parameters, T* updated, const T* gradients, T* velocities, Index count,
-                const SgdRates& rates) {
+void sgd_update(T* parameters, const T* gradients, T* velocities, Index count, const SgdRates& rates) {
     parallel_ranges(count, 2, [&](Index begin, Index end) {
-        simd_call<SgdKernel, T>(parameters + begin, updated + begin, gradients + begin,
-                                velocities ? velocities + begin : nullptr, rates, end - begin);
+        simd_call<SgdKernel, T>(parameters + begin, gradients + begin, velocities ? velocities + begin : nullptr, rates,
+                                end - begin);
     });
 }
 

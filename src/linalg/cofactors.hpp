@@ -92,8 +92,8 @@ public:
     X recorded_second_derivative(const X& a, const X& direction) const {
         const X own = a.clone(); // `direction` may depend on `a` too, and is held still here
         const X determinant = shifted(polynomial_determinant(to_b(own)) * sign_, -gained_);
-        const X first = grad(determinant.sum(), {own}, true)[0];
-        return grad((first * direction).sum(), {own}, true)[0];
+        const X first = grad(determinant.sum(), {own}, true, true)[0];
+        return grad((first * direction).sum(), {own}, true, true)[0];
     }
 
 private:

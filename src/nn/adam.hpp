@@ -14,6 +14,15 @@ struct AdamMethod {
 
     static int array_count() { return 2; }
 
+    template <class Function>
+    void for_each_setting(const Function& function) {
+        function("beta1", rates.beta1);
+        function("beta2", rates.beta2);
+        function("eps", rates.eps);
+        function("weight_decay", rates.weight_decay);
+        function("decoupled_weight_decay", rates.decoupled);
+    }
+
     void check() const {
         if (!(rates.beta1 >= 0 && rates.beta1 < 1 && rates.beta2 >= 0 && rates.beta2 < 1 && rates.eps >= 0 &&
               rates.weight_decay >= 0))
@@ -21,11 +30,10 @@ struct AdamMethod {
     }
 
     template <class T>
-    void update(const T* parameters, T* updated, const T* gradients, T* const* averages, Index count, double lr,
-                Index step) {
+    void update(T* parameters, const T* gradients, T* const* averages, Index count, double lr, Index step) {
         rates.lr = lr;
         corrections.move_to(step, rates);
-        adam_update<T>({parameters, updated, gradients, averages[0], averages[1]}, count, rates, corrections);
+        adam_update<T>({parameters, gradients, averages[0], averages[1]}, count, rates, corrections);
     }
 };
 

@@ -7,8 +7,6 @@
 namespace nabla {
 namespace detail {
 
-inline NABLA_THREAD_LOCAL bool is_initializing = true;
-
 /// What stands for a parameter under NoInit: one element, repeated.
 NABLA_LAZY Var unset_parameter(const Shape& shape) {
     const Tensor element = Tensor::full({}, quiet_nan<double>());
@@ -38,7 +36,8 @@ inline void require_positive(const char* what, Index size) {
 namespace nn {
 
 /// While it lives, the layers that this thread makes draw no weights, and take no memory for them. It is for a model
-/// that `load_state_dict` will fill. Until then the weights are NaN.
+/// that `load_state_dict` will fill. Until then the weights are NaN. Only such layers keep weights that are loaded from
+/// borrowed memory, such as flash, where they are.
 class NoInit {
 public:
     NoInit() : initializing_(detail::is_initializing, false) {}

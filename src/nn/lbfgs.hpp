@@ -81,7 +81,14 @@ public:
         }
     }
 
-    void keep() { saved_.clear(); }
+    /// The new values move into the buffers that the leaves began with, so that pointers to those stay valid.
+    void keep() {
+        for (Saved& saved : saved_) {
+            assign(saved.value, std::move(saved.node->value));
+            saved.node->value = std::move(saved.value);
+        }
+        saved_.clear();
+    }
 
 private:
     struct Saved {
@@ -90,6 +97,29 @@ private:
         Tensor grad;
     };
     List<Saved> saved_;
+};
+
+struct LbfgsSettings {
+    Index max_iter;
+    Index max_eval;
+    Index history_size;
+    double tolerance_grad;
+    double tolerance_change;
+
+    template <class Function>
+    void for_each_setting(const Function& function) {
+        function("max_iter", max_iter);
+        function("max_eval", max_eval);
+        function("history_size", history_size);
+        function("tolerance_grad", tolerance_grad);
+        function("tolerance_change", tolerance_change);
+    }
+
+    void check() const {
+        if (max_iter < 1 || max_eval < 1 || history_size < 1)
+            fail<Error>("max_iter, max_eval and history_size must be positive");
+        if (!(tolerance_grad >= 0 && tolerance_change >= 0)) fail<Error>("the tolerances must not be negative");
+    }
 };
 
 } // namespace detail
@@ -104,14 +134,15 @@ public:
     NABLA_LAZY explicit LBFGS(const List<Var>& parameters, double lr = 1, Integer max_iter = 20,
                               std::optional<Integer> max_eval = {}, double tolerance_grad = 1e-7,
                               double tolerance_change = 1e-9, Integer history_size = 100)
-        : Optimizer("LBFGS", parameters, lr), max_iter_(std::min(max_iter.value, detail::max_index / 2)),
-          max_eval_(max_eval ? max_eval->value : max_iter_ + std::max<std::int64_t>(max_iter_, 0) / 4),
-          history_size_(history_size), tolerance_grad_(tolerance_grad), tolerance_change_(tolerance_change) {
+        : Optimizer("LBFGS", parameters, lr) {
         using namespace detail;
         const Call call("LBFGS");
-        if (max_iter_ < 1 || max_eval_ < 1 || history_size_ < 1)
-            fail<Error>("max_iter, max_eval and history_size must be positive");
-        if (!(tolerance_grad >= 0 && tolerance_change >= 0)) fail<Error>("the tolerances must not be negative");
+        // These limits are as good as none, and leave room to count beyond them.
+        const Index iterations = std::min(max_iter.value, max_index / 4);
+        const Index evaluations = max_eval ? max_eval->value : iterations + std::max<Index>(iterations, 0) / 4;
+        settings_ = {iterations, std::min(evaluations, max_index / 2), std::min(history_size.value, max_index / 2),
+                     tolerance_grad, tolerance_change};
+        settings_.check();
         for (const Var& parameter : parameters) {
             dtype_ = promote(dtype_, body(parameter).dtype);
             size_ += shape_of(parameter).numel();
@@ -135,10 +166,11 @@ public:
         Curvature curvature = curvature_;
         curvature.move_to(device_of(here.gradient));
         Index evaluations = 1;
-        for (Index done = 0; done < max_iter_ && largest(here.gradient) > tolerance_grad_; ++done) {
+        for (Index done = 0; done < settings_.max_iter && largest(here.gradient) > settings_.tolerance_grad; ++done) {
             const double loss = here.loss;
-            if (!iterate(evaluate, here, curvature, evaluations) || evaluations >= max_eval_ ||
-                largest(curvature.last_step) <= tolerance_change_ || std::abs(here.loss - loss) < tolerance_change_)
+            if (!iterate(evaluate, here, curvature, evaluations) || evaluations >= settings_.max_eval ||
+                largest(curvature.last_step) <= settings_.tolerance_change ||
+                std::abs(here.loss - loss) < settings_.tolerance_change)
                 break;
         }
         curvature_ = std::move(curvature);
@@ -146,8 +178,8 @@ public:
         return first_loss;
     }
 
-    /// "lr", the history as rows of "steps" and "changes", and "last_step" and "last_gradient", which have one row or
-    /// none. Later steps do not change it.
+    /// The settings, the history as rows of "steps" and "changes", and "last_step" and "last_gradient", which have one
+    /// row or none. Later steps do not change it.
     NABLA_LAZY [[nodiscard]] TensorMap state_dict(std::string_view prefix = "") const {
         const detail::Call call("state_dict");
         List<Tensor> steps, changes;
@@ -157,11 +189,13 @@ public:
         }
         const Tensor none = Tensor::zeros({0, size_}, dtype_);
         const bool has_stepped = curvature_.last_step.defined();
-        const TensorMap map{{"lr", Tensor::full({}, lr_, DType::F64)},
-                            {"steps", steps.empty() ? none : stack(steps)},
-                            {"changes", steps.empty() ? none : stack(changes)},
-                            {"last_step", has_stepped ? curvature_.last_step.unsqueeze(0) : none},
-                            {"last_gradient", has_stepped ? curvature_.last_gradient.unsqueeze(0) : none}};
+        TensorMap map{{"lr", detail::setting_tensor(lr_)},
+                      {"steps", steps.empty() ? none : stack(steps)},
+                      {"changes", steps.empty() ? none : stack(changes)},
+                      {"last_step", has_stepped ? curvature_.last_step.unsqueeze(0) : none},
+                      {"last_gradient", has_stepped ? curvature_.last_gradient.unsqueeze(0) : none}};
+        detail::LbfgsSettings(settings_).for_each_setting(
+            [&](const char* name, auto setting) { map.emplace(name, detail::setting_tensor(setting)); });
         return detail::with_prefix(prefix, map);
     }
 
@@ -171,16 +205,19 @@ public:
         using namespace detail;
         const Call call("load_state_dict");
         SavedState<> saved(map, prefix);
+        LbfgsSettings settings = settings_;
+        settings.for_each_setting([&](const char* name, auto& setting) { saved.read_setting(name, setting); });
         const Index length = saved.length("steps"), stepped = std::min<Index>(saved.length("last_step"), 1);
         for (const char* const name : {"steps", "changes"}) saved.expect(name, {length, size_});
         for (const char* const name : {"last_step", "last_gradient"}) saved.expect(name, {stepped, size_});
         const double lr = saved.finish();
         require_rate(lr);
+        settings.check();
 
         const AllocateFrom allocator(leaf(0).home);
         const auto row = [&](const char* name, Index i) { return copy_of(saved.floats(name)[i], dtype_); };
         Curvature loaded;
-        for (Index i = std::max<Index>(length - history_size_, 0); i < length; ++i) {
+        for (Index i = std::max<Index>(length - settings.history_size, 0); i < length; ++i) {
             const Tensor moved = row("steps", i), change = row("changes", i);
             loaded.secants.push_back({moved, change, scalar_product(change, moved)});
             if (!(loaded.secants.back().product > 0))
@@ -191,6 +228,7 @@ public:
             loaded.last_gradient = row("last_gradient", 0);
         }
         curvature_ = std::move(loaded);
+        settings_ = settings;
         lr_ = lr;
     }
 
@@ -231,8 +269,9 @@ private:
             if constexpr (is_array<decltype(result)>) loss = result.item();
             else loss = static_cast<double>(result);
             if (!detail::is_finite_number(loss)) return failure();
+            // The closure may build on results that were made outside it, which the next call needs again.
             if constexpr (is_var<decltype(result)>)
-                if (!has_gradient()) result.backward();
+                if (!has_gradient()) result.backward(/*retain_graph=*/true);
             if (!has_gradient())
                 fail<Error>("no parameter got a gradient; the closure must return a Var that depends on them, or call "
                             "backward()");
@@ -250,12 +289,12 @@ private:
         using namespace detail;
         const double guess =
             curvature.last_step.defined() ? lr_ : lr_ / std::max(1.0, here.gradient.abs().sum().item());
-        curvature.learn(here.gradient, to_size(history_size_));
+        curvature.learn(here.gradient, to_size(settings_.history_size));
         const Tensor direction = curvature.direction(here.gradient);
         curvature.last_gradient = here.gradient;
         here.position = 0;
         here.slope = scalar_product(here.gradient, direction);
-        if (!(here.slope <= -tolerance_change_)) {
+        if (!(here.slope <= -settings_.tolerance_change)) {
             curvature.last_step = direction.zeros_like();
             return false;
         }
@@ -276,7 +315,7 @@ private:
             if (!point.failed()) point.slope = scalar_product(point.gradient, direction);
             return point;
         };
-        WolfeSearch search(along, here, max_eval_ - evaluations, 1e-9 / largest(direction));
+        WolfeSearch search(along, here, settings_.max_eval - evaluations, 1e-9 / largest(direction));
         here = search.from(guess);
         evaluations += search.trials();
         curvature.last_step = direction * here.position;
@@ -284,11 +323,7 @@ private:
         return true;
     }
 
-    std::int64_t max_iter_;
-    std::int64_t max_eval_;
-    std::int64_t history_size_;
-    double tolerance_grad_;
-    double tolerance_change_;
+    detail::LbfgsSettings settings_{};
     DType dtype_ = DType::F32;
     std::int64_t size_ = 0;
     detail::Curvature curvature_;

@@ -118,6 +118,7 @@ private:
         if (!detail::Access::node(var) || !var.is_leaf())
             detail::fail<Error>("the member ", member.path().c_str(), " is not a leaf; make it with ",
                                 role == detail::Role::Parameter ? "Var::leaf" : "Var::constant");
+        detail::Access::node(var)->is_member.store(true);
         visitor_(member);
         return *this;
     }

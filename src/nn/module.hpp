@@ -4,6 +4,15 @@
 #include "state.hpp"
 
 namespace nabla {
+namespace detail {
+
+/// While it is set, it hears of each module that this thread copies. See function_layer.hpp.
+inline NABLA_THREAD_LOCAL void (*on_module_copy)(const nn::Module& original) = nullptr;
+
+NABLA_LAZY void refuse_if_stateful(const nn::Module& module);
+
+} // namespace detail
+
 namespace nn {
 
 template <class Model>
@@ -16,7 +25,9 @@ template <class Model>
 class Module {
 public:
     Module() = default;
-    Module(const Module&) = default;
+    Module(const Module& other) : is_training_(other.is_training_) {
+        if (detail::on_module_copy) detail::on_module_copy(other);
+    }
     Module& operator=(const Module&) = default;
     virtual ~Module() = default;
 
@@ -89,24 +100,24 @@ public:
     /// The parameters and buffers under PyTorch's names. It copies no element, and later training leaves it as it is.
     NABLA_LAZY [[nodiscard]] TensorMap state_dict(std::string_view prefix = "") const {
         const detail::Call call("state_dict");
-        return as_map(slots(prefix, false));
+        return as_map(state_members(prefix, false));
     }
 
     /// Takes every value, or else none. Names that do not start with `prefix`, such as "encoder.", are ignored.
     NABLA_LAZY void load_state_dict(const TensorMap& map, std::string_view prefix = "") {
         const detail::Call call("load_state_dict");
-        detail::load_slots(slots(prefix, false), map, prefix);
+        detail::load_members(state_members(prefix, false), map, prefix);
     }
 
     /// The same for the streams of dropout, which PyTorch's state has no names for.
     NABLA_LAZY [[nodiscard]] TensorMap random_state(std::string_view prefix = "") const {
         const detail::Call call("random_state");
-        return as_map(slots(prefix, true));
+        return as_map(state_members(prefix, true));
     }
 
     NABLA_LAZY void load_random_state(const TensorMap& map, std::string_view prefix = "") {
         const detail::Call call("load_random_state");
-        detail::load_slots(slots(prefix, true), map, prefix);
+        detail::load_members(state_members(prefix, true), map, prefix);
     }
 
     // A virtual destructor refers to operator delete. With our own it does not bring in the system's heap.
@@ -129,6 +140,8 @@ public:
 private:
     template <class Model>
     friend Model clone(const Model& model);
+    template <class>
+    friend void detail::refuse_if_stateful(const Module& module);
 
     /// Calls `function` for this module and all that it holds. Asking for the members changes nothing.
     template <class Function>
@@ -145,18 +158,17 @@ private:
     template <class Function>
     void for_each_parameter(const Function& function) const {
         const detail::Call call("parameters");
-        List<const detail::Node*> seen;
+        detail::Visits seen;
         visit([&](const detail::Member& member) {
-            if (member.role != detail::Role::Parameter) return;
-            const detail::Node* const node = detail::Access::node(*member.var);
-            if (std::find(seen.begin(), seen.end(), node) != seen.end()) return;
-            seen.push_back(node);
+            if (member.role != detail::Role::Parameter || seen.find(detail::Access::node(*member.var))) return;
+            seen.add(detail::Access::node(*member.var));
             function(member);
         });
     }
 
     /// The random states, or else the parameters and buffers, or by default both.
-    NABLA_LAZY List<detail::MemberSlot> slots(std::string_view prefix = "", std::optional<bool> random = {}) const {
+    NABLA_LAZY List<detail::MemberSlot> state_members(std::string_view prefix = "",
+                                                      std::optional<bool> random = {}) const {
         List<detail::MemberSlot> result;
         TensorMap names;
         const auto collect = [&](const detail::Member& member) {
@@ -178,7 +190,7 @@ private:
     /// All that can fail comes first.
     template <class Function>
     void convert(const Function& function) {
-        List<detail::MemberSlot> all = slots();
+        List<detail::MemberSlot> all = state_members();
         List<Tensor> gradients;
         for (detail::MemberSlot& slot : all) {
             slot.next = function(slot, slot.value());
@@ -203,24 +215,6 @@ inline Members& Members::operator()(std::string_view name, Module& module) {
     Members inner(member, visitor_);
     module.members(inner);
     return *this;
-}
-
-/// A copy with parameters and buffers of its own, tied as in the original, and no gradients.
-template <class Model>
-Model clone(const Model& model) {
-    const detail::Call call("clone");
-    Model copy = model;
-    const List<detail::MemberSlot> from = static_cast<const Module&>(model).slots();
-    const List<detail::MemberSlot> to = static_cast<const Module&>(copy).slots();
-    for (std::size_t i = 0; i < to.size(); ++i) {
-        if (to[i].var == from[i].var && to[i].tensor == from[i].tensor)
-            detail::fail<Error>(to[i].name.c_str(), " is held through a pointer, so the copy would share it");
-        if (!to[i].var) continue;
-        std::size_t first = 0;
-        while (from[first].node() != from[i].node()) ++first;
-        *to[i].var = first < i ? *to[first].var : Var::leaf(from[i].value(), from[i].var->requires_grad());
-    }
-    return copy;
 }
 
 } // namespace nn

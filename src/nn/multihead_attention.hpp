@@ -3,6 +3,7 @@
 
 #include "../ops/pieces.hpp"
 #include "attention.hpp"
+#include "attention_masks.hpp"
 #include "weight_layers.hpp"
 
 namespace nabla::nn {
@@ -57,12 +58,52 @@ public:
         return forward(query, key, value, Var(), causal);
     }
 
-    /// The mask is that of `attention`: true attends, and floats are added to the scores. It is (queries, keys), or
-    /// broadcasts to (N, heads, queries, keys).
+    /// A mask of floats, which are added to the scores. It is (queries, keys), or broadcasts to (N, heads, queries,
+    /// keys).
     NABLA_LAZY [[nodiscard]] Var forward(const Var& query, const Var& key, const Var& value, const Var& mask,
                                          Flag causal = false) const {
         using namespace detail;
         const Call call("MultiheadAttention", query, key, value);
+        const bool is_batched = scores_shape(query, key, value).rank() == 4;
+        if (mask.defined() && mask.dtype() == DType::Bool)
+            fail<DTypeError>("a bare Bool mask could mean either way; pass nn::attn_mask(mask) or ",
+                             "nn::key_padding_mask(mask), in which true hides a key, as in PyTorch; ",
+                             "where true attends, pass nn::attn_mask(mask.eq(false))");
+        if (mask.defined() && mask.rank() > query.rank() + 1)
+            fail<ShapeError>("a mask of shape ", mask.shape(), " has too many axes");
+        if (mask.defined() && is_batched && mask.rank() == 3)
+            fail<ShapeError>("the first axis of a mask of shape ", mask.shape(),
+                             " could mean the batch or the heads; reshape it to (N, heads or 1, queries, keys)");
+        return attend(query, key, value, mask, causal);
+    }
+
+    /// With `attn_mask(mask)` or `key_padding_mask(mask)`.
+    NABLA_LAZY [[nodiscard]] Var forward(const Var& query, const Var& key, const Var& value,
+                                         const AttentionMasks& masks, Flag causal = false) const {
+        const detail::Call call("MultiheadAttention", query, key, value);
+        return attend(query, key, value, detail::joined_mask(masks, scores_shape(query, key, value)), causal);
+    }
+
+    /// With both, in either order.
+    NABLA_LAZY [[nodiscard]] Var forward(const Var& query, const Var& key, const Var& value, const AttentionMasks& one,
+                                         const AttentionMasks& other, Flag causal = false) const {
+        const detail::Call call("MultiheadAttention", query, key, value);
+        const auto either = [](const Var& a, const Var& b) {
+            if (a.defined() && b.defined()) detail::fail<Error>("the two masks are of one kind");
+            return a.defined() ? a : b;
+        };
+        const AttentionMasks both(either(one.attn, other.attn), either(one.key_padding, other.key_padding));
+        return forward(query, key, value, both, causal);
+    }
+
+    void members(Members& add) override {
+        add("in_proj_weight", in_proj_weight)("in_proj_bias", in_proj_bias)("out_proj", out_proj);
+    }
+
+private:
+    /// Checks the inputs, and gives (N, heads, queries, keys), or the same without N.
+    NABLA_LAZY Shape scores_shape(const Var& query, const Var& key, const Var& value) const {
+        using namespace detail;
         const Shape& q = shape_of(query);
         const Shape& k = shape_of(key);
         const Index size = in_proj_weight.shape()[1];
@@ -72,14 +113,16 @@ public:
             k.without(length_axis) != q.without(length_axis))
             fail<ShapeError>("the inputs must be ", batch_first_ ? "(N, length, " : "(length, N, ", size,
                              ") or (length, ", size, "), and the keys as long as the values");
-        if (mask.defined() && mask.rank() > q.rank() + 1)
-            fail<ShapeError>("a mask of shape ", mask.shape(), " has too many axes");
-        if (mask.defined() && is_batched && mask.rank() == 3)
-            fail<ShapeError>("the first axis of a mask of shape ", mask.shape(),
-                             " could mean the batch or the heads; reshape it to (N, heads or 1, queries, keys)");
+        const Dims scores(heads_, q[length_axis], k[length_axis]);
+        return is_batched ? scores.inserted(0, q[1 - length_axis]) : scores;
+    }
 
+    /// The mask is that of `attention`.
+    NABLA_LAZY Var attend(const Var& query, const Var& key, const Var& value, const Var& mask, Flag causal) const {
+        using namespace detail;
+        const Index size = in_proj_weight.shape()[1];
         // Takes (length, N, heads, size / heads) to (N, heads, length, size / heads), and so on.
-        const bool length_leads = is_batched && !batch_first_;
+        const bool length_leads = query.rank() == 3 && !batch_first_;
         const auto project = [&](const auto& x, Index part) {
             const Var bias = in_proj_bias.defined() ? in_proj_bias.narrow(0, part * size, size) : Var();
             const Var y = detail::linear(x, in_proj_weight.narrow(0, part * size, size), bias)
@@ -89,14 +132,10 @@ public:
         const Var queries = project(query, 0), keys = project(key, 1), values = project(value, 2);
         const Var mixed =
             mask.defined() ? attention(queries, keys, values, mask, causal) : attention(queries, keys, values, causal);
-        return out_proj.forward((length_leads ? mixed.permute({2, 0, 1, 3}) : mixed.transpose(-3, -2)).reshape(q));
+        return out_proj.forward(
+            (length_leads ? mixed.permute({2, 0, 1, 3}) : mixed.transpose(-3, -2)).reshape(shape_of(query)));
     }
 
-    void members(Members& add) override {
-        add("in_proj_weight", in_proj_weight)("in_proj_bias", in_proj_bias)("out_proj", out_proj);
-    }
-
-private:
     static std::int64_t checked_size(std::int64_t size, std::int64_t heads) {
         if (size < 1 || heads < 1 || size % heads != 0)
             detail::fail<ShapeError>("MultiheadAttention: the size, ", size,

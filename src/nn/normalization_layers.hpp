@@ -65,6 +65,8 @@ public:
         running_mean = Var::zeros(channels.value, false);
         running_var = Var::ones(channels.value, false);
         num_batches_tracked = Var::zeros({}, false, DType::I64);
+        for (const Var* const buffer : {&running_mean, &running_var, &num_batches_tracked})
+            detail::Access::node(*buffer)->is_member.store(true);
     }
     NABLA_LAZY BatchNorm2d(Integer channels, Random&, double eps = 1e-5, double momentum = 0.1)
         : BatchNorm2d(channels, eps, momentum) {}
@@ -107,9 +109,9 @@ private:
         };
         Tensor new_mean = blended(mean, 0, 1);
         Tensor new_variance = blended(variance, 1, static_cast<double>(samples) / static_cast<double>(samples - 1));
-        count.value = at_home(count.value + 1, count);
-        mean.value = std::move(new_mean);
-        variance.value = std::move(new_variance);
+        assign(count.value, at_home(count.value + 1, count));
+        assign(mean.value, std::move(new_mean));
+        assign(variance.value, std::move(new_variance));
     }
 
     double eps_;

@@ -24,6 +24,12 @@ NABLA_LAZY TensorMap with_prefix(std::string_view prefix, const TensorMap& map) 
     return result;
 }
 
+/// A setting of an optimizer as an entry of its state.
+template <class T>
+Tensor setting_tensor(T setting) {
+    return Tensor::full({}, setting, dtype_of<T>());
+}
+
 /// Checks a saved state: `expect` each entry, then `finish`, and only then read them.
 template <class = void>
 class SavedState {
@@ -54,6 +60,19 @@ public:
                             shape);
     }
 
+    /// Reads a setting at once, since it may decide which entries to expect. One that the state lacks stays as it is:
+    /// version 0.1 saved none.
+    template <class T>
+    void read_setting(const char* name, T& setting) {
+        const auto found = entries_.find(name);
+        if (found == entries_.end()) return;
+        expect(name, {});
+        if (!found->second.defined() || found->second.rank() != 0) return; // `finish` reports it
+        if constexpr (std::is_floating_point_v<T>) setting = floats(name).item();
+        else if constexpr (std::is_same_v<T, bool>) setting = count(name) != 0;
+        else setting = count(name);
+    }
+
     /// Gives the learning rate.
     double finish() {
         for (const auto& entry : entries_)
@@ -72,7 +91,7 @@ public:
 
     Index count(const char* name) const {
         const double value = entries_.at(name).item();
-        if (!(value >= 0 && value <= 0x1p53 && value == std::floor(value)))
+        if (!(value >= 0 && value < 0x1p63 && value == std::floor(value)))
             fail<Error>(prefix_.c_str(), name, " must be a whole number, and not negative");
         return static_cast<Index>(value);
     }
@@ -85,16 +104,14 @@ private:
 };
 
 /// One step of an ElementwiseOptimizer's method on one parameter. It writes through `value` and the two `arrays`.
-/// On a device `before` is `value`.
 template <class Method>
-void update_elements(Method& method, const Tensor& before, const Tensor& value, const Tensor& gradient,
-                     const Tensor* arrays, double lr, Index step) {
+void update_elements(Method& method, const Tensor& value, const Tensor& gradient, const Tensor* arrays, double lr,
+                     Index step) {
     NABLA_ON_DEVICE((value), gpu::update_elements(method, value, gradient, arrays, lr, step));
     with_float_type(body(value).dtype, [&](auto type) {
         using T = decltype(type);
         T* const pointers[] = {or_null<T>(arrays[0]), or_null<T>(arrays[1])};
-        method.update(elements<T>(before), elements<T>(value), elements<T>(gradient), pointers, shape_of(value).numel(),
-                      lr, step);
+        method.update(elements<T>(value), elements<T>(gradient), pointers, shape_of(value).numel(), lr, step);
     });
 }
 
@@ -143,7 +160,8 @@ protected:
 };
 
 /// An optimizer that updates each element by itself. Its `Method` has a name for each array that it keeps beside a
-/// parameter, in `arrays` up to `array_count()`, and `update(parameters, updated, gradients, arrays, count, lr, step)`.
+/// parameter, in `arrays` up to `array_count()`, `update(parameters, gradients, arrays, count, lr, step)`, and
+/// `for_each_setting(function)`, which calls `function(name, setting)`.
 template <class Method>
 class ElementwiseOptimizer : public Optimizer {
 public:
@@ -151,26 +169,22 @@ public:
     void step() {
         const Call call("step");
         static_cast<void>(Team::most_workers()); // a bad NABLA_NUM_THREADS must not fail halfway
-        const SpareGuard guard{slots_};
-        for (std::size_t i = 0; i < slots_.size(); ++i) prepare(leaf(i), slots_[i]);
-        for (std::size_t i = 0; i < slots_.size(); ++i) {
-            Node& node = leaf(i);
-            if (!node.grad.defined()) continue;
-            const Tensor before =
-                slots_[i].spare.defined() ? std::exchange(node.value, std::move(slots_[i].spare)) : Tensor();
-            update_elements(method_, before.defined() ? before : node.value, node.value, node.grad, slots_[i].arrays,
-                            lr_, ++slots_[i].steps);
-        }
+        for (std::size_t i = 0; i < states_.size(); ++i) prepare(leaf(i), states_[i]);
+        for (std::size_t i = 0; i < states_.size(); ++i)
+            if (const Node& node = leaf(i); node.grad.defined())
+                update_elements(method_, node.value, node.grad, states_[i].arrays, lr_, ++states_[i].steps);
     }
 
-    /// "lr", and for parameter i "state.i.step" and its arrays. Later steps do not change it.
+    /// The settings under their names, and for parameter i "state.i.step" and its arrays. Later steps do not change it.
     [[nodiscard]] TensorMap state_dict(std::string_view prefix = "") const {
         const Call call("state_dict");
-        TensorMap map{{"lr", Tensor::full({}, lr_, DType::F64)}};
-        for (std::size_t i = 0; i < slots_.size(); ++i) {
-            map.emplace(key(i, "step").c_str(), Tensor::full({}, slots_[i].steps, DType::I64));
+        TensorMap map{{"lr", setting_tensor(lr_)}};
+        Method(method_).for_each_setting(
+            [&](const char* name, auto setting) { map.emplace(name, setting_tensor(setting)); });
+        for (std::size_t i = 0; i < states_.size(); ++i) {
+            map.emplace(key(i, "step").c_str(), Tensor::full({}, states_[i].steps, DType::I64));
             for (int j = 0; j < method_.array_count(); ++j) {
-                const Tensor& array = slots_[i].arrays[j];
+                const Tensor& array = states_[i].arrays[j];
                 map.emplace(key(i, Method::arrays[j]).c_str(), array.defined() ? array : leaf(i).value.zeros_like());
             }
         }
@@ -181,20 +195,24 @@ public:
     void load_state_dict(const TensorMap& map, std::string_view prefix = "") {
         const Call call("load_state_dict");
         SavedState<> saved(map, prefix);
-        for (std::size_t i = 0; i < slots_.size(); ++i) {
+        Method method{method_.rates};
+        method.for_each_setting([&](const char* name, auto& setting) { saved.read_setting(name, setting); });
+        for (std::size_t i = 0; i < states_.size(); ++i) {
             saved.expect(key(i, "step").c_str(), {});
-            for (int j = 0; j < method_.array_count(); ++j)
+            for (int j = 0; j < method.array_count(); ++j)
                 saved.expect(key(i, Method::arrays[j]).c_str(), leaf(i).shape);
         }
         const double lr = saved.finish();
         require_rate(lr);
-        List<Slot> loaded;
-        for (std::size_t i = 0; i < slots_.size(); ++i) {
+        method.check();
+        List<State> loaded;
+        for (std::size_t i = 0; i < states_.size(); ++i) {
             loaded.push_back({saved.count(key(i, "step").c_str()), {}});
-            for (int j = 0; j < method_.array_count(); ++j)
+            for (int j = 0; j < method.array_count(); ++j)
                 loaded.back().arrays[j] = at_home(saved.floats(key(i, Method::arrays[j]).c_str()), leaf(i));
         }
-        std::move(loaded.begin(), loaded.end(), slots_.begin());
+        std::move(loaded.begin(), loaded.end(), states_.begin());
+        method_ = method;
         lr_ = lr;
     }
 
@@ -203,23 +221,14 @@ protected:
         : Optimizer(name, parameters, lr), method_(method) {
         const Call call(name);
         method.check();
-        slots_.reserve(parameters.size());
-        while (slots_.size() < parameters.size()) slots_.push_back({});
+        states_.reserve(parameters.size());
+        while (states_.size() < parameters.size()) states_.push_back({});
     }
 
 private:
-    struct Slot {
+    struct State {
         Index steps = 0;
         Tensor arrays[2];
-        Tensor spare = {}; ///< during a step, room for the next value if the present one may not be overwritten
-    };
-
-    /// A step that fails keeps no room.
-    struct SpareGuard {
-        List<Slot>& slots;
-        ~SpareGuard() {
-            for (Slot& slot : slots) slot.spare.close();
-        }
     };
 
     static Message key(std::size_t parameter, const char* name) {
@@ -227,19 +236,15 @@ private:
     }
 
     /// Makes all that the update writes private and contiguous, without changing a value.
-    void prepare(Node& node, Slot& slot) const {
+    void prepare(Node& node, State& state) const {
         if (!node.grad.defined()) return;
         // A module may have converted its parameters since the optimizer was made.
         if (node.dtype != float_type(node.dtype))
             fail<DTypeError>("a parameter is now ", node.dtype, ", not F32 or F64");
         const AllocateFrom allocator(node.home);
-        // Usually it is the graph of a loss, still in scope, that shares the value.
-        const bool is_shared = !is_writable(node.value);
-        if (!body(node.value).contiguous || (is_shared && !node.device.is_cpu()))
-            node.value = copy_of(node.value, node.dtype);
-        else if (is_shared) slot.spare = uninitialized(node.shape, node.dtype);
+        if (!is_writable(node.value) || !body(node.value).contiguous) node.value = copy_of(node.value, node.dtype);
         for (int j = 0; j < method_.array_count(); ++j) {
-            Tensor& written = slot.arrays[j];
+            Tensor& written = state.arrays[j];
             if (!written.defined()) written = node.value.zeros_like();
             if (device_of(written) != node.device) written = placed(written, node.device);
             if (!is_writable(written) || !body(written).contiguous || body(written).dtype != node.dtype)
@@ -248,7 +253,7 @@ private:
     }
 
     Method method_;
-    List<Slot> slots_;
+    List<State> states_;
 };
 
 } // namespace bases

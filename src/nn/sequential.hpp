@@ -1,7 +1,8 @@
 // A chain of layers of any types.
 #pragma once
 
-#include "module.hpp"
+#include "../ops/operators.hpp"
+#include "function_layer.hpp"
 
 namespace nabla {
 namespace detail {
@@ -10,15 +11,6 @@ template <class L, class = void>
 inline constexpr bool has_forward = false;
 template <class L>
 inline constexpr bool has_forward<L, std::void_t<decltype(std::declval<L&>().forward(std::declval<Var>()))>> = true;
-
-/// A function as a layer.
-template <class Function>
-struct FunctionLayer : nn::Module {
-    explicit FunctionLayer(Function wrapped) : function(std::move(wrapped)) {}
-    Var forward(Var x) { return function(std::move(x)); }
-    void members(nn::Members&) override {}
-    Function function;
-};
 
 namespace bases {
 
@@ -85,7 +77,8 @@ const AnyLayer::Kind AnyLayer::Kind::of{&AnyLayer::call<L>, &AnyLayer::copy<L>};
 namespace nn {
 
 /// Applies its layers in turn, and names them "0", "1" and so on. A layer is a Module with `forward` or `operator()`,
-/// or a function. Prefer braces: between parentheses, compilers differ in which layer draws its weights first.
+/// or a function that captures no layer or parameter.
+/// Prefer braces: between parentheses, compilers differ in which layer draws its weights first.
 class Sequential : public detail::Layer<Sequential> {
 public:
     Sequential() = default;
@@ -143,6 +136,26 @@ public:
 
 private:
     List<detail::bases::AnyLayer> layers_;
+};
+
+/// `x + branch(x)` (He, Zhang, Ren and Sun, "Deep residual learning for image recognition", 2016). It takes what a
+/// Sequential takes, or one Sequential, and its layers have the names that they would have there.
+class Residual : public detail::Layer<Residual> {
+public:
+    Sequential branch;
+
+    template <class First, class... Rest,
+              detail::Require<(sizeof...(Rest) > 0) || !std::is_same_v<First, Residual>> = 0>
+    explicit Residual(First first, Rest... rest) : branch(std::move(first), std::move(rest)...) {}
+
+    NABLA_LAZY [[nodiscard]] Var forward(const Var& x) const {
+        Var change = branch.forward(x);
+        const detail::Call call("Residual", x, change);
+        if (change.shape() != x.shape()) detail::fail<ShapeError>("the branch must keep the shape of its input");
+        return std::move(change) + x;
+    }
+
+    void members(Members& add) override { branch.members(add); }
 };
 
 } // namespace nn

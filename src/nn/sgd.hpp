@@ -13,6 +13,14 @@ struct SgdMethod {
 
     int array_count() const { return rates.momentum != 0 ? 1 : 0; }
 
+    template <class Function>
+    void for_each_setting(const Function& function) {
+        function("momentum", rates.momentum);
+        function("dampening", rates.dampening);
+        function("weight_decay", rates.weight_decay);
+        function("nesterov", rates.nesterov);
+    }
+
     void check() const {
         if (!(rates.momentum >= 0 && rates.weight_decay >= 0 && detail::is_finite_number(rates.dampening)))
             fail<Error>("the momentum and weight_decay must not be negative, and the dampening must be finite");
@@ -21,10 +29,9 @@ struct SgdMethod {
     }
 
     template <class T>
-    void update(const T* parameters, T* updated, const T* gradients, T* const* velocities, Index count, double lr,
-                Index step) const {
+    void update(T* parameters, const T* gradients, T* const* velocities, Index count, double lr, Index step) const {
         // The first gradient is not dampened: it becomes the velocity.
-        sgd_update(parameters, updated, gradients, velocities[0], count,
+        sgd_update(parameters, gradients, velocities[0], count,
                    {lr, rates.momentum, step == 1 ? 0 : rates.dampening, rates.weight_decay, rates.nesterov});
     }
 };

@@ -5,6 +5,7 @@
 #include "../ops/joining.hpp"
 #include "../ops/pooling.hpp"
 #include "../ops/statistics.hpp"
+#include "clone.hpp"
 #include "dropout.hpp"
 #include "initialization.hpp"
 #include "module.hpp"
@@ -126,15 +127,19 @@ public:
         using namespace detail;
         const Call call("Dropout");
         if (!(p >= 0 && p <= 1)) fail<Error>("the probability must be in [0, 1]");
-        if (p > 0) stream_ = Var::constant(stream(*elements<Index>(random.randint(0, max_index, {})), 0));
+        if (p == 0) return;
+        stream_ = Var::constant(dropout_stream(*elements<std::uint64_t>(random.randint(0, max_index, {})), 0));
+        Access::node(stream_)->is_member.store(true);
     }
 
     template <class X>
     [[nodiscard]] detail::Joint<X> forward(const X& x) const {
         using namespace detail;
         const Call call("Dropout", x);
-        if (!is_training() || !stream_.defined()) return x;
+        if (!stream_.defined()) return x;
         Node& state = *Access::node(stream_);
+        if (LeafObserver::current) LeafObserver::current->used(state);
+        if (!is_training()) return x;
         const auto* const numbers = elements<std::uint64_t>(state.value);
         StreamPosition position{numbers[0], numbers[1]};
         X y;
@@ -144,20 +149,14 @@ public:
             y = dropout(x, p_, random, true);
         }
         const AllocateFrom allocator(state.home);
-        state.value = stream(static_cast<Index>(position.seed), static_cast<Index>(position.counter));
+        state.value = dropout_stream(position.seed, position.counter);
+        if (!is_repeated_run()) state.clones = 0;
         return y;
     }
 
     void members(Members& add) override { add.random_state("stream", stream_); }
 
 private:
-    static Tensor stream(std::int64_t seed, std::int64_t calls) {
-        Tensor state = detail::uninitialized(2, DType::I64);
-        detail::elements<std::int64_t>(state)[0] = seed;
-        detail::elements<std::int64_t>(state)[1] = calls;
-        return state;
-    }
-
     double p_;
     Var stream_; ///< the seed, and the number of calls so far; undefined if `p_` is 0
 };

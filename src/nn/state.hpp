@@ -1,6 +1,7 @@
 // Giving a module's members the values of a map: all of them, or none.
 #pragma once
 
+#include "../autodiff/visits.hpp"
 #include "../tensor/tensor_map.hpp"
 #include "members.hpp"
 
@@ -18,9 +19,12 @@ struct MemberSlot {
     Tensor& value() const { return var ? node()->value : *tensor; }
     Arena* home() const { return var ? node()->home : owner_of(*tensor).block.arena(); }
 
-    /// `source` in this dtype and in the member's memory. A buffer that is both already is shared.
+    /// `source` in this dtype and in the member's memory. A buffer that is both already is shared, which no write can
+    /// show. One that is borrowed may change or vanish, so it is shared only with a layer that was made under NoInit.
     NABLA_LAZY Tensor converted(const Tensor& source, DType dtype) const {
-        const bool is_at_home = body(source).block.arena() == home() && owner_of(source).block.arena() == home();
+        const bool may_borrow = var && node()->may_borrow && role != Role::RandomState;
+        const bool is_at_home = body(source).block.arena() == home() && owner_of(source).block.arena() == home() &&
+                                (may_borrow || !body(source).borrowed);
         const AllocateFrom allocator(home());
         if (device_of(source) != device_of(value())) return placed(cast(source, dtype), device_of(value()));
         return is_at_home ? dense(source, dtype) : copy_of(source, dtype);
@@ -70,24 +74,21 @@ private:
     List<Text> faults_[3];
 };
 
-/// Whether a map may leave this member out: old checkpoints do not count batches, and safetensors files often hold
-/// a tied weight under only one of its names.
-NABLA_LAZY bool may_be_missing(const MemberSlot& slot, const List<MemberSlot>& slots, const TensorMap& map) {
-    return slot.name.ends_with("num_batches_tracked") ||
-           (slot.var && std::any_of(slots.begin(), slots.end(), [&](const MemberSlot& other) {
-                return other.node() == slot.node() && map.contains(other.name);
-            }));
-}
+NABLA_LAZY void require_match(const List<MemberSlot>& members, const TensorMap& map, std::string_view prefix) {
+    Visits given;
+    for (const MemberSlot& slot : members)
+        if (slot.var && map.contains(slot.name) && !given.find(slot.node())) given.add(slot.node());
 
-NABLA_LAZY void require_match(const List<MemberSlot>& slots, const TensorMap& map, std::string_view prefix) {
     Mismatches mismatches;
     TensorMap expected;
-    for (const MemberSlot& slot : slots) {
+    for (const MemberSlot& slot : members) {
         expected.emplace(slot.name, {});
         const auto found = map.find(slot.name);
         const char* const name = slot.name.c_str();
         if (found == map.end()) {
-            if (!may_be_missing(slot, slots, map)) mismatches.add(Mismatches::Missing, name);
+            // Old checkpoints do not count batches, and safetensors files hold a tied weight under one of its names.
+            if (!slot.name.ends_with("num_batches_tracked") && !given.find(slot.node()))
+                mismatches.add(Mismatches::Missing, name);
         } else if (!found->second.defined()) {
             mismatches.add(Mismatches::Missing, name, " (undefined)");
         } else if (const Shape& shape = shape_of(found->second); shape != shape_of(slot.value())) {
@@ -100,9 +101,9 @@ NABLA_LAZY void require_match(const List<MemberSlot>& slots, const TensorMap& ma
     mismatches.raise_if_any();
 }
 
-NABLA_LAZY void load_slots(List<MemberSlot> slots, const TensorMap& map, std::string_view prefix) {
-    require_match(slots, map, prefix);
-    for (MemberSlot& slot : slots) {
+NABLA_LAZY void load_members(List<MemberSlot> members, const TensorMap& map, std::string_view prefix) {
+    require_match(members, map, prefix);
+    for (MemberSlot& slot : members) {
         const auto found = map.find(slot.name);
         if (found == map.end()) continue;
         const DType given = body(found->second).dtype, wanted = body(slot.value()).dtype;
@@ -112,8 +113,12 @@ NABLA_LAZY void load_slots(List<MemberSlot> slots, const TensorMap& map, std::st
             fail<DTypeError>(slot.name.c_str(), " is ", given, ", and the module's is ", wanted);
         slot.next = slot.converted(found->second, wanted);
     }
-    for (MemberSlot& slot : slots)
-        if (slot.next.defined()) slot.value() = std::move(slot.next);
+    for (MemberSlot& slot : members) {
+        if (!slot.next.defined()) continue;
+        if (body(slot.next).borrowed) slot.value() = std::move(slot.next);
+        else assign(slot.value(), std::move(slot.next));
+        if (slot.var) slot.node()->clones = 0;
+    }
 }
 
 } // namespace nabla::detail

@@ -13,24 +13,39 @@ Tensor& update(Tensor& target, const Other& other) {
     return target;
 }
 
-/// `compute(leaf's value)` updates it by the rule for writes to a Tensor, for every handle.
-template <class Compute>
-void update_leaf(Node& leaf, const Compute& compute) {
-    if (is_recording)
-        fail<Error>("a leaf that requires a gradient cannot be changed while the tape runs; "
-                    "put the update in a NoGrad scope, or call set_value");
-    const AllocateFrom allocator(leaf.home);
-    compute(leaf.value);
+/// Whether `target op= operand` writes a leaf, or else stands for `target = target op operand`. Where either could lose
+/// a gradient or an update without a sign, it is an Error.
+NABLA_LAZY NABLA_NOINLINE bool writes_leaf(const Var& target, const Operand& operand) {
+    if (operand.tensor && !fits_into(shape_of(*operand.tensor), shape_of(target)))
+        fail<ShapeError>("a compound assignment keeps the shape of its target; for another, write it as w = w + x");
+    const Node* const node = Access::node(target);
+    if (!node) return false;
+    // What a rule or a checkpoint's second run gets for a leaf has a value of its own: the one that was saved.
+    if (node->kind != NodeKind::Leaf || &value_of(target) != &node->value) {
+        if (!is_recording && !is_in_custom_rule && !node->is_spent.load() && !node->is_freed)
+            fail<Error>("under NoGrad a compound assignment would cut its target off from the graph; ",
+                        "leave the NoGrad scope, or write it as w = w.detach() + x");
+        return false;
+    }
+    if (!is_recording) return true;
+    const bool is_member = node->is_member.load();
+    if (requires_grad(operand.node) && !node->requires_grad && !is_member)
+        return false; // a sum that began as a constant
+    if (node->requires_grad || requires_grad(operand.node) || (node->handles.load() > 1 && !is_member))
+        fail<Error>("while the tape runs, this leaf cannot be written; to change it for every handle, put the update ",
+                    "in a NoGrad scope or call set_value, and for a new result write it as w = w + x");
+    return true;
 }
 
 template <class Op, class Other>
 Var& update(Var& target, const Other& other) {
-    if (!target.is_leaf() || !target.requires_grad()) return target = elementwise<Op, Var>(std::move(target), other);
-    const Call call(Op::names.name, target);
-    Node* const leaf = Access::node(target);
-    update_leaf(*leaf, [&](Tensor& value) { update<Op>(value, other); });
-    add_handle(leaf);
-    return target = Access::var<Var>(Tensor(), leaf); // in case the handle held an earlier value
+    Call call(Op::names.name, target);
+    call.add(other);
+    if (!writes_leaf(target, other)) return target = elementwise<Op, Var>(std::move(target), other);
+    Node& leaf = *Access::node(target);
+    const AllocateFrom allocator(leaf.home);
+    update<Op>(leaf.value, other);
+    return target;
 }
 
 } // namespace detail

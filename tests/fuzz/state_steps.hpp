@@ -177,8 +177,8 @@ inline void backward(Machine& m) {
     }
     for (std::size_t i = 0; i < Machine::slot_count; ++i)
         if (!totals[i].empty()) m.slots[i].expected->gradient = totals[i];
-    m.say({"$.backward(value of $)", {y, seed}});
-    y.var.backward(seed.value());
+    m.say({"$.backward(value of $, true)", {y, seed}});
+    y.var.backward(seed.value(), true);
 }
 
 /// With a graph, adding 0 * x makes sure that the result is a node of its own, whichever rules made it.
@@ -195,10 +195,11 @@ inline void grad(Machine& m) {
     if (create_graph) result.type = arithmetic(x->type);
     const std::shared_ptr<Expected> expected = Machine::expectation(result, create_graph);
     Slot& z = m.spare();
-    m.say({create_graph ? "$ = grad(($ * $).sum(), {$}, true)[0] + 0 * it" : "$ = grad(($ * $).sum(), {$})[0].value()",
+    m.say({create_graph ? "$ = grad(($ * $).sum(), {$}, true, true)[0] + 0 * it"
+                        : "$ = grad(($ * $).sum(), {$}, false, true)[0].value()",
            {z, y, weights, x}});
     const Var loss = (y.var * (weights.is_var() ? weights.var : Var(weights.tensor))).sum();
-    const Var gradient = nabla::grad(loss, {x.var}, create_graph)[0];
+    const Var gradient = nabla::grad(loss, {x.var}, create_graph, true)[0];
     if (create_graph) m.put(z, expected, gradient + 0 * x.var);
     else m.put(z, expected, gradient.value());
 }

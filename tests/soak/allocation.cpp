@@ -80,7 +80,7 @@ struct Update : Training<Optimizer> {
 
     Update(int steps, bool is_shared) : Training<Optimizer>(steps) {
         this->held_loss = this->cheap_loss();
-        this->held_loss.backward();
+        this->held_loss.backward(true);
         if (is_shared) saved = this->optimizer.state_dict();
         else this->held_loss = Var();
     }
@@ -139,14 +139,14 @@ struct ModelCall : Trial {
 TEST_CASE("calls that change a model") {
     const auto nothing = [](ModelCall&) {};
     const auto with_gradients = [](ModelCall& c) {
-        (c.loss = (c.model.head.weight.sum(1) * c.model.head.bias + c.model.norm.bias.sum()).sum()).backward();
+        (c.loss = (c.model.head.weight.sum(1) * c.model.head.bias + c.model.norm.bias.sum()).sum()).backward(true);
         c.held = {c.model.head.weight.grad(), c.model.norm.bias.grad()};
     };
     const auto with_other_values = [](ModelCall& c) {
         for (const auto& [name, value] : c.model.state_dict()) c.map[name] = value.f64() + 1;
     };
     sweep<ModelCall>(
-        "backward onto gradients", +with_gradients, +[](ModelCall& c) { c.loss.backward(); });
+        "backward onto gradients", +with_gradients, +[](ModelCall& c) { c.loss.backward(true); });
     sweep<ModelCall>(
         "clip", +with_gradients, +[](ModelCall& c) { optim::clip_grad_norm(c.model.parameters(), 0.1); });
     sweep<ModelCall>(
@@ -163,8 +163,8 @@ TEST_CASE("calls that change a model") {
     sweep<ModelCall>(
         "clone", +nothing, +[](ModelCall& c) { c.map = nn::clone(c.model).state_dict(); });
     sweep<ModelCall>(
-        "backward through all layers", +[](ModelCall& c) { (c.loss = c.model.loss(0)).backward(); },
-        +[](ModelCall& c) { c.loss.backward(); });
+        "backward through all layers", +[](ModelCall& c) { (c.loss = c.model.loss(0)).backward(true); },
+        +[](ModelCall& c) { c.loss.backward(true); });
 }
 
 // Operations

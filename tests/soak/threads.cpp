@@ -125,8 +125,8 @@ struct SharedGraph {
     const Var loss = (hidden * w + repeated).sum();
 
     Snapshot task(int thread) const {
-        (hidden * thread + w.square()).sum().backward();
-        loss.backward();
+        (hidden * thread + w.square()).sum().backward(true);
+        loss.backward(true);
         const Var first = grad(loss, {w}, true)[0];
         const Snapshot gradients = Snapshot::of(first.value(), grad(first.square().sum(), {w, b}));
         return Snapshot::of(gradients, w.grad().numel() == 9 && hidden.has_grad(), hidden.grad_fn().name());
@@ -177,13 +177,32 @@ struct DyingGraph {
         for (int i = 0; i < 40; ++i) pieces[i % thread_count] = chain = i % 2 == 0 ? chain + w : chain.flip(0);
     }
     Snapshot task(int thread) {
-        std::exchange(pieces[thread], {}).sum().backward();
+        std::exchange(pieces[thread], {}).sum().backward(true);
         return {};
     }
     Snapshot outcome() const { return Snapshot::of(w); }
 };
 
 TEST_CASE("a graph dies on any thread") { check_against_serial_run<DyingGraph>(); }
+
+TEST_CASE("one thread frees a graph while others go through it") {
+    const Var w = Var::leaf(whole_numbers({5}));
+    for (int round = 0; round < 10 * rounds; ++round) {
+        const Var loss = ((w * whole_numbers({5}, 1)).square() * w).sum();
+        const Tensor expected = grad(loss, {w})[0].value();
+        std::future<bool> reader = std::async(std::launch::async, [&] {
+            try {
+                for (;;)
+                    if (!allclose(grad(loss, {w})[0], expected) || to_dot(loss).empty()) return false;
+            } catch (const Error& error) {
+                return std::strstr(error.what(), "retain_graph") != nullptr;
+            }
+        });
+        if (round % 2 == 1) std::this_thread::yield();
+        loss.backward();
+        CHECK(reader.get());
+    }
+}
 
 TEST_CASE("an AutoDiff scope ends while other threads read and drop its Vars") {
     const Var w = Var::leaf(whole_numbers({5}));

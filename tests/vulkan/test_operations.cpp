@@ -157,12 +157,12 @@ List<Var> results_of(const Case& test, Device device, std::size_t layout, bool t
     if (!y.requires_grad()) return results;
     const Var loss = (y * (Inputs().reals(y.shape()).dtype(y.dtype()).on(device) + y * 0.25)).sum();
     Var along = loss;
-    for (const Var& gradient : grad(loss, leaves, twice)) {
+    for (const Var& gradient : grad(loss, leaves, twice, true)) {
         results.push_back(gradient.detach());
         if (twice) along = along + gradient.sin().sum();
     }
     if (twice)
-        for (const Var& gradient : grad(along, leaves)) results.push_back(gradient);
+        for (const Var& gradient : grad(along, leaves, false, true)) results.push_back(gradient);
     return results;
 }
 

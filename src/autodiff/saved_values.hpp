@@ -1,0 +1,58 @@
+// Freeing what a node saved for its rule, once `backward` has run that rule.
+//
+// The node itself and its edges stay, for `to_dot` and `grad_fn`. Threads may run passes over one graph, so the values
+// are freed by the last pass to leave the rule.
+#pragma once
+
+#include "node.hpp"
+
+namespace nabla::detail {
+
+[[noreturn]] NABLA_COLD inline void refuse_second_pass(const Node& node) {
+    fail<Error>("an earlier backward() freed the values that ", node.name,
+                " saved; to go through a graph again, call backward(/*retain_graph=*/true) the time before, "
+                "and detach() a state that is carried from step to step");
+}
+
+/// Keeps a node's rule and saved values alive until the end of the scope. With `spends`, no later pass gets them.
+template <class = void>
+class SavedValues : Pinned {
+public:
+    SavedValues(Node& node, bool spends) : node_(node) {
+        const Locked locked(node.lock);
+        if (node.is_spent.load()) refuse_second_pass(node);
+        if (spends) node.is_spent.store(true);
+        ++node.running_rules;
+    }
+
+    ~SavedValues() {
+        Rule rule; // it may hold Vars, whose destructors take locks, so it dies after ours is released
+        const Locked locked(node_.lock);
+        if (--node_.running_rules > 0 || !node_.is_spent.load()) return;
+        rule = std::move(node_.rule);
+        node_.value.close();
+        for (Edge& edge : node_)
+            if (edge.node || !is_outlined_) edge.value.close();
+    }
+
+    /// A constant has no node from which `to_dot` could learn its shape. So its edge gets a tensor of that shape, which
+    /// has elements only if there are few enough to be drawn. For after the rule has run.
+    void outline_constants() {
+        const AllocateFrom allocator(node_.block.arena());
+        const Locked locked(node_.lock);
+        if (node_.running_rules > 1) return;
+        for (Edge& edge : node_) {
+            if (edge.node || !edge.value.defined()) continue;
+            const Body& x = body(edge.value);
+            edge.value =
+                x.shape.numel() <= Glimpse::capacity ? copy_of(edge.value, x.dtype) : new_tensor(x.shape, x.dtype, 0);
+        }
+        is_outlined_ = true;
+    }
+
+private:
+    Node& node_;
+    bool is_outlined_ = false;
+};
+
+} // namespace nabla::detail

@@ -1,0 +1,65 @@
+// A copy of a model that shares nothing with it.
+#pragma once
+
+#include "../tensor/random.hpp"
+#include "module.hpp"
+
+namespace nabla {
+namespace detail {
+
+/// A dropout's stream is its seed and the number of its draws so far.
+NABLA_LAZY Tensor dropout_stream(std::uint64_t seed, std::uint64_t draws) {
+    Tensor stream = uninitialized(2, DType::I64);
+    elements<std::uint64_t>(stream)[0] = seed;
+    elements<std::uint64_t>(stream)[1] = draws;
+    return stream;
+}
+
+/// The stream for one more clone of a dropout. It depends only on where the original stands and on how many clones were
+/// made there, so a run can be repeated or resumed. The original's own masks stay as they would have been.
+NABLA_LAZY Tensor forked_stream(Node& original) {
+    const Locked locked(original.lock);
+    const auto* const position = elements<std::uint64_t>(original.value);
+    return dropout_stream(philox(position[0], position[1], std::uint64_t{original.clones++} + 1).first, 0);
+}
+
+/// Writes go to a private copy, so only borrowed memory must be copied now.
+NABLA_LAZY Tensor own_value(const MemberSlot& member) {
+    const Tensor& value = member.value();
+    if (member.role == Role::RandomState) return forked_stream(*member.node());
+    return body(value).borrowed ? copy_of(value, body(value).dtype) : value;
+}
+
+} // namespace detail
+
+namespace nn {
+
+/// A copy with parameters, buffers and dropout streams of its own, tied as in the original, and no gradients.
+template <class Model>
+Model clone(const Model& model) {
+    using namespace detail;
+    const Call call("clone");
+    Model copy = model;
+    const List<MemberSlot> from = static_cast<const Module&>(model).state_members();
+    const List<MemberSlot> to = static_cast<const Module&>(copy).state_members();
+    Visits originals;
+    List<Var> leaves; // one for each of the originals
+    for (std::size_t i = 0; i < to.size(); ++i) {
+        if (to[i].var == from[i].var && to[i].tensor == from[i].tensor)
+            fail<Error>(to[i].name.c_str(), " is held through a pointer, so the copy would share it");
+        if (!to[i].var) {
+            *to[i].tensor = own_value(from[i]);
+            continue;
+        }
+        if (!originals.find(from[i].node())) {
+            originals.add(from[i].node());
+            leaves.push_back(Var::leaf(own_value(from[i]), from[i].var->requires_grad()));
+            Access::node(leaves.back())->is_member.store(true);
+        }
+        *to[i].var = leaves[to_size(originals.find(from[i].node()) - &originals[0])];
+    }
+    return copy;
+}
+
+} // namespace nn
+} // namespace nabla

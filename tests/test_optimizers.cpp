@@ -177,6 +177,18 @@ TEST_CASE("LBFGS takes every kind of closure, and leaves alone what has no gradi
     CHECK_ERROR(Error, optim::LBFGS({idle}).step([&] { return idle.sum() * inf; }), "not finite");
 }
 
+TEST_CASE("LBFGS follows a module that is converted after it was made") {
+    Random random(0);
+    nn::Linear layer(2, 1, random);
+    optim::LBFGS lbfgs(layer.parameters(), 1, 3);
+    layer.f64();
+    lbfgs.step([&] { return (layer(tensor({{1, 2}, {3, 5}, {0, 1}})) - 1).square().sum(); });
+    const TensorMap state = lbfgs.state_dict();
+    lbfgs.load_state_dict(state);
+    CHECK(state["steps"].dtype() == F64);
+    CHECK_SAME(lbfgs.state_dict()["steps"], state["steps"]);
+}
+
 TEST_CASE("LBFGS backs off from NaN and from a LinalgError, and is undone by any other error") {
     for (const bool factors : {false, true}) {
         const Var x = Var::leaf(tensor({{0.1}}, F64));

@@ -143,10 +143,7 @@ public:
         settings_ = {iterations, std::min(evaluations, max_index / 2), std::min(history_size.value, max_index / 2),
                      tolerance_grad, tolerance_change};
         settings_.check();
-        for (const Var& parameter : parameters) {
-            dtype_ = promote(dtype_, body(parameter).dtype);
-            size_ += shape_of(parameter).numel();
-        }
+        for (const Var& parameter : parameters) size_ += shape_of(parameter).numel();
     }
 
     /// `closure()` computes the loss, and returns it as a Var or, after its own `backward`, as a number. Where the
@@ -187,7 +184,7 @@ public:
             steps.push_back(secant.step);
             changes.push_back(secant.change);
         }
-        const Tensor none = Tensor::zeros({0, size_}, dtype_);
+        const Tensor none = Tensor::zeros({0, size_}, dtype());
         const bool has_stepped = curvature_.last_step.defined();
         TensorMap map{{"lr", detail::setting_tensor(lr_)},
                       {"steps", steps.empty() ? none : stack(steps)},
@@ -215,7 +212,7 @@ public:
         settings.check();
 
         const AllocateFrom allocator(leaf(0).home);
-        const auto row = [&](const char* name, Index i) { return copy_of(saved.floats(name)[i], dtype_); };
+        const auto row = [&](const char* name, Index i) { return copy_of(saved.floats(name)[i], dtype()); };
         Curvature loaded;
         for (Index i = std::max<Index>(length - settings.history_size, 0); i < length; ++i) {
             const Tensor moved = row("steps", i), change = row("changes", i);
@@ -233,15 +230,22 @@ public:
     }
 
 private:
+    /// That of the vectors. It is not kept, since a module may convert its parameters at any time.
+    DType dtype() const {
+        const auto is_double = [](const Var& parameter) { return parameter.dtype() == DType::F64; };
+        return std::any_of(parameters_.begin(), parameters_.end(), is_double) ? DType::F64 : DType::F32;
+    }
+
     NABLA_LAZY double largest(const Tensor& vector) const { return size_ > 0 ? vector.abs().max().item() : 0; }
 
     /// The values or the gradients, as one vector.
     NABLA_LAZY Tensor gathered(Tensor detail::Node::*member) const {
+        const DType widest = dtype();
         List<Tensor> pieces;
         for (std::size_t i = 0; i < parameters_.size(); ++i) {
             const Tensor& piece = leaf(i).*member;
             const std::int64_t count = leaf(i).shape.numel();
-            pieces.push_back(piece.defined() ? piece.reshape(count) : detail::filled(count, 0, dtype_, leaf(i).device));
+            pieces.push_back(piece.defined() ? piece.reshape(count) : detail::filled(count, 0, widest, leaf(i).device));
         }
         return concat(pieces);
     }
@@ -324,7 +328,6 @@ private:
     }
 
     detail::LbfgsSettings settings_{};
-    DType dtype_ = DType::F32;
     std::int64_t size_ = 0;
     detail::Curvature curvature_;
 };

@@ -64,7 +64,7 @@ provide() {
 }
 
 [ -d "$deps_dir/include/xsimd" ] ||
-    provide xsimd "$XSIMD_VERSION" "$(system_copy xsimd/config/xsimd_config.hpp XSIMD_VERSION 13 2 0)" \
+    provide xsimd "$XSIMD_VERSION" "$(system_copy xsimd/config/xsimd_config.hpp XSIMD_VERSION 13 0 0)" \
         "https://github.com/xtensor-stack/xsimd/archive/refs/tags/$XSIMD_VERSION.tar.gz" \
         "xsimd-$XSIMD_VERSION/include/xsimd"
 

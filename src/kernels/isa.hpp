@@ -8,6 +8,7 @@
 //   NABLA_DISPATCH      xsimd is AVX2 and the CPU might not be
 //   NABLA_SIMD          the attribute of a function that uses xsimd
 //   NABLA_DISPATCH_WIDE matrix products use AVX-512 if the CPU has it (wide.hpp)
+//   NABLA_HAS_TRANSPOSE xsimd can transpose a square of vectors, which came with 13.1
 //   NABLA_ISA           the kernels' namespace: files built with different flags must not share their symbols
 #pragma once
 
@@ -79,7 +80,24 @@
 #define xsimd nabla_xsimd
 #endif
 
+// On 64-bit ARM, xsimd 14.2 takes every compiler for Windows to be Microsoft's, and asks for a header that only it has.
+// So the one file that does so is read first, with the name of the system hidden from it alone.
+#if defined(_WIN32) && defined(__aarch64__) && !defined(_MSC_VER)
+#include <arm_neon.h>
+#include <xsimd/config/xsimd_config.hpp>
+#if XSIMD_VERSION_MAJOR >= 14
+#pragma push_macro("_WIN32")
+#undef _WIN32
+#include <xsimd/types/xsimd_neon_register.hpp>
+#pragma pop_macro("_WIN32")
+#endif
+#endif
+
 #include <xsimd/xsimd.hpp>
+
+#if XSIMD_VERSION_MAJOR >= 14 || (defined(NABLA_DISPATCH) && XSIMD_VERSION_MINOR >= 1)
+#define NABLA_HAS_TRANSPOSE
+#endif
 
 #ifdef NABLA_DISPATCH
 // Leave no trace, so that the user's own xsimd can still follow.

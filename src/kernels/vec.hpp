@@ -405,21 +405,15 @@ struct Vec {
     }
 
     NABLA_SIMD static void transpose(Vec* rows) {
-#if defined(__AVX512F__)
-        transpose_by_zips(rows); // xsimd moves one element at a time here
-#elif defined(NABLA_DISPATCH) || XSIMD_VERSION_MAJOR >= 14
+#if defined(__AVX512F__) || !defined(NABLA_HAS_TRANSPOSE)
+        transpose_by_zips(rows); // under AVX-512, xsimd moves one element at a time
+#else
         Batch square[Batch::size];
         NABLA_UNROLL
         for (int i = 0; i < width; ++i) square[i] = rows[i].lanes;
         xs::transpose(square, square + width);
         NABLA_UNROLL
         for (int i = 0; i < width; ++i) rows[i].lanes = square[i];
-#else
-        T square[Batch::size][Batch::size];
-        for (int i = 0; i < width; ++i) rows[i].store(square[i]);
-        for (int i = 0; i < width; ++i)
-            for (int j = 0; j < i; ++j) std::swap(square[i][j], square[j][i]);
-        for (int i = 0; i < width; ++i) rows[i] = load(square[i]);
 #endif
     }
 

@@ -6,12 +6,17 @@ set -uo pipefail
 
 xsimd="-isystem $DEPS_DIR/include"
 old_xsimd="-isystem $BUILD/old-xsimd/usr/include"
+xsimd_13="-isystem $BUILD/xsimd-13.0"
 bare='-fno-exceptions -fno-rtti'
 mingw="x86_64-w64-mingw32-g++-posix -static -Wa,-mbig-obj -include windows.h $xsimd"
+# Debian has no libraries for Windows on ARM, but the headers of x86-64 MinGW serve it too.
+mingw_cxx=/usr/lib/gcc/x86_64-w64-mingw32/12-posix/include/c++
+mingw_arm="clang++-19 --target=aarch64-w64-windows-gnu -nostdlibinc -isystem $mingw_cxx $xsimd"
+mingw_arm+=" -isystem $mingw_cxx/x86_64-w64-mingw32 -idirafter /usr/share/mingw-w64/include -include windows.h"
 emscripten="em++ -sWASM_ASYNC_COMPILATION=0 -sNODERAWFS -sEXIT_RUNTIME $xsimd"
 
 # "small" and "whole" are check.cpp at -O0, "tuned" is all of it at -O2, and "suite" adds the unit tests to that.
-# A row fails unless build_info() names its instruction set.
+# A row fails unless build_info() names its instruction set. A row with no runner is only compiled.
 table="
 name          quick long  runner       set        compiler
 gcc           -     tuned env          avx2+fma   g++ -std=c++17 $xsimd $bare
@@ -19,6 +24,7 @@ gcc-20        small tuned env          scalar     g++ -std=c++20 -DNABLA_NO_SIMD
 old-xsimd     small suite env          sse2       g++ -std=c++20 $old_xsimd
 old-xsimd-avx -     tuned env          avx2+fma   g++ -std=c++17 $old_xsimd -mavx2 -mfma
 old-xsimd-512 -     tuned env          avx512     tools/avx512_on_avx2.py -std=c++17 $old_xsimd -march=skylake-avx512
+xsimd-13      whole tuned env          avx2+fma   g++ -std=c++17 $xsimd_13
 clang-14      small tuned env          sse2       clang++-14 -std=c++17 $xsimd -DNABLA_NO_DISPATCH -DNABLA_NO_HEAP $bare
 clang-14-20   small tuned env          sse2       clang++-14 -std=c++20 $xsimd -fms-extensions -include tests/portability/not_gnu.hpp
 clang-19      small tuned env          scalar     clang++-19 -std=c++17 $bare
@@ -32,6 +38,7 @@ wasm-scalar   -     tuned node         scalar     $emscripten -std=c++17 $bare
 mingw         small suite wine         sse2       $mingw -std=c++17
 mingw-vulkan  -     whole wine         scalar     $mingw -std=c++20 -DNABLA_NO_SIMD -DNABLA_VULKAN
 mingw-avx     -     tuned wine         avx2+fma   $mingw -std=c++17 -mavx2 -mfma -Wa,-muse-unaligned-vector-move
+mingw-arm     small tuned -            arm64+neon $mingw_arm -std=c++17 -c
 "
 
 # build_and_run PROGRAM ARGUMENT FLAG_OR_SOURCE...
@@ -41,7 +48,7 @@ build_and_run() {
     [[ $runner == node ]] || set -- "$@" -pthread
     # shellcheck disable=SC2086 # The compiler comes with its flags.
     $compiler -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Werror -I"$HEADER_DIR" -I. -idirafter "$BUILD/include" \
-        "${@:3}" -o "$program" && "$runner" "$program" "$argument"
+        "${@:3}" -o "$program" && { [[ $runner == - ]] || "$runner" "$program" "$argument"; }
 }
 
 run_small() { build_and_run check "$set" -O0 -DSMALL tests/portability/check.cpp; }

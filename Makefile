@@ -155,10 +155,6 @@ $(BUILD)/tests/programs/%: tests/programs/%.cpp $(HEADER_DIR)/nablatensor.hpp $(
 	@mkdir -p $(@D)
 	$(call compile,-O1) $(shell sed -n '1s|^// flags:||p' $<) $< $(LDFLAGS) $(LDLIBS) -o $@
 
-# It tests zlib only where the header is installed.
-$(BUILD)/tests/programs/optional_libraries: LDLIBS += \
-	$(shell $(CXX) $(CPPFLAGS) -E -include zlib.h -x c++ /dev/null >/dev/null 2>&1 && echo -lz)
-
 # Plain -O2 and no -march, as most users build.
 $(BUILD)/examples/%: examples/%.cpp $(HEADER_DIR)/nablatensor.hpp $(IMPLEMENTATION) $(DEPS)
 	@mkdir -p $(@D)

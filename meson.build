@@ -41,15 +41,12 @@ program_sources = run_command('find', 'tests', '-path', 'tests/programs/*.cpp', 
 
 test('unit', executable('unit', unit_sources, dependencies: nablatensor_dep), workdir: root, timeout: 600)
 
-# One of the programs tests zlib, where it is installed.
-program_deps = [nablatensor_dep, cpp.find_library('z', required: false)]
-
 foreach source : program_sources
   # The first line names the compiler flags that the program is there to test.
   first_line = fs.read(source).split('\n')[0]
   flags = first_line.startswith('// flags:') ? first_line.replace('// flags:', '').split() : []
   name = fs.stem(source)
-  program = executable('test-' + name, source, cpp_args: flags, link_args: flags, dependencies: program_deps)
+  program = executable('test-' + name, source, cpp_args: flags, link_args: flags, dependencies: nablatensor_dep)
   test(name, program, workdir: root, timeout: 600)
 endforeach
 

@@ -144,6 +144,9 @@ NABLA_X(SgdMethod) NABLA_X(AdamMethod)
 
 NABLA_INSTANCE Tensor read_npy(Input&);
 NABLA_INSTANCE TensorMap read_safetensors(Input&, bool);
+#ifndef NABLA_NO_IO
+NABLA_INSTANCE TensorMap read_model(Input&);
+#endif
 
 } // namespace detail
 

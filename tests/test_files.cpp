@@ -1,15 +1,19 @@
 // npy, npz and safetensors: files that their own libraries wrote (tools/file_fixtures.py), files that are wrong in one
-// way each, and saving. tests/programs/optional_libraries.cpp has what needs zlib or DLPack.
+// way each, and saving. tests/programs/optional_libraries.cpp has what needs DLPack.
 #include "support.hpp"
 
 #include <filesystem>
 #include <fstream>
 #include <locale>
 #include <map>
+#include <thread>
 
 #ifdef __unix__
 #include <csignal>
+#include <sys/file.h>
 #include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
 #endif
 
 namespace file_tests {
@@ -25,6 +29,8 @@ std::string contents(const fs::path& path) {
     std::ifstream file(path, std::ios::binary);
     return text(file.rdbuf());
 }
+
+void write_file(const fs::path& path, const std::string& bytes) { std::ofstream(path, std::ios::binary) << bytes; }
 
 std::string fixture(const char* name) { return contents("tests/data/"s + name); }
 
@@ -62,6 +68,16 @@ std::string safetensors(const std::string& members, const std::string& data = ""
 std::string entry(const std::string& name, const char* dtype, const char* shape, Int begin, Int end) {
     return text('"', name, R"(":{"dtype":")", dtype, R"(","shape":[)", shape, R"(],"data_offsets":[)", begin, ",", end,
                 "]}");
+}
+
+/// A zip archive of one member.
+std::string stored_member(const std::string& name, const std::string& data, std::uint32_t crc) {
+    const std::string size = number_bytes(data.size(), 4);
+    const std::string fields =
+        std::string(10, '\0') + number_bytes(crc, 4) + size + size + number_bytes(name.size(), 4);
+    const std::string local = "PK\3\4" + fields + name + data;
+    const std::string listed = "PK\1\2\0\0"s + fields + std::string(14, '\0') + name;
+    return local + listed + "PK\5\6\0\0\0\0\1\0\1\0"s + number_bytes(listed.size(), 4) + number_bytes(local.size(), 6);
 }
 
 /// Overwrites the bytes that stand `offset` behind the first `mark`.
@@ -140,6 +156,168 @@ TEST_CASE("npy and npz files that NumPy wrote give their logical values") {
     CHECK(refusal(Npz, "PK\5\6" + std::string(18, '\0')).empty());
 }
 
+TEST_CASE("an npz file may be followed by padding") {
+    // The last few put the end record across two of the pieces in which it is sought.
+    for (const char* name : {"stored.npz", "zip64.npz"})
+        for (const std::size_t size : {1U, 512U, 100000U, 1020U, 1021U, 1022U, 1023U, 1024U}) {
+            const std::string bytes = fixture(name) + std::string(size, size % 2 ? '\xff' : '\0');
+            CHECK_SAME(load_npz(bytes.data(), bytes.size()).at("cube"), cube());
+        }
+}
+
+TEST_CASE("a descr may be spelled in any way that NumPy takes") {
+    std::ifstream spellings("tests/data/spellings.txt");
+    int count = 0;
+    for (std::string name, usual; spellings >> name >> usual; ++count) {
+        const std::string data = usual[1] == 'b'   ? "\1"
+                                 : usual[2] == '1' ? "\xfe"
+                                                   : "\1\2\3\4\5\6\7\10"s.substr(0, std::stoul(&usual[2]));
+        const std::string spelled = npy(name.c_str(), "()", data), plain = npy(usual.c_str(), "()", data);
+        const Tensor x = load_npy(spelled.data(), spelled.size()), expected = load_npy(plain.data(), plain.size());
+        CHECK(x.dtype() == expected.dtype());
+        CHECK_SAME(x, expected);
+    }
+    CHECK(count > 80);
+    CHECK(refusal(Npy, npy_of("{u'descr': u'|?', u'fortran_order': False, u'shape': ()}", "\1")).empty());
+}
+
+TEST_CASE("compressed npz files load, however zlib packed them") {
+    const TensorMap arrays = load_npz("tests/data/compressed.npz");
+    CHECK((arrays.size() == 5 && arrays["zeros"].to_vector() == std::vector<float>(1 << 18)));
+    for (const auto& [name, x] : load_npz("tests/data/stored.npz")) CHECK_SAME(arrays[name], x);
+
+    const TensorMap ways = load_npz("tests/data/deflated.npz");
+    CHECK((ways.size() == 5 && ways["best"].shape() == Shape(120000)));
+    for (const auto& way : ways) {
+        Int i = 0, wrong = 0;
+        for (const Int value : way.second.to_vector<Int>()) {
+            const Int place = i % 32000, noise = place * place * 2654435761 >> 16 & 0xff;
+            wrong += value != (place < 3000 ? noise >> place % 8 : i % (1 + i / 4000 % 12));
+            ++i;
+        }
+        CHECK(wrong == 0);
+    }
+}
+
+TEST_CASE("damaged compressed data is refused before room is taken for what it claims to hold") {
+    // With room to inflate, but not for the first array, which is the megabyte of zeros.
+    std::vector<char> buffer(65 << 10);
+    Arena arena(buffer.data(), buffer.size());
+    const std::string whole = fixture("compressed.npz");
+    const auto is_refused = [&](std::size_t position, const std::string& with, const char* reason) {
+        const Arena::Use use(arena);
+        return refusal(Npz, std::string(whole).replace(position, with.size(), with)).find(reason) != std::string::npos;
+    };
+    const std::size_t first = whole.find("PK\1\2"), last = whole.rfind("PK\1\2"), data = 30 + 9 + 20;
+    CHECK(is_refused(first + 24, "\xff\xff\xff\x7f", "cannot hold"));
+    CHECK(is_refused(first + 24, "\x81", "too long"));
+    CHECK(is_refused(last + 20, "\x70", "ends early"));
+    CHECK(is_refused(last + 16, "crc!", "CRC"));
+    CHECK(is_refused(data, "\7", "unknown type"));
+    CHECK(is_refused(data, "\1\1\1\1\1", "disagree"));
+    CHECK(is_refused(data, "\xfd\xff", "invalid code"));
+    CHECK(is_refused(data, "\3\2\0"s, "distance is invalid")); // a match before any byte
+    CHECK(is_refused(data, "\x1b\3", "length is invalid"));    // symbol 286 of the fixed code
+    CHECK(is_refused(data, "\3\0"s, "less than its stated size"));
+}
+
+TEST_CASE("the numbers of an npz file load, and asking for another member names the cause") {
+    TensorMap arrays = load_npz("tests/data/mixed.npz");
+    CHECK((arrays.size() == 2 && arrays["bare"].item() == 7 && !arrays.contains("names")));
+    CHECK_SAME(arrays["x"], tensor({1.5, 2.5}));
+    const TensorMap copy = arrays;
+    TensorMap merged;
+    merged.merge(try_load_npz("tests/data/mixed.npz").value());
+    const char* const causes[][2] = {
+        {"names", "\"<U3\" (string)"}, {"bytes", "string"},     {"settings", "pickle"},
+        {"complex", "complex64"},      {"dates", "datetime64"}, {"records", "structured"},
+        {"seed", "does not fit I64"},  {"deep", "limit of 8"},  {"notes.txt", "not in the npy format"}};
+    for (const auto& cause : causes) {
+        CHECK_ERROR(IoError, arrays[cause[0]], "mixed.npz", cause[0], cause[1]);
+        CHECK_ERROR(IoError, copy.at(cause[0]), cause[1]);
+        CHECK_ERROR(IoError, merged.at(cause[0]), cause[1]);
+    }
+    arrays.insert_or_assign("names", tensor(1.0));
+    CHECK(arrays["names"].item() == 1);
+    arrays.clear();
+    CHECK(!arrays["bytes"].defined());
+}
+
+TEST_CASE("every 8-bit float widens to the value that PyTorch gives it") {
+    const std::string file = fixture("float8.safetensors");
+    for (const TensorMap& tensors :
+         {load_safetensors("tests/data/float8.safetensors"), view_safetensors(file.data(), file.size())})
+        for (const char* name : {"e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu"}) {
+            CHECK((tensors[name].dtype() == BF16 && tensors[name].shape() == Shape(2, 128)));
+            const std::vector<float> ours = tensors[name].to_vector(), theirs = tensors[name + " widened"s].to_vector();
+            CHECK(std::equal(ours.begin(), ours.end(), theirs.begin(), theirs.end(), [](float a, float b) {
+                return std::isnan(b) ? std::isnan(a) : a == b && std::signbit(a) == std::signbit(b);
+            }));
+        }
+}
+
+TEST_CASE("a sharded model loads from its index, and only from its own folder") {
+    const Folder folder;
+    const fs::path model = folder.path / "model", index = model / "model.safetensors.index.json";
+    fs::create_directories(model / "more");
+    const std::string long_name(100, 'n');
+    save_safetensors(model / "1", {{"a", cube()}, {"b", tensor(-1.0)}, {"unlisted", tensor(3.0)}}, {{"format", "pt"}});
+    save_safetensors(model / "more" / "2", {{"b", tensor(2.0)}, {long_name, tensor(4.0)}});
+    save_safetensors(folder.path / "outside", {{"a", tensor(5.0)}});
+    const auto load = [&](const std::string& weight_map) {
+        write_file(index, "{\n  \"metadata\": {\"total_size\": 104},\n  \"weight_map\": {" + weight_map + "}\n}\n");
+        return load_safetensors(index);
+    };
+    const TensorMap tensors = load(R"("a": "1", "b": "more/2", ")" + long_name + R"(": "more\/2")");
+    CHECK_SAME(tensors["a"], cube());
+    CHECK((tensors.size() == 4 && tensors["b"].item() == 2 && tensors["unlisted"].item() == 3));
+    CHECK((tensors[long_name].item() == 4 && load_safetensors_metadata(index).at("format") == "pt"));
+    CHECK(refusal(Safetensors, contents(index)).find("give its path") != std::string::npos);
+
+    for (const std::string& name : {"../outside"s, "more/../../outside"s, "..\\\\outside"s, "\\u002e./outside"s, ""s,
+                                    "C:outside"s, (folder.path / "outside").generic_string()})
+        CHECK_ERROR(IoError, load(R"("a": ")" + name + '"'), "must lie in the folder");
+    CHECK_ERROR(IoError, load(R"("a": "1\u0000")"), "null character");
+    CHECK_ERROR(IoError, load(R"("a": "1", "c": "absent")"), "absent\": cannot read");
+    CHECK_ERROR(IoError, load(R"("a": "more/2")"), "tensor \"a\" is not in \"more/2\"");
+    CHECK_ERROR(IoError, load(R"("a": "1", "a": "1")"), "duplicate");
+    CHECK_ERROR(IoError, load(R"("a": "1", ")" + long_name + R"(": "more/2")"), "\"b\" is in two shards");
+    CHECK_ERROR(IoError, load(R"("a": 1)"), "the index of shards is malformed");
+    CHECK_ERROR(IoError, load(R"("a": "model.safetensors.index.json")"), "not a safetensors file");
+    write_file(model / "3", fixture("zip.pt"));
+    CHECK_ERROR(IoError, load(R"("a": "1", "c": "3")"), "3\": it is a pickle");
+#if defined(__unix__) && !defined(__EMSCRIPTEN__)
+    fs::create_symlink("../outside", model / "link"); // as in the cache of Hugging Face
+    CHECK(load(R"("a": "link")")["a"].item() == 5);
+#endif
+    write_file(index, R"({"model_type": "llama"})");
+    CHECK_ERROR(IoError, try_load_safetensors(index).value(), "lacks a \"weight_map\"");
+
+    // The length of this header is a brace.
+    write_file(index, number_bytes('{', 8) + " {}" + std::string('{' - 3, ' '));
+    CHECK(load_safetensors(index).empty());
+}
+
+TEST_CASE("every loader names a file of another format") {
+    const std::string tail(300, ' ');
+    for (const Format format : {Npy, Npz, Safetensors})
+        check_refusals({{format, "<!DOCTYPE html>\n<html>" + tail, "HTML"},
+                        {format, "\xef\xbb\xbf\n  <HTML><head>", "HTML"},
+                        {format, "<style>p{}</style>", "HTML"},
+                        {format, "<?xml version=\"1.0\"?><Error>", "XML"},
+                        {format, "GGUF\3\0\0\0\2\0\0\0\0\0\0\0"s + tail, "GGUF"},
+                        {format, "GGUF\3\0\0\0{\0\0\0\0\0\0\0"s + tail, "GGUF"}, // with 123 tensors
+                        {format, "\x08\x0a\x12\x07pytorch" + tail, "ONNX"},
+                        {format, "\x08\x07\x3a\xc1\x02\x0a" + tail, "ONNX"},
+                        {format, "\x89HDF\r\n\x1a\n" + tail, "HDF5"},
+                        {format, "\x1c\0\0\0TFL3"s + tail, "TensorFlow Lite"},
+                        {format, "\x1f\x8b\x08" + tail, "gzip"},
+                        {format, "{\"error\": \"Entry not found\"}", "JSON"},
+                        {format, "version https://git-lfs.github.com/spec/v1\n", "Git LFS"},
+                        {format, fixture("zip.pt"), "pickle"},
+                        {format, fixture("legacy.pt"), "pickle"}});
+}
+
 TEST_CASE("a file that the safetensors package wrote loads, and is borrowed where it is aligned") {
     const std::string file = fixture("types.safetensors");
     for (const std::size_t shift : {0U, 1U}) {
@@ -184,15 +362,20 @@ TEST_CASE("pickles, foreign dtypes and other formats are refused with the way ou
                     {Npz, fixture("zip.pt"), torch_line},
                     {Npy, fixture("legacy.pt"), torch_line},
                     {Npy, fixture("object.npy"), "allow_pickle=True).tolist())"},
-                    {Npz, patched(fixture("stored.npz"), "<f4", 0, "|O' "), "np.savez("},
                     {Npy, fixture("complex.npy"), "complex64"},
                     {Npy, fixture("structured.npy"), "structured"},
                     {Npy, npy("<U3", "(0,)"), "string"},
                     {Npy, npy("<f16", "(0,)"), "long double"},
                     {Npy, npy("", "(0,)"), "unknown"},
                     {Safetensors, safetensors(entry("z", "C64", "0", 0, 0)), "tensor \"z\": dtype \"C64\" (complex)"},
-                    {Safetensors, safetensors(entry("z", "F8_E4M3", "0", 0, 0)), "F8_E4M3"},
-                    {Npz, fixture("compressed.npz"), "NABLA_ZLIB"},
+                    {Safetensors, safetensors(entry("z", "F4", "0", 0, 0)), "F4"},
+                    {Npy, npy("complex64", "(0,)"), "(complex64)"},
+                    {Npy, npy("datetime64[ns]", "(0,)"), "(datetime64)"},
+                    {Npy, npy("float", "(1,)", "1234"), "needs 8 bytes"},
+                    {Npy, npy("float3", "(0,)"), "unknown"},
+                    {Npy, npy("<f4x", "(0,)"), "unknown"},
+                    {Npz, stored_member("a.npy", fixture("object.npy"), 0x61372f41), "np.savez("},
+                    {Npz, stored_member("a.txt", "123456789", 0xcbf43926), "not in the npy format"},
                     {Npy, fixture("stored.npz"), "use load_npz"},
                     {Npz, fixture("types.safetensors"), "use load_safetensors"},
                     {Safetensors, fixture("version1.npy"), "use load_npy"},
@@ -236,7 +419,8 @@ TEST_CASE("an inconsistent npy or npz file is refused before anything is allocat
                     {Npz, listed(46, "t"), "disagree"},
                     {Npz, patched(npz, "PK\5\6", 10, "\3"), "3 members"},
                     {Npz, patched(npz, "PK\5\6", 10, "\xff\xff"), "end record"},
-                    {Npz, patched(patched(npz, "scalar.npy", 7, "txt"), "scalar.npy", 7, "txt"), "not an npy file"}});
+                    {Npz, patched(npz, "<f4", 0, "<U1"), "CRC"},
+                    {Npz, patched(patched(fixture("mixed.npz"), "bare", 0, "seed"), "bare", 0, "seed"), "duplicate"}});
 }
 
 TEST_CASE("an inconsistent safetensors file is refused before anything is allocated") {
@@ -413,5 +597,82 @@ TEST_CASE("a save that fails leaves the old file whole, and nothing beside it") 
     CHECK((load_npy(path).item() == 7 && fs::status(path).permissions() == private_file));
 #endif
 }
+
+#ifndef __EMSCRIPTEN__
+TEST_CASE("saves of one file at the same time all succeed, and one of them stays") {
+    const Folder folder;
+    std::thread threads[4];
+    std::string errors[4];
+    for (int i = 0; i < 4; ++i)
+        threads[i] = std::thread([&, i] {
+            try {
+                for (int repeat = 0; repeat < 5; ++repeat) save_npy(folder.path / "x", Tensor::full({10000}, i));
+            } catch (const Error& error) {
+                errors[i] = error.what();
+            }
+        });
+    for (std::thread& thread : threads) thread.join();
+    for (const std::string& error : errors) CHECK(error == "");
+    const std::vector<float> values = load_npy(folder.path / "x").to_vector();
+    CHECK((values == std::vector<float>(10000, values[0]) && folder.count() == 1));
+}
+
+TEST_CASE("a save removes the drafts that were abandoned, and leaves one that is being written") {
+    const Folder folder;
+    const fs::path path = folder.path / "weights";
+    const auto draft = [&](int slot) { return folder.path / text(".nabla-f08a411e-", slot, ".tmp"); };
+    for (const int slot : {0, 1, 3}) write_file(draft(slot), "half a file");
+    std::FILE* const held = std::fopen(draft(0).string().c_str(), "r+b"); // which on Windows is the lock
+#ifdef __unix__
+    flock(fileno(held), LOCK_EX);
+#endif
+    save_npy(path, cube());
+    CHECK((folder.count() == 2 && contents(draft(0)) == "half a file"));
+    std::fclose(held);
+    save_npy(path, cube());
+    CHECK((folder.count() == 1 && contents(path) == fixture("version1.npy")));
+}
+#endif
+
+#if defined(__unix__) && !defined(__EMSCRIPTEN__)
+TEST_CASE("saves that are killed leave the old file, and no pile of drafts") {
+    const Folder folder;
+    const fs::path path = folder.path / "weights";
+    const Tensor large = Tensor::zeros({10000});
+    save_npy(path, cube());
+    for (int run = 0; run < 4; ++run) {
+        const pid_t child = fork();
+        if (child == 0) {
+            const rlimit limit = {1000, 1000};
+            setrlimit(RLIMIT_FSIZE, &limit);
+            std::signal(SIGXFSZ, [](int) { std::raise(SIGKILL); });
+            save_npy(path, large);
+            std::_Exit(0);
+        }
+        int status = 0;
+        CHECK((waitpid(child, &status, 0) == child && WIFSIGNALED(status)));
+    }
+    CHECK((contents(path) == fixture("version1.npy") && folder.count() <= 2));
+    save_npy(path, large);
+    CHECK(folder.count() == 1);
+}
+
+TEST_CASE("a save follows a chain of links to a file that does not exist yet") {
+    const Folder folder;
+    fs::create_directory(folder.path / "runs");
+    fs::create_symlink(folder.path / "runs" / "last", folder.path / "latest");
+    fs::create_symlink("7.npy", folder.path / "runs" / "last");
+    save_npy(folder.path / "latest", cube());
+    CHECK((fs::is_symlink(folder.path / "latest") && fs::is_symlink(folder.path / "runs" / "last")));
+    CHECK(contents(folder.path / "runs" / "7.npy") == fixture("version1.npy"));
+
+    fs::create_symlink("loop", folder.path / "loop");
+    fs::create_symlink("absent/x", folder.path / "astray");
+    for (const char* name : {"loop", "astray"}) {
+        CHECK_ERROR(IoError, save_npy(folder.path / name, cube()), "cannot write");
+        CHECK(fs::is_symlink(folder.path / name));
+    }
+}
+#endif
 
 } // namespace file_tests

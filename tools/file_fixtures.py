@@ -10,7 +10,9 @@ The files named ours_* there come from our own savers, and are never written aga
 
 import io
 import sys
+import warnings
 import zipfile
+import zlib
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -52,6 +54,69 @@ def write_numpy(folder: Path) -> None:
         np.savez(folder / "zip64.npz", **shaped)
 
 
+def npy_bytes(array: NDArray[Any]) -> bytes:
+    buffer = io.BytesIO()
+    np.save(buffer, array)
+    return buffer.getvalue()
+
+
+def write_mixed(path: Path) -> None:
+    """Two arrays of numbers, among members that no tensor can hold."""
+    members: dict[str, Any] = {
+        "names": np.array(["cat", "dog"]),
+        "x": np.array([1.5, 2.5]),
+        "bytes": np.array([b"cat"]),
+        "settings": {"rate": 0.1},
+        "complex": np.zeros(2, np.complex64),
+        "dates": np.array(["2020-01-01"], "datetime64[D]"),
+        "records": np.zeros(2, [("x", "f4"), ("y", "i4")]),
+        "seed": np.array([1, 2**64 - 1], np.uint64),
+        "deep": np.zeros((1,) * 9),
+    }
+    np.savez_compressed(path, **members)
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr(zipfile.ZipInfo("notes.txt"), "Some words.")
+        archive.writestr(zipfile.ZipInfo("folder/"), "")
+        archive.writestr(zipfile.ZipInfo("bare"), npy_bytes(np.array([7])))
+
+
+def write_deflated(path: Path) -> None:
+    """One array under each of zlib's ways to compress. It has rare bytes, far matches, and patterns of short periods."""
+    i = np.arange(120_000, dtype=np.int64)
+    place = i % 32_000
+    noise = place * place * 2654435761 >> 16 & 0xFF
+    values = np.where(place < 3000, noise >> place % 8, i % (1 + i // 4000 % 12)).astype(np.uint8)
+    ways = {
+        "stored": (0, zlib.Z_DEFAULT_STRATEGY, 5000),
+        "fast": (1, zlib.Z_DEFAULT_STRATEGY, 120_000),
+        "best": (9, zlib.Z_DEFAULT_STRATEGY, 120_000),
+        "fixed": (9, zlib.Z_FIXED, 120_000),
+        "literal": (9, zlib.Z_HUFFMAN_ONLY, 9000),
+    }
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, (level, strategy, size) in ways.items():
+            compressor = zlib.compressobj(level, zlib.DEFLATED, -15, 8, strategy)
+            with mock.patch.object(zipfile, "_get_compressor", return_value=compressor):
+                archive.writestr(zipfile.ZipInfo(f"{name}.npy"), npy_bytes(values[:size]), zipfile.ZIP_DEFLATED)
+
+
+def write_spellings(path: Path) -> None:
+    """Each name and letter that NumPy has for one of our types, and then how it writes that type itself."""
+    letters = [order + letter for letter in "?bBhHiIlLqQnNpPefd" for order in ["", "|", ">"]]
+    with warnings.catch_warnings(action="ignore"):
+        usual = {name: np.dtype(name).str for name in [*np.sctypeDict, *letters, "=f4", "f04"]}
+    path.write_text("".join(f"{name} {code}\n" for name, code in usual.items() if code[1:] in NUMPY_TYPES))
+
+
+def write_float8(path: Path) -> None:
+    """Every byte in each 8-bit format, beside the float32 that PyTorch makes of it."""
+    tensors = {}
+    for name in ["e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu"]:
+        tensors[name] = torch.arange(256, dtype=torch.uint8).view(getattr(torch, f"float8_{name}")).reshape(2, 128)
+        tensors[f"{name} widened"] = tensors[name].float()
+    save_file(tensors, path)
+
+
 def write_torch(folder: Path) -> None:
     tensors = {code: torch.from_numpy(extremes(code)) for code in NUMPY_TYPES}
     tensors["bf16"] = tensors["f4"].bfloat16()
@@ -66,5 +131,10 @@ def write_torch(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    write_numpy(Path(sys.argv[1]))
-    write_torch(Path(sys.argv[1]))
+    data = Path(sys.argv[1])
+    write_numpy(data)
+    write_mixed(data / "mixed.npz")
+    write_deflated(data / "deflated.npz")
+    write_spellings(data / "spellings.txt")
+    write_float8(data / "float8.safetensors")
+    write_torch(data)

@@ -49,7 +49,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as place:
         folder = Path(place)
         save_file(tensors, folder / "theirs.safetensors", METADATA)
-        np.savez(folder / "theirs.npz", **arrays)
+        np.savez_compressed(folder / "theirs.npz", **arrays)
         command = [os.environ.get("CXX", "c++"), "-std=c++17", "-pthread", *sys.argv[1:], "-I.", "-xc++", "-"]
         subprocess.run([*command, "-o", str(folder / "copy")], input=PROGRAM, text=True, check=True)
         subprocess.run([folder / "copy"], cwd=folder, check=True)

@@ -21,9 +21,6 @@ using MacrosInForce = Macros<
 #ifdef NABLA_VULKAN
     'V',
 #endif
-#ifdef NABLA_ZLIB
-    'Z',
-#endif
     '.'>;
 
 bool one_file_must_define_NABLA_IMPLEMENTATION_with_the_same(MacrosInForce);

@@ -60,6 +60,9 @@ public:
     ~Input() {
         if (file_) std::fclose(file_);
     }
+
+    /// Only for the input from a file.
+    const Path& path() const { return *path_; }
 #endif
 
     Index size() const { return size_; }
@@ -75,6 +78,23 @@ public:
     NABLA_COLD bool refuse(Parts... parts) { // NOLINT(performance-unnecessary-value-param)
         if (ok()) start_failure().add(parts...);
         return false;
+    }
+
+    /// Refuses an array that is sound, but that no Tensor can hold. An archive may go on without it.
+    template <class... Parts>
+    bool decline(Parts... parts) { // NOLINT(performance-unnecessary-value-param)
+        if (ok()) is_declined_ = true;
+        return refuse(parts...);
+    }
+
+    /// If the failure came from `decline`, forgets it and gives it.
+    std::optional<Failure> take_declined() {
+        if (!std::exchange(is_declined_, false)) return {};
+        return std::exchange(failure_, {});
+    }
+
+    void fail_with(const Failure& failure) {
+        if (ok()) failure_ = failure;
     }
 
     NABLA_NOINLINE bool read(Index offset, void* target, Index count) {
@@ -124,6 +144,7 @@ private:
     Index position_ = 0;
 #endif
     Failure failure_;
+    bool is_declined_ = false;
 };
 
 /// A stream: the input from some position on, read in order. A member of a zip archive is the other kind.
@@ -140,29 +161,5 @@ struct InputStream {
         return input.ok();
     }
 };
-
-/// Refuses an input that is not of the `expected` format, and says what it is instead if its first bytes tell.
-NABLA_LAZY NABLA_COLD bool refuse_format(Input& input, const char* expected) {
-    char bytes[30 + 256] = {};
-    const Index count = std::min(input.size(), Index{sizeof bytes});
-    input.read(0, bytes, count);
-    const std::string_view start(bytes, to_size(count));
-    const auto starts_with = [&](std::string_view magic) { return start.rfind(magic, 0) == 0; };
-    const bool is_zip = starts_with("PK\3\4");
-    const std::string_view member(bytes + 30, is_zip ? to_size(std::min<Index>(little_endian(bytes + 26, 2), 256)) : 0);
-    const bool has_npy = member.find(".npy") != std::string_view::npos;
-    const bool is_safetensors = bytes[7] == 0 && bytes[8] == '{';
-    const bool is_pickle = bytes[0] == '\x80' && bytes[1] >= 2 && bytes[1] <= 5 && !is_safetensors;
-    if (is_pickle || (!has_npy && member.find("/data") != std::string_view::npos))
-        return input.refuse("it is a pickle, which can run code; convert it in Python: import torch, "
-                            "safetensors.torch as s; s.save_file({k: v.contiguous().clone() for k, v in "
-                            "torch.load('model.pt', 'cpu', weights_only=True).items()}, 'model.safetensors')");
-    const char* hint = count == 0 ? ": it is empty" : "";
-    if (has_npy) hint = "; use load_npz";
-    if (is_safetensors) hint = "; use load_safetensors";
-    if (starts_with("\x93NUMPY")) hint = "; use load_npy";
-    if (starts_with("version http")) hint = ", but a Git LFS pointer to one; run git lfs pull";
-    return input.refuse("it is not ", expected, " file", hint);
-}
 
 } // namespace nabla::detail

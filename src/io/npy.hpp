@@ -1,9 +1,10 @@
 // NumPy's file of one array, as numpy.lib.format describes it: a Python dictionary, and then the elements.
 #pragma once
 
+#include "formats.hpp"
+#include "npy_type.hpp"
 #include "output.hpp"
 #include "scanner.hpp"
-#include "stored_array.hpp"
 
 namespace nabla {
 namespace detail {
@@ -11,34 +12,12 @@ namespace detail {
 inline constexpr char npy_magic[] = "\x93NUMPY";
 inline constexpr Index max_npy_header = 1 << 20;
 
-NABLA_LAZY NABLA_COLD bool refuse_npy_type(Input& input, const Word& descr, char kind) {
-    if (kind == 'O')
-        return input.refuse("an object array is a pickle; convert it in Python: import numpy as np; ",
-                            input.subject ? "np.savez('out.npz', **{k: v.tolist() for k, v in "
-                                            "np.load('in.npz', allow_pickle=True).items()})"
-                                          : "np.save('out.npy', np.load('in.npy', allow_pickle=True).tolist())");
-    const char* name = "unknown";
-    if (kind == 'c') name = descr.text().back() == '8' ? "complex64" : "complex128 or wider";
-    if (kind == 'f' && descr.size > 3) name = "long double";
-    if (kind == 'U' || kind == 'S') name = "string";
-    if (kind == 'M' || kind == 'm') name = kind == 'M' ? "datetime64" : "timedelta64";
-    if (kind == 'V') name = "void, as structured and bfloat16 arrays are saved";
-    return input.refuse("dtype ", descr, " (", name, ") is not supported");
-}
-
 template <class Stream>
 bool parse_npy_type(Scanner<Stream>& scanner, Input& input, StoredArray& array) {
-    if (scanner.peek() == '[') return input.refuse("a structured dtype is not supported; save each field by itself");
+    if (scanner.peek() == '[' || scanner.peek() == '(')
+        return input.decline("a structured dtype is not supported; save each field by itself");
     Word descr;
-    if (!scanner.python_string(descr)) return false;
-    const char order = descr.start[0];
-    const int skipped = order == '<' || order == '>' || order == '|' || order == '=' ? 1 : 0;
-    const char kind = descr.start[skipped];
-    array.big_endian = order == '>';
-    for (const StoredType& type : stored_types)
-        if (kind && kind == type.kind && descr.size == skipped + 2 && descr.start[skipped + 1] == '0' + type.size)
-            array.type = &type;
-    return array.type || refuse_npy_type(input, descr, kind);
+    return scanner.python_string(descr) && find_npy_type(input, descr, array);
 }
 
 template <class Stream>
@@ -73,7 +52,7 @@ bool parse_npy_header(Stream& stream, StoredArray& array) {
     char start[12] = {};
     if (!stream.read(start, std::min<Index>(stream.remaining(), 6))) return false;
     if (std::memcmp(start, npy_magic, 6) != 0)
-        return input.subject ? input.refuse("it is not in the npy format") : refuse_format(input, "an npy");
+        return input.subject ? input.decline("it is not in the npy format") : refuse_format(input, "an npy");
     if (!stream.read(start + 6, 2)) return false;
     const Index major = little_endian(start + 6, 1), minor = little_endian(start + 7, 1);
     if (major < 1 || major > 3 || minor != 0) return input.refuse("npy version ", major, ".", minor, " is unknown");

@@ -9,31 +9,39 @@
 namespace nabla {
 namespace detail {
 
-NABLA_LAZY bool check_npz_name(Input& input, const ZipMember& member) {
+/// The name under which NumPy gives a member: its own, less any ".npy".
+NABLA_LAZY Word npz_key(Input& input, const ZipMember& member) {
     const Word& name = member.name;
-    Utf8Check utf8;
     char last[5] = {};
+    if (name.size >= 4) input.read(name.position + name.size - 4, last, 4);
+    Word key;
+    read_zip_name(input, name.position, name.size - (std::strcmp(last, ".npy") == 0 ? 4 : 0), key);
+    return key;
+}
+
+NABLA_LAZY bool check_npz_name(Input& input, const Word& name) {
+    Utf8Check utf8;
+    char last[10] = {};
     for (Index i = 0; i < name.size; ++i) {
-        std::memmove(last, last + 1, 3);
-        if (!input.read(name.position + i, last + 3, 1)) return false;
-        utf8.add(last[3]);
+        std::memmove(last, last + 1, 8);
+        if (!input.read(name.position + i, last + 8, 1)) return false;
+        utf8.add(last[8]);
     }
-    if (std::strcmp(last, ".npy") != 0)
-        return member.header == 0 ? refuse_format(input, "an npz") : input.refuse(name, " is not an npy file");
+    if (std::strcmp(last, "/data.pkl") == 0) return input.refuse(+pickle_refusal); // as torch.save writes
     return utf8.passed() || input.refuse("the name of a member is not valid UTF-8");
 }
 
 /// Members that share their bytes are how a small archive claims to be a vast one (Fifield, "A better zip bomb", 2019).
 NABLA_LAZY bool check_npz_directory(Input& input, const ZipDirectory& directory) {
     const auto check = [&](const ZipMember& member, Index) {
-        if (!check_npz_name(input, member)) return false;
+        if (!check_npz_name(input, member.name)) return false;
         const Override<const Word*> subject(input.subject, &member.name);
         return check_zip_method(input, member);
     };
     if (!for_zip_members(input, directory, check)) return false;
     Catalog<> catalog(directory.count);
     for_zip_members(input, directory, [&](const ZipMember& member, Index position) {
-        catalog.add({member.name.hash, member.header, member.data + member.packed_size, position});
+        catalog.add({npz_key(input, member).hash, member.header, member.data + member.packed_size, position});
         return true;
     });
     return input.ok() && catalog.check([&](Index position, const char* reason) {
@@ -43,31 +51,51 @@ NABLA_LAZY bool check_npz_directory(Input& input, const ZipDirectory& directory)
     });
 }
 
-/// Only by inflating a member can one know that it is as large as it claims. So that is done twice.
+/// Only by inflating a member can one know that it is as large as it claims, so that is done before it is loaded too.
+/// An archive with members, none of which can be a tensor, is refused for the first one's reason.
+NABLA_LAZY bool check_npz_members(Input& input, const ZipDirectory& directory) {
+    std::optional<Failure> first_declined;
+    bool has_tensor = false;
+    for_zip_members(input, directory, [&](const ZipMember& member, Index) {
+        const Override<const Word*> subject(input.subject, &member.name);
+        ZipStream<> stream(input, member, true);
+        StoredArray array;
+        if (parse_npy_header(stream, array) && check_elements(stream, array)) has_tensor = true;
+        if (const std::optional<Failure> declined = input.take_declined(); !first_declined) first_declined = declined;
+        // The CRC of a declined member counts too, since damage to a header could look like a foreign dtype.
+        return input.ok() && stream.skip(stream.remaining()) && stream.check_end();
+    });
+    if (first_declined && !has_tensor) input.fail_with(*first_declined);
+    return input.ok();
+}
+
 NABLA_LAZY TensorMap read_npz(Input& input) {
     ZipDirectory directory;
     TensorMap tensors;
-    if (!find_zip_directory(input, directory) || !check_npz_directory(input, directory)) return tensors;
-    for (const bool is_trial : {true, false}) {
-        for_zip_members(input, directory, [&](const ZipMember& member, Index) {
-            const Override<const Word*> subject(input.subject, &member.name);
-            ZipStream<> stream(input, member, is_trial);
-            StoredArray array;
-            if (!parse_npy_header(stream, array)) return false;
-            if (is_trial) return check_elements(stream, array) && stream.check_end();
-            const Index size = std::max<Index>(member.name.size - 4, 0);
-            const Workspace<char> name(size);
-            if (!input.read(member.name.position, name.data(), size)) return false;
-            tensors.emplace({name.data(), to_size(size)}, read_elements(stream, array));
-            return input.ok();
-        });
-    }
+    if (!find_zip_directory(input, directory) || !check_npz_directory(input, directory) ||
+        !check_npz_members(input, directory))
+        return tensors;
+    for_zip_members(input, directory, [&](const ZipMember& member, Index) {
+        const Override<const Word*> subject(input.subject, &member.name);
+        ZipStream<> stream(input, member, false);
+        const Word key = npz_key(input, member);
+        const Workspace<char> letters(key.size);
+        if (!input.read(key.position, letters.data(), key.size)) return false;
+        const std::string_view name(letters.data(), to_size(key.size));
+        StoredArray array;
+        Tensor x = parse_npy_header(stream, array) ? read_elements(stream, array) : Tensor();
+        if (const std::optional<Failure> declined = input.take_declined())
+            Omissions::add(tensors, name, declined->message.c_str());
+        else tensors.emplace(name, std::move(x));
+        return input.ok();
+    });
     return tensors;
 }
 
 } // namespace detail
 
-/// Reads the arrays that `numpy.savez` wrote, or with NABLA_ZLIB `numpy.savez_compressed`, under their names.
+/// Reads the arrays that `numpy.savez` or `numpy.savez_compressed` wrote, under their names. A member that no Tensor
+/// can hold, such as an array of strings, is left out, and asking the map for it raises an IoError that says why.
 NABLA_LAZY [[nodiscard]] TensorMap load_npz(const void* data, std::size_t size) {
     const detail::CallSite call("load_npz");
     detail::Input input(data, size);

@@ -28,6 +28,15 @@ inline constexpr int max_path = 4096;
 inline constexpr int max_path = FILENAME_MAX;
 #endif
 
+/// The length of the part of a path that names its folder, with the last separator.
+inline std::size_t folder_size(std::string_view path) {
+#ifdef _WIN32
+    return path.find_last_of("/\\:") + 1;
+#else
+    return path.rfind('/') + 1;
+#endif
+}
+
 /// An argument that takes a literal, a string or a `std::filesystem::path`. It knows the last by its members, because
 /// <filesystem> would slow the compilation of every program.
 class Path {
@@ -50,6 +59,13 @@ public:
 
     const char* c_str() const { return text_; }
 
+    /// The path of another file, from the folder of this one.
+    Path beside(std::string_view name) const {
+        Path path = *this;
+        path.assign(name, folder_size(text_));
+        return path;
+    }
+
     /// Why no file can have this name, or null.
     const char* defect() const { return defect_; }
 
@@ -60,10 +76,10 @@ public:
     }
 
 private:
-    void assign(std::string_view text) {
-        if (text.size() >= sizeof text_) defect_ = "the path is too long";
+    void assign(std::string_view text, std::size_t start = 0) {
+        if (text.size() >= sizeof text_ - start) defect_ = "the path is too long";
         if (text.find('\0') != std::string_view::npos) defect_ = "the path holds a null character";
-        text_[text.copy(text_, sizeof text_ - 1)] = '\0';
+        text_[start + text.copy(text_ + start, sizeof text_ - 1 - start)] = '\0';
     }
 
     char text_[max_path];
@@ -76,8 +92,10 @@ private:
 /// to be in the system's code page.
 class WideName {
 public:
+    static constexpr unsigned utf8 = 65001;
+
     explicit WideName(const char* name) {
-        constexpr unsigned utf8 = 65001, code_page = 0, refuse_invalid = 8;
+        constexpr unsigned code_page = 0, refuse_invalid = 8;
         if (MultiByteToWideChar(utf8, refuse_invalid, name, -1, text_, capacity) == 0 &&
             MultiByteToWideChar(code_page, 0, name, -1, text_, capacity) == 0)
             text_[0] = L'\0';
@@ -90,14 +108,10 @@ private:
 };
 
 inline std::FILE* open_file(const char* name, const char* mode) { return _wfopen(WideName(name), WideName(mode)); }
-inline bool rename_file(const char* from, const char* to) { return _wrename(WideName(from), WideName(to)) == 0; }
-inline void remove_file(const char* name) { _wremove(WideName(name)); }
 
 #else
 
 inline std::FILE* open_file(const char* name, const char* mode) { return std::fopen(name, mode); }
-inline bool rename_file(const char* from, const char* to) { return std::rename(from, to) == 0; }
-inline void remove_file(const char* name) { std::remove(name); }
 
 #endif
 

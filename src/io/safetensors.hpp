@@ -4,6 +4,7 @@
 #include "../tensor/tensor_map.hpp"
 #include "output.hpp"
 #include "safetensors_header.hpp"
+#include "shards.hpp"
 
 namespace nabla {
 namespace detail {
@@ -31,18 +32,47 @@ NABLA_LAZY TensorMap read_safetensors(Input& input, bool borrows) {
     return tensors;
 }
 
+template <class Header>
+void add_notes(Header& header, TextMap& metadata) {
+    header.walk([&](const SafetensorsEntry& entry) {
+        if (entry.note) metadata.emplace(header.text_of(entry.name), header.text_of(*entry.note));
+        return header.input().ok();
+    });
+}
+
 NABLA_LAZY TextMap read_safetensors_metadata(Input& input) {
     SafetensorsHeader<> header(input);
     TextMap metadata;
-    if (!header.check()) return metadata;
-    header.walk([&](const SafetensorsEntry& entry) {
-        if (entry.note) metadata.emplace(header.text_of(entry.name), header.text_of(*entry.note));
-        return input.ok();
-    });
+    if (header.check()) add_notes(header, metadata);
     return metadata;
 }
 
 #ifndef NABLA_NO_IO
+
+/// From one file, or from the shards that it is the index of.
+NABLA_LAZY TensorMap read_model(Input& input) {
+    if (format_of(input) != Format::Json) return read_safetensors(input, false);
+    Shards<> shards(input);
+    TensorMap tensors;
+    if (!shards.check()) return tensors;
+    shards.for_each([&](auto& header, const Text& shard) {
+        header.walk([&](const SafetensorsEntry& entry) {
+            const Text name = header.text_of(entry.name);
+            InputStream stream{header.input(), header.data() + entry.begin};
+            if (!entry.note && shards.provides(shard, name)) tensors.emplace(name, read_elements(stream, entry.array));
+            return stream.input.ok();
+        });
+    });
+    return tensors;
+}
+
+NABLA_LAZY TextMap read_model_metadata(Input& input) {
+    if (format_of(input) != Format::Json) return read_safetensors_metadata(input);
+    Shards<> shards(input);
+    TextMap metadata;
+    if (shards.check()) shards.for_each([&](auto& header, const Text&) { add_notes(header, metadata); });
+    return metadata;
+}
 
 /// The widest elements first, so that every tensor is aligned although the format allows no gaps.
 template <class Visit>
@@ -141,28 +171,29 @@ NABLA_LAZY Result<TextMap> try_load_safetensors_metadata(const void* data, std::
 
 #ifndef NABLA_NO_IO
 
+/// The path may also be that of a `model.safetensors.index.json`, which gives the tensors of all its shards.
 NABLA_LAZY [[nodiscard]] TensorMap load_safetensors(const detail::Path& path) {
     const detail::CallSite call("load_safetensors");
     detail::Input input(path);
-    return input.value_or_raise(detail::read_safetensors(input, false));
+    return input.value_or_raise(detail::read_model(input));
 }
 
 NABLA_LAZY Result<TensorMap> try_load_safetensors(const detail::Path& path) {
     const detail::CallSite call("load_safetensors");
     detail::Input input(path);
-    return input.result(detail::read_safetensors(input, false));
+    return input.result(detail::read_model(input));
 }
 
 NABLA_LAZY [[nodiscard]] TextMap load_safetensors_metadata(const detail::Path& path) {
     const detail::CallSite call("load_safetensors_metadata");
     detail::Input input(path);
-    return input.value_or_raise(detail::read_safetensors_metadata(input));
+    return input.value_or_raise(detail::read_model_metadata(input));
 }
 
 NABLA_LAZY Result<TextMap> try_load_safetensors_metadata(const detail::Path& path) {
     const detail::CallSite call("load_safetensors_metadata");
     detail::Input input(path);
-    return input.result(detail::read_safetensors_metadata(input));
+    return input.result(detail::read_model_metadata(input));
 }
 
 /// If it fails, a file that was there is left as it was.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "catalog.hpp"
+#include "formats.hpp"
 #include "scanner.hpp"
 #include "stored_array.hpp"
 
@@ -23,6 +24,8 @@ template <class Stream = InputStream>
 class SafetensorsHeader {
 public:
     explicit SafetensorsHeader(Input& input) : input_(input) {}
+
+    Input& input() const { return input_; }
 
     /// Where the tensors' bytes start.
     Index data() const { return 8 + size_; }
@@ -49,7 +52,7 @@ public:
             return true;
         });
         return input_.ok() && catalog.check([&](Index position, const char* reason) {
-            return input_.refuse(word_at(position), reason);
+            return input_.refuse(json_word_at<Stream>(input_, 8 + position), reason);
         });
     }
 
@@ -63,12 +66,7 @@ public:
     }
 
     /// The whole of a string that a walk has met.
-    Text text_of(const Word& word) {
-        if (word.is_whole()) return word.text();
-        const Workspace<char> copy(word.size);
-        const Index size = std::min(word_at(word.position, copy.data(), word.size).size, word.size);
-        return std::string_view(copy.data(), to_size(size));
-    }
+    Text text_of(const Word& word) { return json_text<Stream>(input_, 8, word); }
 
 private:
     bool read_size() {
@@ -76,17 +74,12 @@ private:
         if (!input_.read(0, start, std::min<Index>(input_.size(), 9))) return false;
         size_ = little_endian(start, 8);
         if (size_ > 0 && size_ <= std::min(max_safetensors_header, input_.size() - 8)) return true;
-        if (start[8] != '{') return refuse_format(input_, "a safetensors");
+        const Format format = format_of(input_);
+        if (format != Format::Safetensors && (format != Format::Unknown || start[8] != '{'))
+            return refuse_format(input_, "a safetensors");
         if (size_ > max_safetensors_header)
             return input_.refuse("its header of ", size_, " bytes is over the limit of ", max_safetensors_header);
         return input_.refuse("it is truncated inside its header of ", size_, " bytes");
-    }
-
-    NABLA_NOINLINE Word word_at(Index position, char* copy = nullptr, Index room = 0) {
-        Stream stream{input_, 8 + position};
-        Word word;
-        Scanner<Stream>(stream, size_ - position).json_string(word, copy, room);
-        return word;
     }
 
     NABLA_NOINLINE bool walk(const void* visitor, bool (*visit)(const void*, const SafetensorsEntry&)) {

@@ -12,7 +12,9 @@ public:
     static constexpr int end = -1;
     static constexpr int max_depth = 16;
 
-    Scanner(Stream& stream, Index size) : stream_(stream), unread_(size) {}
+    /// Messages call the text by its `title`.
+    Scanner(Stream& stream, Index size, const char* title = "the header")
+        : stream_(stream), title_(title), unread_(size) {}
 
     /// The bytes that have been taken.
     Index position() const { return position_; }
@@ -74,6 +76,7 @@ public:
 
     /// Without escapes, which no key or dtype needs.
     bool python_string(Word& word) {
+        accept('u'); // as Python 2 marked Unicode
         const int quote = peek();
         if (quote != '\'' && quote != '"') return refuse("a string");
         take();
@@ -110,7 +113,7 @@ public:
     bool skip_value(int depth) {
         const int first = peek();
         if ((first == '{' || first == '[') && depth >= max_depth)
-            return stream_.input.refuse("the header is nested deeper than the limit of ", max_depth, " levels");
+            return stream_.input.refuse(title_, " is nested deeper than the limit of ", max_depth, " levels");
         if (first == '{') return object([&](const Word&) { return skip_value(depth + 1); });
         if (first == '[') return sequence('[', ']', false, [&] { return skip_value(depth + 1); });
         if (first == 't' || first == 'f' || first == 'n')
@@ -120,7 +123,7 @@ public:
     }
 
     NABLA_COLD bool refuse(const char* expected) {
-        return stream_.input.refuse("the header is malformed: expected ", expected, " near its byte ", position_);
+        return stream_.input.refuse(title_, " is malformed: expected ", expected, " near its byte ", position_);
     }
 
 private:
@@ -183,10 +186,28 @@ private:
     }
 
     Stream& stream_;
+    const char* title_;
     Index unread_;
     Index position_ = 0;
     int next_ = 0, filled_ = 0;
     unsigned char buffer_[64] = {};
 };
+
+/// Reads the JSON string at this position of the input again.
+template <class Stream = InputStream>
+NABLA_NOINLINE Word json_word_at(Input& input, Index position, char* copy = nullptr, Index room = 0) {
+    Stream stream{input, position};
+    Word word;
+    Scanner<Stream>(stream, stream.remaining()).json_string(word, copy, room);
+    return word;
+}
+
+/// The whole of a string that was met in the JSON text which begins at `start`.
+NABLA_LAZY Text json_text(Input& input, Index start, const Word& word) {
+    if (word.is_whole()) return word.text();
+    const Workspace<char> copy(word.size);
+    const Index size = std::min(json_word_at(input, start + word.position, copy.data(), word.size).size, word.size);
+    return std::string_view(copy.data(), to_size(size));
+}
 
 } // namespace nabla::detail

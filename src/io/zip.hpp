@@ -1,7 +1,7 @@
 // The directory of a zip archive, after PKWARE's APPNOTE.TXT, whose section numbers the comments give.
 #pragma once
 
-#include "input.hpp"
+#include "formats.hpp"
 
 namespace nabla::detail {
 
@@ -18,11 +18,18 @@ struct ZipMember {
     Index next = 0;   ///< where the directory lists the next member
 };
 
-/// The end record (4.3.16) stands before a comment of up to 65535 bytes. Gives -1 if there is none.
+/// The end record (4.3.16) stands before a comment, and before whatever padding a tape, a block device or a transfer
+/// has added. So it is sought from the end, in pieces that overlap by less than its signature. Gives -1 if there is
+/// none.
 NABLA_LAZY Index find_zip_end(Input& input, char (&record)[22]) {
-    for (Index comment = 0, at = input.size() - 22; comment <= 0xffff && at >= 0; ++comment, --at) {
-        if (!input.read(at, record, 22)) break;
-        if (std::memcmp(record, "PK\5\6", 4) == 0 && little_endian(record + 20, 2) == comment) return at;
+    char piece[1024];
+    for (Index end = input.size() - 18, begin = 0; end >= 4; end = begin + 3) {
+        begin = std::max<Index>(end - Index{sizeof piece}, 0);
+        if (!input.read(begin, piece, end - begin)) break;
+        for (Index at = end - 4; at >= begin; --at)
+            if (std::memcmp(piece + (at - begin), "PK\5\6", 4) == 0 && input.read(at, record, 22) &&
+                little_endian(record + 20, 2) <= input.size() - at - 22)
+                return at;
     }
     return -1;
 }

@@ -1,11 +1,8 @@
-// The contents of a member of a zip archive: stored, or inflated by zlib.
+// The contents of a member of a zip archive: stored, or deflated.
 #pragma once
 
+#include "inflate.hpp"
 #include "zip.hpp"
-
-#ifdef NABLA_ZLIB
-#include <zlib.h>
-#endif
 
 namespace nabla::detail {
 
@@ -48,70 +45,6 @@ private:
     Word32 state_ = 0xffffffff;
 };
 
-#ifdef NABLA_ZLIB
-
-/// zlib, in library memory. That is set aside beforehand, since an exception must not pass through C.
-template <class = void>
-class Inflater : Pinned {
-public:
-    Inflater(Input& input, const ZipMember& member)
-        : packed_{input, member.data}, unread_(member.packed_size), memory_(buffer_size + state_size) {
-        zlib_.opaque = this;
-        zlib_.zalloc = [](void* self, uInt count, uInt size) {
-            return static_cast<Inflater*>(self)->take(Index{count} * size);
-        };
-        zlib_.zfree = [](void*, void*) {};
-        if (inflateInit2(&zlib_, -MAX_WBITS) != Z_OK) input.refuse("zlib cannot start");
-    }
-    ~Inflater() { inflateEnd(&zlib_); }
-
-    bool read(unsigned char* target, Index count) {
-        return fill(target, count) == count || packed_.input.refuse("it inflates to less than its stated size");
-    }
-
-    bool finish() {
-        unsigned char extra = 0;
-        return (fill(&extra, 1) == 0 && ended_) || packed_.input.refuse("it inflates to more than its stated size");
-    }
-
-private:
-    static constexpr Index buffer_size = 16 << 10, state_size = 48 << 10;
-
-    void* take(Index bytes) {
-        if (bytes > buffer_size + state_size - taken_) return nullptr;
-        return memory_.data() + std::exchange(taken_, taken_ + round_up(bytes, 64));
-    }
-
-    /// Gives the number of bytes that there were.
-    Index fill(unsigned char* target, Index count) {
-        zlib_.next_out = target;
-        while (!ended_ && zlib_.next_out < target + count && packed_.input.ok()) {
-            if (zlib_.avail_in == 0) {
-                const Index size = std::min(unread_, buffer_size);
-                if (!packed_.read(memory_.data(), size)) break;
-                unread_ -= size;
-                zlib_.next_in = memory_.data();
-                zlib_.avail_in = static_cast<uInt>(size);
-            }
-            zlib_.avail_out = static_cast<uInt>(std::min<Index>(target + count - zlib_.next_out, 1 << 30));
-            const int status = inflate(&zlib_, Z_NO_FLUSH);
-            ended_ = status == Z_STREAM_END;
-            if (status != Z_OK && !ended_)
-                packed_.input.refuse("its compressed data is damaged: ", zlib_.msg ? zlib_.msg : "it ends early");
-        }
-        return zlib_.next_out - target;
-    }
-
-    InputStream packed_;
-    Index unread_;
-    Workspace<unsigned char> memory_;
-    Index taken_ = buffer_size;
-    z_stream zlib_ = {};
-    bool ended_ = false;
-};
-
-#endif
-
 /// A stream like InputStream.
 template <class Lazy = void>
 class ZipStream {
@@ -120,9 +53,7 @@ public:
 
     ZipStream(Input& archive, const ZipMember& member, bool checks_crc)
         : input(archive), member_(member), checks_crc_(checks_crc) {
-#ifdef NABLA_ZLIB
-        if (member.method != 0) inflater_.emplace(archive, member);
-#endif
+        if (member.method != 0) inflater_.emplace(archive, member.data, member.packed_size);
     }
 
     Index remaining() const { return member_.size - done_; }
@@ -145,17 +76,13 @@ public:
 
     /// Once everything has been read.
     bool check_end() {
-#ifdef NABLA_ZLIB
         if (inflater_ && !inflater_->finish()) return false;
-#endif
         return crc_.value() == member_.crc || input.refuse("it is damaged: its CRC does not match");
     }
 
 private:
     bool fetch(unsigned char* target, Index count) {
-#ifdef NABLA_ZLIB
         if (inflater_) return inflater_->read(target, count);
-#endif
         return input.read(member_.data + done_, target, count);
     }
 
@@ -163,9 +90,7 @@ private:
     bool checks_crc_;
     Index done_ = 0;
     Crc32<std::conditional_t<true, std::uint32_t, Lazy>> crc_;
-#ifdef NABLA_ZLIB
     std::optional<Inflater<Lazy>> inflater_;
-#endif
 };
 
 /// Whether a ZipStream can give the contents of this member, and its sizes are possible.
@@ -177,10 +102,6 @@ NABLA_LAZY bool check_zip_method(Input& input, const ZipMember& member) {
     if (member.method == stored ? member.size != member.packed_size
                                 : member.size / best_deflate_ratio > member.packed_size)
         return input.refuse(member.packed_size, " bytes cannot hold the ", member.size, " that the archive claims");
-#ifndef NABLA_ZLIB
-    if (member.method == deflated)
-        return input.refuse("it is compressed; define NABLA_ZLIB and link with -lz, or write it with numpy.savez");
-#endif
     return true;
 }
 

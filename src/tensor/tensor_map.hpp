@@ -1,10 +1,23 @@
 // Maps from names to tensors, and to text, in library memory.
 #pragma once
 
+#include "../core/list.hpp"
 #include "../core/text.hpp"
 #include "tensor.hpp"
 
 namespace nabla {
+namespace detail {
+
+/// How a loader tells a map that it left a name out, and what error asking for that name is to raise.
+struct Omissions {
+    template <class Map>
+    static void add(Map& map, std::string_view name, const char* error) {
+        map.omitted_.push_back({name, error});
+    }
+};
+
+} // namespace detail
+
 namespace detail::bases {
 
 /// The part of `std::map<std::string, Value>` that programs use. It is a balanced tree (Adelson-Velsky and Landis,
@@ -19,6 +32,12 @@ public:
     using size_type = std::size_t;
 
 private:
+    friend Omissions;
+
+    struct Omitted {
+        Text name, error;
+    };
+
     struct Node {
         Block block;
         Node* child[2];
@@ -66,7 +85,10 @@ public:
 
     NameMap() = default;
     NameMap(std::initializer_list<Item> items) : NameMap() { insert(items.begin(), items.end()); }
-    NameMap(const NameMap& other) : NameMap() { insert(other.begin(), other.end()); }
+    NameMap(const NameMap& other) : NameMap() {
+        insert(other.begin(), other.end());
+        omitted_ = other.omitted_;
+    }
     NameMap(NameMap&& other) noexcept { swap(other); }
 
     template <class Map, Foreign<Map> = 0>
@@ -111,8 +133,12 @@ public:
     const Value& at(std::string_view name) const& { return existing(name); }
     Value at(std::string_view name) && { return existing(name); }
 
-    /// Adds a name that is not there, as `std::map` does. On a constant or temporary map it is `at`.
-    Value& operator[](std::string_view name) & { return emplace(name, Value()).first->second; }
+    /// Adds a name that is not there, as `std::map` does. On a constant or temporary map it is `at`, and so it is for a
+    /// name that a loader left out.
+    Value& operator[](std::string_view name) & {
+        if (!omitted_.empty() && !contains(name)) raise_if_omitted(name);
+        return emplace(name, Value()).first->second;
+    }
     const Value& operator[](std::string_view name) const& { return existing(name); }
     Value operator[](std::string_view name) && { return existing(name); }
 
@@ -147,6 +173,8 @@ public:
     void merge(NameMap& source) {
         for (auto entry = source.begin(); entry != source.end();)
             entry = emplace(entry->first, entry->second).second ? source.erase(entry) : std::next(entry);
+        if (&source != this)
+            for (const Omitted& omitted : source.omitted_) omitted_.push_back(omitted);
     }
     void merge(NameMap&& source) { merge(source); }
 
@@ -171,12 +199,14 @@ public:
         while (first_) destroy(std::exchange(first_, first_->next));
         root_ = nullptr;
         size_ = 0;
+        omitted_.clear();
     }
 
     void swap(NameMap& other) noexcept {
         std::swap(root_, other.root_);
         std::swap(first_, other.first_);
         std::swap(size_, other.size_);
+        std::swap(omitted_, other.omitted_);
     }
 
 private:
@@ -196,8 +226,14 @@ private:
         return node && node->entry.first == name ? node : nullptr;
     }
 
+    NABLA_COLD void raise_if_omitted(std::string_view name) const {
+        for (const Omitted& omitted : omitted_)
+            if (omitted.name == name) raise_error<IoError>(omitted.error.c_str());
+    }
+
     Value& existing(std::string_view name) const {
         Node* const node = node_named(name);
+        if (!node) raise_if_omitted(name);
         if (!node) fail<Error>("at: none of the map's ", size_, " names is \"", name, "\"");
         return node->entry.second;
     }
@@ -246,6 +282,7 @@ private:
     Node* root_ = nullptr;
     Node* first_ = nullptr;
     std::size_t size_ = 0;
+    List<Omitted> omitted_;
 };
 
 } // namespace detail::bases

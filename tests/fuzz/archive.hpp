@@ -1,4 +1,5 @@
-// Gets a fuzzer past the checksums and the compression of a zip archive, which it could not guess.
+// Gets a fuzzer past the checksums and the compression of a zip archive, which it could not guess. zlib does that
+// work, and is the reference for our own inflate.
 #pragma once
 
 #include "require.hpp"
@@ -38,19 +39,22 @@ inline std::string through_zlib(z_stream& zlib, int (*step)(z_stream*, int), int
     return result;
 }
 
-inline std::string deflated(std::string_view bytes) {
+inline std::string deflated(std::string_view bytes, int level = Z_BEST_SPEED, int strategy = Z_DEFAULT_STRATEGY) {
     z_stream zlib = {};
-    deflateInit2(&zlib, Z_BEST_SPEED, Z_DEFLATED, -10, 1, Z_DEFAULT_STRATEGY);
+    deflateInit2(&zlib, level, Z_DEFLATED, -MAX_WBITS, 1, strategy);
     std::string result = through_zlib(zlib, deflate, Z_FINISH, bytes);
     deflateEnd(&zlib);
     return result;
 }
 
-inline std::string inflated(std::string_view bytes) {
+/// Nothing unless the bytes start with a whole, valid stream.
+inline std::optional<std::string> inflated(std::string_view bytes) {
     z_stream zlib = {};
     inflateInit2(&zlib, -MAX_WBITS);
     std::string result = through_zlib(zlib, inflate, Z_NO_FLUSH, bytes);
+    const bool has_ended = inflate(&zlib, Z_NO_FLUSH) == Z_STREAM_END;
     inflateEnd(&zlib);
+    if (!has_ended) return {};
     return result;
 }
 
@@ -76,7 +80,8 @@ inline std::string with_right_checksums(std::string archive) {
         if (local + 30 > at) continue;
         const std::size_t start = local + 30 + number_at(bytes, local + 26, 2) + number_at(bytes, local + 28, 2);
         const std::string_view data = bytes.substr(std::min(start, at), number_at(bytes, at + 20, 4));
-        crc_of(number_at(bytes, at + 10, 2) == 0 ? std::string(data) : inflated(data)).copy(&archive[at + 16], 4);
+        crc_of(number_at(bytes, at + 10, 2) == 0 ? std::string(data) : inflated(data).value_or(""))
+            .copy(&archive[at + 16], 4);
     }
     return archive;
 }

@@ -6,6 +6,8 @@
 #include <clocale>
 #include <cwchar>
 #include <cwctype>
+#include <filesystem>
+#include <fstream>
 #include <map>
 
 namespace fuzz {
@@ -55,7 +57,7 @@ inline bool is_printable(const std::string& text) {
     return true;
 }
 
-inline constexpr std::size_t zlib_scratch = 64 << 10;
+inline constexpr std::size_t inflate_scratch = 64 << 10;
 
 /// The plain form runs on the heap, which tells AddressSanitizer where its blocks end. The `try_` form runs in an Arena
 /// of `room` bytes, so that a loader which wants more ends the run with a MemoryError.
@@ -93,7 +95,7 @@ inline Outcome npz_outcome(const std::string& file) {
     const std::vector<char> exact(file.begin(), file.end()); // a string would hide a read just past its end
     const bool may_be_deflated = contains(file, std::string_view("\x08\0", 2));
     return load_both_ways<TensorMap>({exact.data(), exact.size()}, (may_be_deflated ? 2 * 1032 : 8) * file.size(),
-                                     load_npz, try_load_npz, may_be_deflated ? zlib_scratch : 0);
+                                     load_npz, try_load_npz, may_be_deflated ? inflate_scratch : 0);
 }
 
 inline void npy(std::string_view input) { npy_outcome(input); }
@@ -108,6 +110,37 @@ inline void npz(std::string_view input) {
     const std::size_t kind = number_at(crc_of(input), 0, 1);
     const Outcome member = npz_outcome(archive_of(input, kind & 1, kind & 2));
     require(member.contents == npy_outcome(input).contents, "a member loads as its file does", member.refusal);
+}
+
+/// Our inflate must take the streams that zlib takes, give the same bytes, and refuse all others.
+inline void check_inflate(std::string_view stream) {
+    const std::optional<std::string> expected = inflated(stream);
+    const std::vector<char> exact(stream.begin(), stream.end());
+    detail::Input input(exact.data(), exact.size());
+    detail::Inflater<> inflater(input, 0, input.size());
+    std::vector<unsigned char> bytes(expected ? expected->size() : 1 << 16);
+    if (expected) {
+        require(inflater.read(bytes.data(), Int(bytes.size())) && inflater.finish(), "a valid stream inflates",
+                input.failure().message.c_str());
+        require(std::string(bytes.begin(), bytes.end()) == *expected, "it inflates as with zlib");
+        return;
+    }
+    while (inflater.read(bytes.data(), Int(bytes.size()))) {
+    }
+    require(contains(input.failure().message.c_str(), "damaged"), "an invalid stream is refused");
+}
+
+/// The input is tried as a stream, then packed in a way that its checksum picks, and then with one bit of that changed.
+inline void deflate_stream(std::string_view input) {
+    check_inflate(input);
+    const std::size_t choice = number_at(crc_of(input), 0, 4);
+    std::string text(input);
+    while (choice % 61 == 0 && !text.empty() && text.size() < 60000) text += text; // so that the window has to slide
+    std::string stream = deflated(text, static_cast<int>(choice / 16 % 10), static_cast<int>(choice / 160 % 5));
+    check_inflate(stream);
+    char& changed = stream[choice / 800 % std::min<std::size_t>(stream.size(), choice % 2 ? 64 : 1 << 20)];
+    changed = static_cast<char>(changed ^ 1 << choice % 7);
+    check_inflate(stream);
 }
 
 inline void check_safetensors(const std::string& bytes) {
@@ -132,6 +165,31 @@ inline void safetensors(std::string_view input) {
     std::string file = length + std::string(input);
     if (!length.empty() && contains(input, "\n")) file.erase(8 + input.find('\n'), 1);
     check_safetensors(file);
+}
+
+/// A model's folder with the shards "1" and "2". A third, which holds only zeros, lies outside it.
+struct ShardFolder {
+    std::string root = std::filesystem::temp_directory_path() / "nabla-fuzz-XXXXXX";
+    ShardFolder() {
+        require(mkdtemp(root.data()) != nullptr, "a folder can be made");
+        std::filesystem::create_directory(root + "/model");
+        save_safetensors(root + "/model/1", {{"a", tensor(1.0)}, {"b", tensor(1.0)}});
+        save_safetensors(root + "/model/2", {{"b", tensor(2.0)}, {"c", tensor(2.0)}});
+        save_safetensors(root + "/1", {{"a", tensor(0.0)}, {"b", tensor(0.0)}});
+    }
+    ~ShardFolder() { std::filesystem::remove_all(root); }
+};
+
+inline void shard_index(std::string_view input) {
+    static const ShardFolder folder;
+    if (!starts_with(input, "{\"")) return;
+    const std::string path = folder.root + "/model/index";
+    std::filesystem::remove(path); // some file systems flush a file that is truncated and written again
+    std::ofstream(path, std::ios::binary) << input;
+    const Result<TensorMap> result = try_load_safetensors(path);
+    require(is_printable(result.error()), "a refusal is printable text");
+    for (const auto& entry : result ? result.value() : TensorMap())
+        require(entry.second.item() > 0, "no shard outside the folder is read");
 }
 
 } // namespace fuzz

@@ -13,6 +13,7 @@ longest=256
 case $target in
 npy) longest=2048 && cp tests/data/*.npy "$corpus" ;;
 npz) longest=8192 && cp tests/data/*.np[yz] tests/data/zip.pt "$corpus" ;;
+inflate) longest=8192 && cp tests/data/*.npy "$corpus" ;;
 safetensors) longest=4096 && cp tests/data/types.safetensors tests/data/ours_*.safetensors "$corpus" ;;
 esac
 # A line of seeds.txt is a target and a seed, in which | stands for a newline.

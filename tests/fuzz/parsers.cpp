@@ -1,4 +1,4 @@
-// flags: -DNABLA_NO_SIMD -DNABLA_NO_THREADS -DNABLA_ZLIB
+// flags: -DNABLA_NO_SIMD -DNABLA_NO_THREADS
 // libFuzzer's entry to all of our parsers. The variable FUZZ_TARGET picks one, so that they are compiled only once.
 #include "einsum.hpp"
 #include "files.hpp"
@@ -34,11 +34,16 @@ void device_name(std::string_view name) {
 }
 
 auto chosen_target() {
-    const std::map<std::string, void (*)(std::string_view)> targets = {
-        {"npy", npy}, {"npz", npz}, {"safetensors", safetensors}, {"einsum", einsum_equation}, {"device", device_name}};
+    const std::map<std::string, void (*)(std::string_view)> targets = {{"npy", npy},
+                                                                       {"npz", npz},
+                                                                       {"inflate", deflate_stream},
+                                                                       {"safetensors", safetensors},
+                                                                       {"shards", shard_index},
+                                                                       {"einsum", einsum_equation},
+                                                                       {"device", device_name}};
     const char* const name = std::getenv("FUZZ_TARGET");
     if (name && targets.count(name) == 1) return targets.at(name);
-    std::fputs("set FUZZ_TARGET to npy, npz, safetensors, einsum or device\n", stderr);
+    std::fputs("set FUZZ_TARGET to npy, npz, inflate, safetensors, shards, einsum or device\n", stderr);
     std::_Exit(2);
 }
 

@@ -1,14 +1,10 @@
-// Compressed npz files and DLPack. Each part is skipped on a machine without its header, unless an argument is given.
-#if __has_include(<zlib.h>)
-#define NABLA_ZLIB
-#endif
+// DLPack. It is skipped on a machine without its header, unless an argument is given.
 #if __has_include(<dlpack/dlpack.h>)
 #include <dlpack/dlpack.h>
 #endif
 
 #include "nablatensor.hpp"
 
-#include <fstream>
 #include <iostream>
 
 using namespace nabla;
@@ -22,45 +18,6 @@ int failures = 0;
 [[maybe_unused]] void expect(bool holds, int line) {
     if (!holds) std::cerr << __FILE__ << ":" << line << ": failed\n", ++failures;
 }
-
-#ifdef NABLA_ZLIB
-
-bool test_zlib() {
-    const TensorMap arrays = load_npz("tests/data/compressed.npz");
-    EXPECT(arrays.size() == 5 && arrays["zeros"].to_vector() == std::vector<float>(1 << 18));
-    for (const auto& [name, x] : load_npz("tests/data/stored.npz"))
-        EXPECT(arrays[name].shape() == x.shape() && arrays[name].to_vector() == x.to_vector());
-
-    // With room for zlib, but not for the first array, which is the megabyte of zeros.
-    std::ifstream file("tests/data/compressed.npz", std::ios::binary);
-    const std::string whole(std::istreambuf_iterator<char>(file), {});
-    std::vector<char> buffer(80 << 10);
-    Arena arena(buffer.data(), buffer.size());
-    const auto is_refused = [&](std::size_t position, std::string_view with, const char* reason) {
-        const std::string bytes = std::string(whole).replace(position, with.size(), with);
-        const Arena::Use use(arena);
-        return std::strstr(try_load_npz(bytes.data(), bytes.size()).error(), reason) != nullptr;
-    };
-    const std::size_t first = whole.find("PK\1\2"), last = whole.rfind("PK\1\2");
-    EXPECT(is_refused(first + 24, "\xff\xff\xff\x7f", "cannot hold"));
-    EXPECT(is_refused(first + 24, "\x81", "too long"));
-    EXPECT(is_refused(last + 20, "\x70", "ends early"));
-    EXPECT(is_refused(last + 16, "crc!", "CRC"));
-
-    // A changed bit is either noticed or harmless.
-    for (std::size_t position = whole.find("PK\3\4", 1); position < first; position += 5) {
-        std::string bytes = whole;
-        bytes[position] = static_cast<char>(bytes[position] ^ 1 << position % 7);
-        if (const Result<TensorMap> result = try_load_npz(bytes.data(), bytes.size()))
-            for (const auto& [name, x] : result.value())
-                EXPECT(name == "zeros" || arrays[name].to_vector() == x.to_vector());
-    }
-    return true;
-}
-
-#else
-bool test_zlib() { return false; }
-#endif
 
 #ifdef DLPACK_DLPACK_H_
 
@@ -158,8 +115,7 @@ bool test_dlpack() { return false; }
 } // namespace
 
 int main(int argc, char**) {
-    const bool has_zlib = test_zlib(), has_dlpack = test_dlpack();
-    if (!has_zlib) std::cout << "skipped: compressed npz files, for want of zlib.h\n";
+    const bool has_dlpack = test_dlpack();
     if (!has_dlpack) std::cout << "skipped: DLPack, for want of dlpack/dlpack.h\n";
-    return failures > 0 || (argc > 1 && !(has_zlib && has_dlpack)) ? 1 : 0;
+    return failures > 0 || (argc > 1 && !has_dlpack) ? 1 : 0;
 }

@@ -1,5 +1,4 @@
 // Memory runs out at every allocation of training, linear algebra, loading and saving.
-#define NABLA_ZLIB
 #include "shortage.hpp"
 
 #include <filesystem>
@@ -318,6 +317,8 @@ TEST_CASE("loaders") {
     sweep_load("try_view_safetensors",
                [&] { return loaded(try_view_safetensors(&unaligned[1], unaligned.size() - 1)); });
     sweep_load("load_npz, compressed", [] { return load_npz("tests/data/compressed.npz")["zeros"][0]; });
+    sweep_load("load_npz, with strings", [] { return load_npz("tests/data/mixed.npz"); });
+    sweep_load("load_safetensors, in shards", [] { return load_safetensors("tests/data/shards.index.json"); });
     if (is_quick) return;
     SWEEP_LOADER(load_npz, "compressed.npz")
     SWEEP_LOADER(load_npz, "types.npz")

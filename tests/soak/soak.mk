@@ -40,7 +40,7 @@ $(ALLOCATION_TESTS) $(THREAD_TESTS): %: %.o $(BUILD)/tests/main.o
 	$(CXX) -pthread $(CXXFLAGS) $(SOAK_FLAGS) $^ $(LDFLAGS) $(LDLIBS) -o $@
 
 $(ALLOCATION_TESTS): $(SOAK)/refusal.o
-$(ALLOCATION_TESTS): private LDLIBS += -Wl,--wrap=fopen -lz
+$(ALLOCATION_TESTS): private LDLIBS += -Wl,--wrap=fopen
 $(SOAK)/allocation-asan $(SOAK)/allocation-asan.o: private SOAK_FLAGS = -fsanitize=address
 $(THREAD_TESTS) $(THREAD_TESTS:=.o): private SOAK_FLAGS = -fsanitize=thread
 
@@ -57,7 +57,7 @@ COVERED = $(addprefix $(BUILD)/tests/,unit vulkan/unit programs/optional_librari
 
 measure-coverage: $(COVERED:=.json)
 	clang-query$(LLVM_SUFFIX) -f tests/soak/statements.query src/nablatensor.hpp -- -x c++ -std=c++17 -w \
-		$(DEPS_INCLUDE) -DNABLA_VULKAN -DNABLA_ZLIB -include dlpack/dlpack.h >$(BUILD)/statements.txt
+		$(DEPS_INCLUDE) -DNABLA_VULKAN -include dlpack/dlpack.h >$(BUILD)/statements.txt
 	python3 tests/soak/coverage.py $(BUILD)/statements.txt $(BUILD)/uncovered.txt $^
 
 # Unoptimized, these cases would take minutes. Leaving them out can only lower the figure.

@@ -130,12 +130,25 @@ const ConvGeometry larger_geometries[] = {
 
 /// Large enough for Winograd's method, where there is SIMD.
 const ConvGeometry winograd_geometries[] = {
-    {1, 70, 53, 1, window(13, 3, 1, 1), window(14, 3, 1, 1)}, // weights are transformed on the way
-    {5, 23, 30, 1, window(19, 3, 1, 0), window(21, 3, 1, 4)}, // or kept, and the padding is unusual
-    {40, 31, 29, 1, window(4, 3, 1, 1), window(7, 3, 1, 1)},  // several images in a block
-    {1, 29, 16, 1, window(4, 3, 1, 1), window(290, 3, 1, 1)}, // pieces of a row
-    {2, 30, 28, 1, window(11, 5, 1, 2), window(13, 5, 1, 1)},
+    {1, 78, 61, 1, window(7, 3, 1, 1), window(10, 3, 1, 1)},  // weights are transformed on the way
+    {3, 15, 30, 1, window(19, 3, 1, 0), window(21, 3, 1, 4)}, // or kept, and the padding is unusual
+    {9, 31, 29, 1, window(4, 3, 1, 1), window(7, 3, 1, 1)},   // several images in a block
+    {1, 29, 16, 1, window(2, 3, 1, 1), window(290, 3, 1, 1)}, // pieces of a row
+    {2, 31, 30, 1, window(12, 5, 1, 2), window(11, 5, 1, 1)}, // filters in four pieces
+    {1, 31, 32, 1, window(10, 3, 1, 1), window(15, 7, 1, 3)}, // and in three
 };
+
+/// Those, and one for each other method.
+std::vector<ConvGeometry> geometries_of_every_method() {
+    std::vector<ConvGeometry> geometries = {
+        {2, 3, 9, 1, window(12, 3, 2, 1), window(21, 4, 2, 3)},     // direct
+        {2, 22, 4, 2, window(12, 3, 1, 2), window(17, 4, 1, 1, 2)}, // gradients in reverse
+        {2, 19, 19, 19, window(11, 3, 2, 1), window(18, 3, 1, 1)},  // depthwise
+        {1, 30, 20, 1, window(9, 1), window(13, 1)},                // pointwise
+    };
+    geometries.insert(geometries.end(), std::begin(winograd_geometries), std::end(winograd_geometries));
+    return geometries;
+}
 
 template <class T>
 Convolution<T> with_real_numbers(unsigned seed, const ConvGeometry& geometry) {
@@ -154,13 +167,20 @@ bool is_close(const std::vector<T>& values, const std::vector<double>& exact, do
     });
 }
 
+/// The same in F64, with `change` applied to every value.
+template <class T, class Change>
+Convolution<double> widened(const Convolution<T>& convolution, Change change) {
+    Convolution<double> wide(convolution.geometry, [] { return 0; });
+    std::transform(convolution.input.begin(), convolution.input.end(), wide.input.begin(), change);
+    std::transform(convolution.weights.begin(), convolution.weights.end(), wide.weights.begin(), change);
+    std::transform(convolution.bias.begin(), convolution.bias.end(), wide.bias.begin(), change);
+    std::transform(convolution.upstream.begin(), convolution.upstream.end(), wide.upstream.begin(), change);
+    return wide;
+}
+
 template <class T>
 void check_close(const Convolution<T>& convolution) {
-    Convolution<double> wide(convolution.geometry, [] { return 0; });
-    wide.input.assign(convolution.input.begin(), convolution.input.end());
-    wide.weights.assign(convolution.weights.begin(), convolution.weights.end());
-    wide.bias.assign(convolution.bias.begin(), convolution.bias.end());
-    wide.upstream.assign(convolution.upstream.begin(), convolution.upstream.end());
+    const Convolution<double> wide = widened(convolution, [](double value) { return value; });
     const Results<double> exact = wide.by_loops();
     const Results<T> results = convolution.by_kernels();
     const double tolerance = 32 * std::numeric_limits<T>::epsilon();
@@ -172,8 +192,11 @@ void check_close(const Convolution<T>& convolution) {
 TEST_CASE_TEMPLATE("conv: Winograd's method is accurate", T, float, double) {
     for (const ConvGeometry& geometry : winograd_geometries) {
         INFO("channels ", geometry.in_channels, " to ", geometry.out_channels);
-        CHECK(WinogradConvolution<T>::suits(geometry) == (vector_width<T>() > 1));
-        check_close(with_real_numbers<T>(5, geometry));
+        const Convolution<T> convolution = with_real_numbers<T>(5, geometry);
+        const T* const weights = convolution.weights.data();
+        CHECK(WinogradConvolution<T>::suits(geometry, weights) == (vector_width<T>() > 1));
+        CHECK(WinogradConvolution<T>::suits(reversed_convolution(geometry), weights, true) == (vector_width<T>() > 1));
+        check_close(convolution);
     }
 }
 
@@ -190,6 +213,153 @@ TEST_CASE("conv: Winograd's method spreads no infinity, and adds none") {
     for (std::vector<float>* values : {&huge.weights, &huge.upstream})
         for (float& value : *values) value *= 1e-3F;
     check_close(huge);
+}
+
+/// Whether `holds(i)` for every `i` below `count`.
+template <class Predicate>
+bool holds_for_all(std::size_t count, Predicate holds) {
+    for (std::size_t i = 0; i < count; ++i)
+        if (!holds(i)) return false;
+    return true;
+}
+
+/// Multiplies about one value in `rarity` by `factor`.
+template <class T>
+void scale_some(std::minstd_rand& random, std::vector<T>& values, unsigned rarity, double factor) {
+    for (T& value : values)
+        if (random() % rarity == 0) value *= static_cast<T>(factor);
+}
+
+TEST_CASE_TEMPLATE("conv: the error of a result goes with the magnitudes in its own window", T, float, double) {
+    std::minstd_rand random(8);
+    for (const ConvGeometry& g : geometries_of_every_method()) {
+        INFO("channels ", g.in_channels, " to ", g.out_channels);
+        Convolution<T> convolution = with_real_numbers<T>(9, g);
+        for (std::vector<T>* values : {&convolution.input, &convolution.upstream}) {
+            scale_some(random, *values, 1000, 1e9);
+            scale_some(random, *values, 2, 0);
+            values->front() = values->back() = T{1e9}; // some taps never meet a corner
+        }
+        // Any pixel of a window may count with a weight of 1, the largest there is. The weights' gradient has no such
+        // allowance: its bound is the sum of its own terms' magnitudes.
+        Convolution<double> magnitudes = widened(convolution, [](double value) { return std::abs(value); });
+        std::fill(magnitudes.weights.begin(), magnitudes.weights.end(), 1);
+        const Results<double> bounds = magnitudes.by_loops();
+        const Results<double> exact = widened(convolution, [](double value) { return value; }).by_loops();
+        const Results<T> results = convolution.by_kernels();
+        const auto is_within = [](const std::vector<T>& values, const auto& expected, const auto& bound) {
+            return holds_for_all(values.size(), [&](std::size_t i) {
+                return std::abs(values[i] - expected[i]) <= 32 * std::numeric_limits<T>::epsilon() * bound[i];
+            });
+        };
+        CHECK(is_within(results.output, exact.output, bounds.output));
+        CHECK(is_within(results.input_gradient, exact.input_gradient, bounds.input_gradient));
+        CHECK(is_within(results.weight_gradient, exact.weight_gradient, bounds.weight_gradient));
+    }
+}
+
+TEST_CASE_TEMPLATE("conv: a pixel changes no bit outside its windows", T, float, double) {
+    using Limits = std::numeric_limits<T>;
+    std::minstd_rand random(10);
+    for (const ConvGeometry& g : geometries_of_every_method()) {
+        INFO("channels ", g.in_channels, " to ", g.out_channels);
+        Convolution<T> convolution = with_real_numbers<T>(11, g);
+        const Results<T> before = convolution.by_kernels();
+        const std::size_t in = random() % convolution.input.size(), out = random() % convolution.upstream.size();
+        const auto set_pixels = [&](T value) { convolution.input[in] = convolution.upstream[out] = value; };
+        set_pixels(Limits::quiet_NaN());
+        const Results<T> reached = convolution.by_loops();
+        for (const T value : {T{-1e9}, Limits::infinity(), Limits::quiet_NaN()}) {
+            set_pixels(value);
+            const Results<T> after = convolution.by_kernels();
+            const auto stays_in_windows = [&](std::vector<T> Results<T>::*pass) {
+                return holds_for_all((after.*pass).size(), [&](std::size_t i) {
+                    const T result = (after.*pass)[i];
+                    if (std::isnan((reached.*pass)[i])) return std::isfinite(result) == std::isfinite(value);
+                    // The weights' gradient may sum in another order when some of it is not finite.
+                    if (pass == &Results<T>::weight_gradient && !std::isfinite(value))
+                        return std::abs(result - (before.*pass)[i]) <= 1000 * Limits::epsilon();
+                    return result == (before.*pass)[i];
+                });
+            };
+            CHECK(stays_in_windows(&Results<T>::output));
+            CHECK(stays_in_windows(&Results<T>::input_gradient));
+            CHECK(stays_in_windows(&Results<T>::weight_gradient));
+        }
+    }
+}
+
+TEST_CASE_TEMPLATE("conv: a window of zeros gives exactly the bias", T, float, double) {
+    for (const ConvGeometry& g : geometries_of_every_method()) {
+        INFO("channels ", g.in_channels, " to ", g.out_channels);
+        // Only the first and the last pixel of each plane are left.
+        Convolution<T> convolution = with_real_numbers<T>(12, g);
+        const auto clear = [](std::vector<T>& values, Index plane) {
+            for (auto first = values.begin(); first != values.end(); first += plane)
+                std::fill(first + 1, first + plane - 1, T{0});
+        };
+        clear(convolution.input, g.y.input * g.x.input);
+        clear(convolution.upstream, g.y.output * g.x.output);
+        Convolution<double> marks = widened(convolution, [](double value) { return value != 0 ? 1 : 0; });
+        std::fill(marks.weights.begin(), marks.weights.end(), 1);
+        marks.bias.clear();
+        const Results<double> terms = marks.by_loops();
+        const Results<T> results = convolution.by_kernels(), expected = convolution.by_loops();
+        const auto is_exact = [](const std::vector<double>& counts, const std::vector<T>& a, const std::vector<T>& b) {
+            return holds_for_all(counts.size(), [&](std::size_t i) { return counts[i] > 0 || a[i] == b[i]; });
+        };
+        CHECK(std::count(terms.output.begin(), terms.output.end(), 0) > 0);
+        CHECK(is_exact(terms.output, results.output, expected.output));
+        CHECK(is_exact(terms.input_gradient, results.input_gradient, expected.input_gradient));
+        CHECK(is_exact(terms.weight_gradient, results.weight_gradient, expected.weight_gradient));
+    }
+}
+
+TEST_CASE_TEMPLATE("conv: whole numbers sum exactly, and so do small ones with weights in eighths", T, float, double) {
+    std::minstd_rand random(13);
+    for (const ConvGeometry& g : geometries_of_every_method()) {
+        Convolution<T> convolution = with_whole_numbers<T>(random, g);
+        check(convolution);
+        for (T& weight : convolution.weights) weight /= 8;
+        check(convolution);
+    }
+    // The terms' magnitudes add up to almost 2^24, so no bit is to spare.
+    Convolution<T> large = with_whole_numbers<T>(random, winograd_geometries[2]);
+    for (T& value : large.input) value += 250;
+    for (std::size_t i = 0; i < large.weights.size(); ++i) large.weights[i] = i % 45 == 0 ? -1 : large.weights[i] + 230;
+    check(large);
+}
+
+TEST_CASE_TEMPLATE("conv: non-negative data and weights give no negative result", T, float, double) {
+    std::minstd_rand random(14);
+    for (const ConvGeometry& g : geometries_of_every_method()) {
+        INFO("channels ", g.in_channels, " to ", g.out_channels);
+        // Where a huge pixel meets a weight of zero, a method that subtracts is left with noise of either sign.
+        Convolution<T> convolution = with_real_numbers<T>(15, g);
+        convolution.bias.clear();
+        for (std::vector<T>* values : {&convolution.input, &convolution.weights, &convolution.upstream}) {
+            for (T& value : *values) value = std::abs(value);
+            scale_some(random, *values, 2, 0);
+            if (values != &convolution.weights) scale_some(random, *values, 200, 1e20);
+        }
+        const auto has_none_below_zero = [](const std::vector<T>& values, Index last) {
+            return std::all_of(values.end() - last, values.end(), [](T value) { return value >= 0; });
+        };
+        scale_some(random, convolution.upstream, 1, 1e-10);
+        const Results<T> results = convolution.by_kernels();
+        for (const std::vector<T>* values : {&results.output, &results.input_gradient, &results.weight_gradient})
+            CHECK(has_none_below_zero(*values, Index(values->size())));
+
+        // The last filter and the last channel keep their signs, whatever the others have.
+        const Index taps = g.y.kernel * g.x.kernel, channels = g.in_channels / g.groups;
+        const Convolution<T> plain = convolution;
+        for (Index i = 0; i < (g.out_channels - 1) * channels * taps; i += 2) convolution.weights[to_size(i)] *= -1;
+        CHECK(has_none_below_zero(convolution.by_kernels().output, g.y.output * g.x.output));
+        convolution = plain;
+        for (Index i = 0; i < weight_count(g); i += 2)
+            if (i / taps % channels != channels - 1) convolution.weights[to_size(i)] *= -1;
+        CHECK(has_none_below_zero(convolution.by_kernels().input_gradient, g.y.input * g.x.input));
+    }
 }
 
 TEST_CASE_TEMPLATE("conv: any stride, padding, dilation and groups", T, float, double) {
@@ -255,7 +425,7 @@ TEST_CASE_TEMPLATE("conv: the same bits on any number of threads", T, float, dou
     std::vector<ConvGeometry> geometries(std::begin(larger_geometries), std::end(larger_geometries));
     geometries.insert(geometries.end(), std::begin(winograd_geometries), std::end(winograd_geometries));
     for (const ConvGeometry& geometry : geometries) {
-        const Convolution<T> convolution(geometry, [&] { return std::generate_canonical<double, 24>(random); });
+        const Convolution<T> convolution(geometry, [&] { return std::generate_canonical<double, 24>(random) - 0.5; });
         nabla::set_num_threads(1);
         const Results<T> on_one_thread = convolution.by_kernels();
         for (const int threads : {2, 3}) {

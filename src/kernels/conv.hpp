@@ -1,6 +1,8 @@
-// Convolution and its two gradients: the choice of a method. Only sizes have a say in it, and whether the numbers are
-// finite. Every function writes the whole of its result, which need not be initialized. Without SIMD, only the direct
-// and the depthwise method are worth their code and their memory.
+// Convolution and its two gradients: the choice of a method. Every function writes the whole of its result, which need
+// not be initialized. Without SIMD, only the direct and the depthwise method are worth their code and their memory.
+//
+// Whatever the method, a result depends on nothing outside its own window, not even through rounding. So a window of
+// zeros gives exactly the bias. Small whole numbers sum exactly, and non-negative operands give no negative result.
 #pragma once
 
 #include "conv_compact.hpp"
@@ -27,6 +29,20 @@ inline ConvGeometry with_long_rows(ConvGeometry g) {
     return g;
 }
 
+/// Replaces those results that are not finite, and leaves the bits of the others alone. `compute(one, image, to)` gives
+/// the `size` results of one image directly, where `one` is the geometry with a batch of one.
+template <class T, class Compute>
+void redo_non_finite(ConvGeometry g, T* results, Index size, const Compute& compute) {
+    const Index batch = std::exchange(g.batch, 1);
+    for (Index image = 0; image < batch; ++image, results += size) {
+        if (are_finite(results, size)) continue;
+        const Workspace<T> direct(size);
+        compute(g, image, direct.data());
+        for (Index i = 0; i < size; ++i)
+            if (!is_finite_number(results[i])) results[i] = direct[i];
+    }
+}
+
 /// `bias` has one element for each output channel, or is null.
 template <class T>
 void conv_forward(const ConvGeometry& g, const T* input, const T* weights, const T* bias, T* output) {
@@ -40,7 +56,12 @@ void conv_forward(const ConvGeometry& g, const T* input, const T* weights, const
     if (DepthwiseConvolution<T>::suits(g)) return DepthwiseConvolution<T>(g).forward(input, weights, bias, output);
     if constexpr (has_vectors) {
         if (PointwiseConvolution<T>::suits(g)) return PointwiseConvolution<T>(g).forward(input, weights, bias, output);
-        if (WinogradConvolution<T>::suits(g) && WinogradConvolution<T>(g).forward(input, weights, bias, output)) return;
+        if (WinogradConvolution<T>::suits(g, weights)) {
+            if (WinogradConvolution<T>(g).forward(input, weights, bias, output)) return;
+            return redo_non_finite(g, output, output_size(g), [&](const ConvGeometry& one, Index image, T* to) {
+                DirectConvolution<T>(one).forward(input + image * input_size(g), weights, bias, to);
+            });
+        }
     }
     DirectConvolution<T>(with_long_rows(g)).forward(input, weights, bias, output);
 }
@@ -58,9 +79,13 @@ void conv_backward_input(const ConvGeometry& g, const T* upstream, const T* weig
     if constexpr (has_vectors) {
         if (PointwiseConvolution<T>::suits(g))
             return PointwiseConvolution<T>(g).backward_input(upstream, weights, gradient);
-        if (WinogradConvolution<T>::suits(g) &&
-            WinogradConvolution<T>(reversed_convolution(g)).forward(upstream, weights, nullptr, gradient, true))
-            return;
+        const ConvGeometry reversed = reversed_convolution(g);
+        if (g.y.stride == 1 && g.x.stride == 1 && WinogradConvolution<T>::suits(reversed, weights, true)) {
+            if (WinogradConvolution<T>(reversed).forward(upstream, weights, nullptr, gradient, true)) return;
+            return redo_non_finite(g, gradient, input_size(g), [&](const ConvGeometry& one, Index image, T* to) {
+                DirectConvolution<T>(one).backward_input(upstream + image * output_size(g), weights, to);
+            });
+        }
         if (backward_input_in_reverse(g, upstream, weights, gradient)) return;
     }
     DirectConvolution<T>(with_long_rows(g)).backward_input(upstream, weights, gradient);
@@ -76,8 +101,6 @@ void conv_backward_weights(const ConvGeometry& g, const T* input, const T* upstr
         return DepthwiseConvolution<T>(g).backward_weights(input, upstream, gradient);
     if constexpr (has_vectors) {
         if (PointwiseConvolution<T>::suits(g) && PointwiseConvolution<T>(g).backward_weights(input, upstream, gradient))
-            return;
-        if (WinogradConvolution<T>::suits(g) && WinogradConvolution<T>(g).backward_weights(input, upstream, gradient))
             return;
         if (backward_weights_in_reverse(g, input, upstream, gradient)) return;
     }

@@ -93,12 +93,9 @@ NABLA_INLINE T* opaque(T* pointer) {
     return pointer;
 }
 
-/// Unlike std::isfinite, this survives -ffast-math.
 template <class T>
-bool has_finite_bits(T value) {
-    using Bits = std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>;
-    constexpr Bits exponent = (~Bits{0} >> 1) & ~((Bits{1} << (std::numeric_limits<T>::digits - 1)) - 1);
-    return (bit_cast<Bits>(value) & exponent) != exponent;
+bool are_finite(const T* values, Index count) {
+    return std::all_of(values, values + count, [](T value) { return is_finite_number(value); });
 }
 
 /// The lanes of the vectors that the convolution kernels use.

@@ -106,7 +106,7 @@ public:
     /// The gradient is a convolution of upstream, spread and padded with zeros, with the reversed filter. Returns
     /// false, with nothing done, where that does not hold: an infinite weight would turn those zeros into NaN.
     static bool backward_input(const ConvGeometry& g, const T* upstream, const T* weights, T* gradient) {
-        if (!std::all_of(weights, weights + g.groups * g.y.kernel * g.x.kernel, has_finite_bits<T>)) return false;
+        if (!are_finite(weights, weight_count(g))) return false;
         DepthwiseConvolution(reversed_convolution(g), g.y.stride, g.x.stride)
             .forward(upstream, weights, nullptr, gradient, true);
         return true;

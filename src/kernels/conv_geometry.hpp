@@ -27,6 +27,10 @@ struct ConvGeometry {
     WindowAxis x;
 };
 
+/// The elements of one image.
+inline Index input_size(const ConvGeometry& g) { return g.in_channels * g.y.input * g.x.input; }
+inline Index output_size(const ConvGeometry& g) { return g.out_channels * g.y.output * g.x.output; }
+
 inline Index weight_count(const ConvGeometry& g) {
     return g.out_channels * (g.in_channels / g.groups) * g.y.kernel * g.x.kernel;
 }

@@ -17,20 +17,18 @@ inline bool is_reversible(const ConvGeometry& g) {
     return suits(g.y) && suits(g.x) && g.y.kernel * g.x.kernel > 1 && g.batch * g.y.input * g.x.input >= 256;
 }
 
-/// Makes the weights of the reversed convolution from those of `g`. Returns whether they are all finite.
+/// Makes the weights of the reversed convolution from those of `g`. Returns false, with nothing done, unless they
+/// are all finite.
 template <class T>
 bool reverse_weights(const ConvGeometry& g, const T* from, T* to) {
     const Index channels = g.in_channels / g.groups, filters = g.out_channels / g.groups,
                 taps = g.y.kernel * g.x.kernel;
-    bool is_finite = true;
+    if (!are_finite(from, weight_count(g))) return false;
     for (Index group = 0; group < g.groups; ++group, to += channels * filters * taps)
         for (Index filter = 0; filter < filters; ++filter)
-            for (Index channel = 0; channel < channels; ++channel)
-                for (Index tap = taps - 1; tap >= 0; --tap, ++from) {
-                    is_finite = is_finite && has_finite_bits(*from);
-                    to[(channel * filters + filter) * taps + tap] = *from;
-                }
-    return is_finite;
+            for (Index channel = 0; channel < channels; ++channel, from += taps)
+                std::reverse_copy(from, from + taps, to + (channel * filters + filter) * taps);
+    return true;
 }
 
 template <class T>

@@ -1,11 +1,10 @@
-// Winograd's convolution for 3x3 and 5x5 filters without stride. Once tiles and filters are transformed
-// (conv_winograd_tile.hpp), the sum over the channels is a matrix product at each of the 36 points:
+// Winograd's convolution without stride, for filters of 3, 5 or 7 taps a side. Once tiles and filters are transformed
+// (conv_winograd_tile.hpp), the sum over the channels is a matrix product at each of a tile's 16 points:
 //
-//     output[tile][filter] = input[tile][channel] * weights[channel][filter]      weight gradient = input' * upstream
+//     output[tile][filter] = input[tile][channel] * weights[channel][filter]
 //
-// The transforms mix all of a tile, so one infinity would spoil outputs that do not depend on it, and they can overflow
-// where the result does not. Hence every pass returns whether its result is finite; if not, it must be done directly.
-// For the same reason, the error of an output goes with the largest magnitude in its tile, and not just in its window.
+// It serves the forward pass and the gradient for the input. For the gradient of the weights, the same transforms would
+// spread the rounding error of each tap to its neighbours, so that one is always computed directly.
 #pragma once
 
 #include "conv_product.hpp"
@@ -17,75 +16,38 @@ namespace nabla::detail::NABLA_ISA {
 template <class T>
 class WinogradConvolution {
 public:
-    /// Compares the costs, counted in multiplications.
-    static bool suits(const ConvGeometry& g) {
-        const Index size = g.y.kernel, width = vector_width<T>();
-        if (width == 1 || g.groups != 1 || g.x.kernel != size || (size != 3 && size != 5) || g.y.stride != 1 ||
-            g.x.stride != 1 || g.y.dilation != 1 || g.x.dilation != 1 || g.y.input * g.x.input == 0)
-            return false;
-        const auto real = [](Index count) { return static_cast<double>(count); };
-        const double channels = real(round_up(g.in_channels, width)), filters = real(round_up(g.out_channels, width));
-        const double tiles = real(g.batch * divide_up(g.y.output, 7 - size) * divide_up(g.x.output, 7 - size));
-        const double direct =
-            real(g.batch * g.y.output * g.x.output) * real(size * size * g.in_channels * g.out_channels);
-        const double cost = tiles * (40 * channels * filters + 400 * (channels + filters)) + 200 * channels * filters;
-        // A small convolution has little time to gain for the accuracy that it would lose.
-        return direct > (1 << 22) && cost < direct;
+    /// Whether this method is faster than the direct one, and safe for these weights. The images have no say in it.
+    /// With `reversed`, here and below, the geometry is a `reversed_convolution` and the weights are the original's.
+    static bool suits(const ConvGeometry& g, const T* weights, bool reversed = false) {
+        const auto fits = [](const WindowAxis& axis) {
+            return (axis.kernel == 3 || axis.kernel == 5 || axis.kernel == 7) && axis.stride == 1 &&
+                   axis.dilation == 1 && axis.input > 0;
+        };
+        return g.groups == 1 && fits(g.y) && fits(g.x) && is_faster(g) && has_mixed_signs(g, weights, reversed) &&
+               has_fractions(g, weights);
     }
 
     explicit WinogradConvolution(const ConvGeometry& geometry)
         : g_(geometry), channels_(g_.in_channels), filters_(g_.out_channels), width_(vector_width<T>()) {}
 
-    /// With `reversed`, the geometry is a `reversed_convolution` and the weights are those of the original.
+    /// Returns whether every output is sure to be finite. One that is not must be computed again directly, because the
+    /// transforms turn an infinity into NaN, and can overflow where the result does not.
     bool forward(const T* input, const T* weights, const T* bias, T* output, bool reversed = false) const {
         const Operands operands{input, weights, bias, output, reversed};
-        // Transformed weights are kept for all blocks only if they take no more memory than the images do.
-        const Index images = g_.batch * (channels_ + filters_) * g_.y.output * g_.x.output;
-        const PixelBlocks short_blocks = blocks_of(std::clamp<Index>(2048 / (channels_ + filters_), 32, most_tiles));
-        if (short_blocks.count() > 2 && points * channels_ * filters_ <= images)
+        // Transformed weights are kept for all blocks only if they take little more memory than the images do.
+        const Index depth = pieces(g_) * channels_, images = g_.batch * (input_size(g_) + output_size(g_));
+        const PixelBlocks short_blocks = blocks_of(std::clamp<Index>(4096 / (depth + filters_), 32, 128));
+        if (short_blocks.count() > 2 && points * depth * filters_ <= 2 * images)
             return forward_by_blocks(operands, Plan(*this, short_blocks, 128, 96));
-        // With very few tiles the time goes into the weights, which then had better stay close to the L1 cache.
-        const PixelBlocks long_blocks = blocks_of(most_tiles);
-        return forward_by_filters(operands,
-                                  Plan(*this, long_blocks, 64, long_blocks.largest().size() < 8 ? cache_line<T> : 48));
-    }
-
-    /// A sum with a term for each block of tiles.
-    bool backward_weights(const T* input, const T* upstream, T* gradient) const {
-        const Plan plan(*this, blocks_of(most_tiles), 64, 64);
-        const Index tasks = plan.chunks * plan.shares, depth = channels_ * g_.y.kernel * g_.x.kernel;
-        bool is_finite = true;
-        const auto sum = [&](const PartialSums<T>& parts) {
-            const Team team(parts.count * tasks, plan.work * parts.terms(0));
-            const TeamScratch<T, 4> scratch(team,
-                                            {plan.stage_size, plan.in.size(), plan.out.size(), plan.weights.size()});
-            const auto sum_part = [&](Index task, int worker) {
-                const Stage stage(g_, scratch(worker, 0));
-                const Matrices in = plan.in.at(scratch(worker, 1)), out = plan.out.at(scratch(worker, 2));
-                const Matrices sums = plan.weights.at(scratch(worker, 3));
-                const PlaneRange channels = chunk(plan, task % plan.chunks),
-                                 filters = share(plan, task % tasks / plan.chunks);
-                const Index part = task / tasks;
-                for (Index term = 0; term < parts.terms(part); ++term) {
-                    const PixelBlock tiles = plan.blocks[parts.first_term(part) + term];
-                    stage.load_input(input, tiles, channels, in);
-                    stage.load_upstream(upstream, tiles, filters, out);
-                    const auto next = stage.weights_of(parts.sum(part).data, false, channels, filters).as_const();
-                    multiply(in, true, out, sums, channels.count, filters.count, tiles.size(), term > 0,
-                             term + 1 == parts.terms(part) ? next : MatrixView<const T>{});
-                }
-                return stage.store_weights(sums, channels, filters, parts.sum(part).data);
-            };
-            is_finite = is_finite && run_checked(team, sum_part);
-        };
-        sum_blocks<T>(plan.blocks.count(), 1, tasks, plan.work, {gradient, filters_, depth, depth, 1}, sum);
-        return is_finite;
+        // Otherwise each block transforms them again, which only a long block repays.
+        const PixelBlocks long_blocks = blocks_of(std::clamp<Index>(32768 / depth, 64, 128));
+        return forward_by_filters(operands, Plan(*this, long_blocks, 64, 48));
     }
 
 private:
     using Stage = WinogradStage<T>;
     using Matrices = PointMatrices<T>;
-    static constexpr Index points = Matrices::points, most_tiles = 64;
+    static constexpr Index points = Matrices::points;
 
     struct Operands {
         const T *input, *weights, *bias;
@@ -93,29 +55,78 @@ private:
         bool reversed;
     };
 
-    /// The tiles are cut into blocks, the channels into chunks, and the filters into shares. A product takes one of
-    /// each.
+    /// The tiles are cut into blocks, the filters into shares, and the channels into chunks, once for each piece of a
+    /// filter. A product takes one of each.
     struct Plan {
         PixelBlocks blocks;
         Matrices in, out, weights;
         Index chunks, shares, stage_size, work;
 
         Plan(const WinogradConvolution& c, const PixelBlocks& tiles, Index most_channels, Index most_filters)
-            : blocks(tiles), in(tiles.largest().size(), piece(c.channels_, most_channels)),
-              out(tiles.largest().size(), piece(c.filters_, most_filters)), weights(in.pitch, out.pitch),
-              chunks(divide_up(c.channels_, in.pitch)), shares(divide_up(c.filters_, out.pitch)),
+            : blocks(tiles), in(tiles.largest().size(), pitch(c.channels_, most_channels)),
+              out(tiles.largest().size(), pitch(c.filters_, most_filters)), weights(in.pitch, out.pitch),
+              chunks(pieces(c.g_) * divide_up(c.channels_, in.pitch)), shares(divide_up(c.filters_, out.pitch)),
               stage_size(Stage::size_for(c.g_, tiles.largest())),
               work(points * product_work(tiles.largest().size(), out.pitch, in.pitch)) {}
 
-        static Index piece(Index count, Index most) { return round_up(even_piece(count, most, 1), cache_line<T>); }
+        static Index pitch(Index count, Index most) { return round_up(even_piece(count, most, 1), cache_line<T>); }
     };
 
-    PlaneRange chunk(const Plan& plan, Index number) const { return PlaneRange::nth(number, plan.in.pitch, channels_); }
+    /// How many 3x3 pieces a filter is cut into.
+    static Index pieces(const ConvGeometry& g) { return (g.y.kernel / 2) * (g.x.kernel / 2); }
+
+    /// Compares the costs, counted in multiplications.
+    static bool is_faster(const ConvGeometry& g) {
+        const Index width = vector_width<T>();
+        const auto real = [](Index count) { return static_cast<double>(count); };
+        const double channels = real(round_up(g.in_channels, width)), filters = real(round_up(g.out_channels, width));
+        const double tiles = real(g.batch * divide_up(g.y.output, Stage::step) * divide_up(g.x.output, Stage::step));
+        const double direct = real(g.batch * g.y.output * g.x.output) * real(weight_count(g));
+        // Along an axis, the first piece has four points that are not zero, and each further piece three.
+        const double products = real((g.y.kernel / 2 * 3 + 1) * (g.x.kernel / 2 * 3 + 1)) * channels * filters;
+        const double image_transforms = 100 * (real(pieces(g)) * channels + filters);
+        const double filter_transforms = real(pieces(g) * (44 + 4 * g.y.kernel * g.x.kernel)) * channels * filters;
+        const double cost = tiles * (1.05 * products + image_transforms) + filter_transforms;
+        // A tiny convolution has too little time to gain for the workspace that it would take.
+        return width > 1 && direct > (1 << 19) && cost < direct;
+    }
+
+    /// Whether each filter has weights of both signs, or only zeros. The transforms subtract, so rounding could give an
+    /// output the wrong sign where all of its terms have the same one, as in a count, a blur or a sum of squares. For
+    /// learned filters the search ends within the first channel or two.
+    static bool has_mixed_signs(const ConvGeometry& g, const T* weights, bool reversed) {
+        const Index taps = g.y.kernel * g.x.kernel;
+        const Index filter_stride = (reversed ? 1 : g.in_channels) * taps;
+        const Index channel_stride = (reversed ? g.out_channels : 1) * taps;
+        for (Index filter = 0; filter < g.out_channels; ++filter) {
+            T least = 0, most = 0;
+            for (Index channel = 0; channel < g.in_channels && (least == 0 || most == 0); ++channel) {
+                const T* const plane = weights + filter * filter_stride + channel * channel_stride;
+                for (Index tap = 0; tap < taps; ++tap) {
+                    least = std::min(least, plane[tap]);
+                    most = std::max(most, plane[tap]);
+                }
+            }
+            if ((least == 0) != (most == 0)) return false;
+        }
+        return true;
+    }
+
+    /// Whether some weight is not a whole number. Sums of whole numbers stay exact a few bits further when they are
+    /// formed directly, since the transforms make quarters of them.
+    static bool has_fractions(const ConvGeometry& g, const T* weights) {
+        return std::any_of(weights, weights + weight_count(g), [](T weight) { return std::floor(weight) != weight; });
+    }
+
+    FilterPiece chunk(const Plan& plan, Index number) const {
+        const Index piece = number % pieces(g_), across = g_.x.kernel / 2;
+        return {PlaneRange::nth(number / pieces(g_), plan.in.pitch, channels_), piece / across * 2, piece % across * 2};
+    }
+
     PlaneRange share(const Plan& plan, Index number) const { return PlaneRange::nth(number, plan.out.pitch, filters_); }
 
     PixelBlocks blocks_of(Index tiles) const {
-        const Index step = Stage::tile_step(g_);
-        return {g_.batch, divide_up(g_.y.output, step), divide_up(g_.x.output, step), tiles};
+        return {g_.batch, divide_up(g_.y.output, Stage::step), divide_up(g_.x.output, Stage::step), tiles};
     }
 
     /// Transforms all weights first. Then each task does a block.
@@ -139,8 +150,8 @@ private:
                 stage.load_input(operands.input, tiles, chunk(plan, i), plan.in.at(in, i));
             for (Index j = 0; j < plan.shares; ++j) {
                 for (Index i = 0; i < plan.chunks; ++i)
-                    multiply(plan.in.at(in, i), false, plan.weights.at(weights.data(), j * plan.chunks + i), sums,
-                             tiles.size(), share(plan, j).count, chunk(plan, i).count, i > 0, {});
+                    multiply(plan.in.at(in, i), plan.weights.at(weights.data(), j * plan.chunks + i), sums,
+                             tiles.size(), share(plan, j).count, chunk(plan, i), i > 0, {});
                 total += stage.store_output(sums, tiles, share(plan, j), operands.bias, operands.output);
             }
             return total;
@@ -153,53 +164,45 @@ private:
         const Team preparers(plan.chunks, plan.in.size()), team(plan.shares, plan.chunks * plan.work);
         const TeamScratch<T, 1> stages(team.size() < preparers.size() ? preparers : team, {plan.stage_size});
         const TeamScratch<T, 2> scratch(team, {plan.weights.size(), plan.out.size()});
+        bool is_finite = true;
         for (Index block = 0; block < plan.blocks.count(); ++block) {
             const PixelBlock tiles = plan.blocks[block];
             preparers.run([&](Index task, int worker) {
                 Stage(g_, stages(worker, 0))
                     .load_input(operands.input, tiles, chunk(plan, task), plan.in.at(in.data(), task));
             });
-            const bool is_finite = run_checked(team, [&](Index task, int worker) {
+            is_finite &= run_checked(team, [&](Index task, int worker) {
                 const Stage stage(g_, stages(worker, 0));
                 const Matrices weights = plan.weights.at(scratch(worker, 0)), sums = plan.out.at(scratch(worker, 1));
                 const PlaneRange filters = share(plan, task);
                 for (Index i = 0; i < plan.chunks; ++i) {
                     stage.load_weights(operands.weights, operands.reversed, chunk(plan, i), filters, weights);
-                    const auto next =
-                        stage.weights_of(operands.weights, operands.reversed, chunk(plan, (i + 1) % plan.chunks),
-                                         share(plan, task + (i + 1) / plan.chunks));
-                    multiply(plan.in.at(in.data(), i), false, weights, sums, tiles.size(), filters.count,
-                             chunk(plan, i).count, i > 0, next);
+                    const auto next = stage.weights_of(operands.weights, operands.reversed,
+                                                       chunk(plan, (i + 1) % plan.chunks).channels,
+                                                       share(plan, task + (i + 1) / plan.chunks));
+                    multiply(plan.in.at(in.data(), i), weights, sums, tiles.size(), filters.count, chunk(plan, i),
+                             i > 0, next);
                 }
                 return stage.store_output(sums, tiles, filters, operands.bias, operands.output);
             });
-            if (!is_finite) return false;
         }
-        return true;
+        return is_finite;
     }
 
-    /// Whether `task(number, worker)` returns a finite number every time.
+    /// Runs `task(number, worker)` for all tasks, and returns whether what they return has a finite sum.
     template <class Task>
     static bool run_checked(const Team& team, const Task& task) {
-        const Workspace<bool> is_finite(team.size());
-        std::fill_n(is_finite.data(), team.size(), true);
-        team.run([&](Index number, int worker) {
-            if (is_finite[worker] && !has_finite_bits<T>(task(number, worker))) is_finite[worker] = false;
-        });
-        return std::all_of(is_finite.data(), is_finite.data() + team.size(), [](bool value) { return value; });
+        const Workspace<T> totals(team.size());
+        std::fill_n(totals.data(), team.size(), T{0});
+        team.run([&](Index number, int worker) { totals[worker] += task(number, worker); });
+        return are_finite(totals.data(), team.size());
     }
 
-    /// c = a * b at every point, or with `transposed` a' * b. Meanwhile memory has little to do, so it fetches `next`.
-    void multiply(const Matrices& a, bool transposed, const Matrices& b, const Matrices& c, Index rows, Index columns,
-                  Index depth, bool accumulate, const MatrixView<const T>& next) const {
-        RowProduct<T> product{rows,
-                              round_up(columns, width_),
-                              depth,
-                              {a.data, transposed ? 1 : a.pitch},
-                              transposed ? a.pitch : 1,
-                              {b.data, b.pitch},
-                              {c.data, c.pitch},
-                              accumulate};
+    /// c = a * b at every point. Meanwhile memory has little to do, so it fetches `next`.
+    void multiply(const Matrices& a, const Matrices& b, const Matrices& c, Index rows, Index columns,
+                  const FilterPiece& piece, bool accumulate, const MatrixView<const T>& next) const {
+        RowProduct<T> product{rows, round_up(columns, width_), piece.channels.count, {a.data, a.pitch},
+                              1,    {b.data, b.pitch},         {c.data, c.pitch},    accumulate};
         const Index lines = divide_up(next.rows * divide_up(next.columns, cache_line<T>), points);
         for (Index point = 0, row = 0, column = 0; point < points; ++point) {
             for (Index i = 0; i < lines && row < next.rows; ++i) {
@@ -207,7 +210,7 @@ private:
                 column = column + cache_line<T> < next.columns ? column + cache_line<T> : 0;
                 row += column == 0 ? 1 : 0;
             }
-            multiply_rows(product);
+            if (!piece.is_zero_at(point / Matrices::side, point % Matrices::side)) multiply_rows(product);
             product.a.data += a.stride;
             product.b.data += b.stride;
             product.c.data += c.stride;

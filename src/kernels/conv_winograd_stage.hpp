@@ -10,7 +10,7 @@ namespace nabla::detail::NABLA_ISA {
 /// A matrix for each point of a tile.
 template <class T>
 struct PointMatrices {
-    static constexpr Index side = WinogradPoints::count, points = side * side;
+    static constexpr Index side = InputTransform::outputs, points = side * side;
 
     Index pitch, stride;
     T* data = nullptr;
@@ -42,18 +42,30 @@ struct PlaneRange {
     }
 };
 
+/// What one product sums over: some of the channels, and the 3x3 piece of each filter that starts at the tap (top,
+/// left). A larger filter is cut into pieces that overlap by a tap, which counts as zero in the later piece: five taps
+/// are (g0, g1, g2) and (0, g3, g4). No piece reaches past the filter, so no output meets anything outside its window.
+/// Compare Huang et al., "DWM: A Decomposable Winograd Method for Convolution Acceleration" (2020).
+struct FilterPiece {
+    PlaneRange channels;
+    Index top, left;
+
+    /// Whether this row and column of the piece are zero. If so, they stay zero when it is transformed.
+    bool is_zero_at(Index row, Index column) const { return (top > 0 && row == 0) || (left > 0 && column == 0); }
+};
+
 /// Images become matrices with a row for each tile and a column for each plane, and weights matrices with a row for
-/// each channel and a column for each filter. What stores results returns a sum of them.
+/// each channel and a column for each filter.
 template <class T>
 class WinogradStage {
 public:
     using Matrices = PointMatrices<T>;
 
-    WinogradStage(const ConvGeometry& geometry, T* memory)
-        : g_(geometry), size_(g_.y.kernel), taps_(size_ * size_), step_(tile_step(g_)), memory_(memory) {}
-
     /// The outputs along a side of a tile.
-    static Index tile_step(const ConvGeometry& g) { return Matrices::side + 1 - g.y.kernel; }
+    static constexpr Index step = OutputTransform::outputs;
+
+    WinogradStage(const ConvGeometry& geometry, T* memory)
+        : g_(geometry), taps_(g_.y.kernel * g_.x.kernel), memory_(memory) {}
 
     /// The elements of memory that a stage needs.
     static Index size_for(const ConvGeometry& g, const PixelBlock& tiles) {
@@ -62,68 +74,53 @@ public:
         return std::max(window.rows * window.row_stride, staged_channels * stage.taps_ * line);
     }
 
-    void load_input(const T* input, const PixelBlock& tiles, PlaneRange channels, const Matrices& to) const {
-        const LaneWindow<T> window = window_of(tiles, Matrices::side, g_.y.pad, g_.x.pad);
-        for_planes(input, g_.in_channels, g_.y.input, g_.x.input, tiles, channels, to,
+    void load_input(const T* input, const PixelBlock& tiles, const FilterPiece& piece, const Matrices& to) const {
+        const LaneWindow<T> window = window_of(tiles, Matrices::side, g_.y.pad - piece.top, g_.x.pad - piece.left);
+        for_planes(input, g_.in_channels, g_.y.input, g_.x.input, tiles, piece.channels, to,
                    [&](const Planes<const T>& planes, Index /* first */, const TileGrid<T>& target) {
                        gather_lanes(planes, window);
-                       transform_tiles<WeighForPoints>(tiles_of(window), target, tiles.rows, tiles.columns,
+                       transform_tiles<InputTransform>(tiles_of(window), target, tiles.rows, tiles.columns,
                                                        planes.count);
                    });
     }
 
-    void load_upstream(const T* upstream, const PixelBlock& tiles, PlaneRange filters, const Matrices& to) const {
-        const LaneWindow<T> window = window_of(tiles, step_);
-        for_planes(upstream, g_.out_channels, g_.y.output, g_.x.output, tiles, filters, to,
-                   [&](const Planes<const T>& planes, Index /* first */, const TileGrid<T>& target) {
-                       gather_lanes(planes, window);
-                       transform<EvaluateAtPoints, 4, 2>(tiles_of(window), target, tiles.rows, tiles.columns,
-                                                         planes.count);
-                   });
-    }
-
+    /// Returns a sum of the outputs, which is finite only if they all are.
     T store_output(const Matrices& from, const PixelBlock& tiles, PlaneRange filters, const T* bias, T* output) const {
-        const LaneWindow<T> window = window_of(tiles, step_);
+        const LaneWindow<T> window = window_of(tiles, step);
         T total = 0;
         for_planes(output, g_.out_channels, g_.y.output, g_.x.output, tiles, filters, from,
                    [&](const Planes<T>& planes, Index first, const TileGrid<T>& source) {
-                       transform<SumOverPoints, 4, 2>(source, tiles_of(window), tiles.rows, tiles.columns,
-                                                      planes.count);
+                       transform_tiles<OutputTransform>(source, tiles_of(window), tiles.rows, tiles.columns,
+                                                        planes.count);
                        total += scatter_lanes(window, planes, bias ? bias + first : nullptr);
                    });
         return total;
     }
 
     /// With `reversed`, the geometry is a `reversed_convolution` and the weights are those of the original.
-    void load_weights(const T* weights, bool reversed, PlaneRange channels, PlaneRange filters,
+    void load_weights(const T* weights, bool reversed, const FilterPiece& piece, PlaneRange filters,
                       const Matrices& to) const {
-        const MatrixView<const T> block = weights_of(weights, reversed, channels, filters);
+        const MatrixView<const T> block = weights_of(weights, reversed, piece.channels, filters);
         const Index filter_size = taps_ * line, order = reversed ? -line : line;
-        const TileGrid<T> staged{reversed ? memory_ + filter_size - line : memory_, size_ * order, order, 0,
-                                 filter_size};
-        for_filters(channels, filters, [&](Index i, Index rows, Index j, Index lanes) {
-            if (reversed)
-                gather_lanes<T>({&block(i, j * taps_), lanes, taps_, rows, block.row_stride},
-                                {memory_, 0, rows, 0, taps_, line, filter_size});
-            else gather_runs(&block(j, i * taps_), lanes, block.row_stride, rows * taps_, memory_, line);
-            transform<EvaluateAtPoints, 3, 5>(staged, to.tiles(i, j), 1, rows, lanes);
-        });
-    }
-
-    T store_weights(const Matrices& from, PlaneRange channels, PlaneRange filters, T* weights) const {
-        const MatrixView<T> block = weights_of(weights, false, channels, filters);
-        T total = 0;
-        for_filters(channels, filters, [&](Index i, Index rows, Index j, Index lanes) {
-            transform<SumOverPoints, 3, 5>(from.tiles(i, j), {memory_, size_ * line, line, 0, taps_ * line}, 1, rows,
-                                           lanes);
-            total += scatter_runs(memory_, line, &block(j, i * taps_), lanes, block.row_stride, rows * taps_);
-        });
-        return total;
+        T* const first_tap = reversed ? memory_ + filter_size - line : memory_;
+        const TileGrid<T> staged{first_tap + (piece.top * g_.x.kernel + piece.left) * order, g_.x.kernel * order, order,
+                                 0, filter_size};
+        for (Index j = 0; j < filters.count; j += line) {
+            for (Index i = 0; i < piece.channels.count; i += staged_channels) {
+                const Index channels = std::min(staged_channels, piece.channels.count - i);
+                const Index lanes = std::min(line, filters.count - j);
+                if (reversed)
+                    gather_lanes<T>({&block(i, j * taps_), lanes, taps_, channels, block.row_stride},
+                                    {memory_, 0, channels, 0, taps_, line, filter_size});
+                else gather_runs(&block(j, i * taps_), lanes, block.row_stride, channels * taps_, memory_, line);
+                clear_shared_taps(piece, staged, channels);
+                transform_tiles<FilterTransform>(staged, to.tiles(i, j), 1, channels, lanes);
+            }
+        }
     }
 
     /// Where some of the weights lie. If a range is empty, so is the result.
-    template <class Element>
-    MatrixView<Element> weights_of(Element* weights, bool reversed, PlaneRange channels, PlaneRange filters) const {
+    MatrixView<const T> weights_of(const T* weights, bool reversed, PlaneRange channels, PlaneRange filters) const {
         if (channels.count == 0 || filters.count == 0) return {};
         const PlaneRange rows = reversed ? channels : filters, columns = reversed ? filters : channels;
         const Index pitch = (reversed ? g_.out_channels : g_.in_channels) * taps_;
@@ -136,19 +133,20 @@ private:
 
     /// The pixels under tiles that have `extent` of them to a side.
     LaneWindow<T> window_of(const PixelBlock& tiles, Index extent, Index pad_y = 0, Index pad_x = 0) const {
-        const Index rows = (tiles.rows - 1) * step_ + extent, columns = (tiles.columns - 1) * step_ + extent;
-        return {memory_, tiles.top * step_ - pad_y, rows, tiles.left * step_ - pad_x, columns, line, columns * line};
+        const Index rows = (tiles.rows - 1) * step + extent, columns = (tiles.columns - 1) * step + extent;
+        return {memory_, tiles.top * step - pad_y, rows, tiles.left * step - pad_x, columns, line, columns * line};
     }
 
     TileGrid<T> tiles_of(const LaneWindow<T>& window) const {
-        return {window.data, window.row_stride, line, step_ * window.row_stride, step_ * line};
+        return {window.data, window.row_stride, line, step * window.row_stride, step * line};
     }
 
-    /// `transform_tiles` with the transform's size for a 3x3 filter, or else with that for a 5x5 one.
-    template <template <int> class Transform, int For3, int For5>
-    void transform(const TileGrid<T>& from, const TileGrid<T>& to, Index rows, Index columns, Index lanes) const {
-        if (size_ == 3) transform_tiles<Transform<For3>>(from, to, rows, columns, lanes);
-        else transform_tiles<Transform<For5>>(from, to, rows, columns, lanes);
+    static void clear_shared_taps(const FilterPiece& piece, const TileGrid<T>& staged, Index channels) {
+        for (Index row = 0; row < FilterTransform::inputs; ++row)
+            for (Index column = 0; column < FilterTransform::inputs; ++column)
+                for (Index i = 0; piece.is_zero_at(row, column) && i < channels; ++i)
+                    std::fill_n(staged.data + i * staged.across + row * staged.row + column * staged.column, line,
+                                T{0});
     }
 
     /// Calls `body(planes, the number of the first, their tiles in the matrices)` for as many as the stage holds.
@@ -162,18 +160,8 @@ private:
                      range.first + j, matrices.tiles(i * tiles.rows * tiles.columns, j, tiles.columns));
     }
 
-    /// Calls `body(channel, channels, filter, filters)` for as many as the stage holds, counted from the ranges'
-    /// starts.
-    template <class Body>
-    static void for_filters(PlaneRange channels, PlaneRange filters, const Body& body) {
-        for (Index j = 0; j < filters.count; j += line)
-            for (Index i = 0; i < channels.count; i += staged_channels)
-                body(i, std::min(staged_channels, channels.count - i), j, std::min(line, filters.count - j));
-    }
-
     const ConvGeometry& g_;
-    Index size_, taps_; ///< of a filter
-    Index step_;
+    Index taps_; ///< of a filter
     T* memory_;
 };
 

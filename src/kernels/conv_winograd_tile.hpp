@@ -1,83 +1,51 @@
-// The transforms of Winograd's convolution (Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks", 2016).
+// The transforms of Winograd's F(2x2, 3x3) (Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks", 2016).
+// Along one axis, two outputs of a filter g take four multiplications, where the direct way takes six:
 //
-// A filter of r taps and a tile of 7 - r outputs are polynomials. Their product has 6 coefficients, so it is known from
-// its values at 6 points: 6 multiplications along each axis, where the direct way takes r * (7 - r).
+//     m0 = (x0 - x2) * g0                      y0 = m0 + m1 + m2
+//     m1 = (x1 + x2) * (g0 + g1 + g2) / 2      y1 = m1 - m2 - m3
+//     m2 = (x2 - x1) * (g0 - g1 + g2) / 2
+//     m3 = (x1 - x3) * g2
+//
+// y0 never meets x3, nor y1 x0, so nothing outside an output's window can reach it, not even as a rounding error. And
+// halving is exact, so small whole numbers give exact results. Larger tiles would be faster, but have neither property.
 #pragma once
 
 #include "conv_blocks.hpp"
 
 namespace nabla::detail::NABLA_ISA {
 
-/// The points are 0, near, -near, far, -far and infinity. With these two, whose powers are exact and stay close to 1,
-/// the error is a fraction of that with the usual 1 and 2 (see Barabasz, Anderson, Soodhalter and Gregg, "Error
-/// Analysis and Improving the Accuracy of Winograd Convolution for Deep Neural Networks", 2020).
-struct WinogradPoints {
-    static constexpr int count = 6;
-    static constexpr double near_point = 0.625, far_point = 1.5;
+struct InputTransform {
+    static constexpr int inputs = 4, outputs = 4;
 
-    NABLA_INLINE static constexpr double power(int pair, int exponent) {
-        const double point = pair == 0 ? near_point : far_point, square = point * point;
-        return (exponent % 2 == 1 ? point : 1) * (exponent >= 2 ? square : 1) * (exponent >= 4 ? square : 1);
+    template <class V>
+    NABLA_INLINE static void apply(const V* x, V* out) {
+        out[0] = x[0] - x[2];
+        out[1] = x[1] + x[2];
+        out[2] = x[2] - x[1];
+        out[3] = x[1] - x[3];
     }
 };
 
-/// The values at the points of a polynomial with `Size` coefficients.
-template <int Size>
-struct EvaluateAtPoints : WinogradPoints {
-    static constexpr int inputs = Size, outputs = count;
+struct FilterTransform {
+    static constexpr int inputs = 3, outputs = 4;
 
     template <class V>
-    NABLA_INLINE static void apply(const V* in, V* out) {
-        out[0] = in[0];
-        NABLA_UNROLL
-        for (int pair = 0; pair < 2; ++pair) {
-            const V square(power(pair, 2));
-            V halves[2]; // the even and the odd powers, by Horner's rule
-            NABLA_UNROLL
-            for (int i = Size - 1; i >= 0; --i)
-                halves[i % 2] = i >= Size - 2 ? in[i] : V::fma(square, halves[i % 2], in[i]);
-            out[2 * pair + 1] = V::fma(V(power(pair, 1)), halves[1], halves[0]);
-            out[2 * pair + 2] = V::fma(V(-power(pair, 1)), halves[1], halves[0]);
-        }
-        out[5] = in[Size - 1];
+    NABLA_INLINE static void apply(const V* g, V* out) {
+        const V ends = V(0.5) * (g[0] + g[2]);
+        out[0] = g[0];
+        out[1] = V::fma(V(0.5), g[1], ends);
+        out[2] = V::fma(V(-0.5), g[1], ends);
+        out[3] = g[2];
     }
 };
 
-/// The transpose of that.
-template <int Size>
-struct SumOverPoints : WinogradPoints {
-    static constexpr int inputs = count, outputs = Size;
+struct OutputTransform {
+    static constexpr int inputs = 4, outputs = 2;
 
     template <class V>
-    NABLA_INLINE static void apply(const V* in, V* out) {
-        const V inner[] = {in[1] + in[2], in[1] - in[2]}, outer[] = {in[3] + in[4], in[3] - in[4]};
-        out[0] = in[0] + inner[0] + outer[0];
-        NABLA_UNROLL
-        for (int i = 1; i < Size; ++i) {
-            const V factor(power(0, i));
-            const V first = i == Size - 1 ? V::fma(factor, inner[i % 2], in[5]) : factor * inner[i % 2];
-            out[i] = V::fma(V(power(1, i)), outer[i % 2], first);
-        }
-    }
-};
-
-/// The transpose of Lagrange's interpolation through the points.
-struct WeighForPoints : WinogradPoints {
-    static constexpr int inputs = count, outputs = count;
-
-    template <class V>
-    NABLA_INLINE static void apply(const V* in, V* out) {
-        constexpr double product = power(0, 2) * power(1, 2), sum = power(0, 2) + power(1, 2);
-        out[0] = V::fma(V(1 / product), V::fma(V(-sum), in[2], in[4]), in[0]);
-        NABLA_UNROLL
-        for (int pair = 0; pair < 2; ++pair) {
-            const double own = power(pair, 2), other = power(1 - pair, 2), scale = 1 / (2 * own * (own - other));
-            const V even = V(scale) * V::fma(V(-other), in[2], in[4]);
-            const V odd = V(scale * power(pair, 1)) * V::fma(V(-other), in[1], in[3]);
-            out[2 * pair + 1] = even + odd;
-            out[2 * pair + 2] = even - odd;
-        }
-        out[5] = V::fma(V(product), in[1], V::fma(V(-sum), in[3], in[5]));
+    NABLA_INLINE static void apply(const V* m, V* y) {
+        y[0] = m[0] + (m[1] + m[2]);
+        y[1] = (m[1] - m[2]) - m[3];
     }
 };
 

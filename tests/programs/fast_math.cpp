@@ -100,6 +100,13 @@ void check_overflows(DType dtype) {
     check("clip_grad_norm", weights.grad(), {1e10, -1e10});
 }
 
+/// Winograd's transforms add neighbouring pixels, which overflows here, so the outputs must be computed again.
+void check_convolution() {
+    const Tensor filter = tensor({0, 0, 0, 0, 0x1p-6, -0x1p-7, 0, 0, 0}).reshape({3, 3}).broadcast_to({32, 32, 3, 3});
+    const Tensor y = (Tensor::ones({32, 18, 18}) * 2e38).conv2d(filter);
+    check("a convolution of huge pixels", y, std::vector<double>(static_cast<std::size_t>(y.numel()), 5e37));
+}
+
 /// With q of zeros a query weighs alike all the keys that it sees, so the output is the mean of their values.
 void check_attention(DType dtype, Int queries, Int keys, bool causal, bool masked) {
     const auto is_allowed = [&](Int query, Int key) { return !masked || (query != 1 && (query + key) % 3 != 0); };
@@ -141,6 +148,7 @@ int main() {
                 check_attention(dtype, queries, keys, true, true);
             }
     }
+    check_convolution();
     check("clamp without bounds", Op::clamp()(tensor({-3e38, 1, 3e38})), {-3e38, 1, 3e38});
     check("F16", tensor({6e-8, -1.5, 65504}).dtype(DType::F16), {0x1p-24, -1.5, 65504}, 0);
     require("an overflow of F16", !is_finite(tensor({1e5}).dtype(DType::F16).item()));

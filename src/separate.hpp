@@ -83,7 +83,7 @@ NABLA_INSTANCE void Mapping::run(const Tensor&) const;
 #define NABLA_X(name, Struct) \
     NABLA_INSTANCE const MapOp& map_op<op::Struct>(); \
     NABLA_INSTANCE const MapGradient& map_gradient<op::Struct>();
-NABLA_ELEMENTWISE_OPS(NABLA_X)
+NABLA_ELEMENTWISE_OPS(NABLA_X) NABLA_X(weighted, Weighted) NABLA_X(bce_with_logits, Bce)
 #undef NABLA_X
 
 // The other operations, by their number of operands.

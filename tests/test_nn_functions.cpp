@@ -19,7 +19,7 @@ std::vector<Var> results(Function function, const List<Tensor>& inputs, DType dt
     }
     const Var y = function(operands);
     const Tensor upstream = Tensor::arange(1, y.numel() + 1, F64).sin().reshape(y.shape());
-    std::vector<Var> all = grad((y * upstream).sum(), leaves, create_graph);
+    std::vector<Var> all = grad((y * upstream).sum(), leaves, create_graph, /*materialize_grads=*/true);
     all.push_back(y);
     return all;
 }
@@ -157,6 +157,7 @@ TEST_CASE("attention across tiles, layouts, masks and broadcast batches") {
     for (const auto& [q, k, v] : shapes) {
         const List<Tensor> x{inputs.reals(q, -3, 3), inputs.reals(k, -3, 3), inputs.reals(v)};
         check_against(causal, plain_causal, x);
+        check_against(causal, plain_causal, {x[0] * 3, layouts(x[1])[1], x[2]}); // many queries rest on one key
     }
     const Tensor q = inputs.reals({2, 14, 3}), k = inputs.reals({2, 15, 3}), v = inputs.reals({2, 15, 4});
     for (std::size_t i = 1; i < 4; ++i)

@@ -204,6 +204,7 @@ private:
                         const AttentionGradients<T>& to, const Scratch& scratch) const {
         const Index rows = block.q.rows, at = block.item * queries() + block.first;
         FinishedSoftmax<T> softmax{};
+        LeadingKeys<T> leaders{};
         simd_call<RecallSoftmaxKernel, T>(static_cast<const Pair<T>*>(normalizers + at),
                                           rows_of<const T>(outputs, at, rows, width()), upstream, &softmax);
         const MatrixView<const T> upstream_columns = as_columns(upstream, scratch.upstream_columns);
@@ -211,7 +212,7 @@ private:
             const Index count = tile.scores.rows, key_at = copy * keys() + key;
             const MatrixView<T> padded = rows_of(scratch.gradients, 0, count, upstream_columns.columns);
             multiply({block.v.block(key, 0, count, width()), upstream_columns, padded}, scratch);
-            simd_call<ScoreGradientKernel, T>(tile, padded.data, &std::as_const(softmax));
+            simd_call<ScoreGradientKernel, T>(tile, padded.data, &std::as_const(softmax), &leaders, key);
             const MatrixView<const T> gradients = padded.block(0, 0, count, rows).as_const();
             if (to.v)
                 multiply({tile.scores.as_const(), upstream, rows_of(to.v, key_at, count, width()), 1, true}, scratch);
@@ -221,6 +222,10 @@ private:
                           rows_of(to.q, at, rows, depth()), scale(), true},
                          scratch);
         });
+        if (std::count(leaders.is_found, leaders.is_found + rows, true) == 0) return;
+        simd_call<LeaderGradientKernel, T>(&std::as_const(leaders), block.q, block.k, scale(),
+                                           to.q ? to.q + at * depth() : nullptr,
+                                           to.k ? to.k + copy * keys() * depth() : nullptr);
     }
 };
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "matrix_view.hpp"
-#include "row_sums.hpp"
+#include "softmax_gradient.hpp"
 
 namespace nabla::detail::NABLA_ISA {
 
@@ -112,6 +112,36 @@ struct FinishedSoftmax {
     T expected[attention_queries]; ///< the weighted mean of the gradients of its weights
 };
 
+/// A key that takes nearly all of a query's weight gets minus the sum of the other scores' gradients, for the reason
+/// that softmax_gradient.hpp gives. That sum is known only after the last tile.
+template <class T>
+struct LeadingKeys {
+    T others[attention_queries];
+    bool is_found[attention_queries];
+    Index keys[attention_queries];
+
+    /// For the vector of queries from `query` on, takes the leaders out of a tile's gradients and sums what is left.
+    template <class V>
+    NABLA_INLINE void set_aside(const MatrixView<T>& weights, T* gradients, Index query, Index first_key) {
+        V sum = 0, row = 0, leading_row = -1;
+        for (Index at = query; at < weights.rows * weights.row_stride; at += weights.row_stride, row = row + 1) {
+            const auto leads = V::load(weights.data + at) > leading_probability;
+            const V gradient = V::select(leads, 0, V::load(gradients + at));
+            gradient.store(gradients + at);
+            sum = sum + gradient;
+            leading_row = V::select(leads, row, leading_row);
+        }
+        (V::load(others + query) + sum).store(others + query);
+        T rows[to_size(V::width)];
+        leading_row.store(rows);
+        for (Index lane = 0; lane < V::width; ++lane) {
+            if (rows[lane] < 0) continue;
+            is_found[query + lane] = true;
+            keys[query + lane] = first_key + static_cast<Index>(rows[lane]);
+        }
+    }
+};
+
 struct RecallSoftmaxKernel {
     /// The matrices have contiguous rows.
     template <class V, class T>
@@ -132,7 +162,8 @@ struct RecallSoftmaxKernel {
 /// Turns scores into weights, and the weights' gradients, which are laid out alike, into the scores'.
 struct ScoreGradientKernel {
     template <class V, class T>
-    NABLA_INLINE static void run(ScoreTile<T> tile, T* gradients, const FinishedSoftmax<T>* softmax) {
+    NABLA_INLINE static void run(ScoreTile<T> tile, T* gradients, const FinishedSoftmax<T>* softmax,
+                                 LeadingKeys<T>* leaders, Index first_key) {
         const Index stride = tile.scores.row_stride;
         T* const scores = tile.scores.data;
         for (Index query = 0; query < tile.scores.columns; query += V::width) {
@@ -149,7 +180,34 @@ struct ScoreGradientKernel {
                 V(0).store(scores + at);
                 V(0).store(gradients + at);
             }
+            // The greatest weight is the inverse total.
+            if (V::any(inverse_total > leading_probability))
+                leaders->template set_aside<V>(tile.scores, gradients, query, first_key);
         }
+    }
+};
+
+/// Adds what the leaders were owed to the gradients of `q` and `k`, which are contiguous or null.
+struct LeaderGradientKernel {
+    template <class V, class T>
+    NABLA_INLINE static void run(const LeadingKeys<T>* leaders, MatrixView<const T> q, MatrixView<const T> k, T scale,
+                                 T* dq, T* dk) {
+        for (Index query = 0; query < q.rows; ++query) {
+            if (!leaders->is_found[query]) continue;
+            const Index key = leaders->keys[query];
+            const T factor = -leaders->others[query] * scale;
+            if (dq) add_row<V>(dq + query * q.columns, factor, k, key);
+            if (dk) add_row<V>(dk + key * k.columns, factor, q, query);
+        }
+    }
+
+private:
+    template <class V, class T>
+    NABLA_INLINE static void add_row(T* to, T factor, const MatrixView<const T>& from, Index row) {
+        const Index in_vectors = from.column_stride == 1 ? from.columns / V::width * V::width : 0;
+        for (Index i = 0; i < in_vectors; i += V::width)
+            V::fma(V::load(&from(row, i)), factor, V::load(to + i)).store(to + i);
+        for (Index i = in_vectors; i < from.columns; ++i) to[i] += factor * from(row, i);
     }
 };
 

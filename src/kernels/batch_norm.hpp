@@ -23,7 +23,7 @@ struct BatchNormKernel {
             if (!in.is_frozen) {
                 const Measurement<T> found = measure<V>(in.x, in.groups, channel, true, eps);
                 in.moments[channel] = found.moments;
-                statistics[channel] = {found.moments.centre + found.moments.residue, static_cast<T>(found.variance)};
+                statistics[channel] = {found.moments.mean(), static_cast<T>(found.variance)};
             }
             const Moments<T> moments = in.moments[channel];
             const V weight = in.weights ? in.weights[channel] : 1, bias = biases ? biases[channel] : 0;
@@ -69,7 +69,7 @@ struct BatchNormBackwardKernel {
             // What would only shift or stretch the whole channel is taken out, since normalizing undoes it.
             const auto size = static_cast<double>(groups.size());
             const V shift = sums.first / size, stretch = sums.second / size;
-            const V factor = moments.inverse_deviation * (in.weights ? in.weights[channel] : 1);
+            const V factor = moments.slope() * (in.weights ? in.weights[channel] : 1);
             for (Index run = 0; out.x && run < groups.runs; ++run) {
                 const Index at = groups.start(channel, run);
                 const T *const x = in.x + at, *const from = upstream + at;

@@ -17,17 +17,23 @@ struct Groups {
 
 namespace NABLA_ISA {
 
-/// The mean is in two pieces, since rounding it would swamp a spread that is small beside it.
+/// The mean is in two pieces, since rounding it would swamp a spread that is small beside it. All three numbers are
+/// those of the elements times `scale`, a power of two that is 1 unless they are huge or tiny.
 template <class T>
 struct Moments {
     T centre;
     T residue;
     T inverse_deviation;
+    T scale;
 
     template <class V>
     NABLA_INLINE V standardize(const V& x) const {
-        return ((x - centre).fenced() - residue) * inverse_deviation;
+        return (V::fma(x, scale, -centre).fenced() - residue) * inverse_deviation;
     }
+
+    /// How much `standardize` stretches its argument.
+    NABLA_INLINE T slope() const { return inverse_deviation * scale; }
+    NABLA_INLINE T mean() const { return (centre + residue) / scale; }
 };
 
 /// Two sums over a group, of the Pair<V> that `terms(position in the array, span)` gives.
@@ -77,15 +83,17 @@ NABLA_INLINE Measurement<T> measure(const T* x, const Groups& groups, Index grou
         if (sample.runs < groups.runs && !(2 * residue * residue <= variance)) {
             sample = groups;
         } else if (scale != 1) {
-            return {{static_cast<T>(static_cast<double>(centre) / scale), static_cast<T>(residue / scale),
-                     static_cast<T>(1 / std::hypot(std::sqrt(variance) / scale, std::sqrt(eps)))},
-                    variance / scale / scale};
+            // A constant group has only eps to divide by, which is best left unscaled.
+            const double kept = variance == 0 ? 1 : scale, undone = scale / kept;
+            return {{static_cast<T>(static_cast<double>(centre) / undone), static_cast<T>(residue / undone),
+                     static_cast<T>(1 / std::hypot(std::sqrt(variance), std::sqrt(eps) * kept)), static_cast<T>(kept)},
+                    (Lane<double>(variance) / scale / scale).value};
         } else if (!is_finite_number(squares)) {
             scale = 1 / rescue;
         } else if (variance + eps < least) {
             scale = rescue;
         } else {
-            return {{centre, static_cast<T>(residue), static_cast<T>(1 / std::sqrt(variance + eps))}, variance};
+            return {{centre, static_cast<T>(residue), static_cast<T>(1 / std::sqrt(variance + eps)), 1}, variance};
         }
     }
 }

@@ -88,7 +88,7 @@ struct NormalizeBackwardKernel {
             const V stretch = sums.second / static_cast<double>(length);
             for_vectors<V>(length, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
                 const V undone = V::fma(moments.standardize(span.load(in.x + at + i)), stretch, shift);
-                span.store(out.x + at + i, (weighted(at, i, span) - undone) * moments.inverse_deviation);
+                span.store(out.x + at + i, (weighted(at, i, span) - undone) * moments.slope());
             });
         }
     }

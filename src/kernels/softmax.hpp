@@ -1,9 +1,20 @@
-// softmax, log_softmax and cross-entropy of contiguous rows, and their gradients.
+// softmax, log_softmax and cross-entropy of contiguous arrays.
 #pragma once
 
 #include "row_sums.hpp"
 
 namespace nabla::detail::NABLA_ISA {
+
+/// The sum of e^(x - largest) over a row, less the 1 that the largest itself brings. With that 1 in it, the sum would
+/// round away the small terms, which are all that there is to the logarithm of a probability near 1.
+template <class V, class T>
+NABLA_INLINE T sum_of_other_powers(const T* x, Index length, T largest) {
+    const auto [smaller, ties] = sum_pairs<V>(length, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+        const V shifted = span.padded(span.load(x + i) - largest, 0);
+        return Pair<V>{V::select(shifted == 0, 0, vec::exp_of_negative(shifted)), V::select(shifted == 0, 1, 0)};
+    });
+    return static_cast<T>(smaller + Lane<double>(ties - 1).fenced().value);
+}
 
 /// Subtracting a row's largest element changes nothing, and keeps exp from overflowing.
 struct SoftmaxKernel {
@@ -15,14 +26,13 @@ struct SoftmaxKernel {
             T largest[most_rows_in_step<V>], totals[most_rows_in_step<V>];
             for (Index row = 0; row < count; ++row)
                 largest[row] = reduce_run<LooseMaxReducer, V>(x + row * length, length);
-            for (Index row = 0, at = 0; row < count; ++row, at += length) {
-                const V shift = largest[row];
-                totals[row] = static_cast<T>(sum_terms<V>(length, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
-                    const V power = vec::exp_of_negative(span.padded(span.load(x + at + i) - shift, 0));
-                    if (!logarithm) span.store(y + at + i, power);
-                    return power;
-                }));
-            }
+            for (Index row = 0, at = 0; row < count; ++row, at += length)
+                totals[row] = logarithm ? sum_of_other_powers<V>(x + at, length, largest[row])
+                                        : store_powers<V>(x + at, y + at, length, largest[row]);
+            if (logarithm)
+                for_vectors_compactly<V>(count, [&](Index row, auto span) NABLA_INLINE_LAMBDA {
+                    span.store(totals + row, vec::log1p(span.load(totals + row)));
+                });
             for (Index row = 0, at = 0; row < count; ++row, at += length)
                 finish<V>(x + at, y + at, length, largest[row], totals[row], logarithm);
             if (count < batch) return;
@@ -30,9 +40,21 @@ struct SoftmaxKernel {
     }
 
 private:
+    /// Gives their sum.
+    template <class V, class T>
+    NABLA_INLINE static T store_powers(const T* x, T* y, Index length, T largest) {
+        const V shift = largest;
+        return static_cast<T>(sum_terms<V>(length, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+            const V power = vec::exp_of_negative(span.padded(span.load(x + i) - shift, 0));
+            span.store(y + i, power);
+            return power;
+        }));
+    }
+
+    /// `total` is the sum of the powers, or for log_softmax its logarithm.
     template <class V, class T>
     NABLA_INLINE static void finish(const T* x, T* y, Index length, T largest, T total, bool logarithm) {
-        const V factor = logarithm ? std::log(total) : 1 / total;
+        const V factor = logarithm ? total : 1 / total;
         if (logarithm)
             for_vectors<V>(length, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
                 span.store(y + i, (span.load(x + i) - largest).fenced() - factor);
@@ -43,34 +65,63 @@ private:
     }
 };
 
-/// The same down `width` columns of `length` rows.
-struct ColumnSoftmaxKernel {
-    static constexpr Index strip = 256;
+/// `width` columns of `length` rows, which are `stride` apart.
+struct ColumnStrip {
+    static constexpr Index most_columns = 256; ///< a multiple of every vector's width
+    Index length, width, stride;
 
+    /// Calls `body(position, column, span)` row by row.
+    template <class V, class Body>
+    NABLA_INLINE void each_vector(const Body& body) const {
+        for (Index at = 0; at < length * stride; at += stride)
+            for_vectors<V>(width, [&](Index i, auto span) NABLA_INLINE_LAMBDA { body(at + i, i, span); });
+    }
+};
+
+/// Calls `function(position, strip)` in parallel, for strips that cover the array.
+template <class Function>
+void for_column_strips(const AxisSplit& split, const Function& function) {
+    const Index length = split.length, inner = split.inner;
+    const Index most = ColumnStrip::most_columns, strips = divide_up(inner, most);
+    parallel_ranges(split.outer * strips, length * std::min(most, inner) * 8, [&](Index begin, Index end) {
+        for (Index task = begin; task < end; ++task) {
+            const Index column = task % strips * most;
+            function(task / strips * length * inner + column,
+                     ColumnStrip{length, std::min(most, inner - column), inner});
+        }
+    });
+}
+
+/// SoftmaxKernel down columns.
+struct ColumnSoftmaxKernel {
     template <class V, class T>
-    NABLA_INLINE static void run(const T* x, T* y, Index length, Index width, Index stride, bool logarithm) {
-        alignas(V) T largest[strip], factors[strip]; // whole vectors of these are always in range
-        const auto each_vector = [&](const auto& body) NABLA_INLINE_LAMBDA {
-            for (Index at = 0; at < length * stride; at += stride)
-                for_vectors<V>(width, [&](Index i, auto span) NABLA_INLINE_LAMBDA { body(at + i, i, span); });
-        };
-        for (Index i = 0; i < width; i += V::width) {
+    NABLA_INLINE static void run(const T* x, T* y, ColumnStrip strip, bool logarithm) {
+        constexpr Index most = ColumnStrip::most_columns;
+        alignas(V) T largest[most], factors[most], ties[most];
+        for (Index i = 0; i < strip.width; i += V::width) {
             V(LooseMaxReducer::identity<T>()).store(largest + i);
             V(0).store(factors + i);
+            V(0).store(ties + i);
         }
-        each_vector([&](Index at, Index i, auto span) NABLA_INLINE_LAMBDA {
+        strip.each_vector<V>([&](Index at, Index i, auto span) NABLA_INLINE_LAMBDA {
             LooseMaxReducer::combine(V::load(largest + i), span.load(x + at)).store(largest + i);
         });
-        each_vector([&](Index at, Index i, auto span) NABLA_INLINE_LAMBDA {
-            const V power = vec::exp_of_negative(span.load(x + at) - V::load(largest + i));
+        strip.each_vector<V>([&](Index at, Index i, auto span) NABLA_INLINE_LAMBDA {
+            const V shifted = span.load(x + at) - V::load(largest + i);
+            V power = vec::exp_of_negative(shifted);
+            if (logarithm) { // as in sum_of_other_powers
+                (V::load(ties + i) + V::select(shifted == 0, 1, 0)).store(ties + i);
+                power = V::select(shifted == 0, 0, power);
+            } else {
+                span.store(y + at, power);
+            }
             (V::load(factors + i) + power).store(factors + i);
-            span.store(y + at, power);
         });
-        for (Index i = 0; i < width; i += V::width) {
+        for (Index i = 0; i < strip.width; i += V::width) {
             const V total = V::load(factors + i);
-            (logarithm ? vec::log(total) : V(1) / total).store(factors + i);
+            (logarithm ? vec::log1p(total + (V::load(ties + i) - 1).fenced()) : V(1) / total).store(factors + i);
         }
-        each_vector([&](Index at, Index i, auto span) NABLA_INLINE_LAMBDA {
+        strip.each_vector<V>([&](Index at, Index i, auto span) NABLA_INLINE_LAMBDA {
             const V factor = V::load(factors + i);
             span.store(y + at, logarithm ? (span.load(x + at) - V::load(largest + i)).fenced() - factor
                                          : span.load(y + at) * factor);
@@ -85,46 +136,15 @@ inline bool softmax_takes(const AxisSplit& split) {
 
 template <class T>
 void softmax_axis(const T* x, T* y, const AxisSplit& split, bool logarithm) {
-    const Index length = split.length, inner = split.inner;
-    if (inner == 1)
+    const Index length = split.length;
+    if (split.inner == 1)
         return parallel_ranges(split.outer, length * 8, [&](Index begin, Index end) {
             simd_call<SoftmaxKernel, T>(x + begin * length, y + begin * length, end - begin, length, logarithm);
         });
-    if constexpr (has_vectors) {
-        const Index strip = ColumnSoftmaxKernel::strip, strips = divide_up(inner, strip);
-        parallel_ranges(split.outer * strips, length * std::min(strip, inner) * 8, [&](Index begin, Index end) {
-            for (Index task = begin; task < end; ++task) {
-                const Index column = task % strips * strip, at = task / strips * length * inner + column;
-                simd_call<ColumnSoftmaxKernel, T>(x + at, y + at, length, std::min(strip, inner - column), inner,
-                                                  logarithm);
-            }
+    if constexpr (has_vectors)
+        for_column_strips(split, [&](Index at, ColumnStrip strip) {
+            simd_call<ColumnSoftmaxKernel, T>(x + at, y + at, strip, logarithm);
         });
-    }
-}
-
-struct SoftmaxBackwardKernel {
-    template <class V, class T>
-    NABLA_INLINE static void run(const T* y, const T* upstream, T* dx, Index rows, Index length, bool logarithm) {
-        for (Index row = 0; row < rows; ++row, y += length, upstream += length, dx += length) {
-            const V total = sum_terms<V>(length, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
-                return logarithm ? span.load(upstream + i) : span.load(upstream + i) * span.load(y + i);
-            });
-            for_vectors<V>(length, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
-                const V output = span.load(y + i), gradient = span.load(upstream + i);
-                span.store(dx + i,
-                           logarithm ? gradient - vec::exp_of_negative(output) * total : (gradient - total) * output);
-            });
-        }
-    }
-};
-
-/// `y` is what `softmax_axis` gave.
-template <class T>
-void softmax_backward_rows(const T* y, const T* upstream, T* dx, Index rows, Index length, bool logarithm) {
-    parallel_ranges(rows, length * (logarithm ? 8 : 2), [&](Index begin, Index end) {
-        const Index at = begin * length;
-        simd_call<SoftmaxBackwardKernel, T>(y + at, upstream + at, dx + at, end - begin, length, logarithm);
-    });
 }
 
 /// Rows of logits, each with its class. A row whose label is negative is skipped.
@@ -133,7 +153,7 @@ struct LabelledRows {
     const T* logits;
     const Index* labels;
     Index classes;
-    Pair<T>* normalizers; ///< a row's largest logit, and the sum of the powers under it
+    Pair<T>* normalizers; ///< a row's largest logit, and its `sum_of_other_powers`
 };
 
 struct CrossEntropyKernel {
@@ -144,12 +164,16 @@ struct CrossEntropyKernel {
             if (rows.labels[row] < 0) continue;
             const T* const x = rows.logits + row * rows.classes;
             const T largest = reduce_run<MaxReducer, V>(x, rows.classes);
-            const auto total = static_cast<T>(sum_terms<V>(rows.classes, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
-                return vec::exp(span.padded(span.load(x + i) - largest, 0));
-            }));
-            rows.normalizers[row] = {largest, total};
-            losses[row] = Lane<T>(largest - x[rows.labels[row]]).fenced().value + std::log(total);
+            losses[row] = sum_of_other_powers<V>(x, rows.classes, largest);
+            rows.normalizers[row] = {largest, losses[row]};
         }
+        for_vectors_compactly<V>(end - begin, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+            span.store(losses + begin + i, vec::log1p(span.load(losses + begin + i)));
+        });
+        for (Index row = begin; row < end; ++row)
+            if (const Index label = rows.labels[row]; label >= 0)
+                losses[row] +=
+                    Lane<T>(rows.normalizers[row].first - rows.logits[row * rows.classes + label]).fenced().value;
     }
 };
 
@@ -164,11 +188,15 @@ struct CrossEntropyBackwardKernel {
                 std::fill_n(dx, rows.classes, T{0});
                 continue;
             }
-            const V largest = rows.normalizers[row].first, factor = scale / rows.normalizers[row].second;
+            const T largest = rows.normalizers[row].first, others = rows.normalizers[row].second;
+            const T factor = scale / (1 + others);
             for_vectors<V>(rows.classes, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
-                span.store(dx + i, vec::exp(span.padded(span.load(x + i) - largest, 0)) * factor);
+                span.store(dx + i, vec::exp_of_negative(span.padded(span.load(x + i) - largest, 0)) * factor);
             });
-            dx[rows.labels[row]] -= scale;
+            // The probability of the largest may be so close to 1 that subtracting 1 would leave nothing.
+            const Index label = rows.labels[row];
+            const T choices[] = {dx[label] - scale, 0 - others * factor}; // a branch would often be mispredicted
+            dx[label] = choices[x[label] == largest];
         }
     }
 };

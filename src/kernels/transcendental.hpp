@@ -233,6 +233,13 @@ NABLA_INLINE V sigmoid(const V& x) {
     return V::select(x >= 0, 1, e) / (e + 1);
 }
 
+/// sigmoid(x) sigmoid(-x), which keeps its digits in both tails.
+template <class V>
+NABLA_INLINE V sigmoid_slope(const V& x) {
+    const V e = exp_of_negative(-x.abs()), sum = e + 1;
+    return e / (sum * sum);
+}
+
 constexpr double factorial(int n) { return n == 0 ? 1 : n * factorial(n - 1); }
 
 /// 1/First! + z/(First + 2)! + z^2/(First + 4)! + ... up to Last!

@@ -129,8 +129,9 @@ private:
         const auto weights = where(is_blind, 0, where(is_blind, 0, scores).softmax());
         if (step.needs(2)) step.give(2, weights.transpose().matmul(step.upstream));
 
-        const auto of_weights = step.upstream.matmul(step.input(2).transpose());
-        const auto of_scores = (of_weights - (of_weights * weights).sum(-1, true)) * weights;
+        // What is hidden gets no gradient, however large its value.
+        const auto of_weights = where(value_of(weights).eq(0), 0, step.upstream.matmul(step.input(2).transpose()));
+        const auto of_scores = softmax_gradient(weights, of_weights, -1, false);
         if (step.needs(0)) step.give(0, of_scores.matmul(k) * scale);
         if (step.needs(1)) step.give(1, of_scores.transpose().matmul(q) * scale);
         if (step.needs(3)) step.give(3, of_scores);

@@ -7,12 +7,69 @@
 
 namespace nabla {
 namespace detail {
+namespace op {
+
+/// A probability times a logarithm. What cannot happen adds nothing to an expectation, even if it is infinite.
+struct Weighted : Elementwise<2, Typing::Float, Keep::Partner> {
+    static constexpr OpNames names{50, "weighted"};
+    NABLA_GLSL("is_zero(x) ? 0 : x * y");
+    template <class V>
+    NABLA_INLINE static V forward(const V& weight, const V& x) {
+        return V::select(weight == 0, 0, weight * x);
+    }
+    template <class X>
+    static X gradient(Saved<X>& s) {
+        return elementwise<Weighted, X>(std::move(s.upstream), s.wrt == 0 ? s.y : s.x);
+    }
+};
+
+/// sigmoid(logit) - target. For a positive logit both are measured from 1, where they would cancel.
+struct BceSlope : Elementwise<2, Typing::Float, Keep::Inputs, 6> {
+    static constexpr OpNames names{51, "bce_with_logits_backward"};
+    NABLA_GLSL("is_less(0, x) ? rounded(1 - y) - sigmoid(-x) : sigmoid(x) - y");
+    template <class V>
+    NABLA_INLINE static V forward(const V& logit, const V& target) {
+        const V tail = vec::sigmoid(-logit.abs());
+        return V::select(logit > 0, (V(1) - target).fenced() - tail, tail - target);
+    }
+    template <class X>
+    static X gradient(Saved<X>& s) {
+        if (s.wrt == 1) return -std::move(s.upstream);
+        return elementwise<SigmoidBackward, X>(std::move(s.upstream), s.x, value_of(s.x).sigmoid());
+    }
+};
+
+/// The line that the loss approaches on the logit's side of 0, plus what lies above it. Neither part can overflow, and
+/// for a target from 0 to 1 neither is negative, so they do not cancel.
+struct Bce : Elementwise<2, Typing::Float, Keep::Inputs, 12> {
+    static constexpr OpNames names{52, "bce_with_logits"};
+    NABLA_GLSL("binary_cross_entropy(x, y)");
+    template <class V>
+    NABLA_INLINE static V forward(const V& logit, const V& target) {
+        const V slope = (V::select(logit > 0, 1, 0) - target).fenced();
+        return Weighted::forward(slope, logit) + vec::log1p(vec::exp_of_negative(-logit.abs()));
+    }
+    template <class X>
+    static X gradient(Saved<X>& s) {
+        return (s.wrt == 0 ? elementwise<BceSlope, X>(s.x, s.y) : -s.x) * s.upstream;
+    }
+};
+
+} // namespace op
 
 /// Broadcasting (N, 1) against (N) would compare every prediction with every target.
 inline void require_paired(const Shape& x, const Shape& targets) {
     Dims both;
     if (!broadcast_extents(x, targets, both) || (both != x && both != targets))
         fail<ShapeError>("the input and the target must have one shape, or one must broadcast to the other's");
+}
+
+/// scale * (softmax - one_hot), in public operations. `is_label` has the shape of the logits, and `is_counted` is a
+/// column. The label's entry is minus the sum of the others, since subtracting 1 from its probability could cancel.
+template <class X>
+X cross_entropy_gradient(const X& logits, const Tensor& is_label, const Tensor& is_counted, const X& scale) {
+    const X others = where(is_label, 0, where(is_counted, logits, 0).softmax());
+    return where(is_counted, where(is_label, 0 - others.sum(1, true), others) * scale, 0);
 }
 
 /// The mean loss of the `counted` rows of `logits`, a matrix, whose labels are not negative.
@@ -40,11 +97,12 @@ X labelled_cross_entropy(const X& logits, const Tensor& labels, Index counted) {
                        divisor = static_cast<double>(std::max<Index>(counted, 1))](auto& step) {
         const auto x = step.input(0);
         if (is_recording) {
-            const Tensor targets = Tensor::zeros(shape_of(x), dtype);
+            const Tensor is_label = Tensor::zeros(shape_of(x), DType::Bool);
+            const Tensor is_counted = Tensor::zeros({shape_of(x)[0], 1}, DType::Bool);
             for (Index row = 0; row < shape_of(x)[0]; ++row)
                 if (const Index label = elements<Index>(labels)[row]; label >= 0)
-                    store_number(elements<char>(targets) + byte_offset(targets, {row, label}), dtype, 1);
-            return step.give(0, (x.softmax() * targets.sum(1, true) - targets) * (step.upstream / divisor));
+                    elements<bool>(is_counted)[row] = elements<bool>(is_label)[row * shape_of(x)[1] + label] = true;
+            return step.give(0, cross_entropy_gradient(x, is_label, is_counted, step.upstream / divisor));
         }
         Tensor gradient = uninitialized(shape_of(x), dtype);
         const double scale = step.upstream.item() / divisor;
@@ -72,7 +130,7 @@ template <class X, class Labels>
     const int axis = shape.rank() > 1 ? 1 : 0;
     const Index classes = shape[axis];
     if (shape_of(labels) == shape && is_float(body(labels).dtype))
-        return -(logits.log_softmax(axis) * labels).sum(axis).mean();
+        return 0 - elementwise<op::Weighted, Joint<X, Labels>>(labels, logits.log_softmax(axis)).sum(axis).mean();
     if (shape_of(labels) != shape.without(axis))
         fail<ShapeError>("the labels must have shape ", shape.without(axis), ", one class for each row");
 
@@ -118,15 +176,7 @@ template <class X, class Targets>
     const Call call("bce_with_logits", logits, targets);
     require_paired(shape_of(logits), shape_of(targets));
     const DType dtype = float_type(promote(body(logits).dtype, body(targets).dtype));
-    const Tensor x = cast(value_of(logits), dtype);
-    // This form cannot overflow. Its terms have corners at 0 where their sum has none, so it needs a rule of its own.
-    Tensor losses = x.relu() - x * value_of(targets) + (-x.abs()).exp().log1p();
-    const auto rule = [dtype](auto& step) {
-        const auto z = step.input(0).dtype(dtype);
-        if (step.needs(0)) step.give(0, (z.sigmoid() - step.input(1)) * step.upstream);
-        if (step.needs(1)) step.give(1, -z * step.upstream);
-    };
-    return record("bce_with_logits", Keep::Inputs, std::move(losses), rule, logits, targets).mean();
+    return elementwise<op::Bce, Joint<X, Targets>>(logits.dtype(dtype), targets.dtype(dtype)).mean();
 }
 
 } // namespace nn

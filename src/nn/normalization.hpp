@@ -40,7 +40,7 @@ public:
         if (shape_.numel() == 0) return uninitialized(shape_, dtype_);
         const Tensor input = arranged(x), weights = packed(weight), biases = packed(bias);
         const Tensor y = uninitialized(shape_of(input), dtype_);
-        moments_ = uninitialized({groups_.count, 3}, dtype_);
+        moments_ = uninitialized({groups_.count, 4}, dtype_);
         with_float_type(dtype_, [&](auto type) {
             using T = decltype(type);
             if constexpr (IsBatch) {
@@ -121,7 +121,7 @@ private:
     void freeze(const Tensor& mean, const Tensor& variance) {
         for (Index i = 0; i < groups_.count; ++i) {
             const double deviation = std::sqrt(static_cast<double>(elements<T>(variance)[i]) + eps_);
-            elements<Moments<T>>(moments_)[i] = {elements<T>(mean)[i], 0, static_cast<T>(1 / deviation)};
+            elements<Moments<T>>(moments_)[i] = {elements<T>(mean)[i], 0, static_cast<T>(1 / deviation), 1};
         }
     }
 
@@ -129,21 +129,32 @@ private:
     template <class S>
     void give_by_formula(S& step) const {
         Axes axes;
-        Dims lined_up;
+        Dims lined_up, one_for_each_group;
         for (int axis = 0; axis < shape_.rank(); ++axis) {
-            if (IsBatch ? axis != 1 : axis >= first_axis_) axes.push_back(axis);
+            const bool is_within_group = IsBatch ? axis != 1 : axis >= first_axis_;
+            if (is_within_group) axes.push_back(axis);
+            one_for_each_group.push_back(is_within_group ? 1 : shape_[axis]);
             lined_up.push_back((IsBatch ? axis == 1 : axis >= first_axis_) ? shape_[axis] : 1);
         }
         const auto operand = [&](int i) { return step.input(i).dtype(dtype_).reshape(lined_up); };
         const auto give = [&](int i, const auto& terms) {
             step.give(i, sum_to(terms, lined_up).reshape(step.input_shape(i)));
         };
+        const auto moment = [&](Index column) {
+            return moments_.defined() ? moments_.narrow(1, column, 1).reshape(one_for_each_group)
+                                      : Tensor::ones({}, dtype_);
+        };
         const bool is_frozen = kind_ == Normalization::Frozen, is_centred = !is_frozen && kind_ != Normalization::Rms;
 
+        // The input's own squares might overflow or vanish. So it is first standardized with the Moments of the forward
+        // pass. As constants they only change its units: normalizing undoes any shift, and any stretch that eps shares.
+        const Tensor centre = moment(0), residue = moment(1), stretch = moment(2), scale = moment(3);
         auto x = step.input(0).dtype(dtype_);
-        if (is_frozen) x = x - operand(3);
-        for (int pass = 0; is_centred && pass < 2; ++pass) x = x - x.mean(axes, true);
-        const auto inverse_deviation = ((is_frozen ? operand(4) : (x * x).mean(axes, true)) + eps_).rsqrt();
+        x = is_frozen ? x - operand(3) : (x * scale - centre - residue) * stretch;
+        if (is_centred) x = x - x.mean(axes, true);
+        const Tensor root_eps = stretch * std::sqrt(eps_) * scale;
+        const auto inverse_deviation =
+            (is_frozen ? operand(4) + eps_ : (x * x).mean(axes, true) + root_eps * root_eps).rsqrt();
         const auto standard = x * inverse_deviation;
         if (step.needs(1)) give(1, step.upstream * standard);
         if (step.needs(2)) give(2, step.upstream);
@@ -152,8 +163,9 @@ private:
         if (is_frozen && step.needs(3)) give(3, gradient * -1);
         if (is_frozen && step.needs(4)) give(4, gradient * standard * (inverse_deviation * -0.5));
         if (!step.needs(0)) return;
-        if (!is_frozen) gradient = gradient - standard * (gradient * standard).mean(axes, true);
-        step.give(0, is_centred ? gradient - gradient.mean(axes, true) : gradient);
+        if (is_frozen) return step.give(0, gradient);
+        if (is_centred) gradient = gradient - gradient.mean(axes, true);
+        step.give(0, (gradient - standard * (gradient * standard).mean(axes, true)) * (stretch * scale));
     }
 
     Normalization kind_;

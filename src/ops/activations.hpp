@@ -33,20 +33,28 @@ struct Relu : Elementwise<1, Typing::Arithmetic, Keep::Output> {
     }
 };
 
-struct TanhBackward : Elementwise<2, Typing::Float, Keep::Inputs> {
+/// The slopes of tanh and sigmoid come cheaply from their outputs, until those are this close to 1 and have lost too
+/// many digits. There they are computed from the input. So the two operations for their gradients take the upstream
+/// gradient, the input and the output, but the output is only a constant that saves work.
+inline constexpr double saturation_gap = 1.0 / 32;
+
+struct TanhBackward : Elementwise<3, Typing::Float, Keep::Inputs, 2> {
     static constexpr OpNames names{45, "tanh_backward"};
-    NABLA_GLSL("x * (1 - y * y)");
+    NABLA_GLSL("x * (4 * sigmoid(2 * y) * sigmoid(-2 * y))");
     template <class V>
-    NABLA_INLINE static V forward(const V& upstream, const V& y) {
-        return upstream * V::fma(-y, y, 1);
+    NABLA_INLINE static V forward(const V& upstream, const V& x, const V& y) {
+        V slope = V::fma(-y, y, 1);
+        const auto is_saturated = slope < saturation_gap;
+        if (V::any(is_saturated)) slope = V::select(is_saturated, vec::sigmoid_slope(x + x) * 4, slope);
+        return upstream * slope;
     }
     template <class X>
     static X gradient(Saved<X>& s) {
-        return s.wrt == 0 ? elementwise<TanhBackward, X>(s.upstream, s.y) : s.x * s.y * -2 * s.upstream;
+        return elementwise<TanhBackward, X>(s.wrt == 0 ? s.upstream : s.y.tanh() * -2 * s.x * s.upstream, s.y, s.z);
     }
 };
 
-struct Tanh : Elementwise<1, Typing::Float, Keep::Output, 6> {
+struct Tanh : Elementwise<1, Typing::Float, Keep::Both, 6> {
     static constexpr OpNames names{25, "tanh", "Tanh", {"Tanh"}};
     NABLA_GLSL("hyperbolic_tangent(x)");
     template <class V>
@@ -55,24 +63,28 @@ struct Tanh : Elementwise<1, Typing::Float, Keep::Output, 6> {
     }
     template <class X>
     static X gradient(Saved<X>& s) {
-        return elementwise<TanhBackward, X>(std::move(s.upstream), s.output);
+        return elementwise<TanhBackward, X>(std::move(s.upstream), s.x, value_of(s.output));
     }
 };
 
-struct SigmoidBackward : Elementwise<2, Typing::Float, Keep::Inputs> {
+struct SigmoidBackward : Elementwise<3, Typing::Float, Keep::Inputs, 2> {
     static constexpr OpNames names{46, "sigmoid_backward"};
-    NABLA_GLSL("x * y * (1 - y)");
+    NABLA_GLSL("x * (z * sigmoid(-y))");
     template <class V>
-    NABLA_INLINE static V forward(const V& upstream, const V& y) {
-        return upstream * y * (V(1) - y);
+    NABLA_INLINE static V forward(const V& upstream, const V& x, const V& y) {
+        const V gap = (V(1) - y).fenced();
+        V slope = y * gap;
+        if (V::any(gap < saturation_gap)) slope = V::select(gap < saturation_gap, vec::sigmoid_slope(x), slope);
+        return upstream * slope;
     }
     template <class X>
     static X gradient(Saved<X>& s) {
-        return s.wrt == 0 ? elementwise<SigmoidBackward, X>(s.upstream, s.y) : (s.y * -2 + 1) * s.x * s.upstream;
+        return elementwise<SigmoidBackward, X>(s.wrt == 0 ? s.upstream : (s.y.sigmoid() * -2 + 1) * s.x * s.upstream,
+                                               s.y, s.z);
     }
 };
 
-struct Sigmoid : Elementwise<1, Typing::Float, Keep::Output, 6> {
+struct Sigmoid : Elementwise<1, Typing::Float, Keep::Both, 6> {
     static constexpr OpNames names{26, "sigmoid", "Sigmoid", {"Sigmoid"}};
     NABLA_GLSL("sigmoid(x)");
     template <class V>
@@ -81,7 +93,7 @@ struct Sigmoid : Elementwise<1, Typing::Float, Keep::Output, 6> {
     }
     template <class X>
     static X gradient(Saved<X>& s) {
-        return elementwise<SigmoidBackward, X>(std::move(s.upstream), s.output);
+        return elementwise<SigmoidBackward, X>(std::move(s.upstream), s.x, value_of(s.output));
     }
 };
 
@@ -97,7 +109,7 @@ struct SiluBackward : Elementwise<2, Typing::Float, Keep::Inputs, 8> {
     static X gradient(Saved<X>& s) {
         if (s.wrt == 0) return elementwise<SiluBackward, X>(s.upstream, s.y);
         const X gate = s.y.sigmoid();
-        return elementwise<SigmoidBackward, X>((gate * -2 + 1) * s.y + 2, gate) * s.x * s.upstream;
+        return elementwise<SigmoidBackward, X>((gate * -2 + 1) * s.y + 2, s.y, value_of(gate)) * s.x * s.upstream;
     }
 };
 
@@ -180,9 +192,9 @@ struct GeluTanhBackward : Elementwise<2, Typing::Float, Keep::Inputs, 10>, GeluG
     static X gradient(Saved<X>& s) {
         if (s.wrt == 0) return elementwise<GeluTanhBackward, X>(s.upstream, s.y);
         const X x = s.y.clamp(-reach, reach), square = x.square();
-        const X gate = ((square * cubic + linear) * x).sigmoid(), slope = square * (3 * cubic) + linear;
+        const X logit = (square * cubic + linear) * x, gate = logit.sigmoid(), slope = square * (3 * cubic) + linear;
         const X bend = slope * 2 + square * (6 * cubic) + (gate * -2 + 1) * slope.square() * x;
-        return elementwise<SigmoidBackward, X>(bend, gate) * s.x * s.upstream;
+        return elementwise<SigmoidBackward, X>(bend, logit, value_of(gate)) * s.x * s.upstream;
     }
 };
 

@@ -1,7 +1,7 @@
 // Norms, variances and the softmax family: reductions that need care not to overflow or cancel.
 #pragma once
 
-#include "../kernels/softmax.hpp"
+#include "../kernels/softmax_gradient.hpp"
 #include "conversion.hpp"
 #include "math.hpp"
 #include "sums.hpp"
@@ -120,7 +120,10 @@ X logsumexp_over(const X& x, const Reduction& reduction) {
     const X real = x.dtype(float_type(body(x).dtype));
     const Tensor largest = reduce<MaxReducer>(value_of(real), reduction);
     const Tensor shift = where(largest.isfinite(), largest, 0);
-    return sum_over((real - reduction.lined_up(shift)).exp(), reduction).log() + shift;
+    X powers = (real - reduction.lined_up(shift)).exp();
+    // The largest brings a power of 1, which is kept out of the sum so that it does not round the small ones away.
+    const Tensor ones = value_of(powers).eq(1).dtype(body(real).dtype);
+    return (sum_over(std::move(powers) - ones, reduction) + (sum_over(ones, reduction) - 1)).log1p() + shift;
 }
 
 NABLA_REDUCTION(Self, norm)
@@ -168,33 +171,40 @@ Tensor softmax_along(const Tensor& x, Axis axis, bool logarithm) {
     return result;
 }
 
-/// The fused gradient. False, with nothing done, if the pass is being recorded or the rows are not contiguous.
-template <class S>
-bool give_softmax_gradient(S& step, Axis axis, bool logarithm) {
+/// The gradient of the logits, given the output `y` of softmax or log_softmax, in public operations.
+/// kernels/softmax_gradient.hpp says why a leader is treated apart.
+template <class X>
+X softmax_gradient(const X& y, const X& upstream, Axis axis, bool logarithm) {
+    const Tensor leads = value_of(y).gt(logarithm ? leading_log_probability : leading_probability);
+    const X others = where(leads, 0,
+                           logarithm ? upstream - y.exp() * upstream.sum(axis.value, true)
+                                     : (upstream - (upstream * y).sum(axis.value, true)) * y);
+    return where(leads, 0 - others.sum(axis.value, true), others);
+}
+
+/// The rule of both. It takes the fused kernel unless the pass is being recorded or the layout does not suit it.
+template <class S, bool = has_vectors>
+void give_softmax_gradient(S& step, Axis axis, bool logarithm) {
     const Tensor y = value_of(step.output());
     const Shape& shape = shape_of(y);
-    if (is_recording || shape.numel() == 0 || resolve_axis(axis, shape.rank()) != shape.rank() - 1) return false;
+    const int along = resolve_axis(axis, shape.rank());
+    const AxisSplit split = split_at(shape, along, along + 1);
+    if (is_recording || shape.numel() == 0 || !softmax_takes(split))
+        return step.give(0, softmax_gradient(step.output(), step.upstream, axis, logarithm));
     const Tensor upstream = dense(value_of(step.upstream), body(y).dtype);
     Tensor gradient = uninitialized(shape, body(y).dtype);
     with_float_type(body(y).dtype, [&](auto type) {
         using T = decltype(type);
-        softmax_backward_rows(elements<T>(y), elements<T>(upstream), elements<T>(gradient), shape.numel() / shape[-1],
-                              shape[-1], logarithm);
+        softmax_backward_axis(elements<T>(y), elements<T>(upstream), elements<T>(gradient), split, logarithm);
     });
     step.give(0, Var(std::move(gradient)));
-    return true;
 }
 
 template <class Self>
 Self Operations<Self>::softmax(Axis axis) const {
     const Call call("softmax", self(), axis);
     NABLA_ON_DEVICE((self()), gpu::softmax(self(), axis, false));
-    const auto rule = [axis](auto& step) {
-        if (give_softmax_gradient(step, axis, false)) return;
-        const auto y = step.output();
-        const auto expected = (step.upstream * y).sum(axis.value, true);
-        step.give(0, (std::move(step.upstream) - expected) * y);
-    };
+    const auto rule = [axis](auto& step) { give_softmax_gradient(step, axis, false); };
     return record("softmax", Keep::Output, softmax_along(value_of(self()), axis, false), rule, self());
 }
 
@@ -202,10 +212,7 @@ template <class Self>
 Self Operations<Self>::log_softmax(Axis axis) const {
     const Call call("log_softmax", self(), axis);
     NABLA_ON_DEVICE((self()), gpu::softmax(self(), axis, true));
-    const auto rule = [axis](auto& step) {
-        if (give_softmax_gradient(step, axis, true)) return;
-        step.give(0, step.upstream - step.output().exp() * step.upstream.sum(axis.value, true));
-    };
+    const auto rule = [axis](auto& step) { give_softmax_gradient(step, axis, true); };
     return record("log_softmax", Keep::Output, softmax_along(value_of(self()), axis, true), rule, self());
 }
 

@@ -86,6 +86,18 @@ void check_extremes(DType dtype) {
           {0.75, 0.25, 0}, 1e-4);
     check("logsumexp", logits.logsumexp(), {-1000 + std::log(4)});
     check("cross_entropy", nn::cross_entropy(logits.unsqueeze(0), tensor({1})), {std::log(4)}, 1e-4);
+
+    // Regrouping a sum would let its 1 swallow the small terms.
+    const Var confident = Var::leaf(tensor({{50, 0, 0}}, dtype));
+    const double small = std::exp(-50);
+    for (const Var& loss :
+         {nn::cross_entropy(confident, tensor({0})), nn::cross_entropy(confident, tensor({{1, 0, 0}}))}) {
+        check("a small loss", loss, {2 * small}, 1e-5, 0);
+        check("its gradient", grad(loss, {confident})[0], {-2 * small, small, small}, 1e-5, 0);
+    }
+    const Var logit = Var::leaf(tensor({50}, dtype)), binary = nn::bce_with_logits(logit, tensor({1}));
+    check("a small bce_with_logits", binary, {small}, 1e-5, 0);
+    check("its gradient", grad(binary, {logit})[0], {-small}, 1e-5, 0);
 }
 
 /// Squares that overflow must be noticed, and computed again on a smaller scale.
@@ -93,6 +105,7 @@ void check_overflows(DType dtype) {
     const double huge = dtype == DType::F32 ? 1e20 : 1e200;
     check("norm", tensor({3 * huge, 4 * huge}, dtype).norm(), {5 * huge});
     check("layer_norm", nn::layer_norm(tensor({huge, 3 * huge}, dtype)), {-1, 1});
+    check("layer_norm at the end of the range", nn::layer_norm(tensor({-3e38, 3e38}, dtype)), {-1, 1});
 
     const Var weights = Var::leaf(Tensor::zeros({2}, dtype));
     weights.backward(tensor({3e38, -3e38}, dtype));

@@ -81,6 +81,12 @@ float sigmoid(float x) {
     return (is_less(x, 0) ? small : 1) / (1 + small);
 }
 
+// As op::Bce in nn/losses.hpp.
+float binary_cross_entropy(float logit, float target) {
+    const float slope = rounded(float(is_less(0, logit)) - target);
+    return (is_zero(slope) ? 0 : slope * logit) + log1p(exponential(-abs(logit)));
+}
+
 // The derivative of x sigmoid(u), given u and x du/dx.
 float gated_slope(float u, float scaled_slope) { return sigmoid(u) * (1 + scaled_slope * (1 - sigmoid(u))); }
 

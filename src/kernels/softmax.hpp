@@ -163,7 +163,7 @@ struct CrossEntropyKernel {
             losses[row] = 0;
             if (rows.labels[row] < 0) continue;
             const T* const x = rows.logits + row * rows.classes;
-            const T largest = reduce_run<MaxReducer, V>(x, rows.classes);
+            const T largest = reduce_run<LooseMaxReducer, V>(x, rows.classes);
             losses[row] = sum_of_other_powers<V>(x, rows.classes, largest);
             rows.normalizers[row] = {largest, losses[row]};
         }

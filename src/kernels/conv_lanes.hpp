@@ -148,8 +148,9 @@ void gather_runs(const T* from, Index count, Index stride, Index length, T* to, 
 }
 
 template <class T>
-T scatter_runs(T* from, Index pixel_stride, T* to, Index count, Index stride, Index length, const T* bias = nullptr) {
-    return scatter_lanes<T>({from, 0, 1, 0, length, pixel_stride, 0}, {to, count, stride, 1, length}, bias);
+void scatter_runs(T* from, Index pixel_stride, T* to, Index count, Index stride, Index length,
+                  const T* bias = nullptr) {
+    scatter_lanes<T>({from, 0, 1, 0, length, pixel_stride, 0}, {to, count, stride, 1, length}, bias);
 }
 
 } // namespace nabla::detail::NABLA_ISA

@@ -78,9 +78,13 @@ public:
 
 private:
     static std::size_t size_class(std::size_t bytes) {
+#ifdef __GNUC__
+        return static_cast<std::size_t>(63 - __builtin_clzll(bytes | 1));
+#else
         std::size_t log2 = 0;
         while (bytes >>= 1) ++log2;
         return log2;
+#endif
     }
 
     R* lists_[8 * sizeof(std::size_t)] = {};

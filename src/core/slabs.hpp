@@ -40,7 +40,7 @@ inline void mark_usable([[maybe_unused]] void* block, [[maybe_unused]] std::size
 #endif
 }
 
-enum class Advice : std::uint8_t { Discard, UseLargePages };
+enum class Advice : std::uint8_t { Discard, UseLargePages, JoinSmallPages };
 
 /// Tells Linux about the whole pages in this memory. Other systems swap out what lies unused.
 inline void advise([[maybe_unused]] void* start, [[maybe_unused]] std::size_t bytes, [[maybe_unused]] Advice advice) {
@@ -48,8 +48,9 @@ inline void advise([[maybe_unused]] void* start, [[maybe_unused]] std::size_t by
     constexpr std::size_t page = 1 << 16; // a multiple of every usual size
     const std::size_t skipped = (0 - reinterpret_cast<std::uintptr_t>(start)) % page;
     if (bytes < skipped + page) return;
-    madvise(static_cast<char*>(start) + skipped, (bytes - skipped) / page * page,
-            advice == Advice::Discard ? MADV_DONTNEED : MADV_HUGEPAGE);
+    constexpr int collapse = 25; // MADV_COLLAPSE. Before Linux 6.1 the kernel joins pages later, in the background.
+    constexpr int codes[] = {MADV_DONTNEED, MADV_HUGEPAGE, collapse};
+    madvise(static_cast<char*>(start) + skipped, (bytes - skipped) / page * page, codes[static_cast<int>(advice)]);
 #endif
 }
 
@@ -68,10 +69,12 @@ public:
         Run* const run = runs_.find(bytes);
         if (!run) return nullptr;
         FreeRuns<Run>::remove(run);
+        char* const end = reinterpret_cast<char*>(run) + bytes;
+        if (run->small_pages && end - run->small_pages >= large_page) use_large_pages(run->small_pages, end);
         if (run->bytes - bytes > 1024) {
-            char* const end = reinterpret_cast<char*>(run) + bytes;
             mark_usable(end, sizeof(Run), sizeof(Run));
-            runs_.split(run, bytes, new (end) Run{{}, run->touched - std::min(run->touched, bytes)});
+            const std::size_t touched = run->touched - std::min(run->touched, bytes);
+            runs_.split(run, bytes, new (end) Run{{}, touched, std::exchange(run->small_pages, nullptr)});
         }
         cached_ -= std::min(run->touched, run->bytes);
         mark_usable(run + 1, wanted, run->bytes - sizeof(Run));
@@ -83,7 +86,10 @@ public:
         mark_usable(block, 0, run->bytes - sizeof(Run));
         run->touched = run->bytes;
         cached_ += run->bytes;
-        runs_.join_and_add(run, [](Run* first, const Run* next) { first->touched += next->touched; });
+        runs_.join_and_add(run, [](Run* first, const Run* next) {
+            first->touched += next->touched;
+            first->small_pages = next->small_pages;
+        });
     }
 
     /// Adds a slab in which a block of this size fits, unless the system refuses. Room that is never touched costs
@@ -93,11 +99,11 @@ public:
         if (with_spare_room) size = std::max(size, std::clamp<std::size_t>(slab_bytes_, smallest_slab, 256 << 20));
         void* const slab = take_from_system(size);
         if (!slab) return;
-        // Large pages spare the processor many look-ups, but would more than double the memory of a small program.
-        const std::size_t in_small_pages = slab_bytes_ == 0 ? std::min<std::size_t>(size, 8 << 20) : 0;
-        advise(static_cast<char*>(slab) + in_small_pages, size - in_small_pages, Advice::UseLargePages);
+        // A small program is spared large pages, in which the parts of a block that it never writes take memory too.
+        std::size_t skipped = slab_bytes_ == 0 ? 8 << 20 : 0;
+        skipped += (0 - reinterpret_cast<std::uintptr_t>(slab)) % large_page;
         slab_bytes_ += size;
-        runs_.add(new (slab) Run{{size}});
+        runs_.add(new (slab) Run{{size}, 0, skipped < size ? static_cast<char*>(slab) + skipped : nullptr});
     }
 
     NABLA_COLD void release_cached() {
@@ -117,11 +123,26 @@ private:
 
     /// It stands in front of each block, and of each free stretch.
     struct alignas(alignment) Run : SlabRun<Run> {
-        std::size_t touched = 0; ///< of a free run: how much of it has been in use
+        std::size_t touched = 0;     ///< of a free run: how much of it has been in use
+        char* small_pages = nullptr; ///< of a slab's last run: where the slab's large pages end
     };
 
+    static constexpr std::ptrdiff_t large_page = 2 << 20;
+
+    /// Large pages spare the processor many look-ups, but take all of their memory at the first touch. So a stretch
+    /// gets them only once blocks reach to its end. Earlier blocks may have brought small pages into the first of them.
+    NABLA_COLD static void use_large_pages(char*& start, const char* end) {
+        const std::size_t bytes = to_size((end - start) / large_page * large_page);
+        advise(start, bytes, Advice::UseLargePages);
+        advise(start, large_page, Advice::JoinSmallPages);
+        start += bytes;
+    }
+
+    /// Tensors often have twice or half the size of others. If each run had just the room for its headers, two halves
+    /// would miss the gap of a whole by a few bytes. So the room for headers grows in proportion, as 1 part in 256.
     static std::size_t run_size(std::size_t wanted) {
-        return sizeof(Run) + (wanted + alignment - 1) / alignment * alignment;
+        const std::size_t kibibytes = wanted / 1024;
+        return (std::max(sizeof(Run) + wanted, kibibytes * 1028) + alignment - 1) / alignment * alignment;
     }
 
     FreeRuns<Run> runs_;

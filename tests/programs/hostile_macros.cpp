@@ -1,5 +1,5 @@
 // flags: -O0
-// The macros of <windows.h>, Arduino and X11 do not break the header, and the header leaves them as they were.
+// The macros of <windows.h>, Arduino, X11 and Qt do not break the header, and the header leaves them as they were.
 #include <math.h>   // NOLINT(modernize-deprecated-headers): Arduino includes these before it defines its macros
 #include <stdlib.h> // NOLINT(modernize-deprecated-headers)
 
@@ -37,6 +37,12 @@
 #define Always 2
 #define Complex 0
 #define Unsorted 0
+
+#define slots
+#define signals public
+#define emit
+#define foreach(variable, container) for (variable : container)
+#define forever for (;;)
 // NOLINTEND(bugprone-macro-parentheses)
 
 #include "nablatensor.hpp"

@@ -12,6 +12,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+extern "C" [[gnu::weak]] void __asan_init();
+
 #define EXPECT(...) expect(__VA_ARGS__, __LINE__)
 
 using namespace nabla;
@@ -218,6 +220,40 @@ void check_memory_of_threads() {
     for (std::thread& thread : threads) thread.join();
 }
 
+std::size_t resident_bytes() {
+    std::ifstream totals("/proc/self/smaps_rollup");
+    std::size_t kibibytes = 0;
+    for (std::string word; totals >> word;)
+        if (word == "Anonymous:") totals >> kibibytes;
+    return 1024 * kibibytes;
+}
+
+/// Freed memory serves blocks of other sizes, and what no block has reached is not resident.
+void check_little_is_wasted() {
+    constexpr std::int64_t quarter_mebibyte = 1 << 16; // in F32
+    std::vector<Tensor> kept(49);
+    for (Tensor& x : kept) x = Tensor::ones({quarter_mebibyte});
+    kept.assign(kept.size(), Tensor());
+    release_cached_memory();
+
+    // AddressSanitizer takes memory of its own, and so does a kernel that gives large pages unasked.
+    std::string large_pages;
+    std::getline(std::ifstream("/sys/kernel/mm/transparent_hugepage/enabled"), large_pages);
+    const bool is_exact = !__asan_init && large_pages.find("[always]") == std::string::npos;
+    const std::size_t before = resident_bytes();
+    for (std::size_t i = 0; i < kept.size(); ++i) {
+        kept[i] = Tensor::ones({quarter_mebibyte});
+        EXPECT(!is_exact || resident_bytes() < before + memory_stats().live + (256 << 10));
+    }
+    Tensor whole = Tensor::ones({4 * quarter_mebibyte});
+    const Tensor behind = Tensor::ones({quarter_mebibyte});
+    const std::size_t held = memory_stats().live + memory_stats().cached;
+    whole.close();
+    const Tensor parts[] = {Tensor::ones({2 * quarter_mebibyte}), Tensor::ones({quarter_mebibyte}),
+                            Tensor::ones({quarter_mebibyte})};
+    EXPECT(memory_stats().live + memory_stats().cached == held);
+}
+
 } // namespace
 
 void* operator new(std::size_t bytes, std::align_val_t alignment, const std::nothrow_t&) noexcept {
@@ -236,6 +272,7 @@ int main() {
     check_stopped_thread_delays_nobody(false);
     check_stopped_thread_delays_nobody(true);
     check_memory_of_threads();
+    check_little_is_wasted();
     return failures == 0 ? 0 : 1;
 }
 

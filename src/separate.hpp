@@ -27,6 +27,8 @@
 #include "ops/joining.hpp"
 #include "ops/op.hpp"
 #include "ops/pooling.hpp"
+#include "ops/product.hpp"
+#include "ops/spread.hpp"
 #include "runtime.hpp"
 #include "tensor/printing.hpp"
 #include "tensor/writing.hpp"
@@ -109,7 +111,7 @@ NABLA_EACH_1()
     NABLA_INSTANCE Result<Joint<A, B>> bases::LinearAlgebra<A>::try_solve(const B&) const; \
     NABLA_INSTANCE Joint<A, B> bases::LinearAlgebra<A>::solve_triangular(const B&, Triangle) const; \
     NABLA_INSTANCE Joint<A, B> bases::LinearAlgebra<A>::cholesky_solve(const B&) const; \
-    NABLA_INSTANCE Joint<A, B> bases::LinearAlgebra<A>::lstsq(const B&) const;
+    NABLA_INSTANCE Joint<A, B> bases::LinearAlgebra<A>::lstsq(const B&, std::optional<double>) const;
 NABLA_EACH_2()
 #undef NABLA_X
 

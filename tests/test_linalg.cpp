@@ -193,7 +193,7 @@ TEST_CASE("linalg: rank, pseudo-inverse and the shortest solution") {
     CHECK(diagonal_matrix({1, 0}).cond().item() == inf);
     CHECK_CLOSE(matrix2(1.5e308, 1.5e308, -1.5e308, 1.5e308).cond(), tensor(1.0), 1e-15);
 
-    // The cut-off is max(m, n) epsilon times the largest singular value.
+    // The cut-off of a square matrix is n epsilon times the largest singular value.
     const Tensor near_cutoff = stack({diagonal_matrix({1, 2.5 * 0x1p-23}), diagonal_matrix({1, 1.5 * 0x1p-23})});
     CHECK_SAME(near_cutoff.f32().matrix_rank(), tensor({2, 1}));
     CHECK_SAME(near_cutoff.matrix_rank(), tensor({2, 2}));
@@ -336,4 +336,43 @@ TEST_CASE("linalg: all memory comes from an Arena") {
         CHECK(arena.used() == 0);
         CHECK(memory_stats().cached == 0); // a block from the heap would have been kept there
     }
+}
+
+TEST_CASE("linalg: a regression on the year keeps its intercept, and rounding adds no rank") {
+    const auto design = [](Int rows, Int columns) {
+        return tabulate({rows, columns}, [](const Dims& i) { return std::pow(2000 + i[0] % 26, i[1]); }).f32();
+    };
+    for (const Int rows : {26, 100000}) {
+        const Tensor a = design(rows, 2), b = a.matmul(tensor({-3990, 2}));
+        CHECK_CLOSE(a.lstsq(b), tensor({-3990, 2}), 1e-7);
+        CHECK_CLOSE(a.pinv().f64().matmul(b), tensor({-3990, 2}), 1e-5);
+        CHECK_SAME(a.matrix_rank(), tensor(2));
+        CHECK_SAME(a.transpose().matrix_rank(), tensor(2));
+        const Tensor dependent = concat({a, a.narrow(1, 1, 1) * 0.1}, 1);
+        CHECK_SAME(dependent.matrix_rank(), tensor(2));
+    }
+    const Tensor powers = design(26, 3);
+    CHECK_CLOSE(powers.lstsq(Tensor::arange(0, 26).square()), tensor({4e6, -4000, 1}), 1e-6);
+    CHECK_CLOSE(diagonal_matrix({1, 1e-10}).f32().lstsq(tensor({1, 1e-10})), tensor({1, 1}), 1e-6);
+
+    Inputs inputs;
+    for (const Shape& shape : {Shape(2, 2), Shape(3, 9), Shape(200, 4), Shape(30, 30)}) {
+        const Int rank = std::min(shape[0], shape[1]) / 2;
+        const Tensor left = inputs.reals({shape[0], rank}).f32(), right = inputs.reals({rank, shape[1]}).f32();
+        const Tensor b = inputs.reals({shape[0]}).f32();
+        CHECK_CLOSE(left.matmul(right).lstsq(b), right.f64().pinv().matmul(left.f64().lstsq(b)), 1e-4);
+    }
+}
+
+TEST_CASE("linalg: rcond sets the cut-off") {
+    const Tensor a = diagonal_matrix({8, 0.5, 0x1p-40}).f32(), b = Tensor::ones({3});
+    CHECK_SAME(matrix_rank(a, 0.1), tensor(1));
+    CHECK_SAME(a.matrix_rank(0.01), tensor(2));
+    CHECK_SAME(a.matrix_rank(0), tensor(3));
+    CHECK_CLOSE(pinv(a, 0.1), diagonal_matrix({0.125, 0, 0}), 1e-7);
+    CHECK_CLOSE(a.pinv(1e-15), diagonal_matrix({0.125, 2, 0x1p40}), 1e-7);
+    CHECK_CLOSE(lstsq(a, b, 0.01), tensor({0.125, 2, 0}), 1e-7);
+    CHECK_CLOSE(gradient_at(b, [&](const Var& x) { return a.lstsq(x, 0.1); }), tensor({0.125, 0, 0}), 1e-7);
+    CHECK_ERROR(Error, a.pinv(-1), "pinv", "rcond");
+    CHECK_ERROR(Error, a.lstsq(b, not_a_number), "lstsq", "rcond");
 }

@@ -253,7 +253,7 @@ TEST_CASE("linalg gradients: pinv and lstsq at constant rank") {
 TEST_CASE("linalg gradients: an error names the operation whose gradient failed") {
     const Var a = Var::leaf(diagonal_matrix({1, 2}));
     const Var x = a.solve(tensor({1000, 1}, F64));
-    CHECK_ERROR(LinalgError, x.exp().sum().backward(), "backward through solve: ", "NaN or Inf");
+    CHECK_ERROR(LinalgError, x.exp().sum().backward(/*retain_graph=*/true), "backward through solve: ", "NaN or Inf");
     CHECK_ERROR(LinalgError, grad(x.exp().sum(), {a}), "grad through solve: ");
 }
 
@@ -314,4 +314,31 @@ TEST_CASE("linalg gradients: a graph lives in an Arena, and dies with its last h
         CHECK_SAME(second_derivative(a), expected);
     }
     CHECK(arena.used() == 0);
+}
+
+TEST_CASE("linalg gradients: jvp refuses the repeated values that jacobian refuses") {
+    const Function of_eigh = [](const Var& x) { return product_of(x.eigh()).softmax(); };
+    const Function of_svd = [](const Var& x) { return product_of(x.svd()).softmax(); };
+    const Function of_vectors = [](const Var& x) { return x.eigh().vectors.softmax(0); };
+    const Tensor identity = Tensor::eye(2, F64), swap = identity.flip(0);
+    for (const Function function : {of_eigh, of_svd, of_vectors}) {
+        CHECK_ERROR(LinalgError, jacobian(function, identity), "repeated");
+        CHECK_ERROR(LinalgError, jvp(function, identity, swap), "repeated");
+    }
+    CHECK_ERROR(LinalgError, jvp(of_eigh, identity * 0, swap), "repeated");
+    const Tensor apart = diagonal_matrix({1, 2});
+    CHECK_CLOSE(jvp(of_eigh, apart, swap).product, jvp([](const Var& x) { return x.softmax(); }, apart, swap).product,
+                1e-14);
+    const Tensor turn = tensor({{0, 1}, {-1, 0}}, F64);
+    CHECK_CLOSE(jvp([](const Var& x) { return polar_factor(x.svd()); }, identity, turn).product, turn, 1e-14);
+}
+
+TEST_CASE("linalg gradients: a recorded second derivative of det needs no determinant that is in range") {
+    // By A(0, 0) and then by the others, it is the cofactor matrix of the lower right block.
+    for (const double size : {1e150, 1e-150})
+        for (const bool create_graph : {false, true}) {
+            const Var x = Var::leaf(Tensor::arange(1, 10, F64).reshape(3, 3) * size);
+            CHECK_CLOSE(grad(grad(det(x), {x}, true)[0][0][0], {x}, create_graph)[0] / size,
+                        tensor({{0, 0, 0}, {0, 9, -8}, {0, -6, 5}}), 1e-13);
+        }
 }

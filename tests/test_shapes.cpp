@@ -103,7 +103,8 @@ TEST_CASE("the shapes that shape operations give") {
     CHECK_ERROR(ShapeError, x.reshape(Int{1} << 62, 4, -1), "reshape", "overflows");
     CHECK_ERROR(ShapeError, Tensor::zeros({0}).reshape(0, -1), "reshape", "(0, -1)");
     CHECK_ERROR(ShapeError, x.flatten(2, 1), "flatten", "(2, 1, 3)");
-    CHECK_ERROR(ShapeError, x.squeeze(0), "squeeze", "(2, 1, 3)");
+    CHECK_SAME(x.squeeze(0), x);
+    CHECK_ERROR(ShapeError, x.squeeze(3), "squeeze", "axis 3", "(2, 1, 3)");
     CHECK_ERROR(ShapeError, x.unsqueeze(4), "unsqueeze", "axis 4");
     CHECK_ERROR(ShapeError, x.reshape(x.shape().padded(8)).unsqueeze(0), "unsqueeze", "8 axes");
     CHECK_ERROR(ShapeError, tensor({1, 2}).transpose(), "transpose", "(2)");

@@ -285,3 +285,42 @@ TEST_CASE("printing ignores the locale") {
     CHECK(text(Shape{2621, 401}, tensor({1234.5}), tensor({1234}, I32)) == "(2621, 401)[1234.5][1234]");
     std::locale::global(previous);
 }
+
+TEST_CASE("arange neither repeats a value nor leaves its dtype") {
+    CHECK_ERROR(DTypeError, Tensor::arange(16777216, 16777220), "arange", "F32", "repeat", "I64");
+    CHECK_ERROR(DTypeError, Tensor::arange(0, 1000000000), "I64");
+    CHECK_ERROR(DTypeError, Tensor::arange(-16777220, 0), "I64");
+    CHECK_ERROR(DTypeError, Tensor::arange(1e7, 1e7 + 2, 0.25), "F64");
+    CHECK_ERROR(DTypeError, Tensor::arange(Int{1} << 53, (Int{1} << 53) + 4, F64), "I64");
+    CHECK_ERROR(DTypeError, Tensor::arange(0, 3000, F16), "F16", "I64");
+    CHECK_ERROR(DTypeError, Tensor::arange(0, 300, BF16), "BF16", "I64");
+    CHECK_ERROR(DTypeError, Tensor::arange(0, 2, 0.5, I32), "repeat");
+    CHECK_ERROR(DTypeError, Tensor::arange(0, 80000, 10000, F16), "cannot hold");
+    CHECK_ERROR(DTypeError, Tensor::arange(0, 257, U8), "U8", "I64");
+    CHECK_ERROR(DTypeError, Tensor::arange(-129, 0, I8), "I8", "I64");
+    CHECK_ERROR(DTypeError, Tensor::arange(0, 3, Bool), "Bool");
+    CHECK_SAME(Tensor::arange(16777215, 16777217), tensor({16777215, 16777216}));
+    CHECK_SAME(Tensor::arange(16777216, 16777220, 2), tensor({16777216, 16777218}));
+    CHECK_SAME(Tensor::arange(16777216, 16777218, I64), tensor({16777216, 16777217}, I64));
+    CHECK_SAME(Tensor::arange(0, 256, U8)[-1], tensor(255));
+    CHECK_SAME(Tensor::arange(0, 3.0, I8), tensor({0, 1, 2}));
+}
+
+TEST_CASE("in Bool memory that the user filled, any byte but 0 is true") {
+    std::uint8_t bytes[40] = {};
+    const Tensor mask = Tensor::wrap(reinterpret_cast<const bool*>(bytes), {40});
+    for (int i = 1; i < 40; i += 2) bytes[i] = i % 4 == 1 ? 255 : 2;
+    const Tensor expected = tabulate({40}, [](const Dims& i) { return i[0] % 2; });
+    CHECK_SAME(mask.sum(), tensor({20}));
+    for (const Tensor& x : {mask, mask.f32(), mask.dtype(U8), mask.dtype(F16), mask * 1, mask.eq(true),
+                            where(mask, 1, 0), where(mask, 1.0, 0), where(mask[3], expected, 7)})
+        CHECK_SAME(x, expected);
+    for (const Tensor& copy : {mask.clone(), mask.take(Tensor::arange(0, 40)), concat({mask}),
+                               Tensor::from(reinterpret_cast<const bool*>(bytes), {40})})
+        CHECK_SAME(Tensor::from(reinterpret_cast<const std::uint8_t*>(copy.data<bool>()), {40}), expected);
+    CHECK(mask.to_vector<bool>() == expected.to_vector<bool>());
+    CHECK_SAME(mask.argmax(0), tensor(1));
+    const Tensor keys = Tensor::ones({40, 1});
+    CHECK_CLOSE(nn::attention(Tensor::ones({1, 1}), keys, Tensor::arange(0, 40).unsqueeze(1), mask), tensor({{20}}),
+                1e-6);
+}

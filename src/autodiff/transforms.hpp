@@ -2,6 +2,7 @@
 // returns plain Tensors: the caller's Vars, and those that the function captures, stay as they were.
 #pragma once
 
+#include "../tensor/random.hpp"
 #include "custom.hpp"
 #include "gradcheck.hpp"
 
@@ -225,7 +226,12 @@ template <class Function>
     trace.refuse_nesting({v});
     const Tensor& value = value_of(trace.output);
     if (!trace.output.requires_grad()) return {value, value.zeros_like()};
-    const Var seed = trace.new_leaf(value.ones_like());
+    // The product does not depend on the seed, but a rule that refuses a degenerate point looks at its upstream
+    // gradient to decide. Ones could cancel on the way there, as they do in a softmax; random numbers do not.
+    const Tensor numbers = generate(shape_of(value), value.dtype(), [](Index i) {
+        return 0.5 + unit_interval(philox(0, static_cast<std::uint64_t>(i)).first);
+    });
+    const Var seed = trace.new_leaf(numbers.on(value.device()));
     const Var pulled = trace.pull_back(trace.output, seed, trace.leaves, true)[0];
     return {value, value_of(trace.pull_back(pulled, value_of(v), {seed})[0])};
 }

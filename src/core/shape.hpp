@@ -35,6 +35,11 @@ inline int resolve_axis(Index axis, int rank) {
     return static_cast<int>(axis < 0 ? axis + rank : axis);
 }
 
+/// The same for the operations in which, as in PyTorch, a tensor of rank 0 answers to the axes 0 and -1.
+inline int resolve_axis_or_scalar(Index axis, int rank) {
+    return rank == 0 && (axis == 0 || axis == -1) ? 0 : resolve_axis(axis, rank);
+}
+
 } // namespace detail
 
 /// An argument that takes any integer and nothing else, so that `x.narrow(0.5, ...)` does not compile.

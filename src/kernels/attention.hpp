@@ -164,10 +164,10 @@ private:
         };
         if (added.first.data != nullptr) apply(added, [](T score, T bias) { return score + bias; });
         if (allowed.first.data == nullptr) return;
-        apply(allowed, [hidden = -positive_infinity<T>()](T score, bool is_allowed) {
+        apply(allowed, [hidden = -positive_infinity<T>()](T score, const bool& is_allowed) {
             // A branch would be mispredicted under an irregular mask.
             const T choices[] = {hidden, score};
-            return choices[is_allowed];
+            return choices[Lane<T>::load_mask(&is_allowed)];
         });
     }
 

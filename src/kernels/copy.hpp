@@ -8,6 +8,17 @@ namespace nabla::detail::NABLA_ISA {
 
 using TileCopy = void (*)(const Tile& to, const Tile& from, Index rows, Index columns);
 
+/// An element of a Bool tensor. Compilers vectorize loads of bytes but not of bools, and in memory that the user
+/// filled any byte but 0 means true.
+struct BoolByte {
+    std::uint8_t byte;
+
+    template <class T>
+    NABLA_INLINE explicit operator T() const {
+        return static_cast<T>(byte != 0 ? 1 : 0);
+    }
+};
+
 /// At -O2 compilers vectorize only loops of a known length over pointers that cannot alias.
 template <class To, class From, int Step>
 NABLA_INLINE Index convert_chunks(To* __restrict to, const From* __restrict from, Index count) {
@@ -35,8 +46,8 @@ NABLA_NOINLINE void copy_tile(const Tile& to, const Tile& from, Index rows, Inde
                 continue;
             }
             if (to_step == 1 && from_step == 0) done = convert_chunks<To, From, 0>(target, source, columns);
-        } else if constexpr (std::is_same_v<To, float> ? sizeof(From) != 2
-                                                       : std::is_same_v<From, float> && sizeof(To) != 2) {
+        } else if constexpr (std::is_same_v<From, BoolByte> || (std::is_same_v<To, float> && sizeof(From) != 2) ||
+                             (std::is_same_v<From, float> && sizeof(To) != 2)) {
             if (to_step == 1 && from_step == 1) done = convert_chunks<To, From, 1>(target, source, columns);
         }
 #endif
@@ -45,15 +56,15 @@ NABLA_NOINLINE void copy_tile(const Tile& to, const Tile& from, Index rows, Inde
     }
 }
 
-/// Compilers vectorize loads of bytes, but not of bools.
+/// The type that holds the bits of a T.
 template <class T>
-using Loaded = std::conditional_t<std::is_same_v<T, bool>, std::uint8_t, T>;
+using RawElement = std::conditional_t<std::is_same_v<T, bool>, std::uint8_t, T>;
 
 /// The routine that reads `from` as `to`, which is `from` itself, F32, F64 or I64.
 NABLA_LAZY TileCopy tile_reader(DType to, DType from) {
     return with_type(from, [&](auto source) -> TileCopy {
-        using From = Loaded<decltype(source)>;
-        if (to == from) return copy_tile<From, From>;
+        using From = std::conditional_t<std::is_same_v<decltype(source), bool>, BoolByte, decltype(source)>;
+        if (to == from) return copy_tile<RawElement<decltype(source)>, From>;
         return with_compute_type(to, [](auto target) -> TileCopy { return copy_tile<decltype(target), From>; });
     });
 }
@@ -62,7 +73,7 @@ NABLA_LAZY TileCopy tile_reader(DType to, DType from) {
 NABLA_LAZY TileCopy tile_writer(DType to, DType from) {
     return with_type(to, [&](auto target) -> TileCopy {
         using To = decltype(target);
-        if (from == DType::Bool) return copy_tile<Loaded<To>, std::uint8_t>;
+        if (from == DType::Bool) return copy_tile<RawElement<To>, std::uint8_t>;
         return with_compute_type(from, [](auto source) -> TileCopy { return copy_tile<To, decltype(source)>; });
     });
 }

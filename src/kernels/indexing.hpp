@@ -49,7 +49,8 @@ void gather_tile(const Tile* tiles, Index rows, Index columns, Index axis_stride
 NABLA_LAZY void gather_elements(const IndexedArrays& arrays) {
     if (arrays.shape.numel() == 0) return;
     const View views[] = {arrays.plain, arrays.indices, arrays.indexed};
-    const auto gather = with_type(arrays.plain.dtype, [](auto type) { return &gather_tile<decltype(type)>; });
+    const auto gather =
+        with_type(arrays.plain.dtype, [](auto type) { return &gather_tile<RawElement<decltype(type)>>; });
     Grid grid(arrays.shape, views, 3);
     constexpr Index tile_size = work_per_task / 4;
     grid.for_tiles(divide_up(tile_size, grid.columns()), tile_size, [&](const Tile* tiles, Index rows, Index columns) {
@@ -87,9 +88,9 @@ void scatter_add_elements(const IndexedArrays& arrays) {
 }
 
 /// Writes, for each contiguous row, the positions of its first `kept` elements in sorted order. NaN is the greatest,
-/// and equal elements keep their order.
+/// and equal elements keep their order. T is the compute type of `x`.
 template <class T>
-void sorted_positions(const T* x, Index* positions, Index rows, Index length, Index kept, bool descending) {
+void sorted_positions(const View& x, Index* positions, Index rows, Index length, Index kept, bool descending) {
     struct Entry {
         T value;
         Index position;
@@ -102,13 +103,22 @@ void sorted_positions(const T* x, Index* positions, Index rows, Index length, In
     };
     const Index rows_per_task = divide_up(work_per_task / 32, length);
     const Team team(divide_up(rows, rows_per_task), work_per_task);
-    const Workspace<Entry> scratch(team.size() * length);
+    // To keep a few of a long row, it is read a stretch at a time, behind the best that came before.
+    const Index capacity = kept < length / 32 ? std::min(length, std::max<Index>(32 * kept, 4096)) : length;
+    const Workspace<Entry> scratch(team.size() * capacity);
+    const TileCopy read = tile_reader(dtype_of<T>(), x.dtype);
+    static_assert(sizeof(Entry) % sizeof(T) == 0);
     team.run([&](Index task, int worker) {
-        Entry* const entries = &scratch[worker * length];
+        Entry* const entries = &scratch[worker * capacity];
         for (Index row = task * rows_per_task; row < std::min(rows, (task + 1) * rows_per_task); ++row) {
-            for (Index i = 0; i < length; ++i) entries[i] = {x[row * length + i], i};
-            if (kept < length / 8) std::partial_sort(entries, entries + kept, entries + length, precedes);
-            else std::sort(entries, entries + length, precedes);
+            for (Index done = 0, held = 0; done < length; held = kept) {
+                const Index count = std::min(capacity - held, length - done);
+                read({reinterpret_cast<char*>(&entries[held].value), 0, sizeof(Entry) / sizeof(T)},
+                     {x.data + (row * length + done) * size_of(x.dtype), 0, 1}, 1, count);
+                for (Index i = 0; i < count; ++i) entries[held++].position = done++;
+                if (kept < length / 8) std::partial_sort(entries, entries + kept, entries + held, precedes);
+                else std::sort(entries, entries + held, precedes);
+            }
             for (Index i = 0; i < kept; ++i) positions[row * kept + i] = entries[i].position;
         }
     });

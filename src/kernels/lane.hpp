@@ -88,8 +88,8 @@ struct Lane {
     NABLA_INLINE void stream(T* to) const { store(to); }
     NABLA_INLINE static void finish_streams() {}
 
-    /// A byte for each lane.
-    NABLA_INLINE static Mask load_mask(const bool* from) { return *from; }
+    /// A byte for each lane. When they are loaded, any but 0 is true.
+    NABLA_INLINE static Mask load_mask(const bool* from) { return *reinterpret_cast<const std::uint8_t*>(from) != 0; }
     NABLA_INLINE static void store_mask(bool* to, Mask mask) { *to = mask; }
     NABLA_INLINE static void store_four_masks(bool* to, const Mask* masks) { std::copy_n(masks, 4, to); }
 

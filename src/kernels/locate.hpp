@@ -67,18 +67,22 @@ private:
     }
 };
 
-/// In one pass, which ends at the first NaN.
+/// Whether a later element takes the place of the extreme so far. Nothing takes that of a NaN.
+template <class Reducer, class T>
+NABLA_INLINE bool is_more_extreme(T later, T so_far) {
+    const Lane<T> extreme = so_far;
+    return !extreme.is_nan() && Reducer::combine(extreme, Lane<T>(later)) != extreme;
+}
+
+/// In one pass.
 template <class Reducer, class T>
 void locate_compactly(const T* x, Index* positions, const AxisSplit& split) {
     const std::size_t length = to_size(split.length), inner = to_size(split.inner);
     for (std::size_t i = 0; i < to_size(split.outer) * inner; ++i) {
         const T* const line = x + i / inner * length * inner + i % inner;
         std::size_t best = 0;
-        for (std::size_t next = 1; next < length; ++next) {
-            const Lane<T> extreme = line[best * inner];
-            if (Lane<T>::any(extreme.is_nan())) break;
-            if (!Lane<T>::any(Reducer::combine(extreme, Lane<T>(line[next * inner])) == extreme)) best = next;
-        }
+        for (std::size_t next = 1; next < length; ++next)
+            if (is_more_extreme<Reducer>(line[next * inner], line[best * inner])) best = next;
         positions[i] = static_cast<Index>(best);
     }
 }

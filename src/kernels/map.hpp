@@ -62,7 +62,8 @@ struct MapInput {
     NABLA_INLINE void begin_row(Stored* spare) {
         start = V::width == 1 || mask != 0 ? row : spare;
         if (V::width == 1 || mask != 0) return;
-        const Stored element = *row;
+        using Raw = std::conditional_t<std::is_same_v<Stored, bool>, std::uint8_t, Stored>;
+        const Raw element = *reinterpret_cast<const Raw*>(row);
         NABLA_UNROLL
         for (int i = 0; i < Reach; ++i) {
             if constexpr (std::is_same_v<Stored, bool>) std::memset(spare + i * V::width, element, V::width);

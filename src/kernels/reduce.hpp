@@ -54,7 +54,11 @@ struct ProductReducer : SumReducer {
     }
     template <class V>
     NABLA_INLINE static V combine(const V& a, const V& b) {
-        return a * b;
+        using T = typename V::Element;
+        const V product = a * b;
+        // A subnormal product has lost digits, which later factors could bring into view. A 0 stays to be noticed.
+        if constexpr (is_integer<T>) return product;
+        else return V::select(product.abs() < std::numeric_limits<T>::min(), 0, product);
     }
 };
 
@@ -304,7 +308,7 @@ void reduce_axis(const T* x, T* result, const AxisSplit& split, const T* centres
     if (blocks > 1) reduce_axis<typename Reducer::Next>(pass.result, result, {split.outer, blocks, split.inner});
 }
 
-/// Running sums cannot be formed in blocks, so they are kept in double instead.
+/// Running sums cannot be formed in blocks, so they are kept in double instead. `result` may be `x`.
 template <class T>
 void cumulative_sum(const T* x, T* result, const AxisSplit& split) {
     using Total = std::conditional_t<is_integer<T>, std::uint64_t, double>;

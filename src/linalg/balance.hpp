@@ -3,30 +3,10 @@
 #pragma once
 
 #include "../factor/vectors.hpp"
+#include "../ops/unbounded.hpp"
 #include "matrices.hpp"
 
 namespace nabla::detail {
-
-/// std::ldexp for any exponent.
-template <class T>
-T times_power_of_two(T value, Index exponent) {
-    constexpr Index beyond_any_double = 1 << 12;
-    return std::ldexp(value, static_cast<int>(std::clamp(exponent, -beyond_any_double, beyond_any_double)));
-}
-
-/// x 2^exponents, where the powers themselves might overflow. The I64 exponents broadcast to the shape of `x`.
-template <class X>
-X shifted(const X& x, const Tensor& exponents) {
-    const Tensor each = exponents.broadcast_to(shape_of(x)).contiguous();
-    Tensor result = copy_of(value_of(x), float_type(body(x).dtype));
-    with_float_type(body(result).dtype, [&](auto type) {
-        auto* const first = elements<decltype(type)>(result);
-        std::transform(first, first + shape_of(x).numel(), elements<Index>(each), first,
-                       times_power_of_two<decltype(type)>);
-    });
-    const auto rule = [exponents](auto& step) { step.give(0, shifted(step.upstream, exponents)); };
-    return record("ldexp", Keep::Nothing, std::move(result), rule, x);
-}
 
 /// The exponents that bring the largest entry of each row, and then of each column, near 1. The two steps are added
 /// up, not carried out: a small entry might vanish between them.

@@ -90,10 +90,11 @@ public:
     /// The same on the tape, for third and higher derivatives.
     template <class X>
     X recorded_second_derivative(const X& a, const X& direction) const {
-        const X own = a.clone(); // `direction` may depend on `a` too, and is held still here
-        const X determinant = shifted(polynomial_determinant(to_b(own)) * sign_, -gained_);
-        const X first = grad(determinant.sum(), {own}, true, true)[0];
-        return grad((first * direction).sum(), {own}, true, true)[0];
+        // All of it happens at B, whose determinant is in range even where that of A is not.
+        const X b = to_b(a);
+        const X first = grad((polynomial_determinant(b) * sign_).sum(), {b}, true, true)[0];
+        const X second = grad((first * to_b(direction)).sum(), {b}, true, true)[0];
+        return shifted(factors_.u.matmul(second).matmul(factors_.v.transpose()), exponents_ - gained_.unsqueeze(-1));
     }
 
 private:

@@ -6,35 +6,6 @@
 
 namespace nabla::detail {
 
-/// fraction * 2^exponent: a number with the precision of a double, and no limit to its range.
-struct Unbounded {
-    double fraction = 1;
-    Index exponent = 0;
-
-    static Unbounded of(double value, Index exponent = 0) {
-        int own = 0;
-        const double fraction = std::frexp(value, &own);
-        return {fraction, exponent + own};
-    }
-
-    Unbounded operator*(const Unbounded& other) const {
-        return of(fraction * other.fraction, exponent + other.exponent);
-    }
-    Unbounded operator/(const Unbounded& other) const {
-        return of(fraction / other.fraction, exponent - other.exponent);
-    }
-
-    double value() const { return fraction == 0 ? 0 : times_power_of_two(fraction, exponent); }
-
-    double sign() const { return fraction > 0 ? 1 : fraction < 0 ? -1 : 0; }
-
-    double log_magnitude() const {
-        constexpr double log_of_two = 0.693147180559945309417;
-        if (std::abs(exponent) <= 1) return std::log(std::abs(value())); // near 1 the two terms below would cancel
-        return std::log(std::abs(fraction)) + static_cast<double>(exponent) * log_of_two;
-    }
-};
-
 /// Whether elimination, which multiplies two entries and divides by a third, could leave the range of T.
 template <class T>
 bool has_extreme_entries(const T* entries, Index count) {

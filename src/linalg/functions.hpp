@@ -61,8 +61,8 @@ template <class X, class B>
 }
 
 template <class X, class B>
-[[nodiscard]] detail::Joint<X, B> lstsq(const X& a, const B& b) {
-    return a.lstsq(b);
+[[nodiscard]] detail::Joint<X, B> lstsq(const X& a, const B& b, std::optional<double> rcond = {}) {
+    return a.lstsq(b, rcond);
 }
 
 template <class X>
@@ -71,8 +71,8 @@ template <class X>
 }
 
 template <class X>
-[[nodiscard]] detail::Joint<X> pinv(const X& a) {
-    return a.pinv();
+[[nodiscard]] detail::Joint<X> pinv(const X& a, std::optional<double> rcond = {}) {
+    return a.pinv(rcond);
 }
 
 /// One determinant for each matrix. Unlike the method, it gives a Tensor for a Tensor.
@@ -87,8 +87,8 @@ template <class X>
 }
 
 template <class X>
-[[nodiscard]] detail::For<Tensor, X> matrix_rank(const X& a) {
-    return a.matrix_rank();
+[[nodiscard]] detail::For<Tensor, X> matrix_rank(const X& a, std::optional<double> rcond = {}) {
+    return a.matrix_rank(rcond);
 }
 
 template <class X>

@@ -1,6 +1,7 @@
 // What is built on the singular values: rank, condition number, pseudo-inverse and least squares.
 #pragma once
 
+#include "../ops/conversion.hpp"
 #include "solve.hpp"
 #include "svd.hpp"
 
@@ -21,11 +22,56 @@ NABLA_LAZY Tensor binary_scale(const Tensor& x, const Axes& axes) {
     return scale;
 }
 
-/// Which singular values of (m, n) matrices count as nonzero: as in PyTorch, those above max(m, n) epsilon times the
-/// largest.
-NABLA_LAZY Tensor is_significant(const Tensor& s, const Shape& shape) {
-    if (s.numel() == 0) return s.gt(0);
-    return s.gt(s.narrow(-1, 0, 1) * (static_cast<double>(std::max(shape[-2], shape[-1])) * epsilon_of(s.dtype())));
+/// Tells which singular values of (m, n) matrices count as nonzero.
+///
+/// Rounding the entries moves a singular value by less than min(m, n) epsilon times the largest, however many rows
+/// there are. The rounding errors of the SVD itself do grow with the longer side, so in F32 they would hide the slope
+/// of a long regression. That is why such matrices are factored in F64.
+class RankRule {
+public:
+    /// The entries of `a` are trusted to the precision of `dtype`.
+    RankRule(const Tensor& a, DType dtype, std::optional<double> rcond) : rcond_(rcond), dtype_(dtype) {
+        require_matrices(shape_of(a));
+        if (rcond && (is_not_a_number(*rcond) || *rcond < 0)) fail<Error>("rcond must be a number that is not below 0");
+        shorter_ = static_cast<double>(std::min(shape_of(a)[-2], shape_of(a)[-1]));
+        longer_ = static_cast<double>(std::max(shape_of(a)[-2], shape_of(a)[-1]));
+    }
+
+    /// The dtype to factor the matrices in.
+    DType precision() const { return shorter_ == longer_ && !rcond_ ? dtype_ : DType::F64; }
+
+    template <class T>
+    T keeps(const T& s) const {
+        return exceeds(s, rcond_.value_or(std::max(shorter_ * epsilon_of(dtype_), longer_ * epsilon_of(s.dtype()))));
+    }
+
+    /// Least squares also keeps a smaller value that only comes from columns or rows of very different sizes, such as
+    /// the powers of a year. A relative change of epsilon in each entry moves a value by at most epsilon |u|^T |A| |v|.
+    template <class T>
+    T keeps_in_fit(const T& a, const Svd<T>& factors) const {
+        const T& s = factors.s;
+        if (rcond_ || dtype_ == s.dtype()) return keeps(s);
+        const T reach = (factors.u.abs() * a.abs().matmul(factors.v.abs())).sum(-2) * epsilon_of(dtype_);
+        return keeps(s) + s.gt(reach * 4) * exceeds(s, longer_ * epsilon_of(s.dtype()));
+    }
+
+private:
+    template <class T>
+    static T exceeds(const T& s, double share_of_largest) {
+        return s.numel() == 0 ? s.gt(0) : s.gt(s.narrow(-1, 0, 1) * share_of_largest);
+    }
+
+    std::optional<double> rcond_;
+    DType dtype_;
+    double shorter_, longer_;
+};
+
+/// `x` as a result of this dtype, in which it must be finite.
+template <class X>
+X finite_result(const X& x, DType dtype) {
+    X result = x.dtype(dtype);
+    refuse_any(result.isfinite().eq(0), " gives a result that overflows");
+    return result;
 }
 
 /// A^+ = V diag(s)^+ U^T, in factors. Applying them one by one keeps a residual small; their product would not.
@@ -35,15 +81,16 @@ struct PseudoInverse {
     T u_transposed;
     T v_over_s; ///< of A / scale
 
-    explicit PseudoInverse(const T& a) : scale(binary_scale(a, {-2, -1})) {
-        const Svd<T> factors = (a / scale).svd();
+    PseudoInverse(const T& a, const RankRule& rule, bool is_fit) : scale(binary_scale(a, {-2, -1})) {
+        const T scaled = a / scale;
+        const Svd<T> factors = scaled.svd();
         const T s = factors.s.unsqueeze(-2);
-        const T is_kept = is_significant(factors.s, a.shape()).unsqueeze(-2);
+        const T is_kept = (is_fit ? rule.keeps_in_fit(scaled, factors) : rule.keeps(factors.s)).unsqueeze(-2);
         u_transposed = factors.u.transpose();
         v_over_s = where(is_kept, factors.v, 0) / where(is_kept, s, 1);
     }
 
-    T matrix() const { return checked(v_over_s.matmul(u_transposed) / scale); }
+    T matrix() const { return finite_result(v_over_s.matmul(u_transposed) / scale, scale.dtype()); }
 
     T times(const T& b) const {
         const T b_scale = binary_scale(b, {-2});
@@ -51,12 +98,7 @@ struct PseudoInverse {
         // The ratio can overflow although the result does not. Then its two parts come in turn.
         const T ratio = b_scale / scale;
         const T fits = ratio.isfinite();
-        return checked(x * where(fits, ratio, b_scale) / where(fits, 1, scale));
-    }
-
-    static T checked(T result) {
-        refuse_any(result.isfinite().eq(0), " gives a result that overflows");
-        return result;
+        return x * where(fits, ratio, b_scale) / where(fits, 1, scale);
     }
 };
 
@@ -81,19 +123,21 @@ X record_pinv(const X& a, Tensor pseudo_inverse) {
 }
 
 template <class Self>
-Self LinearAlgebra<Self>::pinv() const {
-    const Call call("pinv", self());
-    NABLA_THROUGH_CPU((self()), [](const Self& a) { return a.pinv(); });
-    require_matrices(shape_of(self()));
-    const PseudoInverse<> factors(cast(value_of(self()), float_type(body(self()).dtype)));
-    return record_pinv(self(), factors.matrix());
+Self LinearAlgebra<Self>::pinv(std::optional<double> rcond) const {
+    const Call call("pinv", self(), rcond.value_or(-1));
+    NABLA_THROUGH_CPU((self()), [&](const Self& a) { return a.pinv(rcond); });
+    const DType dtype = float_type(body(self()).dtype);
+    const RankRule rule(value_of(self()), dtype, rcond);
+    const Self a = self().dtype(rule.precision());
+    const PseudoInverse<> factors(value_of(a), rule, false);
+    return finite_result(record_pinv(a, factors.matrix()), dtype);
 }
 
-/// The gradients are those of A^+ b, with each term of `pinv_gradient` as a product of thin matrices.
+/// Both operands are F64. The gradients are those of A^+ b, with each term of `pinv_gradient` as a product of thin
+/// matrices.
 template <class A, class B>
-Joint<A, B> least_squares(const A& a, const B& b) {
-    const DType dtype = float_type(promote(body(a).dtype, body(b).dtype));
-    const PseudoInverse<> factors(cast(value_of(a), dtype));
+Joint<A, B> least_squares(const A& a, const B& b, const RankRule& rank_rule) {
+    const PseudoInverse<> factors(value_of(a), rank_rule, true);
     refuse_any(b.isfinite().eq(0), " has a right side that holds NaN or Inf");
     const auto rule = [factors](auto& step) {
         const auto matrix = step.input(0);
@@ -109,19 +153,22 @@ Joint<A, B> least_squares(const A& a, const B& b) {
                          outer_products(pseudo_inverse.transpose().matmul(x), in_null_space, shape) -
                          outer_products(of_b, x, shape));
     };
-    return record("lstsq", Keep::Both, factors.times(cast(value_of(b), dtype)), rule, a, b);
+    return record("lstsq", Keep::Both, factors.times(value_of(b)), rule, a, b);
 }
 
 template <class Self>
 template <class B>
-Joint<Self, B> LinearAlgebra<Self>::lstsq(const B& b) const {
-    const Call call("lstsq", self(), b);
-    NABLA_THROUGH_CPU((self(), b), [](const Self& a, const B& c) { return a.lstsq(c); });
-    require_matrices(shape_of(self()));
+Joint<Self, B> LinearAlgebra<Self>::lstsq(const B& b, std::optional<double> rcond) const {
+    const Call call("lstsq", self(), b, rcond.value_or(-1));
+    NABLA_THROUGH_CPU((self(), b), [&](const Self& a, const B& c) { return a.lstsq(c, rcond); });
+    const DType dtype = float_type(promote(body(self()).dtype, body(b).dtype));
+    const RankRule rule(value_of(self()), is_float(body(self()).dtype) ? dtype : DType::F64, rcond);
     System system;
     system.is_vector = System::holds_vectors(shape_of(self()), shape_of(b));
     system.check(shape_of(self()), shape_of(b), nullptr);
-    return from_columns(least_squares(self(), as_columns(b, system.is_vector)), system.is_vector);
+    // As in NumPy, the fit is done in F64: its error can grow with the square of the condition number.
+    const auto x = least_squares(self().f64(), as_columns(b, system.is_vector).f64(), rule);
+    return from_columns(finite_result(x, dtype), system.is_vector);
 }
 
 /// The singular values of each matrix, up to a factor that keeps them in range.
@@ -133,10 +180,11 @@ X relative_singular_values(const X& a) {
 }
 
 template <class Self>
-Tensor LinearAlgebra<Self>::matrix_rank() const {
+Tensor LinearAlgebra<Self>::matrix_rank(std::optional<double> rcond) const {
     const Call call("matrix_rank", self());
-    NABLA_THROUGH_CPU((self()), [](const Self& a) { return a.matrix_rank(); });
-    return is_significant(relative_singular_values(value_of(self())), shape_of(self())).sum(-1);
+    NABLA_THROUGH_CPU((self()), [&](const Self& a) { return a.matrix_rank(rcond); });
+    const RankRule rule(value_of(self()), float_type(body(self()).dtype), rcond);
+    return rule.keeps(relative_singular_values(cast(value_of(self()), rule.precision()))).sum(-1);
 }
 
 template <class Self>

@@ -1,7 +1,7 @@
 // Gradient clipping (Pascanu, Mikolov and Bengio, "On the difficulty of training recurrent neural networks", 2013).
 #pragma once
 
-#include "../ops/statistics.hpp"
+#include "../ops/spread.hpp"
 #include "optimizer.hpp"
 
 namespace nabla::optim {

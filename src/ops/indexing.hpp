@@ -82,7 +82,7 @@ NABLA_LAZY Tensor gather_values(const Tensor& x, const Tensor& indices, int axis
     NABLA_ON_DEVICE((x, indices), gpu::gather(x, indices, axis));
     Tensor result = uninitialized(shape_of(indices), body(x).dtype);
     run_indexed(gather_elements<>, result, indices, x, axis);
-    return result;
+    return may_hold_other_bytes(x) ? copy_of(result, DType::Bool) : result;
 }
 
 template <class X>
@@ -105,6 +105,8 @@ template <class Self>
 template <class Indices>
 For<Self, Indices> Operations<Self>::gather(const Indices& indices, Axis axis) const {
     const Call call("gather", self(), indices, axis);
+    if (is_scalar_along(self(), axis)) return unsqueeze(0).gather(indices, 0);
+    if (shape_of(indices).rank() == 0 && shape_of(self()).rank() == 1) return take(indices, axis);
     const Shape& shape = shape_of(self());
     const int along = resolve_axis(axis, shape.rank());
     require_within(shape_of(indices), shape, along);
@@ -115,6 +117,7 @@ template <class Self>
 template <class Indices>
 For<Self, Indices> Operations<Self>::take(const Indices& indices, Axis axis) const {
     const Call call("take", self(), indices, axis);
+    if (is_scalar_along(self(), axis)) return unsqueeze(0).take(indices, 0);
     const Shape& shape = shape_of(self());
     const int along = resolve_axis(axis, shape.rank());
     const Shape& picks = shape_of(indices);
@@ -135,6 +138,11 @@ template <class Indices, class Values>
 For<Joint<Self, Values>, Indices> Operations<Self>::scatter_add(const Indices& indices, const Values& values,
                                                                 Axis axis) const {
     const Call call("scatter_add", self(), indices, values, axis);
+    if (is_scalar_along(self(), axis)) return unsqueeze(0).scatter_add(indices, values, 0).squeeze(0);
+    if (shape_of(self()).rank() == 1) {
+        if (shape_of(indices).rank() == 0) return scatter_add(indices.unsqueeze(0), values, axis);
+        if (shape_of(values).rank() == 0) return scatter_add(indices, values.unsqueeze(0), axis);
+    }
     const Shape& shape = shape_of(self());
     const Shape& picks = shape_of(indices);
     const int along = resolve_axis(axis, shape.rank());

@@ -21,6 +21,10 @@ public:
     const Shape& input() const { return input_; }
     bool reduces(Index axis) const { return (axes_ >> axis) & 1U; }
 
+    /// Makes this the reduction of a part of the input. `whole_size` still counts the elements of all of it.
+    NABLA_NOINLINE void set_extent(int axis, Index extent) { input_ = input_.with(axis, extent); }
+    Index whole_size() const { return whole_size_; }
+
     /// The same, with the reduced axes kept as extents of 1, so that its result broadcasts against the input.
     Reduction keeping() const {
         Reduction result = *this;
@@ -75,6 +79,7 @@ private:
     }
 
     Shape input_;
+    Index whole_size_ = input_.numel();
     unsigned axes_;
     Form form_;
 };
@@ -127,14 +132,6 @@ void reduce_kernel(const Tensor& x, const Tensor& result, const AxisSplit& split
     with_compute_type(body(x).dtype, [&](auto type) {
         reduce_axis<Reducer>(elements<decltype(type)>(x), elements<decltype(type)>(result), split);
     });
-}
-
-/// The result is in the compute type of `x`.
-template <class Reducer>
-Tensor reduce(const Tensor& x, const Reduction& reduction) {
-    NABLA_ON_DEVICE((x), gpu::reduce<Reducer>(x, reduction));
-    return reduce_with(reduce_kernel<Reducer>, reduce_kernel<typename Reducer::Next>, x, reduction,
-                       compute_type(body(x).dtype));
 }
 
 } // namespace nabla::detail

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../kernels/locate.hpp"
+#include "conversion.hpp"
 #include "indexing.hpp"
 #include "sums.hpp"
 
@@ -11,20 +12,48 @@ inline void require_elements(Index count) {
     if (count == 0) fail<ShapeError>("an empty axis has no largest or smallest element");
 }
 
-/// The I64 position of the first extreme along `axis`, which stays with extent 1.
-template <class Reducer>
-Tensor first_extreme(const Tensor& values, int axis) {
-    const Shape& shape = shape_of(values);
-    require_elements(shape[axis]);
-    NABLA_ON_DEVICE((values), gpu::first_extreme<Reducer>(values, axis));
-    const Tensor x = dense(values, compute_type(body(values).dtype));
-    Tensor positions = uninitialized(shape.with(axis, 1), DType::I64);
-    if (shape.numel() > 0)
-        with_compute_type(body(x).dtype, [&](auto type) {
-            locate_extremes<Reducer>(elements<decltype(type)>(x), elements<Index>(positions),
-                                     split_at(shape, axis, axis + 1));
-        });
+/// `first_extreme` on the CPU, for a tensor that is not empty. If it needs chunks, the axis is searched a stretch at a
+/// time, and a later stretch wins only with a better element.
+template <class Reducer, class T>
+Tensor search_axis(const Tensor& values, const Reduction& reduction, int axis) {
+    const AxisSplit whole = split_at(shape_of(values), axis, axis + 1);
+    const Index results = whole.outer * whole.inner;
+    Tensor positions = uninitialized(shape_of(values).with(axis, 1), DType::I64);
+    if (!needs_chunks(values, reduction)) {
+        locate_extremes<Reducer>(elements<T>(dense(values, dtype_of<T>())), elements<Index>(positions), whole);
+        return positions;
+    }
+    const Workspace<T> best(results);
+    const Workspace<Index> found(results);
+    const Index stretch = divide_up(chunk_size(reduction), results);
+    for (Index first = 0; first < whole.length; first += stretch) {
+        const Index length = std::min(stretch, whole.length - first);
+        const Tensor part = dense(narrowed(values, axis, first, length), dtype_of<T>());
+        const T* const x = elements<T>(part);
+        locate_extremes<Reducer>(x, found.data(), {whole.outer, length, whole.inner});
+        for (Index outer = 0, i = 0; outer < whole.outer; ++outer)
+            for (Index column = 0; column < whole.inner; ++column, ++i) {
+                const T candidate = x[(outer * length + found[i]) * whole.inner + column];
+                if (first > 0 && !is_more_extreme<Reducer>(candidate, best[i])) continue;
+                best[i] = candidate;
+                elements<Index>(positions)[i] = first + found[i];
+            }
+    }
     return positions;
+}
+
+/// The position of the first extreme along `axis`, which stays with extent 1.
+template <class Reducer>
+Tensor first_extreme(const Tensor& x, int axis, DType dtype = DType::I64) {
+    const Shape& shape = shape_of(x);
+    require_elements(shape[axis]);
+    NABLA_ON_DEVICE((x), cast(gpu::first_extreme<Reducer>(x, axis), dtype));
+    if (shape.numel() == 0) return uninitialized(shape.with(axis, 1), dtype);
+    return by_chunks(x, Reduction(shape, axis, true), dtype, nullptr, [axis](const Tensor& values, const Chunk& chunk) {
+        return with_compute_type(compute_type(body(values).dtype), [&](auto type) {
+            return search_axis<Reducer, decltype(type)>(values, chunk.reduction, axis);
+        });
+    });
 }
 
 /// Zeros in the shape of `x`, but for `upstream` at the first extreme of each reduction.
@@ -42,8 +71,9 @@ X extreme_over(const char* name, const X& x, const Reduction& reduction) {
     const auto rule = [reduction](auto& step) {
         step.give(0, at_extremes<Reducer>(step.input(0).value(), step.upstream, reduction));
     };
-    return record(name, Keep::Inputs, cast(reduce<Reducer>(value_of(x), reduction), arithmetic_type(body(x).dtype)),
-                  rule, x);
+    const DType dtype = body(x).dtype;
+    return record(name, Keep::Inputs,
+                  reduce_as<Reducer>(value_of(x), reduction, compute_type(dtype), arithmetic_type(dtype)), rule, x);
 }
 
 template <class X>
@@ -77,12 +107,13 @@ Joint<Self, Upstream> Operations<Self>::max_axis_backward(const Upstream& upstre
 
 template <class Reducer>
 Tensor position_of_extreme(const Tensor& x, Axis axis, DType dtype) {
+    if (is_scalar_along(x, axis)) return position_of_extreme<Reducer>(reshaped(x, 1), 0, dtype);
     const Shape& shape = shape_of(x);
     const int along = resolve_axis(axis, shape.rank());
     if (!holds_whole_numbers(dtype, 0, shape[along] - 1))
         fail<DTypeError>(dtype, " cannot hold every position of an axis of ", shape[along],
                          "; pass DType::I64 after the axis");
-    return cast(reshaped(first_extreme<Reducer>(x, along), shape.without(along)), dtype);
+    return reshaped(first_extreme<Reducer>(x, along, dtype), shape.without(along));
 }
 
 template <class Self>
@@ -101,13 +132,14 @@ Tensor Operations<Self>::argmin(Axis axis, DType dtype) const {
 template <class X>
 Sorted<X> sorted(const char* name, const X& x, Axis axis, Index kept, bool descending) {
     NABLA_THROUGH_CPU((x), [&](const X& a) { return sorted(name, a, axis, kept, descending); });
-    const Tensor rows = dense(value_of(x).transpose(axis, -1), compute_type(body(x).dtype));
+    if (is_scalar_along(x, axis)) return {x, Tensor::zeros({}, DType::I64)};
+    const Tensor rows = value_of(x).transpose(axis, -1).contiguous();
     const Shape& shape = shape_of(rows);
     const Tensor positions = uninitialized(shape.with(-1, kept), DType::I64);
     if (shape_of(positions).numel() > 0)
-        with_compute_type(body(rows).dtype, [&](auto type) {
-            sorted_positions(elements<decltype(type)>(rows), elements<Index>(positions), shape.numel() / shape[-1],
-                             shape[-1], kept, descending);
+        with_compute_type(compute_type(body(rows).dtype), [&](auto type) {
+            sorted_positions<decltype(type)>(view_of(rows), elements<Index>(positions), shape.numel() / shape[-1],
+                                             shape[-1], kept, descending);
         });
     const Tensor indices = positions.transpose(axis, -1).contiguous();
     return {gathered(name, x, indices, resolve_axis(axis, shape.rank())), indices};
@@ -116,13 +148,13 @@ Sorted<X> sorted(const char* name, const X& x, Axis axis, Index kept, bool desce
 template <class Self>
 Sorted<Self> Operations<Self>::sort(Axis axis, Flag descending) const {
     const Call call("sort", self());
-    return sorted("sort", self(), axis, shape_of(self())[axis], descending);
+    return sorted("sort", self(), axis, is_scalar_along(self(), axis) ? 1 : shape_of(self())[axis], descending);
 }
 
 template <class Self>
 Sorted<Self> Operations<Self>::topk(Integer k, Axis axis) const {
     const Call call("topk", self());
-    if (k < 0 || k > shape_of(self())[axis])
+    if (k < 0 || k > (is_scalar_along(self(), axis) ? 1 : shape_of(self())[axis]))
         fail<ShapeError>("axis ", axis.value, " does not have ", k.value, " elements");
     return sorted("topk", self(), axis, k, true);
 }

@@ -62,11 +62,17 @@ NABLA_NOINLINE inline Axes all_axes(int rank) {
 NABLA_NOINLINE inline unsigned axis_set(const Axes& axes, int rank) {
     unsigned set = 0;
     for (const Index axis : axes) {
-        const unsigned member = 1U << resolve_axis(axis, rank);
+        const unsigned member = 1U << resolve_axis_or_scalar(axis, rank);
         if (set & member) fail<ShapeError>("axis ", axis, " is named twice in ", axes);
         set |= member;
     }
     return set;
+}
+
+/// Whether an operation along `axis` is given a tensor of rank 0, which it then treats as one of shape (1).
+template <class X>
+bool is_scalar_along(const X& x, Axis axis) {
+    return shape_of(x).rank() == 0 && resolve_axis_or_scalar(axis, 0) == 0;
 }
 
 template <class X>
@@ -119,7 +125,7 @@ template <class Self>
 Self Operations<Self>::squeeze(Axis axis) const {
     const Call call("squeeze", self());
     const Shape& shape = shape_of(self());
-    if (shape[axis] != 1) fail<ShapeError>("axis ", axis.value, " has extent ", shape[axis], ", not 1");
+    if (is_scalar_along(self(), axis) || shape[axis] != 1) return self();
     return record_reshape("squeeze", self(), shape.without(axis));
 }
 
@@ -132,6 +138,7 @@ Self Operations<Self>::unsqueeze(Axis axis) const {
 template <class Self>
 Self Operations<Self>::transpose(Axis a, Axis b) const {
     const Call call("transpose", self());
+    if (is_scalar_along(self(), a) && is_scalar_along(self(), b)) return self();
     const Body& x = body(self());
     const auto swapped = [&](const Dims& dims) { return dims.with(a, dims[b]).with(b, dims[a]); };
     const auto rule = [a, b](auto& step) { step.give(0, step.upstream.transpose(a, b)); };
@@ -160,6 +167,7 @@ Self Operations<Self>::broadcast_to(const Shape& target) const {
 template <class Self>
 Self Operations<Self>::flip(Axis axis) const {
     const Call call("flip", self());
+    if (is_scalar_along(self(), axis)) return self();
     const Body& x = body(self());
     const Index stride = x.strides[axis];
     const auto rule = [axis](auto& step) { step.give(0, step.upstream.flip(axis)); };

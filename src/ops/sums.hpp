@@ -1,63 +1,94 @@
-// Sums, means, products and truth over axes.
+// Sums, means and truth over axes.
 #pragma once
 
+#include "chunks.hpp"
 #include "operators.hpp"
-#include "reduction.hpp"
+#include "recompute.hpp"
 
 namespace nabla::detail {
 
+/// For `recompute`: a sum over a divisor, on a scale where no number of terms can overflow.
+struct ScaledSum {
+    static constexpr double scale = 0x1p-64;
+    double divisor;
+    double total = 0;
+
+    template <class T>
+    static bool doubts(T result) {
+        return !is_finite_number(result);
+    }
+
+    void add(const double* values, Index count) {
+        double sum = 0;
+        for (Index i = 0; i < count; ++i) sum += Lane<double>(values[i] * scale).fenced().value;
+        total += sum;
+    }
+
+    double value() const { return Lane<double>(total / divisor).fenced().value / scale; }
+};
+
+/// Whether one of these sums of `x` is not finite. Many are first summed in turn, which is faster than a search.
+NABLA_LAZY NABLA_NOINLINE bool may_have_overflowed(const Tensor& sums, const Tensor& x) {
+    if (!is_float(body(x).dtype) || !device_of(x).is_cpu()) return false;
+    return with_float_type(body(sums).dtype, [&](auto total) {
+        const auto* const first = elements<decltype(total)>(sums);
+        const Index count = shape_of(sums).numel();
+        if (count <= 32) return std::any_of(first, first + count, ScaledSum::doubts<decltype(total)>);
+        reduce_axis<SumReducer>(first, &total, {1, count, 1});
+        return ScaledSum::doubts(total);
+    });
+}
+
 template <class X>
 X sum_over(const X& x, const Reduction& reduction) {
+    Tensor sums = reduce<SumReducer>(value_of(x), reduction);
+    if (may_have_overflowed(sums, value_of(x))) recompute(sums, value_of(x), reduction, ScaledSum{1});
     const auto rule = [reduction](auto& step) {
         step.give(0, reduction.lined_up(step.upstream).broadcast_to(reduction.input()));
     };
-    return record("sum", Keep::Nothing, reduce<SumReducer>(value_of(x), reduction), rule, x);
+    return record("sum", Keep::Nothing, std::move(sums), rule, x);
 }
 
-/// Integers are averaged in F64, which unlike F32 holds them.
-template <class X>
-X as_real(const X& x) {
-    return is_float(body(x).dtype) ? x.dtype(float_type(body(x).dtype)) : x.f64();
+/// The dtype that means and norms are computed in. For integers it is F64, which unlike F32 holds them.
+constexpr DType real_type(DType dtype) { return is_float(dtype) ? float_type(dtype) : DType::F64; }
+
+/// In the `real_type` of `x`.
+template <class Values>
+Tensor means_of(const Values& x, const Reduction& reduction) {
+    const DType real = real_type(body(x).dtype);
+    Values means = reduce_as<SumReducer>(x, reduction, real, real) / reduction.count();
+    if (may_have_overflowed(means, x))
+        recompute(means, x, reduction, ScaledSum{static_cast<double>(reduction.count())});
+    return means;
 }
 
 template <class X>
 X mean_over(const X& x, const Reduction& reduction) {
+    const auto of_chunk = [](const Tensor& values, const Chunk& chunk) { return means_of(values, chunk.reduction); };
     const auto rule = [reduction](auto& step) {
         step.give(0, reduction.lined_up(step.upstream / reduction.count()).broadcast_to(reduction.input()));
     };
-    const Tensor mean = reduce<SumReducer>(as_real(value_of(x)), reduction) / reduction.count();
-    return record("mean", Keep::Nothing, cast(mean, float_type(body(x).dtype)), rule, x);
+    return record("mean", Keep::Nothing,
+                  by_chunks(value_of(x), reduction, float_type(body(x).dtype), nullptr, of_chunk), rule, x);
 }
 
-/// For each element of a row, the product of all the others. Dividing the whole product by the element would fail at
-/// zeros; instead, multiply neighbours, solve that half-size problem, and multiply each by its neighbour.
-template <class X>
-X products_of_others(const X& rows) {
-    const Index count = shape_of(rows)[0];
-    const Index length = shape_of(rows)[1];
-    if (length <= 1) return rows.ones_like();
-    const X pairs = rows.pad(1, 0, length % 2, 1).reshape(count, divide_up(length, 2), 2);
-    const X outside = products_of_others((pairs.narrow(2, 0, 1) * pairs.narrow(2, 1, 1)).squeeze(2));
-    return (outside.unsqueeze(2) * pairs.flip(2)).flatten(1).narrow(1, 0, length);
-}
-
-template <class X>
-X product_over(const X& x, const Reduction& reduction) {
-    const auto rule = [reduction](auto& step) {
-        step.give(0, reduction.from_rows(products_of_others(reduction.as_rows(step.input(0)))) *
-                         reduction.lined_up(step.upstream));
+/// Whether the Bool `test(values)` is true of any element. F32 has the fastest kernel to count them.
+template <class Test>
+Tensor holds_anywhere(const Tensor& x, const Reduction& reduction, const Test& test) {
+    const auto of_chunk = [&](const auto& values, const Chunk& chunk) {
+        return reduce_as<SumReducer>(test(values), chunk.reduction, DType::F32, DType::F32).ne(0);
     };
-    return record("product", Keep::Inputs, reduce<ProductReducer>(value_of(x), reduction), rule, x);
+    return by_chunks(x, reduction, DType::Bool, reduce_kernel<SumReducer>, of_chunk);
 }
 
 template <class X>
 Tensor any_over(const X& x, const Reduction& reduction) {
-    return reduce<SumReducer>(x.ne(0).f32(), reduction).ne(0);
+    return holds_anywhere(value_of(x), reduction, [](const auto& values) { return values.ne(0); });
 }
 
 template <class X>
 Tensor all_over(const X& x, const Reduction& reduction) {
-    return reduce<SumReducer>(x.eq(0).f32(), reduction).eq(0);
+    return holds_anywhere(value_of(x), reduction, [](const auto& values) { return values.eq(0); }).eq(0);
 }
 
 /// Defines both forms of a reduction from its function `name_over`.
@@ -75,7 +106,6 @@ Tensor all_over(const X& x, const Reduction& reduction) {
 
 NABLA_REDUCTION(Self, sum)
 NABLA_REDUCTION(Self, mean)
-NABLA_REDUCTION(Self, product)
 NABLA_REDUCTION(Tensor, any)
 NABLA_REDUCTION(Tensor, all)
 
@@ -83,12 +113,15 @@ template <class Self>
 Self Operations<Self>::cumsum(Axis axis) const {
     const Call call("cumsum", self(), axis);
     NABLA_THROUGH_CPU((self()), [axis](const Self& x) { return x.cumsum(axis); });
+    if (is_scalar_along(self(), axis)) return unsqueeze(0).cumsum(0).squeeze(0);
     const Shape& shape = shape_of(self());
     const int along = resolve_axis(axis, shape.rank());
-    const Tensor x = dense(value_of(self()), compute_type(body(self()).dtype));
-    Tensor result = uninitialized(shape, body(x).dtype);
+    const DType dtype = compute_type(body(self()).dtype);
+    // If the elements have to be copied for the kernel, their sums take their place.
+    const Tensor x = dense(value_of(self()), dtype);
+    Tensor result = &body(x) == &body(self()) ? uninitialized(shape, dtype) : x;
     if (shape.numel() > 0)
-        with_compute_type(body(x).dtype, [&](auto type) {
+        with_compute_type(dtype, [&](auto type) {
             cumulative_sum(elements<decltype(type)>(x), elements<decltype(type)>(result),
                            split_at(shape, along, along + 1));
         });

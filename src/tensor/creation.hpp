@@ -1,7 +1,7 @@
 // Tensors from numbers, braces and memory.
 #pragma once
 
-#include "storage.hpp"
+#include "reading.hpp"
 
 namespace nabla {
 namespace detail {
@@ -50,6 +50,38 @@ Tensor generate(const Shape& shape, DType dtype, const Function& function) {
         for (Index i = 0; i < shape.numel(); ++i) values[i] = convert<decltype(type)>(function(i));
     });
     return result;
+}
+
+/// The `count` numbers `term(i)` of `arange`, which are `step` apart. None may repeat or leave the range of the dtype.
+template <class Term>
+Tensor progression(Index count, double step, DType dtype, const Term& term) {
+    constexpr bool is_whole = is_integer<decltype(term(0))>;
+    if (count == 0 || (is_whole && dtype == DType::I64)) return generate(count, dtype, term);
+    const auto stored = [&](Index i) {
+        alignas(8) char element[8];
+        store_number(element, dtype, term(i));
+        return load_number(element, dtype);
+    };
+    const auto refuse = [&](const char* what) {
+        fail<DTypeError>(dtype, what, "; pass DType::I64 for whole numbers, or DType::F64");
+    };
+    const auto first = static_cast<double>(term(0)), last = static_cast<double>(term(count - 1));
+    const double largest = std::max(std::abs(first), std::abs(last));
+    const bool is_held = largest < 0x1p63 && holds_whole_numbers(dtype, convert<Index>(std::min(first, last)),
+                                                                 convert<Index>(std::max(first, last)));
+    if (is_float(dtype) ? !is_finite_number(stored(0)) || !is_finite_number(stored(count - 1)) : !is_held)
+        refuse(" cannot hold the ends of this range");
+
+    // Floats lie farthest apart at the end that is farther from 0, so that is where a value would soon repeat.
+    const double least_normal = dtype == DType::F16 ? 0x1p-14 : 0x1p-126;
+    const double safe_step =
+        std::max(largest, least_normal) * 4 / static_cast<double>(Index{1} << significand_digits(dtype));
+    if (!(is_whole && is_held) && std::abs(step) < safe_step)
+        for (Index gap = 1; gap < std::min<Index>(count, 1 << 26); ++gap) {
+            const Index i = std::abs(first) > std::abs(last) ? gap : count - gap;
+            if (stored(i) == stored(i - 1)) refuse(" would repeat values of this range");
+        }
+    return generate(count, dtype, term);
 }
 
 inline void require_memory(const void* values, const Shape& shape) {
@@ -115,8 +147,8 @@ inline Tensor Tensor::arange(Scalar start, Scalar stop, Scalar step, DType dtype
         detail::fail<ShapeError>(
             "the bounds must be finite, and the step must lead from start to stop in under 2^62 steps");
     if (detail::is_float(start.dtype()) || detail::is_float(stop.dtype()) || detail::is_float(step.dtype()))
-        return detail::generate(static_cast<Index>(steps), dtype,
-                                [&](Index i) { return first + static_cast<double>(i) * increment; });
+        return detail::progression(static_cast<Index>(steps), increment, dtype,
+                                   [&](Index i) { return first + static_cast<double>(i) * increment; });
 
     // Whole numbers stay exact beyond 2^53. Unsigned, because the distance may need all 64 bits.
     const auto begin = start.as<std::uint64_t>();
@@ -125,8 +157,9 @@ inline Tensor Tensor::arange(Scalar start, Scalar stop, Scalar step, DType dtype
     const bool is_empty = rising ? stop.as<Index>() <= start.as<Index>() : stop.as<Index>() >= start.as<Index>();
     const std::uint64_t distance = rising ? stop.as<std::uint64_t>() - begin : begin - stop.as<std::uint64_t>();
     const std::uint64_t count = is_empty ? 0 : (distance - 1) / (rising ? stride : 0 - stride) + 1;
-    return detail::generate(
-        count, dtype, [&](Index i) { return static_cast<Index>(begin + static_cast<std::uint64_t>(i) * stride); });
+    return detail::progression(detail::to_index(count), increment, dtype, [&](Index i) {
+        return static_cast<Index>(begin + static_cast<std::uint64_t>(i) * stride);
+    });
 }
 
 inline Tensor Tensor::arange(Scalar start, Scalar stop, DType dtype) { return arange(start, stop, 1, dtype); }

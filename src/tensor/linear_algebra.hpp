@@ -3,6 +3,8 @@
 
 #include "inspection.hpp"
 
+#include <optional>
+
 namespace nabla {
 
 enum class Triangle : std::uint8_t { Lower, Upper };
@@ -75,11 +77,12 @@ public:
     /// Called on the L that `cholesky` gave for A.
     template <class B>
     [[nodiscard]] Joint<Self, B> cholesky_solve(const B& b) const;
-    /// The shortest x among those with the smallest residual.
+    /// The shortest x among those with the smallest residual. Here, in `pinv` and in `matrix_rank`, singular values up
+    /// to `rcond` times the largest count as zero; by default, those that rounding could have made.
     template <class B>
-    [[nodiscard]] Joint<Self, B> lstsq(const B& b) const;
+    [[nodiscard]] Joint<Self, B> lstsq(const B& b, std::optional<double> rcond = {}) const;
     [[nodiscard]] Self inv() const;
-    [[nodiscard]] Self pinv() const;
+    [[nodiscard]] Self pinv(std::optional<double> rcond = {}) const;
 
     // One number for each matrix.
 
@@ -87,7 +90,7 @@ public:
     [[nodiscard]] std::conditional_t<is_var<Self>, Self, double> det() const;
     [[nodiscard]] Slogdet<Self> slogdet() const;
     /// I64.
-    [[nodiscard]] Tensor matrix_rank() const;
+    [[nodiscard]] Tensor matrix_rank(std::optional<double> rcond = {}) const;
     /// In the 2-norm.
     [[nodiscard]] Self cond() const;
 

@@ -54,6 +54,7 @@ Strides Inspection<Self>::broadcast_strides(const Shape& target) const {
 }
 
 NABLA_NOINLINE inline double load_number(const char* element, DType dtype) {
+    if (dtype == DType::Bool) return *element != 0 ? 1 : 0;
     return with_type(dtype,
                      [&](auto type) { return convert<double>(*reinterpret_cast<const decltype(type)*>(element)); });
 }

@@ -146,9 +146,12 @@ NABLA_LAZY NABLA_NOINLINE Tensor cast(const Tensor& x, DType dtype) {
     return body(x).dtype == dtype ? x : copy_of(x, dtype);
 }
 
+/// Borrowed memory may hold any byte but 0 for true, as a mask of 0 and 255 does. A copy has only 0 and 1.
+inline bool may_hold_other_bytes(const Tensor& x) { return body(x).borrowed && body(x).dtype == DType::Bool; }
+
 /// `x` contiguous and in this dtype, copied only if need be.
 NABLA_LAZY NABLA_NOINLINE Tensor dense(const Tensor& x, DType dtype) {
-    return body(x).dtype == dtype && body(x).contiguous ? x : copy_of(x, dtype);
+    return body(x).dtype == dtype && body(x).contiguous && !may_hold_other_bytes(x) ? x : copy_of(x, dtype);
 }
 
 /// The same on the CPU, for those who read the elements themselves.

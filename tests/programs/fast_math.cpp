@@ -120,6 +120,42 @@ void check_convolution() {
     check("a convolution of huge pixels", y, std::vector<double>(static_cast<std::size_t>(y.numel()), 5e37));
 }
 
+/// Sums and products that leave the range on the way must be noticed too.
+void check_reductions(DType dtype) {
+    const double top = dtype == DType::F32 ? 1e38 : 5e307, huge = dtype == DType::F32 ? 1e30 : 1e300,
+                 root = std::sqrt(2);
+    const Var apart = Var::leaf(tensor({3 * top, 3 * top, -3 * top}, dtype));
+    check("sum", apart.sum(), {3 * top});
+    check("mean", apart.abs().mean(), {3 * top});
+    check("stddev", apart.stddev(), {root * (2 * top)});
+    check("its gradient", grad(apart.stddev(), {apart})[0], {root / 6, root / 6, -root / 3});
+    check("a tiny norm", tensor({3 / huge, 4 / huge}, dtype).norm(), {5 / huge}, 1e-5, 0);
+    check("logsumexp over the whole range", apart.logsumexp(), {3 * top});
+    check("sort", apart.sort().indices, {2, 0, 1});
+    check("argmin", apart.argmin(0), {2});
+    check("a product with a zero", Tensor::arange(0, 500, 0.5, dtype).product(), {0}, 0);
+    const Var factors = Var::leaf(tensor({huge, 1 / huge, huge, 1 / huge}, dtype));
+    check("product", factors.product(), {1});
+    check("its gradient", grad(factors.product(), {factors})[0], {1 / huge, huge, 1 / huge, huge}, 1e-5, 0);
+}
+
+/// Tiny matrices are tried in the lanes of a vector, which mark with an infinity those that need more care.
+void check_linear_algebra(DType dtype) {
+    const double huge = dtype == DType::F32 ? 1e30 : 1e300;
+    for (const Int count : {1, 9}) {
+        const auto batch = [&](const Tensor& a) { return a.dtype(dtype).broadcast_to({count, 2, 2}); };
+        require("an indefinite matrix", !batch(tensor({{1, 2}, {2, 1}})).try_cholesky());
+        require("a singular matrix", !batch(tensor({{1, 2}, {2, 4}})).try_inv());
+        require("the condition of a singular matrix", !is_finite(batch(tensor({{1, 0}, {0, 0}})).cond().at(0)));
+        for (const double size : {huge, 1 / huge}) {
+            const Tensor a = batch(tensor({{2, 1}, {1, 2}}, dtype) * size);
+            check("inv", a.inv()[-1] * size, {2.0 / 3, -1.0 / 3, -1.0 / 3, 2.0 / 3});
+            check("svdvals", a.svdvals()[-1] / size, {3, 1});
+            check("lstsq", a.lstsq(tensor({4, 5}, dtype) * size)[-1], {1, 2});
+        }
+    }
+}
+
 /// With q of zeros a query weighs alike all the keys that it sees, so the output is the mean of their values.
 void check_attention(DType dtype, Int queries, Int keys, bool causal, bool masked) {
     const auto is_allowed = [&](Int query, Int key) { return !masked || (query != 1 && (query + key) % 3 != 0); };
@@ -154,6 +190,8 @@ int main() {
         check_elementwise(dtype);
         check_extremes(dtype);
         check_overflows(dtype);
+        check_reductions(dtype);
+        check_linear_algebra(dtype);
         for (const Int queries : {1, 5, 37})
             for (const Int keys : {3, 130}) {
                 check_attention(dtype, queries, keys, true, false);

@@ -55,6 +55,7 @@ public:
         if ((!exists && errno != ENOENT) || !follow_links(path)) return false;
         // A pipe or a device must not be replaced. Nor can a file be that only a link such as /dev/fd/3 leads to.
         if (exists && (!S_ISREG(old.st_mode) || (std::strcmp(path, target_) != 0 && stat(target_, &resolved) != 0))) {
+            is_direct_ = true;
             file = open_file(path, "wb");
             return file != nullptr;
         }
@@ -62,19 +63,21 @@ public:
         this->sweep([&] { return remove_if_abandoned(); });
         if (!create_nameless() && !this->take_name([&] { return create_named(); })) return false;
         if (exists) fchmod(fileno(file), old.st_mode & 0777);
-        // A lock lasts until its last descriptor is closed, so this one keeps it from fclose to rename.
-        lock_ = posix::dup(fileno(file));
-        return lock_ >= 0;
+        return true;
     }
 
     bool commit() {
-        if (lock_ < 0) return this->close_file();
+        if (is_direct_) return this->close_file();
+        const int descriptor = fileno(file);
         // Without fsync, a power cut could leave the new name on a file whose contents never reached the disk.
-        if (std::fflush(file) != 0 || (posix::fsync(lock_) != 0 && errno != EINVAL && errno != ENOTSUP)) return false;
-        if (!this->close_file() || (!has_name_ && !link_nameless())) return false;
-        has_name_ = is_named(lock_); // a machine that cannot see our lock may have taken the name
-        if (!has_name_) errno = EBUSY;
-        if (!has_name_ || !rename_to_target()) return false;
+        if (std::fflush(file) != 0 || (posix::fsync(descriptor) != 0 && errno != EINVAL && errno != ENOTSUP))
+            return false;
+        if (!has_name_ && !link_nameless(descriptor)) return false;
+        has_name_ = is_named(descriptor); // a machine that cannot see our lock may have taken the name
+        if (!has_name_) return errno = EBUSY, false;
+        // Closing may still report an error, so it comes first. A lock lasts until its last descriptor is closed.
+        lock_ = posix::dup(descriptor);
+        if (!this->close_file() || !rename_to_target()) return false;
         has_name_ = false;
         return true;
     }
@@ -148,10 +151,10 @@ private:
     }
 
     /// A link cannot replace a file, so the draft does get a name of its own for a moment.
-    bool link_nameless() {
+    bool link_nameless([[maybe_unused]] int descriptor) {
         if constexpr (posix::nameless_file != 0) {
             this->take_name([&] {
-                return posix::linkat(posix::current_folder, path_of(lock_).c_str(), posix::current_folder, name_,
+                return posix::linkat(posix::current_folder, path_of(descriptor).c_str(), posix::current_folder, name_,
                                      posix::follow_link) == 0;
             });
         }
@@ -170,6 +173,7 @@ private:
     }
 
     int lock_ = -1;
+    bool is_direct_ = false;
 };
 
 } // namespace nabla::detail

@@ -58,6 +58,13 @@ void test_imports() {
     x += 1;
     EXPECT(x.at({0, 0}) == 1 && compact.values[1] == 0 && compact.deletions == 1);
 
+    Producer mask; // any byte but 0 is true
+    std::memcpy(mask.values + 1, "\0\xff\2\0\1\x80", 6);
+    mask.managed.dl_tensor.dtype = {6, 8, 1};
+    x = from_dlpack(&mask.managed);
+    EXPECT(x.sum().item() == 4 && x.eq(true).to_vector() == std::vector<float>{0, 0, 1, 1, 1, 1});
+    x.close();
+
     EXPECT(is_refused<DeviceError>([](DLTensor& t) { t.device.device_type = kDLVulkan; }, "CPU"));
     EXPECT(is_refused<DTypeError>([](DLTensor& t) { t.dtype = {kDLComplex, 64, 1}; }, "complex64"));
     EXPECT(is_refused<DTypeError>([](DLTensor& t) { t.dtype.lanes = 4; }, "4 lanes"));

@@ -11,8 +11,8 @@ namespace soak {
 constexpr int thread_count = 4;
 constexpr int rounds = is_quick ? 4 : 60;
 
-/// Four threads that start together. The heap's lock orders whatever allocates, which would hide most races from the
-/// sanitizer, so in odd rounds each thread has an arena.
+/// Four threads that start together. The heaps' shared count orders some of what they do, which could hide races from
+/// the sanitizer, so in odd rounds each thread has an arena.
 class Crew {
 public:
     explicit Crew(int round) {

@@ -9,9 +9,11 @@
 #include <cstdlib>
 #include <dlfcn.h>
 #include <fstream>
+#include <future>
 #include <malloc.h>
 #include <string>
 #include <sys/wait.h>
+#include <thread>
 #include <unistd.h>
 
 namespace {
@@ -72,11 +74,22 @@ void use_once(const char* path, bool is_unmapped, bool shuts_down) {
     exchange_tensors(plugin);
     require(find<double(int)>(plugin, "compute")(count) == 6.0 * count, "the derivative of x^2 at 3 is 6");
     require(threads() > 1, "the plug-in has started workers");
+
+    // This thread has a heap in the plug-in, and ends only when the plug-in's code is gone.
+    std::promise<void> has_computed, is_closed;
+    std::thread survivor([&] {
+        require(find<double(int)>(plugin, "compute")(count) == 6.0 * count, "another thread gets the same");
+        has_computed.set_value();
+        is_closed.get_future().wait();
+    });
+    has_computed.get_future().wait();
     if (shuts_down) find<void()>(plugin, "stop")();
     dlclose(plugin);
 
     void* const still_there = dlopen(path, RTLD_NOW | RTLD_NOLOAD);
     if (still_there) dlclose(still_there);
+    is_closed.set_value();
+    survivor.join();
     require(!still_there == is_unmapped, is_unmapped ? "the plug-in is unmapped" : "the plug-in stays mapped");
     if (!shuts_down && !is_unmapped) return;
     require(is_alone(), "no worker is left");

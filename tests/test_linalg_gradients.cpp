@@ -326,6 +326,7 @@ TEST_CASE("linalg gradients: jvp refuses the repeated values that jacobian refus
         CHECK_ERROR(LinalgError, jvp(function, identity, swap), "repeated");
     }
     CHECK_ERROR(LinalgError, jvp(of_eigh, identity * 0, swap), "repeated");
+    CHECK_ERROR(LinalgError, gradient_at(identity * 0, [](const Var& x) { return product_of(x.eigh()); }), "repeated");
     const Tensor apart = diagonal_matrix({1, 2});
     CHECK_CLOSE(jvp(of_eigh, apart, swap).product, jvp([](const Var& x) { return x.softmax(); }, apart, swap).product,
                 1e-14);

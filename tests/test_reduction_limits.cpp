@@ -85,6 +85,9 @@ TEST_CASE("sums, means and spreads of numbers near the ends of the range") {
         CHECK(has_gradient([](const Var& x) { return x.logsumexp(); }, apart, {0.5, 0, 0.5}));
     }
     CHECK(agrees(tensor({1.5e19, -1.5e19, 1.5e19, -1.5e19}).variance(), {2.25e38}));
+    // Neighbouring floats, whose mean is rounded by as much as they differ, and floats a little farther apart.
+    CHECK(agrees(tensor({0x1p23, 0x1p23 + 1}).variance(), {0.25}));
+    CHECK(agrees(tensor({0x1p23, 0x1p23 + 1, 0x1p23 + 7}).variance(), {86.0 / 9}));
     CHECK(agrees(tensor({0x1p127, 0x1.8p127}, BF16).stddev(), {0x1p125}));
     CHECK_SAME(tensor({{inf, -3e38, -3e38}, {inf, -inf, 1}}).mean(1), tensor({inf, not_a_number}));
     if (has_subnormal_floats)
@@ -111,6 +114,9 @@ TEST_CASE("second derivatives at the corner of a norm are NaN, and nowhere else"
 }
 
 TEST_CASE("a tensor of rank 0 has the axes 0 and -1") {
+    CHECK_DERIVATIVES(x.sum(0) * x.product(0) * x.max(-1) + x.norm(0) * x.logsumexp(0) + x.mean(0) * x.cumsum(0) +
+                          x.softmax() + x.variance(0) + x.sort().values,
+                      tensor(0.7));
     const Tensor x = tensor(-2);
     for (const int axis : {0, -1}) {
         for (const Tensor& same :
@@ -126,9 +132,6 @@ TEST_CASE("a tensor of rank 0 has the axes 0 and -1") {
     CHECK_SAME(x.gather(tensor({0, 0}), 0), tensor({-2, -2}));
     CHECK_SAME(tensor({1, 2}).gather(tensor(1), 0), tensor(2));
     CHECK_SAME(tensor({1, 2}).scatter_add(tensor(1), x, 0), tensor({1, 0}));
-    CHECK_DERIVATIVES(x.sum(0) * x.product(0) * x.max(-1) + x.norm(0) * x.logsumexp(0) + x.mean(0) * x.cumsum(0) +
-                          x.softmax() + x.variance(0) + x.sort().values,
-                      tensor(0.7));
     CHECK_ERROR(ShapeError, x.sum(1), "sum", "axis 1", "rank 0");
     CHECK_ERROR(ShapeError, x.sum({0, -1}), "sum", "twice");
     CHECK_ERROR(ShapeError, x.cumsum(-2), "cumsum", "axis -2");

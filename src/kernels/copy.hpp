@@ -46,7 +46,7 @@ NABLA_NOINLINE void copy_tile(const Tile& to, const Tile& from, Index rows, Inde
                 continue;
             }
             if (to_step == 1 && from_step == 0) done = convert_chunks<To, From, 0>(target, source, columns);
-        } else if constexpr (std::is_same_v<From, BoolByte> || (std::is_same_v<To, float> && sizeof(From) != 2) ||
+        } else if constexpr (sizeof(From) == 1 || (std::is_same_v<To, float> && sizeof(From) != 2) ||
                              (std::is_same_v<From, float> && sizeof(To) != 2)) {
             if (to_step == 1 && from_step == 1) done = convert_chunks<To, From, 1>(target, source, columns);
         }

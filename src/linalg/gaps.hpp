@@ -77,7 +77,11 @@ private:
         const Tensor is_noise = value_of(numerator).abs().le(size * (numerator_noise * epsilon));
         const Tensor cancels = is_closed * is_noise * size.gt(0);
         refuse_any(is_zero * is_noise.eq(0), complaint_);
-        if (of_values_.defined()) refuse_any(cancels + is_zero * gaps_of(of_values_).ne(0), complaint_);
+        if (of_values_.defined()) {
+            // Where f is 0 at every value, as log is at the identity, the vectors get a gradient of zeros.
+            const Tensor is_weightless = size.max({-2, -1}, true).eq(0) * of_values_.unsqueeze(-2).ne(0);
+            refuse_any(cancels + is_zero * (gaps_of(of_values_).ne(0) + is_weightless), complaint_);
+        }
         const Tensor is_dropped = is_zero + cancels;
         return where(is_dropped, 0, numerator) / where(is_dropped, 1, gaps);
     }

@@ -7,7 +7,7 @@
 
 namespace nabla::detail {
 
-/// Whether all of these floats are far from both ends of their range. 0 counts only if `zero_is_safe`.
+/// Whether all of these floats are positive, and far from both ends of their range. 0 counts only if `zero_is_safe`.
 NABLA_LAZY bool are_moderate(const Tensor& x, bool zero_is_safe) {
     if (!device_of(x).is_cpu()) return false; // finding out would mean waiting for the device
     return with_float_type(body(x).dtype, [&](auto type) {
@@ -138,7 +138,7 @@ private:
         return root_ ? result : result * unit;
     }
 
-    /// Most data need only one pass for a norm and two for a spread, which write nothing. Undefined for the rest.
+    /// Most data need only one pass for a norm and two or three for a spread. Undefined for the rest.
     template <class T>
     static T quick_sums(const T& x, const Reduction& reduction) {
         const DType real = real_type(body(x).dtype);
@@ -150,7 +150,14 @@ private:
                                    real, dense(chunk.of(means), real));
             };
             const T sums = by_chunks(packed, reduction, real, reduce_kernel<SumReducer>, of_chunk);
-            return are_moderate(sums, false) && needs_no_correction(means, sums, reduction.count()) ? sums : T();
+            if (!are_moderate(sums, false)) return {};
+            if (needs_no_correction(means, sums, reduction.count())) return sums;
+            // The deviations add up to the error of the mean. Its share comes off, unless that would cancel digits.
+            const T error = reduce_mapped<SumReducer>(packed, reduction, real, [&](T values, const Chunk& chunk) {
+                return std::move(values) - chunk.of(means);
+            });
+            const T share = error / reduction.count() * error;
+            return are_moderate(sums - share * 4, false) ? sums - share : T();
         } else {
             const T sums = reduce_as<SquareSumReducer>(x, reduction, real, real);
             return are_moderate(sums, false) ? sums : T();

@@ -65,8 +65,9 @@ private:
 
     /// Gives the text before the separator, and leaves in `text` what follows it.
     static std::string_view cut_at(char separator, std::string_view& text) {
-        const std::string_view start(text.data(), std::min(text.find(separator), text.size()));
-        text.remove_prefix(std::min(start.size() + 1, text.size()));
+        const std::size_t length = std::min(text.find(separator), text.size());
+        const std::string_view start = text.substr(0, length);
+        text.remove_prefix(std::min(length + 1, text.size()));
         return start;
     }
 

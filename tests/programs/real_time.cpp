@@ -147,6 +147,17 @@ void stay_stopped(int) {
     await([] { return !is_stopped; });
 }
 
+/// A thread is never stopped inside the system's allocator, whose locks are not the library's to avoid.
+struct Unstoppable {
+    sigset_t previous{};
+    Unstoppable() {
+        sigset_t stop{};
+        sigaddset(&stop, SIGUSR1);
+        pthread_sigmask(SIG_BLOCK, &stop, &previous);
+    }
+    ~Unstoppable() { pthread_sigmask(SIG_SETMASK, &previous, nullptr); }
+};
+
 /// A signal stops the other thread wherever it happens to be, as a real-time thread on its core would.
 void check_stopped_thread_delays_nobody(bool empties_caches) {
     constexpr int rounds = 300;
@@ -257,12 +268,18 @@ void check_little_is_wasted() {
 } // namespace
 
 void* operator new(std::size_t bytes, std::align_val_t alignment, const std::nothrow_t&) noexcept {
+    const Unstoppable unstoppable;
     ++system_allocations;
     void* block = nullptr;
     return posix_memalign(&block, static_cast<std::size_t>(alignment), bytes) == 0 ? block : nullptr;
 }
-void operator delete(void* block, std::align_val_t) noexcept { std::free(block); }
-void operator delete(void* block, std::size_t, std::align_val_t) noexcept { std::free(block); }
+void operator delete(void* block, std::align_val_t) noexcept {
+    const Unstoppable unstoppable;
+    std::free(block);
+}
+void operator delete(void* block, std::size_t, std::align_val_t alignment) noexcept {
+    operator delete(block, alignment);
+}
 
 int main() {
     alarm(300); // turns a wait without end into a failure

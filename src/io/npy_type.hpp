@@ -60,7 +60,8 @@ NABLA_LAZY bool find_npy_type(Input& input, const Word& descr, StoredArray& arra
     std::string_view name = descr.text();
     array.big_endian = descr.start[0] == '>';
     if (descr.start[0] && std::strchr("<>|=", descr.start[0])) name.remove_prefix(1);
-    if (name.find("64[") != std::string_view::npos) name = {name.data(), name.find('[')}; // the unit of a time
+    if (name.find("64[") != std::string_view::npos)
+        name.remove_suffix(name.size() - name.find('[')); // the unit of a time
     name = usual_npy_spelling(name);
     const char kind = name.empty() ? '\0' : name[0];
     const char* const end = name.data() + name.size();

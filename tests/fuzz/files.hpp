@@ -118,14 +118,14 @@ inline void check_inflate(std::string_view stream) {
     const std::vector<char> exact(stream.begin(), stream.end());
     detail::Input input(exact.data(), exact.size());
     detail::Inflater<> inflater(input, 0, input.size());
-    std::vector<unsigned char> bytes(expected ? expected->size() : 1 << 16);
+    std::string bytes(expected ? expected->size() : 4096, '\0');
+    const auto read = [&] { return inflater.read(reinterpret_cast<unsigned char*>(bytes.data()), Int(bytes.size())); };
     if (expected) {
-        require(inflater.read(bytes.data(), Int(bytes.size())) && inflater.finish(), "a valid stream inflates",
-                input.failure().message.c_str());
-        require(std::string(bytes.begin(), bytes.end()) == *expected, "it inflates as with zlib");
+        require(read() && inflater.finish(), "a valid stream inflates", input.failure().message.c_str());
+        require(bytes == *expected, "it inflates as with zlib");
         return;
     }
-    while (inflater.read(bytes.data(), Int(bytes.size()))) {
+    while (read()) {
     }
     require(contains(input.failure().message.c_str(), "damaged"), "an invalid stream is refused");
 }

@@ -168,7 +168,10 @@ inline Tensor Tensor::linspace(double start, double stop, Integer count, DType d
     const detail::Call call("linspace");
     const Shape shape(count.value);
     const auto gaps = static_cast<double>(std::max<detail::Index>(count - 1, 1));
-    const double step = detail::is_finite_number(stop - start) ? (stop - start) / gaps : stop / gaps - start / gaps;
+    // The span may overflow where a step does not. The fence keeps -ffast-math from forming it all the same.
+    const double step = detail::is_finite_number(stop - start)
+                            ? (stop - start) / gaps
+                            : detail::Lane<double>(stop / gaps).fenced().value - start / gaps;
     // Each half counts from its own end, so that both ends are exact.
     return detail::generate(shape, dtype, [&](detail::Index i) {
         if (i == 0) return start;

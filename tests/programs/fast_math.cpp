@@ -104,6 +104,8 @@ void check_extremes(DType dtype) {
 void check_overflows(DType dtype) {
     const double huge = dtype == DType::F32 ? 1e20 : 1e200;
     check("norm", tensor({3 * huge, 4 * huge}, dtype).norm(), {5 * huge});
+    check("stddev", tensor({2e38, 3e38}, dtype).stddev(), {5e37});
+    check("a product with a 0", Tensor::arange(0, 500, 0.5, dtype).product(), {0}, 0);
     check("layer_norm", nn::layer_norm(tensor({huge, 3 * huge}, dtype)), {-1, 1});
     check("layer_norm at the end of the range", nn::layer_norm(tensor({-3e38, 3e38}, dtype)), {-1, 1});
 
@@ -201,6 +203,7 @@ int main() {
     }
     check_convolution();
     check("clamp without bounds", Op::clamp()(tensor({-3e38, 1, 3e38})), {-3e38, 1, 3e38});
+    check("linspace", Tensor::linspace(-0x1.8p1023, 0x1.8p1023, 4, DType::F64) * 0x1p-1022, {-3, -1, 1, 3});
     check("F16", tensor({6e-8, -1.5, 65504}).dtype(DType::F16), {0x1p-24, -1.5, 65504}, 0);
     require("an overflow of F16", !is_finite(tensor({1e5}).dtype(DType::F16).item()));
     // No cubic with these slopes has a minimum, so the root in its formula is NaN.

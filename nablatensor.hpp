@@ -427,6 +427,11 @@ inline int resolve_axis(Index axis, int rank) {
     return static_cast<int>(axis < 0 ? axis + rank : axis);
 }
 
+/// The same for the operations in which, as in PyTorch, a tensor of rank 0 answers to the axes 0 and -1.
+inline int resolve_axis_or_scalar(Index axis, int rank) {
+    return rank == 0 && (axis == 0 || axis == -1) ? 0 : resolve_axis(axis, rank);
+}
+
 } // namespace detail
 
 /// An argument that takes any integer and nothing else, so that `x.narrow(0.5, ...)` does not compile.
@@ -688,6 +693,10 @@ struct ConvGeometry {
     WindowAxis x;
 };
 
+/// The elements of one image.
+inline Index input_size(const ConvGeometry& g) { return g.in_channels * g.y.input * g.x.input; }
+inline Index output_size(const ConvGeometry& g) { return g.out_channels * g.y.output * g.x.output; }
+
 inline Index weight_count(const ConvGeometry& g) {
     return g.out_channels * (g.in_channels / g.groups) * g.y.kernel * g.x.kernel;
 }
@@ -790,6 +799,9 @@ private:
 
 // ---- src/tensor/creation.hpp ----
 // Tensors from numbers, braces and memory.
+
+// ---- src/tensor/reading.hpp ----
+// Asking a Tensor or Var what it is, and getting numbers out of it.
 
 // ---- src/tensor/storage.hpp ----
 // Making tensors and views, getting at their elements, and copying them.
@@ -1422,8 +1434,9 @@ private:
 
     /// Gives the text before the separator, and leaves in `text` what follows it.
     static std::string_view cut_at(char separator, std::string_view& text) {
-        const std::string_view start(text.data(), std::min(text.find(separator), text.size()));
-        text.remove_prefix(std::min(start.size() + 1, text.size()));
+        const std::size_t length = std::min(text.find(separator), text.size());
+        const std::string_view start = text.substr(0, length);
+        text.remove_prefix(std::min(length + 1, text.size()));
         return start;
     }
 
@@ -1990,6 +2003,7 @@ private:
 //   NABLA_DISPATCH      xsimd is AVX2 and the CPU might not be
 //   NABLA_SIMD          the attribute of a function that uses xsimd
 //   NABLA_DISPATCH_WIDE matrix products use AVX-512 if the CPU has it (wide.hpp)
+//   NABLA_HAS_TRANSPOSE xsimd can transpose a square of vectors, which came with 13.1
 //   NABLA_ISA           the kernels' namespace: files built with different flags must not share their symbols
 
 // A file that only declares the library compiles no kernel (separate.hpp), and is spared reading xsimd.
@@ -2058,7 +2072,24 @@ private:
 #define xsimd nabla_xsimd
 #endif
 
+// On 64-bit ARM, xsimd 14.2 takes every compiler for Windows to be Microsoft's, and asks for a header that only it has.
+// So the one file that does so is read first, with the name of the system hidden from it alone.
+#if defined(_WIN32) && defined(__aarch64__) && !defined(_MSC_VER)
+#include <arm_neon.h>
+#include <xsimd/config/xsimd_config.hpp>
+#if XSIMD_VERSION_MAJOR >= 14
+#pragma push_macro("_WIN32")
+#undef _WIN32
+#include <xsimd/types/xsimd_neon_register.hpp>
+#pragma pop_macro("_WIN32")
+#endif
+#endif
+
 #include <xsimd/xsimd.hpp>
+
+#if XSIMD_VERSION_MAJOR >= 14 || (defined(NABLA_DISPATCH) && XSIMD_VERSION_MINOR >= 1)
+#define NABLA_HAS_TRANSPOSE
+#endif
 
 #ifdef NABLA_DISPATCH
 // Leave no trace, so that the user's own xsimd can still follow.
@@ -2468,8 +2499,8 @@ struct Lane {
     NABLA_INLINE void stream(T* to) const { store(to); }
     NABLA_INLINE static void finish_streams() {}
 
-    /// A byte for each lane.
-    NABLA_INLINE static Mask load_mask(const bool* from) { return *from; }
+    /// A byte for each lane. When they are loaded, any but 0 is true.
+    NABLA_INLINE static Mask load_mask(const bool* from) { return *reinterpret_cast<const std::uint8_t*>(from) != 0; }
     NABLA_INLINE static void store_mask(bool* to, Mask mask) { *to = mask; }
     NABLA_INLINE static void store_four_masks(bool* to, const Mask* masks) { std::copy_n(masks, 4, to); }
 
@@ -2966,21 +2997,15 @@ struct Vec {
     }
 
     NABLA_SIMD static void transpose(Vec* rows) {
-#if defined(__AVX512F__)
-        transpose_by_zips(rows); // xsimd moves one element at a time here
-#elif defined(NABLA_DISPATCH) || XSIMD_VERSION_MAJOR >= 14
+#if defined(__AVX512F__) || !defined(NABLA_HAS_TRANSPOSE)
+        transpose_by_zips(rows); // under AVX-512, xsimd moves one element at a time
+#else
         Batch square[Batch::size];
         NABLA_UNROLL
         for (int i = 0; i < width; ++i) square[i] = rows[i].lanes;
         xs::transpose(square, square + width);
         NABLA_UNROLL
         for (int i = 0; i < width; ++i) rows[i].lanes = square[i];
-#else
-        T square[Batch::size][Batch::size];
-        for (int i = 0; i < width; ++i) rows[i].store(square[i]);
-        for (int i = 0; i < width; ++i)
-            for (int j = 0; j < i; ++j) std::swap(square[i][j], square[j][i]);
-        for (int i = 0; i < width; ++i) rows[i] = load(square[i]);
 #endif
     }
 
@@ -3294,6 +3319,17 @@ namespace nabla::detail::NABLA_ISA {
 
 using TileCopy = void (*)(const Tile& to, const Tile& from, Index rows, Index columns);
 
+/// An element of a Bool tensor. Compilers vectorize loads of bytes but not of bools, and in memory that the user
+/// filled any byte but 0 means true.
+struct BoolByte {
+    std::uint8_t byte;
+
+    template <class T>
+    NABLA_INLINE explicit operator T() const {
+        return static_cast<T>(byte != 0 ? 1 : 0);
+    }
+};
+
 /// At -O2 compilers vectorize only loops of a known length over pointers that cannot alias.
 template <class To, class From, int Step>
 NABLA_INLINE Index convert_chunks(To* __restrict to, const From* __restrict from, Index count) {
@@ -3321,8 +3357,8 @@ NABLA_NOINLINE void copy_tile(const Tile& to, const Tile& from, Index rows, Inde
                 continue;
             }
             if (to_step == 1 && from_step == 0) done = convert_chunks<To, From, 0>(target, source, columns);
-        } else if constexpr (std::is_same_v<To, float> ? sizeof(From) != 2
-                                                       : std::is_same_v<From, float> && sizeof(To) != 2) {
+        } else if constexpr (sizeof(From) == 1 || (std::is_same_v<To, float> && sizeof(From) != 2) ||
+                             (std::is_same_v<From, float> && sizeof(To) != 2)) {
             if (to_step == 1 && from_step == 1) done = convert_chunks<To, From, 1>(target, source, columns);
         }
 #endif
@@ -3331,15 +3367,15 @@ NABLA_NOINLINE void copy_tile(const Tile& to, const Tile& from, Index rows, Inde
     }
 }
 
-/// Compilers vectorize loads of bytes, but not of bools.
+/// The type that holds the bits of a T.
 template <class T>
-using Loaded = std::conditional_t<std::is_same_v<T, bool>, std::uint8_t, T>;
+using RawElement = std::conditional_t<std::is_same_v<T, bool>, std::uint8_t, T>;
 
 /// The routine that reads `from` as `to`, which is `from` itself, F32, F64 or I64.
 NABLA_LAZY TileCopy tile_reader(DType to, DType from) {
     return with_type(from, [&](auto source) -> TileCopy {
-        using From = Loaded<decltype(source)>;
-        if (to == from) return copy_tile<From, From>;
+        using From = std::conditional_t<std::is_same_v<decltype(source), bool>, BoolByte, decltype(source)>;
+        if (to == from) return copy_tile<RawElement<decltype(source)>, From>;
         return with_compute_type(to, [](auto target) -> TileCopy { return copy_tile<decltype(target), From>; });
     });
 }
@@ -3348,7 +3384,7 @@ NABLA_LAZY TileCopy tile_reader(DType to, DType from) {
 NABLA_LAZY TileCopy tile_writer(DType to, DType from) {
     return with_type(to, [&](auto target) -> TileCopy {
         using To = decltype(target);
-        if (from == DType::Bool) return copy_tile<Loaded<To>, std::uint8_t>;
+        if (from == DType::Bool) return copy_tile<RawElement<To>, std::uint8_t>;
         return with_compute_type(from, [](auto source) -> TileCopy { return copy_tile<To, decltype(source)>; });
     });
 }
@@ -3609,9 +3645,13 @@ public:
 
 private:
     static std::size_t size_class(std::size_t bytes) {
+#ifdef __GNUC__
+        return static_cast<std::size_t>(63 - __builtin_clzll(bytes | 1));
+#else
         std::size_t log2 = 0;
         while (bytes >>= 1) ++log2;
         return log2;
+#endif
     }
 
     R* lists_[8 * sizeof(std::size_t)] = {};
@@ -3654,7 +3694,7 @@ inline void mark_usable([[maybe_unused]] void* block, [[maybe_unused]] std::size
 #endif
 }
 
-enum class Advice : std::uint8_t { Discard, UseLargePages };
+enum class Advice : std::uint8_t { Discard, UseLargePages, JoinSmallPages };
 
 /// Tells Linux about the whole pages in this memory. Other systems swap out what lies unused.
 inline void advise([[maybe_unused]] void* start, [[maybe_unused]] std::size_t bytes, [[maybe_unused]] Advice advice) {
@@ -3662,8 +3702,9 @@ inline void advise([[maybe_unused]] void* start, [[maybe_unused]] std::size_t by
     constexpr std::size_t page = 1 << 16; // a multiple of every usual size
     const std::size_t skipped = (0 - reinterpret_cast<std::uintptr_t>(start)) % page;
     if (bytes < skipped + page) return;
-    madvise(static_cast<char*>(start) + skipped, (bytes - skipped) / page * page,
-            advice == Advice::Discard ? MADV_DONTNEED : MADV_HUGEPAGE);
+    constexpr int collapse = 25; // MADV_COLLAPSE. Before Linux 6.1 the kernel joins pages later, in the background.
+    constexpr int codes[] = {MADV_DONTNEED, MADV_HUGEPAGE, collapse};
+    madvise(static_cast<char*>(start) + skipped, (bytes - skipped) / page * page, codes[static_cast<int>(advice)]);
 #endif
 }
 
@@ -3682,10 +3723,12 @@ public:
         Run* const run = runs_.find(bytes);
         if (!run) return nullptr;
         FreeRuns<Run>::remove(run);
+        char* const end = reinterpret_cast<char*>(run) + bytes;
+        if (run->small_pages && end - run->small_pages >= large_page) use_large_pages(run->small_pages, end);
         if (run->bytes - bytes > 1024) {
-            char* const end = reinterpret_cast<char*>(run) + bytes;
             mark_usable(end, sizeof(Run), sizeof(Run));
-            runs_.split(run, bytes, new (end) Run{{}, run->touched - std::min(run->touched, bytes)});
+            const std::size_t touched = run->touched - std::min(run->touched, bytes);
+            runs_.split(run, bytes, new (end) Run{{}, touched, std::exchange(run->small_pages, nullptr)});
         }
         cached_ -= std::min(run->touched, run->bytes);
         mark_usable(run + 1, wanted, run->bytes - sizeof(Run));
@@ -3697,7 +3740,10 @@ public:
         mark_usable(block, 0, run->bytes - sizeof(Run));
         run->touched = run->bytes;
         cached_ += run->bytes;
-        runs_.join_and_add(run, [](Run* first, const Run* next) { first->touched += next->touched; });
+        runs_.join_and_add(run, [](Run* first, const Run* next) {
+            first->touched += next->touched;
+            first->small_pages = next->small_pages;
+        });
     }
 
     /// Adds a slab in which a block of this size fits, unless the system refuses. Room that is never touched costs
@@ -3707,11 +3753,11 @@ public:
         if (with_spare_room) size = std::max(size, std::clamp<std::size_t>(slab_bytes_, smallest_slab, 256 << 20));
         void* const slab = take_from_system(size);
         if (!slab) return;
-        // Large pages spare the processor many look-ups, but would more than double the memory of a small program.
-        const std::size_t in_small_pages = slab_bytes_ == 0 ? std::min<std::size_t>(size, 8 << 20) : 0;
-        advise(static_cast<char*>(slab) + in_small_pages, size - in_small_pages, Advice::UseLargePages);
+        // A small program is spared large pages, in which the parts of a block that it never writes take memory too.
+        std::size_t skipped = slab_bytes_ == 0 ? 8 << 20 : 0;
+        skipped += (0 - reinterpret_cast<std::uintptr_t>(slab)) % large_page;
         slab_bytes_ += size;
-        runs_.add(new (slab) Run{{size}});
+        runs_.add(new (slab) Run{{size}, 0, skipped < size ? static_cast<char*>(slab) + skipped : nullptr});
     }
 
     NABLA_COLD void release_cached() {
@@ -3731,11 +3777,26 @@ private:
 
     /// It stands in front of each block, and of each free stretch.
     struct alignas(alignment) Run : SlabRun<Run> {
-        std::size_t touched = 0; ///< of a free run: how much of it has been in use
+        std::size_t touched = 0;     ///< of a free run: how much of it has been in use
+        char* small_pages = nullptr; ///< of a slab's last run: where the slab's large pages end
     };
 
+    static constexpr std::ptrdiff_t large_page = 2 << 20;
+
+    /// Large pages spare the processor many look-ups, but take all of their memory at the first touch. So a stretch
+    /// gets them only once blocks reach to its end. Earlier blocks may have brought small pages into the first of them.
+    NABLA_COLD static void use_large_pages(char*& start, const char* end) {
+        const std::size_t bytes = to_size((end - start) / large_page * large_page);
+        advise(start, bytes, Advice::UseLargePages);
+        advise(start, large_page, Advice::JoinSmallPages);
+        start += bytes;
+    }
+
+    /// Tensors often have twice or half the size of others. If each run had just the room for its headers, two halves
+    /// would miss the gap of a whole by a few bytes. So the room for headers grows in proportion, as 1 part in 256.
     static std::size_t run_size(std::size_t wanted) {
-        return sizeof(Run) + (wanted + alignment - 1) / alignment * alignment;
+        const std::size_t kibibytes = wanted / 1024;
+        return (std::max(sizeof(Run) + wanted, kibibytes * 1028) + alignment - 1) / alignment * alignment;
     }
 
     FreeRuns<Run> runs_;
@@ -7396,6 +7457,8 @@ using bases::Inspection;
 } // namespace detail
 } // namespace nabla
 
+#include <optional>
+
 namespace nabla {
 
 enum class Triangle : std::uint8_t { Lower, Upper };
@@ -7468,11 +7531,12 @@ public:
     /// Called on the L that `cholesky` gave for A.
     template <class B>
     [[nodiscard]] Joint<Self, B> cholesky_solve(const B& b) const;
-    /// The shortest x among those with the smallest residual.
+    /// The shortest x among those with the smallest residual. Here, in `pinv` and in `matrix_rank`, singular values up
+    /// to `rcond` times the largest count as zero; by default, those that rounding could have made.
     template <class B>
-    [[nodiscard]] Joint<Self, B> lstsq(const B& b) const;
+    [[nodiscard]] Joint<Self, B> lstsq(const B& b, std::optional<double> rcond = {}) const;
     [[nodiscard]] Self inv() const;
-    [[nodiscard]] Self pinv() const;
+    [[nodiscard]] Self pinv(std::optional<double> rcond = {}) const;
 
     // One number for each matrix.
 
@@ -7480,7 +7544,7 @@ public:
     [[nodiscard]] std::conditional_t<is_var<Self>, Self, double> det() const;
     [[nodiscard]] Slogdet<Self> slogdet() const;
     /// I64.
-    [[nodiscard]] Tensor matrix_rank() const;
+    [[nodiscard]] Tensor matrix_rank(std::optional<double> rcond = {}) const;
     /// In the 2-norm.
     [[nodiscard]] Self cond() const;
 
@@ -8274,9 +8338,12 @@ NABLA_LAZY NABLA_NOINLINE Tensor cast(const Tensor& x, DType dtype) {
     return body(x).dtype == dtype ? x : copy_of(x, dtype);
 }
 
+/// Borrowed memory may hold any byte but 0 for true, as a mask of 0 and 255 does. A copy has only 0 and 1.
+inline bool may_hold_other_bytes(const Tensor& x) { return body(x).borrowed && body(x).dtype == DType::Bool; }
+
 /// `x` contiguous and in this dtype, copied only if need be.
 NABLA_LAZY NABLA_NOINLINE Tensor dense(const Tensor& x, DType dtype) {
-    return body(x).dtype == dtype && body(x).contiguous ? x : copy_of(x, dtype);
+    return body(x).dtype == dtype && body(x).contiguous && !may_hold_other_bytes(x) ? x : copy_of(x, dtype);
 }
 
 /// The same on the CPU, for those who read the elements themselves.
@@ -8305,6 +8372,159 @@ void require_dtype_of(const Tensor& x) {
     static_assert(is_stored_as_is<T>, "no dtype is stored as this type");
     if (body(x).dtype != dtype_of<T>())
         fail<DTypeError>("the tensor holds ", body(x).dtype, ", not ", dtype_of<T>(), "; convert it with dtype()");
+}
+
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+template <class X>
+const Body& checked_body(const char* name, const X& x) {
+    if (!value_of(x).defined()) const Call call(name, x);
+    return body(x);
+}
+
+template <class Self>
+Shape Inspection<Self>::shape() const {
+    return checked_body("shape", self()).shape;
+}
+
+template <class Self>
+Strides Inspection<Self>::strides() const {
+    return checked_body("strides", self()).strides;
+}
+
+template <class Self>
+int Inspection<Self>::rank() const {
+    return checked_body("rank", self()).shape.rank();
+}
+
+template <class Self>
+std::int64_t Inspection<Self>::numel() const {
+    return checked_body("numel", self()).shape.numel();
+}
+
+template <class Self>
+DType Inspection<Self>::dtype() const {
+    return checked_body("dtype", self()).dtype;
+}
+
+template <class Self>
+bool Inspection<Self>::is_contiguous() const {
+    return checked_body("is_contiguous", self()).contiguous;
+}
+
+template <class Self>
+Device Inspection<Self>::device() const {
+    const Call call("device", self());
+    return device_of(self());
+}
+
+template <class Self>
+Strides Inspection<Self>::broadcast_strides(const Shape& target) const {
+    const Call call("broadcast_strides", self());
+    return detail::broadcast_strides(shape_of(self()), body(self()).strides, target);
+}
+
+NABLA_NOINLINE inline double load_number(const char* element, DType dtype) {
+    if (dtype == DType::Bool) return *element != 0 ? 1 : 0;
+    return with_type(dtype,
+                     [&](auto type) { return convert<double>(*reinterpret_cast<const decltype(type)*>(element)); });
+}
+
+template <class Self>
+double Inspection<Self>::item() const {
+    const Call call("item", self());
+    const Body& x = body(self());
+    if (x.shape.numel() != 1) fail<ShapeError>("the tensor must have exactly one element; use at() or to_vector()");
+    NABLA_ON_DEVICE((self()), on_host(value_of(self())).item());
+    return load_number(x.data, x.dtype);
+}
+
+template <class Self>
+double Inspection<Self>::at(const Dims& position) const {
+    const Call call("at", self());
+    NABLA_ON_DEVICE((self()), element_at(value_of(self()), position).item());
+    return load_number(body(self()).data + byte_offset(value_of(self()), position), body(self()).dtype);
+}
+
+/// Writes all elements of `x` as T through an iterator, which `prepare` returns once nothing else can fail.
+template <class T, class Prepare>
+void read_all(const Tensor& x, const Prepare& prepare) {
+    static_assert(std::is_arithmetic_v<T>, "a tensor holds numbers");
+    const Index count = shape_of(x).numel();
+    if constexpr (is_stored_as_is<T>) {
+        const Tensor values = readable(x, dtype_of<T>());
+        std::copy_n(elements<T>(values), count, prepare());
+    } else {
+        const Tensor values = readable(x, compute_type(body(x).dtype));
+        with_compute_type(body(values).dtype, [&](auto type) {
+            const auto* const first = elements<decltype(type)>(values);
+            std::transform(first, first + count, prepare(), [](auto value) { return convert<T>(value); });
+        });
+    }
+}
+
+/// The same error as for library memory, where there is no room.
+template <class T>
+std::vector<T> vector_of_size(Index count) {
+    if (count <= max_block_bytes / Index{sizeof(T)}) {
+#ifdef NABLA_EXCEPTIONS
+        try {
+#endif
+            return std::vector<T>(to_size(count));
+#ifdef NABLA_EXCEPTIONS
+        } catch (const std::bad_alloc&) { // NOLINT(bugprone-empty-catch)
+        }
+#endif
+    }
+    fail<MemoryError>("cannot allocate a vector of ", count, " elements");
+}
+
+template <class Self>
+template <class T>
+std::vector<T> Inspection<Self>::to_vector() const {
+    const Call call("to_vector", self());
+    std::vector<T> result;
+    read_all<T>(value_of(self()), [&] {
+        result = vector_of_size<T>(numel());
+        return result.begin();
+    });
+    return result;
+}
+
+template <class Self>
+template <class T>
+std::vector<std::vector<T>> Inspection<Self>::to_vector2d() const {
+    const Call call("to_vector2d", self());
+    if (rank() != 2) fail<ShapeError>("the tensor must have two axes");
+    const std::vector<T> flat = to_vector<T>();
+    const auto columns = static_cast<std::ptrdiff_t>(shape()[1]);
+    auto rows = vector_of_size<std::vector<T>>(shape()[0]);
+    auto next = flat.begin();
+    for (std::vector<T>& row : rows) {
+        row = vector_of_size<T>(columns);
+        std::copy_n(next, columns, row.begin());
+        next += columns;
+    }
+    return rows;
+}
+
+template <class Self>
+template <class T>
+const T* Inspection<Self>::data() const& {
+    const Call call("data", self());
+    require_dtype_of<T>(value_of(self()));
+    if (!body(self()).contiguous) fail<ShapeError>("the tensor is not contiguous; keep the result of contiguous()");
+    return elements<T>(value_of(self()));
+}
+
+template <class Self>
+template <class T>
+void Inspection<Self>::copy_to(T* target) const {
+    const Call call("copy_to", self());
+    if (!target && numel() > 0) fail<Error>("the pointer is null");
+    read_all<T>(value_of(self()), [&] { return target; });
 }
 
 } // namespace nabla::detail
@@ -8356,6 +8576,38 @@ Tensor generate(const Shape& shape, DType dtype, const Function& function) {
         for (Index i = 0; i < shape.numel(); ++i) values[i] = convert<decltype(type)>(function(i));
     });
     return result;
+}
+
+/// The `count` numbers `term(i)` of `arange`, which are `step` apart. None may repeat or leave the range of the dtype.
+template <class Term>
+Tensor progression(Index count, double step, DType dtype, const Term& term) {
+    constexpr bool is_whole = is_integer<decltype(term(0))>;
+    if (count == 0 || (is_whole && dtype == DType::I64)) return generate(count, dtype, term);
+    const auto stored = [&](Index i) {
+        alignas(8) char element[8];
+        store_number(element, dtype, term(i));
+        return load_number(element, dtype);
+    };
+    const auto refuse = [&](const char* what) {
+        fail<DTypeError>(dtype, what, "; pass DType::I64 for whole numbers, or DType::F64");
+    };
+    const auto first = static_cast<double>(term(0)), last = static_cast<double>(term(count - 1));
+    const double largest = std::max(std::abs(first), std::abs(last));
+    const bool is_held = largest < 0x1p63 && holds_whole_numbers(dtype, convert<Index>(std::min(first, last)),
+                                                                 convert<Index>(std::max(first, last)));
+    if (is_float(dtype) ? !is_finite_number(stored(0)) || !is_finite_number(stored(count - 1)) : !is_held)
+        refuse(" cannot hold the ends of this range");
+
+    // Floats lie farthest apart at the end that is farther from 0, so that is where a value would soon repeat.
+    const double least_normal = dtype == DType::F16 ? 0x1p-14 : 0x1p-126;
+    const double safe_step =
+        std::max(largest, least_normal) * 4 / static_cast<double>(Index{1} << significand_digits(dtype));
+    if (!(is_whole && is_held) && std::abs(step) < safe_step)
+        for (Index gap = 1; gap < std::min<Index>(count, 1 << 26); ++gap) {
+            const Index i = std::abs(first) > std::abs(last) ? gap : count - gap;
+            if (stored(i) == stored(i - 1)) refuse(" would repeat values of this range");
+        }
+    return generate(count, dtype, term);
 }
 
 inline void require_memory(const void* values, const Shape& shape) {
@@ -8421,8 +8673,8 @@ inline Tensor Tensor::arange(Scalar start, Scalar stop, Scalar step, DType dtype
         detail::fail<ShapeError>(
             "the bounds must be finite, and the step must lead from start to stop in under 2^62 steps");
     if (detail::is_float(start.dtype()) || detail::is_float(stop.dtype()) || detail::is_float(step.dtype()))
-        return detail::generate(static_cast<Index>(steps), dtype,
-                                [&](Index i) { return first + static_cast<double>(i) * increment; });
+        return detail::progression(static_cast<Index>(steps), increment, dtype,
+                                   [&](Index i) { return first + static_cast<double>(i) * increment; });
 
     // Whole numbers stay exact beyond 2^53. Unsigned, because the distance may need all 64 bits.
     const auto begin = start.as<std::uint64_t>();
@@ -8431,8 +8683,9 @@ inline Tensor Tensor::arange(Scalar start, Scalar stop, Scalar step, DType dtype
     const bool is_empty = rising ? stop.as<Index>() <= start.as<Index>() : stop.as<Index>() >= start.as<Index>();
     const std::uint64_t distance = rising ? stop.as<std::uint64_t>() - begin : begin - stop.as<std::uint64_t>();
     const std::uint64_t count = is_empty ? 0 : (distance - 1) / (rising ? stride : 0 - stride) + 1;
-    return detail::generate(
-        count, dtype, [&](Index i) { return static_cast<Index>(begin + static_cast<std::uint64_t>(i) * stride); });
+    return detail::progression(detail::to_index(count), increment, dtype, [&](Index i) {
+        return static_cast<Index>(begin + static_cast<std::uint64_t>(i) * stride);
+    });
 }
 
 inline Tensor Tensor::arange(Scalar start, Scalar stop, DType dtype) { return arange(start, stop, 1, dtype); }
@@ -8441,7 +8694,10 @@ inline Tensor Tensor::linspace(double start, double stop, Integer count, DType d
     const detail::Call call("linspace");
     const Shape shape(count.value);
     const auto gaps = static_cast<double>(std::max<detail::Index>(count - 1, 1));
-    const double step = detail::is_finite_number(stop - start) ? (stop - start) / gaps : stop / gaps - start / gaps;
+    // The span may overflow where a step does not. The fence keeps -ffast-math from forming it all the same.
+    const double step = detail::is_finite_number(stop - start)
+                            ? (stop - start) / gaps
+                            : detail::Lane<double>(stop / gaps).fenced().value - start / gaps;
     // Each half counts from its own end, so that both ends are exact.
     return detail::generate(shape, dtype, [&](detail::Index i) {
         if (i == 0) return start;
@@ -8602,7 +8858,8 @@ struct MapInput {
     NABLA_INLINE void begin_row(Stored* spare) {
         start = V::width == 1 || mask != 0 ? row : spare;
         if (V::width == 1 || mask != 0) return;
-        const Stored element = *row;
+        using Raw = std::conditional_t<std::is_same_v<Stored, bool>, std::uint8_t, Stored>;
+        const Raw element = *reinterpret_cast<const Raw*>(row);
         NABLA_UNROLL
         for (int i = 0; i < Reach; ++i) {
             if constexpr (std::is_same_v<Stored, bool>) std::memset(spare + i * V::width, element, V::width);
@@ -9195,161 +9452,6 @@ private:
 
 } // namespace nabla::detail
 
-// ---- src/tensor/reading.hpp ----
-// Asking a Tensor or Var what it is, and getting numbers out of it.
-
-namespace nabla::detail {
-
-template <class X>
-const Body& checked_body(const char* name, const X& x) {
-    if (!value_of(x).defined()) const Call call(name, x);
-    return body(x);
-}
-
-template <class Self>
-Shape Inspection<Self>::shape() const {
-    return checked_body("shape", self()).shape;
-}
-
-template <class Self>
-Strides Inspection<Self>::strides() const {
-    return checked_body("strides", self()).strides;
-}
-
-template <class Self>
-int Inspection<Self>::rank() const {
-    return checked_body("rank", self()).shape.rank();
-}
-
-template <class Self>
-std::int64_t Inspection<Self>::numel() const {
-    return checked_body("numel", self()).shape.numel();
-}
-
-template <class Self>
-DType Inspection<Self>::dtype() const {
-    return checked_body("dtype", self()).dtype;
-}
-
-template <class Self>
-bool Inspection<Self>::is_contiguous() const {
-    return checked_body("is_contiguous", self()).contiguous;
-}
-
-template <class Self>
-Device Inspection<Self>::device() const {
-    const Call call("device", self());
-    return device_of(self());
-}
-
-template <class Self>
-Strides Inspection<Self>::broadcast_strides(const Shape& target) const {
-    const Call call("broadcast_strides", self());
-    return detail::broadcast_strides(shape_of(self()), body(self()).strides, target);
-}
-
-NABLA_NOINLINE inline double load_number(const char* element, DType dtype) {
-    return with_type(dtype,
-                     [&](auto type) { return convert<double>(*reinterpret_cast<const decltype(type)*>(element)); });
-}
-
-template <class Self>
-double Inspection<Self>::item() const {
-    const Call call("item", self());
-    const Body& x = body(self());
-    if (x.shape.numel() != 1) fail<ShapeError>("the tensor must have exactly one element; use at() or to_vector()");
-    NABLA_ON_DEVICE((self()), on_host(value_of(self())).item());
-    return load_number(x.data, x.dtype);
-}
-
-template <class Self>
-double Inspection<Self>::at(const Dims& position) const {
-    const Call call("at", self());
-    NABLA_ON_DEVICE((self()), element_at(value_of(self()), position).item());
-    return load_number(body(self()).data + byte_offset(value_of(self()), position), body(self()).dtype);
-}
-
-/// Writes all elements of `x` as T through an iterator, which `prepare` returns once nothing else can fail.
-template <class T, class Prepare>
-void read_all(const Tensor& x, const Prepare& prepare) {
-    static_assert(std::is_arithmetic_v<T>, "a tensor holds numbers");
-    const Index count = shape_of(x).numel();
-    if constexpr (is_stored_as_is<T>) {
-        const Tensor values = readable(x, dtype_of<T>());
-        std::copy_n(elements<T>(values), count, prepare());
-    } else {
-        const Tensor values = readable(x, compute_type(body(x).dtype));
-        with_compute_type(body(values).dtype, [&](auto type) {
-            const auto* const first = elements<decltype(type)>(values);
-            std::transform(first, first + count, prepare(), [](auto value) { return convert<T>(value); });
-        });
-    }
-}
-
-/// The same error as for library memory, where there is no room.
-template <class T>
-std::vector<T> vector_of_size(Index count) {
-    if (count <= max_block_bytes / Index{sizeof(T)}) {
-#ifdef NABLA_EXCEPTIONS
-        try {
-#endif
-            return std::vector<T>(to_size(count));
-#ifdef NABLA_EXCEPTIONS
-        } catch (const std::bad_alloc&) { // NOLINT(bugprone-empty-catch)
-        }
-#endif
-    }
-    fail<MemoryError>("cannot allocate a vector of ", count, " elements");
-}
-
-template <class Self>
-template <class T>
-std::vector<T> Inspection<Self>::to_vector() const {
-    const Call call("to_vector", self());
-    std::vector<T> result;
-    read_all<T>(value_of(self()), [&] {
-        result = vector_of_size<T>(numel());
-        return result.begin();
-    });
-    return result;
-}
-
-template <class Self>
-template <class T>
-std::vector<std::vector<T>> Inspection<Self>::to_vector2d() const {
-    const Call call("to_vector2d", self());
-    if (rank() != 2) fail<ShapeError>("the tensor must have two axes");
-    const std::vector<T> flat = to_vector<T>();
-    const auto columns = static_cast<std::ptrdiff_t>(shape()[1]);
-    auto rows = vector_of_size<std::vector<T>>(shape()[0]);
-    auto next = flat.begin();
-    for (std::vector<T>& row : rows) {
-        row = vector_of_size<T>(columns);
-        std::copy_n(next, columns, row.begin());
-        next += columns;
-    }
-    return rows;
-}
-
-template <class Self>
-template <class T>
-const T* Inspection<Self>::data() const& {
-    const Call call("data", self());
-    require_dtype_of<T>(value_of(self()));
-    if (!body(self()).contiguous) fail<ShapeError>("the tensor is not contiguous; keep the result of contiguous()");
-    return elements<T>(value_of(self()));
-}
-
-template <class Self>
-template <class T>
-void Inspection<Self>::copy_to(T* target) const {
-    const Call call("copy_to", self());
-    if (!target && numel() > 0) fail<Error>("the pointer is null");
-    read_all<T>(value_of(self()), [&] { return target; });
-}
-
-} // namespace nabla::detail
-
 namespace nabla::detail {
 
 /// Pads numbers of one tensor to a common format: their decimal points line up.
@@ -9853,6 +9955,18 @@ using bases::Text;
 } // namespace nabla::detail
 
 namespace nabla {
+namespace detail {
+
+/// How a loader tells a map that it left a name out, and what error asking for that name is to raise.
+struct Omissions {
+    template <class Map>
+    static void add(Map& map, std::string_view name, const char* error) {
+        map.omitted_.push_back({name, error});
+    }
+};
+
+} // namespace detail
+
 namespace detail::bases {
 
 /// The part of `std::map<std::string, Value>` that programs use. It is a balanced tree (Adelson-Velsky and Landis,
@@ -9867,6 +9981,12 @@ public:
     using size_type = std::size_t;
 
 private:
+    friend Omissions;
+
+    struct Omitted {
+        Text name, error;
+    };
+
     struct Node {
         Block block;
         Node* child[2];
@@ -9914,7 +10034,10 @@ public:
 
     NameMap() = default;
     NameMap(std::initializer_list<Item> items) : NameMap() { insert(items.begin(), items.end()); }
-    NameMap(const NameMap& other) : NameMap() { insert(other.begin(), other.end()); }
+    NameMap(const NameMap& other) : NameMap() {
+        insert(other.begin(), other.end());
+        omitted_ = other.omitted_;
+    }
     NameMap(NameMap&& other) noexcept { swap(other); }
 
     template <class Map, Foreign<Map> = 0>
@@ -9959,8 +10082,12 @@ public:
     const Value& at(std::string_view name) const& { return existing(name); }
     Value at(std::string_view name) && { return existing(name); }
 
-    /// Adds a name that is not there, as `std::map` does. On a constant or temporary map it is `at`.
-    Value& operator[](std::string_view name) & { return emplace(name, Value()).first->second; }
+    /// Adds a name that is not there, as `std::map` does. On a constant or temporary map it is `at`, and so it is for a
+    /// name that a loader left out.
+    Value& operator[](std::string_view name) & {
+        if (!omitted_.empty() && !contains(name)) raise_if_omitted(name);
+        return emplace(name, Value()).first->second;
+    }
     const Value& operator[](std::string_view name) const& { return existing(name); }
     Value operator[](std::string_view name) && { return existing(name); }
 
@@ -9995,6 +10122,8 @@ public:
     void merge(NameMap& source) {
         for (auto entry = source.begin(); entry != source.end();)
             entry = emplace(entry->first, entry->second).second ? source.erase(entry) : std::next(entry);
+        if (&source != this)
+            for (const Omitted& omitted : source.omitted_) omitted_.push_back(omitted);
     }
     void merge(NameMap&& source) { merge(source); }
 
@@ -10019,12 +10148,14 @@ public:
         while (first_) destroy(std::exchange(first_, first_->next));
         root_ = nullptr;
         size_ = 0;
+        omitted_.clear();
     }
 
     void swap(NameMap& other) noexcept {
         std::swap(root_, other.root_);
         std::swap(first_, other.first_);
         std::swap(size_, other.size_);
+        std::swap(omitted_, other.omitted_);
     }
 
 private:
@@ -10044,8 +10175,14 @@ private:
         return node && node->entry.first == name ? node : nullptr;
     }
 
+    NABLA_COLD void raise_if_omitted(std::string_view name) const {
+        for (const Omitted& omitted : omitted_)
+            if (omitted.name == name) raise_error<IoError>(omitted.error.c_str());
+    }
+
     Value& existing(std::string_view name) const {
         Node* const node = node_named(name);
+        if (!node) raise_if_omitted(name);
         if (!node) fail<Error>("at: none of the map's ", size_, " names is \"", name, "\"");
         return node->entry.second;
     }
@@ -10094,6 +10231,7 @@ private:
     Node* root_ = nullptr;
     Node* first_ = nullptr;
     std::size_t size_ = 0;
+    List<Omitted> omitted_;
 };
 
 } // namespace detail::bases
@@ -12006,7 +12144,12 @@ template <class Function>
     trace.refuse_nesting({v});
     const Tensor& value = value_of(trace.output);
     if (!trace.output.requires_grad()) return {value, value.zeros_like()};
-    const Var seed = trace.new_leaf(value.ones_like());
+    // The product does not depend on the seed, but a rule that refuses a degenerate point looks at its upstream
+    // gradient to decide. Ones could cancel on the way there, as they do in a softmax; random numbers do not.
+    const Tensor numbers = generate(shape_of(value), value.dtype(), [](Index i) {
+        return 0.5 + unit_interval(philox(0, static_cast<std::uint64_t>(i)).first);
+    });
+    const Var seed = trace.new_leaf(numbers.on(value.device()));
     const Var pulled = trace.pull_back(trace.output, seed, trace.leaves, true)[0];
     return {value, value_of(trace.pull_back(pulled, value_of(v), {seed})[0])};
 }
@@ -12250,6 +12393,13 @@ template <class V>
 NABLA_INLINE V sigmoid(const V& x) {
     const V e = exp_of_negative(-x.abs()); // never overflows, so tiny results keep their digits
     return V::select(x >= 0, 1, e) / (e + 1);
+}
+
+/// sigmoid(x) sigmoid(-x), which keeps its digits in both tails.
+template <class V>
+NABLA_INLINE V sigmoid_slope(const V& x) {
+    const V e = exp_of_negative(-x.abs()), sum = e + 1;
+    return e / (sum * sum);
 }
 
 constexpr double factorial(int n) { return n == 0 ? 1 : n * factorial(n - 1); }
@@ -12640,20 +12790,28 @@ struct Relu : Elementwise<1, Typing::Arithmetic, Keep::Output> {
     }
 };
 
-struct TanhBackward : Elementwise<2, Typing::Float, Keep::Inputs> {
+/// The slopes of tanh and sigmoid come cheaply from their outputs, until those are this close to 1 and have lost too
+/// many digits. There they are computed from the input. So the two operations for their gradients take the upstream
+/// gradient, the input and the output, but the output is only a constant that saves work.
+inline constexpr double saturation_gap = 1.0 / 32;
+
+struct TanhBackward : Elementwise<3, Typing::Float, Keep::Inputs, 2> {
     static constexpr OpNames names{45, "tanh_backward"};
-    NABLA_GLSL("x * (1 - y * y)");
+    NABLA_GLSL("x * (4 * sigmoid(2 * y) * sigmoid(-2 * y))");
     template <class V>
-    NABLA_INLINE static V forward(const V& upstream, const V& y) {
-        return upstream * V::fma(-y, y, 1);
+    NABLA_INLINE static V forward(const V& upstream, const V& x, const V& y) {
+        V slope = V::fma(-y, y, 1);
+        const auto is_saturated = slope < saturation_gap;
+        if (V::any(is_saturated)) slope = V::select(is_saturated, vec::sigmoid_slope(x + x) * 4, slope);
+        return upstream * slope;
     }
     template <class X>
     static X gradient(Saved<X>& s) {
-        return s.wrt == 0 ? elementwise<TanhBackward, X>(s.upstream, s.y) : s.x * s.y * -2 * s.upstream;
+        return elementwise<TanhBackward, X>(s.wrt == 0 ? s.upstream : s.y.tanh() * -2 * s.x * s.upstream, s.y, s.z);
     }
 };
 
-struct Tanh : Elementwise<1, Typing::Float, Keep::Output, 6> {
+struct Tanh : Elementwise<1, Typing::Float, Keep::Both, 6> {
     static constexpr OpNames names{25, "tanh", "Tanh", {"Tanh"}};
     NABLA_GLSL("hyperbolic_tangent(x)");
     template <class V>
@@ -12662,24 +12820,28 @@ struct Tanh : Elementwise<1, Typing::Float, Keep::Output, 6> {
     }
     template <class X>
     static X gradient(Saved<X>& s) {
-        return elementwise<TanhBackward, X>(std::move(s.upstream), s.output);
+        return elementwise<TanhBackward, X>(std::move(s.upstream), s.x, value_of(s.output));
     }
 };
 
-struct SigmoidBackward : Elementwise<2, Typing::Float, Keep::Inputs> {
+struct SigmoidBackward : Elementwise<3, Typing::Float, Keep::Inputs, 2> {
     static constexpr OpNames names{46, "sigmoid_backward"};
-    NABLA_GLSL("x * y * (1 - y)");
+    NABLA_GLSL("x * (z * sigmoid(-y))");
     template <class V>
-    NABLA_INLINE static V forward(const V& upstream, const V& y) {
-        return upstream * y * (V(1) - y);
+    NABLA_INLINE static V forward(const V& upstream, const V& x, const V& y) {
+        const V gap = (V(1) - y).fenced();
+        V slope = y * gap;
+        if (V::any(gap < saturation_gap)) slope = V::select(gap < saturation_gap, vec::sigmoid_slope(x), slope);
+        return upstream * slope;
     }
     template <class X>
     static X gradient(Saved<X>& s) {
-        return s.wrt == 0 ? elementwise<SigmoidBackward, X>(s.upstream, s.y) : (s.y * -2 + 1) * s.x * s.upstream;
+        return elementwise<SigmoidBackward, X>(s.wrt == 0 ? s.upstream : (s.y.sigmoid() * -2 + 1) * s.x * s.upstream,
+                                               s.y, s.z);
     }
 };
 
-struct Sigmoid : Elementwise<1, Typing::Float, Keep::Output, 6> {
+struct Sigmoid : Elementwise<1, Typing::Float, Keep::Both, 6> {
     static constexpr OpNames names{26, "sigmoid", "Sigmoid", {"Sigmoid"}};
     NABLA_GLSL("sigmoid(x)");
     template <class V>
@@ -12688,7 +12850,7 @@ struct Sigmoid : Elementwise<1, Typing::Float, Keep::Output, 6> {
     }
     template <class X>
     static X gradient(Saved<X>& s) {
-        return elementwise<SigmoidBackward, X>(std::move(s.upstream), s.output);
+        return elementwise<SigmoidBackward, X>(std::move(s.upstream), s.x, value_of(s.output));
     }
 };
 
@@ -12704,7 +12866,7 @@ struct SiluBackward : Elementwise<2, Typing::Float, Keep::Inputs, 8> {
     static X gradient(Saved<X>& s) {
         if (s.wrt == 0) return elementwise<SiluBackward, X>(s.upstream, s.y);
         const X gate = s.y.sigmoid();
-        return elementwise<SigmoidBackward, X>((gate * -2 + 1) * s.y + 2, gate) * s.x * s.upstream;
+        return elementwise<SigmoidBackward, X>((gate * -2 + 1) * s.y + 2, s.y, value_of(gate)) * s.x * s.upstream;
     }
 };
 
@@ -12787,9 +12949,9 @@ struct GeluTanhBackward : Elementwise<2, Typing::Float, Keep::Inputs, 10>, GeluG
     static X gradient(Saved<X>& s) {
         if (s.wrt == 0) return elementwise<GeluTanhBackward, X>(s.upstream, s.y);
         const X x = s.y.clamp(-reach, reach), square = x.square();
-        const X gate = ((square * cubic + linear) * x).sigmoid(), slope = square * (3 * cubic) + linear;
+        const X logit = (square * cubic + linear) * x, gate = logit.sigmoid(), slope = square * (3 * cubic) + linear;
         const X bend = slope * 2 + square * (6 * cubic) + (gate * -2 + 1) * slope.square() * x;
-        return elementwise<SigmoidBackward, X>(bend, gate) * s.x * s.upstream;
+        return elementwise<SigmoidBackward, X>(bend, logit, value_of(gate)) * s.x * s.upstream;
     }
 };
 
@@ -13162,6 +13324,795 @@ struct Round : Elementwise<1, Typing::Arithmetic> {
 
 } // namespace nabla::detail::op
 
+// ---- src/ops/chunks.hpp ----
+// Reductions of any dtype. Kernels exist only for F32, F64 and I64, and a copy of a whole U8 tensor in I64 would take
+// eight times its memory. So a large tensor is converted and reduced a chunk at a time.
+
+// ---- src/ops/reduction.hpp ----
+// What all reductions share: which axes go, and how any tensor is brought to the kernel.
+
+// ---- src/kernels/reduce.hpp ----
+// Reductions and scans along the middle axis of a contiguous (outer, length, inner) array.
+
+namespace nabla::detail {
+
+/// Any contiguous array, seen from one of its axes.
+struct AxisSplit {
+    Index outer;
+    Index length;
+    Index inner;
+};
+
+// A reducer maps each element with `lift`, and folds with `combine` from `identity`. `Next` is the reducer for partial
+// results. If it `is_centred`, each result has a number that is first taken off its elements.
+
+struct SumReducer {
+    using Next = SumReducer;
+    static constexpr bool is_centred = false;
+    static constexpr bool watches_for_nan = false;
+    template <class T>
+    NABLA_INLINE static T identity() {
+        return 0;
+    }
+    template <class V>
+    NABLA_INLINE static V lift(const V& x) {
+        return x;
+    }
+    template <class V>
+    NABLA_INLINE static V combine(const V& a, const V& b) {
+        return a + b;
+    }
+};
+
+struct SquareSumReducer : SumReducer {
+    template <class V>
+    NABLA_INLINE static V lift(const V& x) {
+        return x * x;
+    }
+};
+
+struct DeviationReducer : SquareSumReducer {
+    static constexpr bool is_centred = true;
+};
+
+struct ProductReducer : SumReducer {
+    using Next = ProductReducer;
+    template <class T>
+    NABLA_INLINE static T identity() {
+        return 1;
+    }
+    template <class V>
+    NABLA_INLINE static V combine(const V& a, const V& b) {
+        using T = typename V::Element;
+        const V product = a * b;
+        // A subnormal product has lost digits, which later factors could bring into view. A 0 stays to be noticed.
+        if constexpr (is_integer<T>) return product;
+        else return V::select(product.abs() < std::numeric_limits<T>::min(), 0, product);
+    }
+};
+
+template <bool Largest>
+struct ExtremeReducer : SumReducer {
+    using Next = ExtremeReducer;
+    static constexpr bool watches_for_nan = true;
+
+    template <class T>
+    NABLA_INLINE static T identity() {
+        if constexpr (is_integer<T>) return Largest ? std::numeric_limits<T>::min() : std::numeric_limits<T>::max();
+        else return Largest ? -positive_infinity<T>() : positive_infinity<T>();
+    }
+
+    template <class V>
+    NABLA_INLINE static V combine(const V& a, const V& b) {
+        if constexpr (Largest) return vec::maximum(b, a);
+        else return vec::minimum(b, a);
+    }
+
+    /// A third of the work, but the result is unspecified if there is a NaN.
+    template <class V>
+    NABLA_INLINE static V combine_numbers(const V& a, const V& b) {
+        return Largest ? b.at_least(a) : b.at_most(a);
+    }
+};
+
+using MaxReducer = ExtremeReducer<true>;
+using MinReducer = ExtremeReducer<false>;
+
+/// For callers that will meet any NaN again.
+struct LooseMaxReducer : MaxReducer {
+    static constexpr bool watches_for_nan = false;
+    template <class V>
+    NABLA_INLINE static V combine(const V& a, const V& b) {
+        return combine_numbers(a, b);
+    }
+};
+
+namespace NABLA_ISA {
+
+// No running total takes in more than one block; then the blocks' results are reduced in the same way. Rounding
+// error so grows with the logarithm of the length (Higham, "The accuracy of floating point summation", 1993).
+#ifdef NABLA_XSIMD
+inline constexpr Index row_block = Index{256} * std::min(Vec<float>::width, 8); // fewer lanes make longer running sums
+#else
+inline constexpr Index row_block = 256;
+#endif
+inline constexpr Index column_block = 64;
+
+template <class Reducer, class V>
+NABLA_INLINE V lifted(const V& x, const V& centre) {
+    return Reducer::lift(Reducer::is_centred ? (x - centre).fenced() : x);
+}
+
+template <class Reducer, class V, bool MayBeLong = true, class T>
+NABLA_INLINE T reduce_run(const T* x, Index count, T centre = 0) {
+    const V identity = Reducer::template identity<T>();
+    V total = identity;
+    Index done = 0;
+    if (MayBeLong && count >= 4 * V::width) {
+        V totals[4] = {identity, identity, identity, identity}; // independent, to hide the latency of `combine`
+        // A sum of products notices a NaN in two vectors at once. It also raises false alarms, which only cost time.
+        constexpr bool has_alarms = Reducer::watches_for_nan && V::width > 1;
+        V alarms[2] = {0, 0};
+        for (; done + 4 * V::width <= count; done += 4 * V::width) {
+            V terms[4];
+            NABLA_UNROLL
+            for (int i = 0; i < 4; ++i) {
+                terms[i] = lifted<Reducer, V>(V::load(x + done + i * V::width), centre);
+                if constexpr (has_alarms) totals[i] = Reducer::combine_numbers(totals[i], terms[i]);
+                else totals[i] = Reducer::combine(totals[i], terms[i]);
+                if (has_alarms && i % 2 == 1) alarms[i / 2] = V::fma(terms[i - 1], terms[i], alarms[i / 2]);
+            }
+        }
+        if (has_alarms && V::any(alarms[0].is_nan() || alarms[1].is_nan())) done = 0;
+        else total = Reducer::combine(Reducer::combine(totals[0], totals[1]), Reducer::combine(totals[2], totals[3]));
+    }
+    for_vectors<V>(count - done, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+        total = Reducer::combine(total, span.padded(lifted<Reducer, V>(span.load(x + done + i), centre), identity));
+    });
+    return total.folded([](const V& a, const V& b) NABLA_INLINE_LAMBDA { return Reducer::combine(a, b); }).first_lane();
+}
+
+/// Reduces `count` rows of `width` elements, `stride` apart, into one row.
+template <class Reducer, class V, class T>
+NABLA_INLINE void reduce_rows_into(T* result, const T* x, Index count, Index width, Index stride,
+                                   const T* centres = nullptr) {
+    const auto fold_in = [&](bool is_first, const auto& rows_at) NABLA_INLINE_LAMBDA {
+        for_vectors<V>(width, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+            const V centre = Reducer::is_centred ? span.load(centres + i) : V(0);
+            const V total = rows_at(
+                [&](Index offset) NABLA_INLINE_LAMBDA { return lifted<Reducer>(span.load(x + offset + i), centre); });
+            span.store(result + i, is_first ? total : Reducer::combine(span.load(result + i), total));
+        });
+    };
+    // Each step takes a row from each eighth of the block, so that the prefetcher sees eight long streams.
+    const Index steps = V::width > 1 ? count / 8 : 0, gap = steps * stride;
+    if constexpr (V::width > 1)
+        for (Index step = 0; step < steps; ++step, x += stride)
+            fold_in(step == 0, [&](const auto& term) NABLA_INLINE_LAMBDA {
+                const auto pair = [&](int first) NABLA_INLINE_LAMBDA {
+                    return Reducer::combine(term(first * gap), term((first + 1) * gap));
+                };
+                return Reducer::combine(Reducer::combine(pair(0), pair(2)), Reducer::combine(pair(4), pair(6)));
+            });
+    if (count == 8 * steps && steps > 0) return;
+    x += 7 * gap;
+    fold_in(steps == 0, [&](const auto& term) NABLA_INLINE_LAMBDA {
+        V total = Reducer::template identity<T>();
+        for (Index row = 0; row < count - 8 * steps; ++row) total = Reducer::combine(total, term(row * stride));
+        return total;
+    });
+}
+
+/// Rows narrower than this would leave most lanes idle, so `joined_rows` of them are reduced side by side.
+inline constexpr Index narrow_row = 16;
+inline constexpr Index joined_rows = 8;
+
+/// Like `reduce_rows_into`, but faster for narrow rows, which must have no gaps.
+template <class Reducer, class V, class T>
+NABLA_INLINE void reduce_block(T* result, const T* x, Index count, Index width, Index stride, const T* centres) {
+    if constexpr (V::width == 1) {
+        reduce_rows_into<Reducer, V>(result, x, count, width, stride, centres);
+    } else {
+        T wide_result[narrow_row * joined_rows], wide_centres[narrow_row * joined_rows];
+        const bool joins = stride < narrow_row && count >= 4 * joined_rows;
+        const Index side_by_side = joins ? joined_rows : 1;
+        for (Index row = 0; Reducer::is_centred && joins && row < joined_rows; ++row)
+            std::copy_n(centres, width, wide_centres + row * width);
+        reduce_rows_into<Reducer, V>(joins ? wide_result : result, x, joins ? count / joined_rows : count,
+                                     width * side_by_side, stride * side_by_side, joins ? wide_centres : centres);
+        for (Index column = 0; joins && column < width; ++column) {
+            Lane<T> total = wide_result[column];
+            for (Index row = 1; row < joined_rows; ++row)
+                total = Reducer::combine(total, Lane<T>(wide_result[row * width + column]));
+            for (Index row = count - count % joined_rows; row < count; ++row)
+                total = Reducer::combine(total, lifted<Reducer, Lane<T>>(x[row * width + column],
+                                                                         Reducer::is_centred ? centres[column] : 0));
+            result[column] = total.value;
+        }
+    }
+}
+
+/// One pass, from (outer, length, inner) to (outer, blocks, inner). A task is one block of one strip of columns.
+template <class T>
+struct ReducePass {
+    static constexpr Index strip = 1024;
+    const T* x;
+    const T* centres; ///< (outer, inner)
+    T* result;
+    AxisSplit split;
+    Index block;
+    Index blocks;
+};
+
+template <class Reducer>
+struct ReduceLoop {
+    template <class V, class T>
+    NABLA_INLINE static void run(const ReducePass<T>* shared, Index begin, Index end) {
+        const ReducePass<T> pass = *shared;
+        const Index length = pass.split.length, inner = pass.split.inner;
+        const Index strips = divide_up(inner, pass.strip);
+        Index outer = 0, block = 0, column = 0;
+        if (begin > 0) { // small work is spared the divisions
+            outer = begin / strips / pass.blocks;
+            block = begin / strips % pass.blocks;
+            column = begin % strips * pass.strip;
+        }
+        if constexpr (V::width > 1)
+            if (inner == 1 && length < 4 * V::width) // in the shortest, even folding a vector does not pay
+                return length <= 3 ? short_runs<Lane<T>>(pass, begin, end) : short_runs<V>(pass, begin, end);
+        if (inner == 1) {
+            for (Index task = begin, first = block * pass.block; task < end; ++task) {
+                pass.result[task] =
+                    reduce_run<Reducer, V>(pass.x + outer * length + first, std::min(pass.block, length - first),
+                                           Reducer::is_centred ? pass.centres[outer] : 0);
+                first += pass.block;
+                if (first >= length) first = 0, ++outer;
+            }
+            return;
+        }
+        for (Index task = begin; task < end; ++task) {
+            const Index first = block * pass.block;
+            reduce_block<Reducer, V>(pass.result + (outer * pass.blocks + block) * inner + column,
+                                     pass.x + (outer * length + first) * inner + column,
+                                     std::min(pass.block, length - first), std::min(pass.strip, inner - column), inner,
+                                     Reducer::is_centred ? pass.centres + outer * inner + column : nullptr);
+            column += pass.strip;
+            if (column < inner) continue;
+            column = 0;
+            if (++block == pass.blocks) block = 0, ++outer;
+        }
+    }
+
+private:
+    /// Without the counting of blocks, which would be most of the work.
+    template <class V, class T>
+    NABLA_INLINE static void short_runs(const ReducePass<T>& pass, Index begin, Index end) {
+        for (Index row = begin, length = pass.split.length; row < end; ++row)
+            pass.result[row] = reduce_run<Reducer, V, false>(pass.x + row * length, length,
+                                                             Reducer::is_centred ? pass.centres[row] : 0);
+    }
+};
+
+/// One result of a compact build, which halves a long line instead of keeping partial results.
+template <class Reducer, class T>
+NABLA_NOINLINE Lane<T> reduce_line(const T* x, std::size_t count, std::size_t stride, Lane<T> centre) {
+    if (count > to_size(column_block)) {
+        const std::size_t half = count / 2;
+        return Reducer::combine(reduce_line<Reducer>(x, half, stride, centre),
+                                reduce_line<Reducer>(x + half * stride, count - half, stride, centre));
+    }
+    Lane<T> total = Reducer::template identity<T>();
+    for (std::size_t i = 0; i < count; ++i)
+        total = Reducer::combine(total, lifted<Reducer, Lane<T>>(x[i * stride], centre));
+    return total;
+}
+
+template <class Reducer, class T>
+void reduce_compactly(const T* x, T* result, const AxisSplit& split, const T* centres) {
+    const std::size_t length = to_size(split.length), inner = to_size(split.inner);
+    for (std::size_t i = 0; i < to_size(split.outer) * inner; ++i)
+        result[i] = reduce_line<Reducer, T>(x + i / inner * length * inner + i % inner, length, inner,
+                                            Reducer::is_centred ? centres[i] : 0)
+                        .value;
+}
+
+/// `result` is (outer, inner), and not empty.
+template <class Reducer, class T>
+void reduce_axis(const T* x, T* result, const AxisSplit& split, const T* centres = nullptr) {
+    if (split.length == 0)
+        return std::fill(result, result + split.outer * split.inner, Reducer::template identity<T>());
+    if constexpr (is_compact) return reduce_compactly<Reducer>(x, result, split, centres);
+    const Index strip = ReducePass<T>::strip;
+    // With vectors, eight rows are combined before the total takes them in, so blocks may be longer.
+    const Index long_block = split.inner < narrow_row ? row_block
+                             : split.inner <= 256     ? 4 * column_block
+                                                      : column_block;
+    const Index rows_in_block = uses_vectors<T>() ? long_block : column_block;
+    const Index block = std::min(split.inner == 1 ? row_block : rows_in_block, split.length);
+    const Index blocks = block == split.length ? 1 : divide_up(split.length, block);
+    const Workspace<T> partials(blocks > 1 ? split.outer * blocks * split.inner : 0);
+    const ReducePass<T> pass{x, centres, blocks > 1 ? partials.data() : result, split, block, blocks};
+    parallel_ranges(split.outer * blocks * divide_up(split.inner, strip), block * std::min(split.inner, strip),
+                    [&](Index begin, Index end) { simd_call<ReduceLoop<Reducer>, T>(&pass, begin, end); });
+    if (blocks > 1) reduce_axis<typename Reducer::Next>(pass.result, result, {split.outer, blocks, split.inner});
+}
+
+/// Running sums cannot be formed in blocks, so they are kept in double instead. `result` may be `x`.
+template <class T>
+void cumulative_sum(const T* x, T* result, const AxisSplit& split) {
+    using Total = std::conditional_t<is_integer<T>, std::uint64_t, double>;
+    constexpr Index strip = 32;
+    const Index strips = divide_up(split.inner, strip);
+    parallel_ranges(split.outer * strips, split.length * std::min(strip, split.inner) * 4, [&](Index begin, Index end) {
+        for (Index task = begin; task < end; ++task) {
+            const Index column = task % strips * strip;
+            const Index width = std::min(strip, split.inner - column);
+            Index at = task / strips * split.length * split.inner + column;
+            if (split.inner == 1) { // with the total in a register
+                Total total = 0;
+                for (Index i = at; i < at + split.length; ++i)
+                    result[i] = static_cast<T>(total += static_cast<Total>(x[i]));
+                continue;
+            }
+            Total totals[strip] = {};
+            for (Index row = 0; row < split.length; ++row, at += split.inner)
+                for (Index i = 0; i < width; ++i)
+                    result[at + i] = static_cast<T>(totals[i] += static_cast<Total>(x[at + i]));
+        }
+    });
+}
+
+} // namespace NABLA_ISA
+} // namespace nabla::detail
+
+// ---- src/ops/shapes.hpp ----
+// The same elements in another shape or order. These change strides, and copy only where a reshape must.
+
+namespace nabla {
+namespace detail {
+
+/// Finds strides that show the elements of `x`, in order, in the shape `target`. That is possible unless an axis of
+/// the target would have to cross from one evenly spaced run of elements to another.
+inline bool find_strides(const Body& x, const Shape& target, Strides& strides) {
+    strides = contiguous_strides(target);
+    if (x.contiguous) return true;
+    int source = x.shape.rank();
+    Index stride = 1;
+    Index left = 1; // of the current run
+    for (int axis = target.rank() - 1; axis >= 0; --axis) {
+        const Index extent = target[axis];
+        while (left % extent != 0) {
+            if (x.shape[--source] == 1) continue;
+            if (left == 1) stride = x.strides[source];
+            else if (x.strides[source] != stride * left) return false;
+            left *= x.shape[source];
+        }
+        strides = strides.with(axis, stride);
+        stride *= extent;
+        left /= extent;
+    }
+    return true;
+}
+
+NABLA_LAZY NABLA_NOINLINE Tensor reshaped(const Tensor& x, const Shape& target) {
+    if (shape_of(x) == target) return x;
+    Strides strides;
+    if (find_strides(body(x), target, strides)) return view(x, target, strides);
+    return view(copy_of(x, body(x).dtype), target, contiguous_strides(target));
+}
+
+NABLA_NOINLINE inline Tensor permuted(const Tensor& x, const Axes& order) {
+    Dims extents;
+    Strides strides;
+    for (const Index axis : order) {
+        extents.push_back(shape_of(x)[axis]);
+        strides.push_back(body(x).strides[axis]);
+    }
+    return view(x, extents, strides);
+}
+
+inline Axes inverse_order(const Axes& order) {
+    Axes inverse = order;
+    for (int axis = 0; axis < order.rank(); ++axis) inverse = inverse.with(order[axis], axis);
+    return inverse;
+}
+
+NABLA_NOINLINE inline Axes all_axes(int rank) {
+    Axes axes;
+    for (int axis = 0; axis < rank; ++axis) axes.push_back(axis);
+    return axes;
+}
+
+/// The axes as bits. None may be named twice.
+NABLA_NOINLINE inline unsigned axis_set(const Axes& axes, int rank) {
+    unsigned set = 0;
+    for (const Index axis : axes) {
+        const unsigned member = 1U << resolve_axis_or_scalar(axis, rank);
+        if (set & member) fail<ShapeError>("axis ", axis, " is named twice in ", axes);
+        set |= member;
+    }
+    return set;
+}
+
+/// Whether an operation along `axis` is given a tensor of rank 0, which it then treats as one of shape (1).
+template <class X>
+bool is_scalar_along(const X& x, Axis axis) {
+    return shape_of(x).rank() == 0 && resolve_axis_or_scalar(axis, 0) == 0;
+}
+
+template <class X>
+X record_reshape(const char* name, const X& x, const Shape& target) {
+    const auto rule = [](auto& step) { step.give(0, step.upstream.reshape(step.input_shape(0))); };
+    return record(name, Keep::Nothing, reshaped(value_of(x), target), rule, x);
+}
+
+template <class Self>
+Self Operations<Self>::reshape(const Dims& extents) const {
+    const Call call("reshape", self());
+    const Index count = shape_of(self()).numel();
+    Dims target = extents;
+    if (const Index* const open = std::find(extents.begin(), extents.end(), -1); open != extents.end()) {
+        if (std::count(open, extents.end(), -1) > 1) fail<ShapeError>("only one extent of ", extents, " may be -1");
+        const Index known = Shape(extents.with(open - extents.begin(), 1)).numel();
+        if (known == 0) fail<ShapeError>("the -1 in ", extents, " could be anything, since another extent is 0");
+        target = extents.with(open - extents.begin(), count / known);
+    }
+    const Shape shape = target;
+    if (shape.numel() != count) fail<ShapeError>(count, " elements do not make shape ", extents);
+    return record_reshape("reshape", self(), shape);
+}
+
+template <class Self>
+Self Operations<Self>::flatten(Axis start, Axis end) const {
+    const Call call("flatten", self());
+    const Shape shape = shape_of(self()).padded(std::max(shape_of(self()).rank(), 1));
+    const int first = resolve_axis(start, shape.rank());
+    const int last = resolve_axis(end, shape.rank());
+    if (first > last) fail<ShapeError>("the start, axis ", start.value, ", comes after the end, axis ", end.value);
+    Dims target;
+    for (int axis = 0; axis < shape.rank(); ++axis) {
+        if (axis == first) target.push_back(extent_of(shape, first, last + 1));
+        else if (axis < first || axis > last) target.push_back(shape[axis]);
+    }
+    return record_reshape("flatten", self(), target);
+}
+
+template <class Self>
+Self Operations<Self>::squeeze() const {
+    const Call call("squeeze", self());
+    Dims target;
+    for (const Index extent : shape_of(self()))
+        if (extent != 1) target.push_back(extent);
+    return record_reshape("squeeze", self(), target);
+}
+
+template <class Self>
+Self Operations<Self>::squeeze(Axis axis) const {
+    const Call call("squeeze", self());
+    const Shape& shape = shape_of(self());
+    if (is_scalar_along(self(), axis) || shape[axis] != 1) return self();
+    return record_reshape("squeeze", self(), shape.without(axis));
+}
+
+template <class Self>
+Self Operations<Self>::unsqueeze(Axis axis) const {
+    const Call call("unsqueeze", self());
+    return record_reshape("unsqueeze", self(), shape_of(self()).inserted(axis, 1));
+}
+
+template <class Self>
+Self Operations<Self>::transpose(Axis a, Axis b) const {
+    const Call call("transpose", self());
+    if (is_scalar_along(self(), a) && is_scalar_along(self(), b)) return self();
+    const Body& x = body(self());
+    const auto swapped = [&](const Dims& dims) { return dims.with(a, dims[b]).with(b, dims[a]); };
+    const auto rule = [a, b](auto& step) { step.give(0, step.upstream.transpose(a, b)); };
+    return record("transpose", Keep::Nothing, view(value_of(self()), swapped(x.shape), swapped(x.strides)), rule,
+                  self());
+}
+
+template <class Self>
+Self Operations<Self>::permute(const Axes& order) const {
+    const Call call("permute", self());
+    const int rank = shape_of(self()).rank();
+    if (axis_set(order, rank) != (1U << rank) - 1) fail<ShapeError>("the order ", order, " must name every axis");
+    const auto rule = [order](auto& step) { step.give(0, step.upstream.permute(inverse_order(order))); };
+    return record("permute", Keep::Nothing, permuted(value_of(self()), order), rule, self());
+}
+
+template <class Self>
+Self Operations<Self>::broadcast_to(const Shape& target) const {
+    const Call call("broadcast_to", self());
+    const Body& x = body(self());
+    const auto rule = [](auto& step) { step.give(0, std::move(step.upstream)); };
+    return record("broadcast_to", Keep::Nothing,
+                  view(value_of(self()), target, detail::broadcast_strides(x.shape, x.strides, target)), rule, self());
+}
+
+template <class Self>
+Self Operations<Self>::flip(Axis axis) const {
+    const Call call("flip", self());
+    if (is_scalar_along(self(), axis)) return self();
+    const Body& x = body(self());
+    const Index stride = x.strides[axis];
+    const auto rule = [axis](auto& step) { step.give(0, step.upstream.flip(axis)); };
+    return record("flip", Keep::Nothing,
+                  view(value_of(self()), x.shape, x.strides.with(axis, -stride), (x.shape[axis] - 1) * stride), rule,
+                  self());
+}
+
+} // namespace detail
+
+/// Views of both in the shape that they broadcast to.
+template <class A, class B>
+[[nodiscard]] std::pair<detail::Joint<A>, detail::Joint<B>> broadcast_tensors(const A& a, const B& b) {
+    const detail::Call call("broadcast_tensors", a, b);
+    const Shape shape = broadcast_shape(detail::shape_of(a), detail::shape_of(b));
+    return {a.broadcast_to(shape), b.broadcast_to(shape)};
+}
+
+} // namespace nabla
+
+namespace nabla::detail {
+
+inline AxisSplit split_at(const Shape& shape, int first, int last) {
+    return {extent_of(shape, 0, first), extent_of(shape, first, last), extent_of(shape, last, shape.rank())};
+}
+
+class Reduction {
+public:
+    /// Over everything, to shape (1).
+    explicit Reduction(const Shape& input) : input_(input), axes_((1U << input.rank()) - 1), form_(Form::Single) {}
+
+    Reduction(const Shape& input, const Axes& axes, bool keep_dims)
+        : input_(input), axes_(axis_set(axes, input.rank())), form_(keep_dims ? Form::Kept : Form::Dropped) {}
+
+    const Shape& input() const { return input_; }
+    bool reduces(Index axis) const { return (axes_ >> axis) & 1U; }
+
+    /// Makes this the reduction of a part of the input. `whole_size` still counts the elements of all of it.
+    NABLA_NOINLINE void set_extent(int axis, Index extent) { input_ = input_.with(axis, extent); }
+    Index whole_size() const { return whole_size_; }
+
+    /// The same, with the reduced axes kept as extents of 1, so that its result broadcasts against the input.
+    Reduction keeping() const {
+        Reduction result = *this;
+        result.form_ = Form::Kept;
+        return result;
+    }
+
+    NABLA_NOINLINE Shape output() const {
+        if (form_ == Form::Single) return 1;
+        Dims extents;
+        for (int axis = 0; axis < input_.rank(); ++axis)
+            if (!reduces(axis) || form_ == Form::Kept) extents.push_back(reduces(axis) ? 1 : input_[axis]);
+        return extents;
+    }
+
+    /// How many elements go into each result.
+    Index count() const {
+        Index product = 1;
+        for (int axis = 0; axis < input_.rank(); ++axis) product *= reduces(axis) ? input_[axis] : 1;
+        return product;
+    }
+
+    /// A result, in a shape that broadcasts against the input.
+    template <class X>
+    X lined_up(const X& result) const {
+        return form_ == Form::Kept ? result : result.reshape(keeping().output());
+    }
+
+    /// The input as a matrix, with one row for each result.
+    template <class X>
+    X as_rows(const X& x) const {
+        return x.permute(reduced_last()).reshape(Shape(output().numel(), count()));
+    }
+
+    template <class X>
+    X from_rows(const X& rows) const {
+        const Axes order = reduced_last();
+        Dims extents;
+        for (const Index axis : order) extents.push_back(input_[axis]);
+        return rows.reshape(extents).permute(inverse_order(order));
+    }
+
+private:
+    enum class Form : std::uint8_t { Single, Kept, Dropped };
+
+    Axes reduced_last() const {
+        Axes order;
+        for (const bool reduced : {false, true})
+            for (int axis = 0; axis < input_.rank(); ++axis)
+                if (reduces(axis) == reduced) order.push_back(axis);
+        return order;
+    }
+
+    Shape input_;
+    Index whole_size_ = input_.numel();
+    unsigned axes_;
+    Form form_;
+};
+
+/// The axes in the order in which they lie in memory, if that makes `x` contiguous. So a transpose needs no copy.
+inline Axes memory_order(const Body& x) {
+    Axes order;
+    Dims extents;
+    Strides strides;
+    for (int axis = 0; axis < x.shape.rank() && !x.contiguous; ++axis) {
+        int place = axis;
+        while (place > 0 && strides[place - 1] < x.strides[axis]) --place;
+        order = order.inserted(place, axis);
+        extents = extents.inserted(place, x.shape[axis]);
+        strides = strides.inserted(place, x.strides[axis]);
+    }
+    return !x.contiguous && strides_are_contiguous(extents, strides) ? order : all_axes(x.shape.rank());
+}
+
+using ReduceKernel = void (*)(const Tensor& x, const Tensor& result, const AxisSplit& split, const Tensor& centres);
+
+/// Each run of neighbouring reduced axes is one pass of the kernel. `centres` are for the first.
+NABLA_LAZY NABLA_NOINLINE Tensor reduce_with(ReduceKernel first, ReduceKernel next, const Tensor& x,
+                                             const Reduction& reduction, DType dtype, const Tensor& centres = {}) {
+    const Axes order = memory_order(body(x));
+    const bool is_permuted = order != all_axes(order.rank());
+    Tensor partial = dense(is_permuted ? permuted(x, order) : x, dtype);
+    const auto skip_kept = [&](int end) {
+        while (end > 0 && !reduction.reduces(order[end - 1])) --end;
+        return end;
+    };
+    ReduceKernel kernel = first;
+    int end = skip_kept(order.rank());
+    do {
+        Dims remaining = shape_of(partial);
+        int begin = end;
+        while (begin > 0 && (reduction.reduces(order[begin - 1]) || remaining[begin - 1] == 1))
+            remaining = remaining.with(--begin, 1);
+        const AxisSplit split = split_at(shape_of(partial), begin, end);
+        end = skip_kept(begin);
+        Tensor result = uninitialized(end > 0 || is_permuted ? Shape(remaining) : reduction.output(), dtype);
+        if (shape_of(result).numel() > 0) std::exchange(kernel, next)(partial, result, split, centres);
+        partial = std::move(result);
+    } while (end > 0);
+    return is_permuted ? dense(reshaped(permuted(partial, inverse_order(order)), reduction.output()), dtype) : partial;
+}
+
+template <class Reducer>
+void reduce_kernel(const Tensor& x, const Tensor& result, const AxisSplit& split, const Tensor&) {
+    with_compute_type(body(x).dtype, [&](auto type) {
+        reduce_axis<Reducer>(elements<decltype(type)>(x), elements<decltype(type)>(result), split);
+    });
+}
+
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+/// A view of `count` positions along an axis.
+NABLA_LAZY NABLA_NOINLINE Tensor narrowed(const Tensor& x, int axis, Index first, Index count) {
+    return view(x, shape_of(x).with(axis, count), body(x).strides, first * body(x).strides[axis]);
+}
+
+/// A box inside the input of a reduction.
+struct Chunk {
+    Reduction reduction;        ///< of the box alone
+    Index start[max_rank] = {}; ///< where the box begins along each axis
+
+    /// The box's share of the input, or of a tensor that has the shape of the results with their axes kept.
+    NABLA_LAZY Tensor of(Tensor whole) const {
+        const Shape& extents = reduction.input();
+        for (int axis = 0; axis < extents.rank(); ++axis)
+            if (shape_of(whole)[axis] > std::max<Index>(extents[axis], 1))
+                whole = narrowed(whole, axis, start[axis], extents[axis]);
+        return whole;
+    }
+};
+
+/// The most elements in a chunk: a small share of the input, but enough to be worth a call, and in a large input enough
+/// for several threads.
+inline Index chunk_size(const Reduction& reduction) {
+    return std::clamp<Index>(reduction.whole_size() / 128, is_compact ? 256 : 1 << 14, 1 << 19);
+}
+
+/// F32 and F64 are read where they are, and a device has its own way.
+inline bool needs_chunks(const Tensor& x, const Reduction& reduction) {
+    const DType dtype = body(x).dtype;
+    return dtype != float_type(dtype) && shape_of(x).numel() > chunk_size(reduction) && device_of(x).is_cpu();
+}
+
+/// Halves the input until the chunks are small. So partial sums are added in pairs, as in the kernels.
+template <class = void>
+struct Halving {
+    const Tensor& x;
+    ReduceKernel merge;
+    const void* context;
+    Tensor (*reduce_chunk)(const void* context, const Tensor& values, const Chunk& chunk);
+
+    /// Writes the results of `chunk`, which keep their axes.
+    NABLA_NOINLINE void run(const Tensor& results, const Chunk& chunk) const {
+        const int axis = axis_to_halve(chunk.reduction, shape_of(results).numel());
+        if (axis < 0) return overwrite(results, reduce_chunk(context, chunk.of(x), chunk));
+        const bool merges = chunk.reduction.reduces(axis);
+        const Tensor halves = merges ? room_for_two(results, axis) : results;
+        const Index extent = chunk.reduction.input()[axis];
+        for (const Index side : {0, 1}) {
+            const Index first = side * (extent / 2), count = (extent + side) / 2;
+            Chunk half = chunk;
+            half.reduction.set_extent(axis, count);
+            half.start[axis] += first;
+            run(narrowed(halves, axis, merges ? side : first, merges ? 1 : count), half);
+        }
+        if (merges) merge_into(results, halves, axis);
+    }
+
+private:
+    /// The axis with the longest stride, so that a chunk lies together in memory; or -1. Cutting a reduced axis takes
+    /// room for more results, so it has to wait until those are few.
+    NABLA_NOINLINE int axis_to_halve(const Reduction& reduction, Index results) const {
+        const Shape& extents = reduction.input();
+        const Strides& strides = body(x).strides;
+        if (extents.numel() <= chunk_size(reduction)) return -1;
+        int best = -1;
+        for (int axis = 0; axis < extents.rank(); ++axis) {
+            if (extents[axis] == 1 || (reduction.reduces(axis) && results > chunk_size(reduction) / 16)) continue;
+            if (best < 0 || std::abs(strides[axis]) > std::abs(strides[best])) best = axis;
+        }
+        return reduction.reduces(best) && !merge ? -1 : best;
+    }
+
+    NABLA_NOINLINE static Tensor room_for_two(const Tensor& results, int axis) {
+        return uninitialized(shape_of(results).with(axis, 2), compute_type(body(results).dtype));
+    }
+
+    NABLA_NOINLINE void merge_into(const Tensor& results, const Tensor& halves, int axis) const {
+        const Reduction pairs(shape_of(halves), axis, true);
+        overwrite(results, reduce_with(merge, merge, halves, pairs, body(halves).dtype));
+    }
+};
+
+/// `function(values, chunk)` reduces one chunk of `x`, and `merge` joins the results of two. If `merge` is null, the
+/// chunks hold all the elements of their results, and may be large. The result has this `dtype`.
+template <class Function>
+Tensor by_chunks(const Tensor& x, const Reduction& reduction, DType dtype, ReduceKernel merge,
+                 const Function& function) {
+    if (!needs_chunks(x, reduction)) return cast(function(x, Chunk{reduction}), dtype);
+    const auto call = [](const void* context, const Tensor& values, const Chunk& chunk) -> Tensor {
+        return (*static_cast<const Function*>(context))(values, chunk);
+    };
+    const Tensor results = uninitialized(reduction.output(), dtype);
+    Halving<>{x, merge, &function, call}.run(reduction.lined_up(results), {reduction.keeping()});
+    return results;
+}
+
+/// Computes in `compute`, which is F32, F64 or I64, and gives `dtype`.
+template <class Reducer>
+Tensor reduce_as(const Tensor& x, const Reduction& reduction, DType compute, DType dtype) {
+    NABLA_ON_DEVICE(
+        (x),
+        cast(gpu::reduce<Reducer>(compute == compute_type(body(x).dtype) ? x : cast(x, compute), reduction), dtype));
+    constexpr ReduceKernel first = reduce_kernel<Reducer>, next = reduce_kernel<typename Reducer::Next>;
+    if (body(x).dtype == compute && dtype == compute) return reduce_with(first, next, x, reduction, compute);
+    return by_chunks(x, reduction, dtype, next, [&](const Tensor& values, const Chunk& chunk) {
+        return reduce_with(first, next, values, chunk.reduction, compute);
+    });
+}
+
+/// The result is in the compute type of `x`.
+template <class Reducer>
+Tensor reduce(const Tensor& x, const Reduction& reduction) {
+    return reduce_as<Reducer>(x, reduction, compute_type(body(x).dtype), compute_type(body(x).dtype));
+}
+
+/// Reduces `map(values, chunk)`, where the values are those of `x` in the float `dtype`.
+template <class Reducer, class Map>
+Tensor reduce_mapped(const Tensor& x, const Reduction& reduction, DType dtype, const Map& map) {
+    const auto reduce_chunk = [&](const Tensor& values, const Chunk& chunk) {
+        return reduce<Reducer>(map(cast(values, dtype), chunk), chunk.reduction);
+    };
+    return by_chunks(x, reduction, dtype, reduce_kernel<typename Reducer::Next>, reduce_chunk);
+}
+
+} // namespace nabla::detail
+
 // ---- src/ops/conversion.hpp ----
 // The same values in another dtype, layout or place. The gradient passes straight through: `Step::give` converts and
 // moves it.
@@ -13207,9 +14158,11 @@ Self Inspection<Self>::clone() const {
 // passes are its three partial derivatives, so the gradients of each are the other two.
 
 // ---- src/kernels/conv.hpp ----
-// Convolution and its two gradients: the choice of a method. Only sizes have a say in it, and whether the numbers are
-// finite. Every function writes the whole of its result, which need not be initialized. Without SIMD, only the direct
-// and the depthwise method are worth their code and their memory.
+// Convolution and its two gradients: the choice of a method. Every function writes the whole of its result, which need
+// not be initialized. Without SIMD, only the direct and the depthwise method are worth their code and their memory.
+//
+// Whatever the method, a result depends on nothing outside its own window, not even through rounding. So a window of
+// zeros gives exactly the bias. Small whole numbers sum exactly, and non-negative operands give no negative result.
 
 // ---- src/kernels/conv_compact.hpp ----
 // The convolution of compact builds. It copies one window at a time, and takes its dot product with each filter.
@@ -14645,12 +15598,9 @@ NABLA_INLINE T* opaque(T* pointer) {
     return pointer;
 }
 
-/// Unlike std::isfinite, this survives -ffast-math.
 template <class T>
-bool has_finite_bits(T value) {
-    using Bits = std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>;
-    constexpr Bits exponent = (~Bits{0} >> 1) & ~((Bits{1} << (std::numeric_limits<T>::digits - 1)) - 1);
-    return (bit_cast<Bits>(value) & exponent) != exponent;
+bool are_finite(const T* values, Index count) {
+    return std::all_of(values, values + count, [](T value) { return is_finite_number(value); });
 }
 
 /// The lanes of the vectors that the convolution kernels use.
@@ -14805,8 +15755,9 @@ void gather_runs(const T* from, Index count, Index stride, Index length, T* to, 
 }
 
 template <class T>
-T scatter_runs(T* from, Index pixel_stride, T* to, Index count, Index stride, Index length, const T* bias = nullptr) {
-    return scatter_lanes<T>({from, 0, 1, 0, length, pixel_stride, 0}, {to, count, stride, 1, length}, bias);
+void scatter_runs(T* from, Index pixel_stride, T* to, Index count, Index stride, Index length,
+                  const T* bias = nullptr) {
+    scatter_lanes<T>({from, 0, 1, 0, length, pixel_stride, 0}, {to, count, stride, 1, length}, bias);
 }
 
 } // namespace nabla::detail::NABLA_ISA
@@ -14913,7 +15864,7 @@ public:
     /// The gradient is a convolution of upstream, spread and padded with zeros, with the reversed filter. Returns
     /// false, with nothing done, where that does not hold: an infinite weight would turn those zeros into NaN.
     static bool backward_input(const ConvGeometry& g, const T* upstream, const T* weights, T* gradient) {
-        if (!std::all_of(weights, weights + g.groups * g.y.kernel * g.x.kernel, has_finite_bits<T>)) return false;
+        if (!are_finite(weights, weight_count(g))) return false;
         DepthwiseConvolution(reversed_convolution(g), g.y.stride, g.x.stride)
             .forward(upstream, weights, nullptr, gradient, true);
         return true;
@@ -15870,20 +16821,18 @@ inline bool is_reversible(const ConvGeometry& g) {
     return suits(g.y) && suits(g.x) && g.y.kernel * g.x.kernel > 1 && g.batch * g.y.input * g.x.input >= 256;
 }
 
-/// Makes the weights of the reversed convolution from those of `g`. Returns whether they are all finite.
+/// Makes the weights of the reversed convolution from those of `g`. Returns false, with nothing done, unless they
+/// are all finite.
 template <class T>
 bool reverse_weights(const ConvGeometry& g, const T* from, T* to) {
     const Index channels = g.in_channels / g.groups, filters = g.out_channels / g.groups,
                 taps = g.y.kernel * g.x.kernel;
-    bool is_finite = true;
+    if (!are_finite(from, weight_count(g))) return false;
     for (Index group = 0; group < g.groups; ++group, to += channels * filters * taps)
         for (Index filter = 0; filter < filters; ++filter)
-            for (Index channel = 0; channel < channels; ++channel)
-                for (Index tap = taps - 1; tap >= 0; --tap, ++from) {
-                    is_finite = is_finite && has_finite_bits(*from);
-                    to[(channel * filters + filter) * taps + tap] = *from;
-                }
-    return is_finite;
+            for (Index channel = 0; channel < channels; ++channel, from += taps)
+                std::reverse_copy(from, from + taps, to + (channel * filters + filter) * taps);
+    return true;
 }
 
 template <class T>
@@ -15909,97 +16858,64 @@ bool backward_weights_in_reverse(const ConvGeometry& g, const T* input, const T*
 } // namespace nabla::detail::NABLA_ISA
 
 // ---- src/kernels/conv_winograd.hpp ----
-// Winograd's convolution for 3x3 and 5x5 filters without stride. Once tiles and filters are transformed
-// (conv_winograd_tile.hpp), the sum over the channels is a matrix product at each of the 36 points:
+// Winograd's convolution without stride, for filters of 3, 5 or 7 taps a side. Once tiles and filters are transformed
+// (conv_winograd_tile.hpp), the sum over the channels is a matrix product at each of a tile's 16 points:
 //
-//     output[tile][filter] = input[tile][channel] * weights[channel][filter]      weight gradient = input' * upstream
+//     output[tile][filter] = input[tile][channel] * weights[channel][filter]
 //
-// The transforms mix all of a tile, so one infinity would spoil outputs that do not depend on it, and they can overflow
-// where the result does not. Hence every pass returns whether its result is finite; if not, it must be done directly.
-// For the same reason, the error of an output goes with the largest magnitude in its tile, and not just in its window.
+// It serves the forward pass and the gradient for the input. For the gradient of the weights, the same transforms would
+// spread the rounding error of each tap to its neighbours, so that one is always computed directly.
 
 // ---- src/kernels/conv_winograd_stage.hpp ----
 // Carries images and filters from their planes to the points of Winograd's method, and back. On the way they pass
 // through a small stage, where a vector holds one pixel of several planes (conv_lanes.hpp).
 
 // ---- src/kernels/conv_winograd_tile.hpp ----
-// The transforms of Winograd's convolution (Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks", 2016).
+// The transforms of Winograd's F(2x2, 3x3) (Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks", 2016).
+// Along one axis, two outputs of a filter g take four multiplications, where the direct way takes six:
 //
-// A filter of r taps and a tile of 7 - r outputs are polynomials. Their product has 6 coefficients, so it is known from
-// its values at 6 points: 6 multiplications along each axis, where the direct way takes r * (7 - r).
+//     m0 = (x0 - x2) * g0                      y0 = m0 + m1 + m2
+//     m1 = (x1 + x2) * (g0 + g1 + g2) / 2      y1 = m1 - m2 - m3
+//     m2 = (x2 - x1) * (g0 - g1 + g2) / 2
+//     m3 = (x1 - x3) * g2
+//
+// y0 never meets x3, nor y1 x0, so nothing outside an output's window can reach it, not even as a rounding error. And
+// halving is exact, so small whole numbers give exact results. Larger tiles would be faster, but have neither property.
 
 namespace nabla::detail::NABLA_ISA {
 
-/// The points are 0, near, -near, far, -far and infinity. With these two, whose powers are exact and stay close to 1,
-/// the error is a fraction of that with the usual 1 and 2 (see Barabasz, Anderson, Soodhalter and Gregg, "Error
-/// Analysis and Improving the Accuracy of Winograd Convolution for Deep Neural Networks", 2020).
-struct WinogradPoints {
-    static constexpr int count = 6;
-    static constexpr double near_point = 0.625, far_point = 1.5;
+struct InputTransform {
+    static constexpr int inputs = 4, outputs = 4;
 
-    NABLA_INLINE static constexpr double power(int pair, int exponent) {
-        const double point = pair == 0 ? near_point : far_point, square = point * point;
-        return (exponent % 2 == 1 ? point : 1) * (exponent >= 2 ? square : 1) * (exponent >= 4 ? square : 1);
+    template <class V>
+    NABLA_INLINE static void apply(const V* x, V* out) {
+        out[0] = x[0] - x[2];
+        out[1] = x[1] + x[2];
+        out[2] = x[2] - x[1];
+        out[3] = x[1] - x[3];
     }
 };
 
-/// The values at the points of a polynomial with `Size` coefficients.
-template <int Size>
-struct EvaluateAtPoints : WinogradPoints {
-    static constexpr int inputs = Size, outputs = count;
+struct FilterTransform {
+    static constexpr int inputs = 3, outputs = 4;
 
     template <class V>
-    NABLA_INLINE static void apply(const V* in, V* out) {
-        out[0] = in[0];
-        NABLA_UNROLL
-        for (int pair = 0; pair < 2; ++pair) {
-            const V square(power(pair, 2));
-            V halves[2]; // the even and the odd powers, by Horner's rule
-            NABLA_UNROLL
-            for (int i = Size - 1; i >= 0; --i)
-                halves[i % 2] = i >= Size - 2 ? in[i] : V::fma(square, halves[i % 2], in[i]);
-            out[2 * pair + 1] = V::fma(V(power(pair, 1)), halves[1], halves[0]);
-            out[2 * pair + 2] = V::fma(V(-power(pair, 1)), halves[1], halves[0]);
-        }
-        out[5] = in[Size - 1];
+    NABLA_INLINE static void apply(const V* g, V* out) {
+        const V ends = V(0.5) * (g[0] + g[2]);
+        out[0] = g[0];
+        out[1] = V::fma(V(0.5), g[1], ends);
+        out[2] = V::fma(V(-0.5), g[1], ends);
+        out[3] = g[2];
     }
 };
 
-/// The transpose of that.
-template <int Size>
-struct SumOverPoints : WinogradPoints {
-    static constexpr int inputs = count, outputs = Size;
+struct OutputTransform {
+    static constexpr int inputs = 4, outputs = 2;
 
     template <class V>
-    NABLA_INLINE static void apply(const V* in, V* out) {
-        const V inner[] = {in[1] + in[2], in[1] - in[2]}, outer[] = {in[3] + in[4], in[3] - in[4]};
-        out[0] = in[0] + inner[0] + outer[0];
-        NABLA_UNROLL
-        for (int i = 1; i < Size; ++i) {
-            const V factor(power(0, i));
-            const V first = i == Size - 1 ? V::fma(factor, inner[i % 2], in[5]) : factor * inner[i % 2];
-            out[i] = V::fma(V(power(1, i)), outer[i % 2], first);
-        }
-    }
-};
-
-/// The transpose of Lagrange's interpolation through the points.
-struct WeighForPoints : WinogradPoints {
-    static constexpr int inputs = count, outputs = count;
-
-    template <class V>
-    NABLA_INLINE static void apply(const V* in, V* out) {
-        constexpr double product = power(0, 2) * power(1, 2), sum = power(0, 2) + power(1, 2);
-        out[0] = V::fma(V(1 / product), V::fma(V(-sum), in[2], in[4]), in[0]);
-        NABLA_UNROLL
-        for (int pair = 0; pair < 2; ++pair) {
-            const double own = power(pair, 2), other = power(1 - pair, 2), scale = 1 / (2 * own * (own - other));
-            const V even = V(scale) * V::fma(V(-other), in[2], in[4]);
-            const V odd = V(scale * power(pair, 1)) * V::fma(V(-other), in[1], in[3]);
-            out[2 * pair + 1] = even + odd;
-            out[2 * pair + 2] = even - odd;
-        }
-        out[5] = V::fma(V(product), in[1], V::fma(V(-sum), in[3], in[5]));
+    NABLA_INLINE static void apply(const V* m, V* y) {
+        y[0] = m[0] + (m[1] + m[2]);
+        y[1] = (m[1] - m[2]) - m[3];
     }
 };
 
@@ -16069,7 +16985,7 @@ namespace nabla::detail::NABLA_ISA {
 /// A matrix for each point of a tile.
 template <class T>
 struct PointMatrices {
-    static constexpr Index side = WinogradPoints::count, points = side * side;
+    static constexpr Index side = InputTransform::outputs, points = side * side;
 
     Index pitch, stride;
     T* data = nullptr;
@@ -16101,18 +17017,30 @@ struct PlaneRange {
     }
 };
 
+/// What one product sums over: some of the channels, and the 3x3 piece of each filter that starts at the tap (top,
+/// left). A larger filter is cut into pieces that overlap by a tap, which counts as zero in the later piece: five taps
+/// are (g0, g1, g2) and (0, g3, g4). No piece reaches past the filter, so no output meets anything outside its window.
+/// Compare Huang et al., "DWM: A Decomposable Winograd Method for Convolution Acceleration" (2020).
+struct FilterPiece {
+    PlaneRange channels;
+    Index top, left;
+
+    /// Whether this row and column of the piece are zero. If so, they stay zero when it is transformed.
+    bool is_zero_at(Index row, Index column) const { return (top > 0 && row == 0) || (left > 0 && column == 0); }
+};
+
 /// Images become matrices with a row for each tile and a column for each plane, and weights matrices with a row for
-/// each channel and a column for each filter. What stores results returns a sum of them.
+/// each channel and a column for each filter.
 template <class T>
 class WinogradStage {
 public:
     using Matrices = PointMatrices<T>;
 
-    WinogradStage(const ConvGeometry& geometry, T* memory)
-        : g_(geometry), size_(g_.y.kernel), taps_(size_ * size_), step_(tile_step(g_)), memory_(memory) {}
-
     /// The outputs along a side of a tile.
-    static Index tile_step(const ConvGeometry& g) { return Matrices::side + 1 - g.y.kernel; }
+    static constexpr Index step = OutputTransform::outputs;
+
+    WinogradStage(const ConvGeometry& geometry, T* memory)
+        : g_(geometry), taps_(g_.y.kernel * g_.x.kernel), memory_(memory) {}
 
     /// The elements of memory that a stage needs.
     static Index size_for(const ConvGeometry& g, const PixelBlock& tiles) {
@@ -16121,68 +17049,53 @@ public:
         return std::max(window.rows * window.row_stride, staged_channels * stage.taps_ * line);
     }
 
-    void load_input(const T* input, const PixelBlock& tiles, PlaneRange channels, const Matrices& to) const {
-        const LaneWindow<T> window = window_of(tiles, Matrices::side, g_.y.pad, g_.x.pad);
-        for_planes(input, g_.in_channels, g_.y.input, g_.x.input, tiles, channels, to,
+    void load_input(const T* input, const PixelBlock& tiles, const FilterPiece& piece, const Matrices& to) const {
+        const LaneWindow<T> window = window_of(tiles, Matrices::side, g_.y.pad - piece.top, g_.x.pad - piece.left);
+        for_planes(input, g_.in_channels, g_.y.input, g_.x.input, tiles, piece.channels, to,
                    [&](const Planes<const T>& planes, Index /* first */, const TileGrid<T>& target) {
                        gather_lanes(planes, window);
-                       transform_tiles<WeighForPoints>(tiles_of(window), target, tiles.rows, tiles.columns,
+                       transform_tiles<InputTransform>(tiles_of(window), target, tiles.rows, tiles.columns,
                                                        planes.count);
                    });
     }
 
-    void load_upstream(const T* upstream, const PixelBlock& tiles, PlaneRange filters, const Matrices& to) const {
-        const LaneWindow<T> window = window_of(tiles, step_);
-        for_planes(upstream, g_.out_channels, g_.y.output, g_.x.output, tiles, filters, to,
-                   [&](const Planes<const T>& planes, Index /* first */, const TileGrid<T>& target) {
-                       gather_lanes(planes, window);
-                       transform<EvaluateAtPoints, 4, 2>(tiles_of(window), target, tiles.rows, tiles.columns,
-                                                         planes.count);
-                   });
-    }
-
+    /// Returns a sum of the outputs, which is finite only if they all are.
     T store_output(const Matrices& from, const PixelBlock& tiles, PlaneRange filters, const T* bias, T* output) const {
-        const LaneWindow<T> window = window_of(tiles, step_);
+        const LaneWindow<T> window = window_of(tiles, step);
         T total = 0;
         for_planes(output, g_.out_channels, g_.y.output, g_.x.output, tiles, filters, from,
                    [&](const Planes<T>& planes, Index first, const TileGrid<T>& source) {
-                       transform<SumOverPoints, 4, 2>(source, tiles_of(window), tiles.rows, tiles.columns,
-                                                      planes.count);
+                       transform_tiles<OutputTransform>(source, tiles_of(window), tiles.rows, tiles.columns,
+                                                        planes.count);
                        total += scatter_lanes(window, planes, bias ? bias + first : nullptr);
                    });
         return total;
     }
 
     /// With `reversed`, the geometry is a `reversed_convolution` and the weights are those of the original.
-    void load_weights(const T* weights, bool reversed, PlaneRange channels, PlaneRange filters,
+    void load_weights(const T* weights, bool reversed, const FilterPiece& piece, PlaneRange filters,
                       const Matrices& to) const {
-        const MatrixView<const T> block = weights_of(weights, reversed, channels, filters);
+        const MatrixView<const T> block = weights_of(weights, reversed, piece.channels, filters);
         const Index filter_size = taps_ * line, order = reversed ? -line : line;
-        const TileGrid<T> staged{reversed ? memory_ + filter_size - line : memory_, size_ * order, order, 0,
-                                 filter_size};
-        for_filters(channels, filters, [&](Index i, Index rows, Index j, Index lanes) {
-            if (reversed)
-                gather_lanes<T>({&block(i, j * taps_), lanes, taps_, rows, block.row_stride},
-                                {memory_, 0, rows, 0, taps_, line, filter_size});
-            else gather_runs(&block(j, i * taps_), lanes, block.row_stride, rows * taps_, memory_, line);
-            transform<EvaluateAtPoints, 3, 5>(staged, to.tiles(i, j), 1, rows, lanes);
-        });
-    }
-
-    T store_weights(const Matrices& from, PlaneRange channels, PlaneRange filters, T* weights) const {
-        const MatrixView<T> block = weights_of(weights, false, channels, filters);
-        T total = 0;
-        for_filters(channels, filters, [&](Index i, Index rows, Index j, Index lanes) {
-            transform<SumOverPoints, 3, 5>(from.tiles(i, j), {memory_, size_ * line, line, 0, taps_ * line}, 1, rows,
-                                           lanes);
-            total += scatter_runs(memory_, line, &block(j, i * taps_), lanes, block.row_stride, rows * taps_);
-        });
-        return total;
+        T* const first_tap = reversed ? memory_ + filter_size - line : memory_;
+        const TileGrid<T> staged{first_tap + (piece.top * g_.x.kernel + piece.left) * order, g_.x.kernel * order, order,
+                                 0, filter_size};
+        for (Index j = 0; j < filters.count; j += line) {
+            for (Index i = 0; i < piece.channels.count; i += staged_channels) {
+                const Index channels = std::min(staged_channels, piece.channels.count - i);
+                const Index lanes = std::min(line, filters.count - j);
+                if (reversed)
+                    gather_lanes<T>({&block(i, j * taps_), lanes, taps_, channels, block.row_stride},
+                                    {memory_, 0, channels, 0, taps_, line, filter_size});
+                else gather_runs(&block(j, i * taps_), lanes, block.row_stride, channels * taps_, memory_, line);
+                clear_shared_taps(piece, staged, channels);
+                transform_tiles<FilterTransform>(staged, to.tiles(i, j), 1, channels, lanes);
+            }
+        }
     }
 
     /// Where some of the weights lie. If a range is empty, so is the result.
-    template <class Element>
-    MatrixView<Element> weights_of(Element* weights, bool reversed, PlaneRange channels, PlaneRange filters) const {
+    MatrixView<const T> weights_of(const T* weights, bool reversed, PlaneRange channels, PlaneRange filters) const {
         if (channels.count == 0 || filters.count == 0) return {};
         const PlaneRange rows = reversed ? channels : filters, columns = reversed ? filters : channels;
         const Index pitch = (reversed ? g_.out_channels : g_.in_channels) * taps_;
@@ -16195,19 +17108,20 @@ private:
 
     /// The pixels under tiles that have `extent` of them to a side.
     LaneWindow<T> window_of(const PixelBlock& tiles, Index extent, Index pad_y = 0, Index pad_x = 0) const {
-        const Index rows = (tiles.rows - 1) * step_ + extent, columns = (tiles.columns - 1) * step_ + extent;
-        return {memory_, tiles.top * step_ - pad_y, rows, tiles.left * step_ - pad_x, columns, line, columns * line};
+        const Index rows = (tiles.rows - 1) * step + extent, columns = (tiles.columns - 1) * step + extent;
+        return {memory_, tiles.top * step - pad_y, rows, tiles.left * step - pad_x, columns, line, columns * line};
     }
 
     TileGrid<T> tiles_of(const LaneWindow<T>& window) const {
-        return {window.data, window.row_stride, line, step_ * window.row_stride, step_ * line};
+        return {window.data, window.row_stride, line, step * window.row_stride, step * line};
     }
 
-    /// `transform_tiles` with the transform's size for a 3x3 filter, or else with that for a 5x5 one.
-    template <template <int> class Transform, int For3, int For5>
-    void transform(const TileGrid<T>& from, const TileGrid<T>& to, Index rows, Index columns, Index lanes) const {
-        if (size_ == 3) transform_tiles<Transform<For3>>(from, to, rows, columns, lanes);
-        else transform_tiles<Transform<For5>>(from, to, rows, columns, lanes);
+    static void clear_shared_taps(const FilterPiece& piece, const TileGrid<T>& staged, Index channels) {
+        for (Index row = 0; row < FilterTransform::inputs; ++row)
+            for (Index column = 0; column < FilterTransform::inputs; ++column)
+                for (Index i = 0; piece.is_zero_at(row, column) && i < channels; ++i)
+                    std::fill_n(staged.data + i * staged.across + row * staged.row + column * staged.column, line,
+                                T{0});
     }
 
     /// Calls `body(planes, the number of the first, their tiles in the matrices)` for as many as the stage holds.
@@ -16221,18 +17135,8 @@ private:
                      range.first + j, matrices.tiles(i * tiles.rows * tiles.columns, j, tiles.columns));
     }
 
-    /// Calls `body(channel, channels, filter, filters)` for as many as the stage holds, counted from the ranges'
-    /// starts.
-    template <class Body>
-    static void for_filters(PlaneRange channels, PlaneRange filters, const Body& body) {
-        for (Index j = 0; j < filters.count; j += line)
-            for (Index i = 0; i < channels.count; i += staged_channels)
-                body(i, std::min(staged_channels, channels.count - i), j, std::min(line, filters.count - j));
-    }
-
     const ConvGeometry& g_;
-    Index size_, taps_; ///< of a filter
-    Index step_;
+    Index taps_; ///< of a filter
     T* memory_;
 };
 
@@ -16244,75 +17148,38 @@ namespace nabla::detail::NABLA_ISA {
 template <class T>
 class WinogradConvolution {
 public:
-    /// Compares the costs, counted in multiplications.
-    static bool suits(const ConvGeometry& g) {
-        const Index size = g.y.kernel, width = vector_width<T>();
-        if (width == 1 || g.groups != 1 || g.x.kernel != size || (size != 3 && size != 5) || g.y.stride != 1 ||
-            g.x.stride != 1 || g.y.dilation != 1 || g.x.dilation != 1 || g.y.input * g.x.input == 0)
-            return false;
-        const auto real = [](Index count) { return static_cast<double>(count); };
-        const double channels = real(round_up(g.in_channels, width)), filters = real(round_up(g.out_channels, width));
-        const double tiles = real(g.batch * divide_up(g.y.output, 7 - size) * divide_up(g.x.output, 7 - size));
-        const double direct =
-            real(g.batch * g.y.output * g.x.output) * real(size * size * g.in_channels * g.out_channels);
-        const double cost = tiles * (40 * channels * filters + 400 * (channels + filters)) + 200 * channels * filters;
-        // A small convolution has little time to gain for the accuracy that it would lose.
-        return direct > (1 << 22) && cost < direct;
+    /// Whether this method is faster than the direct one, and safe for these weights. The images have no say in it.
+    /// With `reversed`, here and below, the geometry is a `reversed_convolution` and the weights are the original's.
+    static bool suits(const ConvGeometry& g, const T* weights, bool reversed = false) {
+        const auto fits = [](const WindowAxis& axis) {
+            return (axis.kernel == 3 || axis.kernel == 5 || axis.kernel == 7) && axis.stride == 1 &&
+                   axis.dilation == 1 && axis.input > 0;
+        };
+        return g.groups == 1 && fits(g.y) && fits(g.x) && is_faster(g) && has_mixed_signs(g, weights, reversed) &&
+               has_fractions(g, weights);
     }
 
     explicit WinogradConvolution(const ConvGeometry& geometry)
         : g_(geometry), channels_(g_.in_channels), filters_(g_.out_channels), width_(vector_width<T>()) {}
 
-    /// With `reversed`, the geometry is a `reversed_convolution` and the weights are those of the original.
+    /// Returns whether every output is sure to be finite. One that is not must be computed again directly, because the
+    /// transforms turn an infinity into NaN, and can overflow where the result does not.
     bool forward(const T* input, const T* weights, const T* bias, T* output, bool reversed = false) const {
         const Operands operands{input, weights, bias, output, reversed};
-        // Transformed weights are kept for all blocks only if they take no more memory than the images do.
-        const Index images = g_.batch * (channels_ + filters_) * g_.y.output * g_.x.output;
-        const PixelBlocks short_blocks = blocks_of(std::clamp<Index>(2048 / (channels_ + filters_), 32, most_tiles));
-        if (short_blocks.count() > 2 && points * channels_ * filters_ <= images)
+        // Transformed weights are kept for all blocks only if they take little more memory than the images do.
+        const Index depth = pieces(g_) * channels_, images = g_.batch * (input_size(g_) + output_size(g_));
+        const PixelBlocks short_blocks = blocks_of(std::clamp<Index>(4096 / (depth + filters_), 32, 128));
+        if (short_blocks.count() > 2 && points * depth * filters_ <= 2 * images)
             return forward_by_blocks(operands, Plan(*this, short_blocks, 128, 96));
-        // With very few tiles the time goes into the weights, which then had better stay close to the L1 cache.
-        const PixelBlocks long_blocks = blocks_of(most_tiles);
-        return forward_by_filters(operands,
-                                  Plan(*this, long_blocks, 64, long_blocks.largest().size() < 8 ? cache_line<T> : 48));
-    }
-
-    /// A sum with a term for each block of tiles.
-    bool backward_weights(const T* input, const T* upstream, T* gradient) const {
-        const Plan plan(*this, blocks_of(most_tiles), 64, 64);
-        const Index tasks = plan.chunks * plan.shares, depth = channels_ * g_.y.kernel * g_.x.kernel;
-        bool is_finite = true;
-        const auto sum = [&](const PartialSums<T>& parts) {
-            const Team team(parts.count * tasks, plan.work * parts.terms(0));
-            const TeamScratch<T, 4> scratch(team,
-                                            {plan.stage_size, plan.in.size(), plan.out.size(), plan.weights.size()});
-            const auto sum_part = [&](Index task, int worker) {
-                const Stage stage(g_, scratch(worker, 0));
-                const Matrices in = plan.in.at(scratch(worker, 1)), out = plan.out.at(scratch(worker, 2));
-                const Matrices sums = plan.weights.at(scratch(worker, 3));
-                const PlaneRange channels = chunk(plan, task % plan.chunks),
-                                 filters = share(plan, task % tasks / plan.chunks);
-                const Index part = task / tasks;
-                for (Index term = 0; term < parts.terms(part); ++term) {
-                    const PixelBlock tiles = plan.blocks[parts.first_term(part) + term];
-                    stage.load_input(input, tiles, channels, in);
-                    stage.load_upstream(upstream, tiles, filters, out);
-                    const auto next = stage.weights_of(parts.sum(part).data, false, channels, filters).as_const();
-                    multiply(in, true, out, sums, channels.count, filters.count, tiles.size(), term > 0,
-                             term + 1 == parts.terms(part) ? next : MatrixView<const T>{});
-                }
-                return stage.store_weights(sums, channels, filters, parts.sum(part).data);
-            };
-            is_finite = is_finite && run_checked(team, sum_part);
-        };
-        sum_blocks<T>(plan.blocks.count(), 1, tasks, plan.work, {gradient, filters_, depth, depth, 1}, sum);
-        return is_finite;
+        // Otherwise each block transforms them again, which only a long block repays.
+        const PixelBlocks long_blocks = blocks_of(std::clamp<Index>(32768 / depth, 64, 128));
+        return forward_by_filters(operands, Plan(*this, long_blocks, 64, 48));
     }
 
 private:
     using Stage = WinogradStage<T>;
     using Matrices = PointMatrices<T>;
-    static constexpr Index points = Matrices::points, most_tiles = 64;
+    static constexpr Index points = Matrices::points;
 
     struct Operands {
         const T *input, *weights, *bias;
@@ -16320,29 +17187,78 @@ private:
         bool reversed;
     };
 
-    /// The tiles are cut into blocks, the channels into chunks, and the filters into shares. A product takes one of
-    /// each.
+    /// The tiles are cut into blocks, the filters into shares, and the channels into chunks, once for each piece of a
+    /// filter. A product takes one of each.
     struct Plan {
         PixelBlocks blocks;
         Matrices in, out, weights;
         Index chunks, shares, stage_size, work;
 
         Plan(const WinogradConvolution& c, const PixelBlocks& tiles, Index most_channels, Index most_filters)
-            : blocks(tiles), in(tiles.largest().size(), piece(c.channels_, most_channels)),
-              out(tiles.largest().size(), piece(c.filters_, most_filters)), weights(in.pitch, out.pitch),
-              chunks(divide_up(c.channels_, in.pitch)), shares(divide_up(c.filters_, out.pitch)),
+            : blocks(tiles), in(tiles.largest().size(), pitch(c.channels_, most_channels)),
+              out(tiles.largest().size(), pitch(c.filters_, most_filters)), weights(in.pitch, out.pitch),
+              chunks(pieces(c.g_) * divide_up(c.channels_, in.pitch)), shares(divide_up(c.filters_, out.pitch)),
               stage_size(Stage::size_for(c.g_, tiles.largest())),
               work(points * product_work(tiles.largest().size(), out.pitch, in.pitch)) {}
 
-        static Index piece(Index count, Index most) { return round_up(even_piece(count, most, 1), cache_line<T>); }
+        static Index pitch(Index count, Index most) { return round_up(even_piece(count, most, 1), cache_line<T>); }
     };
 
-    PlaneRange chunk(const Plan& plan, Index number) const { return PlaneRange::nth(number, plan.in.pitch, channels_); }
+    /// How many 3x3 pieces a filter is cut into.
+    static Index pieces(const ConvGeometry& g) { return (g.y.kernel / 2) * (g.x.kernel / 2); }
+
+    /// Compares the costs, counted in multiplications.
+    static bool is_faster(const ConvGeometry& g) {
+        const Index width = vector_width<T>();
+        const auto real = [](Index count) { return static_cast<double>(count); };
+        const double channels = real(round_up(g.in_channels, width)), filters = real(round_up(g.out_channels, width));
+        const double tiles = real(g.batch * divide_up(g.y.output, Stage::step) * divide_up(g.x.output, Stage::step));
+        const double direct = real(g.batch * g.y.output * g.x.output) * real(weight_count(g));
+        // Along an axis, the first piece has four points that are not zero, and each further piece three.
+        const double products = real((g.y.kernel / 2 * 3 + 1) * (g.x.kernel / 2 * 3 + 1)) * channels * filters;
+        const double image_transforms = 100 * (real(pieces(g)) * channels + filters);
+        const double filter_transforms = real(pieces(g) * (44 + 4 * g.y.kernel * g.x.kernel)) * channels * filters;
+        const double cost = tiles * (1.05 * products + image_transforms) + filter_transforms;
+        // A tiny convolution has too little time to gain for the workspace that it would take.
+        return width > 1 && direct > (1 << 19) && cost < direct;
+    }
+
+    /// Whether each filter has weights of both signs, or only zeros. The transforms subtract, so rounding could give an
+    /// output the wrong sign where all of its terms have the same one, as in a count, a blur or a sum of squares. For
+    /// learned filters the search ends within the first channel or two.
+    static bool has_mixed_signs(const ConvGeometry& g, const T* weights, bool reversed) {
+        const Index taps = g.y.kernel * g.x.kernel;
+        const Index filter_stride = (reversed ? 1 : g.in_channels) * taps;
+        const Index channel_stride = (reversed ? g.out_channels : 1) * taps;
+        for (Index filter = 0; filter < g.out_channels; ++filter) {
+            T least = 0, most = 0;
+            for (Index channel = 0; channel < g.in_channels && (least == 0 || most == 0); ++channel) {
+                const T* const plane = weights + filter * filter_stride + channel * channel_stride;
+                for (Index tap = 0; tap < taps; ++tap) {
+                    least = std::min(least, plane[tap]);
+                    most = std::max(most, plane[tap]);
+                }
+            }
+            if ((least == 0) != (most == 0)) return false;
+        }
+        return true;
+    }
+
+    /// Whether some weight is not a whole number. Sums of whole numbers stay exact a few bits further when they are
+    /// formed directly, since the transforms make quarters of them.
+    static bool has_fractions(const ConvGeometry& g, const T* weights) {
+        return std::any_of(weights, weights + weight_count(g), [](T weight) { return std::floor(weight) != weight; });
+    }
+
+    FilterPiece chunk(const Plan& plan, Index number) const {
+        const Index piece = number % pieces(g_), across = g_.x.kernel / 2;
+        return {PlaneRange::nth(number / pieces(g_), plan.in.pitch, channels_), piece / across * 2, piece % across * 2};
+    }
+
     PlaneRange share(const Plan& plan, Index number) const { return PlaneRange::nth(number, plan.out.pitch, filters_); }
 
     PixelBlocks blocks_of(Index tiles) const {
-        const Index step = Stage::tile_step(g_);
-        return {g_.batch, divide_up(g_.y.output, step), divide_up(g_.x.output, step), tiles};
+        return {g_.batch, divide_up(g_.y.output, Stage::step), divide_up(g_.x.output, Stage::step), tiles};
     }
 
     /// Transforms all weights first. Then each task does a block.
@@ -16366,8 +17282,8 @@ private:
                 stage.load_input(operands.input, tiles, chunk(plan, i), plan.in.at(in, i));
             for (Index j = 0; j < plan.shares; ++j) {
                 for (Index i = 0; i < plan.chunks; ++i)
-                    multiply(plan.in.at(in, i), false, plan.weights.at(weights.data(), j * plan.chunks + i), sums,
-                             tiles.size(), share(plan, j).count, chunk(plan, i).count, i > 0, {});
+                    multiply(plan.in.at(in, i), plan.weights.at(weights.data(), j * plan.chunks + i), sums,
+                             tiles.size(), share(plan, j).count, chunk(plan, i), i > 0, {});
                 total += stage.store_output(sums, tiles, share(plan, j), operands.bias, operands.output);
             }
             return total;
@@ -16380,53 +17296,45 @@ private:
         const Team preparers(plan.chunks, plan.in.size()), team(plan.shares, plan.chunks * plan.work);
         const TeamScratch<T, 1> stages(team.size() < preparers.size() ? preparers : team, {plan.stage_size});
         const TeamScratch<T, 2> scratch(team, {plan.weights.size(), plan.out.size()});
+        bool is_finite = true;
         for (Index block = 0; block < plan.blocks.count(); ++block) {
             const PixelBlock tiles = plan.blocks[block];
             preparers.run([&](Index task, int worker) {
                 Stage(g_, stages(worker, 0))
                     .load_input(operands.input, tiles, chunk(plan, task), plan.in.at(in.data(), task));
             });
-            const bool is_finite = run_checked(team, [&](Index task, int worker) {
+            is_finite &= run_checked(team, [&](Index task, int worker) {
                 const Stage stage(g_, stages(worker, 0));
                 const Matrices weights = plan.weights.at(scratch(worker, 0)), sums = plan.out.at(scratch(worker, 1));
                 const PlaneRange filters = share(plan, task);
                 for (Index i = 0; i < plan.chunks; ++i) {
                     stage.load_weights(operands.weights, operands.reversed, chunk(plan, i), filters, weights);
-                    const auto next =
-                        stage.weights_of(operands.weights, operands.reversed, chunk(plan, (i + 1) % plan.chunks),
-                                         share(plan, task + (i + 1) / plan.chunks));
-                    multiply(plan.in.at(in.data(), i), false, weights, sums, tiles.size(), filters.count,
-                             chunk(plan, i).count, i > 0, next);
+                    const auto next = stage.weights_of(operands.weights, operands.reversed,
+                                                       chunk(plan, (i + 1) % plan.chunks).channels,
+                                                       share(plan, task + (i + 1) / plan.chunks));
+                    multiply(plan.in.at(in.data(), i), weights, sums, tiles.size(), filters.count, chunk(plan, i),
+                             i > 0, next);
                 }
                 return stage.store_output(sums, tiles, filters, operands.bias, operands.output);
             });
-            if (!is_finite) return false;
         }
-        return true;
+        return is_finite;
     }
 
-    /// Whether `task(number, worker)` returns a finite number every time.
+    /// Runs `task(number, worker)` for all tasks, and returns whether what they return has a finite sum.
     template <class Task>
     static bool run_checked(const Team& team, const Task& task) {
-        const Workspace<bool> is_finite(team.size());
-        std::fill_n(is_finite.data(), team.size(), true);
-        team.run([&](Index number, int worker) {
-            if (is_finite[worker] && !has_finite_bits<T>(task(number, worker))) is_finite[worker] = false;
-        });
-        return std::all_of(is_finite.data(), is_finite.data() + team.size(), [](bool value) { return value; });
+        const Workspace<T> totals(team.size());
+        std::fill_n(totals.data(), team.size(), T{0});
+        team.run([&](Index number, int worker) { totals[worker] += task(number, worker); });
+        return are_finite(totals.data(), team.size());
     }
 
-    /// c = a * b at every point, or with `transposed` a' * b. Meanwhile memory has little to do, so it fetches `next`.
-    void multiply(const Matrices& a, bool transposed, const Matrices& b, const Matrices& c, Index rows, Index columns,
-                  Index depth, bool accumulate, const MatrixView<const T>& next) const {
-        RowProduct<T> product{rows,
-                              round_up(columns, width_),
-                              depth,
-                              {a.data, transposed ? 1 : a.pitch},
-                              transposed ? a.pitch : 1,
-                              {b.data, b.pitch},
-                              {c.data, c.pitch},
-                              accumulate};
+    /// c = a * b at every point. Meanwhile memory has little to do, so it fetches `next`.
+    void multiply(const Matrices& a, const Matrices& b, const Matrices& c, Index rows, Index columns,
+                  const FilterPiece& piece, bool accumulate, const MatrixView<const T>& next) const {
+        RowProduct<T> product{rows, round_up(columns, width_), piece.channels.count, {a.data, a.pitch},
+                              1,    {b.data, b.pitch},         {c.data, c.pitch},    accumulate};
         const Index lines = divide_up(next.rows * divide_up(next.columns, cache_line<T>), points);
         for (Index point = 0, row = 0, column = 0; point < points; ++point) {
             for (Index i = 0; i < lines && row < next.rows; ++i) {
@@ -16434,7 +17342,7 @@ private:
                 column = column + cache_line<T> < next.columns ? column + cache_line<T> : 0;
                 row += column == 0 ? 1 : 0;
             }
-            multiply_rows(product);
+            if (!piece.is_zero_at(point / Matrices::side, point % Matrices::side)) multiply_rows(product);
             product.a.data += a.stride;
             product.b.data += b.stride;
             product.c.data += c.stride;
@@ -16464,6 +17372,20 @@ inline ConvGeometry with_long_rows(ConvGeometry g) {
     return g;
 }
 
+/// Replaces those results that are not finite, and leaves the bits of the others alone. `compute(one, image, to)` gives
+/// the `size` results of one image directly, where `one` is the geometry with a batch of one.
+template <class T, class Compute>
+void redo_non_finite(ConvGeometry g, T* results, Index size, const Compute& compute) {
+    const Index batch = std::exchange(g.batch, 1);
+    for (Index image = 0; image < batch; ++image, results += size) {
+        if (are_finite(results, size)) continue;
+        const Workspace<T> direct(size);
+        compute(g, image, direct.data());
+        for (Index i = 0; i < size; ++i)
+            if (!is_finite_number(results[i])) results[i] = direct[i];
+    }
+}
+
 /// `bias` has one element for each output channel, or is null.
 template <class T>
 void conv_forward(const ConvGeometry& g, const T* input, const T* weights, const T* bias, T* output) {
@@ -16477,7 +17399,12 @@ void conv_forward(const ConvGeometry& g, const T* input, const T* weights, const
     if (DepthwiseConvolution<T>::suits(g)) return DepthwiseConvolution<T>(g).forward(input, weights, bias, output);
     if constexpr (has_vectors) {
         if (PointwiseConvolution<T>::suits(g)) return PointwiseConvolution<T>(g).forward(input, weights, bias, output);
-        if (WinogradConvolution<T>::suits(g) && WinogradConvolution<T>(g).forward(input, weights, bias, output)) return;
+        if (WinogradConvolution<T>::suits(g, weights)) {
+            if (WinogradConvolution<T>(g).forward(input, weights, bias, output)) return;
+            return redo_non_finite(g, output, output_size(g), [&](const ConvGeometry& one, Index image, T* to) {
+                DirectConvolution<T>(one).forward(input + image * input_size(g), weights, bias, to);
+            });
+        }
     }
     DirectConvolution<T>(with_long_rows(g)).forward(input, weights, bias, output);
 }
@@ -16495,9 +17422,13 @@ void conv_backward_input(const ConvGeometry& g, const T* upstream, const T* weig
     if constexpr (has_vectors) {
         if (PointwiseConvolution<T>::suits(g))
             return PointwiseConvolution<T>(g).backward_input(upstream, weights, gradient);
-        if (WinogradConvolution<T>::suits(g) &&
-            WinogradConvolution<T>(reversed_convolution(g)).forward(upstream, weights, nullptr, gradient, true))
-            return;
+        const ConvGeometry reversed = reversed_convolution(g);
+        if (g.y.stride == 1 && g.x.stride == 1 && WinogradConvolution<T>::suits(reversed, weights, true)) {
+            if (WinogradConvolution<T>(reversed).forward(upstream, weights, nullptr, gradient, true)) return;
+            return redo_non_finite(g, gradient, input_size(g), [&](const ConvGeometry& one, Index image, T* to) {
+                DirectConvolution<T>(one).backward_input(upstream + image * output_size(g), weights, to);
+            });
+        }
         if (backward_input_in_reverse(g, upstream, weights, gradient)) return;
     }
     DirectConvolution<T>(with_long_rows(g)).backward_input(upstream, weights, gradient);
@@ -16514,8 +17445,6 @@ void conv_backward_weights(const ConvGeometry& g, const T* input, const T* upstr
     if constexpr (has_vectors) {
         if (PointwiseConvolution<T>::suits(g) && PointwiseConvolution<T>(g).backward_weights(input, upstream, gradient))
             return;
-        if (WinogradConvolution<T>::suits(g) && WinogradConvolution<T>(g).backward_weights(input, upstream, gradient))
-            return;
         if (backward_weights_in_reverse(g, input, upstream, gradient)) return;
     }
     DirectConvolution<T>(with_long_rows(g)).backward_weights(input, upstream, gradient);
@@ -16525,186 +17454,6 @@ void conv_backward_weights(const ConvGeometry& g, const T* input, const T* upstr
 
 // ---- src/ops/matmul.hpp ----
 // Matrix products.
-
-// ---- src/ops/shapes.hpp ----
-// The same elements in another shape or order. These change strides, and copy only where a reshape must.
-
-namespace nabla {
-namespace detail {
-
-/// Finds strides that show the elements of `x`, in order, in the shape `target`. That is possible unless an axis of
-/// the target would have to cross from one evenly spaced run of elements to another.
-inline bool find_strides(const Body& x, const Shape& target, Strides& strides) {
-    strides = contiguous_strides(target);
-    if (x.contiguous) return true;
-    int source = x.shape.rank();
-    Index stride = 1;
-    Index left = 1; // of the current run
-    for (int axis = target.rank() - 1; axis >= 0; --axis) {
-        const Index extent = target[axis];
-        while (left % extent != 0) {
-            if (x.shape[--source] == 1) continue;
-            if (left == 1) stride = x.strides[source];
-            else if (x.strides[source] != stride * left) return false;
-            left *= x.shape[source];
-        }
-        strides = strides.with(axis, stride);
-        stride *= extent;
-        left /= extent;
-    }
-    return true;
-}
-
-NABLA_LAZY NABLA_NOINLINE Tensor reshaped(const Tensor& x, const Shape& target) {
-    if (shape_of(x) == target) return x;
-    Strides strides;
-    if (find_strides(body(x), target, strides)) return view(x, target, strides);
-    return view(copy_of(x, body(x).dtype), target, contiguous_strides(target));
-}
-
-NABLA_NOINLINE inline Tensor permuted(const Tensor& x, const Axes& order) {
-    Dims extents;
-    Strides strides;
-    for (const Index axis : order) {
-        extents.push_back(shape_of(x)[axis]);
-        strides.push_back(body(x).strides[axis]);
-    }
-    return view(x, extents, strides);
-}
-
-inline Axes inverse_order(const Axes& order) {
-    Axes inverse = order;
-    for (int axis = 0; axis < order.rank(); ++axis) inverse = inverse.with(order[axis], axis);
-    return inverse;
-}
-
-NABLA_NOINLINE inline Axes all_axes(int rank) {
-    Axes axes;
-    for (int axis = 0; axis < rank; ++axis) axes.push_back(axis);
-    return axes;
-}
-
-/// The axes as bits. None may be named twice.
-NABLA_NOINLINE inline unsigned axis_set(const Axes& axes, int rank) {
-    unsigned set = 0;
-    for (const Index axis : axes) {
-        const unsigned member = 1U << resolve_axis(axis, rank);
-        if (set & member) fail<ShapeError>("axis ", axis, " is named twice in ", axes);
-        set |= member;
-    }
-    return set;
-}
-
-template <class X>
-X record_reshape(const char* name, const X& x, const Shape& target) {
-    const auto rule = [](auto& step) { step.give(0, step.upstream.reshape(step.input_shape(0))); };
-    return record(name, Keep::Nothing, reshaped(value_of(x), target), rule, x);
-}
-
-template <class Self>
-Self Operations<Self>::reshape(const Dims& extents) const {
-    const Call call("reshape", self());
-    const Index count = shape_of(self()).numel();
-    Dims target = extents;
-    if (const Index* const open = std::find(extents.begin(), extents.end(), -1); open != extents.end()) {
-        if (std::count(open, extents.end(), -1) > 1) fail<ShapeError>("only one extent of ", extents, " may be -1");
-        const Index known = Shape(extents.with(open - extents.begin(), 1)).numel();
-        if (known == 0) fail<ShapeError>("the -1 in ", extents, " could be anything, since another extent is 0");
-        target = extents.with(open - extents.begin(), count / known);
-    }
-    const Shape shape = target;
-    if (shape.numel() != count) fail<ShapeError>(count, " elements do not make shape ", extents);
-    return record_reshape("reshape", self(), shape);
-}
-
-template <class Self>
-Self Operations<Self>::flatten(Axis start, Axis end) const {
-    const Call call("flatten", self());
-    const Shape shape = shape_of(self()).padded(std::max(shape_of(self()).rank(), 1));
-    const int first = resolve_axis(start, shape.rank());
-    const int last = resolve_axis(end, shape.rank());
-    if (first > last) fail<ShapeError>("the start, axis ", start.value, ", comes after the end, axis ", end.value);
-    Dims target;
-    for (int axis = 0; axis < shape.rank(); ++axis) {
-        if (axis == first) target.push_back(extent_of(shape, first, last + 1));
-        else if (axis < first || axis > last) target.push_back(shape[axis]);
-    }
-    return record_reshape("flatten", self(), target);
-}
-
-template <class Self>
-Self Operations<Self>::squeeze() const {
-    const Call call("squeeze", self());
-    Dims target;
-    for (const Index extent : shape_of(self()))
-        if (extent != 1) target.push_back(extent);
-    return record_reshape("squeeze", self(), target);
-}
-
-template <class Self>
-Self Operations<Self>::squeeze(Axis axis) const {
-    const Call call("squeeze", self());
-    const Shape& shape = shape_of(self());
-    if (shape[axis] != 1) fail<ShapeError>("axis ", axis.value, " has extent ", shape[axis], ", not 1");
-    return record_reshape("squeeze", self(), shape.without(axis));
-}
-
-template <class Self>
-Self Operations<Self>::unsqueeze(Axis axis) const {
-    const Call call("unsqueeze", self());
-    return record_reshape("unsqueeze", self(), shape_of(self()).inserted(axis, 1));
-}
-
-template <class Self>
-Self Operations<Self>::transpose(Axis a, Axis b) const {
-    const Call call("transpose", self());
-    const Body& x = body(self());
-    const auto swapped = [&](const Dims& dims) { return dims.with(a, dims[b]).with(b, dims[a]); };
-    const auto rule = [a, b](auto& step) { step.give(0, step.upstream.transpose(a, b)); };
-    return record("transpose", Keep::Nothing, view(value_of(self()), swapped(x.shape), swapped(x.strides)), rule,
-                  self());
-}
-
-template <class Self>
-Self Operations<Self>::permute(const Axes& order) const {
-    const Call call("permute", self());
-    const int rank = shape_of(self()).rank();
-    if (axis_set(order, rank) != (1U << rank) - 1) fail<ShapeError>("the order ", order, " must name every axis");
-    const auto rule = [order](auto& step) { step.give(0, step.upstream.permute(inverse_order(order))); };
-    return record("permute", Keep::Nothing, permuted(value_of(self()), order), rule, self());
-}
-
-template <class Self>
-Self Operations<Self>::broadcast_to(const Shape& target) const {
-    const Call call("broadcast_to", self());
-    const Body& x = body(self());
-    const auto rule = [](auto& step) { step.give(0, std::move(step.upstream)); };
-    return record("broadcast_to", Keep::Nothing,
-                  view(value_of(self()), target, detail::broadcast_strides(x.shape, x.strides, target)), rule, self());
-}
-
-template <class Self>
-Self Operations<Self>::flip(Axis axis) const {
-    const Call call("flip", self());
-    const Body& x = body(self());
-    const Index stride = x.strides[axis];
-    const auto rule = [axis](auto& step) { step.give(0, step.upstream.flip(axis)); };
-    return record("flip", Keep::Nothing,
-                  view(value_of(self()), x.shape, x.strides.with(axis, -stride), (x.shape[axis] - 1) * stride), rule,
-                  self());
-}
-
-} // namespace detail
-
-/// Views of both in the shape that they broadcast to.
-template <class A, class B>
-[[nodiscard]] std::pair<detail::Joint<A>, detail::Joint<B>> broadcast_tensors(const A& a, const B& b) {
-    const detail::Call call("broadcast_tensors", a, b);
-    const Shape shape = broadcast_shape(detail::shape_of(a), detail::shape_of(b));
-    return {a.broadcast_to(shape), b.broadcast_to(shape)};
-}
-
-} // namespace nabla
 
 namespace nabla::detail {
 
@@ -17693,7 +18442,8 @@ void gather_tile(const Tile* tiles, Index rows, Index columns, Index axis_stride
 NABLA_LAZY void gather_elements(const IndexedArrays& arrays) {
     if (arrays.shape.numel() == 0) return;
     const View views[] = {arrays.plain, arrays.indices, arrays.indexed};
-    const auto gather = with_type(arrays.plain.dtype, [](auto type) { return &gather_tile<decltype(type)>; });
+    const auto gather =
+        with_type(arrays.plain.dtype, [](auto type) { return &gather_tile<RawElement<decltype(type)>>; });
     Grid grid(arrays.shape, views, 3);
     constexpr Index tile_size = work_per_task / 4;
     grid.for_tiles(divide_up(tile_size, grid.columns()), tile_size, [&](const Tile* tiles, Index rows, Index columns) {
@@ -17731,9 +18481,9 @@ void scatter_add_elements(const IndexedArrays& arrays) {
 }
 
 /// Writes, for each contiguous row, the positions of its first `kept` elements in sorted order. NaN is the greatest,
-/// and equal elements keep their order.
+/// and equal elements keep their order. T is the compute type of `x`.
 template <class T>
-void sorted_positions(const T* x, Index* positions, Index rows, Index length, Index kept, bool descending) {
+void sorted_positions(const View& x, Index* positions, Index rows, Index length, Index kept, bool descending) {
     struct Entry {
         T value;
         Index position;
@@ -17746,13 +18496,22 @@ void sorted_positions(const T* x, Index* positions, Index rows, Index length, In
     };
     const Index rows_per_task = divide_up(work_per_task / 32, length);
     const Team team(divide_up(rows, rows_per_task), work_per_task);
-    const Workspace<Entry> scratch(team.size() * length);
+    // To keep a few of a long row, it is read a stretch at a time, behind the best that came before.
+    const Index capacity = kept < length / 32 ? std::min(length, std::max<Index>(32 * kept, 4096)) : length;
+    const Workspace<Entry> scratch(team.size() * capacity);
+    const TileCopy read = tile_reader(dtype_of<T>(), x.dtype);
+    static_assert(sizeof(Entry) % sizeof(T) == 0);
     team.run([&](Index task, int worker) {
-        Entry* const entries = &scratch[worker * length];
+        Entry* const entries = &scratch[worker * capacity];
         for (Index row = task * rows_per_task; row < std::min(rows, (task + 1) * rows_per_task); ++row) {
-            for (Index i = 0; i < length; ++i) entries[i] = {x[row * length + i], i};
-            if (kept < length / 8) std::partial_sort(entries, entries + kept, entries + length, precedes);
-            else std::sort(entries, entries + length, precedes);
+            for (Index done = 0, held = 0; done < length; held = kept) {
+                const Index count = std::min(capacity - held, length - done);
+                read({reinterpret_cast<char*>(&entries[held].value), 0, sizeof(Entry) / sizeof(T)},
+                     {x.data + (row * length + done) * size_of(x.dtype), 0, 1}, 1, count);
+                for (Index i = 0; i < count; ++i) entries[held++].position = done++;
+                if (kept < length / 8) std::partial_sort(entries, entries + kept, entries + held, precedes);
+                else std::sort(entries, entries + held, precedes);
+            }
             for (Index i = 0; i < kept; ++i) positions[row * kept + i] = entries[i].position;
         }
     });
@@ -17839,7 +18598,7 @@ NABLA_LAZY Tensor gather_values(const Tensor& x, const Tensor& indices, int axis
     NABLA_ON_DEVICE((x, indices), gpu::gather(x, indices, axis));
     Tensor result = uninitialized(shape_of(indices), body(x).dtype);
     run_indexed(gather_elements<>, result, indices, x, axis);
-    return result;
+    return may_hold_other_bytes(x) ? copy_of(result, DType::Bool) : result;
 }
 
 template <class X>
@@ -17862,6 +18621,8 @@ template <class Self>
 template <class Indices>
 For<Self, Indices> Operations<Self>::gather(const Indices& indices, Axis axis) const {
     const Call call("gather", self(), indices, axis);
+    if (is_scalar_along(self(), axis)) return unsqueeze(0).gather(indices, 0);
+    if (shape_of(indices).rank() == 0 && shape_of(self()).rank() == 1) return take(indices, axis);
     const Shape& shape = shape_of(self());
     const int along = resolve_axis(axis, shape.rank());
     require_within(shape_of(indices), shape, along);
@@ -17872,6 +18633,7 @@ template <class Self>
 template <class Indices>
 For<Self, Indices> Operations<Self>::take(const Indices& indices, Axis axis) const {
     const Call call("take", self(), indices, axis);
+    if (is_scalar_along(self(), axis)) return unsqueeze(0).take(indices, 0);
     const Shape& shape = shape_of(self());
     const int along = resolve_axis(axis, shape.rank());
     const Shape& picks = shape_of(indices);
@@ -17892,6 +18654,11 @@ template <class Indices, class Values>
 For<Joint<Self, Values>, Indices> Operations<Self>::scatter_add(const Indices& indices, const Values& values,
                                                                 Axis axis) const {
     const Call call("scatter_add", self(), indices, values, axis);
+    if (is_scalar_along(self(), axis)) return unsqueeze(0).scatter_add(indices, values, 0).squeeze(0);
+    if (shape_of(self()).rank() == 1) {
+        if (shape_of(indices).rank() == 0) return scatter_add(indices.unsqueeze(0), values, axis);
+        if (shape_of(values).rank() == 0) return scatter_add(indices, values.unsqueeze(0), axis);
+    }
     const Shape& shape = shape_of(self());
     const Shape& picks = shape_of(indices);
     const int along = resolve_axis(axis, shape.rank());
@@ -18764,336 +19531,6 @@ private:
 
 } // namespace nabla::detail::NABLA_ISA
 
-// ---- src/kernels/reduce.hpp ----
-// Reductions and scans along the middle axis of a contiguous (outer, length, inner) array.
-
-namespace nabla::detail {
-
-/// Any contiguous array, seen from one of its axes.
-struct AxisSplit {
-    Index outer;
-    Index length;
-    Index inner;
-};
-
-// A reducer maps each element with `lift`, and folds with `combine` from `identity`. `Next` is the reducer for partial
-// results. If it `is_centred`, each result has a number that is first taken off its elements.
-
-struct SumReducer {
-    using Next = SumReducer;
-    static constexpr bool is_centred = false;
-    static constexpr bool watches_for_nan = false;
-    template <class T>
-    NABLA_INLINE static T identity() {
-        return 0;
-    }
-    template <class V>
-    NABLA_INLINE static V lift(const V& x) {
-        return x;
-    }
-    template <class V>
-    NABLA_INLINE static V combine(const V& a, const V& b) {
-        return a + b;
-    }
-};
-
-struct SquareSumReducer : SumReducer {
-    template <class V>
-    NABLA_INLINE static V lift(const V& x) {
-        return x * x;
-    }
-};
-
-struct DeviationReducer : SquareSumReducer {
-    static constexpr bool is_centred = true;
-};
-
-struct ProductReducer : SumReducer {
-    using Next = ProductReducer;
-    template <class T>
-    NABLA_INLINE static T identity() {
-        return 1;
-    }
-    template <class V>
-    NABLA_INLINE static V combine(const V& a, const V& b) {
-        return a * b;
-    }
-};
-
-template <bool Largest>
-struct ExtremeReducer : SumReducer {
-    using Next = ExtremeReducer;
-    static constexpr bool watches_for_nan = true;
-
-    template <class T>
-    NABLA_INLINE static T identity() {
-        if constexpr (is_integer<T>) return Largest ? std::numeric_limits<T>::min() : std::numeric_limits<T>::max();
-        else return Largest ? -positive_infinity<T>() : positive_infinity<T>();
-    }
-
-    template <class V>
-    NABLA_INLINE static V combine(const V& a, const V& b) {
-        if constexpr (Largest) return vec::maximum(b, a);
-        else return vec::minimum(b, a);
-    }
-
-    /// A third of the work, but the result is unspecified if there is a NaN.
-    template <class V>
-    NABLA_INLINE static V combine_numbers(const V& a, const V& b) {
-        return Largest ? b.at_least(a) : b.at_most(a);
-    }
-};
-
-using MaxReducer = ExtremeReducer<true>;
-using MinReducer = ExtremeReducer<false>;
-
-/// For callers that will meet any NaN again.
-struct LooseMaxReducer : MaxReducer {
-    static constexpr bool watches_for_nan = false;
-    template <class V>
-    NABLA_INLINE static V combine(const V& a, const V& b) {
-        return combine_numbers(a, b);
-    }
-};
-
-namespace NABLA_ISA {
-
-// No running total takes in more than one block; then the blocks' results are reduced in the same way. Rounding
-// error so grows with the logarithm of the length (Higham, "The accuracy of floating point summation", 1993).
-#ifdef NABLA_XSIMD
-inline constexpr Index row_block = Index{256} * std::min(Vec<float>::width, 8); // fewer lanes make longer running sums
-#else
-inline constexpr Index row_block = 256;
-#endif
-inline constexpr Index column_block = 64;
-
-template <class Reducer, class V>
-NABLA_INLINE V lifted(const V& x, const V& centre) {
-    return Reducer::lift(Reducer::is_centred ? (x - centre).fenced() : x);
-}
-
-template <class Reducer, class V, bool MayBeLong = true, class T>
-NABLA_INLINE T reduce_run(const T* x, Index count, T centre = 0) {
-    const V identity = Reducer::template identity<T>();
-    V total = identity;
-    Index done = 0;
-    if (MayBeLong && count >= 4 * V::width) {
-        V totals[4] = {identity, identity, identity, identity}; // independent, to hide the latency of `combine`
-        // A sum of products notices a NaN in two vectors at once. It also raises false alarms, which only cost time.
-        constexpr bool has_alarms = Reducer::watches_for_nan && V::width > 1;
-        V alarms[2] = {0, 0};
-        for (; done + 4 * V::width <= count; done += 4 * V::width) {
-            V terms[4];
-            NABLA_UNROLL
-            for (int i = 0; i < 4; ++i) {
-                terms[i] = lifted<Reducer, V>(V::load(x + done + i * V::width), centre);
-                if constexpr (has_alarms) totals[i] = Reducer::combine_numbers(totals[i], terms[i]);
-                else totals[i] = Reducer::combine(totals[i], terms[i]);
-                if (has_alarms && i % 2 == 1) alarms[i / 2] = V::fma(terms[i - 1], terms[i], alarms[i / 2]);
-            }
-        }
-        if (has_alarms && V::any(alarms[0].is_nan() || alarms[1].is_nan())) done = 0;
-        else total = Reducer::combine(Reducer::combine(totals[0], totals[1]), Reducer::combine(totals[2], totals[3]));
-    }
-    for_vectors<V>(count - done, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
-        total = Reducer::combine(total, span.padded(lifted<Reducer, V>(span.load(x + done + i), centre), identity));
-    });
-    return total.folded([](const V& a, const V& b) NABLA_INLINE_LAMBDA { return Reducer::combine(a, b); }).first_lane();
-}
-
-/// Reduces `count` rows of `width` elements, `stride` apart, into one row.
-template <class Reducer, class V, class T>
-NABLA_INLINE void reduce_rows_into(T* result, const T* x, Index count, Index width, Index stride,
-                                   const T* centres = nullptr) {
-    const auto fold_in = [&](bool is_first, const auto& rows_at) NABLA_INLINE_LAMBDA {
-        for_vectors<V>(width, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
-            const V centre = Reducer::is_centred ? span.load(centres + i) : V(0);
-            const V total = rows_at(
-                [&](Index offset) NABLA_INLINE_LAMBDA { return lifted<Reducer>(span.load(x + offset + i), centre); });
-            span.store(result + i, is_first ? total : Reducer::combine(span.load(result + i), total));
-        });
-    };
-    // Each step takes a row from each eighth of the block, so that the prefetcher sees eight long streams.
-    const Index steps = V::width > 1 ? count / 8 : 0, gap = steps * stride;
-    if constexpr (V::width > 1)
-        for (Index step = 0; step < steps; ++step, x += stride)
-            fold_in(step == 0, [&](const auto& term) NABLA_INLINE_LAMBDA {
-                const auto pair = [&](int first) NABLA_INLINE_LAMBDA {
-                    return Reducer::combine(term(first * gap), term((first + 1) * gap));
-                };
-                return Reducer::combine(Reducer::combine(pair(0), pair(2)), Reducer::combine(pair(4), pair(6)));
-            });
-    if (count == 8 * steps && steps > 0) return;
-    x += 7 * gap;
-    fold_in(steps == 0, [&](const auto& term) NABLA_INLINE_LAMBDA {
-        V total = Reducer::template identity<T>();
-        for (Index row = 0; row < count - 8 * steps; ++row) total = Reducer::combine(total, term(row * stride));
-        return total;
-    });
-}
-
-/// Rows narrower than this would leave most lanes idle, so `joined_rows` of them are reduced side by side.
-inline constexpr Index narrow_row = 16;
-inline constexpr Index joined_rows = 8;
-
-/// Like `reduce_rows_into`, but faster for narrow rows, which must have no gaps.
-template <class Reducer, class V, class T>
-NABLA_INLINE void reduce_block(T* result, const T* x, Index count, Index width, Index stride, const T* centres) {
-    if constexpr (V::width == 1) {
-        reduce_rows_into<Reducer, V>(result, x, count, width, stride, centres);
-    } else {
-        T wide_result[narrow_row * joined_rows], wide_centres[narrow_row * joined_rows];
-        const bool joins = stride < narrow_row && count >= 4 * joined_rows;
-        const Index side_by_side = joins ? joined_rows : 1;
-        for (Index row = 0; Reducer::is_centred && joins && row < joined_rows; ++row)
-            std::copy_n(centres, width, wide_centres + row * width);
-        reduce_rows_into<Reducer, V>(joins ? wide_result : result, x, joins ? count / joined_rows : count,
-                                     width * side_by_side, stride * side_by_side, joins ? wide_centres : centres);
-        for (Index column = 0; joins && column < width; ++column) {
-            Lane<T> total = wide_result[column];
-            for (Index row = 1; row < joined_rows; ++row)
-                total = Reducer::combine(total, Lane<T>(wide_result[row * width + column]));
-            for (Index row = count - count % joined_rows; row < count; ++row)
-                total = Reducer::combine(total, lifted<Reducer, Lane<T>>(x[row * width + column],
-                                                                         Reducer::is_centred ? centres[column] : 0));
-            result[column] = total.value;
-        }
-    }
-}
-
-/// One pass, from (outer, length, inner) to (outer, blocks, inner). A task is one block of one strip of columns.
-template <class T>
-struct ReducePass {
-    static constexpr Index strip = 1024;
-    const T* x;
-    const T* centres; ///< (outer, inner)
-    T* result;
-    AxisSplit split;
-    Index block;
-    Index blocks;
-};
-
-template <class Reducer>
-struct ReduceLoop {
-    template <class V, class T>
-    NABLA_INLINE static void run(const ReducePass<T>* shared, Index begin, Index end) {
-        const ReducePass<T> pass = *shared;
-        const Index length = pass.split.length, inner = pass.split.inner;
-        const Index strips = divide_up(inner, pass.strip);
-        Index outer = 0, block = 0, column = 0;
-        if (begin > 0) { // small work is spared the divisions
-            outer = begin / strips / pass.blocks;
-            block = begin / strips % pass.blocks;
-            column = begin % strips * pass.strip;
-        }
-        if constexpr (V::width > 1)
-            if (inner == 1 && length < 4 * V::width) // in the shortest, even folding a vector does not pay
-                return length <= 3 ? short_runs<Lane<T>>(pass, begin, end) : short_runs<V>(pass, begin, end);
-        if (inner == 1) {
-            for (Index task = begin, first = block * pass.block; task < end; ++task) {
-                pass.result[task] =
-                    reduce_run<Reducer, V>(pass.x + outer * length + first, std::min(pass.block, length - first),
-                                           Reducer::is_centred ? pass.centres[outer] : 0);
-                first += pass.block;
-                if (first >= length) first = 0, ++outer;
-            }
-            return;
-        }
-        for (Index task = begin; task < end; ++task) {
-            const Index first = block * pass.block;
-            reduce_block<Reducer, V>(pass.result + (outer * pass.blocks + block) * inner + column,
-                                     pass.x + (outer * length + first) * inner + column,
-                                     std::min(pass.block, length - first), std::min(pass.strip, inner - column), inner,
-                                     Reducer::is_centred ? pass.centres + outer * inner + column : nullptr);
-            column += pass.strip;
-            if (column < inner) continue;
-            column = 0;
-            if (++block == pass.blocks) block = 0, ++outer;
-        }
-    }
-
-private:
-    /// Without the counting of blocks, which would be most of the work.
-    template <class V, class T>
-    NABLA_INLINE static void short_runs(const ReducePass<T>& pass, Index begin, Index end) {
-        for (Index row = begin, length = pass.split.length; row < end; ++row)
-            pass.result[row] = reduce_run<Reducer, V, false>(pass.x + row * length, length,
-                                                             Reducer::is_centred ? pass.centres[row] : 0);
-    }
-};
-
-/// One result of a compact build, which halves a long line instead of keeping partial results.
-template <class Reducer, class T>
-NABLA_NOINLINE Lane<T> reduce_line(const T* x, std::size_t count, std::size_t stride, Lane<T> centre) {
-    if (count > to_size(column_block)) {
-        const std::size_t half = count / 2;
-        return Reducer::combine(reduce_line<Reducer>(x, half, stride, centre),
-                                reduce_line<Reducer>(x + half * stride, count - half, stride, centre));
-    }
-    Lane<T> total = Reducer::template identity<T>();
-    for (std::size_t i = 0; i < count; ++i)
-        total = Reducer::combine(total, lifted<Reducer, Lane<T>>(x[i * stride], centre));
-    return total;
-}
-
-template <class Reducer, class T>
-void reduce_compactly(const T* x, T* result, const AxisSplit& split, const T* centres) {
-    const std::size_t length = to_size(split.length), inner = to_size(split.inner);
-    for (std::size_t i = 0; i < to_size(split.outer) * inner; ++i)
-        result[i] = reduce_line<Reducer, T>(x + i / inner * length * inner + i % inner, length, inner,
-                                            Reducer::is_centred ? centres[i] : 0)
-                        .value;
-}
-
-/// `result` is (outer, inner), and not empty.
-template <class Reducer, class T>
-void reduce_axis(const T* x, T* result, const AxisSplit& split, const T* centres = nullptr) {
-    if (split.length == 0)
-        return std::fill(result, result + split.outer * split.inner, Reducer::template identity<T>());
-    if constexpr (is_compact) return reduce_compactly<Reducer>(x, result, split, centres);
-    const Index strip = ReducePass<T>::strip;
-    // With vectors, eight rows are combined before the total takes them in, so blocks may be longer.
-    const Index long_block = split.inner < narrow_row ? row_block
-                             : split.inner <= 256     ? 4 * column_block
-                                                      : column_block;
-    const Index rows_in_block = uses_vectors<T>() ? long_block : column_block;
-    const Index block = std::min(split.inner == 1 ? row_block : rows_in_block, split.length);
-    const Index blocks = block == split.length ? 1 : divide_up(split.length, block);
-    const Workspace<T> partials(blocks > 1 ? split.outer * blocks * split.inner : 0);
-    const ReducePass<T> pass{x, centres, blocks > 1 ? partials.data() : result, split, block, blocks};
-    parallel_ranges(split.outer * blocks * divide_up(split.inner, strip), block * std::min(split.inner, strip),
-                    [&](Index begin, Index end) { simd_call<ReduceLoop<Reducer>, T>(&pass, begin, end); });
-    if (blocks > 1) reduce_axis<typename Reducer::Next>(pass.result, result, {split.outer, blocks, split.inner});
-}
-
-/// Running sums cannot be formed in blocks, so they are kept in double instead.
-template <class T>
-void cumulative_sum(const T* x, T* result, const AxisSplit& split) {
-    using Total = std::conditional_t<is_integer<T>, std::uint64_t, double>;
-    constexpr Index strip = 32;
-    const Index strips = divide_up(split.inner, strip);
-    parallel_ranges(split.outer * strips, split.length * std::min(strip, split.inner) * 4, [&](Index begin, Index end) {
-        for (Index task = begin; task < end; ++task) {
-            const Index column = task % strips * strip;
-            const Index width = std::min(strip, split.inner - column);
-            Index at = task / strips * split.length * split.inner + column;
-            if (split.inner == 1) { // with the total in a register
-                Total total = 0;
-                for (Index i = at; i < at + split.length; ++i)
-                    result[i] = static_cast<T>(total += static_cast<Total>(x[i]));
-                continue;
-            }
-            Total totals[strip] = {};
-            for (Index row = 0; row < split.length; ++row, at += split.inner)
-                for (Index i = 0; i < width; ++i)
-                    result[at + i] = static_cast<T>(totals[i] += static_cast<Total>(x[at + i]));
-        }
-    });
-}
-
-} // namespace NABLA_ISA
-} // namespace nabla::detail
-
 namespace nabla::detail {
 
 /// The input positions that one output's window covers, padding left out.
@@ -19391,141 +19828,329 @@ Self Operations<Self>::avg_pool2d(Integer kernel, Integer stride, Integer paddin
 
 } // namespace nabla::detail
 
-// ---- src/ops/reduction.hpp ----
-// What all reductions share: which axes go, and how any tensor is brought to the kernel.
+// ---- src/ops/product.hpp ----
+// Products over axes. A result or a gradient is 0 or infinite only if its true value is out of range, whatever the
+// order of the factors.
+
+// ---- src/ops/sums.hpp ----
+// Sums, means and truth over axes.
+
+// ---- src/ops/recompute.hpp ----
+// A sum or product may leave the range of its dtype on the way to a result that is inside it. The kernels do not slow
+// down for that: the few results that it may have spoiled are computed again, one element after another.
 
 namespace nabla::detail {
 
-inline AxisSplit split_at(const Shape& shape, int first, int last) {
-    return {extent_of(shape, 0, first), extent_of(shape, first, last), extent_of(shape, last, shape.rank())};
-}
-
-class Reduction {
-public:
-    /// Over everything, to shape (1).
-    explicit Reduction(const Shape& input) : input_(input), axes_((1U << input.rank()) - 1), form_(Form::Single) {}
-
-    Reduction(const Shape& input, const Axes& axes, bool keep_dims)
-        : input_(input), axes_(axis_set(axes, input.rank())), form_(keep_dims ? Form::Kept : Form::Dropped) {}
-
-    const Shape& input() const { return input_; }
-    bool reduces(Index axis) const { return (axes_ >> axis) & 1U; }
-
-    /// The same, with the reduced axes kept as extents of 1, so that its result broadcasts against the input.
-    Reduction keeping() const {
-        Reduction result = *this;
-        result.form_ = Form::Kept;
-        return result;
-    }
-
-    NABLA_NOINLINE Shape output() const {
-        if (form_ == Form::Single) return 1;
-        Dims extents;
-        for (int axis = 0; axis < input_.rank(); ++axis)
-            if (!reduces(axis) || form_ == Form::Kept) extents.push_back(reduces(axis) ? 1 : input_[axis]);
-        return extents;
-    }
-
-    /// How many elements go into each result.
-    Index count() const {
-        Index product = 1;
-        for (int axis = 0; axis < input_.rank(); ++axis) product *= reduces(axis) ? input_[axis] : 1;
-        return product;
-    }
-
-    /// A result, in a shape that broadcasts against the input.
-    template <class X>
-    X lined_up(const X& result) const {
-        return form_ == Form::Kept ? result : result.reshape(keeping().output());
-    }
-
-    /// The input as a matrix, with one row for each result.
-    template <class X>
-    X as_rows(const X& x) const {
-        return x.permute(reduced_last()).reshape(Shape(output().numel(), count()));
-    }
-
-    template <class X>
-    X from_rows(const X& rows) const {
-        const Axes order = reduced_last();
-        Dims extents;
-        for (const Index axis : order) extents.push_back(input_[axis]);
-        return rows.reshape(extents).permute(inverse_order(order));
-    }
-
-private:
-    enum class Form : std::uint8_t { Single, Kept, Dropped };
-
-    Axes reduced_last() const {
-        Axes order;
-        for (const bool reduced : {false, true})
-            for (int axis = 0; axis < input_.rank(); ++axis)
-                if (reduces(axis) == reduced) order.push_back(axis);
-        return order;
-    }
-
-    Shape input_;
-    unsigned axes_;
-    Form form_;
-};
-
-/// The axes in the order in which they lie in memory, if that makes `x` contiguous. So a transpose needs no copy.
-inline Axes memory_order(const Body& x) {
-    Axes order;
+/// Replaces each of the contiguous float `results` that `Total::doubts`. A copy of `start` is given all the elements of
+/// that result as doubles, through `add(values, count)`, and then asked for its `value()`.
+template <class Total>
+NABLA_NOINLINE void recompute(const Tensor& results, const Tensor& x, const Reduction& reduction, const Total& start) {
+    if (shape_of(x).numel() == 0) return;
+    const Shape kept = reduction.keeping().output();
     Dims extents;
-    Strides strides;
-    for (int axis = 0; axis < x.shape.rank() && !x.contiguous; ++axis) {
-        int place = axis;
-        while (place > 0 && strides[place - 1] < x.strides[axis]) --place;
-        order = order.inserted(place, axis);
-        extents = extents.inserted(place, x.shape[axis]);
-        strides = strides.inserted(place, x.strides[axis]);
-    }
-    return !x.contiguous && strides_are_contiguous(extents, strides) ? order : all_axes(x.shape.rank());
-}
+    for (int axis = 0; axis < kept.rank(); ++axis)
+        extents.push_back(reduction.reduces(axis) ? reduction.input()[axis] : 1);
+    const View source = view_of(x);
+    const TileCopy read = tile_reader(DType::F64, source.dtype);
+    constexpr Index capacity = is_compact ? 16 : 256;
+    Grid grid(extents, &source, 1); // over the elements of the first result
+    const Index tiles = grid.cut(std::max<Index>(capacity / grid.columns(), 1), capacity);
 
-using ReduceKernel = void (*)(const Tensor& x, const Tensor& result, const AxisSplit& split, const Tensor& centres);
-
-/// Each run of neighbouring reduced axes is one pass of the kernel. `centres` are for the first.
-NABLA_LAZY NABLA_NOINLINE Tensor reduce_with(ReduceKernel first, ReduceKernel next, const Tensor& x,
-                                             const Reduction& reduction, DType dtype, const Tensor& centres = {}) {
-    const Axes order = memory_order(body(x));
-    const bool is_permuted = order != all_axes(order.rank());
-    Tensor partial = dense(is_permuted ? permuted(x, order) : x, dtype);
-    const auto skip_kept = [&](int end) {
-        while (end > 0 && !reduction.reduces(order[end - 1])) --end;
-        return end;
+    const auto value_at = [&](Index number) {
+        const Index bytes = strided_offset(number, kept, body(x).strides) * size_of(source.dtype);
+        Total total = start;
+        grid.walk(0, tiles, [&](const Tile* tile, Index rows, Index columns) {
+            double values[capacity];
+            read({reinterpret_cast<char*>(values), columns, 1},
+                 {tile->data + bytes, tile->row_stride, tile->column_stride}, rows, columns);
+            total.add(values, rows * columns);
+        });
+        return total.value();
     };
-    ReduceKernel kernel = first;
-    int end = skip_kept(order.rank());
-    do {
-        Dims remaining = shape_of(partial);
-        int begin = end;
-        while (begin > 0 && (reduction.reduces(order[begin - 1]) || remaining[begin - 1] == 1))
-            remaining = remaining.with(--begin, 1);
-        const AxisSplit split = split_at(shape_of(partial), begin, end);
-        end = skip_kept(begin);
-        Tensor result = uninitialized(end > 0 || is_permuted ? Shape(remaining) : reduction.output(), dtype);
-        if (shape_of(result).numel() > 0) std::exchange(kernel, next)(partial, result, split, centres);
-        partial = std::move(result);
-    } while (end > 0);
-    return is_permuted ? dense(reshaped(permuted(partial, inverse_order(order)), reduction.output()), dtype) : partial;
-}
-
-template <class Reducer>
-void reduce_kernel(const Tensor& x, const Tensor& result, const AxisSplit& split, const Tensor&) {
-    with_compute_type(body(x).dtype, [&](auto type) {
-        reduce_axis<Reducer>(elements<decltype(type)>(x), elements<decltype(type)>(result), split);
+    with_float_type(body(results).dtype, [&](auto type) {
+        auto* const result = elements<decltype(type)>(results);
+        for (Index i = 0; i < kept.numel(); ++i)
+            if (Total::doubts(result[i])) result[i] = static_cast<decltype(type)>(value_at(i));
     });
 }
 
-/// The result is in the compute type of `x`.
-template <class Reducer>
-Tensor reduce(const Tensor& x, const Reduction& reduction) {
-    NABLA_ON_DEVICE((x), gpu::reduce<Reducer>(x, reduction));
-    return reduce_with(reduce_kernel<Reducer>, reduce_kernel<typename Reducer::Next>, x, reduction,
-                       compute_type(body(x).dtype));
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+/// For `recompute`: a sum over a divisor, on a scale where no number of terms can overflow.
+struct ScaledSum {
+    static constexpr double scale = 0x1p-64;
+    double divisor;
+    double total = 0;
+
+    template <class T>
+    static bool doubts(T result) {
+        return !is_finite_number(result);
+    }
+
+    void add(const double* values, Index count) {
+        double sum = 0;
+        for (Index i = 0; i < count; ++i) sum += Lane<double>(values[i] * scale).fenced().value;
+        total += sum;
+    }
+
+    double value() const { return Lane<double>(total / divisor).fenced().value / scale; }
+};
+
+/// Whether one of these sums of `x` is not finite. Many are first summed in turn, which is faster than a search.
+NABLA_LAZY NABLA_NOINLINE bool may_have_overflowed(const Tensor& sums, const Tensor& x) {
+    if (!is_float(body(x).dtype) || !device_of(x).is_cpu()) return false;
+    return with_float_type(body(sums).dtype, [&](auto total) {
+        const auto* const first = elements<decltype(total)>(sums);
+        const Index count = shape_of(sums).numel();
+        if (count <= 32) return std::any_of(first, first + count, ScaledSum::doubts<decltype(total)>);
+        reduce_axis<SumReducer>(first, &total, {1, count, 1});
+        return ScaledSum::doubts(total);
+    });
 }
+
+template <class X>
+X sum_over(const X& x, const Reduction& reduction) {
+    Tensor sums = reduce<SumReducer>(value_of(x), reduction);
+    if (may_have_overflowed(sums, value_of(x))) recompute(sums, value_of(x), reduction, ScaledSum{1});
+    const auto rule = [reduction](auto& step) {
+        step.give(0, reduction.lined_up(step.upstream).broadcast_to(reduction.input()));
+    };
+    return record("sum", Keep::Nothing, std::move(sums), rule, x);
+}
+
+/// The dtype that means and norms are computed in. For integers it is F64, which unlike F32 holds them.
+constexpr DType real_type(DType dtype) { return is_float(dtype) ? float_type(dtype) : DType::F64; }
+
+/// In the `real_type` of `x`.
+template <class Values>
+Tensor means_of(const Values& x, const Reduction& reduction) {
+    const DType real = real_type(body(x).dtype);
+    Values means = reduce_as<SumReducer>(x, reduction, real, real) / reduction.count();
+    if (may_have_overflowed(means, x))
+        recompute(means, x, reduction, ScaledSum{static_cast<double>(reduction.count())});
+    return means;
+}
+
+template <class X>
+X mean_over(const X& x, const Reduction& reduction) {
+    const auto of_chunk = [](const Tensor& values, const Chunk& chunk) { return means_of(values, chunk.reduction); };
+    const auto rule = [reduction](auto& step) {
+        step.give(0, reduction.lined_up(step.upstream / reduction.count()).broadcast_to(reduction.input()));
+    };
+    return record("mean", Keep::Nothing,
+                  by_chunks(value_of(x), reduction, float_type(body(x).dtype), nullptr, of_chunk), rule, x);
+}
+
+/// Whether the Bool `test(values)` is true of any element. F32 has the fastest kernel to count them.
+template <class Test>
+Tensor holds_anywhere(const Tensor& x, const Reduction& reduction, const Test& test) {
+    const auto of_chunk = [&](const auto& values, const Chunk& chunk) {
+        return reduce_as<SumReducer>(test(values), chunk.reduction, DType::F32, DType::F32).ne(0);
+    };
+    return by_chunks(x, reduction, DType::Bool, reduce_kernel<SumReducer>, of_chunk);
+}
+
+template <class X>
+Tensor any_over(const X& x, const Reduction& reduction) {
+    return holds_anywhere(value_of(x), reduction, [](const auto& values) { return values.ne(0); });
+}
+
+template <class X>
+Tensor all_over(const X& x, const Reduction& reduction) {
+    return holds_anywhere(value_of(x), reduction, [](const auto& values) { return values.eq(0); }).eq(0);
+}
+
+/// Defines both forms of a reduction from its function `name_over`.
+#define NABLA_REDUCTION(Result, name)                                                                                  \
+    template <class Self>                                                                                              \
+    Result Operations<Self>::name() const {                                                                            \
+        const Call call(#name, self());                                                                                \
+        return name##_over(self(), Reduction(shape_of(self())));                                                       \
+    }                                                                                                                  \
+    template <class Self>                                                                                              \
+    Result Operations<Self>::name(const Axes& axes, Flag keep_dims) const {                                            \
+        const Call call(#name, self(), axes);                                                                          \
+        return name##_over(self(), Reduction(shape_of(self()), axes, keep_dims));                                      \
+    }
+
+NABLA_REDUCTION(Self, sum)
+NABLA_REDUCTION(Self, mean)
+NABLA_REDUCTION(Tensor, any)
+NABLA_REDUCTION(Tensor, all)
+
+template <class Self>
+Self Operations<Self>::cumsum(Axis axis) const {
+    const Call call("cumsum", self(), axis);
+    NABLA_THROUGH_CPU((self()), [axis](const Self& x) { return x.cumsum(axis); });
+    if (is_scalar_along(self(), axis)) return unsqueeze(0).cumsum(0).squeeze(0);
+    const Shape& shape = shape_of(self());
+    const int along = resolve_axis(axis, shape.rank());
+    const DType dtype = compute_type(body(self()).dtype);
+    // If the elements have to be copied for the kernel, their sums take their place.
+    const Tensor x = dense(value_of(self()), dtype);
+    Tensor result = &body(x) == &body(self()) ? uninitialized(shape, dtype) : x;
+    if (shape.numel() > 0)
+        with_compute_type(dtype, [&](auto type) {
+            cumulative_sum(elements<decltype(type)>(x), elements<decltype(type)>(result),
+                           split_at(shape, along, along + 1));
+        });
+    const auto rule = [axis](auto& step) { step.give(0, step.upstream.flip(axis).cumsum(axis).flip(axis)); };
+    return record("cumsum", Keep::Nothing, std::move(result), rule, self());
+}
+
+} // namespace nabla::detail
+
+// ---- src/ops/unbounded.hpp ----
+// Numbers whose exponents are kept apart, so that long products neither overflow nor underflow.
+
+namespace nabla::detail {
+
+/// std::ldexp for any exponent.
+template <class T>
+T times_power_of_two(T value, Index exponent) {
+    constexpr Index beyond_any_double = 1 << 12;
+    return std::ldexp(value, static_cast<int>(std::clamp(exponent, -beyond_any_double, beyond_any_double)));
+}
+
+/// fraction * 2^exponent: a number with the precision of a double, and no limit to its range.
+struct Unbounded {
+    double fraction = 1;
+    Index exponent = 0;
+
+    static Unbounded of(double value, Index exponent = 0) {
+        int own = 0;
+        const double fraction = std::frexp(value, &own);
+        return {fraction, exponent + own};
+    }
+
+    Unbounded operator*(const Unbounded& other) const {
+        return of(fraction * other.fraction, exponent + other.exponent);
+    }
+    Unbounded operator/(const Unbounded& other) const {
+        return of(fraction / other.fraction, exponent - other.exponent);
+    }
+
+    double value() const { return fraction == 0 ? 0 : times_power_of_two(fraction, exponent); }
+
+    double sign() const { return fraction > 0 ? 1 : fraction < 0 ? -1 : 0; }
+
+    double log_magnitude() const {
+        constexpr double log_of_two = 0.693147180559945309417;
+        if (std::abs(exponent) <= 1) return std::log(std::abs(value())); // near 1 the two terms below would cancel
+        return std::log(std::abs(fraction)) + static_cast<double>(exponent) * log_of_two;
+    }
+};
+
+/// x 2^exponents, where the powers themselves might overflow. The I64 exponents broadcast to the shape of `x`.
+template <class X>
+X shifted(const X& x, const Tensor& exponents) {
+    const Tensor each = exponents.broadcast_to(shape_of(x)).contiguous();
+    Tensor result = copy_of(value_of(x), float_type(body(x).dtype));
+    with_float_type(body(result).dtype, [&](auto type) {
+        auto* const first = elements<decltype(type)>(result);
+        std::transform(first, first + shape_of(x).numel(), elements<Index>(each), first,
+                       times_power_of_two<decltype(type)>);
+    });
+    const auto rule = [exponents](auto& step) { step.give(0, shifted(step.upstream, exponents)); };
+    return record("ldexp", Keep::Nothing, std::move(result), rule, x);
+}
+
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+/// For `recompute`.
+struct UnboundedProduct {
+    Unbounded product;
+
+    /// An overflow on the way leaves infinity or NaN, and ProductReducer sees to it that an underflow leaves 0.
+    template <class T>
+    static bool doubts(T result) {
+        return !is_finite_number(result) || result == 0;
+    }
+
+    void add(const double* values, Index count) {
+        const auto is_moderate = [](double x) { return x == 0 || (std::abs(x) > 0x1p-500 && std::abs(x) < 0x1p500); };
+        for (const double* value = values; value != values + count; ++value) {
+            // Taking the exponents out is slow, so it waits until it is needed.
+            if (is_moderate(product.fraction) && is_moderate(*value)) product.fraction *= *value;
+            else product = Unbounded::of(product.fraction, product.exponent) * Unbounded::of(*value);
+        }
+    }
+
+    double value() const { return times_power_of_two(product.fraction, product.exponent); }
+};
+
+/// For each element of a row, the product of all the others. Dividing the whole product by the element would fail at
+/// zeros; instead, multiply neighbours, solve that half-size problem, and multiply each by its neighbour.
+template <class X>
+X products_of_others(const X& rows) {
+    const Index count = shape_of(rows)[0];
+    const Index length = shape_of(rows)[1];
+    if (length <= 1) return rows.ones_like();
+    const X pairs = rows.pad(1, 0, length % 2, 1).reshape(count, divide_up(length, 2), 2);
+    const X outside = products_of_others((pairs.narrow(2, 0, 1) * pairs.narrow(2, 1, 1)).squeeze(2));
+    return (outside.unsqueeze(2) * pairs.flip(2)).flatten(1).narrow(1, 0, length);
+}
+
+/// Whether the product of any run of neighbours in a row, and that of the rest of the row, is well inside the range.
+/// Zeros do not count.
+template <class T>
+bool runs_stay_in_range(const T* rows, Index count, Index length) {
+    constexpr double limit = sizeof(T) == 4 ? 0x1p60 : 0x1p500;
+    for (Index row = 0; row < count; ++row) {
+        double running = 1, lowest = 1, highest = 1;
+        for (const T* x = rows + row * length; x != rows + (row + 1) * length; ++x) {
+            if (*x != 0) running *= std::abs(static_cast<double>(*x));
+            lowest = std::min(lowest, running), highest = std::max(highest, running);
+            if (highest >= lowest * limit) return false;
+        }
+    }
+    return true;
+}
+
+/// I64 exponents E for which all those products are near 1 in `rows` / 2^E. Undefined if the rows need none.
+NABLA_LAZY Tensor levelling_exponents(const Tensor& rows) {
+    const Tensor x = readable(rows, float_type(body(rows).dtype));
+    const Index count = shape_of(x)[0], length = shape_of(x)[1];
+    return with_float_type(body(x).dtype, [&](auto type) -> Tensor {
+        const auto* const factors = elements<decltype(type)>(x);
+        if (runs_stay_in_range(factors, count, length)) return {};
+        Tensor exponents = Tensor::zeros(shape_of(x), DType::I64);
+        Unbounded running;
+        for (Index i = 0; i < count * length; ++i) {
+            if (factors[i] == 0 || !is_finite_number(factors[i])) continue;
+            running = Unbounded{running.fraction} * Unbounded::of(factors[i]);
+            elements<Index>(exponents)[i] = running.exponent;
+        }
+        return exponents;
+    });
+}
+
+template <class X>
+X product_gradient(const X& x, const X& upstream, const Reduction& reduction) {
+    const X rows = reduction.as_rows(x);
+    const X weights = upstream.reshape(Shape(upstream.numel(), 1));
+    const Tensor exponents = levelling_exponents(value_of(rows));
+    if (!exponents.defined()) return reduction.from_rows(products_of_others(rows) * weights);
+    const X others = products_of_others(shifted(rows.on(Device::cpu()), 0 - exponents));
+    return reduction.from_rows(shifted(others * weights.on(Device::cpu()), exponents.sum(1, true) - exponents));
+}
+
+template <class X>
+X product_over(const X& x, const Reduction& reduction) {
+    Tensor products = reduce<ProductReducer>(value_of(x), reduction);
+    if (is_float(body(x).dtype) && device_of(x).is_cpu())
+        recompute(products, value_of(x), reduction, UnboundedProduct());
+    const auto rule = [reduction](auto& step) {
+        step.give(0, product_gradient(step.input(0), step.upstream, reduction));
+    };
+    return record("product", Keep::Inputs, std::move(products), rule, x);
+}
+
+NABLA_REDUCTION(Self, product)
 
 } // namespace nabla::detail
 
@@ -19599,18 +20224,22 @@ private:
     }
 };
 
-/// In one pass, which ends at the first NaN.
+/// Whether a later element takes the place of the extreme so far. Nothing takes that of a NaN.
+template <class Reducer, class T>
+NABLA_INLINE bool is_more_extreme(T later, T so_far) {
+    const Lane<T> extreme = so_far;
+    return !extreme.is_nan() && Reducer::combine(extreme, Lane<T>(later)) != extreme;
+}
+
+/// In one pass.
 template <class Reducer, class T>
 void locate_compactly(const T* x, Index* positions, const AxisSplit& split) {
     const std::size_t length = to_size(split.length), inner = to_size(split.inner);
     for (std::size_t i = 0; i < to_size(split.outer) * inner; ++i) {
         const T* const line = x + i / inner * length * inner + i % inner;
         std::size_t best = 0;
-        for (std::size_t next = 1; next < length; ++next) {
-            const Lane<T> extreme = line[best * inner];
-            if (Lane<T>::any(extreme.is_nan())) break;
-            if (!Lane<T>::any(Reducer::combine(extreme, Lane<T>(line[next * inner])) == extreme)) best = next;
-        }
+        for (std::size_t next = 1; next < length; ++next)
+            if (is_more_extreme<Reducer>(line[next * inner], line[best * inner])) best = next;
         positions[i] = static_cast<Index>(best);
     }
 }
@@ -19627,123 +20256,54 @@ void locate_extremes(const T* x, Index* positions, const AxisSplit& split) {
 
 } // namespace nabla::detail::NABLA_ISA
 
-// ---- src/ops/sums.hpp ----
-// Sums, means, products and truth over axes.
-
-namespace nabla::detail {
-
-template <class X>
-X sum_over(const X& x, const Reduction& reduction) {
-    const auto rule = [reduction](auto& step) {
-        step.give(0, reduction.lined_up(step.upstream).broadcast_to(reduction.input()));
-    };
-    return record("sum", Keep::Nothing, reduce<SumReducer>(value_of(x), reduction), rule, x);
-}
-
-/// Integers are averaged in F64, which unlike F32 holds them.
-template <class X>
-X as_real(const X& x) {
-    return is_float(body(x).dtype) ? x.dtype(float_type(body(x).dtype)) : x.f64();
-}
-
-template <class X>
-X mean_over(const X& x, const Reduction& reduction) {
-    const auto rule = [reduction](auto& step) {
-        step.give(0, reduction.lined_up(step.upstream / reduction.count()).broadcast_to(reduction.input()));
-    };
-    const Tensor mean = reduce<SumReducer>(as_real(value_of(x)), reduction) / reduction.count();
-    return record("mean", Keep::Nothing, cast(mean, float_type(body(x).dtype)), rule, x);
-}
-
-/// For each element of a row, the product of all the others. Dividing the whole product by the element would fail at
-/// zeros; instead, multiply neighbours, solve that half-size problem, and multiply each by its neighbour.
-template <class X>
-X products_of_others(const X& rows) {
-    const Index count = shape_of(rows)[0];
-    const Index length = shape_of(rows)[1];
-    if (length <= 1) return rows.ones_like();
-    const X pairs = rows.pad(1, 0, length % 2, 1).reshape(count, divide_up(length, 2), 2);
-    const X outside = products_of_others((pairs.narrow(2, 0, 1) * pairs.narrow(2, 1, 1)).squeeze(2));
-    return (outside.unsqueeze(2) * pairs.flip(2)).flatten(1).narrow(1, 0, length);
-}
-
-template <class X>
-X product_over(const X& x, const Reduction& reduction) {
-    const auto rule = [reduction](auto& step) {
-        step.give(0, reduction.from_rows(products_of_others(reduction.as_rows(step.input(0)))) *
-                         reduction.lined_up(step.upstream));
-    };
-    return record("product", Keep::Inputs, reduce<ProductReducer>(value_of(x), reduction), rule, x);
-}
-
-template <class X>
-Tensor any_over(const X& x, const Reduction& reduction) {
-    return reduce<SumReducer>(x.ne(0).f32(), reduction).ne(0);
-}
-
-template <class X>
-Tensor all_over(const X& x, const Reduction& reduction) {
-    return reduce<SumReducer>(x.eq(0).f32(), reduction).eq(0);
-}
-
-/// Defines both forms of a reduction from its function `name_over`.
-#define NABLA_REDUCTION(Result, name)                                                                                  \
-    template <class Self>                                                                                              \
-    Result Operations<Self>::name() const {                                                                            \
-        const Call call(#name, self());                                                                                \
-        return name##_over(self(), Reduction(shape_of(self())));                                                       \
-    }                                                                                                                  \
-    template <class Self>                                                                                              \
-    Result Operations<Self>::name(const Axes& axes, Flag keep_dims) const {                                            \
-        const Call call(#name, self(), axes);                                                                          \
-        return name##_over(self(), Reduction(shape_of(self()), axes, keep_dims));                                      \
-    }
-
-NABLA_REDUCTION(Self, sum)
-NABLA_REDUCTION(Self, mean)
-NABLA_REDUCTION(Self, product)
-NABLA_REDUCTION(Tensor, any)
-NABLA_REDUCTION(Tensor, all)
-
-template <class Self>
-Self Operations<Self>::cumsum(Axis axis) const {
-    const Call call("cumsum", self(), axis);
-    NABLA_THROUGH_CPU((self()), [axis](const Self& x) { return x.cumsum(axis); });
-    const Shape& shape = shape_of(self());
-    const int along = resolve_axis(axis, shape.rank());
-    const Tensor x = dense(value_of(self()), compute_type(body(self()).dtype));
-    Tensor result = uninitialized(shape, body(x).dtype);
-    if (shape.numel() > 0)
-        with_compute_type(body(x).dtype, [&](auto type) {
-            cumulative_sum(elements<decltype(type)>(x), elements<decltype(type)>(result),
-                           split_at(shape, along, along + 1));
-        });
-    const auto rule = [axis](auto& step) { step.give(0, step.upstream.flip(axis).cumsum(axis).flip(axis)); };
-    return record("cumsum", Keep::Nothing, std::move(result), rule, self());
-}
-
-} // namespace nabla::detail
-
 namespace nabla::detail {
 
 inline void require_elements(Index count) {
     if (count == 0) fail<ShapeError>("an empty axis has no largest or smallest element");
 }
 
-/// The I64 position of the first extreme along `axis`, which stays with extent 1.
+/// `first_extreme` for a dtype that has no kernel. F64 holds all of its values, so a short stretch of the axis is
+/// converted at a time, and no widened copy of the tensor is made.
 template <class Reducer>
-Tensor first_extreme(const Tensor& values, int axis) {
-    const Shape& shape = shape_of(values);
+void locate_in_stretches(const Tensor& x, int axis, const Tensor& positions) {
+    constexpr Index capacity = is_compact ? 16 : 256;
+    const Body& from = body(x);
+    const Index length = from.shape[axis], stride = from.strides[axis], size = size_of(from.dtype);
+    const TileCopy read = tile_reader(DType::F64, from.dtype);
+    parallel_ranges(shape_of(positions).numel(), length, [&](Index begin, Index end) {
+        for (Index i = begin; i < end; ++i) {
+            char* const line = from.data + strided_offset(i, shape_of(positions), from.strides) * size;
+            double values[capacity], best = 0;
+            for (Index first = 0; first < length; first += capacity) {
+                const Index count = std::min(capacity, length - first);
+                read({reinterpret_cast<char*>(values), 0, 1}, {line + first * stride * size, 0, stride}, 1, count);
+                for (Index k = 0; k < count; ++k) {
+                    if (first + k > 0 && !is_more_extreme<Reducer>(values[k], best)) continue;
+                    best = values[k];
+                    elements<Index>(positions)[i] = first + k;
+                }
+            }
+        }
+    });
+}
+
+/// The position of the first extreme along `axis`, which stays with extent 1.
+template <class Reducer>
+Tensor first_extreme(const Tensor& x, int axis, DType dtype = DType::I64) {
+    const Shape& shape = shape_of(x);
     require_elements(shape[axis]);
-    NABLA_ON_DEVICE((values), gpu::first_extreme<Reducer>(values, axis));
-    const Tensor x = dense(values, compute_type(body(values).dtype));
-    Tensor positions = uninitialized(shape.with(axis, 1), DType::I64);
-    if (shape.numel() > 0)
-        with_compute_type(body(x).dtype, [&](auto type) {
-            locate_extremes<Reducer>(elements<decltype(type)>(x), elements<Index>(positions),
+    NABLA_ON_DEVICE((x), cast(gpu::first_extreme<Reducer>(x, axis), dtype));
+    const Tensor positions = uninitialized(shape.with(axis, 1), DType::I64);
+    const DType stored = body(x).dtype;
+    if (stored != compute_type(stored)) {
+        locate_in_stretches<Reducer>(x, axis, positions);
+    } else if (shape.numel() > 0) {
+        with_compute_type(stored, [&](auto type) {
+            locate_extremes<Reducer>(elements<decltype(type)>(dense(x, stored)), elements<Index>(positions),
                                      split_at(shape, axis, axis + 1));
         });
-    return positions;
+    }
+    return cast(positions, dtype);
 }
 
 /// Zeros in the shape of `x`, but for `upstream` at the first extreme of each reduction.
@@ -19761,8 +20321,9 @@ X extreme_over(const char* name, const X& x, const Reduction& reduction) {
     const auto rule = [reduction](auto& step) {
         step.give(0, at_extremes<Reducer>(step.input(0).value(), step.upstream, reduction));
     };
-    return record(name, Keep::Inputs, cast(reduce<Reducer>(value_of(x), reduction), arithmetic_type(body(x).dtype)),
-                  rule, x);
+    const DType dtype = body(x).dtype;
+    return record(name, Keep::Inputs,
+                  reduce_as<Reducer>(value_of(x), reduction, compute_type(dtype), arithmetic_type(dtype)), rule, x);
 }
 
 template <class X>
@@ -19796,12 +20357,13 @@ Joint<Self, Upstream> Operations<Self>::max_axis_backward(const Upstream& upstre
 
 template <class Reducer>
 Tensor position_of_extreme(const Tensor& x, Axis axis, DType dtype) {
+    if (is_scalar_along(x, axis)) return position_of_extreme<Reducer>(reshaped(x, 1), 0, dtype);
     const Shape& shape = shape_of(x);
     const int along = resolve_axis(axis, shape.rank());
     if (!holds_whole_numbers(dtype, 0, shape[along] - 1))
         fail<DTypeError>(dtype, " cannot hold every position of an axis of ", shape[along],
                          "; pass DType::I64 after the axis");
-    return cast(reshaped(first_extreme<Reducer>(x, along), shape.without(along)), dtype);
+    return reshaped(first_extreme<Reducer>(x, along, dtype), shape.without(along));
 }
 
 template <class Self>
@@ -19820,13 +20382,14 @@ Tensor Operations<Self>::argmin(Axis axis, DType dtype) const {
 template <class X>
 Sorted<X> sorted(const char* name, const X& x, Axis axis, Index kept, bool descending) {
     NABLA_THROUGH_CPU((x), [&](const X& a) { return sorted(name, a, axis, kept, descending); });
-    const Tensor rows = dense(value_of(x).transpose(axis, -1), compute_type(body(x).dtype));
+    if (is_scalar_along(x, axis)) return {x, Tensor::zeros({}, DType::I64)};
+    const Tensor rows = value_of(x).transpose(axis, -1).contiguous();
     const Shape& shape = shape_of(rows);
     const Tensor positions = uninitialized(shape.with(-1, kept), DType::I64);
     if (shape_of(positions).numel() > 0)
-        with_compute_type(body(rows).dtype, [&](auto type) {
-            sorted_positions(elements<decltype(type)>(rows), elements<Index>(positions), shape.numel() / shape[-1],
-                             shape[-1], kept, descending);
+        with_compute_type(compute_type(body(rows).dtype), [&](auto type) {
+            sorted_positions<decltype(type)>(view_of(rows), elements<Index>(positions), shape.numel() / shape[-1],
+                                             shape[-1], kept, descending);
         });
     const Tensor indices = positions.transpose(axis, -1).contiguous();
     return {gathered(name, x, indices, resolve_axis(axis, shape.rank())), indices};
@@ -19835,24 +20398,264 @@ Sorted<X> sorted(const char* name, const X& x, Axis axis, Index kept, bool desce
 template <class Self>
 Sorted<Self> Operations<Self>::sort(Axis axis, Flag descending) const {
     const Call call("sort", self());
-    return sorted("sort", self(), axis, shape_of(self())[axis], descending);
+    return sorted("sort", self(), axis, is_scalar_along(self(), axis) ? 1 : shape_of(self())[axis], descending);
 }
 
 template <class Self>
 Sorted<Self> Operations<Self>::topk(Integer k, Axis axis) const {
     const Call call("topk", self());
-    if (k < 0 || k > shape_of(self())[axis])
+    if (k < 0 || k > (is_scalar_along(self(), axis) ? 1 : shape_of(self())[axis]))
         fail<ShapeError>("axis ", axis.value, " does not have ", k.value, " elements");
     return sorted("topk", self(), axis, k, true);
 }
 
 } // namespace nabla::detail
 
+// ---- src/ops/spread.hpp ----
+// Norms, variances and standard deviations: sums of squares, which need care not to overflow, underflow or cancel.
+
+namespace nabla::detail {
+
+/// Whether all of these floats are positive, and far from both ends of their range. 0 counts only if `zero_is_safe`.
+NABLA_LAZY bool are_moderate(const Tensor& x, bool zero_is_safe) {
+    if (!device_of(x).is_cpu()) return false; // finding out would mean waiting for the device
+    return with_float_type(body(x).dtype, [&](auto type) {
+        using Limits = std::numeric_limits<decltype(type)>;
+        constexpr auto margin = Limits::epsilon() * Limits::epsilon();
+        const auto* const first = elements<decltype(type)>(x);
+        return std::all_of(first, first + shape_of(x).numel(), [&](auto value) {
+            if (!is_finite_number(value)) return false;
+            return value == 0 ? zero_is_safe : value >= Limits::min() / margin && value <= Limits::max() * margin;
+        });
+    });
+}
+
+/// The corrected two-pass algorithm (Chan, Golub and LeVeque, "Algorithms for computing the sample variance", 1983):
+/// the second centring removes the rounding error of the first mean.
+template <class X>
+X centred(const X& x, const Reduction& reduction) {
+    X deviations = x - mean_over(x, reduction.keeping());
+    deviations -= mean_over(value_of(deviations), reduction.keeping());
+    return deviations;
+}
+
+/// A change of units for the elements of each result, after which their sums and squares stay in range. For a spread
+/// it also moves the middle of their range to 0, so that no digits cancel when their mean is taken off.
+template <class T = Tensor>
+struct Rescaling {
+    T middle; ///< undefined for a norm
+    T unit;   ///< 1 unless the elements are huge or tiny
+
+    Rescaling(const T& x, const Reduction& reduction, bool is_centred) {
+        const DType real = real_type(body(x).dtype);
+        const T highest = reduce_as<MaxReducer>(x, reduction.keeping(), real, real);
+        const T lowest = reduce_as<MinReducer>(x, reduction.keeping(), real, real);
+        if (is_centred) middle = highest * 0.5 + lowest * 0.5;
+        const T reach = is_centred ? (highest - middle).maximum(middle - lowest) : highest.maximum(0 - lowest);
+        const T finite = with_float_type(real, [&](auto type) {
+            return reach.clamp(std::numeric_limits<decltype(type)>::min(), std::numeric_limits<decltype(type)>::max());
+        });
+        unit = where(reach.eq(0), 1, finite / finite.clamp(0x1p-30, 0x1p30));
+    }
+
+    template <class X>
+    X apply(X values, const Chunk& chunk) const {
+        if (middle.defined()) values = std::move(values) - chunk.of(middle);
+        return std::move(values) / chunk.of(unit);
+    }
+};
+
+NABLA_LAZY void deviation_kernel(const Tensor& x, const Tensor& sums, const AxisSplit& split, const Tensor& means) {
+    // Where later passes reduce more axes, this one has several results for each mean.
+    const bool is_last = shape_of(sums).numel() == shape_of(means).numel();
+    const Tensor centres = is_last ? means : uninitialized(shape_of(sums), body(x).dtype);
+    if (!is_last) overwrite(centres, means);
+    with_float_type(body(x).dtype, [&](auto type) {
+        using T = decltype(type);
+        reduce_axis<DeviationReducer>(elements<T>(x), elements<T>(sums), split, elements<T>(centres));
+    });
+}
+
+/// Whether the rounding errors of the means, squared, are too small to show in the sums of squared deviations.
+NABLA_LAZY bool needs_no_correction(const Tensor& means, const Tensor& sums, Index count) {
+    return with_float_type(body(sums).dtype, [&](auto type) {
+        using T = decltype(type);
+        const T factor = 256 * std::numeric_limits<T>::epsilon() * static_cast<T>(count);
+        return std::equal(elements<T>(means), elements<T>(means) + shape_of(means).numel(), elements<T>(sums),
+                          [&](T mean, T sum) { return mean * mean * factor <= sum; });
+    });
+}
+
+/// `gradient` is that of a root by `x`, and is taken to be 0 at the root's corner. Its own derivative there would
+/// come out as 0 too, although that of norm^2 is 2I. The chain rule cannot find that value, so this makes it NaN.
+template <class X>
+X undefined_at_corners(const X& gradient, const X& x, const Tensor& is_corner, const Reduction& reduction) {
+    const auto rule = [is_corner, reduction](auto& step) {
+        if (step.needs(0)) {
+            const Tensor is_asked = is_corner * any_over(value_of(step.upstream), reduction.keeping());
+            step.give(0, where(is_asked, quiet_nan<double>(), 0) * step.input(0));
+        }
+        if (step.needs(1)) step.give(1, std::move(step.upstream));
+    };
+    return record("corner", Keep::First, value_of(gradient), rule, x, gradient);
+}
+
+/// The sum of the squares of the elements, or if `IsCentred` of their deviations from the mean, over a divisor; or
+/// the root of that.
+template <bool IsCentred>
+class MeanSquare {
+public:
+    MeanSquare(const Reduction& reduction, double divisor, bool root)
+        : reduction_(reduction), divisor_(divisor), root_(root) {}
+
+    template <class X>
+    X record_of(const char* name, const X& x) const {
+        const auto of_chunk = [&](const Tensor& values, const Chunk& chunk) { return of(values, chunk.reduction); };
+        const auto rule = [square = *this](auto& step) {
+            const auto input = step.input(0);
+            step.give(0, square.gradient(input.dtype(real_type(input.dtype())), step.output(), step.upstream));
+        };
+        return record(name, Keep::Both,
+                      by_chunks(value_of(x), reduction_, float_type(body(x).dtype), nullptr, of_chunk), rule, x);
+    }
+
+private:
+    template <class T>
+    T from_sums(T sums) const {
+        return root_ ? (std::move(sums) / divisor_).sqrt() : std::move(sums) / divisor_;
+    }
+
+    template <class T>
+    T of(const T& x, const Reduction& reduction) const {
+        if (T sums = device_of(x).is_cpu() ? quick_sums(x, reduction) : T(); sums.defined())
+            return from_sums(std::move(sums));
+
+        const DType real = real_type(body(x).dtype);
+        const Rescaling<T> rescaling(x, reduction, IsCentred);
+        const auto rescaled = [&](T values, const Chunk& chunk) { return rescaling.apply(std::move(values), chunk); };
+        T result;
+        if constexpr (IsCentred) {
+            const T means = reduce_mapped<SumReducer>(x, reduction.keeping(), real, rescaled) / reduction.count();
+            result = reduce_mapped<SquareSumReducer>(x, reduction, real, [&](T values, const Chunk& chunk) {
+                return rescaled(std::move(values), chunk) - chunk.of(means);
+            });
+        } else {
+            result = reduce_mapped<SquareSumReducer>(x, reduction, real, rescaled);
+        }
+        const T unit = reshaped(rescaling.unit, reduction.output());
+        result = from_sums(std::move(result)) * unit;
+        return root_ ? result : result * unit;
+    }
+
+    /// Most data need only one pass for a norm and two or three for a spread. Undefined for the rest.
+    template <class T>
+    static T quick_sums(const T& x, const Reduction& reduction) {
+        const DType real = real_type(body(x).dtype);
+        if constexpr (IsCentred) {
+            const T packed = needs_chunks(x, reduction) ? x : dense(x, real);
+            const T means = means_of(packed, reduction.keeping());
+            const auto of_chunk = [&](const T& values, const Chunk& chunk) {
+                return reduce_with(deviation_kernel, reduce_kernel<SumReducer>, dense(values, real), chunk.reduction,
+                                   real, dense(chunk.of(means), real));
+            };
+            const T sums = by_chunks(packed, reduction, real, reduce_kernel<SumReducer>, of_chunk);
+            if (!are_moderate(sums, false)) return {};
+            if (needs_no_correction(means, sums, reduction.count())) return sums;
+            // The deviations add up to the error of the mean. Its share comes off, unless that would cancel digits.
+            const T error = reduce_mapped<SumReducer>(packed, reduction, real, [&](T values, const Chunk& chunk) {
+                return std::move(values) - chunk.of(means);
+            });
+            const T share = error / reduction.count() * error;
+            return are_moderate(sums - share * 4, false) ? sums - share : T();
+        } else {
+            const T sums = reduce_as<SquareSumReducer>(x, reduction, real, real);
+            return are_moderate(sums, false) ? sums : T();
+        }
+    }
+
+    template <class X>
+    X gradient(const X& x, const X& output, const X& upstream) const {
+        X terms = x;
+        Tensor unit;
+        if (!are_moderate(value_of(output), true)) {
+            const Rescaling<> rescaling(value_of(x), reduction_, IsCentred);
+            terms = rescaling.apply(x, {reduction_});
+            unit = rescaling.unit;
+        }
+        if constexpr (IsCentred) terms = centred(terms, reduction_);
+        const X weights = reduction_.lined_up(upstream);
+        if (!root_) {
+            terms = std::move(terms) * (weights * (2 / divisor_));
+            return unit.defined() ? std::move(terms) * unit : terms;
+        }
+
+        // The output may have overflowed, so in other units the root is computed again.
+        const X size = unit.defined() ? sum_over(terms.square(), reduction_.keeping()) : reduction_.lined_up(output);
+        const Tensor is_zero = size.eq(0);
+        const X nonzero = where(is_zero, 1, size);
+        const X result =
+            std::move(terms) / (unit.defined() ? from_sums(nonzero) : nonzero) * where(is_zero, 0, weights / divisor_);
+        if (!is_recording) return result;
+        // A corner whose weight is a constant 0, as under a mask, has no part in the loss.
+        return undefined_at_corners(result, x, weights.requires_grad() ? is_zero : is_zero * weights.ne(0), reduction_);
+    }
+
+    Reduction reduction_;
+    double divisor_;
+    bool root_;
+};
+
+template <class X>
+X norm_over(const X& x, const Reduction& reduction) {
+    return MeanSquare<false>(reduction, 1, true).record_of("norm", x);
+}
+
+template <class X>
+X spread_over(const X& x, const Reduction& reduction, double correction, bool root) {
+    const double divisor = std::max(static_cast<double>(reduction.count()) - correction, 0.0);
+    return MeanSquare<true>(reduction, divisor, root).record_of(root ? "stddev" : "variance", x);
+}
+
+NABLA_REDUCTION(Self, norm)
+
+template <class Self>
+Self Operations<Self>::variance() const {
+    const Call call("variance", self());
+    return spread_over(self(), Reduction(shape_of(self())), 0, false);
+}
+
+template <class Self>
+Self Operations<Self>::variance(const Axes& axes, Flag keep_dims, double correction) const {
+    const Call call("variance", self(), axes, correction);
+    return spread_over(self(), Reduction(shape_of(self()), axes, keep_dims), correction, false);
+}
+
+template <class Self>
+Self Operations<Self>::stddev() const {
+    const Call call("stddev", self());
+    return spread_over(self(), Reduction(shape_of(self())), 0, true);
+}
+
+template <class Self>
+Self Operations<Self>::stddev(const Axes& axes, Flag keep_dims, double correction) const {
+    const Call call("stddev", self(), axes, correction);
+    return spread_over(self(), Reduction(shape_of(self()), axes, keep_dims), correction, true);
+}
+
+} // namespace nabla::detail
+
 // ---- src/ops/statistics.hpp ----
-// Norms, variances and the softmax family: reductions that need care not to overflow or cancel.
+// The softmax family: sums of exponentials, which need care not to overflow.
+
+// ---- src/kernels/softmax_gradient.hpp ----
+// The gradients of softmax and log_softmax.
+//
+// Adding one number to all the logits changes nothing, so their gradients sum to 0. That matters where one probability,
+// the leader, is close to 1. By the usual formula its gradient is the difference of two numbers that are nearly equal,
+// and only rounding error is left. So it is taken to be minus the sum of the others.
 
 // ---- src/kernels/softmax.hpp ----
-// softmax, log_softmax and cross-entropy of contiguous rows, and their gradients.
+// softmax, log_softmax and cross-entropy of contiguous arrays.
 
 // ---- src/kernels/row_sums.hpp ----
 // Sums along a row of terms that a fused kernel computes on the way.
@@ -19905,6 +20708,17 @@ NABLA_INLINE double sum_terms(Index count, const Term& term) {
 
 namespace nabla::detail::NABLA_ISA {
 
+/// The sum of e^(x - largest) over a row, less the 1 that the largest itself brings. With that 1 in it, the sum would
+/// round away the small terms, which are all that there is to the logarithm of a probability near 1.
+template <class V, class T>
+NABLA_INLINE T sum_of_other_powers(const T* x, Index length, T largest) {
+    const auto [smaller, ties] = sum_pairs<V>(length, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+        const V shifted = span.padded(span.load(x + i) - largest, 0);
+        return Pair<V>{V::select(shifted == 0, 0, vec::exp_of_negative(shifted)), V::select(shifted == 0, 1, 0)};
+    });
+    return static_cast<T>(smaller + Lane<double>(ties - 1).fenced().value);
+}
+
 /// Subtracting a row's largest element changes nothing, and keeps exp from overflowing.
 struct SoftmaxKernel {
     template <class V, class T>
@@ -19915,14 +20729,13 @@ struct SoftmaxKernel {
             T largest[most_rows_in_step<V>], totals[most_rows_in_step<V>];
             for (Index row = 0; row < count; ++row)
                 largest[row] = reduce_run<LooseMaxReducer, V>(x + row * length, length);
-            for (Index row = 0, at = 0; row < count; ++row, at += length) {
-                const V shift = largest[row];
-                totals[row] = static_cast<T>(sum_terms<V>(length, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
-                    const V power = vec::exp_of_negative(span.padded(span.load(x + at + i) - shift, 0));
-                    if (!logarithm) span.store(y + at + i, power);
-                    return power;
-                }));
-            }
+            for (Index row = 0, at = 0; row < count; ++row, at += length)
+                totals[row] = logarithm ? sum_of_other_powers<V>(x + at, length, largest[row])
+                                        : store_powers<V>(x + at, y + at, length, largest[row]);
+            if (logarithm)
+                for_vectors_compactly<V>(count, [&](Index row, auto span) NABLA_INLINE_LAMBDA {
+                    span.store(totals + row, vec::log1p(span.load(totals + row)));
+                });
             for (Index row = 0, at = 0; row < count; ++row, at += length)
                 finish<V>(x + at, y + at, length, largest[row], totals[row], logarithm);
             if (count < batch) return;
@@ -19930,9 +20743,21 @@ struct SoftmaxKernel {
     }
 
 private:
+    /// Gives their sum.
+    template <class V, class T>
+    NABLA_INLINE static T store_powers(const T* x, T* y, Index length, T largest) {
+        const V shift = largest;
+        return static_cast<T>(sum_terms<V>(length, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+            const V power = vec::exp_of_negative(span.padded(span.load(x + i) - shift, 0));
+            span.store(y + i, power);
+            return power;
+        }));
+    }
+
+    /// `total` is the sum of the powers, or for log_softmax its logarithm.
     template <class V, class T>
     NABLA_INLINE static void finish(const T* x, T* y, Index length, T largest, T total, bool logarithm) {
-        const V factor = logarithm ? std::log(total) : 1 / total;
+        const V factor = logarithm ? total : 1 / total;
         if (logarithm)
             for_vectors<V>(length, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
                 span.store(y + i, (span.load(x + i) - largest).fenced() - factor);
@@ -19943,34 +20768,63 @@ private:
     }
 };
 
-/// The same down `width` columns of `length` rows.
-struct ColumnSoftmaxKernel {
-    static constexpr Index strip = 256;
+/// `width` columns of `length` rows, which are `stride` apart.
+struct ColumnStrip {
+    static constexpr Index most_columns = 256; ///< a multiple of every vector's width
+    Index length, width, stride;
 
+    /// Calls `body(position, column, span)` row by row.
+    template <class V, class Body>
+    NABLA_INLINE void each_vector(const Body& body) const {
+        for (Index at = 0; at < length * stride; at += stride)
+            for_vectors<V>(width, [&](Index i, auto span) NABLA_INLINE_LAMBDA { body(at + i, i, span); });
+    }
+};
+
+/// Calls `function(position, strip)` in parallel, for strips that cover the array.
+template <class Function>
+void for_column_strips(const AxisSplit& split, const Function& function) {
+    const Index length = split.length, inner = split.inner;
+    const Index most = ColumnStrip::most_columns, strips = divide_up(inner, most);
+    parallel_ranges(split.outer * strips, length * std::min(most, inner) * 8, [&](Index begin, Index end) {
+        for (Index task = begin; task < end; ++task) {
+            const Index column = task % strips * most;
+            function(task / strips * length * inner + column,
+                     ColumnStrip{length, std::min(most, inner - column), inner});
+        }
+    });
+}
+
+/// SoftmaxKernel down columns.
+struct ColumnSoftmaxKernel {
     template <class V, class T>
-    NABLA_INLINE static void run(const T* x, T* y, Index length, Index width, Index stride, bool logarithm) {
-        alignas(V) T largest[strip], factors[strip]; // whole vectors of these are always in range
-        const auto each_vector = [&](const auto& body) NABLA_INLINE_LAMBDA {
-            for (Index at = 0; at < length * stride; at += stride)
-                for_vectors<V>(width, [&](Index i, auto span) NABLA_INLINE_LAMBDA { body(at + i, i, span); });
-        };
-        for (Index i = 0; i < width; i += V::width) {
+    NABLA_INLINE static void run(const T* x, T* y, ColumnStrip strip, bool logarithm) {
+        constexpr Index most = ColumnStrip::most_columns;
+        alignas(V) T largest[most], factors[most], ties[most];
+        for (Index i = 0; i < strip.width; i += V::width) {
             V(LooseMaxReducer::identity<T>()).store(largest + i);
             V(0).store(factors + i);
+            V(0).store(ties + i);
         }
-        each_vector([&](Index at, Index i, auto span) NABLA_INLINE_LAMBDA {
+        strip.each_vector<V>([&](Index at, Index i, auto span) NABLA_INLINE_LAMBDA {
             LooseMaxReducer::combine(V::load(largest + i), span.load(x + at)).store(largest + i);
         });
-        each_vector([&](Index at, Index i, auto span) NABLA_INLINE_LAMBDA {
-            const V power = vec::exp_of_negative(span.load(x + at) - V::load(largest + i));
+        strip.each_vector<V>([&](Index at, Index i, auto span) NABLA_INLINE_LAMBDA {
+            const V shifted = span.load(x + at) - V::load(largest + i);
+            V power = vec::exp_of_negative(shifted);
+            if (logarithm) { // as in sum_of_other_powers
+                (V::load(ties + i) + V::select(shifted == 0, 1, 0)).store(ties + i);
+                power = V::select(shifted == 0, 0, power);
+            } else {
+                span.store(y + at, power);
+            }
             (V::load(factors + i) + power).store(factors + i);
-            span.store(y + at, power);
         });
-        for (Index i = 0; i < width; i += V::width) {
+        for (Index i = 0; i < strip.width; i += V::width) {
             const V total = V::load(factors + i);
-            (logarithm ? vec::log(total) : V(1) / total).store(factors + i);
+            (logarithm ? vec::log1p(total + (V::load(ties + i) - 1).fenced()) : V(1) / total).store(factors + i);
         }
-        each_vector([&](Index at, Index i, auto span) NABLA_INLINE_LAMBDA {
+        strip.each_vector<V>([&](Index at, Index i, auto span) NABLA_INLINE_LAMBDA {
             const V factor = V::load(factors + i);
             span.store(y + at, logarithm ? (span.load(x + at) - V::load(largest + i)).fenced() - factor
                                          : span.load(y + at) * factor);
@@ -19985,46 +20839,15 @@ inline bool softmax_takes(const AxisSplit& split) {
 
 template <class T>
 void softmax_axis(const T* x, T* y, const AxisSplit& split, bool logarithm) {
-    const Index length = split.length, inner = split.inner;
-    if (inner == 1)
+    const Index length = split.length;
+    if (split.inner == 1)
         return parallel_ranges(split.outer, length * 8, [&](Index begin, Index end) {
             simd_call<SoftmaxKernel, T>(x + begin * length, y + begin * length, end - begin, length, logarithm);
         });
-    if constexpr (has_vectors) {
-        const Index strip = ColumnSoftmaxKernel::strip, strips = divide_up(inner, strip);
-        parallel_ranges(split.outer * strips, length * std::min(strip, inner) * 8, [&](Index begin, Index end) {
-            for (Index task = begin; task < end; ++task) {
-                const Index column = task % strips * strip, at = task / strips * length * inner + column;
-                simd_call<ColumnSoftmaxKernel, T>(x + at, y + at, length, std::min(strip, inner - column), inner,
-                                                  logarithm);
-            }
+    if constexpr (has_vectors)
+        for_column_strips(split, [&](Index at, ColumnStrip strip) {
+            simd_call<ColumnSoftmaxKernel, T>(x + at, y + at, strip, logarithm);
         });
-    }
-}
-
-struct SoftmaxBackwardKernel {
-    template <class V, class T>
-    NABLA_INLINE static void run(const T* y, const T* upstream, T* dx, Index rows, Index length, bool logarithm) {
-        for (Index row = 0; row < rows; ++row, y += length, upstream += length, dx += length) {
-            const V total = sum_terms<V>(length, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
-                return logarithm ? span.load(upstream + i) : span.load(upstream + i) * span.load(y + i);
-            });
-            for_vectors<V>(length, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
-                const V output = span.load(y + i), gradient = span.load(upstream + i);
-                span.store(dx + i,
-                           logarithm ? gradient - vec::exp_of_negative(output) * total : (gradient - total) * output);
-            });
-        }
-    }
-};
-
-/// `y` is what `softmax_axis` gave.
-template <class T>
-void softmax_backward_rows(const T* y, const T* upstream, T* dx, Index rows, Index length, bool logarithm) {
-    parallel_ranges(rows, length * (logarithm ? 8 : 2), [&](Index begin, Index end) {
-        const Index at = begin * length;
-        simd_call<SoftmaxBackwardKernel, T>(y + at, upstream + at, dx + at, end - begin, length, logarithm);
-    });
 }
 
 /// Rows of logits, each with its class. A row whose label is negative is skipped.
@@ -20033,7 +20856,7 @@ struct LabelledRows {
     const T* logits;
     const Index* labels;
     Index classes;
-    Pair<T>* normalizers; ///< a row's largest logit, and the sum of the powers under it
+    Pair<T>* normalizers; ///< a row's largest logit, and its `sum_of_other_powers`
 };
 
 struct CrossEntropyKernel {
@@ -20043,13 +20866,17 @@ struct CrossEntropyKernel {
             losses[row] = 0;
             if (rows.labels[row] < 0) continue;
             const T* const x = rows.logits + row * rows.classes;
-            const T largest = reduce_run<MaxReducer, V>(x, rows.classes);
-            const auto total = static_cast<T>(sum_terms<V>(rows.classes, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
-                return vec::exp(span.padded(span.load(x + i) - largest, 0));
-            }));
-            rows.normalizers[row] = {largest, total};
-            losses[row] = Lane<T>(largest - x[rows.labels[row]]).fenced().value + std::log(total);
+            const T largest = reduce_run<LooseMaxReducer, V>(x, rows.classes);
+            losses[row] = sum_of_other_powers<V>(x, rows.classes, largest);
+            rows.normalizers[row] = {largest, losses[row]};
         }
+        for_vectors_compactly<V>(end - begin, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+            span.store(losses + begin + i, vec::log1p(span.load(losses + begin + i)));
+        });
+        for (Index row = begin; row < end; ++row)
+            if (const Index label = rows.labels[row]; label >= 0)
+                losses[row] +=
+                    Lane<T>(rows.normalizers[row].first - rows.logits[row * rows.classes + label]).fenced().value;
     }
 };
 
@@ -20064,11 +20891,15 @@ struct CrossEntropyBackwardKernel {
                 std::fill_n(dx, rows.classes, T{0});
                 continue;
             }
-            const V largest = rows.normalizers[row].first, factor = scale / rows.normalizers[row].second;
+            const T largest = rows.normalizers[row].first, others = rows.normalizers[row].second;
+            const T factor = scale / (1 + others);
             for_vectors<V>(rows.classes, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
-                span.store(dx + i, vec::exp(span.padded(span.load(x + i) - largest, 0)) * factor);
+                span.store(dx + i, vec::exp_of_negative(span.padded(span.load(x + i) - largest, 0)) * factor);
             });
-            dx[rows.labels[row]] -= scale;
+            // The probability of the largest may be so close to 1 that subtracting 1 would leave nothing.
+            const Index label = rows.labels[row];
+            const T choices[] = {dx[label] - scale, 0 - others * factor}; // a branch would often be mispredicted
+            dx[label] = choices[x[label] == largest];
         }
     }
 };
@@ -20077,147 +20908,131 @@ struct CrossEntropyBackwardKernel {
 
 namespace nabla::detail {
 
-/// Whether squaring lost nothing that shows in these sums, to overflow or to underflow. NaN is not our doing.
-NABLA_LAZY bool squares_fit(const Tensor& sums) {
-    return with_float_type(body(sums).dtype, [&](auto type) {
-        using Limits = std::numeric_limits<decltype(type)>;
-        const auto* const first = elements<decltype(type)>(sums);
-        return std::none_of(first, first + shape_of(sums).numel(), [](auto sum) {
-            return sum > Limits::max() || sum < Limits::min() / (Limits::epsilon() * Limits::epsilon());
-        });
-    });
-}
+/// A probability above this is a leader. Below it the usual formula loses at most four bits.
+inline constexpr double leading_probability = 15.0 / 16;
+inline constexpr double leading_log_probability = -0.06453852113757118;
 
-/// The corrected two-pass algorithm (Chan, Golub and LeVeque, "Algorithms for computing the sample variance", 1983):
-/// the second centring removes the rounding error of the first mean.
-template <class X>
-X centred(const X& x, const Reduction& reduction) {
-    X deviations = x - mean_over(x, reduction.keeping());
-    deviations -= mean_over(value_of(deviations), reduction.keeping());
-    return deviations;
-}
+namespace NABLA_ISA {
 
-/// sum(x^2) / divisor, or its root.
-struct MeanSquare {
-    Reduction reduction;
-    double divisor;
-    bool root;
+/// The formulas of both functions, in terms of an output `y` and its upstream gradient.
+struct SoftmaxSlope {
+    bool logarithm;
 
-    template <class Values>
-    Tensor from_sums(Values sums) const {
-        return root ? (std::move(sums) / divisor).sqrt() : std::move(sums) / divisor;
+    /// What an element adds to the total of its row.
+    template <class V>
+    NABLA_INLINE V term(const V& y, const V& upstream) const {
+        return logarithm ? upstream : upstream * y;
     }
+    template <class V>
+    NABLA_INLINE V gradient(const V& y, const V& upstream, const V& total) const {
+        return logarithm ? upstream - vec::exp_of_negative(y) * total : (upstream - total).fenced() * y;
+    }
+    /// The output above which an element leads.
+    double threshold() const { return logarithm ? leading_log_probability : leading_probability; }
+};
 
-    /// If the squares do not fit, x is first divided by its largest magnitude. On a device it always is, since finding
-    /// out would mean waiting.
-    template <class Values>
-    Tensor of(const Values& x) const {
-        if (device_of(x).is_cpu()) {
-            Tensor sums = reduce<SquareSumReducer>(x, reduction);
-            if (squares_fit(sums)) return from_sums(std::move(sums));
+struct SoftmaxBackwardKernel {
+    template <class V, class T>
+    NABLA_INLINE static void run(const T* y, const T* upstream, T* dx, Index rows, Index length, SoftmaxSlope slope) {
+        const V threshold = slope.threshold();
+        for (Index row = 0; row < rows; ++row, y += length, upstream += length, dx += length) {
+            const V total = sum_terms<V>(length, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+                return slope.term(span.load(y + i), span.load(upstream + i));
+            });
+            V largest = threshold;
+            for_vectors<V>(length, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+                const V output = span.load(y + i);
+                span.store(dx + i, slope.gradient(output, span.load(upstream + i), total));
+                largest = span.padded(output, threshold).at_least(largest);
+            });
+            if (!V::any(largest > threshold)) continue;
+
+            const V balance = 0 - sum_terms<V>(length, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+                                  return V::select(span.load(y + i) > threshold, 0, span.load(dx + i));
+                              });
+            for_vectors<V>(length, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+                span.store(dx + i, V::select(span.load(y + i) > threshold, balance, span.load(dx + i)));
+            });
         }
-        const Values largest = reduce<MaxReducer>(x.abs(), reduction);
-        const Values scale = where(largest.gt(0) * largest.isfinite(), largest, 1);
-        Values result = from_sums(reduce<SquareSumReducer>(x / reduction.lined_up(scale), reduction)) * scale;
-        if (!root) result *= scale;
-        return result;
-    }
-
-    template <class S, class X>
-    void give_gradient(S& step, const X& x) const {
-        if (!root) return step.give(0, x * reduction.lined_up(step.upstream * (2 / divisor)));
-        // Where the root is 0 it has a corner, and the gradient is taken to be 0.
-        const auto output = step.output();
-        const Tensor is_zero = output.eq(0);
-        step.give(0, x / reduction.lined_up(where(is_zero, 1, output)) *
-                         reduction.lined_up(where(is_zero, 0, step.upstream / divisor)));
     }
 };
 
-template <class X>
-X norm_over(const X& x, const Reduction& reduction) {
-    const X real = as_real(x);
-    const MeanSquare square{reduction, 1, true};
-    const auto rule = [square](auto& step) { square.give_gradient(step, step.input(0)); };
-    return record("norm", Keep::Both, square.of(value_of(real)), rule, real).dtype(float_type(body(x).dtype));
+/// The same down `width` columns of `length` rows.
+struct ColumnSoftmaxBackwardKernel {
+    template <class V, class T>
+    NABLA_INLINE static void run(const T* y, const T* upstream, T* dx, ColumnStrip strip, SoftmaxSlope slope) {
+        alignas(V) T totals[ColumnStrip::most_columns] = {}, balances[ColumnStrip::most_columns] = {};
+        const V threshold = slope.threshold();
+        strip.each_vector<V>([&](Index at, Index i, auto span) NABLA_INLINE_LAMBDA {
+            (V::load(totals + i) + slope.term(span.load(y + at), span.load(upstream + at))).store(totals + i);
+        });
+        strip.each_vector<V>([&](Index at, Index i, auto span) NABLA_INLINE_LAMBDA {
+            const V output = span.load(y + at);
+            const V gradient = slope.gradient(output, span.load(upstream + at), V::load(totals + i));
+            span.store(dx + at, gradient);
+            (V::load(balances + i) - V::select(output > threshold, 0, gradient)).store(balances + i);
+        });
+        strip.each_vector<V>([&](Index at, Index i, auto span) NABLA_INLINE_LAMBDA {
+            span.store(dx + at, V::select(span.load(y + at) > threshold, V::load(balances + i), span.load(dx + at)));
+        });
+    }
+};
+
+/// `y` is what `softmax_axis` gave.
+template <class T>
+void softmax_backward_axis(const T* y, const T* upstream, T* dx, const AxisSplit& split, bool logarithm) {
+    const SoftmaxSlope slope{logarithm};
+    if (split.inner == 1)
+        return parallel_ranges(split.outer, split.length * (logarithm ? 8 : 2), [&](Index begin, Index end) {
+            const Index at = begin * split.length;
+            simd_call<SoftmaxBackwardKernel, T>(y + at, upstream + at, dx + at, end - begin, split.length, slope);
+        });
+    if constexpr (has_vectors)
+        for_column_strips(split, [&](Index at, ColumnStrip strip) {
+            simd_call<ColumnSoftmaxBackwardKernel, T>(y + at, upstream + at, dx + at, strip, slope);
+        });
 }
 
-NABLA_LAZY void deviation_kernel(const Tensor& x, const Tensor& sums, const AxisSplit& split, const Tensor& means) {
-    // Where later passes reduce more axes, this one has several results for each mean.
-    const bool is_last = shape_of(sums).numel() == shape_of(means).numel();
-    const Tensor centres = is_last ? means : uninitialized(shape_of(sums), body(x).dtype);
-    if (!is_last) overwrite(centres, means);
-    with_float_type(body(x).dtype, [&](auto type) {
-        using T = decltype(type);
-        reduce_axis<DeviationReducer>(elements<T>(x), elements<T>(sums), split, elements<T>(centres));
-    });
-}
+} // namespace NABLA_ISA
+} // namespace nabla::detail
 
-/// Whether the rounding errors of the means, squared, are too small to show in the sums of squared deviations.
-NABLA_LAZY bool needs_no_correction(const Tensor& means, const Tensor& sums, Index count) {
-    return with_float_type(body(sums).dtype, [&](auto type) {
-        using T = decltype(type);
-        const T factor = 256 * std::numeric_limits<T>::epsilon() * static_cast<T>(count);
-        return std::equal(elements<T>(means), elements<T>(means) + shape_of(means).numel(), elements<T>(sums),
-                          [&](T mean, T sum) { return mean * mean * factor <= sum; });
-    });
-}
+namespace nabla::detail {
 
-/// Most data need only two passes, which write nothing.
+/// What to take off the elements of each result so that their powers are at most 1.
 template <class Values>
-Tensor spread_of(const Values& x, const MeanSquare& square) {
-    const Reduction& reduction = square.reduction;
-    NABLA_ON_DEVICE((x), square.of(centred(x, reduction)));
-    const Tensor means = mean_over(x, reduction.keeping());
-    Tensor sums = reduce_with(deviation_kernel, reduce_kernel<SumReducer>, x, reduction, body(x).dtype, means);
-    if (squares_fit(sums) && needs_no_correction(means, sums, reduction.count()))
-        return square.from_sums(std::move(sums));
-    return square.of(centred(x, reduction));
-}
-
-template <class X>
-X spread_over(const X& x, const Reduction& reduction, double correction, bool root) {
-    const X real = as_real(x);
-    const MeanSquare square{reduction, std::max(static_cast<double>(reduction.count()) - correction, 0.0), root};
-    const auto rule = [square](auto& step) { square.give_gradient(step, centred(step.input(0), square.reduction)); };
-    return record(root ? "stddev" : "variance", Keep::Both, spread_of(value_of(real).contiguous(), square), rule, real)
-        .dtype(float_type(body(x).dtype));
+Tensor exponent_shift(const Values& x, const Reduction& reduction) {
+    const DType real = float_type(body(x).dtype);
+    const Values largest = reduce_as<MaxReducer>(x, reduction.keeping(), compute_type(body(x).dtype), real);
+    return where(largest.isfinite(), largest, 0);
 }
 
 template <class X>
 X logsumexp_over(const X& x, const Reduction& reduction) {
-    const X real = x.dtype(float_type(body(x).dtype));
-    const Tensor largest = reduce<MaxReducer>(value_of(real), reduction);
-    const Tensor shift = where(largest.isfinite(), largest, 0);
-    return sum_over((real - reduction.lined_up(shift)).exp(), reduction).log() + shift;
+    const DType real = float_type(body(x).dtype);
+    const auto of_chunk = [real](const auto& values, const Chunk& outer) {
+        const Reduction& part = outer.reduction;
+        const Tensor shift = exponent_shift(values, part);
+        // The largest brings a power of 1, which is counted apart so that it does not round the small ones away.
+        const auto ones = [&](const auto& terms, const Chunk& chunk) { return terms.eq(chunk.of(shift)).dtype(real); };
+        const auto others = [&](const auto& terms, const Chunk& chunk) {
+            const Tensor largest = chunk.of(shift);
+            return where(terms.eq(largest), 0, (terms - largest).exp());
+        };
+        return (reduce_mapped<SumReducer>(values, part, real, ones) - 1 +
+                reduce_mapped<SumReducer>(values, part, real, others))
+                   .log1p() +
+               reshaped(shift, part.output());
+    };
+    const auto rule = [reduction](auto& step) {
+        const auto input = step.input(0);
+        auto powers = (input.dtype(step.output_dtype()) - exponent_shift(value_of(input), reduction)).exp();
+        const auto weights = reduction.lined_up(step.upstream) / sum_over(powers, reduction.keeping());
+        step.give(0, std::move(powers) * weights);
+    };
+    return record("logsumexp", Keep::Inputs, by_chunks(value_of(x), reduction, real, nullptr, of_chunk), rule, x);
 }
 
-NABLA_REDUCTION(Self, norm)
 NABLA_REDUCTION(Self, logsumexp)
-
-template <class Self>
-Self Operations<Self>::variance() const {
-    const Call call("variance", self());
-    return spread_over(self(), Reduction(shape_of(self())), 0, false);
-}
-
-template <class Self>
-Self Operations<Self>::variance(const Axes& axes, Flag keep_dims, double correction) const {
-    const Call call("variance", self(), axes, correction);
-    return spread_over(self(), Reduction(shape_of(self()), axes, keep_dims), correction, false);
-}
-
-template <class Self>
-Self Operations<Self>::stddev() const {
-    const Call call("stddev", self());
-    return spread_over(self(), Reduction(shape_of(self())), 0, true);
-}
-
-template <class Self>
-Self Operations<Self>::stddev(const Axes& axes, Flag keep_dims, double correction) const {
-    const Call call("stddev", self(), axes, correction);
-    return spread_over(self(), Reduction(shape_of(self()), axes, keep_dims), correction, true);
-}
 
 /// The kernel must be the one that `softmax_takes` spoke for, so files with and without vectors get symbols of their
 /// own.
@@ -20237,44 +21052,50 @@ Tensor softmax_along(const Tensor& x, Axis axis, bool logarithm) {
     return result;
 }
 
-/// The fused gradient. False, with nothing done, if the pass is being recorded or the rows are not contiguous.
-template <class S>
-bool give_softmax_gradient(S& step, Axis axis, bool logarithm) {
+/// The gradient of the logits, given the output `y` of softmax or log_softmax, in public operations.
+/// kernels/softmax_gradient.hpp says why a leader is treated apart.
+template <class X>
+X softmax_gradient(const X& y, const X& upstream, Axis axis, bool logarithm) {
+    const Tensor leads = value_of(y).gt(logarithm ? leading_log_probability : leading_probability);
+    const X others = where(leads, 0,
+                           logarithm ? upstream - y.exp() * upstream.sum(axis.value, true)
+                                     : (upstream - (upstream * y).sum(axis.value, true)) * y);
+    return where(leads, 0 - others.sum(axis.value, true), others);
+}
+
+/// The rule of both. It takes the fused kernel unless the pass is being recorded or the layout does not suit it.
+template <class S, bool = has_vectors>
+void give_softmax_gradient(S& step, Axis axis, bool logarithm) {
     const Tensor y = value_of(step.output());
     const Shape& shape = shape_of(y);
-    if (is_recording || shape.numel() == 0 || resolve_axis(axis, shape.rank()) != shape.rank() - 1) return false;
+    const int along = resolve_axis(axis, shape.rank());
+    const AxisSplit split = split_at(shape, along, along + 1);
+    if (is_recording || shape.numel() == 0 || !softmax_takes(split))
+        return step.give(0, softmax_gradient(step.output(), step.upstream, axis, logarithm));
     const Tensor upstream = dense(value_of(step.upstream), body(y).dtype);
     Tensor gradient = uninitialized(shape, body(y).dtype);
     with_float_type(body(y).dtype, [&](auto type) {
         using T = decltype(type);
-        softmax_backward_rows(elements<T>(y), elements<T>(upstream), elements<T>(gradient), shape.numel() / shape[-1],
-                              shape[-1], logarithm);
+        softmax_backward_axis(elements<T>(y), elements<T>(upstream), elements<T>(gradient), split, logarithm);
     });
     step.give(0, Var(std::move(gradient)));
-    return true;
 }
 
 template <class Self>
 Self Operations<Self>::softmax(Axis axis) const {
     const Call call("softmax", self(), axis);
+    if (is_scalar_along(self(), axis)) return unsqueeze(0).softmax(0).squeeze(0);
     NABLA_ON_DEVICE((self()), gpu::softmax(self(), axis, false));
-    const auto rule = [axis](auto& step) {
-        if (give_softmax_gradient(step, axis, false)) return;
-        const auto y = step.output();
-        const auto expected = (step.upstream * y).sum(axis.value, true);
-        step.give(0, (std::move(step.upstream) - expected) * y);
-    };
+    const auto rule = [axis](auto& step) { give_softmax_gradient(step, axis, false); };
     return record("softmax", Keep::Output, softmax_along(value_of(self()), axis, false), rule, self());
 }
 
 template <class Self>
 Self Operations<Self>::log_softmax(Axis axis) const {
     const Call call("log_softmax", self(), axis);
+    if (is_scalar_along(self(), axis)) return unsqueeze(0).log_softmax(0).squeeze(0);
     NABLA_ON_DEVICE((self()), gpu::softmax(self(), axis, true));
-    const auto rule = [axis](auto& step) {
-        if (give_softmax_gradient(step, axis, true)) return;
-        step.give(0, step.upstream - step.output().exp() * step.upstream.sum(axis.value, true));
-    };
+    const auto rule = [axis](auto& step) { give_softmax_gradient(step, axis, true); };
     return record("log_softmax", Keep::Output, softmax_along(value_of(self()), axis, true), rule, self());
 }
 
@@ -20542,27 +21363,6 @@ NABLA_LAZY void refuse_any(const Tensor& mask, const char* complaint) {
 } // namespace nabla::detail
 
 namespace nabla::detail {
-
-/// std::ldexp for any exponent.
-template <class T>
-T times_power_of_two(T value, Index exponent) {
-    constexpr Index beyond_any_double = 1 << 12;
-    return std::ldexp(value, static_cast<int>(std::clamp(exponent, -beyond_any_double, beyond_any_double)));
-}
-
-/// x 2^exponents, where the powers themselves might overflow. The I64 exponents broadcast to the shape of `x`.
-template <class X>
-X shifted(const X& x, const Tensor& exponents) {
-    const Tensor each = exponents.broadcast_to(shape_of(x)).contiguous();
-    Tensor result = copy_of(value_of(x), float_type(body(x).dtype));
-    with_float_type(body(result).dtype, [&](auto type) {
-        auto* const first = elements<decltype(type)>(result);
-        std::transform(first, first + shape_of(x).numel(), elements<Index>(each), first,
-                       times_power_of_two<decltype(type)>);
-    });
-    const auto rule = [exponents](auto& step) { step.give(0, shifted(step.upstream, exponents)); };
-    return record("ldexp", Keep::Nothing, std::move(result), rule, x);
-}
 
 /// The exponents that bring the largest entry of each row, and then of each column, near 1. The two steps are added
 /// up, not carried out: a small entry might vanish between them.
@@ -22031,35 +22831,6 @@ Lu<Self> LinearAlgebra<Self>::lu() const {
 } // namespace nabla::detail
 
 namespace nabla::detail {
-
-/// fraction * 2^exponent: a number with the precision of a double, and no limit to its range.
-struct Unbounded {
-    double fraction = 1;
-    Index exponent = 0;
-
-    static Unbounded of(double value, Index exponent = 0) {
-        int own = 0;
-        const double fraction = std::frexp(value, &own);
-        return {fraction, exponent + own};
-    }
-
-    Unbounded operator*(const Unbounded& other) const {
-        return of(fraction * other.fraction, exponent + other.exponent);
-    }
-    Unbounded operator/(const Unbounded& other) const {
-        return of(fraction / other.fraction, exponent - other.exponent);
-    }
-
-    double value() const { return fraction == 0 ? 0 : times_power_of_two(fraction, exponent); }
-
-    double sign() const { return fraction > 0 ? 1 : fraction < 0 ? -1 : 0; }
-
-    double log_magnitude() const {
-        constexpr double log_of_two = 0.693147180559945309417;
-        if (std::abs(exponent) <= 1) return std::log(std::abs(value())); // near 1 the two terms below would cancel
-        return std::log(std::abs(fraction)) + static_cast<double>(exponent) * log_of_two;
-    }
-};
 
 /// Whether elimination, which multiplies two entries and divides by a third, could leave the range of T.
 template <class T>
@@ -23738,7 +24509,11 @@ private:
         const Tensor is_noise = value_of(numerator).abs().le(size * (numerator_noise * epsilon));
         const Tensor cancels = is_closed * is_noise * size.gt(0);
         refuse_any(is_zero * is_noise.eq(0), complaint_);
-        if (of_values_.defined()) refuse_any(cancels + is_zero * gaps_of(of_values_).ne(0), complaint_);
+        if (of_values_.defined()) {
+            // Where f is 0 at every value, as log is at the identity, the vectors get a gradient of zeros.
+            const Tensor is_weightless = size.max({-2, -1}, true).eq(0) * of_values_.unsqueeze(-2).ne(0);
+            refuse_any(cancels + is_zero * (gaps_of(of_values_).ne(0) + is_weightless), complaint_);
+        }
         const Tensor is_dropped = is_zero + cancels;
         return where(is_dropped, 0, numerator) / where(is_dropped, 1, gaps);
     }
@@ -23904,10 +24679,11 @@ public:
     /// The same on the tape, for third and higher derivatives.
     template <class X>
     X recorded_second_derivative(const X& a, const X& direction) const {
-        const X own = a.clone(); // `direction` may depend on `a` too, and is held still here
-        const X determinant = shifted(polynomial_determinant(to_b(own)) * sign_, -gained_);
-        const X first = grad(determinant.sum(), {own}, true, true)[0];
-        return grad((first * direction).sum(), {own}, true, true)[0];
+        // All of it happens at B, whose determinant is in range even where that of A is not.
+        const X b = to_b(a);
+        const X first = grad((polynomial_determinant(b) * sign_).sum(), {b}, true, true)[0];
+        const X second = grad((first * to_b(direction)).sum(), {b}, true, true)[0];
+        return shifted(factors_.u.matmul(second).matmul(factors_.v.transpose()), exponents_ - gained_.unsqueeze(-1));
     }
 
 private:
@@ -24209,11 +24985,56 @@ NABLA_LAZY Tensor binary_scale(const Tensor& x, const Axes& axes) {
     return scale;
 }
 
-/// Which singular values of (m, n) matrices count as nonzero: as in PyTorch, those above max(m, n) epsilon times the
-/// largest.
-NABLA_LAZY Tensor is_significant(const Tensor& s, const Shape& shape) {
-    if (s.numel() == 0) return s.gt(0);
-    return s.gt(s.narrow(-1, 0, 1) * (static_cast<double>(std::max(shape[-2], shape[-1])) * epsilon_of(s.dtype())));
+/// Tells which singular values of (m, n) matrices count as nonzero.
+///
+/// Rounding the entries moves a singular value by less than min(m, n) epsilon times the largest, however many rows
+/// there are. The rounding errors of the SVD itself do grow with the longer side, so in F32 they would hide the slope
+/// of a long regression. That is why such matrices are factored in F64.
+class RankRule {
+public:
+    /// The entries of `a` are trusted to the precision of `dtype`.
+    RankRule(const Tensor& a, DType dtype, std::optional<double> rcond) : rcond_(rcond), dtype_(dtype) {
+        require_matrices(shape_of(a));
+        if (rcond && (is_not_a_number(*rcond) || *rcond < 0)) fail<Error>("rcond must be a number that is not below 0");
+        shorter_ = static_cast<double>(std::min(shape_of(a)[-2], shape_of(a)[-1]));
+        longer_ = static_cast<double>(std::max(shape_of(a)[-2], shape_of(a)[-1]));
+    }
+
+    /// The dtype to factor the matrices in.
+    DType precision() const { return shorter_ == longer_ && !rcond_ ? dtype_ : DType::F64; }
+
+    template <class T>
+    T keeps(const T& s) const {
+        return exceeds(s, rcond_.value_or(std::max(shorter_ * epsilon_of(dtype_), longer_ * epsilon_of(s.dtype()))));
+    }
+
+    /// Least squares also keeps a smaller value that only comes from columns or rows of very different sizes, such as
+    /// the powers of a year. A relative change of epsilon in each entry moves a value by at most epsilon |u|^T |A| |v|.
+    template <class T>
+    T keeps_in_fit(const T& a, const Svd<T>& factors) const {
+        const T& s = factors.s;
+        if (rcond_ || dtype_ == s.dtype()) return keeps(s);
+        const T reach = (factors.u.abs() * a.abs().matmul(factors.v.abs())).sum(-2) * epsilon_of(dtype_);
+        return keeps(s) + s.gt(reach * 4) * exceeds(s, longer_ * epsilon_of(s.dtype()));
+    }
+
+private:
+    template <class T>
+    static T exceeds(const T& s, double share_of_largest) {
+        return s.numel() == 0 ? s.gt(0) : s.gt(s.narrow(-1, 0, 1) * share_of_largest);
+    }
+
+    std::optional<double> rcond_;
+    DType dtype_;
+    double shorter_, longer_;
+};
+
+/// `x` as a result of this dtype, in which it must be finite.
+template <class X>
+X finite_result(const X& x, DType dtype) {
+    X result = x.dtype(dtype);
+    refuse_any(result.isfinite().eq(0), " gives a result that overflows");
+    return result;
 }
 
 /// A^+ = V diag(s)^+ U^T, in factors. Applying them one by one keeps a residual small; their product would not.
@@ -24223,15 +25044,16 @@ struct PseudoInverse {
     T u_transposed;
     T v_over_s; ///< of A / scale
 
-    explicit PseudoInverse(const T& a) : scale(binary_scale(a, {-2, -1})) {
-        const Svd<T> factors = (a / scale).svd();
+    PseudoInverse(const T& a, const RankRule& rule, bool is_fit) : scale(binary_scale(a, {-2, -1})) {
+        const T scaled = a / scale;
+        const Svd<T> factors = scaled.svd();
         const T s = factors.s.unsqueeze(-2);
-        const T is_kept = is_significant(factors.s, a.shape()).unsqueeze(-2);
+        const T is_kept = (is_fit ? rule.keeps_in_fit(scaled, factors) : rule.keeps(factors.s)).unsqueeze(-2);
         u_transposed = factors.u.transpose();
         v_over_s = where(is_kept, factors.v, 0) / where(is_kept, s, 1);
     }
 
-    T matrix() const { return checked(v_over_s.matmul(u_transposed) / scale); }
+    T matrix() const { return finite_result(v_over_s.matmul(u_transposed) / scale, scale.dtype()); }
 
     T times(const T& b) const {
         const T b_scale = binary_scale(b, {-2});
@@ -24239,12 +25061,7 @@ struct PseudoInverse {
         // The ratio can overflow although the result does not. Then its two parts come in turn.
         const T ratio = b_scale / scale;
         const T fits = ratio.isfinite();
-        return checked(x * where(fits, ratio, b_scale) / where(fits, 1, scale));
-    }
-
-    static T checked(T result) {
-        refuse_any(result.isfinite().eq(0), " gives a result that overflows");
-        return result;
+        return x * where(fits, ratio, b_scale) / where(fits, 1, scale);
     }
 };
 
@@ -24269,19 +25086,21 @@ X record_pinv(const X& a, Tensor pseudo_inverse) {
 }
 
 template <class Self>
-Self LinearAlgebra<Self>::pinv() const {
-    const Call call("pinv", self());
-    NABLA_THROUGH_CPU((self()), [](const Self& a) { return a.pinv(); });
-    require_matrices(shape_of(self()));
-    const PseudoInverse<> factors(cast(value_of(self()), float_type(body(self()).dtype)));
-    return record_pinv(self(), factors.matrix());
+Self LinearAlgebra<Self>::pinv(std::optional<double> rcond) const {
+    const Call call("pinv", self(), rcond.value_or(-1));
+    NABLA_THROUGH_CPU((self()), [&](const Self& a) { return a.pinv(rcond); });
+    const DType dtype = float_type(body(self()).dtype);
+    const RankRule rule(value_of(self()), dtype, rcond);
+    const Self a = self().dtype(rule.precision());
+    const PseudoInverse<> factors(value_of(a), rule, false);
+    return finite_result(record_pinv(a, factors.matrix()), dtype);
 }
 
-/// The gradients are those of A^+ b, with each term of `pinv_gradient` as a product of thin matrices.
+/// Both operands are F64. The gradients are those of A^+ b, with each term of `pinv_gradient` as a product of thin
+/// matrices.
 template <class A, class B>
-Joint<A, B> least_squares(const A& a, const B& b) {
-    const DType dtype = float_type(promote(body(a).dtype, body(b).dtype));
-    const PseudoInverse<> factors(cast(value_of(a), dtype));
+Joint<A, B> least_squares(const A& a, const B& b, const RankRule& rank_rule) {
+    const PseudoInverse<> factors(value_of(a), rank_rule, true);
     refuse_any(b.isfinite().eq(0), " has a right side that holds NaN or Inf");
     const auto rule = [factors](auto& step) {
         const auto matrix = step.input(0);
@@ -24297,19 +25116,22 @@ Joint<A, B> least_squares(const A& a, const B& b) {
                          outer_products(pseudo_inverse.transpose().matmul(x), in_null_space, shape) -
                          outer_products(of_b, x, shape));
     };
-    return record("lstsq", Keep::Both, factors.times(cast(value_of(b), dtype)), rule, a, b);
+    return record("lstsq", Keep::Both, factors.times(value_of(b)), rule, a, b);
 }
 
 template <class Self>
 template <class B>
-Joint<Self, B> LinearAlgebra<Self>::lstsq(const B& b) const {
-    const Call call("lstsq", self(), b);
-    NABLA_THROUGH_CPU((self(), b), [](const Self& a, const B& c) { return a.lstsq(c); });
-    require_matrices(shape_of(self()));
+Joint<Self, B> LinearAlgebra<Self>::lstsq(const B& b, std::optional<double> rcond) const {
+    const Call call("lstsq", self(), b, rcond.value_or(-1));
+    NABLA_THROUGH_CPU((self(), b), [&](const Self& a, const B& c) { return a.lstsq(c, rcond); });
+    const DType dtype = float_type(promote(body(self()).dtype, body(b).dtype));
+    const RankRule rule(value_of(self()), is_float(body(self()).dtype) ? dtype : DType::F64, rcond);
     System system;
     system.is_vector = System::holds_vectors(shape_of(self()), shape_of(b));
     system.check(shape_of(self()), shape_of(b), nullptr);
-    return from_columns(least_squares(self(), as_columns(b, system.is_vector)), system.is_vector);
+    // As in NumPy, the fit is done in F64: its error can grow with the square of the condition number.
+    const auto x = least_squares(self().f64(), as_columns(b, system.is_vector).f64(), rule);
+    return from_columns(finite_result(x, dtype), system.is_vector);
 }
 
 /// The singular values of each matrix, up to a factor that keeps them in range.
@@ -24321,10 +25143,11 @@ X relative_singular_values(const X& a) {
 }
 
 template <class Self>
-Tensor LinearAlgebra<Self>::matrix_rank() const {
+Tensor LinearAlgebra<Self>::matrix_rank(std::optional<double> rcond) const {
     const Call call("matrix_rank", self());
-    NABLA_THROUGH_CPU((self()), [](const Self& a) { return a.matrix_rank(); });
-    return is_significant(relative_singular_values(value_of(self())), shape_of(self())).sum(-1);
+    NABLA_THROUGH_CPU((self()), [&](const Self& a) { return a.matrix_rank(rcond); });
+    const RankRule rule(value_of(self()), float_type(body(self()).dtype), rcond);
+    return rule.keeps(relative_singular_values(cast(value_of(self()), rule.precision()))).sum(-1);
 }
 
 template <class Self>
@@ -24577,8 +25400,8 @@ template <class X, class B>
 }
 
 template <class X, class B>
-[[nodiscard]] detail::Joint<X, B> lstsq(const X& a, const B& b) {
-    return a.lstsq(b);
+[[nodiscard]] detail::Joint<X, B> lstsq(const X& a, const B& b, std::optional<double> rcond = {}) {
+    return a.lstsq(b, rcond);
 }
 
 template <class X>
@@ -24587,8 +25410,8 @@ template <class X>
 }
 
 template <class X>
-[[nodiscard]] detail::Joint<X> pinv(const X& a) {
-    return a.pinv();
+[[nodiscard]] detail::Joint<X> pinv(const X& a, std::optional<double> rcond = {}) {
+    return a.pinv(rcond);
 }
 
 /// One determinant for each matrix. Unlike the method, it gives a Tensor for a Tensor.
@@ -24603,8 +25426,8 @@ template <class X>
 }
 
 template <class X>
-[[nodiscard]] detail::For<Tensor, X> matrix_rank(const X& a) {
-    return a.matrix_rank();
+[[nodiscard]] detail::For<Tensor, X> matrix_rank(const X& a, std::optional<double> rcond = {}) {
+    return a.matrix_rank(rcond);
 }
 
 template <class X>
@@ -24664,8 +25487,17 @@ struct AdamCorrections {
     /// Most parameters are at the same step as the one before them.
     void move_to(Index next, const AdamRates& rates) {
         if (std::exchange(step, next) == next) return;
-        of_mean = 1 / (1 - std::pow(rates.beta1, static_cast<double>(step)));
-        of_root = 1 / std::sqrt(1 - std::pow(rates.beta2, static_cast<double>(step)));
+        of_mean = 1 / (1 - power(rates.beta1, step));
+        of_root = 1 / std::sqrt(1 - power(rates.beta2, step));
+    }
+
+private:
+    /// By repeated squaring, which spares a microcontroller the 3 KiB of std::pow.
+    static double power(double base, Index exponent) {
+        double result = 1;
+        for (; exponent > 0; exponent /= 2, base *= base)
+            if (exponent % 2 == 1) result *= base;
+        return result;
     }
 };
 
@@ -25392,6 +26224,36 @@ struct FinishedSoftmax {
     T expected[attention_queries]; ///< the weighted mean of the gradients of its weights
 };
 
+/// A key that takes nearly all of a query's weight gets minus the sum of the other scores' gradients, for the reason
+/// that softmax_gradient.hpp gives. That sum is known only after the last tile.
+template <class T>
+struct LeadingKeys {
+    T others[attention_queries];
+    bool is_found[attention_queries];
+    Index keys[attention_queries];
+
+    /// For the vector of queries from `query` on, takes the leaders out of a tile's gradients and sums what is left.
+    template <class V>
+    NABLA_INLINE void set_aside(const MatrixView<T>& weights, T* gradients, Index query, Index first_key) {
+        V sum = 0, row = 0, leading_row = -1;
+        for (Index at = query; at < weights.rows * weights.row_stride; at += weights.row_stride, row = row + 1) {
+            const auto leads = V::load(weights.data + at) > leading_probability;
+            const V gradient = V::select(leads, 0, V::load(gradients + at));
+            gradient.store(gradients + at);
+            sum = sum + gradient;
+            leading_row = V::select(leads, row, leading_row);
+        }
+        (V::load(others + query) + sum).store(others + query);
+        T rows[to_size(V::width)];
+        leading_row.store(rows);
+        for (Index lane = 0; lane < V::width; ++lane) {
+            if (rows[lane] < 0) continue;
+            is_found[query + lane] = true;
+            keys[query + lane] = first_key + static_cast<Index>(rows[lane]);
+        }
+    }
+};
+
 struct RecallSoftmaxKernel {
     /// The matrices have contiguous rows.
     template <class V, class T>
@@ -25412,7 +26274,8 @@ struct RecallSoftmaxKernel {
 /// Turns scores into weights, and the weights' gradients, which are laid out alike, into the scores'.
 struct ScoreGradientKernel {
     template <class V, class T>
-    NABLA_INLINE static void run(ScoreTile<T> tile, T* gradients, const FinishedSoftmax<T>* softmax) {
+    NABLA_INLINE static void run(ScoreTile<T> tile, T* gradients, const FinishedSoftmax<T>* softmax,
+                                 LeadingKeys<T>* leaders, Index first_key) {
         const Index stride = tile.scores.row_stride;
         T* const scores = tile.scores.data;
         for (Index query = 0; query < tile.scores.columns; query += V::width) {
@@ -25429,7 +26292,34 @@ struct ScoreGradientKernel {
                 V(0).store(scores + at);
                 V(0).store(gradients + at);
             }
+            // The greatest weight is the inverse total.
+            if (V::any(inverse_total > leading_probability))
+                leaders->template set_aside<V>(tile.scores, gradients, query, first_key);
         }
+    }
+};
+
+/// Adds what the leaders were owed to the gradients of `q` and `k`, which are contiguous or null.
+struct LeaderGradientKernel {
+    template <class V, class T>
+    NABLA_INLINE static void run(const LeadingKeys<T>* leaders, MatrixView<const T> q, MatrixView<const T> k, T scale,
+                                 T* dq, T* dk) {
+        for (Index query = 0; query < q.rows; ++query) {
+            if (!leaders->is_found[query]) continue;
+            const Index key = leaders->keys[query];
+            const T factor = -leaders->others[query] * scale;
+            if (dq) add_row<V>(dq + query * q.columns, factor, k, key);
+            if (dk) add_row<V>(dk + key * k.columns, factor, q, query);
+        }
+    }
+
+private:
+    template <class V, class T>
+    NABLA_INLINE static void add_row(T* to, T factor, const MatrixView<const T>& from, Index row) {
+        const Index in_vectors = from.column_stride == 1 ? from.columns / V::width * V::width : 0;
+        for (Index i = 0; i < in_vectors; i += V::width)
+            V::fma(V::load(&from(row, i)), factor, V::load(to + i)).store(to + i);
+        for (Index i = in_vectors; i < from.columns; ++i) to[i] += factor * from(row, i);
     }
 };
 
@@ -25611,10 +26501,10 @@ private:
         };
         if (added.first.data != nullptr) apply(added, [](T score, T bias) { return score + bias; });
         if (allowed.first.data == nullptr) return;
-        apply(allowed, [hidden = -positive_infinity<T>()](T score, bool is_allowed) {
+        apply(allowed, [hidden = -positive_infinity<T>()](T score, const bool& is_allowed) {
             // A branch would be mispredicted under an irregular mask.
             const T choices[] = {hidden, score};
-            return choices[is_allowed];
+            return choices[Lane<T>::load_mask(&is_allowed)];
         });
     }
 
@@ -25651,6 +26541,7 @@ private:
                         const AttentionGradients<T>& to, const Scratch& scratch) const {
         const Index rows = block.q.rows, at = block.item * queries() + block.first;
         FinishedSoftmax<T> softmax{};
+        LeadingKeys<T> leaders{};
         simd_call<RecallSoftmaxKernel, T>(static_cast<const Pair<T>*>(normalizers + at),
                                           rows_of<const T>(outputs, at, rows, width()), upstream, &softmax);
         const MatrixView<const T> upstream_columns = as_columns(upstream, scratch.upstream_columns);
@@ -25658,7 +26549,7 @@ private:
             const Index count = tile.scores.rows, key_at = copy * keys() + key;
             const MatrixView<T> padded = rows_of(scratch.gradients, 0, count, upstream_columns.columns);
             multiply({block.v.block(key, 0, count, width()), upstream_columns, padded}, scratch);
-            simd_call<ScoreGradientKernel, T>(tile, padded.data, &std::as_const(softmax));
+            simd_call<ScoreGradientKernel, T>(tile, padded.data, &std::as_const(softmax), &leaders, key);
             const MatrixView<const T> gradients = padded.block(0, 0, count, rows).as_const();
             if (to.v)
                 multiply({tile.scores.as_const(), upstream, rows_of(to.v, key_at, count, width()), 1, true}, scratch);
@@ -25668,6 +26559,10 @@ private:
                           rows_of(to.q, at, rows, depth()), scale(), true},
                          scratch);
         });
+        if (std::count(leaders.is_found, leaders.is_found + rows, true) == 0) return;
+        simd_call<LeaderGradientKernel, T>(&std::as_const(leaders), block.q, block.k, scale(),
+                                           to.q ? to.q + at * depth() : nullptr,
+                                           to.k ? to.k + copy * keys() * depth() : nullptr);
     }
 };
 
@@ -25795,8 +26690,9 @@ private:
         const auto weights = where(is_blind, 0, where(is_blind, 0, scores).softmax());
         if (step.needs(2)) step.give(2, weights.transpose().matmul(step.upstream));
 
-        const auto of_weights = step.upstream.matmul(step.input(2).transpose());
-        const auto of_scores = (of_weights - (of_weights * weights).sum(-1, true)) * weights;
+        // What is hidden gets no gradient, however large its value.
+        const auto of_weights = where(value_of(weights).eq(0), 0, step.upstream.matmul(step.input(2).transpose()));
+        const auto of_scores = softmax_gradient(weights, of_weights, -1, false);
         if (step.needs(0)) step.give(0, of_scores.matmul(k) * scale);
         if (step.needs(1)) step.give(1, of_scores.transpose().matmul(q) * scale);
         if (step.needs(3)) step.give(3, of_scores);
@@ -26353,7 +27249,7 @@ void refuse_if_stateful(const nn::Module& module) {
 template <class = void>
 class CaptureGuard final : public LeafObserver {
 public:
-    explicit CaptureGuard(const Var& input) : input_(Access::node(input)), outer_(current), scope_(current, this) {}
+    explicit CaptureGuard(const Var& input) : input_(Access::node(input)), scope_(current, this) {}
 
     void made(const Node& leaf) override {
         if (!made_.find(&leaf)) made_.add(const_cast<Node*>(&leaf)); // it may stand where a dead one did
@@ -26366,7 +27262,7 @@ public:
 
 private:
     const Node* input_;
-    LeafObserver* outer_;
+    LeafObserver* outer_ = current;
     Visits made_;
     Override<LeafObserver*> scope_;
 };
@@ -26995,12 +27891,69 @@ template <class X, class W, class Bias = Tensor>
 
 namespace nabla {
 namespace detail {
+namespace op {
+
+/// A probability times a logarithm. What cannot happen adds nothing to an expectation, even if it is infinite.
+struct Weighted : Elementwise<2, Typing::Float, Keep::Partner> {
+    static constexpr OpNames names{50, "weighted"};
+    NABLA_GLSL("is_zero(x) ? 0 : x * y");
+    template <class V>
+    NABLA_INLINE static V forward(const V& weight, const V& x) {
+        return V::select(weight == 0, 0, weight * x);
+    }
+    template <class X>
+    static X gradient(Saved<X>& s) {
+        return elementwise<Weighted, X>(std::move(s.upstream), s.wrt == 0 ? s.y : s.x);
+    }
+};
+
+/// sigmoid(logit) - target. For a positive logit both are measured from 1, where they would cancel.
+struct BceSlope : Elementwise<2, Typing::Float, Keep::Inputs, 6> {
+    static constexpr OpNames names{51, "bce_with_logits_backward"};
+    NABLA_GLSL("is_less(0, x) ? rounded(1 - y) - sigmoid(-x) : sigmoid(x) - y");
+    template <class V>
+    NABLA_INLINE static V forward(const V& logit, const V& target) {
+        const V tail = vec::sigmoid(-logit.abs());
+        return V::select(logit > 0, (V(1) - target).fenced() - tail, tail - target);
+    }
+    template <class X>
+    static X gradient(Saved<X>& s) {
+        if (s.wrt == 1) return -std::move(s.upstream);
+        return elementwise<SigmoidBackward, X>(std::move(s.upstream), s.x, value_of(s.x).sigmoid());
+    }
+};
+
+/// The line that the loss approaches on the logit's side of 0, plus what lies above it. Neither part can overflow, and
+/// for a target from 0 to 1 neither is negative, so they do not cancel.
+struct Bce : Elementwise<2, Typing::Float, Keep::Inputs, 12> {
+    static constexpr OpNames names{52, "bce_with_logits"};
+    NABLA_GLSL("binary_cross_entropy(x, y)");
+    template <class V>
+    NABLA_INLINE static V forward(const V& logit, const V& target) {
+        const V slope = (V::select(logit > 0, 1, 0) - target).fenced();
+        return Weighted::forward(slope, logit) + vec::log1p(vec::exp_of_negative(-logit.abs()));
+    }
+    template <class X>
+    static X gradient(Saved<X>& s) {
+        return (s.wrt == 0 ? elementwise<BceSlope, X>(s.x, s.y) : -s.x) * s.upstream;
+    }
+};
+
+} // namespace op
 
 /// Broadcasting (N, 1) against (N) would compare every prediction with every target.
 inline void require_paired(const Shape& x, const Shape& targets) {
     Dims both;
     if (!broadcast_extents(x, targets, both) || (both != x && both != targets))
         fail<ShapeError>("the input and the target must have one shape, or one must broadcast to the other's");
+}
+
+/// scale * (softmax - one_hot), in public operations. `is_label` has the shape of the logits, and `is_counted` is a
+/// column. The label's entry is minus the sum of the others, since subtracting 1 from its probability could cancel.
+template <class X>
+X cross_entropy_gradient(const X& logits, const Tensor& is_label, const Tensor& is_counted, const X& scale) {
+    const X others = where(is_label, 0, where(is_counted, logits, 0).softmax());
+    return where(is_counted, where(is_label, 0 - others.sum(1, true), others) * scale, 0);
 }
 
 /// The mean loss of the `counted` rows of `logits`, a matrix, whose labels are not negative.
@@ -27028,11 +27981,12 @@ X labelled_cross_entropy(const X& logits, const Tensor& labels, Index counted) {
                        divisor = static_cast<double>(std::max<Index>(counted, 1))](auto& step) {
         const auto x = step.input(0);
         if (is_recording) {
-            const Tensor targets = Tensor::zeros(shape_of(x), dtype);
+            const Tensor is_label = Tensor::zeros(shape_of(x), DType::Bool);
+            const Tensor is_counted = Tensor::zeros({shape_of(x)[0], 1}, DType::Bool);
             for (Index row = 0; row < shape_of(x)[0]; ++row)
                 if (const Index label = elements<Index>(labels)[row]; label >= 0)
-                    store_number(elements<char>(targets) + byte_offset(targets, {row, label}), dtype, 1);
-            return step.give(0, (x.softmax() * targets.sum(1, true) - targets) * (step.upstream / divisor));
+                    elements<bool>(is_counted)[row] = elements<bool>(is_label)[row * shape_of(x)[1] + label] = true;
+            return step.give(0, cross_entropy_gradient(x, is_label, is_counted, step.upstream / divisor));
         }
         Tensor gradient = uninitialized(shape_of(x), dtype);
         const double scale = step.upstream.item() / divisor;
@@ -27060,7 +28014,7 @@ template <class X, class Labels>
     const int axis = shape.rank() > 1 ? 1 : 0;
     const Index classes = shape[axis];
     if (shape_of(labels) == shape && is_float(body(labels).dtype))
-        return -(logits.log_softmax(axis) * labels).sum(axis).mean();
+        return 0 - elementwise<op::Weighted, Joint<X, Labels>>(labels, logits.log_softmax(axis)).sum(axis).mean();
     if (shape_of(labels) != shape.without(axis))
         fail<ShapeError>("the labels must have shape ", shape.without(axis), ", one class for each row");
 
@@ -27106,15 +28060,7 @@ template <class X, class Targets>
     const Call call("bce_with_logits", logits, targets);
     require_paired(shape_of(logits), shape_of(targets));
     const DType dtype = float_type(promote(body(logits).dtype, body(targets).dtype));
-    const Tensor x = cast(value_of(logits), dtype);
-    // This form cannot overflow. Its terms have corners at 0 where their sum has none, so it needs a rule of its own.
-    Tensor losses = x.relu() - x * value_of(targets) + (-x.abs()).exp().log1p();
-    const auto rule = [dtype](auto& step) {
-        const auto z = step.input(0).dtype(dtype);
-        if (step.needs(0)) step.give(0, (z.sigmoid() - step.input(1)) * step.upstream);
-        if (step.needs(1)) step.give(1, -z * step.upstream);
-    };
-    return record("bce_with_logits", Keep::Inputs, std::move(losses), rule, logits, targets).mean();
+    return elementwise<op::Bce, Joint<X, Targets>>(logits.dtype(dtype), targets.dtype(dtype)).mean();
 }
 
 } // namespace nn
@@ -27395,17 +28341,23 @@ struct Groups {
 
 namespace NABLA_ISA {
 
-/// The mean is in two pieces, since rounding it would swamp a spread that is small beside it.
+/// The mean is in two pieces, since rounding it would swamp a spread that is small beside it. All three numbers are
+/// those of the elements times `scale`, a power of two that is 1 unless they are huge or tiny.
 template <class T>
 struct Moments {
     T centre;
     T residue;
     T inverse_deviation;
+    T scale;
 
     template <class V>
     NABLA_INLINE V standardize(const V& x) const {
-        return ((x - centre).fenced() - residue) * inverse_deviation;
+        return (V::fma(x, scale, -centre).fenced() - residue) * inverse_deviation;
     }
+
+    /// How much `standardize` stretches its argument.
+    NABLA_INLINE T slope() const { return inverse_deviation * scale; }
+    NABLA_INLINE T mean() const { return (centre + residue) / scale; }
 };
 
 /// Two sums over a group, of the Pair<V> that `terms(position in the array, span)` gives.
@@ -27455,15 +28407,17 @@ NABLA_INLINE Measurement<T> measure(const T* x, const Groups& groups, Index grou
         if (sample.runs < groups.runs && !(2 * residue * residue <= variance)) {
             sample = groups;
         } else if (scale != 1) {
-            return {{static_cast<T>(static_cast<double>(centre) / scale), static_cast<T>(residue / scale),
-                     static_cast<T>(1 / std::hypot(std::sqrt(variance) / scale, std::sqrt(eps)))},
-                    variance / scale / scale};
+            // A constant group has only eps to divide by, which is best left unscaled.
+            const double kept = variance == 0 ? 1 : scale, undone = scale / kept;
+            return {{static_cast<T>(static_cast<double>(centre) / undone), static_cast<T>(residue / undone),
+                     static_cast<T>(1 / std::hypot(std::sqrt(variance), std::sqrt(eps) * kept)), static_cast<T>(kept)},
+                    (Lane<double>(variance) / scale / scale).value};
         } else if (!is_finite_number(squares)) {
             scale = 1 / rescue;
         } else if (variance + eps < least) {
             scale = rescue;
         } else {
-            return {{centre, static_cast<T>(residue), static_cast<T>(1 / std::sqrt(variance + eps))}, variance};
+            return {{centre, static_cast<T>(residue), static_cast<T>(1 / std::sqrt(variance + eps)), 1}, variance};
         }
     }
 }
@@ -27491,7 +28445,7 @@ struct BatchNormKernel {
             if (!in.is_frozen) {
                 const Measurement<T> found = measure<V>(in.x, in.groups, channel, true, eps);
                 in.moments[channel] = found.moments;
-                statistics[channel] = {found.moments.centre + found.moments.residue, static_cast<T>(found.variance)};
+                statistics[channel] = {found.moments.mean(), static_cast<T>(found.variance)};
             }
             const Moments<T> moments = in.moments[channel];
             const V weight = in.weights ? in.weights[channel] : 1, bias = biases ? biases[channel] : 0;
@@ -27537,7 +28491,7 @@ struct BatchNormBackwardKernel {
             // What would only shift or stretch the whole channel is taken out, since normalizing undoes it.
             const auto size = static_cast<double>(groups.size());
             const V shift = sums.first / size, stretch = sums.second / size;
-            const V factor = moments.inverse_deviation * (in.weights ? in.weights[channel] : 1);
+            const V factor = moments.slope() * (in.weights ? in.weights[channel] : 1);
             for (Index run = 0; out.x && run < groups.runs; ++run) {
                 const Index at = groups.start(channel, run);
                 const T *const x = in.x + at, *const from = upstream + at;
@@ -27648,7 +28602,7 @@ struct NormalizeBackwardKernel {
             const V stretch = sums.second / static_cast<double>(length);
             for_vectors<V>(length, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
                 const V undone = V::fma(moments.standardize(span.load(in.x + at + i)), stretch, shift);
-                span.store(out.x + at + i, (weighted(at, i, span) - undone) * moments.inverse_deviation);
+                span.store(out.x + at + i, (weighted(at, i, span) - undone) * moments.slope());
             });
         }
     }
@@ -27700,7 +28654,7 @@ public:
         if (shape_.numel() == 0) return uninitialized(shape_, dtype_);
         const Tensor input = arranged(x), weights = packed(weight), biases = packed(bias);
         const Tensor y = uninitialized(shape_of(input), dtype_);
-        moments_ = uninitialized({groups_.count, 3}, dtype_);
+        moments_ = uninitialized({groups_.count, 4}, dtype_);
         with_float_type(dtype_, [&](auto type) {
             using T = decltype(type);
             if constexpr (IsBatch) {
@@ -27781,7 +28735,7 @@ private:
     void freeze(const Tensor& mean, const Tensor& variance) {
         for (Index i = 0; i < groups_.count; ++i) {
             const double deviation = std::sqrt(static_cast<double>(elements<T>(variance)[i]) + eps_);
-            elements<Moments<T>>(moments_)[i] = {elements<T>(mean)[i], 0, static_cast<T>(1 / deviation)};
+            elements<Moments<T>>(moments_)[i] = {elements<T>(mean)[i], 0, static_cast<T>(1 / deviation), 1};
         }
     }
 
@@ -27789,21 +28743,32 @@ private:
     template <class S>
     void give_by_formula(S& step) const {
         Axes axes;
-        Dims lined_up;
+        Dims lined_up, one_for_each_group;
         for (int axis = 0; axis < shape_.rank(); ++axis) {
-            if (IsBatch ? axis != 1 : axis >= first_axis_) axes.push_back(axis);
+            const bool is_within_group = IsBatch ? axis != 1 : axis >= first_axis_;
+            if (is_within_group) axes.push_back(axis);
+            one_for_each_group.push_back(is_within_group ? 1 : shape_[axis]);
             lined_up.push_back((IsBatch ? axis == 1 : axis >= first_axis_) ? shape_[axis] : 1);
         }
         const auto operand = [&](int i) { return step.input(i).dtype(dtype_).reshape(lined_up); };
         const auto give = [&](int i, const auto& terms) {
             step.give(i, sum_to(terms, lined_up).reshape(step.input_shape(i)));
         };
+        const auto moment = [&](Index column) {
+            return moments_.defined() ? moments_.narrow(1, column, 1).reshape(one_for_each_group)
+                                      : Tensor::ones({}, dtype_);
+        };
         const bool is_frozen = kind_ == Normalization::Frozen, is_centred = !is_frozen && kind_ != Normalization::Rms;
 
+        // The input's own squares might overflow or vanish. So it is first standardized with the Moments of the forward
+        // pass. As constants they only change its units: normalizing undoes any shift, and any stretch that eps shares.
+        const Tensor centre = moment(0), residue = moment(1), stretch = moment(2), scale = moment(3);
         auto x = step.input(0).dtype(dtype_);
-        if (is_frozen) x = x - operand(3);
-        for (int pass = 0; is_centred && pass < 2; ++pass) x = x - x.mean(axes, true);
-        const auto inverse_deviation = ((is_frozen ? operand(4) : (x * x).mean(axes, true)) + eps_).rsqrt();
+        x = is_frozen ? x - operand(3) : (x * scale - centre - residue) * stretch;
+        if (is_centred) x = x - x.mean(axes, true);
+        const Tensor root_eps = stretch * std::sqrt(eps_) * scale;
+        const auto inverse_deviation =
+            (is_frozen ? operand(4) + eps_ : (x * x).mean(axes, true) + root_eps * root_eps).rsqrt();
         const auto standard = x * inverse_deviation;
         if (step.needs(1)) give(1, step.upstream * standard);
         if (step.needs(2)) give(2, step.upstream);
@@ -27812,8 +28777,9 @@ private:
         if (is_frozen && step.needs(3)) give(3, gradient * -1);
         if (is_frozen && step.needs(4)) give(4, gradient * standard * (inverse_deviation * -0.5));
         if (!step.needs(0)) return;
-        if (!is_frozen) gradient = gradient - standard * (gradient * standard).mean(axes, true);
-        step.give(0, is_centred ? gradient - gradient.mean(axes, true) : gradient);
+        if (is_frozen) return step.give(0, gradient);
+        if (is_centred) gradient = gradient - gradient.mean(axes, true);
+        step.give(0, (gradient - standard * (gradient * standard).mean(axes, true)) * (stretch * scale));
     }
 
     Normalization kind_;
@@ -30049,8 +31015,13 @@ NABLA_LAZY [[nodiscard]] Tensor from_dlpack(DLManagedTensorVersioned* managed) {
 // ---- src/io/npy.hpp ----
 // NumPy's file of one array, as numpy.lib.format describes it: a Python dictionary, and then the elements.
 
-// ---- src/io/output.hpp ----
-// Writing a file so that it is either all new or left as it was.
+// ---- src/io/formats.hpp ----
+// Telling by its first bytes what a file is, so that a loader which cannot read it can say so.
+
+// ---- src/io/input.hpp ----
+// The bytes that a loader reads, from a file or from memory, and how it says that they are wrong.
+//
+// A loader goes over its input twice: once to check it, which allocates nothing, and once to build the tensors.
 
 // ---- src/io/path.hpp ----
 // The name of a file, and what the operating systems do differently with one.
@@ -30135,6 +31106,15 @@ inline constexpr int max_path = 4096;
 inline constexpr int max_path = FILENAME_MAX;
 #endif
 
+/// The length of the part of a path that names its folder, with the last separator.
+inline std::size_t folder_size(std::string_view path) {
+#ifdef _WIN32
+    return path.find_last_of("/\\:") + 1;
+#else
+    return path.rfind('/') + 1;
+#endif
+}
+
 /// An argument that takes a literal, a string or a `std::filesystem::path`. It knows the last by its members, because
 /// <filesystem> would slow the compilation of every program.
 class Path {
@@ -30157,6 +31137,13 @@ public:
 
     const char* c_str() const { return text_; }
 
+    /// The path of another file, from the folder of this one.
+    Path beside(std::string_view name) const {
+        Path path = *this;
+        path.assign(name, folder_size(text_));
+        return path;
+    }
+
     /// Why no file can have this name, or null.
     const char* defect() const { return defect_; }
 
@@ -30167,10 +31154,10 @@ public:
     }
 
 private:
-    void assign(std::string_view text) {
-        if (text.size() >= sizeof text_) defect_ = "the path is too long";
+    void assign(std::string_view text, std::size_t start = 0) {
+        if (text.size() >= sizeof text_ - start) defect_ = "the path is too long";
         if (text.find('\0') != std::string_view::npos) defect_ = "the path holds a null character";
-        text_[text.copy(text_, sizeof text_ - 1)] = '\0';
+        text_[start + text.copy(text_ + start, sizeof text_ - 1 - start)] = '\0';
     }
 
     char text_[max_path];
@@ -30183,8 +31170,10 @@ private:
 /// to be in the system's code page.
 class WideName {
 public:
+    static constexpr unsigned utf8 = 65001;
+
     explicit WideName(const char* name) {
-        constexpr unsigned utf8 = 65001, code_page = 0, refuse_invalid = 8;
+        constexpr unsigned code_page = 0, refuse_invalid = 8;
         if (MultiByteToWideChar(utf8, refuse_invalid, name, -1, text_, capacity) == 0 &&
             MultiByteToWideChar(code_page, 0, name, -1, text_, capacity) == 0)
             text_[0] = L'\0';
@@ -30197,14 +31186,10 @@ private:
 };
 
 inline std::FILE* open_file(const char* name, const char* mode) { return _wfopen(WideName(name), WideName(mode)); }
-inline bool rename_file(const char* from, const char* to) { return _wrename(WideName(from), WideName(to)) == 0; }
-inline void remove_file(const char* name) { _wremove(WideName(name)); }
 
 #else
 
 inline std::FILE* open_file(const char* name, const char* mode) { return std::fopen(name, mode); }
-inline bool rename_file(const char* from, const char* to) { return std::rename(from, to) == 0; }
-inline void remove_file(const char* name) { std::remove(name); }
 
 #endif
 
@@ -30222,149 +31207,6 @@ inline Index seek(std::FILE* file, Index offset, int origin) {
 } // namespace nabla::detail
 
 #endif
-
-#ifndef NABLA_NO_IO
-
-namespace nabla::detail {
-
-#ifdef NABLA_POSIX_FILES
-// Declared here because <unistd.h> would take names such as `read`, `link` and `pause` from every program.
-extern "C" int fsync(int);
-#endif
-
-/// Without exceptions nothing would remove the temporary file, so memory must run out before there is one.
-NABLA_LAZY void require_memory_to_write([[maybe_unused]] const Tensor& x) {
-#ifndef NABLA_EXCEPTIONS
-    if (!body(x).contiguous || !device_of(x).is_cpu()) uninitialized(shape_of(x), body(x).dtype);
-#endif
-}
-
-/// Writes to a temporary file beside the target, which takes the target's name once it is complete.
-template <class = void>
-class Output : Pinned {
-public:
-    explicit Output(const Path& path) : path_(path), target_(path.c_str()) {
-        if (path.defect()) refuse(path.defect());
-#ifdef NABLA_POSIX_FILES
-        struct stat old = {};
-        const bool exists = stat(target_, &old) == 0;
-        if (exists && !S_ISREG(old.st_mode)) { // a pipe or a device must not be replaced
-            file_ = open_file(target_, "wb");
-            check(file_ != nullptr);
-            return;
-        }
-        if (exists && realpath(target_, resolved_)) target_ = resolved_; // nor must a symbolic link
-#endif
-        // Renaming would get past the protection of a read-only file.
-        if (std::FILE* const probe = open_file(target_, "r+b")) std::fclose(probe);
-        else check(errno == ENOENT);
-        create_temporary();
-#ifdef NABLA_POSIX_FILES
-        if (exists) fchmod(fileno(file_), old.st_mode & 0777);
-#endif
-    }
-
-    ~Output() { discard(); }
-
-    void write(std::string_view bytes) {
-        check(bytes.empty() || std::fwrite(bytes.data(), 1, bytes.size(), file_) == bytes.size());
-    }
-
-    void write_little_endian(Index value, int count) {
-        for (int i = 0; i < count; ++i) check(std::fputc(static_cast<int>(value >> (8 * i) & 0xff), file_) != EOF);
-    }
-
-    void write_elements(const Tensor& x) {
-        const Tensor packed = readable(x, body(x).dtype);
-        write({body(packed).data, to_size(shape_of(x).numel() * size_of(body(x).dtype))});
-    }
-
-    void commit() {
-        check(std::fflush(file_) == 0);
-#ifdef NABLA_POSIX_FILES
-        // Without this, a power cut could leave the new name on a file whose contents never reached the disk.
-        check(!is_temporary_ || fsync(fileno(file_)) == 0 || errno == EINVAL || errno == ENOTSUP);
-#endif
-        check(std::fclose(std::exchange(file_, nullptr)) == 0);
-        if (is_temporary_) check(replace_target());
-        is_temporary_ = false;
-    }
-
-private:
-    /// The name does not grow from the target's, which may be as long as a name can be.
-    void create_temporary() {
-#if defined(__MINGW32__) && !defined(_UCRT)
-        const char* const mode = "wb"; // its C library cannot create a file exclusively
-#else
-        const char* const mode = "wbx";
-#endif
-        const int folder = static_cast<int>(std::string_view(target_).find_last_of(separators) + 1);
-        const auto first = static_cast<unsigned>(reinterpret_cast<std::uintptr_t>(this));
-        for (unsigned attempt = 0; !file_; ++attempt) {
-            std::snprintf(temporary_, sizeof temporary_, "%.*s.nabla-%x.tmp", folder, target_, first + attempt);
-            file_ = open_file(temporary_, mode);
-            check(file_ || (errno == EEXIST && attempt < 1000));
-        }
-        is_temporary_ = true;
-    }
-
-    bool replace_target() {
-        bool replaced = rename_file(temporary_, target_);
-#ifndef NABLA_POSIX_FILES
-        // Here rename may refuse to replace a file, so the old one steps aside, and comes back if need be.
-        std::snprintf(resolved_, sizeof resolved_, "%s~", temporary_);
-        if (!replaced && rename_file(target_, resolved_)) {
-            replaced = rename_file(temporary_, target_);
-            if (replaced) remove_file(resolved_);
-            else rename_file(resolved_, target_);
-        }
-#endif
-        return replaced;
-    }
-
-    void check(bool succeeded) {
-        if (succeeded) return;
-        if (errno != ENOMEM) refuse(std::strerror(errno));
-        discard();
-        fail<MemoryError>(path_, ": out of memory to write it");
-    }
-
-    /// Tidies up first, since without exceptions no destructor will run.
-    [[noreturn]] void refuse(const char* reason) {
-        discard();
-        fail<IoError>(Message().add(path_, ": cannot write it: ", reason).c_str());
-    }
-
-    void discard() {
-        if (file_) std::fclose(std::exchange(file_, nullptr));
-        if (std::exchange(is_temporary_, false)) remove_file(temporary_);
-    }
-
-#ifdef _WIN32
-    static constexpr const char* separators = "/\\:";
-#else
-    static constexpr const char* separators = "/";
-#endif
-
-    const Path& path_;
-    const char* target_;
-    std::FILE* file_ = nullptr;
-    bool is_temporary_ = false;
-    char temporary_[max_path + 24] = {};
-    char resolved_[max_path + 32] = {};
-};
-
-} // namespace nabla::detail
-
-#endif
-
-// ---- src/io/scanner.hpp ----
-// Reading the text of a header: JSON (RFC 8259) for safetensors, and the pieces of a Python literal for npy.
-
-// ---- src/io/input.hpp ----
-// The bytes that a loader reads, from a file or from memory, and how it says that they are wrong.
-//
-// A loader goes over its input twice: once to check it, which allocates nothing, and once to build the tensors.
 
 namespace nabla::detail {
 
@@ -30420,6 +31262,9 @@ public:
     ~Input() {
         if (file_) std::fclose(file_);
     }
+
+    /// Only for the input from a file.
+    const Path& path() const { return *path_; }
 #endif
 
     Index size() const { return size_; }
@@ -30435,6 +31280,23 @@ public:
     NABLA_COLD bool refuse(Parts... parts) { // NOLINT(performance-unnecessary-value-param)
         if (ok()) start_failure().add(parts...);
         return false;
+    }
+
+    /// Refuses an array that is sound, but that no Tensor can hold. An archive may go on without it.
+    template <class... Parts>
+    bool decline(Parts... parts) { // NOLINT(performance-unnecessary-value-param)
+        if (ok()) is_declined_ = true;
+        return refuse(parts...);
+    }
+
+    /// If the failure came from `decline`, forgets it and gives it.
+    std::optional<Failure> take_declined() {
+        if (!std::exchange(is_declined_, false)) return {};
+        return std::exchange(failure_, {});
+    }
+
+    void fail_with(const Failure& failure) {
+        if (ok()) failure_ = failure;
     }
 
     NABLA_NOINLINE bool read(Index offset, void* target, Index count) {
@@ -30484,6 +31346,7 @@ private:
     Index position_ = 0;
 #endif
     Failure failure_;
+    bool is_declined_ = false;
 };
 
 /// A stream: the input from some position on, read in order. A member of a zip archive is the other kind.
@@ -30501,31 +31364,860 @@ struct InputStream {
     }
 };
 
-/// Refuses an input that is not of the `expected` format, and says what it is instead if its first bytes tell.
-NABLA_LAZY NABLA_COLD bool refuse_format(Input& input, const char* expected) {
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+inline constexpr char pickle_refusal[] =
+    "it is a pickle, which can run code; convert it in Python: import torch, safetensors.torch as s; "
+    "s.save_file({k: v.contiguous().clone() for k, v in torch.load('model.pt', 'cpu', weights_only=True).items()}, "
+    "'model.safetensors')";
+
+enum class Format {
+    Unknown,
+    Empty,
+    Npy,
+    Npz,
+    Safetensors,
+    Json,
+    Pickle,
+    Zip,
+    Gzip,
+    Lfs,
+    Html,
+    Xml,
+    Gguf,
+    Onnx,
+    Hdf5,
+    Tflite
+};
+
+NABLA_LAZY NABLA_COLD Format format_of(Input& input) {
+    constexpr std::size_t absent = std::string_view::npos;
     char bytes[30 + 256] = {};
+    if (input.size() == 0) return Format::Empty;
     const Index count = std::min(input.size(), Index{sizeof bytes});
     input.read(0, bytes, count);
-    const std::string_view start(bytes, to_size(count));
-    const auto starts_with = [&](std::string_view magic) { return start.rfind(magic, 0) == 0; };
-    const bool is_zip = starts_with("PK\3\4");
-    const std::string_view member(bytes + 30, is_zip ? to_size(std::min<Index>(little_endian(bytes + 26, 2), 256)) : 0);
-    const bool has_npy = member.find(".npy") != std::string_view::npos;
-    const bool is_safetensors = bytes[7] == 0 && bytes[8] == '{';
-    const bool is_pickle = bytes[0] == '\x80' && bytes[1] >= 2 && bytes[1] <= 5 && !is_safetensors;
-    if (is_pickle || (!has_npy && member.find("/data") != std::string_view::npos))
-        return input.refuse("it is a pickle, which can run code; convert it in Python: import torch, "
-                            "safetensors.torch as s; s.save_file({k: v.contiguous().clone() for k, v in "
-                            "torch.load('model.pt', 'cpu', weights_only=True).items()}, 'model.safetensors')");
-    const char* hint = count == 0 ? ": it is empty" : "";
-    if (has_npy) hint = "; use load_npz";
-    if (is_safetensors) hint = "; use load_safetensors";
-    if (starts_with("\x93NUMPY")) hint = "; use load_npy";
-    if (starts_with("version http")) hint = ", but a Git LFS pointer to one; run git lfs pull";
-    return input.refuse("it is not ", expected, " file", hint);
+    const auto starts = [](const char* text, std::string_view magic) {
+        return std::string_view(text, magic.size()) == magic;
+    };
+    // This comes first, since the length that it starts with may look like anything.
+    if (little_endian(bytes + 4, 4) == 0 && bytes[8] == '{') return Format::Safetensors;
+    if (starts(bytes, "PK\3\4")) {
+        const std::string_view member(bytes + 30, to_size(std::min<Index>(little_endian(bytes + 26, 2), 256)));
+        if (member.find(".npy") != absent) return Format::Npz;
+        return member.find("/data") != absent ? Format::Pickle : Format::Zip;
+    }
+    static constexpr struct {
+        char magic[13];
+        Format format;
+    } magics[] = {{"\x93NUMPY", Format::Npy},
+                  {"GGUF", Format::Gguf},
+                  {"\x89HDF", Format::Hdf5},
+                  {"\x1f\x8b", Format::Gzip},
+                  {"version http", Format::Lfs}};
+    for (const auto& known : magics)
+        if (starts(bytes, known.magic)) return known.format;
+    if (starts(bytes + 4, "TFL3")) return Format::Tflite;
+    if (bytes[0] == '\x80' && bytes[1] >= 2 && bytes[1] <= 5) return Format::Pickle;
+    // ONNX has no magic number. A model is a protocol buffer that starts with its field 1, a small version number, and
+    // goes on with one of its fields 2 to 8.
+    constexpr std::string_view onnx_tags = "\x12\x1a\x22\x28\x32\x3a\x42";
+    if (bytes[0] == 8 && bytes[1] > 0 && bytes[1] < 32 && onnx_tags.find(bytes[2]) != absent) return Format::Onnx;
+
+    const std::string_view text(bytes, to_size(count));
+    const std::size_t first = text.find_first_not_of("\xef\xbb\xbf \t\r\n"); // past a byte order mark too
+    if (first == absent || text.find('\0') < 8) return Format::Unknown;
+    if (text[first] == '{') return Format::Json;
+    if (text[first] != '<') return Format::Unknown;
+    return text.find("<?xml") == first && text.find("html") == absent ? Format::Xml : Format::Html;
+}
+
+/// Refuses an input that is not of the `expected` format, and says what it is instead.
+NABLA_LAZY NABLA_COLD bool refuse_format(Input& input, const char* expected) {
+    const auto hint = [](Format format) {
+        switch (format) {
+        case Format::Empty: return ": it is empty";
+        case Format::Npy: return "; use load_npy";
+        case Format::Npz: return "; use load_npz";
+        case Format::Safetensors: return "; use load_safetensors";
+        case Format::Json: return ", but JSON; if it is an index of shards, give its path to load_safetensors";
+        case Format::Zip: return ", but a zip archive";
+        case Format::Gzip: return ", but gzip data; unpack it";
+        case Format::Lfs: return ", but a Git LFS pointer to one; run git lfs pull";
+        case Format::Html: return ", but an HTML page; download the file itself";
+        case Format::Xml: return ", but XML, as from a download that failed";
+        case Format::Gguf: return ", but a GGUF model";
+        case Format::Onnx: return ", but an ONNX model";
+        case Format::Hdf5: return ", but HDF5";
+        case Format::Tflite: return ", but a TensorFlow Lite model";
+        default: return "";
+        }
+    };
+    const Format format = format_of(input);
+    return format == Format::Pickle ? input.refuse(+pickle_refusal)
+                                    : input.refuse("it is not ", expected, " file", hint(format));
 }
 
 } // namespace nabla::detail
+
+// ---- src/io/npy_type.hpp ----
+// The `descr` of an npy file, which may be anything that `numpy.dtype` takes.
+
+// ---- src/io/stored_array.hpp ----
+// An array as a file describes it, and the way from its bytes to a Tensor.
+
+// ---- src/io/float8.hpp ----
+// The 8-bit floats that files may hold. Every value of each of them is a value of BF16.
+
+namespace nabla::detail {
+
+/// E4M3 and E5M2 are those of Micikevicius et al., "FP8 formats for deep learning", 2022. The FNUZ forms (Noune et al.,
+/// "8-bit numerical formats for deep neural networks", 2022) are finite, and have their one NaN in the place of -0.
+/// E8M0 is a bare exponent, the scale of the Open Compute Project's microscaling formats.
+enum class Float8 : std::uint8_t { No, E4M3, E5M2, E4M3Fnuz, E5M2Fnuz, E8M0 };
+
+/// The bits of the BF16 that equals this byte.
+NABLA_LAZY std::uint16_t widen_float8(Float8 format, int byte) {
+    constexpr std::uint16_t infinity = 0x7f80, nan = 0x7fc0, two_to_minus_127 = 0x40;
+    if (format == Float8::E8M0)
+        return byte == 0xff ? nan : byte == 0 ? two_to_minus_127 : static_cast<std::uint16_t>(byte << 7);
+    const bool is_fnuz = format == Float8::E4M3Fnuz || format == Float8::E5M2Fnuz;
+    const int fraction_bits = format == Float8::E4M3 || format == Float8::E4M3Fnuz ? 3 : 2;
+    const int bias = (1 << (6 - fraction_bits)) - (is_fnuz ? 0 : 1);
+    const int sign = (byte & 0x80) << 8, magnitude = byte & 0x7f;
+    if (is_fnuz ? byte == 0x80 : magnitude > (format == Float8::E4M3 ? 0x7e : 0x7c)) return nan;
+    if (format == Float8::E5M2 && magnitude == 0x7c) return static_cast<std::uint16_t>(sign | infinity);
+    if (magnitude == 0) return static_cast<std::uint16_t>(sign);
+    int bits = magnitude << (7 - fraction_bits), exponent = 127 - bias;
+    for (; bits < 0x80; bits *= 2) --exponent; // a subnormal number is a normal one in BF16
+    return static_cast<std::uint16_t>(sign | (bits + (exponent << 7)));
+}
+
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+template <class>
+inline constexpr bool is_little_endian = false;
+#else
+template <class>
+inline constexpr bool is_little_endian = true;
+#endif
+
+/// A type of element in a file, and the dtype that holds all its values. For U64 that is so only below 2^63.
+struct StoredType {
+    char name[12]; ///< in safetensors
+    char kind;     ///< in npy, whose name is this letter and the size; none if NumPy lacks the type
+    std::uint8_t size;
+    DType dtype;
+    Float8 float8 = Float8::No;
+};
+
+/// Each dtype's own type stands at its number.
+inline constexpr StoredType stored_types[] = {{"F32", 'f', 4, DType::F32},
+                                              {"F64", 'f', 8, DType::F64},
+                                              {"F16", 'f', 2, DType::F16},
+                                              {"BF16", 0, 2, DType::BF16},
+                                              {"I8", 'i', 1, DType::I8},
+                                              {"U8", 'u', 1, DType::U8},
+                                              {"I32", 'i', 4, DType::I32},
+                                              {"I64", 'i', 8, DType::I64},
+                                              {"BOOL", 'b', 1, DType::Bool},
+                                              {"I16", 'i', 2, DType::I32},
+                                              {"U16", 'u', 2, DType::I32},
+                                              {"U32", 'u', 4, DType::I64},
+                                              {"U64", 'u', 8, DType::I64},
+                                              {"F8_E4M3", 0, 1, DType::BF16, Float8::E4M3},
+                                              {"F8_E5M2", 0, 1, DType::BF16, Float8::E5M2},
+                                              {"F8_E4M3FNUZ", 0, 1, DType::BF16, Float8::E4M3Fnuz},
+                                              {"F8_E5M2FNUZ", 0, 1, DType::BF16, Float8::E5M2Fnuz},
+                                              {"F8_E8M0", 0, 1, DType::BF16, Float8::E8M0}};
+
+template <class Lazy = void>
+const StoredType& stored_type(DType dtype) {
+    static_assert(is_little_endian<Lazy>, "files need a little-endian processor");
+    return stored_types[static_cast<int>(dtype)];
+}
+
+struct StoredArray {
+    const StoredType* type = nullptr;
+    Dims extents;
+    bool big_endian = false;
+    bool fortran_order = false;
+
+    /// Refuses what would make Shape raise an error, or a count of bytes overflow.
+    bool add_extent(Input& input, Index extent) {
+        if (extents.rank() == max_rank) return input.decline("it has more axes than the limit of ", max_rank);
+        extents.push_back(extent);
+        if (product_overflows(span_, extent) || span_ * extent > max_index / 8)
+            return input.refuse("the size of its shape overflows 64 bits");
+        span_ *= std::max<Index>(extent, 1);
+        empty_ = empty_ || extent == 0;
+        return true;
+    }
+
+    Index count() const { return empty_ ? 0 : span_; }
+    Index bytes() const { return count() * type->size; }
+
+    /// Whether some patterns of bits are not values of the dtype.
+    bool can_be_invalid() const { return type->kind == 'b' || (type->kind == 'u' && type->size == 8); }
+
+    /// Whether the bytes are those of a contiguous tensor.
+    bool is_as_in_memory() const { return type->size == size_of(type->dtype) && !big_endian && !fortran_order; }
+
+private:
+    Index span_ = 1;
+    bool empty_ = false;
+};
+
+/// Visits the places of a contiguous tensor with the first axis fastest.
+class FortranOrder {
+public:
+    explicit FortranOrder(const Body& tensor) : tensor_(tensor) {}
+
+    Index next() {
+        const Index place = place_;
+        for (int axis = 0; axis < tensor_.shape.rank(); ++axis) {
+            const Index stride = tensor_.strides.begin()[axis];
+            place_ += stride;
+            if (++position_[axis] < tensor_.shape.begin()[axis]) break;
+            place_ -= std::exchange(position_[axis], 0) * stride;
+        }
+        return place;
+    }
+
+private:
+    const Body& tensor_;
+    Index position_[max_rank] = {};
+    Index place_ = 0;
+};
+
+/// Calls `store(bits)` for each element, in our byte order and widened to 64 bits, unless one is invalid.
+template <class Stream, class Store>
+bool decode_elements(Stream& stream, const StoredArray& array, const Store& store) {
+    const int size = array.type->size;
+    const std::uint64_t sign = std::uint64_t{1} << (8 * size - 1);
+    const std::uint64_t largest = !array.can_be_invalid() ? ~std::uint64_t{0} : size == 1 ? 1 : sign - 1;
+    unsigned char chunk[256];
+    for (Index left = array.bytes(); left > 0; left -= Index{sizeof chunk}) {
+        const Index count = std::min(left, Index{sizeof chunk});
+        if (!stream.read(chunk, count)) return false;
+        for (const unsigned char* element = chunk; element < chunk + count; element += size) {
+            std::uint64_t bits = 0;
+            for (int i = 0; i < size; ++i) bits = bits << 8 | element[array.big_endian ? i : size - 1 - i];
+            if (bits > largest)
+                return size == 1 ? stream.input.refuse("it holds a Bool that is neither 0 nor 1: ", bits)
+                                 : stream.input.decline("it holds a uint64 that does not fit I64: ", bits);
+            store(array.type->kind == 'i' ? (bits ^ sign) - sign : bits);
+        }
+    }
+    return true;
+}
+
+/// Passes over the elements, and allocates nothing.
+template <class Stream>
+bool check_elements(Stream& stream, const StoredArray& array) {
+    return array.can_be_invalid() ? decode_elements(stream, array, [](std::uint64_t) {}) : stream.skip(array.bytes());
+}
+
+/// The bytes are read into the second half of the target, where widening them from the front overwrites none too soon.
+template <class Stream>
+void read_float8(Stream& stream, const StoredArray& array, char* target) {
+    const Index count = array.count();
+    if (!stream.read(target + count, count)) return;
+    std::uint16_t widened[256];
+    for (int byte = 0; byte < 256; ++byte) widened[byte] = widen_float8(array.type->float8, byte);
+    for (Index i = 0; i < count; ++i)
+        std::memcpy(target + 2 * i, &widened[static_cast<unsigned char>(target[count + i])], 2);
+}
+
+/// Reads the elements straight into a new contiguous tensor. The caller has seen that the stream holds that many.
+template <class Stream>
+Tensor read_elements(Stream& stream, const StoredArray& array) {
+    Tensor result = uninitialized(array.extents, stored_type<Stream>(array.type->dtype).dtype);
+    const Body& target = body(result);
+    if (array.is_as_in_memory() && !array.can_be_invalid()) {
+        stream.read(target.data, array.bytes());
+        return result;
+    }
+    if (array.type->float8 != Float8::No) {
+        read_float8(stream, array, target.data);
+        return result;
+    }
+    const Index size = size_of(target.dtype);
+    FortranOrder fortran(target);
+    Index done = 0;
+    decode_elements(stream, array, [&](std::uint64_t bits) {
+        std::memcpy(target.data + size * (array.fortran_order ? fortran.next() : done++), &bits, to_size(size));
+    });
+    return result;
+}
+
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+/// Each line is a kind and a size, as NumPy itself writes them, and then their other spellings. A type whose size
+/// depends on the platform is taken as on 64-bit Linux; were that wrong, the size of the file would not match.
+inline constexpr char npy_spellings[] = "b1 ? bool bool_ bool8\n"
+                                        "i1 b int8 byte\n"
+                                        "u1 B uint8 ubyte\n"
+                                        "i2 h int16 short\n"
+                                        "u2 H uint16 ushort\n"
+                                        "i4 i int32 intc\n"
+                                        "u4 I uint32 uintc\n"
+                                        "i8 l q n p int64 int int_ intp long longlong\n"
+                                        "u8 L Q N P uint64 uint uintp ulong ulonglong\n"
+                                        "f2 e float16 half\n"
+                                        "f4 f float32 single\n"
+                                        "f8 d float64 float float_ double\n"
+                                        "f16 g float96 float128 longdouble\n"
+                                        "c8 F complex64 csingle\n"
+                                        "c16 D G complex complex128 complex256 cdouble clongdouble\n"
+                                        "S a c T bytes bytes_ str str_ unicode\n"
+                                        "O object object_\n"
+                                        "V void\n"
+                                        "M datetime64\n"
+                                        "m timedelta64\n";
+
+/// The kind and size for one of the spellings above, or else the same text.
+NABLA_LAZY std::string_view usual_npy_spelling(std::string_view name) {
+    std::string_view usual;
+    for (const char* rest = npy_spellings; *rest; ++rest) {
+        const std::string_view spelling(rest, std::strcspn(rest, " \n"));
+        if (usual.empty()) usual = spelling;
+        if (spelling == name) return usual;
+        rest += spelling.size();
+        if (*rest == '\n') usual = {};
+    }
+    return name;
+}
+
+NABLA_LAZY NABLA_COLD bool decline_npy_type(Input& input, const Word& descr, char kind, Index size) {
+    if (kind == 'O')
+        return input.decline("an object array is a pickle; convert it in Python: import numpy as np; ",
+                             input.subject ? "np.savez('out.npz', **{k: v.tolist() for k, v in "
+                                             "np.load('in.npz', allow_pickle=True).items()})"
+                                           : "np.save('out.npy', np.load('in.npy', allow_pickle=True).tolist())");
+    const char* name = "unknown";
+    if (kind == 'c' && size > 0) name = size == 8 ? "complex64" : "complex128 or wider";
+    if (kind == 'f' && size > 8) name = "long double";
+    if (kind == 'U' || kind == 'S' || (kind == 'a' && size > 0)) name = "string";
+    if (kind == 'M' || kind == 'm') name = kind == 'M' ? "datetime64" : "timedelta64";
+    if (kind == 'V') name = "void, as structured and bfloat16 arrays are saved";
+    return input.decline("dtype ", descr, " (", name, ") is not supported");
+}
+
+NABLA_LAZY bool find_npy_type(Input& input, const Word& descr, StoredArray& array) {
+    std::string_view name = descr.text();
+    array.big_endian = descr.start[0] == '>';
+    if (descr.start[0] && std::strchr("<>|=", descr.start[0])) name.remove_prefix(1);
+    if (name.find("64[") != std::string_view::npos)
+        name.remove_suffix(name.size() - name.find('[')); // the unit of a time
+    name = usual_npy_spelling(name);
+    const char kind = name.empty() ? '\0' : name[0];
+    const char* const end = name.data() + name.size();
+    int size = 0;
+    if (kind && std::from_chars(name.data() + 1, end, size).ptr != end) size = 0;
+    for (const StoredType& type : stored_types)
+        if (kind == type.kind && size == type.size) array.type = &type;
+    return array.type || decline_npy_type(input, descr, kind, size);
+}
+
+} // namespace nabla::detail
+
+// ---- src/io/output.hpp ----
+// Writing a file so that it is either all new or left as it was.
+
+// ---- src/io/draft_posix.hpp ----
+// The draft of a save on Linux, macOS and their kin.
+
+// ---- src/io/draft.hpp ----
+// A draft is the temporary file that a save writes, and that takes the target's name once it is complete.
+//
+// Its name follows from the target's, so the next save finds one that a killed program left behind. A program holds a
+// lock on its draft, which the system lifts when it dies; that tells an abandoned draft from one that is being written.
+
+#ifndef NABLA_NO_IO
+
+namespace nabla::detail {
+
+/// What the drafts of all systems share. Each adds `open(target)`, `commit()` and `discard()`. The first two give false
+/// and set `errno` if they fail, and the last must follow in any case.
+template <class = void>
+class DraftBase : Pinned {
+public:
+    std::FILE* file = nullptr;
+
+protected:
+    /// Saves of one target that run at the same time take a slot each. A name holds a hash of the target's, which may
+    /// be as long as a name can be. Different targets do not share names, since on some network drives a lock counts
+    /// only on the machine that took it.
+    void choose_name(unsigned slot) {
+        const std::size_t folder = folder_size(target_);
+        std::snprintf(name_, sizeof name_, "%.*s.nabla-%08x-%u.tmp", static_cast<int>(folder), target_,
+                      static_cast<unsigned>(Word::of(target_ + folder).hash), slot);
+    }
+
+    /// Calls `remove_if_abandoned()` with the name of each slot, until it has found none there a few times in a row.
+    template <class Remove>
+    void sweep(const Remove& remove_if_abandoned) {
+        for (unsigned slot = 0, vacant = 0; vacant < 4 && slot < max_slots; ++slot) {
+            choose_name(slot);
+            vacant = remove_if_abandoned() ? 0 : vacant + 1;
+        }
+    }
+
+    /// Calls `create()` with the name of each slot, for as long as it fails with EEXIST.
+    template <class Create>
+    bool take_name(const Create& create) {
+        for (unsigned slot = 0; slot < max_slots; ++slot) {
+            choose_name(slot);
+            has_name_ = create();
+            if (has_name_ || errno != EEXIST) break;
+        }
+        return has_name_;
+    }
+
+    /// Renaming would get past the protection of a read-only file.
+    static bool may_write(const char* target) {
+        std::FILE* const probe = open_file(target, "r+b");
+        return probe ? std::fclose(probe) == 0 : errno == ENOENT;
+    }
+
+    bool close_file() { return !file || std::fclose(std::exchange(file, nullptr)) == 0; }
+
+    static constexpr unsigned max_slots = 10000;
+
+    char target_[max_path] = {};
+    char name_[max_path + 32] = {};
+    bool has_name_ = false;
+};
+
+#if !defined(NABLA_POSIX_FILES) && !defined(_WIN32)
+
+/// With only the C library there are no locks, no links and no way to flush a disk.
+template <class Lazy = void>
+class Draft : public DraftBase<Lazy> {
+public:
+    bool open(const char* target) {
+        std::snprintf(this->target_, sizeof this->target_, "%s", target);
+        return this->may_write(target) &&
+               this->take_name([&] { return (this->file = open_file(this->name_, "wbx")) != nullptr; });
+    }
+
+    bool commit() {
+        if (!this->close_file() || (std::rename(this->name_, this->target_) != 0 && !swap_in())) return false;
+        this->has_name_ = false;
+        return true;
+    }
+
+    void discard() {
+        this->close_file();
+        if (std::exchange(this->has_name_, false)) std::remove(this->name_);
+    }
+
+private:
+    /// Where rename refuses to replace a file, the old one steps aside, and comes back if need be.
+    bool swap_in() {
+        char aside[sizeof this->name_ + 1];
+        std::snprintf(aside, sizeof aside, "%s~", this->name_);
+        if (std::rename(this->target_, aside) != 0) return false;
+        const bool replaced = std::rename(this->name_, this->target_) == 0;
+        if (replaced) std::remove(aside);
+        else std::rename(aside, this->target_);
+        return replaced;
+    }
+};
+
+#endif
+
+} // namespace nabla::detail
+
+#endif
+
+#ifdef NABLA_POSIX_FILES
+
+// <unistd.h> and <fcntl.h> would take names such as `read`, `link` and `open` from every program. These declarations
+// give the linker's name instead, so they clash neither with the program's names nor with those headers.
+namespace nabla::detail::posix {
+
+#ifdef __APPLE__
+#define NABLA_SYMBOL(name) __asm__("_" name)
+#else
+#define NABLA_SYMBOL(name) __asm__(name)
+#endif
+int close(int descriptor) NABLA_SYMBOL("close");
+int dup(int descriptor) NABLA_SYMBOL("dup");
+int flock(int descriptor, int operation) NABLA_SYMBOL("flock");
+int fsync(int descriptor) NABLA_SYMBOL("fsync");
+int linkat(int from_folder, const char* from, int to_folder, const char* to, int flags) NABLA_SYMBOL("linkat");
+int openat(int folder, const char* path, int flags, ...) NABLA_SYMBOL("openat");
+std::ptrdiff_t readlink(const char* path, char* text, std::size_t room) NABLA_SYMBOL("readlink");
+#undef NABLA_SYMBOL
+
+inline constexpr int lock_or_fail = 2 | 4; ///< LOCK_EX | LOCK_NB
+
+// These are Linux's. The last is O_TMPFILE | O_WRONLY | O_CLOEXEC, or 0 where we do not know it. Android forbids the
+// link that gives such a file its name.
+inline constexpr int current_folder = -100, follow_link = 0x400;
+#if !defined(__linux__) || defined(__ANDROID__) || !defined(__LP64__)
+inline constexpr int nameless_file = 0;
+#elif defined(__x86_64__) || defined(__riscv)
+inline constexpr int nameless_file = 022200001;
+#elif defined(__aarch64__)
+inline constexpr int nameless_file = 022040001;
+#else
+inline constexpr int nameless_file = 0;
+#endif
+
+} // namespace nabla::detail::posix
+
+namespace nabla::detail {
+
+/// Only whoever holds the lock on a draft renames or removes it. Where Linux allows it, a draft has no name until it is
+/// complete, so that a killed program leaves nothing at all.
+template <class Lazy = void>
+class Draft : public DraftBase<Lazy> {
+public:
+    using DraftBase<Lazy>::file;
+
+    bool open(const char* path) {
+        struct stat old = {}, resolved = {};
+        const bool exists = stat(path, &old) == 0;
+        if ((!exists && errno != ENOENT) || !follow_links(path)) return false;
+        // A pipe or a device must not be replaced. Nor can a file be that only a link such as /dev/fd/3 leads to.
+        if (exists && (!S_ISREG(old.st_mode) || (std::strcmp(path, target_) != 0 && stat(target_, &resolved) != 0))) {
+            is_direct_ = true;
+            file = open_file(path, "wb");
+            return file != nullptr;
+        }
+        if (!this->may_write(path)) return false;
+        this->sweep([&] { return remove_if_abandoned(); });
+        if (!create_nameless() && !this->take_name([&] { return create_named(); })) return false;
+        if (exists) fchmod(fileno(file), old.st_mode & 0777);
+        return true;
+    }
+
+    bool commit() {
+        if (is_direct_) return this->close_file();
+        const int descriptor = fileno(file);
+        // Without fsync, a power cut could leave the new name on a file whose contents never reached the disk.
+        if (std::fflush(file) != 0 || (posix::fsync(descriptor) != 0 && errno != EINVAL && errno != ENOTSUP))
+            return false;
+        if (!has_name_ && !link_nameless(descriptor)) return false;
+        has_name_ = is_named(descriptor); // a machine that cannot see our lock may have taken the name
+        if (!has_name_) return errno = EBUSY, false;
+        // Closing may still report an error, so it comes first. A lock lasts until its last descriptor is closed.
+        lock_ = posix::dup(descriptor);
+        if (!this->close_file() || !rename_to_target()) return false;
+        has_name_ = false;
+        return true;
+    }
+
+    void discard() {
+        if (std::exchange(has_name_, false)) std::remove(name_);
+        this->close_file();
+        unlock();
+    }
+
+private:
+    using DraftBase<Lazy>::target_;
+    using DraftBase<Lazy>::name_;
+    using DraftBase<Lazy>::has_name_;
+
+    /// Finds the name at the end of a chain of symbolic links, whether or not a file has it.
+    bool follow_links(const char* path) {
+        std::snprintf(target_, sizeof target_, "%s", path);
+        for (int depth = 0; depth < 64; ++depth) {
+            const std::ptrdiff_t size = posix::readlink(target_, name_, sizeof name_);
+            if (size <= 0) return true;
+            const std::size_t folder = name_[0] == '/' ? 0 : folder_size(target_), end = folder + to_size(size);
+            if (end >= sizeof target_) return errno = ENAMETOOLONG, false;
+            std::memcpy(target_ + folder, name_, to_size(size));
+            target_[end] = '\0';
+        }
+        return errno = ELOOP, false;
+    }
+
+    /// Whether the draft's name leads to this open file.
+    bool is_named(int descriptor) const {
+        struct stat named = {}, opened = {};
+        return lstat(name_, &named) == 0 && fstat(descriptor, &opened) == 0 && named.st_ino == opened.st_ino;
+    }
+
+    /// Gives whether anything had the name.
+    bool remove_if_abandoned() const {
+        struct stat found = {};
+        if (lstat(name_, &found) != 0) return false;
+        if (std::FILE* const other = S_ISREG(found.st_mode) ? open_file(name_, "r+b") : nullptr) {
+            if (posix::flock(fileno(other), posix::lock_or_fail) == 0 && is_named(fileno(other))) std::remove(name_);
+            std::fclose(other);
+        }
+        return true;
+    }
+
+    /// Until it is locked, another save may take the new file for abandoned. A drive without locks is no obstacle.
+    bool create_named() {
+        file = open_file(name_, "wbx");
+        if (!file) return false;
+        const bool is_ours = posix::flock(fileno(file), posix::lock_or_fail) == 0 || errno != EWOULDBLOCK;
+        if (is_ours && is_named(fileno(file))) return true;
+        this->close_file();
+        return errno = EEXIST, false;
+    }
+
+    /// The only path to a file without a name.
+    static Message path_of(int descriptor) { return Message().add("/proc/self/fd/", descriptor); }
+
+    bool create_nameless() {
+        if constexpr (posix::nameless_file != 0) {
+            std::snprintf(name_, sizeof name_, "%.*s.", static_cast<int>(folder_size(target_)), target_);
+            const int descriptor = posix::openat(posix::current_folder, name_, posix::nameless_file, 0666);
+            if (descriptor < 0) return false;
+            posix::flock(descriptor, posix::lock_or_fail);
+            struct stat reachable = {};
+            if (stat(path_of(descriptor).c_str(), &reachable) == 0) file = fdopen(descriptor, "wb");
+            if (!file) posix::close(descriptor);
+        }
+        return file != nullptr;
+    }
+
+    /// A link cannot replace a file, so the draft does get a name of its own for a moment.
+    bool link_nameless([[maybe_unused]] int descriptor) {
+        if constexpr (posix::nameless_file != 0) {
+            this->take_name([&] {
+                return posix::linkat(posix::current_folder, path_of(descriptor).c_str(), posix::current_folder, name_,
+                                     posix::follow_link) == 0;
+            });
+        }
+        return has_name_;
+    }
+
+    bool rename_to_target() {
+        if (std::rename(name_, target_) == 0) return true;
+        if (errno != ETXTBSY && errno != EBUSY) return false;
+        unlock(); // a folder that a Windows machine shares may refuse to rename an open file
+        return std::rename(name_, target_) == 0;
+    }
+
+    void unlock() {
+        if (lock_ >= 0) posix::close(std::exchange(lock_, -1));
+    }
+
+    int lock_ = -1;
+    bool is_direct_ = false;
+};
+
+} // namespace nabla::detail
+
+#endif
+
+// ---- src/io/draft_windows.hpp ----
+// The draft of a save on Windows.
+
+#if defined(_WIN32) && !defined(NABLA_NO_IO)
+
+// As <windows.h> declares them, without its thousands of macros.
+struct _SECURITY_ATTRIBUTES;
+extern "C" {
+__declspec(dllimport) int __stdcall CloseHandle(void*);
+__declspec(dllimport) void* __stdcall CreateFileW(const wchar_t*, unsigned long, unsigned long, _SECURITY_ATTRIBUTES*,
+                                                  unsigned long, unsigned long, void*);
+__declspec(dllimport) int __stdcall FlushFileBuffers(void*);
+__declspec(dllimport) unsigned long __stdcall GetFileAttributesW(const wchar_t*);
+__declspec(dllimport) unsigned long __stdcall GetFinalPathNameByHandleW(void*, wchar_t*, unsigned long, unsigned long);
+__declspec(dllimport) unsigned long __stdcall GetLastError();
+__declspec(dllimport) int __stdcall MoveFileExW(const wchar_t*, const wchar_t*, unsigned long);
+__declspec(dllimport) void __stdcall Sleep(unsigned long);
+__declspec(dllimport) int __stdcall WideCharToMultiByte(unsigned, unsigned long, const wchar_t*, int, char*, int,
+                                                        const char*, int*);
+}
+
+namespace nabla::detail {
+
+/// The lock is an open handle: while there is one, nobody can open the file for themselves alone.
+template <class Lazy = void>
+class Draft : public DraftBase<Lazy> {
+public:
+    using DraftBase<Lazy>::file;
+
+    bool open(const char* path) {
+        std::snprintf(target_, sizeof target_, "%s", path);
+        if (attributes_of(target_) & is_link) follow_link();
+        if (attributes_of(target_) & (is_read_only | is_folder)) return errno = EACCES, false;
+        this->sweep([&] { return remove_if_abandoned(); });
+        int denials = 0;
+        const auto create = [&] {
+            lock_ = open_handle(name_, write_access, share_all, create_new);
+            if (lock_) return true;
+            set_errno();
+            if (errno == EACCES && ++denials < 16) errno = EEXIST; // as for a file that is about to be deleted
+            return false;
+        };
+        if (this->take_name(create)) file = open_file(name_, "r+b");
+        return file != nullptr;
+    }
+
+    bool commit() {
+        if (!this->close_file()) return false;
+        if (!FlushFileBuffers(lock_) && GetLastError() != not_implemented) return set_errno();
+        // A file cannot be replaced while it is open, as it often is for a moment: in a virus scanner, or another save.
+        for (unsigned long wait = 1; !MoveFileExW(WideName(name_), WideName(target_), replace_on_disk); ++wait) {
+            set_errno();
+            if (errno != EACCES && errno != EEXIST) return false;
+            if (wait > 60) return errno = EACCES, false;
+            Sleep(wait);
+        }
+        has_name_ = false;
+        return true;
+    }
+
+    void discard() {
+        this->close_file();
+        if (std::exchange(has_name_, false)) _wremove(WideName(name_));
+        if (lock_) CloseHandle(std::exchange(lock_, nullptr));
+    }
+
+private:
+    using DraftBase<Lazy>::target_;
+    using DraftBase<Lazy>::name_;
+    using DraftBase<Lazy>::has_name_;
+
+    static constexpr unsigned long write_access = 0x40000000, share_nothing = 0, share_all = 7;
+    static constexpr unsigned long create_new = 1, open_existing = 3, open_or_create = 4;
+    static constexpr unsigned long is_read_only = 1, is_folder = 0x10, is_link = 0x400, no_attributes = 0xffffffff;
+    static constexpr unsigned long delete_on_close = 0x4000000, not_through_link = 0x200000;
+    static constexpr unsigned long replace_on_disk = 1 | 8; ///< MOVEFILE_REPLACE_EXISTING | MOVEFILE_WRITE_THROUGH
+    static constexpr unsigned long not_implemented = 1, already_exists = 183;
+
+    /// Null if it fails.
+    static void* open_handle(const char* name, unsigned long access, unsigned long sharing, unsigned long creation,
+                             unsigned long flags = 0) {
+        void* const handle = CreateFileW(WideName(name), access, sharing, nullptr, creation, flags, nullptr);
+        return reinterpret_cast<std::intptr_t>(handle) == -1 ? nullptr : handle;
+    }
+
+    static unsigned long attributes_of(const char* name) {
+        const unsigned long attributes = GetFileAttributesW(WideName(name));
+        return attributes == no_attributes ? 0 : attributes;
+    }
+
+    /// Translates the last error. Always false.
+    static bool set_errno() {
+        switch (GetLastError()) {
+        case 2:
+        case 3: errno = ENOENT; break;
+        case 5:
+        case 32: errno = EACCES; break;
+        case 8:
+        case 14: errno = ENOMEM; break;
+        case 19: errno = EROFS; break;
+        case 39:
+        case 112: errno = ENOSPC; break;
+        case 80:
+        case already_exists: errno = EEXIST; break;
+        case 123: errno = EINVAL; break;
+        case 206: errno = ENAMETOOLONG; break;
+        default: errno = EIO;
+        }
+        return false;
+    }
+
+    /// Only an open file tells where its link leads, so the target of a dangling link is made, and removed again.
+    void follow_link() {
+        void* const handle = open_handle(target_, 0, share_all, open_or_create);
+        if (!handle) return;
+        const bool is_new = GetLastError() != already_exists;
+        wchar_t wide[max_path];
+        const unsigned long size = GetFinalPathNameByHandleW(handle, wide, max_path, 0);
+        CloseHandle(handle);
+        if (size == 0 || size >= max_path) return;
+        if (is_new) _wremove(wide);
+        if (WideCharToMultiByte(WideName::utf8, 0, wide, -1, name_, max_path, nullptr, nullptr) > 0)
+            std::memcpy(target_, name_, sizeof target_);
+    }
+
+    /// Gives whether anything had the name.
+    bool remove_if_abandoned() const {
+        if (GetFileAttributesW(WideName(name_)) == no_attributes) return false;
+        void* const other =
+            open_handle(name_, write_access, share_nothing, open_existing, delete_on_close | not_through_link);
+        if (other) CloseHandle(other);
+        return true;
+    }
+
+    void* lock_ = nullptr;
+};
+
+} // namespace nabla::detail
+
+#endif
+
+#ifndef NABLA_NO_IO
+
+namespace nabla::detail {
+
+/// Without exceptions nothing would remove the temporary file, so memory must run out before there is one.
+NABLA_LAZY void require_memory_to_write([[maybe_unused]] const Tensor& x) {
+#ifndef NABLA_EXCEPTIONS
+    if (!body(x).contiguous || !device_of(x).is_cpu()) uninitialized(shape_of(x), body(x).dtype);
+#endif
+}
+
+/// Writes to a draft, and turns whatever goes wrong into an error.
+template <class Lazy = void>
+class Output : Pinned {
+public:
+    explicit Output(const Path& path) : path_(path) {
+        if (path.defect()) refuse(path.defect());
+        check(draft_.open(path.c_str()));
+    }
+
+    ~Output() { draft_.discard(); }
+
+    void write(std::string_view bytes) {
+        check(bytes.empty() || std::fwrite(bytes.data(), 1, bytes.size(), draft_.file) == bytes.size());
+    }
+
+    void write_little_endian(Index value, int count) {
+        for (int i = 0; i < count; ++i)
+            check(std::fputc(static_cast<int>(value >> (8 * i) & 0xff), draft_.file) != EOF);
+    }
+
+    void write_elements(const Tensor& x) {
+        const Tensor packed = readable(x, body(x).dtype);
+        write({body(packed).data, to_size(shape_of(x).numel() * size_of(body(x).dtype))});
+    }
+
+    void commit() { check(draft_.commit()); }
+
+private:
+    void check(bool succeeded) {
+        if (succeeded) return;
+        if (errno != ENOMEM) refuse(std::strerror(errno));
+        draft_.discard();
+        fail<MemoryError>(path_, ": out of memory to write it");
+    }
+
+    /// Tidies up first, since without exceptions no destructor will run.
+    [[noreturn]] void refuse(const char* reason) {
+        draft_.discard();
+        fail<IoError>(Message().add(path_, ": cannot write it: ", reason).c_str());
+    }
+
+    const Path& path_;
+    Draft<Lazy> draft_;
+};
+
+} // namespace nabla::detail
+
+#endif
+
+// ---- src/io/scanner.hpp ----
+// Reading the text of a header: JSON (RFC 8259) for safetensors, and the pieces of a Python literal for npy.
 
 namespace nabla::detail {
 
@@ -30536,7 +32228,9 @@ public:
     static constexpr int end = -1;
     static constexpr int max_depth = 16;
 
-    Scanner(Stream& stream, Index size) : stream_(stream), unread_(size) {}
+    /// Messages call the text by its `title`.
+    Scanner(Stream& stream, Index size, const char* title = "the header")
+        : stream_(stream), title_(title), unread_(size) {}
 
     /// The bytes that have been taken.
     Index position() const { return position_; }
@@ -30598,6 +32292,7 @@ public:
 
     /// Without escapes, which no key or dtype needs.
     bool python_string(Word& word) {
+        accept('u'); // as Python 2 marked Unicode
         const int quote = peek();
         if (quote != '\'' && quote != '"') return refuse("a string");
         take();
@@ -30634,7 +32329,7 @@ public:
     bool skip_value(int depth) {
         const int first = peek();
         if ((first == '{' || first == '[') && depth >= max_depth)
-            return stream_.input.refuse("the header is nested deeper than the limit of ", max_depth, " levels");
+            return stream_.input.refuse(title_, " is nested deeper than the limit of ", max_depth, " levels");
         if (first == '{') return object([&](const Word&) { return skip_value(depth + 1); });
         if (first == '[') return sequence('[', ']', false, [&] { return skip_value(depth + 1); });
         if (first == 't' || first == 'f' || first == 'n')
@@ -30644,7 +32339,7 @@ public:
     }
 
     NABLA_COLD bool refuse(const char* expected) {
-        return stream_.input.refuse("the header is malformed: expected ", expected, " near its byte ", position_);
+        return stream_.input.refuse(title_, " is malformed: expected ", expected, " near its byte ", position_);
     }
 
 private:
@@ -30707,147 +32402,28 @@ private:
     }
 
     Stream& stream_;
+    const char* title_;
     Index unread_;
     Index position_ = 0;
     int next_ = 0, filled_ = 0;
     unsigned char buffer_[64] = {};
 };
 
-} // namespace nabla::detail
-
-// ---- src/io/stored_array.hpp ----
-// An array as a file describes it, and the way from its bytes to a Tensor.
-
-namespace nabla::detail {
-
-#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
-template <class>
-inline constexpr bool is_little_endian = false;
-#else
-template <class>
-inline constexpr bool is_little_endian = true;
-#endif
-
-/// A type of element in a file, and the dtype that holds all its values. For U64 that is so only below 2^63.
-struct StoredType {
-    char name[5]; ///< in safetensors
-    char kind;    ///< in npy, whose name is this letter and the size; none for BF16
-    std::uint8_t size;
-    DType dtype;
-};
-
-/// Each dtype's own type stands at its number.
-inline constexpr StoredType stored_types[] = {
-    {"F32", 'f', 4, DType::F32}, {"F64", 'f', 8, DType::F64}, {"F16", 'f', 2, DType::F16},
-    {"BF16", 0, 2, DType::BF16}, {"I8", 'i', 1, DType::I8},   {"U8", 'u', 1, DType::U8},
-    {"I32", 'i', 4, DType::I32}, {"I64", 'i', 8, DType::I64}, {"BOOL", 'b', 1, DType::Bool},
-    {"I16", 'i', 2, DType::I32}, {"U16", 'u', 2, DType::I32}, {"U32", 'u', 4, DType::I64},
-    {"U64", 'u', 8, DType::I64}};
-
-template <class Lazy = void>
-const StoredType& stored_type(DType dtype) {
-    static_assert(is_little_endian<Lazy>, "files need a little-endian processor");
-    return stored_types[static_cast<int>(dtype)];
+/// Reads the JSON string at this position of the input again.
+template <class Stream = InputStream>
+NABLA_NOINLINE Word json_word_at(Input& input, Index position, char* copy = nullptr, Index room = 0) {
+    Stream stream{input, position};
+    Word word;
+    Scanner<Stream>(stream, stream.remaining()).json_string(word, copy, room);
+    return word;
 }
 
-struct StoredArray {
-    const StoredType* type = nullptr;
-    Dims extents;
-    bool big_endian = false;
-    bool fortran_order = false;
-
-    /// Refuses what would make Shape raise an error, or a count of bytes overflow.
-    bool add_extent(Input& input, Index extent) {
-        if (extents.rank() == max_rank) return input.refuse("it has more axes than the limit of ", max_rank);
-        extents.push_back(extent);
-        if (product_overflows(span_, extent) || span_ * extent > max_index / 8)
-            return input.refuse("the size of its shape overflows 64 bits");
-        span_ *= std::max<Index>(extent, 1);
-        empty_ = empty_ || extent == 0;
-        return true;
-    }
-
-    Index count() const { return empty_ ? 0 : span_; }
-    Index bytes() const { return count() * type->size; }
-
-    /// Whether some patterns of bits are not values of the dtype.
-    bool can_be_invalid() const { return type->kind == 'b' || (type->kind == 'u' && type->size == 8); }
-
-    /// Whether the bytes are those of a contiguous tensor.
-    bool is_as_in_memory() const { return type->size == size_of(type->dtype) && !big_endian && !fortran_order; }
-
-private:
-    Index span_ = 1;
-    bool empty_ = false;
-};
-
-/// Visits the places of a contiguous tensor with the first axis fastest.
-class FortranOrder {
-public:
-    explicit FortranOrder(const Body& tensor) : tensor_(tensor) {}
-
-    Index next() {
-        const Index place = place_;
-        for (int axis = 0; axis < tensor_.shape.rank(); ++axis) {
-            const Index stride = tensor_.strides.begin()[axis];
-            place_ += stride;
-            if (++position_[axis] < tensor_.shape.begin()[axis]) break;
-            place_ -= std::exchange(position_[axis], 0) * stride;
-        }
-        return place;
-    }
-
-private:
-    const Body& tensor_;
-    Index position_[max_rank] = {};
-    Index place_ = 0;
-};
-
-/// Calls `store(bits)` for each element, in our byte order and widened to 64 bits, unless one is invalid.
-template <class Stream, class Store>
-bool decode_elements(Stream& stream, const StoredArray& array, const Store& store) {
-    const int size = array.type->size;
-    const std::uint64_t sign = std::uint64_t{1} << (8 * size - 1);
-    const std::uint64_t largest = !array.can_be_invalid() ? ~std::uint64_t{0} : size == 1 ? 1 : sign - 1;
-    unsigned char chunk[256];
-    for (Index left = array.bytes(); left > 0; left -= Index{sizeof chunk}) {
-        const Index count = std::min(left, Index{sizeof chunk});
-        if (!stream.read(chunk, count)) return false;
-        for (const unsigned char* element = chunk; element < chunk + count; element += size) {
-            std::uint64_t bits = 0;
-            for (int i = 0; i < size; ++i) bits = bits << 8 | element[array.big_endian ? i : size - 1 - i];
-            if (bits > largest)
-                return stream.input.refuse(size == 1 ? "it holds a Bool that is neither 0 nor 1: "
-                                                     : "it holds a uint64 that does not fit I64: ",
-                                           bits);
-            store(array.type->kind == 'i' ? (bits ^ sign) - sign : bits);
-        }
-    }
-    return true;
-}
-
-/// Passes over the elements, and allocates nothing.
-template <class Stream>
-bool check_elements(Stream& stream, const StoredArray& array) {
-    return array.can_be_invalid() ? decode_elements(stream, array, [](std::uint64_t) {}) : stream.skip(array.bytes());
-}
-
-/// Reads the elements straight into a new contiguous tensor. The caller has seen that the stream holds that many.
-template <class Stream>
-Tensor read_elements(Stream& stream, const StoredArray& array) {
-    Tensor result = uninitialized(array.extents, stored_type<Stream>(array.type->dtype).dtype);
-    const Body& target = body(result);
-    if (array.is_as_in_memory() && !array.can_be_invalid()) {
-        stream.read(target.data, array.bytes());
-        return result;
-    }
-    const Index size = size_of(target.dtype);
-    FortranOrder fortran(target);
-    Index done = 0;
-    decode_elements(stream, array, [&](std::uint64_t bits) {
-        std::memcpy(target.data + size * (array.fortran_order ? fortran.next() : done++), &bits, to_size(size));
-    });
-    return result;
+/// The whole of a string that was met in the JSON text which begins at `start`.
+NABLA_LAZY Text json_text(Input& input, Index start, const Word& word) {
+    if (word.is_whole()) return word.text();
+    const Workspace<char> copy(word.size);
+    const Index size = std::min(json_word_at(input, start + word.position, copy.data(), word.size).size, word.size);
+    return std::string_view(copy.data(), to_size(size));
 }
 
 } // namespace nabla::detail
@@ -30858,34 +32434,12 @@ namespace detail {
 inline constexpr char npy_magic[] = "\x93NUMPY";
 inline constexpr Index max_npy_header = 1 << 20;
 
-NABLA_LAZY NABLA_COLD bool refuse_npy_type(Input& input, const Word& descr, char kind) {
-    if (kind == 'O')
-        return input.refuse("an object array is a pickle; convert it in Python: import numpy as np; ",
-                            input.subject ? "np.savez('out.npz', **{k: v.tolist() for k, v in "
-                                            "np.load('in.npz', allow_pickle=True).items()})"
-                                          : "np.save('out.npy', np.load('in.npy', allow_pickle=True).tolist())");
-    const char* name = "unknown";
-    if (kind == 'c') name = descr.text().back() == '8' ? "complex64" : "complex128 or wider";
-    if (kind == 'f' && descr.size > 3) name = "long double";
-    if (kind == 'U' || kind == 'S') name = "string";
-    if (kind == 'M' || kind == 'm') name = kind == 'M' ? "datetime64" : "timedelta64";
-    if (kind == 'V') name = "void, as structured and bfloat16 arrays are saved";
-    return input.refuse("dtype ", descr, " (", name, ") is not supported");
-}
-
 template <class Stream>
 bool parse_npy_type(Scanner<Stream>& scanner, Input& input, StoredArray& array) {
-    if (scanner.peek() == '[') return input.refuse("a structured dtype is not supported; save each field by itself");
+    if (scanner.peek() == '[' || scanner.peek() == '(')
+        return input.decline("a structured dtype is not supported; save each field by itself");
     Word descr;
-    if (!scanner.python_string(descr)) return false;
-    const char order = descr.start[0];
-    const int skipped = order == '<' || order == '>' || order == '|' || order == '=' ? 1 : 0;
-    const char kind = descr.start[skipped];
-    array.big_endian = order == '>';
-    for (const StoredType& type : stored_types)
-        if (kind && kind == type.kind && descr.size == skipped + 2 && descr.start[skipped + 1] == '0' + type.size)
-            array.type = &type;
-    return array.type || refuse_npy_type(input, descr, kind);
+    return scanner.python_string(descr) && find_npy_type(input, descr, array);
 }
 
 template <class Stream>
@@ -30920,7 +32474,7 @@ bool parse_npy_header(Stream& stream, StoredArray& array) {
     char start[12] = {};
     if (!stream.read(start, std::min<Index>(stream.remaining(), 6))) return false;
     if (std::memcmp(start, npy_magic, 6) != 0)
-        return input.subject ? input.refuse("it is not in the npy format") : refuse_format(input, "an npy");
+        return input.subject ? input.decline("it is not in the npy format") : refuse_format(input, "an npy");
     if (!stream.read(start + 6, 2)) return false;
     const Index major = little_endian(start + 6, 1), minor = little_endian(start + 7, 1);
     if (major < 1 || major > 3 || minor != 0) return input.refuse("npy version ", major, ".", minor, " is unknown");
@@ -31059,7 +32613,325 @@ private:
 } // namespace nabla::detail
 
 // ---- src/io/zip_stream.hpp ----
-// The contents of a member of a zip archive: stored, or inflated by zlib.
+// The contents of a member of a zip archive: stored, or deflated.
+
+// ---- src/io/inflate.hpp ----
+// Decompressing the deflate format, after RFC 1951, whose section numbers the comments give.
+
+// ---- src/io/huffman.hpp ----
+// The prefix codes of deflate (RFC 1951, section 3.2.2).
+
+namespace nabla::detail {
+
+/// A canonical Huffman code. Its words are in the order of their lengths and then of their symbols, so the lengths
+/// alone describe it. A word arrives with its highest bit first, in the lowest bit of the input.
+template <class = void>
+class HuffmanCode {
+public:
+    static constexpr int max_symbols = 288, max_length = 15;
+
+    /// What bits that are no word decode to.
+    static constexpr int invalid = max_symbols;
+
+    struct Decoded {
+        int symbol, length;
+    };
+
+    /// A length of 0 leaves a symbol out. Gives false unless the words use up all patterns of bits, or there is at
+    /// most one word, of one bit.
+    bool assign(const unsigned char* lengths, int size) {
+        std::memset(counts_, 0, sizeof counts_);
+        for (int symbol = 0; symbol < size; ++symbol) ++counts_[lengths[symbol]];
+        int starts[max_length + 2] = {};
+        std::int32_t unused = 1;
+        for (int length = 1; length <= max_length; ++length) {
+            unused = 2 * unused - counts_[length];
+            starts[length + 1] = starts[length] + counts_[length];
+        }
+        if (unused < 0 || (unused > 0 && starts[max_length + 1] != counts_[1])) return false;
+        for (int symbol = 0; symbol < size; ++symbol)
+            if (lengths[symbol] > 0) symbols_[starts[lengths[symbol]]++] = static_cast<std::uint16_t>(symbol);
+        fill_table();
+        return true;
+    }
+
+    /// The word that `bits` start with.
+    NABLA_INLINE Decoded decode(std::uint64_t bits) const {
+        const int entry = table_[bits % table_size];
+        return entry != 0 ? Decoded{entry >> 4, entry & 15} : decode_long(bits);
+    }
+
+private:
+    static constexpr int table_bits = 10;
+    static constexpr unsigned table_size = 1U << table_bits;
+
+    /// A short word stands at every index that starts with it.
+    void fill_table() {
+        std::memset(table_, 0, sizeof table_);
+        const std::uint16_t* symbol = symbols_;
+        unsigned pattern = 0;
+        for (int length = 1; length <= table_bits; ++length, pattern *= 2) {
+            for (int i = 0; i < counts_[length]; ++i, ++pattern, ++symbol) {
+                unsigned index = 0;
+                for (int place = 0; place < length; ++place) index = 2 * index + (pattern >> place & 1);
+                for (; index < table_size; index += 1U << length)
+                    table_[index] = static_cast<std::uint16_t>(*symbol << 4 | length);
+            }
+        }
+    }
+
+    /// Long words are rare, and are read bit by bit. `rank` is the place of the bits so far among the patterns of their
+    /// length that no shorter word begins.
+    NABLA_NOINLINE Decoded decode_long(std::uint64_t bits) const {
+        int rank = 0, shorter = 0;
+        for (int length = 1; length <= max_length; ++length, bits >>= 1) {
+            rank = 2 * rank + static_cast<int>(bits & 1);
+            if (rank < counts_[length]) return {symbols_[shorter + rank], length};
+            rank -= counts_[length];
+            shorter += counts_[length];
+        }
+        return {invalid, 0};
+    }
+
+    std::uint16_t table_[table_size];      ///< 16 times the symbol plus the length, or 0 for a longer word
+    std::uint16_t counts_[max_length + 1]; ///< of the words of each length
+    std::uint16_t symbols_[max_symbols];   ///< in the order of their words
+};
+
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+/// Inflates `size` bytes of the input piece by piece, in 64 KiB of library memory whatever they hold.
+template <class Lazy = void>
+class Inflater : Pinned {
+public:
+    Inflater(Input& input, Index position, Index size)
+        : packed_{input, position}, unread_(size), block_(sizeof(Memory)), memory_(*new (block_.data()) Memory) {
+        bits_.next = memory_.packed + packed_size;
+    }
+
+    bool read(unsigned char* target, Index count) {
+        while (count > 0) {
+            if (!has_more()) return packed_.input.refuse("it inflates to less than its stated size");
+            const Index part = std::min(count, filled_ - taken_);
+            std::memcpy(target, memory_.window + taken_, to_size(part));
+            taken_ += part, target += part, count -= part;
+        }
+        return true;
+    }
+
+    /// Checks that everything has been read.
+    bool finish() {
+        return has_more() ? packed_.input.refuse("it inflates to more than its stated size") : packed_.input.ok();
+    }
+
+private:
+    using Code = HuffmanCode<Lazy>;
+
+    static constexpr Index history = 32 << 10, window_size = history + (22 << 10), packed_size = 4 << 10;
+    static constexpr int longest_match = 258, end_of_block = 256, literal_symbols = 286, distance_symbols = 30;
+
+    struct Memory {
+        Code literals, distances;
+        unsigned char packed[packed_size];
+        unsigned char window[window_size + longest_match + 8]; ///< the last match may run over, 8 bytes at a time
+    };
+    static_assert(sizeof(Memory) <= 64 << 10);
+
+    /// The next bits of the input, lowest first.
+    struct Bits {
+        std::uint64_t value = 0;
+        int count = 0;
+        const unsigned char* next = nullptr;
+
+        NABLA_INLINE void drop(int size) { value >>= size, count -= size; }
+
+        NABLA_INLINE int take(int size) {
+            const auto taken = static_cast<int>(value & ((1U << size) - 1));
+            drop(size);
+            return taken;
+        }
+
+        NABLA_INLINE int take(const Code& code) {
+            const typename Code::Decoded decoded = code.decode(value);
+            drop(decoded.length);
+            return decoded.symbol;
+        }
+    };
+
+    enum class Stage { Header, Stored, Coded };
+
+    /// Leaves at least 56 bits, which is enough for a whole match, without a loop over the bytes (Giesen, "Reading bits
+    /// in far too many ways", 2018).
+    NABLA_INLINE void refill(Bits& bits, Memory& memory) {
+        if (bits.next > memory.packed + packed_size - 8) bits.next = fetch(bits.next);
+        std::uint64_t fresh = 0;
+        std::memcpy(&fresh, bits.next, 8);
+        bits.value |= fresh << bits.count;
+        bits.next += (63 - bits.count) >> 3;
+        bits.count |= 56;
+    }
+
+    /// Zeros follow the end of the input, so that decoding need not look for it. `has_more` sees whether any were used.
+    NABLA_NOINLINE const unsigned char* fetch(const unsigned char* next) {
+        const Index kept = memory_.packed + packed_size - next, room = packed_size - kept;
+        std::memmove(memory_.packed, next, to_size(kept));
+        std::memset(memory_.packed + kept, 0, to_size(room));
+        if (unread_ > 0) packed_.read(memory_.packed + kept, std::min(unread_, room));
+        unread_ -= room;
+        return memory_.packed;
+    }
+
+    NABLA_NOINLINE int take(int size) {
+        refill(bits_, memory_);
+        return bits_.take(size);
+    }
+
+    /// Inflates until the window holds bytes that have not been taken, or the data ends.
+    bool has_more() {
+        while (taken_ == filled_ && packed_.input.ok() && !(is_last_ && stage_ == Stage::Header)) {
+            if (filled_ >= window_size) {
+                std::memmove(memory_.window, memory_.window + filled_ - history, history);
+                taken_ = filled_ = history;
+            }
+            const char* fault = stage_ == Stage::Header ? start_block() : stage_ == Stage::Stored ? copy() : decode();
+            if (unread_ + (memory_.packed + packed_size - bits_.next) + bits_.count / 8 < 0) fault = "it ends early";
+            if (fault) packed_.input.refuse("its compressed data is damaged: ", fault);
+        }
+        return taken_ < filled_ && packed_.input.ok();
+    }
+
+    // Each of the steps below gives what is wrong with the data, or null.
+
+    /// 3.2.3
+    const char* start_block() {
+        is_last_ = take(1) == 1;
+        const int type = take(2);
+        stage_ = type == 0 ? Stage::Stored : Stage::Coded;
+        if (type == 1) return use_fixed_codes();
+        if (type == 2) return read_codes();
+        if (type == 3) return "a block is of an unknown type";
+        take(bits_.count % 8);
+        stored_ = take(16);
+        return stored_ + take(16) == 0xffff ? nullptr : "the two lengths of a stored block disagree";
+    }
+
+    /// 3.2.6
+    const char* use_fixed_codes() {
+        if (std::exchange(has_fixed_codes_, true)) return nullptr;
+        unsigned char lengths[Code::max_symbols];
+        for (int i = 0; i < Code::max_symbols; ++i) lengths[i] = i < 144 || i >= 280 ? 8 : i < 256 ? 9 : 7;
+        memory_.literals.assign(lengths, Code::max_symbols);
+        std::memset(lengths, 5, 32);
+        memory_.distances.assign(lengths, 32);
+        return nullptr;
+    }
+
+    /// 3.2.7: the lengths of the two codes are themselves written in a third.
+    const char* read_codes() {
+        static constexpr unsigned char order[] = {16, 17, 18, 0, 8, 7, 9, 6, 10, 5, 11, 4, 12, 3, 13, 2, 14, 1, 15};
+        const char* const fault = "a block has an invalid code";
+        has_fixed_codes_ = false;
+        const int literals = 257 + take(5), distances = 1 + take(5), listed = 4 + take(4), total = literals + distances;
+        unsigned char lengths[literal_symbols + distance_symbols] = {};
+        for (int i = 0; i < listed; ++i) lengths[order[i]] = static_cast<unsigned char>(take(3));
+        Code& code = memory_.distances;
+        if (literals > literal_symbols || distances > distance_symbols || !code.assign(lengths, sizeof order))
+            return fault;
+        for (int done = 0; done < total;) {
+            refill(bits_, memory_);
+            const int symbol = bits_.take(code);
+            const int run = symbol < 16 ? 1 : symbol == 16 ? 3 + take(2) : symbol == 17 ? 3 + take(3) : 11 + take(7);
+            if (symbol == Code::invalid || (symbol == 16 && done == 0) || run > total - done) return fault;
+            std::memset(lengths + done, symbol < 16 ? symbol : symbol == 16 ? lengths[done - 1] : 0, to_size(run));
+            done += run;
+        }
+        return memory_.literals.assign(lengths, literals) && code.assign(lengths + literals, distances) ? nullptr
+                                                                                                        : fault;
+    }
+
+    /// 3.2.4. The first few bytes have already been taken in as bits.
+    const char* copy() {
+        for (; stored_ > 0 && bits_.count > 0 && filled_ < window_size; --stored_)
+            memory_.window[filled_++] = static_cast<unsigned char>(bits_.take(8));
+        if (bits_.count == 0) {
+            bits_.value = 0;
+            if (bits_.next == memory_.packed + packed_size) bits_.next = fetch(bits_.next);
+            const Index count =
+                std::min<Index>({stored_, memory_.packed + packed_size - bits_.next, window_size - filled_});
+            std::memcpy(memory_.window + filled_, bits_.next, to_size(count));
+            bits_.next += count, filled_ += count, stored_ -= count;
+        }
+        if (stored_ == 0) stage_ = Stage::Header;
+        return nullptr;
+    }
+
+    /// 3.2.5. It works on copies of the members, which the compiler would else load again after each byte it stores.
+    const char* decode() {
+        Memory& memory = memory_;
+        Bits bits = bits_;
+        unsigned char* place = memory.window + filled_;
+        const char* fault = nullptr;
+        while (place < memory.window + window_size) {
+            refill(bits, memory);
+            const int symbol = bits.take(memory.literals);
+            if (symbol < end_of_block) {
+                *place++ = static_cast<unsigned char>(symbol);
+                continue;
+            }
+            if (symbol == end_of_block || symbol >= literal_symbols) {
+                if (symbol != end_of_block) fault = "a length is invalid";
+                stage_ = Stage::Header;
+                break;
+            }
+            const int length = symbol == literal_symbols - 1 ? longest_match : 3 + take_number<2>(bits, symbol - 257);
+            const int code = bits.take(memory.distances);
+            const Index distance = code < distance_symbols ? 1 + take_number<1>(bits, code) : 2 * window_size;
+            if (distance > place - memory.window) {
+                fault = "a distance is invalid";
+                break;
+            }
+            place = repeat(place - distance, place, length);
+        }
+        bits_ = bits;
+        filled_ = place - memory.window;
+        return fault;
+    }
+
+    /// The tables of lengths and distances are small floating-point formats: the code holds an exponent and the first
+    /// bits of the fraction, and the others follow it in the input.
+    template <int FractionBits>
+    NABLA_INLINE static int take_number(Bits& bits, int code) {
+        const int extra = std::max((code >> FractionBits) - 1, 0);
+        return ((code - (extra << FractionBits)) << extra) + bits.take(extra);
+    }
+
+    /// Copies a match 8 bytes at a time. One that overlaps itself is a pattern, which is doubled until it is that long.
+    NABLA_INLINE static unsigned char* repeat(const unsigned char* from, unsigned char* to, int length) {
+        unsigned char* const end = to + length;
+        const auto copy_eight = [&] {
+            std::uint64_t bytes = 0;
+            std::memcpy(&bytes, from, 8);
+            std::memcpy(to, &bytes, 8);
+        };
+        for (; to - from < 8; to += to - from) copy_eight();
+        for (; to < end; from += 8, to += 8) copy_eight();
+        return end;
+    }
+
+    InputStream packed_;
+    Index unread_; ///< below 0 once zeros have been added
+    Block block_;
+    Memory& memory_;
+    Bits bits_;
+    Index taken_ = 0, filled_ = 0; ///< places in the window
+    Stage stage_ = Stage::Header;
+    Index stored_ = 0; ///< the bytes that are left of a stored block
+    bool is_last_ = false, has_fixed_codes_ = false;
+};
+
+} // namespace nabla::detail
 
 // ---- src/io/zip.hpp ----
 // The directory of a zip archive, after PKWARE's APPNOTE.TXT, whose section numbers the comments give.
@@ -31079,11 +32951,18 @@ struct ZipMember {
     Index next = 0;   ///< where the directory lists the next member
 };
 
-/// The end record (4.3.16) stands before a comment of up to 65535 bytes. Gives -1 if there is none.
+/// The end record (4.3.16) stands before a comment, and before whatever padding a tape, a block device or a transfer
+/// has added. So it is sought from the end, in pieces that overlap by less than its signature. Gives -1 if there is
+/// none.
 NABLA_LAZY Index find_zip_end(Input& input, char (&record)[22]) {
-    for (Index comment = 0, at = input.size() - 22; comment <= 0xffff && at >= 0; ++comment, --at) {
-        if (!input.read(at, record, 22)) break;
-        if (std::memcmp(record, "PK\5\6", 4) == 0 && little_endian(record + 20, 2) == comment) return at;
+    char piece[1024];
+    for (Index end = input.size() - 18, begin = 0; end >= 4; end = begin + 3) {
+        begin = std::max<Index>(end - Index{sizeof piece}, 0);
+        if (!input.read(begin, piece, end - begin)) break;
+        for (Index at = end - 4; at >= begin; --at)
+            if (std::memcmp(piece + (at - begin), "PK\5\6", 4) == 0 && input.read(at, record, 22) &&
+                little_endian(record + 20, 2) <= input.size() - at - 22)
+                return at;
     }
     return -1;
 }
@@ -31178,10 +33057,6 @@ bool for_zip_members(Input& input, const ZipDirectory& directory, const Visit& v
 
 } // namespace nabla::detail
 
-#ifdef NABLA_ZLIB
-#include <zlib.h>
-#endif
-
 namespace nabla::detail {
 
 /// CRC-32, eight bytes a step (Kounavis and Berry, "A systematic approach to building high performance software-based
@@ -31223,70 +33098,6 @@ private:
     Word32 state_ = 0xffffffff;
 };
 
-#ifdef NABLA_ZLIB
-
-/// zlib, in library memory. That is set aside beforehand, since an exception must not pass through C.
-template <class = void>
-class Inflater : Pinned {
-public:
-    Inflater(Input& input, const ZipMember& member)
-        : packed_{input, member.data}, unread_(member.packed_size), memory_(buffer_size + state_size) {
-        zlib_.opaque = this;
-        zlib_.zalloc = [](void* self, uInt count, uInt size) {
-            return static_cast<Inflater*>(self)->take(Index{count} * size);
-        };
-        zlib_.zfree = [](void*, void*) {};
-        if (inflateInit2(&zlib_, -MAX_WBITS) != Z_OK) input.refuse("zlib cannot start");
-    }
-    ~Inflater() { inflateEnd(&zlib_); }
-
-    bool read(unsigned char* target, Index count) {
-        return fill(target, count) == count || packed_.input.refuse("it inflates to less than its stated size");
-    }
-
-    bool finish() {
-        unsigned char extra = 0;
-        return (fill(&extra, 1) == 0 && ended_) || packed_.input.refuse("it inflates to more than its stated size");
-    }
-
-private:
-    static constexpr Index buffer_size = 16 << 10, state_size = 48 << 10;
-
-    void* take(Index bytes) {
-        if (bytes > buffer_size + state_size - taken_) return nullptr;
-        return memory_.data() + std::exchange(taken_, taken_ + round_up(bytes, 64));
-    }
-
-    /// Gives the number of bytes that there were.
-    Index fill(unsigned char* target, Index count) {
-        zlib_.next_out = target;
-        while (!ended_ && zlib_.next_out < target + count && packed_.input.ok()) {
-            if (zlib_.avail_in == 0) {
-                const Index size = std::min(unread_, buffer_size);
-                if (!packed_.read(memory_.data(), size)) break;
-                unread_ -= size;
-                zlib_.next_in = memory_.data();
-                zlib_.avail_in = static_cast<uInt>(size);
-            }
-            zlib_.avail_out = static_cast<uInt>(std::min<Index>(target + count - zlib_.next_out, 1 << 30));
-            const int status = inflate(&zlib_, Z_NO_FLUSH);
-            ended_ = status == Z_STREAM_END;
-            if (status != Z_OK && !ended_)
-                packed_.input.refuse("its compressed data is damaged: ", zlib_.msg ? zlib_.msg : "it ends early");
-        }
-        return zlib_.next_out - target;
-    }
-
-    InputStream packed_;
-    Index unread_;
-    Workspace<unsigned char> memory_;
-    Index taken_ = buffer_size;
-    z_stream zlib_ = {};
-    bool ended_ = false;
-};
-
-#endif
-
 /// A stream like InputStream.
 template <class Lazy = void>
 class ZipStream {
@@ -31295,9 +33106,7 @@ public:
 
     ZipStream(Input& archive, const ZipMember& member, bool checks_crc)
         : input(archive), member_(member), checks_crc_(checks_crc) {
-#ifdef NABLA_ZLIB
-        if (member.method != 0) inflater_.emplace(archive, member);
-#endif
+        if (member.method != 0) inflater_.emplace(archive, member.data, member.packed_size);
     }
 
     Index remaining() const { return member_.size - done_; }
@@ -31320,17 +33129,13 @@ public:
 
     /// Once everything has been read.
     bool check_end() {
-#ifdef NABLA_ZLIB
         if (inflater_ && !inflater_->finish()) return false;
-#endif
         return crc_.value() == member_.crc || input.refuse("it is damaged: its CRC does not match");
     }
 
 private:
     bool fetch(unsigned char* target, Index count) {
-#ifdef NABLA_ZLIB
         if (inflater_) return inflater_->read(target, count);
-#endif
         return input.read(member_.data + done_, target, count);
     }
 
@@ -31338,9 +33143,7 @@ private:
     bool checks_crc_;
     Index done_ = 0;
     Crc32<std::conditional_t<true, std::uint32_t, Lazy>> crc_;
-#ifdef NABLA_ZLIB
     std::optional<Inflater<Lazy>> inflater_;
-#endif
 };
 
 /// Whether a ZipStream can give the contents of this member, and its sizes are possible.
@@ -31352,10 +33155,6 @@ NABLA_LAZY bool check_zip_method(Input& input, const ZipMember& member) {
     if (member.method == stored ? member.size != member.packed_size
                                 : member.size / best_deflate_ratio > member.packed_size)
         return input.refuse(member.packed_size, " bytes cannot hold the ", member.size, " that the archive claims");
-#ifndef NABLA_ZLIB
-    if (member.method == deflated)
-        return input.refuse("it is compressed; define NABLA_ZLIB and link with -lz, or write it with numpy.savez");
-#endif
     return true;
 }
 
@@ -31364,31 +33163,39 @@ NABLA_LAZY bool check_zip_method(Input& input, const ZipMember& member) {
 namespace nabla {
 namespace detail {
 
-NABLA_LAZY bool check_npz_name(Input& input, const ZipMember& member) {
+/// The name under which NumPy gives a member: its own, less any ".npy".
+NABLA_LAZY Word npz_key(Input& input, const ZipMember& member) {
     const Word& name = member.name;
-    Utf8Check utf8;
     char last[5] = {};
+    if (name.size >= 4) input.read(name.position + name.size - 4, last, 4);
+    Word key;
+    read_zip_name(input, name.position, name.size - (std::strcmp(last, ".npy") == 0 ? 4 : 0), key);
+    return key;
+}
+
+NABLA_LAZY bool check_npz_name(Input& input, const Word& name) {
+    Utf8Check utf8;
+    char last[10] = {};
     for (Index i = 0; i < name.size; ++i) {
-        std::memmove(last, last + 1, 3);
-        if (!input.read(name.position + i, last + 3, 1)) return false;
-        utf8.add(last[3]);
+        std::memmove(last, last + 1, 8);
+        if (!input.read(name.position + i, last + 8, 1)) return false;
+        utf8.add(last[8]);
     }
-    if (std::strcmp(last, ".npy") != 0)
-        return member.header == 0 ? refuse_format(input, "an npz") : input.refuse(name, " is not an npy file");
+    if (std::strcmp(last, "/data.pkl") == 0) return input.refuse(+pickle_refusal); // as torch.save writes
     return utf8.passed() || input.refuse("the name of a member is not valid UTF-8");
 }
 
 /// Members that share their bytes are how a small archive claims to be a vast one (Fifield, "A better zip bomb", 2019).
 NABLA_LAZY bool check_npz_directory(Input& input, const ZipDirectory& directory) {
     const auto check = [&](const ZipMember& member, Index) {
-        if (!check_npz_name(input, member)) return false;
+        if (!check_npz_name(input, member.name)) return false;
         const Override<const Word*> subject(input.subject, &member.name);
         return check_zip_method(input, member);
     };
     if (!for_zip_members(input, directory, check)) return false;
     Catalog<> catalog(directory.count);
     for_zip_members(input, directory, [&](const ZipMember& member, Index position) {
-        catalog.add({member.name.hash, member.header, member.data + member.packed_size, position});
+        catalog.add({npz_key(input, member).hash, member.header, member.data + member.packed_size, position});
         return true;
     });
     return input.ok() && catalog.check([&](Index position, const char* reason) {
@@ -31398,31 +33205,51 @@ NABLA_LAZY bool check_npz_directory(Input& input, const ZipDirectory& directory)
     });
 }
 
-/// Only by inflating a member can one know that it is as large as it claims. So that is done twice.
+/// Only by inflating a member can one know that it is as large as it claims, so that is done before it is loaded too.
+/// An archive with members, none of which can be a tensor, is refused for the first one's reason.
+NABLA_LAZY bool check_npz_members(Input& input, const ZipDirectory& directory) {
+    std::optional<Failure> first_declined;
+    bool has_tensor = false;
+    for_zip_members(input, directory, [&](const ZipMember& member, Index) {
+        const Override<const Word*> subject(input.subject, &member.name);
+        ZipStream<> stream(input, member, true);
+        StoredArray array;
+        if (parse_npy_header(stream, array) && check_elements(stream, array)) has_tensor = true;
+        if (const std::optional<Failure> declined = input.take_declined(); !first_declined) first_declined = declined;
+        // The CRC of a declined member counts too, since damage to a header could look like a foreign dtype.
+        return input.ok() && stream.skip(stream.remaining()) && stream.check_end();
+    });
+    if (first_declined && !has_tensor) input.fail_with(*first_declined);
+    return input.ok();
+}
+
 NABLA_LAZY TensorMap read_npz(Input& input) {
     ZipDirectory directory;
     TensorMap tensors;
-    if (!find_zip_directory(input, directory) || !check_npz_directory(input, directory)) return tensors;
-    for (const bool is_trial : {true, false}) {
-        for_zip_members(input, directory, [&](const ZipMember& member, Index) {
-            const Override<const Word*> subject(input.subject, &member.name);
-            ZipStream<> stream(input, member, is_trial);
-            StoredArray array;
-            if (!parse_npy_header(stream, array)) return false;
-            if (is_trial) return check_elements(stream, array) && stream.check_end();
-            const Index size = std::max<Index>(member.name.size - 4, 0);
-            const Workspace<char> name(size);
-            if (!input.read(member.name.position, name.data(), size)) return false;
-            tensors.emplace({name.data(), to_size(size)}, read_elements(stream, array));
-            return input.ok();
-        });
-    }
+    if (!find_zip_directory(input, directory) || !check_npz_directory(input, directory) ||
+        !check_npz_members(input, directory))
+        return tensors;
+    for_zip_members(input, directory, [&](const ZipMember& member, Index) {
+        const Override<const Word*> subject(input.subject, &member.name);
+        ZipStream<> stream(input, member, false);
+        const Word key = npz_key(input, member);
+        const Workspace<char> letters(key.size);
+        if (!input.read(key.position, letters.data(), key.size)) return false;
+        const std::string_view name(letters.data(), to_size(key.size));
+        StoredArray array;
+        Tensor x = parse_npy_header(stream, array) ? read_elements(stream, array) : Tensor();
+        if (const std::optional<Failure> declined = input.take_declined())
+            Omissions::add(tensors, name, declined->message.c_str());
+        else tensors.emplace(name, std::move(x));
+        return input.ok();
+    });
     return tensors;
 }
 
 } // namespace detail
 
-/// Reads the arrays that `numpy.savez` wrote, or with NABLA_ZLIB `numpy.savez_compressed`, under their names.
+/// Reads the arrays that `numpy.savez` or `numpy.savez_compressed` wrote, under their names. A member that no Tensor
+/// can hold, such as an array of strings, is left out, and asking the map for it raises an IoError that says why.
 NABLA_LAZY [[nodiscard]] TensorMap load_npz(const void* data, std::size_t size) {
     const detail::CallSite call("load_npz");
     detail::Input input(data, size);
@@ -31478,6 +33305,8 @@ class SafetensorsHeader {
 public:
     explicit SafetensorsHeader(Input& input) : input_(input) {}
 
+    Input& input() const { return input_; }
+
     /// Where the tensors' bytes start.
     Index data() const { return 8 + size_; }
 
@@ -31503,7 +33332,7 @@ public:
             return true;
         });
         return input_.ok() && catalog.check([&](Index position, const char* reason) {
-            return input_.refuse(word_at(position), reason);
+            return input_.refuse(json_word_at<Stream>(input_, 8 + position), reason);
         });
     }
 
@@ -31517,12 +33346,7 @@ public:
     }
 
     /// The whole of a string that a walk has met.
-    Text text_of(const Word& word) {
-        if (word.is_whole()) return word.text();
-        const Workspace<char> copy(word.size);
-        const Index size = std::min(word_at(word.position, copy.data(), word.size).size, word.size);
-        return std::string_view(copy.data(), to_size(size));
-    }
+    Text text_of(const Word& word) { return json_text<Stream>(input_, 8, word); }
 
 private:
     bool read_size() {
@@ -31530,17 +33354,12 @@ private:
         if (!input_.read(0, start, std::min<Index>(input_.size(), 9))) return false;
         size_ = little_endian(start, 8);
         if (size_ > 0 && size_ <= std::min(max_safetensors_header, input_.size() - 8)) return true;
-        if (start[8] != '{') return refuse_format(input_, "a safetensors");
+        const Format format = format_of(input_);
+        if (format != Format::Safetensors && (format != Format::Unknown || start[8] != '{'))
+            return refuse_format(input_, "a safetensors");
         if (size_ > max_safetensors_header)
             return input_.refuse("its header of ", size_, " bytes is over the limit of ", max_safetensors_header);
         return input_.refuse("it is truncated inside its header of ", size_, " bytes");
-    }
-
-    NABLA_NOINLINE Word word_at(Index position, char* copy = nullptr, Index room = 0) {
-        Stream stream{input_, 8 + position};
-        Word word;
-        Scanner<Stream>(stream, size_ - position).json_string(word, copy, room);
-        return word;
     }
 
     NABLA_NOINLINE bool walk(const void* visitor, bool (*visit)(const void*, const SafetensorsEntry&)) {
@@ -31604,6 +33423,102 @@ private:
 
 } // namespace nabla::detail
 
+// ---- src/io/shards.hpp ----
+// A model in several safetensors files, with a JSON index whose "weight_map" names the file of each tensor.
+
+#ifndef NABLA_NO_IO
+
+namespace nabla::detail {
+
+/// Whether a path stays below the folder that it starts from, on every system. Only the text counts: a link in the
+/// folder may lead anywhere, as those in the cache of Hugging Face do.
+NABLA_LAZY bool stays_in_folder(std::string_view name) {
+    if (name.empty() || name[0] == '/' || name[0] == '\\' || name.find(':') != std::string_view::npos) return false;
+    while (!name.empty()) {
+        const std::string_view part = name.substr(0, name.find_first_of("/\\"));
+        // Windows ignores dots and spaces at the end of a name.
+        if (part.size() > 1 && part.find_first_not_of(". ") == std::string_view::npos) return false;
+        name.remove_prefix(std::min(part.size() + 1, name.size()));
+    }
+    return true;
+}
+
+/// Whatever is wrong with a shard becomes the failure of the index's input.
+template <class Lazy = void>
+class Shards {
+public:
+    using Header = SafetensorsHeader<std::conditional_t<true, InputStream, Lazy>>;
+
+    explicit Shards(Input& index) : index_(index) {}
+
+    /// Everything that can be wrong with the index and its shards. The other calls rely on it.
+    bool check() {
+        if (!read_index()) return false;
+        TextMap found;
+        for_each([&](Header& header, const Text& shard) {
+            header.walk([&](const SafetensorsEntry& entry) {
+                if (entry.note) return true;
+                const Text name = header.text_of(entry.name);
+                return !provides(shard, name) || found.emplace(name, {}).second ||
+                       index_.refuse("tensor ", entry.name, " is in two shards, and the index names neither");
+            });
+        });
+        for (const auto& [name, shard] : shard_of_)
+            if (!found.contains(name)) return index_.refuse("tensor ", Word::of(name), " is not in ", Word::of(shard));
+        return index_.ok();
+    }
+
+    /// Calls `visit(header, name)` for each shard, once its header has been checked.
+    template <class Visit>
+    void for_each(const Visit& visit) {
+        for (auto shard = shards_.begin(); shard != shards_.end() && index_.ok(); ++shard) {
+            const Path path = index_.path().beside(shard->first);
+            Input input(path);
+            Header header(input);
+            if (header.check()) visit(header, shard->first);
+            if (!input.ok()) index_.fail_with(input.failure());
+        }
+    }
+
+    /// Whether a tensor of this shard belongs to the model: it does unless the index names another shard for it.
+    bool provides(std::string_view shard, std::string_view name) const {
+        const auto listed = shard_of_.find(name);
+        return listed == shard_of_.end() || listed->second == shard;
+    }
+
+private:
+    bool read_index() {
+        if (index_.size() > max_safetensors_header)
+            return index_.refuse("an index of ", index_.size(), " bytes is over the limit of ", max_safetensors_header);
+        InputStream stream{index_, 0};
+        Scanner<InputStream> scanner(stream, index_.size(), "the index of shards");
+        const auto tensor = [&](const Word& name) {
+            Word file;
+            if (!scanner.json_string(file)) return false;
+            const Text shard = json_text<Lazy>(index_, 0, file);
+            if (!stays_in_folder(shard)) return index_.refuse("shard ", file, " must lie in the folder of the index");
+            shards_.emplace(shard, {});
+            return shard_of_.emplace(json_text<Lazy>(index_, 0, name), shard).second ||
+                   index_.refuse(name, " is a duplicate name");
+        };
+        bool has_map = false;
+        const auto member = [&](const Word& key) {
+            if (!key.is("weight_map")) return scanner.skip_value(1);
+            return std::exchange(has_map, true) ? index_.refuse(key, " is a duplicate name") : scanner.object(tensor);
+        };
+        if (!scanner.object(member) || !scanner.expect_end()) return false;
+        return has_map || index_.refuse("it is JSON, but no index of shards: it lacks a \"weight_map\"");
+    }
+
+    Input& index_;
+    TextMap shard_of_; ///< for the name of each tensor
+    TextMap shards_;   ///< only the keys count
+};
+
+} // namespace nabla::detail
+
+#endif
+
 namespace nabla {
 namespace detail {
 
@@ -31630,18 +33545,47 @@ NABLA_LAZY TensorMap read_safetensors(Input& input, bool borrows) {
     return tensors;
 }
 
+template <class Header>
+void add_notes(Header& header, TextMap& metadata) {
+    header.walk([&](const SafetensorsEntry& entry) {
+        if (entry.note) metadata.emplace(header.text_of(entry.name), header.text_of(*entry.note));
+        return header.input().ok();
+    });
+}
+
 NABLA_LAZY TextMap read_safetensors_metadata(Input& input) {
     SafetensorsHeader<> header(input);
     TextMap metadata;
-    if (!header.check()) return metadata;
-    header.walk([&](const SafetensorsEntry& entry) {
-        if (entry.note) metadata.emplace(header.text_of(entry.name), header.text_of(*entry.note));
-        return input.ok();
-    });
+    if (header.check()) add_notes(header, metadata);
     return metadata;
 }
 
 #ifndef NABLA_NO_IO
+
+/// From one file, or from the shards that it is the index of.
+NABLA_LAZY TensorMap read_model(Input& input) {
+    if (format_of(input) != Format::Json) return read_safetensors(input, false);
+    Shards<> shards(input);
+    TensorMap tensors;
+    if (!shards.check()) return tensors;
+    shards.for_each([&](auto& header, const Text& shard) {
+        header.walk([&](const SafetensorsEntry& entry) {
+            const Text name = header.text_of(entry.name);
+            InputStream stream{header.input(), header.data() + entry.begin};
+            if (!entry.note && shards.provides(shard, name)) tensors.emplace(name, read_elements(stream, entry.array));
+            return stream.input.ok();
+        });
+    });
+    return tensors;
+}
+
+NABLA_LAZY TextMap read_model_metadata(Input& input) {
+    if (format_of(input) != Format::Json) return read_safetensors_metadata(input);
+    Shards<> shards(input);
+    TextMap metadata;
+    if (shards.check()) shards.for_each([&](auto& header, const Text&) { add_notes(header, metadata); });
+    return metadata;
+}
 
 /// The widest elements first, so that every tensor is aligned although the format allows no gaps.
 template <class Visit>
@@ -31740,28 +33684,29 @@ NABLA_LAZY Result<TextMap> try_load_safetensors_metadata(const void* data, std::
 
 #ifndef NABLA_NO_IO
 
+/// The path may also be that of a `model.safetensors.index.json`, which gives the tensors of all its shards.
 NABLA_LAZY [[nodiscard]] TensorMap load_safetensors(const detail::Path& path) {
     const detail::CallSite call("load_safetensors");
     detail::Input input(path);
-    return input.value_or_raise(detail::read_safetensors(input, false));
+    return input.value_or_raise(detail::read_model(input));
 }
 
 NABLA_LAZY Result<TensorMap> try_load_safetensors(const detail::Path& path) {
     const detail::CallSite call("load_safetensors");
     detail::Input input(path);
-    return input.result(detail::read_safetensors(input, false));
+    return input.result(detail::read_model(input));
 }
 
 NABLA_LAZY [[nodiscard]] TextMap load_safetensors_metadata(const detail::Path& path) {
     const detail::CallSite call("load_safetensors_metadata");
     detail::Input input(path);
-    return input.value_or_raise(detail::read_safetensors_metadata(input));
+    return input.value_or_raise(detail::read_model_metadata(input));
 }
 
 NABLA_LAZY Result<TextMap> try_load_safetensors_metadata(const detail::Path& path) {
     const detail::CallSite call("load_safetensors_metadata");
     detail::Input input(path);
-    return input.result(detail::read_safetensors_metadata(input));
+    return input.result(detail::read_model_metadata(input));
 }
 
 /// If it fails, a file that was there is left as it was.
@@ -31926,9 +33871,6 @@ using MacrosInForce = Macros<
 #ifdef NABLA_VULKAN
     'V',
 #endif
-#ifdef NABLA_ZLIB
-    'Z',
-#endif
     '.'>;
 
 bool one_file_must_define_NABLA_IMPLEMENTATION_with_the_same(MacrosInForce);
@@ -31996,7 +33938,7 @@ NABLA_INSTANCE void Mapping::run(const Tensor&) const;
 #define NABLA_X(name, Struct) \
     NABLA_INSTANCE const MapOp& map_op<op::Struct>(); \
     NABLA_INSTANCE const MapGradient& map_gradient<op::Struct>();
-NABLA_ELEMENTWISE_OPS(NABLA_X)
+NABLA_ELEMENTWISE_OPS(NABLA_X) NABLA_X(weighted, Weighted) NABLA_X(bce_with_logits, Bce)
 #undef NABLA_X
 
 // The other operations, by their number of operands.
@@ -32022,7 +33964,7 @@ NABLA_EACH_1()
     NABLA_INSTANCE Result<Joint<A, B>> bases::LinearAlgebra<A>::try_solve(const B&) const; \
     NABLA_INSTANCE Joint<A, B> bases::LinearAlgebra<A>::solve_triangular(const B&, Triangle) const; \
     NABLA_INSTANCE Joint<A, B> bases::LinearAlgebra<A>::cholesky_solve(const B&) const; \
-    NABLA_INSTANCE Joint<A, B> bases::LinearAlgebra<A>::lstsq(const B&) const;
+    NABLA_INSTANCE Joint<A, B> bases::LinearAlgebra<A>::lstsq(const B&, std::optional<double>) const;
 NABLA_EACH_2()
 #undef NABLA_X
 
@@ -32057,6 +33999,9 @@ NABLA_X(SgdMethod) NABLA_X(AdamMethod)
 
 NABLA_INSTANCE Tensor read_npy(Input&);
 NABLA_INSTANCE TensorMap read_safetensors(Input&, bool);
+#ifndef NABLA_NO_IO
+NABLA_INSTANCE TensorMap read_model(Input&);
+#endif
 
 } // namespace detail
 
@@ -32109,6 +34054,7 @@ NABLA_INSTANCE BuildInfo build_info();
 #undef NABLA_EXCEPTIONS
 #undef NABLA_FORK
 #undef NABLA_GLSL
+#undef NABLA_HAS_TRANSPOSE
 #undef NABLA_INLINE
 #undef NABLA_INLINE_LAMBDA
 #undef NABLA_ISA

@@ -33,8 +33,17 @@ struct AdamCorrections {
     /// Most parameters are at the same step as the one before them.
     void move_to(Index next, const AdamRates& rates) {
         if (std::exchange(step, next) == next) return;
-        of_mean = 1 / (1 - std::pow(rates.beta1, static_cast<double>(step)));
-        of_root = 1 / std::sqrt(1 - std::pow(rates.beta2, static_cast<double>(step)));
+        of_mean = 1 / (1 - power(rates.beta1, step));
+        of_root = 1 / std::sqrt(1 - power(rates.beta2, step));
+    }
+
+private:
+    /// By repeated squaring, which spares a microcontroller the 3 KiB of std::pow.
+    static double power(double base, Index exponent) {
+        double result = 1;
+        for (; exponent > 0; exponent /= 2, base *= base)
+            if (exponent % 2 == 1) result *= base;
+        return result;
     }
 };
 

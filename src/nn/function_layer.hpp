@@ -27,7 +27,7 @@ void refuse_if_stateful(const nn::Module& module) {
 template <class = void>
 class CaptureGuard final : public LeafObserver {
 public:
-    explicit CaptureGuard(const Var& input) : input_(Access::node(input)), outer_(current), scope_(current, this) {}
+    explicit CaptureGuard(const Var& input) : input_(Access::node(input)), scope_(current, this) {}
 
     void made(const Node& leaf) override {
         if (!made_.find(&leaf)) made_.add(const_cast<Node*>(&leaf)); // it may stand where a dead one did
@@ -40,7 +40,7 @@ public:
 
 private:
     const Node* input_;
-    LeafObserver* outer_;
+    LeafObserver* outer_ = current;
     Visits made_;
     Override<LeafObserver*> scope_;
 };

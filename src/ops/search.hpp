@@ -12,34 +12,29 @@ inline void require_elements(Index count) {
     if (count == 0) fail<ShapeError>("an empty axis has no largest or smallest element");
 }
 
-/// `first_extreme` on the CPU, for a tensor that is not empty. If it needs chunks, the axis is searched a stretch at a
-/// time, and a later stretch wins only with a better element.
-template <class Reducer, class T>
-Tensor search_axis(const Tensor& values, const Reduction& reduction, int axis) {
-    const AxisSplit whole = split_at(shape_of(values), axis, axis + 1);
-    const Index results = whole.outer * whole.inner;
-    Tensor positions = uninitialized(shape_of(values).with(axis, 1), DType::I64);
-    if (!needs_chunks(values, reduction)) {
-        locate_extremes<Reducer>(elements<T>(dense(values, dtype_of<T>())), elements<Index>(positions), whole);
-        return positions;
-    }
-    const Workspace<T> best(results);
-    const Workspace<Index> found(results);
-    const Index stretch = divide_up(chunk_size(reduction), results);
-    for (Index first = 0; first < whole.length; first += stretch) {
-        const Index length = std::min(stretch, whole.length - first);
-        const Tensor part = dense(narrowed(values, axis, first, length), dtype_of<T>());
-        const T* const x = elements<T>(part);
-        locate_extremes<Reducer>(x, found.data(), {whole.outer, length, whole.inner});
-        for (Index outer = 0, i = 0; outer < whole.outer; ++outer)
-            for (Index column = 0; column < whole.inner; ++column, ++i) {
-                const T candidate = x[(outer * length + found[i]) * whole.inner + column];
-                if (first > 0 && !is_more_extreme<Reducer>(candidate, best[i])) continue;
-                best[i] = candidate;
-                elements<Index>(positions)[i] = first + found[i];
+/// `first_extreme` for a dtype that has no kernel. F64 holds all of its values, so a short stretch of the axis is
+/// converted at a time, and no widened copy of the tensor is made.
+template <class Reducer>
+void locate_in_stretches(const Tensor& x, int axis, const Tensor& positions) {
+    constexpr Index capacity = is_compact ? 16 : 256;
+    const Body& from = body(x);
+    const Index length = from.shape[axis], stride = from.strides[axis], size = size_of(from.dtype);
+    const TileCopy read = tile_reader(DType::F64, from.dtype);
+    parallel_ranges(shape_of(positions).numel(), length, [&](Index begin, Index end) {
+        for (Index i = begin; i < end; ++i) {
+            char* const line = from.data + strided_offset(i, shape_of(positions), from.strides) * size;
+            double values[capacity], best = 0;
+            for (Index first = 0; first < length; first += capacity) {
+                const Index count = std::min(capacity, length - first);
+                read({reinterpret_cast<char*>(values), 0, 1}, {line + first * stride * size, 0, stride}, 1, count);
+                for (Index k = 0; k < count; ++k) {
+                    if (first + k > 0 && !is_more_extreme<Reducer>(values[k], best)) continue;
+                    best = values[k];
+                    elements<Index>(positions)[i] = first + k;
+                }
             }
-    }
-    return positions;
+        }
+    });
 }
 
 /// The position of the first extreme along `axis`, which stays with extent 1.
@@ -48,12 +43,17 @@ Tensor first_extreme(const Tensor& x, int axis, DType dtype = DType::I64) {
     const Shape& shape = shape_of(x);
     require_elements(shape[axis]);
     NABLA_ON_DEVICE((x), cast(gpu::first_extreme<Reducer>(x, axis), dtype));
-    if (shape.numel() == 0) return uninitialized(shape.with(axis, 1), dtype);
-    return by_chunks(x, Reduction(shape, axis, true), dtype, nullptr, [axis](const Tensor& values, const Chunk& chunk) {
-        return with_compute_type(compute_type(body(values).dtype), [&](auto type) {
-            return search_axis<Reducer, decltype(type)>(values, chunk.reduction, axis);
+    const Tensor positions = uninitialized(shape.with(axis, 1), DType::I64);
+    const DType stored = body(x).dtype;
+    if (stored != compute_type(stored)) {
+        locate_in_stretches<Reducer>(x, axis, positions);
+    } else if (shape.numel() > 0) {
+        with_compute_type(stored, [&](auto type) {
+            locate_extremes<Reducer>(elements<decltype(type)>(dense(x, stored)), elements<Index>(positions),
+                                     split_at(shape, axis, axis + 1));
         });
-    });
+    }
+    return cast(positions, dtype);
 }
 
 /// Zeros in the shape of `x`, but for `upstream` at the first extreme of each reduction.

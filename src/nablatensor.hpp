@@ -100,15 +100,18 @@
 #include "nn/state.hpp"
 #include "nn/weight_layers.hpp"
 
+#include "device/convolution.hpp"
 #include "device/elementwise.hpp"
 #include "device/fallback.hpp"
 #include "device/indexing.hpp"
+#include "device/normalization.hpp"
 #include "device/optimizers.hpp"
 #include "device/pooling.hpp"
 #include "device/products.hpp"
 #include "device/random.hpp"
 #include "device/reduction.hpp"
 #include "device/rows.hpp"
+#include "device/tiling.hpp"
 #include "device/transfer.hpp"
 
 #include "io/dlpack.hpp"

@@ -201,6 +201,7 @@ TEST_CASE("List converts to and from vectors, and owns its items") {
 TEST_CASE("Device") {
     CHECK(Device::parse("cpu") == Device::cpu());
     CHECK(devices()[0] == Device::cpu());
+    CHECK(Device::best() == Device::cpu());
     CHECK(text(tensor(1).on(Device::cpu()).device()) == "cpu");
     CHECK_ERROR(DeviceError, Device::parse("vulkan:3"), "vulkan:3", "NABLA_VULKAN");
     for (const char* const name : {"", "gpu", "vulkan:", "vulkan:-1", "vulkan:-0", "vulkan:1x", "vulkan:99999999999"})

@@ -17,6 +17,11 @@ awk '/OpNames names\{/ { number = $0; sub(/.*names\{/, "", number); sub(/,.*/, "
 embed() {
     glslangValidator --quiet --target-env vulkan1.1 -g0 -I"$scratch" ${3:+"$3"} "$2" -o "$scratch/code" >&2
     spirv-val --target-env vulkan1.1 "$scratch/code"
+    # See src/vulkan/shaders/floats.glsl. An infinity or a NaN is printed with the exponent 128.
+    if spirv-dis "$scratch/code" | grep -E 'NoContraction|SignedZeroInfNanPreserve|OpIsNan|OpIsInf|OpConstant .*p\+128' >&2; then
+        echo "$2 relies on how a driver's compiler treats floats" >&2
+        exit 1
+    fi
     echo "inline constexpr std::uint32_t $1[] = {"
     od -An -v -tu4 "$scratch/code" | awk '{ for (i = 1; i <= NF; i++) printf "%s,", $i }' | sed 's/,/, /g' |
         fold -s -w 150 | tr -d ' '

@@ -29,6 +29,31 @@ inline Space elementwise_space(const Tensor (&tensors)[vulkan::binding_count]) {
 /// A single number on the CPU needs no transfer.
 inline bool is_host_number(const Tensor& x) { return !body(x).segment && shape_of(x).numel() == 1; }
 
+/// The loop along which an operand's elements lie closest together, without being the same ones.
+inline int innermost_loop(const Space& space, std::uint32_t binding) {
+    const auto step = [&](int loop) { return std::abs(space.loops[loop].strides[binding]); };
+    int found = 0;
+    for (int loop = 1; loop < space.loop_count; ++loop)
+        if (step(loop) != 0 && step(loop) < step(found)) found = loop;
+    return found;
+}
+
+/// Copies in squares, if the target and the source run along different loops. False, with nothing done, if they do not.
+inline bool copy_transposed(Space space, Index words) {
+    constexpr Index side = 32, shortest = 8;
+    std::swap(space.loops[0], space.loops[innermost_loop(space, 0)]);
+    const int along = innermost_loop(space, 1);
+    if (along == 0 || std::min(space.loops[0].extent, space.loops[along].extent) < shortest) return false;
+    std::swap(space.loops[1], space.loops[along]);
+    space.for_pieces(2, 4, [&](const Space& piece) {
+        const Index squares =
+            divide_up(piece.loops[0].extent, side) * divide_up(piece.loops[1].extent, side) * piece.points(2);
+        piece.dispatch(Shader(spirv::transpose, words), strided_parameters(piece, 0, 0), squares,
+                       side * side * vulkan::element_work);
+    });
+    return true;
+}
+
 template <class>
 void overwrite(const Tensor& target, const Tensor& source) {
     const DType to = body(target).dtype, from = body(source).dtype;
@@ -47,7 +72,9 @@ void overwrite(const Tensor& target, const Tensor& source) {
         resident = uploaded(cast(on_host(source), to), device);
     }
     const int source_code = resident.defined() ? static_cast<int>(body(resident).dtype) : number_code;
-    elementwise_space({target, resident}).for_pieces(0, 4, [&](const Space& piece) {
+    const Space space = elementwise_space({target, resident});
+    if (source_code == static_cast<int>(to) && copy_transposed(space, words_of(to))) return;
+    space.for_pieces(0, 4, [&](const Space& piece) {
         Parameters parameters = strided_parameters(piece, 0, piece.points());
         piece.dispatch_each(Shader(spirv::copy), parameters.add(to, source_code, number[0], number[1]), piece.points());
     });
@@ -129,7 +156,8 @@ void map(const MapOp& op, const MapTypes& types, const Operand* operands, const 
     const auto run = [&](const Space& piece, bool by_quads) {
         Parameters parameters = strided_parameters(piece, 0, piece.points());
         parameters.add(codes, numbers[0], numbers[1], numbers[2]);
-        piece.dispatch_each(Shader(spirv::map, op.shader_case, by_quads), parameters, piece.points(), by_quads ? 4 : 1);
+        piece.dispatch_each(Shader(spirv::map, op.shader_case, by_quads), parameters, piece.points(),
+                            (by_quads ? 4 : 1) * divide_up(op.cost + 1, 4));
     };
     elementwise_space(tensors).for_pieces(0, 4, [&](const Space& piece) {
         if (!is_in_quads(piece, tensors)) return run(piece, false);

@@ -81,8 +81,7 @@ void scatter_into(const Tensor& total, const Tensor& indices, const Tensor& valu
                         divide_up(window.extent, std::min(divide_up(enough_invocations, lines), run.extent / 16 + 1));
         const Index invocations = lines * divide_up(window.extent, band);
         Parameters parameters = strided_parameters(piece, 2, invocations);
-        parameters.add(window.origin, window.extent, window.strides[0], band, run.extent, run.strides[1],
-                       run.strides[2]);
+        parameters.add(window.origin, window.extent, window.strides[0], run.extent, run.strides[1], run.strides[2]);
         piece.dispatch_each(Shader(spirv::indexed, true), parameters, invocations, run.extent);
     });
 }

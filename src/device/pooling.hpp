@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../ops/pooling.hpp"
-#include "products.hpp"
+#include "convolution.hpp"
 
 #ifdef NABLA_VULKAN
 namespace nabla::detail::gpu {
@@ -20,12 +20,13 @@ NABLA_LAZY Tensor over_planes(PoolOperation operation, const Pooling& p, const T
     const Tensor values = packed(x, device_of(x));
     Space space{{written(result, to), read(values, from), read(positions, from)}, {}};
     space.add({p.planes, {to, from, from}});
+    const Index side = is_backward ? divide_up(p.x.kernel, p.x.stride) : p.x.kernel; // of what an invocation reads
     space.for_pieces(0, 1, [&](const Space& piece) {
         Parameters parameters;
         piece.add_offsets(parameters);
         parameters.add(p.x.input, p.y.input, p.x.output, p.y.output, p.x.kernel, p.x.stride, p.x.pad,
                        piece.points() * to);
-        piece.dispatch_each(Shader(spirv::pooling, operation), parameters, piece.points() * to, p.x.kernel);
+        piece.dispatch_each(Shader(spirv::pooling, operation), parameters, piece.points() * to, 1 + side * side);
     });
     return result;
 }

@@ -2,45 +2,69 @@
 #pragma once
 
 #include "../ops/search.hpp"
+#include "../ops/sums.hpp"
 #include "fallback.hpp"
 
 #ifdef NABLA_VULKAN
 namespace nabla::detail::gpu {
 
 /// The constants of shaders/reduce.comp.
-enum class ReducePass : std::uint8_t { OfValues, OfSquares, Multiply, Maximum, Minimum, FirstMatch, First };
+enum class ReducePass : std::uint8_t {
+    OfValues,
+    OfSquares,
+    Multiply,
+    Maximum,
+    Minimum,
+    Binade, ///< the largest magnitude, rounded down to a power of two
+    FirstMatch,
+    First,
+};
 
-/// How many invocations share a contiguous row.
-constexpr Index lanes_for(Index length) {
+/// How many invocations share a row. Where the rows are `interleaved` in memory, neighbouring invocations take
+/// neighbouring rows.
+constexpr Index lanes_for(Index length, bool interleaved = false) {
+    if (interleaved) return length > 32 ? 4 : 1;
     if (length <= 16) return 1;
     return length <= 128 ? 8 : length <= 1024 ? 32 : vulkan::group_size;
 }
 
 /// A shader that includes lanes.glsl.
-template <class Plain, class BySubgroups, class Operation>
-Shader lanes_shader(const Space& space, const Plain& plain, const BySubgroups& by_subgroups, Operation operation,
-                    Index lanes, bool interleaved = false) {
-    return space.gpu().connection.limits.has_subgroups ? Shader(by_subgroups, operation, lanes, interleaved)
-                                                       : Shader(plain, operation, lanes, interleaved);
+template <class Plain, class BySubgroups, class... Constants>
+Shader lanes_shader(const Space& space, const Plain& plain, const BySubgroups& by_subgroups, Constants... constants) {
+    return space.gpu().connection.limits.has_subgroups ? Shader(by_subgroups, constants...)
+                                                       : Shader(plain, constants...);
 }
 
+/// What goes into a pass or comes out of it. shaders/reduce.comp says what the companions are.
+struct Partials {
+    Tensor values;
+    Tensor companions = {};
+};
+
 /// `x` is contiguous F32 and not empty, and a shader can reach from one row to the next. The result has shape (outer,
-/// inner), and for FirstMatch holds the first positions of `wanted`, or of NaN, as I32.
-NABLA_LAZY Tensor reduce_axis(ReducePass reducer, const Tensor& x, const AxisSplit& split, const Tensor& wanted = {}) {
-    const Device device = device_of(x);
+/// inner). For FirstMatch it holds, as I32, the first positions of the companions or of NaN. Unless this axis
+/// `is_last`, a sum or a product is left unfinished, with its companions.
+NABLA_LAZY Partials reduce_axis(ReducePass reducer, const Partials& x, const AxisSplit& split, bool is_last = true,
+                                Index divisor = 1) {
+    const Device device = device_of(x.values);
     const Index inner = split.inner;
     const bool interleaved = inner >= 16;
-    const Index lanes = interleaved ? (split.length > 32 ? 4 : 1) : lanes_for(split.length);
+    const Index lanes = lanes_for(split.length, interleaved);
     Index chunk = std::min(64 * lanes, split.length);
     while (chunk > 2 && !can_reach(device, (chunk - 1) * inner + 1)) chunk = divide_up(chunk, 2);
-    const Index chunks = divide_up(split.length, chunk);
+    const Index chunks = divide_up(split.length, chunk), reach = (chunk - 1) * inner + 1;
 
-    Tensor results =
-        allocate({split.outer, chunks * inner}, reducer >= ReducePass::FirstMatch ? DType::I32 : DType::F32, device);
-    Space space{{written(results), read(x, (chunk - 1) * inner + 1), read(wanted)}, {}};
-    space.add({inner, {1, 1, 1}});
-    space.add({chunks, {inner, chunk * inner, 0}});
-    space.add({split.outer, {chunks * inner, split.length * inner, inner}});
+    const Shape shape{split.outer, chunks * inner};
+    Partials results{allocate(shape, reducer >= ReducePass::FirstMatch ? DType::I32 : DType::F32, device)};
+    if (reducer <= ReducePass::Multiply && (chunks > 1 || !is_last))
+        results.companions = allocate(shape, DType::F32, device);
+    const bool matches = reducer == ReducePass::FirstMatch; // then there is one companion for each whole row
+    Space space{{written(results.values), read(x.values, reach), read(x.companions, matches ? 1 : reach),
+                 written(results.companions)},
+                {}};
+    space.add({inner, {1, 1, 1, 1}});
+    space.add({chunks, {inner, chunk * inner, matches ? 0 : chunk * inner, inner}});
+    space.add({split.outer, {shape[1], split.length * inner, matches ? inner : split.length * inner, shape[1]}});
     space.for_pieces(0, 3, [&](const Space& piece) {
         Parameters parameters;
         piece.add_offsets(parameters);
@@ -49,13 +73,13 @@ NABLA_LAZY Tensor reduce_axis(ReducePass reducer, const Tensor& x, const AxisSpl
         const Index first_chunk = piece.loops[1].origin;
         parameters.add(chunk, first_chunk * chunk,
                        std::min(split.length - first_chunk * chunk, piece.loops[1].extent * chunk));
+        parameters.add(x.companions.defined(), results.companions.defined(), static_cast<double>(divisor));
         piece.dispatch_each(lanes_shader(piece, spirv::reduce, spirv::reduce_by_subgroups, reducer, lanes, interleaved),
-                            parameters, piece.points() * lanes, divide_up(chunk, lanes));
+                            parameters, piece.points() * lanes, 1 + divide_up(chunk, lanes));
     });
     if (chunks == 1) return results;
     if (reducer == ReducePass::OfSquares) reducer = ReducePass::OfValues;
-    return reduce_axis(reducer == ReducePass::FirstMatch ? ReducePass::First : reducer, results,
-                       {split.outer, chunks, inner});
+    return reduce_axis(matches ? ReducePass::First : reducer, results, {split.outer, chunks, inner}, is_last, divisor);
 }
 
 template <class Reducer>
@@ -68,25 +92,31 @@ constexpr std::optional<ReducePass> pass_for() {
     return {};
 }
 
-/// One `reduce_axis` for each run of neighbouring reduced axes, from the last.
-NABLA_LAZY Tensor reduce_runs(ReducePass pass, const Tensor& x, const Reduction& reduction) {
-    Tensor partial = dense(x, DType::F32);
+/// One `reduce_axis` for each run of neighbouring reduced axes, from the last. A sum is divided by `divisor`.
+NABLA_LAZY Tensor reduce_runs(ReducePass pass, const Tensor& x, const Reduction& reduction, Index divisor = 1) {
+    Partials partials{dense(x, DType::F32)};
     Shape shape = shape_of(x);
-    for (int end = shape.rank(); end > 0; --end) {
+    int first = 0;
+    while (first < shape.rank() && !reduction.reduces(first)) ++first;
+    if (first == shape.rank()) // each element stands alone
+        partials = reduce_axis(pass, partials, {shape.numel(), 1, 1}, true, divisor);
+    for (int end = shape.rank(); end > first; --end) {
         int begin = end;
         while (begin > 0 && reduction.reduces(begin - 1)) --begin;
         if (begin == end) continue;
         AxisSplit split = split_at(shape, begin, end);
         if (!can_reach(device_of(x), split.inner + 1)) { // the reduced axis must then come last
-            partial = dense(reshaped(partial, {split.outer, split.length, split.inner}).transpose(), DType::F32);
+            for (Tensor* const each : {&partials.values, &partials.companions})
+                if (each->defined())
+                    *each = dense(reshaped(*each, {split.outer, split.length, split.inner}).transpose(), DType::F32);
             split = {split.outer * split.inner, split.length, 1};
         }
-        partial = reduce_axis(pass, partial, split);
+        partials = reduce_axis(pass, partials, split, begin == first, divisor);
         if (pass == ReducePass::OfSquares) pass = ReducePass::OfValues;
         for (; end > begin + 1; --end) shape = shape.with(end - 1, 1);
         shape = shape.with(begin, 1);
     }
-    return reshaped(pass == ReducePass::OfSquares ? partial.square() : partial, reduction.output());
+    return reshaped(partials.values, reduction.output());
 }
 
 template <class Reducer>
@@ -97,14 +127,21 @@ Tensor reduce(const Tensor& x, const Reduction& reduction) {
     return through_cpu([&](const Tensor& a) { return detail::reduce<Reducer>(a, reduction); })(x);
 }
 
+template <class>
+Tensor means_of(const Tensor& x, const Reduction& reduction) {
+    if (compute_type(body(x).dtype) == DType::F32 && shape_of(x).numel() > 0)
+        return reduce_runs(ReducePass::OfValues, x, reduction, reduction.count());
+    return through_cpu([&](const Tensor& a) { return detail::means_of(a, reduction); })(x);
+}
+
 template <class Reducer>
 Tensor first_extreme(const Tensor& x, int axis) {
     const AxisSplit split = split_at(shape_of(x), axis, axis + 1);
     if (compute_type(body(x).dtype) != DType::F32 || shape_of(x).numel() == 0 || split.length > Index{1} << 30 ||
         !can_reach(device_of(x), split.inner + 1))
         return through_cpu([axis](const Tensor& a) { return detail::first_extreme<Reducer>(a, axis); })(x);
-    const Tensor values = dense(x, DType::F32), extremes = reduce_axis(*pass_for<Reducer>(), values, split);
-    const Tensor positions = reduce_axis(ReducePass::FirstMatch, values, split, extremes);
+    const Tensor values = dense(x, DType::F32), extremes = reduce_axis(*pass_for<Reducer>(), {values}, split).values;
+    const Tensor positions = reduce_axis(ReducePass::FirstMatch, {values, extremes}, split).values;
     body(positions).segment->bound = split.length;
     return cast(reshaped(positions, shape_of(x).with(axis, 1)), DType::I64);
 }

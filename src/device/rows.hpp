@@ -1,9 +1,8 @@
-// Softmax, cross-entropy, normalization and attention on a device.
+// Operations that take a statistic of each row: softmax, cross-entropy and attention on a device.
 #pragma once
 
 #include "../nn/attention.hpp"
 #include "../nn/losses.hpp"
-#include "../ops/joining.hpp"
 #include "reduction.hpp"
 
 #ifdef NABLA_VULKAN
@@ -58,7 +57,7 @@ NABLA_LAZY Tensor over_rows(RowOperation operation, const Tensor& x, const Tenso
         parameters.add(piece.points(), piece.loops[0].origin % std::max<Index>(settings.setting, 1), length);
         parameters.add(y.defined(), z.defined(), settings.setting, settings.number);
         piece.dispatch_each(lanes_shader(piece, spirv::rows, spirv::rows_by_subgroups, operation, lanes), parameters,
-                            piece.points() * lanes, 2 * divide_up(length, lanes));
+                            piece.points() * lanes, 4 * divide_up(length, lanes));
     });
     return result;
 }
@@ -67,14 +66,14 @@ NABLA_LAZY Tensor over_rows(RowOperation operation, const Tensor& x, const Tenso
 template <class X>
 X softmax_of_rows(const X& x, RowOperation operation, Index causal_queries = 0) {
     const bool logarithm = operation == RowOperation::LogSoftmax;
-    const auto rule = [logarithm](auto& step) {
+    // What attention hides gets no gradient, however large its value.
+    const auto rule = [logarithm, hides = operation == RowOperation::Attention](auto& step) {
         const auto y = step.output(), upstream = step.upstream;
-        if (!is_recording) {
-            const auto backward = logarithm ? RowOperation::LogSoftmaxBackward : RowOperation::SoftmaxBackward;
-            return step.give(0, Var(over_rows(backward, value_of(y), value_of(upstream))));
-        }
-        step.give(0, logarithm ? upstream - y.exp() * upstream.sum(-1, true)
-                               : (upstream - (upstream * y).sum(-1, true)) * y);
+        if (is_recording)
+            return step.give(
+                0, softmax_gradient(y, hides ? where(value_of(y).eq(0), 0, upstream) : upstream, -1, logarithm));
+        const auto backward = logarithm ? RowOperation::LogSoftmaxBackward : RowOperation::SoftmaxBackward;
+        step.give(0, Var(over_rows(backward, value_of(y), value_of(upstream), {}, {hides})));
     };
     return record(logarithm ? "log_softmax" : "softmax", Keep::Output,
                   over_rows(operation, value_of(x), {}, {}, {causal_queries}), rule, x);
@@ -122,83 +121,12 @@ X cross_entropy(const X& logits, const Tensor& labels, Index counted) {
         if (!is_recording)
             return step.give(0, Var(over_rows(RowOperation::CrossEntropyBackward, value_of(x), classes,
                                               value_of(step.upstream), {0, share})));
-        const Tensor targets = reshaped(classes.f32(), {shape_of(x)[0], 1}).eq(Tensor::arange(0, shape_of(x)[1])).f32();
-        step.give(0, (x.softmax() * targets.sum(1, true) - targets) * (step.upstream * share));
+        const Tensor column = reshaped(classes.f32(), {shape_of(x)[0], 1});
+        step.give(0, cross_entropy_gradient(x, column.eq(Tensor::arange(0, shape_of(x)[1])), column.ge(0),
+                                            step.upstream * share));
     };
     Tensor loss = over_rows(RowOperation::CrossEntropy, value_of(logits), classes).sum() / counted;
     return record("cross_entropy", Keep::Inputs, std::move(loss), rule, logits);
-}
-
-/// Brings each row to a mean square of 1, and first to mean 0 if it `centres`.
-template <class X>
-X standardized(const X& rows, bool centres, double eps) {
-    const auto centred = [centres](auto x) {
-        for (int pass = 0; centres && pass < 2; ++pass) x = x - x.mean(-1, true);
-        return x;
-    };
-    const auto inverse_deviation = [eps](const auto& x) { return (x.square().mean(-1, true) + eps).rsqrt(); };
-    if (!has_row_shader(rows)) {
-        const X x = centred(rows);
-        return x * inverse_deviation(x);
-    }
-    const RowSettings settings{centres, eps};
-    const auto rule = [=](auto& step) {
-        if (!is_recording)
-            return step.give(0, Var(over_rows(RowOperation::NormalizeBackward, value_of(step.input(0)),
-                                              value_of(step.upstream), {}, settings)));
-        const auto x = centred(step.input(0)), scale = inverse_deviation(x), y = x * scale;
-        step.give(0, (centred(step.upstream) - y * (step.upstream * y).mean(-1, true)) * scale);
-    };
-    return record("normalize", Keep::Inputs, over_rows(RowOperation::Normalize, value_of(rows), {}, {}, settings), rule,
-                  rows);
-}
-
-template <class... Xs>
-DType common_float_type(const Xs&... operands) {
-    return are_single(operands...) ? DType::F32 : DType::F64;
-}
-
-template <class Y, class W, class Bias>
-Y scaled_and_shifted(Y y, const W& weight, const Bias& bias, const Dims& lined_up) {
-    if (weight.defined()) y = std::move(y) * weight.reshape(lined_up);
-    if (bias.defined()) y = std::move(y) + bias.reshape(lined_up);
-    return y;
-}
-
-template <class X, class W, class Bias>
-Joint<X, W, Bias> normalize_last_axes(const X& x, const W& weight, const Bias& bias, int axes, bool centres,
-                                      double eps) {
-    require_one_device(x, weight, bias);
-    const Shape& shape = shape_of(x);
-    const X rows = x.dtype(common_float_type(x, weight, bias)).flatten(-axes);
-    const Operand operands[] = {x, weight, bias};
-    if (has_row_shader(rows) && !should_record(operands, std::size(operands)))
-        return reshaped(
-            over_rows(RowOperation::Normalize, value_of(rows), value_of(bias), value_of(weight), {centres, eps}),
-            shape);
-    return scaled_and_shifted<Joint<X, W, Bias>>(standardized(rows, centres, eps), weight, bias, shape_of(rows)[-1])
-        .reshape(shape);
-}
-
-/// In training `statistics` is not null, and gets the mean and the variance of each channel, in two columns.
-template <class X, class Mean, class Variance, class W, class Bias>
-Joint<X, Mean, Variance, W, Bias> batch_norm(const X& x, const Mean& mean, const Variance& variance, const W& weight,
-                                             const Bias& bias, Tensor* statistics, double eps) {
-    using Y = Joint<X, Mean, Variance, W, Bias>;
-    require_one_device(x, mean, variance, weight, bias);
-    const DType dtype = common_float_type(x, mean, variance, weight, bias);
-    const Dims lined_up = Shape().padded(shape_of(x).rank()).with(1, shape_of(x)[1]);
-    if (!statistics) {
-        Joint<Variance, W> scale = (variance.dtype(dtype) + eps).rsqrt();
-        if (weight.defined()) scale = std::move(scale) * weight;
-        return scaled_and_shifted<Y>(x.dtype(dtype) - mean.reshape(lined_up), scale, bias, lined_up);
-    }
-    const X channels = x.dtype(dtype).transpose(0, 1);
-    const X rows = channels.flatten(1);
-    const Tensor means = value_of(rows).mean(1, true);
-    *statistics = concat({means, (value_of(rows) - means).square().mean(1, true)}, 1);
-    const X y = standardized(rows, true, eps).reshape(shape_of(channels)).transpose(0, 1);
-    return scaled_and_shifted<Y>(y, weight, bias, lined_up).contiguous();
 }
 
 } // namespace nabla::detail::gpu

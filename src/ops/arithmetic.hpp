@@ -163,7 +163,7 @@ struct Clamp : Elementwise<3, Typing::Arithmetic, Keep::Inputs> {
 
 struct Neg : Elementwise<1, Typing::Signed> {
     static constexpr OpNames names{8, "neg", "Neg", {"Neg"}};
-    NABLA_GLSL("-x");
+    NABLA_GLSL("negated(x)");
     template <class V>
     NABLA_INLINE static V forward(const V& x) {
         return -x;

@@ -34,7 +34,7 @@ struct Sqrt : Elementwise<1, Typing::Float, Keep::Output, 2> {
 
 struct Rsqrt : Elementwise<1, Typing::Float, Keep::Output, 4> {
     static constexpr OpNames names{17, "rsqrt", "", {"Rsqrt"}};
-    NABLA_GLSL("1 / square_root(x)");
+    NABLA_GLSL("divide(1, square_root(x))");
     template <class V>
     NABLA_INLINE static V forward(const V& x) {
         return V(1) / x.sqrt();

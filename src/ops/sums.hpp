@@ -55,6 +55,7 @@ constexpr DType real_type(DType dtype) { return is_float(dtype) ? float_type(dty
 /// In the `real_type` of `x`.
 template <class Values>
 Tensor means_of(const Values& x, const Reduction& reduction) {
+    NABLA_ON_DEVICE((x), gpu::means_of(x, reduction));
     const DType real = real_type(body(x).dtype);
     Values means = reduce_as<SumReducer>(x, reduction, real, real) / reduction.count();
     if (may_have_overflowed(means, x))

@@ -20,6 +20,10 @@ public:
     /// Discrete GPUs come first, then integrated ones, then drivers that run on the CPU.
     static Device vulkan(int index = 0);
 
+    /// A discrete GPU, or else an integrated one, or else the CPU. It is never a Vulkan driver that runs on the CPU,
+    /// which is far slower than the CPU's own kernels.
+    static Device best();
+
     /// Reads "cpu", "vulkan" or "vulkan:N".
     static Device parse(std::string_view text) {
         if (text == "cpu") return cpu();
@@ -74,6 +78,8 @@ inline Device Device::vulkan(int index) {
     return device;
 }
 
+inline Device Device::best() { return detail::vulkan::Registry::get().has_hardware() ? vulkan() : cpu(); }
+
 inline std::string_view Device::name() const { return is_cpu() ? "cpu" : detail::vulkan::Registry::get().name(index_); }
 
 #else
@@ -81,6 +87,8 @@ inline std::string_view Device::name() const { return is_cpu() ? "cpu" : detail:
 inline Device Device::vulkan(int index) {
     detail::fail<DeviceError>("vulkan:", index, " is not available: define NABLA_VULKAN before including the header");
 }
+
+inline Device Device::best() { return cpu(); }
 
 inline std::string_view Device::name() const { return "cpu"; }
 

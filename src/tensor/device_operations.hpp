@@ -59,6 +59,7 @@ NABLA_LAZY Tensor draw(Distribution distribution, const Shape& shape, Device dev
 NABLA_LAZY void map(const MapOp& op, const MapTypes& types, const Operand* operands, const Tensor& output);
 template <class Reducer>
 Tensor reduce(const Tensor& x, const Reduction& reduction);
+NABLA_LAZY Tensor means_of(const Tensor& x, const Reduction& reduction);
 template <class Reducer>
 Tensor first_extreme(const Tensor& x, int axis);
 

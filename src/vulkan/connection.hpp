@@ -11,12 +11,22 @@ namespace nabla::detail::vulkan {
 /// The limits that we make use of, by default at what Vulkan guarantees. All the others we take at that in any case.
 struct Limits {
     Index binding_bytes = Index{1} << 27;
-    Index groups_across = 65535;
+    Index dispatch_groups = 65535;
     Index staging_bytes = Index{1} << 24; ///< our own choice
     bool has_subgroups = false;
-    /// In multiply-adds: about a second of a small GPU. A system resets a device whose dispatch takes much longer.
-    double dispatch_work = 1e11;
+    /// The multiply-adds of one dispatch, and of one submission. The drivers of phones and single-board computers reset
+    /// a GPU after 500 ms, and this fits if it does two billion a second.
+    double dispatch_work = 1e9;
+    Index allocation_bytes = Index{1} << 30; ///< of one buffer with its memory
 };
+
+/// Faster kinds of GPU get more at once, since they need more groups to be busy.
+inline double dispatch_work_for(const VkPhysicalDeviceProperties& properties) {
+    if (properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU) return 2e10;
+    constexpr std::uint32_t amd = 0x1002, apple = 0x106B, nvidia = 0x10DE, intel = 0x8086;
+    const std::uint32_t vendor = properties.vendorID;
+    return vendor == amd || vendor == apple || vendor == nvidia || vendor == intel ? 5e9 : Limits().dispatch_work;
+}
 
 /// No device asks for more of a binding's offset.
 inline constexpr Index binding_alignment = 256;
@@ -33,11 +43,15 @@ public:
         : vk(instance.vk), index(number), queue_family(instance.adapters[to_size(number)].queue_family) {
         const Adapter& adapter = instance.adapters[to_size(number)];
         vk.GetPhysicalDeviceMemoryProperties(adapter.handle, &memory_);
+        const auto extensions =
+            enumerate<VkExtensionProperties>(vk.EnumerateDeviceExtensionProperties, adapter.handle, nullptr);
         const char* const minimal = std::getenv("NABLA_VULKAN_MINIMUM_LIMITS");
         if (!minimal || std::string_view(minimal) != "1") {
             // Shaders count words in signed 32-bit numbers, and all devices can allocate 1 GiB at once.
             limits.binding_bytes = std::min<Index>(adapter.properties.limits.maxStorageBufferRange, Index{1} << 30);
             limits.has_subgroups = adapter.has_subgroup_arithmetic;
+            limits.dispatch_work = dispatch_work_for(adapter.properties);
+            limits.allocation_bytes = largest_allocation(adapter, extensions);
         }
         const float priority = 1;
         auto queue = info_of<VkDeviceQueueCreateInfo>(VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO);
@@ -47,6 +61,10 @@ public:
         auto info = info_of<VkDeviceCreateInfo>(VK_STRUCTURE_TYPE_DEVICE_CREATE_INFO);
         info.queueCreateInfoCount = 1;
         info.pQueueCreateInfos = &queue;
+        // A device that implements only a subset of Vulkan, as on macOS, must be told that we know.
+        const char* const subset = "VK_KHR_portability_subset";
+        info.enabledExtensionCount = is_listed(extensions, subset) ? 1 : 0;
+        info.ppEnabledExtensionNames = &subset;
         check(vk.CreateDevice(adapter.handle, &info, nullptr, &device), "opening it");
     }
 
@@ -102,6 +120,27 @@ public:
     }
 
 private:
+    /// The smaller of maxMemoryAllocationSize and maxBufferSize, in whole segments.
+    Index largest_allocation(const Adapter& adapter,
+                             [[maybe_unused]] const std::vector<VkExtensionProperties>& extensions) const {
+        auto properties = info_of<VkPhysicalDeviceProperties2>(VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2);
+        auto memory =
+            info_of<VkPhysicalDeviceMaintenance3Properties>(VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MAINTENANCE_3_PROPERTIES);
+        properties.pNext = &memory;
+        VkDeviceSize bytes = VkDeviceSize{1} << 62;
+#ifdef VK_KHR_maintenance4
+        auto buffers = info_of<VkPhysicalDeviceMaintenance4PropertiesKHR>(
+            VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MAINTENANCE_4_PROPERTIES_KHR);
+        if (is_listed(extensions, VK_KHR_MAINTENANCE_4_EXTENSION_NAME)) memory.pNext = &buffers;
+#endif
+        vk.GetPhysicalDeviceProperties2(adapter.handle, &properties);
+#ifdef VK_KHR_maintenance4
+        if (memory.pNext) bytes = std::min(bytes, buffers.maxBufferSize);
+#endif
+        return static_cast<Index>(std::min(bytes, memory.maxMemoryAllocationSize)) / binding_alignment *
+               binding_alignment;
+    }
+
     VkPhysicalDeviceMemoryProperties memory_{};
     std::atomic<VkResult> loss_{VK_SUCCESS};
 };
@@ -129,7 +168,8 @@ private:
     VkResult attempt(Index bytes, bool is_staging, Index bytes_held) {
         const Functions& vk = connection_.vk;
         VkDevice device = connection_.device;
-        if (connection_.memory_type({0, 0, ~0U}, 0, 0, bytes) < 0) return VK_ERROR_OUT_OF_DEVICE_MEMORY;
+        if (bytes > connection_.limits.allocation_bytes || connection_.memory_type({0, 0, ~0U}, 0, 0, bytes) < 0)
+            return VK_ERROR_OUT_OF_DEVICE_MEMORY;
         auto info = info_of<VkBufferCreateInfo>(VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO);
         info.size = static_cast<VkDeviceSize>(bytes);
         info.usage = VK_BUFFER_USAGE_TRANSFER_SRC_BIT | VK_BUFFER_USAGE_TRANSFER_DST_BIT;
@@ -140,6 +180,8 @@ private:
 
         VkMemoryRequirements needs;
         vk.GetBufferMemoryRequirements(device, handle, &needs);
+        if (needs.size > static_cast<VkDeviceSize>(connection_.limits.allocation_bytes))
+            return VK_ERROR_OUT_OF_DEVICE_MEMORY; // the driver has added some of its own
         constexpr VkMemoryPropertyFlags host =
             VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT;
         const int type =

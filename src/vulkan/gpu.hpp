@@ -39,6 +39,10 @@ public:
         connection.require_alive();
         if (bytes > max_block_bytes)
             fail<MemoryError>("cannot allocate ", bytes, " bytes on vulkan:", connection.index);
+        if (bytes > connection.limits.allocation_bytes)
+            fail<MemoryError>("vulkan:", connection.index, " is out of memory: a tensor needs ", bytes,
+                              " bytes, and maxMemoryAllocationSize and maxBufferSize allow ",
+                              connection.limits.allocation_bytes, " in one piece");
         if (Segment* const segment = segments.take(bytes)) return segment;
         release_unused();
         if (Segment* const segment = segments.take(bytes)) return segment;
@@ -71,6 +75,11 @@ public:
     int count() {
         const std::lock_guard<Mutex> guard(mutex_);
         return static_cast<int>(started().adapters.size());
+    }
+
+    bool has_hardware() {
+        const std::lock_guard<Mutex> guard(mutex_);
+        return started().has_hardware();
     }
 
     /// Raises an error if there is no such device. The name lasts until `close_unused`.

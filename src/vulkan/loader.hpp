@@ -25,6 +25,7 @@ namespace nabla::detail::vulkan {
 #define NABLA_VULKAN_FUNCTIONS(X) \
     X(DestroyInstance) X(EnumeratePhysicalDevices) X(GetPhysicalDeviceProperties) X(GetPhysicalDeviceProperties2) \
     X(GetPhysicalDeviceQueueFamilyProperties) X(GetPhysicalDeviceMemoryProperties) \
+    X(EnumerateDeviceExtensionProperties) \
     X(CreateDevice) X(DestroyDevice) X(DeviceWaitIdle) X(GetDeviceQueue) X(QueueSubmit) \
     X(CreateBuffer) X(DestroyBuffer) X(GetBufferMemoryRequirements) X(BindBufferMemory) \
     X(AllocateMemory) X(FreeMemory) X(MapMemory) \
@@ -53,14 +54,19 @@ Info info_of(VkStructureType type) {
 }
 
 /// Calls one of Vulkan's functions that first give a count, and then that many items.
-template <class Item, class Function, class Handle>
-std::vector<Item> enumerate(Function function, Handle handle) {
+template <class Item, class Function, class... Arguments>
+std::vector<Item> enumerate(Function function, Arguments... arguments) {
     std::uint32_t count = 0;
-    function(handle, &count, nullptr);
+    function(arguments..., &count, nullptr);
     std::vector<Item> items(count);
-    function(handle, &count, items.data());
+    function(arguments..., &count, items.data());
     items.resize(count);
     return items;
+}
+
+inline bool is_listed(const std::vector<VkExtensionProperties>& extensions, std::string_view name) {
+    return std::any_of(extensions.begin(), extensions.end(),
+                       [&](const auto& each) { return each.extensionName == name; });
 }
 
 /// A device that can run our shaders.
@@ -73,10 +79,29 @@ struct Adapter {
 
 #if defined(_WIN32)
 inline const char* loader_name = "vulkan-1.dll";
+#elif defined(__APPLE__)
+inline const char* loader_name = "libvulkan.1.dylib";
 #elif defined(__ANDROID__)
 inline const char* loader_name = "libvulkan.so";
 #else
 inline const char* loader_name = "libvulkan.so.1";
+#endif
+
+#ifndef _WIN32
+/// Null if there is none.
+inline void* open_loader() {
+    void* library = dlopen(loader_name, RTLD_NOW | RTLD_LOCAL);
+#ifdef __APPLE__
+    // macOS does not search the folders of the Vulkan SDK, Homebrew or MacPorts. An application may also bring MoltenVK
+    // alone, which has the loader's entry point.
+    for (const char* const name :
+         {"libvulkan.dylib", "/usr/local/lib/libvulkan.1.dylib", "/opt/homebrew/lib/libvulkan.1.dylib",
+          "/opt/local/lib/libvulkan.1.dylib", "libMoltenVK.dylib", "/usr/local/lib/libMoltenVK.dylib",
+          "/opt/homebrew/lib/libMoltenVK.dylib", "/opt/local/lib/libMoltenVK.dylib"})
+        if (!library) library = dlopen(name, RTLD_NOW | RTLD_LOCAL);
+#endif
+    return library;
+}
 #endif
 
 class Instance : Pinned {
@@ -92,7 +117,7 @@ public:
         const auto entry =
             reinterpret_cast<PFN_vkVoidFunction>(library ? GetProcAddress(library, "vkGetInstanceProcAddr") : nullptr);
 #else
-        void* const library = dlopen(loader_name, RTLD_NOW | RTLD_LOCAL);
+        void* const library = open_loader();
         void* const entry = library ? dlsym(library, "vkGetInstanceProcAddr") : nullptr;
 #endif
         if (entry) start(reinterpret_cast<PFN_vkGetInstanceProcAddr>(entry));
@@ -103,6 +128,11 @@ public:
         if (handle_) vk.DestroyInstance(handle_, nullptr);
     }
 
+    /// Whether the first device, which is of the fastest kind, is more than a driver that runs on the CPU.
+    bool has_hardware() const {
+        return !adapters.empty() && adapters[0].properties.deviceType != VK_PHYSICAL_DEVICE_TYPE_CPU;
+    }
+
 private:
     void start(PFN_vkGetInstanceProcAddr find) {
         auto application = info_of<VkApplicationInfo>(VK_STRUCTURE_TYPE_APPLICATION_INFO);
@@ -110,6 +140,17 @@ private:
         application.apiVersion = VK_API_VERSION_1_1;
         auto info = info_of<VkInstanceCreateInfo>(VK_STRUCTURE_TYPE_INSTANCE_CREATE_INFO);
         info.pApplicationInfo = &application;
+        // The loader hides drivers that implement only a subset of Vulkan, such as MoltenVK, unless we ask for them.
+        // Headers before 1.3.208 have no names for this extension and its flag.
+        const char* const portability = "VK_KHR_portability_enumeration";
+        constexpr VkInstanceCreateFlags enumerate_portability = 1;
+        const auto list_extensions = reinterpret_cast<PFN_vkEnumerateInstanceExtensionProperties>(
+            find(nullptr, "vkEnumerateInstanceExtensionProperties"));
+        if (is_listed(enumerate<VkExtensionProperties>(list_extensions, nullptr), portability)) {
+            info.flags = enumerate_portability;
+            info.enabledExtensionCount = 1;
+            info.ppEnabledExtensionNames = &portability;
+        }
         VkInstance created = nullptr;
         const auto create = reinterpret_cast<PFN_vkCreateInstance>(find(nullptr, "vkCreateInstance"));
         if (const VkResult result = create(&info, nullptr, &created); result != VK_SUCCESS) {

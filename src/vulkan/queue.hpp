@@ -25,6 +25,9 @@ public:
         return *this;
     }
 
+    /// The last word is the queue's: see shaders/common.glsl.
+    void set_first_group(Index group) { words_[parameter_words - 1] = word_of(group); }
+
     const std::uint32_t* data() const { return words_; }
 
 private:
@@ -117,24 +120,26 @@ public:
     /// For destructors: it raises no error.
     void wait_for_submitted() const { vk_.DeviceWaitIdle(connection_.device); }
 
-    /// A binding without a buffer is unused. `work` is in multiply-adds, or their equal in time.
-    void dispatch(const Shader& shader, const Range (&ranges)[binding_count], const Parameters& parameters,
-                  Index groups, double work) {
-        const Batch& batch = recording();
-        VkPipeline pipeline = pipelines_.of(shader);
-        VkDescriptorSet set = bind(batch, ranges);
-        order_after_overlaps(ranges, binding_count);
-        vk_.CmdBindPipeline(batch.commands, VK_PIPELINE_BIND_POINT_COMPUTE, pipeline);
-        vk_.CmdBindDescriptorSets(batch.commands, VK_PIPELINE_BIND_POINT_COMPUTE, pipelines_.layout, 0, 1, &set, 0,
-                                  nullptr);
-        vk_.CmdPushConstants(batch.commands, pipelines_.layout, VK_SHADER_STAGE_COMPUTE_BIT, 0, 4 * parameter_words,
-                             parameters.data());
-        const Index rows = divide_up(groups, connection_.limits.groups_across);
-        vk_.CmdDispatch(batch.commands, static_cast<std::uint32_t>(divide_up(groups, rows)),
-                        static_cast<std::uint32_t>(rows), 1);
-        ++dispatches;
-        work_ += work;
-        if (++recorded_ == Batch::most_dispatches || work_ > most_work) submit();
+    /// Runs so many groups of a shader. A binding without a buffer is unused.
+    ///
+    /// A system resets a device whose submission takes too long. So the groups, which never depend on each other, are
+    /// cut into as many dispatches as that requires. `group_work` is what one costs, with all its padding, in
+    /// multiply-adds or their equal in time.
+    void dispatch(const Shader& shader, const Range (&ranges)[binding_count], Parameters parameters, Index groups,
+                  double group_work) {
+        const Limits& limits = connection_.limits;
+        const double affordable = std::clamp((limits.dispatch_work - launch_work) / group_work, 1.0,
+                                             static_cast<double>(limits.dispatch_groups));
+        const Index each = divide_up(groups, divide_up(groups, static_cast<Index>(affordable)));
+        for (Index first = 0; first < groups; first += each) {
+            const Index count = std::min(each, groups - first);
+            const double work = launch_work + static_cast<double>(std::max(count, fewest_groups)) * group_work;
+            if (recorded_ > 0 && work_ + work > limits.dispatch_work) submit();
+            parameters.set_first_group(first);
+            record(shader, ranges, parameters, count);
+            work_ += work;
+            if (++recorded_ == Batch::most_dispatches) submit();
+        }
     }
 
     void upload(const Range& target, const char* source) {
@@ -165,8 +170,10 @@ public:
     }
 
 private:
-    /// Some tens of milliseconds of a small GPU: the device soon has work, and no watchdog is alarmed.
-    static constexpr double most_work = 2e10;
+    /// What it costs to start a dispatch, and to wait for it at a barrier.
+    static constexpr double launch_work = 1e5;
+    /// Fewer groups than this leave cores of even a small GPU idle, and are done no sooner.
+    static constexpr Index fewest_groups = 8;
     static constexpr VkPipelineStageFlags our_stages =
         VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | VK_PIPELINE_STAGE_TRANSFER_BIT;
     static constexpr VkAccessFlags our_writes = VK_ACCESS_SHADER_WRITE_BIT | VK_ACCESS_TRANSFER_WRITE_BIT;
@@ -179,6 +186,21 @@ private:
         is_recording_ = true;
         order_after_all(); // a barrier also covers earlier submissions
         return batch;
+    }
+
+    void record(const Shader& shader, const Range (&ranges)[binding_count], const Parameters& parameters,
+                Index groups) {
+        const Batch& batch = recording();
+        VkPipeline pipeline = pipelines_.of(shader);
+        VkDescriptorSet set = bind(batch, ranges);
+        order_after_overlaps(ranges, binding_count);
+        vk_.CmdBindPipeline(batch.commands, VK_PIPELINE_BIND_POINT_COMPUTE, pipeline);
+        vk_.CmdBindDescriptorSets(batch.commands, VK_PIPELINE_BIND_POINT_COMPUTE, pipelines_.layout, 0, 1, &set, 0,
+                                  nullptr);
+        vk_.CmdPushConstants(batch.commands, pipelines_.layout, VK_SHADER_STAGE_COMPUTE_BIT, 0, 4 * parameter_words,
+                             parameters.data());
+        vk_.CmdDispatch(batch.commands, static_cast<std::uint32_t>(groups), 1, 1);
+        ++dispatches;
     }
 
     void submit() {

@@ -1,5 +1,5 @@
 // The loops of one operation, and where its operands stand along them. A shader sees only a few axes, and a binding
-// may be smaller than a tensor, so the loops are cut into pieces that fit, with a dispatch for each.
+// may be smaller than a tensor, so the loops are cut into pieces that fit, and the shader runs on each.
 #pragma once
 
 #include "../core/shape.hpp"
@@ -8,6 +8,9 @@
 #ifdef NABLA_VULKAN
 
 namespace nabla::detail::vulkan {
+
+/// Finding, reading and writing one element takes about as long as this many multiply-adds.
+inline constexpr Index element_work = 32;
 
 /// Where an operand begins. All distances count 32-bit words.
 struct Place {
@@ -36,7 +39,6 @@ public:
     Place places[binding_count]; ///< the first is the output
     Loop loops[max_loops];       ///< the innermost first
     int loop_count = 0;
-    double work_each = 0; ///< the multiply-adds of one point, where a binding's size does not bound them
 
     Gpu& gpu() const { return *places[0].segment->gpu; }
 
@@ -97,20 +99,21 @@ public:
         for (const Index stride : loops[loop].strides) parameters.add(stride);
     }
 
-    /// Runs a shader on this piece. `work` is in multiply-adds, of which a pass over an element costs about twenty.
-    void dispatch(const Shader& shader, const Parameters& parameters, Index groups, double work) const {
+    /// Runs a shader on this piece. `group_work` is what one group costs, in multiply-adds.
+    void dispatch(const Shader& shader, const Parameters& parameters, Index groups, double group_work) const {
         Range ranges[binding_count];
         for (std::uint32_t i = 0; i < binding_count; ++i) {
             if (places[i].segment) ranges[i] = range(i);
             if (places[i].is_written) places[i].segment->bound = no_bound;
         }
-        gpu().with_queue([&](Queue& queue) { queue.dispatch(shader, ranges, parameters, groups, work); });
+        gpu().with_queue([&](Queue& queue) { queue.dispatch(shader, ranges, parameters, groups, group_work); });
     }
 
+    /// The same for invocations that each find, read and write so many elements.
     void dispatch_each(const Shader& shader, const Parameters& parameters, Index invocations,
                        Index elements_each = 1) const {
         dispatch(shader, parameters, divide_up(invocations, group_size),
-                 20 * static_cast<double>(invocations * elements_each));
+                 static_cast<double>(group_size * elements_each * element_work));
     }
 
 private:
@@ -147,9 +150,6 @@ private:
             if (loops[i].extent > loops[i].longest) return i;
         if (points(fixed) > Index{1} << 30)
             return static_cast<int>(std::max_element(loops + fixed, loops + loop_count, is_shorter) - loops);
-        if (work_each > 0 && points() > 1 &&
-            static_cast<double>(points()) * work_each > gpu().connection.limits.dispatch_work)
-            return static_cast<int>(std::max_element(loops, loops + loop_count, is_shorter) - loops);
         for (std::uint32_t binding = 0; binding < binding_count; ++binding) {
             const auto [low, end] = span(binding);
             if (!places[binding].segment || fits_binding(gpu(), end - low)) continue;

@@ -12,7 +12,7 @@ inline detail::vulkan::Connection& connection() { return detail::gpu::gpu_of(gpu
 /// Limits far below any device's, so that small tensors take the paths that only huge ones would.
 class TinyLimits {
 public:
-    TinyLimits() : limits_(connection().limits, {2048, 3, 1024, false, 2000}) {}
+    TinyLimits() : limits_(connection().limits, {2048, 3, 1024}) {}
 
 private:
     detail::Override<detail::vulkan::Limits> limits_;

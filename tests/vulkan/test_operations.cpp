@@ -1,5 +1,5 @@
 // Every operation on a device against the same one on the CPU, which the other tests check against references.
-#include "device.hpp"
+#include "exact_bindings.hpp"
 
 namespace device_operations {
 
@@ -69,6 +69,7 @@ std::vector<Case> cases() {
         SHADERS(x.detach().min(1), holed),
         SHADERS(x.argmax(1) + x.argmin(1) * 4, holed),
         SHADERS(x.product(1), f({4, 5})),
+        SHADERS(x.product({0, 2}), f({30, 2, 40}) * 0.01 + 1),
         SHADERS(x.norm(1) + x.variance(1) + x.stddev(1, false, 1) + x.logsumexp(1), f({5, 40})),
         SHADERS(x.detach().norm(), tensor({3e30, 4e30})),
         SHADERS(x.gt(0.9).any(1) + x.lt(0.9).all(1), f({20, 10})),
@@ -79,6 +80,9 @@ std::vector<Case> cases() {
         FALLBACK(x.sum(0) + x.mean(1).sum(), f({0, 3})),
 
         SHADERS(concat({x, y.flip(0), x.slice(1, 1, 6, 2)}, 1).pad(0, 1, 2, 0.5), f({30, 20}), f({30, 3})),
+        SHADERS(x.transpose().contiguous() + x.flip(0).transpose().clone(), f({45, 70})),
+        SHADERS(x.permute({2, 3, 0, 4, 1}).clone(), f({2, 33, 3, 2, 9})),
+        SHADERS(concat({x.transpose(), y}, 1), in.whole({35, 40}, I64), in.whole({40, 2}, I64)),
         SHADERS(stack({x[0], x.transpose()[1]}, 1).reshape(-1), f({5, 5})),
         SHADERS(x.tril(1) + x.triu(-9) * x.triu(2) + x.diagonal().diag_embed() + x.trace(), f({6, 6})),
         SHADERS(x.take(y, 0), f({90, 12}), below(90, {4, 50})),
@@ -94,6 +98,13 @@ std::vector<Case> cases() {
         SHADERS(x.matmul(y), f({3, 1, 5, 7}), f({2, 7, 9})),
         SHADERS(x.matmul(y).matmul(z), f({13}), f({2, 13, 6}), f({6})),
         SHADERS(x.matmul(y), f({3, 1100}), f({1100, 2})),
+        SHADERS(x.matmul(y), f({2, 1, 17, 15}), f({3, 15, 34})),
+        SHADERS(x.matmul(y), f({9, 1100}), f({1100, 21})),
+        SHADERS(x.matmul(y), f({70, 260}), f({260})),
+        SHADERS(x.matmul(y), f({301}), f({301, 45})),
+        SHADERS(x.matmul(y), f({2, 3, 1, 50, 3, 3}), f({2, 1, 2, 50, 3, 3})),
+        SHADERS(nn::linear(x, y, z), f({1, 300}), f({37, 300}), f({37})),
+        SHADERS(nn::linear(x, y, z), f({2, 9001}), f({2, 9001}), f({2})),
         SHADERS(x.matmul(y), f({3, 0}), f({0, 2})),
         SHADERS(nn::linear(x, y, z), f({2, 9, 12}), f({20, 12}), f({20})),
         SHADERS(einsum("bij,bkj->bik", x, y), f({2, 3, 4}), f({2, 5, 4})),
@@ -103,6 +114,12 @@ std::vector<Case> cases() {
         SHADERS(x.conv2d(y, ConvOptions().stride(2, 3).padding(2, 0).dilation(2, 1).groups(2)), f({3, 4, 7, 9}),
                 f({6, 2, 3, 2})),
         SHADERS(x.conv2d(y, ConvOptions().groups(2)), f({9, 2, 13, 13}), f({2, 1, 2, 2})),
+        SHADERS(x.conv2d(y, z, ConvOptions().stride(2, 1).padding(1, 2).dilation(1, 2).groups(2)), f({4, 8, 6, 5}),
+                f({16, 4, 3, 2}), f({16})),
+        SHADERS(x.conv2d(y, z, ConvOptions().padding(1).groups(5)), f({3, 5, 7, 9}), f({5, 1, 3, 3}), f({5})),
+        SHADERS(x.conv2d(y, z, ConvOptions().stride(2).padding(2, 1).dilation(1, 2).groups(3)), f({2, 3, 9, 11}),
+                f({6, 1, 2, 3}), f({6})),
+        SHADERS(x.conv2d(y, ConvOptions().groups(2)), f({3, 2, 60, 61}), f({2, 1, 2, 2})),
         SHADERS(x.conv1d(y, z), f({2, 3, 11}), f({20, 3, 4}), f({20})),
         SHADERS(x.conv_transpose2d(y, z, ConvOptions().stride(2)), f({2, 3, 4, 3}), f({3, 2, 3, 3}), f({2})),
         SHADERS(x.conv2d(y, ConvSpec(2, 5, 5, 3, 3, 2, 1)), f({4, 50}), f({3, 18})),
@@ -125,6 +142,8 @@ std::vector<Case> cases() {
         SHADERS(nn::layer_norm(x.detach()), tensor({40000, 40001, 40002, 40003})),
         SHADERS(nn::rms_norm(x, y), f({6, 7}), f({7})),
         SHADERS(nn::batch_norm(x, Var(), Var(), y, z, true), f({4, 3, 5, 2}), f({3}), f({3})),
+        SHADERS(nn::batch_norm(x, Var(), Var(), y, z, true), f({300, 17}), f({17}), f({17})),
+        FALLBACK(nn::batch_norm(x, Var(), Var(), y, z, true), in.reals({4, 3, 2}), f({3}), f({3})),
         SHADERS(nn::batch_norm(x, y, z.exp(), y, z), f({4, 3, 5}), f({3}), f({3})),
         FALLBACK(nn::layer_norm(x, y), in.reals({3, 5}), f({5})),
         SHADERS(nn::attention(x, y, z, true), f({2, 3, 9, 8}), f({2, 1, 12, 8}), f({2, 1, 12, 5})),
@@ -203,6 +222,39 @@ TEST_CASE("operations take tensors that are larger than a binding") {
         for (const std::size_t layout : {0U, 2U}) compare(test, layout, false);
 }
 
+// CI runs it alone, with a check of each access. Such shaders take lavapipe seconds to compile, so the cases are few:
+// each shader, in shapes that end inside its tiles, whole and cut into pieces.
+TEST_CASE_FIXTURE(ExactBindings, "every shader keeps within its bindings") {
+    Inputs in;
+    const auto f = [&](const Shape& shape) { return in.reals(shape).f32(); };
+    const Case ragged[] = {
+        SHADERS(dropped(x.transpose().clone().flip(0) * y), f({45, 33}), f({45})),
+        SHADERS(x.transpose().clone(), in.whole({35, 9}, I64)),
+        SHADERS(x.sum({0, 2}) + x.detach().product({0, 2}) + x.argmax(0).sum(1), f({259, 2, 9}) * 0.01 + 1),
+        SHADERS(x.take(y, 0), f({90, 7}), in.whole({101}, I64, 0, 89)),
+        SHADERS(x.detach().matmul(y.detach()), f({13, 19}), f({19, 67})),
+        SHADERS(x.detach().matmul(y.detach()), f({12, 20}), f({20, 68})),
+        SHADERS(nn::linear(x, y, z), f({1, 68}), f({37, 68}), f({37})),
+        SHADERS(x.conv2d(y, z, ConvOptions().stride(2, 1).padding(1, 2)), f({3, 7, 6, 5}), f({7, 7, 3, 2}), f({7})),
+        SHADERS(x.conv2d(y, z, ConvOptions().stride(2).padding(1).groups(3)), f({3, 3, 9, 11}), f({3, 1, 3, 3}),
+                f({3})),
+        SHADERS(x.max_pool2d(3, 2, 1) + x.avg_pool2d(3, 2, 1), f({4, 3, 9, 8})),
+        SHADERS(nn::cross_entropy(nn::layer_norm(x).softmax(), y), f({37, 19}), in.whole({37}, I64, 0, 18)),
+    };
+    const auto run = [&] {
+        for (const Case& test : ragged) compare(test, 0, false);
+        const Var w = Var::leaf(Tensor::ones({1001}).on(gpu()));
+        w.sum().backward();
+        optim::Adam({w}, 0.5).step();
+        CHECK_ON_DEVICE(w, Tensor::full({1001}, 0.5), 1e-6);
+    };
+    const Counted counted;
+    run();
+    const TinyLimits limits;
+    run();
+    CHECK(counted(&DeviceStats::fallbacks) == 0);
+}
+
 TEST_CASE("operations take empty tensors, and those of rank 0") {
     Inputs in;
     const auto f = [&](const Shape& shape) { return in.reals(shape).f32(); };
@@ -238,16 +290,6 @@ TEST_CASE("an image or a plane that only just misses a binding goes through the 
         compare(FALLBACK(x.conv2d(y), image, image.narrow(3, 0, 2)), 0, false);
         compare(FALLBACK(x.max_pool2d(1, 2), image), 0, false);
     }
-}
-
-TEST_CASE("a long product or convolution is cut into dispatches that no watchdog would end") {
-    const detail::Override<double> work(connection().limits.dispatch_work, 4096);
-    const Tensor x = Tensor::ones({32, 32}).on(gpu());
-    const Counted counted;
-    CHECK_SAME(x.matmul(x), Tensor::full({32, 32}, 32));
-    CHECK(counted(&DeviceStats::dispatches) == 8);
-    CHECK_SAME(x.reshape(32, 32, 1, 1).conv2d(x.reshape(32, 32, 1, 1)), Tensor::full({32, 32, 1, 1}, 32));
-    CHECK(counted(&DeviceStats::dispatches) == 16);
 }
 
 /// The same specials, the same signs, and within `ulps` of the value in F64, or `slack` of it.
@@ -287,6 +329,118 @@ TEST_CASE("every elementwise operation has a shader that is accurate over the wh
         const double slack = name == "gelu" ? 3e-7 : name == "silu" || name == "gelu_tanh" ? 128 * flushed : flushed;
         CHECK(inaccuracy(actual, apply(x.f64(), specials.f64()), x, ulps, slack) == "");
     }
+}
+
+/// Each element is within `tolerance` of the expected one, relatively, however small that is.
+#define CHECK_RELATIVE(actual, expected, tolerance)                                                                    \
+    CHECK_CLOSE((actual).on(Device::cpu()).f64() / (expected), (expected).ones_like(), tolerance)
+
+Var leaf_there(const Tensor& x) { return Var::leaf(x.f32().on(gpu())); }
+
+TEST_CASE("a product overflows or underflows only if its result does") {
+    CHECK(Tensor::arange(0, 50, 0.5).on(gpu()).product().item() == 0);
+    const Tensor rows = tensor({{0x1p100, 0x1p100, -0x1p-120, 0x3p-60},
+                                {1e30, 1e30, 0, 1e30},
+                                {1e30, 1e30, -1, 1},
+                                {1e-30, 1e-30, 1, 1},
+                                {0, 1, inf, 1},
+                                {1, not_a_number, 0, 1},
+                                {0x1p-140, 0x1p127, 1, 3}});
+    CHECK_ON_DEVICE(rows.on(gpu()).product(1), tensor({-0x3p20, 0, -inf, 0, not_a_number, not_a_number, 0x3p-13}), 0);
+    const Var factors = leaf_there(tensor({0x1p100, 0x1p100, 0, 0x1p-100, 0x1p-99}));
+    CHECK_ON_DEVICE(grad(factors.product(), {factors})[0], tensor({0, 0, 2, 0, 0}), 0);
+    // Several passes, whose partial products are far out of range.
+    const Tensor halves = concat({Tensor::full({30000}, 0x1p90), tensor({7}), Tensor::full({30000}, 0x1p-90)});
+    CHECK(halves.on(gpu()).product().item() == 7);
+    const TinyLimits limits;
+    CHECK_ON_DEVICE(halves.reshape(-1, 1).broadcast_to({60001, 2}).on(gpu()).product(0), tensor({7, 7}), 0);
+}
+
+TEST_CASE("sums, means and spreads overflow only if their results do") {
+    const Tensor huge = tensor({2e38, 3e38}).on(gpu());
+    CHECK_RELATIVE(huge.mean(), tensor({2.5e38}, F64), 1e-6);
+    CHECK_RELATIVE(huge.stddev(), tensor({5e37}, F64), 1e-6);
+    CHECK(huge.sum().item() == inf);
+    // Two runs of axes, of which the first takes two passes.
+    const Tensor opposed = tensor({0x1p127, -0x1p127, 0x1p113}).reshape(3, 1, 1).broadcast_to({3, 2, 9000}).on(gpu());
+    CHECK_ON_DEVICE(opposed.sum({0, 2}), Tensor::full({2}, 0x1p113 * 9000), 0);
+    CHECK_RELATIVE(Tensor::full({9000}, 1e-37).on(gpu()).mean(), tensor({1e-37}, F64), 1e-5);
+}
+
+TEST_CASE("any byte but 0 is true") {
+    static const unsigned char bytes[] = {0, 255, 2, 1};
+    const Tensor flags = Tensor::wrap(reinterpret_cast<const bool*>(bytes), {4}).on(gpu());
+    CHECK(flags.sum().item() == 3);
+    CHECK_ON_DEVICE(flags.f32(), tensor({0, 1, 1, 1}), 0);
+}
+
+TEST_CASE("normalization and both passes of its gradient hold at any scale") {
+    const Tensor x = tensor({{1, -2, 4, 0}}, F64), upstream = tensor({{0.5, 2, -1, 3}}, F64);
+    const Function norms[] = {
+        [](const Var& a, const Var&, const Var&) { return nn::layer_norm(a, Var(), Var(), 0); },
+        [](const Var& a, const Var&, const Var&) { return nn::rms_norm(a + a.detach().max(), Var(), 0); },
+        [](const Var& a, const Var&, const Var&) {
+            return nn::batch_norm(a.transpose(), Var(), Var(), Var(), Var(), true, 0).transpose();
+        },
+    };
+    for (const Function norm : norms) {
+        const Var unscaled = Var::leaf(x), expected = norm(unscaled, {}, {});
+        const Tensor slope = grad((expected * upstream).sum(), {unscaled})[0].value();
+        for (const double scale : {1e-30, 1e20, 1e35}) {
+            for (const bool create_graph : {false, true}) {
+                INFO(text(scale, " ", create_graph));
+                const Var a = leaf_there(x * scale), y = norm(a, {}, {});
+                CHECK_RELATIVE(y, expected, 1e-5);
+                CHECK_RELATIVE(grad((y * upstream.f32().on(gpu())).sum(), {a}, create_graph)[0], slope / scale, 1e-5);
+            }
+        }
+    }
+    CHECK_ON_DEVICE(nn::layer_norm(tensor({2e38, 3e38}).on(gpu())), tensor({-1, 1}), 1e-6);
+
+    // A constant row has only eps to divide by.
+    const Tensor slope = (upstream - upstream.mean()) / std::sqrt(1e-5);
+    for (const bool create_graph : {false, true}) {
+        const Var a = leaf_there(Tensor::full({1, 4}, 1e30)), y = nn::layer_norm(a);
+        CHECK_ON_DEVICE(y, Tensor::zeros({1, 4}), 0);
+        CHECK_RELATIVE(grad((y * upstream.f32().on(gpu())).sum(), {a}, create_graph)[0], slope, 1e-5);
+    }
+}
+
+TEST_CASE("a confident prediction keeps its small loss and gradient") {
+    const double small = std::exp(-20.0);
+    const Tensor label = tensor({0}, I64).on(gpu());
+    for (const bool create_graph : {false, true}) {
+        const Var logits = leaf_there(tensor({{20, 0, 0}})), loss = nn::cross_entropy(logits, label);
+        CHECK_RELATIVE(loss, tensor({2 * small}, F64), 1e-6);
+        CHECK_RELATIVE(grad(loss, {logits}, create_graph)[0], tensor({{-2 * small, small, small}}, F64), 1e-6);
+        for (const Var& first : {logits.softmax()[0][0], logits.log_softmax()[0][0]})
+            CHECK_RELATIVE(grad(first, {logits}, create_graph)[0], tensor({{2 * small, -small, -small}}, F64), 1e-6);
+
+        const Var logit = leaf_there(tensor({18})), binary = nn::bce_with_logits(logit, logit.value().ones_like());
+        CHECK_RELATIVE(binary, tensor({std::exp(-18.0)}, F64), 1e-6);
+        CHECK_RELATIVE(grad(binary, {logit}, create_graph)[0], tensor({-std::exp(-18.0)}, F64), 1e-6);
+    }
+    CHECK_RELATIVE(tensor({0, 20, -1}).on(gpu()).log_softmax(), tensor({-20, -small * (1 + std::exp(-1.0)), -21}, F64),
+                   1e-6);
+    CHECK_ON_DEVICE(tensor({3e38, -3e38, 3e38, -inf}).on(gpu()).softmax(), tensor({0.5, 0, 0.5, 0}), 0);
+}
+
+TEST_CASE("what is impossible or hidden adds nothing to a loss or a gradient") {
+    for (const bool create_graph : {false, true}) {
+        const Var logits = leaf_there(tensor({{0, -inf, 0}}));
+        const Var loss = nn::cross_entropy(logits, tensor({{1, 0, 0}}).on(gpu()));
+        CHECK_ON_DEVICE(loss, tensor({std::log(2.0)}), 1e-6);
+        CHECK_ON_DEVICE(grad(loss, {logits}, create_graph)[0], tensor({{-0.5, 0, 0.5}}), 1e-6);
+
+        const Var q = leaf_there(tensor({{1}}));
+        const Tensor k = tensor({{0}, {0}, {5}}).on(gpu()), v = tensor({{1}, {1}, {3e38}}).on(gpu());
+        const Var seen = nn::attention(q, k, v, tensor({1, 1, 0}, Bool).on(gpu()));
+        CHECK_ON_DEVICE(grad((seen * 4).sum(), {q}, create_graph)[0], tensor({{0}}), 0);
+    }
+    const auto binary = [](double logit, double target) {
+        return nn::bce_with_logits(tensor({logit}).on(gpu()), tensor({target}).on(gpu())).item();
+    };
+    CHECK((binary(inf, 1) == 0 && binary(-inf, 0) == 0 && binary(inf, 0.5) == inf && binary(-inf, 1) == inf));
 }
 
 TEST_CASE("every dtype travels whole, and converts as on the CPU") {

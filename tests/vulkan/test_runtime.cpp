@@ -38,9 +38,11 @@ double step(const Model& model, Optimizer& optimizer, const Tensor& x, Device de
     return loss.item();
 }
 
-template <class Model, class Make>
-void train_on_both(const Model& here, const Tensor& x, const Make& make_optimizer) {
-    Model there = nn::clone(here);
+/// The two models come from one seed, since the dropout of a clone would have masks of its own.
+template <class MakeModel, class MakeOptimizer>
+void train_on_both(const MakeModel& make_model, const Tensor& x, const MakeOptimizer& make_optimizer) {
+    Random first(2), second(2);
+    auto here = make_model(first), there = make_model(second);
     auto ours = make_optimizer(here.parameters()), theirs = make_optimizer(there.parameters());
     for (int i = 0; i < 5; ++i) {
         if (i == 1) there.on(gpu()); // the optimizer's state must follow
@@ -61,13 +63,16 @@ TEST_CASE("models train as on the CPU, and a step moves only the batch and the l
     Random random(1);
     const Tensor images = random.normal({4, 1, 6, 6}), codes = random.randint(0, 11, {4, 3});
     const auto adam = [](const List<Var>& all) { return optim::Adam(all, 0.01, 0.9, 0.99, 1e-4, 0.1); };
-    train_on_both(Reader(random), codes, adam);
-    train_on_both(seer(random), images, [](const List<Var>& all) { return optim::AdamW(all, 0.01, 0.9, 0.99, 1e-4); });
-    train_on_both(seer(random), images, [](const List<Var>& all) { return optim::SGD(all, 0.02); });
-    train_on_both(seer(random), images, [](const List<Var>& all) { return optim::SGD(all, 0.02, 0.9, 0.2, 0.1); });
-    train_on_both(seer(random), images, [](const List<Var>& all) { return optim::SGD(all, 0.02, 0.9, 0, 0, true); });
-    nn::Sequential doubles = seer(random);
-    doubles.f64();
+    train_on_both([](Random& own) { return Reader(own); }, codes, adam);
+    train_on_both(seer, images, [](const List<Var>& all) { return optim::AdamW(all, 0.01, 0.9, 0.99, 1e-4); });
+    train_on_both(seer, images, [](const List<Var>& all) { return optim::SGD(all, 0.02); });
+    train_on_both(seer, images, [](const List<Var>& all) { return optim::SGD(all, 0.02, 0.9, 0.2, 0.1); });
+    train_on_both(seer, images, [](const List<Var>& all) { return optim::SGD(all, 0.02, 0.9, 0, 0, true); });
+    const auto doubles = [](Random& own) {
+        nn::Sequential model = seer(own);
+        model.f64();
+        return model;
+    };
     train_on_both(doubles, images.f64(), adam);
 }
 

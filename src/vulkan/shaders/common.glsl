@@ -8,22 +8,15 @@
 const uint group_size = 128;
 layout(local_size_x = 128) in;
 
-// An axis holds only 65,535 groups, so they come in rows, and the last row may have some too many.
-uint group_number() { return gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x; }
-uint invocation_number() { return group_number() * group_size + gl_LocalInvocationID.x; }
+// The queue may cut an operation into several dispatches. Every shader's parameters end with this one, which says where
+// its dispatch begins.
+#define FIRST_GROUP layout(offset = 124) uint first_group
+#define group_number() (first_group + gl_WorkGroupID.x)
+#define invocation_number() (group_number() * group_size + gl_LocalInvocationID.x)
 
 uint divide_up(uint count, uint unit) { return (count + unit - 1) / unit; }
 
-// A driver may assume that no NaN or infinity occurs, so we tell them by their bits.
-#define NOT_A_NUMBER uintBitsToFloat(0x7FC00000u)
-#define INFINITY uintBitsToFloat(0x7F800000u)
-const uint sign_bit = 0x80000000u;
-uint magnitude_bits(float x) { return floatBitsToUint(x) & ~sign_bit; }
-bool is_nan(float x) { return magnitude_bits(x) > 0x7F800000u; }
-bool is_infinite(float x) { return magnitude_bits(x) == 0x7F800000u; }
-bool is_finite(float x) { return magnitude_bits(x) < 0x7F800000u; }
-bool is_zero(float x) { return magnitude_bits(x) == 0; }
-float with_sign(float x, float of) { return uintBitsToFloat(magnitude_bits(x) | floatBitsToUint(of) & sign_bit); }
+#include "floats.glsl"
 
 // nabla::DType. F64 and I64 take two words, the low one first. F16 and BF16 are kept as F32, and the rest as I32.
 const uint F32 = 0, F64 = 1, BF16 = 3, I8 = 4, U8 = 5, I32 = 6, I64 = 7, BOOL = 8;

@@ -13,12 +13,13 @@ bool is_wide(uint dtype) { return dtype == F64 || dtype == I64; }
 // It saturates, and NaN gives 0.
 uvec2 float_to_integer(float x, uint dtype) {
     if (is_nan(x)) return uvec2(0);
-    if (dtype == I8) return uvec2(int(clamp(x, -128.0, 127.0)), 0);
-    if (dtype == U8) return uvec2(clamp(x, 0.0, 255.0), 0);
+    if (dtype == I8) return uvec2(int(minimum(maximum(x, -128), 127)), 0);
+    if (dtype == U8) return uvec2(minimum(maximum(x, 0), 255), 0);
     const float limit = exp2(dtype == I32 ? 31.0 : 63.0);
-    if (abs(x) >= limit) return (dtype == I32 ? uvec2(sign_bit, 0) : uvec2(0, sign_bit)) ^ uvec2(x > 0 ? ~0u : 0u);
+    if (is_at_most(limit, abs(x)))
+        return (dtype == I32 ? uvec2(sign_bit, 0) : uvec2(0, sign_bit)) ^ uvec2(is_less(0, x) ? ~0u : 0u);
     const float high = floor(abs(x) * exp2(-32.0));
-    precise const float low = abs(x) - high * exp2(32.0);
+    const float low = abs(x) - high * exp2(32.0);
     const uvec2 magnitude = uvec2(low, high);
     return x < 0 ? uvec2(-magnitude.x, ~magnitude.y + uint(magnitude.x == 0)) : magnitude;
 }

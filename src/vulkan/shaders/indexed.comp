@@ -27,11 +27,11 @@ void gather() {
 // Atomic additions would round differently from run to run. Instead an invocation owns a band of one line of the
 // target, and goes through all the values of that line in order.
 void scatter_add() {
-    const uint band = extras[3], value_count = extras[4];
     const uint lines = extents.x * extents.y * extents.z * extents.w;
+    const uint band = divide_up(window_length, count / lines), value_count = extras[3];
     const uint first = invocation_number() / lines * band, width = min(band, window_length - first);
     ivec4 places = places_of(invocation_number() % lines);
-    for (uint i = 0; i < value_count; ++i, places.yz += ivec2(extras[5], extras[6])) {
+    for (uint i = 0; i < value_count; ++i, places.yz += ivec2(extras[4], extras[5])) {
         const uint position = indices[places[2]] - window_begin;
         if (position - first >= width) continue;
         const int to = places[0] + int(position) * axis_stride;

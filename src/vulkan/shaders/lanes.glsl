@@ -11,10 +11,10 @@ const uint SUM = 0, PRODUCT = 1, LARGEST = 2;
 
 // Floats as unsigned numbers in the same order, with NaN above all.
 uint rank_of(float x) {
-    const uint bits = floatBitsToUint(x);
+    const uint bits = bits_of(x);
     return is_nan(x) ? ~0u : bits >= sign_bit ? ~bits : bits | sign_bit;
 }
-float ranked(uint rank) { return uintBitsToFloat(rank >= sign_bit ? rank & ~sign_bit : ~rank); }
+float ranked(uint rank) { return from_bits(rank >= sign_bit ? rank & ~sign_bit : ~rank); }
 
 uint combine(uint how, uint a, uint b) {
     if (how == LARGEST) return max(a, b);

@@ -1,26 +1,21 @@
 // Our own elementary functions. GLSL's are undefined outside their domains, its log is inexact near 1, its tanh may
-// overflow, and its sin is specified only from -pi to pi. `precise` keeps a driver from regrouping the arithmetic.
+// overflow, and its sin is specified only from -pi to pi.
 
-bool are_ordered(float x, float y) { return !is_nan(x) && !is_nan(y); }
-bool is_less(float x, float y) { return are_ordered(x, y) && x < y; }
-bool is_at_most(float x, float y) { return are_ordered(x, y) && x <= y; }
-bool is_equal(float x, float y) { return are_ordered(x, y) && x == y; }
-float maximum(float x, float y) { return are_ordered(x, y) ? max(x, y) : NOT_A_NUMBER; }
-float minimum(float x, float y) { return are_ordered(x, y) ? min(x, y) : NOT_A_NUMBER; }
-
-// A GPU multiplies by the reciprocal, which for a huge divisor would be flushed to zero.
+// A GPU multiplies by the reciprocal, which may be out of range. That of a significand never is.
 float divide(float x, float y) {
-    const float scale = magnitude_bits(y) > floatBitsToUint(1e37) ? 0.0625 : 1;
-    precise const float quotient = (x * scale) / (y * scale);
-    return quotient;
+    if (!is_finite(x) || !is_finite(y) || is_zero(y)) {
+        if (!are_ordered(x, y) || magnitude_bits(x) == magnitude_bits(y)) return NOT_A_NUMBER;
+        return from_bits((is_infinite(y) ? 0 : exponent_bits) | (bits_of(x) ^ bits_of(y)) & sign_bit);
+    }
+    int above, below;
+    const float quotient = significand(x, above) / significand(y, below);
+    return times_power_of_two(quotient, clamp(above - below, -252, 254));
 }
 
 float square_root(float x) {
     if (is_less(x, 0)) return NOT_A_NUMBER;
     return is_zero(x) || !is_finite(x) ? x : sqrt(x);
 }
-
-float power_of_two(int n) { return intBitsToFloat(n + 127 << 23); }
 
 // ln 2 in two parts, of which the first times an exponent is exact (Cody and Waite, "Software manual for the
 // elementary functions", 1980).
@@ -30,50 +25,49 @@ const float ln2_high = 0.693359375, ln2_low = -2.12194440e-4;
 float reduced_expm1(float x, out int n) {
     const float whole = roundEven(x * 1.44269504);
     n = int(whole);
-    precise const float r = (x - whole * ln2_high) - whole * ln2_low;
+    const float r = rounded(rounded(x - whole * ln2_high) - whole * ln2_low);
     return r + r * r * (0.5 + r * (1.0 / 6 + r * (1.0 / 24 + r * (1.0 / 120 + r * (1.0 / 720 + r * (1.0 / 5040))))));
 }
 
 float exponential(float x) {
+    if (is_nan(x)) return x;
+    if (is_less(x, -104)) return 0;
+    if (is_less(88.722832, x)) return INFINITY;
     int n;
-    const float rest = reduced_expm1(clamp(x, -104.0, 89.0), n);
-    precise const float result = (1 + rest) * power_of_two(n >> 1) * power_of_two(n - (n >> 1));
-    return is_nan(x) ? x : result;
+    const float rest = reduced_expm1(rounded(x), n);
+    return times_power_of_two(1 + rounded(rest), n);
 }
 
 float expm1(float x) {
     if (!is_less(x, 20)) return exponential(x);
     int n;
-    const float rest = reduced_expm1(max(x, -20.0), n);
-    precise const float result = power_of_two(n) * rest + (power_of_two(n) - 1);
-    return is_zero(x) ? x : result;
+    const float rest = reduced_expm1(maximum(x, -20), n);
+    return is_zero(x) ? x : power_of_two(n) * rest + rounded(power_of_two(n) - 1);
 }
 
 // With x = 2^e (1 + f), by the series of 2 atanh(f / (2 + f)).
 float logarithm(float x) {
-    if (is_zero(x)) return -INFINITY;
-    int bits = floatBitsToInt(x);
-    if (bits < 0) return NOT_A_NUMBER;
+    if (is_zero(x)) return negated(INFINITY);
+    if (is_less(x, 0)) return NOT_A_NUMBER;
     if (!is_finite(x)) return x;
-    const int subnormal_shift = max(23 - findMSB(bits), 0);
-    bits <<= subnormal_shift;
-    const int exponent = bits - floatBitsToInt(0.70710678) >> 23;
-    precise const float f = intBitsToFloat(bits - (exponent << 23)) - 1;
-    const float e = float(exponent - subnormal_shift), s = f / (2 + f), z = s * s;
+    int exponent;
+    const float f = rounded(significand(x, exponent) - 1);
+    const float e = float(exponent), s = f / (2 + f), z = s * s;
     const float tail = z * (2.0 / 3 + z * (2.0 / 5 + z * (2.0 / 7 + z * (2.0 / 9))));
-    precise const float result = e * ln2_high + (f - (s * (f - tail) - e * ln2_low));
-    return result;
+    return rounded(e * ln2_high + rounded(f - rounded(s * (f - tail) - e * ln2_low)));
 }
 
 float log1p(float x) {
-    precise const float sum = 1 + x, excess = (sum - 1) - x;
+    const float sum = rounded(1 + rounded(x));
     if (is_equal(sum, 1)) return x;
-    return logarithm(sum) - (is_less(0, sum) && sum < 1e7 ? excess / sum : 0);
+    if (!is_less(0, sum) || !is_less(sum, 1e7)) return logarithm(sum);
+    return logarithm(sum) - rounded(rounded(sum - 1) - rounded(x)) / sum;
 }
 
 float hyperbolic_tangent(float x) {
-    const float t = expm1(2 * min(abs(x), 10.0));
-    return is_nan(x) ? x : with_sign(abs(x) > 9.1 ? 1 : t / (t + 2), x);
+    if (!is_less(abs(x), 9.1)) return is_nan(x) ? x : with_sign(1, x);
+    const float t = rounded(expm1(2 * abs(x)));
+    return with_sign(t / (t + 2), x);
 }
 
 float sigmoid(float x) {
@@ -97,18 +91,19 @@ float gelu_tanh_slope(float x) {
 
 // 1 - erf(|x|), within 1.5e-7: formula 7.1.26 of Abramowitz and Stegun, "Handbook of mathematical functions", 1964.
 float erf_tail(float x) {
-    const float t = 1 / (1 + 0.3275911 * min(abs(x), 11.0));
+    x = minimum(abs(x), 11);
+    const float t = 1 / (1 + 0.3275911 * x);
     const float series = 0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429)));
     return t * series * exponential(-x * x);
 }
 
 // Below 1, by Taylor's series.
 float erf(float x) {
-    const float z = x * x;
-    if (is_less(z, 1)) {
+    if (is_less(abs(x), 1)) {
+        const float z = x * x;
         float sum = 0;
         [[unroll]] for (int n = 10; n > 0; --n) sum = (sum + 1.0 / (2 * n + 1)) * z * (-1.0 / n);
-        return (x + x * sum) * 1.12837917;
+        return with_sign((x + x * sum) * 1.12837917, x);
     }
     return is_nan(x) ? x : with_sign(1 - erf_tail(x), x);
 }
@@ -151,16 +146,20 @@ float shifted_sine(float x, uint quarter_turns) {
 float power(float x, float y) {
     if (is_zero(y) || is_equal(x, 1)) return 1;
     if (!are_ordered(x, y)) return NOT_A_NUMBER;
-    const bool is_whole = floor(y) == y, is_odd = is_whole && abs(y) < 16777216 && (int(y) & 1) != 0;
-    if (x < 0 && is_finite(x) && !is_whole) return NOT_A_NUMBER;
+    const bool is_whole = is_at_most(16777216, abs(y)) || floor(y) == y;
+    const bool is_odd = is_whole && is_less(abs(y), 16777216) && (int(y) & 1) != 0;
+    if (is_less(x, 0) && is_finite(x) && !is_whole) return NOT_A_NUMBER;
+    if (is_equal(x, -1)) return is_odd ? -1 : 1;
     float result = 1;
-    if (is_whole && abs(y) < 32) { // by repeated squaring, which is exact where the result is
+    if (is_zero(x) || is_infinite(x) || is_infinite(y)) {
+        result = is_less(abs(x), 1) == is_less(y, 0) ? INFINITY : 0;
+    } else if (is_whole && abs(y) < 32) { // by repeated squaring, which is exact where the result is
         float base = y < 0 ? divide(1, abs(x)) : abs(x);
         [[unroll]] for (int bit = 1; bit < 32; bit *= 2, base *= base)
             if ((int(abs(y)) & bit) != 0) result *= base;
     } else if (abs(y) == 0.5) {
         result = y > 0 ? square_root(abs(x)) : 1 / square_root(abs(x));
-    } else if (abs(x) != 1) {
+    } else {
         result = exponential(y * logarithm(abs(x)));
     }
     return is_odd ? with_sign(result, x) : result;

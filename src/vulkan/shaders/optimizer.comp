@@ -17,6 +17,7 @@ layout(push_constant) uniform Parameters {
     uint count;
     float step_size, decay, kept;
     float beta1, rest1, beta2, rest2, root_correction, eps;
+    FIRST_GROUP;
 };
 
 void main() {

@@ -16,6 +16,7 @@ layout(push_constant) uniform Parameters {
     ivec2 input_size, output_size; // as (x, y)
     int kernel, stride, pad;
     uint count;
+    FIRST_GROUP;
 };
 
 uint pool(ivec2 window, int plane) {
@@ -27,7 +28,7 @@ uint pool(ivec2 window, int plane) {
         for (int x = first.x; x < end.x; ++x) {
             const float value = values[start + y * input_size.x + x];
             if (operation == AVERAGE) total += value;
-            else if (!is_nan(total) && (is_nan(value) || value > total)) total = value, best = y * input_size.x + x;
+            else if (!is_nan(total) && (is_nan(value) || is_less(total, value))) total = value, best = y * input_size.x + x;
         }
     }
     return operation == POSITION ? best : floatBitsToUint(operation == AVERAGE ? total / (kernel * kernel) : total);

@@ -17,7 +17,10 @@ layout(push_constant) uniform Parameters {
     ivec4 offsets; // these five by binding
     ivec4 item_strides, row_strides, column_strides, depth_strides;
     uint items, rows, columns, depth, parts, part_stride, has_bias, accumulates;
+    FIRST_GROUP;
 };
+
+uint item;
 
 #include "tiles.glsl"
 

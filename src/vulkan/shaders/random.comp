@@ -16,6 +16,7 @@ layout(push_constant) uniform Parameters {
     uvec2 threshold;      // BERNOULLI gives 1 where the top 53 bits are below this
     uint count;
     float scale; // of what DROPOUT keeps
+    FIRST_GROUP;
 };
 
 // Philox-4x32-10 (Salmon, Moraes, Dror and Shaw, "Parallel random numbers: as easy as 1, 2, 3", 2011).

@@ -19,8 +19,11 @@ layout(push_constant) uniform Parameters {
     uvec4 row_strides; // by binding
     uint row_count, first_row, row_length;
     uint has_y, has_z;
-    uint setting; // ATTENTION: the number of queries if it is causal, else 0. NORMALIZE: whether it centres.
+    // ATTENTION: the number of queries if it is causal, else 0. SOFTMAX_BACKWARD: whether it is attention's. NORMALIZE:
+    // whether it centres.
+    uint setting;
     float number; // NORMALIZE: eps. CROSS_ENTROPY_BACKWARD: 1 over the number of rows that count.
+    FIRST_GROUP;
 };
 
 uint row, length; // past the last row the length is 0, since all invocations must reach the barriers
@@ -32,64 +35,94 @@ float y(uint i) { return uintBitsToFloat(ys[places[2] + i]); }
 float z(uint i) { return zs[places[3] + i]; }
 void put(uint i, float value) { results[places[0] + i] = value; }
 
+// An element less the row's largest. A masked one stays as it is.
+float largest;
+float shifted(uint i) { return is_infinite(x(i)) ? x(i) : rounded(x(i) - largest); }
+
 // For cross-entropy y holds the labels, of which a negative one is skipped, and z the upstream gradient.
 void softmax() {
     int visible = int(length);
     if (operation == ATTENTION && setting != 0) visible -= int(setting - 1 - (first_row + row) % setting);
-    uint rank = rank_of(-INFINITY);
+    const uint lowest_rank = rank_of(negated(INFINITY));
+    uint rank = lowest_rank;
     FOR_ROW if (int(i) < visible) rank = max(rank, rank_of(x(i)));
     rank = across_lanes(LARGEST, rank);
-    const float largest = ranked(rank);
-    float total = 0;
-    FOR_ROW if (int(i) < visible) total += exponential(x(i) - largest);
-    total = sum_across(total);
-    if (length == 0) return;
+    largest = ranked(rank);
 
-    if (operation == ATTENTION && rank == rank_of(-INFINITY)) visible = 0;
+    // The sum of the exponentials is 1 + rest. Adding that 1 would round away the loss of a confident prediction.
+    float rest = 0, ties = 0;
+    FOR_ROW if (int(i) < visible) {
+        if (is_zero(shifted(i))) ties += 1;
+        else rest += exponential(shifted(i));
+    }
+    rest = sum_across(rest);
+    rest += rounded(sum_across(ties) - 1);
+    if (length == 0) return;
+    if (!is_finite(largest)) rest = NOT_A_NUMBER;
+
+    if (operation == ATTENTION && rank == lowest_rank) visible = 0;
     const int label = operation >= CROSS_ENTROPY ? int(ys[places[2]]) : 0;
-    const float log_total = logarithm(total), share = 1 / total;
+    const float log_total = log1p(rest), share = 1 / (1 + rest);
     if (operation == CROSS_ENTROPY) {
-        precise const float loss = log_total - (x(max(label, 0)) - largest);
-        if (own_lane() == 0) put(0, label < 0 ? 0 : loss);
+        if (own_lane() == 0) put(0, label < 0 ? 0 : log_total - shifted(max(label, 0)));
         return;
     }
     FOR_ROW {
-        precise const float shifted = x(i) - largest, logarithm_of_share = shifted - log_total;
-        if (operation == LOG_SOFTMAX) put(i, logarithm_of_share);
-        else if (operation != CROSS_ENTROPY_BACKWARD) put(i, int(i) < visible ? exponential(shifted) * share : 0);
-        else put(i, label < 0 ? 0 : (exponential(shifted) * share - float(int(i) == label)) * (z(0) * number));
+        if (operation == LOG_SOFTMAX) {
+            put(i, shifted(i) - log_total);
+        } else if (operation != CROSS_ENTROPY_BACKWARD) {
+            put(i, int(i) < visible ? exponential(shifted(i)) * share : 0);
+        } else {
+            float slope = exponential(shifted(i)) * share;
+            if (int(i) == label) slope = is_zero(shifted(i)) ? -rest * share : slope - 1;
+            put(i, label < 0 ? 0 : slope * (z(0) * number));
+        }
     }
 }
 
-// x is the output of the forward pass, and y the upstream gradient.
+// For these x is the output of the forward pass, and y the upstream gradient.
+bool leads(uint i) { return is_less(operation == SOFTMAX_BACKWARD ? 15.0 / 16 : log(15.0 / 16), x(i)); }
+float upstream(uint i) { return setting != 0 && is_zero(x(i)) ? 0 : y(i); }
+float logit_slope(uint i, float total) {
+    return operation == SOFTMAX_BACKWARD ? x(i) * rounded(upstream(i) - total) : y(i) - exponential(x(i)) * total;
+}
+
+// The gradients of a row sum to 0. For a probability near 1 the usual formula cancels, so that one is found from the
+// others.
 void softmax_backward() {
-    float total = 0;
-    FOR_ROW total += operation == SOFTMAX_BACKWARD ? x(i) * y(i) : y(i);
+    float total = 0, others = 0;
+    FOR_ROW total += operation == SOFTMAX_BACKWARD ? x(i) * upstream(i) : y(i);
     total = sum_across(total);
-    FOR_ROW put(i, operation == SOFTMAX_BACKWARD ? x(i) * (y(i) - total) : y(i) - exponential(x(i)) * total);
+    FOR_ROW if (!leads(i)) others += logit_slope(i, total);
+    others = sum_across(others);
+    FOR_ROW put(i, leads(i) ? -others : logit_slope(i, total));
 }
 
+// The row is scaled by a power of two, which is exact, so that neither its sum nor its squares leave a float's range.
 // The mean is kept in two parts, of which the second is the rounding error of the first.
-float mean = 0, mean_error = 0;
-float centred(uint i) {
-    precise const float result = (x(i) - mean) - mean_error;
-    return result;
-}
+float scale, mean = 0, mean_error = 0;
+float centred(uint i) { return rounded(rounded(rounded(x(i) * scale) - mean) - mean_error); }
 
-float mean_across(float partial_sum) { return sum_across(partial_sum) / float(row_length); }
+float mean_across(float partial_sum) { return rounded(sum_across(partial_sum) / float(row_length)); }
 
 // Forward, y is the bias and z the weight, if there are any. Backward, y is the upstream gradient.
 void normalize_row() {
+    uint magnitude = magnitude_bits(square_root(abs(number)));
+    FOR_ROW magnitude = max(magnitude, magnitude_bits(x(i)));
+    scale = power_of_two(clamp(127 - int(across_lanes(LARGEST, magnitude) >> 23), -126, 126));
     if (setting != 0) {
         float total = 0, rest = 0;
-        FOR_ROW total += x(i);
+        FOR_ROW total += rounded(x(i) * scale);
         mean = mean_across(total);
         FOR_ROW rest += centred(i);
         mean_error = mean_across(rest);
     }
     float squares = 0;
     FOR_ROW squares += centred(i) * centred(i);
-    const float inverse_deviation = 1 / square_root(mean_across(squares) + number);
+    const float variance = mean_across(squares);
+    // A constant row has only eps to divide by, which a small scale would round to zero.
+    const float eps_scale = is_zero(variance) ? max(scale, 1.0) : scale;
+    const float inverse_deviation = divide(1, square_root(variance + rounded(number * eps_scale) * eps_scale));
     if (operation == NORMALIZE) {
         FOR_ROW put(i, centred(i) * inverse_deviation * (has_z != 0 ? z(i) : 1) + (has_y != 0 ? y(i) : 0));
         return;
@@ -101,7 +134,7 @@ void normalize_row() {
     }
     plain = setting != 0 ? mean_across(plain) : 0;
     along = mean_across(along);
-    FOR_ROW put(i, (y(i) - plain - centred(i) * inverse_deviation * along) * inverse_deviation);
+    FOR_ROW put(i, rounded((y(i) - plain - centred(i) * inverse_deviation * along) * inverse_deviation) * eps_scale);
 }
 
 void main() {

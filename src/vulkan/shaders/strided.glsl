@@ -5,7 +5,8 @@ layout(push_constant) uniform Parameters {
     ivec4 offsets;    // by operand
     ivec4 strides[4]; // by axis, then by operand
     uint count;       // of invocations
-    uint extras[7];
+    uint extras[6];
+    FIRST_GROUP;
 };
 
 // Where each operand has this point.

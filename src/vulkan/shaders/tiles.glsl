@@ -2,8 +2,9 @@
 // passes slices of both factors through shared memory, and each invocation keeps blocks of the result in registers.
 // The next slice is fetched while this one is multiplied.
 //
-// The including shader has the parameters `rows`, `columns`, `depth`, `items` and `parts`, and defines the functions
-// declared below. The depth is cut into `parts`, each with a result of its own, so that small results fill the device.
+// The including shader has the parameters `rows`, `columns`, `depth`, `items` and `parts` and the variable `item`, and
+// defines the functions declared below. The depth is cut into `parts`, each with a result of its own, so that small
+// results fill the device.
 
 layout(constant_id = 0) const uint across = 16; // invocations along the columns
 layout(constant_id = 1) const uint blocks = 2;  // each has blocks x blocks squares of 4 x 4
@@ -13,7 +14,7 @@ layout(constant_id = 3) const bool right_runs_deep = false;
 const uint down = group_size / across, slice = 16;
 const uint left_quads = down * blocks, right_quads = across * blocks;
 
-uint item, part, depth_end;
+uint part, depth_end;
 
 // Four rows, or columns, from `first` on, at four depths from `k` on: element [depth][row]. Outside the factor, zeros.
 mat4 left_square(uint first, uint k);
@@ -36,7 +37,6 @@ void main() {
     const uint first_row = group_number() / tiles_across % tiles_down * 4 * left_quads;
     part = group_number() / tiles_across / tiles_down % parts;
     item = group_number() / tiles_across / tiles_down / parts;
-    if (item >= items) return;
     const uint part_depth = divide_up(divide_up(depth, parts), slice) * slice, depth_begin = part * part_depth;
     depth_end = min(depth, depth_begin + part_depth);
 

@@ -1,0 +1,76 @@
+// Convolutions on a device.
+#pragma once
+
+#include "../ops/convolution.hpp"
+#include "tiling.hpp"
+
+#ifdef NABLA_VULKAN
+namespace nabla::detail::gpu {
+
+/// The batch of products that shaders/convolution.glsl makes of a pass.
+inline ProductSizes product_sizes(const ConvGeometry& g, ConvRole computed, Index images) {
+    const Index inputs = g.in_channels / g.groups, outputs = g.out_channels / g.groups, taps = g.y.kernel * g.x.kernel;
+    const Index output_pixels = images * g.y.output * g.x.output;
+    if (computed == ConvRole::Input) return {g.groups, inputs, images * g.y.input * g.x.input, outputs * taps};
+    if (computed == ConvRole::Weights) return {g.groups, outputs, inputs * taps, output_pixels};
+    return {g.groups, outputs, output_pixels, inputs * taps};
+}
+
+/// Whether all that a shader computes from these sizes fits its 32-bit numbers.
+inline bool is_modest(const WindowAxis& axis) {
+    return std::max({axis.stride, axis.pad, axis.dilation, axis.kernel}) < Index{1} << 14;
+}
+
+template <ConvRole Computed>
+Tensor convolve(const ConvGeometry& g, const Shape& shape, const Tensor& first, const Tensor& second,
+                const Tensor& bias) {
+    const Device device = require_one_device(first, second, bias);
+    constexpr bool of_weights = Computed == ConvRole::Weights;
+    const ProductSizes sizes = product_sizes(g, Computed, g.batch);
+    const Index input = g.in_channels * g.y.input * g.x.input, output = g.out_channels * g.y.output * g.x.output;
+    const Index weights = conv_shape(g, ConvRole::Weights).numel(), image_depth = product_sizes(g, Computed, 1).depth;
+    const auto on_cpu = through_cpu([&](const Tensor& a, const Tensor& b, const Tensor& c) {
+        return run_conv_kernel<Computed>(g, shape, a, b, c);
+    });
+    if (!are_single(first, second, bias) || sizes.results() == 0 || sizes.depth == 0 || input == 0 || !is_modest(g.x) ||
+        !is_modest(g.y) || !fits_binding(gpu_of(device), std::max({input, output, weights})))
+        return on_cpu(first, second, bias);
+    Tiling tiling(sizes);
+    if (tiling.is_mostly_padding(sizes) && (of_weights || sizes.depth <= 4096))
+        tiling.lanes = of_weights ? lanes_for(sizes.depth) : 1;
+    if (of_weights) tiling.split(sizes, device, divide_up(image_depth, tiling.deepest_part()));
+    // Some drivers end a loop after 65,535 rounds.
+    if (image_depth / tiling.parts > 4 * tiling.deepest_part()) return on_cpu(first, second, bias);
+
+    constexpr bool first_is_left = Computed == ConvRole::Input;
+    const Tensor left = packed(first_is_left ? first : second, device),
+                 right = packed(first_is_left ? second : first, device);
+    const Tensor biases = packed(bias, device), results = tiling.room_for_parts(shape, device);
+    const Index result = Computed == ConvRole::Input ? input : output,
+                gathered = Computed == ConvRole::Input ? output : input;
+    Space space{{written(results, of_weights ? tiling.parts * weights : result),
+                 read(left, of_weights ? output : weights), read(right, gathered), read(biases, g.out_channels)},
+                {}};
+    space.add({g.batch, {of_weights ? 0 : result, of_weights ? output : 0, gathered, 0}});
+    if (of_weights) space.loops[0].longest = divide_up(tiling.parts * tiling.deepest_part(sizes, device), image_depth);
+
+    const Shader shader = tiling.lanes > 0
+                              ? lanes_shader(space, spirv::depthwise, spirv::depthwise_by_subgroups, 0, tiling.lanes,
+                                             false, 0, Computed, g.x.kernel, g.y.kernel, g.x.stride, g.y.stride)
+                              : Shader(spirv::convolution, tiling.across, tiling.blocks, true, of_weights, Computed,
+                                       g.x.kernel, g.y.kernel, g.x.stride, g.y.stride);
+    space.for_pieces(1, 1, [&](const Space& piece) {
+        const ProductSizes own = product_sizes(g, Computed, piece.points());
+        Parameters parameters;
+        piece.add_offsets(parameters);
+        parameters.add(g.x.input, g.y.input, g.x.output, g.y.output);
+        parameters.add(g.x.pad, g.y.pad, g.x.dilation, g.y.dilation, g.in_channels / g.groups,
+                       g.out_channels / g.groups);
+        tiling.add_sizes(parameters, own, weights, bias.defined(), of_weights && piece.loops[0].origin > 0);
+        tiling.dispatch(piece, shader, parameters, own);
+    });
+    return tiling.sum_of_parts(results, shape);
+}
+
+} // namespace nabla::detail::gpu
+#endif

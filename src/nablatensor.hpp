@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/config.hpp"
+#include "core/own_standard.hpp"
 
 #include "tensor/conv_options.hpp"
 #include "tensor/creation.hpp"

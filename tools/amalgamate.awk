@@ -70,6 +70,7 @@ function expand_part(path, origin,    i, line) {
     }
     if (path in expanding) fail(origin ": " path " includes itself and has no #pragma once")
     load(path, origin)
+    tag_part(path)
     expanding[path] = 1
     if (path != ROOT) {
         emit("")
@@ -133,6 +134,7 @@ function expand_xsimd(name, origin,    path, guard, outer_branch, i, line, inclu
 BEGIN {
     ROOT = "src/nablatensor.hpp"
     branch = "/"
+    prepare_tags()
 
     emit("// NablaTensor: tensors and automatic differentiation for C++17, in one header.")
     emit("// This file is generated from src/ by `make " (xsimd_root == "" ? "header" : "dist") "`. Do not edit it.")
@@ -151,6 +153,7 @@ BEGIN {
     # xsimd is not written for every user's warnings. The pragma itself draws one in a main file.
     if (xsimd_root != "") emit("#if defined(__GNUC__) && __INCLUDE_LEVEL__\n#pragma GCC system_header\n#endif")
     expand_part(ROOT, "root")
+    finish_tags()
     emit("")
     emit("#endif // NABLATENSOR_HPP")
 }

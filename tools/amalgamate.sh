@@ -10,7 +10,7 @@ draft=$output.$$.tmp
 trap 'rm -f "$draft"' EXIT
 trap 'exit 1' HUP INT TERM
 
-LC_ALL=C awk -v xsimd_root="${2:-}" -f tools/amalgamate.awk >"$draft"
+LC_ALL=C awk -v xsimd_root="${2:-}" -f tools/amalgamate_tags.awk -f tools/amalgamate.awk >"$draft"
 
 # An unchanged header keeps its time stamp, so nothing is rebuilt.
 cmp -s "$draft" "$output" || mv "$draft" "$output"

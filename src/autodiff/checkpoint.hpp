@@ -61,7 +61,7 @@ template <class = void>
 
 /// One run of a checkpoint's function.
 template <class X = Var>
-class Run final : public Witness {
+class NABLA_TAG Run final : public Witness {
 public:
     /// With `draws_to_repeat` it is the second run.
     template <class Function>

@@ -210,6 +210,7 @@ private:
 /// elements. Gradients are those that `backward` has left so far.
 template <class X = Var>
 [[nodiscard]] std::string to_dot(const Var& y) {
+    NABLA_NEEDS_LINK_ORDER("to_dot");
     const detail::Call call("to_dot", y);
     return detail::DotWriter<X>(y).text();
 }

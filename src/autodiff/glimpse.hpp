@@ -9,6 +9,8 @@ namespace nabla::detail {
 struct Glimpse {
     static constexpr int capacity = 4;
 
+    Glimpse() = default;
+
     /// Returns false if `x` is too large, or holds a number that a float would misrepresent.
     NABLA_NOINLINE bool add(const Tensor& x) {
         const Body& b = body(x);

@@ -79,7 +79,11 @@ struct Recording {
 
 enum class NodeKind : std::uint8_t { Leaf, Operation };
 
+NABLA_LAZY void release_handle(Node* node);
+
 struct Node {
+    Node() = default;
+
     Block block;
     Atomic<int> handles{1};    ///< Vars
     Atomic<int> references{1}; ///< edges and GradFns, and one for all the Vars together
@@ -114,6 +118,7 @@ struct Node {
     Recording* recording = nullptr;
     Node* next = nullptr;  ///< in the recording; after death, in the queue of `release`
     Node** link = nullptr; ///< what points to this node in the recording
+    void (*release_handle)(Node*) = detail::release_handle<>; ///< a pointer, for the reason in core/flags.hpp
 
     Edge* begin() { return reinterpret_cast<Edge*>(this + 1); }
     Edge* end() { return begin() + input_count; }
@@ -206,7 +211,8 @@ inline void glimpse_gradient(Node& node, const Tensor& gradient) {
 
 /// Without a handle nobody can ask for the node's gradient or replace its rule, so only what the rule reads stays.
 /// A leaf's value goes too, unless `to_dot` shows it: the edges that need it have their own handles to it.
-NABLA_LAZY NABLA_NOINLINE void release_handle(Node* node) {
+template <class>
+NABLA_NOINLINE void release_handle(Node* node) {
     if ((node->handles -= 1) > 0) return;
     {
         const Locked locked(node->lock);

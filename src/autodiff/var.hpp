@@ -71,7 +71,7 @@ public:
         return *this;
     }
     ~Var() {
-        if (node_) detail::release_handle(node_);
+        if (node_) node_->release_handle(node_);
     }
 
     /// A start of graphs, whose value all its handles share. Only floats can require a gradient.

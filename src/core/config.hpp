@@ -1,6 +1,8 @@
 // What every part needs first: the standard headers and the private macros, which epilogue.hpp takes away again.
 #pragma once
 
+#include "flags.hpp"
+
 // <windows.h>, Arduino, X11 and <termios.h> define these as macros. They are set aside until the epilogue.
 #pragma push_macro("min")
 #pragma push_macro("max")

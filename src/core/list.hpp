@@ -65,8 +65,7 @@ public:
     }
 
     void clear() {
-        for (T& item : *this) item.~T();
-        size_ = 0;
+        for (T* item = begin(); size_ > 0; --size_, ++item) item->~T();
     }
 
 private:

@@ -35,10 +35,12 @@ public:
     Block() = default;
 
     explicit Block(Index count, Index element_size = 1)
-        : data_(take(count, element_size)), bytes_(to_size(count * element_size)), origin_(Origin::current()) {}
+        : data_(take(count, element_size)), bytes_(to_size(count * element_size)), origin_(Origin::current()),
+          give_back_(give_back<>) {}
 
     Block(Block&& other) noexcept
-        : data_(std::exchange(other.data_, nullptr)), bytes_(other.bytes_), origin_(other.origin_) {}
+        : data_(std::exchange(other.data_, nullptr)), bytes_(other.bytes_), origin_(other.origin_),
+          give_back_(other.give_back_) {}
 
     // No assignment of ours takes its argument by value: in a template, Clang 14 never destroys that of `x = {}`.
     Block& operator=(Block&& source) noexcept {
@@ -46,11 +48,12 @@ public:
         std::swap(data_, other.data_);
         std::swap(bytes_, other.bytes_);
         std::swap(origin_, other.origin_);
+        std::swap(give_back_, other.give_back_);
         return *this;
     }
 
     ~Block() {
-        if (data_) give_back(origin_, data_, bytes_);
+        if (data_) give_back_(origin_, data_, bytes_);
     }
 
     void* data() const { return data_; }
@@ -63,6 +66,7 @@ private:
     void* data_ = nullptr;
     std::size_t bytes_ = 0;
     Origin origin_;
+    void (*give_back_)(Origin, void*, std::size_t) = nullptr; ///< a pointer, for the reason in flags.hpp
 };
 
 template <class>

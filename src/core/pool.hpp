@@ -57,7 +57,7 @@ public:
     template <class Condition>
     void wait(Condition condition) {
         if (spin_until(condition)) return;
-        std::unique_lock<std::mutex> guard(mutex_);
+        std::unique_lock<std::mutex> guard(sleep_.mutex);
         ++sleepers_;
         wake_.wait(guard, condition);
         --sleepers_;
@@ -66,7 +66,7 @@ public:
     /// To be called after the condition has become true.
     void notify() {
         if (sleepers_ == 0) return;
-        const std::lock_guard<std::mutex> guard(mutex_);
+        const std::lock_guard<std::mutex> guard(sleep_.mutex);
         wake_.notify_all();
     }
 
@@ -94,7 +94,10 @@ private:
     }
 
     std::atomic<int> sleepers_{0};
-    std::mutex mutex_;
+    /// Inside an aggregate, GCC makes the mutex without a call to its constructor, which all files share (flags.hpp).
+    struct {
+        std::mutex mutex;
+    } sleep_{};
     std::condition_variable wake_;
 };
 
@@ -129,7 +132,7 @@ private:
         try {
 #endif
             for (; started_ < count; ++started_) {
-                threads_[started_] = std::thread(&Pool::work, this, started_ + 1);
+                threads_[started_] = std::thread([this, worker = started_ + 1] { work(worker); });
                 reset_scheduling(threads_[started_]);
             }
 #ifdef NABLA_EXCEPTIONS

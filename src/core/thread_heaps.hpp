@@ -69,23 +69,30 @@ NABLA_COLD inline void release_cached_of_all_heaps() {
     });
 }
 
+#if !defined(NABLA_NO_THREADS) && (defined(NABLA_FORK) || defined(__WINPTHREADS_VERSION))
+struct HeapKey {
+    static inline pthread_once_t once = PTHREAD_ONCE_INIT;
+    static inline pthread_key_t key{};
+    static inline Atomic<bool> exists{false};
+};
+#endif
+
 /// Sees to it that `current_heap` is free for another thread when this one ends.
 inline void disown_heap_at_thread_exit() {
 #if defined(NABLA_NO_THREADS)
 #elif defined(NABLA_FORK) || defined(__WINPTHREADS_VERSION)
     // The destructor of a thread_local would keep a plug-in loaded for as long as the thread lives. A key does not, but
     // must be deleted before the code of its destructor is unloaded.
-    static Atomic<bool> has_key{false};
-    static struct Key {
-        pthread_key_t key{};
-        Key() {
-            has_key = pthread_key_create(&key, [](void* heap) { static_cast<Heap*>(heap)->disown(); }) == 0;
-        }
-        ~Key() {
-            if (has_key.exchange(false)) pthread_key_delete(key);
-        }
-    } at_exit;
-    if (has_key) pthread_setspecific(at_exit.key, current_heap);
+    pthread_once(&HeapKey::once, [] {
+        HeapKey::exists =
+            pthread_key_create(&HeapKey::key, [](void* heap) { static_cast<Heap*>(heap)->disown(); }) == 0;
+        [[maybe_unused]] static const struct Deleter {
+            ~Deleter() {
+                if (HeapKey::exists.exchange(false)) pthread_key_delete(HeapKey::key);
+            }
+        } at_exit;
+    });
+    if (HeapKey::exists) pthread_setspecific(HeapKey::key, current_heap);
 #else
     [[maybe_unused]] static thread_local const struct Disowner {
         ~Disowner() { current_heap->disown(); }

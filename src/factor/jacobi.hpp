@@ -114,7 +114,7 @@ NABLA_INLINE typename V::Mask two_sided_sweep(const MatrixView<V>& a, const Matr
 
 /// What two columns x and y need in order to become orthogonal: the rotation for [x·x, x·y; x·y, y·y].
 template <class V>
-struct ColumnPair {
+struct NABLA_TAG ColumnPair {
     V xx = 0, yy = 0, xy = 0;
 
     NABLA_INLINE void add(const V& x, const V& y) {

@@ -39,7 +39,7 @@ NABLA_NOINLINE void convert_matrix(const MatrixView<const From>& from, const Mat
 
 /// The largest of some magnitudes, and the smallest that is not zero.
 template <class T>
-struct Spread {
+struct NABLA_TAG Spread {
     T largest = 0;
     T smallest = std::numeric_limits<T>::max();
 

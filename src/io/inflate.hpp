@@ -8,7 +8,7 @@ namespace nabla::detail {
 
 /// Inflates `size` bytes of the input piece by piece, in 64 KiB of library memory whatever they hold.
 template <class Lazy = void>
-class Inflater : Pinned {
+class NABLA_TAG Inflater : Pinned {
 public:
     Inflater(Input& input, Index position, Index size)
         : packed_{input, position}, unread_(size), block_(sizeof(Memory)), memory_(*new (block_.data()) Memory) {

@@ -43,6 +43,9 @@ inline Index little_endian(const char* bytes, int count) {
     return to_index(value);
 }
 
+/// A failure that concerns one member of an archive, and not the whole.
+struct NABLA_TAG Declined : Failure {};
+
 /// Remembers the first thing that went wrong. From then on every read fails, so parsers stop by themselves.
 class Input : Pinned {
 public:
@@ -88,9 +91,9 @@ public:
     }
 
     /// If the failure came from `decline`, forgets it and gives it.
-    std::optional<Failure> take_declined() {
+    std::optional<Declined> take_declined() {
         if (!std::exchange(is_declined_, false)) return {};
-        return std::exchange(failure_, {});
+        return Declined{std::exchange(failure_, {})};
     }
 
     void fail_with(const Failure& failure) {

@@ -54,14 +54,14 @@ NABLA_LAZY bool check_npz_directory(Input& input, const ZipDirectory& directory)
 /// Only by inflating a member can one know that it is as large as it claims, so that is done before it is loaded too.
 /// An archive with members, none of which can be a tensor, is refused for the first one's reason.
 NABLA_LAZY bool check_npz_members(Input& input, const ZipDirectory& directory) {
-    std::optional<Failure> first_declined;
+    std::optional<Declined> first_declined;
     bool has_tensor = false;
     for_zip_members(input, directory, [&](const ZipMember& member, Index) {
         const Override<const Word*> subject(input.subject, &member.name);
         ZipStream<> stream(input, member, true);
         StoredArray array;
         if (parse_npy_header(stream, array) && check_elements(stream, array)) has_tensor = true;
-        if (const std::optional<Failure> declined = input.take_declined(); !first_declined) first_declined = declined;
+        if (const std::optional<Declined> declined = input.take_declined(); !first_declined) first_declined = declined;
         // The CRC of a declined member counts too, since damage to a header could look like a foreign dtype.
         return input.ok() && stream.skip(stream.remaining()) && stream.check_end();
     });
@@ -84,7 +84,7 @@ NABLA_LAZY TensorMap read_npz(Input& input) {
         const std::string_view name(letters.data(), to_size(key.size));
         StoredArray array;
         Tensor x = parse_npy_header(stream, array) ? read_elements(stream, array) : Tensor();
-        if (const std::optional<Failure> declined = input.take_declined())
+        if (const std::optional<Declined> declined = input.take_declined())
             Omissions::add(tensors, name, declined->message.c_str());
         else tensors.emplace(name, std::move(x));
         return input.ok();

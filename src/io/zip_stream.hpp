@@ -47,7 +47,7 @@ private:
 
 /// A stream like InputStream.
 template <class Lazy = void>
-class ZipStream {
+class NABLA_TAG ZipStream {
 public:
     Input& input;
 

@@ -10,7 +10,7 @@ namespace nabla::detail::NABLA_ISA {
 
 /// Matrices of one shape, one for each position in a batch. Their data is null if there are none.
 template <class T>
-struct StackedMatrices {
+struct NABLA_TAG StackedMatrices {
     MatrixView<const T> first{};
     Strides strides;
 

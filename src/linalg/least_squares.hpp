@@ -42,7 +42,7 @@ public:
 
     template <class T>
     T keeps(const T& s) const {
-        return exceeds(s, rcond_.value_or(std::max(shorter_ * epsilon_of(dtype_), longer_ * epsilon_of(s.dtype()))));
+        return exceeds(s, rcond_ ? *rcond_ : std::max(shorter_ * epsilon_of(dtype_), longer_ * epsilon_of(s.dtype())));
     }
 
     /// Least squares also keeps a smaller value that only comes from columns or rows of very different sizes, such as
@@ -124,7 +124,7 @@ X record_pinv(const X& a, Tensor pseudo_inverse) {
 
 template <class Self>
 Self LinearAlgebra<Self>::pinv(std::optional<double> rcond) const {
-    const Call call("pinv", self(), rcond.value_or(-1));
+    const Call call("pinv", self(), rcond ? *rcond : -1);
     NABLA_THROUGH_CPU((self()), [&](const Self& a) { return a.pinv(rcond); });
     const DType dtype = float_type(body(self()).dtype);
     const RankRule rule(value_of(self()), dtype, rcond);
@@ -159,7 +159,7 @@ Joint<A, B> least_squares(const A& a, const B& b, const RankRule& rank_rule) {
 template <class Self>
 template <class B>
 Joint<Self, B> LinearAlgebra<Self>::lstsq(const B& b, std::optional<double> rcond) const {
-    const Call call("lstsq", self(), b, rcond.value_or(-1));
+    const Call call("lstsq", self(), b, rcond ? *rcond : -1);
     NABLA_THROUGH_CPU((self(), b), [&](const Self& a, const B& c) { return a.lstsq(c, rcond); });
     const DType dtype = float_type(promote(body(self()).dtype, body(b).dtype));
     const RankRule rule(value_of(self()), is_float(body(self()).dtype) ? dtype : DType::F64, rcond);

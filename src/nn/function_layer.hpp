@@ -25,7 +25,7 @@ void refuse_if_stateful(const nn::Module& module) {
 
 /// While it lives, the only parameters and buffers that may be used are `input` and those that are made meanwhile.
 template <class = void>
-class CaptureGuard final : public LeafObserver {
+class NABLA_TAG CaptureGuard final : public LeafObserver {
 public:
     explicit CaptureGuard(const Var& input) : input_(Access::node(input)), scope_(current, this) {}
 

@@ -222,7 +222,7 @@ inline Members& Members::operator()(std::string_view name, Module& module) {
 namespace detail {
 namespace bases {
 
-/// Makes `layer(...)` mean `layer.forward(...)`.
+/// The base of our own layers. It makes `layer(...)` mean `layer.forward(...)`, and `members` mean `name_members`.
 template <class Self>
 class Layer : public nn::Module {
 public:
@@ -231,7 +231,14 @@ public:
         return static_cast<const Self&>(*this).forward(std::forward<Arguments>(arguments)...);
     }
 
-    void members(nn::Members&) override {}
+    void members(nn::Members& add) override { name_members_(*this, add); }
+    NABLA_LAZY void name_members(nn::Members&) {}
+
+private:
+    static void name_members_of(Layer& layer, nn::Members& add) { static_cast<Self&>(layer).name_members(add); }
+
+    /// The vtable may be that of a file with other flags. This leads to the file that made the layer (core/flags.hpp).
+    void (*name_members_)(Layer&, nn::Members&) = name_members_of;
 };
 
 } // namespace bases

@@ -96,7 +96,7 @@ public:
         return forward(query, key, value, both, causal);
     }
 
-    void members(Members& add) override {
+    void name_members(Members& add) {
         add("in_proj_weight", in_proj_weight)("in_proj_bias", in_proj_bias)("out_proj", out_proj);
     }
 

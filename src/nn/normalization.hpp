@@ -231,9 +231,9 @@ template <class X, class W = Tensor, class Bias = Tensor>
 template <class X, class W = Tensor>
 [[nodiscard]] detail::Joint<X, W> rms_norm(const X& x, const W& weight = {}, std::optional<double> eps = {}) {
     using namespace detail;
-    const Call call("rms_norm", x, eps.value_or(-1));
-    return normalize_last_axes("rms_norm", Normalization::Rms, x, weight, Tensor(),
-                               eps.value_or(body(x).dtype == DType::F64 ? 0x1p-52 : 0x1p-23));
+    const Call call("rms_norm", x, eps ? *eps : -1);
+    const double usual_eps = body(x).dtype == DType::F64 ? 0x1p-52 : 0x1p-23;
+    return normalize_last_axes("rms_norm", Normalization::Rms, x, weight, Tensor(), eps ? *eps : usual_eps);
 }
 
 /// Normalizes each channel of `x`, which is (N, C, ...) (Ioffe and Szegedy, "Batch normalization", 2015). In training

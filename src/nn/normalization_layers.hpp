@@ -32,7 +32,7 @@ public:
         return layer_norm(x, weight, bias, eps_);
     }
 
-    void members(Members& add) override { add("weight", weight)("bias", bias); }
+    void name_members(Members& add) { add("weight", weight)("bias", bias); }
 
 private:
     static Dims as_dims(std::initializer_list<Integer> extents) {
@@ -88,7 +88,7 @@ public:
         return y;
     }
 
-    void members(Members& add) override {
+    void name_members(Members& add) {
         add("weight", weight)("bias", bias);
         add.buffer("running_mean", running_mean).buffer("running_var", running_var);
         add.buffer("num_batches_tracked", num_batches_tracked);

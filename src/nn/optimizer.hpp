@@ -9,7 +9,7 @@ NABLA_LAZY void require_distinct(const List<Var>& parameters) {
     List<const Node*> nodes;
     for (const Var& parameter : parameters)
         if (const Node* const node = Access::node(parameter)) nodes.push_back(node);
-    std::sort(nodes.begin(), nodes.end(), std::less<>());
+    std::sort(nodes.begin(), nodes.end(), [](const Node* a, const Node* b) { return std::less<>()(a, b); });
     if (std::adjacent_find(nodes.begin(), nodes.end()) != nodes.end()) fail<Error>("a parameter is listed twice");
 }
 

@@ -105,7 +105,7 @@ namespace bases {
 
 /// The input is (length, N, in), or with `batch_first` (N, length, in), or (length, in).
 template <class Cell>
-class Recurrent : public nn::Module {
+class Recurrent : public Layer<Recurrent<Cell>> {
 public:
     using State = typename Cell::State;
 
@@ -155,7 +155,7 @@ public:
         return forward(input, state);
     }
 
-    void members(nn::Members& add) override {
+    void name_members(nn::Members& add) {
         for (Index number = 0; number < static_cast<Index>(passes_.size()); ++number) {
             Weights& pass = passes_[to_size(number)];
             const auto name = [&](const char* stem, Var& parameter) {

@@ -21,7 +21,7 @@ public:
     static AnyLayer of(L layer) {
         static_assert(std::is_base_of_v<nn::Module, L> || !std::is_convertible_v<L&, const nn::Module&>,
                       "std::ref would hide the layer's parameters; pass the layer itself, since a copy shares them");
-        if constexpr (std::is_base_of_v<nn::Module, L>) return {new L(std::move(layer)), &Kind::of<L>};
+        if constexpr (std::is_base_of_v<nn::Module, L>) return {new L(std::move(layer)), &kind_of<L>()};
         else return of(FunctionLayer<L>(std::move(layer)));
     }
 
@@ -37,18 +37,26 @@ public:
 
     template <class L>
     bool holds() const {
-        return kind_ == &Kind::of<L>;
+        return kind_->type == &type_mark<L>;
     }
 
 private:
-    /// What differs from type to type. Its address tells types apart without RTTI.
+    /// Its address tells types apart without RTTI, and is the same in files with different flags.
+    template <class L>
+    static inline char type_mark = 0;
+
+    /// What differs from type to type.
     struct Kind {
         Var (*call)(nn::Module&, Var&&);
         nn::Module* (*copy)(const nn::Module&);
-
-        template <class L>
-        static const Kind of;
+        const char* type;
     };
+
+    template <class L>
+    static const Kind& kind_of() {
+        static constexpr Kind kind{call<L>, copy<L>, &type_mark<L>};
+        return kind;
+    }
 
     template <class L>
     static Var call(nn::Module& module, Var&& x) {
@@ -67,9 +75,6 @@ private:
     nn::Module* module_;
     const Kind* kind_;
 };
-
-template <class L>
-const AnyLayer::Kind AnyLayer::Kind::of{&AnyLayer::call<L>, &AnyLayer::copy<L>};
 
 } // namespace bases
 } // namespace detail
@@ -130,7 +135,7 @@ public:
     template <class L = Module>
     void at(Integer) const&& = delete;
 
-    void members(Members& add) override {
+    void name_members(Members& add) {
         for (std::size_t i = 0; i < size(); ++i) add(detail::Numeral(i), layers_[i].module());
     }
 
@@ -155,7 +160,7 @@ public:
         return std::move(change) + x;
     }
 
-    void members(Members& add) override { branch.members(add); }
+    void name_members(Members& add) { branch.members(add); }
 };
 
 } // namespace nn

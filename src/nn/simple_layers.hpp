@@ -154,7 +154,7 @@ public:
         return y;
     }
 
-    void members(Members& add) override { add.random_state("stream", stream_); }
+    void name_members(Members& add) { add.random_state("stream", stream_); }
 
 private:
     double p_;

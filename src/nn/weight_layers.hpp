@@ -44,7 +44,7 @@ public:
         return convolve(x, weight, bias, options_, Rank);
     }
 
-    void members(nn::Members& add) override { add("weight", weight)("bias", bias); }
+    void name_members(nn::Members& add) { add("weight", weight)("bias", bias); }
 
 private:
     static constexpr const char* name = Rank == 1 ? "Conv1d" : "Conv2d";
@@ -73,7 +73,7 @@ public:
         return detail::linear(x, weight, bias);
     }
 
-    void members(Members& add) override { add("weight", weight)("bias", bias); }
+    void name_members(Members& add) { add("weight", weight)("bias", bias); }
 };
 
 using Conv1d = detail::bases::Convolution<1>;
@@ -104,7 +104,7 @@ public:
         return weight.take(rows, 0);
     }
 
-    void members(Members& add) override { add("weight", weight); }
+    void name_members(Members& add) { add("weight", weight); }
 };
 
 } // namespace nn

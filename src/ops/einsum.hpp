@@ -43,7 +43,7 @@ inline Dims parse_labels(std::string_view term, int rank, int ellipsis_rank = -1
 
 /// A tensor with a label for each axis.
 template <class X>
-struct Term {
+struct NABLA_TAG_UNLESS_SEPARATE Term {
     X value;
     Dims labels;
 

@@ -9,7 +9,7 @@
 namespace nabla::detail {
 
 /// For `recompute`.
-struct UnboundedProduct {
+struct NABLA_TAG UnboundedProduct {
     Unbounded product;
 
     /// An overflow on the way leaves infinity or NaN, and ProductReducer sees to it that an underflow leaves 0.

@@ -14,7 +14,7 @@ T times_power_of_two(T value, Index exponent) {
 }
 
 /// fraction * 2^exponent: a number with the precision of a double, and no limit to its range.
-struct Unbounded {
+struct NABLA_TAG Unbounded {
     double fraction = 1;
     Index exponent = 0;
 

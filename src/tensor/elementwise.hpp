@@ -201,7 +201,7 @@ private:
             }
             if (!x || (shape_ && fits_into(x->shape, *shape_))) continue;
             if (!shape_ || fits_into(*shape_, x->shape)) shape_ = &x->shape;
-            else shape_ = &broadcast_.emplace(nabla::broadcast_shape(*shape_, x->shape));
+            else shape_ = new (&broadcast_) Shape(nabla::broadcast_shape(*shape_, x->shape));
         }
         types_ = promotion.types(op_.typing);
     }
@@ -262,7 +262,9 @@ private:
     const MapOp& op_;
     const Operand* operands_;
     const Shape* shape_ = nullptr;
-    std::optional<Shape> broadcast_;
+    union {
+        Shape broadcast_; ///< made only if no operand has the shape of the result
+    };
     MapTypes types_{};
 };
 

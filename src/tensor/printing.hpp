@@ -8,7 +8,7 @@ namespace nabla::detail {
 
 /// Pads numbers of one tensor to a common format: their decimal points line up.
 template <class Real>
-std::vector<std::string> format_reals(const std::vector<Real>& values) {
+OwnVector<std::string> format_reals(const OwnVector<Real>& values) {
     double largest = 0;
     double smallest = std::numeric_limits<double>::max();
     for (const Real value : values) {
@@ -23,7 +23,7 @@ std::vector<std::string> format_reals(const std::vector<Real>& values) {
     struct Parts {
         std::string whole, fraction, exponent;
     };
-    std::vector<Parts> numbers;
+    OwnVector<Parts> numbers;
     std::size_t fraction_width = 0;
     std::size_t exponent_width = 0;
     for (const Real value : values) {
@@ -41,7 +41,7 @@ std::vector<std::string> format_reals(const std::vector<Real>& values) {
         numbers.push_back(parts);
     }
 
-    std::vector<std::string> words;
+    OwnVector<std::string> words;
     for (Parts& parts : numbers) {
         if (!parts.fraction.empty()) parts.fraction.resize(fraction_width, scientific ? '0' : ' ');
         if (!parts.exponent.empty()) parts.exponent.insert(2, exponent_width - parts.exponent.size(), '0');
@@ -50,7 +50,7 @@ std::vector<std::string> format_reals(const std::vector<Real>& values) {
     return words;
 }
 
-class Printer {
+class NABLA_TAG Printer {
 public:
     explicit Printer(const Tensor& x) : x_(body(x)), abridged_(x_.shape.numel() > 1000) {}
 
@@ -74,7 +74,7 @@ private:
     }
 
     template <class Stored, class T>
-    void collect(const Stored* first, int axis, std::vector<T>& shown) const {
+    void collect(const Stored* first, int axis, OwnVector<T>& shown) const {
         if (axis == x_.shape.rank()) return shown.push_back(convert<T>(*first));
         for (Index i = 0; i < x_.shape[axis]; i = next(axis, i)) collect(first + i * x_.strides[axis], axis + 1, shown);
     }
@@ -82,7 +82,7 @@ private:
     template <class Stored>
     void format() {
         using Real = std::conditional_t<std::is_same_v<Stored, double>, double, float>;
-        std::vector<std::conditional_t<std::is_integral_v<Stored>, Index, Real>> shown;
+        OwnVector<std::conditional_t<std::is_integral_v<Stored>, Index, Real>> shown;
         collect(reinterpret_cast<const Stored*>(x_.data), 0, shown);
         if constexpr (std::is_same_v<Stored, bool>) {
             for (const Index value : shown) words_.emplace_back(value ? "True" : "False");
@@ -133,7 +133,7 @@ private:
 
     const Body& x_;
     bool abridged_;
-    std::vector<std::string> words_;
+    OwnVector<std::string> words_;
     std::size_t next_word_ = 0;
     std::size_t width_ = 0;
     std::string text_;

@@ -1,6 +1,7 @@
 // Asking a Tensor or Var what it is, and getting numbers out of it.
 #pragma once
 
+#include "../core/own_vector.hpp"
 #include "storage.hpp"
 
 namespace nabla::detail {
@@ -99,7 +100,7 @@ std::vector<T> vector_of_size(Index count) {
 #ifdef NABLA_EXCEPTIONS
         try {
 #endif
-            return std::vector<T>(to_size(count));
+            return std::vector<T>(Zeros<T>{0}, Zeros<T>{count});
 #ifdef NABLA_EXCEPTIONS
         } catch (const std::bad_alloc&) { // NOLINT(bugprone-empty-catch)
         }

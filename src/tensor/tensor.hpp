@@ -19,6 +19,13 @@ struct alignas(alignment) Body {
         : block(std::move(home)), dtype(source.dtype), contiguous(strides_are_contiguous(extents, steps)),
           borrowed(source.borrowed), base(owner), data(source.data), shape(extents), strides(steps) {}
 
+    NABLA_NOINLINE static void drop_owner(Body* body) {
+        while (body && body->owners.remove()) {
+            if (body->on_release) body->on_release(body);
+            destroy(std::exchange(body, body->base));
+        }
+    }
+
     Block block;
     Owners owners;
     DType dtype;
@@ -29,18 +36,12 @@ struct alignas(alignment) Body {
     Shape shape;
     Strides strides;
     void (*on_release)(Body*) = nullptr; ///< tells another library that we are done with its elements
+    void (*release)(Body*) = drop_owner; ///< a pointer, for the reason in core/flags.hpp
 #ifdef NABLA_VULKAN
     vulkan::Segment* segment = nullptr; ///< on a device, the elements are here, and `data` is null
     Index offset = 0;                   ///< of the first element in the segment
 #endif
 };
-
-NABLA_NOINLINE inline void release(Body* body) {
-    while (body && body->owners.remove()) {
-        if (body->on_release) body->on_release(body);
-        destroy(std::exchange(body, body->base));
-    }
-}
 
 struct Access;
 
@@ -69,7 +70,7 @@ public:
     /// Drops this handle's share of the buffer now, and leaves it undefined.
     void close() {
         // NOLINTNEXTLINE(clang-analyzer-core.uninitialized.Branch): it cannot follow structured bindings
-        if (body_) detail::release(std::exchange(body_, nullptr));
+        if (detail::Body* const body = std::exchange(body_, nullptr)) body->release(body);
     }
 
     /// Wait for the device. Work on the CPU is always finished.

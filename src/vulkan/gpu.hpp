@@ -26,6 +26,7 @@ public:
     /// Calls `function(queue)`, with the queue to itself.
     template <class Function>
     auto with_queue(const Function& function) {
+        NABLA_NEEDS_LINK_ORDER("Vulkan");
         wait_when_thread_ends();
         const std::lock_guard<Mutex> guard(mutex_);
         return function(queue_);
@@ -67,9 +68,12 @@ private:
 class Registry : Pinned {
 public:
     static Registry& get() {
-        alignas(Registry) static char storage[sizeof(Registry)];
-        static auto* const registry = new (storage) Registry;
-        return *registry;
+        NABLA_NEEDS_LINK_ORDER("Vulkan");
+        std::call_once(is_made_, [] {
+            alignas(Registry) static char storage[sizeof(Registry)];
+            only_one_ = new (storage) Registry;
+        });
+        return *only_one_;
     }
 
     int count() {
@@ -135,6 +139,9 @@ private:
             fail<DeviceError>("vulkan:", index, " does not exist: the last device is vulkan:", gpus_.size() - 1);
         return instance.adapters[to_size(index)];
     }
+
+    static inline std::once_flag is_made_;
+    static inline Registry* only_one_ = nullptr;
 
     Mutex mutex_;
     std::unique_ptr<Instance> instance_;

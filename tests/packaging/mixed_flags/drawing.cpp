@@ -1,3 +1,4 @@
+// flags: -DDRAW=main
 // Calls to_dot, from a function that -DDRAW names.
 #include "nablatensor.hpp"
 

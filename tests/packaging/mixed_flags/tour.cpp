@@ -1,3 +1,4 @@
+// flags: -DTOUR=plain
 // A tour of the library, compiled once for each set of flags, with -DTOUR=name. It instantiates no template of the
 // standard library itself but for those that hold our types, so whatever its objects share is our doing.
 #include "tour.hpp"

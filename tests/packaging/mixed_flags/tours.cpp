@@ -3,12 +3,16 @@
 
 #include <cstdio>
 
+namespace {
+
 using namespace nabla;
 
-static bool agree() {
+bool agree() {
     const State a = plain::state(), b = wide::state();
     return a.live_bytes == b.live_bytes && a.threads == b.threads && a.is_recording == b.is_recording;
 }
+
+} // namespace
 
 int main() {
     set_num_threads(3);

@@ -70,6 +70,8 @@ TEST_CASE("a copy shares the parameters, and a clone does not") {
     check_same_state(copy.state_dict(), model.state_dict());
     check_same_state(separate.state_dict(), before);
     CHECK(separate.parameters().size() == 5);
+    const Model latest = nn::clone(model);
+    CHECK(latest.first.weight.data() != model.first.weight.data());
     CHECK((!model.norm.is_training() && copy.norm.is_training()));
 }
 
@@ -280,12 +282,22 @@ TEST_CASE("Sequential refuses a function that captures a layer or parameter, and
         CHECK_ERROR(Error, chain(x), "captures");
     }
 
+    struct Noise : nn::Module {
+        void members(nn::Members&) override {}
+        Var forward(const Var& h) const { return is_training() ? h + 1 : h; }
+    };
+    const Function with_noise = [noise = Noise()](const Var& h) { return noise.forward(h); };
+    nn::Sequential noisy(with_noise);
+    CHECK_SAME(noisy(x), x + 1);
+    noisy.eval();
+    CHECK_ERROR(Error, noisy(x), "captures");
+
     const Var context = inner(x), offset = Var::constant(tensor({3}));
-    const nn::Sequential harmless(Function([=, relu = nn::ReLU()](const Var& h) {
+    const Function without_state = [=, relu = nn::ReLU()](const Var& h) {
         const Var own = Var::leaf(h.value());
         return relu(h) * context + offset + grad(own.square().sum(), {own})[0];
-    }));
-    CHECK_SAME(harmless(x), x * context + 3 + x * 2);
+    };
+    CHECK_SAME(nn::Sequential(without_state)(x), x * context + 3 + x * 2);
 }
 
 TEST_CASE("Residual adds its input to that of its layers, and names them") {

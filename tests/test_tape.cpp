@@ -136,14 +136,16 @@ TEST_CASE("a compound assignment writes a leaf, never cuts a graph, and keeps th
     CHECK_SAME(y, x);
 
     // A rule works on its own copies.
-    const Var cube = custom_op("cube", {x}, x.value().pow(3), [](const Var& up, const List<Var>& in, const Var& out) {
-        Var slope = out, input = in[0];
-        input /= 3;
+    const Var six = Var::constant(tensor(6));
+    const Var cube = custom_op("cube", {x}, x.value().pow(3), [&](const Var& up, const List<Var>& in, const Var& out) {
+        Var slope = out, input = in[0], three = six;
+        three /= 2;
+        input /= three;
         slope /= input;
         return slope * up;
     });
     CHECK_CLOSE(grad(cube.sum(), {x})[0], tensor({3, 12}), 1e-6);
-    CHECK_SAME(x, tensor({1, 2}));
+    CHECK_SAME(concat({x, six}), tensor({1, 2, 6}));
 }
 
 TEST_CASE("grad refuses an input that y does not depend on, unless it is asked for zeros") {

@@ -128,6 +128,16 @@ TEST_CASE("the transforms refuse what would be a wrong number") {
     CHECK_ERROR(Error, jvp(off_the_tape, tensor(3.0), tensor(1.0)), "opaque", "cannot be differentiated");
 }
 
+TEST_CASE("a transform refuses zeros that come from a gradient without create_graph") {
+    bool create_graph = false;
+    const auto slope = [&](const Var& x) { return grad(x.pow(3).sum(), {x}, create_graph)[0]; };
+    const Tensor x = tensor({1, 2});
+    CHECK_ERROR(Error, jacobian(slope, x), "jacobian", "create_graph");
+    CHECK_ERROR(Error, jvp(slope, x, x), "jvp", "create_graph");
+    create_graph = true;
+    CHECK_SAME(jacobian(slope, x), tensor({{6, 0}, {0, 12}}));
+}
+
 /// One closure type for all checkpoints, which keeps the compile time down.
 using Body = std::function<Var(const Var&)>;
 Var maybe_checkpoint(bool is_on, const Body& f, const Var& x) { return is_on ? checkpoint(f, x) : f(x); }
@@ -291,12 +301,16 @@ Var with_setting(int operation, const Var& a, int setting) {
     case 12: return image.conv2d(Tensor::ones({1, 1, 3, 3}), ConvOptions().padding(1 + setting).dilation(1 + setting));
     case 13: return nn::layer_norm(a, Tensor(), Tensor(), 1 + setting);
     case 14: return nn::attention(a, a, a, setting == 1);
+    case 15: {
+        const Var twice = a * 2, thrice = a * 3;
+        return setting == 0 ? twice - thrice : thrice - twice;
+    }
     default: return Var(Tensor::ones({4, 4})).solve_triangular(a, setting == 0 ? Triangle::Lower : Triangle::Upper);
     }
 }
 
 TEST_CASE("checkpoint refuses a function in which an axis or another setting has changed") {
-    for (int operation = 0; operation < 16; ++operation) {
+    for (int operation = 0; operation < 17; ++operation) {
         CAPTURE(operation);
         const Var x = Var::zeros({4, 4});
         int setting = 0;

@@ -217,6 +217,9 @@ private:
     Index lowest_depth_ = 0; ///< of a target: no node that is no deeper can lead to one
 };
 
+/// How often `grad` has given this thread constants while the tape ran. The transforms look at it.
+inline NABLA_THREAD_LOCAL std::size_t constant_gradient_count = 0;
+
 NABLA_LAZY Tensor unit_seed(const Var& root) {
     if (shape_of(root).numel() != 1)
         fail<ShapeError>(
@@ -257,6 +260,7 @@ NABLA_LAZY [[nodiscard]] List<Var> grad(const Var& y, const List<Var>& inputs, F
             detail::fail<Error>("y does not depend on input ", i,
                                 "; if y comes from a gradient, take that with grad(f, inputs, /*create_graph=*/true), "
                                 "and for zeros call grad(y, inputs, create_graph, /*materialize_grads=*/true)");
+    if (detail::is_recording && !create_graph) ++detail::constant_gradient_count;
     const detail::Override<bool> recording(detail::is_recording, create_graph);
     List<Var> gradients;
     for (const Var& input : inputs) {

@@ -92,8 +92,7 @@ private:
     void saw_setting(const void* bytes, std::size_t count) override { values.add_bytes(bytes, count); }
 
     void saw_operation(Node& node, const Tensor& result, const Operand* inputs, std::size_t count) override {
-        for (Run* run = this; run; run = run->outer_)
-            if (!run->made_.find(&node)) run->made_.add(&node); // it may stand where a dead one did
+        for (Run* run = this; run; run = run->outer_) run->note_made(node);
         values.add_bytes(node.name, std::strlen(node.name));
         values.add_dims(node.shape);
         values.add_number(static_cast<std::uint64_t>(node.dtype));
@@ -102,7 +101,8 @@ private:
                 const auto number = input->number.as<double>();
                 values.add_bytes(&number, sizeof number);
             } else if (input->tensor->defined()) {
-                if (!made(input->node)) values.add_tensor(*input->tensor);
+                if (made(input->node)) values.add_number(birth_of(input->node));
+                else values.add_tensor(*input->tensor);
                 if (&owner_of(result) != &owner_of(*input->tensor)) continue;
                 // Two views may hold equal numbers, and yet send their gradients to different places.
                 values.add_number(static_cast<std::uint64_t>(distance_between(*input->tensor, result)));
@@ -110,6 +110,16 @@ private:
             }
         }
     }
+
+    void note_made(Node& node) {
+        if (!made_.find(&node)) { // it may stand where a dead one did
+            made_.add(&node);
+            births_.push_back(0);
+        }
+        birth_of(&node) = ++made_count_;
+    }
+
+    std::size_t& birth_of(const Node* node) { return births_[to_size(made_.find(node) - &made_[0])]; }
 
     bool saw_draw(StreamPosition& position) override {
         if (!draws_to_repeat_) {
@@ -142,6 +152,8 @@ private:
     const List<StreamPosition>* draws_to_repeat_;
     std::size_t draws_repeated_ = 0;
     Visits made_;
+    List<std::size_t> births_; ///< for each of `made_`, which operation of this run made it
+    std::size_t made_count_ = 0;
 };
 
 /// The rule of a checkpoint, without its function. The node's edges are the inputs, and then the captured Vars.

@@ -132,13 +132,15 @@ inline NABLA_THREAD_LOCAL Recording* current_recording = nullptr;
 inline NABLA_THREAD_LOCAL bool is_in_custom_rule = false;
 inline NABLA_THREAD_LOCAL bool is_initializing = true; ///< false under nn::NoInit
 
-/// Hears which leaves this thread makes and computes with, even under NoGrad. See nn/function_layer.hpp.
+/// Hears which leaves this thread makes and computes with, even under NoGrad, and which mode its modules are in when
+/// they ask. See nn/function_layer.hpp.
 class LeafObserver : Pinned {
 public:
     static inline NABLA_THREAD_LOCAL LeafObserver* current = nullptr;
 
     virtual void made(const Node& leaf) = 0;
     virtual void used(const Node& leaf) = 0;
+    virtual void asked_mode(bool is_training) = 0;
 
 protected:
     ~LeafObserver() = default;

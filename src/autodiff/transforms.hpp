@@ -42,6 +42,7 @@ public:
             const Call call(name, argument);
             leaves.push_back(new_leaf(value_of(argument)));
         }
+        const std::size_t constant_gradients = constant_gradient_count;
         {
             const Arguments running{leaves, Arguments::current};
             const Override<const Arguments*> scope(Arguments::current, &running);
@@ -49,6 +50,10 @@ public:
         }
         const Call call(name);
         if (!output.defined()) fail<Error>("the function returned an undefined Var");
+        const Node* const root = Access::node(output);
+        if (constant_gradient_count != constant_gradients && (!root || root->depth < leaf_depth))
+            fail<Error>("the function's result does not depend on its argument, and it took a gradient as a constant; ",
+                        "take that with grad(y, inputs, /*create_graph=*/true), or under NoGrad if zeros are meant");
         refuse_nesting(arguments);
         refuse_bypass(arguments);
     }

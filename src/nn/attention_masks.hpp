@@ -20,7 +20,7 @@ struct AttentionMasks {
 };
 
 /// True where a query may not attend to a key, or floats to add to the scores. It is (queries, keys) or
-/// (N * heads, queries, keys), or has four axes that broadcast to (N, heads, queries, keys).
+/// (N * heads, queries, keys), or has other than three axes and broadcasts to (N, heads, queries, keys).
 [[nodiscard]] inline AttentionMasks attn_mask(Var mask) { return AttentionMasks(std::move(mask), {}); }
 
 /// True for a key that is padding, or floats to add to its scores. It is (N, keys), or (keys) without a batch.
@@ -41,7 +41,7 @@ X joined_mask(const nn::AttentionMasks& masks, const Shape& scores) {
     if (attn.defined()) {
         const Shape stacked(is_batched ? scores[0] * scores[1] : scores[0], scores[-2], scores[-1]);
         if (attn.shape() == stacked) attn = attn.reshape(scores);
-        else if (attn.shape() != stacked.without(0) && !(attn.rank() == 4 && fits_into(attn.shape(), scores)))
+        else if ((is_batched && attn.rank() == 3) || !fits_into(attn.shape(), scores))
             fail<ShapeError>("attn_mask must be ", stacked.without(0), " or ", stacked, ", not ", attn.shape());
     }
     if (padding.defined()) {

@@ -23,11 +23,14 @@ NABLA_LAZY Tensor forked_stream(Node& original) {
     return dropout_stream(philox(position[0], position[1], std::uint64_t{original.clones++} + 1).first, 0);
 }
 
-/// Writes go to a private copy, so only borrowed memory must be copied now.
+/// It is copied at once, since a buffer that was shared would make the original move at its next update.
 NABLA_LAZY Tensor own_value(const MemberSlot& member) {
     const Tensor& value = member.value();
-    if (member.role == Role::RandomState) return forked_stream(*member.node());
-    return body(value).borrowed ? copy_of(value, body(value).dtype) : value;
+    const Body& x = body(value);
+    if (member.role == Role::RandomState && x.dtype == DType::I64 && x.shape == Shape(2) && x.contiguous)
+        return forked_stream(*member.node());
+    const bool is_unset = !x.borrowed && x.shape.numel() > 1 && owner_of(value).shape.numel() == 1; // see NoInit
+    return is_unset ? value : copy_of(value, x.dtype);
 }
 
 } // namespace detail

@@ -27,7 +27,8 @@ void refuse_if_stateful(const nn::Module& module) {
 template <class = void>
 class NABLA_TAG CaptureGuard final : public LeafObserver {
 public:
-    explicit CaptureGuard(const Var& input) : input_(Access::node(input)), scope_(current, this) {}
+    CaptureGuard(const Var& input, bool is_training)
+        : input_(Access::node(input)), is_training_(is_training), scope_(current, this) {}
 
     void made(const Node& leaf) override {
         if (!made_.find(&leaf)) made_.add(const_cast<Node*>(&leaf)); // it may stand where a dead one did
@@ -38,8 +39,14 @@ public:
         if ((leaf.requires_grad || leaf.is_member.load()) && &leaf != input_ && !made_.find(&leaf)) refuse_capture();
     }
 
+    /// A module in another mode than the function's own is one that `train` and `eval` did not reach.
+    void asked_mode(bool is_training) override {
+        if (is_training != is_training_) refuse_capture();
+    }
+
 private:
     const Node* input_;
+    bool is_training_;
     LeafObserver* outer_ = current;
     Visits made_;
     Override<LeafObserver*> scope_;
@@ -56,8 +63,9 @@ public:
     }
 
     Var forward(Var x) {
-        CaptureGuard<> guard(x);
-        return function_(std::move(x));
+        CaptureGuard<> guard(x, is_training());
+        // As a plain value, a constant cannot be written by an `x += ...` in the function.
+        return function_(x.requires_grad() ? std::move(x) : Var(value_of(x)));
     }
 
     void members(nn::Members&) override {}

@@ -63,7 +63,10 @@ public:
         });
     }
 
-    [[nodiscard]] bool is_training() const { return is_training_; }
+    [[nodiscard]] bool is_training() const {
+        if (detail::LeafObserver::current) detail::LeafObserver::current->asked_mode(is_training_);
+        return is_training_;
+    }
 
     NABLA_LAZY void train(Flag mode = true) {
         visit([mode](const detail::Member& member) {

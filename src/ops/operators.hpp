@@ -27,8 +27,10 @@ NABLA_LAZY NABLA_NOINLINE bool writes_leaf(const Var& target, const Operand& ope
                         "leave the NoGrad scope, or write it as w = w.detach() + x");
         return false;
     }
-    if (!is_recording) return true;
     const bool is_member = node->is_member.load();
+    // The tape stands still in a custom rule, but not because its author wants to write the constants that it captures.
+    if (is_in_custom_rule && !node->requires_grad && !is_member && node->handles.load() > 1) return false;
+    if (!is_recording) return true;
     if (requires_grad(operand.node) && !node->requires_grad && !is_member)
         return false; // a sum that began as a constant
     if (node->requires_grad || requires_grad(operand.node) || (node->handles.load() > 1 && !is_member))

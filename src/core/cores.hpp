@@ -8,6 +8,10 @@
 #include <sched.h>
 #if defined(CPU_COUNT) && !defined(NABLA_NO_HEAP)
 #define NABLA_LINUX_CORES
+#if defined(_OPENMP) && !defined(__clang__)
+#include <omp.h>
+#define NABLA_GNU_OPENMP
+#endif
 #endif
 #endif
 
@@ -106,22 +110,36 @@ private:
 /// This is `getpid`. Its header, <unistd.h>, would take names such as `read` and `link` from every program.
 pid_t process_id() noexcept __asm__("getpid");
 
-/// Linux keeps a set of cores for each thread, and none for the process. So that of the main thread is noted when the
-/// program starts, before it can pin itself.
-inline cpu_set_t cores_at_start;
-inline const bool has_cores_at_start = sched_getaffinity(process_id(), sizeof cores_at_start, &cores_at_start) == 0;
+/// Linux keeps a set of cores for each thread, and none for the process. So those of the main thread and of the one
+/// that loads the library are noted at once, before they can pin themselves. A set that the system does not tell is
+/// empty.
+inline cpu_set_t main_cores_at_start, loader_cores;
+inline const int noted_main = sched_getaffinity(process_id(), sizeof(cpu_set_t), &main_cores_at_start);
+inline const int noted_loader = sched_getaffinity(0, sizeof(cpu_set_t), &loader_cores);
 
-/// Empty if the system does not tell.
+/// Those, and the present ones of the main and the calling thread. Other threads do not count, since a
+/// library may have moved its own outside of what `taskset` allowed.
 inline cpu_set_t process_cores() {
     cpu_set_t cores{};
-    sched_getaffinity(process_id(), sizeof cores, &cores);
-    if (has_cores_at_start) CPU_OR(&cores, &cores, &cores_at_start);
+    CPU_OR(&cores, &main_cores_at_start, &loader_cores);
+    for (const pid_t thread : {process_id(), 0})
+        if (cpu_set_t own{}; sched_getaffinity(thread, sizeof own, &own) == 0) CPU_OR(&cores, &cores, &own);
+#ifdef NABLA_GNU_OPENMP
+    // With OMP_PROC_BIND it pins the main thread before we can look. Its places lie within the cores that it found.
+    for (int place = 0; place < omp_get_num_places(); ++place) {
+        int numbers[CPU_SETSIZE];
+        const int count = omp_get_place_num_procs(place);
+        if (count > CPU_SETSIZE) continue;
+        omp_get_place_proc_ids(place, numbers);
+        for (int i = 0; i < count; ++i) CPU_SET(static_cast<std::size_t>(numbers[i]), &cores);
+    }
+#endif
     return cores;
 }
 
 #endif
 
-/// How many threads the process can run at full speed, whichever thread asks; 0 if that is not known.
+/// How many threads the process can run at full speed, even if the caller is pinned; 0 if that is not known.
 inline int usable_cores() {
 #ifdef NABLA_LINUX_CORES
     const cpu_set_t cores = process_cores();

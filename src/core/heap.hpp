@@ -47,11 +47,7 @@ public:
     /// With the lock held. Null if the cache has no such block.
     void* take(std::size_t bytes) {
         if (returned_.load()) collect_returned();
-        if (bytes > largest_small) {
-            void* const block = slabs_.take(bytes);
-            if (block) count_taken(Slabs::size_of(block));
-            return block;
-        }
+        if (bytes > largest_small) return take_large(bytes);
         const SizeClass size = size_class(bytes);
         Freed* const block = small_[size.number];
         if (!block) return nullptr;
@@ -64,20 +60,33 @@ public:
 
     /// With the lock held. Puts memory for such a block into the cache, unless the system refuses.
     void grow(std::size_t bytes, bool with_spare_room) {
-        if (bytes > largest_small) slabs_.grow(bytes, with_spare_room);
-        else if (void* const block = take_from_system(size_class(bytes).bytes)) keep(block, bytes);
+        if (bytes > largest_small) return slabs_.grow(bytes, with_spare_room);
+        if (void* const block = take_from_system(size_class(bytes).bytes)) keep(block, bytes);
+        fresh_bytes_ += size_class(bytes).bytes;
     }
 
-    /// Any thread may call this, without the lock.
+    /// With the lock held. True once for every few MiB that did not come from the cache, so never in a warmed-up step.
+    bool note_growth() {
+        if (fresh_bytes_ < 4 << 20) return false;
+        fresh_bytes_ = 0;
+        return true;
+    }
+
+    /// Any thread may call this, without the lock. Only the owner goes on to empty the cache, since another thread may
+    /// be a real-time one.
     void give_back(void* block, std::size_t bytes, bool is_owner) {
         const std::size_t size = size_of(block, bytes);
         if (is_owner && try_lock()) {
             keep(block, bytes);
             count_live(-static_cast<std::ptrdiff_t>(size));
             unlock();
+            release_if_excessive();
         } else {
             stack_up(block, bytes, size);
         }
+    }
+
+    void release_if_excessive() {
         if (is_excessive(cached(), peak())) release_cached();
     }
 
@@ -134,6 +143,15 @@ private:
         peak_.store(std::max(peak_.load(), shared_live_->load() + unshared_live()));
     }
 
+    void* take_large(std::size_t bytes) {
+        const std::size_t cached_before = slabs_.cached();
+        void* const block = slabs_.take(bytes);
+        if (!block) return nullptr;
+        fresh_bytes_ += Slabs::size_of(block) - (cached_before - slabs_.cached());
+        count_taken(Slabs::size_of(block));
+        return block;
+    }
+
     void keep(void* block, std::size_t bytes) {
         if (bytes > largest_small) return slabs_.give_back(block);
         const SizeClass size = size_class(bytes);
@@ -167,7 +185,8 @@ private:
     Gauge<std::ptrdiff_t> unshared_live_{0};
     Gauge<std::ptrdiff_t> peak_{0};
     Gauge<std::size_t> small_cached_{0};
-    Freed* small_[56] = {}; ///< by size class, up to that of `largest_small`
+    std::size_t fresh_bytes_ = 0; ///< new small blocks, and pages of slabs that were not in memory
+    Freed* small_[56] = {};       ///< by size class, up to that of `largest_small`
     Slabs slabs_;
 };
 

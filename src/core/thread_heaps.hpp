@@ -122,15 +122,25 @@ NABLA_COLD inline Heap& adopt_heap() {
 /// If the lock is taken, another thread is emptying the cache. Then a different heap is just as good, and is free now.
 inline Heap& lock_own_heap() { return current_heap && current_heap->try_lock() ? *current_heap : adopt_heap(); }
 
-/// Before one heap gets a new slab, the others give up what would pile up beside it: the caches of threads that have
-/// ended, and the large ones of all threads if together they are excessive.
+/// As one heap grows, the others give up what would pile up beside it: the caches of threads that have ended, and the
+/// large ones of all threads if together they are excessive. Its own may have been filled by other threads.
 NABLA_COLD inline void release_idle_caches() {
     const MemoryStats stats = stats_of_all_heaps();
     const bool is_too_much = is_excessive(stats.cached, stats.peak);
     for_each_heap([&](Heap& heap) {
-        if (&heap == current_heap || heap.cached() == 0) return;
+        if (&heap == current_heap) return heap.release_if_excessive();
+        if (heap.cached() == 0) return;
         if (!heap.has_owner() || (is_too_much && heap.cached() > always_kept_bytes)) heap.release_cached();
     });
+}
+
+/// Null if the heap has no such block.
+inline void* take_and_unlock(Heap& heap, std::size_t bytes) {
+    void* const block = heap.take(bytes);
+    const bool has_grown = heap.note_growth();
+    heap.unlock();
+    if (has_grown) release_idle_caches();
+    return block;
 }
 
 NABLA_NOINLINE inline void* grow_heap_and_take(std::size_t bytes) {
@@ -138,9 +148,7 @@ NABLA_NOINLINE inline void* grow_heap_and_take(std::size_t bytes) {
     for (const bool is_first_try : {true, false}) {
         Heap& heap = lock_own_heap();
         heap.grow(bytes, is_first_try);
-        void* const block = heap.take(bytes);
-        heap.unlock();
-        if (block) return block;
+        if (void* const block = take_and_unlock(heap, bytes)) return block;
         release_cached_of_all_heaps();
     }
     fail<MemoryError>("out of memory: the system refused ", bytes, " bytes with ", stats_of_all_heaps().live,
@@ -149,9 +157,7 @@ NABLA_NOINLINE inline void* grow_heap_and_take(std::size_t bytes) {
 
 /// Afterwards `current_heap` is the heap that the block came from.
 inline void* take_from_heap(std::size_t bytes) {
-    Heap& heap = lock_own_heap();
-    void* const block = heap.take(bytes);
-    heap.unlock();
+    void* const block = take_and_unlock(lock_own_heap(), bytes);
     return block ? block : grow_heap_and_take(bytes);
 }
 

@@ -35,3 +35,17 @@ compile -pthread -I "$library" -isystem system -fPIC -shared "$checks/plugin/ear
 compile -pthread -I "$library" -isystem system -DPROGRAM "$checks/plugin/early.cpp" ./early.so -o early
 ./early
 echo "static constructor of a linked library: ok"
+
+unset NABLA_NUM_THREADS OMP_PROC_BIND OMP_PLACES GOMP_CPU_AFFINITY
+one_core=$(awk '/^Cpus_allowed_list/ { print $2 + 0 }' /proc/self/status)
+openmp=-fopenmp
+[[ $($CXX --version) != *clang* ]] || openmp= # Clang's does not pin before main, and is a package of its own.
+build $openmp "$checks/plugin/cores.cpp" -o cores
+build -DPLUGIN -fPIC -shared "$checks/plugin/cores.cpp" -o cores.so
+build -DHOST "$checks/plugin/cores.cpp" -ldl -o pinned_host
+all_cores=$(./cores)
+for program in cores pinned_host; do
+    test "$(OMP_PROC_BIND=true "./$program" ./cores.so)" = "$all_cores"
+    test "$(OMP_PROC_BIND=true taskset -c "$one_core" "./$program" ./cores.so)" = 1
+done
+echo "main thread pinned before the library is initialized: ok"

@@ -21,7 +21,7 @@ namespace fs = std::filesystem;
 
 namespace {
 
-thread_local long system_allocations = 0;
+thread_local long system_allocations = 0, system_frees = 0;
 std::atomic<int> failures{0};
 
 void expect(bool holds, int line) {
@@ -190,8 +190,45 @@ void check_stopped_thread_delays_nobody(bool empties_caches) {
     other.join();
 }
 
+constexpr std::size_t mebibyte = 1 << 20;
+
+std::vector<detail::Block> small_blocks(std::size_t total, std::size_t each) {
+    std::vector<detail::Block> blocks(total / each);
+    for (detail::Block& block : blocks) block = detail::Block(static_cast<std::int64_t>(each));
+    return blocks;
+}
+
+/// Each size fills another part of the maker's cache. It must come while the peak is low, so that this is too much.
+void check_only_maker_empties_its_cache() {
+    for (std::size_t each = 16 << 10; each <= 32 << 10; each += 2 << 10) {
+        std::vector<detail::Block> gifts = std::async(std::launch::async, small_blocks, 8 * mebibyte, each).get();
+        const long frees = system_frees;
+        gifts.clear();
+        EXPECT(system_frees == frees && memory_stats().cached < 32 * mebibyte);
+    }
+}
+
+/// Six threads, all alive, take two turns each. `turn` needs 20 MiB for a moment, and gives a block that is kept.
+void check_caches_do_not_pile_up(detail::Block (*turn)()) {
+    constexpr std::size_t count = 6;
+    release_cached_memory();
+    std::atomic<std::size_t> turns{0};
+    std::vector<std::thread> threads;
+    for (std::size_t i = 0; i < count; ++i)
+        threads.emplace_back([&, i] {
+            detail::Block kept;
+            for (const std::size_t own : {i, count + i}) {
+                await([&] { return turns == own; });
+                kept = turn();
+                EXPECT(memory_stats().cached <= 3 * memory_stats().peak && memory_stats().peak < 24 * mebibyte);
+                ++turns;
+            }
+            await([&] { return turns == 2 * count; });
+        });
+    for (std::thread& thread : threads) thread.join();
+}
+
 void check_memory_of_threads() {
-    constexpr std::size_t mebibyte = 1 << 20;
     const auto mebibytes = [](std::size_t count) { return detail::Block(static_cast<std::int64_t>(count), mebibyte); };
     const auto on_new_thread = [](auto task) { return std::async(std::launch::async, task).get(); };
     release_cached_memory();
@@ -275,6 +312,7 @@ void* operator new(std::size_t bytes, std::align_val_t alignment, const std::not
 }
 void operator delete(void* block, std::align_val_t) noexcept {
     const Unstoppable unstoppable;
+    ++system_frees;
     std::free(block);
 }
 void operator delete(void* block, std::size_t, std::align_val_t alignment) noexcept {
@@ -288,6 +326,12 @@ int main() {
     check_waiters_sleep();
     check_stopped_thread_delays_nobody(false);
     check_stopped_thread_delays_nobody(true);
+    check_only_maker_empties_its_cache();
+    check_caches_do_not_pile_up([] { return std::move(small_blocks(20 * mebibyte, 32000)[0]); });
+    check_caches_do_not_pile_up([] {
+        const detail::Block large(20, mebibyte);
+        return detail::Block(40000); // keeps the slab from going back to the system
+    });
     check_memory_of_threads();
     check_little_is_wasted();
     return failures == 0 ? 0 : 1;

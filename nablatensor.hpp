@@ -1731,6 +1731,10 @@ private:
 #include <sched.h>
 #if defined(CPU_COUNT) && !defined(NABLA_NO_HEAP)
 #define NABLA_LINUX_CORES
+#if defined(_OPENMP) && !defined(__clang__)
+#include <omp.h>
+#define NABLA_GNU_OPENMP
+#endif
 #endif
 #endif
 
@@ -1829,22 +1833,36 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CpuQuota) NABLA_TAG_COPIES(CpuQuota) N
 /// This is `getpid`. Its header, <unistd.h>, would take names such as `read` and `link` from every program.
 NABLA_TAG pid_t process_id() noexcept __asm__("getpid");
 
-/// Linux keeps a set of cores for each thread, and none for the process. So that of the main thread is noted when the
-/// program starts, before it can pin itself.
-inline cpu_set_t cores_at_start;
-inline const bool has_cores_at_start = sched_getaffinity(process_id(), sizeof cores_at_start, &cores_at_start) == 0;
+/// Linux keeps a set of cores for each thread, and none for the process. So those of the main thread and of the one
+/// that loads the library are noted at once, before they can pin themselves. A set that the system does not tell is
+/// empty.
+inline cpu_set_t main_cores_at_start, loader_cores;
+inline const int noted_main = sched_getaffinity(process_id(), sizeof(cpu_set_t), &main_cores_at_start);
+inline const int noted_loader = sched_getaffinity(0, sizeof(cpu_set_t), &loader_cores);
 
-/// Empty if the system does not tell.
+/// Those, and the present ones of the main and the calling thread. Other threads do not count, since a
+/// library may have moved its own outside of what `taskset` allowed.
 NABLA_TAG inline cpu_set_t process_cores() {
     cpu_set_t cores{};
-    sched_getaffinity(process_id(), sizeof cores, &cores);
-    if (has_cores_at_start) CPU_OR(&cores, &cores, &cores_at_start);
+    CPU_OR(&cores, &main_cores_at_start, &loader_cores);
+    for (const pid_t thread : {process_id(), 0})
+        if (cpu_set_t own{}; sched_getaffinity(thread, sizeof own, &own) == 0) CPU_OR(&cores, &cores, &own);
+#ifdef NABLA_GNU_OPENMP
+    // With OMP_PROC_BIND it pins the main thread before we can look. Its places lie within the cores that it found.
+    for (int place = 0; place < omp_get_num_places(); ++place) {
+        int numbers[CPU_SETSIZE];
+        const int count = omp_get_place_num_procs(place);
+        if (count > CPU_SETSIZE) continue;
+        omp_get_place_proc_ids(place, numbers);
+        for (int i = 0; i < count; ++i) CPU_SET(static_cast<std::size_t>(numbers[i]), &cores);
+    }
+#endif
     return cores;
 }
 
 #endif
 
-/// How many threads the process can run at full speed, whichever thread asks; 0 if that is not known.
+/// How many threads the process can run at full speed, even if the caller is pinned; 0 if that is not known.
 NABLA_TAG inline int usable_cores() {
 #ifdef NABLA_LINUX_CORES
     const cpu_set_t cores = process_cores();
@@ -4206,11 +4224,7 @@ public:
     /// With the lock held. Null if the cache has no such block.
     NABLA_TAG void* take(std::size_t bytes) {
         if (returned_.load()) collect_returned();
-        if (bytes > largest_small) {
-            void* const block = slabs_.take(bytes);
-            if (block) count_taken(Slabs::size_of(block));
-            return block;
-        }
+        if (bytes > largest_small) return take_large(bytes);
         const SizeClass size = size_class(bytes);
         Freed* const block = small_[size.number];
         if (!block) return nullptr;
@@ -4223,20 +4237,33 @@ public:
 
     /// With the lock held. Puts memory for such a block into the cache, unless the system refuses.
     NABLA_TAG void grow(std::size_t bytes, bool with_spare_room) {
-        if (bytes > largest_small) slabs_.grow(bytes, with_spare_room);
-        else if (void* const block = take_from_system(size_class(bytes).bytes)) keep(block, bytes);
+        if (bytes > largest_small) return slabs_.grow(bytes, with_spare_room);
+        if (void* const block = take_from_system(size_class(bytes).bytes)) keep(block, bytes);
+        fresh_bytes_ += size_class(bytes).bytes;
     }
 
-    /// Any thread may call this, without the lock.
+    /// With the lock held. True once for every few MiB that did not come from the cache, so never in a warmed-up step.
+    NABLA_TAG bool note_growth() {
+        if (fresh_bytes_ < 4 << 20) return false;
+        fresh_bytes_ = 0;
+        return true;
+    }
+
+    /// Any thread may call this, without the lock. Only the owner goes on to empty the cache, since another thread may
+    /// be a real-time one.
     NABLA_TAG void give_back(void* block, std::size_t bytes, bool is_owner) {
         const std::size_t size = size_of(block, bytes);
         if (is_owner && try_lock()) {
             keep(block, bytes);
             count_live(-static_cast<std::ptrdiff_t>(size));
             unlock();
+            release_if_excessive();
         } else {
             stack_up(block, bytes, size);
         }
+    }
+
+    NABLA_TAG void release_if_excessive() {
         if (is_excessive(cached(), peak())) release_cached();
     }
 
@@ -4293,6 +4320,15 @@ private:
         peak_.store(NABLA_STD::max(peak_.load(), shared_live_->load() + unshared_live()));
     }
 
+    NABLA_TAG void* take_large(std::size_t bytes) {
+        const std::size_t cached_before = slabs_.cached();
+        void* const block = slabs_.take(bytes);
+        if (!block) return nullptr;
+        fresh_bytes_ += Slabs::size_of(block) - (cached_before - slabs_.cached());
+        count_taken(Slabs::size_of(block));
+        return block;
+    }
+
     NABLA_TAG void keep(void* block, std::size_t bytes) {
         if (bytes > largest_small) return slabs_.give_back(block);
         const SizeClass size = size_class(bytes);
@@ -4326,7 +4362,8 @@ private:
     Gauge<std::ptrdiff_t> unshared_live_{0};
     Gauge<std::ptrdiff_t> peak_{0};
     Gauge<std::size_t> small_cached_{0};
-    Freed* small_[56] = {}; ///< by size class, up to that of `largest_small`
+    std::size_t fresh_bytes_ = 0; ///< new small blocks, and pages of slabs that were not in memory
+    Freed* small_[56] = {};       ///< by size class, up to that of `largest_small`
     Slabs slabs_;
 NABLA_TAG_CONSTRUCTOR(Heap) NABLA_TAG_COPIES(Heap) NABLA_TAG_DESTRUCTOR(Heap) };
 
@@ -4452,15 +4489,25 @@ NABLA_TAG NABLA_COLD inline Heap& adopt_heap() {
 /// If the lock is taken, another thread is emptying the cache. Then a different heap is just as good, and is free now.
 NABLA_TAG inline Heap& lock_own_heap() { return current_heap && current_heap->try_lock() ? *current_heap : adopt_heap(); }
 
-/// Before one heap gets a new slab, the others give up what would pile up beside it: the caches of threads that have
-/// ended, and the large ones of all threads if together they are excessive.
+/// As one heap grows, the others give up what would pile up beside it: the caches of threads that have ended, and the
+/// large ones of all threads if together they are excessive. Its own may have been filled by other threads.
 NABLA_TAG NABLA_COLD inline void release_idle_caches() {
     const MemoryStats stats = stats_of_all_heaps();
     const bool is_too_much = is_excessive(stats.cached, stats.peak);
     for_each_heap([&](Heap& heap) {
-        if (&heap == current_heap || heap.cached() == 0) return;
+        if (&heap == current_heap) return heap.release_if_excessive();
+        if (heap.cached() == 0) return;
         if (!heap.has_owner() || (is_too_much && heap.cached() > always_kept_bytes)) heap.release_cached();
     });
+}
+
+/// Null if the heap has no such block.
+NABLA_TAG inline void* take_and_unlock(Heap& heap, std::size_t bytes) {
+    void* const block = heap.take(bytes);
+    const bool has_grown = heap.note_growth();
+    heap.unlock();
+    if (has_grown) release_idle_caches();
+    return block;
 }
 
 NABLA_TAG NABLA_NOINLINE inline void* grow_heap_and_take(std::size_t bytes) {
@@ -4468,9 +4515,7 @@ NABLA_TAG NABLA_NOINLINE inline void* grow_heap_and_take(std::size_t bytes) {
     for (const bool is_first_try : {true, false}) {
         Heap& heap = lock_own_heap();
         heap.grow(bytes, is_first_try);
-        void* const block = heap.take(bytes);
-        heap.unlock();
-        if (block) return block;
+        if (void* const block = take_and_unlock(heap, bytes)) return block;
         release_cached_of_all_heaps();
     }
     fail<MemoryError>("out of memory: the system refused ", bytes, " bytes with ", stats_of_all_heaps().live,
@@ -4479,9 +4524,7 @@ NABLA_TAG NABLA_NOINLINE inline void* grow_heap_and_take(std::size_t bytes) {
 
 /// Afterwards `current_heap` is the heap that the block came from.
 NABLA_TAG inline void* take_from_heap(std::size_t bytes) {
-    Heap& heap = lock_own_heap();
-    void* const block = heap.take(bytes);
-    heap.unlock();
+    void* const block = take_and_unlock(lock_own_heap(), bytes);
     return block ? block : grow_heap_and_take(bytes);
 }
 
@@ -30150,7 +30193,8 @@ NABLA_TAG NABLA_INLINE Measurement<T> measure(const T* x, const Groups& groups, 
                     (Lane<double>(variance) / scale / scale).value};
         } else if (!is_finite_number(squares)) {
             scale = 1 / rescue;
-        } else if (variance + eps < least) {
+        } else if (variance + eps < least &&
+                   NABLA_STD::abs(centre) < 1) { // larger elements are all equal, and might overflow
             scale = rescue;
         } else {
             return {{centre, static_cast<T>(residue), static_cast<T>(1 / NABLA_STD::sqrt(variance + eps)), 1}, variance};

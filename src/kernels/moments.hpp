@@ -90,7 +90,8 @@ NABLA_INLINE Measurement<T> measure(const T* x, const Groups& groups, Index grou
                     (Lane<double>(variance) / scale / scale).value};
         } else if (!is_finite_number(squares)) {
             scale = 1 / rescue;
-        } else if (variance + eps < least) {
+        } else if (variance + eps < least &&
+                   std::abs(centre) < 1) { // larger elements are all equal, and might overflow
             scale = rescue;
         } else {
             return {{centre, static_cast<T>(residue), static_cast<T>(1 / std::sqrt(variance + eps)), 1}, variance};

@@ -328,6 +328,12 @@ TEST_CASE_TEMPLATE("conv: whole numbers sum exactly, and so do small ones with w
     for (T& value : large.input) value += 250;
     for (std::size_t i = 0; i < large.weights.size(); ++i) large.weights[i] = i % 45 == 0 ? -1 : large.weights[i] + 230;
     check(large);
+    // A last filter with fractions changes nothing for the others.
+    const auto filter_size = static_cast<std::ptrdiff_t>(large.weights.size()) / large.geometry.out_channels;
+    std::fill(large.weights.end() - filter_size, large.weights.end(), T{0});
+    large.weights.end()[-1] = 0.5;
+    large.weights.end()[-2] = -0.5;
+    check(large);
 }
 
 TEST_CASE_TEMPLATE("conv: non-negative data and weights give no negative result", T, float, double) {

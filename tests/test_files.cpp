@@ -523,6 +523,10 @@ TEST_CASE("every dtype, layout and name comes back from a save") {
     const std::uint8_t mask[] = {0, 255, 2};
     save_npy(path, Tensor::wrap(reinterpret_cast<const bool*>(mask), {3}));
     CHECK_SAME(load_npy(path), tensor({0, 1, 1}));
+    Tensor owned = Tensor::zeros({3}, Bool);
+    std::memcpy(owned.mutable_data<bool>(), mask, 3);
+    save_npy(path, owned);
+    CHECK_SAME(load_npy(path), tensor({0, 1, 1}));
     save_npy(path, Var::leaf(cube()));
     CHECK((contents(path) == fixture("version1.npy") && folder.count() == 1));
 }

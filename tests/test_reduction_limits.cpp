@@ -95,6 +95,14 @@ TEST_CASE("sums, means and spreads of numbers near the ends of the range") {
                            {std::sqrt(0.2), std::sqrt(0.8)}));
 }
 
+TEST_CASE("a loss overflows only if its mean does") {
+    CHECK_CLOSE(nn::cross_entropy(tensor({{2e38, 0}, {2e38, 0}, {0, 0}}), tensor({1, 1, -100})), tensor({2e38}), 1e-6);
+    CHECK_CLOSE(nn::cross_entropy(tensor({{1e308, 0}, {1e308, 0}}, F64), tensor({1, 1})), tensor({1e308}, F64), 1e-15);
+    CHECK_CLOSE(nn::mse_loss(tensor({2e19, 0, 0, 0}), Tensor::zeros({4})), tensor({1e38}), 1e-6);
+    CHECK_CLOSE(nn::mse_loss(tensor({2e154, 0, 0, 0}, F64), Tensor::zeros({4})), tensor({1e308}, F64), 1e-15);
+    CHECK_SAME(nn::mse_loss(tensor({4e19, 0, 0, 0}), Tensor::zeros({4})), tensor({inf}));
+}
+
 TEST_CASE("second derivatives at the corner of a norm are NaN, and nowhere else") {
     const Tensor unknown = Tensor::full({2, 2}, not_a_number);
     CHECK_SAME(hessian([](const Var& x) { return x.norm().square(); }, tensor({0, 0})), unknown);
@@ -119,10 +127,10 @@ TEST_CASE("a tensor of rank 0 has the axes 0 and -1") {
                       tensor(0.7));
     const Tensor x = tensor(-2);
     for (const int axis : {0, -1}) {
-        for (const Tensor& same :
-             {x.sum(axis), x.sum(axis, true), x.mean(axis), x.product(axis), x.max(axis), x.min(axis, true),
-              x.logsumexp(axis), -x.norm(axis), x.cumsum(axis), x.flip(axis), x.squeeze(axis), x.transpose(0, axis),
-              x.sort(axis).values, x.topk(1, axis).values, x.gather(tensor(0), axis), x.take(tensor(0), axis)})
+        for (const Tensor& same : {x.sum(axis), x.sum(axis, true), x.mean(axis), x.product(axis), x.max(axis),
+                                   x.min(axis, true), x.logsumexp(axis), -x.norm(axis), x.cumsum(axis), x.flip(axis),
+                                   x.squeeze(axis), x.transpose(0, axis), x.sort(axis).values, x.topk(1, axis).values,
+                                   x.topk(0, axis).values, x.gather(tensor(0), axis), x.take(tensor(0), axis)})
             CHECK_SAME(same, x);
         for (const Tensor& zero : {x.variance(axis), x.stddev(axis), x.argmax(axis), x.argmin(axis),
                                    x.log_softmax(axis), x.sort(axis).indices, x.scatter_add(tensor(0), -x, axis)})
@@ -196,5 +204,6 @@ TEST_CASE("no reduction makes a widened copy") {
         }
         CHECK(x.logsumexp().item() == doctest::Approx(1 + std::log(640 * 500)));
         CHECK_SAME(x.flatten().topk(2).indices, tensor({0, 1}));
+        CHECK(x.reshape(2, -1).argmin(0, U8).max().item() == 0);
     }
 }

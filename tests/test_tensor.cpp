@@ -320,6 +320,7 @@ TEST_CASE("in Bool memory that the user filled, any byte but 0 is true") {
         CHECK_SAME(Tensor::from(reinterpret_cast<const std::uint8_t*>(copy.data<bool>()), {40}), expected);
     CHECK(mask.to_vector<bool>() == expected.to_vector<bool>());
     CHECK_SAME(mask.argmax(0), tensor(1));
+    CHECK(mask.to_string() == expected.ne(0).to_string());
     const Tensor keys = Tensor::ones({40, 1});
     CHECK_CLOSE(nn::attention(Tensor::ones({1, 1}), keys, Tensor::arange(0, 40).unsqueeze(1), mask), tensor({{20}}),
                 1e-6);

@@ -12,7 +12,8 @@ namespace nabla::detail {
 /// Without exceptions nothing would remove the temporary file, so memory must run out before there is one.
 NABLA_LAZY void require_memory_to_write([[maybe_unused]] const Tensor& x) {
 #ifndef NABLA_EXCEPTIONS
-    if (!body(x).contiguous || !device_of(x).is_cpu()) uninitialized(shape_of(x), body(x).dtype);
+    if (!body(x).contiguous || !device_of(x).is_cpu() || body(x).dtype == DType::Bool)
+        uninitialized(shape_of(x), body(x).dtype);
 #endif
 }
 

@@ -23,8 +23,7 @@ public:
             return (axis.kernel == 3 || axis.kernel == 5 || axis.kernel == 7) && axis.stride == 1 &&
                    axis.dilation == 1 && axis.input > 0;
         };
-        return g.groups == 1 && fits(g.y) && fits(g.x) && is_faster(g) && has_mixed_signs(g, weights, reversed) &&
-               has_fractions(g, weights);
+        return g.groups == 1 && fits(g.y) && fits(g.x) && is_faster(g) && has_safe_filters(g, weights, reversed);
     }
 
     explicit WinogradConvolution(const ConvGeometry& geometry)
@@ -91,31 +90,29 @@ private:
         return width > 1 && direct > (1 << 19) && cost < direct;
     }
 
-    /// Whether each filter has weights of both signs, or only zeros. The transforms subtract, so rounding could give an
-    /// output the wrong sign where all of its terms have the same one, as in a count, a blur or a sum of squares. For
-    /// learned filters the search ends within the first channel or two.
-    static bool has_mixed_signs(const ConvGeometry& g, const T* weights, bool reversed) {
+    /// Whether each filter has only zeros, or else weights of both signs and one that is not a whole number. The
+    /// transforms subtract, so rounding could give an output the wrong sign where all of its terms have the same one,
+    /// as in a count, a blur or a sum of squares. They also make quarters of whole numbers, whose sums stay exact a few
+    /// bits further when they are formed directly. For learned filters the search ends within the first channel or two.
+    static bool has_safe_filters(const ConvGeometry& g, const T* weights, bool reversed) {
         const Index taps = g.y.kernel * g.x.kernel;
         const Index filter_stride = (reversed ? 1 : g.in_channels) * taps;
         const Index channel_stride = (reversed ? g.out_channels : 1) * taps;
         for (Index filter = 0; filter < g.out_channels; ++filter) {
             T least = 0, most = 0;
-            for (Index channel = 0; channel < g.in_channels && (least == 0 || most == 0); ++channel) {
+            bool has_fraction = false, is_safe = false;
+            for (Index channel = 0; channel < g.in_channels && !is_safe; ++channel) {
                 const T* const plane = weights + filter * filter_stride + channel * channel_stride;
                 for (Index tap = 0; tap < taps; ++tap) {
                     least = std::min(least, plane[tap]);
                     most = std::max(most, plane[tap]);
+                    has_fraction = has_fraction || std::floor(plane[tap]) != plane[tap];
                 }
+                is_safe = least != 0 && most != 0 && has_fraction;
             }
-            if ((least == 0) != (most == 0)) return false;
+            if (!is_safe && least != most) return false;
         }
         return true;
-    }
-
-    /// Whether some weight is not a whole number. Sums of whole numbers stay exact a few bits further when they are
-    /// formed directly, since the transforms make quarters of them.
-    static bool has_fractions(const ConvGeometry& g, const T* weights) {
-        return std::any_of(weights, weights + weight_count(g), [](T weight) { return std::floor(weight) != weight; });
     }
 
     FilterPiece chunk(const Plan& plan, Index number) const {

@@ -24,9 +24,9 @@ NABLA_LAZY Tensor binary_scale(const Tensor& x, const Axes& axes) {
 
 /// Tells which singular values of (m, n) matrices count as nonzero.
 ///
-/// Rounding the entries moves a singular value by less than min(m, n) epsilon times the largest, however many rows
-/// there are. The rounding errors of the SVD itself do grow with the longer side, so in F32 they would hide the slope
-/// of a long regression. That is why such matrices are factored in F64.
+/// The usual cut-off is max(m, n) epsilon times the largest. In F32 that would hide the intercept of a regression on
+/// the year, so rectangular matrices are factored in F64, and `pinv` and `lstsq` take a closer look at the values below
+/// it.
 class RankRule {
 public:
     /// The entries of `a` are trusted to the precision of `dtype`.
@@ -42,17 +42,23 @@ public:
 
     template <class T>
     T keeps(const T& s) const {
-        return exceeds(s, rcond_ ? *rcond_ : std::max(shorter_ * epsilon_of(dtype_), longer_ * epsilon_of(s.dtype())));
+        return exceeds(s, rcond_ ? *rcond_ : longer_ * epsilon_of(dtype_));
     }
 
-    /// Least squares also keeps a smaller value that only comes from columns or rows of very different sizes, such as
-    /// the powers of a year. A relative change of epsilon in each entry moves a value by at most epsilon |u|^T |A| |v|.
+    /// Rounding the entries moves a value by less than min(m, n) epsilon times the largest, however many rows there
+    /// are. It also moves it by at most epsilon |u|^T |A| |v|, which is far less for a value that is small only because
+    /// the columns or rows differ in size, as the powers of a year do.
     template <class T>
-    T keeps_in_fit(const T& a, const Svd<T>& factors) const {
+    T keeps_in_inverse(const T& a, const Svd<T>& factors, bool is_fit) const {
         const T& s = factors.s;
         if (rcond_ || dtype_ == s.dtype()) return keeps(s);
+        const T is_resolved = exceeds(s, longer_ * epsilon_of(s.dtype()));
+        const T is_above_rounding = exceeds(s, shorter_ * epsilon_of(dtype_));
         const T reach = (factors.u.abs() * a.abs().matmul(factors.v.abs())).sum(-2) * epsilon_of(dtype_);
-        return keeps(s) + s.gt(reach * 4) * exceeds(s, longer_ * epsilon_of(s.dtype()));
+        // A fit keeps all that it can, as NumPy's does. A pseudo-inverse would be swamped by one value that is noise,
+        // so it allows for entries that have lost up to ten bits, as centred data have.
+        if (is_fit) return is_resolved * (is_above_rounding + s.gt(reach * 4));
+        return keeps(s) + is_resolved * is_above_rounding * s.gt(reach * std::min(longer_, 1024.0));
     }
 
 private:
@@ -85,7 +91,7 @@ struct PseudoInverse {
         const T scaled = a / scale;
         const Svd<T> factors = scaled.svd();
         const T s = factors.s.unsqueeze(-2);
-        const T is_kept = (is_fit ? rule.keeps_in_fit(scaled, factors) : rule.keeps(factors.s)).unsqueeze(-2);
+        const T is_kept = rule.keeps_in_inverse(scaled, factors, is_fit).unsqueeze(-2);
         u_transposed = factors.u.transpose();
         v_over_s = where(is_kept, factors.v, 0) / where(is_kept, s, 1);
     }

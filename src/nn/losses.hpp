@@ -112,7 +112,10 @@ X labelled_cross_entropy(const X& logits, const Tensor& labels, Index counted) {
         });
         step.give(0, Var(std::move(gradient)));
     };
-    return record("cross_entropy", Keep::Inputs, losses.sum() / counted, rule, logits);
+    Tensor mean = losses.sum() / counted;
+    if (may_have_overflowed(mean, losses))
+        recompute(mean, losses, Reduction(shape_of(losses)), ScaledSum{static_cast<double>(counted)});
+    return record("cross_entropy", Keep::Inputs, std::move(mean), rule, logits);
 }
 
 } // namespace detail
@@ -165,7 +168,10 @@ template <class X, class Targets>
         if (step.needs(1)) step.give(1, -errors);
         if (step.needs(0)) step.give(0, std::move(errors));
     };
-    Tensor loss = (cast(value_of(x), dtype) - cast(value_of(targets), dtype)).square().mean();
+    const auto differences = [&] { return cast(value_of(x), dtype) - cast(value_of(targets), dtype); };
+    Tensor loss = differences().square().mean();
+    // A square can overflow although the mean does not. On this scale it cannot, for any number of terms.
+    if (may_have_overflowed(loss, loss)) loss = (differences() * 0x1p-32).square().mean() * 0x1p64;
     return record("mse_loss", Keep::Inputs, std::move(loss), rule, x, targets);
 }
 

@@ -20,19 +20,22 @@ void locate_in_stretches(const Tensor& x, int axis, const Tensor& positions) {
     const Body& from = body(x);
     const Index length = from.shape[axis], stride = from.strides[axis], size = size_of(from.dtype);
     const TileCopy read = tile_reader(DType::F64, from.dtype);
+    const Body& to = body(positions);
     parallel_ranges(shape_of(positions).numel(), length, [&](Index begin, Index end) {
         for (Index i = begin; i < end; ++i) {
             char* const line = from.data + strided_offset(i, shape_of(positions), from.strides) * size;
             double values[capacity], best = 0;
+            Index position = 0;
             for (Index first = 0; first < length; first += capacity) {
                 const Index count = std::min(capacity, length - first);
                 read({reinterpret_cast<char*>(values), 0, 1}, {line + first * stride * size, 0, stride}, 1, count);
                 for (Index k = 0; k < count; ++k) {
                     if (first + k > 0 && !is_more_extreme<Reducer>(values[k], best)) continue;
                     best = values[k];
-                    elements<Index>(positions)[i] = first + k;
+                    position = first + k;
                 }
             }
+            store_number(to.data + i * size_of(to.dtype), to.dtype, position);
         }
     });
 }
@@ -43,9 +46,10 @@ Tensor first_extreme(const Tensor& x, int axis, DType dtype = DType::I64) {
     const Shape& shape = shape_of(x);
     require_elements(shape[axis]);
     NABLA_ON_DEVICE((x), cast(gpu::first_extreme<Reducer>(x, axis), dtype));
-    const Tensor positions = uninitialized(shape.with(axis, 1), DType::I64);
     const DType stored = body(x).dtype;
-    if (stored != compute_type(stored)) {
+    const bool has_kernel = stored == compute_type(stored);
+    const Tensor positions = uninitialized(shape.with(axis, 1), has_kernel ? DType::I64 : dtype);
+    if (!has_kernel) {
         locate_in_stretches<Reducer>(x, axis, positions);
     } else if (shape.numel() > 0) {
         with_compute_type(stored, [&](auto type) {

@@ -113,7 +113,8 @@ public:
 private:
     template <class T>
     T from_sums(T sums) const {
-        return root_ ? (std::move(sums) / divisor_).sqrt() : std::move(sums) / divisor_;
+        sums = std::move(sums) / divisor_;
+        return root_ ? std::move(sums).sqrt() : std::move(sums);
     }
 
     template <class T>
@@ -149,11 +150,11 @@ private:
                 return reduce_with(deviation_kernel, reduce_kernel<SumReducer>, dense(values, real), chunk.reduction,
                                    real, dense(chunk.of(means), real));
             };
-            const T sums = by_chunks(packed, reduction, real, reduce_kernel<SumReducer>, of_chunk);
+            T sums = by_chunks(packed, reduction, real, reduce_kernel<SumReducer>, of_chunk);
             if (!are_moderate(sums, false)) return {};
             if (needs_no_correction(means, sums, reduction.count())) return sums;
             // The deviations add up to the error of the mean. Its share comes off, unless that would cancel digits.
-            const T error = reduce_mapped<SumReducer>(packed, reduction, real, [&](T values, const Chunk& chunk) {
+            const T error = reduce_mapped<SumReducer>(packed, reduction, real, [&](T&& values, const Chunk& chunk) {
                 return std::move(values) - chunk.of(means);
             });
             const T share = error / reduction.count() * error;
@@ -184,7 +185,7 @@ private:
         const X size = unit.defined() ? sum_over(terms.square(), reduction_.keeping()) : reduction_.lined_up(output);
         const Tensor is_zero = size.eq(0);
         const X nonzero = where(is_zero, 1, size);
-        const X result =
+        X result =
             std::move(terms) / (unit.defined() ? from_sums(nonzero) : nonzero) * where(is_zero, 0, weights / divisor_);
         if (!is_recording) return result;
         // A corner whose weight is a constant 0, as under a mask, has no part in the loss.

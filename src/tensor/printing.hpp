@@ -83,7 +83,9 @@ private:
     void format() {
         using Real = std::conditional_t<std::is_same_v<Stored, double>, double, float>;
         OwnVector<std::conditional_t<std::is_integral_v<Stored>, Index, Real>> shown;
-        collect(reinterpret_cast<const Stored*>(x_.data), 0, shown);
+        // Any byte but 0 is true, which a `bool` would not tell.
+        using Element = std::conditional_t<std::is_same_v<Stored, bool>, std::uint8_t, Stored>;
+        collect(reinterpret_cast<const Element*>(x_.data), 0, shown);
         if constexpr (std::is_same_v<Stored, bool>) {
             for (const Index value : shown) words_.emplace_back(value ? "True" : "False");
             width_ = 5;

@@ -154,8 +154,11 @@ NABLA_LAZY NABLA_NOINLINE Tensor dense(const Tensor& x, DType dtype) {
     return body(x).dtype == dtype && body(x).contiguous && !may_hold_other_bytes(x) ? x : copy_of(x, dtype);
 }
 
-/// The same on the CPU, for those who read the elements themselves.
-NABLA_LAZY Tensor readable(const Tensor& x, DType dtype) { return dense(on_host(x), dtype); }
+/// The same on the CPU, for those who read the elements themselves. Bool is always copied, since other bytes than 0
+/// and 1 may also have come in through `mutable_data`.
+NABLA_LAZY Tensor readable(const Tensor& x, DType dtype) {
+    return dtype == DType::Bool ? copy_of(on_host(x), dtype) : dense(on_host(x), dtype);
+}
 
 /// The distance in bytes from the first element to the one at `position`.
 inline Index byte_offset(const Tensor& x, const Dims& position) {

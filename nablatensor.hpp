@@ -10067,8 +10067,11 @@ NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE NABLA_NOINLINE Tensor dense(const Tensor& x
     return body(x).dtype == dtype && body(x).contiguous && !may_hold_other_bytes(x) ? x : copy_of(x, dtype);
 }
 
-/// The same on the CPU, for those who read the elements themselves.
-NABLA_LAZY NABLA_TAG Tensor readable(const Tensor& x, DType dtype) { return dense(on_host(x), dtype); }
+/// The same on the CPU, for those who read the elements themselves. Bool is always copied, since other bytes than 0
+/// and 1 may also have come in through `mutable_data`.
+NABLA_LAZY NABLA_TAG Tensor readable(const Tensor& x, DType dtype) {
+    return dtype == DType::Bool ? copy_of(on_host(x), dtype) : dense(on_host(x), dtype);
+}
 
 /// The distance in bytes from the first element to the one at `position`.
 NABLA_TAG inline Index byte_offset(const Tensor& x, const Dims& position) {
@@ -11254,7 +11257,9 @@ private:
     NABLA_TAG void format() {
         using Real = std::conditional_t<std::is_same_v<Stored, double>, double, float>;
         OwnVector<std::conditional_t<std::is_integral_v<Stored>, Index, Real>> shown;
-        collect(reinterpret_cast<const Stored*>(x_.data), 0, shown);
+        // Any byte but 0 is true, which a `bool` would not tell.
+        using Element = std::conditional_t<std::is_same_v<Stored, bool>, std::uint8_t, Stored>;
+        collect(reinterpret_cast<const Element*>(x_.data), 0, shown);
         if constexpr (std::is_same_v<Stored, bool>) {
             for (const Index value : shown) words_.emplace_back(value ? "True" : "False");
             width_ = 5;
@@ -18910,8 +18915,7 @@ public:
             return (axis.kernel == 3 || axis.kernel == 5 || axis.kernel == 7) && axis.stride == 1 &&
                    axis.dilation == 1 && axis.input > 0;
         };
-        return g.groups == 1 && fits(g.y) && fits(g.x) && is_faster(g) && has_mixed_signs(g, weights, reversed) &&
-               has_fractions(g, weights);
+        return g.groups == 1 && fits(g.y) && fits(g.x) && is_faster(g) && has_safe_filters(g, weights, reversed);
     }
 
     NABLA_TAG explicit WinogradConvolution(const ConvGeometry& geometry)
@@ -18978,31 +18982,29 @@ private:
         return width > 1 && direct > (1 << 19) && cost < direct;
     }
 
-    /// Whether each filter has weights of both signs, or only zeros. The transforms subtract, so rounding could give an
-    /// output the wrong sign where all of its terms have the same one, as in a count, a blur or a sum of squares. For
-    /// learned filters the search ends within the first channel or two.
-    NABLA_TAG static bool has_mixed_signs(const ConvGeometry& g, const T* weights, bool reversed) {
+    /// Whether each filter has only zeros, or else weights of both signs and one that is not a whole number. The
+    /// transforms subtract, so rounding could give an output the wrong sign where all of its terms have the same one,
+    /// as in a count, a blur or a sum of squares. They also make quarters of whole numbers, whose sums stay exact a few
+    /// bits further when they are formed directly. For learned filters the search ends within the first channel or two.
+    NABLA_TAG static bool has_safe_filters(const ConvGeometry& g, const T* weights, bool reversed) {
         const Index taps = g.y.kernel * g.x.kernel;
         const Index filter_stride = (reversed ? 1 : g.in_channels) * taps;
         const Index channel_stride = (reversed ? g.out_channels : 1) * taps;
         for (Index filter = 0; filter < g.out_channels; ++filter) {
             T least = 0, most = 0;
-            for (Index channel = 0; channel < g.in_channels && (least == 0 || most == 0); ++channel) {
+            bool has_fraction = false, is_safe = false;
+            for (Index channel = 0; channel < g.in_channels && !is_safe; ++channel) {
                 const T* const plane = weights + filter * filter_stride + channel * channel_stride;
                 for (Index tap = 0; tap < taps; ++tap) {
                     least = NABLA_STD::min(least, plane[tap]);
                     most = NABLA_STD::max(most, plane[tap]);
+                    has_fraction = has_fraction || NABLA_STD::floor(plane[tap]) != plane[tap];
                 }
+                is_safe = least != 0 && most != 0 && has_fraction;
             }
-            if ((least == 0) != (most == 0)) return false;
+            if (!is_safe && least != most) return false;
         }
         return true;
-    }
-
-    /// Whether some weight is not a whole number. Sums of whole numbers stay exact a few bits further when they are
-    /// formed directly, since the transforms make quarters of them.
-    NABLA_TAG static bool has_fractions(const ConvGeometry& g, const T* weights) {
-        return NABLA_STD::any_of(weights, weights + weight_count(g), [](T weight) { return NABLA_STD::floor(weight) != weight; });
     }
 
     NABLA_TAG FilterPiece chunk(const Plan& plan, Index number) const {
@@ -22028,19 +22030,22 @@ NABLA_TAG void locate_in_stretches(const Tensor& x, int axis, const Tensor& posi
     const Body& from = body(x);
     const Index length = from.shape[axis], stride = from.strides[axis], size = size_of(from.dtype);
     const TileCopy read = tile_reader(DType::F64, from.dtype);
+    const Body& to = body(positions);
     parallel_ranges(shape_of(positions).numel(), length, [&](Index begin, Index end) {
         for (Index i = begin; i < end; ++i) {
             char* const line = from.data + strided_offset(i, shape_of(positions), from.strides) * size;
             double values[capacity], best = 0;
+            Index position = 0;
             for (Index first = 0; first < length; first += capacity) {
                 const Index count = NABLA_STD::min(capacity, length - first);
                 read({reinterpret_cast<char*>(values), 0, 1}, {line + first * stride * size, 0, stride}, 1, count);
                 for (Index k = 0; k < count; ++k) {
                     if (first + k > 0 && !is_more_extreme<Reducer>(values[k], best)) continue;
                     best = values[k];
-                    elements<Index>(positions)[i] = first + k;
+                    position = first + k;
                 }
             }
+            store_number(to.data + i * size_of(to.dtype), to.dtype, position);
         }
     });
 }
@@ -22051,9 +22056,10 @@ NABLA_TAG Tensor first_extreme(const Tensor& x, int axis, DType dtype = DType::I
     const Shape& shape = shape_of(x);
     require_elements(shape[axis]);
     NABLA_ON_DEVICE((x), cast(gpu::first_extreme<Reducer>(x, axis), dtype));
-    const Tensor positions = uninitialized(shape.with(axis, 1), DType::I64);
     const DType stored = body(x).dtype;
-    if (stored != compute_type(stored)) {
+    const bool has_kernel = stored == compute_type(stored);
+    const Tensor positions = uninitialized(shape.with(axis, 1), has_kernel ? DType::I64 : dtype);
+    if (!has_kernel) {
         locate_in_stretches<Reducer>(x, axis, positions);
     } else if (shape.numel() > 0) {
         with_compute_type(stored, [&](auto type) {
@@ -22280,7 +22286,8 @@ public:
 private:
     template <class T>
     NABLA_TAG T from_sums(T sums) const {
-        return root_ ? (std::move(sums) / divisor_).sqrt() : std::move(sums) / divisor_;
+        sums = std::move(sums) / divisor_;
+        return root_ ? std::move(sums).sqrt() : std::move(sums);
     }
 
     template <class T>
@@ -22316,11 +22323,11 @@ private:
                 return reduce_with(deviation_kernel, reduce_kernel<SumReducer>, dense(values, real), chunk.reduction,
                                    real, dense(chunk.of(means), real));
             };
-            const T sums = by_chunks(packed, reduction, real, reduce_kernel<SumReducer>, of_chunk);
+            T sums = by_chunks(packed, reduction, real, reduce_kernel<SumReducer>, of_chunk);
             if (!are_moderate(sums, false)) return {};
             if (needs_no_correction(means, sums, reduction.count())) return sums;
             // The deviations add up to the error of the mean. Its share comes off, unless that would cancel digits.
-            const T error = reduce_mapped<SumReducer>(packed, reduction, real, [&](T values, const Chunk& chunk) {
+            const T error = reduce_mapped<SumReducer>(packed, reduction, real, [&](T&& values, const Chunk& chunk) {
                 return std::move(values) - chunk.of(means);
             });
             const T share = error / reduction.count() * error;
@@ -22351,7 +22358,7 @@ private:
         const X size = unit.defined() ? sum_over(terms.square(), reduction_.keeping()) : reduction_.lined_up(output);
         const Tensor is_zero = size.eq(0);
         const X nonzero = where(is_zero, 1, size);
-        const X result =
+        X result =
             std::move(terms) / (unit.defined() ? from_sums(nonzero) : nonzero) * where(is_zero, 0, weights / divisor_);
         if (!is_recording) return result;
         // A corner whose weight is a constant 0, as under a mask, has no part in the loss.
@@ -26745,9 +26752,9 @@ NABLA_LAZY NABLA_TAG Tensor binary_scale(const Tensor& x, const Axes& axes) {
 
 /// Tells which singular values of (m, n) matrices count as nonzero.
 ///
-/// Rounding the entries moves a singular value by less than min(m, n) epsilon times the largest, however many rows
-/// there are. The rounding errors of the SVD itself do grow with the longer side, so in F32 they would hide the slope
-/// of a long regression. That is why such matrices are factored in F64.
+/// The usual cut-off is max(m, n) epsilon times the largest. In F32 that would hide the intercept of a regression on
+/// the year, so rectangular matrices are factored in F64, and `pinv` and `lstsq` take a closer look at the values below
+/// it.
 class RankRule {
 public:
     /// The entries of `a` are trusted to the precision of `dtype`.
@@ -26763,17 +26770,23 @@ public:
 
     template <class T>
     NABLA_TAG T keeps(const T& s) const {
-        return exceeds(s, rcond_ ? *rcond_ : NABLA_STD::max(shorter_ * epsilon_of(dtype_), longer_ * epsilon_of(s.dtype())));
+        return exceeds(s, rcond_ ? *rcond_ : longer_ * epsilon_of(dtype_));
     }
 
-    /// Least squares also keeps a smaller value that only comes from columns or rows of very different sizes, such as
-    /// the powers of a year. A relative change of epsilon in each entry moves a value by at most epsilon |u|^T |A| |v|.
+    /// Rounding the entries moves a value by less than min(m, n) epsilon times the largest, however many rows there
+    /// are. It also moves it by at most epsilon |u|^T |A| |v|, which is far less for a value that is small only because
+    /// the columns or rows differ in size, as the powers of a year do.
     template <class T>
-    NABLA_TAG T keeps_in_fit(const T& a, const Svd<T>& factors) const {
+    NABLA_TAG T keeps_in_inverse(const T& a, const Svd<T>& factors, bool is_fit) const {
         const T& s = factors.s;
         if (rcond_ || dtype_ == s.dtype()) return keeps(s);
+        const T is_resolved = exceeds(s, longer_ * epsilon_of(s.dtype()));
+        const T is_above_rounding = exceeds(s, shorter_ * epsilon_of(dtype_));
         const T reach = (factors.u.abs() * a.abs().matmul(factors.v.abs())).sum(-2) * epsilon_of(dtype_);
-        return keeps(s) + s.gt(reach * 4) * exceeds(s, longer_ * epsilon_of(s.dtype()));
+        // A fit keeps all that it can, as NumPy's does. A pseudo-inverse would be swamped by one value that is noise,
+        // so it allows for entries that have lost up to ten bits, as centred data have.
+        if (is_fit) return is_resolved * (is_above_rounding + s.gt(reach * 4));
+        return keeps(s) + is_resolved * is_above_rounding * s.gt(reach * NABLA_STD::min(longer_, 1024.0));
     }
 
 private:
@@ -26806,7 +26819,7 @@ struct PseudoInverse {
         const T scaled = a / scale;
         const Svd<T> factors = scaled.svd();
         const T s = factors.s.unsqueeze(-2);
-        const T is_kept = (is_fit ? rule.keeps_in_fit(scaled, factors) : rule.keeps(factors.s)).unsqueeze(-2);
+        const T is_kept = rule.keeps_in_inverse(scaled, factors, is_fit).unsqueeze(-2);
         u_transposed = factors.u.transpose();
         v_over_s = where(is_kept, factors.v, 0) / where(is_kept, s, 1);
     }
@@ -29775,7 +29788,10 @@ NABLA_TAG_UNLESS_SEPARATE X labelled_cross_entropy(const X& logits, const Tensor
         });
         step.give(0, Var(std::move(gradient)));
     };
-    return record("cross_entropy", Keep::Inputs, losses.sum() / counted, rule, logits);
+    Tensor mean = losses.sum() / counted;
+    if (may_have_overflowed(mean, losses))
+        recompute(mean, losses, Reduction(shape_of(losses)), ScaledSum{static_cast<double>(counted)});
+    return record("cross_entropy", Keep::Inputs, std::move(mean), rule, logits);
 }
 
 } // namespace detail
@@ -29828,7 +29844,10 @@ template <class X, class Targets>
         if (step.needs(1)) step.give(1, -errors);
         if (step.needs(0)) step.give(0, std::move(errors));
     };
-    Tensor loss = (cast(value_of(x), dtype) - cast(value_of(targets), dtype)).square().mean();
+    const auto differences = [&] { return cast(value_of(x), dtype) - cast(value_of(targets), dtype); };
+    Tensor loss = differences().square().mean();
+    // A square can overflow although the mean does not. On this scale it cannot, for any number of terms.
+    if (may_have_overflowed(loss, loss)) loss = (differences() * 0x1p-32).square().mean() * 0x1p64;
     return record("mse_loss", Keep::Inputs, std::move(loss), rule, x, targets);
 }
 
@@ -34187,7 +34206,8 @@ namespace nabla::detail {
 /// Without exceptions nothing would remove the temporary file, so memory must run out before there is one.
 NABLA_LAZY NABLA_TAG void require_memory_to_write([[maybe_unused]] const Tensor& x) {
 #ifndef NABLA_EXCEPTIONS
-    if (!body(x).contiguous || !device_of(x).is_cpu()) uninitialized(shape_of(x), body(x).dtype);
+    if (!body(x).contiguous || !device_of(x).is_cpu() || body(x).dtype == DType::Bool)
+        uninitialized(shape_of(x), body(x).dtype);
 #endif
 }
 

@@ -46,6 +46,10 @@ foreach source : program_sources
   first_line = fs.read(source).split('\n')[0]
   flags = first_line.startswith('// flags:') ? first_line.replace('// flags:', '').split() : []
   name = fs.stem(source)
+  # It would take a minute to compile, and the unit tests run the same kernels under the sanitizer.
+  if name == 'fast_math' and get_option('b_sanitize') != 'none'
+    continue
+  endif
   program = executable('test-' + name, source, cpp_args: flags, link_args: flags, dependencies: nablatensor_dep)
   test(name, program, workdir: root, timeout: 600)
 endforeach

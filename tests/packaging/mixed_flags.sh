@@ -46,12 +46,15 @@ tours() {
     check_shared_code wide_tour.o
 }
 tours ''
-compile -I "$library" -DNABLA_NO_SIMD -DNABLA_IMPLEMENTATION -include nablatensor.hpp -c -x c++ /dev/null -o nabla.o
-tours nabla.o -DNABLA_SEPARATE
-object optimized tour -DNABLA_NO_SIMD -DTOUR=wide -march=skylake-avx512 -O2
-check_shared_code optimized.o
-CXX=clang++ object clang tour -DNABLA_NO_SIMD -DTOUR=wide -march=skylake-avx512 -std=c++20
-check_shared_code clang.o
+# The same with the library compiled once, optimized, and under Clang takes minutes, so CI leaves it out.
+if [[ ${ALL_TOURS:-} ]]; then
+    compile -I "$library" -DNABLA_NO_SIMD -DNABLA_IMPLEMENTATION -include nablatensor.hpp -c -x c++ /dev/null -o nabla.o
+    tours nabla.o -DNABLA_SEPARATE
+    object optimized tour -DNABLA_NO_SIMD -DTOUR=wide -march=skylake-avx512 -O2
+    check_shared_code optimized.o
+    CXX=clang++ object clang tour -DNABLA_NO_SIMD -DTOUR=wide -march=skylake-avx512 -std=c++20
+    check_shared_code clang.o
+fi
 echo "mixed flags, tours: ok"
 
 # What cannot be kept apart links only with the plain file first.

@@ -970,7 +970,7 @@ NABLA_TAG NABLA_NOINLINE inline Strides broadcast_strides(const Shape& shape, co
 
 } // namespace nabla
 
-// ---- src/kernels/conv_geometry.hpp ----
+// ---- src/kernels/conv/geometry.hpp ----
 // The sizes of a convolution or a pooling, already checked.
 
 namespace nabla::detail {
@@ -1160,78 +1160,24 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Zeros) NABLA_TAG_COPIES(Zeros) NABLA_T
 // ---- src/tensor/storage.hpp ----
 // Making tensors and views, getting at their elements, and copying them.
 
-// ---- src/kernels/copy.hpp ----
+// ---- src/kernels/map/copy.hpp ----
 // Copies between strided arrays, with or without a change of dtype.
 
-// ---- src/kernels/grid.hpp ----
-// Walks several strided arrays of one shape together.
+// ---- src/kernels/simd/dispatch.hpp ----
+// Runs a kernel on the best vectors that the CPU has. A kernel is a struct with
+//
+//     template <class V> NABLA_INLINE static R run(pointers and scalars);
+//
+// written against the interface of lane.hpp. Every function and lambda under it that touches a V must be
+// NABLA_INLINE or NABLA_INLINE_LAMBDA too, so that it lands inside the entry point and takes its instruction set.
 
-// ---- src/core/dtype.hpp ----
-// Element types, how they mix, and how one number becomes another.
+// ---- src/kernels/simd/vec.hpp ----
+// An xsimd batch behind the interface of lane.hpp. Under run-time dispatch these are the only functions of ours that
+// are built for AVX2; a kernel becomes AVX2 code by being inlined with them into one entry point (dispatch.hpp).
 
-// ---- src/core/half.hpp ----
-// The two 16-bit floating-point formats. They only store numbers: arithmetic happens in float.
-
-namespace nabla::detail {
-
-/// A sign bit, `15 - FractionBits` bits of exponent and the fraction, laid out as IEEE 754 does.
-template <int FractionBits>
-struct Float16 {
-    std::uint16_t bits;
-
-    static constexpr int bias = (1 << (14 - FractionBits)) - 1;
-    static constexpr std::uint32_t infinity = (0x7FFFU >> FractionBits) << FractionBits;
-
-    /// The nearest value, ties to even, straight from a float or a double: going through float would round twice.
-    template <class Real>
-    NABLA_TAG static Float16 nearest(Real value) {
-        using Bits = std::conditional_t<sizeof(Real) == 4, std::uint32_t, std::uint64_t>;
-        constexpr int wide_fraction = NABLA_STD::numeric_limits<Real>::digits - 1;
-        constexpr int wide_bias = NABLA_STD::numeric_limits<Real>::max_exponent - 1;
-        constexpr Bits hidden_one = Bits{1} << wide_fraction;
-        constexpr Bits wide_infinity = Bits{2 * wide_bias + 1} << wide_fraction;
-
-        const Bits wide = bit_cast<Bits>(value);
-        const Bits magnitude = wide & (wide_infinity | (hidden_one - 1));
-        const auto with_sign = [&](Bits rest) {
-            return Float16{static_cast<std::uint16_t>(rest | (wide == magnitude ? 0U : 0x8000U))};
-        };
-        if (magnitude > wide_infinity) return with_sign(infinity | (1U << (FractionBits - 1)));
-
-        const int wide_exponent = static_cast<int>(magnitude >> wide_fraction);
-        const int exponent = NABLA_STD::max(wide_exponent, 1) - wide_bias + bias;
-        const int dropped = wide_fraction - FractionBits + NABLA_STD::max(1 - exponent, 0);
-        if (dropped > wide_fraction + 1) return with_sign(0);
-        const Bits significand = (magnitude & (hidden_one - 1)) | (wide_exponent > 0 ? hidden_one : 0);
-        const Bits rounded = (significand + (Bits{1} << (dropped - 1)) - 1 + ((significand >> dropped) & 1)) >> dropped;
-        // The hidden one, and any carry out of the rounding, add themselves to the exponent.
-        const Bits sum = (static_cast<Bits>(NABLA_STD::max(exponent - 1, 0)) << FractionBits) + rounded;
-        return with_sign(NABLA_STD::min<Bits>(sum, infinity));
-    }
-
-    NABLA_TAG float widened() const {
-        if constexpr (bias == 127) {
-            return bit_cast<float>(std::uint32_t{bits} << 16);
-        } else {
-            const std::uint32_t sign = (std::uint32_t{bits} & 0x8000U) << 16;
-            const std::uint32_t magnitude = bits & 0x7FFFU;
-            if (magnitude < (1U << FractionBits)) {
-                constexpr float smallest = 1.0F / (1 << (bias - 1 + FractionBits));
-                return bit_cast<float>(sign | bit_cast<std::uint32_t>(static_cast<float>(magnitude) * smallest));
-            }
-            const std::uint32_t rebias = magnitude >= infinity ? 255 - (2 * bias + 1) : 127 - bias;
-            return bit_cast<float>(sign | ((magnitude << (23 - FractionBits)) + (rebias << 23)));
-        }
-    }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Float16) NABLA_TAG_COPIES(Float16) NABLA_TAG_DESTRUCTOR(Float16)) };
-
-using Half = Float16<10>;
-using BFloat16 = Float16<7>;
-
-template <class T>
-inline constexpr bool is_float16 = std::is_same_v<T, Half> || std::is_same_v<T, BFloat16>;
-
-} // namespace nabla::detail
+// ---- src/kernels/simd/lane.hpp ----
+// A vector of one element. It serves where there is no SIMD, and is the shortest statement of what kernels may ask
+// of a vector: vec.hpp has the same interface.
 
 // ---- src/core/special_values.hpp ----
 // Infinity and NaN, in a form that survives -ffast-math.
@@ -1288,1091 +1234,12 @@ NABLA_TAG NABLA_INLINE bool is_not_a_number(T value) {
 
 } // namespace nabla::detail
 
-namespace nabla {
-
-/// `Boolean` is `Bool` for programs that include X11, which defines that word.
-enum class DType : std::uint8_t { F32, F64, F16, BF16, I8, U8, I32, I64, Bool, Boolean = Bool };
-
-NABLA_TAG inline void describe(detail::Message& message, DType dtype) {
-    static constexpr const char* names[] = {"F32", "F64", "F16", "BF16", "I8", "U8", "I32", "I64", "Bool"};
-    message.add(dtype <= DType::Bool ? names[static_cast<int>(dtype)] : "an invalid dtype");
-}
-
-#ifndef NABLA_NO_IO
-NABLA_TAG inline std::ostream& operator<<(std::ostream& stream, DType dtype) { return detail::print(stream, dtype); }
-#endif
-
-namespace detail {
-
-NABLA_TAG constexpr bool is_float(DType dtype) { return dtype <= DType::BF16; }
-
-/// Calls `function` with a value of the C++ type that stores `dtype`.
-template <class Function>
-NABLA_TAG NABLA_INLINE constexpr decltype(auto) with_type(DType dtype, Function&& function) {
-    switch (dtype) {
-    case DType::F32: return function(float{});
-    case DType::F64: return function(double{});
-    case DType::F16: return function(Half{});
-    case DType::BF16: return function(BFloat16{});
-    case DType::I8: return function(std::int8_t{});
-    case DType::U8: return function(std::uint8_t{});
-    case DType::I32: return function(std::int32_t{});
-    case DType::I64: return function(std::int64_t{});
-    default: return function(bool{});
-    }
-}
-
-/// The same, where `dtype` is known to be F32 or F64.
-template <class Function>
-NABLA_TAG NABLA_INLINE decltype(auto) with_float_type(DType dtype, Function&& function) {
-    if (dtype == DType::F32) return function(float{});
-    return function(double{});
-}
-
-/// The same, for the result of `compute_type`.
-template <class Function>
-NABLA_TAG NABLA_INLINE decltype(auto) with_compute_type(DType dtype, Function&& function) {
-    if (dtype == DType::I64) return function(std::int64_t{});
-    return with_float_type(dtype, function);
-}
-
-NABLA_TAG constexpr Index size_of(DType dtype) {
-    return dtype == DType::F32 ? 4 : with_type(dtype, [](auto element) { return Index{sizeof element}; });
-}
-
-/// The dtype for values of a C++ type. A type that we lack gets the next wider one, or the widest.
-template <class T>
-NABLA_TAG constexpr DType dtype_of() {
-    static_assert(std::is_arithmetic_v<T> || is_float16<T>, "a tensor holds numbers");
-    if constexpr (std::is_same_v<T, bool>) return DType::Bool;
-    else if constexpr (is_float16<T>) return std::is_same_v<T, Half> ? DType::F16 : DType::BF16;
-    else if constexpr (std::is_floating_point_v<T>) return sizeof(T) == 4 ? DType::F32 : DType::F64;
-    else if constexpr (sizeof(T) == 1) return std::is_signed_v<T> ? DType::I8 : DType::U8;
-    else return sizeof(T) == 2 || (sizeof(T) == 4 && std::is_signed_v<T>) ? DType::I32 : DType::I64;
-}
-
-/// Whether a T has the very bits of an element of `dtype_of<T>()`.
-template <class T>
-inline constexpr bool is_stored_as_is = Index{sizeof(T)} == size_of(dtype_of<T>()) &&
-                                        !(std::is_unsigned_v<T> && sizeof(T) == 8);
-
-/// The dtype that arithmetic on `dtype` gives.
-NABLA_TAG constexpr DType arithmetic_type(DType dtype) {
-    return dtype == DType::F16 || dtype == DType::BF16 ? DType::F32 : dtype;
-}
-
-/// The dtype of results that need not be whole.
-NABLA_TAG constexpr DType float_type(DType dtype) { return dtype == DType::F64 ? dtype : DType::F32; }
-
-/// Kernels exist for F32, F64 and I64. This is the one that holds every value of `dtype`.
-NABLA_TAG constexpr DType compute_type(DType dtype) { return is_float(dtype) ? float_type(dtype) : DType::I64; }
-
-/// Truth values, then integers, then floats.
-NABLA_TAG constexpr int category(DType dtype) {
-    if (is_float(dtype)) return 2;
-    return dtype == DType::Bool ? 0 : 1;
-}
-
-/// PyTorch's common type of two tensors.
-NABLA_TAG constexpr DType promote(DType a, DType b) {
-    if (a == b) return a;
-    if (category(a) != category(b)) return category(a) > category(b) ? a : b;
-    if (size_of(a) != size_of(b)) return size_of(a) > size_of(b) ? a : b;
-    return is_float(a) ? DType::F32 : DType::I32; // F16 with BF16; I8 with U8
-}
-
-NABLA_TAG constexpr int significand_digits(DType dtype) {
-    constexpr int digits[] = {24, 53, 11, 8};
-    return is_float(dtype) ? digits[static_cast<int>(dtype)] : 0;
-}
-
-/// Whether every whole number from `low` to `high` is a value of `dtype`.
-NABLA_TAG constexpr bool holds_whole_numbers(DType dtype, Index low, Index high) {
-    return with_type(dtype, [&](auto type) {
-        using Limits = NABLA_STD::numeric_limits<decltype(type)>;
-        if constexpr (std::is_integral_v<decltype(type)>) {
-            return low >= Index{Limits::min()} && high <= Index{Limits::max()};
-        } else {
-            const Index limit = Index{1} << significand_digits(dtype);
-            return low >= -limit && high <= limit;
-        }
-    });
-}
-
-/// A cast that is defined for every value: floats saturate to integers and NaN becomes 0; integers wrap.
-template <class To, class From>
-NABLA_TAG NABLA_INLINE To convert(From value) {
-    if constexpr (std::is_same_v<To, From>) {
-        return value;
-    } else if constexpr (is_float16<From>) {
-        return convert<To>(value.widened());
-    } else if constexpr (is_float16<To>) {
-        return To::nearest(static_cast<std::conditional_t<std::is_same_v<From, float>, float, double>>(value));
-    } else if constexpr (is_integer<To> && std::is_floating_point_v<From>) {
-        using Limits = NABLA_STD::numeric_limits<To>;
-        if (value >= static_cast<From>(Limits::max())) return Limits::max();
-        if (value > static_cast<From>(Limits::min())) return static_cast<To>(value);
-        return value < 0 ? Limits::min() : To{0};
-    } else {
-        return static_cast<To>(value); // NOLINT(bugprone-signed-char-misuse): I8 holds numbers
-    }
-}
-
-} // namespace detail
-
-/// Any C++ number, kept exactly: an `int64_t` does not pass through `double`.
-class Scalar {
-public:
-    NABLA_TAG Scalar() = default;
-
-    template <class Number, detail::Require<std::is_arithmetic_v<Number>> = 0>
-    NABLA_TAG Scalar(Number value) {
-        if constexpr (std::is_floating_point_v<Number>) {
-            real_ = static_cast<double>(value);
-            dtype_ = DType::F32;
-        } else if (std::is_unsigned_v<Number> && static_cast<std::int64_t>(value) < 0) { // beyond I64
-            real_ = static_cast<double>(value);
-            dtype_ = DType::F32;
-        } else {
-            integer_ = static_cast<std::int64_t>(value); // NOLINT(bugprone-signed-char-misuse)
-            dtype_ = std::is_same_v<Number, bool> ? DType::Bool : DType::I64;
-        }
-    }
-
-    /// The dtype that the number asks for when no tensor of its category decides: Bool, I64 or F32.
-    NABLA_TAG DType dtype() const { return dtype_; }
-
-    template <class T>
-    NABLA_TAG T as() const {
-        return dtype_ == DType::F32 ? detail::convert<T>(real_) : detail::convert<T>(integer_);
-    }
-
-private:
-    union {
-        std::int64_t integer_ = 0;
-        double real_;
-    };
-    DType dtype_ = DType::I64;
-NABLA_TAG_COPIES(Scalar) NABLA_TAG_DESTRUCTOR(Scalar) };
-
-} // namespace nabla
-
-// ---- src/core/parallel.hpp ----
-// How kernels share out work. A sum is cut by size and never by the number of threads, and no result depends on
-// which thread ran a task, so threads never change an answer.
-
-// ---- src/core/arena.hpp ----
-// Library memory from a buffer that the caller provides.
-
-// ---- src/core/sync.hpp ----
-// The few things that threads need to share data. With NABLA_NO_THREADS they are plain variables.
-
-#ifndef NABLA_NO_THREADS
-#if defined(__GLIBCXX__) && !defined(_GLIBCXX_HAS_GTHREADS)
-#error "nablatensor: this toolchain has no threads; define NABLA_NO_THREADS"
-#endif
-#include <atomic>
-#include <chrono>
-#include <thread>
-#if defined(__unix__) || defined(__APPLE__)
-#include <pthread.h>
-#define NABLA_FORK
-#endif
-#endif
-
-namespace nabla::detail {
-
-#ifdef NABLA_NO_THREADS
-
-/// The part of std::atomic that we use.
-template <class T>
-class Atomic {
-public:
-    NABLA_TAG constexpr Atomic(T value) : value_(value) {}
-    NABLA_TAG T load() const { return value_; }
-    NABLA_TAG void store(T value) { value_ = value; }
-    NABLA_TAG T exchange(T value) { return NABLA_STD::exchange(value_, value); }
-    NABLA_TAG T operator+=(T step) { return value_ += step; }
-    NABLA_TAG T operator-=(T step) { return value_ -= step; }
-    NABLA_TAG bool compare_exchange_weak(T& expected, T value) {
-        if (NABLA_STD::exchange(expected, value_) != value_) return false;
-        value_ = value;
-        return true;
-    }
-
-private:
-    T value_;
-NABLA_TAG_COPIES(Atomic) NABLA_TAG_DESTRUCTOR(Atomic) };
-
-template <class T>
-using Gauge = Atomic<T>;
-
-struct SpinLock {
-    NABLA_TAG static bool try_lock() { return true; }
-    NABLA_TAG void lock() {}
-    NABLA_TAG void unlock() {}
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(SpinLock) NABLA_TAG_COPIES(SpinLock) NABLA_TAG_DESTRUCTOR(SpinLock)) };
-
-#else
-
-template <class T>
-using Atomic = std::atomic<T>;
-
-/// A number that one thread at a time changes, and any thread may read. It costs no more than a plain variable.
-template <class T>
-class Gauge {
-public:
-    NABLA_TAG constexpr Gauge(T value) : value_(value) {}
-    NABLA_TAG T load() const { return value_.load(std::memory_order_relaxed); }
-    NABLA_TAG void store(T value) { value_.store(value, std::memory_order_relaxed); }
-    NABLA_TAG void operator+=(T step) { store(load() + step); }
-    NABLA_TAG void operator-=(T step) { store(load() - step); }
-
-private:
-    std::atomic<T> value_;
-NABLA_TAG_COPIES(Gauge) NABLA_TAG_DESTRUCTOR(Gauge) };
-
-/// Waits for another thread to make the condition true. After a few tries it sleeps between them, because yielding is
-/// not enough: a real-time thread never yields to an ordinary one, which may be the very thread that it waits for.
-template <class Condition>
-NABLA_TAG NABLA_COLD void wait_until(Condition condition) {
-    for (int tries = 0; tries < 32; ++tries) {
-        if (condition()) return;
-        std::this_thread::yield();
-    }
-    for (int nap = 20; !condition(); nap = NABLA_STD::min(nap + nap / 8, 1000))
-        std::this_thread::sleep_for(std::chrono::microseconds(nap));
-}
-
-/// For short critical sections that are seldom contended. Unlike a mutex it is one byte and needs no constructor.
-/// It spins only for a moment, and then sleeps.
-class SpinLock {
-public:
-    NABLA_TAG bool try_lock() { return !held_.exchange(true, std::memory_order_acquire); }
-    NABLA_TAG void lock() {
-        if (!try_lock()) wait_until([this] { return try_lock(); });
-    }
-    NABLA_TAG void unlock() { held_.store(false, std::memory_order_release); }
-
-private:
-    std::atomic<bool> held_{false};
-NABLA_TAG_CONSTRUCTOR(SpinLock) NABLA_TAG_COPIES(SpinLock) NABLA_TAG_DESTRUCTOR(SpinLock) };
-
-#endif
-
-class Locked : Pinned {
-public:
-    NABLA_TAG explicit Locked(SpinLock& lock) : lock_(lock) { lock_.lock(); }
-    NABLA_TAG ~Locked() { lock_.unlock(); }
-
-private:
-    SpinLock& lock_;
-};
-
-/// How many owners an object has, starting from one.
-class Owners {
-public:
-    NABLA_TAG void add() { count_ += 1; }
-    NABLA_TAG bool is_one() const { return count_.load() == 1; }
-
-    /// True for the last owner. A sole owner has nobody to race with, and is spared the atomic write.
-    NABLA_TAG bool remove() { return is_one() || (count_ -= 1) == 0; }
-
-private:
-    Atomic<int> count_{1};
-NABLA_TAG_CONSTRUCTOR(Owners) NABLA_TAG_COPIES(Owners) NABLA_TAG_DESTRUCTOR(Owners) };
-
-} // namespace nabla::detail
-
-namespace nabla {
-
-class Arena;
-
-namespace detail {
-
-/// Every block starts on a cache line, which also suits the widest vectors.
-inline constexpr std::size_t alignment = 64;
-
-/// Where this thread's memory comes from; null for the heap.
-inline NABLA_THREAD_LOCAL Arena* current_arena = nullptr;
-
-class Block;
-
-} // namespace detail
-
-/// Hands out pieces of one buffer: the first free one that fits, by address, with neighbours joined when freed.
-/// That policy fragments little (Johnstone and Wilson, "The memory fragmentation problem: solved?", 1998), and
-/// places blocks alike in any buffer that is large enough, which is why `peak()` can promise a size.
-class Arena : detail::Pinned {
-public:
-    /// While it lives, all of this thread's library memory comes from the arena, and no work goes to other threads.
-    class Use {
-    public:
-        NABLA_TAG explicit Use(Arena& arena) : scope_(detail::current_arena, &arena) {}
-
-    private:
-        detail::Override<Arena*> scope_;
-    NABLA_TAG_COPIES(Use) NABLA_TAG_DESTRUCTOR(Use) };
-
-    NABLA_TAG Arena(void* buffer, std::size_t bytes) {
-        if (!buffer && bytes > 0) detail::fail<MemoryError>("Arena: the buffer of ", bytes, " bytes is null");
-        const std::size_t skipped = (0 - reinterpret_cast<std::uintptr_t>(buffer)) % detail::alignment;
-        if (bytes < skipped + detail::alignment) return;
-        start_ = static_cast<char*>(buffer) + skipped;
-        capacity_ = (bytes - skipped) / detail::alignment * detail::alignment;
-        free_ = new (start_) Gap{nullptr, capacity_};
-    }
-
-    NABLA_TAG ~Arena() {
-        if (used() > 0)
-            detail::fatal(detail::Message()
-                              .add("an Arena is destroyed while ", used(),
-                                   " of its bytes are in use; declare it before the tensors that it holds")
-                              .c_str());
-    }
-
-    /// The bytes in live blocks.
-    NABLA_TAG std::size_t used() const { return used_.load(); }
-
-    /// A buffer of this size, however it is aligned, suffices for all that the arena has been asked so far.
-    NABLA_TAG std::size_t peak() const { return high_water_.load() + detail::alignment - 1; }
-
-private:
-    friend class detail::Block;
-
-    struct Gap {
-        Gap* next;
-        std::size_t bytes;
-        NABLA_TAG char* end() { return reinterpret_cast<char*>(this) + bytes; }
-    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Gap) NABLA_TAG_COPIES(Gap) NABLA_TAG_DESTRUCTOR(Gap)) };
-
-    NABLA_TAG static std::size_t whole_lines(std::size_t bytes) {
-        return (bytes + detail::alignment - 1) / detail::alignment * detail::alignment;
-    }
-
-    NABLA_TAG NABLA_NOINLINE void* take(std::size_t wanted) {
-        const std::size_t bytes = whole_lines(wanted);
-        {
-            const detail::Locked locked(lock_); // contended only if two threads allocate from one arena
-            collect_returned();
-            for (Gap** link = &free_; *link; link = &(*link)->next) {
-                Gap* const gap = *link;
-                if (gap->bytes < bytes) continue;
-                char* const rest = reinterpret_cast<char*>(gap) + bytes;
-                *link = gap->bytes == bytes ? gap->next : new (rest) Gap{gap->next, gap->bytes - bytes};
-                high_water_.store(NABLA_STD::max(high_water_.load(), detail::to_size(rest - start_)));
-                used_ += bytes;
-                return gap;
-            }
-        }
-        detail::fail<MemoryError>("the Arena has no room for ", bytes, " bytes: ", used(), " of its ", capacity_,
-                                  " bytes are in use; give it a larger buffer");
-    }
-
-    /// Any thread may free a block. It only stacks it up, so that it never holds up the thread that allocates.
-    NABLA_TAG NABLA_NOINLINE void give_back(void* block, std::size_t wanted) {
-        const std::size_t bytes = whole_lines(wanted);
-        Gap* const gap = new (block) Gap{returned_.load(), bytes};
-        while (!returned_.compare_exchange_weak(gap->next, gap)) {
-        }
-        used_ -= bytes;
-    }
-
-    NABLA_TAG void collect_returned() {
-        Gap* gaps = returned_.load() ? merged(free_, sorted(returned_.exchange(nullptr))) : nullptr;
-        if (gaps) free_ = gaps;
-        while (gaps) {
-            if (gaps->end() != reinterpret_cast<char*>(gaps->next)) gaps = gaps->next;
-            else *gaps = {gaps->next->next, gaps->bytes + gaps->next->bytes};
-        }
-    }
-
-    /// Merge sort by address: a whole graph comes back at once, and must not cost its size squared.
-    NABLA_TAG NABLA_NOINLINE static Gap* sorted(Gap* gaps) {
-        if (!gaps->next) return gaps;
-        Gap* halves[2] = {};
-        for (int side = 0; gaps; side = 1 - side) {
-            Gap* const gap = NABLA_STD::exchange(gaps, gaps->next);
-            gap->next = NABLA_STD::exchange(halves[side], gap);
-        }
-        return merged(sorted(halves[0]), sorted(halves[1]));
-    }
-
-    NABLA_TAG NABLA_NOINLINE static Gap* merged(Gap* a, Gap* b) {
-        Gap* first = nullptr;
-        Gap** link = &first;
-        for (; a && b; link = &(*link)->next) {
-            if (b < a) NABLA_STD::swap(a, b);
-            *link = NABLA_STD::exchange(a, a->next);
-        }
-        *link = a ? a : b;
-        return first;
-    }
-
-    char* start_ = nullptr;
-    std::size_t capacity_ = 0;
-    Gap* free_ = nullptr;
-    detail::Atomic<Gap*> returned_{nullptr};
-    detail::Atomic<std::size_t> used_{0};
-    detail::Atomic<std::size_t> high_water_{0};
-    detail::SpinLock lock_;
-};
-
-} // namespace nabla
-
-// ---- src/core/pool.hpp ----
-// The worker threads. Kernels reach them through parallel.hpp.
-
-// ---- src/core/cores.hpp ----
-// Which cores the workers run on, and how many of them the process can keep busy.
-
-#if defined(__linux__) && !defined(NABLA_NO_THREADS)
-#include <cstdio>
-#include <sched.h>
-#if defined(CPU_COUNT) && !defined(NABLA_NO_HEAP)
-#define NABLA_LINUX_CORES
-#if defined(_OPENMP) && !defined(__clang__)
-#include <omp.h>
-#define NABLA_GNU_OPENMP
-#endif
-#endif
-#endif
-
-#ifndef NABLA_NO_THREADS
-namespace nabla::detail {
-
-#ifdef NABLA_LINUX_CORES
-
-/// The CPU time that the control groups of a process allow it, as `docker run --cpus` sets. Versions 1 and 2 are
-/// described in the kernel's Documentation/scheduler/sched-bwc.rst and admin-guide/cgroup-v2.rst.
-class CpuQuota {
-public:
-    static constexpr int unlimited = NABLA_STD::numeric_limits<int>::max();
-
-    /// In whole cores, and at least 1. `list` is a file like /proc/self/cgroup, and `mounts` a folder like
-    /// /sys/fs/cgroup.
-    NABLA_TAG NABLA_COLD static int in_cores(std::string_view list, std::string_view mounts) {
-        char buffer[4096];
-        int cores = unlimited;
-        for (std::string_view lines = read_file({list}, buffer); !lines.empty();) {
-            std::string_view line = cut_at('\n', lines); // "4:cpu,cpuacct:/a/b" in version 1, and "0::/a/b" in 2
-            cut_at(':', line);
-            const std::string_view controllers = cut_at(':', line);
-            if (controllers.empty()) cores = NABLA_STD::min(cores, of_group_and_parents(mounts, "", line));
-            for (std::string_view rest = controllers; !rest.empty();)
-                if (cut_at(',', rest) == "cpu") // either name may be a link to the other, or be missing
-                    for (const std::string_view name : {controllers, std::string_view("cpu")})
-                        cores = NABLA_STD::min(cores, of_group_and_parents(mounts, name, line));
-        }
-        return cores;
-    }
-
-private:
-    using PathParts = std::initializer_list<std::string_view>;
-
-    NABLA_TAG static int of_group_and_parents(std::string_view mounts, std::string_view name, std::string_view group) {
-        // A container may be told the path of its group on the host, though only the end of that path is mounted.
-        while (!group.empty() && !exists({mounts, "/", name, group}))
-            group.remove_prefix(NABLA_STD::min(group.find('/', 1), group.size()));
-        for (int cores = unlimited;;) {
-            char first[64], second[64];
-            std::string_view period = read_file({mounts, "/", name, group, "/cpu.max"}, first);
-            std::string_view quota = cut_at(' ', period);
-            if (quota.empty()) {
-                quota = read_file({mounts, "/", name, group, "/cpu.cfs_quota_us"}, first);
-                period = read_file({mounts, "/", name, group, "/cpu.cfs_period_us"}, second);
-            }
-            if (number_in(quota) > 0 && number_in(period) > 0) // no limit is written "max" or "-1"
-                cores = static_cast<int>(NABLA_STD::clamp<Index>(number_in(quota) / number_in(period), 1, cores));
-            const std::size_t slash = group.rfind('/');
-            if (slash == std::string_view::npos) return cores;
-            group.remove_suffix(group.size() - slash);
-        }
-    }
-
-    /// Gives the text before the separator, and leaves in `text` what follows it.
-    NABLA_TAG static std::string_view cut_at(char separator, std::string_view& text) {
-        const std::size_t length = NABLA_STD::min(text.find(separator), text.size());
-        const std::string_view start = text.substr(0, length);
-        text.remove_prefix(NABLA_STD::min(length + 1, text.size()));
-        return start;
-    }
-
-    NABLA_TAG static Index number_in(std::string_view text) {
-        Index number = 0;
-        NABLA_STD::from_chars(text.data(), text.data() + text.size(), number);
-        return number;
-    }
-
-    NABLA_TAG NABLA_COLD static std::FILE* open_file(PathParts parts) {
-        char path[1024] = {};
-        std::size_t length = 0;
-        for (const std::string_view part : parts) {
-            if (length + part.size() >= sizeof path) return nullptr;
-            length += part.copy(path + length, part.size());
-        }
-        return std::fopen(path, "re");
-    }
-
-    NABLA_TAG static bool exists(PathParts path) {
-        std::FILE* const file = open_file(path);
-        return file && std::fclose(file) == 0;
-    }
-
-    /// Empty if it cannot be read.
-    template <std::size_t Capacity>
-    NABLA_TAG static std::string_view read_file(PathParts path, char (&buffer)[Capacity]) {
-        std::FILE* const file = open_file(path);
-        if (!file) return "";
-        const std::size_t length = std::fread(buffer, 1, Capacity, file);
-        std::fclose(file);
-        return {buffer, length};
-    }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CpuQuota) NABLA_TAG_COPIES(CpuQuota) NABLA_TAG_DESTRUCTOR(CpuQuota)) };
-
-/// This is `getpid`. Its header, <unistd.h>, would take names such as `read` and `link` from every program.
-NABLA_TAG pid_t process_id() noexcept __asm__("getpid");
-
-/// Linux keeps a set of cores for each thread, and none for the process. So those of the main thread and of the one
-/// that loads the library are noted at once, before they can pin themselves. A set that the system does not tell is
-/// empty.
-inline cpu_set_t main_cores_at_start, loader_cores;
-inline const int noted_main = sched_getaffinity(process_id(), sizeof(cpu_set_t), &main_cores_at_start);
-inline const int noted_loader = sched_getaffinity(0, sizeof(cpu_set_t), &loader_cores);
-
-/// Those, and the present ones of the main and the calling thread. Other threads do not count, since a
-/// library may have moved its own outside of what `taskset` allowed.
-NABLA_TAG inline cpu_set_t process_cores() {
-    cpu_set_t cores{};
-    CPU_OR(&cores, &main_cores_at_start, &loader_cores);
-    for (const pid_t thread : {process_id(), 0})
-        if (cpu_set_t own{}; sched_getaffinity(thread, sizeof own, &own) == 0) CPU_OR(&cores, &cores, &own);
-#ifdef NABLA_GNU_OPENMP
-    // With OMP_PROC_BIND it pins the main thread before we can look. Its places lie within the cores that it found.
-    for (int place = 0; place < omp_get_num_places(); ++place) {
-        int numbers[CPU_SETSIZE];
-        const int count = omp_get_place_num_procs(place);
-        if (count > CPU_SETSIZE) continue;
-        omp_get_place_proc_ids(place, numbers);
-        for (int i = 0; i < count; ++i) CPU_SET(static_cast<std::size_t>(numbers[i]), &cores);
-    }
-#endif
-    return cores;
-}
-
-#endif
-
-/// How many threads the process can run at full speed, even if the caller is pinned; 0 if that is not known.
-NABLA_TAG inline int usable_cores() {
-#ifdef NABLA_LINUX_CORES
-    const cpu_set_t cores = process_cores();
-    const int count = CPU_COUNT(&cores) > 0 ? CPU_COUNT(&cores) : static_cast<int>(std::thread::hardware_concurrency());
-    return NABLA_STD::min(count, CpuQuota::in_cores("/proc/self/cgroup", "/sys/fs/cgroup"));
-#else
-    return static_cast<int>(std::thread::hardware_concurrency());
-#endif
-}
-
-/// A new thread inherits the cores and the real-time priority of the thread that starts it, but a worker serves the
-/// whole process. It cannot see to this itself, since it might never get to run on a real-time thread's core.
-NABLA_TAG inline void reset_scheduling([[maybe_unused]] std::thread& worker) {
-#if defined(NABLA_FORK) && !defined(__EMSCRIPTEN__)
-    int policy = SCHED_OTHER;
-    sched_param priority{};
-    pthread_getschedparam(worker.native_handle(), &policy, &priority);
-#ifdef __linux__
-    policy = sched_getscheduler(0); // the C library's record misses a change that was made from outside
-#endif
-    if (policy == SCHED_FIFO || policy == SCHED_RR) {
-        priority.sched_priority = (sched_get_priority_min(SCHED_OTHER) + sched_get_priority_max(SCHED_OTHER)) / 2;
-        pthread_setschedparam(worker.native_handle(), SCHED_OTHER, &priority);
-    }
-#endif
-#ifdef NABLA_LINUX_CORES
-    const cpu_set_t cores = process_cores();
-#ifdef __ANDROID__
-    sched_setaffinity(pthread_gettid_np(worker.native_handle()), sizeof cores, &cores);
-#else
-    pthread_setaffinity_np(worker.native_handle(), sizeof cores, &cores);
-#endif
-#endif
-}
-
-} // namespace nabla::detail
-#endif
-
-#ifndef NABLA_NO_THREADS
-#include <cfenv>
-#include <condition_variable>
-#include <mutex>
-#endif
-
-namespace nabla::detail {
-
-inline constexpr int max_threads = 256;
-
-/// Tasks 0 to `tasks - 1`, for workers 0 to `workers - 1`. The caller is worker 0.
-struct Job {
-    void (*run)(const void* context, Index task, int worker);
-    const void* context;
-    Index tasks;
-    int workers;
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Job) NABLA_TAG_COPIES(Job) NABLA_TAG_DESTRUCTOR(Job)) };
-
-#ifdef NABLA_NO_THREADS
-
-NABLA_TAG inline int thread_count() { return 1; }
-NABLA_TAG inline void set_thread_count(int) {}
-NABLA_TAG inline bool run_on_pool(const Job&) { return false; }
-NABLA_TAG inline void stop_pool() {}
-
-#else
-
-/// How a thread rounds, and whether it flushes subnormal numbers.
-class FloatMode {
-public:
-#if defined(__GNUC__) && defined(__x86_64__) && defined(__SSE2_MATH__)
-    // <cfenv> would also move the state of the x87 unit, which is slow, and which no kernel uses.
-    NABLA_TAG void save() { state_ = __builtin_ia32_stmxcsr(); }
-    NABLA_TAG void restore() const { __builtin_ia32_ldmxcsr(state_); }
-
-private:
-    unsigned state_ = 0;
-#else
-    NABLA_TAG void save() { std::fegetenv(&state_); }
-    NABLA_TAG void restore() const { std::fesetenv(&state_); }
-
-private:
-    std::fenv_t state_{};
-#endif
-NABLA_TAG_CONSTRUCTOR(FloatMode) NABLA_TAG_COPIES(FloatMode) NABLA_TAG_DESTRUCTOR(FloatMode) };
-
-/// Where threads wait for a condition on atomic variables. They spin for a moment, and then sleep.
-class Event {
-public:
-    template <class Condition>
-    NABLA_TAG void wait(Condition condition) {
-        if (spin_until(condition)) return;
-        std::unique_lock<std::mutex> guard(sleep_.mutex);
-        ++sleepers_;
-        wake_.wait(guard, condition);
-        --sleepers_;
-    }
-
-    /// To be called after the condition has become true.
-    NABLA_TAG void notify() {
-        if (sleepers_ == 0) return;
-        const std::lock_guard<std::mutex> guard(sleep_.mutex);
-        wake_.notify_all();
-    }
-
-private:
-    /// Gives up after a time that bridges the gaps between the operations of a step: waking a sleeper takes longer.
-    template <class Condition>
-    NABLA_TAG static bool spin_until(Condition condition) {
-        using Clock = std::chrono::steady_clock;
-        Clock::time_point deadline;
-        for (int turn = 1; !condition(); ++turn) {
-            relax();
-            if (turn == 32) deadline = Clock::now() + std::chrono::microseconds(200);
-            else if (turn % 32 == 0 && Clock::now() > deadline) return false;
-        }
-        return true;
-    }
-
-    /// Leaves the core to its other hardware thread for a moment.
-    NABLA_TAG static void relax() {
-#if defined(__GNUC__) && (defined(__x86_64__) || defined(__i386__))
-        __builtin_ia32_pause();
-#elif defined(__GNUC__) && defined(__aarch64__)
-        __asm__ __volatile__("yield");
-#endif
-    }
-
-    std::atomic<int> sleepers_{0};
-    /// Inside an aggregate, GCC makes the mutex without a call to its constructor, which all files share (flags.hpp).
-    struct {
-        std::mutex mutex;
-    } sleep_{};
-    std::condition_variable wake_;
-NABLA_TAG_CONSTRUCTOR(Event) NABLA_TAG_COPIES(Event) NABLA_TAG_DESTRUCTOR(Event) };
-
-/// Threads that take tasks from one job at a time. Each has a share of the tasks, the same from job to job, so it finds
-/// their data in its own cache. Then it helps with the others' shares, so nobody waits for a worker that is not awake.
-class Pool : Pinned {
-public:
-    NABLA_TAG ~Pool() {
-        stopping_ = true;
-        announce();
-        for (int i = 0; i < started_; ++i) threads_[i].join();
-    }
-
-    NABLA_TAG void run(const Job& job) {
-        start_threads(job.workers - 1);
-        job_ = job;
-        float_mode_.save();
-        for (int worker = 0; worker < job.workers; ++worker) taken_[worker].count.store(0, std::memory_order_relaxed);
-        inside_.store(0, std::memory_order_release);
-        announce();
-        take_tasks(0);
-        inside_ += closed;
-        finished_.wait([this] { return inside_ == closed; });
-    }
-
-private:
-    /// Added to `inside_` when the job has no tasks left, to keep latecomers out.
-    static constexpr int closed = 1 << 30;
-
-    NABLA_TAG void start_threads(int count) {
-#ifdef NABLA_EXCEPTIONS
-        try {
-#endif
-            for (; started_ < count; ++started_) {
-                threads_[started_] = std::thread([this, worker = started_ + 1] { work(worker); });
-                reset_scheduling(threads_[started_]);
-            }
-#ifdef NABLA_EXCEPTIONS
-        } catch (const std::exception&) { // The system has no more threads to give: fewer do the same work.
-        }
-#endif
-    }
-
-    NABLA_TAG void announce() {
-        ++announcements_;
-        news_.notify();
-    }
-
-    NABLA_TAG void take_tasks(int worker) {
-        const Job job = job_;
-        for (int turn = 0; turn < job.workers; ++turn) {
-            const int owner = (worker + turn) % job.workers;
-            const Index first = job.tasks * owner / job.workers, count = job.tasks * (owner + 1) / job.workers - first;
-            std::atomic<Index>& taken = taken_[owner].count;
-            if (turn > 0 && taken.load(std::memory_order_relaxed) >= count) continue;
-            for (Index task = taken++; task < count; task = taken++) job.run(job.context, first + task, worker);
-        }
-    }
-
-    NABLA_TAG void work(int worker) {
-        unsigned seen = 0;
-        while (!stopping_) {
-            news_.wait([&] { return announcements_ != seen || stopping_; });
-            seen = announcements_;
-            int inside = inside_;
-            while (inside < closed && !inside_.compare_exchange_weak(inside, inside + 1)) {
-            }
-            if (inside >= closed) continue;
-            if (worker < job_.workers) {
-                float_mode_.restore();
-                take_tasks(worker);
-            }
-            if (--inside_ == closed) finished_.notify();
-        }
-    }
-
-    /// Of one share. It has a cache line to itself.
-    struct alignas(64) Taken {
-        std::atomic<Index> count{0};
-    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Taken) NABLA_TAG_COPIES(Taken) NABLA_TAG_DESTRUCTOR(Taken)) };
-
-    Taken taken_[max_threads];
-    // All that a worker needs to start stands together, so that one transfer between caches brings it.
-    Job job_{};
-    std::atomic<int> inside_{closed};
-    std::atomic<unsigned> announcements_{0};
-    std::atomic<bool> stopping_{false};
-    FloatMode float_mode_;
-    Event news_;     ///< of a job, or of the end of the pool
-    Event finished_; ///< the last worker has left a closed job
-    int started_ = 0;
-    std::thread threads_[max_threads];
-NABLA_TAG_CONSTRUCTOR(Pool) };
-
-/// Not destroyed at exit, when other static destructors may still compute. `pool_busy` guards it.
-inline Pool* pool = nullptr;
-inline std::atomic<bool> pool_busy{false};
-inline std::atomic<int> chosen_thread_count{0};
-
-NABLA_TAG NABLA_COLD inline int default_thread_count() {
-    const char* const text = std::getenv("NABLA_NUM_THREADS");
-    if (text && *text) {
-        const char* const end = text + std::strlen(text);
-        int count = 0;
-        if (NABLA_STD::from_chars(text, end, count).ptr != end || count < 1)
-            fail<Error>("NABLA_NUM_THREADS must be a positive integer, not \"", text, "\"");
-        return count;
-    }
-    return usable_cores();
-}
-
-NABLA_TAG inline void set_thread_count(int count) { chosen_thread_count = NABLA_STD::clamp(count, 1, max_threads); }
-
-NABLA_TAG inline int thread_count() {
-    // Another thread may choose a count meanwhile, and the default must not replace that.
-    if (int none = 0; chosen_thread_count == none)
-        chosen_thread_count.compare_exchange_strong(none, NABLA_STD::clamp(default_thread_count(), 1, max_threads));
-    return chosen_thread_count;
-}
-
-/// False if the pool is at work for another caller, or for this one further up the stack.
-NABLA_TAG inline bool run_on_pool(const Job& job) {
-#ifdef NABLA_FORK
-    // A child has none of the threads, so it abandons the pool and starts its own.
-    [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] {
-        pool = nullptr;
-        pool_busy = false;
-    });
-#endif
-    if (pool_busy.exchange(true)) return false;
-    if (!pool) pool = new (std::nothrow) Pool;
-    const bool ran = pool != nullptr;
-    if (ran) pool->run(job);
-    pool_busy = false;
-    return ran;
-}
-
-NABLA_TAG inline void stop_pool() {
-    wait_until([] { return !pool_busy.exchange(true); });
-    delete NABLA_STD::exchange(pool, nullptr);
-    pool_busy = false;
-}
-
-#endif
-
-} // namespace nabla::detail
-
-namespace nabla {
-namespace detail {
-
-/// Work is counted in elements that a simple vector loop passes over. Less than this is not worth a second thread.
-inline constexpr Index work_per_task = 1 << 15;
-
-/// The pool needs threads and a heap.
-#if defined(NABLA_NO_THREADS) || defined(NABLA_NO_HEAP)
-inline constexpr bool has_workers = false;
-#else
-inline constexpr bool has_workers = true;
-#endif
-
-/// A set of tasks and the workers that will run them. Tasks neither allocate nor fail: the caller sets aside
-/// scratch memory for `size()` workers beforehand.
-class Team {
-public:
-    NABLA_TAG Team(Index tasks, Index work_of_each) : tasks_(tasks) {
-        if (tasks > 1 && work_of_each >= divide_up(2 * work_per_task, tasks))
-            size_ = static_cast<int>(NABLA_STD::min<Index>(tasks, most_workers()));
-    }
-
-    /// An arena belongs to one thread.
-    NABLA_TAG static int most_workers() {
-        if constexpr (has_workers) return current_arena ? 1 : thread_count();
-        else return 1;
-    }
-
-    NABLA_TAG int size() const { return size_; }
-
-    /// Calls `function(task, worker)` once for every task.
-    template <class Function>
-    NABLA_TAG void run(const Function& function) const {
-        run_job({[](const void* context, Index task, int worker) {
-                     (*static_cast<const Function*>(context))(task, worker);
-                 },
-                 &function, tasks_, size_});
-    }
-
-private:
-    NABLA_TAG NABLA_NOINLINE static void run_job(const Job& job) {
-        if (job.workers > 1 && run_on_pool(job)) return;
-        for (Index task = 0; task < job.tasks; ++task) job.run(job.context, task, 0);
-    }
-
-    Index tasks_;
-    int size_ = 1;
-NABLA_TAG_COPIES(Team) NABLA_TAG_DESTRUCTOR(Team) };
-
-/// Calls `function(begin, end)` on ranges that cover 0 to `count`.
-template <class Function>
-NABLA_TAG void parallel_ranges(Index count, Index work_of_each, const Function& function) {
-    // Small work is spared the divisions.
-    if (!has_workers ||
-        (count <= work_per_task && work_of_each <= work_per_task && count * work_of_each < 2 * work_per_task)) {
-        if (count > 0) function(Index{0}, count);
-        return;
-    }
-    const Index length = divide_up(work_per_task, NABLA_STD::max<Index>(work_of_each, 1));
-    Team(divide_up(count, length), work_per_task).run([&](Index task, int) {
-        function(task * length, NABLA_STD::min(count, (task + 1) * length));
-    });
-}
-
-} // namespace detail
-
-/// The most threads that one operation uses, the caller's included; above 256 counts as 256. The default is the
-/// variable NABLA_NUM_THREADS, or else the number of cores that this process may use, within its CPU quota.
-NABLA_TAG inline void set_num_threads(int count) {
-    if (count < 1) detail::fail<Error>("set_num_threads: the count must be positive, not ", count);
-    detail::set_thread_count(count);
-}
-
-[[nodiscard]] NABLA_TAG inline int num_threads() { return detail::thread_count(); }
-
-} // namespace nabla
-
-namespace nabla::detail {
-
-/// An array in someone else's memory. Strides count elements, and may be zero or negative.
-struct View {
-    char* data;
-    DType dtype;
-    const Index* strides;
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(View) NABLA_TAG_COPIES(View) NABLA_TAG_DESTRUCTOR(View)) };
-
-/// A rectangle of one array. Strides count elements.
-struct Tile {
-    char* data;
-    Index row_stride;
-    Index column_stride;
-
-    template <class T>
-    NABLA_TAG T* row(Index number) const {
-        return reinterpret_cast<T*>(data) + number * row_stride;
-    }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Tile) NABLA_TAG_COPIES(Tile) NABLA_TAG_DESTRUCTOR(Tile)) };
-
-/// The loop nest over up to four arrays, with axes of extent 1 dropped and neighbours merged wherever every array
-/// allows it. Axis 0 is the innermost (the columns), axis 1 the rows.
-class Grid {
-public:
-    static constexpr int max_arrays = 4;
-
-    /// The shape must not be empty.
-    NABLA_TAG NABLA_NOINLINE Grid(const Shape& shape, const View* views, int count) : count_(count) {
-        for (int axis = shape.rank() - 1; axis >= 0; --axis) {
-            const Index extent = shape.begin()[axis];
-            if (extent == 1) continue;
-            bool merges = rank_ > 0;
-            for (int i = 0; merges && i < count; ++i)
-                merges = views[i].strides[axis] == axes_[rank_ - 1].strides[i] * axes_[rank_ - 1].extent;
-            if (!merges) {
-                for (int i = 0; i < count; ++i) axes_[rank_].strides[i] = views[i].strides[axis];
-                ++rank_;
-            }
-            axes_[rank_ - 1].extent *= extent;
-        }
-        rank_ = NABLA_STD::max(rank_, 2);
-        for (int i = 0; i < count; ++i) {
-            data_[i] = views[i].data;
-            element_sizes_[i] = size_of(views[i].dtype);
-        }
-    }
-
-    NABLA_TAG Index columns() const { return axes_[0].extent; }
-    NABLA_TAG Index rows() const { return axes_[1].extent; }
-    NABLA_TAG Index column_stride(int array) const { return axes_[0].strides[array]; }
-    NABLA_TAG Index row_stride(int array) const { return axes_[1].strides[array]; }
-
-    /// If `array` is contiguous along another axis than the columns, makes that axis the rows and returns true.
-    NABLA_TAG bool face_transposed(int array) {
-        if (NABLA_STD::abs(column_stride(array)) <= 1) return false;
-        for (int axis = 1; axis < rank_; ++axis) {
-            if (axes_[axis].strides[array] != 1) continue;
-            NABLA_STD::swap(axes_[1], axes_[axis]);
-            return true;
-        }
-        return false;
-    }
-
-    /// Sets the largest tile, and returns how many tiles there are.
-    NABLA_TAG NABLA_NOINLINE Index cut(Index tile_rows, Index tile_columns) {
-        axes_[0].step = NABLA_STD::min(tile_columns, columns());
-        axes_[1].step = NABLA_STD::min(tile_rows, rows());
-        Index tiles = 1;
-        for (int axis = 0; axis < rank_; ++axis) tiles *= axes_[axis].steps();
-        return tiles;
-    }
-
-    NABLA_TAG Index tile_size() const { return axes_[0].step * axes_[1].step; }
-
-    /// Calls `function(tiles, rows, columns)`, with one Tile for each array, for tiles `begin` up to `end`.
-    template <class Function>
-    NABLA_TAG void walk(Index begin, Index end, const Function& function) const {
-        walk(begin, end, &function, [](const void* context, const Tile* tiles, Index rows, Index columns) {
-            (*static_cast<const Function*>(context))(tiles, rows, columns);
-        });
-    }
-
-    /// Cuts and walks all of the grid, on several threads if it is large.
-    template <class Function>
-    NABLA_TAG void for_tiles(Index tile_rows, Index tile_columns, const Function& function) {
-        const Index tiles = cut(tile_rows, tile_columns);
-        parallel_ranges(tiles, tile_size(), [&](Index begin, Index end) { walk(begin, end, function); });
-    }
-
-private:
-    struct LoopAxis {
-        Index extent = 1;
-        Index step = 1;
-        Index strides[max_arrays] = {};
-        NABLA_TAG Index steps() const { return step == 1 ? extent : divide_up(extent, step); }
-    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(LoopAxis) NABLA_TAG_COPIES(LoopAxis) NABLA_TAG_DESTRUCTOR(LoopAxis)) };
-
-    NABLA_TAG NABLA_NOINLINE void walk(Index begin, Index end, const void* context,
-                             void (*function)(const void*, const Tile*, Index, Index)) const {
-        Index position[max_rank] = {};
-        Index offsets[max_arrays] = {};
-        const auto move = [&](int axis, Index distance) {
-            position[axis] += distance;
-            for (int i = 0; i < max_arrays; ++i) offsets[i] += distance * axes_[axis].strides[i];
-        };
-        Index rest = begin;
-        for (int axis = 0; rest > 0; rest /= axes_[axis++].steps())
-            move(axis, rest % axes_[axis].steps() * axes_[axis].step);
-
-        for (Index tile = begin; tile < end; ++tile) {
-            Tile tiles[max_arrays] = {};
-            for (int i = 0; i < count_; ++i)
-                tiles[i] = {data_[i] + offsets[i] * element_sizes_[i], axes_[1].strides[i], axes_[0].strides[i]};
-            function(context, tiles, NABLA_STD::min(axes_[1].step, rows() - position[1]),
-                     NABLA_STD::min(axes_[0].step, columns() - position[0]));
-            // Count up like an odometer.
-            int axis = 0;
-            for (; axis < rank_ && position[axis] + axes_[axis].step >= axes_[axis].extent; ++axis)
-                move(axis, -position[axis]);
-            if (axis < rank_) move(axis, axes_[axis].step);
-        }
-    }
-
-    LoopAxis axes_[max_rank];
-    char* data_[max_arrays] = {};
-    Index element_sizes_[max_arrays] = {};
-    int rank_ = 0;
-    int count_;
-NABLA_TAG_COPIES(Grid) NABLA_TAG_DESTRUCTOR(Grid) };
-
-} // namespace nabla::detail
-
-// ---- src/kernels/simd.hpp ----
-// Runs a kernel on the best vectors that the CPU has. A kernel is a struct with
-//
-//     template <class V> NABLA_INLINE static R run(pointers and scalars);
-//
-// written against the interface of lane.hpp. Every function and lambda under it that touches a V must be
-// NABLA_INLINE or NABLA_INLINE_LAMBDA too, so that it lands inside the entry point and takes its instruction set.
-
-// ---- src/kernels/vec.hpp ----
-// An xsimd batch behind the interface of lane.hpp. Under run-time dispatch these are the only functions of ours that
-// are built for AVX2; a kernel becomes AVX2 code by being inlined with them into one entry point (simd.hpp).
-
-// ---- src/kernels/lane.hpp ----
-// A vector of one element. It serves where there is no SIMD, and is the shortest statement of what kernels may ask
-// of a vector: vec.hpp has the same interface.
-
-// ---- src/kernels/isa.hpp ----
+// ---- src/kernels/simd/isa.hpp ----
 // Picks the instruction set and includes xsimd for it.
 //
 // xsimd reads its instruction set from the compiler's macros, and plain -O2 on x86-64 means SSE2. So when the flags
-// are below AVX2, we include a private copy of xsimd inside a region that the compiler builds for AVX2, and simd.hpp
-// checks the CPU before it enters that code. Everything outside the region keeps the user's flags.
+// are below AVX2, we include a private copy of xsimd inside a region that the compiler builds for AVX2, and
+// dispatch.hpp checks the CPU before it enters that code. Everything outside the region keeps the user's flags.
 //
 //   NABLA_XSIMD         xsimd's namespace, where there is SIMD
 //   NABLA_DISPATCH      xsimd is AVX2 and the CPU might not be
@@ -2470,7 +1337,7 @@ NABLA_TAG_COPIES(Grid) NABLA_TAG_DESTRUCTOR(Grid) };
 // Leave no trace, so that the user's own xsimd can still follow.
 #undef xsimd
 
-// ---- src/kernels/xsimd_macros_generated.hpp ----
+// ---- src/kernels/simd/xsimd_macros_generated.hpp ----
 // Generated by tools/xsimd_macros.sh: the macros of xsimd, include guards too, for isa.hpp to remove.
 
 #undef XSIMD_ALIGNED_ALLOCATOR_HPP
@@ -3689,6 +2556,1139 @@ NABLA_TAG NABLA_INLINE void for_vectors_compactly(Index count, const Body& body)
 }
 
 } // namespace nabla::detail::NABLA_ISA
+
+// ---- src/kernels/map/grid.hpp ----
+// Walks several strided arrays of one shape together.
+
+// ---- src/core/dtype.hpp ----
+// Element types, how they mix, and how one number becomes another.
+
+// ---- src/core/half.hpp ----
+// The two 16-bit floating-point formats. They only store numbers: arithmetic happens in float.
+
+namespace nabla::detail {
+
+/// A sign bit, `15 - FractionBits` bits of exponent and the fraction, laid out as IEEE 754 does.
+template <int FractionBits>
+struct Float16 {
+    std::uint16_t bits;
+
+    static constexpr int bias = (1 << (14 - FractionBits)) - 1;
+    static constexpr std::uint32_t infinity = (0x7FFFU >> FractionBits) << FractionBits;
+
+    /// The nearest value, ties to even, straight from a float or a double: going through float would round twice.
+    template <class Real>
+    NABLA_TAG static Float16 nearest(Real value) {
+        using Bits = std::conditional_t<sizeof(Real) == 4, std::uint32_t, std::uint64_t>;
+        constexpr int wide_fraction = NABLA_STD::numeric_limits<Real>::digits - 1;
+        constexpr int wide_bias = NABLA_STD::numeric_limits<Real>::max_exponent - 1;
+        constexpr Bits hidden_one = Bits{1} << wide_fraction;
+        constexpr Bits wide_infinity = Bits{2 * wide_bias + 1} << wide_fraction;
+
+        const Bits wide = bit_cast<Bits>(value);
+        const Bits magnitude = wide & (wide_infinity | (hidden_one - 1));
+        const auto with_sign = [&](Bits rest) {
+            return Float16{static_cast<std::uint16_t>(rest | (wide == magnitude ? 0U : 0x8000U))};
+        };
+        if (magnitude > wide_infinity) return with_sign(infinity | (1U << (FractionBits - 1)));
+
+        const int wide_exponent = static_cast<int>(magnitude >> wide_fraction);
+        const int exponent = NABLA_STD::max(wide_exponent, 1) - wide_bias + bias;
+        const int dropped = wide_fraction - FractionBits + NABLA_STD::max(1 - exponent, 0);
+        if (dropped > wide_fraction + 1) return with_sign(0);
+        const Bits significand = (magnitude & (hidden_one - 1)) | (wide_exponent > 0 ? hidden_one : 0);
+        const Bits rounded = (significand + (Bits{1} << (dropped - 1)) - 1 + ((significand >> dropped) & 1)) >> dropped;
+        // The hidden one, and any carry out of the rounding, add themselves to the exponent.
+        const Bits sum = (static_cast<Bits>(NABLA_STD::max(exponent - 1, 0)) << FractionBits) + rounded;
+        return with_sign(NABLA_STD::min<Bits>(sum, infinity));
+    }
+
+    NABLA_TAG float widened() const {
+        if constexpr (bias == 127) {
+            return bit_cast<float>(std::uint32_t{bits} << 16);
+        } else {
+            const std::uint32_t sign = (std::uint32_t{bits} & 0x8000U) << 16;
+            const std::uint32_t magnitude = bits & 0x7FFFU;
+            if (magnitude < (1U << FractionBits)) {
+                constexpr float smallest = 1.0F / (1 << (bias - 1 + FractionBits));
+                return bit_cast<float>(sign | bit_cast<std::uint32_t>(static_cast<float>(magnitude) * smallest));
+            }
+            const std::uint32_t rebias = magnitude >= infinity ? 255 - (2 * bias + 1) : 127 - bias;
+            return bit_cast<float>(sign | ((magnitude << (23 - FractionBits)) + (rebias << 23)));
+        }
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Float16) NABLA_TAG_COPIES(Float16) NABLA_TAG_DESTRUCTOR(Float16)) };
+
+using Half = Float16<10>;
+using BFloat16 = Float16<7>;
+
+template <class T>
+inline constexpr bool is_float16 = std::is_same_v<T, Half> || std::is_same_v<T, BFloat16>;
+
+} // namespace nabla::detail
+
+namespace nabla {
+
+/// `Boolean` is `Bool` for programs that include X11, which defines that word.
+enum class DType : std::uint8_t { F32, F64, F16, BF16, I8, U8, I32, I64, Bool, Boolean = Bool };
+
+NABLA_TAG inline void describe(detail::Message& message, DType dtype) {
+    static constexpr const char* names[] = {"F32", "F64", "F16", "BF16", "I8", "U8", "I32", "I64", "Bool"};
+    message.add(dtype <= DType::Bool ? names[static_cast<int>(dtype)] : "an invalid dtype");
+}
+
+#ifndef NABLA_NO_IO
+NABLA_TAG inline std::ostream& operator<<(std::ostream& stream, DType dtype) { return detail::print(stream, dtype); }
+#endif
+
+namespace detail {
+
+NABLA_TAG constexpr bool is_float(DType dtype) { return dtype <= DType::BF16; }
+
+/// Calls `function` with a value of the C++ type that stores `dtype`.
+template <class Function>
+NABLA_TAG NABLA_INLINE constexpr decltype(auto) with_type(DType dtype, Function&& function) {
+    switch (dtype) {
+    case DType::F32: return function(float{});
+    case DType::F64: return function(double{});
+    case DType::F16: return function(Half{});
+    case DType::BF16: return function(BFloat16{});
+    case DType::I8: return function(std::int8_t{});
+    case DType::U8: return function(std::uint8_t{});
+    case DType::I32: return function(std::int32_t{});
+    case DType::I64: return function(std::int64_t{});
+    default: return function(bool{});
+    }
+}
+
+/// The same, where `dtype` is known to be F32 or F64.
+template <class Function>
+NABLA_TAG NABLA_INLINE decltype(auto) with_float_type(DType dtype, Function&& function) {
+    if (dtype == DType::F32) return function(float{});
+    return function(double{});
+}
+
+/// The same, for the result of `compute_type`.
+template <class Function>
+NABLA_TAG NABLA_INLINE decltype(auto) with_compute_type(DType dtype, Function&& function) {
+    if (dtype == DType::I64) return function(std::int64_t{});
+    return with_float_type(dtype, function);
+}
+
+NABLA_TAG constexpr Index size_of(DType dtype) {
+    return dtype == DType::F32 ? 4 : with_type(dtype, [](auto element) { return Index{sizeof element}; });
+}
+
+/// The dtype for values of a C++ type. A type that we lack gets the next wider one, or the widest.
+template <class T>
+NABLA_TAG constexpr DType dtype_of() {
+    static_assert(std::is_arithmetic_v<T> || is_float16<T>, "a tensor holds numbers");
+    if constexpr (std::is_same_v<T, bool>) return DType::Bool;
+    else if constexpr (is_float16<T>) return std::is_same_v<T, Half> ? DType::F16 : DType::BF16;
+    else if constexpr (std::is_floating_point_v<T>) return sizeof(T) == 4 ? DType::F32 : DType::F64;
+    else if constexpr (sizeof(T) == 1) return std::is_signed_v<T> ? DType::I8 : DType::U8;
+    else return sizeof(T) == 2 || (sizeof(T) == 4 && std::is_signed_v<T>) ? DType::I32 : DType::I64;
+}
+
+/// Whether a T has the very bits of an element of `dtype_of<T>()`.
+template <class T>
+inline constexpr bool is_stored_as_is = Index{sizeof(T)} == size_of(dtype_of<T>()) &&
+                                        !(std::is_unsigned_v<T> && sizeof(T) == 8);
+
+/// The dtype that arithmetic on `dtype` gives.
+NABLA_TAG constexpr DType arithmetic_type(DType dtype) {
+    return dtype == DType::F16 || dtype == DType::BF16 ? DType::F32 : dtype;
+}
+
+/// The dtype of results that need not be whole.
+NABLA_TAG constexpr DType float_type(DType dtype) { return dtype == DType::F64 ? dtype : DType::F32; }
+
+/// Kernels exist for F32, F64 and I64. This is the one that holds every value of `dtype`.
+NABLA_TAG constexpr DType compute_type(DType dtype) { return is_float(dtype) ? float_type(dtype) : DType::I64; }
+
+/// Truth values, then integers, then floats.
+NABLA_TAG constexpr int category(DType dtype) {
+    if (is_float(dtype)) return 2;
+    return dtype == DType::Bool ? 0 : 1;
+}
+
+/// PyTorch's common type of two tensors.
+NABLA_TAG constexpr DType promote(DType a, DType b) {
+    if (a == b) return a;
+    if (category(a) != category(b)) return category(a) > category(b) ? a : b;
+    if (size_of(a) != size_of(b)) return size_of(a) > size_of(b) ? a : b;
+    return is_float(a) ? DType::F32 : DType::I32; // F16 with BF16; I8 with U8
+}
+
+NABLA_TAG constexpr int significand_digits(DType dtype) {
+    constexpr int digits[] = {24, 53, 11, 8};
+    return is_float(dtype) ? digits[static_cast<int>(dtype)] : 0;
+}
+
+/// Whether every whole number from `low` to `high` is a value of `dtype`.
+NABLA_TAG constexpr bool holds_whole_numbers(DType dtype, Index low, Index high) {
+    return with_type(dtype, [&](auto type) {
+        using Limits = NABLA_STD::numeric_limits<decltype(type)>;
+        if constexpr (std::is_integral_v<decltype(type)>) {
+            return low >= Index{Limits::min()} && high <= Index{Limits::max()};
+        } else {
+            const Index limit = Index{1} << significand_digits(dtype);
+            return low >= -limit && high <= limit;
+        }
+    });
+}
+
+/// A cast that is defined for every value: floats saturate to integers and NaN becomes 0; integers wrap.
+template <class To, class From>
+NABLA_TAG NABLA_INLINE To convert(From value) {
+    if constexpr (std::is_same_v<To, From>) {
+        return value;
+    } else if constexpr (is_float16<From>) {
+        return convert<To>(value.widened());
+    } else if constexpr (is_float16<To>) {
+        return To::nearest(static_cast<std::conditional_t<std::is_same_v<From, float>, float, double>>(value));
+    } else if constexpr (is_integer<To> && std::is_floating_point_v<From>) {
+        using Limits = NABLA_STD::numeric_limits<To>;
+        if (value >= static_cast<From>(Limits::max())) return Limits::max();
+        if (value > static_cast<From>(Limits::min())) return static_cast<To>(value);
+        return value < 0 ? Limits::min() : To{0};
+    } else {
+        return static_cast<To>(value); // NOLINT(bugprone-signed-char-misuse): I8 holds numbers
+    }
+}
+
+} // namespace detail
+
+/// Any C++ number, kept exactly: an `int64_t` does not pass through `double`.
+class Scalar {
+public:
+    NABLA_TAG Scalar() = default;
+
+    template <class Number, detail::Require<std::is_arithmetic_v<Number>> = 0>
+    NABLA_TAG Scalar(Number value) {
+        if constexpr (std::is_floating_point_v<Number>) {
+            real_ = static_cast<double>(value);
+            dtype_ = DType::F32;
+        } else if (std::is_unsigned_v<Number> && static_cast<std::int64_t>(value) < 0) { // beyond I64
+            real_ = static_cast<double>(value);
+            dtype_ = DType::F32;
+        } else {
+            integer_ = static_cast<std::int64_t>(value); // NOLINT(bugprone-signed-char-misuse)
+            dtype_ = std::is_same_v<Number, bool> ? DType::Bool : DType::I64;
+        }
+    }
+
+    /// The dtype that the number asks for when no tensor of its category decides: Bool, I64 or F32.
+    NABLA_TAG DType dtype() const { return dtype_; }
+
+    template <class T>
+    NABLA_TAG T as() const {
+        return dtype_ == DType::F32 ? detail::convert<T>(real_) : detail::convert<T>(integer_);
+    }
+
+private:
+    union {
+        std::int64_t integer_ = 0;
+        double real_;
+    };
+    DType dtype_ = DType::I64;
+NABLA_TAG_COPIES(Scalar) NABLA_TAG_DESTRUCTOR(Scalar) };
+
+} // namespace nabla
+
+// ---- src/core/parallel.hpp ----
+// How kernels share out work. A sum is cut by size and never by the number of threads, and no result depends on
+// which thread ran a task, so threads never change an answer.
+
+// ---- src/core/arena.hpp ----
+// Library memory from a buffer that the caller provides.
+
+// ---- src/core/sync.hpp ----
+// The few things that threads need to share data. With NABLA_NO_THREADS they are plain variables.
+
+#ifndef NABLA_NO_THREADS
+#if defined(__GLIBCXX__) && !defined(_GLIBCXX_HAS_GTHREADS)
+#error "nablatensor: this toolchain has no threads; define NABLA_NO_THREADS"
+#endif
+#include <atomic>
+#include <chrono>
+#include <thread>
+#if defined(__unix__) || defined(__APPLE__)
+#include <pthread.h>
+#define NABLA_FORK
+#endif
+#endif
+
+namespace nabla::detail {
+
+#ifdef NABLA_NO_THREADS
+
+/// The part of std::atomic that we use.
+template <class T>
+class Atomic {
+public:
+    NABLA_TAG constexpr Atomic(T value) : value_(value) {}
+    NABLA_TAG T load() const { return value_; }
+    NABLA_TAG void store(T value) { value_ = value; }
+    NABLA_TAG T exchange(T value) { return NABLA_STD::exchange(value_, value); }
+    NABLA_TAG T operator+=(T step) { return value_ += step; }
+    NABLA_TAG T operator-=(T step) { return value_ -= step; }
+    NABLA_TAG bool compare_exchange_weak(T& expected, T value) {
+        if (NABLA_STD::exchange(expected, value_) != value_) return false;
+        value_ = value;
+        return true;
+    }
+
+private:
+    T value_;
+NABLA_TAG_COPIES(Atomic) NABLA_TAG_DESTRUCTOR(Atomic) };
+
+template <class T>
+using Gauge = Atomic<T>;
+
+struct SpinLock {
+    NABLA_TAG static bool try_lock() { return true; }
+    NABLA_TAG void lock() {}
+    NABLA_TAG void unlock() {}
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(SpinLock) NABLA_TAG_COPIES(SpinLock) NABLA_TAG_DESTRUCTOR(SpinLock)) };
+
+#else
+
+template <class T>
+using Atomic = std::atomic<T>;
+
+/// A number that one thread at a time changes, and any thread may read. It costs no more than a plain variable.
+template <class T>
+class Gauge {
+public:
+    NABLA_TAG constexpr Gauge(T value) : value_(value) {}
+    NABLA_TAG T load() const { return value_.load(std::memory_order_relaxed); }
+    NABLA_TAG void store(T value) { value_.store(value, std::memory_order_relaxed); }
+    NABLA_TAG void operator+=(T step) { store(load() + step); }
+    NABLA_TAG void operator-=(T step) { store(load() - step); }
+
+private:
+    std::atomic<T> value_;
+NABLA_TAG_COPIES(Gauge) NABLA_TAG_DESTRUCTOR(Gauge) };
+
+/// Waits for another thread to make the condition true. After a few tries it sleeps between them, because yielding is
+/// not enough: a real-time thread never yields to an ordinary one, which may be the very thread that it waits for.
+template <class Condition>
+NABLA_TAG NABLA_COLD void wait_until(Condition condition) {
+    for (int tries = 0; tries < 32; ++tries) {
+        if (condition()) return;
+        std::this_thread::yield();
+    }
+    for (int nap = 20; !condition(); nap = NABLA_STD::min(nap + nap / 8, 1000))
+        std::this_thread::sleep_for(std::chrono::microseconds(nap));
+}
+
+/// For short critical sections that are seldom contended. Unlike a mutex it is one byte and needs no constructor.
+/// It spins only for a moment, and then sleeps.
+class SpinLock {
+public:
+    NABLA_TAG bool try_lock() { return !held_.exchange(true, std::memory_order_acquire); }
+    NABLA_TAG void lock() {
+        if (!try_lock()) wait_until([this] { return try_lock(); });
+    }
+    NABLA_TAG void unlock() { held_.store(false, std::memory_order_release); }
+
+private:
+    std::atomic<bool> held_{false};
+NABLA_TAG_CONSTRUCTOR(SpinLock) NABLA_TAG_COPIES(SpinLock) NABLA_TAG_DESTRUCTOR(SpinLock) };
+
+#endif
+
+class Locked : Pinned {
+public:
+    NABLA_TAG explicit Locked(SpinLock& lock) : lock_(lock) { lock_.lock(); }
+    NABLA_TAG ~Locked() { lock_.unlock(); }
+
+private:
+    SpinLock& lock_;
+};
+
+/// How many owners an object has, starting from one.
+class Owners {
+public:
+    NABLA_TAG void add() { count_ += 1; }
+    NABLA_TAG bool is_one() const { return count_.load() == 1; }
+
+    /// True for the last owner. A sole owner has nobody to race with, and is spared the atomic write.
+    NABLA_TAG bool remove() { return is_one() || (count_ -= 1) == 0; }
+
+private:
+    Atomic<int> count_{1};
+NABLA_TAG_CONSTRUCTOR(Owners) NABLA_TAG_COPIES(Owners) NABLA_TAG_DESTRUCTOR(Owners) };
+
+} // namespace nabla::detail
+
+namespace nabla {
+
+class Arena;
+
+namespace detail {
+
+/// Every block starts on a cache line, which also suits the widest vectors.
+inline constexpr std::size_t alignment = 64;
+
+/// Where this thread's memory comes from; null for the heap.
+inline NABLA_THREAD_LOCAL Arena* current_arena = nullptr;
+
+class Block;
+
+} // namespace detail
+
+/// Hands out pieces of one buffer: the first free one that fits, by address, with neighbours joined when freed.
+/// That policy fragments little (Johnstone and Wilson, "The memory fragmentation problem: solved?", 1998), and
+/// places blocks alike in any buffer that is large enough, which is why `peak()` can promise a size.
+class Arena : detail::Pinned {
+public:
+    /// While it lives, all of this thread's library memory comes from the arena, and no work goes to other threads.
+    class Use {
+    public:
+        NABLA_TAG explicit Use(Arena& arena) : scope_(detail::current_arena, &arena) {}
+
+    private:
+        detail::Override<Arena*> scope_;
+    NABLA_TAG_COPIES(Use) NABLA_TAG_DESTRUCTOR(Use) };
+
+    NABLA_TAG Arena(void* buffer, std::size_t bytes) {
+        if (!buffer && bytes > 0) detail::fail<MemoryError>("Arena: the buffer of ", bytes, " bytes is null");
+        const std::size_t skipped = (0 - reinterpret_cast<std::uintptr_t>(buffer)) % detail::alignment;
+        if (bytes < skipped + detail::alignment) return;
+        start_ = static_cast<char*>(buffer) + skipped;
+        capacity_ = (bytes - skipped) / detail::alignment * detail::alignment;
+        free_ = new (start_) Gap{nullptr, capacity_};
+    }
+
+    NABLA_TAG ~Arena() {
+        if (used() > 0)
+            detail::fatal(detail::Message()
+                              .add("an Arena is destroyed while ", used(),
+                                   " of its bytes are in use; declare it before the tensors that it holds")
+                              .c_str());
+    }
+
+    /// The bytes in live blocks.
+    NABLA_TAG std::size_t used() const { return used_.load(); }
+
+    /// A buffer of this size, however it is aligned, suffices for all that the arena has been asked so far.
+    NABLA_TAG std::size_t peak() const { return high_water_.load() + detail::alignment - 1; }
+
+private:
+    friend class detail::Block;
+
+    struct Gap {
+        Gap* next;
+        std::size_t bytes;
+        NABLA_TAG char* end() { return reinterpret_cast<char*>(this) + bytes; }
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Gap) NABLA_TAG_COPIES(Gap) NABLA_TAG_DESTRUCTOR(Gap)) };
+
+    NABLA_TAG static std::size_t whole_lines(std::size_t bytes) {
+        return (bytes + detail::alignment - 1) / detail::alignment * detail::alignment;
+    }
+
+    NABLA_TAG NABLA_NOINLINE void* take(std::size_t wanted) {
+        const std::size_t bytes = whole_lines(wanted);
+        {
+            const detail::Locked locked(lock_); // contended only if two threads allocate from one arena
+            collect_returned();
+            for (Gap** link = &free_; *link; link = &(*link)->next) {
+                Gap* const gap = *link;
+                if (gap->bytes < bytes) continue;
+                char* const rest = reinterpret_cast<char*>(gap) + bytes;
+                *link = gap->bytes == bytes ? gap->next : new (rest) Gap{gap->next, gap->bytes - bytes};
+                high_water_.store(NABLA_STD::max(high_water_.load(), detail::to_size(rest - start_)));
+                used_ += bytes;
+                return gap;
+            }
+        }
+        detail::fail<MemoryError>("the Arena has no room for ", bytes, " bytes: ", used(), " of its ", capacity_,
+                                  " bytes are in use; give it a larger buffer");
+    }
+
+    /// Any thread may free a block. It only stacks it up, so that it never holds up the thread that allocates.
+    NABLA_TAG NABLA_NOINLINE void give_back(void* block, std::size_t wanted) {
+        const std::size_t bytes = whole_lines(wanted);
+        Gap* const gap = new (block) Gap{returned_.load(), bytes};
+        while (!returned_.compare_exchange_weak(gap->next, gap)) {
+        }
+        used_ -= bytes;
+    }
+
+    NABLA_TAG void collect_returned() {
+        Gap* gaps = returned_.load() ? merged(free_, sorted(returned_.exchange(nullptr))) : nullptr;
+        if (gaps) free_ = gaps;
+        while (gaps) {
+            if (gaps->end() != reinterpret_cast<char*>(gaps->next)) gaps = gaps->next;
+            else *gaps = {gaps->next->next, gaps->bytes + gaps->next->bytes};
+        }
+    }
+
+    /// Merge sort by address: a whole graph comes back at once, and must not cost its size squared.
+    NABLA_TAG NABLA_NOINLINE static Gap* sorted(Gap* gaps) {
+        if (!gaps->next) return gaps;
+        Gap* halves[2] = {};
+        for (int side = 0; gaps; side = 1 - side) {
+            Gap* const gap = NABLA_STD::exchange(gaps, gaps->next);
+            gap->next = NABLA_STD::exchange(halves[side], gap);
+        }
+        return merged(sorted(halves[0]), sorted(halves[1]));
+    }
+
+    NABLA_TAG NABLA_NOINLINE static Gap* merged(Gap* a, Gap* b) {
+        Gap* first = nullptr;
+        Gap** link = &first;
+        for (; a && b; link = &(*link)->next) {
+            if (b < a) NABLA_STD::swap(a, b);
+            *link = NABLA_STD::exchange(a, a->next);
+        }
+        *link = a ? a : b;
+        return first;
+    }
+
+    char* start_ = nullptr;
+    std::size_t capacity_ = 0;
+    Gap* free_ = nullptr;
+    detail::Atomic<Gap*> returned_{nullptr};
+    detail::Atomic<std::size_t> used_{0};
+    detail::Atomic<std::size_t> high_water_{0};
+    detail::SpinLock lock_;
+};
+
+} // namespace nabla
+
+// ---- src/core/pool.hpp ----
+// The worker threads. Kernels reach them through parallel.hpp.
+
+// ---- src/core/cores.hpp ----
+// Which cores the workers run on, and how many of them the process can keep busy.
+
+#if defined(__linux__) && !defined(NABLA_NO_THREADS)
+#include <cstdio>
+#include <sched.h>
+#if defined(CPU_COUNT) && !defined(NABLA_NO_HEAP)
+#define NABLA_LINUX_CORES
+#if defined(_OPENMP) && !defined(__clang__)
+#include <omp.h>
+#define NABLA_GNU_OPENMP
+#endif
+#endif
+#endif
+
+#ifndef NABLA_NO_THREADS
+namespace nabla::detail {
+
+#ifdef NABLA_LINUX_CORES
+
+/// The CPU time that the control groups of a process allow it, as `docker run --cpus` sets. Versions 1 and 2 are
+/// described in the kernel's Documentation/scheduler/sched-bwc.rst and admin-guide/cgroup-v2.rst.
+class CpuQuota {
+public:
+    static constexpr int unlimited = NABLA_STD::numeric_limits<int>::max();
+
+    /// In whole cores, and at least 1. `list` is a file like /proc/self/cgroup, and `mounts` a folder like
+    /// /sys/fs/cgroup.
+    NABLA_TAG NABLA_COLD static int in_cores(std::string_view list, std::string_view mounts) {
+        char buffer[4096];
+        int cores = unlimited;
+        for (std::string_view lines = read_file({list}, buffer); !lines.empty();) {
+            std::string_view line = cut_at('\n', lines); // "4:cpu,cpuacct:/a/b" in version 1, and "0::/a/b" in 2
+            cut_at(':', line);
+            const std::string_view controllers = cut_at(':', line);
+            if (controllers.empty()) cores = NABLA_STD::min(cores, of_group_and_parents(mounts, "", line));
+            for (std::string_view rest = controllers; !rest.empty();)
+                if (cut_at(',', rest) == "cpu") // either name may be a link to the other, or be missing
+                    for (const std::string_view name : {controllers, std::string_view("cpu")})
+                        cores = NABLA_STD::min(cores, of_group_and_parents(mounts, name, line));
+        }
+        return cores;
+    }
+
+private:
+    using PathParts = std::initializer_list<std::string_view>;
+
+    NABLA_TAG static int of_group_and_parents(std::string_view mounts, std::string_view name, std::string_view group) {
+        // A container may be told the path of its group on the host, though only the end of that path is mounted.
+        while (!group.empty() && !exists({mounts, "/", name, group}))
+            group.remove_prefix(NABLA_STD::min(group.find('/', 1), group.size()));
+        for (int cores = unlimited;;) {
+            char first[64], second[64];
+            std::string_view period = read_file({mounts, "/", name, group, "/cpu.max"}, first);
+            std::string_view quota = cut_at(' ', period);
+            if (quota.empty()) {
+                quota = read_file({mounts, "/", name, group, "/cpu.cfs_quota_us"}, first);
+                period = read_file({mounts, "/", name, group, "/cpu.cfs_period_us"}, second);
+            }
+            if (number_in(quota) > 0 && number_in(period) > 0) // no limit is written "max" or "-1"
+                cores = static_cast<int>(NABLA_STD::clamp<Index>(number_in(quota) / number_in(period), 1, cores));
+            const std::size_t slash = group.rfind('/');
+            if (slash == std::string_view::npos) return cores;
+            group.remove_suffix(group.size() - slash);
+        }
+    }
+
+    /// Gives the text before the separator, and leaves in `text` what follows it.
+    NABLA_TAG static std::string_view cut_at(char separator, std::string_view& text) {
+        const std::size_t length = NABLA_STD::min(text.find(separator), text.size());
+        const std::string_view start = text.substr(0, length);
+        text.remove_prefix(NABLA_STD::min(length + 1, text.size()));
+        return start;
+    }
+
+    NABLA_TAG static Index number_in(std::string_view text) {
+        Index number = 0;
+        NABLA_STD::from_chars(text.data(), text.data() + text.size(), number);
+        return number;
+    }
+
+    NABLA_TAG NABLA_COLD static std::FILE* open_file(PathParts parts) {
+        char path[1024] = {};
+        std::size_t length = 0;
+        for (const std::string_view part : parts) {
+            if (length + part.size() >= sizeof path) return nullptr;
+            length += part.copy(path + length, part.size());
+        }
+        return std::fopen(path, "re");
+    }
+
+    NABLA_TAG static bool exists(PathParts path) {
+        std::FILE* const file = open_file(path);
+        return file && std::fclose(file) == 0;
+    }
+
+    /// Empty if it cannot be read.
+    template <std::size_t Capacity>
+    NABLA_TAG static std::string_view read_file(PathParts path, char (&buffer)[Capacity]) {
+        std::FILE* const file = open_file(path);
+        if (!file) return "";
+        const std::size_t length = std::fread(buffer, 1, Capacity, file);
+        std::fclose(file);
+        return {buffer, length};
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CpuQuota) NABLA_TAG_COPIES(CpuQuota) NABLA_TAG_DESTRUCTOR(CpuQuota)) };
+
+/// This is `getpid`. Its header, <unistd.h>, would take names such as `read` and `link` from every program.
+NABLA_TAG pid_t process_id() noexcept __asm__("getpid");
+
+/// Linux keeps a set of cores for each thread, and none for the process. So those of the main thread and of the one
+/// that loads the library are noted at once, before they can pin themselves. A set that the system does not tell is
+/// empty.
+inline cpu_set_t main_cores_at_start, loader_cores;
+inline const int noted_main = sched_getaffinity(process_id(), sizeof(cpu_set_t), &main_cores_at_start);
+inline const int noted_loader = sched_getaffinity(0, sizeof(cpu_set_t), &loader_cores);
+
+/// Those, and the present ones of the main and the calling thread. Other threads do not count, since a
+/// library may have moved its own outside of what `taskset` allowed.
+NABLA_TAG inline cpu_set_t process_cores() {
+    cpu_set_t cores{};
+    CPU_OR(&cores, &main_cores_at_start, &loader_cores);
+    for (const pid_t thread : {process_id(), 0})
+        if (cpu_set_t own{}; sched_getaffinity(thread, sizeof own, &own) == 0) CPU_OR(&cores, &cores, &own);
+#ifdef NABLA_GNU_OPENMP
+    // With OMP_PROC_BIND it pins the main thread before we can look. Its places lie within the cores that it found.
+    for (int place = 0; place < omp_get_num_places(); ++place) {
+        int numbers[CPU_SETSIZE];
+        const int count = omp_get_place_num_procs(place);
+        if (count > CPU_SETSIZE) continue;
+        omp_get_place_proc_ids(place, numbers);
+        for (int i = 0; i < count; ++i) CPU_SET(static_cast<std::size_t>(numbers[i]), &cores);
+    }
+#endif
+    return cores;
+}
+
+#endif
+
+/// How many threads the process can run at full speed, even if the caller is pinned; 0 if that is not known.
+NABLA_TAG inline int usable_cores() {
+#ifdef NABLA_LINUX_CORES
+    const cpu_set_t cores = process_cores();
+    const int count = CPU_COUNT(&cores) > 0 ? CPU_COUNT(&cores) : static_cast<int>(std::thread::hardware_concurrency());
+    return NABLA_STD::min(count, CpuQuota::in_cores("/proc/self/cgroup", "/sys/fs/cgroup"));
+#else
+    return static_cast<int>(std::thread::hardware_concurrency());
+#endif
+}
+
+/// A new thread inherits the cores and the real-time priority of the thread that starts it, but a worker serves the
+/// whole process. It cannot see to this itself, since it might never get to run on a real-time thread's core.
+NABLA_TAG inline void reset_scheduling([[maybe_unused]] std::thread& worker) {
+#if defined(NABLA_FORK) && !defined(__EMSCRIPTEN__)
+    int policy = SCHED_OTHER;
+    sched_param priority{};
+    pthread_getschedparam(worker.native_handle(), &policy, &priority);
+#ifdef __linux__
+    policy = sched_getscheduler(0); // the C library's record misses a change that was made from outside
+#endif
+    if (policy == SCHED_FIFO || policy == SCHED_RR) {
+        priority.sched_priority = (sched_get_priority_min(SCHED_OTHER) + sched_get_priority_max(SCHED_OTHER)) / 2;
+        pthread_setschedparam(worker.native_handle(), SCHED_OTHER, &priority);
+    }
+#endif
+#ifdef NABLA_LINUX_CORES
+    const cpu_set_t cores = process_cores();
+#ifdef __ANDROID__
+    sched_setaffinity(pthread_gettid_np(worker.native_handle()), sizeof cores, &cores);
+#else
+    pthread_setaffinity_np(worker.native_handle(), sizeof cores, &cores);
+#endif
+#endif
+}
+
+} // namespace nabla::detail
+#endif
+
+#ifndef NABLA_NO_THREADS
+#include <cfenv>
+#include <condition_variable>
+#include <mutex>
+#endif
+
+namespace nabla::detail {
+
+inline constexpr int max_threads = 256;
+
+/// Tasks 0 to `tasks - 1`, for workers 0 to `workers - 1`. The caller is worker 0.
+struct Job {
+    void (*run)(const void* context, Index task, int worker);
+    const void* context;
+    Index tasks;
+    int workers;
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Job) NABLA_TAG_COPIES(Job) NABLA_TAG_DESTRUCTOR(Job)) };
+
+#ifdef NABLA_NO_THREADS
+
+NABLA_TAG inline int thread_count() { return 1; }
+NABLA_TAG inline void set_thread_count(int) {}
+NABLA_TAG inline bool run_on_pool(const Job&) { return false; }
+NABLA_TAG inline void stop_pool() {}
+
+#else
+
+/// How a thread rounds, and whether it flushes subnormal numbers.
+class FloatMode {
+public:
+#if defined(__GNUC__) && defined(__x86_64__) && defined(__SSE2_MATH__)
+    // <cfenv> would also move the state of the x87 unit, which is slow, and which no kernel uses.
+    NABLA_TAG void save() { state_ = __builtin_ia32_stmxcsr(); }
+    NABLA_TAG void restore() const { __builtin_ia32_ldmxcsr(state_); }
+
+private:
+    unsigned state_ = 0;
+#else
+    NABLA_TAG void save() { std::fegetenv(&state_); }
+    NABLA_TAG void restore() const { std::fesetenv(&state_); }
+
+private:
+    std::fenv_t state_{};
+#endif
+NABLA_TAG_CONSTRUCTOR(FloatMode) NABLA_TAG_COPIES(FloatMode) NABLA_TAG_DESTRUCTOR(FloatMode) };
+
+/// Where threads wait for a condition on atomic variables. They spin for a moment, and then sleep.
+class Event {
+public:
+    template <class Condition>
+    NABLA_TAG void wait(Condition condition) {
+        if (spin_until(condition)) return;
+        std::unique_lock<std::mutex> guard(sleep_.mutex);
+        ++sleepers_;
+        wake_.wait(guard, condition);
+        --sleepers_;
+    }
+
+    /// To be called after the condition has become true.
+    NABLA_TAG void notify() {
+        if (sleepers_ == 0) return;
+        const std::lock_guard<std::mutex> guard(sleep_.mutex);
+        wake_.notify_all();
+    }
+
+private:
+    /// Gives up after a time that bridges the gaps between the operations of a step: waking a sleeper takes longer.
+    template <class Condition>
+    NABLA_TAG static bool spin_until(Condition condition) {
+        using Clock = std::chrono::steady_clock;
+        Clock::time_point deadline;
+        for (int turn = 1; !condition(); ++turn) {
+            relax();
+            if (turn == 32) deadline = Clock::now() + std::chrono::microseconds(200);
+            else if (turn % 32 == 0 && Clock::now() > deadline) return false;
+        }
+        return true;
+    }
+
+    /// Leaves the core to its other hardware thread for a moment.
+    NABLA_TAG static void relax() {
+#if defined(__GNUC__) && (defined(__x86_64__) || defined(__i386__))
+        __builtin_ia32_pause();
+#elif defined(__GNUC__) && defined(__aarch64__)
+        __asm__ __volatile__("yield");
+#endif
+    }
+
+    std::atomic<int> sleepers_{0};
+    /// Inside an aggregate, GCC makes the mutex without a call to its constructor, which all files share (flags.hpp).
+    struct {
+        std::mutex mutex;
+    } sleep_{};
+    std::condition_variable wake_;
+NABLA_TAG_CONSTRUCTOR(Event) NABLA_TAG_COPIES(Event) NABLA_TAG_DESTRUCTOR(Event) };
+
+/// Threads that take tasks from one job at a time. Each has a share of the tasks, the same from job to job, so it finds
+/// their data in its own cache. Then it helps with the others' shares, so nobody waits for a worker that is not awake.
+class Pool : Pinned {
+public:
+    NABLA_TAG ~Pool() {
+        stopping_ = true;
+        announce();
+        for (int i = 0; i < started_; ++i) threads_[i].join();
+    }
+
+    NABLA_TAG void run(const Job& job) {
+        start_threads(job.workers - 1);
+        job_ = job;
+        float_mode_.save();
+        for (int worker = 0; worker < job.workers; ++worker) taken_[worker].count.store(0, std::memory_order_relaxed);
+        inside_.store(0, std::memory_order_release);
+        announce();
+        take_tasks(0);
+        inside_ += closed;
+        finished_.wait([this] { return inside_ == closed; });
+    }
+
+private:
+    /// Added to `inside_` when the job has no tasks left, to keep latecomers out.
+    static constexpr int closed = 1 << 30;
+
+    NABLA_TAG void start_threads(int count) {
+#ifdef NABLA_EXCEPTIONS
+        try {
+#endif
+            for (; started_ < count; ++started_) {
+                threads_[started_] = std::thread([this, worker = started_ + 1] { work(worker); });
+                reset_scheduling(threads_[started_]);
+            }
+#ifdef NABLA_EXCEPTIONS
+        } catch (const std::exception&) { // The system has no more threads to give: fewer do the same work.
+        }
+#endif
+    }
+
+    NABLA_TAG void announce() {
+        ++announcements_;
+        news_.notify();
+    }
+
+    NABLA_TAG void take_tasks(int worker) {
+        const Job job = job_;
+        for (int turn = 0; turn < job.workers; ++turn) {
+            const int owner = (worker + turn) % job.workers;
+            const Index first = job.tasks * owner / job.workers, count = job.tasks * (owner + 1) / job.workers - first;
+            std::atomic<Index>& taken = taken_[owner].count;
+            if (turn > 0 && taken.load(std::memory_order_relaxed) >= count) continue;
+            for (Index task = taken++; task < count; task = taken++) job.run(job.context, first + task, worker);
+        }
+    }
+
+    NABLA_TAG void work(int worker) {
+        unsigned seen = 0;
+        while (!stopping_) {
+            news_.wait([&] { return announcements_ != seen || stopping_; });
+            seen = announcements_;
+            int inside = inside_;
+            while (inside < closed && !inside_.compare_exchange_weak(inside, inside + 1)) {
+            }
+            if (inside >= closed) continue;
+            if (worker < job_.workers) {
+                float_mode_.restore();
+                take_tasks(worker);
+            }
+            if (--inside_ == closed) finished_.notify();
+        }
+    }
+
+    /// Of one share. It has a cache line to itself.
+    struct alignas(64) Taken {
+        std::atomic<Index> count{0};
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Taken) NABLA_TAG_COPIES(Taken) NABLA_TAG_DESTRUCTOR(Taken)) };
+
+    Taken taken_[max_threads];
+    // All that a worker needs to start stands together, so that one transfer between caches brings it.
+    Job job_{};
+    std::atomic<int> inside_{closed};
+    std::atomic<unsigned> announcements_{0};
+    std::atomic<bool> stopping_{false};
+    FloatMode float_mode_;
+    Event news_;     ///< of a job, or of the end of the pool
+    Event finished_; ///< the last worker has left a closed job
+    int started_ = 0;
+    std::thread threads_[max_threads];
+NABLA_TAG_CONSTRUCTOR(Pool) };
+
+/// Not destroyed at exit, when other static destructors may still compute. `pool_busy` guards it.
+inline Pool* pool = nullptr;
+inline std::atomic<bool> pool_busy{false};
+inline std::atomic<int> chosen_thread_count{0};
+
+NABLA_TAG NABLA_COLD inline int default_thread_count() {
+    const char* const text = std::getenv("NABLA_NUM_THREADS");
+    if (text && *text) {
+        const char* const end = text + std::strlen(text);
+        int count = 0;
+        if (NABLA_STD::from_chars(text, end, count).ptr != end || count < 1)
+            fail<Error>("NABLA_NUM_THREADS must be a positive integer, not \"", text, "\"");
+        return count;
+    }
+    return usable_cores();
+}
+
+NABLA_TAG inline void set_thread_count(int count) { chosen_thread_count = NABLA_STD::clamp(count, 1, max_threads); }
+
+NABLA_TAG inline int thread_count() {
+    // Another thread may choose a count meanwhile, and the default must not replace that.
+    if (int none = 0; chosen_thread_count == none)
+        chosen_thread_count.compare_exchange_strong(none, NABLA_STD::clamp(default_thread_count(), 1, max_threads));
+    return chosen_thread_count;
+}
+
+/// False if the pool is at work for another caller, or for this one further up the stack.
+NABLA_TAG inline bool run_on_pool(const Job& job) {
+#ifdef NABLA_FORK
+    // A child has none of the threads, so it abandons the pool and starts its own.
+    [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] {
+        pool = nullptr;
+        pool_busy = false;
+    });
+#endif
+    if (pool_busy.exchange(true)) return false;
+    if (!pool) pool = new (std::nothrow) Pool;
+    const bool ran = pool != nullptr;
+    if (ran) pool->run(job);
+    pool_busy = false;
+    return ran;
+}
+
+NABLA_TAG inline void stop_pool() {
+    wait_until([] { return !pool_busy.exchange(true); });
+    delete NABLA_STD::exchange(pool, nullptr);
+    pool_busy = false;
+}
+
+#endif
+
+} // namespace nabla::detail
+
+namespace nabla {
+namespace detail {
+
+/// Work is counted in elements that a simple vector loop passes over. Less than this is not worth a second thread.
+inline constexpr Index work_per_task = 1 << 15;
+
+/// The pool needs threads and a heap.
+#if defined(NABLA_NO_THREADS) || defined(NABLA_NO_HEAP)
+inline constexpr bool has_workers = false;
+#else
+inline constexpr bool has_workers = true;
+#endif
+
+/// A set of tasks and the workers that will run them. Tasks neither allocate nor fail: the caller sets aside
+/// scratch memory for `size()` workers beforehand.
+class Team {
+public:
+    NABLA_TAG Team(Index tasks, Index work_of_each) : tasks_(tasks) {
+        if (tasks > 1 && work_of_each >= divide_up(2 * work_per_task, tasks))
+            size_ = static_cast<int>(NABLA_STD::min<Index>(tasks, most_workers()));
+    }
+
+    /// An arena belongs to one thread.
+    NABLA_TAG static int most_workers() {
+        if constexpr (has_workers) return current_arena ? 1 : thread_count();
+        else return 1;
+    }
+
+    NABLA_TAG int size() const { return size_; }
+
+    /// Calls `function(task, worker)` once for every task.
+    template <class Function>
+    NABLA_TAG void run(const Function& function) const {
+        run_job({[](const void* context, Index task, int worker) {
+                     (*static_cast<const Function*>(context))(task, worker);
+                 },
+                 &function, tasks_, size_});
+    }
+
+private:
+    NABLA_TAG NABLA_NOINLINE static void run_job(const Job& job) {
+        if (job.workers > 1 && run_on_pool(job)) return;
+        for (Index task = 0; task < job.tasks; ++task) job.run(job.context, task, 0);
+    }
+
+    Index tasks_;
+    int size_ = 1;
+NABLA_TAG_COPIES(Team) NABLA_TAG_DESTRUCTOR(Team) };
+
+/// Calls `function(begin, end)` on ranges that cover 0 to `count`.
+template <class Function>
+NABLA_TAG void parallel_ranges(Index count, Index work_of_each, const Function& function) {
+    // Small work is spared the divisions.
+    if (!has_workers ||
+        (count <= work_per_task && work_of_each <= work_per_task && count * work_of_each < 2 * work_per_task)) {
+        if (count > 0) function(Index{0}, count);
+        return;
+    }
+    const Index length = divide_up(work_per_task, NABLA_STD::max<Index>(work_of_each, 1));
+    Team(divide_up(count, length), work_per_task).run([&](Index task, int) {
+        function(task * length, NABLA_STD::min(count, (task + 1) * length));
+    });
+}
+
+} // namespace detail
+
+/// The most threads that one operation uses, the caller's included; above 256 counts as 256. The default is the
+/// variable NABLA_NUM_THREADS, or else the number of cores that this process may use, within its CPU quota.
+NABLA_TAG inline void set_num_threads(int count) {
+    if (count < 1) detail::fail<Error>("set_num_threads: the count must be positive, not ", count);
+    detail::set_thread_count(count);
+}
+
+[[nodiscard]] NABLA_TAG inline int num_threads() { return detail::thread_count(); }
+
+} // namespace nabla
+
+namespace nabla::detail {
+
+/// An array in someone else's memory. Strides count elements, and may be zero or negative.
+struct View {
+    char* data;
+    DType dtype;
+    const Index* strides;
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(View) NABLA_TAG_COPIES(View) NABLA_TAG_DESTRUCTOR(View)) };
+
+/// A rectangle of one array. Strides count elements.
+struct Tile {
+    char* data;
+    Index row_stride;
+    Index column_stride;
+
+    template <class T>
+    NABLA_TAG T* row(Index number) const {
+        return reinterpret_cast<T*>(data) + number * row_stride;
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Tile) NABLA_TAG_COPIES(Tile) NABLA_TAG_DESTRUCTOR(Tile)) };
+
+/// The loop nest over up to four arrays, with axes of extent 1 dropped and neighbours merged wherever every array
+/// allows it. Axis 0 is the innermost (the columns), axis 1 the rows.
+class Grid {
+public:
+    static constexpr int max_arrays = 4;
+
+    /// The shape must not be empty.
+    NABLA_TAG NABLA_NOINLINE Grid(const Shape& shape, const View* views, int count) : count_(count) {
+        for (int axis = shape.rank() - 1; axis >= 0; --axis) {
+            const Index extent = shape.begin()[axis];
+            if (extent == 1) continue;
+            bool merges = rank_ > 0;
+            for (int i = 0; merges && i < count; ++i)
+                merges = views[i].strides[axis] == axes_[rank_ - 1].strides[i] * axes_[rank_ - 1].extent;
+            if (!merges) {
+                for (int i = 0; i < count; ++i) axes_[rank_].strides[i] = views[i].strides[axis];
+                ++rank_;
+            }
+            axes_[rank_ - 1].extent *= extent;
+        }
+        rank_ = NABLA_STD::max(rank_, 2);
+        for (int i = 0; i < count; ++i) {
+            data_[i] = views[i].data;
+            element_sizes_[i] = size_of(views[i].dtype);
+        }
+    }
+
+    NABLA_TAG Index columns() const { return axes_[0].extent; }
+    NABLA_TAG Index rows() const { return axes_[1].extent; }
+    NABLA_TAG Index column_stride(int array) const { return axes_[0].strides[array]; }
+    NABLA_TAG Index row_stride(int array) const { return axes_[1].strides[array]; }
+
+    /// If `array` is contiguous along another axis than the columns, makes that axis the rows and returns true.
+    NABLA_TAG bool face_transposed(int array) {
+        if (NABLA_STD::abs(column_stride(array)) <= 1) return false;
+        for (int axis = 1; axis < rank_; ++axis) {
+            if (axes_[axis].strides[array] != 1) continue;
+            NABLA_STD::swap(axes_[1], axes_[axis]);
+            return true;
+        }
+        return false;
+    }
+
+    /// Sets the largest tile, and returns how many tiles there are.
+    NABLA_TAG NABLA_NOINLINE Index cut(Index tile_rows, Index tile_columns) {
+        axes_[0].step = NABLA_STD::min(tile_columns, columns());
+        axes_[1].step = NABLA_STD::min(tile_rows, rows());
+        Index tiles = 1;
+        for (int axis = 0; axis < rank_; ++axis) tiles *= axes_[axis].steps();
+        return tiles;
+    }
+
+    NABLA_TAG Index tile_size() const { return axes_[0].step * axes_[1].step; }
+
+    /// Calls `function(tiles, rows, columns)`, with one Tile for each array, for tiles `begin` up to `end`.
+    template <class Function>
+    NABLA_TAG void walk(Index begin, Index end, const Function& function) const {
+        walk(begin, end, &function, [](const void* context, const Tile* tiles, Index rows, Index columns) {
+            (*static_cast<const Function*>(context))(tiles, rows, columns);
+        });
+    }
+
+    /// Cuts and walks all of the grid, on several threads if it is large.
+    template <class Function>
+    NABLA_TAG void for_tiles(Index tile_rows, Index tile_columns, const Function& function) {
+        const Index tiles = cut(tile_rows, tile_columns);
+        parallel_ranges(tiles, tile_size(), [&](Index begin, Index end) { walk(begin, end, function); });
+    }
+
+private:
+    struct LoopAxis {
+        Index extent = 1;
+        Index step = 1;
+        Index strides[max_arrays] = {};
+        NABLA_TAG Index steps() const { return step == 1 ? extent : divide_up(extent, step); }
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(LoopAxis) NABLA_TAG_COPIES(LoopAxis) NABLA_TAG_DESTRUCTOR(LoopAxis)) };
+
+    NABLA_TAG NABLA_NOINLINE void walk(Index begin, Index end, const void* context,
+                             void (*function)(const void*, const Tile*, Index, Index)) const {
+        Index position[max_rank] = {};
+        Index offsets[max_arrays] = {};
+        const auto move = [&](int axis, Index distance) {
+            position[axis] += distance;
+            for (int i = 0; i < max_arrays; ++i) offsets[i] += distance * axes_[axis].strides[i];
+        };
+        Index rest = begin;
+        for (int axis = 0; rest > 0; rest /= axes_[axis++].steps())
+            move(axis, rest % axes_[axis].steps() * axes_[axis].step);
+
+        for (Index tile = begin; tile < end; ++tile) {
+            Tile tiles[max_arrays] = {};
+            for (int i = 0; i < count_; ++i)
+                tiles[i] = {data_[i] + offsets[i] * element_sizes_[i], axes_[1].strides[i], axes_[0].strides[i]};
+            function(context, tiles, NABLA_STD::min(axes_[1].step, rows() - position[1]),
+                     NABLA_STD::min(axes_[0].step, columns() - position[0]));
+            // Count up like an odometer.
+            int axis = 0;
+            for (; axis < rank_ && position[axis] + axes_[axis].step >= axes_[axis].extent; ++axis)
+                move(axis, -position[axis]);
+            if (axis < rank_) move(axis, axes_[axis].step);
+        }
+    }
+
+    LoopAxis axes_[max_rank];
+    char* data_[max_arrays] = {};
+    Index element_sizes_[max_arrays] = {};
+    int rank_ = 0;
+    int count_;
+NABLA_TAG_COPIES(Grid) NABLA_TAG_DESTRUCTOR(Grid) };
+
+} // namespace nabla::detail
 
 namespace nabla::detail::NABLA_ISA {
 
@@ -10517,11 +10517,11 @@ NABLA_TAG_UNLESS_SEPARATE Tensor detail::Operations<Self>::ones_like() const {
 // From the operands of an elementwise operation to a call of its kernel: promotion, broadcasting, and the choice of
 // a buffer for the result.
 
-// ---- src/kernels/map_strided.hpp ----
+// ---- src/kernels/map/strided.hpp ----
 // Brings arrays of any strides and dtypes to an elementwise kernel. What the kernel cannot take as it is passes through
 // a buffer, a small tile at a time.
 
-// ---- src/kernels/map.hpp ----
+// ---- src/kernels/map/map.hpp ----
 // Elementwise kernels. Each operation brings one loop, over rows of contiguous elements of one type.
 
 namespace nabla::detail {
@@ -13919,10 +13919,10 @@ template <class Function>
 // ---- src/ops/activations.hpp ----
 // Activation functions. The commonest have a fused backward kernel, which is an operation with a gradient of its own.
 
-// ---- src/kernels/error_function.hpp ----
+// ---- src/kernels/simd/error_function.hpp ----
 // erf and the normal distribution on vectors.
 
-// ---- src/kernels/transcendental.hpp ----
+// ---- src/kernels/simd/transcendental.hpp ----
 // exp, log, sin and their relatives on vectors. docs/api.md gives their error bounds.
 //
 // Most bring their argument into a short range, in steps that are exact (Cody and Waite, "Software Manual for the
@@ -14257,7 +14257,7 @@ NABLA_TAG NABLA_INLINE V normal_density(const V& x) {
 //
 // An operation is one struct. It derives from `Elementwise`, and has
 //   names     its number, which is never reused, our name, ONNX's and TensorFlow's;
-//   forward   the value, for a vector of any width (kernels/lane.hpp);
+//   forward   the value, for a vector of any width (kernels/simd/lane.hpp);
 //   NABLA_GLSL  the same for a GPU, in floats x, y and z and the functions of vulkan/shaders/math.glsl;
 //   gradient  the gradient for operand `s.wrt`, in public operations.
 
@@ -14772,7 +14772,7 @@ NABLA_TAG_UNLESS_SEPARATE Joint<Self, X> Operations<Self>::relu_backward(const X
 // ---- src/ops/arithmetic.hpp ----
 // Elementwise arithmetic. Except for division, it keeps integers integers, and they wrap around.
 
-// ---- src/kernels/power.hpp ----
+// ---- src/kernels/simd/power.hpp ----
 // pow on vectors, as e^(y log x). An error in the product is a relative error in the result, and the product reaches
 // the hundreds, so it is formed with twice the digits (Dekker, "A floating-point technique for extending the available
 // precision", 1971).
@@ -15091,7 +15091,7 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Round) NABLA_TAG_COPIES(Round) NABLA_T
 // ---- src/ops/reduction.hpp ----
 // What all reductions share: which axes go, and how any tensor is brought to the kernel.
 
-// ---- src/kernels/reduce.hpp ----
+// ---- src/kernels/reduce/reduce.hpp ----
 // Reductions and scans along the middle axis of a contiguous (outer, length, inner) array.
 
 namespace nabla::detail {
@@ -15917,50 +15917,23 @@ NABLA_TAG_UNLESS_SEPARATE Self Inspection<Self>::clone() const {
 // sum(upstream * conv(input, weights)) is linear in each of its three tensors. The forward pass and the two backward
 // passes are its three partial derivatives, so the gradients of each are the other two.
 
-// ---- src/kernels/conv.hpp ----
+// ---- src/kernels/conv/conv.hpp ----
 // Convolution and its two gradients: the choice of a method. Every function writes the whole of its result, which need
 // not be initialized. Without SIMD, only the direct and the depthwise method are worth their code and their memory.
 //
 // Whatever the method, a result depends on nothing outside its own window, not even through rounding. So a window of
 // zeros gives exactly the bias. Small whole numbers sum exactly, and non-negative operands give no negative result.
 
-// ---- src/kernels/conv_compact.hpp ----
+// ---- src/kernels/conv/compact.hpp ----
 // The convolution of compact builds. It copies one window at a time, and takes its dot product with each filter.
 
-// ---- src/kernels/gemm_compact.hpp ----
+// ---- src/kernels/gemm/compact.hpp ----
 // The matrix product of compact builds: a dot product for each element, with no plan and no workspace.
 
-// ---- src/kernels/gemm_block.hpp ----
+// ---- src/kernels/gemm/block.hpp ----
 // What the kernels of a matrix product share: the description of their work, and the tiles of each instruction set.
 
-// ---- src/kernels/matrix_view.hpp ----
-// A matrix in someone else's memory.
-
-namespace nabla::detail {
-
-/// Strides count elements, and may be zero or negative.
-template <class T>
-struct MatrixView {
-    T* data;
-    Index rows;
-    Index columns;
-    Index row_stride;
-    Index column_stride;
-
-    NABLA_TAG T& operator()(Index row, Index column) const { return data[row * row_stride + column * column_stride]; }
-
-    NABLA_TAG MatrixView transposed() const { return {data, columns, rows, column_stride, row_stride}; }
-
-    NABLA_TAG MatrixView block(Index row, Index column, Index height, Index width) const {
-        return {data + row * row_stride + column * column_stride, height, width, row_stride, column_stride};
-    }
-
-    NABLA_TAG MatrixView<const T> as_const() const { return {data, rows, columns, row_stride, column_stride}; }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MatrixView) NABLA_TAG_COPIES(MatrixView) NABLA_TAG_DESTRUCTOR(MatrixView)) };
-
-} // namespace nabla::detail
-
-// ---- src/kernels/wide.hpp ----
+// ---- src/kernels/simd/wide.hpp ----
 // AVX-512 for matrix products in a program that was not built for it. A translation unit has only one xsimd, so this
 // is the part of lane.hpp's interface that products need, written on intrinsics.
 
@@ -16145,6 +16118,33 @@ NABLA_TAG inline const char* widest_name() {
 }
 
 } // namespace nabla::detail::NABLA_ISA
+
+// ---- src/kernels/gemm/matrix_view.hpp ----
+// A matrix in someone else's memory.
+
+namespace nabla::detail {
+
+/// Strides count elements, and may be zero or negative.
+template <class T>
+struct MatrixView {
+    T* data;
+    Index rows;
+    Index columns;
+    Index row_stride;
+    Index column_stride;
+
+    NABLA_TAG T& operator()(Index row, Index column) const { return data[row * row_stride + column * column_stride]; }
+
+    NABLA_TAG MatrixView transposed() const { return {data, columns, rows, column_stride, row_stride}; }
+
+    NABLA_TAG MatrixView block(Index row, Index column, Index height, Index width) const {
+        return {data + row * row_stride + column * column_stride, height, width, row_stride, column_stride};
+    }
+
+    NABLA_TAG MatrixView<const T> as_const() const { return {data, rows, columns, row_stride, column_stride}; }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MatrixView) NABLA_TAG_COPIES(MatrixView) NABLA_TAG_DESTRUCTOR(MatrixView)) };
+
+} // namespace nabla::detail
 
 namespace nabla::detail::NABLA_ISA {
 
@@ -16358,22 +16358,180 @@ NABLA_TAG void convolve_compactly(const ConvGeometry& g, const T* input, const T
 
 } // namespace nabla::detail::NABLA_ISA
 
-// ---- src/kernels/conv_depthwise.hpp ----
+// ---- src/kernels/conv/depthwise.hpp ----
 // Convolutions in which every channel has one filter of its own. Nothing is shared between channels, so a patch matrix
-// would cost more to build than to use. Instead each lane of a vector does one channel (conv_lanes.hpp).
+// would cost more to build than to use. Instead each lane of a vector does one channel (lanes.hpp).
 
-// ---- src/kernels/conv_lanes.hpp ----
+// ---- src/kernels/conv/lanes.hpp ----
 // Moves a window of several planes into scratch memory with the planes side by side, so that a vector holds one pixel
 // of each, and back. In that order every pixel is as easy to reach as any other, whatever the stride or the padding.
 
-// ---- src/kernels/conv_blocks.hpp ----
+// ---- src/kernels/conv/blocks.hpp ----
 // Cuts a batch of images into the blocks that a convolution works on.
 
-// ---- src/kernels/gemm_plan.hpp ----
+// ---- src/kernels/gemm/plan.hpp ----
 // Decides how a matrix product is computed: by which kernel, with which operands packed, and in which tasks. Sizes and
 // strides alone decide the order of every sum. The number of threads decides only how c is cut, which changes no bits.
 
-// ---- src/kernels/gemm_pack.hpp ----
+// ---- src/kernels/gemm/gemv.hpp ----
+// Products of a matrix with one vector or very few, which would leave most of a tile empty. There is a kernel for each
+// way in which the matrix can lie in memory.
+
+namespace nabla::detail::NABLA_ISA {
+
+/// Each element of c is a dot product. The rows of `a` and the columns of b are contiguous; c has any strides.
+struct MultiplyDots {
+    /// Tasks start at multiples of this, so that the cut does not decide which code sums a row.
+    static constexpr int rows = 8;
+
+    template <class V, class T>
+    NABLA_TAG NABLA_INLINE static void run(const BlockProduct<T>* product) {
+        constexpr int together = 3, rows_together = V::registers == 32 ? rows : rows / 2;
+        const Index columns = product->c.columns;
+        Index row = 0;
+        for (; row + rows <= product->c.rows; row += rows) {
+            Index column = 0;
+            if constexpr (V::width > 1)
+                for (; column + together <= columns; column += together)
+                    for (Index i = row; i < row + rows; i += rows_together)
+                        dots<V, rows_together, together, 1>(*product, i, column);
+            for (; column < columns; ++column) dots<V, rows, 1, 1>(*product, row, column);
+        }
+        for (; row < product->c.rows; ++row)
+            for (Index column = 0; column < columns; ++column) dots<V, 1, 1, 4>(*product, row, column);
+    }
+
+private:
+    /// `Rows` rows against `Columns` columns. A lone sum would wait for itself, so it is split into `Chains`.
+    template <class V, int Rows, int Columns, int Chains, class T>
+    NABLA_TAG NABLA_INLINE static void dots(const BlockProduct<T>& product, Index row, Index column) {
+        const T *const a = &product.a(row, 0), *const b = &product.b(0, column);
+        const Index a_stride = product.a.row_stride, b_stride = product.b.column_stride, depth = product.depth();
+        constexpr int count = Rows * Columns;
+        V sums[to_size(Chains * count)];
+        NABLA_UNROLL
+        for (int i = 0; i < Chains * count; ++i) sums[i] = V(0);
+        const auto add_terms = [&](int chain, Index k, auto span) NABLA_INLINE_LAMBDA {
+            V factors[to_size(Columns)];
+            NABLA_UNROLL
+            for (int j = 0; j < Columns; ++j) factors[j] = in_register(span.load(b + j * b_stride + k));
+            NABLA_UNROLL
+            for (int i = 0; i < Rows; ++i) {
+                V terms = span.load(a + i * a_stride + k);
+                if constexpr (Columns > 1) terms = in_register(terms);
+                V* const row_sums = sums + chain * count + i;
+                NABLA_UNROLL
+                for (int j = 0; j < Columns; ++j) row_sums[j * Rows] = V::fma(terms, factors[j], row_sums[j * Rows]);
+            }
+        };
+
+        Index k = 0;
+        for (; k + Chains * V::width <= depth; k += Chains * V::width) {
+            NABLA_UNROLL
+            for (int chain = 0; chain < Chains; ++chain) add_terms(chain, k + chain * V::width, WholeSpan<V>{});
+        }
+        for (; k < depth; k += V::width) add_terms(0, k, PartialSpan<V>{NABLA_STD::min<Index>(V::width, depth - k)});
+
+        NABLA_UNROLL
+        for (int i = 0; i < (Chains - 1) * count; ++i) sums[i % count] = sums[i % count] + sums[count + i];
+        constexpr auto padded_count = static_cast<int>(round_up(count, V::width));
+        T totals[to_size(padded_count)]; // column by column
+        NABLA_UNROLL
+        for (int first = 0; first < count; first += V::width) {
+            V square[V::width];
+            NABLA_UNROLL
+            for (int i = 0; i < V::width; ++i) square[i] = first + i < count ? sums[first + i] : V(0);
+            if constexpr (count == 1) totals[0] = square[0].sum();
+            else V::sums(square).store(totals + first);
+        }
+        for (int j = 0; j < Columns; ++j) store<V, Rows>(product, row, column + j, totals + j * Rows);
+    }
+
+    /// Into `Rows` elements of a column of c.
+    template <class V, int Rows, class T>
+    NABLA_TAG NABLA_INLINE static void store(const BlockProduct<T>& product, Index row, Index column, const T* totals) {
+        T* const c = &product.c(row, column);
+        const T bias = product.column_bias ? product.column_bias[column] : T{0};
+        const auto store_vector = [&](const auto& type, Index i, Index stride) NABLA_INLINE_LAMBDA {
+            using U = std::decay_t<decltype(type)>;
+            U value = U::fma(U(product.alpha), U::load(totals + i), U(bias));
+            if (product.row_bias) value = value + U::load(product.row_bias + row + i);
+            if (product.accumulate) value = value + U::load(c + i * stride);
+            value.store(c + i * stride);
+        };
+        if (V::width > 1 && Rows % V::width == 0 && product.c.row_stride == 1)
+            for (Index i = 0; i < Rows; i += V::width) store_vector(V(0), i, 1);
+        else
+            for (Index i = 0; i < Rows; ++i) store_vector(Lane<T>(0), i, product.c.row_stride);
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MultiplyDots) NABLA_TAG_COPIES(MultiplyDots) NABLA_TAG_DESTRUCTOR(MultiplyDots)) };
+
+/// Each row of c is a weighted sum of the rows of b. All of these rows are contiguous. The weights stay in registers,
+/// so b is read once, along a few whole rows at a time, which is the order in which memory is fastest.
+struct CombineRows {
+    template <class V, class T>
+    NABLA_TAG NABLA_INLINE static void run(const BlockProduct<T>* pointer) {
+        const BlockProduct<T> product = *pointer;
+        const Index rows = product.c.rows;
+        for (Index row = 0; row < rows; ++row) start_row<V>(product, row);
+        Index k = 0;
+        for (; k + 8 <= product.depth(); k += 8) {
+            Index row = 0;
+            if constexpr (V::width > 1)
+                for (Index first = k; first < k + 8; first += 4)
+                    for (row = 0; row + 3 <= rows; row += 3) add_terms<V, 3, 4>(product, row, first);
+            for (; row < rows; ++row) add_terms<V, 1, 8>(product, row, k);
+        }
+        for (; k < product.depth(); ++k)
+            for (Index row = 0; row < rows; ++row) add_terms<V, 1, 1>(product, row, k);
+    }
+
+private:
+    template <class V, class T>
+    NABLA_TAG NABLA_INLINE static void start_row(const BlockProduct<T>& product, Index row) {
+        T* const c = &product.c(row, 0);
+        const V row_bias(product.row_bias ? product.row_bias[row] : T{0});
+        for_vectors<V>(product.c.columns, [&](Index j, auto span) NABLA_INLINE_LAMBDA {
+            V value = row_bias;
+            if (product.column_bias) value = value + span.load(product.column_bias + j);
+            if (product.accumulate) value = value + span.load(c + j);
+            span.store(c + j, value);
+        });
+    }
+
+    template <class V, int Rows, int Terms, class T>
+    NABLA_TAG NABLA_INLINE static void add_terms(const BlockProduct<T>& product, Index row, Index first) {
+        V weights[to_size(Rows * Terms)];
+        NABLA_UNROLL
+        for (int i = 0; i < Rows * Terms; ++i)
+            weights[i] = V(product.alpha * product.a(row + i / Terms, first + i % Terms));
+        const T* const b = product.b.data + first * product.b.row_stride;
+        T* const c = &product.c(row, 0);
+        for_vectors<V>(product.c.columns, [&](Index j, auto span) NABLA_INLINE_LAMBDA {
+            V sums[to_size(Rows)];
+            NABLA_UNROLL
+            for (int k = 0; k < Terms; ++k) {
+                V terms = span.load(b + k * product.b.row_stride + j);
+                if constexpr (Rows > 1) terms = in_register(terms);
+                NABLA_UNROLL
+                for (int i = 0; i < Rows; ++i)
+                    sums[i] = k == 0 ? weights[i * Terms] * terms : V::fma(weights[i * Terms + k], terms, sums[i]);
+            }
+            NABLA_UNROLL
+            for (int i = 0; i < Rows; ++i) sums[i] = sums[i] + span.load(c + i * product.c.row_stride + j);
+            if constexpr (Rows == 1 && std::is_same_v<decltype(span), PartialSpan<V>>) {
+                store_lanes<1>(sums, span.count, [&](int) NABLA_INLINE_LAMBDA { return c + j; });
+            } else {
+                NABLA_UNROLL
+                for (int i = 0; i < Rows; ++i) span.store(c + i * product.c.row_stride + j, sums[i]);
+            }
+        });
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CombineRows) NABLA_TAG_COPIES(CombineRows) NABLA_TAG_DESTRUCTOR(CombineRows)) };
+
+} // namespace nabla::detail::NABLA_ISA
+
+// ---- src/kernels/gemm/pack.hpp ----
 // Copies a block of a matrix with any strides into the order in which a product reads it.
 
 namespace nabla::detail::NABLA_ISA {
@@ -16479,10 +16637,10 @@ NABLA_TAG constexpr Index padded_stride(Index columns) {
 
 } // namespace nabla::detail::NABLA_ISA
 
-// ---- src/kernels/gemm_tile.hpp ----
+// ---- src/kernels/gemm/tile.hpp ----
 // Covers a block of a matrix product with tiles, and picks the micro-kernel for each.
 
-// ---- src/kernels/gemm_strip.hpp ----
+// ---- src/kernels/gemm/strip.hpp ----
 // The innermost loops of a matrix product: a tile of c stays in registers while a strip of a and a panel of b go by.
 // See Goto and van de Geijn, "Anatomy of High-Performance Matrix Multiplication" (2008).
 
@@ -16714,7 +16872,7 @@ NABLA_TAG NABLA_INLINE void multiply_tiles(const BlockProduct<T>& product, Index
 
 } // namespace nabla::detail::NABLA_ISA
 
-// ---- src/kernels/gemm_tiny.hpp ----
+// ---- src/kernels/gemm/tiny.hpp ----
 // Products whose b is so small that it fits in registers, where setting up a tile would cost more than the arithmetic.
 
 namespace nabla::detail::NABLA_ISA {
@@ -16777,164 +16935,6 @@ NABLA_TAG NABLA_INLINE void multiply_by_tiny(const BlockProduct<T>& product) {
         else multiply_by_scattered_tiny(product);
     }
 }
-
-} // namespace nabla::detail::NABLA_ISA
-
-// ---- src/kernels/gemv.hpp ----
-// Products of a matrix with one vector or very few, which would leave most of a tile empty. There is a kernel for each
-// way in which the matrix can lie in memory.
-
-namespace nabla::detail::NABLA_ISA {
-
-/// Each element of c is a dot product. The rows of `a` and the columns of b are contiguous; c has any strides.
-struct MultiplyDots {
-    /// Tasks start at multiples of this, so that the cut does not decide which code sums a row.
-    static constexpr int rows = 8;
-
-    template <class V, class T>
-    NABLA_TAG NABLA_INLINE static void run(const BlockProduct<T>* product) {
-        constexpr int together = 3, rows_together = V::registers == 32 ? rows : rows / 2;
-        const Index columns = product->c.columns;
-        Index row = 0;
-        for (; row + rows <= product->c.rows; row += rows) {
-            Index column = 0;
-            if constexpr (V::width > 1)
-                for (; column + together <= columns; column += together)
-                    for (Index i = row; i < row + rows; i += rows_together)
-                        dots<V, rows_together, together, 1>(*product, i, column);
-            for (; column < columns; ++column) dots<V, rows, 1, 1>(*product, row, column);
-        }
-        for (; row < product->c.rows; ++row)
-            for (Index column = 0; column < columns; ++column) dots<V, 1, 1, 4>(*product, row, column);
-    }
-
-private:
-    /// `Rows` rows against `Columns` columns. A lone sum would wait for itself, so it is split into `Chains`.
-    template <class V, int Rows, int Columns, int Chains, class T>
-    NABLA_TAG NABLA_INLINE static void dots(const BlockProduct<T>& product, Index row, Index column) {
-        const T *const a = &product.a(row, 0), *const b = &product.b(0, column);
-        const Index a_stride = product.a.row_stride, b_stride = product.b.column_stride, depth = product.depth();
-        constexpr int count = Rows * Columns;
-        V sums[to_size(Chains * count)];
-        NABLA_UNROLL
-        for (int i = 0; i < Chains * count; ++i) sums[i] = V(0);
-        const auto add_terms = [&](int chain, Index k, auto span) NABLA_INLINE_LAMBDA {
-            V factors[to_size(Columns)];
-            NABLA_UNROLL
-            for (int j = 0; j < Columns; ++j) factors[j] = in_register(span.load(b + j * b_stride + k));
-            NABLA_UNROLL
-            for (int i = 0; i < Rows; ++i) {
-                V terms = span.load(a + i * a_stride + k);
-                if constexpr (Columns > 1) terms = in_register(terms);
-                V* const row_sums = sums + chain * count + i;
-                NABLA_UNROLL
-                for (int j = 0; j < Columns; ++j) row_sums[j * Rows] = V::fma(terms, factors[j], row_sums[j * Rows]);
-            }
-        };
-
-        Index k = 0;
-        for (; k + Chains * V::width <= depth; k += Chains * V::width) {
-            NABLA_UNROLL
-            for (int chain = 0; chain < Chains; ++chain) add_terms(chain, k + chain * V::width, WholeSpan<V>{});
-        }
-        for (; k < depth; k += V::width) add_terms(0, k, PartialSpan<V>{NABLA_STD::min<Index>(V::width, depth - k)});
-
-        NABLA_UNROLL
-        for (int i = 0; i < (Chains - 1) * count; ++i) sums[i % count] = sums[i % count] + sums[count + i];
-        constexpr auto padded_count = static_cast<int>(round_up(count, V::width));
-        T totals[to_size(padded_count)]; // column by column
-        NABLA_UNROLL
-        for (int first = 0; first < count; first += V::width) {
-            V square[V::width];
-            NABLA_UNROLL
-            for (int i = 0; i < V::width; ++i) square[i] = first + i < count ? sums[first + i] : V(0);
-            if constexpr (count == 1) totals[0] = square[0].sum();
-            else V::sums(square).store(totals + first);
-        }
-        for (int j = 0; j < Columns; ++j) store<V, Rows>(product, row, column + j, totals + j * Rows);
-    }
-
-    /// Into `Rows` elements of a column of c.
-    template <class V, int Rows, class T>
-    NABLA_TAG NABLA_INLINE static void store(const BlockProduct<T>& product, Index row, Index column, const T* totals) {
-        T* const c = &product.c(row, column);
-        const T bias = product.column_bias ? product.column_bias[column] : T{0};
-        const auto store_vector = [&](const auto& type, Index i, Index stride) NABLA_INLINE_LAMBDA {
-            using U = std::decay_t<decltype(type)>;
-            U value = U::fma(U(product.alpha), U::load(totals + i), U(bias));
-            if (product.row_bias) value = value + U::load(product.row_bias + row + i);
-            if (product.accumulate) value = value + U::load(c + i * stride);
-            value.store(c + i * stride);
-        };
-        if (V::width > 1 && Rows % V::width == 0 && product.c.row_stride == 1)
-            for (Index i = 0; i < Rows; i += V::width) store_vector(V(0), i, 1);
-        else
-            for (Index i = 0; i < Rows; ++i) store_vector(Lane<T>(0), i, product.c.row_stride);
-    }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MultiplyDots) NABLA_TAG_COPIES(MultiplyDots) NABLA_TAG_DESTRUCTOR(MultiplyDots)) };
-
-/// Each row of c is a weighted sum of the rows of b. All of these rows are contiguous. The weights stay in registers,
-/// so b is read once, along a few whole rows at a time, which is the order in which memory is fastest.
-struct CombineRows {
-    template <class V, class T>
-    NABLA_TAG NABLA_INLINE static void run(const BlockProduct<T>* pointer) {
-        const BlockProduct<T> product = *pointer;
-        const Index rows = product.c.rows;
-        for (Index row = 0; row < rows; ++row) start_row<V>(product, row);
-        Index k = 0;
-        for (; k + 8 <= product.depth(); k += 8) {
-            Index row = 0;
-            if constexpr (V::width > 1)
-                for (Index first = k; first < k + 8; first += 4)
-                    for (row = 0; row + 3 <= rows; row += 3) add_terms<V, 3, 4>(product, row, first);
-            for (; row < rows; ++row) add_terms<V, 1, 8>(product, row, k);
-        }
-        for (; k < product.depth(); ++k)
-            for (Index row = 0; row < rows; ++row) add_terms<V, 1, 1>(product, row, k);
-    }
-
-private:
-    template <class V, class T>
-    NABLA_TAG NABLA_INLINE static void start_row(const BlockProduct<T>& product, Index row) {
-        T* const c = &product.c(row, 0);
-        const V row_bias(product.row_bias ? product.row_bias[row] : T{0});
-        for_vectors<V>(product.c.columns, [&](Index j, auto span) NABLA_INLINE_LAMBDA {
-            V value = row_bias;
-            if (product.column_bias) value = value + span.load(product.column_bias + j);
-            if (product.accumulate) value = value + span.load(c + j);
-            span.store(c + j, value);
-        });
-    }
-
-    template <class V, int Rows, int Terms, class T>
-    NABLA_TAG NABLA_INLINE static void add_terms(const BlockProduct<T>& product, Index row, Index first) {
-        V weights[to_size(Rows * Terms)];
-        NABLA_UNROLL
-        for (int i = 0; i < Rows * Terms; ++i)
-            weights[i] = V(product.alpha * product.a(row + i / Terms, first + i % Terms));
-        const T* const b = product.b.data + first * product.b.row_stride;
-        T* const c = &product.c(row, 0);
-        for_vectors<V>(product.c.columns, [&](Index j, auto span) NABLA_INLINE_LAMBDA {
-            V sums[to_size(Rows)];
-            NABLA_UNROLL
-            for (int k = 0; k < Terms; ++k) {
-                V terms = span.load(b + k * product.b.row_stride + j);
-                if constexpr (Rows > 1) terms = in_register(terms);
-                NABLA_UNROLL
-                for (int i = 0; i < Rows; ++i)
-                    sums[i] = k == 0 ? weights[i * Terms] * terms : V::fma(weights[i * Terms + k], terms, sums[i]);
-            }
-            NABLA_UNROLL
-            for (int i = 0; i < Rows; ++i) sums[i] = sums[i] + span.load(c + i * product.c.row_stride + j);
-            if constexpr (Rows == 1 && std::is_same_v<decltype(span), PartialSpan<V>>) {
-                store_lanes<1>(sums, span.count, [&](int) NABLA_INLINE_LAMBDA { return c + j; });
-            } else {
-                NABLA_UNROLL
-                for (int i = 0; i < Rows; ++i) span.store(c + i * product.c.row_stride + j, sums[i]);
-            }
-        });
-    }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CombineRows) NABLA_TAG_COPIES(CombineRows) NABLA_TAG_DESTRUCTOR(CombineRows)) };
 
 } // namespace nabla::detail::NABLA_ISA
 
@@ -17209,7 +17209,7 @@ NABLA_TAG_COPIES(ProductPlan) NABLA_TAG_DESTRUCTOR(ProductPlan) };
 
 } // namespace nabla::detail::NABLA_ISA
 
-// ---- src/kernels/partial_sums.hpp ----
+// ---- src/kernels/reduce/partial_sums.hpp ----
 // A long sum of matrices, cut into parts. Parts can run on different threads, and adding them pairwise keeps the
 // error logarithmic in the length (Higham, "The Accuracy of Floating Point Summation", 1993).
 
@@ -17700,12 +17700,12 @@ NABLA_TAG_COPIES(DepthwiseConvolution) NABLA_TAG_DESTRUCTOR(DepthwiseConvolution
 
 } // namespace nabla::detail::NABLA_ISA
 
-// ---- src/kernels/conv_direct.hpp ----
-// Any convolution and its two gradients, as products with blocks of the patch matrix (conv_patches.hpp). For one group:
+// ---- src/kernels/conv/direct.hpp ----
+// Any convolution and its two gradients, as products with blocks of the patch matrix (patches.hpp). For one group:
 //
 //     output = weights * patches      patch gradient = weights' * upstream      weight gradient' = patches * upstream'
 
-// ---- src/kernels/conv_patches.hpp ----
+// ---- src/kernels/conv/patches.hpp ----
 // A convolution is a matrix product with the image's patch matrix, which has a row for each channel and tap and a
 // column for each output pixel (Chellapilla, Puri and Simard, "High Performance Convolutional Neural Networks for
 // Document Processing", 2006). That matrix never exists whole: these kernels move one block of it at a time.
@@ -17955,8 +17955,8 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(FoldPatches) NABLA_TAG_COPIES(FoldPatc
 
 } // namespace nabla::detail::NABLA_ISA
 
-// ---- src/kernels/conv_product.hpp ----
-// The matrix product inside a convolution. It works like gemm_tile.hpp, but a table may say where each row of an
+// ---- src/kernels/conv/product.hpp ----
+// The matrix product inside a convolution. It works like gemm/tile.hpp, but a table may say where each row of an
 // operand starts, so the rows of a patch matrix can overlap in memory (compare Dukhan, "The Indirect Convolution
 // Algorithm", 2019).
 
@@ -18336,11 +18336,11 @@ NABLA_TAG_COPIES(DirectConvolution) NABLA_TAG_DESTRUCTOR(DirectConvolution) };
 
 } // namespace nabla::detail::NABLA_ISA
 
-// ---- src/kernels/conv_pointwise.hpp ----
+// ---- src/kernels/conv/pointwise.hpp ----
 // Convolutions with filters of one pixel. Each image is then its own patch matrix, so they are plain matrix products.
 
-// ---- src/kernels/gemm.hpp ----
-// Matrix products, single and in batches. gemm_plan.hpp decides how; this file hands out the tasks.
+// ---- src/kernels/gemm/gemm.hpp ----
+// Matrix products, single and in batches. plan.hpp decides how; this file hands out the tasks.
 
 namespace nabla::detail::NABLA_ISA {
 
@@ -18513,7 +18513,7 @@ NABLA_TAG inline bool is_pointwise(const ConvGeometry& g) {
 template <class T>
 class PointwiseConvolution {
 public:
-    /// Small images do better where several share a product (conv_direct.hpp).
+    /// Small images do better where several share a product (direct.hpp).
     NABLA_TAG static bool suits(const ConvGeometry& g) {
         return is_pointwise(g) && g.groups == 1 && (g.batch == 1 || g.y.input * g.x.input >= 16);
     }
@@ -18564,7 +18564,7 @@ NABLA_TAG_COPIES(PointwiseConvolution) NABLA_TAG_DESTRUCTOR(PointwiseConvolution
 
 } // namespace nabla::detail::NABLA_ISA
 
-// ---- src/kernels/conv_reversed.hpp ----
+// ---- src/kernels/conv/reversed.hpp ----
 // Without strides, input and output can change roles (`reversed_convolution`). The gradients then unfold upstream and
 // not the input, which is less work where there are few filters, and nothing has to be folded back.
 //
@@ -18617,20 +18617,20 @@ NABLA_TAG bool backward_weights_in_reverse(const ConvGeometry& g, const T* input
 
 } // namespace nabla::detail::NABLA_ISA
 
-// ---- src/kernels/conv_winograd.hpp ----
+// ---- src/kernels/conv/winograd.hpp ----
 // Winograd's convolution without stride, for filters of 3, 5 or 7 taps a side. Once tiles and filters are transformed
-// (conv_winograd_tile.hpp), the sum over the channels is a matrix product at each of a tile's 16 points:
+// (winograd_tile.hpp), the sum over the channels is a matrix product at each of a tile's 16 points:
 //
 //     output[tile][filter] = input[tile][channel] * weights[channel][filter]
 //
 // It serves the forward pass and the gradient for the input. For the gradient of the weights, the same transforms would
 // spread the rounding error of each tap to its neighbours, so that one is always computed directly.
 
-// ---- src/kernels/conv_winograd_stage.hpp ----
+// ---- src/kernels/conv/winograd_stage.hpp ----
 // Carries images and filters from their planes to the points of Winograd's method, and back. On the way they pass
-// through a small stage, where a vector holds one pixel of several planes (conv_lanes.hpp).
+// through a small stage, where a vector holds one pixel of several planes (lanes.hpp).
 
-// ---- src/kernels/conv_winograd_tile.hpp ----
+// ---- src/kernels/conv/winograd_tile.hpp ----
 // The transforms of Winograd's F(2x2, 3x3) (Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks", 2016).
 // Along one axis, two outputs of a filter g take four multiplications, where the direct way takes six:
 //
@@ -20152,7 +20152,7 @@ template <class X, class Y>
 // ---- src/ops/indexing.hpp ----
 // Elements picked by a tensor of indices. Gathering and scattering are each other's gradients.
 
-// ---- src/kernels/indexing.hpp ----
+// ---- src/kernels/map/indexing.hpp ----
 // Kernels that go where indices say: gather, scatter and sort.
 
 namespace nabla::detail {
@@ -20306,7 +20306,7 @@ NABLA_LAZY NABLA_TAG Tensor resolve_indices(const Tensor& indices, const Shape& 
     return result;
 }
 
-/// Runs a kernel of kernels/indexing.hpp.
+/// Runs a kernel of kernels/map/indexing.hpp.
 NABLA_TAG inline void run_indexed(void (*kernel)(const IndexedArrays&), const Tensor& plain, const Tensor& indices,
                         const Tensor& indexed, int axis) {
     const Body& x = body(indexed);
@@ -21162,10 +21162,10 @@ NABLA_X(/, /=, Div)
 // ---- src/ops/pooling.hpp ----
 // Max and average pooling over the last two axes.
 
-// ---- src/kernels/pooling.hpp ----
+// ---- src/kernels/conv/pooling.hpp ----
 // Max and average pooling of contiguous planes.
 
-// ---- src/kernels/pooling_halves.hpp ----
+// ---- src/kernels/conv/pooling_halves.hpp ----
 // Pooling over 2x2 windows that do not overlap, which is by far the commonest kind, a vector of windows at a time.
 
 namespace nabla::detail::NABLA_ISA {
@@ -21917,7 +21917,7 @@ NABLA_REDUCTION(Self, product)
 // ---- src/ops/search.hpp ----
 // Extremes, where they stand, and sorting. NaN counts as the extreme in both directions, and sorts as the greatest.
 
-// ---- src/kernels/locate.hpp ----
+// ---- src/kernels/reduce/locate.hpp ----
 // Where the extremes along the middle axis of a contiguous (outer, length, inner) array stand.
 
 namespace nabla::detail::NABLA_ISA {
@@ -22412,17 +22412,17 @@ NABLA_TAG_UNLESS_SEPARATE Self Operations<Self>::stddev(const Axes& axes, Flag k
 // ---- src/ops/statistics.hpp ----
 // The softmax family: sums of exponentials, which need care not to overflow.
 
-// ---- src/kernels/softmax_gradient.hpp ----
+// ---- src/kernels/nn/softmax_gradient.hpp ----
 // The gradients of softmax and log_softmax.
 //
 // Adding one number to all the logits changes nothing, so their gradients sum to 0. That matters where one probability,
 // the leader, is close to 1. By the usual formula its gradient is the difference of two numbers that are nearly equal,
 // and only rounding error is left. So it is taken to be minus the sum of the others.
 
-// ---- src/kernels/softmax.hpp ----
+// ---- src/kernels/nn/softmax.hpp ----
 // softmax, log_softmax and cross-entropy of contiguous arrays.
 
-// ---- src/kernels/row_sums.hpp ----
+// ---- src/kernels/reduce/row_sums.hpp ----
 // Sums along a row of terms that a fused kernel computes on the way.
 
 namespace nabla::detail::NABLA_ISA {
@@ -22818,7 +22818,7 @@ NABLA_TAG Tensor softmax_along(const Tensor& x, Axis axis, bool logarithm) {
 }
 
 /// The gradient of the logits, given the output `y` of softmax or log_softmax, in public operations.
-/// kernels/softmax_gradient.hpp says why a leader is treated apart.
+/// kernels/nn/softmax_gradient.hpp says why a leader is treated apart.
 template <class X>
 NABLA_TAG X softmax_gradient(const X& y, const X& upstream, Axis axis, bool logarithm) {
     const Tensor leads = value_of(y).gt(logarithm ? leading_log_probability : leading_probability);
@@ -27226,7 +27226,7 @@ NABLA_TAG Result<detail::Joint<X>> try_inv(const X& a) {
 // ---- src/nn/adam.hpp ----
 // The Adam and AdamW optimizers, with PyTorch's update rules and defaults.
 
-// ---- src/kernels/adam.hpp ----
+// ---- src/kernels/nn/adam.hpp ----
 // One update of Adam (Kingma and Ba, "Adam: a method for stochastic optimization", 2015), in a single pass.
 
 namespace nabla::detail {
@@ -27879,12 +27879,12 @@ NABLA_TAG_COPIES(AdamW) NABLA_TAG_DESTRUCTOR(AdamW) };
 // ---- src/nn/attention.hpp ----
 // Scaled dot-product attention (Vaswani et al., "Attention is all you need", 2017).
 
-// ---- src/kernels/attention.hpp ----
+// ---- src/kernels/nn/attention.hpp ----
 // Attention, one tile of scores at a time, so that no matrix of queries by keys is ever held (Dao et al.,
 // "FlashAttention", 2022). The forward pass keeps two numbers for each query; the backward pass computes the tiles
 // again.
 
-// ---- src/kernels/attention_scores.hpp ----
+// ---- src/kernels/nn/attention_scores.hpp ----
 // What attention does between its matrix products: the softmax of the scores, and its gradient.
 
 namespace nabla::detail::NABLA_ISA {
@@ -28922,7 +28922,7 @@ NABLA_TAG Model clone(const Model& model) {
 // ---- src/nn/dropout.hpp ----
 // Dropout (Srivastava et al., "Dropout: a simple way to prevent neural networks from overfitting", 2014).
 
-// ---- src/kernels/dropout.hpp ----
+// ---- src/kernels/nn/dropout.hpp ----
 // Dropout whose mask is never stored: it is a function of a key, and cheaper to compute again than to read back.
 
 namespace nabla::detail {
@@ -30119,10 +30119,10 @@ NABLA_TAG_COPIES(MultiheadAttention) };
 // ---- src/nn/normalization.hpp ----
 // Layer, RMS and batch normalization. A weight or bias that is left out, or undefined, has no effect.
 
-// ---- src/kernels/batch_norm.hpp ----
+// ---- src/kernels/nn/batch_norm.hpp ----
 // Batch normalization and its gradient. Each channel is a group, with one weight and one bias.
 
-// ---- src/kernels/moments.hpp ----
+// ---- src/kernels/nn/moments.hpp ----
 // The mean and the spread of groups of elements, as every kind of normalization needs them.
 
 namespace nabla::detail {
@@ -30313,7 +30313,7 @@ NABLA_TAG void normalize_channels_backward(const Channels<T>& in, const T* upstr
 
 } // namespace nabla::detail::NABLA_ISA
 
-// ---- src/kernels/normalize.hpp ----
+// ---- src/kernels/nn/normalize.hpp ----
 // Layer and RMS normalization, and their gradients. Each group is one run, a row, and each position along it has a
 // weight and a bias.
 
@@ -31326,7 +31326,7 @@ NABLA_TAG_COPIES(Residual) };
 // ---- src/nn/sgd.hpp ----
 // Stochastic gradient descent, with PyTorch's update rule and defaults.
 
-// ---- src/kernels/sgd.hpp ----
+// ---- src/kernels/nn/sgd.hpp ----
 // One update of stochastic gradient descent, in a single pass. The momentum is that of Sutskever et al., "On the
 // importance of initialization and momentum in deep learning" (2013), with the learning rate outside it.
 

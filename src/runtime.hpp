@@ -3,7 +3,7 @@
 
 #include "core/parallel.hpp"
 #include "core/unloading.hpp"
-#include "kernels/wide.hpp"
+#include "kernels/simd/wide.hpp"
 #include "tensor/tensor.hpp"
 
 namespace nabla {

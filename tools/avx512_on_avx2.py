@@ -2,7 +2,7 @@
 """A compiler that lets an AVX2 machine run our AVX-512 code, to check its results and not its speed.
 
     make test CXX=tools/avx512_on_avx2.py CXXFLAGS=-march=skylake-avx512    xsimd's vectors of 512 bits
-    make test CXX=tools/avx512_on_avx2.py                                   kernels/wide.hpp
+    make test CXX=tools/avx512_on_avx2.py                                   kernels/simd/wide.hpp
 
 Clang turns nearly every intrinsic into portable LLVM IR, which can be built for another processor. The few that remain
 are written out here. This reads the IR of Clang 14.

@@ -1,8 +1,8 @@
 #!/bin/sh
-# Writes src/kernels/xsimd_macros_generated.hpp from the given copies of xsimd. Run it for each new release:
+# Writes src/kernels/simd/xsimd_macros_generated.hpp from the given copies of xsimd. Run it for each new release:
 #     tools/xsimd_macros.sh DIR/include/xsimd [DIR/include/xsimd ...]
 set -eu
-target=$(dirname "$0")/../src/kernels/xsimd_macros_generated.hpp
+target=$(dirname "$0")/../src/kernels/simd/xsimd_macros_generated.hpp
 names=$(grep -rhoE '^[[:space:]]*#[[:space:]]*define[[:space:]]+XSIMD_[A-Za-z0-9_]+' "$@" | awk '{ print $NF }')
 kept=$(awk '$1 == "#undef" { print $2 }' "$target")
 {

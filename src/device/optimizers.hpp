@@ -1,8 +1,8 @@
 // The updates of Adam and SGD on a device. All their tensors are contiguous, and the written ones are private.
 #pragma once
 
-#include "../kernels/adam.hpp"
-#include "../kernels/sgd.hpp"
+#include "../kernels/nn/adam.hpp"
+#include "../kernels/nn/sgd.hpp"
 #include "../nn/optimizer.hpp"
 #include "fallback.hpp"
 

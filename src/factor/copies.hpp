@@ -1,7 +1,7 @@
 // Moves matrices between the caller's layout and the one in which a factorization is fastest, and inspects them.
 #pragma once
 
-#include "../kernels/matrix_view.hpp"
+#include "../kernels/gemm/matrix_view.hpp"
 #include "vectors.hpp"
 
 namespace nabla::detail::NABLA_ISA {

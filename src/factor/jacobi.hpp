@@ -8,8 +8,8 @@
 // The entries are of a vector type V. With Lane<T> that is one matrix; with a wider V, one matrix in each lane.
 #pragma once
 
-#include "../kernels/matrix_view.hpp"
-#include "../kernels/simd.hpp"
+#include "../kernels/gemm/matrix_view.hpp"
+#include "../kernels/simd/dispatch.hpp"
 
 namespace nabla::detail::NABLA_ISA {
 

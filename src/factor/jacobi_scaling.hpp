@@ -1,7 +1,7 @@
 // What eigh and svd do to a matrix before and after the real work: look at its magnitudes, scale it, sort the results.
 #pragma once
 
-#include "../kernels/gemm.hpp"
+#include "../kernels/gemm/gemm.hpp"
 #include "copies.hpp"
 #include "jacobi.hpp"
 #include "outcome.hpp"

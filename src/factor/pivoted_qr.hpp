@@ -2,7 +2,7 @@
 // The rows of its R fall in size, which turns any scaling of a matrix into one that Jacobi's method likes.
 #pragma once
 
-#include "../kernels/matrix_view.hpp"
+#include "../kernels/gemm/matrix_view.hpp"
 #include "reflector.hpp"
 
 namespace nabla::detail::NABLA_ISA {

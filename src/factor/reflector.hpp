@@ -2,8 +2,8 @@
 // it stands below the diagonal. See Golub and Van Loan, "Matrix Computations", sections 5.1 and 5.2.
 #pragma once
 
-#include "../kernels/matrix_view.hpp"
-#include "../kernels/wide.hpp"
+#include "../kernels/gemm/matrix_view.hpp"
+#include "../kernels/simd/wide.hpp"
 #include "vectors.hpp"
 
 namespace nabla::detail::NABLA_ISA {

@@ -4,8 +4,8 @@
 
 #include "../core/memory.hpp"
 #include "../core/parallel.hpp"
-#include "../kernels/matrix_view.hpp"
-#include "../kernels/simd.hpp"
+#include "../kernels/gemm/matrix_view.hpp"
+#include "../kernels/simd/dispatch.hpp"
 
 namespace nabla::detail::NABLA_ISA {
 

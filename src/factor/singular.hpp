@@ -5,7 +5,7 @@
 #pragma once
 
 #include "../core/memory.hpp"
-#include "../kernels/matrix_view.hpp"
+#include "../kernels/gemm/matrix_view.hpp"
 #include "vectors.hpp"
 
 namespace nabla::detail::NABLA_ISA {

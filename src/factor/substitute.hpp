@@ -1,7 +1,7 @@
 // Forward and back substitution, which every factorization needs.
 #pragma once
 
-#include "../kernels/gemm.hpp"
+#include "../kernels/gemm/gemm.hpp"
 
 namespace nabla::detail::NABLA_ISA {
 

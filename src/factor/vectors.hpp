@@ -1,7 +1,7 @@
 // Loops over contiguous vectors, to be inlined into the kernels of the factorizations.
 #pragma once
 
-#include "../kernels/simd.hpp"
+#include "../kernels/simd/dispatch.hpp"
 
 namespace nabla::detail::NABLA_ISA {
 

@@ -1,7 +1,7 @@
 // The Adam and AdamW optimizers, with PyTorch's update rules and defaults.
 #pragma once
 
-#include "../kernels/adam.hpp"
+#include "../kernels/nn/adam.hpp"
 #include "optimizer.hpp"
 
 namespace nabla {

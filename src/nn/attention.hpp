@@ -1,7 +1,7 @@
 // Scaled dot-product attention (Vaswani et al., "Attention is all you need", 2017).
 #pragma once
 
-#include "../kernels/attention.hpp"
+#include "../kernels/nn/attention.hpp"
 #include "../ops/comparisons.hpp"
 #include "../ops/matmul.hpp"
 #include "../ops/pieces.hpp"

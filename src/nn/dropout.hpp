@@ -1,7 +1,7 @@
 // Dropout (Srivastava et al., "Dropout: a simple way to prevent neural networks from overfitting", 2014).
 #pragma once
 
-#include "../kernels/dropout.hpp"
+#include "../kernels/nn/dropout.hpp"
 #include "../ops/operators.hpp"
 #include "../tensor/random.hpp"
 

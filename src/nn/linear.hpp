@@ -1,7 +1,7 @@
 // The fully connected layer.
 #pragma once
 
-#include "../kernels/reduce.hpp"
+#include "../kernels/reduce/reduce.hpp"
 #include "../ops/matmul.hpp"
 
 namespace nabla {

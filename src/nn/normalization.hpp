@@ -1,8 +1,8 @@
 // Layer, RMS and batch normalization. A weight or bias that is left out, or undefined, has no effect.
 #pragma once
 
-#include "../kernels/batch_norm.hpp"
-#include "../kernels/normalize.hpp"
+#include "../kernels/nn/batch_norm.hpp"
+#include "../kernels/nn/normalize.hpp"
 #include "../ops/statistics.hpp"
 
 namespace nabla {

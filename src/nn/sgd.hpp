@@ -1,7 +1,7 @@
 // Stochastic gradient descent, with PyTorch's update rule and defaults.
 #pragma once
 
-#include "../kernels/sgd.hpp"
+#include "../kernels/nn/sgd.hpp"
 #include "optimizer.hpp"
 
 namespace nabla {

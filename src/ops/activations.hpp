@@ -1,7 +1,7 @@
 // Activation functions. The commonest have a fused backward kernel, which is an operation with a gradient of its own.
 #pragma once
 
-#include "../kernels/error_function.hpp"
+#include "../kernels/simd/error_function.hpp"
 #include "comparisons.hpp"
 
 namespace nabla::detail {

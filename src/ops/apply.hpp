@@ -2,13 +2,13 @@
 //
 // An operation is one struct. It derives from `Elementwise`, and has
 //   names     its number, which is never reused, our name, ONNX's and TensorFlow's;
-//   forward   the value, for a vector of any width (kernels/lane.hpp);
+//   forward   the value, for a vector of any width (kernels/simd/lane.hpp);
 //   NABLA_GLSL  the same for a GPU, in floats x, y and z and the functions of vulkan/shaders/math.glsl;
 //   gradient  the gradient for operand `s.wrt`, in public operations.
 #pragma once
 
 #include "../autodiff/backward.hpp"
-#include "../kernels/transcendental.hpp"
+#include "../kernels/simd/transcendental.hpp"
 
 // tools/shaders.sh reads the expression from the source.
 #define NABLA_GLSL(expression) static constexpr bool has_glsl = true

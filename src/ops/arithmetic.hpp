@@ -1,7 +1,7 @@
 // Elementwise arithmetic. Except for division, it keeps integers integers, and they wrap around.
 #pragma once
 
-#include "../kernels/power.hpp"
+#include "../kernels/simd/power.hpp"
 #include "comparisons.hpp"
 
 namespace nabla::detail::op {

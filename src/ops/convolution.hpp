@@ -4,7 +4,7 @@
 // passes are its three partial derivatives, so the gradients of each are the other two.
 #pragma once
 
-#include "../kernels/conv.hpp"
+#include "../kernels/conv/conv.hpp"
 #include "matmul.hpp"
 
 namespace nabla::detail {

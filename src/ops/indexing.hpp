@@ -1,7 +1,7 @@
 // Elements picked by a tensor of indices. Gathering and scattering are each other's gradients.
 #pragma once
 
-#include "../kernels/indexing.hpp"
+#include "../kernels/map/indexing.hpp"
 #include "shapes.hpp"
 
 namespace nabla::detail {
@@ -33,7 +33,7 @@ NABLA_LAZY Tensor resolve_indices(const Tensor& indices, const Shape& shape, int
     return result;
 }
 
-/// Runs a kernel of kernels/indexing.hpp.
+/// Runs a kernel of kernels/map/indexing.hpp.
 inline void run_indexed(void (*kernel)(const IndexedArrays&), const Tensor& plain, const Tensor& indices,
                         const Tensor& indexed, int axis) {
     const Body& x = body(indexed);

@@ -1,7 +1,7 @@
 // Roots, exponentials, logarithms and trigonometry, elementwise.
 #pragma once
 
-#include "../kernels/error_function.hpp"
+#include "../kernels/simd/error_function.hpp"
 #include "apply.hpp"
 
 namespace nabla::detail::op {

@@ -1,7 +1,7 @@
 // Matrix products.
 #pragma once
 
-#include "../kernels/gemm.hpp"
+#include "../kernels/gemm/gemm.hpp"
 #include "shapes.hpp"
 
 namespace nabla::detail {

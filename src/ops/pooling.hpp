@@ -1,7 +1,7 @@
 // Max and average pooling over the last two axes.
 #pragma once
 
-#include "../kernels/pooling.hpp"
+#include "../kernels/conv/pooling.hpp"
 #include "indexing.hpp"
 
 namespace nabla::detail {

@@ -1,7 +1,7 @@
 // What all reductions share: which axes go, and how any tensor is brought to the kernel.
 #pragma once
 
-#include "../kernels/reduce.hpp"
+#include "../kernels/reduce/reduce.hpp"
 #include "shapes.hpp"
 
 namespace nabla::detail {

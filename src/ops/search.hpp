@@ -1,7 +1,7 @@
 // Extremes, where they stand, and sorting. NaN counts as the extreme in both directions, and sorts as the greatest.
 #pragma once
 
-#include "../kernels/locate.hpp"
+#include "../kernels/reduce/locate.hpp"
 #include "conversion.hpp"
 #include "indexing.hpp"
 #include "sums.hpp"

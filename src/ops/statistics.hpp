@@ -1,7 +1,7 @@
 // The softmax family: sums of exponentials, which need care not to overflow.
 #pragma once
 
-#include "../kernels/softmax_gradient.hpp"
+#include "../kernels/nn/softmax_gradient.hpp"
 #include "conversion.hpp"
 #include "math.hpp"
 #include "sums.hpp"
@@ -63,7 +63,7 @@ Tensor softmax_along(const Tensor& x, Axis axis, bool logarithm) {
 }
 
 /// The gradient of the logits, given the output `y` of softmax or log_softmax, in public operations.
-/// kernels/softmax_gradient.hpp says why a leader is treated apart.
+/// kernels/nn/softmax_gradient.hpp says why a leader is treated apart.
 template <class X>
 X softmax_gradient(const X& y, const X& upstream, Axis axis, bool logarithm) {
     const Tensor leads = value_of(y).gt(logarithm ? leading_log_probability : leading_probability);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../core/shape.hpp"
-#include "../kernels/conv_geometry.hpp"
+#include "../kernels/conv/geometry.hpp"
 
 namespace nabla {
 namespace detail {

@@ -2,7 +2,7 @@
 // a buffer for the result.
 #pragma once
 
-#include "../kernels/map_strided.hpp"
+#include "../kernels/map/strided.hpp"
 #include "creation.hpp"
 
 namespace nabla::detail {

@@ -1,7 +1,7 @@
 // Making tensors and views, getting at their elements, and copying them.
 #pragma once
 
-#include "../kernels/copy.hpp"
+#include "../kernels/map/copy.hpp"
 #include "device_operations.hpp"
 
 namespace nabla::detail {

@@ -1,4 +1,4 @@
-// One update of Adam or SGD, as in kernels/adam.hpp and kernels/sgd.hpp.
+// One update of Adam or SGD, as in kernels/nn/adam.hpp and kernels/nn/sgd.hpp.
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "common.glsl"

@@ -45,7 +45,7 @@ vec2 normal_pair(uvec4 bits) {
     return square_root(-2 * log_rest) * vec2(shifted_sine(angle, 1), shifted_sine(angle, 0));
 }
 
-// As in kernels/dropout.hpp, where a run of 256 elements shares one draw.
+// As in kernels/nn/dropout.hpp, where a run of 256 elements shares one draw.
 vec2 dropout_pair(uvec2 pair) {
     const uvec2 bits = philox(seed, uvec4(pair.x << 1 & ~255u, pair.y << 1 | pair.x >> 31, 0, 0)).xy;
     uvec2 terms = bits.x + (pair.x * 2 % 256 + uvec2(0, 1)) * (bits.y | 1);

@@ -1,0 +1,216 @@
+// Max and average pooling of contiguous planes.
+#pragma once
+
+#include "../reduce/reduce.hpp"
+#include "pooling_halves.hpp"
+
+namespace nabla::detail {
+
+/// The input positions that one output's window covers, padding left out.
+struct WindowRange {
+    Index first;
+    Index last;
+
+    WindowRange(const WindowAxis& axis, Index output)
+        : first(std::max<Index>(output * axis.stride - axis.pad, 0)),
+          last(std::min(output * axis.stride - axis.pad + axis.kernel, axis.input)) {}
+};
+
+/// The padding that is written out beside a row. More than the row itself would cost more than it saves.
+inline Index written_padding(const WindowAxis& x) { return x.pad <= x.input ? x.pad : 0; }
+
+namespace NABLA_ISA {
+
+/// A window's maximum or sum is separable: reduce its rows into one, in vectors, and then along that row.
+template <class Reducer>
+struct PoolKernel {
+    /// `scratch` has y.output padded rows.
+    template <class V, class T>
+    NABLA_INLINE static void run(const T* plane, T* result, Index planes, WindowAxis y, WindowAxis x, T divisor,
+                                 T* scratch) {
+        if constexpr (V::width > 1)
+            if (HalvedPlanes<V>::fits(x))
+                return HalvedPlanes<V>(planes, y, x).template pool<Reducer>(plane, result, divisor);
+        const Index margin = written_padding(x);
+        const Index padded = x.input + 2 * margin;
+        for (; planes > 0; --planes, plane += y.input * x.input, result += y.output * x.output) {
+            for (Index row = 0; row < y.output; ++row) {
+                const WindowRange rows(y, row);
+                T* const line = scratch + row * padded;
+                for (Index i = 0; i < margin; ++i) line[i] = line[padded - 1 - i] = Reducer::template identity<T>();
+                reduce_rows_into<Reducer, V>(line + margin, plane + rows.first * x.input, rows.last - rows.first,
+                                             x.input, x.input);
+            }
+            // Where windows are close together, reducing at every position beats picking out the wanted ones first.
+            const bool everywhere = margin == x.pad && x.output * V::width > padded;
+            if (everywhere) {
+                for_vectors<V>(y.output * padded - x.kernel + 1, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+                    V total = span.load(scratch + i);
+                    for (Index tap = 1; tap < x.kernel; ++tap)
+                        total = Reducer::combine(total, span.load(scratch + i + tap));
+                    span.store(scratch + i, divisor == 1 ? total : total / divisor);
+                });
+            }
+            for (Index row = 0; row < y.output; ++row) {
+                for (Index column = 0; column < x.output; ++column) {
+                    const T* const line = scratch + row * padded;
+                    const WindowRange range(x, column);
+                    result[row * x.output + column] =
+                        everywhere
+                            ? line[column * x.stride]
+                            : reduce_run<Reducer, V>(line + margin + range.first, range.last - range.first) / divisor;
+                }
+            }
+        }
+    }
+};
+
+template <class Reducer, class T>
+void pool_compactly(const T* plane, T* output, Index planes, const WindowAxis& y, const WindowAxis& x, T divisor) {
+    for (; planes > 0; --planes, plane += y.input * x.input)
+        for (Index row = 0; row < y.output; ++row)
+            for (Index column = 0; column < x.output; ++column) {
+                const WindowRange rows(y, row), columns(x, column);
+                Lane<T> total = Reducer::template identity<T>();
+                for (Index i = rows.first; i < rows.last; ++i)
+                    total =
+                        Reducer::combine(total, reduce_line<Reducer, T>(plane + i * x.input + columns.first,
+                                                                        to_size(columns.last - columns.first), 1, 0));
+                *output++ = total.value / divisor;
+            }
+}
+
+template <class Reducer, class T>
+void pool_planes(const T* input, T* output, Index planes, const WindowAxis& y, const WindowAxis& x, T divisor) {
+    if constexpr (is_compact) return pool_compactly<Reducer>(input, output, planes, y, x, divisor);
+    const Index plane_work = 2 * y.input * x.input;
+    const Index planes_per_task = divide_up(work_per_task, plane_work);
+    const Team team(divide_up(planes, planes_per_task), work_per_task);
+    const Index scratch_size = round_up(y.output * (x.input + 2 * written_padding(x)), 16);
+    const Workspace<T> scratch(team.size() * scratch_size);
+    team.run([&](Index task, int worker) {
+        const Index first = task * planes_per_task;
+        simd_call<PoolKernel<Reducer>, T>(input + first * y.input * x.input, output + first * y.output * x.output,
+                                          std::min(planes_per_task, planes - first), y, x, divisor,
+                                          &scratch[worker * scratch_size]);
+    });
+}
+
+/// Contiguous planes on both sides of a pooling, for its gradient. Average pooling has no `input` and no `maxima`.
+template <class T>
+struct PoolGradients {
+    const T* input;
+    const T* maxima;
+    const T* upstream;
+    T* gradient;      ///< of the input; or null, and then
+    Index* positions; ///< gets where in its plane each maximum first stands
+};
+
+struct MaxPoolBackwardKernel {
+    template <class V, class T>
+    NABLA_INLINE static void run(PoolGradients<T> at, Index planes, WindowAxis y, WindowAxis x) {
+        if constexpr (V::width > 1)
+            if (at.gradient && HalvedPlanes<V>::fits(x))
+                return HalvedPlanes<V>(planes, y, x).route(at.input, at.maxima, at.upstream, at.gradient);
+        const Index area = y.input * x.input;
+        for (Index plane = 0, output = 0; plane < planes * area; plane += area) {
+            if (at.gradient) std::fill_n(at.gradient + plane, area, T{0});
+            const auto found = [&](Index position) NABLA_INLINE_LAMBDA {
+                if (at.gradient) at.gradient[plane + position] += at.upstream[output++];
+                else at.positions[output++] = position;
+            };
+            for (Index row = 0; row < y.output; ++row) {
+                const WindowRange rows(y, row);
+                for (Index column = 0; column < x.output;) {
+                    if constexpr (V::width > 1) {
+                        const Index left = column * x.stride - x.pad, corner = rows.first * x.input + left;
+                        const Index end = (rows.last - 1) * x.input + left + x.kernel + 2 * V::width;
+                        if (suits_vectors(x) && plane + corner >= 0 && plane + end <= planes * area) {
+                            const Index count = std::min<Index>(V::width, x.output - column);
+                            T offsets[V::width];
+                            locate(at.input + plane + corner, rows.last - rows.first, left, x,
+                                   V::load(at.maxima + output, count))
+                                .store(offsets);
+                            for (Index i = 0; i < count; ++i, ++column)
+                                found(corner + i * x.stride + static_cast<Index>(offsets[i]));
+                            continue;
+                        }
+                    }
+                    found(locate(at.input + plane, rows, WindowRange(x, column++), x.input, at.maxima[output]));
+                }
+            }
+        }
+    }
+
+private:
+    /// An offset within a window must be exact as a float.
+    NABLA_INLINE static bool suits_vectors(const WindowAxis& x) {
+        return x.stride <= 2 && x.output > 1 && x.kernel <= 64 && x.input <= 1 << 16;
+    }
+
+    /// Backwards and without a branch, which would be unpredictable. Nothing in the window is greater, so whatever is
+    /// not less is the maximum, unless that is NaN.
+    template <class T>
+    NABLA_INLINE static Index locate(const T* plane, WindowRange rows, WindowRange columns, Index width, T maximum) {
+        Index found = rows.first * width + columns.first;
+        const bool seeks_nan = is_not_a_number(maximum);
+        for (Index row = rows.last - 1; row >= rows.first; --row)
+            for (Index at = row * width + columns.last - 1; at >= row * width + columns.first; --at)
+                found += (at - found) & -Index{seeks_nan ? is_not_a_number(plane[at]) : plane[at] >= maximum};
+        return found;
+    }
+
+    /// The same for a vector of windows, the first of which starts in column `left`. Gives offsets from their corners.
+    template <class V, class T>
+    NABLA_INLINE static V locate(const T* corner, Index rows, Index left, const WindowAxis& x, const V& maxima) {
+        const V lefts = V::fma(V::lane_numbers(), x.stride, left), width = x.input;
+        V found = (-lefts).at_least(0);
+        for (Index row = rows - 1; row >= 0; --row) {
+            V tap = x.kernel - 1;
+            const V start = row * x.input;
+            for (Index at = row * x.input + x.kernel - 1; at >= row * x.input; --at, tap = tap - 1) {
+                V values = V::load(corner + at), next = V::load(corner + at + V::width);
+                if (x.stride == 2) V::unzip(values, next);
+                const auto is_inside = lefts + tap >= 0 && lefts + tap < width;
+                found = V::select(is_inside && (values >= maxima || values.is_nan()), start + tap, found);
+            }
+        }
+        return found;
+    }
+};
+
+/// The adjoint of average pooling: adds an equal share of each output to its window.
+struct AveragePoolBackwardKernel {
+    template <class V, class T>
+    NABLA_INLINE static void run(PoolGradients<T> at, Index planes, WindowAxis y, WindowAxis x) {
+        if constexpr (V::width > 1)
+            if (HalvedPlanes<V>::fits(x)) return HalvedPlanes<V>(planes, y, x).spread(at.upstream, at.gradient);
+        const auto divisor = static_cast<T>(y.kernel * x.kernel);
+        for (; planes > 0; --planes, at.gradient += y.input * x.input) {
+            std::fill_n(at.gradient, y.input * x.input, T{0});
+            for (Index row = 0; row < y.output; ++row) {
+                const WindowRange rows(y, row);
+                for (Index column = 0; column < x.output; ++column) {
+                    const WindowRange columns(x, column);
+                    const T share = *at.upstream++ / divisor;
+                    for (Index i = rows.first; i < rows.last; ++i)
+                        for (Index j = columns.first; j < columns.last; ++j) at.gradient[i * x.input + j] += share;
+                }
+            }
+        }
+    }
+};
+
+template <class Kernel, class T>
+void pool_backward(const PoolGradients<T>& all, Index planes, const WindowAxis& y, const WindowAxis& x) {
+    parallel_ranges(planes, 2 * y.input * x.input, [&](Index begin, Index end) {
+        const Index in = begin * y.input * x.input, out = begin * y.output * x.output;
+        const auto from = [](auto* array, Index first) { return array ? array + first : nullptr; };
+        simd_call<Kernel, T>(PoolGradients<T>{from(all.input, in), from(all.maxima, out), from(all.upstream, out),
+                                              from(all.gradient, in), from(all.positions, out)},
+                             end - begin, y, x);
+    });
+}
+
+} // namespace NABLA_ISA
+} // namespace nabla::detail

@@ -1,0 +1,181 @@
+// The matrix product inside a convolution. It works like gemm/tile.hpp, but a table may say where each row of an
+// operand starts, so the rows of a patch matrix can overlap in memory (compare Dukhan, "The Indirect Convolution
+// Algorithm", 2019).
+#pragma once
+
+#include "blocks.hpp"
+
+namespace nabla::detail::NABLA_ISA {
+
+/// Rows that are `stride` apart, or else at `offsets`.
+template <class T>
+struct RowStarts {
+    T* data;
+    Index stride;
+    const Index* offsets = nullptr;
+
+    NABLA_INLINE T* operator[](Index row) const { return data + (offsets ? offsets[row] : row * stride); }
+};
+
+/// c = a * b + (accumulate ? c : the bias of the row, if any). The rows of b are read in whole vectors, so they need
+/// room past their ends. Those of c may overlap if `accumulate` is set.
+template <class T>
+struct RowProduct {
+    Index rows, columns, depth;
+    RowStarts<const T> a;
+    Index a_step; ///< along a row
+    RowStarts<const T> b;
+    RowStarts<T> c;
+    bool accumulate;
+    const T* bias = nullptr;
+    bool a_is_cold = false; ///< whether its rows are contiguous, far apart, and probably not in the cache
+};
+
+/// The most terms of a sum that go by at once. A strip of `a` this deep stays in the L1 cache, and b in the L2.
+inline constexpr Index conv_depth = 160;
+
+/// Only with `Indirect` may b have offsets.
+template <bool Indirect>
+struct MultiplyRows {
+    /// Filters come in fours more often than in sixes. SSE2 needs a register for each product too.
+    template <class V>
+    static constexpr int tile_rows = V::registers / 4;
+    template <class V>
+    static constexpr int tile_vectors = V::width == 1 || (sizeof(V) == 16 && V::registers == 16) ? 2 : 3;
+
+    template <class V, class T>
+    NABLA_INLINE static void run(const RowProduct<T>* pointer) {
+        RowProduct<T> product = *pointer;
+        const Index depth = even_piece(product.depth, conv_depth, 4);
+        for (Index left = product.depth;; product.accumulate = true) {
+            product.depth = std::min(depth, left);
+            multiply_block<V>(product);
+            left -= product.depth;
+            if (left == 0) return;
+            product.a.data += depth * product.a_step;
+            if constexpr (Indirect) product.b.offsets += depth;
+            else product.b.data += depth * product.b.stride;
+        }
+    }
+
+private:
+    /// The rows of `a` and of c for a row of tiles. Past the last row, that one is repeated.
+    template <class V, class T = typename V::Element>
+    struct Strip {
+        const T* a[to_size(tile_rows<V>)];
+        T* c[to_size(tile_rows<V>)];
+        T bias[to_size(tile_rows<V>)];
+        Index rows;
+    };
+
+    template <class V, class T>
+    NABLA_INLINE static void multiply_block(const RowProduct<T>& product) {
+        // A tile of one vector has too few sums to keep the multipliers busy, so four vectors are cut into two pairs.
+        constexpr int most = tile_vectors<V>;
+        const Index vectors = divide_up(product.columns, V::width), rest = vectors % most;
+        const Index pairs = most == 2 || vectors == 1 ? 0 : (3 - rest) % 3;
+        const Index wide_end = (vectors - (pairs > 0 ? 2 * pairs : rest)) * V::width;
+        for (Index row = 0; row < product.rows; row += tile_rows<V>) {
+            Strip<V> strip;
+            strip.rows = std::min<Index>(tile_rows<V>, product.rows - row);
+            NABLA_UNROLL
+            for (int i = 0; i < tile_rows<V>; ++i) {
+                const Index own = row + std::min<Index>(i, strip.rows - 1);
+                strip.a[i] = product.a[own];
+                strip.c[i] = product.c[own];
+                if constexpr (Indirect) strip.bias[i] = product.bias && !product.accumulate ? product.bias[own] : 0;
+            }
+            if (Indirect && V::width > 1 && product.a_is_cold) prefetch_rows<V>(product, row + tile_rows<V>);
+            Index column = 0;
+            for (; column < wide_end; column += most * V::width) multiply_tile<V, most>(product, strip, column);
+            if constexpr (most == 3)
+                for (Index i = 0; i < pairs; ++i, column += 2 * V::width) multiply_tile<V, 2>(product, strip, column);
+            if (column < product.columns) multiply_tile<V, 1>(product, strip, column);
+        }
+    }
+
+    template <class V, class T>
+    NABLA_INLINE static void prefetch_rows(const RowProduct<T>& product, Index first) {
+        for (Index row = first; row < std::min(first + tile_rows<V>, product.rows); ++row)
+            for (Index k = 0; k < product.depth; k += cache_line<T>) prefetch(product.a[row] + k);
+    }
+
+    template <class V, int Vectors, class T>
+    NABLA_INLINE static void multiply_tile(const RowProduct<T>& product, const Strip<V>& strip, Index column) {
+        constexpr int rows = tile_rows<V>;
+        V sums[to_size(rows * Vectors)];
+        NABLA_UNROLL
+        for (int i = 0; i < rows * Vectors; ++i) sums[i] = Indirect ? V(strip.bias[i / Vectors]) : V(0);
+
+        const T* panel = opaque(product.b.data + column);
+        Index k = 0, in_a = 0;
+        const auto add_term = [&](Index term) NABLA_INLINE_LAMBDA {
+            const T* const b = Indirect ? opaque(panel + product.b.offsets[term]) : panel;
+            V b_row[to_size(Vectors)];
+            NABLA_UNROLL
+            for (int j = 0; j < Vectors; ++j) b_row[j] = in_register(V::load(b + j * V::width));
+            NABLA_UNROLL
+            for (int i = 0; i < rows; ++i) {
+                const V factor(strip.a[i][Indirect ? term : in_a]);
+                NABLA_UNROLL
+                for (int j = 0; j < Vectors; ++j)
+                    sums[i * Vectors + j] = V::fma(factor, b_row[j], sums[i * Vectors + j]);
+            }
+            if constexpr (!Indirect) {
+                in_a += product.a_step;
+                panel += product.b.stride;
+            }
+        };
+        const Index depth = product.depth;
+        if constexpr (Indirect && V::width > 1 && Vectors == tile_vectors<V>) {
+            // The table costs instructions, which count when two threads share a core. This wins some back.
+#ifdef __GNUC__
+#pragma GCC unroll 4
+#endif
+            do add_term(k++);
+            while (k < depth);
+        } else {
+            do add_term(k++);
+            while (k < depth);
+        }
+
+        const Index columns = product.columns - column;
+        if (V::width == 1 || strip.rows < rows || columns < Vectors * V::width) {
+            alignas(sizeof(V)) T edge[to_size(rows * Vectors * V::width)];
+            NABLA_UNROLL
+            for (int i = 0; i < rows * Vectors; ++i) sums[i].store(edge + i * V::width);
+            return store_edge<V>(product, strip, edge, Vectors * V::width, column);
+        }
+        if (product.accumulate) {
+            NABLA_UNROLL
+            for (int i = 0; i < rows * Vectors; ++i) {
+                T* const c = strip.c[i / Vectors] + column + i % Vectors * V::width;
+                (sums[i] + V::load(c)).store(c);
+            }
+        } else {
+            NABLA_UNROLL
+            for (int i = 0; i < rows * Vectors; ++i)
+                sums[i].store(strip.c[i / Vectors] + column + i % Vectors * V::width);
+        }
+    }
+
+    template <class V, class T>
+    NABLA_INLINE static void store_edge(const RowProduct<T>& product, const Strip<V>& strip, const T* sums, Index pitch,
+                                        Index column) {
+        for (Index i = 0; i < strip.rows; ++i) {
+            T* const c = strip.c[i] + column;
+            for_vectors<V>(std::min(pitch, product.columns - column), [&](Index j, auto span) NABLA_INLINE_LAMBDA {
+                const V sum = V::load(sums + i * pitch + j);
+                span.store(c + j, product.accumulate ? sum + span.load(c + j) : sum);
+            });
+        }
+    }
+};
+
+/// No extent is zero. With `Indirect`, b has offsets and the rows of `a` are contiguous; without, there is no bias.
+template <bool Indirect = false, class T>
+void multiply_rows(const RowProduct<T>& product) {
+    widest_call<MultiplyRows<Indirect>, T>(&product);
+}
+
+} // namespace nabla::detail::NABLA_ISA

@@ -1,0 +1,221 @@
+// Winograd's convolution without stride, for filters of 3, 5 or 7 taps a side. Once tiles and filters are transformed
+// (winograd_tile.hpp), the sum over the channels is a matrix product at each of a tile's 16 points:
+//
+//     output[tile][filter] = input[tile][channel] * weights[channel][filter]
+//
+// It serves the forward pass and the gradient for the input. For the gradient of the weights, the same transforms would
+// spread the rounding error of each tap to its neighbours, so that one is always computed directly.
+#pragma once
+
+#include "product.hpp"
+#include "winograd_stage.hpp"
+
+namespace nabla::detail::NABLA_ISA {
+
+/// No extent is zero.
+template <class T>
+class WinogradConvolution {
+public:
+    /// Whether this method is faster than the direct one, and safe for these weights. The images have no say in it.
+    /// With `reversed`, here and below, the geometry is a `reversed_convolution` and the weights are the original's.
+    static bool suits(const ConvGeometry& g, const T* weights, bool reversed = false) {
+        const auto fits = [](const WindowAxis& axis) {
+            return (axis.kernel == 3 || axis.kernel == 5 || axis.kernel == 7) && axis.stride == 1 &&
+                   axis.dilation == 1 && axis.input > 0;
+        };
+        return g.groups == 1 && fits(g.y) && fits(g.x) && is_faster(g) && has_safe_filters(g, weights, reversed);
+    }
+
+    explicit WinogradConvolution(const ConvGeometry& geometry)
+        : g_(geometry), channels_(g_.in_channels), filters_(g_.out_channels), width_(vector_width<T>()) {}
+
+    /// Returns whether every output is sure to be finite. One that is not must be computed again directly, because the
+    /// transforms turn an infinity into NaN, and can overflow where the result does not.
+    bool forward(const T* input, const T* weights, const T* bias, T* output, bool reversed = false) const {
+        const Operands operands{input, weights, bias, output, reversed};
+        // Transformed weights are kept for all blocks only if they take little more memory than the images do.
+        const Index depth = pieces(g_) * channels_, images = g_.batch * (input_size(g_) + output_size(g_));
+        const PixelBlocks short_blocks = blocks_of(std::clamp<Index>(4096 / (depth + filters_), 32, 128));
+        if (short_blocks.count() > 2 && points * depth * filters_ <= 2 * images)
+            return forward_by_blocks(operands, Plan(*this, short_blocks, 128, 96));
+        // Otherwise each block transforms them again, which only a long block repays.
+        const PixelBlocks long_blocks = blocks_of(std::clamp<Index>(32768 / depth, 64, 128));
+        return forward_by_filters(operands, Plan(*this, long_blocks, 64, 48));
+    }
+
+private:
+    using Stage = WinogradStage<T>;
+    using Matrices = PointMatrices<T>;
+    static constexpr Index points = Matrices::points;
+
+    struct Operands {
+        const T *input, *weights, *bias;
+        T* output;
+        bool reversed;
+    };
+
+    /// The tiles are cut into blocks, the filters into shares, and the channels into chunks, once for each piece of a
+    /// filter. A product takes one of each.
+    struct Plan {
+        PixelBlocks blocks;
+        Matrices in, out, weights;
+        Index chunks, shares, stage_size, work;
+
+        Plan(const WinogradConvolution& c, const PixelBlocks& tiles, Index most_channels, Index most_filters)
+            : blocks(tiles), in(tiles.largest().size(), pitch(c.channels_, most_channels)),
+              out(tiles.largest().size(), pitch(c.filters_, most_filters)), weights(in.pitch, out.pitch),
+              chunks(pieces(c.g_) * divide_up(c.channels_, in.pitch)), shares(divide_up(c.filters_, out.pitch)),
+              stage_size(Stage::size_for(c.g_, tiles.largest())),
+              work(points * product_work(tiles.largest().size(), out.pitch, in.pitch)) {}
+
+        static Index pitch(Index count, Index most) { return round_up(even_piece(count, most, 1), cache_line<T>); }
+    };
+
+    /// How many 3x3 pieces a filter is cut into.
+    static Index pieces(const ConvGeometry& g) { return (g.y.kernel / 2) * (g.x.kernel / 2); }
+
+    /// Compares the costs, counted in multiplications.
+    static bool is_faster(const ConvGeometry& g) {
+        const Index width = vector_width<T>();
+        const auto real = [](Index count) { return static_cast<double>(count); };
+        const double channels = real(round_up(g.in_channels, width)), filters = real(round_up(g.out_channels, width));
+        const double tiles = real(g.batch * divide_up(g.y.output, Stage::step) * divide_up(g.x.output, Stage::step));
+        const double direct = real(g.batch * g.y.output * g.x.output) * real(weight_count(g));
+        // Along an axis, the first piece has four points that are not zero, and each further piece three.
+        const double products = real((g.y.kernel / 2 * 3 + 1) * (g.x.kernel / 2 * 3 + 1)) * channels * filters;
+        const double image_transforms = 100 * (real(pieces(g)) * channels + filters);
+        const double filter_transforms = real(pieces(g) * (44 + 4 * g.y.kernel * g.x.kernel)) * channels * filters;
+        const double cost = tiles * (1.05 * products + image_transforms) + filter_transforms;
+        // A tiny convolution has too little time to gain for the workspace that it would take.
+        return width > 1 && direct > (1 << 19) && cost < direct;
+    }
+
+    /// Whether each filter has only zeros, or else weights of both signs and one that is not a whole number. The
+    /// transforms subtract, so rounding could give an output the wrong sign where all of its terms have the same one,
+    /// as in a count, a blur or a sum of squares. They also make quarters of whole numbers, whose sums stay exact a few
+    /// bits further when they are formed directly. For learned filters the search ends within the first channel or two.
+    static bool has_safe_filters(const ConvGeometry& g, const T* weights, bool reversed) {
+        const Index taps = g.y.kernel * g.x.kernel;
+        const Index filter_stride = (reversed ? 1 : g.in_channels) * taps;
+        const Index channel_stride = (reversed ? g.out_channels : 1) * taps;
+        for (Index filter = 0; filter < g.out_channels; ++filter) {
+            T least = 0, most = 0;
+            bool has_fraction = false, is_safe = false;
+            for (Index channel = 0; channel < g.in_channels && !is_safe; ++channel) {
+                const T* const plane = weights + filter * filter_stride + channel * channel_stride;
+                for (Index tap = 0; tap < taps; ++tap) {
+                    least = std::min(least, plane[tap]);
+                    most = std::max(most, plane[tap]);
+                    has_fraction = has_fraction || std::floor(plane[tap]) != plane[tap];
+                }
+                is_safe = least != 0 && most != 0 && has_fraction;
+            }
+            if (!is_safe && least != most) return false;
+        }
+        return true;
+    }
+
+    FilterPiece chunk(const Plan& plan, Index number) const {
+        const Index piece = number % pieces(g_), across = g_.x.kernel / 2;
+        return {PlaneRange::nth(number / pieces(g_), plan.in.pitch, channels_), piece / across * 2, piece % across * 2};
+    }
+
+    PlaneRange share(const Plan& plan, Index number) const { return PlaneRange::nth(number, plan.out.pitch, filters_); }
+
+    PixelBlocks blocks_of(Index tiles) const {
+        return {g_.batch, divide_up(g_.y.output, Stage::step), divide_up(g_.x.output, Stage::step), tiles};
+    }
+
+    /// Transforms all weights first. Then each task does a block.
+    bool forward_by_blocks(const Operands& operands, const Plan& plan) const {
+        const Index products = plan.shares * plan.chunks;
+        const Workspace<T> weights(products * plan.weights.size());
+        const Team preparers(products, plan.weights.size()), team(plan.blocks.count(), products * plan.work);
+        const TeamScratch<T, 1> stages(team.size() < preparers.size() ? preparers : team, {plan.stage_size});
+        const TeamScratch<T, 2> scratch(team, {plan.chunks * plan.in.size(), plan.out.size()});
+        preparers.run([&](Index task, int worker) {
+            Stage(g_, stages(worker, 0))
+                .load_weights(operands.weights, operands.reversed, chunk(plan, task % plan.chunks),
+                              share(plan, task / plan.chunks), plan.weights.at(weights.data(), task));
+        });
+        return run_checked(team, [&](Index task, int worker) {
+            const Stage stage(g_, stages(worker, 0));
+            const PixelBlock tiles = plan.blocks[task];
+            const Matrices sums = plan.out.at(scratch(worker, 1));
+            T *const in = scratch(worker, 0), total = 0;
+            for (Index i = 0; i < plan.chunks; ++i)
+                stage.load_input(operands.input, tiles, chunk(plan, i), plan.in.at(in, i));
+            for (Index j = 0; j < plan.shares; ++j) {
+                for (Index i = 0; i < plan.chunks; ++i)
+                    multiply(plan.in.at(in, i), plan.weights.at(weights.data(), j * plan.chunks + i), sums,
+                             tiles.size(), share(plan, j).count, chunk(plan, i), i > 0, {});
+                total += stage.store_output(sums, tiles, share(plan, j), operands.bias, operands.output);
+            }
+            return total;
+        });
+    }
+
+    /// Transforms a block first. Then each task does a share, and transforms its weights on the way.
+    bool forward_by_filters(const Operands& operands, const Plan& plan) const {
+        const Workspace<T> in(plan.chunks * plan.in.size());
+        const Team preparers(plan.chunks, plan.in.size()), team(plan.shares, plan.chunks * plan.work);
+        const TeamScratch<T, 1> stages(team.size() < preparers.size() ? preparers : team, {plan.stage_size});
+        const TeamScratch<T, 2> scratch(team, {plan.weights.size(), plan.out.size()});
+        bool is_finite = true;
+        for (Index block = 0; block < plan.blocks.count(); ++block) {
+            const PixelBlock tiles = plan.blocks[block];
+            preparers.run([&](Index task, int worker) {
+                Stage(g_, stages(worker, 0))
+                    .load_input(operands.input, tiles, chunk(plan, task), plan.in.at(in.data(), task));
+            });
+            is_finite &= run_checked(team, [&](Index task, int worker) {
+                const Stage stage(g_, stages(worker, 0));
+                const Matrices weights = plan.weights.at(scratch(worker, 0)), sums = plan.out.at(scratch(worker, 1));
+                const PlaneRange filters = share(plan, task);
+                for (Index i = 0; i < plan.chunks; ++i) {
+                    stage.load_weights(operands.weights, operands.reversed, chunk(plan, i), filters, weights);
+                    const auto next = stage.weights_of(operands.weights, operands.reversed,
+                                                       chunk(plan, (i + 1) % plan.chunks).channels,
+                                                       share(plan, task + (i + 1) / plan.chunks));
+                    multiply(plan.in.at(in.data(), i), weights, sums, tiles.size(), filters.count, chunk(plan, i),
+                             i > 0, next);
+                }
+                return stage.store_output(sums, tiles, filters, operands.bias, operands.output);
+            });
+        }
+        return is_finite;
+    }
+
+    /// Runs `task(number, worker)` for all tasks, and returns whether what they return has a finite sum.
+    template <class Task>
+    static bool run_checked(const Team& team, const Task& task) {
+        const Workspace<T> totals(team.size());
+        std::fill_n(totals.data(), team.size(), T{0});
+        team.run([&](Index number, int worker) { totals[worker] += task(number, worker); });
+        return are_finite(totals.data(), team.size());
+    }
+
+    /// c = a * b at every point. Meanwhile memory has little to do, so it fetches `next`.
+    void multiply(const Matrices& a, const Matrices& b, const Matrices& c, Index rows, Index columns,
+                  const FilterPiece& piece, bool accumulate, const MatrixView<const T>& next) const {
+        RowProduct<T> product{rows, round_up(columns, width_), piece.channels.count, {a.data, a.pitch},
+                              1,    {b.data, b.pitch},         {c.data, c.pitch},    accumulate};
+        const Index lines = divide_up(next.rows * divide_up(next.columns, cache_line<T>), points);
+        for (Index point = 0, row = 0, column = 0; point < points; ++point) {
+            for (Index i = 0; i < lines && row < next.rows; ++i) {
+                prefetch(&next(row, column));
+                column = column + cache_line<T> < next.columns ? column + cache_line<T> : 0;
+                row += column == 0 ? 1 : 0;
+            }
+            if (!piece.is_zero_at(point / Matrices::side, point % Matrices::side)) multiply_rows(product);
+            product.a.data += a.stride;
+            product.b.data += b.stride;
+            product.c.data += c.stride;
+        }
+    }
+
+    ConvGeometry g_;
+    Index channels_, filters_, width_;
+};
+
+} // namespace nabla::detail::NABLA_ISA

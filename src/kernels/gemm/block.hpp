@@ -1,0 +1,117 @@
+// What the kernels of a matrix product share: the description of their work, and the tiles of each instruction set.
+#pragma once
+
+#include "../simd/wide.hpp"
+#include "matrix_view.hpp"
+
+namespace nabla::detail::NABLA_ISA {
+
+/// The elements in a cache line.
+template <class T>
+inline constexpr Index cache_line = 64 / sizeof(T);
+
+/// Asks for the element `offset` away, which need not exist; hence the integers.
+template <class T>
+NABLA_INLINE void prefetch([[maybe_unused]] const T* from, [[maybe_unused]] Index offset = 0) {
+#ifdef __GNUC__
+    __builtin_prefetch(
+        reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(from) + to_size(offset) * sizeof(T)));
+#endif
+}
+
+/// For a vector that is loaded once and used several times. Otherwise GCC loads it again for each use.
+template <class V>
+NABLA_INLINE V in_register(const V& value) {
+    if constexpr (V::width > 1) return value.fenced();
+    else return value;
+}
+
+struct Tiling {
+    int width;   ///< of a vector
+    int rows;    ///< of a tile
+    int vectors; ///< in each row of a tile
+    int depth;   ///< the most terms that a tile sums before it is stored
+    int panels;  ///< in a packed block of b, which should fill about half of the L2 cache
+
+    constexpr Index panel_width() const { return vectors * width; }
+    constexpr Index block_width() const { return panels * panel_width(); }
+};
+
+/// A tile needs rows * vectors registers for its sums, `vectors` for a row of b and one for an element of a.
+template <class V>
+constexpr Tiling tiling_of() {
+    constexpr auto bytes = V::width * sizeof(typename V::Element);
+    if (V::width == 1) return {V::width, 4, 2, 256, 16};      // no SIMD
+    if (bytes == 64) return {V::width, 6, 4, 512, 4};         // AVX-512
+    if (V::registers == 32) return {V::width, 6, 4, 256, 16}; // NEON
+    if (bytes == 32) return {V::width, 6, 2, 256, 16};        // AVX, AVX2
+    return {V::width, 4, 2, 256, 16};                         // SSE2, which needs a register for each product too
+}
+
+struct GetTiling {
+    template <class V>
+    NABLA_INLINE static Tiling run() {
+        return tiling_of<V>();
+    }
+};
+
+/// c = (accumulate ? c : 0) + alpha * a * b + the biases, which are contiguous or null.
+template <class T>
+struct BlockProduct {
+    MatrixView<const T> a, b;
+    MatrixView<T> c;
+    T alpha = 1;
+    bool accumulate = false;
+    const T* column_bias = nullptr;
+    const T* row_bias = nullptr;
+
+    Index depth() const { return a.columns; }
+
+    BlockProduct transposed() const {
+        return {b.transposed(), a.transposed(), c.transposed(), alpha, accumulate, row_bias, column_bias};
+    }
+
+    /// The product for one block of c.
+    BlockProduct block(Index row, Index column, Index height, Index width) const {
+        return {a.block(row, 0, height, depth()),
+                b.block(0, column, depth(), width),
+                c.block(row, column, height, width),
+                alpha,
+                accumulate,
+                column_bias ? column_bias + column : nullptr,
+                row_bias ? row_bias + row : nullptr};
+    }
+
+    /// Some terms of every sum. Those after the first are added to c.
+    BlockProduct terms(Index first, Index count) const {
+        return {
+            a.block(0, first, a.rows, count),  b.block(first, 0, count, b.columns), c, alpha, accumulate || first > 0,
+            first > 0 ? nullptr : column_bias, first > 0 ? nullptr : row_bias};
+    }
+};
+
+/// Stores the first `count` lanes of each value at `place(i)`. A masked store takes a dozen cycles on AMD's AVX2 cores,
+/// and NEON has none, so the lanes go in pieces, one for each bit of the count.
+template <int Values, class V, class Place>
+NABLA_INLINE void store_lanes(const V* values, Index count, const Place& place) {
+    using T = typename V::Element;
+    if (V::width == 1 || count == V::width) {
+        NABLA_UNROLL
+        for (int i = 0; i < Values; ++i) values[i].store(place(i));
+        return;
+    }
+    T lanes[to_size(Values * V::width)];
+    NABLA_UNROLL
+    for (int i = 0; i < Values; ++i) values[i].store(lanes + i * V::width);
+    NABLA_UNROLL
+    for (int bit = 0; bit < 4; ++bit) {
+        const int piece = 1 << bit;
+        if (piece >= V::width || (count & piece) == 0) continue;
+        const Index first = count & (V::width - 2 * piece);
+        NABLA_UNROLL
+        for (int i = 0; i < Values; ++i)
+            std::memcpy(place(i) + first, lanes + i * V::width + first, to_size(piece) * sizeof(T));
+    }
+}
+
+} // namespace nabla::detail::NABLA_ISA

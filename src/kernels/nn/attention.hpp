@@ -1,0 +1,232 @@
+// Attention, one tile of scores at a time, so that no matrix of queries by keys is ever held (Dao et al.,
+// "FlashAttention", 2022). The forward pass keeps two numbers for each query; the backward pass computes the tiles
+// again.
+#pragma once
+
+#include "../gemm/gemm.hpp"
+#include "attention_scores.hpp"
+
+namespace nabla::detail::NABLA_ISA {
+
+/// Matrices of one shape, one for each position in a batch. Their data is null if there are none.
+template <class T>
+struct NABLA_TAG StackedMatrices {
+    MatrixView<const T> first{};
+    Strides strides;
+
+    MatrixView<const T> at(Index item, const Shape& batch) const {
+        MatrixView<const T> matrix = first;
+        if (matrix.data) matrix.data += strided_offset(item, batch, strides);
+        return matrix;
+    }
+};
+
+/// Contiguous, and zero at first; null for those that nobody wants. Those of the keys and values come in `parts`
+/// copies, to be added up, so that several threads can work on one item.
+template <class T>
+struct AttentionGradients {
+    T* q;
+    T* k;
+    T* v;
+    Index parts;
+};
+
+/// A batch of attentions. No extent is zero, but the number of keys may be.
+template <class T>
+class TiledAttention {
+public:
+    Shape batch;
+    StackedMatrices<T> q, k, v, added;
+    StackedMatrices<bool> allowed;
+    bool causal = false;
+    T* outputs = nullptr;           ///< contiguous
+    Pair<T>* normalizers = nullptr; ///< each query's largest score, and 1 over the sum of the powers under it, or 0
+
+    void forward() const {
+        const Index blocks = divide_up(queries(), attention_queries);
+        run_tasks(batch.numel() * blocks, 1, false, [&](Index task, const Scratch& scratch) {
+            forward_block(block_of(task / blocks, blocks - 1 - task % blocks), scratch); // the longest first
+        });
+    }
+
+    /// `upstream` has contiguous rows.
+    void backward(const StackedMatrices<T>& upstream, const AttentionGradients<T>& to) const {
+        const Index blocks = divide_up(queries(), attention_queries);
+        run_tasks(to.parts * batch.numel(), 3 * divide_up(blocks, to.parts), true,
+                  [&](Index task, const Scratch& scratch) {
+                      const Index item = task % batch.numel();
+                      for (Index number = task / batch.numel(); number < blocks; number += to.parts) {
+                          const QueryBlock block = block_of(item, number);
+                          backward_block(block, upstream.at(item, batch).block(block.first, 0, block.q.rows, width()),
+                                         task, to, scratch);
+                      }
+                  });
+    }
+
+    /// A lone query would leave all lanes but one empty, and its scores are few. So this is the plain formula, and
+    /// keeps no normalizers. There must be a key.
+    void forward_lone_queries() const {
+        const Workspace<T> scores(batch.numel() * keys());
+        const MatrixView<T> first = rows_of(scores.data(), 0, 1, keys());
+        gemm_batched<T>({q.first, k.first.transposed(), first, scale()}, batch, q.strides, k.strides);
+        parallel_ranges(batch.numel(), 8 * keys(), [&](Index begin, Index end) {
+            for (Index item = begin; item < end; ++item)
+                apply_masks(rows_of(scores.data(), item, 1, keys()), item, 0, 0);
+            simd_call<RowWeightsKernel, T>(rows_of(scores.data(), begin, end - begin, keys()));
+        });
+        Strides steps;
+        for (const Index step : contiguous_strides(batch)) steps.push_back(step * keys());
+        gemm_batched<T>({first.as_const(), v.first, rows_of(outputs, 0, 1, width())}, batch, steps, v.strides);
+    }
+
+private:
+    /// Two tiles, and the factors that they are multiplied with, fit the L1 cache.
+    static constexpr Index most_tile_keys = 96;
+
+    /// Some queries of one item, and what they ask.
+    struct QueryBlock {
+        Index item, first;
+        MatrixView<const T> q, k, v;
+    };
+
+    /// The last two are for the backward pass.
+    struct Scratch {
+        T* factor; ///< of one product, if its rows are not contiguous
+        T* scores;
+        T* q_columns;
+        T* gradients;
+        T* upstream_columns;
+    };
+
+    Index queries() const { return q.first.rows; }
+    Index keys() const { return k.first.rows; }
+    Index depth() const { return q.first.columns; }
+    Index width() const { return v.first.columns; }
+    T scale() const { return static_cast<T>(1 / std::sqrt(static_cast<double>(depth()))); }
+    static Tiling tiling() { return widest_call<GetTiling, T>(); }
+
+    /// How many keys a query sees.
+    Index reach(Index query) const { return causal ? query + 1 + keys() - queries() : keys(); }
+
+    QueryBlock block_of(Index item, Index number) const {
+        const Index first = number * attention_queries, rows = std::min(attention_queries, queries() - first);
+        return {item, first, q.at(item, batch).block(first, 0, rows, depth()), k.at(item, batch), v.at(item, batch)};
+    }
+
+    /// Rows of a contiguous matrix.
+    template <class Element>
+    static MatrixView<Element> rows_of(Element* data, Index first, Index rows, Index columns) {
+        return {data + first * columns, rows, columns, columns, 1};
+    }
+
+    template <class Function>
+    void run_tasks(Index tasks, Index blocks_of_each, bool is_backward, const Function& function) const {
+        const Index rows = std::min(attention_queries, queries()), tile_keys = std::min(most_tile_keys, keys());
+        const Index lanes = round_up(rows, tiling().width), across = std::max(depth(), width());
+        const bool packs = q.first.column_stride != 1 || k.first.column_stride != 1 || v.first.column_stride != 1;
+        const Index factor = packs ? std::max(rows, tile_keys) * round_up(across, tiling().panel_width()) : 0;
+        const Index tile = tile_keys * lanes, half = tile + across * lanes;
+        const Index room = round_up(factor + (is_backward ? 2 : 1) * half, cache_line<T>);
+        const Index work = blocks_of_each * (product_work(lanes, keys(), depth() + width()) + 4 * lanes * keys() + 256);
+        const Index run_length = divide_up(work_per_task, work);
+        const Team team(divide_up(tasks, run_length), work * run_length);
+        const Workspace<T> memory(team.size() * room);
+        team.run([&](Index run, int worker) {
+            T *const own = memory.data() + worker * room, *const forward = own + factor;
+            T* const backward = is_backward ? forward + half : forward;
+            for (Index task = run * run_length; task < std::min(tasks, (run + 1) * run_length); ++task)
+                function(task, Scratch{own, forward, forward + tile, backward, backward + tile});
+        });
+    }
+
+    /// A product of tiles. `gemm` would allocate, which a task may not.
+    NABLA_NOINLINE static void multiply(BlockProduct<T> product, const Scratch& scratch) {
+        const Index panel = tiling().panel_width();
+        if (product.b.column_stride == 1) return multiply_tiles(product, panel);
+        product.b = pack(product.b, panel, scratch.factor);
+        multiply_tiles(product, panel * product.depth());
+    }
+
+    /// The transpose of some rows, padded to whole vectors.
+    NABLA_NOINLINE static MatrixView<const T> as_columns(const MatrixView<const T>& rows, T* to) {
+        const Index lanes = round_up(rows.rows, tiling().width);
+        if (lanes != rows.rows) std::fill_n(to, rows.columns * lanes, T{0});
+        pack(rows.transposed(), lanes, to);
+        return rows_of<const T>(to, 0, rows.columns, lanes);
+    }
+
+    /// `scores` has a row for each query from `query` on, and a column for each key from `key` on.
+    void apply_masks(const MatrixView<T>& scores, Index item, Index query, Index key) const {
+        const auto apply = [&](const auto& masks, const auto& function) {
+            const auto mask = masks.at(item, batch).block(query, key, scores.rows, scores.columns);
+            for (Index i = 0; i < scores.rows; ++i)
+                for (Index j = 0; j < scores.columns; ++j) scores(i, j) = function(scores(i, j), mask(i, j));
+        };
+        if (added.first.data != nullptr) apply(added, [](T score, T bias) { return score + bias; });
+        if (allowed.first.data == nullptr) return;
+        apply(allowed, [hidden = -positive_infinity<T>()](T score, const bool& is_allowed) {
+            // A branch would be mispredicted under an irregular mask.
+            const T choices[] = {hidden, score};
+            return choices[Lane<T>::load_mask(&is_allowed)];
+        });
+    }
+
+    /// Calls `function(tile, first_key)` for the masked scores of a block. Both passes get the same bits.
+    template <class Function>
+    void for_tiles(const QueryBlock& block, const Scratch& scratch, const Function& function) const {
+        const MatrixView<const T> asking = as_columns(block.q, scratch.q_columns);
+        const Index last = reach(block.first + block.q.rows - 1), tile_keys = even_piece(last, most_tile_keys, 6);
+        for (Index key = 0; key < last; key += tile_keys) {
+            const MatrixView<T> padded = rows_of(scratch.scores, 0, std::min(tile_keys, last - key), asking.columns);
+            multiply({block.k.block(key, 0, padded.rows, depth()), asking, padded, scale()}, scratch);
+            const MatrixView<T> scores = padded.block(0, 0, padded.rows, block.q.rows);
+            apply_masks(scores.transposed(), block.item, block.first, key);
+            function(ScoreTile<T>{scores, reach(block.first) - key}, key);
+        }
+    }
+
+    void forward_block(const QueryBlock& block, const Scratch& scratch) const {
+        const Index at = block.item * queries() + block.first;
+        RunningSoftmax<T> running{{}, {}, rows_of(outputs, at, block.q.rows, width()), false};
+        // A finite start, so that scores of -inf give powers of 0 and not NaN.
+        std::fill_n(running.largest, attention_queries, std::numeric_limits<T>::lowest());
+        for_tiles(block, scratch, [&](const ScoreTile<T>& tile, Index key) {
+            simd_call<OnlineSoftmaxKernel, T>(tile, &running);
+            multiply({tile.scores.as_const().transposed(), block.v.block(key, 0, tile.scores.rows, width()),
+                      running.sums, 1, std::exchange(running.has_sums, true)},
+                     scratch);
+        });
+        simd_call<FinishSoftmaxKernel, T>(&std::as_const(running), normalizers + at);
+    }
+
+    /// `copy` says which matrix of the keys' and values' gradients to add to.
+    void backward_block(const QueryBlock& block, const MatrixView<const T>& upstream, Index copy,
+                        const AttentionGradients<T>& to, const Scratch& scratch) const {
+        const Index rows = block.q.rows, at = block.item * queries() + block.first;
+        FinishedSoftmax<T> softmax{};
+        LeadingKeys<T> leaders{};
+        simd_call<RecallSoftmaxKernel, T>(static_cast<const Pair<T>*>(normalizers + at),
+                                          rows_of<const T>(outputs, at, rows, width()), upstream, &softmax);
+        const MatrixView<const T> upstream_columns = as_columns(upstream, scratch.upstream_columns);
+        for_tiles(block, scratch, [&](const ScoreTile<T>& tile, Index key) {
+            const Index count = tile.scores.rows, key_at = copy * keys() + key;
+            const MatrixView<T> padded = rows_of(scratch.gradients, 0, count, upstream_columns.columns);
+            multiply({block.v.block(key, 0, count, width()), upstream_columns, padded}, scratch);
+            simd_call<ScoreGradientKernel, T>(tile, padded.data, &std::as_const(softmax), &leaders, key);
+            const MatrixView<const T> gradients = padded.block(0, 0, count, rows).as_const();
+            if (to.v)
+                multiply({tile.scores.as_const(), upstream, rows_of(to.v, key_at, count, width()), 1, true}, scratch);
+            if (to.k) multiply({gradients, block.q, rows_of(to.k, key_at, count, depth()), scale(), true}, scratch);
+            if (to.q)
+                multiply({gradients.transposed(), block.k.block(key, 0, count, depth()),
+                          rows_of(to.q, at, rows, depth()), scale(), true},
+                         scratch);
+        });
+        if (std::count(leaders.is_found, leaders.is_found + rows, true) == 0) return;
+        simd_call<LeaderGradientKernel, T>(&std::as_const(leaders), block.q, block.k, scale(),
+                                           to.q ? to.q + at * depth() : nullptr,
+                                           to.k ? to.k + copy * keys() * depth() : nullptr);
+    }
+};
+
+} // namespace nabla::detail::NABLA_ISA

@@ -92,14 +92,24 @@ bool same_values(const std::vector<T>& a, const std::vector<T>& b) {
                       [](T x, T y) { return x == y || (std::isnan(x) && std::isnan(y)); });
 }
 
+/// The position of the first element of `shape`.
+inline Dims origin_of(const Shape& shape) { return std::vector<Int>(shape.size()); }
+
+/// Moves `position` on to the next element of `shape`, last axis fastest.
+inline void advance(Dims& position, const Shape& shape) {
+    for (int axis = shape.rank() - 1; axis >= 0; --axis) {
+        const Int next = position.begin()[axis] + 1;
+        const bool is_inside = next < shape.begin()[axis];
+        position = position.with(axis, is_inside ? next : 0);
+        if (is_inside) return;
+    }
+}
+
 /// Calls `function(position)` for every element, last axis fastest.
 template <class Function>
 void for_positions(const Shape& shape, Function function) {
-    std::vector<Int> position(shape.size());
-    for (Int done = 0; done < shape.numel(); ++done) {
-        function(Dims(position));
-        for (std::size_t axis = position.size(); axis-- > 0 && ++position[axis] == shape[axis];) position[axis] = 0;
-    }
+    Dims position = origin_of(shape);
+    for (Int left = shape.numel(); left > 0; --left, advance(position, shape)) function(position);
 }
 
 /// An F64 tensor of `function(position)`.
@@ -120,18 +130,30 @@ inline double broadcast_at(const Tensor& x, const Dims& position) {
     return x.at(own);
 }
 
+/// The elements of `x`, last axis fastest. They are read without the library's kernels, which may be under test.
+inline std::vector<double> values_of(const Tensor& x) {
+    const bool is_plain = x.is_contiguous() && x.device().is_cpu();
+    if (is_plain && x.dtype() == F64) return {x.data<double>(), x.data<double>() + x.numel()};
+    if (is_plain && x.dtype() == F32) return {x.data<float>(), x.data<float>() + x.numel()};
+    std::vector<double> values;
+    for_positions(x.shape(), [&](const Dims& position) { values.push_back(x.at(position)); });
+    return values;
+}
+
 inline std::string mismatch(const Var& actual, const Var& expected, double tolerance) {
     if (!actual.defined()) return "the result is undefined";
-    if (actual.shape() != expected.shape()) return text("shape ", actual.shape(), ", not ", expected.shape());
-    std::string problem;
-    for_positions(actual.shape(), [&](const Dims& position) {
-        const double a = actual.at(position);
-        const double b = expected.at(position);
-        const bool is_near = std::isfinite(b) && std::abs(a - b) <= tolerance * (1 + std::abs(b));
-        if (problem.empty() && a != b && !is_near && !(std::isnan(a) && std::isnan(b)))
-            problem = text(a, ", not ", b, ", at ", position, " of ", actual.shape());
-    });
-    return problem;
+    const Shape shape = actual.shape();
+    if (shape != expected.shape()) return text("shape ", shape, ", not ", expected.shape());
+    const std::vector<double> got = values_of(actual.value()), wanted = values_of(expected.value());
+    for (std::size_t i = 0; i < got.size(); ++i) {
+        const double a = got[i], b = wanted[i];
+        if (a == b || (std::isfinite(b) && std::abs(a - b) <= tolerance * (1 + std::abs(b)))) continue;
+        if (std::isnan(a) && std::isnan(b)) continue;
+        Dims position = origin_of(shape);
+        while (i-- > 0) advance(position, shape);
+        return text(a, ", not ", b, ", at ", position, " of ", shape);
+    }
+    return "";
 }
 
 inline std::string error_mismatch(const Error& error, const std::type_info& kind,

@@ -69,6 +69,8 @@ Reference reference_for(const Op& op) {
     return table.at(op.name());
 }
 
+#undef ROW
+
 template <class X>
 X applied(const Op& op, const X& x, const X& y) {
     return op.arity() == 1 ? op(x) : op.arity() == 2 ? op(x, y) : op(x.gt(0), x, y);

@@ -1,0 +1,103 @@
+// The rows of the functions in nn::, whose references are their definitions.
+#pragma once
+
+#include "products.hpp"
+
+namespace operations {
+
+inline Axes last_axes(int count) {
+    Axes axes;
+    for (int axis = -count; axis < 0; ++axis) axes.push_back(axis);
+    return axes;
+}
+
+inline Array standardized(const Array& x, const Axes& axes, double eps = 1e-5) {
+    return (x - kept(mean_of, x, axes)) / roots(kept(variance_of, x, axes) + eps);
+}
+
+inline Array over_root_mean_square(const Array& x, const Axes& axes, double eps) {
+    return x / roots(kept(mean_of, squares(x), axes) + eps);
+}
+
+/// One number for each channel, shaped to broadcast against `x`, which is (N, C, ...).
+inline Array channels(const Array& numbers, const Array& x) {
+    return reshaped(numbers, Shape().padded(x.rank()).with(1, x.shape[1]));
+}
+
+inline Array batch_standardized(const Array& x) { return standardized(x, last_axes(x.rank()).without(1)); }
+
+/// `added` is added to the scores, and is -inf for a hidden key. A query that sees no key gives zeros.
+inline Array attended(const Array& q, const Array& k, const Array& v, const Array& added, bool causal) {
+    const Int queries = q.shape[-2], keys = k.shape[-2];
+    const Array future = EACH(Shape(queries, keys), causal && keys - i[1] < queries - i[0] ? -inf : 0);
+    const Array powers = exponentials(times(q, transposed(k)) / std::sqrt(q.shape[-1]) + added + future);
+    return times(mapped(FORMULA(x == 0 ? 0 : x / y), powers, kept(sum_of, powers, -1)), v);
+}
+
+inline Array hidden_unless(const Array& mask) { return EACH(mask.shape, mask[i] != 0 ? 0 : -inf); }
+
+inline Array labelled_loss(const Array& logits, const Array& labels) {
+    const Int axis = logits.rank() > 1 ? 1 : 0;
+    return 0 - overall(mean_of, gathered(log_probabilities(logits, axis), with_axis(labels, axis), axis));
+}
+
+inline Array binary_losses(const Array& logits, const Array& targets) {
+    return mapped(FORMULA((y * std::log1p(std::exp(-x))) + (1 - y) * std::log1p(std::exp(x))), logits, targets);
+}
+
+/// Dropout with a mask that depends only on the shape. test_nn_functions.cpp checks how the mask is distributed.
+template <class X>
+X dropped(const X& x) {
+    Random random(5);
+    return nn::dropout(x, 0.25, random);
+}
+
+#define NN(name, call, reference, cases) ROW(name, call, reference, cases, Gives::Float, many_roundings)
+
+inline std::vector<Row> nn_rows() {
+    static constexpr Row rows[] = {
+        NN(linear, nn::linear(x, y, z), times(x, transposed(y)) + z,
+           "(m,k) (n,k) (n) | (7) (9,7) (9) | (2,3,7) (9,7) (9)"),
+        ROW(linear, nn::linear(x, y), times(x, transposed(y)), "(m,k) (n,k)", Gives::Arithmetic),
+
+        NN(layer_norm, nn::layer_norm(x, y, z), standardized(x, last_axes(y.rank())) * y + z,
+           "(m,k) (k) (k) | (2,2,3) (2,3) (2,3) | (19) (19) (19)"),
+        NN(layer_norm, nn::layer_norm(x), standardized(x, -1), "(b,m,k)"),
+        NN(layer_norm, nn::layer_norm(x, y), standardized(x, last_axes(2)) * y, "(2,2,3) (2,3)"),
+        NN(layer_norm, nn::layer_norm(x, {}, y, 0.5), standardized(x, last_axes(2), 0.5) + y, "(2,2,3) (2,3)"),
+        NN(rms_norm, nn::rms_norm(x, y, 0.1), over_root_mean_square(x, last_axes(y.rank()), 0.1) * y,
+           "(m,k) (k) | (2,2,3) (2,3) | (19) (19)"),
+        NN(rms_norm, nn::rms_norm(x, {}, 0.1), over_root_mean_square(x, -1, 0.1), "(b,m,k)"),
+        NN(batch_norm, nn::batch_norm(x, {}, {}, y, z, true), batch_standardized(x) * channels(y, x) + channels(z, x),
+           "(b,m,n) (m) (m) | (9,3) (3) (3) | (2,3,1,2) (3) (3)"),
+        NN(batch_norm, nn::batch_norm(x, y, z, u, v, false, 0.1),
+           (x - channels(y, x)) / roots(channels(z, x) + 0.1) * channels(u, x) + channels(v, x),
+           "(b,m,n) (m) positive(m) (m) (m)"),
+        NN(batch_norm, nn::batch_norm(x, y, z), (x - channels(y, x)) / roots(channels(z, x) + 1e-5),
+           "(2,3,1,2) (3) positive(3) | (4,3) (3) positive(3)"),
+
+        NN(attention, nn::attention(x, y, z), attended(x, y, z, 0, false),
+           "(b,m,2) (b,k,2) (b,k,n) | (2,3,3,5) (2,1,4,5) (3,4,2)"),
+        NN(attention, nn::attention(x, y, z, true), attended(x, y, z, 0, true),
+           "(b,m,2) (k,2) (k,n) | (5,3) (3,3) (3,2)"),
+        NN(attention, nn::attention(x, y, z, u), attended(x, y, z, hidden_unless(u), false),
+           "(b,m,2) (k,2) (k,n) mask(m,k) | (6,2) (2,2) (2,3) mask(6,2)"),
+        NN(attention, nn::attention(x, x, y, z, true), attended(x, x, y, z, true),
+           "(b,m,2) (b,m,n) fraction(m) | (3,2) (3,1) fraction(2,3,3)"),
+
+        NN(cross_entropy, nn::cross_entropy(x, y), labelled_loss(x, y),
+           "(m,4) below4(m) | (2,5,3) below5(2,3) | (19) below19() | (3,1) below1(3)"),
+        NN(cross_entropy, nn::cross_entropy(x, y),
+           0 - overall(mean_of, reduced(sum_of, y * log_probabilities(x, 1), 1)),
+           "(m,n) fraction(m,n) | (2,3,2) fraction(2,3,2)"),
+        NN(mse_loss, nn::mse_loss(x, y), overall(mean_of, squares(x - y)), "(m,n) (m,n) | (3) () | () (3) | () ()"),
+        NN(bce_with_logits, nn::bce_with_logits(x, y), overall(mean_of, binary_losses(x, y)),
+           "(m,n) fraction(m,n) | (3) fraction() | () fraction()"),
+        NN(dropout, dropped(x), (x * Array(dropped(Tensor::ones(x.shape, F64)).ne(0)) / 0.75), "(m,n) | () | (37)"),
+    };
+    return {std::begin(rows), std::end(rows)};
+}
+
+#undef NN
+
+} // namespace operations

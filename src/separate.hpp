@@ -67,27 +67,6 @@ NABLA_INSTANCE void overwrite(const Tensor&, const Tensor&);
 NABLA_INSTANCE Tensor copy_of(const Tensor&, DType);
 NABLA_INSTANCE Tensor cast(const Tensor&, DType);
 NABLA_INSTANCE Tensor dense(const Tensor&, DType);
-NABLA_INSTANCE Tensor whole_numbers(const Tensor&);
-NABLA_INSTANCE Tensor at_home(const Tensor&, const Node&);
-NABLA_INSTANCE void release(Node*);
-NABLA_INSTANCE void release_handle(Node*);
-NABLA_INSTANCE Var add_node(const char*, Keep, Tensor, Rule, const Operand*, std::size_t);
-NABLA_INSTANCE Var sum_to(const Var&, const Shape&);
-NABLA_INSTANCE void Step::give(int, Var);
-
-// Elementwise operations.
-
-NABLA_INSTANCE Tensor apply_map(const MapOp&, const Operand*);
-NABLA_INSTANCE Var apply_map(const MapOp&, const MapGradient&, const Operand*);
-NABLA_INSTANCE void Mapping::write_to(Tensor&) const;
-NABLA_INSTANCE void Mapping::run(const Tensor&) const;
-
-#define NABLA_X(name, Struct) \
-    NABLA_INSTANCE const MapOp& map_op<op::Struct>(); \
-    NABLA_INSTANCE const MapGradient& map_gradient<op::Struct>();
-NABLA_ELEMENTWISE_OPS(NABLA_X) NABLA_X(weighted, Weighted) NABLA_X(bce_with_logits, Bce)
-#undef NABLA_X
-
 // The other operations, by their number of operands.
 
 #define NABLA_X(A) \
@@ -118,7 +97,6 @@ NABLA_EACH_2()
 #define NABLA_X(A, B, C) \
     NABLA_INSTANCE Joint<A, C> bases::Operations<A>::scatter_add(const B&, const C&, Axis) const; \
     NABLA_INSTANCE Joint<A, B, C> convolve(const A&, const B&, const C&, ConvOptions, int); \
-    NABLA_INSTANCE Joint<A, B, C> linear(const A&, const B&, const C&); \
     NABLA_INSTANCE Joint<A, B, C> normalize_last_axes(const char*, Normalization, const A&, const B&, const C&, double);
 NABLA_EACH_3(Tensor) NABLA_EACH_3(Var)
 #undef NABLA_X
@@ -169,9 +147,6 @@ NABLA_INSTANCE Tensor Random::bernoulli(double, const Shape&, DType);
 NABLA_INSTANCE Tensor Random::bernoulli(const Tensor&);
 NABLA_INSTANCE Tensor Random::categorical(const Tensor&);
 NABLA_INSTANCE Tensor Random::permutation(Integer);
-NABLA_INSTANCE void Var::backward(Flag) const;
-NABLA_INSTANCE void Var::backward(const Tensor&, Flag) const;
-NABLA_INSTANCE List<Var> grad(const Var&, const List<Var>&, Flag, Flag);
 NABLA_INSTANCE BuildInfo build_info();
 
 } // namespace nabla

@@ -73,11 +73,11 @@ function read_separate_names(path,    i, line, name) {
     for (i = 1; i <= line_count[path]; i++) {
         track_namespace(path, i)
         line = text[path, i]
-        if (!sub(/^(#define.*| *)NABLA_INSTANCE /, "", line) || line !~ /[(<]/) continue
+        if (!sub(/^(#define.*| *)NABLA_INSTANCE |^ *NABLA_COMPILED_ONCE\(/, "", line)) continue
         if (sub(/^class (.*::)?/, "", line)) name = substr(line, 1, index(line, "<") - 1)
         else {
-            line = text[path, i] text[path, i + 1]
-            name = function_head(line = substr(line, index(line, "NABLA_INSTANCE")))
+            if (line == "__VA_ARGS__" || line ~ /^(extern )?template$/) continue
+            name = function_head(line = line text[path, i + 1])
             sub(/.*[ *&]/, "", name)
             name = signature("", name, line)
         }
@@ -86,7 +86,7 @@ function read_separate_names(path,    i, line, name) {
 }
 
 function finish_tags(    name) {
-    for (name in is_unmet) fail("src/separate.hpp lists " name ", whose declaration was not recognized")
+    for (name in is_unmet) fail("NABLA_COMPILED_ONCE names " name ", whose declaration was not recognized")
 }
 
 # The functions of the standard library that we have copies of.
@@ -101,10 +101,11 @@ function read_own_names(path,    i, line) {
     }
 }
 
-function prepare_tags() {
+function prepare_tags(    command, path) {
     OWN_STANDARD = "src/core/own_standard.hpp"
     read_own_names(OWN_STANDARD)
-    read_separate_names("src/separate.hpp")
+    command = "grep -rlE '^ *(NABLA_COMPILED_ONCE|NABLA_INSTANCE)' src"
+    while ((command | getline path) > 0) read_separate_names(path)
     is_polymorphic["runtime_error"] = 1
 }
 
@@ -145,7 +146,7 @@ function special_members(    name, marks) {
 function mark_for(whole, code,    head, name, owner, prefixes, key) {
     head = function_head(code)
     if (head == "" && is_private[scope] && code !~ /^(static|using|friend|enum) /) has_private_data[scope] = 1
-    if (head == "" || head ~ /^(using|typedef|extern|static_assert|return|NABLA_INSTANCE)( |$)/) return ""
+    if (head == "" || head ~ /^(using|typedef|extern|static_assert|return|NABLA_INSTANCE|NABLA_COMPILED_ONCE|NABLA_PRIMITIVE)( |$)/) return ""
     name = head
     sub(/.*[ \n*&]/, "", name)
     owner = class_name[scope]

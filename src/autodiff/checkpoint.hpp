@@ -5,6 +5,7 @@
 // edges. The second run repeats the random draws of the first, and a fingerprint shows whether all else was the same.
 #pragma once
 
+#include "custom.hpp"
 #include "gradcheck.hpp"
 
 namespace nabla {
@@ -59,72 +60,48 @@ template <class = void>
                 "captures has changed since; pass what changes as an input");
 }
 
-/// One run of a checkpoint's function.
-template <class X = Var>
-class NABLA_TAG Run final : public Witness {
+/// What one run of a checkpoint's function did. Two runs did the same if their fingerprints are equal.
+template <class = void>
+struct RunLog {
+    Var output;
+    NodeSet sources; ///< the nodes from before the run that get a gradient from the output
+    List<StreamPosition> draws;
+    Fingerprint<> operations; ///< of their attributes, of all values that came to them from outside, and of the output
+    Fingerprint<> wiring;     ///< of the edges behind the output
+    bool made_output = false; ///< false if the function returned a constant, or a Var that it was given
+};
+
+/// Fills a RunLog while the function runs.
+template <class = void>
+class NABLA_TAG RunTracer final : public Tracer {
 public:
     /// With `draws_to_repeat` it is the second run.
-    template <class Function>
-    Run(Function& function, const List<X>& inputs, const List<StreamPosition>* draws_to_repeat)
-        : outer_(static_cast<Run*>(current_witness)), draws_to_repeat_(draws_to_repeat) {
-        repeats = draws_to_repeat || is_repeated_run();
-        {
-            const Override<Witness*> witness(current_witness, this);
-            const Override<bool> recording(is_recording, true);
-            const Override<const CallSite*> own_errors(CallSite::current, nullptr);
-            output = function(inputs);
-        }
-        if (!output.defined()) fail<Error>("the function of a checkpoint returned an undefined Var");
-        values.add_tensor(value_of(output));
-        find_sources();
+    RunTracer(RunLog<>& log, const List<StreamPosition>* draws_to_repeat)
+        : log_(log), draws_to_repeat_(draws_to_repeat) {
+        is_repeating |= draws_to_repeat != nullptr;
     }
 
-    bool made(const Node* node) { return made_.find(node) && node->kind == NodeKind::Operation && !node->is_freed; }
-
-    X output;
-    Visits sources; ///< the older nodes that get a gradient from the output
-    List<StreamPosition> draws;
-    Fingerprint<> values; ///< of the operations, of all that came to them from outside, and of the output
-    Fingerprint<> wiring; ///< of the edges behind the output
-
-private:
-    void saw_constant(const Tensor& x) override { values.add_tensor(x); }
-    void saw_setting(const void* bytes, std::size_t count) override { values.add_bytes(bytes, count); }
-
-    void saw_operation(Node& node, const Tensor& result, const Operand* inputs, std::size_t count) override {
-        for (Run* run = this; run; run = run->outer_) run->note_made(node);
-        values.add_bytes(node.name, std::strlen(node.name));
-        values.add_dims(node.shape);
-        values.add_number(static_cast<std::uint64_t>(node.dtype));
-        for (const Operand* input = inputs; input != inputs + count; ++input) {
-            if (!input->tensor) {
-                const auto number = input->number.as<double>();
-                values.add_bytes(&number, sizeof number);
-            } else if (input->tensor->defined()) {
-                if (made(input->node)) values.add_number(birth_of(input->node));
-                else values.add_tensor(*input->tensor);
-                if (&owner_of(result) != &owner_of(*input->tensor)) continue;
-                // Two views may hold equal numbers, and yet send their gradients to different places.
-                values.add_number(static_cast<std::uint64_t>(distance_between(*input->tensor, result)));
-                values.add_dims(body(result).strides);
-            }
+    /// Only operations on the tape count. What the others compute matters where it enters one of those.
+    void applied(const Application& a) override {
+        if (!a.node) return;
+        Fingerprint<>& hash = log_.operations;
+        hash.add_bytes(a.name, std::strlen(a.name));
+        hash.add_bytes(a.attributes.data, a.attributes.size);
+        hash.add_dims(a.node->shape);
+        hash.add_number(static_cast<std::uint64_t>(a.node->dtype));
+        for (const Operand& input : a.inputs) {
+            if (!input.tensor) hash.add_number(bit_cast<std::uint64_t>(input.number.as<double>()));
+            else if (made(input.node)) hash.add_number(serials_[made_.number_of(input.node)]);
+            else if (input.tensor->defined()) hash.add_tensor(*input.tensor);
         }
+        if (made_.add(a.node)) serials_.push_back(0); // else it has the address of a node that has died
+        serials_[made_.number_of(a.node)] = ++operation_count_;
     }
 
-    void note_made(Node& node) {
-        if (!made_.find(&node)) { // it may stand where a dead one did
-            made_.add(&node);
-            births_.push_back(0);
-        }
-        birth_of(&node) = ++made_count_;
-    }
-
-    std::size_t& birth_of(const Node* node) { return births_[to_size(made_.find(node) - &made_[0])]; }
-
-    bool saw_draw(StreamPosition& position) override {
+    bool repeats_draw(StreamPosition& position) override {
         if (!draws_to_repeat_) {
-            const bool is_repeated = outer_ && outer_->saw_draw(position);
-            draws.push_back(position);
+            const bool is_repeated = outer && outer->repeats_draw(position);
+            log_.draws.push_back(position);
             return is_repeated;
         }
         if (draws_repeated_ == draws_to_repeat_->size()) fail_to_repeat();
@@ -132,35 +109,53 @@ private:
         return true;
     }
 
+    /// Walks back from the output through the nodes of this run, to those that were there before.
     void find_sources() {
-        Visits inside;
+        NodeSet inside;
         const auto reach = [&](Node* node) {
             // Nobody can ask for the gradient of a leaf without a handle, such as one that the function made.
-            if (!requires_grad(node) || (node->kind == NodeKind::Leaf && node->handles.load() == 0))
-                return wiring.add_number(0);
-            Visits& list = made(node) ? inside : sources;
-            if (!list.find(node)) list.add(node);
-            wiring.add_number(made(node) ? to_size(inside.find(node) - &inside[0]) + 1
-                                         : reinterpret_cast<std::uintptr_t>(node));
+            if (!requires_grad(node) || (node->is_leaf() && node->handles.load() == 0))
+                return log_.wiring.add_number(0);
+            (made(node) ? inside : log_.sources).add(node);
+            log_.wiring.add_number(made(node) ? inside.number_of(node) + 1 : reinterpret_cast<std::uintptr_t>(node));
         };
-        reach(Access::node(output));
+        log_.made_output = made(Access::node(log_.output));
+        reach(Access::node(log_.output));
         for (std::size_t number = 0; number < inside.size(); ++number)
-            for (const Edge& edge : *inside[number].node) reach(edge.target());
+            for (const Edge& edge : *inside[number]) reach(edge.target());
     }
 
-    Run* outer_;
+private:
+    bool made(const Node* node) const { return made_.contains(node) && !node->is_leaf() && !node->is_freed; }
+
+    RunLog<>& log_;
     const List<StreamPosition>* draws_to_repeat_;
     std::size_t draws_repeated_ = 0;
-    Visits made_;
-    List<std::size_t> births_; ///< for each of `made_`, which operation of this run made it
-    std::size_t made_count_ = 0;
+    NodeSet made_;
+    List<std::size_t> serials_; ///< for each of `made_`, which operation of this run made it
+    std::size_t operation_count_ = 0;
 };
 
+template <class Function>
+RunLog<> logged_run(Function& function, const List<Var>& inputs, const List<StreamPosition>* draws_to_repeat) {
+    RunLog<> log;
+    RunTracer<> tracer(log, draws_to_repeat);
+    {
+        const Override<bool> recording(is_recording, true);
+        const Override<const CallSite*> own_errors(CallSite::current, nullptr);
+        log.output = function(inputs);
+    }
+    if (!log.output.defined()) fail<Error>("the function of a checkpoint returned an undefined Var");
+    log.operations.add_tensor(value_of(log.output));
+    tracer.find_sources();
+    return log;
+}
+
 /// The rule of a checkpoint, without its function. The node's edges are the inputs, and then the captured Vars.
-template <class X = Var>
+template <class = void>
 struct Recomputation {
     int input_count;
-    std::uint64_t values;
+    std::uint64_t operations;
     std::uint64_t wiring;
     List<StreamPosition> draws;
     List<const Node*> captured_handles;
@@ -171,62 +166,58 @@ struct Recomputation {
             if (node->handles.load() == 0)
                 fail<Error>("a Var that the function of a checkpoint captures was destroyed or assigned to; ",
                             "capture it by value, or pass it as an input");
-        List<X> inputs;
-        for (int i = 0; i < input_count; ++i) inputs.push_back(step.input(i, true));
-        Run<X> second(function, inputs, &draws);
-        if (second.values.bits() != values || second.wiring.bits() != wiring) fail_to_repeat();
+        List<Var> inputs;
+        for (int i = 0; i < input_count; ++i) inputs.push_back(attached_input(step, i));
+        const RunLog<> second = logged_run(function, inputs, &draws);
+        if (second.operations.bits() != operations || second.wiring.bits() != wiring) fail_to_repeat();
 
-        Visits distinct;
+        NodeSet distinct;
         List<int> edges;
-        List<X> targets;
-        for (int i = 0; i < step.input_count(); ++i) {
-            if (!step.needs(i)) continue;
-            X target = step.input(i, true);
-            if (distinct.find(Access::node(target))) continue;
-            distinct.add(Access::node(target));
+        List<Var> targets;
+        for (int i = 0; i < step.node.edge_count; ++i) {
+            if (!step.needs(i) || !distinct.add(step.edge(i).node)) continue;
             edges.push_back(i);
-            targets.push_back(std::move(target));
+            targets.push_back(attached_input(step, i));
         }
-        Pass<X> pass(second.output, step.upstream, &targets, is_recording ? Graph::Extend : Graph::Free,
-                     &second.sources);
+        // The graph of the second run is ours alone, so there is no reason to retain it.
+        const Graph graph = step.graph == Graph::Retain ? Graph::Free : step.graph;
+        Schedule pass = backpropagate(second.output, step.upstream, &targets, graph, &second.sources);
         for (std::size_t i = 0; i < edges.size(); ++i)
-            if (X gradient = pass.gradient_of(targets[i]); gradient.defined()) step.give(edges[i], std::move(gradient));
+            if (Var gradient = gradient_of(pass, targets[i]); gradient.defined())
+                step.give(edges[i], std::move(gradient));
     }
 };
 
 /// `function` takes a List<Var>.
-template <class Function, class X>
-X record_checkpoint(Function function, const List<X>& inputs) {
-    for (const X& input : inputs) const Call call("checkpoint", input);
+template <class Function>
+Var record_checkpoint(Function function, const List<Var>& inputs) {
+    for (const Var& input : inputs) const Call call("checkpoint", input);
     if (!is_recording) return function(inputs);
-    Run<X> first(function, inputs, nullptr);
-    if (current_witness) { // a checkpoint around this one depends on the same things
-        const std::uint64_t bits = first.values.bits();
-        current_witness->saw_constant(Tensor::wrap(reinterpret_cast<const std::uint8_t*>(&bits), {sizeof bits}));
-    }
-    if (!first.made(Access::node(first.output))) return first.output;
+    RunLog<> first = logged_run(function, inputs, nullptr);
+    if (!first.made_output) return first.output;
     if (first.sources.size() == 0) return value_of(first.output);
 
-    Recomputation<X> recomputation{
-        static_cast<int>(inputs.size()), first.values.bits(), first.wiring.bits(), std::move(first.draws), {}};
+    Recomputation<> recomputation{
+        static_cast<int>(inputs.size()), first.operations.bits(), first.wiring.bits(), std::move(first.draws), {}};
     List<Operand> operands;
-    for (const X& input : inputs) {
+    NodeSet passed;
+    for (const Var& input : inputs) {
         operands.push_back(input);
-        if (Visit* const source = first.sources.find(Access::node(input))) source->is_target = true;
+        if (Access::node(input)) passed.add(Access::node(input));
     }
     const Tensor no_value;
     for (std::size_t number = 0; number < first.sources.size(); ++number) {
-        const Visit& source = first.sources[number];
-        if (source.is_target) continue;
+        Node* const source = first.sources[number];
+        if (passed.contains(source)) continue;
         operands.push_back(no_value);
-        operands.back().node = source.node;
-        if (source.node->handles.load() > 0) recomputation.captured_handles.push_back(source.node);
+        operands.back().node = source;
+        if (source->handles.load() > 0) recomputation.captured_handles.push_back(source);
     }
     auto rule = [function = std::move(function), recomputation = std::move(recomputation)](Step& step) mutable {
         recomputation.run(function, step);
     };
-    return add_node("checkpoint", Keep::Inputs, value_of(first.output), Rule::of(std::move(rule)), operands.begin(),
-                    operands.size());
+    return record_closure<Keep::Inputs>("checkpoint", value_of(first.output), Closure::of(std::move(rule)),
+                                        {operands.begin(), static_cast<int>(operands.size())});
 }
 
 } // namespace detail

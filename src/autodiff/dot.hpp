@@ -33,7 +33,7 @@ public:
         text_ = "digraph {\n  rankdir=LR;\n"
                 "  node [shape=box, style=\"rounded,filled\", fillcolor=white, fontname=Helvetica, fontsize=11];\n";
         if (Access::node(root_)) write_graph();
-        else write_constant({nullptr, value_of(root_), true});
+        else write_constant({nullptr, value_of(root_), 0, Edge::Kind::Input, true, false, false});
         return text_ += "}\n";
     }
 
@@ -42,30 +42,30 @@ private:
     static constexpr std::size_t most_listed_operands = 4;
 
     struct Box {
-        std::size_t number; ///< 0 for an operand that was left out
+        std::size_t number; ///< 0 for an operand that is a number, or was left out
         const Node* node;
     };
 
     /// Inputs first, on a stack of our own.
     void write_graph() {
         struct Frame {
-            std::size_t visit;
+            std::size_t node;
             int next_input;
         };
         List<Frame> stack;
         const auto enter = [&](Node* node) {
-            stack.push_back({visits_.add(node), 0});
+            if (!node || !nodes_.add(node)) return;
+            stack.push_back({nodes_.size() - 1, 0});
             box_numbers_.push_back(0);
         };
         enter(Access::node(root_));
         while (!stack.empty()) {
             Frame& frame = stack.back();
-            Node& node = *visits_[frame.visit].node;
-            if (frame.next_input < node.input_count) {
-                Node* const input = node.begin()[frame.next_input++].node;
-                if (input && !visits_.find(input)) enter(input);
+            Node& node = *nodes_[frame.node];
+            if (frame.next_input < node.edge_count) {
+                enter(node.begin()[frame.next_input++].node);
             } else {
-                box_numbers_[frame.visit] = write_node(node);
+                box_numbers_[frame.node] = write_node(node);
                 stack.pop_back();
             }
         }
@@ -73,18 +73,17 @@ private:
 
     std::size_t write_node(Node& node) {
         const Locked locked(node.lock);
-        List<Box> inputs;
+        List<Box> inputs; // one for each edge that is shown
         for (const Edge& edge : node) {
-            if (edge.is_omitted) inputs.push_back({0, nullptr});
-            else if (!edge.node) inputs.push_back(write_constant(edge));
-            else inputs.push_back({box_numbers_[to_size(visits_.find(edge.node) - &visits_[0])], edge.node});
+            if (edge.node) inputs.push_back({box_numbers_[nodes_.number_of(edge.node)], edge.node});
+            else if (edge.kind == Edge::Kind::Input) inputs.push_back(write_constant(edge));
+            else if (edge.kind != Edge::Kind::Hidden) inputs.push_back({0, nullptr});
         }
         const Box box = open_box(&node);
-        if (node.kind != NodeKind::Leaf) write_call(node, inputs);
+        if (!node.is_leaf()) write_call(node, inputs);
         else if (!node.requires_grad) text_ += " (constant)";
-        // The node behind a factorization only gathers gradients, and its own numbers mean nothing.
-        if (node.name_text.defined() || std::string_view(node.name) != "factors") write_contents(node);
-        close_box(node.kind != NodeKind::Leaf ? nullptr : node.requires_grad ? leaf_colour : constant_colour);
+        if (!has_several_outputs(&node)) write_contents(node); // else each has a box of its own
+        close_box(!node.is_leaf() ? nullptr : node.requires_grad ? leaf_colour : constant_colour);
         for (const Box& input : inputs)
             if (input.number > 0)
                 text_ += "  n" + std::to_string(input.number) + " -> n" + std::to_string(box.number) + ";\n";
@@ -104,20 +103,28 @@ private:
         return box;
     }
 
-    void write_call(const Node& node, const List<Box>& inputs) {
+    static bool has_several_outputs(const Node* node) {
+        return node && !node->is_leaf() && node->primitive->differentiable_outputs > 1;
+    }
+
+    void write_call(Node& node, const List<Box>& inputs) {
         text_ += " = ";
+        if (inputs.size() == 1 && has_several_outputs(inputs[0].node)) {
+            write_name(inputs[0]);
+            text_ += '[' + std::to_string(*static_cast<const Index*>(node.attributes())) + ']';
+            return;
+        }
         write_escaped(node.name);
         text_ += '(';
-        for (std::size_t place = 0, input = 0, number = 0; !node.is_freed; ++place) {
-            const bool is_number = ((node.number_places >> place) & 1) != 0;
-            if (!is_number && input == inputs.size()) break;
+        for (std::size_t place = 0; place < inputs.size(); ++place) {
             if (place > 0) text_ += ", ";
             if (place == most_listed_operands) {
                 text_ += "...";
                 break;
             }
-            if (is_number) write_number(node.numbers[number++]);
-            else write_name(inputs[input++]);
+            const Edge& edge = node.begin()[place];
+            if (edge.kind == Edge::Kind::Number) write_number(edge.number);
+            else write_name(inputs[place]);
         }
         text_ += node.is_freed ? "freed)" : ")";
     }
@@ -127,11 +134,11 @@ private:
         write_shape(node.shape);
         const Tensor& value = &node == Access::node(root_) ? value_of(root_) : node.value;
         if (value.defined()) write_tensor("value", value);
-        else if (node.value_is_glimpsed)
-            write_numbers("value", count, [&](Index i) { return node.value_glimpse.numbers[i]; });
+        else if (node.value_preview.is_known())
+            write_numbers("value", count, [&](Index i) { return node.value_preview.numbers[i]; });
         if (node.grad.defined()) write_tensor("grad", node.grad);
-        else if (node.gradient_seen == Seen::Glimpsed)
-            write_numbers("grad", count, [&](Index i) { return node.gradient_glimpse.numbers[i]; });
+        else if (node.gradient_preview.is_known())
+            write_numbers("grad", count, [&](Index i) { return node.gradient_preview.numbers[i]; });
     }
 
     Box open_box(const Node* node) {
@@ -156,7 +163,7 @@ private:
     void write_shape(const Shape& shape) { text_.append("\\nshape ").append(Message().add(shape).c_str()); }
 
     void write_tensor(const char* title, const Tensor& x) {
-        if (shape_of(x).numel() > Glimpse::capacity) return;
+        if (shape_of(x).numel() > Preview::capacity) return;
         const Tensor wide = readable(x, DType::F64);
         write_numbers(title, shape_of(x).numel(), [&](Index i) { return elements<double>(wide)[i]; });
     }
@@ -179,7 +186,6 @@ private:
 
     /// In a quoted label, dot gives a meaning to quotes, backslashes and HTML entities, and expects valid UTF-8.
     void write_escaped(std::string_view text) {
-
         for (std::size_t at = 0; at < text.size();) {
             if (at >= longest_text) return void(text_ += "...");
             const char first = text[at];
@@ -198,8 +204,8 @@ private:
     static constexpr const char* constant_colour = "#eeeeee";
 
     const X& root_;
-    Visits visits_;
-    List<std::size_t> box_numbers_; ///< for each Visit
+    NodeSet nodes_;
+    List<std::size_t> box_numbers_; ///< for each of `nodes_`
     std::size_t box_count_ = 0;
     std::string text_;
 };

@@ -1,77 +1,97 @@
 // Putting an operation on the tape.
 #pragma once
 
-#include "../tensor/elementwise.hpp"
+#include "../tensor/apply.hpp"
 #include "var.hpp"
 
 namespace nabla::detail {
 
-inline bool requires_grad(const Node* node) { return node && node->requires_grad; }
-
-inline bool should_record(const Operand* inputs, std::size_t count) {
-    if (LeafObserver* const observer = LeafObserver::current)
-        for (const Operand* x = inputs; x != inputs + count; ++x)
-            if (x->node && x->node->kind == NodeKind::Leaf) observer->used(*x->node);
-    return is_recording && std::any_of(inputs, inputs + count, [](const Operand& x) { return requires_grad(x.node); });
+/// An operation goes on the tape if that is running, and some input requires a gradient.
+NABLA_LAZY bool should_record(const Inputs& inputs) {
+    bool is_wanted = false;
+    for (const Operand& x : inputs) {
+        if (LeafObserver::current && x.node && x.node->is_leaf()) LeafObserver::current->used(*x.node);
+        is_wanted |= requires_grad(x.node);
+    }
+    return is_recording && is_wanted;
 }
 
-/// `output` with a new node. Numbers among the inputs get no edge.
-NABLA_LAZY NABLA_NOINLINE Var add_node(const char* name, Keep keep, Tensor output, Rule rule, const Operand* inputs,
-                                       std::size_t count) {
-    if (!is_float(body(output).dtype)) return output;
-    Node* const node = create<Node>(static_cast<Index>(count * sizeof(Edge)));
-    node->kind = NodeKind::Operation;
-    node->name = name;
-    node->dtype = body(output).dtype;
-    node->device = device_of(output);
-    node->shape = shape_of(output);
-    node->home = current_arena;
-    node->rule = std::move(rule);
-    node->output_is_read = keep == Keep::Output || keep == Keep::Both;
-    if (node->output_is_read) node->value = output;
-    node->value_is_glimpsed = node->shape.numel() <= Glimpse::capacity && node->value_glimpse.add(output);
-    for (std::size_t i = 0, number_count = 0; i < count; ++i) {
-        if (!inputs[i].tensor) {
-            if (number_count == std::size(node->numbers) || i >= 8) continue;
-            node->numbers[number_count++] = inputs[i].number.as<double>();
-            node->number_places |= static_cast<std::uint8_t>(1U << i);
-            continue;
-        }
-        const bool is_read = keep == Keep::Inputs || keep == Keep::Both || (keep == Keep::First && i == 0) ||
-                             (keep == Keep::Partner && i < 2 && requires_grad(inputs[1 - i].node));
-        Edge* const edge = new (node->end()) Edge{inputs[i].node, *inputs[i].tensor, is_read};
-        ++node->input_count;
-        if (Node* const parent = inputs[i].node) {
-            parent->references += 1;
-            edge->was_frozen = !parent->requires_grad;
-            node->depth = std::max(node->depth, parent->depth + 1);
-        } else if (!edge->value.defined()) {
-            edge->is_omitted = true;
-        } else if (Glimpse glimpse; shape_of(edge->value).numel() == 1 && glimpse.add(edge->value)) {
-            edge->has_number = true;
-            edge->number = glimpse.numbers[0];
-        }
-    }
-    if (current_recording) join_recording(node, current_recording);
-    Var result = Access::var<Var>(std::move(output), node);
-    if (current_witness) current_witness->saw_operation(*node, value_of(result), inputs, count);
-    return result;
+/// Whether the gradient rule will read input `i`.
+inline bool rule_reads(const Application& a, int i) {
+    const Keep keep = a.primitive.keep;
+    if (keep == Keep::Partner) return i < 2 && requires_grad(a.inputs.operands[1 - i].node);
+    return keep == Keep::Inputs || keep == Keep::Both || (keep == Keep::First && i == 0);
 }
 
-/// How every differentiable operation ends. For Tensors it returns `output`, and the rule, a generic lambda that takes
-/// a Step, is never even compiled. For Vars it adds a node, if some input requires a gradient.
-///
-/// A rule is one step of the chain rule: from the loss's gradient by the output, it gives that by each input. For
-/// y = x * x it would be `[](auto& step) { step.give(0, step.upstream * 2 * step.input(0)); }`, with Keep::Inputs.
-template <class Function, class... Inputs>
-Joint<Inputs...> record([[maybe_unused]] const char* name, [[maybe_unused]] Keep keep, Tensor output,
-                        [[maybe_unused]] const Function& rule, [[maybe_unused]] const Inputs&... inputs) {
-    if constexpr ((is_var<Inputs> || ...)) {
-        const Operand operands[] = {inputs...};
-        if (should_record(operands, sizeof...(Inputs)))
-            return add_node(name, keep, std::move(output), Rule::of(rule), operands, sizeof...(Inputs));
+inline void add_hidden_edge(Node& node, const Tensor& value) {
+    new (node.end()) Edge{nullptr, value, 0, Edge::Kind::Hidden, true, false, false};
+    ++node.edge_count;
+}
+
+NABLA_LAZY void add_edge(Node& node, const Operand& input, bool is_read) {
+    Edge& edge = *new (node.end()) Edge{input.node, {}, 0, Edge::Kind::Input, is_read, false, false};
+    ++node.edge_count;
+    if (input.tensor) edge.value = *input.tensor;
+    if (input.node) {
+        input.node->references += 1;
+        edge.was_frozen = !input.node->requires_grad;
+        node.depth = std::max(node.depth, input.node->depth + 1);
+    } else if (!input.tensor) {
+        edge.kind = Edge::Kind::Number;
+        edge.number = input.number.as<double>();
+    } else if (!edge.value.defined()) {
+        edge.kind = Edge::Kind::Omitted;
+    } else if (shape_of(edge.value).numel() == 1) {
+        Preview preview;
+        preview.add(edge.value);
+        edge.has_number = preview.is_known();
+        edge.number = preview.numbers[0];
     }
-    return output;
+}
+
+/// Makes the node of an application whose outputs have been computed. Only floats have gradients, so others get none.
+NABLA_LAZY NABLA_NOINLINE Node* add_node(const Application& a) {
+    const Primitive& primitive = a.primitive;
+    const Tensor& output = a.outputs[0];
+    if (!is_float(body(output).dtype)) return nullptr;
+
+    const int edges = a.inputs.count + primitive.outputs - 1;
+    Node& node = *new_node(output, edges * Index{sizeof(Edge)} + static_cast<Index>(a.attributes.size));
+    *a.handle = Access::var<Var>(Tensor(), &node);
+    node.primitive = &primitive;
+    node.name = a.name;
+    node.home = current_arena;
+
+    int shown = a.inputs.count - primitive.constant_inputs;
+    const auto is_omitted = [](const Operand& x) { return x.tensor && !x.node && !x.tensor->defined(); };
+    while (is_omitted(a.inputs.operands[shown - 1])) --shown;
+    for (int i = 0; i < shown; ++i) add_edge(node, a.inputs.operands[i], rule_reads(a, i));
+    for (int i = shown; i < a.inputs.count; ++i) add_hidden_edge(node, a.inputs[i]);
+    for (int i = 1; i < primitive.outputs; ++i) add_hidden_edge(node, a.outputs[i]);
+    if (a.attributes.size > 0) std::memcpy(node.attributes(), a.attributes.data, a.attributes.size);
+
+    if (primitive.keep == Keep::Output || primitive.keep == Keep::Both) node.value = output;
+    if (node.shape.numel() <= Preview::capacity) node.value_preview.add(output);
+    if (current_recording) join_recording(&node, current_recording);
+    return &node;
+}
+
+/// `apply` for Vars. The first of the `results` holds the node, if there is one.
+NABLA_LAZY NABLA_NOINLINE void apply_to_vars(Application& a, Var* results) {
+    const bool is_recorded = should_record(a.inputs);
+    // A fused kernel has no gradient of its own. The same formula in simpler operations goes on the tape instead.
+    if (a.primitive.formula && a.primitive.formula(a, is_recorded, results)) return;
+    if (is_recorded) a.record = add_node<>;
+    a.handle = results;
+    apply(a);
+    for (int i = 0; i < a.primitive.outputs; ++i) Access::own_value(results[i]) = std::move(a.outputs[i]);
+}
+NABLA_COMPILED_ONCE(void apply_to_vars(Application&, Var*));
+
+/// A new Var for a value and the node that made it, which may be null.
+inline Var handle_to(const Tensor& value, Node* node) {
+    if (node) add_handle(node);
+    return Access::var<Var>(value, node);
 }
 
 } // namespace nabla::detail

@@ -14,45 +14,49 @@ namespace nabla::detail {
                 "and detach() a state that is carried from step to step");
 }
 
-/// Keeps a node's rule and saved values alive until the end of the scope. With `spends`, no later pass gets them.
+/// Keeps the values that a node saved alive until the end of the scope. With `frees`, no later pass gets them.
 template <class = void>
 class SavedValues : Pinned {
 public:
-    SavedValues(Node& node, bool spends) : node_(node) {
+    SavedValues(Node& node, bool frees) : node_(node), frees_(frees) {
         const Locked locked(node.lock);
         if (node.is_spent.load()) refuse_second_pass(node);
-        if (spends) node.is_spent.store(true);
+        if (frees) node.is_spent.store(true);
         ++node.running_rules;
     }
 
-    ~SavedValues() {
-        Rule rule; // it may hold Vars, whose destructors take locks, so it dies after ours is released
+    NABLA_NOINLINE ~SavedValues() {
+        Tensor closure; // it may hold Vars, whose destructors take locks, so it dies after ours is released
         const Locked locked(node_.lock);
         if (--node_.running_rules > 0 || !node_.is_spent.load()) return;
-        rule = std::move(node_.rule);
+        closure = std::move(node_.closure);
         node_.value.close();
         for (Edge& edge : node_)
-            if (edge.node || !is_outlined_) edge.value.close();
+            if (!is_constant(edge) || !keeps_shapes_) edge.value.close();
     }
 
-    /// A constant has no node from which `to_dot` could learn its shape. So its edge gets a tensor of that shape, which
-    /// has elements only if there are few enough to be drawn. For after the rule has run.
-    void outline_constants() {
+    /// A constant has no node from which `to_dot` could learn its shape. So before it is freed, its edge gets a tensor
+    /// of that shape, which has elements only if there are few enough to be drawn. For after the rule has run.
+    void keep_shapes_of_constants() {
+        if (!frees_ || !std::any_of(node_.begin(), node_.end(), is_constant)) return;
         const AllocateFrom allocator(node_.block.arena());
         const Locked locked(node_.lock);
         if (node_.running_rules > 1) return;
         for (Edge& edge : node_) {
-            if (edge.node || !edge.value.defined()) continue;
+            if (!is_constant(edge) || !edge.value.defined()) continue;
             const Body& x = body(edge.value);
             edge.value =
-                x.shape.numel() <= Glimpse::capacity ? copy_of(edge.value, x.dtype) : new_tensor(x.shape, x.dtype, 0);
+                x.shape.numel() <= Preview::capacity ? copy_of(edge.value, x.dtype) : new_tensor(x.shape, x.dtype, 0);
         }
-        is_outlined_ = true;
+        keeps_shapes_ = true;
     }
 
 private:
+    static bool is_constant(const Edge& edge) { return !edge.node && edge.kind == Edge::Kind::Input; }
+
     Node& node_;
-    bool is_outlined_ = false;
+    bool frees_;
+    bool keeps_shapes_ = false;
 };
 
 } // namespace nabla::detail

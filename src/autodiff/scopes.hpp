@@ -1,7 +1,7 @@
 // Scopes that control the tape.
 #pragma once
 
-#include "node.hpp"
+#include "lifetime.hpp"
 
 namespace nabla {
 
@@ -23,7 +23,7 @@ public:
     ~AutoDiff() {
         while (detail::Node* const node = next_living()) {
             node->value.close();
-            detail::release_inputs(node, hide_inputs(*node));
+            detail::release_edges(node, hide_edges(*node));
             detail::release(node);
         }
         detail::release(recording_);
@@ -31,10 +31,10 @@ public:
 
 private:
     /// Gives their number. Another thread goes over the edges if it drops the node's last handle just now.
-    static int hide_inputs(detail::Node& node) {
+    static int hide_edges(detail::Node& node) {
         const detail::Locked locked(node.lock);
         node.is_freed = true;
-        return std::exchange(node.input_count, 0);
+        return std::exchange(node.edge_count, 0);
     }
 
     /// Takes a node out of the recording, with a reference to it.

@@ -33,10 +33,10 @@ struct Arguments {
 
 /// A function's output, and the graph that leads to it from copies of its arguments.
 template <class X = Var>
-class Trace : Pinned {
+class RecordedCall : Pinned {
 public:
     template <class Function>
-    Trace(const char* name, const List<X>& arguments, const Function& function)
+    RecordedCall(const char* name, const List<X>& arguments, const Function& function)
         : is_inside_recording_(is_recording), recording_(is_recording, true) {
         for (const X& argument : arguments) {
             const Call call(name, argument);
@@ -58,7 +58,9 @@ public:
         refuse_bypass(arguments);
     }
 
-    /// It counts as deeper than any node that does not depend on it, so a pass never enters a captured graph.
+    /// A leaf for one argument. It starts at a huge depth, which every node that is computed from it inherits. A
+    /// backward pass skips nodes that are shallower than its targets, so it wastes no time in the graphs of captured
+    /// Vars.
     static X new_leaf(const Tensor& value) {
         X leaf = X::leaf(value);
         Access::node(leaf)->depth = leaf_depth;
@@ -68,11 +70,11 @@ public:
     /// The gradient of `sum(root * seed)` for each of `targets`, in its dtype.
     static List<X> pull_back(const X& root, const X& seed, const List<X>& targets, bool create_graph = false) {
         const Override<bool> strict(rules_must_be_recorded, create_graph);
-        Pass<X> pass(root, seed, &targets, create_graph ? Graph::Extend : Graph::Retain);
+        Schedule pass = backpropagate(root, seed, &targets, create_graph ? Graph::Extend : Graph::Retain);
         const Override<bool> recording(is_recording, create_graph);
         List<X> gradients;
         for (const X& target : targets) {
-            const X gradient = pass.gradient_of(target);
+            const X gradient = gradient_of(pass, target);
             gradients.push_back(gradient.defined() ? gradient.dtype(target.dtype()) : X(target.zeros_like()));
         }
         return gradients;
@@ -104,10 +106,10 @@ public:
     /// Our result is a constant, so an outer transform would silently take its derivative to be zero.
     void refuse_nesting(const List<X>& arguments) const {
         if (!Arguments::current || !is_inside_recording_) return;
-        Visits behind = behind_output(leaf_depth, arguments);
+        NodeSet behind = behind_output(leaf_depth, arguments);
         for (const Arguments* outer = Arguments::current; outer; outer = outer->outer)
             for (const X& leaf : outer->leaves)
-                if (behind.find(Access::node(leaf)))
+                if (behind.contains(Access::node(leaf)))
                     fail<Error>("its result is a constant, which the transform around it cannot differentiate; ",
                                 "use grad(y, {x}, true), or NoGrad if a constant is meant");
     }
@@ -119,27 +121,27 @@ private:
     static constexpr Index leaf_depth = Index{1} << 40;
 
     /// The nodes that lead to the output or to one of `others`, down to a depth.
-    Visits behind_output(Index lowest_depth, const List<X>& others = {}) const {
-        Visits behind;
+    NodeSet behind_output(Index lowest_depth, const List<X>& others = {}) const {
+        NodeSet behind;
         const auto reach = [&](Node* node) {
-            if (node && node->depth >= lowest_depth && !behind.find(node)) behind.add(node);
+            if (node && node->depth >= lowest_depth) behind.add(node);
         };
         reach(Access::node(output));
         for (const X& other : others) reach(Access::node(other));
         for (std::size_t number = 0; number < behind.size(); ++number)
-            for (const Edge& edge : *behind[number].node) reach(edge.target());
+            for (const Edge& edge : *behind[number]) reach(edge.target());
         return behind;
     }
 
     /// A function that calls a model reads its parameters and not our copies, whose gradients would silently be zero.
     void refuse_bypass(const List<X>& arguments) const {
-        Visits copies, all; // each is filled once it is needed
+        NodeSet copies, all; // each is filled once it is needed
         for (std::size_t i = 0; i < arguments.size() && output.requires_grad(); ++i) {
             if (!arguments[i].requires_grad() || !arguments[i].is_leaf()) continue;
             if (copies.size() == 0) copies = behind_output(leaf_depth);
-            if (copies.find(Access::node(leaves[i]))) continue;
+            if (copies.contains(Access::node(leaves[i]))) continue;
             if (all.size() == 0) all = behind_output(0);
-            if (all.find(Access::node(arguments[i])))
+            if (all.contains(Access::node(arguments[i])))
                 fail<Error>("the function ignores its argument ", i, " and uses the leaf that it was copied from; ",
                             "for a model's parameters call grad(loss, parameters), and for a constant pass value()");
         }
@@ -149,9 +151,9 @@ private:
     Override<bool> recording_;
 };
 
-/// Trace<Var>, named so that it is compiled only with a transform that is called.
+/// RecordedCall<Var>, named so that it is compiled only with a transform that is called.
 template <class Function>
-using TraceOf = Trace<std::conditional_t<std::is_void_v<Function>, void, Var>>;
+using RecordedCallOf = RecordedCall<std::conditional_t<std::is_void_v<Function>, void, Var>>;
 
 template <class Function>
 auto of_first(Function& function) {
@@ -160,10 +162,10 @@ auto of_first(Function& function) {
 
 template <class Function>
 ValueAndGrad<List<Tensor>> value_and_grads(const Function& function, const List<Var>& parameters) {
-    const TraceOf<Function> trace("value_and_grad", parameters, function);
+    const RecordedCallOf<Function> recorded("value_and_grad", parameters, function);
     const Call call("value_and_grad");
-    ValueAndGrad<List<Tensor>> result{value_of(trace.output), {}};
-    for (const Var& gradient : trace.pull_back(trace.output, trace.unit_seed(), trace.leaves))
+    ValueAndGrad<List<Tensor>> result{value_of(recorded.output), {}};
+    for (const Var& gradient : recorded.pull_back(recorded.output, recorded.unit_seed(), recorded.leaves))
         result.grad.push_back(value_of(gradient));
     return result;
 }
@@ -194,29 +196,29 @@ template <class Function>
 /// The derivative of every element of `f(x)` by every element of `x`: the output's axes, and then those of `x`.
 template <class Function>
 [[nodiscard]] Tensor jacobian(Function f, const Var& x) {
-    const detail::TraceOf<Function> trace("jacobian", {x}, detail::of_first(f));
-    const detail::Call call("jacobian", trace.output, x);
-    return trace.jacobian_of(trace.output);
+    const detail::RecordedCallOf<Function> recorded("jacobian", {x}, detail::of_first(f));
+    const detail::Call call("jacobian", recorded.output, x);
+    return recorded.jacobian_of(recorded.output);
 }
 
 /// The second derivatives of `f(x)`, which has one element: the axes of `x`, twice.
 template <class Function>
 [[nodiscard]] Tensor hessian(Function f, const Var& x) {
-    const detail::TraceOf<Function> trace("hessian", {x}, detail::of_first(f));
+    const detail::RecordedCallOf<Function> recorded("hessian", {x}, detail::of_first(f));
     const detail::Call call("hessian", x);
-    const Var seed = Var::leaf(trace.unit_seed()); // on the tape, so that a rule which leaves it is noticed
-    return trace.jacobian_of(trace.pull_back(trace.output, seed, trace.leaves, true)[0]);
+    const Var seed = Var::leaf(recorded.unit_seed()); // on the tape, so that a rule which leaves it is noticed
+    return recorded.jacobian_of(recorded.pull_back(recorded.output, seed, recorded.leaves, true)[0]);
 }
 
 /// `f(x)`, and `u` times its Jacobian. `u` has the shape of the output, and the product that of `x`.
 template <class Function>
 [[nodiscard]] ValueAndProduct vjp(Function f, const Var& x, const Var& u) {
     using namespace detail;
-    const TraceOf<Function> trace("vjp", {x}, of_first(f));
-    const Call call("vjp", trace.output, u);
-    if (shape_of(u) != shape_of(trace.output)) fail<ShapeError>("u must have the shape of the function's output");
-    trace.refuse_nesting({u});
-    return {value_of(trace.output), value_of(trace.pull_back(trace.output, value_of(u), trace.leaves)[0])};
+    const RecordedCallOf<Function> recorded("vjp", {x}, of_first(f));
+    const Call call("vjp", recorded.output, u);
+    if (shape_of(u) != shape_of(recorded.output)) fail<ShapeError>("u must have the shape of the function's output");
+    recorded.refuse_nesting({u});
+    return {value_of(recorded.output), value_of(recorded.pull_back(recorded.output, value_of(u), recorded.leaves)[0])};
 }
 
 /// `f(x)`, and its Jacobian times `v`. `v` has the shape of `x`, and the product that of the output.
@@ -225,20 +227,20 @@ template <class Function>
 template <class Function>
 [[nodiscard]] ValueAndProduct jvp(Function f, const Var& x, const Var& v) {
     using namespace detail;
-    const TraceOf<Function> trace("jvp", {x}, of_first(f));
+    const RecordedCallOf<Function> recorded("jvp", {x}, of_first(f));
     const Call call("jvp", x, v);
     if (shape_of(v) != shape_of(x)) fail<ShapeError>("v must have the shape of x");
-    trace.refuse_nesting({v});
-    const Tensor& value = value_of(trace.output);
-    if (!trace.output.requires_grad()) return {value, value.zeros_like()};
+    recorded.refuse_nesting({v});
+    const Tensor& value = value_of(recorded.output);
+    if (!recorded.output.requires_grad()) return {value, value.zeros_like()};
     // The product does not depend on the seed, but a rule that refuses a degenerate point looks at its upstream
     // gradient to decide. Ones could cancel on the way there, as they do in a softmax; random numbers do not.
     const Tensor numbers = generate(shape_of(value), value.dtype(), [](Index i) {
         return 0.5 + unit_interval(philox(0, static_cast<std::uint64_t>(i)).first);
     });
-    const Var seed = trace.new_leaf(numbers.on(value.device()));
-    const Var pulled = trace.pull_back(trace.output, seed, trace.leaves, true)[0];
-    return {value, value_of(trace.pull_back(pulled, value_of(v), {seed})[0])};
+    const Var seed = recorded.new_leaf(numbers.on(value.device()));
+    const Var pulled = recorded.pull_back(recorded.output, seed, recorded.leaves, true)[0];
+    return {value, value_of(recorded.pull_back(pulled, value_of(v), {seed})[0])};
 }
 
 } // namespace nabla

@@ -2,9 +2,29 @@
 #pragma once
 
 #include "../tensor/creation.hpp"
-#include "node.hpp"
+#include "lifetime.hpp"
 
 namespace nabla {
+namespace detail {
+
+inline NABLA_THREAD_LOCAL bool is_in_custom_rule = false;
+inline NABLA_THREAD_LOCAL bool is_initializing = true; ///< false under nn::NoInit
+
+/// Hears which leaves this thread makes and computes with, even under NoGrad, and which mode its modules are in when
+/// they ask. See nn/function_layer.hpp.
+class LeafObserver : Pinned {
+public:
+    static inline NABLA_THREAD_LOCAL LeafObserver* current = nullptr;
+
+    virtual void made(const Node& leaf) = 0;
+    virtual void used(const Node& leaf) = 0;
+    virtual void asked_mode(bool is_training) = 0;
+
+protected:
+    ~LeafObserver() = default;
+};
+
+} // namespace detail
 
 /// A look at one node of a graph. It keeps the graph behind that node alive.
 class GradFn {
@@ -21,7 +41,7 @@ public:
     }
 
     /// Whether an operation made the value. Leaves and constants have no gradient function.
-    explicit operator bool() const { return node_ && node_->kind != detail::NodeKind::Leaf; }
+    explicit operator bool() const { return node_ && !node_->is_leaf(); }
 
     /// The operation's name, or "leaf" or "constant".
     std::string_view name() const { return node_ && node_->requires_grad ? node_->name : "constant"; }
@@ -35,7 +55,8 @@ public:
     List<GradFn> parents() const {
         List<GradFn> result;
         if (node_)
-            for (const detail::Edge& edge : *node_) result.push_back(GradFn(edge.node));
+            for (const detail::Edge& edge : *node_)
+                if (edge.kind == detail::Edge::Kind::Input) result.push_back(GradFn(edge.node));
         return result;
     }
 
@@ -80,11 +101,8 @@ public:
         const detail::Body& x = detail::body(value);
         if (requires_grad && !detail::is_float(x.dtype))
             detail::fail<DTypeError>("only floats can require a gradient, not ", x.dtype, "; convert it with f32()");
-        auto* const node = detail::create<detail::Node>();
+        detail::Node* const node = detail::new_node(value);
         node->requires_grad = requires_grad;
-        node->dtype = x.dtype;
-        node->device = detail::device_of(value);
-        node->shape = x.shape;
         node->home = detail::owner_of(value).block.arena();
         node->may_borrow = !detail::is_initializing;
         node->value = std::move(value);
@@ -108,7 +126,7 @@ public:
 
     [[nodiscard]] bool defined() const { return current().defined(); }
     [[nodiscard]] bool requires_grad() const { return node_ && node_->requires_grad; }
-    [[nodiscard]] bool is_leaf() const { return !node_ || node_->kind == detail::NodeKind::Leaf; }
+    [[nodiscard]] bool is_leaf() const { return !node_ || node_->is_leaf(); }
     [[nodiscard]] GradFn grad_fn() const { return GradFn(node_); }
 
     [[nodiscard]] Tensor value() const {
@@ -184,18 +202,6 @@ inline Var Var::ones(const Shape& shape, Flag requires_grad, DType dtype) {
 
 namespace detail {
 
-/// `x` as it may be kept for as long as `node`: in its dtype, on its device, from its allocator, and holding no larger
-/// buffer alive.
-NABLA_LAZY Tensor at_home(const Tensor& x, const Node& node) {
-    const Body& owner = owner_of(x);
-    const bool stays = body(x).dtype == node.dtype && body(x).contiguous && !owner.borrowed &&
-                       owner.shape.numel() == node.shape.numel() && owner.block.arena() == node.home &&
-                       body(x).block.arena() == node.home;
-    const AllocateFrom allocator(node.home);
-    if (device_of(x) != node.device) return cast(placed(x, node.device), node.dtype);
-    return stays ? x : copy_of(x, node.dtype);
-}
-
 /// Gives `target`, the value of a leaf or buffer, the elements of `source`, which has its shape, dtype and device. They
 /// are written in place if nobody else sees the old ones, so that a pointer from `data()` stays valid. It cannot fail.
 NABLA_LAZY void assign(Tensor& target, Tensor source) {
@@ -214,7 +220,7 @@ void Var::set_value(const Tensor& value) {
     if (!is_leaf()) detail::fail<Error>("only a leaf can be given a value, and this Var comes from ", node_->name);
     if (detail::shape_of(value) != detail::shape_of(*this)) detail::fail<ShapeError>("a leaf keeps its shape");
     Var target = node_ ? *this : constant(value_);
-    detail::assign(target.node_->value, detail::at_home(value, *target.node_));
+    detail::assign(target.node_->value, detail::storable_in(value, *target.node_));
     target.value_.close();
     *this = std::move(target);
 }

@@ -73,6 +73,17 @@
 // A template costs nothing until it is called.
 #define NABLA_LAZY template <class = void>
 
+// Follows a template that NABLA_SEPARATE files leave to the one file with NABLA_IMPLEMENTATION. Every way to a kernel
+// must lead through such a template. Forgetting one is a compile error in those files, since they have no kernels. A
+// member that is defined in its class must also be NABLA_NOINLINE, or else the compiler may inline it.
+#if defined(NABLA_IMPLEMENTATION)
+#define NABLA_COMPILED_ONCE(...) template __VA_ARGS__
+#elif defined(NABLA_SEPARATE)
+#define NABLA_COMPILED_ONCE(...) extern template __VA_ARGS__
+#else
+#define NABLA_COMPILED_ONCE(...) static_assert(true)
+#endif
+
 #if defined(__cpp_exceptions) || defined(_CPPUNWIND)
 #define NABLA_EXCEPTIONS
 #endif

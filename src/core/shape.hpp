@@ -132,6 +132,7 @@ private:
 
     std::int64_t values_[detail::max_rank] = {};
     int rank_ = 0;
+    [[maybe_unused]] int padding_ = 0; ///< so that equal Dims are equal as bytes, which is how attributes are compared
 };
 
 using Strides = Dims;

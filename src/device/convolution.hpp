@@ -45,7 +45,8 @@ Tensor convolve(const ConvGeometry& g, const Shape& shape, const Tensor& first, 
     constexpr bool first_is_left = Computed == ConvRole::Input;
     const Tensor left = packed(first_is_left ? first : second, device),
                  right = packed(first_is_left ? second : first, device);
-    const Tensor biases = packed(bias, device), results = tiling.room_for_parts(shape, device);
+    const Tensor biases = packed(bias, device), total = allocate(shape, DType::F32, device),
+                 results = tiling.room_for_parts(total);
     const Index result = Computed == ConvRole::Input ? input : output,
                 gathered = Computed == ConvRole::Input ? output : input;
     Space space{{written(results, of_weights ? tiling.parts * weights : result),
@@ -69,7 +70,8 @@ Tensor convolve(const ConvGeometry& g, const Shape& shape, const Tensor& first, 
         tiling.add_sizes(parameters, own, weights, bias.defined(), of_weights && piece.loops[0].origin > 0);
         tiling.dispatch(piece, shader, parameters, own);
     });
-    return tiling.sum_of_parts(results, shape);
+    tiling.add_up_parts(results, total);
+    return total;
 }
 
 } // namespace nabla::detail::gpu

@@ -58,7 +58,7 @@ template <class>
 void overwrite(const Tensor& target, const Tensor& source) {
     const DType to = body(target).dtype, from = body(source).dtype;
     const Device device = device_of(target);
-    if (device.is_cpu()) return detail::overwrite(target, downloaded(source));
+    if (device.is_cpu()) return detail::overwrite(target, on_host(source));
     const bool shader_converts = from == to || (from != DType::F64 && (to == DType::F32 || !is_float(to)));
     std::uint32_t number[2] = {};
     Tensor resident;
@@ -69,7 +69,7 @@ void overwrite(const Tensor& target, const Tensor& source) {
         resident = placed(source, device);
     } else {
         count_fallback(device);
-        resident = uploaded(cast(on_host(source), to), device);
+        resident = placed(cast(on_host(source), to), device);
     }
     const int source_code = resident.defined() ? static_cast<int>(body(resident).dtype) : number_code;
     const Space space = elementwise_space({target, resident});
@@ -81,12 +81,11 @@ void overwrite(const Tensor& target, const Tensor& source) {
 }
 
 template <class>
-Tensor copy_of(const Tensor& x, DType dtype) {
-    Tensor result = allocate(shape_of(x), dtype, device_of(x));
-    overwrite(result, x);
-    if (const Index bound = body(x).segment->bound; holds_whole_numbers(dtype, 0, bound - 1))
-        body(result).segment->bound = bound;
-    return result;
+void fill_from(const Tensor& fresh, const Tensor& x) {
+    if (device_of(x) != device_of(fresh)) return transfer(fresh, x);
+    overwrite(fresh, x);
+    if (const Index bound = body(x).segment->bound; holds_whole_numbers(body(fresh).dtype, 0, bound - 1))
+        body(fresh).segment->bound = bound;
 }
 
 /// Whether F32 holds every value that this operand may have.
@@ -119,27 +118,15 @@ inline bool is_in_quads(const Space& piece, const Tensor (&tensors)[vulkan::bind
     return true;
 }
 
-NABLA_LAZY void map_through_cpu(const MapOp& op, const Operand* operands, const Tensor& output) {
-    Tensor copies[max_arity];
-    Operand on_cpu[max_arity];
-    Device device = device_of(output);
-    for (int i = 0; i < op.arity; ++i) {
-        on_cpu[i].number = operands[i].number;
-        if (!operands[i].tensor) continue;
-        if (device.is_cpu()) device = device_of(*operands[i].tensor);
-        on_cpu[i].tensor = &(copies[i] = on_host(*operands[i].tensor));
-    }
-    count_fallback(device);
-    const Tensor result = uninitialized(shape_of(output), body(output).dtype);
-    Mapping(op, on_cpu).run(result);
-    detail::overwrite(output, result);
-}
-
 template <class>
-void map(const MapOp& op, const MapTypes& types, const Operand* operands, const Tensor& output) {
+bool eval_map(const Application& a) {
+    const MapOp& op = map_op_of(a);
+    const MapTypes types = map_types(a);
+    const Operand* const operands = a.inputs.operands;
+    const Tensor& output = a.outputs[0];
     const Device device = device_of(output);
-    if (device.is_cpu() || body(output).dtype != types.result || !has_shader(op, types, operands))
-        return map_through_cpu(op, operands, output);
+    if (device.is_cpu() || body(output).dtype != types.result || !has_shader(op, types, operands)) return false;
+    if (op.check) op.check(operands, types.result);
     Tensor tensors[vulkan::binding_count] = {output};
     float numbers[max_arity] = {};
     auto codes = static_cast<std::uint32_t>(types.result);
@@ -169,6 +156,7 @@ void map(const MapOp& op, const MapTypes& types, const Operand* operands, const 
         run(quads, true);
         if (tail > 0) run(piece.part(0, extent - tail, tail), false);
     });
+    return true;
 }
 
 } // namespace nabla::detail::gpu

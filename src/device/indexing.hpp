@@ -6,7 +6,8 @@
 #include "fallback.hpp"
 
 #ifdef NABLA_VULKAN
-namespace nabla::detail::gpu {
+namespace nabla::detail {
+namespace gpu {
 
 /// Adds the loops along the axes of the indices, but for `except`. The first or the second tensor is the indexed one,
 /// and does not move along `axis`.
@@ -25,29 +26,6 @@ inline void add_index_loops(Space& space, const Tensor (&tensors)[3], int indexe
 inline Index word_stride(const Tensor& x, int axis) { return body(x).strides[axis] * words_of(body(x).dtype); }
 
 template <class>
-Tensor gather(const Tensor& x, const Tensor& indices, int axis) {
-    const Device device = common_device(x, indices);
-    if (shape_of(x)[axis] > Index{1} << 30) {
-        return through_cpu([&](const Tensor& a, const Tensor& b) {
-            return gathered("gather", a, cast(b, DType::I64), axis);
-        })(x, indices);
-    }
-    Tensor result = allocate(shape_of(indices), body(x).dtype, device);
-    const Tensor source = placed(x, device), positions = placed(indices, device);
-    Space space{{written(result), read(source), read(positions)}, {}};
-    space.add({shape_of(x)[axis], {0, word_stride(source, axis), 0}});
-    add_index_loops(space, {result, source, positions}, 1, axis, -1);
-    space.for_pieces(1, 5, [&](const Space& piece) {
-        const vulkan::Loop& window = piece.loops[0];
-        Parameters parameters = strided_parameters(piece, 1, piece.points(1));
-        parameters.add(window.origin, window.extent, window.strides[1], words_of(body(x).dtype));
-        piece.dispatch_each(Shader(spirv::indexed, false), parameters, piece.points(1));
-    });
-    body(result).segment->bound = body(source).segment->bound;
-    return result;
-}
-
-template <class>
 void scatter_into(const Tensor& total, const Tensor& indices, const Tensor& values, int axis) {
     const Device device = common_device(total, indices, values);
     if (body(total).dtype != DType::F32 || !body(total).segment || shape_of(total)[axis] > Index{1} << 30) {
@@ -64,8 +42,7 @@ void scatter_into(const Tensor& total, const Tensor& indices, const Tensor& valu
         for (const auto& [first, length] : {std::pair<Index, Index>(0, count / 2), {count / 2, count - count / 2}}) {
             const Tensor half = filled(shape_of(total), 0, DType::F32, device);
             gpu::scatter_into(half, positions.narrow(axis, first, length), source.narrow(axis, first, length), axis);
-            const Operand operands[] = {total, half};
-            Mapping(map_op<op::Add>(), operands).run(total);
+            map_into<op::Add>(total, total, half);
         }
         return;
     }
@@ -86,16 +63,39 @@ void scatter_into(const Tensor& total, const Tensor& indices, const Tensor& valu
     });
 }
 
+} // namespace gpu
+
 template <class>
-Tensor one_hot(const Tensor& labels, Index classes, DType dtype) {
-    if (!is_known_below(labels, classes) || shape_of(labels).numel() == 0)
-        return through_cpu([&](const Tensor& x) { return x.one_hot(classes, dtype); })(labels);
-    const Tensor positions = dense(labels, DType::I64).unsqueeze(-1);
-    const Tensor result = filled(shape_of(positions).with(-1, classes), 0, DType::F32, device_of(labels));
-    gpu::scatter_into(result, positions, filled(shape_of(positions), 1, DType::F32, device_of(labels)),
-                      shape_of(labels).rank());
-    return cast(result, dtype);
+bool Gather::eval_on_device(Attributes a, const Tensor& x, const Tensor& indices, const Tensor& y) {
+    using namespace gpu;
+    const Device device = device_of(y);
+    const int axis = a.axis;
+    if (shape_of(x)[axis] > Index{1} << 30) return false;
+    const Tensor source = placed(x, device), positions = placed(indices, device);
+    Space space{{written(y), read(source), read(positions)}, {}};
+    space.add({shape_of(x)[axis], {0, word_stride(source, axis), 0}});
+    add_index_loops(space, {y, source, positions}, 1, axis, -1);
+    space.for_pieces(1, 5, [&](const Space& piece) {
+        const vulkan::Loop& window = piece.loops[0];
+        Parameters parameters = strided_parameters(piece, 1, piece.points(1));
+        parameters.add(window.origin, window.extent, window.strides[1], words_of(body(x).dtype));
+        piece.dispatch_each(Shader(spirv::indexed, false), parameters, piece.points(1));
+    });
+    body(y).segment->bound = body(source).segment->bound;
+    return true;
 }
 
-} // namespace nabla::detail::gpu
+template <class>
+bool OneHot::eval_on_device(Attributes a, const Tensor& labels, const Tensor& y) {
+    if (!is_known_below(labels, a.classes) || shape_of(labels).numel() == 0) return false;
+    const Tensor positions = dense(labels, DType::I64).unsqueeze(-1);
+    const Tensor ones = body(y).dtype == DType::F32 ? y : uninitialized(shape_of(y), DType::F32, device_of(y));
+    overwrite(ones, Tensor::zeros({}));
+    gpu::scatter_into(ones, positions, filled(shape_of(positions), 1, DType::F32, device_of(y)),
+                      shape_of(labels).rank());
+    if (body(y).dtype != DType::F32) overwrite(y, ones);
+    return true;
+}
+
+} // namespace nabla::detail
 #endif

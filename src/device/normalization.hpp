@@ -116,7 +116,7 @@ Joint<X, W, Bias> normalize_last_axes(const X& x, const W& weight, const Bias& b
     }
     const X rows = x.f32().flatten(-axes);
     const Operand operands[] = {x, weight, bias};
-    if (suits_row_shader(rows) && !should_record(operands, std::size(operands)))
+    if (suits_row_shader(rows) && !should_record({operands, 3}))
         return reshaped(
             over_rows(RowOperation::Normalize, value_of(rows), value_of(bias), value_of(weight), {centres, eps}),
             shape);

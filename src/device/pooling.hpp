@@ -36,7 +36,7 @@ template <class X>
 X unpool(const X& upstream, const Pooling& p, const Tensor& positions) {
     const auto rule = [p, positions](auto& step) {
         if (!positions.defined()) return step.give(0, gpu::pool(step.upstream, p, false));
-        step.give(0, gathered("gather", step.upstream.flatten(-2), positions.flatten(-2), positions.rank() - 2)
+        step.give(0, apply<Gather>({positions.rank() - 2}, step.upstream.flatten(-2), positions.flatten(-2))
                          .reshape(shape_of(positions)));
     };
     const auto operation = positions.defined() ? PoolOperation::MaximumBackward : PoolOperation::AverageBackward;

@@ -1,11 +1,12 @@
 // Matrix products on a device.
 #pragma once
 
-#include "../ops/matmul.hpp"
+#include "../nn/linear.hpp"
 #include "tiling.hpp"
 
 #ifdef NABLA_VULKAN
-namespace nabla::detail::gpu {
+namespace nabla::detail {
+namespace gpu {
 
 /// Whether a factor can be read four floats at a time along one of its loops.
 inline bool is_aligned(const Space& piece, std::uint32_t factor, int along) {
@@ -69,19 +70,18 @@ inline void multiply_by_dot_products(const Space& space, const Tiling& tiling, I
     });
 }
 
-template <class>
-Tensor multiply(const Tensor& a, const Tensor& b, const Tensor& bias, const Shape& batch, const Shape& shape) {
+/// c = a b + bias. False, with nothing done, unless c is F32.
+NABLA_LAZY bool multiply(const Tensor& a, const Tensor& b, const Tensor& bias, const Tensor& c) {
     const Device device = require_one_device(a, b, bias);
-    if (body(a).dtype != DType::F32)
-        return through_cpu([](const Tensor& x, const Tensor& y, const Tensor& z) { return detail::multiply(x, y, z); })(
-            a, b, bias);
+    const Shape& shape = shape_of(c);
+    if (body(c).dtype != DType::F32) return false;
     if (shape.numel() == 0 || shape_of(a)[-1] == 0) {
-        Tensor sums_of_nothing = allocate(shape, DType::F32, device);
-        overwrite(sums_of_nothing, bias.defined() ? bias : Tensor::zeros({}));
-        return sums_of_nothing;
+        overwrite(c, bias.defined() ? bias : Tensor::zeros({}));
+        return true;
     }
-    const Tensor left = placed(a, device), right = placed(b, device), biases = packed(bias, device);
-    Space space = product_space(left, right, batch);
+    const Tensor left = cast(placed(a, device), DType::F32), right = cast(placed(b, device), DType::F32),
+                 biases = packed(bias, device);
+    Space space = product_space(left, right, common_batch(a, b));
     space.places[3] = read(biases);
     // The tiles are wider than high, so a result with few columns is computed as its transpose.
     if (space.loops[1].extent <= 32 && space.loops[1].extent < space.loops[2].extent) {
@@ -94,13 +94,27 @@ Tensor multiply(const Tensor& a, const Tensor& b, const Tensor& bias, const Shap
     // Neighbouring invocations read neighbouring elements of the right factor, which is the larger one.
     if (tiling.is_mostly_padding(sizes)) tiling.lanes = lanes_for(sizes.depth, !runs_deep(space, 2));
     tiling.split(sizes, device);
-    const Tensor results = tiling.room_for_parts(shape, device);
+    const Tensor results = tiling.room_for_parts(c);
     space.places[0] = written(results, (tiling.parts - 1) * shape.numel() + 1);
     space.loops[0].longest = tiling.parts * tiling.deepest_part(sizes, device);
     if (tiling.lanes > 0) multiply_by_dot_products(space, tiling, shape.numel());
     else multiply_in_tiles(space, tiling, shape.numel());
-    return tiling.sum_of_parts(results, shape);
+    tiling.add_up_parts(results, c);
+    return true;
 }
 
-} // namespace nabla::detail::gpu
+} // namespace gpu
+
+template <class>
+bool Matmul::eval_on_device(Attributes, const Tensor& a, const Tensor& b, const Tensor& c) {
+    return gpu::multiply(a, b, {}, c);
+}
+
+template <class>
+bool FullyConnected::eval_on_device(Attributes, const Tensor& x, const Tensor& weights, const Tensor& bias,
+                                    const Tensor& y) {
+    return gpu::multiply(x, weights.transpose(), bias, y);
+}
+
+} // namespace nabla::detail
 #endif

@@ -63,13 +63,16 @@ public:
                               accumulates);
     }
 
-    Tensor room_for_parts(const Shape& shape, Device device) const {
-        return allocate(parts > 1 ? Shape(parts, shape.numel()) : shape, DType::F32, device);
+    /// Where the shader is to write: `result` itself, unless the depth is split into parts.
+    NABLA_LAZY Tensor room_for_parts(const Tensor& result) const {
+        return parts > 1 ? allocate(Shape(parts, shape_of(result).numel()), DType::F32, device_of(result)) : result;
     }
 
-    NABLA_LAZY Tensor sum_of_parts(const Tensor& results, const Shape& shape) const {
-        if (parts == 1) return results;
-        return reshaped(reduce_axis(ReducePass::OfValues, {results}, {1, parts, shape.numel()}).values, shape);
+    NABLA_LAZY void add_up_parts(const Tensor& room, const Tensor& result) const {
+        if (parts == 1) return;
+        const Shape& shape = shape_of(result);
+        gpu::overwrite(result,
+                       reshaped(reduce_axis(ReducePass::OfValues, {room}, {1, parts, shape.numel()}).values, shape));
     }
 
 private:

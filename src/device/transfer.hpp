@@ -75,30 +75,29 @@ Index bound_of(const T* values, Index count) {
     return static_cast<Index>(largest) + 1;
 }
 
-NABLA_LAZY Tensor uploaded(const Tensor& x, Device device) {
-    Tensor result = allocate(shape_of(x), body(x).dtype, device);
+NABLA_LAZY void upload(const Tensor& fresh, const Tensor& x) {
     const Tensor words = dense(x, stored_type(body(x).dtype));
-    vulkan::Segment& segment = *body(result).segment;
-    segment.gpu->with_queue([&](vulkan::Queue& queue) { queue.upload(bytes_of(result), body(words).data); });
+    vulkan::Segment& segment = *body(fresh).segment;
+    segment.gpu->with_queue([&](vulkan::Queue& queue) { queue.upload(bytes_of(fresh), body(words).data); });
     const Index count = shape_of(x).numel();
     segment.bound = body(words).dtype == DType::I32 ? bound_of(elements<std::int32_t>(words), count)
                                                     : with_compute_type(body(words).dtype, [&](auto type) {
                                                           return bound_of(elements<decltype(type)>(words), count);
                                                       });
-    return result;
 }
 
-NABLA_LAZY Tensor downloaded(const Tensor& x) {
-    const Tensor words = uninitialized(shape_of(x), stored_type(body(x).dtype));
-    const Tensor source = dense(x, body(x).dtype);
+NABLA_LAZY void download(const Tensor& fresh, const Tensor& x) {
+    const DType dtype = body(x).dtype, stored = stored_type(dtype);
+    const Tensor words = stored == dtype ? fresh : uninitialized(shape_of(x), stored);
+    const Tensor source = dense(x, dtype);
     body(x).segment->gpu->with_queue([&](vulkan::Queue& queue) { queue.download(bytes_of(source), body(words).data); });
-    return cast(words, body(x).dtype);
+    if (stored != dtype) detail::overwrite(fresh, words);
 }
 
-template <class>
-Tensor transferred(const Tensor& x, Device device) {
-    const Tensor on_cpu = body(x).segment ? downloaded(x) : x;
-    return device.is_cpu() ? on_cpu : uploaded(on_cpu, device);
+/// Fills a tensor that has just been allocated with one of its shape and dtype on another device.
+NABLA_LAZY void transfer(const Tensor& fresh, const Tensor& x) {
+    if (body(fresh).segment) upload(fresh, on_host(x));
+    else download(fresh, x);
 }
 
 } // namespace nabla::detail::gpu

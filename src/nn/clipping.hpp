@@ -29,7 +29,7 @@ NABLA_LAZY double clip_grad_norm(const List<Var>& parameters, double max_norm) {
     List<Tensor> copies;
     for_gradients([&](const Node& node) {
         const bool in_place = is_writable(node.grad) && node.dtype == float_type(node.dtype);
-        copies.push_back(in_place ? Tensor() : at_home(node.grad * factor, node));
+        copies.push_back(in_place ? Tensor() : storable_in(node.grad * factor, node));
     });
     Tensor* copy = copies.begin();
     for_gradients([&](Node& node) {

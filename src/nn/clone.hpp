@@ -45,7 +45,7 @@ Model clone(const Model& model) {
     Model copy = model;
     const List<MemberSlot> from = static_cast<const Module&>(model).state_members();
     const List<MemberSlot> to = static_cast<const Module&>(copy).state_members();
-    Visits originals;
+    NodeSet originals;
     List<Var> leaves; // one for each of the originals
     for (std::size_t i = 0; i < to.size(); ++i) {
         if (to[i].var == from[i].var && to[i].tensor == from[i].tensor)
@@ -54,12 +54,11 @@ Model clone(const Model& model) {
             *to[i].tensor = own_value(from[i]);
             continue;
         }
-        if (!originals.find(from[i].node())) {
-            originals.add(from[i].node());
+        if (originals.add(from[i].node())) {
             leaves.push_back(Var::leaf(own_value(from[i]), from[i].var->requires_grad()));
             Access::node(leaves.back())->is_member.store(true);
         }
-        *to[i].var = leaves[to_size(originals.find(from[i].node()) - &originals[0])];
+        *to[i].var = leaves[originals.number_of(from[i].node())];
     }
     return copy;
 }

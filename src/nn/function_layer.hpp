@@ -31,12 +31,13 @@ public:
         : input_(Access::node(input)), is_training_(is_training), scope_(current, this) {}
 
     void made(const Node& leaf) override {
-        if (!made_.find(&leaf)) made_.add(const_cast<Node*>(&leaf)); // it may stand where a dead one did
+        made_.add(&leaf);
         if (outer_) outer_->made(leaf);
     }
 
     void used(const Node& leaf) override {
-        if ((leaf.requires_grad || leaf.is_member.load()) && &leaf != input_ && !made_.find(&leaf)) refuse_capture();
+        if ((leaf.requires_grad || leaf.is_member.load()) && &leaf != input_ && !made_.contains(&leaf))
+            refuse_capture();
     }
 
     /// A module in another mode than the function's own is one that `train` and `eval` did not reach.
@@ -48,7 +49,7 @@ private:
     const Node* input_;
     bool is_training_;
     LeafObserver* outer_ = current;
-    Visits made_;
+    NodeSet made_;
     Override<LeafObserver*> scope_;
 };
 

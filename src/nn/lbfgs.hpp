@@ -254,7 +254,7 @@ private:
         std::int64_t start = 0;
         for (std::size_t i = 0; i < parameters_.size(); start += leaf(i++).shape.numel())
             leaf(i).value =
-                detail::at_home(vector.narrow(0, start, leaf(i).shape.numel()).reshape(leaf(i).shape), leaf(i));
+                detail::storable_in(vector.narrow(0, start, leaf(i).shape.numel()).reshape(leaf(i).shape), leaf(i));
     }
 
     template <class Closure>

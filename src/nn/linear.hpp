@@ -7,94 +7,112 @@
 namespace nabla {
 namespace detail {
 
-/// The three products of a linear layer, straight on the kernels: in a small layer, the views and checks of `matmul`
-/// and `sum` would take longer than the arithmetic.
-template <class>
-struct PlainLinear {
-    /// Whether `x` can be read in place as a matrix with all but its last axis for rows. It may be undefined.
-    static bool suits(const Tensor& x, DType dtype) {
-        if (!x.defined()) return true;
-        const Body& b = body(x);
-        return b.dtype == dtype && dtype == float_type(dtype) && b.shape.numel() > 0 &&
-               (b.contiguous || b.shape.rank() == 2) && device_of(x).is_cpu();
-    }
+/// Whether `x`, which may be undefined, can be read in place as a matrix of `dtype` with all but its last axis for
+/// rows.
+inline bool is_plain_matrix(const Tensor& x, DType dtype) {
+    if (!x.defined()) return true;
+    const Body& b = body(x);
+    return b.dtype == dtype && dtype == float_type(dtype) && b.shape.numel() > 0 &&
+           (b.contiguous || b.shape.rank() == 2) && device_of(x).is_cpu();
+}
 
-    static Tensor forward(const Tensor& x, const Tensor& weights, const Tensor& bias) {
-        return product(x, false, weights, true, shape_of(x).with(-1, shape_of(weights)[0]), bias);
-    }
+/// c = a b + bias for such matrices, of which a and b may be read transposed. It goes straight to the kernel: in a
+/// small layer, the views and checks of `matmul` would take longer than the arithmetic.
+NABLA_LAZY NABLA_NOINLINE void multiply_plain(const Tensor& a, bool transpose_a, const Tensor& b, bool transpose_b,
+                                              const Tensor& c, const Tensor& bias = {}) {
+    with_float_type(body(c).dtype, [&](auto type) {
+        using T = decltype(type);
+        const auto as_matrix = [](const Tensor& x, bool transposed) {
+            const Index columns = shape_of(x).end()[-1];
+            const MatrixView<T> matrix =
+                shape_of(x).rank() == 2
+                    ? matrix_of<T>(x)
+                    : MatrixView<T>{elements<T>(x), shape_of(x).numel() / columns, columns, columns, 1};
+            return transposed ? matrix.transposed() : matrix;
+        };
+        gemm<T>({as_matrix(a, transpose_a).as_const(), as_matrix(b, transpose_b).as_const(), as_matrix(c, false), 1,
+                 false, or_null<T>(bias)});
+    });
+}
 
-    /// Gives false, and nothing else, unless all operands suit.
-    template <class S>
-    static bool backward(S& step) {
-        const Tensor& upstream = value_of(step.upstream);
-        const Tensor x = value_of(step.input(0)), weights = value_of(step.input(1));
+/// The gradients of a fully connected layer's input, weights and bias, as far as they are wanted.
+struct FullyConnectedBackward : Fused<3> {
+    static constexpr const char* name = "linear_backward";
+    static constexpr int optional_inputs = 2;
+    static constexpr int outputs = 3;
+    struct Attributes {
+        bool of_x, of_weights, of_bias;
+    };
+
+    NABLA_LAZY static bool has_kernel(Attributes, const Tensor& upstream, const Tensor& x, const Tensor& weights) {
         const DType dtype = body(upstream).dtype;
-        if (is_recording || !body(upstream).contiguous || !suits(upstream, dtype) || !suits(x, dtype) ||
-            !suits(weights, dtype))
-            return false;
-        // First, while `upstream` is still in the cache.
-        if (step.input_count() > 2 && step.needs(2)) step.give(2, Var(column_sums(upstream)));
-        if (step.needs(1)) step.give(1, Var(product(upstream, true, x, false, step.input_shape(1))));
-        if (step.needs(0)) step.give(0, Var(product(upstream, false, weights, false, step.input_shape(0))));
-        return true;
+        return body(upstream).contiguous && is_plain_matrix(upstream, dtype) && is_plain_matrix(x, dtype) &&
+               is_plain_matrix(weights, dtype);
     }
 
-private:
-    template <class T>
-    static MatrixView<T> as_matrix(const Tensor& x, bool transposed = false) {
-        const Index columns = shape_of(x)[-1];
-        const MatrixView<T> matrix =
-            shape_of(x).rank() == 2 ? matrix_of<T>(x)
-                                    : MatrixView<T>{elements<T>(x), shape_of(x).numel() / columns, columns, columns, 1};
-        return transposed ? matrix.transposed() : matrix;
+    NABLA_LAZY static std::array<Spec, 3> infer(Attributes wants, const Tensor& upstream, const Tensor& x,
+                                                const Tensor& weights) {
+        const Shape& y = shape_of(upstream);
+        const DType dtype = body(upstream).dtype;
+        return {wants.of_x ? Spec(y.with(-1, shape_of(weights)[1]), dtype) : Spec(),
+                wants.of_weights ? Spec({y[-1], shape_of(x)[-1]}, dtype) : Spec(),
+                wants.of_bias ? Spec(y[-1], dtype) : Spec()};
     }
 
-    NABLA_NOINLINE static Tensor product(const Tensor& a, bool transpose_a, const Tensor& b, bool transpose_b,
-                                         const Shape& shape, const Tensor& bias = {}) {
-        Tensor c = uninitialized(shape, body(a).dtype);
-        with_float_type(body(a).dtype, [&](auto type) {
-            using T = decltype(type);
-            gemm<T>({as_matrix<const T>(a, transpose_a), as_matrix<const T>(b, transpose_b), as_matrix<T>(c), 1, false,
-                     or_null<T>(bias)});
-        });
-        return c;
+    NABLA_LAZY static void eval(Attributes wants, const Tensor& upstream, const Tensor& x, const Tensor& weights,
+                                const Tensor& of_x, const Tensor& of_weights, const Tensor& of_bias) {
+        if (wants.of_bias) // first, while `upstream` is still in the cache
+            with_float_type(body(upstream).dtype, [&](auto type) {
+                using T = decltype(type);
+                const Index columns = shape_of(of_bias).numel();
+                reduce_axis<SumReducer>(elements<T>(upstream), elements<T>(of_bias),
+                                        {1, shape_of(upstream).numel() / columns, columns});
+            });
+        if (wants.of_weights) multiply_plain(upstream, true, x, false, of_weights);
+        if (wants.of_x) multiply_plain(upstream, false, weights, false, of_x);
     }
 
-    static Tensor column_sums(const Tensor& x) {
-        const Index columns = shape_of(x)[-1];
-        Tensor sums = uninitialized(columns, body(x).dtype);
-        with_float_type(body(x).dtype, [&](auto type) {
-            using T = decltype(type);
-            reduce_axis<SumReducer>(elements<T>(x), elements<T>(sums), {1, shape_of(x).numel() / columns, columns});
-        });
-        return sums;
-    }
-};
-
-/// `bias` may be undefined.
-template <class X, class W, class Bias>
-Joint<X, W, Bias> linear(const X& x, const W& weights, const Bias& bias) {
-    const Shape& w = shape_of(weights);
-    if (w.rank() != 2 || shape_of(x).rank() == 0 || shape_of(x)[-1] != w[1])
-        fail<ShapeError>("the input must be (..., in) and the weights (out, in)");
-    require_bias(value_of(bias), w[0]);
-    using Plain = PlainLinear<For<void, X>>;
-    const auto rule = [](auto& step) {
-        if (Plain::backward(step)) return;
-        const auto as_matrix = [](const auto& rows) {
+    NABLA_LAZY static std::array<Var, 3> formula(Attributes wants, const Var& upstream, const Var& x,
+                                                 const Var& weights) {
+        const auto as_matrix = [](const Var& rows) {
             return rows.rank() == 2 ? rows : rows.rank() == 1 ? rows.unsqueeze(0) : rows.flatten(0, -2);
         };
-        if (step.needs(0)) step.give(0, step.upstream.matmul(step.input(1)));
-        if (step.needs(1)) step.give(1, as_matrix(step.upstream).transpose().matmul(as_matrix(step.input(0))));
-        if (step.input_count() > 2 && step.needs(2)) step.give(2, step.upstream);
-    };
-    const auto suits = [&](const auto& operand) { return Plain::suits(value_of(operand), body(x).dtype); };
-    Tensor y = suits(x) && suits(weights) && suits(bias)
-                   ? Plain::forward(value_of(x), value_of(weights), value_of(bias))
-                   : multiply(value_of(x), value_of(weights).transpose(), value_of(bias));
-    if (value_of(bias).defined()) return record("linear", Keep::Partner, std::move(y), rule, x, weights, bias);
-    return record("linear", Keep::Partner, std::move(y), rule, x, weights);
-}
+        return {wants.of_x ? upstream.matmul(weights) : Var(),
+                wants.of_weights ? as_matrix(upstream).transpose().matmul(as_matrix(x)) : Var(),
+                wants.of_bias ? sum_to(upstream, shape_of(upstream)[-1]) : Var()};
+    }
+};
+NABLA_PRIMITIVE(FullyConnectedBackward);
+
+struct FullyConnected : Bilinear<3> {
+    static constexpr const char* name = "linear";
+    static constexpr int optional_inputs = 1;
+
+    NABLA_LAZY static Spec infer(Attributes, const Tensor& x, const Tensor& weights, const Tensor& bias) {
+        const Shape& w = shape_of(weights);
+        if (w.rank() != 2 || shape_of(x).rank() == 0 || shape_of(x)[-1] != w[1])
+            fail<ShapeError>("the input must be (..., in) and the weights (out, in)");
+        require_bias(bias, w[0]);
+        const DType dtype = arithmetic_type(promote(body(x).dtype, body(weights).dtype));
+        return {shape_of(x).with(-1, w[0]), bias.defined() ? float_type(promote(dtype, body(bias).dtype)) : dtype};
+    }
+
+    NABLA_LAZY static void eval(Attributes, const Tensor& x, const Tensor& weights, const Tensor& bias,
+                                const Tensor& y) {
+        const DType dtype = body(y).dtype;
+        if (is_plain_matrix(x, dtype) && is_plain_matrix(weights, dtype) && is_plain_matrix(bias, dtype))
+            multiply_plain(x, false, weights, true, y, bias);
+        else multiply(x, weights.transpose(), bias, y);
+    }
+    NABLA_LAZY static bool eval_on_device(Attributes, const Tensor& x, const Tensor& weights, const Tensor& bias,
+                                          const Tensor& y);
+
+    NABLA_LAZY static void gradient(Attributes, Step& step) {
+        step.give_each(apply<FullyConnectedBackward>({step.needs(0), step.needs(1), step.needs(2)}, step.upstream,
+                                                     step.input(0), step.input(1)));
+    }
+};
+NABLA_PRIMITIVE(FullyConnected);
 
 } // namespace detail
 
@@ -103,9 +121,7 @@ namespace nn {
 /// x weightsᵀ + bias, where the weights are (out, in). The bias may be left out, or undefined.
 template <class X, class W, class Bias = Tensor>
 [[nodiscard]] detail::Joint<X, W, Bias> linear(const X& x, const W& weights, const Bias& bias = {}) {
-    detail::Call call("linear", x, weights);
-    if (bias.defined()) call.add(bias);
-    return detail::linear(x, weights, bias);
+    return detail::apply<detail::FullyConnected>({}, x, weights, bias);
 }
 
 } // namespace nn

@@ -161,10 +161,9 @@ private:
     template <class Function>
     void for_each_parameter(const Function& function) const {
         const detail::Call call("parameters");
-        detail::Visits seen;
+        detail::NodeSet seen;
         visit([&](const detail::Member& member) {
-            if (member.role != detail::Role::Parameter || seen.find(detail::Access::node(*member.var))) return;
-            seen.add(detail::Access::node(*member.var));
+            if (member.role != detail::Role::Parameter || !seen.add(detail::Access::node(*member.var))) return;
             function(member);
         });
     }

@@ -125,7 +125,7 @@ private:
         const bool length_leads = query.rank() == 3 && !batch_first_;
         const auto project = [&](const auto& x, Index part) {
             const Var bias = in_proj_bias.defined() ? in_proj_bias.narrow(0, part * size, size) : Var();
-            const Var y = detail::linear(x, in_proj_weight.narrow(0, part * size, size), bias)
+            const Var y = nn::linear(x, in_proj_weight.narrow(0, part * size, size), bias)
                               .reshape(shape_of(x).with(-1, heads_).inserted(-1, size / heads_));
             return length_leads ? y.permute({1, 2, 0, 3}) : y.transpose(-3, -2);
         };

@@ -84,7 +84,7 @@ public:
         Tensor statistics;
         Var y = normalize_batch(x, Var(), Var(), weight, bias, true, eps_, statistics);
         StreamPosition unused{}; // a checkpoint's second run shows by its draws, and must not count the batch again
-        if (!current_witness || !current_witness->saw_draw(unused)) track(statistics, x.numel() / channels);
+        if (!Tracer::current || !Tracer::current->repeats_draw(unused)) track(statistics, x.numel() / channels);
         return y;
     }
 
@@ -104,12 +104,12 @@ private:
         Node &mean = *Access::node(running_mean), &variance = *Access::node(running_var);
         Node& count = *Access::node(num_batches_tracked);
         const auto blended = [&](const Node& old, auto column, double correction) {
-            return at_home(old.value * (1 - momentum_) + statistics.transpose()[column] * (momentum_ * correction),
-                           old);
+            return storable_in(old.value * (1 - momentum_) + statistics.transpose()[column] * (momentum_ * correction),
+                               old);
         };
         Tensor new_mean = blended(mean, 0, 1);
         Tensor new_variance = blended(variance, 1, static_cast<double>(samples) / static_cast<double>(samples - 1));
-        assign(count.value, at_home(count.value + 1, count));
+        assign(count.value, storable_in(count.value + 1, count));
         assign(mean.value, std::move(new_mean));
         assign(variance.value, std::move(new_variance));
     }

@@ -209,7 +209,7 @@ public:
         for (std::size_t i = 0; i < states_.size(); ++i) {
             loaded.push_back({saved.count(key(i, "step").c_str()), {}});
             for (int j = 0; j < method.array_count(); ++j)
-                loaded.back().arrays[j] = at_home(saved.floats(key(i, Method::arrays[j]).c_str()), leaf(i));
+                loaded.back().arrays[j] = storable_in(saved.floats(key(i, Method::arrays[j]).c_str()), leaf(i));
         }
         std::move(loaded.begin(), loaded.end(), states_.begin());
         method_ = method;

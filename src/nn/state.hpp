@@ -1,7 +1,7 @@
 // Giving a module's members the values of a map: all of them, or none.
 #pragma once
 
-#include "../autodiff/visits.hpp"
+#include "../autodiff/node_set.hpp"
 #include "../tensor/tensor_map.hpp"
 #include "members.hpp"
 
@@ -23,11 +23,11 @@ struct MemberSlot {
     /// show. One that is borrowed may change or vanish, so it is shared only with a layer that was made under NoInit.
     NABLA_LAZY Tensor converted(const Tensor& source, DType dtype) const {
         const bool may_borrow = var && node()->may_borrow && role != Role::RandomState;
-        const bool is_at_home = body(source).block.arena() == home() && owner_of(source).block.arena() == home() &&
-                                (may_borrow || !body(source).borrowed);
+        const bool is_in_place = body(source).block.arena() == home() && owner_of(source).block.arena() == home() &&
+                                 (may_borrow || !body(source).borrowed);
         const AllocateFrom allocator(home());
         if (device_of(source) != device_of(value())) return placed(cast(source, dtype), device_of(value()));
-        return is_at_home ? dense(source, dtype) : copy_of(source, dtype);
+        return is_in_place ? dense(source, dtype) : copy_of(source, dtype);
     }
 };
 
@@ -75,9 +75,9 @@ private:
 };
 
 NABLA_LAZY void require_match(const List<MemberSlot>& members, const TensorMap& map, std::string_view prefix) {
-    Visits given;
+    NodeSet given;
     for (const MemberSlot& slot : members)
-        if (slot.var && map.contains(slot.name) && !given.find(slot.node())) given.add(slot.node());
+        if (slot.var && map.contains(slot.name)) given.add(slot.node());
 
     Mismatches mismatches;
     TensorMap expected;
@@ -87,7 +87,7 @@ NABLA_LAZY void require_match(const List<MemberSlot>& members, const TensorMap& 
         const char* const name = slot.name.c_str();
         if (found == map.end()) {
             // Old checkpoints do not count batches, and safetensors files hold a tied weight under one of its names.
-            if (!slot.name.ends_with("num_batches_tracked") && !given.find(slot.node()))
+            if (!slot.name.ends_with("num_batches_tracked") && !given.contains(slot.node()))
                 mismatches.add(Mismatches::Missing, name);
         } else if (!found->second.defined()) {
             mismatches.add(Mismatches::Missing, name, " (undefined)");

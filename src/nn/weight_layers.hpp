@@ -70,7 +70,7 @@ public:
 
     NABLA_LAZY [[nodiscard]] Var forward(const Var& x) const {
         const detail::Call call("Linear", x, weight);
-        return detail::linear(x, weight, bias);
+        return nn::linear(x, weight, bias);
     }
 
     void name_members(Members& add) { add("weight", weight)("bias", bias); }

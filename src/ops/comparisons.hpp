@@ -1,7 +1,7 @@
 // Comparisons, and choosing by their result.
 #pragma once
 
-#include "apply.hpp"
+#include "elementwise.hpp"
 
 namespace nabla {
 namespace detail::op {

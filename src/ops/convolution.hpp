@@ -58,7 +58,7 @@ Joint<A, B, Bias> conv_pass(const ConvGeometry& g, const Shape& shape, const A& 
         };
         give(0, std::integral_constant<ConvRole, first_role>{}, Computed < second_role);
         give(1, std::integral_constant<ConvRole, second_role>{}, Computed < first_role);
-        if (step.input_count() > 2 && step.needs(2))
+        if (step.node.edge_count > 2 && step.needs(2))
             step.give(2, step.upstream.reshape(conv_shape(g, ConvRole::Output)).sum({0, 2, 3}));
     };
     constexpr const char* names[] = {"conv2d_grad_input", "conv2d_grad_weight", "conv2d"};

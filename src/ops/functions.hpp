@@ -2,7 +2,7 @@
 // `any` and `slice` are left out, because they would clash with those of `std`.
 #pragma once
 
-#include "apply.hpp"
+#include "elementwise.hpp"
 
 namespace nabla {
 

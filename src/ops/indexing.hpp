@@ -19,18 +19,40 @@ NABLA_LAZY Tensor whole_numbers(const Tensor& indices) {
     }
     return given.borrowed ? copy_of(indices, DType::I64) : dense(indices, DType::I64);
 }
+NABLA_COMPILED_ONCE(Tensor whole_numbers(const Tensor&));
 
-/// Indices along `axis` of `shape`, checked and counted from the front.
-NABLA_LAZY Tensor resolve_indices(const Tensor& indices, const Shape& shape, int axis) {
-    if (is_known_below(indices, shape[axis])) return dense(indices, DType::I64);
-    Tensor result = whole_numbers(indices);
-    const Index count = shape_of(result).numel();
-    const auto is_plain = [extent = shape[axis]](Index index) { return index >= 0 && index < extent; };
-    if (std::all_of(elements<Index>(result), elements<Index>(result) + count, is_plain)) return result;
-    result = copy_of(result, DType::I64);
-    for (Index* index = elements<Index>(result); index != elements<Index>(result) + count; ++index)
-        *index = resolve_index(*index, shape, axis);
-    return result;
+/// Checks indices along an axis, and gives them as I64, counted from the front, on the device where they are needed.
+struct ResolveIndices : Discrete<1> {
+    static constexpr const char* name = "resolve_indices";
+    static constexpr bool evals_anywhere = true;
+    struct Attributes {
+        Shape shape;
+        Index axis;
+        Attribute<Device> device;
+    };
+
+    NABLA_LAZY static Spec infer(const Attributes& a, const Tensor& indices) {
+        return {shape_of(indices), DType::I64, Device(a.device)};
+    }
+
+    NABLA_LAZY static void eval(const Attributes& a, const Tensor& indices, const Tensor& y) {
+        if (is_known_below(indices, a.shape[a.axis]) && device_of(indices) == device_of(y))
+            return fill_from(y, indices);
+        const Tensor given = whole_numbers(indices);
+        const Tensor resolved = device_of(y).is_cpu() ? y : uninitialized(shape_of(y), DType::I64);
+        const Index* const from = elements<Index>(given);
+        Index* const to = elements<Index>(resolved);
+        const Index count = shape_of(y).numel(), extent = a.shape[a.axis];
+        for (Index i = 0; i < count; ++i)
+            to[i] =
+                from[i] >= 0 && from[i] < extent ? from[i] : resolve_index(from[i], a.shape, static_cast<int>(a.axis));
+        if (!device_of(y).is_cpu()) fill_from(y, resolved);
+    }
+};
+NABLA_PRIMITIVE(ResolveIndices);
+
+NABLA_LAZY Tensor resolve_indices(const Tensor& indices, const Tensor& indexed, int axis) {
+    return apply<ResolveIndices>({shape_of(indexed), axis, device_of(indexed)}, indices);
 }
 
 /// Runs a kernel of kernels/map/indexing.hpp.
@@ -55,41 +77,59 @@ NABLA_LAZY void scatter_into(const Tensor& total, const Tensor& indices, const T
                 cast(values, dtype), indices, total, axis);
 }
 
-template <class X>
-X gathered(const char* name, const X& x, const Tensor& indices, int axis);
-
-template <class Base, class Values>
-Joint<Base, Values> scattered(const Base& base, const Tensor& indices, const Values& values, int axis) {
-    const DType dtype = arithmetic_type(promote(body(base).dtype, body(values).dtype));
-    const Tensor total = copy_of(placed(value_of(base), common_device(base, values)), compute_type(dtype));
-    scatter_into(total, indices, value_of(values), axis);
-    const auto rule = [indices, axis](auto& step) {
-        if (step.needs(0)) step.give(0, step.upstream);
-        if (step.needs(1)) step.give(1, gathered("gather", step.upstream, indices, axis));
+/// y[i, j] = x[indices[i, j], j] along axis 0, and so on. The indices are I64, and in range.
+struct Gather : Linear<2> {
+    static constexpr const char* name = "gather";
+    static constexpr int constant_inputs = 1;
+    struct Attributes {
+        int axis;
     };
-    return record("scatter_add", Keep::Nothing, cast(total, dtype), rule, base, values);
-}
 
-/// Gives `gradient`, which has the shape of `indices`, to those elements of the node's input.
-template <class S>
-void give_scattered(S& step, const Var& gradient, const Tensor& indices, int axis) {
-    if (!is_recording) return scatter_into(step.total_so_far(0), indices, value_of(gradient), axis);
-    step.give(0, scattered(filled(step.input_shape(0), 0, body(gradient).dtype, device_of(gradient)), indices, gradient,
-                           axis));
-}
+    NABLA_LAZY static Spec infer(Attributes, const Tensor& x, const Tensor& indices) {
+        return {shape_of(indices), body(x).dtype};
+    }
 
-NABLA_LAZY Tensor gather_values(const Tensor& x, const Tensor& indices, int axis) {
-    NABLA_ON_DEVICE((x, indices), gpu::gather(x, indices, axis));
-    Tensor result = uninitialized(shape_of(indices), body(x).dtype);
-    run_indexed(gather_elements<>, result, indices, x, axis);
-    return may_hold_other_bytes(x) ? copy_of(result, DType::Bool) : result;
-}
+    NABLA_LAZY static void eval(Attributes a, const Tensor& x, const Tensor& indices, const Tensor& y) {
+        run_indexed(gather_elements<>, y, indices, x, a.axis);
+        if (may_hold_other_bytes(x)) overwrite(y, copy_of(y, DType::Bool));
+    }
+    NABLA_LAZY static bool eval_on_device(Attributes a, const Tensor& x, const Tensor& indices, const Tensor& y);
 
-template <class X>
-X gathered(const char* name, const X& x, const Tensor& indices, int axis) {
-    Tensor result = gather_values(value_of(x), indices, axis);
-    const auto rule = [indices, axis](auto& step) { give_scattered(step, step.upstream, indices, axis); };
-    return record(name, Keep::Nothing, std::move(result), rule, x);
+    NABLA_LAZY static Var gradient(Attributes a, Step& step);
+};
+NABLA_PRIMITIVE(Gather);
+
+/// `base`, with each of `values` added where Gather would have read it.
+struct ScatterAdd : Linear<3> {
+    static constexpr const char* name = "scatter_add";
+    static constexpr int constant_inputs = 1;
+    static constexpr int reusable_inputs = 1;
+    static constexpr bool evals_anywhere = true;
+    using Attributes = Gather::Attributes;
+
+    NABLA_LAZY static Spec infer(Attributes, const Tensor& base, const Tensor& values, const Tensor&) {
+        return {shape_of(base), arithmetic_type(promote(body(base).dtype, body(values).dtype))};
+    }
+
+    NABLA_LAZY static void eval(Attributes a, const Tensor& base, const Tensor& values, const Tensor& indices,
+                                const Tensor& y) {
+        const DType dtype = compute_type(body(y).dtype);
+        const Tensor total = dtype == body(y).dtype ? y : uninitialized(shape_of(y), dtype, device_of(y));
+        if (&body(total) != &body(base)) overwrite(total, base);
+        scatter_into(total, indices, values, a.axis);
+        if (dtype != body(y).dtype) overwrite(y, total);
+    }
+
+    NABLA_LAZY static void gradient(Attributes a, Step& step) {
+        if (step.needs(0)) step.give(0, step.upstream);
+        if (step.needs(1)) step.give(1, apply<Gather>(a, step.upstream, step.constant_input(2)));
+    }
+};
+NABLA_PRIMITIVE(ScatterAdd);
+
+template <class>
+Var Gather::gradient(Attributes a, Step& step) {
+    return apply<ScatterAdd>(a, step.take_total(0), step.upstream, step.constant_input(1));
 }
 
 /// PyTorch's rule for gather and scatter. `except` is the indexed axis, or -1.
@@ -104,19 +144,19 @@ inline void require_within(const Shape& indices, const Shape& shape, int except)
 template <class Self>
 template <class Indices>
 For<Self, Indices> Operations<Self>::gather(const Indices& indices, Axis axis) const {
-    const Call call("gather", self(), indices, axis);
+    const Call call("gather", self(), indices);
     if (is_scalar_along(self(), axis)) return unsqueeze(0).gather(indices, 0);
     if (shape_of(indices).rank() == 0 && shape_of(self()).rank() == 1) return take(indices, axis);
     const Shape& shape = shape_of(self());
     const int along = resolve_axis(axis, shape.rank());
     require_within(shape_of(indices), shape, along);
-    return gathered("gather", self(), resolve_indices(value_of(indices), shape, along), along);
+    return apply<Gather>({along}, self(), resolve_indices(value_of(indices), value_of(self()), along));
 }
 
 template <class Self>
 template <class Indices>
 For<Self, Indices> Operations<Self>::take(const Indices& indices, Axis axis) const {
-    const Call call("take", self(), indices, axis);
+    const Call call("take", self(), indices);
     if (is_scalar_along(self(), axis)) return unsqueeze(0).take(indices, 0);
     const Shape& shape = shape_of(self());
     const int along = resolve_axis(axis, shape.rank());
@@ -125,11 +165,9 @@ For<Self, Indices> Operations<Self>::take(const Indices& indices, Axis axis) con
     for (int i = 0; i < picks.rank(); ++i) target = target.inserted(along + i, picks[i]);
 
     // A gather whose indices repeat along every other axis.
-    Strides strides;
-    for (int i = 0; i < shape.rank(); ++i) strides.push_back(i == along ? 1 : 0);
-    const Tensor positions = placed(resolve_indices(value_of(indices), shape, along), device_of(self()));
-    const Tensor repeated = view(positions, shape.with(along, picks.numel()), strides);
-    const Self taken = gathered("take", self(), repeated, along);
+    const Shape lined_up = Shape().padded(shape.rank()).with(along, picks.numel());
+    const Tensor positions = resolve_indices(value_of(indices), value_of(self()), along).reshape(lined_up);
+    Self taken = apply_as<Gather>("take", {along}, self(), positions.broadcast_to(shape.with(along, picks.numel())));
     return picks.rank() == 1 ? taken : taken.reshape(target);
 }
 
@@ -137,7 +175,7 @@ template <class Self>
 template <class Indices, class Values>
 For<Joint<Self, Values>, Indices> Operations<Self>::scatter_add(const Indices& indices, const Values& values,
                                                                 Axis axis) const {
-    const Call call("scatter_add", self(), indices, values, axis);
+    const Call call("scatter_add", self(), indices, values);
     if (is_scalar_along(self(), axis)) return unsqueeze(0).scatter_add(indices, values, 0).squeeze(0);
     if (shape_of(self()).rank() == 1) {
         if (shape_of(indices).rank() == 0) return scatter_add(indices.unsqueeze(0), values, axis);
@@ -151,23 +189,38 @@ For<Joint<Self, Values>, Indices> Operations<Self>::scatter_add(const Indices& i
     Values used = values;
     for (int i = 0; i < picks.rank(); ++i)
         if (picks[i] < shape_of(used)[i]) used = used.narrow(i, 0, picks[i]);
-    return scattered(self(), resolve_indices(value_of(indices), shape, along), used, along);
+    return apply<ScatterAdd>({along}, self(), used, resolve_indices(value_of(indices), value_of(self()), along));
 }
+
+struct OneHot : Discrete<1> {
+    static constexpr const char* name = "one_hot";
+    struct Attributes {
+        Index classes;
+        Attribute<DType> dtype;
+    };
+
+    NABLA_LAZY static Spec infer(Attributes a, const Tensor& labels) {
+        return {shape_of(labels).inserted(-1, a.classes), a.dtype};
+    }
+
+    NABLA_LAZY static void eval(Attributes a, const Tensor& labels, const Tensor& y) {
+        const Tensor numbers = whole_numbers(labels);
+        const Index size = size_of(a.dtype);
+        std::memset(elements<char>(y), 0, to_size(shape_of(y).numel() * size));
+        for (Index i = 0; i < shape_of(labels).numel(); ++i) {
+            const Index label = elements<Index>(numbers)[i];
+            if (label < 0 || label >= a.classes)
+                fail<ShapeError>("class ", label, " is out of range for ", a.classes, " classes");
+            store_number(elements<char>(y) + (i * a.classes + label) * size, a.dtype, 1);
+        }
+    }
+    NABLA_LAZY static bool eval_on_device(Attributes a, const Tensor& labels, const Tensor& y);
+};
+NABLA_PRIMITIVE(OneHot);
 
 template <class Self>
 Tensor Operations<Self>::one_hot(Integer classes, DType dtype) const {
-    const Call call("one_hot", self());
-    NABLA_ON_DEVICE((self()), gpu::one_hot(value_of(self()), classes, dtype));
-    const Tensor labels = whole_numbers(value_of(self()));
-    const Index count = shape_of(labels).numel();
-    const Index* const label = elements<Index>(labels);
-    for (Index i = 0; i < count; ++i)
-        if (label[i] < 0 || label[i] >= classes)
-            fail<ShapeError>("class ", label[i], " is out of range for ", classes.value, " classes");
-    Tensor result = Tensor::zeros(shape_of(labels).inserted(-1, classes), dtype);
-    for (Index i = 0; i < count; ++i)
-        store_number(elements<char>(result) + (i * classes + label[i]) * size_of(dtype), dtype, 1);
-    return result;
+    return apply<OneHot>({classes, dtype}, self());
 }
 
 } // namespace nabla::detail

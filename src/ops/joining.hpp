@@ -6,53 +6,84 @@
 namespace nabla {
 namespace detail {
 
-/// With `stacking`, each piece gets a new axis first.
-template <class Pieces, class X = typename Pieces::value_type>
-X join(const char* name, const Pieces& pieces, Axis axis, bool stacking) {
-    Call call(name);
-    const std::size_t count = pieces.size();
-    const auto piece = [&](std::size_t i) -> const X& { return pieces.begin()[static_cast<std::ptrdiff_t>(i)]; };
-    if (count == 0) fail<ShapeError>("there are no tensors to join");
-    for (std::size_t i = 0; i < count; ++i) call.add(piece(i));
-    const auto piece_shape = [&](std::size_t i) -> Shape {
-        const Shape& shape = shape_of(piece(i));
-        if (stacking && shape != shape_of(piece(0)))
-            fail<ShapeError>("tensor ", i, " has shape ", shape, ", unlike the first");
-        return stacking ? shape.inserted(axis, 1) : shape.padded(std::max(shape.rank(), 1));
+struct Join : Linear<any_number> {
+    static constexpr const char* name = "concat";
+    static constexpr bool evals_anywhere = true;
+
+    /// They are followed in memory by the extent of each piece along the axis. The gradient needs those of the constant
+    /// pieces too, which the tape does not keep.
+    struct Attributes {
+        Index axis;
+        Index stacks; ///< 1 if each piece gets a new axis first
+
+        /// Where piece `i` lies in the whole, if those before it are `start` long. -1 marks one without the axis.
+        Part part(int i, Index start) const {
+            const Index extent = reinterpret_cast<const Index*>(this + 1)[i];
+            return extent < 0 ? Part{Part::Kind::Position, axis, start} : slice_part(axis, start, extent);
+        }
     };
 
-    const Shape first = piece_shape(0);
-    const int along = resolve_axis(axis, first.rank());
-    DType dtype = DType::Bool;
-    Device device;
-    List<SlicePart> parts;
-    Index length = 0;
-    for (std::size_t i = 0; i < count; ++i) {
-        const Shape shape = piece_shape(i);
-        if (shape.rank() != first.rank() || shape.without(along) != first.without(along))
-            fail<ShapeError>("tensor ", i, " has shape ", shape, ", but may differ from the first only along axis ",
-                             along);
-        if (shape[along] > max_index - length) fail<ShapeError>("the joined extent overflows 64 bits");
-        parts.push_back({along, length, shape[along], 1, stacking || shape_of(piece(i)).rank() == 0});
-        length += shape[along];
-        dtype = promote(dtype, body(piece(i)).dtype);
-        if (device.is_cpu()) device = device_of(piece(i));
+    NABLA_LAZY static Spec infer(const Attributes& a, const Inputs& pieces) {
+        const auto piece_shape = [&](int i) -> Shape {
+            const Shape& shape = shape_of(pieces[i]);
+            if (a.stacks && shape != shape_of(pieces[0]))
+                fail<ShapeError>("tensor ", i, " has shape ", shape, ", unlike the first");
+            return a.stacks ? shape.inserted(a.axis, 1) : shape.padded(std::max(shape.rank(), 1));
+        };
+        const Shape first = piece_shape(0);
+        const int along = resolve_axis(a.axis, first.rank());
+        DType dtype = DType::Bool;
+        Index length = 0;
+        for (int i = 0; i < pieces.count; ++i) {
+            const Shape shape = piece_shape(i);
+            if (shape.rank() != first.rank() || shape.without(along) != first.without(along))
+                fail<ShapeError>("tensor ", i, " has shape ", shape, ", but may differ from the first only along axis ",
+                                 along);
+            if (shape[along] > max_index - length) fail<ShapeError>("the joined extent overflows 64 bits");
+            length += shape[along];
+            dtype = promote(dtype, body(pieces[i]).dtype);
+        }
+        return {first.with(along, length), dtype};
     }
 
-    Tensor whole = uninitialized(first.with(along, length), dtype, device);
-    for (std::size_t i = 0; i < count; ++i) overwrite(parts[i](whole), value_of(piece(i)));
-    if constexpr (is_var<X>) {
-        if (current_witness) current_witness->saw_setting(&axis, sizeof axis);
-        List<Operand> operands;
-        for (std::size_t i = 0; i < count; ++i) operands.push_back(piece(i));
-        auto rule = [parts = std::move(parts)](auto& step) {
-            for (int i = 0; i < step.input_count(); ++i)
-                if (step.needs(i)) step.give(i, extract("extract", step.upstream, parts[to_size(i)]));
-        };
-        if (should_record(operands.begin(), count))
-            return add_node(name, Keep::Nothing, std::move(whole), Rule::of(std::move(rule)), operands.begin(), count);
+    NABLA_LAZY static void eval(const Attributes& a, const Inputs& pieces, const Tensor& whole) {
+        Index start = 0;
+        for (int i = 0; i < pieces.count; ++i) {
+            const Part part = a.part(i, start);
+            overwrite(part.view_in(whole), pieces[i]);
+            start += part.count;
+        }
     }
-    return whole;
+
+    NABLA_LAZY static void gradient(const Attributes& a, Step& step) {
+        Index start = 0;
+        for (int i = 0; i < step.node.edge_count; ++i) {
+            const Part part = a.part(i, start);
+            if (step.needs(i)) step.give(i, apply<Extract>(part, step.upstream));
+            start += part.count;
+        }
+    }
+};
+NABLA_PRIMITIVE(Join);
+
+template <class Pieces, class X = typename Pieces::value_type>
+X join(const char* name, const Pieces& pieces, Axis axis, bool stacks) {
+    Call call(name);
+    if (pieces.size() == 0) fail<ShapeError>("there are no tensors to join");
+    List<Operand> operands;
+    List<Index> attributes;
+    operands.reserve(pieces.size());
+    attributes.reserve(pieces.size() + 2);
+    attributes.push_back(axis);
+    attributes.push_back(stacks ? 1 : 0);
+    for (const X& piece : pieces) {
+        call.add(piece);
+        operands.push_back(piece);
+        const int rank = shape_of(piece).rank();
+        attributes.push_back(!stacks && axis >= -rank && axis < rank ? shape_of(piece)[axis] : -1);
+    }
+    return results_of<X>(primitive_of<Join, X>(), {attributes.begin(), attributes.size() * sizeof(Index)},
+                         {operands.begin(), static_cast<int>(operands.size())}, name);
 }
 
 /// Tensor or Var, for a List, vector, array or deque of them.

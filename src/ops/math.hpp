@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../kernels/simd/error_function.hpp"
-#include "apply.hpp"
+#include "elementwise.hpp"
 
 namespace nabla::detail::op {
 

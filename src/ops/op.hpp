@@ -6,6 +6,16 @@
 #include "math.hpp"
 
 namespace nabla {
+namespace detail {
+
+#define NABLA_X(name, Struct)                                                                                          \
+    NABLA_COMPILED_ONCE(const MapOp& map_op<op::Struct, Tensor>());                                                    \
+    NABLA_COMPILED_ONCE(const MapOp& map_op<op::Struct, Var>());
+NABLA_ELEMENTWISE_OPS(NABLA_X)
+NABLA_X(relu_backward, ReluBackward)
+#undef NABLA_X
+
+} // namespace detail
 
 enum class OpType : std::uint8_t { Unary, Binary, Comparison, Selection };
 
@@ -38,11 +48,11 @@ public:
     /// Stable: it is never given to another operation.
     int number() const { return names_->number; }
     /// How many tensors it takes.
-    int arity() const { return forward_->arity - setting_count_; }
+    int arity() const { return table_->arity - setting_count_; }
 
     OpType type() const {
-        if (forward_->typing == detail::Typing::Comparison) return OpType::Comparison;
-        if (forward_->typing == detail::Typing::Selection) return OpType::Selection;
+        if (table_->typing == detail::Typing::Comparison) return OpType::Comparison;
+        if (table_->typing == detail::Typing::Selection) return OpType::Selection;
         return arity() == 1 ? OpType::Unary : OpType::Binary;
     }
 
@@ -99,7 +109,7 @@ public:
             else promotion.add_tensor(inputs[i], true);
         }
         for (int i = 0; i < setting_count_; ++i) promotion.add_number(settings_[i]);
-        return promotion.types(forward_->typing).result;
+        return promotion.types(table_->typing).result;
     }
     template <class... Rest>
     [[nodiscard]] DType output_dtype(DType first, Rest... rest) const {
@@ -109,8 +119,7 @@ public:
     template <class... Inputs>
     [[nodiscard]] detail::Mixed<Inputs...> operator()(Inputs&&... inputs) const {
         const Operands operands = with_settings({std::forward<Inputs>(inputs)...});
-        if constexpr ((detail::is_var<Inputs> || ...)) return detail::apply_map(*forward_, *gradient_, operands.list);
-        else return detail::apply_map(*forward_, operands.list);
+        return detail::apply_map<detail::Mixed<Inputs...>>(*table_, operands.list);
     }
 
     /// Writes the result to `target`, which keeps its shape and dtype: in place if it alone owns its buffer.
@@ -170,8 +179,7 @@ private:
     static Op of() {
         Op op;
         op.names_ = &Definition::names;
-        op.forward_ = &detail::map_op<Definition>();
-        op.gradient_ = &detail::map_gradient<Definition>();
+        op.table_ = &detail::map_op<Definition, Var>();
         op.setting_count_ = Definition::settings;
         for (int i = 0; i < Definition::settings; ++i) op.settings_[i] = Definition::default_setting(i);
         return op;
@@ -201,7 +209,7 @@ private:
 
     NABLA_LAZY Tensor& write(std::initializer_list<detail::Operand> inputs, Tensor& target) const {
         const Operands operands = with_settings(inputs);
-        detail::Mapping(*forward_, operands.list).write_to(target);
+        detail::apply_map_to(target, *table_, operands.list);
         return target;
     }
 
@@ -212,27 +220,26 @@ private:
         for (const Var& input : inputs) given.push_back(input);
         const Operands operands = with_settings(given.begin(), given.size());
         Saved<Var> s;
-        s.output = apply_map(*forward_, *gradient_, operands.list);
+        s.output = apply_map<Var>(*table_, operands.list);
         if (shape_of(upstream) != shape_of(s.output))
             fail<ShapeError>("the upstream gradient must have the output's shape, ", shape_of(s.output));
         const DType dtype = float_type(promote(s.output.dtype(), upstream.dtype()));
         Var* const saved[] = {&s.x, &s.y, &s.z};
-        for (int i = 0; i < forward_->arity; ++i)
+        for (int i = 0; i < table_->arity; ++i)
             *saved[i] = i < arity() ? inputs[to_size(i)] : Tensor::full({}, operands.list[i].number, dtype);
         List<Var> result;
         for (const Var& input : inputs) {
             require_one_device(input, upstream);
             s.upstream = upstream.dtype(dtype);
             if (!is_float(input.dtype())) result.push_back(filled(shape_of(input), 0, dtype, device_of(input)));
-            else result.push_back(sum_to(gradient_->function(s), shape_of(input)).dtype(input.dtype()));
+            else result.push_back(sum_to(table_->gradient_by_operand(s), shape_of(input)).dtype(input.dtype()));
             ++s.wrt;
         }
         return result;
     }
 
     const detail::OpNames* names_ = nullptr;
-    const detail::MapOp* forward_ = nullptr;
-    const detail::MapGradient* gradient_ = nullptr;
+    const detail::MapOp* table_ = nullptr;
     int setting_count_ = 0;
     Scalar settings_[2];
 };

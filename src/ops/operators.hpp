@@ -9,7 +9,7 @@ namespace detail {
 template <class Op, class Other>
 Tensor& update(Tensor& target, const Other& other) {
     const Operand operands[] = {std::as_const(target), other};
-    Mapping(map_op<Op>(), operands).write_to(target);
+    apply_map_to(target, map_op<Op>(), operands);
     return target;
 }
 
@@ -21,7 +21,7 @@ NABLA_LAZY NABLA_NOINLINE bool writes_leaf(const Var& target, const Operand& ope
     const Node* const node = Access::node(target);
     if (!node) return false;
     // What a rule or a checkpoint's second run gets for a leaf has a value of its own: the one that was saved.
-    if (node->kind != NodeKind::Leaf || &value_of(target) != &node->value) {
+    if (!node->is_leaf() || &value_of(target) != &node->value) {
         if (!is_recording && !is_in_custom_rule && !node->is_spent.load() && !node->is_freed)
             fail<Error>("under NoGrad a compound assignment would cut its target off from the graph; ",
                         "leave the NoGrad scope, or write it as w = w.detach() + x");

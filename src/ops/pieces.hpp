@@ -1,5 +1,5 @@
-// Regular parts of a tensor. A part is a function from a tensor to a view of it; `extract` takes the part out,
-// `embed` puts it into a larger tensor, and each is the gradient of the other.
+// Regular parts of a tensor: slices and diagonals. `Extract` takes a part out, and `Embed` puts one into a larger
+// tensor.
 #pragma once
 
 #include "arithmetic.hpp"
@@ -7,52 +7,106 @@
 
 namespace nabla::detail {
 
-/// `count` positions along an axis, `step` apart.
-struct SlicePart {
-    int axis;
-    Index start;
-    Index count;
+/// Some of a tensor's elements, of which strides can make a view.
+struct Part {
+    enum class Kind : std::uint8_t {
+        Slice,    ///< `count` positions along `axis`, `step` apart
+        Position, ///< the one position `start` along `axis`, which goes
+        Diagonal, ///< of the last two axes
+    };
+
+    Attribute<Kind> kind;
+    Index axis = 0;
+    Index start = 0;
+    Index count = 1;
     Index step = 1;
-    bool drops_axis = false;
 
-    Tensor operator()(const Tensor& whole) const {
+    NABLA_LAZY NABLA_NOINLINE Spec spec_in(const Tensor& whole) const {
         const Body& x = body(whole);
+        if (kind == Kind::Diagonal)
+            return {whole, x.shape.without(-1).with(-1, std::min(x.shape[-2], x.shape[-1])),
+                    x.strides.without(-1).with(-1, x.strides[-2] + x.strides[-1])};
         const Index stride = x.strides[axis];
-        if (drops_axis) return view(whole, x.shape.without(axis), x.strides.without(axis), start * stride);
-        return view(whole, x.shape.with(axis, count), x.strides.with(axis, count > 1 ? stride * step : stride),
-                    start * stride);
+        if (kind == Kind::Position) return {whole, x.shape.without(axis), x.strides.without(axis), start * stride};
+        return {whole, x.shape.with(axis, count), x.strides.with(axis, count > 1 ? stride * step : stride),
+                start * stride};
+    }
+
+    /// For an `eval` to write through.
+    NABLA_LAZY Tensor view_in(const Tensor& whole) const {
+        const Spec spec = spec_in(whole);
+        return view(whole, spec.shape, spec.strides, spec.offset);
     }
 };
 
-/// The diagonal of the last two axes.
-struct DiagonalPart {
-    Tensor operator()(const Tensor& whole) const {
-        const Body& x = body(whole);
-        return view(whole, x.shape.without(-1).with(-1, std::min(x.shape[-2], x.shape[-1])),
-                    x.strides.without(-1).with(-1, x.strides[-2] + x.strides[-1]));
-    }
-};
-
-template <class X, class Part>
-X extract(const char* name, const X& x, const Part& part);
-
-template <class X, class Part>
-X embed(const char* name, const X& x, const Part& part, const Shape& shape, Scalar background = 0) {
-    Tensor whole = filled(shape, background, body(x).dtype, device_of(x));
-    overwrite(part(whole), value_of(x));
-    const auto rule = [part](auto& step) { step.give(0, extract("extract", step.upstream, part)); };
-    return record(name, Keep::Nothing, std::move(whole), rule, x);
+inline Part slice_part(Index axis, Index start, Index count, Index step = 1) {
+    return {Part::Kind::Slice, axis, start, count, step};
 }
 
-template <class X, class Part>
-X extract(const char* name, const X& x, const Part& part) {
-    const auto rule = [part](auto& step) {
-        if (is_recording) return step.give(0, embed("embed", step.upstream, part, step.input_shape(0)));
-        const Tensor total = part(step.total_so_far(0));
-        const Operand operands[] = {total, value_of(step.upstream)};
-        Mapping(map_op<op::Add>(), operands).run(total);
+struct Extract : Linear<1> {
+    static constexpr const char* name = "extract";
+    using Attributes = Part;
+
+    NABLA_LAZY static Spec infer(const Part& part, const Tensor& x) { return part.spec_in(x); }
+    NABLA_LAZY static Var gradient(const Part& part, Step& step);
+};
+NABLA_PRIMITIVE(Extract);
+
+/// `total`, with `piece` added to a part of it.
+struct AddToPart : Linear<2> {
+    static constexpr const char* name = "add_to_part";
+    static constexpr int reusable_inputs = 1;
+    static constexpr bool evals_anywhere = true;
+    using Attributes = Part;
+
+    NABLA_LAZY static Spec infer(const Part&, const Tensor& total, const Tensor&) {
+        return {shape_of(total), body(total).dtype};
+    }
+
+    NABLA_LAZY static void eval(const Part& part, const Tensor& total, const Tensor& piece, const Tensor& y) {
+        if (&body(y) != &body(total)) overwrite(y, total);
+        const Tensor place = part.view_in(y);
+        map_into<op::Add>(place, place, piece);
+    }
+
+    NABLA_LAZY static void gradient(const Part& part, Step& step) {
+        if (step.needs(1)) step.give(1, apply<Extract>(part, step.upstream));
+        if (step.needs(0)) step.give(0, std::move(step.upstream));
+    }
+};
+NABLA_PRIMITIVE(AddToPart);
+
+template <class>
+Var Extract::gradient(const Part& part, Step& step) {
+    return apply<AddToPart>(part, step.take_total(0), step.upstream);
+}
+
+/// A tensor that is `x` in one part, and the only element of `background` everywhere else.
+struct Embed : Linear<2> {
+    static constexpr const char* name = "embed";
+    static constexpr int constant_inputs = 1;
+    static constexpr bool evals_anywhere = true;
+    struct Attributes {
+        Part part;
+        Shape shape;
     };
-    return record(name, Keep::Nothing, part(value_of(x)), rule, x);
+
+    NABLA_LAZY static Spec infer(const Attributes& a, const Tensor& x, const Tensor&) {
+        return {a.shape, body(x).dtype};
+    }
+
+    NABLA_LAZY static void eval(const Attributes& a, const Tensor& x, const Tensor& background, const Tensor& y) {
+        overwrite(y, background);
+        overwrite(a.part.view_in(y), x);
+    }
+
+    NABLA_LAZY static Var gradient(const Attributes& a, Step& step) { return apply<Extract>(a.part, step.upstream); }
+};
+NABLA_PRIMITIVE(Embed);
+
+template <class X>
+X embed(const char* name, const X& x, const Part& part, const Shape& shape, Scalar background = 0) {
+    return apply_as<Embed>(name, {part, shape}, x, Tensor::full({}, background, body(x).dtype));
 }
 
 inline void require_matrices(const Shape& shape) {
@@ -67,7 +121,7 @@ Self Operations<Self>::narrow(Axis axis, Integer start, Integer length) const {
     const Index first = start < 0 ? start + extent : start.value;
     if (first < 0 || length < 0 || first > extent - length)
         fail<ShapeError>(length.value, " positions from ", start.value, " on do not fit axis ", along);
-    return extract("narrow", self(), SlicePart{along, first, length});
+    return apply_as<Extract>("narrow", slice_part(along, first, length), self());
 }
 
 template <class Self>
@@ -76,17 +130,17 @@ Self Operations<Self>::slice(Axis axis, Integer start, Integer stop, Integer ste
     if (step < 1) fail<ShapeError>("the step must be positive, not ", step.value, "; flip reverses an axis");
     const int along = resolve_axis(axis, shape_of(self()).rank());
     const Index extent = shape_of(self())[along];
-    const auto bound = [&](Index at) {
-        return std::clamp<Index>(at < 0 ? at + extent : at, 0, extent);
-    }; // as in Python
+    // Bounds are clamped, as in Python.
+    const auto bound = [&](Index at) { return std::clamp<Index>(at < 0 ? at + extent : at, 0, extent); };
     const Index count = divide_up(std::max<Index>(bound(stop) - bound(start), 0), step);
-    return extract("slice", self(), SlicePart{along, bound(start), count, step});
+    return apply_as<Extract>("slice", slice_part(along, bound(start), count, step), self());
 }
 
 template <class Self>
 Self Operations<Self>::slice_axis0(Integer index) const {
     const Call call("slice_axis0", self());
-    return extract("slice_axis0", self(), SlicePart{0, resolve_index(index, shape_of(self()), 0), 1, 1, true});
+    return apply_as<Extract>("slice_axis0", {Part::Kind::Position, 0, resolve_index(index, shape_of(self()), 0)},
+                             self());
 }
 
 template <class Self>
@@ -104,7 +158,7 @@ List<Self> Operations<Self>::split(Integer size, Axis axis) const {
 
 template <class Self>
 Self Operations<Self>::pad(Axis axis, Integer before, Integer after, Scalar value) const {
-    const Call call("pad", self(), axis, before, after);
+    const Call call("pad", self());
     const Shape& shape = shape_of(self());
     const int along = resolve_axis(axis, shape.rank());
     const Index extent = shape[along];
@@ -116,7 +170,7 @@ Self Operations<Self>::pad(Axis axis, Integer before, Integer after, Scalar valu
         return narrow(along, -front, extent + front + back).pad(along, before - front, after - back, value);
     }
     if (before > max_index - extent - after) fail<ShapeError>("the padded extent overflows 64 bits");
-    return embed("pad", self(), SlicePart{along, before, extent}, shape.with(along, before + extent + after), value);
+    return embed("pad", self(), slice_part(along, before, extent), shape.with(along, before + extent + after), value);
 }
 
 /// A Bool matrix for the last two axes of `shape`: whether column - row <= k. It is constant along diagonals, so it
@@ -127,19 +181,20 @@ NABLA_LAZY Tensor lower_mask(const Shape& shape, Index k, Device device = {}) {
     const Index rows = shape[-2];
     const Index columns = shape[-1];
     const Tensor line = filled(Shape(rows + columns), false, DType::Bool, device);
-    overwrite(SlicePart{0, 0, rows + std::clamp(k, -rows - 1, columns - 1) + 1}(line), Tensor::ones({}, DType::Bool));
+    overwrite(slice_part(0, 0, rows + std::clamp(k, -rows - 1, columns - 1) + 1).view_in(line),
+              Tensor::ones({}, DType::Bool));
     return view(line, {rows, columns}, {-1, 1}, rows);
 }
 
 template <class Self>
 Self Operations<Self>::tril(Integer k) const {
-    const Call call("tril", self(), k);
+    const Call call("tril", self());
     return where(lower_mask(shape_of(self()), k, device_of(self())), self(), false);
 }
 
 template <class Self>
 Self Operations<Self>::triu(Integer k) const {
-    const Call call("triu", self(), k);
+    const Call call("triu", self());
     return where(lower_mask(shape_of(self()), std::max<Index>(k, -max_index) - 1, device_of(self())), false, self());
 }
 
@@ -147,14 +202,14 @@ template <class Self>
 Self Operations<Self>::diagonal() const {
     const Call call("diagonal", self());
     require_matrices(shape_of(self()));
-    return extract("diagonal", self(), DiagonalPart{});
+    return apply_as<Extract>("diagonal", {Part::Kind::Diagonal}, self());
 }
 
 template <class Self>
 Self Operations<Self>::diag_embed() const {
     const Call call("diag_embed", self());
     const Shape& shape = shape_of(self());
-    return embed("diag_embed", self(), DiagonalPart{}, shape.inserted(-1, shape[-1]));
+    return embed("diag_embed", self(), {Part::Kind::Diagonal}, shape.inserted(-1, shape[-1]));
 }
 
 template <class Self>

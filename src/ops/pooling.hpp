@@ -56,8 +56,8 @@ Self Operations<Self>::max_pool2d(Integer kernel, Integer stride, Integer paddin
         });
         if (!is_recording) return step.give(0, Var(std::move(gradient)));
         const Tensor zeros = Tensor::zeros({}, dtype).broadcast_to({p.planes, p.y.input * p.x.input});
-        step.give(0,
-                  scattered(zeros, positions, step.upstream.reshape(shape_of(positions)), 1).reshape(shape_of(input)));
+        step.give(0, apply<ScatterAdd>({1}, zeros, step.upstream.reshape(shape_of(positions)), positions)
+                         .reshape(shape_of(input)));
     };
     Tensor maxima = cast(p.pool<MaxReducer>(value_of(self()), 1), arithmetic_type(body(self()).dtype));
     return record("max_pool2d", Keep::Both, std::move(maxima), rule, self());

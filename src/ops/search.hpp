@@ -66,7 +66,7 @@ X at_extremes(const Tensor& x, const X& upstream, const Reduction& reduction) {
     const Tensor rows = reduction.as_rows(x);
     const Tensor positions = first_extreme<Reducer>(rows, 1);
     const Tensor zeros = filled(shape_of(rows), 0, body(upstream).dtype, device_of(x));
-    return reduction.from_rows(scattered(zeros, positions, upstream.reshape(shape_of(positions)), 1));
+    return reduction.from_rows(apply<ScatterAdd>({1}, zeros, upstream.reshape(shape_of(positions)), positions));
 }
 
 template <class Reducer, class X>
@@ -146,7 +146,7 @@ Sorted<X> sorted(const char* name, const X& x, Axis axis, Index kept, bool desce
                                              shape[-1], kept, descending);
         });
     const Tensor indices = positions.transpose(axis, -1).contiguous();
-    return {gathered(name, x, indices, resolve_axis(axis, shape.rank())), indices};
+    return {apply_as<Gather>(name, {resolve_axis(axis, shape.rank())}, x, indices), indices};
 }
 
 template <class Self>

@@ -1,14 +1,14 @@
 // The same elements in another shape or order. These change strides, and copy only where a reshape must.
 #pragma once
 
-#include "../autodiff/backward.hpp"
+#include "legacy_record.hpp"
 
 namespace nabla {
 namespace detail {
 
 /// Finds strides that show the elements of `x`, in order, in the shape `target`. That is possible unless an axis of
 /// the target would have to cross from one evenly spaced run of elements to another.
-inline bool find_strides(const Body& x, const Shape& target, Strides& strides) {
+NABLA_NOINLINE inline bool find_strides(const Body& x, const Shape& target, Strides& strides) {
     strides = contiguous_strides(target);
     if (x.contiguous) return true;
     int source = x.shape.rank();
@@ -36,14 +36,14 @@ NABLA_LAZY NABLA_NOINLINE Tensor reshaped(const Tensor& x, const Shape& target) 
     return view(copy_of(x, body(x).dtype), target, contiguous_strides(target));
 }
 
-NABLA_NOINLINE inline Tensor permuted(const Tensor& x, const Axes& order) {
-    Dims extents;
-    Strides strides;
-    for (const Index axis : order) {
-        extents.push_back(shape_of(x)[axis]);
-        strides.push_back(body(x).strides[axis]);
-    }
-    return view(x, extents, strides);
+NABLA_NOINLINE inline Dims reordered(const Dims& dims, const Axes& order) {
+    Dims result;
+    for (const Index axis : order) result.push_back(dims[axis]);
+    return result;
+}
+
+NABLA_LAZY NABLA_NOINLINE Tensor permuted(const Tensor& x, const Axes& order) {
+    return view(x, reordered(shape_of(x), order), reordered(body(x).strides, order));
 }
 
 inline Axes inverse_order(const Axes& order) {
@@ -75,26 +75,38 @@ bool is_scalar_along(const X& x, Axis axis) {
     return shape_of(x).rank() == 0 && resolve_axis_or_scalar(axis, 0) == 0;
 }
 
-template <class X>
-X record_reshape(const char* name, const X& x, const Shape& target) {
-    const auto rule = [](auto& step) { step.give(0, step.upstream.reshape(step.input_shape(0))); };
-    return record(name, Keep::Nothing, reshaped(value_of(x), target), rule, x);
-}
+struct Reshape : Linear<1> {
+    static constexpr const char* name = "reshape";
+    static constexpr bool evals_anywhere = true;
+    using Attributes = Dims; ///< the extents, of which one may be -1
+
+    NABLA_LAZY static Spec infer(const Dims& extents, const Tensor& x) {
+        const Index count = shape_of(x).numel();
+        int open = -1;
+        for (int axis = 0; axis < extents.rank(); ++axis)
+            if (extents.begin()[axis] == -1 && std::exchange(open, axis) >= 0)
+                fail<ShapeError>("only one extent of ", extents, " may be -1");
+        Shape shape = open < 0 ? extents : extents.with(open, 1);
+        if (open >= 0 && shape.numel() == 0)
+            fail<ShapeError>("the -1 in ", extents, " could be anything, since another extent is 0");
+        if (open >= 0) shape = extents.with(open, count / shape.numel());
+        if (shape.numel() != count) fail<ShapeError>(count, " elements do not make shape ", extents);
+        Strides strides;
+        return find_strides(body(x), shape, strides) ? Spec(x, shape, strides) : Spec(shape, body(x).dtype);
+    }
+
+    /// For when no strides will do.
+    NABLA_LAZY static void eval(const Dims&, const Tensor& x, const Tensor& y) {
+        fill_from(view(y, shape_of(x), contiguous_strides(shape_of(x))), x);
+    }
+
+    NABLA_LAZY static Var gradient(const Dims&, Step& step) { return step.upstream.reshape(step.input_shape(0)); }
+};
+NABLA_PRIMITIVE(Reshape);
 
 template <class Self>
 Self Operations<Self>::reshape(const Dims& extents) const {
-    const Call call("reshape", self());
-    const Index count = shape_of(self()).numel();
-    Dims target = extents;
-    if (const Index* const open = std::find(extents.begin(), extents.end(), -1); open != extents.end()) {
-        if (std::count(open, extents.end(), -1) > 1) fail<ShapeError>("only one extent of ", extents, " may be -1");
-        const Index known = Shape(extents.with(open - extents.begin(), 1)).numel();
-        if (known == 0) fail<ShapeError>("the -1 in ", extents, " could be anything, since another extent is 0");
-        target = extents.with(open - extents.begin(), count / known);
-    }
-    const Shape shape = target;
-    if (shape.numel() != count) fail<ShapeError>(count, " elements do not make shape ", extents);
-    return record_reshape("reshape", self(), shape);
+    return apply<Reshape>(extents, self());
 }
 
 template <class Self>
@@ -109,7 +121,7 @@ Self Operations<Self>::flatten(Axis start, Axis end) const {
         if (axis == first) target.push_back(extent_of(shape, first, last + 1));
         else if (axis < first || axis > last) target.push_back(shape[axis]);
     }
-    return record_reshape("flatten", self(), target);
+    return apply_as<Reshape>("flatten", target, self());
 }
 
 template <class Self>
@@ -118,7 +130,7 @@ Self Operations<Self>::squeeze() const {
     Dims target;
     for (const Index extent : shape_of(self()))
         if (extent != 1) target.push_back(extent);
-    return record_reshape("squeeze", self(), target);
+    return apply_as<Reshape>("squeeze", target, self());
 }
 
 template <class Self>
@@ -126,54 +138,92 @@ Self Operations<Self>::squeeze(Axis axis) const {
     const Call call("squeeze", self());
     const Shape& shape = shape_of(self());
     if (is_scalar_along(self(), axis) || shape[axis] != 1) return self();
-    return record_reshape("squeeze", self(), shape.without(axis));
+    return apply_as<Reshape>("squeeze", shape.without(axis), self());
 }
 
 template <class Self>
 Self Operations<Self>::unsqueeze(Axis axis) const {
     const Call call("unsqueeze", self());
-    return record_reshape("unsqueeze", self(), shape_of(self()).inserted(axis, 1));
+    return apply_as<Reshape>("unsqueeze", shape_of(self()).inserted(axis, 1), self());
 }
+
+struct Transpose : Linear<1> {
+    static constexpr const char* name = "transpose";
+    struct Attributes {
+        Index first, second;
+    };
+
+    NABLA_LAZY static Spec infer(Attributes a, const Tensor& x) {
+        const Body& b = body(x);
+        if (is_scalar_along(x, a.first) && is_scalar_along(x, a.second)) return {x, b.shape, b.strides};
+        const auto swapped = [&](const Dims& d) { return d.with(a.first, d[a.second]).with(a.second, d[a.first]); };
+        return {x, swapped(b.shape), swapped(b.strides)};
+    }
+    NABLA_LAZY static Var gradient(Attributes a, Step& step) { return step.upstream.transpose(a.first, a.second); }
+};
+NABLA_PRIMITIVE(Transpose);
 
 template <class Self>
 Self Operations<Self>::transpose(Axis a, Axis b) const {
-    const Call call("transpose", self());
-    if (is_scalar_along(self(), a) && is_scalar_along(self(), b)) return self();
-    const Body& x = body(self());
-    const auto swapped = [&](const Dims& dims) { return dims.with(a, dims[b]).with(b, dims[a]); };
-    const auto rule = [a, b](auto& step) { step.give(0, step.upstream.transpose(a, b)); };
-    return record("transpose", Keep::Nothing, view(value_of(self()), swapped(x.shape), swapped(x.strides)), rule,
-                  self());
+    return apply<Transpose>({a, b}, self());
 }
+
+struct Permute : Linear<1> {
+    static constexpr const char* name = "permute";
+    using Attributes = Axes;
+
+    NABLA_LAZY static Spec infer(const Axes& order, const Tensor& x) {
+        const int rank = shape_of(x).rank();
+        if (axis_set(order, rank) != (1U << rank) - 1) fail<ShapeError>("the order ", order, " must name every axis");
+        return {x, reordered(shape_of(x), order), reordered(body(x).strides, order)};
+    }
+    NABLA_LAZY static Var gradient(const Axes& order, Step& step) {
+        return step.upstream.permute(inverse_order(order));
+    }
+};
+NABLA_PRIMITIVE(Permute);
 
 template <class Self>
 Self Operations<Self>::permute(const Axes& order) const {
-    const Call call("permute", self());
-    const int rank = shape_of(self()).rank();
-    if (axis_set(order, rank) != (1U << rank) - 1) fail<ShapeError>("the order ", order, " must name every axis");
-    const auto rule = [order](auto& step) { step.give(0, step.upstream.permute(inverse_order(order))); };
-    return record("permute", Keep::Nothing, permuted(value_of(self()), order), rule, self());
+    return apply<Permute>(order, self());
 }
+
+struct BroadcastTo : Linear<1> {
+    static constexpr const char* name = "broadcast_to";
+    using Attributes = Shape;
+
+    NABLA_LAZY static Spec infer(const Shape& target, const Tensor& x) {
+        return {x, target, broadcast_strides(shape_of(x), body(x).strides, target)};
+    }
+    /// `Step::give` sums it back to the input's shape.
+    NABLA_LAZY static Var gradient(const Shape&, Step& step) { return std::move(step.upstream); }
+};
+NABLA_PRIMITIVE(BroadcastTo);
 
 template <class Self>
 Self Operations<Self>::broadcast_to(const Shape& target) const {
-    const Call call("broadcast_to", self());
-    const Body& x = body(self());
-    const auto rule = [](auto& step) { step.give(0, std::move(step.upstream)); };
-    return record("broadcast_to", Keep::Nothing,
-                  view(value_of(self()), target, detail::broadcast_strides(x.shape, x.strides, target)), rule, self());
+    return apply<BroadcastTo>(target, self());
 }
+
+struct Flip : Linear<1> {
+    static constexpr const char* name = "flip";
+    struct Attributes {
+        Index axis;
+    };
+
+    NABLA_LAZY static Spec infer(Attributes a, const Tensor& x) {
+        const Body& b = body(x);
+        if (is_scalar_along(x, a.axis)) return {x, b.shape, b.strides};
+        const Index stride = b.strides[a.axis];
+        return {x, b.shape, b.strides.with(a.axis, -stride), (b.shape[a.axis] - 1) * stride};
+    }
+    NABLA_LAZY static Var gradient(Attributes a, Step& step) { return step.upstream.flip(a.axis); }
+};
+NABLA_PRIMITIVE(Flip);
 
 template <class Self>
 Self Operations<Self>::flip(Axis axis) const {
-    const Call call("flip", self());
-    if (is_scalar_along(self(), axis)) return self();
-    const Body& x = body(self());
-    const Index stride = x.strides[axis];
-    const auto rule = [axis](auto& step) { step.give(0, step.upstream.flip(axis)); };
-    return record("flip", Keep::Nothing,
-                  view(value_of(self()), x.shape, x.strides.with(axis, -stride), (x.shape[axis] - 1) * stride), rule,
-                  self());
+    return apply<Flip>({axis}, self());
 }
 
 } // namespace detail

@@ -26,9 +26,6 @@ namespace nabla::detail {
 
 class Reduction;
 struct ConvGeometry;
-struct MapOp;
-struct MapTypes;
-struct Operand;
 struct Pooling;
 enum class ConvRole : std::uint8_t;
 
@@ -50,25 +47,21 @@ ThroughCpu<Function> through_cpu(Function function) {
 enum class Distribution : std::uint8_t { Uniform, Normal, Bernoulli, Dropout };
 
 NABLA_LAZY Tensor allocate(const Shape& shape, DType dtype, Device device);
-NABLA_LAZY Tensor transferred(const Tensor& x, Device device);
-NABLA_LAZY Tensor copy_of(const Tensor& x, DType dtype);
+NABLA_LAZY void fill_from(const Tensor& fresh, const Tensor& x);
 NABLA_LAZY void overwrite(const Tensor& target, const Tensor& source);
 NABLA_LAZY Tensor draw(Distribution distribution, const Shape& shape, Device device, StreamPosition position,
                        double p = 0);
 
-NABLA_LAZY void map(const MapOp& op, const MapTypes& types, const Operand* operands, const Tensor& output);
+NABLA_LAZY void eval_through_cpu(const Application& a);
+NABLA_LAZY bool eval_map(const Application& a);
 template <class Reducer>
 Tensor reduce(const Tensor& x, const Reduction& reduction);
 NABLA_LAZY Tensor means_of(const Tensor& x, const Reduction& reduction);
 template <class Reducer>
 Tensor first_extreme(const Tensor& x, int axis);
 
-NABLA_LAZY Tensor gather(const Tensor& x, const Tensor& indices, int axis);
-NABLA_LAZY Tensor one_hot(const Tensor& labels, Index classes, DType dtype);
 NABLA_LAZY void scatter_into(const Tensor& total, const Tensor& indices, const Tensor& values, int axis);
 
-NABLA_LAZY Tensor multiply(const Tensor& a, const Tensor& b, const Tensor& bias, const Shape& batch,
-                           const Shape& shape);
 template <ConvRole Computed>
 Tensor convolve(const ConvGeometry& g, const Shape& shape, const Tensor& first, const Tensor& second,
                 const Tensor& bias);

@@ -38,7 +38,11 @@ NABLA_LAZY Tensor uninitialized(const Shape& shape, DType dtype, [[maybe_unused]
 /// `x` on this device, copied only if need be.
 NABLA_LAZY Tensor placed(const Tensor& x, [[maybe_unused]] Device device) {
 #ifdef NABLA_VULKAN
-    if (device_of(x) != device) return gpu::transferred(x, device);
+    if (device_of(x) != device) {
+        Tensor result = uninitialized(shape_of(x), body(x).dtype, device);
+        gpu::fill_from(result, x);
+        return result;
+    }
 #endif
     return x;
 }
@@ -133,11 +137,16 @@ NABLA_LAZY NABLA_NOINLINE void overwrite(const Tensor& target, const Tensor& sou
     copy_array(to.shape, view_of(target), {from.data, from.dtype, strides.begin()});
 }
 
+/// The same for a tensor that has just been allocated, in the shape of `x` and either in its dtype or on its device.
+NABLA_LAZY void fill_from(const Tensor& fresh, const Tensor& x) {
+    NABLA_ON_DEVICE((fresh, x), gpu::fill_from(fresh, x));
+    overwrite(fresh, x);
+}
+
 /// A new contiguous tensor.
 NABLA_LAZY NABLA_NOINLINE Tensor copy_of(const Tensor& x, DType dtype) {
-    NABLA_ON_DEVICE((x), gpu::copy_of(x, dtype));
-    Tensor result = uninitialized(shape_of(x), dtype);
-    overwrite(result, x);
+    Tensor result = uninitialized(shape_of(x), dtype, device_of(x));
+    fill_from(result, x);
     return result;
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "operations.hpp"
-#include "witness.hpp"
+#include "tracer.hpp"
 
 namespace nabla {
 namespace detail {
@@ -157,6 +157,12 @@ struct Access {
         else return x;
     }
 
+    /// Undefined in a handle to a leaf, which reads its node's value instead.
+    template <class X>
+    static auto& own_value(X& var) {
+        return var.value_;
+    }
+
     template <class X>
     static auto* node(const X& var) {
         return var.node_;
@@ -225,52 +231,34 @@ Device require_one_device(const Xs&... operands) {
     return common_device(operands...);
 }
 
-/// Opens every public operation: checks that the operands are defined and on one device, and names them in errors from
-/// here on. After the operands come the settings that the gradient depends on, such as an axis, for `checkpoint` to
-/// see.
+/// Checks that the operands of a public call are defined and on one device, and names the call and their shapes in any
+/// error until the end of the scope. `apply` opens one, so an operation needs its own only if it looks at its operands
+/// first, or is built from several primitives.
 class Call : CallSite {
 public:
     template <class... Operands>
     explicit Call(const char* name, const Operands&... operands) : CallSite(name) {
         (add(operands), ...);
-        if constexpr (sizeof...(Operands) > 1 && (is_var<Operands> || ...))
-            if (current_witness) (report(operands), ...);
     }
 
     template <class X>
     void add([[maybe_unused]] const X& x) {
-        if constexpr (std::is_same_v<X, Shape>) {
-            add_shape({x.begin(), x.rank()});
-        } else if constexpr (is_array<X>) {
-            add_tensor(value_of(x));
-        }
+        if constexpr (std::is_same_v<X, Shape>) add_shape({x.begin(), x.rank()});
+        else if constexpr (is_array<X>) add_tensor(value_of(x));
+    }
+
+    NABLA_INLINE void check(const Tensor& x) {
+        if (!x.defined()) refuse_undefined();
+        add(shape_of(x));
+        if (current == this) devices_.add(x);
     }
 
 private:
-    /// An operand that requires a gradient is left out, since the witness hears of it with the operation's node.
-    template <class X>
-    static void report(const X& x) {
-        if constexpr (is_var<X>)
-            if (x.requires_grad()) return;
-        if constexpr (is_array<X>) {
-            current_witness->saw_constant(value_of(x));
-        } else if constexpr (std::is_base_of_v<Dims, X>) {
-            current_witness->saw_setting(x.begin(), x.size() * sizeof(Index));
-        } else {
-            static_assert(std::is_arithmetic_v<X> || std::has_unique_object_representations_v<X>, "it has padding");
-            current_witness->saw_setting(&x, sizeof x);
-        }
-    }
+    NABLA_NOINLINE void add_tensor(const Tensor& x) { check(x); }
 
     [[noreturn]] NABLA_COLD static void refuse_undefined() {
         fail<Error>("the tensor is undefined: it was closed, moved from or never set, or is a grad() that backward has "
                     "not reached");
-    }
-
-    void add_tensor(const Tensor& x) {
-        if (!x.defined()) refuse_undefined();
-        add(shape_of(x));
-        if (current == this) devices_.add(x);
     }
 
     DeviceCheck devices_;

@@ -1,0 +1,37 @@
+// The end of `backward`: adding the gradients that a pass has found to the `grad` of their nodes.
+#pragma once
+
+#include "schedule.hpp"
+
+namespace nabla::detail {
+
+/// All that can fail, such as a copy into the node's arena, comes first. So an error leaves every node as it was.
+NABLA_LAZY void deposit(Schedule& pass) {
+    const auto gradient_for = [&](std::size_t number) {
+        Tensor& gradient = Access::own_value(*pass.gradients_of(number));
+        return pass.visits.begin()[number].is_target && gradient.defined() ? &gradient : nullptr;
+    };
+    for (std::size_t number = 0; number < pass.nodes.size(); ++number) {
+        Tensor* const gradient = gradient_for(number);
+        if (!gradient) continue;
+        Node& node = *pass.nodes[number];
+        *gradient = storable_in(*gradient, node);
+        const Locked locked(node.lock);
+        const AllocateFrom allocator(node.home);
+        if (node.grad.defined() && !is_writable(*gradient)) *gradient = copy_of(*gradient, node.dtype);
+    }
+    for (std::size_t number = 0; number < pass.nodes.size(); ++number) {
+        Node& node = *pass.nodes[number];
+        Tensor* const gradient = gradient_for(number);
+        if (!gradient && node.shape.numel() > Preview::capacity) continue;
+        const Locked locked(node.lock);
+        node.gradient_preview.add(pass.visits.begin()[number].preview);
+        if (!gradient) continue;
+        const AllocateFrom allocator(node.home);
+        if (node.grad.defined()) *gradient += node.grad;
+        // The last handle may have been one that a rule held.
+        if (node.handles.load() > 0) node.grad = std::move(*gradient);
+    }
+}
+
+} // namespace nabla::detail

@@ -1,0 +1,86 @@
+// The first half of a backward pass: finding the nodes behind the root, and an order for them.
+#pragma once
+
+#include "node_set.hpp"
+#include "saved_values.hpp"
+#include "var.hpp"
+
+namespace nabla::detail {
+
+/// What one pass knows of one node.
+struct Visit {
+    std::size_t first_gradient;   ///< where the gradients of its outputs stand in the pass's list
+    int next_edge = 0;            ///< how far the search has come
+    bool is_target = false;       ///< its gradient was asked for
+    bool leads_to_target = false; ///< one of its inputs is a target or leads to one, so its rule must run
+    Preview preview = {};         ///< of a gradient that was handed on and not kept
+};
+
+class Schedule {
+public:
+    NodeSet nodes;
+    List<Visit> visits;      ///< one for each of `nodes`
+    List<std::size_t> order; ///< the numbers of the operations, each after its inputs (a topological order)
+    List<Var> gradients;     ///< for each output of each node, the sum of what has reached it so far
+
+    /// The targets are the given Vars or, if that is null, all that the user still holds. The search does not go on
+    /// behind the nodes in `stops`.
+    NABLA_LAZY NABLA_NOINLINE void search_from(Node* root, const List<Var>* targets, const NodeSet* stops) {
+        NodeSet target_nodes;
+        Index lowest_depth = targets ? max_index : 0; // no node that is as shallow as this can lead to a target
+        for (std::size_t i = 0; targets && i < targets->size(); ++i) {
+            const Node* const node = Access::node((*targets)[i]);
+            if (requires_grad(node) && target_nodes.add(node)) lowest_depth = std::min(lowest_depth, node->depth);
+        }
+
+        // A depth-first search. The stack is our own, since a graph may be a million nodes deep.
+        List<std::size_t> stack;
+        const auto enter = [&](Node* node) {
+            if (!requires_grad(node) || !nodes.add(node)) return;
+            stack.push_back(visits.size());
+            visits.push_back({gradients.size()});
+            for (int i = node->is_leaf() ? 1 : node->primitive->differentiable_outputs; i > 0; --i)
+                gradients.push_back({});
+        };
+        for (List<std::size_t>* const list : {&stack, &order}) list->reserve(usual_size);
+        visits.reserve(usual_size);
+        gradients.reserve(usual_size);
+        for (enter(root); !stack.empty();) {
+            const std::size_t number = stack.back();
+            Node& node = *nodes[number];
+            Visit& visit = visits[number];
+            const bool goes_on = node.depth > lowest_depth && !(stops && stops->contains(&node));
+            if (goes_on && node.is_freed) refuse_freed_graph(node);
+            if (goes_on && visit.next_edge < node.edge_count) {
+                enter(node.begin()[visit.next_edge++].target());
+                continue;
+            }
+            visit.is_target = targets ? target_nodes.contains(&node) : node.handles.load() > 0;
+            for (int i = 0; i < visit.next_edge; ++i) visit.leads_to_target |= wants(node.begin()[i].target());
+            if (visit.leads_to_target && node.is_spent.load()) refuse_second_pass(node); // before more is freed
+            if (goes_on && !node.is_leaf()) order.push_back(number);
+            stack.pop_back();
+        }
+    }
+
+    /// Whether the gradient of this node is asked for, or needed for one that is.
+    bool wants(const Node* node) const {
+        const std::size_t number = nodes.number_of(node);
+        return number != NodeSet::absent &&
+               (visits.begin()[number].is_target || visits.begin()[number].leads_to_target);
+    }
+
+    /// The gradients of a node that the search has reached.
+    Var* gradients_of(std::size_t number) { return gradients.begin() + visits.begin()[number].first_gradient; }
+    Var* gradients_of(const Node* node) { return gradients_of(nodes.number_of(node)); }
+
+private:
+    static constexpr std::size_t usual_size = 16; ///< a small graph would spend much of its time growing the lists
+
+    [[noreturn]] NABLA_COLD static void refuse_freed_graph(const Node& node) {
+        fail<Error>("the graph behind ", node.name, " was freed at the end of its AutoDiff scope; ",
+                    "differentiate inside the scope, or detach() the Var");
+    }
+};
+
+} // namespace nabla::detail

@@ -1,0 +1,88 @@
+// The one door through which every operation goes. It checks the inputs, finds memory for the outputs, computes them
+// on the right device, puts the operation on the tape and tells the tracers.
+#pragma once
+
+#include "primitive.hpp"
+#include "storage.hpp"
+
+namespace nabla::detail {
+
+/// The first device other than the CPU that holds an input.
+inline Device device_of_inputs(const Inputs& inputs) {
+    for (const Operand& input : inputs)
+        if (input.tensor && !device_of(*input.tensor).is_cpu()) return device_of(*input.tensor);
+    return {};
+}
+
+/// Checks that the inputs are defined and on one device, and names their shapes in errors from here on.
+inline void check_inputs(Call& call, const Application& a) {
+    const int required = a.inputs.count - a.primitive.optional_inputs - a.primitive.constant_inputs;
+    for (int i = 0; i < a.inputs.count; ++i)
+        if (const Tensor* const x = a.inputs.operands[i].tensor; x && (i < required || x->defined())) call.check(*x);
+}
+
+/// Whether a result can be written over `target` while the inputs are still being read.
+inline bool can_overwrite(const Tensor& target, const Inputs& inputs) {
+    for (const Operand& input : inputs)
+        if (input.tensor && input.tensor->defined() && borrows_from(*input.tensor, target)) return false;
+    return is_writable(target);
+}
+
+/// An input whose memory can take the first output, or null. So `(a * b).relu()` allocates once and not twice. The tape
+/// and the tracers may still want the input's value, so with them there is none.
+inline Tensor* reusable_input(const Application& a, const Spec& spec, Device device) {
+    if (a.record || Tracer::current) return nullptr;
+    const Operand* input = a.inputs.begin();
+    for (unsigned left = a.primitive.reusable_inputs; left != 0; left >>= 1, ++input) {
+        if ((left & 1) == 0 || !input->expiring) continue;
+        const Tensor& x = *input->tensor;
+        if (body(x).contiguous && body(x).dtype == spec.dtype && shape_of(x) == spec.shape && device_of(x) == device &&
+            can_overwrite(x, a.inputs))
+            return const_cast<Tensor*>(&x);
+    }
+    return nullptr;
+}
+
+/// Computes the outputs, whose memory exists. Tracers do not hear of the operations that an `eval` uses on the way.
+NABLA_LAZY NABLA_INLINE void evaluate(const Application& a) {
+    const Override<Tracer*> unheard(Tracer::current, nullptr);
+#ifdef NABLA_VULKAN
+    if (!device_of_inputs(a.inputs).is_cpu() || !device_of(a.outputs[0]).is_cpu()) {
+        if (!a.primitive.eval_on_device(a)) gpu::eval_through_cpu(a);
+        return;
+    }
+#endif
+    a.primitive.eval(a);
+}
+
+/// Puts an operation whose outputs have been computed on the tape, and tells the tracers.
+inline void announce(Application& a) {
+    if (a.record) a.node = a.record(a);
+    for (Tracer* tracer = Tracer::current; tracer; tracer = tracer->outer) tracer->applied(a);
+}
+
+NABLA_LAZY NABLA_NOINLINE void apply(Application& a) {
+    Call call(a.name);
+    check_inputs(call, a);
+
+    alignas(Spec) char room[max_outputs * sizeof(Spec)]; // left uninitialized, since most operations need a third of it
+    Spec* const specs = reinterpret_cast<Spec*>(room);
+    a.primitive.infer(a, specs);
+
+    Tensor* reused = nullptr;
+    for (int i = 0; i < a.primitive.outputs; ++i) {
+        const Spec& spec = specs[i];
+        const Device device = spec.device.value_or(device_of_inputs(a.inputs));
+        if (spec.memory == Spec::Memory::Omitted) continue;
+        if (spec.memory == Spec::Memory::View) a.outputs[i] = view(a.inputs[0], spec.shape, spec.strides, spec.offset);
+        else if (i == 0 && (reused = reusable_input(a, spec, device)) != nullptr) a.outputs[i] = *reused;
+        else a.outputs[i] = uninitialized(spec.shape, spec.dtype, device);
+    }
+
+    if (specs[0].memory != Spec::Memory::View) evaluate(a);
+    if (reused) reused->close();
+    announce(a);
+}
+NABLA_COMPILED_ONCE(void apply(Application&));
+
+} // namespace nabla::detail

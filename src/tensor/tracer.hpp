@@ -1,0 +1,55 @@
+// Watching operations as they happen. `checkpoint` does so to learn all that a function depends on.
+#pragma once
+
+#include "../core/config.hpp"
+
+namespace nabla::detail {
+
+struct Application;
+
+/// Where a Random stands in its stream of numbers.
+struct StreamPosition {
+    std::uint64_t seed;
+    std::uint64_t counter;
+};
+
+/// While a tracer lives, it hears of every operation and random draw on its thread. Tracers nest, and all of them hear.
+class Tracer : Pinned {
+public:
+    static inline NABLA_THREAD_LOCAL Tracer* current = nullptr;
+
+    /// Called after each operation, with its inputs and outputs, and its node if it was put on the tape.
+    virtual void applied(const Application& application) = 0;
+
+    /// Called before each random draw. A tracer that repeats an earlier run sets `position` to where that run's draw
+    /// began, and returns true.
+    virtual bool repeats_draw(StreamPosition& position) = 0;
+
+    Tracer* const outer = current;
+    bool is_repeating = outer && outer->is_repeating; ///< the work that it hears of has been done before
+
+protected:
+    Tracer() { current = this; }
+    ~Tracer() { current = outer; }
+};
+
+/// Whether this work is being done for the second time, so that a layer must not update its state again.
+inline bool is_repeated_run() { return Tracer::current && Tracer::current->is_repeating; }
+
+/// Opens every draw from a Random. A draw that is repeated leaves the generator where it was.
+class Draw : Pinned {
+public:
+    explicit Draw(StreamPosition& position)
+        : position_(position), before_(position),
+          is_repeated_(Tracer::current && Tracer::current->repeats_draw(position)) {}
+    ~Draw() {
+        if (is_repeated_) position_ = before_;
+    }
+
+private:
+    StreamPosition& position_;
+    StreamPosition before_;
+    bool is_repeated_;
+};
+
+} // namespace nabla::detail

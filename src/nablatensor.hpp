@@ -53,6 +53,7 @@
 #include "ops/functions.hpp"
 #include "ops/indexing.hpp"
 #include "ops/joining.hpp"
+#include "ops/logsumexp.hpp"
 #include "ops/math.hpp"
 #include "ops/matmul.hpp"
 #include "ops/op.hpp"
@@ -64,8 +65,8 @@
 #include "ops/reduction.hpp"
 #include "ops/search.hpp"
 #include "ops/shapes.hpp"
+#include "ops/softmax.hpp"
 #include "ops/spread.hpp"
-#include "ops/statistics.hpp"
 #include "ops/sums.hpp"
 #include "ops/unbounded.hpp"
 

@@ -25,6 +25,7 @@
 #include "ops/convolution.hpp"
 #include "ops/einsum.hpp"
 #include "ops/joining.hpp"
+#include "ops/logsumexp.hpp"
 #include "ops/op.hpp"
 #include "ops/pooling.hpp"
 #include "ops/product.hpp"

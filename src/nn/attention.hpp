@@ -5,7 +5,7 @@
 #include "../ops/comparisons.hpp"
 #include "../ops/matmul.hpp"
 #include "../ops/pieces.hpp"
-#include "../ops/statistics.hpp"
+#include "../ops/softmax.hpp"
 
 namespace nabla {
 namespace detail {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "../ops/joining.hpp"
-#include "../ops/statistics.hpp"
+#include "../ops/softmax.hpp"
 #include "line_search.hpp"
 #include "optimizer.hpp"
 

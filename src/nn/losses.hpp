@@ -3,7 +3,7 @@
 
 #include "../ops/activations.hpp"
 #include "../ops/indexing.hpp"
-#include "../ops/statistics.hpp"
+#include "../ops/softmax.hpp"
 
 namespace nabla {
 namespace detail {

@@ -3,7 +3,7 @@
 
 #include "../kernels/nn/batch_norm.hpp"
 #include "../kernels/nn/normalize.hpp"
-#include "../ops/statistics.hpp"
+#include "../ops/softmax.hpp"
 
 namespace nabla {
 namespace detail {

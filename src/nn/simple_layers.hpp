@@ -4,7 +4,7 @@
 #include "../ops/activations.hpp"
 #include "../ops/joining.hpp"
 #include "../ops/pooling.hpp"
-#include "../ops/statistics.hpp"
+#include "../ops/softmax.hpp"
 #include "clone.hpp"
 #include "dropout.hpp"
 #include "initialization.hpp"

@@ -23,7 +23,6 @@
 #undef NABLA_FLAGS
 #undef NABLA_FORK
 #undef NABLA_GLSL
-#undef NABLA_HAS_TRANSPOSE
 #undef NABLA_IF
 #undef NABLA_IF_VALUE
 #undef NABLA_INLINE
@@ -44,7 +43,6 @@
 #undef NABLA_REDUCTION
 #undef NABLA_SECOND
 #undef NABLA_SECOND_OF
-#undef NABLA_SIMD
 #undef NABLA_STD
 #undef NABLA_TAG
 #undef NABLA_TAG_AGGREGATE
@@ -57,8 +55,7 @@
 #undef NABLA_THROUGH_CPU
 #undef NABLA_UNARY_OPS
 #undef NABLA_UNROLL
-#undef NABLA_WANTS_SIMD
-#undef NABLA_WIDE
+#undef NABLA_VECTORS
 #undef NABLA_XSIMD
 
 #ifdef _MSC_VER

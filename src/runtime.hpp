@@ -3,7 +3,7 @@
 
 #include "core/parallel.hpp"
 #include "core/unloading.hpp"
-#include "kernels/simd/wide.hpp"
+#include "kernels/simd/dispatch.hpp"
 #include "tensor/tensor.hpp"
 
 namespace nabla {
@@ -11,15 +11,17 @@ namespace nabla {
 struct BuildInfo {
     std::string_view version;
     std::string_view instruction_set;         ///< in use on this CPU: "avx2+fma", "avx512", "scalar", ...
-    std::string_view product_instruction_set; ///< that of matrix products and convolutions, which may be wider
+    std::string_view product_instruction_set; ///< that of products and other costly kernels, which may be wider
     int threads;
     int devices;
+    std::string_view vector_layer; ///< whose vector types the kernels use: "xsimd", "compiler" or "none"
 
 #ifndef NABLA_NO_IO
     friend std::ostream& operator<<(std::ostream& stream, const BuildInfo& info) {
         stream << "NablaTensor " << info.version << ", " << info.instruction_set;
         if (info.product_instruction_set != info.instruction_set)
             stream << " (products: " << info.product_instruction_set << ")";
+        if (info.vector_layer != "none") stream << ", " << info.vector_layer << " vectors";
         stream << ", " << info.threads << (info.threads == 1 ? " thread, " : " threads, ") << "devices: cpu";
         for (int index = 0; index + 1 < info.devices; ++index)
             stream << ", " << Device::vulkan(index) << " (" << Device::vulkan(index).name() << ")";
@@ -29,8 +31,12 @@ struct BuildInfo {
 };
 
 NABLA_LAZY [[nodiscard]] BuildInfo build_info() {
-    return {NABLA_VERSION, detail::simd_name(), detail::widest_name(), num_threads(),
-            1 + detail::vulkan_device_count()};
+    return {NABLA_VERSION,
+            detail::simd_name(),
+            detail::widest_name(),
+            num_threads(),
+            1 + detail::vulkan_device_count(),
+            detail::vector_layer_name()};
 }
 
 /// What a device has done since it was opened. For the CPU all are 0.

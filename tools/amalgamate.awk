@@ -53,7 +53,7 @@ function emit_as_comment(path,    i) {
 
 # A folded-in xsimd takes other names, so that it never meets the user's own, of whatever version and in either order.
 function with_xsimd_renamed(line,    done) {
-    if (xsimd_root == "" || line ~ /^[ \t]*(\/\/|\*)/) return line
+    if (xsimd_root == "" || line ~ /^[ \t]*(\/\/|\*)|"xsimd"/) return line
     for (done = ""; match(line, /[A-Za-z0-9_]*(xsimd|XSIMD_)[A-Za-z0-9_]*/); line = substr(line, RSTART + RLENGTH))
         done = done substr(line, 1, RSTART - 1) bundled_name(substr(line, RSTART, RLENGTH))
     return done line
@@ -70,7 +70,7 @@ function expand_part(path, origin,    i, line) {
     }
     if (path in expanding) fail(origin ": " path " includes itself and has no #pragma once")
     load(path, origin)
-    tag_part(path)
+    if (!is_tagged[path]++) tag_part(path)
     expanding[path] = 1
     if (path != ROOT) {
         emit("")

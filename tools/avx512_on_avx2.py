@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """A compiler that lets an AVX2 machine run our AVX-512 code, to check its results and not its speed.
 
-    make test CXX=tools/avx512_on_avx2.py CXXFLAGS=-march=skylake-avx512    xsimd's vectors of 512 bits
-    make test CXX=tools/avx512_on_avx2.py                                   kernels/simd/wide.hpp
+    make test CXX=tools/avx512_on_avx2.py CXXFLAGS=-march=skylake-avx512    every kernel
+    make test CXX=tools/avx512_on_avx2.py                                   those of `widest_call`
 
 Clang turns nearly every intrinsic into portable LLVM IR, which can be built for another processor. The few that remain
 are written out here. This reads the IR of Clang 14.
@@ -18,7 +18,7 @@ TARGET = '"target-features"="+avx2,+fma,+bmi,+bmi2,+f16c,+popcnt,+lzcnt,+cx16"'
 
 def stand_in(name: str, declarations: set[str]) -> str:
     """The parameters and the body of a function that does what Intel's manual says of this intrinsic."""
-    lanes, element, bits = (16, "float", 32) if ".ps." in name else (8, "double", 64)
+    lanes, element, bits = (16, "float", 32) if ".ps." in name or ".d." in name else (8, "double", 64)
     vector = f"<{lanes} x {element}>"
     if ".max." in name or ".min." in name:
         parameters = f"{vector} %a, {vector} %b, i32 %rounding"
@@ -40,21 +40,15 @@ def stand_in(name: str, declarations: set[str]) -> str:
             ]
             result = f"%best{mode}"
         lines.append(f"%result = bitcast {vector} {result} to {vector}")
-    elif ".vpermi2var." in name:
-        indices = f"<{lanes} x i{bits}>"
-        parameters = f"{vector} %a, {indices} %order, {vector} %b"
-        numbers = ", ".join(f"i32 {i}" for i in range(2 * lanes))
-        lines = [f"%both = shufflevector {vector} %a, {vector} %b, <{2 * lanes} x i32> <{numbers}>"]
-        result = "undef"
-        for i in range(lanes):
-            lines += [
-                f"%index{i} = extractelement {indices} %order, i32 {i}",
-                f"%source{i} = and i{bits} %index{i}, {2 * lanes - 1}",
-                f"%value{i} = extractelement <{2 * lanes} x {element}> %both, i{bits} %source{i}",
-                f"%filled{i} = insertelement {vector} {result}, {element} %value{i}, i32 {i}",
-            ]
-            result = f"%filled{i}"
-        lines.append(f"%result = bitcast {vector} {result} to {vector}")
+    elif ".pslli." in name or ".psrli." in name:
+        vector = f"<{lanes} x i{bits}>"
+        parameters = f"{vector} %a, i32 %count"
+        lines = [
+            f"%wide = {'zext' if bits == 64 else 'bitcast'} i32 %count to i{bits}",
+            f"%first = insertelement {vector} undef, i{bits} %wide, i32 0",
+            f"%counts = shufflevector {vector} %first, {vector} undef, <{lanes} x i32> zeroinitializer",
+            f"%result = {'shl' if '.pslli.' in name else 'lshr'} {vector} %a, %counts",
+        ]
     else:
         sys.exit(f"avx512_on_avx2.py: there is no stand-in for the intrinsic {name}")
     head = f"define internal {vector} @stand_in.{name}({parameters}) {TARGET} {{"
@@ -64,6 +58,8 @@ def stand_in(name: str, declarations: set[str]) -> str:
 def lowered(code: str) -> str:
     code = re.sub(r'"target-features"="[^"]*"', TARGET, code)
     code = re.sub(r'"target-cpu"="[^"]*"', '"target-cpu"="haswell"', code)
+    # The library finds the processor's answer already there, and so never asks.
+    code = re.sub(r"(known_vector_bits.* global i32) 0,", r"\1 512,", code)
     # `fenced` asks for a register of 512 bits.
     fence = r'(?:tail )?call (<16 x float>|<8 x double>) asm "", "=v,0[^"]*"\(\1 (.*?)\) #\d+.*'
     code = re.sub(fence, r"bitcast \1 \2 to \1", code)
@@ -80,9 +76,8 @@ def main(arguments: list[str]) -> int:
         return subprocess.call(["clang++", *arguments])
     output = arguments[arguments.index("-o") + 1]
     code = Path(output + ".ll")
-    pretend = ["-D__builtin_cpu_supports(feature)=1", "-Wno-reserved-macro-identifier"]
     quiet = "-Wno-unused-command-line-argument"
-    if status := subprocess.call(["clang++", *arguments, *pretend, quiet, "-S", "-emit-llvm", "-o", code]):
+    if status := subprocess.call(["clang++", *arguments, quiet, "-S", "-emit-llvm", "-o", code]):
         return status
     code.write_text(lowered(code.read_text()))
     rest = [str(code) if argument == sources[0] else argument for argument in arguments]

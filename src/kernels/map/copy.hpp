@@ -39,7 +39,7 @@ NABLA_NOINLINE void copy_tile(const Tile& to, const Tile& from, Index rows, Inde
         To* const target = to.row<To>(row);
         const From* const source = from.row<From>(row);
         Index done = 0;
-#ifdef NABLA_XSIMD
+#ifdef NABLA_VECTORS
         if constexpr (std::is_same_v<To, From>) {
             if (to_step == 1 && from_step == 1 && columns >= 16) {
                 std::memcpy(target, source, to_size(columns) * sizeof(To));

@@ -102,7 +102,7 @@ namespace NABLA_ISA {
 
 // No running total takes in more than one block; then the blocks' results are reduced in the same way. Rounding
 // error so grows with the logarithm of the length (Higham, "The accuracy of floating point summation", 1993).
-#ifdef NABLA_XSIMD
+#ifdef NABLA_VECTORS
 inline constexpr Index row_block = Index{256} * std::min(Vec<float>::width, 8); // fewer lanes make longer running sums
 #else
 inline constexpr Index row_block = 256;

@@ -28,36 +28,6 @@ NABLA_INLINE void store_in_pieces(T* to, const V& value, Index count) {
     copy_fewer_than<V::width>(to, padded, count);
 }
 
-/// `V::transpose`. Each round zips row i with row i + width / 2, which rotates the bits of (row, lane) by one place.
-template <class V, int Left = V::width>
-NABLA_INLINE void transpose_by_zips(V* rows) {
-    V mixed[to_size(V::width)];
-    NABLA_UNROLL
-    for (int i = 0; i < V::width; ++i) mixed[i] = rows[i / 2 + i % 2 * (V::width / 2)];
-    NABLA_UNROLL
-    for (int i = 0; i < V::width; i += 2) V::zip(mixed[i], mixed[i + 1]);
-    NABLA_UNROLL
-    for (int i = 0; i < V::width; ++i) rows[i] = mixed[i];
-    if constexpr (Left > 2) transpose_by_zips<V, Left / 2>(rows);
-}
-
-/// `V::sums`. It goes the same way, but each round adds the two rows that a zip makes.
-template <class V, int Count = V::width>
-NABLA_INLINE V sums_by_zips(const V* rows) {
-    if constexpr (Count == 1) {
-        return rows[0];
-    } else {
-        V halved[to_size(Count / 2)];
-        NABLA_UNROLL
-        for (int i = 0; i < Count / 2; ++i) {
-            V lower = rows[i], upper = rows[i + Count / 2];
-            V::zip(lower, upper);
-            halved[i] = lower + upper;
-        }
-        return sums_by_zips<V, Count / 2>(halved);
-    }
-}
-
 template <class T>
 struct Lane {
     using Element = T;

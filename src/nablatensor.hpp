@@ -47,6 +47,7 @@
 #include "ops/comparisons.hpp"
 #include "ops/conversion.hpp"
 #include "ops/convolution.hpp"
+#include "ops/cumsum.hpp"
 #include "ops/define.hpp"
 #include "ops/einsum.hpp"
 #include "ops/elementwise.hpp"

@@ -23,6 +23,7 @@
 #include "nn/normalization.hpp"
 #include "nn/sgd.hpp"
 #include "ops/convolution.hpp"
+#include "ops/cumsum.hpp"
 #include "ops/einsum.hpp"
 #include "ops/joining.hpp"
 #include "ops/logsumexp.hpp"

@@ -353,7 +353,8 @@ TEST_CASE("to_dot shows operations, numbers, and the values and gradients of res
     const Var wide = Var::leaf(f64({1e200}));
     check_holds(to_dot(wide * 1e-300 * 2), {"value 1e+200", R"-(mul(v1, 1e-300)\nshape (1)")-", "value 2e-100"});
     check_holds(to_dot(Var::ones({5}).exp()), {R"-(exp(v1)\nshape (5)")-"});
-    check_holds(to_dot(nn::layer_norm(x)), {"v2 = layer_norm(x, none, none)"});
+    check_holds(to_dot(nn::layer_norm(x)), {"v2 = layer_norm(x)"});
+    check_holds(to_dot(nn::layer_norm(x, Tensor(), f64({1, 2}))), {"v3 = layer_norm(x, none, v2)"});
     check_holds(to_dot(tensor({1, 2}, I32)), {R"(v1 (constant)\nshape (2)\nvalue [1, 2]")"});
     CHECK_ERROR(Error, to_dot(Var()), "to_dot: ", "undefined");
 }

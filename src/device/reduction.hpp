@@ -6,7 +6,8 @@
 #include "fallback.hpp"
 
 #ifdef NABLA_VULKAN
-namespace nabla::detail::gpu {
+namespace nabla::detail {
+namespace gpu {
 
 /// The constants of shaders/reduce.comp.
 enum class ReducePass : std::uint8_t {
@@ -43,9 +44,10 @@ struct Partials {
 
 /// `x` is contiguous F32 and not empty, and a shader can reach from one row to the next. The result has shape (outer,
 /// inner). For FirstMatch it holds, as I32, the first positions of the companions or of NaN. Unless this axis
-/// `is_last`, a sum or a product is left unfinished, with its companions.
+/// `is_last`, a sum or a product is left unfinished, with its companions. The result is written to `into`, if that is
+/// given.
 NABLA_LAZY Partials reduce_axis(ReducePass reducer, const Partials& x, const AxisSplit& split, bool is_last = true,
-                                Index divisor = 1) {
+                                Index divisor = 1, const Tensor& into = {}) {
     const Device device = device_of(x.values);
     const Index inner = split.inner;
     const bool interleaved = inner >= 16;
@@ -55,7 +57,9 @@ NABLA_LAZY Partials reduce_axis(ReducePass reducer, const Partials& x, const Axi
     const Index chunks = divide_up(split.length, chunk), reach = (chunk - 1) * inner + 1;
 
     const Shape shape{split.outer, chunks * inner};
-    Partials results{allocate(shape, reducer >= ReducePass::FirstMatch ? DType::I32 : DType::F32, device)};
+    Partials results{chunks == 1 && into.defined()
+                         ? into
+                         : allocate(shape, reducer >= ReducePass::FirstMatch ? DType::I32 : DType::F32, device)};
     if (reducer <= ReducePass::Multiply && (chunks > 1 || !is_last))
         results.companions = allocate(shape, DType::F32, device);
     const bool matches = reducer == ReducePass::FirstMatch; // then there is one companion for each whole row
@@ -79,7 +83,8 @@ NABLA_LAZY Partials reduce_axis(ReducePass reducer, const Partials& x, const Axi
     });
     if (chunks == 1) return results;
     if (reducer == ReducePass::OfSquares) reducer = ReducePass::OfValues;
-    return reduce_axis(matches ? ReducePass::First : reducer, results, {split.outer, chunks, inner}, is_last, divisor);
+    return reduce_axis(matches ? ReducePass::First : reducer, results, {split.outer, chunks, inner}, is_last, divisor,
+                       into);
 }
 
 template <class Reducer>
@@ -93,13 +98,14 @@ constexpr std::optional<ReducePass> pass_for() {
 }
 
 /// One `reduce_axis` for each run of neighbouring reduced axes, from the last. A sum is divided by `divisor`.
-NABLA_LAZY Tensor reduce_runs(ReducePass pass, const Tensor& x, const Reduction& reduction, Index divisor = 1) {
+NABLA_LAZY void reduce_runs_into(ReducePass pass, const Tensor& y, const Tensor& x, const Reduction& reduction,
+                                 Index divisor = 1) {
     Partials partials{dense(x, DType::F32)};
     Shape shape = shape_of(x);
     int first = 0;
     while (first < shape.rank() && !reduction.reduces(first)) ++first;
     if (first == shape.rank()) // each element stands alone
-        partials = reduce_axis(pass, partials, {shape.numel(), 1, 1}, true, divisor);
+        reduce_axis(pass, partials, {shape.numel(), 1, 1}, true, divisor, y);
     for (int end = shape.rank(); end > first; --end) {
         int begin = end;
         while (begin > 0 && reduction.reduces(begin - 1)) --begin;
@@ -111,40 +117,51 @@ NABLA_LAZY Tensor reduce_runs(ReducePass pass, const Tensor& x, const Reduction&
                     *each = dense(reshaped(*each, {split.outer, split.length, split.inner}).transpose(), DType::F32);
             split = {split.outer * split.inner, split.length, 1};
         }
-        partials = reduce_axis(pass, partials, split, begin == first, divisor);
+        partials = reduce_axis(pass, partials, split, begin == first, divisor, begin == first ? y : Tensor());
         if (pass == ReducePass::OfSquares) pass = ReducePass::OfValues;
         for (; end > begin + 1; --end) shape = shape.with(end - 1, 1);
         shape = shape.with(begin, 1);
     }
-    return reshaped(partials.values, reduction.output());
+}
+
+NABLA_LAZY Tensor reduce_runs(ReducePass pass, const Tensor& x, const Reduction& reduction, Index divisor = 1) {
+    Tensor y = allocate(reduction.output(), DType::F32, device_of(x));
+    reduce_runs_into(pass, y, x, reduction, divisor);
+    return y;
 }
 
 template <class Reducer>
-Tensor reduce(const Tensor& x, const Reduction& reduction) {
+void reduce_into(const Tensor& y, const Tensor& x, const Reduction& reduction, DType compute) {
     constexpr std::optional<ReducePass> pass = pass_for<Reducer>();
-    if (pass && compute_type(body(x).dtype) == DType::F32 && shape_of(x).numel() > 0)
-        return reduce_runs(*pass, x, reduction);
-    return through_cpu([&](const Tensor& a) { return detail::reduce<Reducer>(a, reduction); })(x);
+    if (pass && compute == DType::F32 && body(y).dtype == DType::F32 && shape_of(x).numel() > 0)
+        return reduce_runs_into(*pass, y, x, reduction);
+    count_fallback(device_of(x));
+    fill_from(y, reduce_as<Reducer>(on_host(x), reduction, compute, body(y).dtype));
 }
 
 template <class>
-Tensor means_of(const Tensor& x, const Reduction& reduction) {
-    if (compute_type(body(x).dtype) == DType::F32 && shape_of(x).numel() > 0)
-        return reduce_runs(ReducePass::OfValues, x, reduction, reduction.count());
-    return through_cpu([&](const Tensor& a) { return detail::means_of(a, reduction); })(x);
+void average_into(const Tensor& y, const Tensor& x, const Reduction& reduction) {
+    if (body(y).dtype == DType::F32 && shape_of(x).numel() > 0)
+        return reduce_runs_into(ReducePass::OfValues, y, x, reduction, reduction.count());
+    count_fallback(device_of(x));
+    fill_from(y, means_of(on_host(x), reduction));
 }
+
+} // namespace gpu
 
 template <class Reducer>
-Tensor first_extreme(const Tensor& x, int axis) {
-    const AxisSplit split = split_at(shape_of(x), axis, axis + 1);
-    if (compute_type(body(x).dtype) != DType::F32 || shape_of(x).numel() == 0 || split.length > Index{1} << 30 ||
-        !can_reach(device_of(x), split.inner + 1))
-        return through_cpu([axis](const Tensor& a) { return detail::first_extreme<Reducer>(a, axis); })(x);
-    const Tensor values = dense(x, DType::F32), extremes = reduce_axis(*pass_for<Reducer>(), {values}, split).values;
-    const Tensor positions = reduce_axis(ReducePass::FirstMatch, {values, extremes}, split).values;
+bool Locating<Reducer>::eval_on_device(Attributes a, const Tensor& x, const Tensor& y) {
+    if (compute_type(body(x).dtype) != DType::F32 || shape_of(x).numel() == 0) return false;
+    const int rank = shape_of(x).rank(), axis = resolve_axis_or_scalar(a.axis, rank);
+    const AxisSplit split = rank == 0 ? AxisSplit{1, 1, 1} : split_at(shape_of(x), axis, axis + 1);
+    if (split.length > Index{1} << 30 || !gpu::can_reach(device_of(x), split.inner + 1)) return false;
+    const Tensor values = dense(x, DType::F32);
+    const Tensor extremes = gpu::reduce_axis(*gpu::pass_for<Reducer>(), {values}, split).values;
+    const Tensor positions = gpu::reduce_axis(gpu::ReducePass::FirstMatch, {values, extremes}, split).values;
     body(positions).segment->bound = split.length;
-    return cast(reshaped(positions, shape_of(x).with(axis, 1)), DType::I64);
+    fill_from(y, reshaped(positions, shape_of(y)));
+    return true;
 }
 
-} // namespace nabla::detail::gpu
+} // namespace nabla::detail
 #endif

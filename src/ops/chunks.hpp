@@ -46,6 +46,11 @@ struct Halving {
     const void* context;
     Tensor (*reduce_chunk)(const void* context, const Tensor& values, const Chunk& chunk);
 
+    NABLA_NOINLINE void run_whole(const Tensor& y, const Reduction& reduction) const {
+        if (!needs_chunks(x, reduction)) return overwrite(y, reduce_chunk(context, x, {reduction}));
+        run(reshaped(y, reduction.keeping().output()), {reduction.keeping()});
+    }
+
     /// Writes the results of `chunk`, which keep their axes.
     NABLA_NOINLINE void run(const Tensor& results, const Chunk& chunk) const {
         const int axis = axis_to_halve(chunk.reduction, shape_of(results).numel());
@@ -84,35 +89,56 @@ private:
 
     NABLA_NOINLINE void merge_into(const Tensor& results, const Tensor& halves, int axis) const {
         const Reduction pairs(shape_of(halves), axis, true);
-        overwrite(results, reduce_with(merge, merge, halves, pairs, body(halves).dtype));
+        const Tensor merged = uninitialized(shape_of(results), body(halves).dtype);
+        reduce_with(merge, merge, halves, pairs, merged);
+        overwrite(results, merged);
     }
 };
 
-/// `function(values, chunk)` reduces one chunk of `x`, and `merge` joins the results of two. If `merge` is null, the
-/// chunks hold all the elements of their results, and may be large. The result has this `dtype`.
+/// Fills `y`. `function(values, chunk)` reduces one chunk of `x`, and `merge` joins the results of two. If `merge` is
+/// null, the chunks hold all the elements of their results, and may be large.
+template <class Function>
+void by_chunks(const Tensor& x, const Reduction& reduction, const Tensor& y, ReduceKernel merge,
+               const Function& function) {
+    const auto call = [](const void* context, const Tensor& values, const Chunk& chunk) -> Tensor {
+        return (*static_cast<const Function*>(context))(values, chunk);
+    };
+    Halving<>{x, merge, &function, call}.run_whole(y, reduction);
+}
+
+/// The same, with a new tensor of this dtype for `y`.
 template <class Function>
 Tensor by_chunks(const Tensor& x, const Reduction& reduction, DType dtype, ReduceKernel merge,
                  const Function& function) {
     if (!needs_chunks(x, reduction)) return cast(function(x, Chunk{reduction}), dtype);
-    const auto call = [](const void* context, const Tensor& values, const Chunk& chunk) -> Tensor {
-        return (*static_cast<const Function*>(context))(values, chunk);
-    };
-    const Tensor results = uninitialized(reduction.output(), dtype);
-    Halving<>{x, merge, &function, call}.run(reduction.lined_up(results), {reduction.keeping()});
-    return results;
+    Tensor y = uninitialized(reduction.output(), dtype);
+    by_chunks(x, reduction, y, merge, function);
+    return y;
 }
 
-/// Computes in `compute`, which is F32, F64 or I64, and gives `dtype`.
-template <class Reducer>
-Tensor reduce_as(const Tensor& x, const Reduction& reduction, DType compute, DType dtype) {
-    NABLA_ON_DEVICE(
-        (x),
-        cast(gpu::reduce<Reducer>(compute == compute_type(body(x).dtype) ? x : cast(x, compute), reduction), dtype));
-    constexpr ReduceKernel first = reduce_kernel<Reducer>, next = reduce_kernel<typename Reducer::Next>;
-    if (body(x).dtype == compute && dtype == compute) return reduce_with(first, next, x, reduction, compute);
-    return by_chunks(x, reduction, dtype, next, [&](const Tensor& values, const Chunk& chunk) {
-        return reduce_with(first, next, values, chunk.reduction, compute);
+NABLA_LAZY NABLA_NOINLINE void reduce_converting(ReduceKernel first, ReduceKernel next, const Tensor& x,
+                                                 const Reduction& reduction, DType compute, const Tensor& y) {
+    if (body(x).dtype == compute && body(y).dtype == compute) return reduce_with(first, next, x, reduction, y);
+    by_chunks(x, reduction, y, next, [&](const Tensor& values, const Chunk& chunk) {
+        Tensor part = uninitialized(chunk.reduction.output(), compute);
+        reduce_with(first, next, values, chunk.reduction, part);
+        return part;
     });
+}
+
+/// Fills the contiguous `y`, computing in `compute`, which is F32, F64 or I64.
+template <class Reducer>
+void reduce_into(const Tensor& y, const Tensor& x, const Reduction& reduction, DType compute) {
+    NABLA_ON_DEVICE((x), gpu::reduce_into<Reducer>(y, x, reduction, compute));
+    reduce_converting(reduce_kernel<Reducer>, reduce_kernel<typename Reducer::Next>, x, reduction, compute, y);
+}
+
+/// The same, with a new tensor of this `dtype` for `y`.
+template <class Reducer>
+NABLA_NOINLINE Tensor reduce_as(const Tensor& x, const Reduction& reduction, DType compute, DType dtype) {
+    Tensor y = uninitialized(reduction.output(), dtype, device_of(x));
+    reduce_into<Reducer>(y, x, reduction, compute);
+    return y;
 }
 
 /// The result is in the compute type of `x`.

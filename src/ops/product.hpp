@@ -32,13 +32,12 @@ struct NABLA_TAG UnboundedProduct {
 
 /// For each element of a row, the product of all the others. Dividing the whole product by the element would fail at
 /// zeros; instead, multiply neighbours, solve that half-size problem, and multiply each by its neighbour.
-template <class X>
-X products_of_others(const X& rows) {
+NABLA_LAZY Var products_of_others(const Var& rows) {
     const Index count = shape_of(rows)[0];
     const Index length = shape_of(rows)[1];
     if (length <= 1) return rows.ones_like();
-    const X pairs = rows.pad(1, 0, length % 2, 1).reshape(count, divide_up(length, 2), 2);
-    const X outside = products_of_others((pairs.narrow(2, 0, 1) * pairs.narrow(2, 1, 1)).squeeze(2));
+    const Var pairs = rows.pad(1, 0, length % 2, 1).reshape(count, divide_up(length, 2), 2);
+    const Var outside = products_of_others((pairs.narrow(2, 0, 1) * pairs.narrow(2, 1, 1)).squeeze(2));
     return (outside.unsqueeze(2) * pairs.flip(2)).flatten(1).narrow(1, 0, length);
 }
 
@@ -58,45 +57,79 @@ bool runs_stay_in_range(const T* rows, Index count, Index length) {
     return true;
 }
 
-/// I64 exponents E for which all those products are near 1 in `rows` / 2^E. Undefined if the rows need none.
-NABLA_LAZY Tensor levelling_exponents(const Tensor& rows) {
+NABLA_LAZY bool runs_stay_in_range(const Tensor& rows) {
     const Tensor x = readable(rows, float_type(body(rows).dtype));
-    const Index count = shape_of(x)[0], length = shape_of(x)[1];
-    return with_float_type(body(x).dtype, [&](auto type) -> Tensor {
-        const auto* const factors = elements<decltype(type)>(x);
-        if (runs_stay_in_range(factors, count, length)) return {};
-        Tensor exponents = Tensor::zeros(shape_of(x), DType::I64);
-        Unbounded running;
-        for (Index i = 0; i < count * length; ++i) {
-            if (factors[i] == 0 || !is_finite_number(factors[i])) continue;
-            running = Unbounded{running.fraction} * Unbounded::of(factors[i]);
-            elements<Index>(exponents)[i] = running.exponent;
-        }
-        return exponents;
+    return with_float_type(body(x).dtype, [&](auto type) {
+        return runs_stay_in_range(elements<decltype(type)>(x), shape_of(x)[0], shape_of(x)[1]);
     });
 }
 
-template <class X>
-X product_gradient(const X& x, const X& upstream, const Reduction& reduction) {
-    const X rows = reduction.as_rows(x);
-    const X weights = upstream.reshape(Shape(upstream.numel(), 1));
-    const Tensor exponents = levelling_exponents(value_of(rows));
-    if (!exponents.defined()) return reduction.from_rows(products_of_others(rows) * weights);
-    const X others = products_of_others(shifted(rows.on(Device::cpu()), 0 - exponents));
-    return reduction.from_rows(shifted(others * weights.on(Device::cpu()), exponents.sum(1, true) - exponents));
-}
+/// Exponents E for which all those products are near 1 in `rows` / 2^E. They are 0 if the rows need none.
+struct LevellingExponents : Discrete<1> {
+    static constexpr const char* name = "levelling_exponents";
 
-template <class X>
-X product_over(const X& x, const Reduction& reduction) {
-    Tensor products = reduce<ProductReducer>(value_of(x), reduction);
-    if (is_float(body(x).dtype) && device_of(x).is_cpu())
-        recompute(products, value_of(x), reduction, UnboundedProduct());
-    const auto rule = [reduction](auto& step) {
-        step.give(0, product_gradient(step.input(0), step.upstream, reduction));
-    };
-    return record("product", Keep::Inputs, std::move(products), rule, x);
-}
+    NABLA_LAZY static Spec infer(Attributes, const Tensor& rows) { return {shape_of(rows), DType::I64}; }
 
-NABLA_REDUCTION(Self, product)
+    NABLA_LAZY static void eval(Attributes, const Tensor& rows, const Tensor& exponents) {
+        overwrite(exponents, Tensor::zeros({}, DType::I64));
+        if (runs_stay_in_range(rows)) return;
+        const Tensor factors = dense(rows, DType::F64);
+        Unbounded running;
+        for (Index i = 0; i < shape_of(rows).numel(); ++i) {
+            const double factor = elements<double>(factors)[i];
+            if (factor == 0 || !is_finite_number(factor)) continue;
+            running = Unbounded{running.fraction} * Unbounded::of(factor);
+            elements<Index>(exponents)[i] = running.exponent;
+        }
+    }
+};
+NABLA_PRIMITIVE(LevellingExponents);
+
+/// The formula is right at any scale. The `eval` looks at the factors first, and seldom needs to level them.
+struct ProductBackward : Reducing<Fused<2>> {
+    static constexpr const char* name = "product_backward";
+
+    NABLA_LAZY static Spec infer(ReducedAxes, const Tensor& x, const Tensor& upstream) {
+        return {shape_of(x), body(upstream).dtype};
+    }
+
+    NABLA_LAZY static void eval(ReducedAxes axes, const Tensor& x, const Tensor& upstream, const Tensor& y) {
+        const Reduction reduction(shape_of(x), axes);
+        const Tensor rows = reduction.as_rows(x);
+        if (!runs_stay_in_range(rows)) return overwrite(y, value_of(formula(axes, x, upstream)));
+        const Var gradient = products_of_others(rows) * upstream.reshape(Shape(upstream.numel(), 1));
+        overwrite(y, value_of(reduction.from_rows(gradient)));
+    }
+
+    NABLA_LAZY static Var formula(ReducedAxes axes, const Var& x, const Var& upstream) {
+        const Reduction reduction(shape_of(x), axes);
+        const Var rows = reduction.as_rows(x).on(Device::cpu()); // no shader can take a number apart
+        const Var weights = upstream.reshape(Shape(upstream.numel(), 1)).on(Device::cpu());
+        const Tensor exponents = apply<LevellingExponents>({}, rows);
+        const Var others = products_of_others(shifted(rows, 0 - exponents));
+        return reduction.from_rows(shifted(others * weights, exponents.sum(1, true) - exponents));
+    }
+};
+NABLA_PRIMITIVE(ProductBackward);
+
+struct ProductOver : Reducing<Nonlinear<1, Keep::Inputs>> {
+    static constexpr const char* name = "product";
+
+    NABLA_LAZY static Spec infer(ReducedAxes axes, const Tensor& x) {
+        return reduced_spec(x, axes, compute_type(body(x).dtype));
+    }
+
+    NABLA_LAZY static void eval(ReducedAxes axes, const Tensor& x, const Tensor& y) {
+        const Reduction reduction(shape_of(x), axes);
+        reduce_into<ProductReducer>(y, x, reduction, body(y).dtype);
+        if (is_float(body(x).dtype) && device_of(x).is_cpu()) recompute(y, x, reduction, UnboundedProduct());
+    }
+
+    NABLA_LAZY static Var gradient(ReducedAxes axes, Step& step) {
+        return apply<ProductBackward>(axes, step.input(0), step.upstream);
+    }
+};
+NABLA_PRIMITIVE(ProductOver);
+NABLA_REDUCTION(Self, product, ProductOver)
 
 } // namespace nabla::detail

@@ -10,16 +10,39 @@ inline AxisSplit split_at(const Shape& shape, int first, int last) {
     return {extent_of(shape, 0, first), extent_of(shape, first, last), extent_of(shape, last, shape.rank())};
 }
 
-class Reduction {
-public:
-    /// Over everything, to shape (1).
-    explicit Reduction(const Shape& input) : input_(input), axes_((1U << input.rank()) - 1), form_(Form::Single) {}
+/// The attributes of a reduction: which axes go, and what stands in their place.
+struct ReducedAxes {
+    enum class Form : unsigned {
+        Single,  ///< all go, and the result has shape (1)
+        Kept,    ///< each stays with extent 1
+        Dropped, ///< nothing
+    };
 
+    unsigned bits = ~0U; ///< bit 0 stands for the last axis
+    Form form = Form::Single;
+
+    ReducedAxes keeping() const { return {bits, Form::Kept}; }
+};
+
+NABLA_LAZY NABLA_NOINLINE ReducedAxes reduced_axes(int rank, const Axes& axes, bool keep_dims) {
+    const unsigned from_front = axis_set(axes, rank);
+    ReducedAxes result{0, keep_dims ? ReducedAxes::Form::Kept : ReducedAxes::Form::Dropped};
+    for (int axis = 0; axis < rank; ++axis) result.bits = 2 * result.bits + ((from_front >> axis) & 1U);
+    return result;
+}
+
+/// Those axes, in an input of a certain shape.
+class Reduction {
+    using Form = ReducedAxes::Form;
+
+public:
+    explicit Reduction(const Shape& input, ReducedAxes axes = {}) : input_(input), axes_(axes) {}
     Reduction(const Shape& input, const Axes& axes, bool keep_dims)
-        : input_(input), axes_(axis_set(axes, input.rank())), form_(keep_dims ? Form::Kept : Form::Dropped) {}
+        : Reduction(input, reduced_axes(input.rank(), axes, keep_dims)) {}
 
     const Shape& input() const { return input_; }
-    bool reduces(Index axis) const { return (axes_ >> axis) & 1U; }
+    ReducedAxes axes() const { return axes_; }
+    bool reduces(Index axis) const { return (axes_.bits >> (input_.rank() - 1 - axis)) & 1U; }
 
     /// Makes this the reduction of a part of the input. `whole_size` still counts the elements of all of it.
     NABLA_NOINLINE void set_extent(int axis, Index extent) { input_ = input_.with(axis, extent); }
@@ -28,15 +51,15 @@ public:
     /// The same, with the reduced axes kept as extents of 1, so that its result broadcasts against the input.
     Reduction keeping() const {
         Reduction result = *this;
-        result.form_ = Form::Kept;
+        result.axes_ = axes_.keeping();
         return result;
     }
 
     NABLA_NOINLINE Shape output() const {
-        if (form_ == Form::Single) return 1;
+        if (axes_.form == Form::Single) return 1;
         Dims extents;
         for (int axis = 0; axis < input_.rank(); ++axis)
-            if (!reduces(axis) || form_ == Form::Kept) extents.push_back(reduces(axis) ? 1 : input_[axis]);
+            if (!reduces(axis) || axes_.form == Form::Kept) extents.push_back(reduces(axis) ? 1 : input_[axis]);
         return extents;
     }
 
@@ -50,7 +73,7 @@ public:
     /// A result, in a shape that broadcasts against the input.
     template <class X>
     X lined_up(const X& result) const {
-        return form_ == Form::Kept ? result : result.reshape(keeping().output());
+        return axes_.form == Form::Kept ? result : result.reshape(keeping().output());
     }
 
     /// The input as a matrix, with one row for each result.
@@ -68,8 +91,6 @@ public:
     }
 
 private:
-    enum class Form : std::uint8_t { Single, Kept, Dropped };
-
     Axes reduced_last() const {
         Axes order;
         for (const bool reduced : {false, true})
@@ -80,35 +101,57 @@ private:
 
     Shape input_;
     Index whole_size_ = input_.numel();
-    unsigned axes_;
-    Form form_;
+    ReducedAxes axes_;
 };
 
-/// The axes in the order in which they lie in memory, if that makes `x` contiguous. So a transpose needs no copy.
-inline Axes memory_order(const Body& x) {
-    Axes order;
-    Dims extents;
-    Strides strides;
-    for (int axis = 0; axis < x.shape.rank() && !x.contiguous; ++axis) {
-        int place = axis;
-        while (place > 0 && strides[place - 1] < x.strides[axis]) --place;
-        order = order.inserted(place, axis);
-        extents = extents.inserted(place, x.shape[axis]);
-        strides = strides.inserted(place, x.strides[axis]);
+/// What the primitives that reduce have in common. Their `eval`s hand device tensors over where they call a kernel.
+template <class Kind>
+struct Reducing : Kind {
+    using Attributes = ReducedAxes;
+    static constexpr bool evals_anywhere = true;
+};
+
+NABLA_LAZY NABLA_NOINLINE Spec reduced_spec(const Tensor& x, ReducedAxes axes, DType dtype) {
+    return {Reduction(shape_of(x), axes).output(), dtype};
+}
+
+/// Defines both forms of a method that applies a reducing primitive.
+#define NABLA_REDUCTION(Result, name, P)                                                                               \
+    template <class Self>                                                                                              \
+    Result Operations<Self>::name() const {                                                                            \
+        return apply<P>({}, self());                                                                                   \
+    }                                                                                                                  \
+    template <class Self>                                                                                              \
+    Result Operations<Self>::name(const Axes& axes, Flag keep_dims) const {                                            \
+        const Call call(#name, self());                                                                                \
+        return apply<P>(reduced_axes(shape_of(self()).rank(), axes, keep_dims), self());                               \
     }
-    return !x.contiguous && strides_are_contiguous(extents, strides) ? order : all_axes(x.shape.rank());
+
+/// The axes in the order in which they lie in memory, if that makes `x` contiguous. So a transpose needs no copy.
+NABLA_LAZY Axes memory_order(const Body& x) {
+    if (x.contiguous) return all_axes(x.shape.rank());
+    Axes order;
+    for (int axis = 0; axis < x.shape.rank(); ++axis) {
+        int place = axis;
+        while (place > 0 && x.strides.begin()[order.begin()[place - 1]] < x.strides.begin()[axis]) --place;
+        order = order.inserted(place, axis);
+    }
+    const bool is_dense = strides_are_contiguous(reordered(x.shape, order), reordered(x.strides, order));
+    return is_dense ? order : all_axes(x.shape.rank());
 }
 
 using ReduceKernel = void (*)(const Tensor& x, const Tensor& result, const AxisSplit& split, const Tensor& centres);
 
-/// Each run of neighbouring reduced axes is one pass of the kernel. `centres` are for the first.
-NABLA_LAZY NABLA_NOINLINE Tensor reduce_with(ReduceKernel first, ReduceKernel next, const Tensor& x,
-                                             const Reduction& reduction, DType dtype, const Tensor& centres = {}) {
+/// Fills `y`, which is contiguous and has the dtype to compute in. Each run of neighbouring reduced axes is one pass of
+/// a kernel: of `first`, which is given the `centres`, and then of `next`.
+NABLA_LAZY NABLA_NOINLINE void reduce_with(ReduceKernel first, ReduceKernel next, const Tensor& x,
+                                           const Reduction& reduction, const Tensor& y, const Tensor& centres = {}) {
+    const DType dtype = body(y).dtype;
     const Axes order = memory_order(body(x));
     const bool is_permuted = order != all_axes(order.rank());
     Tensor partial = dense(is_permuted ? permuted(x, order) : x, dtype);
     const auto skip_kept = [&](int end) {
-        while (end > 0 && !reduction.reduces(order[end - 1])) --end;
+        while (end > 0 && !reduction.reduces(order.begin()[end - 1])) --end;
         return end;
     };
     ReduceKernel kernel = first;
@@ -116,15 +159,15 @@ NABLA_LAZY NABLA_NOINLINE Tensor reduce_with(ReduceKernel first, ReduceKernel ne
     do {
         Dims remaining = shape_of(partial);
         int begin = end;
-        while (begin > 0 && (reduction.reduces(order[begin - 1]) || remaining[begin - 1] == 1))
+        while (begin > 0 && (reduction.reduces(order.begin()[begin - 1]) || remaining.begin()[begin - 1] == 1))
             remaining = remaining.with(--begin, 1);
         const AxisSplit split = split_at(shape_of(partial), begin, end);
         end = skip_kept(begin);
-        Tensor result = uninitialized(end > 0 || is_permuted ? Shape(remaining) : reduction.output(), dtype);
+        Tensor result = end > 0 || is_permuted ? uninitialized(remaining, dtype) : y;
         if (shape_of(result).numel() > 0) std::exchange(kernel, next)(partial, result, split, centres);
         partial = std::move(result);
     } while (end > 0);
-    return is_permuted ? dense(reshaped(permuted(partial, inverse_order(order)), reduction.output()), dtype) : partial;
+    if (is_permuted) overwrite(permuted(reshaped(y, reduction.keeping().output()), order), partial);
 }
 
 template <class Reducer>

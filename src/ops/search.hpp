@@ -12,8 +12,8 @@ inline void require_elements(Index count) {
     if (count == 0) fail<ShapeError>("an empty axis has no largest or smallest element");
 }
 
-/// `first_extreme` for a dtype that has no kernel. F64 holds all of its values, so a short stretch of the axis is
-/// converted at a time, and no widened copy of the tensor is made.
+/// Finds the first extremes in a dtype that has no kernel. F64 holds all of its values, so a short stretch of the axis
+/// is converted at a time, and no widened copy of the tensor is made.
 template <class Reducer>
 void locate_in_stretches(const Tensor& x, int axis, const Tensor& positions) {
     constexpr Index capacity = is_compact ? 16 : 256;
@@ -40,113 +40,168 @@ void locate_in_stretches(const Tensor& x, int axis, const Tensor& positions) {
     });
 }
 
-/// The position of the first extreme along `axis`, which stays with extent 1.
+/// The position of the first extreme along an axis, which goes.
 template <class Reducer>
-Tensor first_extreme(const Tensor& x, int axis, DType dtype = DType::I64) {
-    const Shape& shape = shape_of(x);
-    require_elements(shape[axis]);
-    NABLA_ON_DEVICE((x), cast(gpu::first_extreme<Reducer>(x, axis), dtype));
-    const DType stored = body(x).dtype;
-    const bool has_kernel = stored == compute_type(stored);
-    const Tensor positions = uninitialized(shape.with(axis, 1), has_kernel ? DType::I64 : dtype);
-    if (!has_kernel) {
-        locate_in_stretches<Reducer>(x, axis, positions);
-    } else if (shape.numel() > 0) {
+struct Locating : Discrete<1> {
+    struct Attributes {
+        Index axis;
+        Attribute<DType> dtype;
+    };
+
+    static Spec infer(Attributes a, const Tensor& x) {
+        if (is_scalar_along(x, a.axis)) return {Shape(), a.dtype};
+        const Index length = shape_of(x)[a.axis];
+        if (!holds_whole_numbers(a.dtype, 0, length - 1))
+            fail<DTypeError>(DType(a.dtype), " cannot hold every position of an axis of ", length,
+                             "; pass DType::I64 after the axis");
+        require_elements(length);
+        return {shape_of(x).without(a.axis), a.dtype};
+    }
+
+    static void eval(Attributes a, const Tensor& x, const Tensor& y) {
+        const Shape& shape = shape_of(x);
+        if (shape.rank() == 0) return store_number(elements<char>(y), a.dtype, 0);
+        if (shape.numel() == 0) return;
+        const int axis = resolve_axis(a.axis, shape.rank());
+        const DType stored = body(x).dtype;
+        if (stored != compute_type(stored))
+            return locate_in_stretches<Reducer>(x, axis, reshaped(y, shape.with(axis, 1)));
+        const Tensor positions = a.dtype == DType::I64 ? y : uninitialized(shape_of(y), DType::I64);
         with_compute_type(stored, [&](auto type) {
             locate_extremes<Reducer>(elements<decltype(type)>(dense(x, stored)), elements<Index>(positions),
                                      split_at(shape, axis, axis + 1));
         });
+        if (a.dtype != DType::I64) overwrite(y, positions);
     }
-    return cast(positions, dtype);
-}
+    static bool eval_on_device(Attributes a, const Tensor& x, const Tensor& y);
+};
 
-/// Zeros in the shape of `x`, but for `upstream` at the first extreme of each reduction.
-template <class Reducer, class X>
-X at_extremes(const Tensor& x, const X& upstream, const Reduction& reduction) {
-    const Tensor rows = reduction.as_rows(x);
-    const Tensor positions = first_extreme<Reducer>(rows, 1);
-    const Tensor zeros = filled(shape_of(rows), 0, body(upstream).dtype, device_of(x));
-    return reduction.from_rows(apply<ScatterAdd>({1}, zeros, upstream.reshape(shape_of(positions)), positions));
-}
+struct Argmax : Locating<MaxReducer> {
+    static constexpr const char* name = "argmax";
+};
+NABLA_PRIMITIVE(Argmax);
 
-template <class Reducer, class X>
-X extreme_over(const char* name, const X& x, const Reduction& reduction) {
-    require_elements(reduction.count());
-    const auto rule = [reduction](auto& step) {
-        step.give(0, at_extremes<Reducer>(step.input(0).value(), step.upstream, reduction));
-    };
-    const DType dtype = body(x).dtype;
-    return record(name, Keep::Inputs,
-                  reduce_as<Reducer>(value_of(x), reduction, compute_type(dtype), arithmetic_type(dtype)), rule, x);
-}
-
-template <class X>
-X max_over(const X& x, const Reduction& reduction) {
-    return extreme_over<MaxReducer>("max", x, reduction);
-}
-
-template <class X>
-X min_over(const X& x, const Reduction& reduction) {
-    return extreme_over<MinReducer>("min", x, reduction);
-}
-
-NABLA_REDUCTION(Self, max)
-NABLA_REDUCTION(Self, min)
-
-template <class Self>
-template <class Upstream>
-Joint<Self, Upstream> Operations<Self>::max_axis_backward(const Upstream& upstream, Axis axis) const {
-    const Call call("max_axis_backward", self(), upstream, axis);
-    const Reduction reduction(shape_of(self()), axis.value, false);
-    if (shape_of(upstream) != reduction.output() && shape_of(upstream) != reduction.keeping().output())
-        fail<ShapeError>("the upstream gradient must have the shape of the maxima, ", reduction.output());
-    // A step function of this tensor, so its gradient there is zero.
-    const Upstream result = at_extremes<MaxReducer>(value_of(self()), upstream, reduction);
-    const auto rule = [](auto& step) {
-        if (step.needs(0)) step.give(0, decltype(step.upstream)(step.upstream.zeros_like()));
-        if (step.needs(1)) step.give(1, std::move(step.upstream));
-    };
-    return record("max_axis_backward", Keep::Nothing, value_of(result), rule, self(), result);
-}
-
-template <class Reducer>
-Tensor position_of_extreme(const Tensor& x, Axis axis, DType dtype) {
-    if (is_scalar_along(x, axis)) return position_of_extreme<Reducer>(reshaped(x, 1), 0, dtype);
-    const Shape& shape = shape_of(x);
-    const int along = resolve_axis(axis, shape.rank());
-    if (!holds_whole_numbers(dtype, 0, shape[along] - 1))
-        fail<DTypeError>(dtype, " cannot hold every position of an axis of ", shape[along],
-                         "; pass DType::I64 after the axis");
-    return reshaped(first_extreme<Reducer>(x, along, dtype), shape.without(along));
-}
+struct Argmin : Locating<MinReducer> {
+    static constexpr const char* name = "argmin";
+};
+NABLA_PRIMITIVE(Argmin);
 
 template <class Self>
 Tensor Operations<Self>::argmax(Axis axis, DType dtype) const {
-    const Call call("argmax", self());
-    return position_of_extreme<MaxReducer>(value_of(self()), axis, dtype);
+    return apply<Argmax>({axis, dtype}, self());
 }
 
 template <class Self>
 Tensor Operations<Self>::argmin(Axis axis, DType dtype) const {
-    const Call call("argmin", self());
-    return position_of_extreme<MinReducer>(value_of(self()), axis, dtype);
+    return apply<Argmin>({axis, dtype}, self());
 }
 
-/// The first `kept` in sorted order. The values are gathered by their positions, which gives them their gradient.
-template <class X>
-Sorted<X> sorted(const char* name, const X& x, Axis axis, Index kept, bool descending) {
-    NABLA_THROUGH_CPU((x), [&](const X& a) { return sorted(name, a, axis, kept, descending); });
-    if (is_scalar_along(x, axis)) return {x, Tensor::zeros({}, DType::I64)};
-    const Tensor rows = value_of(x).transpose(axis, -1).contiguous();
-    const Shape& shape = shape_of(rows);
-    const Tensor positions = uninitialized(shape.with(-1, kept), DType::I64);
-    if (shape_of(positions).numel() > 0)
+/// A column that tells where the first extreme of each row is. `Locate` is Argmax or Argmin.
+template <class Locate>
+Tensor extreme_columns(const Tensor& rows) {
+    return apply<Locate>({1, DType::I64}, rows).unsqueeze(1);
+}
+
+/// Zeros in the shape of `x`, but for `upstream` at the first extreme of each reduction.
+template <class Locate, class X>
+X at_extremes(const Tensor& x, const X& upstream, const Reduction& reduction) {
+    const Tensor rows = reduction.as_rows(x), columns = extreme_columns<Locate>(rows);
+    return reduction.from_rows(apply<ScatterAdd>({1}, filled(shape_of(rows), 0, body(upstream).dtype, device_of(x)),
+                                                 upstream.reshape(shape_of(columns)), columns));
+}
+
+template <class Reducer, class Locate>
+struct Extreme : Reducing<Nonlinear<1, Keep::Inputs>> {
+    static Spec infer(ReducedAxes axes, const Tensor& x) {
+        require_elements(Reduction(shape_of(x), axes).count());
+        return reduced_spec(x, axes, arithmetic_type(body(x).dtype));
+    }
+
+    static void eval(ReducedAxes axes, const Tensor& x, const Tensor& y) {
+        reduce_into<Reducer>(y, x, Reduction(shape_of(x), axes), compute_type(body(x).dtype));
+    }
+
+    static Var gradient(ReducedAxes axes, Step& step) {
+        return at_extremes<Locate>(value_of(step.input(0)), step.upstream, Reduction(step.input_shape(0), axes));
+    }
+};
+
+struct MaxOver : Extreme<MaxReducer, Argmax> {
+    static constexpr const char* name = "max";
+};
+NABLA_PRIMITIVE(MaxOver);
+NABLA_REDUCTION(Self, max, MaxOver)
+
+struct MinOver : Extreme<MinReducer, Argmin> {
+    static constexpr const char* name = "min";
+};
+NABLA_PRIMITIVE(MinOver);
+NABLA_REDUCTION(Self, min, MinOver)
+
+struct MaxAxisBackward : Reducing<Nonlinear<2, Keep::First>> {
+    static constexpr const char* name = "max_axis_backward";
+
+    NABLA_LAZY static Spec infer(ReducedAxes axes, const Tensor& x, const Tensor& upstream) {
+        const Reduction reduction(shape_of(x), axes);
+        if (shape_of(upstream) != reduction.output() && shape_of(upstream) != reduction.keeping().output())
+            fail<ShapeError>("the upstream gradient must have the shape of the maxima, ", reduction.output());
+        return {shape_of(x), arithmetic_type(body(upstream).dtype)};
+    }
+
+    NABLA_LAZY static void eval(ReducedAxes axes, const Tensor& x, const Tensor& upstream, const Tensor& y) {
+        overwrite(y, at_extremes<Argmax>(x, upstream, Reduction(shape_of(x), axes)));
+    }
+
+    NABLA_LAZY static void gradient(ReducedAxes axes, Step& step) {
+        if (step.needs(0)) step.give(0, step.upstream.zeros_like()); // it is a step function of x
+        if (!step.needs(1)) return;
+        const Reduction reduction(shape_of(step.upstream), axes);
+        const Tensor columns = extreme_columns<Argmax>(reduction.as_rows(value_of(step.input(0))));
+        step.give(1, apply<Gather>({1}, reduction.as_rows(step.upstream), columns).reshape(step.input_shape(1)));
+    }
+};
+NABLA_PRIMITIVE(MaxAxisBackward);
+
+template <class Self>
+template <class Upstream>
+Joint<Self, Upstream> Operations<Self>::max_axis_backward(const Upstream& upstream, Axis axis) const {
+    const Call call("max_axis_backward", self(), upstream);
+    return apply<MaxAxisBackward>(reduced_axes(shape_of(self()).rank(), axis.value, false), self(), upstream);
+}
+
+/// The positions of the first `kept` elements in sorted order.
+struct SortPositions : Discrete<1> {
+    static constexpr const char* name = "sort_positions";
+    struct Attributes {
+        Index axis;
+        Index kept;
+        Attribute<bool> descending;
+    };
+
+    NABLA_LAZY static Spec infer(Attributes a, const Tensor& x) {
+        return {shape_of(x).with(a.axis, a.kept), DType::I64};
+    }
+
+    NABLA_LAZY static void eval(Attributes a, const Tensor& x, const Tensor& y) {
+        if (shape_of(y).numel() == 0) return;
+        const Tensor rows = x.transpose(a.axis, -1).contiguous(), target = y.transpose(a.axis, -1);
+        const Tensor positions = body(target).contiguous ? target : uninitialized(shape_of(target), DType::I64);
+        const Shape& shape = shape_of(rows);
         with_compute_type(compute_type(body(rows).dtype), [&](auto type) {
             sorted_positions<decltype(type)>(view_of(rows), elements<Index>(positions), shape.numel() / shape[-1],
-                                             shape[-1], kept, descending);
+                                             shape[-1], a.kept, a.descending);
         });
-    const Tensor indices = positions.transpose(axis, -1).contiguous();
-    return {apply_as<Gather>(name, {resolve_axis(axis, shape.rank())}, x, indices), indices};
+        if (!body(target).contiguous) overwrite(target, positions);
+    }
+};
+NABLA_PRIMITIVE(SortPositions);
+
+/// The values are gathered by their positions, which gives them their gradient.
+template <class X>
+Sorted<X> sorted(const char* name, const X& x, Axis axis, Index kept, bool descending) {
+    if (is_scalar_along(x, axis)) return {x, filled({}, 0, DType::I64, device_of(x))};
+    const Tensor indices = apply<SortPositions>({axis, kept, descending}, x);
+    return {apply_as<Gather>(name, {resolve_axis(axis, shape_of(x).rank())}, x, indices), indices};
 }
 
 template <class Self>

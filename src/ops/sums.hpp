@@ -2,6 +2,7 @@
 #pragma once
 
 #include "chunks.hpp"
+#include "comparisons.hpp"
 #include "operators.hpp"
 #include "recompute.hpp"
 
@@ -39,95 +40,106 @@ NABLA_LAZY NABLA_NOINLINE bool may_have_overflowed(const Tensor& sums, const Ten
     });
 }
 
+/// The gradient of a sum: each term gets that of its result.
+NABLA_LAZY NABLA_NOINLINE Var spread_back(const Var& upstream, const Reduction& reduction) {
+    return reduction.lined_up(upstream).broadcast_to(reduction.input());
+}
+
+struct SumOver : Reducing<Linear<1>> {
+    static constexpr const char* name = "sum";
+
+    NABLA_LAZY static Spec infer(ReducedAxes axes, const Tensor& x) {
+        return reduced_spec(x, axes, compute_type(body(x).dtype));
+    }
+
+    NABLA_LAZY static void eval(ReducedAxes axes, const Tensor& x, const Tensor& y) {
+        const Reduction reduction(shape_of(x), axes);
+        reduce_into<SumReducer>(y, x, reduction, body(y).dtype);
+        if (may_have_overflowed(y, x)) recompute(y, x, reduction, ScaledSum{1});
+    }
+
+    NABLA_LAZY static Var gradient(ReducedAxes axes, Step& step) {
+        return spread_back(step.upstream, Reduction(step.input_shape(0), axes));
+    }
+};
+NABLA_PRIMITIVE(SumOver);
+NABLA_REDUCTION(Self, sum, SumOver)
+
 template <class X>
 X sum_over(const X& x, const Reduction& reduction) {
-    Tensor sums = reduce<SumReducer>(value_of(x), reduction);
-    if (may_have_overflowed(sums, value_of(x))) recompute(sums, value_of(x), reduction, ScaledSum{1});
-    const auto rule = [reduction](auto& step) {
-        step.give(0, reduction.lined_up(step.upstream).broadcast_to(reduction.input()));
-    };
-    return record("sum", Keep::Nothing, std::move(sums), rule, x);
+    return apply<SumOver>(reduction.axes(), x);
 }
 
 /// The dtype that means and norms are computed in. For integers it is F64, which unlike F32 holds them.
 constexpr DType real_type(DType dtype) { return is_float(dtype) ? float_type(dtype) : DType::F64; }
 
-/// In the `real_type` of `x`.
-template <class Values>
-Tensor means_of(const Values& x, const Reduction& reduction) {
-    NABLA_ON_DEVICE((x), gpu::means_of(x, reduction));
-    const DType real = real_type(body(x).dtype);
-    Values means = reduce_as<SumReducer>(x, reduction, real, real) / reduction.count();
-    if (may_have_overflowed(means, x))
-        recompute(means, x, reduction, ScaledSum{static_cast<double>(reduction.count())});
-    return means;
+/// Fills `y`, which has the `real_type` of `x`.
+NABLA_LAZY NABLA_NOINLINE void average_into(const Tensor& y, const Tensor& x, const Reduction& reduction) {
+    NABLA_ON_DEVICE((x), gpu::average_into(y, x, reduction));
+    reduce_into<SumReducer>(y, x, reduction, body(y).dtype);
+    map_into<op::Div>(y, y, reduction.count());
+    if (may_have_overflowed(y, x)) recompute(y, x, reduction, ScaledSum{static_cast<double>(reduction.count())});
 }
+
+NABLA_LAZY Tensor means_of(const Tensor& x, const Reduction& reduction) {
+    Tensor y = uninitialized(reduction.output(), real_type(body(x).dtype), device_of(x));
+    average_into(y, x, reduction);
+    return y;
+}
+
+struct MeanOver : Reducing<Linear<1>> {
+    static constexpr const char* name = "mean";
+
+    NABLA_LAZY static Spec infer(ReducedAxes axes, const Tensor& x) {
+        return reduced_spec(x, axes, float_type(body(x).dtype));
+    }
+
+    NABLA_LAZY static void eval(ReducedAxes axes, const Tensor& x, const Tensor& y) {
+        const Reduction reduction(shape_of(x), axes);
+        if (is_float(body(x).dtype)) return average_into(y, x, reduction);
+        by_chunks(x, reduction, y, nullptr,
+                  [](const Tensor& values, const Chunk& chunk) { return means_of(values, chunk.reduction); });
+    }
+
+    NABLA_LAZY static Var gradient(ReducedAxes axes, Step& step) {
+        const Reduction reduction(step.input_shape(0), axes);
+        return spread_back(std::move(step.upstream) / reduction.count(), reduction);
+    }
+};
+NABLA_PRIMITIVE(MeanOver);
+NABLA_REDUCTION(Self, mean, MeanOver)
 
 template <class X>
 X mean_over(const X& x, const Reduction& reduction) {
-    const auto of_chunk = [](const Tensor& values, const Chunk& chunk) { return means_of(values, chunk.reduction); };
-    const auto rule = [reduction](auto& step) {
-        step.give(0, reduction.lined_up(step.upstream / reduction.count()).broadcast_to(reduction.input()));
-    };
-    return record("mean", Keep::Nothing,
-                  by_chunks(value_of(x), reduction, float_type(body(x).dtype), nullptr, of_chunk), rule, x);
+    return apply<MeanOver>(reduction.axes(), x);
 }
 
-/// Whether the Bool `test(values)` is true of any element. F32 has the fastest kernel to count them.
+/// Sets `y` to whether `Test(element, 0)` holds of any element. F32 has the fastest kernel to count them.
 template <class Test>
-Tensor holds_anywhere(const Tensor& x, const Reduction& reduction, const Test& test) {
-    const auto of_chunk = [&](const auto& values, const Chunk& chunk) {
-        return reduce_as<SumReducer>(test(values), chunk.reduction, DType::F32, DType::F32).ne(0);
+void find_any(const Tensor& y, const Tensor& x, ReducedAxes axes) {
+    const auto of_chunk = [](const Tensor& values, const Chunk& chunk) {
+        return reduce_as<SumReducer>(elementwise<Test, Tensor>(values, 0), chunk.reduction, DType::F32, DType::F32)
+            .ne(0);
     };
-    return by_chunks(x, reduction, DType::Bool, reduce_kernel<SumReducer>, of_chunk);
+    by_chunks(x, Reduction(shape_of(x), axes), y, reduce_kernel<SumReducer>, of_chunk);
 }
 
-template <class X>
-Tensor any_over(const X& x, const Reduction& reduction) {
-    return holds_anywhere(value_of(x), reduction, [](const auto& values) { return values.ne(0); });
-}
+struct AnyOver : Reducing<Discrete<1>> {
+    static constexpr const char* name = "any";
+    NABLA_LAZY static Spec infer(ReducedAxes axes, const Tensor& x) { return reduced_spec(x, axes, DType::Bool); }
+    NABLA_LAZY static void eval(ReducedAxes axes, const Tensor& x, const Tensor& y) { find_any<op::Ne>(y, x, axes); }
+};
+NABLA_PRIMITIVE(AnyOver);
+NABLA_REDUCTION(Tensor, any, AnyOver)
 
-template <class X>
-Tensor all_over(const X& x, const Reduction& reduction) {
-    return holds_anywhere(value_of(x), reduction, [](const auto& values) { return values.eq(0); }).eq(0);
-}
-
-/// Defines both forms of a reduction from its function `name_over`.
-#define NABLA_REDUCTION(Result, name)                                                                                  \
-    template <class Self>                                                                                              \
-    Result Operations<Self>::name() const {                                                                            \
-        const Call call(#name, self());                                                                                \
-        return name##_over(self(), Reduction(shape_of(self())));                                                       \
-    }                                                                                                                  \
-    template <class Self>                                                                                              \
-    Result Operations<Self>::name(const Axes& axes, Flag keep_dims) const {                                            \
-        const Call call(#name, self(), axes);                                                                          \
-        return name##_over(self(), Reduction(shape_of(self()), axes, keep_dims));                                      \
+struct AllOver : AnyOver {
+    static constexpr const char* name = "all";
+    NABLA_LAZY static void eval(ReducedAxes axes, const Tensor& x, const Tensor& y) {
+        find_any<op::Eq>(y, x, axes);
+        map_into<op::Eq>(y, y, 0);
     }
-
-NABLA_REDUCTION(Self, sum)
-NABLA_REDUCTION(Self, mean)
-NABLA_REDUCTION(Tensor, any)
-NABLA_REDUCTION(Tensor, all)
-
-template <class Self>
-Self Operations<Self>::cumsum(Axis axis) const {
-    const Call call("cumsum", self(), axis);
-    NABLA_THROUGH_CPU((self()), [axis](const Self& x) { return x.cumsum(axis); });
-    if (is_scalar_along(self(), axis)) return unsqueeze(0).cumsum(0).squeeze(0);
-    const Shape& shape = shape_of(self());
-    const int along = resolve_axis(axis, shape.rank());
-    const DType dtype = compute_type(body(self()).dtype);
-    // If the elements have to be copied for the kernel, their sums take their place.
-    const Tensor x = dense(value_of(self()), dtype);
-    Tensor result = &body(x) == &body(self()) ? uninitialized(shape, dtype) : x;
-    if (shape.numel() > 0)
-        with_compute_type(dtype, [&](auto type) {
-            cumulative_sum(elements<decltype(type)>(x), elements<decltype(type)>(result),
-                           split_at(shape, along, along + 1));
-        });
-    const auto rule = [axis](auto& step) { step.give(0, step.upstream.flip(axis).cumsum(axis).flip(axis)); };
-    return record("cumsum", Keep::Nothing, std::move(result), rule, self());
-}
+};
+NABLA_PRIMITIVE(AllOver);
+NABLA_REDUCTION(Tensor, all, AllOver)
 
 } // namespace nabla::detail

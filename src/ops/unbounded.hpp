@@ -43,17 +43,36 @@ struct NABLA_TAG Unbounded {
 };
 
 /// x 2^exponents, where the powers themselves might overflow. The I64 exponents broadcast to the shape of `x`.
+struct Ldexp : Linear<2> {
+    static constexpr const char* name = "ldexp";
+    static constexpr int constant_inputs = 1;
+
+    NABLA_LAZY static Spec infer(Attributes, const Tensor& x, const Tensor&) {
+        return {shape_of(x), float_type(body(x).dtype)};
+    }
+
+    NABLA_LAZY static void eval(Attributes, const Tensor& x, const Tensor& exponents, const Tensor& y) {
+        const Tensor each = exponents.broadcast_to(shape_of(x)).contiguous();
+        overwrite(y, x);
+        with_float_type(body(y).dtype, [&](auto type) {
+            auto* const first = elements<decltype(type)>(y);
+            std::transform(first, first + shape_of(x).numel(), elements<Index>(each), first,
+                           times_power_of_two<decltype(type)>);
+        });
+    }
+
+    NABLA_LAZY static Var gradient(Attributes, Step& step);
+};
+NABLA_PRIMITIVE(Ldexp);
+
 template <class X>
 X shifted(const X& x, const Tensor& exponents) {
-    const Tensor each = exponents.broadcast_to(shape_of(x)).contiguous();
-    Tensor result = copy_of(value_of(x), float_type(body(x).dtype));
-    with_float_type(body(result).dtype, [&](auto type) {
-        auto* const first = elements<decltype(type)>(result);
-        std::transform(first, first + shape_of(x).numel(), elements<Index>(each), first,
-                       times_power_of_two<decltype(type)>);
-    });
-    const auto rule = [exponents](auto& step) { step.give(0, shifted(step.upstream, exponents)); };
-    return record("ldexp", Keep::Nothing, std::move(result), rule, x);
+    return apply<Ldexp>({}, x, exponents);
+}
+
+template <class>
+Var Ldexp::gradient(Attributes, Step& step) {
+    return shifted(step.upstream, step.constant_input(1));
 }
 
 } // namespace nabla::detail

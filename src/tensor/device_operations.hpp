@@ -55,11 +55,8 @@ NABLA_LAZY Tensor draw(Distribution distribution, const Shape& shape, Device dev
 NABLA_LAZY void eval_through_cpu(const Application& a);
 NABLA_LAZY bool eval_map(const Application& a);
 template <class Reducer>
-Tensor reduce(const Tensor& x, const Reduction& reduction);
-NABLA_LAZY Tensor means_of(const Tensor& x, const Reduction& reduction);
-template <class Reducer>
-Tensor first_extreme(const Tensor& x, int axis);
-
+void reduce_into(const Tensor& y, const Tensor& x, const Reduction& reduction, DType compute);
+NABLA_LAZY void average_into(const Tensor& y, const Tensor& x, const Reduction& reduction);
 NABLA_LAZY void scatter_into(const Tensor& total, const Tensor& indices, const Tensor& values, int axis);
 
 template <ConvRole Computed>

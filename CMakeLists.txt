@@ -1,4 +1,5 @@
-# Gives nablatensor::nablatensor to FetchContent and add_subdirectory. The tests are built by make or Meson.
+# Gives nablatensor::compiled and nablatensor::nablatensor to FetchContent and add_subdirectory. The tests are built by
+# make or Meson.
 cmake_minimum_required(VERSION 3.19)
 
 execute_process(COMMAND sh "${CMAKE_CURRENT_SOURCE_DIR}/tools/version.sh"
@@ -12,7 +13,7 @@ execute_process(
   WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}" COMMAND_ERROR_IS_FATAL ANY)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS nablatensor.hpp)
 include("${package}/share/cmake/nablatensor/nablatensor-config.cmake")
-set_target_properties(nablatensor::nablatensor PROPERTIES IMPORTED_GLOBAL TRUE)
+set_target_properties(nablatensor::nablatensor nablatensor::compiled PROPERTIES IMPORTED_GLOBAL TRUE)
 
 if(CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR)
   install(DIRECTORY "${package}/" DESTINATION .)

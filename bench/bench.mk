@@ -15,14 +15,16 @@ BENCH_GROUPS ?= matmul elementwise convolution training inference
 BENCH_BUILDS ?= native
 endif
 BENCH_GROUPS ?= $(patsubst bench/%/cases.hpp,%,$(wildcard bench/*/cases.hpp))
-# Our builds. The first is compared with the peers, and plain with avx2.
-BENCH_BUILDS ?= native $(if $(IS_X86),avx2) plain
+# Our builds. The first is compared with the peers; run.py says which are compared with each other.
+BENCH_BUILDS ?= native $(if $(IS_X86),avx2) plain no_xsimd
+BENCH_PEERS ?= *
 flags_native = $(if $(IS_X86),-march=native,-mcpu=native)
 flags_avx2 = -mavx2 -mfma
+flags_no_xsimd = -DNABLA_NO_XSIMD
 
 BENCH = $(BUILD)/bench
-CONTENDERS = $(foreach group,$(BENCH_GROUPS),$(addprefix $(BENCH)/$(group)/,$(BENCH_BUILDS)) \
-    $(patsubst %.cpp,$(BUILD)/%,$(wildcard bench/$(group)/peer_*.cpp)))
+CONTENDERS = $(foreach group,$(BENCH_GROUPS),$(addprefix $(BENCH)/$(group)/,$(BENCH_BUILDS) $(if $(BASELINE),baseline)) \
+    $(patsubst %.cpp,$(BUILD)/%,$(wildcard $(BENCH_PEERS:%=bench/$(group)/peer_%.cpp))))
 OPENBLAS_HEADER = $(OPENBLAS_DIR)/include/cblas.h
 TORCH_HEADER = $(TORCH_DIR)/include/ATen/ATen.h
 EIGEN_HEADER = $(EIGEN_DIR)/include/eigen3/Eigen/Dense
@@ -39,14 +41,14 @@ link_from = -L$(1)/lib -Wl,-rpath,$(abspath $(1))/lib
 .PHONY: bench bench-programs footprint
 
 # The two variables would override OpenBLAS's own choice of kernel and block sizes.
-bench: bench-programs ## Race peers from conda-forge; BENCH_GROUPS=matmul and ARGS='--rows F64' pick rows
+bench: bench-programs ## Race peers from conda-forge, and BASELINE=old.hpp; BENCH_GROUPS=matmul picks a group
 	@env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE BENCH_DEVICE=$(DEVICE) python3 -B bench/run.py $(BENCH)/ceiling $(CONTENDERS) \
 	    --chart $(BENCH)/speed.svg $(ARGS)
 
 bench-programs: $(BENCH)/ceiling $(CONTENDERS)
 
 footprint: $(DEPS) | $(EIGEN_HEADER) ## Print the time to compile a small program, and its size, beside Eigen's
-	@python3 -B bench/footprint.py --output $(BUILD)/footprint $(ARGS) --compiler \
+	@python3 -B bench/footprint.py --output $(BUILD)/footprint --header $(HEADER_DIR)/nablatensor.hpp $(ARGS) --compiler \
 	    '$(CXX) -std=c++17 -O2 -pthread -I$(HEADER_DIR) $(DEPS_INCLUDE) -isystem $(EIGEN_DIR)/include/eigen3 $(CPPFLAGS) $(CXXFLAGS)'
 
 $(OPENBLAS_HEADER):
@@ -68,6 +70,22 @@ $(BENCH)/%/$(1): bench/%/nabla.cpp $(HEADER_DIR)/nablatensor.hpp $(DEPS)
 	$$(call compile,-O2 $$(flags_$(1))) -Ibench $$< $$(LDFLAGS) -o $$@
 endef
 $(foreach build,$(BENCH_BUILDS),$(eval $(call our_build,$(build))))
+
+# BASELINE is another version to race, at plain -O2: its header, or its build/bench with the programs already in it.
+$(BUILD)/baseline.setting: export SETTING = $(BASELINE)
+ifneq ($(wildcard $(BASELINE)/.),)
+$(BENCH)/%/baseline: $(BASELINE)/%/plain $(BUILD)/baseline.setting
+	@mkdir -p $(@D)
+	cp $< $@
+else
+$(BENCH)/baseline/nablatensor.hpp: $(BASELINE) $(BUILD)/baseline.setting
+	@mkdir -p $(@D)
+	cp $< $@
+
+$(BENCH)/%/baseline: bench/%/nabla.cpp $(BENCH)/baseline/nablatensor.hpp $(DEPS)
+	@mkdir -p $(@D)
+	$(call compile,-O2 -I$(BENCH)/baseline) -Ibench $< $(LDFLAGS) -o $@
+endif
 
 $(BENCH)/%/peer_openblas: bench/%/peer_openblas.cpp | $(OPENBLAS_HEADER)
 	@mkdir -p $(@D)

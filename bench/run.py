@@ -4,8 +4,8 @@ import argparse
 import re
 import statistics
 import time
+from collections import defaultdict
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from chart import draw_chart
@@ -14,14 +14,11 @@ from race import Contender, Race, Row
 CEILING_FLOPS = 1e6  # in one call of ceiling.cpp
 LONGEST_SECONDS = 2  # a slower row, as on a Vulkan driver that runs on the CPU, is checked but not raced
 SHOWN_ONLY = "linalg/peer_eigen"  # linear algebra is rated against LAPACK and libtorch
+OVER_PEER = "Over the fastest peer"
+PAIRS = [("plain", "avx2"), ("no_xsimd", "plain"), ("plain", "baseline")]  # of our builds, compared where both run
 
-
-@dataclass
-class Ratios:
-    """Speeds of one group, by the name of the row."""
-
-    over_peer: dict[str, float] = field(default_factory=dict)
-    plain_over_avx2: dict[str, float] = field(default_factory=dict)
+# Ratios of speeds: by what is compared, then by group, then by row.
+Ratios = dict[str, dict[str, dict[str, float]]]
 
 
 def result_of(who: Contender) -> list[float]:
@@ -56,10 +53,16 @@ def peak_memory(index: int, who: Contender) -> str:
         return f"{who.name} {float(fresh.ask(f'memory {index}')) / 2**20:.1f}"
 
 
+def note(ratios: Ratios, comparison: str, group: str, row: Row, ratio: float) -> None:
+    """Rows named "family: ..." are summed up apart from the rest of their group."""
+    family, _, name = row.name.rpartition(": ")
+    ratios[comparison].setdefault(f"{group}, {family}" if family else group, {})[name] = ratio
+
+
 def measure(index: int, everyone: list[Contender], ceiling: Contender, rounds: int, ratios: Ratios) -> list[str]:
     """Races one row, and returns its cells: none if our contender declines it."""
     ours = everyone[0]
-    row = ours.rows[index]
+    group, row = ours.path.parent.name, ours.rows[index]
     if ours.ask(f"prepare {index}") != "1":
         return []
     able = [ours, *(who for who in everyone[1:] if who.ask(f"prepare {index}") == "1")]
@@ -75,25 +78,28 @@ def measure(index: int, everyone: list[Contender], ceiling: Contender, rounds: i
     cells = [row.name, *(duration(race.seconds(who)) if who in able else "" for who in everyone)]
     over_peers = [race.speed_over(ours, who) for who in able if who.is_peer and not who.path.match(SHOWN_ONLY)]
     if over_peers:
-        ratios.over_peer[row.name] = min(over_peers)
+        note(ratios, OVER_PEER, group, row, min(over_peers))
     cells.append(f"{min(over_peers):.2f}x" if over_peers else "")
     cells.append(share_of_ceiling(row, race.speed_over(ours, ceiling), race.seconds(ours)) if has_ceiling else "")
     if row.compares_memory:
         cells[-1] = ", ".join(peak_memory(index, who) for who in able if who is ours or who.is_peer)
     builds = {who.name: who for who in able}
-    if "plain" in builds and "avx2" in builds:
-        ratios.plain_over_avx2[row.name] = race.speed_over(builds["plain"], builds["avx2"])
+    for first, second in PAIRS:
+        if first in builds and second in builds:
+            note(ratios, f"{first} over {second}", group, row, race.speed_over(builds[first], builds[second]))
     return cells
 
 
-def run_group(paths: list[Path], arguments: argparse.Namespace) -> Ratios:
-    ratios = Ratios()
+def run_group(paths: list[Path], arguments: argparse.Namespace, ratios: Ratios) -> None:
     with ExitStack() as stack:
         ceiling, *everyone = (stack.enter_context(closing(Contender(path))) for path in [arguments.ceiling, *paths])
         everyone.sort(key=lambda who: who.is_peer)
+        for who in everyone:
+            if who.name == "baseline" and who.rows != everyone[0].rows:
+                raise SystemExit(f"{who.path} was built from other cases: give BASELINE that version's header")
         picked = [i for i, row in enumerate(everyone[0].rows) if re.search(arguments.rows, row.name)]
         if not picked:
-            return ratios
+            return
         print(f"\n### {paths[0].parent.name}\n")
         print(*(f"- {who.name}: {who.description}" for who in everyone), "", sep="\n")
         last_title = "Peak memory in MiB" if everyone[0].rows[0].compares_memory else "Share of the ceiling"
@@ -109,30 +115,14 @@ def run_group(paths: list[Path], arguments: argparse.Namespace) -> Ratios:
         for index in picked:
             if cells := measure(index, everyone, ceiling, arguments.rounds, ratios):
                 print_line(cells)
-    return ratios
 
 
-def split_by_family(group: str, ratios: Ratios) -> dict[str, Ratios]:
-    """Rows named "family: ..." are summed up apart from the rest of their group."""
-    families: dict[str, Ratios] = {}
-    for name, ratio in ratios.over_peer.items():
-        family, _, row = name.rpartition(": ")
-        part = families.setdefault(f"{group}, {family}" if family else group, Ratios())
-        part.over_peer[row] = ratio
-        if name in ratios.plain_over_avx2:
-            part.plain_over_avx2[row] = ratios.plain_over_avx2[name]
-    return families
-
-
-def print_summary(groups: dict[str, Ratios]) -> None:
-    print("\n| Group | Rows | Geometric mean | Worst row | plain / avx2 |\n|---|--:|--:|---|--:|")
-    for name, ratios in groups.items():
-        worst = min(ratios.over_peer, key=ratios.over_peer.__getitem__)
-        plain = f"{statistics.geometric_mean(ratios.plain_over_avx2.values()):.2f}x" if ratios.plain_over_avx2 else ""
-        print(
-            f"| {name} | {len(ratios.over_peer)} | {statistics.geometric_mean(ratios.over_peer.values()):.2f}x "
-            f"| {ratios.over_peer[worst]:.2f}x, {worst} | {plain} |"
-        )
+def print_summary(ratios: Ratios) -> None:
+    for comparison, groups in ratios.items():
+        print(f"\n### {comparison}\n\n| Group | Rows | Geometric mean | Worst row |\n|---|--:|--:|---|")
+        for group, rows in groups.items():
+            mean, worst = statistics.geometric_mean(rows.values()), min(rows, key=rows.__getitem__)
+            print(f"| {group} | {len(rows)} | {mean:.2f}x | {rows[worst]:.2f}x, {worst} |")
 
 
 def main() -> None:
@@ -144,13 +134,12 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
     arguments = parser.parse_args()
 
-    groups: dict[str, Ratios] = {}
+    ratios: Ratios = defaultdict(dict)
     for folder in dict.fromkeys(path.parent for path in arguments.contenders):
-        ratios = run_group([path for path in arguments.contenders if path.parent == folder], arguments)
-        groups |= split_by_family(folder.name, ratios)
-    print_summary(groups)
-    if arguments.chart and groups:
-        arguments.chart.write_text(draw_chart({name: ratios.over_peer for name, ratios in groups.items()}))
+        run_group([path for path in arguments.contenders if path.parent == folder], arguments, ratios)
+    print_summary(ratios)
+    if arguments.chart and OVER_PEER in ratios:
+        arguments.chart.write_text(draw_chart(ratios[OVER_PEER]))
 
 
 if __name__ == "__main__":

@@ -14,13 +14,19 @@ tests/* | */tests/*) skipped_checks='-clang-analyzer-*' ;;
 *) skipped_checks= ;;
 esac
 
-# The unit tests instantiate the kernels. Elsewhere only a file's own code is at issue, and NABLA_SEPARATE spares the rest.
+# Outside src/ only a file's own code is at issue. NABLA_SEPARATE spares the kernels, where the file can do without them.
 case $file in
 src/*) set -- "$@" -DNABLA_VULKAN ;;
-*/unit[12].cpp | tests/test_* | tests/programs/xsimd_*) ;;
-tests/vulkan/*) set -- "$@" -DNABLA_NO_SIMD -DNABLA_VULKAN ;;
+*tests/kernels.cpp | tests/test_*kernel* | tests/programs/xsimd_*) ;;
+*tests/vulkan/*) set -- "$@" -DNABLA_NO_SIMD -DNABLA_VULKAN ;;
 examples/mpi/*) set -- "$@" -DNABLA_SEPARATE -DOMPI_SKIP_MPICXX -isystem "$(mpicc --showme:incdirs | cut -d ' ' -f 1)" ;;
 *) set -- "$@" -DNABLA_SEPARATE ;;
+esac
+
+# A program uses few of the templates that it includes, and leaving the others unparsed nearly halves its time.
+case $file in
+src/* | */unit.cpp | */kernels.cpp) ;;
+*) set -- "$@" -fdelayed-template-parsing ;;
 esac
 
 own_flags=$(sed -n '1s|^// flags:||p' "$file")

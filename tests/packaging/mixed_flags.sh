@@ -48,7 +48,7 @@ tours() {
 tours ''
 # The same with the library compiled once, optimized, and under Clang takes minutes, so CI leaves it out.
 if [[ ${ALL_TOURS:-} ]]; then
-    compile -I "$library" -DNABLA_NO_SIMD -DNABLA_IMPLEMENTATION -include nablatensor.hpp -c -x c++ /dev/null -o nabla.o
+    compile -I "$library" -DNABLA_NO_SIMD -c "$library/nablatensor.cpp" -o nabla.o
     tours nabla.o -DNABLA_SEPARATE
     object optimized tour -DNABLA_NO_SIMD -DTOUR=wide -march=skylake-avx512 -O2
     check_shared_code optimized.o

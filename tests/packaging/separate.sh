@@ -7,9 +7,8 @@ echo '#include "nablatensor.hpp"
 int main() {}' >first.cpp
 
 link() { compile -pthread -I "$library" -DNABLA_SEPARATE -Wl,--gc-sections first.cpp "$@" 2>errors; }
-# A whole implementation takes a minute to compile, so this one has only what the check is about.
-compile -I "$library/src" -DNABLA_IMPLEMENTATION -include core/same_macros.hpp -c -x c++ /dev/null -o nabla.o
 
+ln -s "$LIBRARY_OBJECT" nabla.o
 link nabla.o
 for mistake in '' 'nabla.o -DNABLA_NO_HEAP' 'nabla.o -DNABLA_NO_IO'; do
     # shellcheck disable=SC2086 # It holds several words.

@@ -55,11 +55,11 @@ run_small() { build_and_run check "$set" -O0 -DSMALL tests/portability/check.cpp
 run_whole() { build_and_run check "$set" -O0 tests/portability/check.cpp; }
 run_tuned() { build_and_run check "$set" -O2 tests/portability/check.cpp; }
 run_suite() {
-    JOBS=2 tools/test_units.sh "$BUILD/$name" tests/test_*.cpp
+    tools/join_tests.sh "$BUILD/$name/unit.cpp" tests/test_*.cpp
     local argument=--no-intro
     # qemu 7.2 fails an assertion of its own when a child of fork starts a thread.
     [[ $runner != qemu-* ]] || argument='-tce=a child of fork*'
-    run_tuned && build_and_run unit "$argument" -O1 "$BUILD/$name"/unit[12].cpp tests/main.cpp
+    run_tuned && build_and_run unit "$argument" -O1 "$BUILD/$name/unit.cpp" tests/main.cpp
 }
 
 length=${1:?usage: tests/portability/run.sh quick|long [TARGET...]}

@@ -49,7 +49,7 @@ $(SOAK)/no_exceptions: tests/soak/no_exceptions.cpp $(HEADER_DIR)/nablatensor.hp
 	$(call compile,-O0) -DNABLA_NO_SIMD -fno-exceptions $< $(LDFLAGS) -o $@
 
 coverage: ## Print the share of lines that the tests run; needs clang-tools-19, llvm-19 and lavapipe
-	@$(MAKE) -j$(JOBS) BUILD=$(BUILD)/coverage DEPS_DIR=$(DEPS_DIR) HEADER_DIR=src CXX=clang++$(LLVM_SUFFIX) \
+	@$(MAKE) -j$(JOBS) BUILD=$(BUILD)/coverage DEPS_DIR=$(DEPS_DIR) HEADER_DIR=src SEPARATE=0 CXX=clang++$(LLVM_SUFFIX) \
 		CXXFLAGS='-O0 -fprofile-instr-generate -fcoverage-mapping' measure-coverage
 
 # Each program is read alone: of a function that differs between two of them, llvm-cov would keep only one.

@@ -1,3 +1,5 @@
-project('first', 'cpp', default_options: ['cpp_std=c++17', 'debug=false'])
+project('first', 'cpp', default_options: ['cpp_std=c++17'])
 
-executable('first', 'first.cpp', dependencies: dependency('nablatensor', version: get_option('version')))
+version = get_option('version')
+executable('alone', 'alone.cpp', dependencies: dependency('nablatensor', version: version))
+executable('separate', 'separate.cpp', dependencies: dependency('nablatensor-compiled', version: version), build_by_default: false)

@@ -11,6 +11,7 @@ class Shape;
 namespace detail {
 
 inline Dims contiguous_strides(const Shape& shape);
+inline void swap_axes(Dims& dims, int first, int second);
 
 inline constexpr int max_rank = 8;
 inline constexpr Index max_index = std::numeric_limits<Index>::max();
@@ -129,6 +130,7 @@ public:
 
 private:
     friend Dims detail::contiguous_strides(const Shape& shape);
+    friend void detail::swap_axes(Dims& dims, int first, int second);
 
     std::int64_t values_[detail::max_rank] = {};
     int rank_ = 0;
@@ -211,6 +213,8 @@ inline Strides contiguous_strides(const Shape& shape) {
     }
     return strides;
 }
+
+inline void swap_axes(Dims& dims, int first, int second) { std::swap(dims.values_[first], dims.values_[second]); }
 
 inline bool strides_are_contiguous(const Shape& shape, const Strides& strides) {
     Index expected = 1;

@@ -159,7 +159,7 @@ constexpr Primitive make_primitive() {
     if constexpr (is_var<X> && P::derivative == Derivative::Rule) primitive.gradient = Unpacking<P>::gradient;
     if constexpr (is_var<X> && P::derivative == Derivative::Formula) primitive.formula = Unpacking<P>::formula;
     primitive.keep = P::keep;
-    primitive.optional_inputs = P::optional_inputs;
+    primitive.optional_inputs = P::optional_inputs + P::constant_inputs;
     primitive.constant_inputs = P::constant_inputs;
     primitive.reusable_inputs = P::reusable_inputs;
     primitive.outputs = P::outputs;
@@ -187,7 +187,7 @@ inline constexpr bool is_primitive = false;
 
 /// Runs a primitive, and returns its outputs as Tensors or as Vars.
 template <class X, int Count = 1>
-NABLA_NOINLINE Several<X, Count> results_of(const Primitive& primitive, Bytes attributes, Inputs inputs,
+NABLA_INLINE Several<X, Count> results_here(const Primitive& primitive, Bytes attributes, Inputs inputs,
                                             const char* name) {
     Several<X, Count> results;
     if constexpr (is_var<X>) {
@@ -204,6 +204,13 @@ NABLA_NOINLINE Several<X, Count> results_of(const Primitive& primitive, Bytes at
         apply(a);
     }
     return results;
+}
+
+/// The same out of line, so that each call is short.
+template <class X, int Count = 1>
+NABLA_NOINLINE Several<X, Count> results_of(const Primitive& primitive, Bytes attributes, Inputs inputs,
+                                            const char* name) {
+    return results_here<X, Count>(primitive, attributes, inputs, name);
 }
 
 /// What applying P to these Tensors and Vars gives.

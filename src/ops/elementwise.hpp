@@ -45,7 +45,7 @@ struct Elementwise {
     static constexpr int settings = 0;
     static double default_setting(int) { return 0; }
 
-    /// An operation may have a function of this name, to refuse operands that have no meaningful result.
+    /// An operation may have a function of this name, to refuse integer operands that have no meaningful result.
     static constexpr void (*check)(const Operand* operands, DType result) = nullptr;
 
     /// That of a step function.
@@ -107,7 +107,7 @@ const MapOp& map_op() {
 
 template <class X>
 NABLA_NOINLINE X apply_map(const MapOp& op, const Operand* operands) {
-    return results_of<X>(op, {}, {operands, op.arity}, op.name);
+    return results_here<X>(op, {}, {operands, op.arity}, op.name);
 }
 
 template <class Op, class Result, class... Operands>

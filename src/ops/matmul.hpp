@@ -51,10 +51,8 @@ inline void require_bias(const Tensor& bias, Index outputs) {
 }
 
 /// For integers, which wrap around. `c` is contiguous.
-NABLA_LAZY NABLA_NOINLINE void multiply_integers(const Tensor& a, const Tensor& b, const Tensor& c) {
-    const Shape batch = common_batch(a, b);
-    const Strides a_strides = batch_strides(a, batch);
-    const Strides b_strides = batch_strides(b, batch);
+NABLA_LAZY void multiply_integers(const Tensor& a, const Tensor& b, const Tensor& c, const Shape& batch,
+                                  const Strides& a_strides, const Strides& b_strides) {
     auto* row = elements<std::uint64_t>(c);
     std::fill_n(row, shape_of(c).numel(), 0);
     for (Index item = 0; item < batch.numel(); ++item) {
@@ -68,30 +66,30 @@ NABLA_LAZY NABLA_NOINLINE void multiply_integers(const Tensor& a, const Tensor& 
     }
 }
 
-/// c = a b + bias by NumPy's rules, where all have one dtype that has a kernel. `bias` is dense or undefined, and has
-/// one value for each column.
-NABLA_LAZY NABLA_INLINE void multiply_alike(const Tensor& a, const Tensor& b, const Tensor& bias, const Tensor& c) {
-    if (shape_of(c).numel() == 0) return;
-    if (body(c).dtype == DType::I64) return multiply_integers(a, b, c);
-    with_float_type(body(c).dtype, [&](auto type) {
-        using T = decltype(type);
-        Product<T> product{factor_of<T>(a, true), factor_of<T>(b, false), {}, 1, false, or_null<T>(bias)};
-        product.c = {elements<T>(c), product.a.rows, product.b.columns, product.b.columns, 1};
-        if (shape_of(a).rank() <= 2 && shape_of(b).rank() <= 2) return gemm(product);
-        const Shape batch = common_batch(a, b);
-        gemm_batched(product, batch, batch_strides(a, batch), batch_strides(b, batch));
-    });
+/// The product of the first matrices of `a` and `b`, into the first of `c`.
+template <class T>
+NABLA_INLINE Product<T> product_of(const Tensor& a, const Tensor& b, const T* bias, const Tensor& c) {
+    Product<T> product{factor_of<T>(a, true), factor_of<T>(b, false), {}, 1, false, bias};
+    product.c = {elements<T>(c), product.a.rows, product.b.columns, product.b.columns, 1};
+    return product;
 }
 
-/// The same for any dtypes.
+/// c = a b + bias by NumPy's rules, for any dtypes. `bias` has one value for each column, or is undefined.
 NABLA_LAZY NABLA_NOINLINE void multiply(const Tensor& a, const Tensor& b, const Tensor& bias, const Tensor& c) {
+    if (shape_of(c).numel() == 0) return;
     const DType dtype = compute_type(body(c).dtype);
-    if (body(a).dtype == dtype && body(b).dtype == dtype && body(c).dtype == dtype &&
-        (!bias.defined() || (body(bias).dtype == dtype && body(bias).contiguous)))
-        return multiply_alike(a, b, bias, c);
-    const Tensor wide = body(c).dtype == dtype ? c : uninitialized(shape_of(c), dtype);
-    multiply(cast(a, dtype), cast(b, dtype), bias.defined() ? dense(bias, dtype) : bias, wide);
-    if (body(c).dtype != dtype) overwrite(c, wide);
+    const Tensor left = cast(a, dtype), right = cast(b, dtype), biases = bias.defined() ? dense(bias, dtype) : bias;
+    const Shape batch = common_batch(a, b);
+    const Strides lefts = batch_strides(left, batch), rights = batch_strides(right, batch);
+    if (dtype == DType::I64) {
+        const Tensor wide = body(c).dtype == dtype ? c : uninitialized(shape_of(c), dtype);
+        multiply_integers(left, right, wide, batch, lefts, rights);
+        if (body(c).dtype != dtype) overwrite(c, wide);
+        return;
+    }
+    with_float_type(dtype, [&](auto type) {
+        gemm_batched(product_of(left, right, or_null<const decltype(type)>(biases), c), batch, lefts, rights);
+    });
 }
 
 struct Matmul : Bilinear<2> {
@@ -112,7 +110,13 @@ struct Matmul : Bilinear<2> {
     }
 
     NABLA_LAZY static void eval(Attributes, const Tensor& a, const Tensor& b, const Tensor& c) {
-        multiply(a, b, {}, c);
+        // Most calls have nothing to convert or broadcast, and for tiny matrices preparing for that is most of the
+        // work.
+        const Body &x = body(a), &y = body(b);
+        if (is_compact || x.shape.rank() > 2 || y.shape.rank() > 2 || x.dtype != y.dtype) return multiply(a, b, {}, c);
+        if (x.dtype == DType::F32) gemm(product_of<float>(a, b, nullptr, c));
+        else if (x.dtype == DType::F64) gemm(product_of<double>(a, b, nullptr, c));
+        else multiply(a, b, {}, c);
     }
     NABLA_LAZY static bool eval_on_device(Attributes, const Tensor& a, const Tensor& b, const Tensor& c);
 

@@ -155,9 +155,12 @@ struct Transpose : Linear<1> {
 
     NABLA_LAZY static Spec infer(Attributes a, const Tensor& x) {
         const Body& b = body(x);
-        if (is_scalar_along(x, a.first) && is_scalar_along(x, a.second)) return {x, b.shape, b.strides};
-        const auto swapped = [&](const Dims& d) { return d.with(a.first, d[a.second]).with(a.second, d[a.first]); };
-        return {x, swapped(b.shape), swapped(b.strides)};
+        const int first = resolve_axis_or_scalar(a.first, b.shape.rank());
+        const int second = resolve_axis_or_scalar(a.second, b.shape.rank());
+        Spec result(x, b.shape, b.strides);
+        swap_axes(result.shape, first, second);
+        swap_axes(result.strides, first, second);
+        return result;
     }
     NABLA_LAZY static Var gradient(Attributes a, Step& step) { return step.upstream.transpose(a.first, a.second); }
 };

@@ -15,10 +15,10 @@ inline Device device_of_inputs(const Inputs& inputs) {
 }
 
 /// Checks that the inputs are defined and on one device, and names their shapes in errors from here on.
-inline void check_inputs(Call& call, const Application& a) {
-    const int required = a.inputs.count - a.primitive.optional_inputs - a.primitive.constant_inputs;
-    for (int i = 0; i < a.inputs.count; ++i)
-        if (const Tensor* const x = a.inputs.operands[i].tensor; x && (i < required || x->defined())) call.check(*x);
+NABLA_INLINE void check_inputs(Call& call, const Application& a) {
+    for (const Operand& x : a.inputs)
+        if (x.tensor && (x.tensor->defined() || a.inputs.end() - &x > a.primitive.optional_inputs))
+            call.check(*x.tensor);
 }
 
 /// Whether a result can be written over `target` while the inputs are still being read.
@@ -30,17 +30,40 @@ inline bool can_overwrite(const Tensor& target, const Inputs& inputs) {
 
 /// An input whose memory can take the first output, or null. So `(a * b).relu()` allocates once and not twice. The tape
 /// and the tracers may still want the input's value, so with them there is none.
-inline Tensor* reusable_input(const Application& a, const Spec& spec, Device device) {
-    if (a.record || Tracer::current) return nullptr;
+NABLA_INLINE Tensor* reusable_input(const Application& a, const Spec& spec) {
     const Operand* input = a.inputs.begin();
     for (unsigned left = a.primitive.reusable_inputs; left != 0; left >>= 1, ++input) {
-        if ((left & 1) == 0 || !input->expiring) continue;
+        if (!input->expiring || (left & 1) == 0 || a.record || Tracer::current || !input->tensor->defined()) continue;
         const Tensor& x = *input->tensor;
-        if (body(x).contiguous && body(x).dtype == spec.dtype && shape_of(x) == spec.shape && device_of(x) == device &&
+        if (body(x).contiguous && body(x).dtype == spec.dtype && shape_of(x) == spec.shape &&
+            spec.memory == Spec::Memory::New && device_of(x) == device_of_inputs(a.inputs) &&
             can_overwrite(x, a.inputs))
             return const_cast<Tensor*>(&x);
     }
     return nullptr;
+}
+
+/// Passes the memory of an input on to an output. While `eval` runs, both handles point to it, although it counts only
+/// one owner. Then the input gives it up, or the output does if there was an error.
+class Handover : Pinned {
+public:
+    Handover(Tensor* input, Tensor& output) : input_(input), loser_(input ? &output : nullptr) {
+        if (input) Access::body(output) = Access::body(*input);
+    }
+    ~Handover() {
+        if (loser_) Access::body(*loser_) = nullptr;
+    }
+    void complete() { loser_ = input_; }
+
+private:
+    Tensor* input_;
+    Tensor* loser_;
+};
+
+NABLA_LAZY NABLA_INLINE Tensor make_output(const Spec& spec, const Inputs& inputs) {
+    if (spec.memory == Spec::Memory::Omitted) return {};
+    if (spec.memory == Spec::Memory::View) return view(inputs[0], spec.shape, spec.strides, spec.offset);
+    return uninitialized(spec.shape, spec.dtype, spec.device.value_or(device_of_inputs(inputs)));
 }
 
 /// Computes the outputs, whose memory exists. Tracers do not hear of the operations that an `eval` uses on the way.
@@ -61,6 +84,7 @@ inline void announce(Application& a) {
     for (Tracer* tracer = Tracer::current; tracer; tracer = tracer->outer) tracer->applied(a);
 }
 
+/// The outputs must be undefined.
 NABLA_LAZY NABLA_NOINLINE void apply(Application& a) {
     Call call(a.name);
     check_inputs(call, a);
@@ -69,18 +93,12 @@ NABLA_LAZY NABLA_NOINLINE void apply(Application& a) {
     Spec* const specs = reinterpret_cast<Spec*>(room);
     a.primitive.infer(a, specs);
 
-    Tensor* reused = nullptr;
-    for (int i = 0; i < a.primitive.outputs; ++i) {
-        const Spec& spec = specs[i];
-        const Device device = spec.device.value_or(device_of_inputs(a.inputs));
-        if (spec.memory == Spec::Memory::Omitted) continue;
-        if (spec.memory == Spec::Memory::View) a.outputs[i] = view(a.inputs[0], spec.shape, spec.strides, spec.offset);
-        else if (i == 0 && (reused = reusable_input(a, spec, device)) != nullptr) a.outputs[i] = *reused;
-        else a.outputs[i] = uninitialized(spec.shape, spec.dtype, device);
-    }
-
+    Tensor* const reused = reusable_input(a, specs[0]);
+    Handover handover(reused, a.outputs[0]);
+    for (int i = reused ? 1 : 0; i < a.primitive.outputs; ++i)
+        new (&a.outputs[i]) Tensor(make_output(specs[i], a.inputs));
     if (specs[0].memory != Spec::Memory::View) evaluate(a);
-    if (reused) reused->close();
+    handover.complete();
     announce(a);
 }
 NABLA_COMPILED_ONCE(void apply(Application&));

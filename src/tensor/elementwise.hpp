@@ -70,10 +70,11 @@ inline void require_mask(DType dtype) {
     if (dtype != DType::Bool) fail<DTypeError>("the mask must be Bool, not ", dtype, "; make one with ne(0)");
 }
 
-NABLA_LAZY NABLA_NOINLINE MapTypes promoted_types(Typing typing, const Inputs& inputs) {
+NABLA_LAZY NABLA_NOINLINE MapTypes map_types(const Application& a) {
+    const Typing typing = map_op_of(a).typing;
     Promotion promotion;
-    for (const Operand& x : inputs) {
-        if (&x == inputs.begin() && typing == Typing::Selection)
+    for (const Operand& x : a.inputs) {
+        if (&x == a.inputs.begin() && typing == Typing::Selection)
             require_mask(x.tensor ? body(*x.tensor).dtype : x.number.dtype());
         else if (x.tensor) promotion.add_tensor(body(*x.tensor).dtype, shape_of(*x.tensor).rank() > 0);
         else promotion.add_number(x.number);
@@ -81,41 +82,38 @@ NABLA_LAZY NABLA_NOINLINE MapTypes promoted_types(Typing typing, const Inputs& i
     return promotion.types(typing);
 }
 
-NABLA_LAZY NABLA_INLINE MapTypes map_types(const Application& a) {
-    // Most calls have nothing to promote, and on a tiny tensor finding that out would be much of the work.
-    unsigned dtypes = 0;
-    for (const Operand& x : a.inputs)
-        if (x.tensor) dtypes |= 1U << static_cast<int>(body(*x.tensor).dtype);
-    const Typing typing = map_op_of(a).typing;
-    const DType real = dtypes == 1U << static_cast<int>(DType::F64) ? DType::F64 : DType::F32;
-    if (typing < Typing::Comparison && dtypes == 1U << static_cast<int>(real)) return {real, real};
-    return promoted_types(typing, a.inputs);
-}
-
 NABLA_LAZY NABLA_NOINLINE void broadcast_with(Shape& shape, const Shape& other) {
     if (!fits_into(other, shape)) shape = fits_into(shape, other) ? other : nabla::broadcast_shape(shape, other);
+}
+
+/// Whether operands that all have this dtype give it too, and are computed in it. That is the usual case, and on a tiny
+/// tensor finding it out through `map_types` would be much of the work.
+inline bool needs_no_promotion(const MapOp& op, DType dtype) {
+    return op.typing < Typing::Comparison && (dtype == DType::F32 || dtype == DType::F64);
 }
 
 NABLA_LAZY void infer_map(const Application& a, Spec* output) {
     const Operand* x = a.inputs.begin();
     while (!x->tensor) ++x;
-    Shape& shape = (new (output) Spec(shape_of(*x->tensor), DType::F32))->shape;
-    while (++x != a.inputs.end())
-        if (x->tensor && shape_of(*x->tensor) != shape) broadcast_with(shape, shape_of(*x->tensor));
-    output->dtype = map_types(a).result;
+    const Body& first = body(*x->tensor);
+    new (output) Spec(first.shape, first.dtype);
+    bool is_usual = needs_no_promotion(map_op_of(a), first.dtype);
+    while (++x != a.inputs.end()) {
+        if (!x->tensor) continue;
+        const Body& next = body(*x->tensor);
+        is_usual &= next.dtype == first.dtype;
+        if (next.shape != first.shape) broadcast_with(output->shape, next.shape);
+    }
+    if (!is_usual) output->dtype = map_types(a).result;
 }
 
 /// A C++ number, stored as an element for the kernel to read.
 struct StoredNumber {
     alignas(8) char bytes[8];
 
-    NABLA_LAZY NABLA_INLINE void set(Scalar number, DType dtype, const MapTypes& types) {
-        if (dtype == DType::Bool) return store_number(bytes, dtype, number);
-        if (types.numbers != dtype) number = rounded_to(types.numbers, number);
-        with_compute_type(dtype, [&](auto type) {
-            type = number.as<decltype(type)>();
-            std::memcpy(bytes, &type, sizeof type);
-        });
+    template <class T>
+    void store(T number) {
+        std::memcpy(bytes, &number, sizeof number);
     }
 };
 
@@ -149,10 +147,9 @@ NABLA_LAZY NABLA_NOINLINE void eval_strided_map(const MapTask& task, const Appli
     map_strided(task, shape_of(output), views);
 }
 
-/// The output may have any strides and dtype, and may be one of the inputs.
-NABLA_LAZY void eval_map(const Application& a) {
+/// For any operands and output. It has a path for those that can be read as one run of elements.
+NABLA_LAZY NABLA_NOINLINE void eval_any_map(const Application& a, const MapTypes& types) {
     const MapOp& op = map_op_of(a);
-    const MapTypes types = map_types(a);
     if (op.check) op.check(a.inputs.operands, types.result);
     const DType dtype = types.compute;
     const MapKernel kernel = dtype == DType::F32 ? op.f32 : dtype == DType::F64 ? op.f64 : op.i64;
@@ -165,7 +162,9 @@ NABLA_LAZY void eval_map(const Application& a) {
     for (int i = 0; i < op.arity; ++i) {
         const Operand& input = a.inputs.operands[i];
         if (!input.tensor) {
-            numbers[i].set(input.number, task.dtype_of(i + 1), types);
+            const bool is_rounded = types.numbers != dtype && task.dtype_of(i + 1) == dtype;
+            store_number(numbers[i].bytes, task.dtype_of(i + 1),
+                         is_rounded ? rounded_to(types.numbers, input.number) : input.number);
             whole.inputs[i] = numbers[i].bytes;
             continue;
         }
@@ -179,16 +178,44 @@ NABLA_LAZY void eval_map(const Application& a) {
     else eval_strided_map(task, a, numbers);
 }
 
+/// The output may have any strides and dtype, and may be one of the inputs. Small contiguous operands of one float
+/// dtype go straight to the kernel, since for them the planning would take longer than the arithmetic.
+NABLA_LAZY void eval_map(const Application& a) {
+    const MapOp& op = map_op_of(a);
+    const Body& output = body(a.outputs[0]);
+    const DType dtype = output.dtype;
+    if (is_compact || !needs_no_promotion(op, dtype)) return eval_any_map(a, map_types(a));
+    StoredNumber numbers[max_arity];
+    MapRun whole{output.data, {}, {}, output.shape.numel()};
+    bool is_direct = output.contiguous && whole.count * op.cost < work_per_task;
+    for (int i = 0; i < op.arity; ++i) {
+        const Operand& input = a.inputs.operands[i];
+        if (!input.tensor) {
+            if (dtype == DType::F32) numbers[i].store(input.number.as<float>());
+            else numbers[i].store(input.number.as<double>());
+            whole.inputs[i] = numbers[i].bytes;
+            continue;
+        }
+        const Body& x = body(*input.tensor);
+        if (x.dtype != dtype) return eval_any_map(a, map_types(a));
+        whole.inputs[i] = x.data;
+        whole.masks[i] = x.shape.numel() == 1 && op.arity > 1 ? 0 : -1;
+        is_direct &= whole.masks[i] == 0 || (x.contiguous && x.shape.numel() == whole.count);
+    }
+    if (is_direct) (dtype == DType::F32 ? op.f32 : op.f64)(whole);
+    else eval_any_map(a, {dtype, dtype});
+}
+
 /// Replaces the values of `target`, which keeps its shape and dtype, by the result of an elementwise operation. It is
 /// `apply` for `+=` and `Op::into`, where the caller and not `infer` decides what the output looks like.
 NABLA_LAZY NABLA_NOINLINE void apply_map_to(Tensor& target, const MapOp& op, const Operand* operands) {
     Application a{op, {}, {operands, op.arity}, &target};
     Call call(op.name);
     check_inputs(call, a);
+    if (!target.defined()) call.add(target);
     Spec result;
     infer_map(a, &result);
 
-    const Call target_check(op.name, target);
     const Body& to = body(target);
     if (to.shape != result.shape)
         fail<ShapeError>("the result, ", result.shape, ", cannot be written to a tensor of shape ", to.shape);

@@ -113,7 +113,7 @@ struct Primitive {
     bool (*formula)(const Application&, bool is_recorded, Var* results) = nullptr;
 
     Keep keep = Keep::Nothing;
-    std::uint8_t optional_inputs = 0;
+    std::uint8_t optional_inputs = 0; ///< with the constant ones, which may be undefined too
     std::uint8_t constant_inputs = 0;
     std::uint8_t reusable_inputs = 0;
     std::uint8_t outputs = 1;

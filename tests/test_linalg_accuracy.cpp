@@ -375,3 +375,24 @@ TEST_CASE("linalg accuracy: singular values at the end of the range") {
         }
     }
 }
+
+TEST_CASE("linalg accuracy: eigenvalues whose squares F32 cannot hold together") {
+    for (const Int n : {3, 12}) {
+        const Tensor d = tabulate({n}, [&](const Dims& at) { return at[0] < n / 2 ? 0x1p-55 : 0x1p55; });
+        const Tensor h = well_conditioned(n, n);
+        const Tensor a = ((h.tril() + h.tril(-1).transpose()) * d * d.unsqueeze(1)).f32();
+        // The singular values of a definite matrix are its eigenvalues.
+        CHECK((a.eigvalsh() / a.f64().svdvals().flip(0) - 1).abs().max().item() < 1e-5);
+    }
+}
+
+TEST_CASE("linalg accuracy: threads change no bit") {
+    for (const Shape& shape : {Shape(150, 150), Shape(301, 5, 5)}) {
+        const Tensor a = Inputs().reals(shape).f32();
+        const auto factors = [&](int count) {
+            const Threads threads(count);
+            return stack({a.svd().u, a.eigh().vectors, a.qr().q, a.inv()});
+        };
+        CHECK_SAME(factors(3), factors(1));
+    }
+}

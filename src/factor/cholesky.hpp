@@ -1,4 +1,4 @@
-// The Cholesky factorization A = L L', left-looking: each column subtracts what the columns before it account for.
+// The Cholesky factorization A = L Lᵀ, left-looking: each column subtracts what the columns before it account for.
 // See Golub and Van Loan, "Matrix Computations", section 4.2. `CholeskyLanes` is the plain algorithm.
 #pragma once
 
@@ -7,22 +7,24 @@
 
 namespace nabla::detail::NABLA_ISA {
 
-inline constexpr LaneLimits cholesky_lane_limits{20, 16};
+inline constexpr LaneLimits cholesky_lane_limits{20, 15};
 /// The columns that one matrix product brings up to date.
 inline constexpr Index cholesky_panel_width = 32;
 
 /// The input may be the output itself.
 struct CholeskyLanes {
     template <class V, class T>
-    NABLA_INLINE static void run(const T* input, T* output, Index n, T* health) {
+    NABLA_INLINE static void run(const T* input, T* output, Index n, bool* is_done) {
         const auto a = [&](Index i, Index j) NABLA_INLINE_LAMBDA { return V::load(input + (i * n + j) * V::width); };
         const LaneMatrix<V> l{output, n, n};
         V total(0);
+        auto fine = V::first(V::width);
         for (Index j = 0; j < n; ++j) {
             V pivot = a(j, j);
             for (Index k = 0; k < j; ++k) pivot = V::fma(-l(j, k), l(j, k), pivot);
             const V root = pivot.abs().sqrt();
-            total = doubt_unless<V>(pivot > V(0), total + root);
+            fine = fine && pivot > V(0);
+            total = total + root;
             l.set(j, j, root);
             for (Index i = j + 1; i < n; ++i) {
                 V rest = a(i, j);
@@ -31,7 +33,7 @@ struct CholeskyLanes {
                 l.set(j, i, V(0));
             }
         }
-        total.store(health);
+        V::store_mask(is_done, fine && total.is_finite());
     }
 };
 
@@ -42,10 +44,10 @@ struct CholeskyColumns {
     NABLA_INLINE static Index run(T* a, Index n, Index stride) {
         for (Index j = 0; j < n; ++j) {
             T* const column = a + j * stride;
-            const Index top = j / V::width * V::width;
-            subtract_combination<V>(
-                column, a, stride, j, top, n, [&](Index k) NABLA_INLINE_LAMBDA { return a[k * stride + j]; },
-                [&](Index i, const V& rest) NABLA_INLINE_LAMBDA { rest.store(column + i); });
+            const Index top = register_start<V>(j);
+            Index row = top;
+            if constexpr (V::width > 1) row = subtract_earlier_columns<V, 4>(a, stride, j, row, n);
+            subtract_earlier_columns<V, 1>(a, stride, j, row, n);
             if (!is_finite_number(column[j]) || column[j] <= 0) return j;
             const V root = V(column[j]).sqrt();
             for (Index i = 0; i < top; i += V::width) V(0).store(column + i);
@@ -55,10 +57,33 @@ struct CholeskyColumns {
         }
         return n;
     }
+
+private:
+    /// Subtracts from column j each column k before it, times its entry in row j. It starts at `row` and takes several
+    /// registers at a time while they reach into the first n rows. Returns the row at which it stopped.
+    template <class V, int Registers, class T>
+    NABLA_INLINE static Index subtract_earlier_columns(T* a, Index stride, Index j, Index row, Index n) {
+        for (; row + (Registers - 1) * V::width < n; row += Registers * V::width) {
+            V rest[to_size(Registers)];
+            NABLA_UNROLL
+            for (int i = 0; i < Registers; ++i) rest[i] = V::load(a + j * stride + row + i * V::width);
+            for (Index k = 0; k < j; ++k) {
+                const V factor(a[k * stride + j]);
+                NABLA_UNROLL
+                for (int i = 0; i < Registers; ++i)
+                    rest[i] = V::fma(-factor, V::load(a + k * stride + row + i * V::width), rest[i]);
+            }
+            NABLA_UNROLL
+            for (int i = 0; i < Registers; ++i) rest[i].store(a + j * stride + row + i * V::width);
+        }
+        return row;
+    }
 };
 
+/// Both matrices are contiguous, row by row. Each panel of columns is brought up to date by one matrix product. Its top
+/// square is then factored, and the rows below that follow by substitution.
 template <class T>
-NABLA_NOINLINE Outcome cholesky_matrix(const MatrixView<const T>& a, const MatrixView<T>& l) {
+Outcome cholesky_matrix(const MatrixView<const T>& a, const MatrixView<T>& l) {
     const Index n = a.rows, stride = padded_stride<T>(n), most_columns = std::min(n, cholesky_panel_width);
     const Workspace<T> memory(most_columns * stride);
     if (n % cache_line<T> != 0) std::fill_n(memory.data(), most_columns * stride, T{0});
@@ -73,14 +98,14 @@ NABLA_NOINLINE Outcome cholesky_matrix(const MatrixView<const T>& a, const Matri
         if (first > 0) subtract_product(known, known.block(0, 0, columns, first).transposed(), target);
 
         const MatrixView<T> panel{memory.data(), rows, columns, 1, stride};
-        copy_matrix(first > 0 ? target.as_const() : a.block(0, 0, rows, columns), panel);
+        copy_rows_to_columns<T>(first > 0 ? target.data : a.data, n, rows, columns, panel.data, stride);
         // NaN or Inf anywhere in a row reaches that row's pivot.
         if (const Index pivot = simd_call<CholeskyColumns, T>(panel.data, columns, stride); pivot < columns)
             return {triangle_is_finite(a, true) ? Fault::NotPositiveDefinite : Fault::NonFinite, 0, first + pivot};
         if (rows > columns)
             substitute_forward(panel.block(0, 0, columns, columns).as_const(), Diagonal::stored,
                                panel.block(columns, 0, rows - columns, columns).transposed());
-        copy_matrix(panel.as_const(), target);
+        copy_rows_to_columns<T>(panel.data, stride, columns, rows, target.data, n);
     }
     return {};
 }
@@ -89,21 +114,21 @@ NABLA_NOINLINE Outcome cholesky_matrix(const MatrixView<const T>& a, const Matri
 template <class T>
 Outcome cholesky_batch(MatrixBatch batch, const T* a, T* l) {
     const Index n = batch.rows;
-    const auto careful = [&](Index item) {
-        return cholesky_matrix(matrix_at(a, item, n, n), matrix_at(l, item, n, n));
-    };
-    if (!cholesky_lane_limits.allow<T>(batch.count, n)) return for_each_matrix(batch.count, careful);
-    if (batch.count == 1) { // which already lies as one lane does
-        T health;
-        enter<CholeskyLanes, Lane<T>>(a, l, n, &health);
-        return is_finite_number(health) ? Outcome{} : careful(0);
+    if (batch.count == 1 && n <= cholesky_lane_limits.lone) { // a lone matrix already lies as one lane does
+        bool is_done = false;
+        enter<CholeskyLanes, Lane<T>>(a, l, n, &is_done);
+        if (is_done) return {};
     }
-    const auto quick = [&](const LaneGroup<T>& group, T* lanes, T* health) {
+    const auto in_lanes = [=](const LaneGroup& group, T* lanes, bool* is_done) {
         group.pack(a, n * n, lanes);
-        group.template call<CholeskyLanes>(lanes, lanes, n, health);
+        group.call<CholeskyLanes, T>(static_cast<const T*>(lanes), lanes, n, is_done);
         group.unpack(lanes, n * n, l);
     };
-    return try_in_lanes<T>(batch.count, n * n, n * n * (n / 6 + 2), quick, careful);
+    const auto general = [=](Index item) {
+        return cholesky_matrix(matrix_at(a, item, n, n), matrix_at(l, item, n, n));
+    };
+    return factor_batch<T>(batch.count, cholesky_lane_limits.lanes_for<T>(batch.count, n), n * n, n * n * (n / 6 + 2),
+                           in_lanes, general);
 }
 
 } // namespace nabla::detail::NABLA_ISA

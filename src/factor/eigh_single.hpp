@@ -1,95 +1,97 @@
 // The eigendecomposition of one symmetric matrix of any size.
 #pragma once
 
-#include "cholesky.hpp"
 #include "svd_single.hpp"
+#include "tridiagonal.hpp"
 
 namespace nabla::detail::NABLA_ISA {
-
-struct TwoSidedJacobi {
-    template <class V, class T>
-    NABLA_INLINE static bool run(MatrixView<Lane<T>> a, MatrixView<Lane<T>> vectors, T negligible) {
-        for (int sweep = 0; sweep < most_sweeps; ++sweep)
-            if (!two_sided_sweep<Lane<T>>(a, vectors, negligible)) return true;
-        return false;
-    }
-};
-
-template <class T>
-MatrixView<Lane<T>> as_lanes(const MatrixView<T>& a) {
-    return {reinterpret_cast<Lane<T>*>(a.data), a.rows, a.columns, a.row_stride, a.column_stride};
-}
 
 /// Turns `a` to a basis of approximate eigenvectors, and lets Jacobi's sweeps finish. Every eigenvalue errs by a
 /// rounding error of the largest, which is all that a matrix without grading determines.
 template <class T>
-bool eigh_from_guess(const Columns<T>& a, T largest, T* values, const Columns<T>& vectors) {
+NABLA_COLD Fault eigh_from_approximation(const Columns<T>& a, T largest, T* values, const Columns<T>& vectors) {
     const Index n = a.rows;
-    guess_eigenvectors(a, largest, vectors);
-    const Columns<T> half(n, n);
-    gemm(Product<T>{a.as_const(), vectors.as_const(), half});
-    for (Index first = 0, block = std::max<Index>(round_up(n / 4, 64), 64); first < n;
-         first += block) { // the lower triangle
-        const Index width = std::min(block, n - first);
-        gemm(Product<T>{vectors.block(0, first, n, n - first).transposed().as_const(),
-                        half.block(0, first, n, width).as_const(), a.block(first, first, n - first, width)});
+    approximate_basis(a, largest, tridiagonalize<T>, tridiagonal_qr_step<Precise<T>>, vectors);
+
+    // a = Vᵀ (a V). That is symmetric, so only the blocks that reach the upper triangle are computed. Read row by row,
+    // that is the lower triangle which the sweeps use.
+    const OwnedColumns<T> half(n, n);
+    multiply_columns(a, false, vectors, half);
+    for (Index first = 0, last = 0; first < n; first = last) {
+        last = std::min(n, first + std::max<Index>(round_up(n / 4, 64), 64));
+        multiply_columns(vectors.slice(0, last), true, half.slice(first, last), a.top(last).slice(first, last));
     }
-    const T norm = std::max(largest, spread_of(a.data, n, a.column_stride + 1).largest);
-    if (!simd_call<TwoSidedJacobi, T>(as_lanes<T>(a), as_lanes<T>(vectors), norm * orthogonality_tolerance<T>(n)))
-        return false;
+
+    const T negligible = std::max(largest, spread_of_diagonal(a).largest) * orthogonality_tolerance<T>(n);
+    for (int sweeps = 1; sweep_one_matrix(a.data, vectors.data, n, a.stride, negligible); ++sweeps)
+        if (sweeps == most_sweeps) return Fault::NoConvergence;
     for (Index j = 0; j < n; ++j) values[j] = a(j, j);
-    return true;
+    return Fault::None;
 }
 
-/// A definite matrix whose diagonal is graded determines even its smallest eigenvalues to full precision, and a
-/// change of basis would drown them. With a = L Lᵀ they are the squares of the singular values of L, which one-sided
-/// Jacobi finds (Veselić and Hari, "A note on a one-sided Jacobi algorithm", 1989). False if `a` is not of that kind.
+/// A definite matrix whose diagonal is graded determines even its smallest eigenvalues to full precision, and a change
+/// of basis would drown them. With ±a = Rᵀ R, they are ± the squares of the singular values of R, which one-sided
+/// Jacobi finds (Veselić and Hari, "A note on a one-sided Jacobi algorithm", 1989). The SVD takes far longer than the
+/// Cholesky factorization, so this is the plain one. It fails if `a` is not definite.
 template <class T>
-bool eigh_if_graded(const Columns<T>& a, T* values, const Columns<T>& vectors) {
+NABLA_COLD Fault eigh_of_definite(const Columns<T>& a, T* values, const Columns<T>& vectors) {
     const Index n = a.rows;
     const T sign = a(0, 0) < 0 ? -1 : 1;
-    if (!spread_of(a.data, n, a.column_stride + 1).is_graded()) return false;
-    const Workspace<T> positive(n * n), factor(n * n);
-    for (Index j = 0; j < n; ++j) scale_elements(&positive[j * n], a.column(j), n, sign);
-    if (cholesky_matrix(matrix_at<const T>(positive.data(), 0, n, n), matrix_at(factor.data(), 0, n, n)).failed())
-        return false;
-    if (svd_single<T, T>({factor.data(), n, n, 1, n}, {positive.data(), n, n, 1, n}, values, vectors) != Fault::None)
-        return false;
+    for (Index j = 0; j < n; ++j) // most indefinite matrices show it here, at no cost
+        if (sign * a(j, j) <= 0) return Fault::NotPositiveDefinite;
+    const OwnedColumns<T> r(n, n), u(n, n);
+    for (Index i = 0; i < n; ++i) {
+        const T pivot = sign * a(i, i) - dot(r.column(i), r.column(i), 0, i);
+        if (!is_finite_number(pivot) || pivot <= 0) return Fault::NotPositiveDefinite;
+        const T root = std::sqrt(pivot);
+        for (Index j = i + 1; j < n; ++j) r(i, j) = (sign * a(j, i) - dot(r.column(i), r.column(j), 0, i)) / root;
+        r(i, i) = root;
+    }
+    const Fault fault = svd_of_columns<T>(r, {u, values, vectors});
     for (Index j = 0; j < n; ++j) values[j] *= sign * values[j];
-    return true;
+    return fault;
 }
 
-/// Reads the lower triangle. The results may have a narrower type than T, in which the work is done.
-template <class T, class Result>
-Fault eigh_single(Index n, const Result* matrix, Result* values, Result* vectors) {
-    const Columns<T> a(n, n);
-    convert_matrix(matrix_at(matrix, 0, n, n), a);
-    for (Index first = 0; first < n; first += 16) { // the mirror, in strips that stay in the cache
-        for (Index j = first + 1; j < n; ++j)
-            for (Index i = first; i < std::min(first + 16, j); ++i) a(i, j) = a(j, i);
+/// Reads the lower triangle of `matrix`. An eigenvalue that overflows is left infinite.
+template <class T>
+NABLA_COLD Fault eigh_single(const T* matrix, Index n, T* values, T* vectors) {
+    const Spread<T> diagonal = spread_of(matrix, n, n + 1);
+    if constexpr (std::is_same_v<T, float>) {
+        if (diagonal.needs_double()) {
+            const Workspace<double> memory(2 * n * n + n);
+            double *const copy = memory.data(), *const basis = copy + n * n, *const spectrum = basis + n * n;
+            copy_rows(matrix, n, n, n, copy, n);
+            if (const Fault fault = eigh_single<double>(copy, n, spectrum, basis); fault != Fault::None) return fault;
+            copy_rows<double>(basis, n, n, n, vectors, n);
+            copy_rows<double>(spectrum, n, 1, n, values, n);
+            return Fault::None;
+        }
     }
+    const OwnedColumns<T> memory(n, 2 * n + 1);
+    const Columns<T> a = memory.slice(0, n), basis = memory.slice(n, 2 * n);
+    T* const unsorted = memory.column(2 * n);
+    load_columns(matrix, a);
+    for (Index j = 1; j < n; ++j) std::copy_n(matrix + j * n, j, a.column(j)); // the mirror image of row j
     const Magnitudes<T> sizes(a);
-    if (!sizes.finite) return Fault::NonFinite;
-    if constexpr (sizeof(T) == 4)
-        if (spread_of(a.data, n, a.column_stride + 1).needs_double())
-            return eigh_single<double>(n, matrix, values, vectors);
+    if (!sizes.is_finite) return Fault::NonFinite;
 
-    const T largest = spread_of(sizes.of_columns.data(), n).largest;
-    const int exponent = scale_to_top(a, largest);
-    const Columns<T> basis(n, n), unsorted(n, 1);
-    if (largest == 0) {
+    int exponent = 0;
+    if (sizes.columns.largest == 0) {
         for (Index j = 0; j < n; ++j) basis(j, j) = 1;
-    } else if (!eigh_if_graded(a, unsorted.data, basis) &&
-               !eigh_from_guess(a, std::ldexp(largest, -exponent), unsorted.data, basis)) {
-        return Fault::NoConvergence;
+    } else {
+        exponent = scale_to_top(a, sizes.columns.largest);
+        Fault fault = diagonal.is_graded() ? eigh_of_definite(a, unsorted, basis) : Fault::NotPositiveDefinite;
+        if (fault == Fault::NotPositiveDefinite)
+            fault = eigh_from_approximation(a, std::ldexp(sizes.columns.largest, -exponent), unsorted, basis);
+        if (fault != Fault::None) return fault;
     }
-    const Workspace<Index> order = order_by<T>(unsorted.data, n, -1);
+    const Workspace<Index> order = order_by<T>(unsorted, n, -1);
     for (Index j = 0; j < n; ++j) {
-        values[j] = static_cast<Result>(std::ldexp(unsorted.data[order[j]], exponent));
+        values[j] = std::ldexp(unsorted[order[j]], exponent);
         std::copy_n(basis.column(order[j]), n, a.column(j));
     }
-    convert_matrix(a.as_const(), matrix_at(vectors, 0, n, n));
-    return is_finite_number(values[0]) && is_finite_number(values[n - 1]) ? Fault::None : Fault::Overflow;
+    store_columns(a, vectors);
+    return Fault::None;
 }
 
 } // namespace nabla::detail::NABLA_ISA

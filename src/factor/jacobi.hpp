@@ -42,8 +42,13 @@ T orthogonality_tolerance(Index length) {
     return JacobiRange<T>::epsilon * std::clamp<T>(std::sqrt(static_cast<T>(length)), 2, 12);
 }
 
-/// The rotation that makes [a, off; off, b] diagonal, by the smaller of the two angles that do. That angle t has
-/// tan 2t = 2 off / (b - a) = rise / |gap|, and the half-angle formula gives tan t = rise / run with no trigonometry.
+/// The Jacobi rotation, which makes the symmetric matrix [a, off; off, b] diagonal.
+///
+/// Turning both axes by an angle t changes `off` to off cos 2t - (b - a) sin 2t / 2, which is zero for
+/// tan 2t = 2 off / (b - a). Of the angles that do this, the sweeps converge with the one within 45 degrees. Think of
+/// 2t as the angle in a right triangle with the base |b - a| and the height `rise` = ±2 off. Lengthening the base by
+/// the hypotenuse halves that angle, so tan t = rise / run, and no trigonometry is needed. The diagonal entries become
+/// a - off tan t and b + off tan t.
 template <class V>
 struct Rotation {
     V cosine, sine, tangent;
@@ -104,12 +109,21 @@ NABLA_INLINE typename V::Mask two_sided_sweep(const MatrixView<V>& a, const Matr
         a(p, p) = V::fma(-rotation.tangent, off, a(p, p));
         a(q, q) = V::fma(rotation.tangent, off, a(q, q));
         a(q, p) = V::select(wanted, 0, off);
+        // The rest of rows and columns p and q, each entry at its place in the lower triangle.
         for (Index i = 0; i < p; ++i) rotation.apply(a(p, i), a(q, i));
         for (Index i = p + 1; i < q; ++i) rotation.apply(a(i, p), a(q, i));
         for (Index i = q + 1; i < a.rows; ++i) rotation.apply(a(i, p), a(i, q));
         rotation.apply_to_columns(vectors, p, q);
     });
     return rotated;
+}
+
+/// `two_sided_sweep` for one matrix, which small and large ones share. The rows of `a` and the columns of `vectors` are
+/// contiguous, and `stride` apart.
+template <class T>
+NABLA_NOINLINE bool sweep_one_matrix(T* a, T* vectors, Index n, Index stride, T negligible) {
+    return two_sided_sweep<Lane<T>>({reinterpret_cast<Lane<T>*>(a), n, n, stride, 1},
+                                    {reinterpret_cast<Lane<T>*>(vectors), n, n, 1, stride}, negligible);
 }
 
 /// What two columns x and y need in order to become orthogonal: the rotation for [x·x, x·y; x·y, y·y].

@@ -1,5 +1,5 @@
 // eigh and svd of small matrices: the plain sweeps of jacobi.hpp, with one matrix in each lane of a vector.
-// They neither scale nor complete a basis. A matrix that needs that is in doubt, for the general method to do again.
+// They neither scale nor complete a basis, and leave a matrix that needs either to the general method.
 #pragma once
 
 #include "jacobi.hpp"
@@ -39,7 +39,7 @@ NABLA_INLINE MatrixView<V> vectors_at(T* lanes, Index rows, Index columns) {
 
 struct SmallEigh {
     template <class V, class T>
-    NABLA_INLINE static void run(Index n, T* matrix, T* values, T* vectors, T* health) {
+    NABLA_INLINE static void run(Index n, T* matrix, T* values, T* vectors, bool* is_done) {
         using Range = JacobiRange<T>;
         const MatrixView<V> a = vectors_at<V>(matrix, n, n), basis = vectors_at<V>(vectors, n, n);
         V* const diagonal = reinterpret_cast<V*>(values);
@@ -50,26 +50,29 @@ struct SmallEigh {
         set_identity(basis);
 
         auto rotated = fine;
-        for (int sweep = 0; sweep < most_sweeps && V::any(rotated); ++sweep)
-            rotated = two_sided_sweep<V>(a, basis, Range::bottom * Range::epsilon) && fine;
+        constexpr T negligible = Range::bottom * Range::epsilon;
+        for (int sweep = 0; sweep < most_sweeps && V::any(rotated); ++sweep) {
+            if constexpr (V::width == 1) rotated = sweep_one_matrix(matrix, vectors, n, n, negligible);
+            else rotated = two_sided_sweep<V>(a, basis, negligible) && fine;
+        }
 
         for (Index j = 0; j < n; ++j) {
+            if constexpr (V::width == 1) // that sweep stores the vectors the other way round
+                for (Index i = 0; i < j; ++i) std::swap(basis(i, j), basis(j, i));
             diagonal[j] = a(j, j);
             fine = fine && a(j, j).abs() > Range::bottom;
         }
         sort_columns(diagonal, false, basis, {});
-        doubt_unless(fine && !rotated, total).store(health);
+        V::store_mask(is_done, fine && !rotated && total.is_finite());
     }
 };
 
 struct SmallSvd {
-    /// `matrix` becomes `u`, or if it is wide, the transpose of `v`; `square` is the other factor.
+    /// `matrix`, which is not wide, becomes u, and `square` becomes v.
     template <class V, class T>
-    NABLA_INLINE static void run(Index rows, Index columns, T* matrix, T* values, T* square, T* health) {
+    NABLA_INLINE static void run(Index rows, Index columns, T* matrix, T* values, T* square, bool* is_done) {
         using Range = JacobiRange<T>;
-        const MatrixView<V> given = vectors_at<V>(matrix, rows, columns);
-        const MatrixView<V> a = rows < columns ? given.transposed() : given;
-        const MatrixView<V> v = vectors_at<V>(square, a.columns, a.columns);
+        const MatrixView<V> a = vectors_at<V>(matrix, rows, columns), v = vectors_at<V>(square, columns, columns);
         V* const norms = reinterpret_cast<V*>(values);
         V total = 0;
         for (Index i = 0; i < rows * columns; ++i) total = total + a.data[i].abs();
@@ -90,16 +93,16 @@ struct SmallSvd {
             for (Index i = 0; i < a.rows; ++i) a(i, j) = a(i, j) * reciprocal;
         }
         sort_columns(norms, true, a, v);
-        doubt_unless(fine && !rotated, total).store(health);
+        V::store_mask(is_done, fine && !rotated && total.is_finite());
     }
 };
 
-/// The plain sweeps do more arithmetic than the general method, but on a vector of matrices at once.
+/// How many matrices go side by side, or 0 where the general method is faster. The plain sweeps do more arithmetic, so
+/// the more lanes they fill, the larger are the matrices for which they win.
 template <class T>
-bool suits_plain_sweeps(Index count, Index longer_side, Index shorter_side) {
-    const Index lanes = std::min(count, lanes_for<T>(count));
-    const Index limit = std::min<Index>(5 + 2 * lanes, 24);
-    return shorter_side <= limit && longer_side <= 2 * limit;
+Index lanes_for_sweeps(Index count, Index longer_side, Index shorter_side) {
+    const Index width = lane_count<T>(count), limit = std::min<Index>(5 + 2 * std::min(count, width), 24);
+    return shorter_side <= limit && longer_side <= 2 * limit ? width : 0;
 }
 
 } // namespace nabla::detail::NABLA_ISA

@@ -21,9 +21,9 @@ NABLA_INLINE void swap_rows_where(const typename V::Mask& mask, const LaneMatrix
     }
 }
 
-/// Overwrites `a` with L and U. The rows of `passengers` are swapped along. A zero pivot leaves NaN below it.
+/// Overwrites `a` with L and U. The rows of `companion` are swapped alike. A zero pivot leaves NaN below it.
 template <class V>
-NABLA_INLINE void eliminate_lanes(const LaneMatrix<V>& a, const LaneMatrix<V>& passengers) {
+NABLA_INLINE void eliminate_lanes(const LaneMatrix<V>& a, const LaneMatrix<V>& companion) {
     for (Index k = 0; k < std::min(a.rows - 1, a.columns); ++k) {
         V largest = a(k, k).abs(), chosen(k);
         for (Index i = k + 1; i < a.rows; ++i) {
@@ -33,7 +33,7 @@ NABLA_INLINE void eliminate_lanes(const LaneMatrix<V>& a, const LaneMatrix<V>& p
         for (Index i = k + 1; i < a.rows; ++i) {
             if (V::width == 1 && !V::any(chosen == V(i))) continue;
             swap_rows_where<V>(chosen == V(i), a, k, i);
-            swap_rows_where<V>(chosen == V(i), passengers, k, i);
+            swap_rows_where<V>(chosen == V(i), companion, k, i);
         }
         for (Index i = k + 1; i < a.rows; ++i) {
             const V multiplier = a(i, k) / a(k, k);
@@ -45,11 +45,11 @@ NABLA_INLINE void eliminate_lanes(const LaneMatrix<V>& a, const LaneMatrix<V>& p
 
 struct LuLanes {
     template <class V, class T>
-    NABLA_INLINE static void run(T* lanes, Index rows, Index columns, T* order_lanes, T* health) {
+    NABLA_INLINE static void run(T* lanes, Index rows, Index columns, T* order_lanes, bool* is_done) {
         const LaneMatrix<V> a{lanes, rows, columns}, order{order_lanes, rows, 1};
         for (Index i = 0; i < rows; ++i) order.set(i, 0, V(i));
         eliminate_lanes(a, order);
-        a.sum().store(health);
+        V::store_mask(is_done, a.sum().is_finite());
     }
 };
 
@@ -68,11 +68,13 @@ struct EliminatePanel {
         for (Index k = 0; k < std::min<Index>(width, std::min(rows - 1, a.columns - first)); ++k) {
             const T* const pivot_row = panel + best.row * stride;
             const T pivot = pivot_row[k] == 0 ? 1 : pivot_row[k]; // then there are only zeros to eliminate
-            V u[to_size(vectors)], distance[to_size(vectors)];
-            NABLA_UNROLL
-            for (int j = 0; j < vectors; ++j) {
-                distance[j] = lane_numbers<V>() + V(j * V::width - k);
-                u[j] = V::select(distance[j] > V(0), V::load(pivot_row + j * V::width), V(0));
+            [[maybe_unused]] V u[to_size(vectors)], distance[to_size(vectors)]; // from column k
+            if constexpr (V::width > 1) {
+                NABLA_UNROLL
+                for (int j = 0; j < vectors; ++j) {
+                    distance[j] = V::lane_numbers() + V(j * V::width - k);
+                    u[j] = V::select(distance[j] > V(0), V::load(pivot_row + j * V::width), V(0));
+                }
             }
             swap_rows<V>(&a(first + k, 0), &a(first + best.row, 0), a.columns);
             std::swap(order[first + k], order[first + best.row]);
@@ -89,10 +91,15 @@ struct EliminatePanel {
             for (Index i = k + 1; i < rows; ++i) {
                 T* const row = panel + i * stride;
                 const V multiplier = V(row[k]) * reciprocal;
-                NABLA_UNROLL
-                for (int j = 0; j < vectors; ++j) {
-                    const V rest = V::fma(-multiplier, u[j], V::load(row + j * V::width));
-                    V::select(distance[j] == V(0), multiplier, rest).store(row + j * V::width);
+                if constexpr (V::width > 1) {
+                    NABLA_UNROLL
+                    for (int j = 0; j < vectors; ++j) {
+                        const V rest = V::fma(-multiplier, u[j], V::load(row + j * V::width));
+                        V::select(distance[j] == V(0), multiplier, rest).store(row + j * V::width);
+                    }
+                } else {
+                    row[k] = multiplier.value;
+                    for (Index j = k + 1; j < width; ++j) row[j] -= multiplier.value * panel[k * stride + j];
                 }
                 best.consider(i, row[next]);
             }
@@ -125,7 +132,7 @@ private:
 
 /// Factors `count` columns from number `first` on, which is on the diagonal, and updates none after them.
 template <class T>
-void eliminate_columns(const MatrixView<T>& a, Index first, Index count, Index* order) {
+NABLA_NOINLINE void eliminate_columns(const MatrixView<T>& a, Index first, Index count, Index* order) {
     if (count <= lu_panel_width<T>) return simd_call<EliminatePanel, T>(&a, first, order);
     const Index left = std::min(cut_point(count, lu_panel_width<T>), round_up(a.rows - first, lu_panel_width<T>));
     const Index middle = first + left, right = count - left, finished = std::min(left, a.rows - first);
@@ -176,26 +183,26 @@ void eliminate(const MatrixView<T>& copy, Index* order) {
 template <class T>
 Outcome lu_batch(MatrixBatch batch, const T* a, T* packed, Index* pivots) {
     const Index rows = batch.rows, columns = batch.columns, size = rows * columns;
-    const auto careful = [&](Index item) {
+    const auto general = [=](Index item) {
         const Workspace<T> memory(rows * lu_stride<T>(columns));
         const MatrixView<T> factors{memory.data(), rows, columns, lu_stride<T>(columns), 1};
         copy_for_elimination(a + item * size, factors);
         eliminate(factors, pivots + item * rows);
-        copy_matrix(factors.as_const(), matrix_at(packed, item, rows, columns));
+        copy_rows<T>(factors.data, factors.row_stride, rows, columns, packed + item * size, columns);
         if (all_finite(packed + item * size, size)) return Outcome{};
         return Outcome{all_finite(a + item * size, size) ? Fault::Overflow : Fault::NonFinite};
     };
-    if (!lu_lane_limits.allow<T>(batch.count, std::max(rows, columns))) return for_each_matrix(batch.count, careful);
-    const auto quick = [&](const LaneGroup<T>& group, T* lanes, T* health) {
+    const auto in_lanes = [=](const LaneGroup& group, T* lanes, bool* is_done) {
         T* const order = lanes + size * group.width;
         group.pack(a, size, lanes);
-        group.template call<LuLanes>(lanes, rows, columns, order, health);
+        group.call<LuLanes, T>(lanes, rows, columns, order, is_done);
         group.unpack(lanes, size, packed);
         for (Index lane = 0; lane < group.count; ++lane)
             for (Index i = 0; i < rows; ++i)
                 pivots[(group.first + lane) * rows + i] = static_cast<Index>(order[i * group.width + lane]);
     };
-    return try_in_lanes<T>(batch.count, size + rows, size * rows, quick, careful);
+    return factor_batch<T>(batch.count, lu_lane_limits.lanes_for<T>(batch.count, std::max(rows, columns)), size + rows,
+                           size * rows, in_lanes, general);
 }
 
 } // namespace nabla::detail::NABLA_ISA

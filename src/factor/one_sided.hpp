@@ -1,113 +1,92 @@
-// One-sided Jacobi on long columns. It is `one_sided_sweep` of jacobi.hpp with vectors along the columns, and with a
-// matrix product to find the pairs that need a look, a block of columns at a time.
+// One-sided Jacobi on long columns. It is `one_sided_sweep` of jacobi.hpp with SIMD along the columns, and with a
+// matrix product to find the few pairs that are not orthogonal yet, a block of columns at a time.
 #pragma once
 
-#include "jacobi_scaling.hpp"
-#include "vectors.hpp"
+#include "scaling.hpp"
 
 namespace nabla::detail::NABLA_ISA {
 
+/// The three dot products of two columns, in one pass.
+struct MeasureColumnPair {
+    template <class V, class T>
+    NABLA_INLINE static void run(const T* x, const T* y, Index length, ColumnPair<Lane<T>>* pair) {
+        ColumnPair<V> even, odd; // two sets of sums, so that the additions overlap
+        Index i = 0;
+        for (; V::width > 1 && i + V::width < length; i += 2 * V::width) {
+            even.add(V::load(x + i), V::load(y + i));
+            odd.add(V::load(x + i + V::width), V::load(y + i + V::width));
+        }
+        for (; i < length; i += V::width) even.add(V::load(x + i), V::load(y + i));
+        *pair = {(even.xx + odd.xx).sum(), (even.yy + odd.yy).sum(), (even.xy + odd.xy).sum()};
+    }
+};
+
 template <class T>
-struct SweepState {
-    MatrixView<T> a;
-    MatrixView<T> v;
-    T* norms; ///< of the columns of `a`
+NABLA_NOINLINE void column_norms(const Columns<T>& a, T* norms) {
+    for (Index j = 0; j < a.columns; ++j) norms[j] = std::sqrt(dot(a.column(j), a.column(j), 0, a.rows));
+}
+
+/// One sweep over the pairs of columns of the square `a`.
+template <class T>
+struct OneSidedSweep {
+    const Columns<T>& a;
+    const Columns<T>& v; ///< gathers the rotations
+    T* norms;            ///< of the columns of `a`
     T tolerance;
     T negligible;
     T largest_cosine = 0; ///< of the pairs that were rotated
     T largest_mix = 0;    ///< the most that a rotation added to a column, relative to that column
-};
 
-struct ColumnNorms {
-    template <class V, class T>
-    NABLA_INLINE static void run(MatrixView<T> a, T* norms) {
-        for (Index j = 0; j < a.columns; ++j)
-            norms[j] = std::sqrt(dot<V>(&a(0, j), &a(0, j), round_up(a.rows, V::width)));
-    }
-};
-
-/// Column c of `dots` holds the dot products of column `first + c` with those before it, as they were a moment ago.
-struct RotateSkewPairs {
-    template <class V, class T>
-    NABLA_INLINE static void run(SweepState<T>* state, MatrixView<T> dots, Index first) {
-        constexpr Index tile = 16; // so many columns stay in the cache while the block passes them
-        const T* const norms = state->norms;
-        for (Index start = 0; start < dots.rows; start += tile) {
-            for (Index q = std::max(first, start + 1); q < first + dots.columns; ++q) {
-                const T* const dot_with = &dots(0, q - first);
-                const Index end = std::min(start + tile, q);
-                for (Index base = start; base < end; base += V::width) {
-                    const T bound = state->tolerance * norms[q];
-                    if (!V::any(V::load(dot_with + base).abs() > V::load(norms + base) * bound &&
-                                V::first(std::min<Index>(end - base, V::width))))
-                        continue;
-                    for (Index p = base; p < std::min(base + V::width, end); ++p)
-                        if (std::abs(dot_with[p]) > norms[p] * bound) rotate<V>(*state, p, q);
-                }
-            }
-        }
-    }
-
-private:
-    template <class V, class T>
-    NABLA_INLINE static void rotate(SweepState<T>& state, Index p, Index q) {
-        T* const norms = state.norms;
-        if (std::min(norms[p], norms[q]) <= state.negligible) return;
-        const T *const x = &state.a(0, p), *const y = &state.a(0, q);
-        ColumnPair<V> even, odd;
-        Index i = 0;
-        for (; i + V::width < state.a.rows; i += 2 * V::width) {
-            even.add(V::load(x + i), V::load(y + i));
-            odd.add(V::load(x + i + V::width), V::load(y + i + V::width));
-        }
-        if (i < state.a.rows) even.add(V::load(x + i), V::load(y + i));
-        const T xx = (even.xx + odd.xx).sum(), yy = (even.yy + odd.yy).sum(), xy = (even.xy + odd.xy).sum();
-        const ColumnPair<Lane<T>> pair{xx, yy, xy};
-        norms[p] = std::sqrt(xx);
-        norms[q] = std::sqrt(yy);
-        if (!pair.is_skew(state.tolerance, state.negligible)) return;
+    /// Makes columns p and q orthogonal, unless they are.
+    NABLA_COLD void rotate(Index p, Index q) {
+        if (std::min(norms[p], norms[q]) <= negligible) return;
+        ColumnPair<Lane<T>> pair;
+        simd_call<MeasureColumnPair, T>(a.column(p), a.column(q), a.rows, &pair);
+        const T xx = pair.xx.value, yy = pair.yy.value, xy = pair.xy.value;
+        const T x_norm = norms[p] = std::sqrt(xx), y_norm = norms[q] = std::sqrt(yy);
+        if (!pair.is_skew(tolerance, negligible)) return;
 
         const Rotation<Lane<T>> rotation = pair.rotation(true);
-        const T shorter = std::min(norms[p], norms[q]), longer = std::max(norms[q], norms[p]);
-        state.largest_cosine = std::max(state.largest_cosine, std::abs(xy) / longer / shorter);
-        state.largest_mix = std::max(state.largest_mix, std::abs(rotation.sine.value) * longer / shorter);
+        const T cosine = rotation.cosine.value, sine = rotation.sine.value, tangent = rotation.tangent.value;
+        const T shorter = std::min(x_norm, y_norm), longer = std::max(y_norm, x_norm);
+        largest_cosine = std::max(largest_cosine, std::abs(xy) / longer / shorter);
+        largest_mix = std::max(largest_mix, std::abs(sine) * longer / shorter);
         // Cancellation must not make a column look negligible; the next look at it corrects the estimate.
-        norms[p] = std::sqrt(std::max(xx - rotation.tangent.value * xy, xx * JacobiRange<T>::epsilon));
-        norms[q] = std::sqrt(std::max(yy + rotation.tangent.value * xy, yy * JacobiRange<T>::epsilon));
+        norms[p] = std::sqrt(std::max(xx - tangent * xy, xx * JacobiRange<T>::epsilon));
+        norms[q] = std::sqrt(std::max(yy + tangent * xy, yy * JacobiRange<T>::epsilon));
+        rotate_vectors(a.column(p), a.column(q), a.rows, cosine, sine);
+        rotate_vectors(v.column(p), v.column(q), v.rows, cosine, sine);
+    }
 
-        const V cosine = rotation.cosine.value, sine = rotation.sine.value;
-        for (const MatrixView<T>* matrix : {&state.a, &state.v}) {
-            T *const left = &(*matrix)(0, p), *const right = &(*matrix)(0, q);
-            for (Index row = 0, rows = matrix->rows; row < rows; row += V::width) {
-                const V old_left = V::load(left + row), old_right = V::load(right + row);
-                V::fma(-sine, old_right, cosine * old_left).store(left + row);
-                V::fma(sine, old_left, cosine * old_right).store(right + row);
+    /// Visits the pairs whose second column is from `first` up to `last`. `dots` is scratch memory for their products.
+    NABLA_NOINLINE void visit_block(Index first, Index last, const Columns<T>& dots) {
+        multiply_columns(a.slice(0, last), true, a.slice(first, last), dots.top(last).slice(0, last - first));
+        constexpr Index tile = 16; // so many columns stay in the cache while the block passes them
+        for (Index start = 0; start < last; start += tile) {
+            for (Index q = first; q < last; ++q) {
+                const T* const products = dots.column(q - first);
+                const T bound = tolerance * norms[q];
+                for (Index p = start; p < std::min(start + tile, q); ++p)
+                    if (std::abs(products[p]) > norms[p] * bound) rotate(p, q);
             }
         }
     }
 };
 
-/// Rotates the columns of `a`, and alike those of `v`, until all whose `norms` are above `negligible` are orthogonal.
-/// `norms` comes filled in, and padded like a column. False if that does not happen.
+/// Rotates the columns of the square `a`, and alike those of `v`, until all whose `norms` are above `negligible` are
+/// orthogonal. `norms` comes filled in, and is kept up to date. False if the sweeps do not converge.
 template <class T>
-bool orthogonalize_columns(const Columns<T>& a, const Columns<T>& v, T* norms, T negligible) {
-    const Index n = a.columns;
-    const Index block = std::min<Index>(n, 64);
-    const Columns<T> dots(n, block);
-    const T tolerance = orthogonality_tolerance<T>(a.rows);
-    for (int sweep = 0; sweep < most_sweeps; ++sweep) {
-        SweepState<T> state{a, v, norms, tolerance, negligible};
-        for (Index first = 0; first < n; first += block) {
-            const Index last = std::min(first + block, n);
-            const MatrixView<T> part = dots.block(0, 0, last, last - first);
-            gemm(Product<T>{a.block(0, 0, a.rows, last).transposed().as_const(),
-                            a.block(0, first, a.rows, last - first).as_const(), part});
-            simd_call<RotateSkewPairs, T>(&state, part, first);
-        }
-        if (state.largest_cosine > 0) simd_call<ColumnNorms, T>(MatrixView<T>(a), norms);
+NABLA_COLD bool orthogonalize_columns(const Columns<T>& a, const Columns<T>& v, T* norms, T negligible) {
+    const Index n = a.columns, block = std::min<Index>(n, 64);
+    const OwnedColumns<T> dots(n, block);
+    const T tolerance = orthogonality_tolerance<T>(n);
+    for (int sweeps = 0; sweeps < most_sweeps; ++sweeps) {
+        OneSidedSweep<T> sweep{a, v, norms, tolerance, negligible};
+        for (Index first = 0; first < n; first += block) sweep.visit_block(first, std::min(first + block, n), dots);
+        if (sweep.largest_cosine > 0) column_norms(a, norms);
         // A rotation disturbs other pairs only by its mix times their cosines.
-        if (state.largest_cosine <= 2 * tolerance ||
-            static_cast<T>(n) * state.largest_mix * state.largest_cosine <= tolerance)
+        if (sweep.largest_cosine <= 2 * tolerance ||
+            static_cast<T>(n) * sweep.largest_mix * sweep.largest_cosine <= tolerance)
             return true;
     }
     return false;

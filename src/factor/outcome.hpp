@@ -1,4 +1,4 @@
-// What every factorization takes and reports. None of them raises an error but for memory: ops/ words the rest.
+// What every factorization takes and reports. None of them raises an error but for memory: linalg/ words the rest.
 #pragma once
 
 #include "../core/config.hpp"

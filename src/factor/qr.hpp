@@ -12,10 +12,11 @@ inline constexpr LaneLimits qr_lane_limits{24, 6};
 struct QrLanes {
     template <class V, class T>
     NABLA_INLINE static void run(T* a_lanes, Index rows, Index columns, T* q_lanes, Index q_columns, T* tau_lanes,
-                                 T* health) {
+                                 bool* is_done) {
         const Index steps = std::min(rows - 1, columns);
         const LaneMatrix<V> a{a_lanes, rows, columns}, q{q_lanes, rows, q_columns}, tau{tau_lanes, steps, 1};
         V total(0);
+        auto fine = V::first(V::width);
         for (Index k = 0; k < steps; ++k) {
             V below(0), magnitudes(0);
             for (Index i = k + 1; i < rows; ++i) {
@@ -23,27 +24,29 @@ struct QrLanes {
                 magnitudes = magnitudes + a(i, k).abs();
             }
             const V alpha = a(k, k), square = V::fma(alpha, alpha, below), beta = -square.sqrt().with_sign_of(alpha);
-            const auto is_done = magnitudes == V(0);
-            total = doubt_unless<V>(is_done || square >= V(least_safe_square<T>), total + magnitudes);
-            const V scale = V::select(is_done, V(0), V(1) / (alpha - beta));
+            const auto is_clear = magnitudes == V(0);
+            fine = fine && (is_clear || square >= V(least_safe_square<T>));
+            total = total + magnitudes;
+            const V scale = V::select(is_clear, V(0), V(1) / (alpha - beta));
             for (Index i = k + 1; i < rows; ++i) a.set(i, k, a(i, k) * scale);
-            a.set(k, k, V::select(is_done, alpha, beta));
-            tau.set(k, 0, V::select(is_done, V(0), (beta - alpha) / beta));
-            for (Index j = k + 1; j < columns; ++j) reflect(a, k, tau(k, 0), a, j);
+            a.set(k, k, V::select(is_clear, alpha, beta));
+            tau.set(k, 0, V::select(is_clear, V(0), (beta - alpha) / beta));
+            for (Index j = k + 1; j < columns; ++j) reflect_column(a, k, tau(k, 0), a, j);
         }
         for (Index i = 0; i < rows; ++i)
             for (Index j = 0; j < q_columns; ++j) q.set(i, j, V(i == j ? 1 : 0));
         for (Index k = steps - 1; k >= 0; --k) {
-            for (Index j = k; j < q_columns; ++j) reflect(a, k, tau(k, 0), q, j);
+            for (Index j = k; j < q_columns; ++j) reflect_column(a, k, tau(k, 0), q, j);
             for (Index i = k + 1; i < rows; ++i) a.set(i, k, V(0));
         }
-        (total + a.sum()).store(health);
+        V::store_mask(is_done, fine && (total + a.sum()).is_finite());
     }
 
 private:
     /// Applies the reflector in column k of `v` to column j of c.
     template <class V>
-    NABLA_INLINE static void reflect(const LaneMatrix<V>& v, Index k, const V& tau, const LaneMatrix<V>& c, Index j) {
+    NABLA_INLINE static void reflect_column(const LaneMatrix<V>& v, Index k, const V& tau, const LaneMatrix<V>& c,
+                                            Index j) {
         V weight = c(k, j);
         for (Index i = k + 1; i < c.rows; ++i) weight = V::fma(v(i, k), c(i, j), weight);
         weight = -(weight * tau);
@@ -52,53 +55,44 @@ private:
     }
 };
 
-/// Multiplies each column whose squares are near overflow or underflow by a power of two, and leaves the factor that
-/// undoes it in `unscale`. Q does not depend on the scale of a column. Returns false for NaN or Inf.
-struct ScaleColumns {
-    template <class V, class T>
-    NABLA_INLINE static bool run(const MatrixView<T>* a, T* unscale) {
-        // These move the largest norms, and the smallest, to where their squares are safe.
-        constexpr T large = static_cast<T>(sizeof(T) == 4 ? 0x1p84 : 0x1p536), tiny = least_safe_square<T>;
-        for (Index j = 0; j < a->columns; ++j) {
-            T* const column = &(*a)(0, j);
-            const T square = dot<V>(column, column, a->rows);
-            const bool is_large = !is_finite_number(square) || square > std::numeric_limits<T>::max() / 16;
-            unscale[j] = is_large ? large : square < tiny ? tiny : 1;
-            if (unscale[j] == 1) continue;
-            if (!all_finite(column, a->rows)) return false;
-            scale_vector<V>(1 / unscale[j], column, a->rows);
-        }
-        return true;
-    }
-};
-
+/// What to divide a column by, given the sum of its squares. That is 1 unless they are near overflow or underflow, and
+/// else a power of two that moves them to where they are safe.
 template <class T>
-NABLA_NOINLINE Outcome qr_matrix(const MatrixView<const T>& a, const MatrixView<T>& q, const MatrixView<T>& r) {
-    const Index count = std::min(a.rows, a.columns);
-    // Rows of zeros change nothing, and spare every loop its partial vector.
-    const Index rows = a.rows < cache_line<T> / 2 ? a.rows : round_up(a.rows, cache_line<T>);
-    const Index stride = rows < cache_line<T> ? rows : padded_stride<T>(rows);
-    const Workspace<T> memory(stride * (a.columns + q.columns) + 2 * a.columns);
-    const MatrixView<T> factors{memory.data(), rows, a.columns, 1, stride};
-    const MatrixView<T> basis{factors.data + stride * a.columns, rows, q.columns, 1, stride};
-    T *const tau = basis.data + stride * q.columns, *const unscale = tau + a.columns;
+T column_scale(T square) {
+    if (!is_finite_number(square) || square > std::numeric_limits<T>::max() / 16)
+        return static_cast<T>(sizeof(T) == 4 ? 0x1p84 : 0x1p536);
+    return square < least_safe_square<T> ? least_safe_square<T> : 1;
+}
 
-    if (rows > a.rows)
-        for (Index j = 0; j < a.columns; ++j) std::fill_n(&factors(rows - cache_line<T>, j), cache_line<T>, T{0});
-    copy_matrix(a, factors.block(0, 0, a.rows, a.columns));
-    if (!simd_call<ScaleColumns, T>(&factors, unscale)) return {Fault::NonFinite};
-    householder_qr(factors, tau);
-    form_q(factors.block(0, 0, rows, count).as_const(), tau, basis);
-    copy_matrix(basis.block(0, 0, q.rows, q.columns).as_const(), q);
+/// q is rows x k, and r is k x columns.
+template <class T>
+Outcome qr_matrix(const T* a, Index rows, Index columns, T* q, T* r, Index k) {
+    const Index count = std::min(rows, columns);
+    const OwnedColumns<T> memory(rows, columns + k + 1);
+    const Columns<T> factors = memory.slice(0, columns), basis = memory.slice(columns, columns + k);
+    T* const tau = memory.column(columns + k);
+    load_columns(a, factors);
 
-    for (Index j = 0; j < a.columns; ++j) {
-        if (unscale[j] == 1) continue;
-        const Index length = std::min(j + 1, count);
-        for (Index i = 0; i < length; ++i) factors(i, j) *= unscale[j];
-        if (!all_finite(&factors(0, j), length)) return {Fault::Overflow};
+    // Q does not depend on the scale of a column, and the column of R is simply scaled back.
+    const Workspace<T> scales(columns);
+    for (Index j = 0; j < columns; ++j) {
+        T* const column = factors.column(j);
+        scales[j] = column_scale(dot(column, column, 0, rows));
+        if (scales[j] == 1) continue;
+        if (!all_finite(column, rows)) return {Fault::NonFinite};
+        scale_vector(column, 1 / scales[j], column, 0, rows);
     }
-    copy_matrix(factors.block(0, 0, count, a.columns).as_const(), r.block(0, 0, count, a.columns));
-    for (Index i = 1; i < r.rows; ++i) std::fill_n(&r(i, 0), std::min(i, r.columns), T{0});
+    householder_qr(factors, tau);
+    form_q(factors.slice(0, count), tau, basis);
+    store_columns(basis, q);
+
+    for (Index j = 0; j < columns; ++j) {
+        if (scales[j] == 1) continue;
+        scale_vector(factors.column(j), scales[j], factors.column(j), 0, rows);
+        if (!all_finite(factors.column(j), std::min(j + 1, count))) return {Fault::Overflow};
+    }
+    store_columns(factors.top(count), r);
+    for (Index i = 1; i < k; ++i) std::fill_n(r + i * columns, std::min(i, columns), T{0});
     return {};
 }
 
@@ -106,19 +100,18 @@ NABLA_NOINLINE Outcome qr_matrix(const MatrixView<const T>& a, const MatrixView<
 template <class T>
 Outcome qr_batch(MatrixBatch batch, const T* a, T* q, T* r, bool full) {
     const Index rows = batch.rows, columns = batch.columns, k = full ? rows : std::min(rows, columns);
-    const auto careful = [&](Index item) {
-        return qr_matrix(matrix_at(a, item, rows, columns), matrix_at(q, item, rows, k),
-                         matrix_at(r, item, k, columns));
-    };
-    if (!qr_lane_limits.allow<T>(batch.count, std::max(rows, columns))) return for_each_matrix(batch.count, careful);
-    const auto quick = [&](const LaneGroup<T>& group, T* a_lanes, T* health) {
+    const auto in_lanes = [=](const LaneGroup& group, T* a_lanes, bool* is_done) {
         T *const q_lanes = a_lanes + rows * columns * group.width, *const tau = q_lanes + rows * k * group.width;
         group.pack(a, rows * columns, a_lanes);
-        group.template call<QrLanes>(a_lanes, rows, columns, q_lanes, k, tau, health);
+        group.call<QrLanes, T>(a_lanes, rows, columns, q_lanes, k, tau, is_done);
         group.unpack(q_lanes, rows * k, q);
         group.unpack(a_lanes, k * columns, r);
     };
-    return try_in_lanes<T>(batch.count, rows * (columns + k + 1), 2 * rows * columns * k, quick, careful);
+    const auto general = [=](Index item) {
+        return qr_matrix(a + item * rows * columns, rows, columns, q + item * rows * k, r + item * k * columns, k);
+    };
+    return factor_batch<T>(batch.count, qr_lane_limits.lanes_for<T>(batch.count, std::max(rows, columns)),
+                           rows * (columns + k + 1), 2 * rows * columns * k, in_lanes, general);
 }
 
 } // namespace nabla::detail::NABLA_ISA

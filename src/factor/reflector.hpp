@@ -1,10 +1,11 @@
-// Householder reflectors H = I - tau v v', stored as in LAPACK: v starts with a 1, which is left out, and the rest of
-// it stands below the diagonal. See Golub and Van Loan, "Matrix Computations", sections 5.1 and 5.2.
+// Householder reflectors H = I - tau v vᵀ, which mirror a vector so that all but one of its elements become zero. See
+// Golub and Van Loan, "Matrix Computations", sections 5.1 and 5.2.
+//
+// They are stored as in LAPACK. The v of reflector k is zero before element k, which is 1. Only the rest is stored, in
+// column k of a matrix below the diagonal, in place of the zeros that the reflector has made there.
 #pragma once
 
-#include "../kernels/gemm/matrix_view.hpp"
-#include "../kernels/simd/wide.hpp"
-#include "vectors.hpp"
+#include "columns.hpp"
 
 namespace nabla::detail::NABLA_ISA {
 
@@ -12,167 +13,167 @@ namespace nabla::detail::NABLA_ISA {
 template <class T>
 inline constexpr T least_safe_square = std::numeric_limits<T>::min() / std::numeric_limits<T>::epsilon();
 
-/// Finds the reflector that turns x into (beta, 0, ..., 0) and returns tau, which is 0 if x is like that already.
-/// x[0] becomes beta and the rest becomes v. The squares of x may underflow, but not overflow.
-struct MakeReflector {
+/// Finds the reflector k that turns the elements of x from k on into (beta, 0, ..., 0), and returns its tau. x[k]
+/// becomes beta, and the rest becomes v. The squares of x may underflow, but not overflow. If x is like that already,
+/// or the squares after x[k] add up to less than `negligible_square`, then tau is 0 and x stays as it is.
+template <class T>
+NABLA_NOINLINE T make_reflector(T* x, Index k, Index length, T negligible_square = 0) {
+    T below = dot(x, x, k + 1, length), unscale = 1;
+    if (below < negligible_square) return 0;
+    if (below == 0) { // which may be underflow
+        Index i = k + 1;
+        while (i < length && x[i] == 0) ++i;
+        if (i == length) return 0;
+    }
+    if (x[k] * x[k] + below < least_safe_square<T>) {
+        unscale = least_safe_square<T>;
+        scale_vector(x, 1 / least_safe_square<T>, x, k, length);
+        below = dot(x, x, k + 1, length);
+    }
+    // Beta takes the opposite sign of alpha, so that alpha - beta does not cancel.
+    const T alpha = x[k], beta = -std::copysign(std::sqrt(alpha * alpha + below), alpha);
+    scale_vector(x, 1 / (alpha - beta), x, k + 1, length);
+    x[k] = beta * unscale;
+    return (beta - alpha) / beta;
+}
+
+/// The register of v that starts at `position`, at or before element k, with the zeros and the 1 that are not stored.
+template <class V, class T>
+NABLA_INLINE V reflector_head(const T* stored, Index position, Index k) {
+    return V::select(V::first(k - position), 0, V::select(V::first(k - position + 1), 1, V::load(stored + position)));
+}
+
+struct Reflect {
     template <class V, class T>
-    NABLA_INLINE static T run(T* x, Index length) {
-        T unscale = 1, square = 0;
-        for (bool scaled = false;; scaled = true) {
-            const T below = dot<V>(x + 1, x + 1, length - 1);
-            if (below == 0 && std::all_of(x + 1, x + length, [](T entry) { return entry == 0; })) return 0;
-            square = x[0] * x[0] + below;
-            if (square >= least_safe_square<T> || scaled) break;
-            unscale = least_safe_square<T>;
-            for (Index i = 0; i < length; ++i) x[i] *= 1 / least_safe_square<T>;
+    NABLA_INLINE static void run(const T* v, T tau, Index k, const Columns<T>* matrix) {
+        const Columns<T> c = *matrix;
+        const Index top = register_start<V>(k);
+        const V head = reflector_head<V>(v, top, k);
+        for (Index j = 0; j < c.columns; ++j) {
+            T* const x = c.column(j);
+            const V weight = -tau * (x[k] + DotProduct::run<V>(v, x, k + 1, c.rows));
+            V::fma(weight, head, V::load(x + top)).store(x + top);
+            for (Index i = top + V::width; i < c.rows; i += V::width)
+                V::fma(weight, V::load(v + i), V::load(x + i)).store(x + i);
         }
-        // The opposite sign keeps alpha - beta from cancelling.
-        const T alpha = x[0], beta = -std::copysign(std::sqrt(square), alpha);
-        scale_vector<V>(1 / (alpha - beta), x + 1, length - 1);
-        x[0] = beta * unscale;
-        return (beta - alpha) / beta;
     }
 };
 
-/// It runs once for each column, which does not repay a copy in every kernel.
-template <class V, class T>
-NABLA_INLINE T make_reflector(T* x, Index length) {
-    return enter_with<MakeReflector, V>(x, length);
+/// c = H c, for the reflector k that `make_reflector` left in v: each column x becomes x - tau (v·x) v.
+template <class T>
+NABLA_NOINLINE void reflect(const T* v, T tau, Index k, const Columns<T>& c) {
+    simd_call<Reflect, T>(v, tau, k, &c);
 }
 
-/// x = H x, for the reflector that `make_reflector` left in v.
-template <class V, class T>
-NABLA_INLINE void apply_reflector(const T* v, T tau, T* x, Index length) {
-    const T weight = tau * (x[0] + dot<V>(v + 1, x + 1, length - 1));
-    x[0] -= weight;
-    axpy<V>(-weight, v + 1, x + 1, length - 1);
-}
-
-/// Which product of reflectors: Q = H0 H1 ..., or its transpose.
+/// Which product of reflectors: Q = H0 H1 ..., of which the last applies first, or its transpose.
 enum class Reflection : std::uint8_t { q, q_transposed };
 
 inline constexpr int reflectors_per_group = 4;
 
-/// A group starts this many rows apart from the top, so that its vectors lie as those of the group before did. A load
-/// that straddles two recent stores has to wait for both to reach the cache.
-template <class T>
-inline constexpr Index row_grid = 64 / sizeof(T);
-
-/// The elements of scratch memory that `ReflectGroup` needs.
-template <class T>
-constexpr Index group_scratch(Index rows) {
-    return reflectors_per_group * round_up(rows, row_grid<T>);
-}
-
-/// Applies the `count` reflectors from number `first` on to all columns of c, in two passes over each column where
-/// one reflector at a time would take eight. Columns are contiguous, and c has the rows of `reflectors`.
+/// Applies the `count` reflectors from number `first` on to all columns of c, in two passes over each column where one
+/// reflector at a time would take eight. `v` is scratch memory for four columns.
 struct ReflectGroup {
     template <class V, class T>
-    NABLA_INLINE static void run(const MatrixView<const T>* reflectors, const T* tau, Index first, Index count,
-                                 Reflection reflection, const MatrixView<T>* c, T* v) {
-        constexpr int together = V::registers == 32 ? 4 : 2;
-        const Index top = first / row_grid<T> * row_grid<T>, length = c->rows - top;
-        const Index stride = round_up(length, row_grid<T>);
+    NABLA_INLINE static void run(const Columns<T>* reflectors, const T* tau, Index first, Index count,
+                                 Reflection reflection, const Columns<T>* matrix, T* v) {
+        constexpr int together = V::registers == 32 || V::width > 8 ? 4 : 2; // columns in one pass
+        const Columns<T> c = *matrix;
+        const Index top = register_start<V>(first);
 
-        // The reflectors are written out in the order in which they apply. Missing ones repeat the last, with tau = 0.
+        // The reflectors are written out in the order in which they apply, with their registers interleaved. Missing
+        // ones repeat the last, with tau = 0.
         T taus[size];
-        const T* written[size];
         for (Index i = 0; i < size; ++i) {
             const Index step = std::min(i, count - 1);
-            const Index number = first + (reflection == Reflection::q ? count - 1 - step : step);
-            taus[i] = i < count ? tau[number] : 0;
-            write_out<V>(&(*reflectors)(top, number), number - top, length, v + i * stride);
-            written[i] = v + i * stride;
+            const Index k = first + (reflection == Reflection::q ? count - 1 - step : step);
+            const T* const stored = reflectors->column(k);
+            taus[i] = i < count ? tau[k] : 0;
+            for (Index row = top; row < c.rows; row += V::width)
+                (row <= k ? reflector_head<V>(stored, row, k) : V::load(stored + row))
+                    .store(v + row * size + i * V::width);
         }
-        T overlaps[size][size];
-        for (int j = 0; j < size; j += together) dots<V, together>(v, stride, written + j, length, overlaps + j);
 
-        for (Index column = 0; column < c->columns; column += together) {
-            T* columns[to_size(together)]; // past the end, the last column again
+        // The dot products of the reflectors with each other.
+        V sums[to_size(together * size)];
+        T overlaps[to_size(together * size)];
+        NABLA_UNROLL
+        for (V& sum : sums) sum = 0;
+        for (Index row = top; row < c.rows; row += V::width) {
+            const T* const registers = v + row * size;
             NABLA_UNROLL
-            for (int j = 0; j < together; ++j) columns[j] = &(*c)(top, std::min(column + j, c->columns - 1));
-            T weights[to_size(together)][size];
-            dots<V, together>(v, stride, columns, length, weights);
-            // Each reflector must see the column as those before it have left it.
-            NABLA_UNROLL
-            for (int j = 0; j < together; ++j) {
+            for (int i = 1; i < size; ++i) {
                 NABLA_UNROLL
-                for (int i = 0; i < size; ++i) {
-                    NABLA_UNROLL
-                    for (int k = 0; k < i; ++k) weights[j][i] += overlaps[i][k] * weights[j][k];
-                    weights[j][i] *= -taus[i];
-                }
+                for (int k = 0; k < i; ++k)
+                    sums[pair(i, k)] =
+                        V::fma(V::load(registers + i * V::width), V::load(registers + k * V::width), sums[pair(i, k)]);
             }
-            add_multiples<V, together>(v, stride, weights, columns, length);
+        }
+        add_up<V, together * size>(sums, overlaps);
+
+        for (Index column = 0; column < c.columns; column += together) {
+            T* x[to_size(together)]; // past the end, the last column again
+            NABLA_UNROLL
+            for (int j = 0; j < together; ++j) x[j] = c.column(std::min(column + j, c.columns - 1));
+            V entries[to_size(together)];
+
+            NABLA_UNROLL
+            for (V& sum : sums) sum = 0;
+            for (Index row = top; row < c.rows; row += V::width) {
+                NABLA_UNROLL
+                for (int j = 0; j < together; ++j) entries[j] = V::load(x[j] + row);
+                for_each_product<V, together>(v + row * size,
+                                              [&](const V& reflector, int j, int at) NABLA_INLINE_LAMBDA {
+                                                  sums[at] = V::fma(reflector, entries[j], sums[at]);
+                                              });
+            }
+            T weights[to_size(together * size)];
+            add_up<V, together * size>(sums, weights);
+
+            // Each reflector must see the column as those before it have left it, which the overlaps make up for.
+            V factors[to_size(together * size)];
+            NABLA_UNROLL
+            for (int at = 0; at < together * size; ++at) {
+                const int i = at % size;
+                NABLA_UNROLL
+                for (int k = 0; k < i; ++k) weights[at] += overlaps[pair(i, k)] * weights[at - i + k];
+                factors[at] = weights[at] *= -taus[i];
+            }
+
+            for (Index row = top; row < c.rows; row += V::width) {
+                NABLA_UNROLL
+                for (int j = 0; j < together; ++j) entries[j] = V::load(x[j] + row);
+                for_each_product<V, together>(v + row * size,
+                                              [&](const V& reflector, int j, int at) NABLA_INLINE_LAMBDA {
+                                                  entries[j] = V::fma(reflector, factors[at], entries[j]);
+                                              });
+                NABLA_UNROLL
+                for (int j = 0; j < together; ++j) entries[j].store(x[j] + row);
+            }
         }
     }
 
 private:
     static constexpr int size = reflectors_per_group;
 
-    /// Zeros, a one at `diagonal`, the rest of `from`, and zeros to the end of the last vector.
-    template <class V, class T>
-    NABLA_INLINE static void write_out(const T* from, Index diagonal, Index length, T* to) {
-        for_vectors<V>(length, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
-            V value = span.load(from + i);
-            if (i <= diagonal)
-                value = V::select(V::first(diagonal - i), V(0), V::select(V::first(diagonal - i + 1), V(1), value));
-            value.store(to + i);
-        });
-    }
+    /// The place of the overlap of reflector i with the earlier reflector k.
+    static constexpr int pair(int i, int k) { return i * (i - 1) / 2 + k; }
 
-    template <class V, int Columns, class T>
-    NABLA_INLINE static void dots(const T* v, Index stride, const T* const* columns, Index length, T (*totals)[size]) {
-        V sums[to_size(Columns * size)];
+    /// Calls `visit(reflector, j, place)` for one register of each reflector and each of the columns j in a pass.
+    template <class V, int Together, class T, class Visit>
+    NABLA_INLINE static void for_each_product(const T* registers, const Visit& visit) {
         NABLA_UNROLL
-        for (int i = 0; i < Columns * size; ++i) sums[i] = V(0);
-        for_vectors<V>(length, [&](Index row, auto span) NABLA_INLINE_LAMBDA {
-            V entries[to_size(Columns)];
+        for (int i = 0; i < size; ++i) {
+            const V reflector = V::load(registers + i * V::width);
             NABLA_UNROLL
-            for (int j = 0; j < Columns; ++j) entries[j] = span.load(columns[j] + row);
-            NABLA_UNROLL
-            for (int i = 0; i < size; ++i) {
-                const V reflector = V::load(v + i * stride + row);
-                NABLA_UNROLL
-                for (int j = 0; j < Columns; ++j)
-                    sums[j * size + i] = V::fma(reflector, entries[j], sums[j * size + i]);
-            }
-        });
-        NABLA_UNROLL
-        for (int i = 0; i < Columns * size; ++i) totals[i / size][i % size] = sums[i].sum();
-    }
-
-    template <class V, int Columns, class T>
-    NABLA_INLINE static void add_multiples(const T* v, Index stride, const T (*weights)[size], T* const* columns,
-                                           Index length) {
-        V factors[to_size(Columns * size)];
-        NABLA_UNROLL
-        for (int i = 0; i < Columns * size; ++i) factors[i] = V(weights[i / size][i % size]);
-        for_vectors<V>(length, [&](Index row, auto span) NABLA_INLINE_LAMBDA {
-            V entries[to_size(Columns)];
-            NABLA_UNROLL
-            for (int j = 0; j < Columns; ++j) entries[j] = span.load(columns[j] + row);
-            NABLA_UNROLL
-            for (int i = 0; i < size; ++i) {
-                const V reflector = V::load(v + i * stride + row);
-                NABLA_UNROLL
-                for (int j = 0; j < Columns; ++j) entries[j] = V::fma(reflector, factors[j * size + i], entries[j]);
-            }
-            NABLA_UNROLL
-            for (int j = 0; j < Columns; ++j) span.store(columns[j] + row, entries[j]);
-        });
-    }
-};
-
-/// The textbook QR factorization, a reflector at a time. Columns are contiguous.
-struct ReflectColumns {
-    template <class V, class T>
-    NABLA_INLINE static void run(const MatrixView<T>* matrix, T* tau) {
-        const MatrixView<T> a = *matrix;
-        for (Index k = 0; k < std::min(a.rows, a.columns); ++k) {
-            tau[k] = make_reflector<V>(&a(k, k), a.rows - k);
-            for (Index j = k + 1; j < a.columns; ++j) apply_reflector<V>(&a(k, k), tau[k], &a(k, j), a.rows - k);
+            for (int j = 0; j < Together; ++j) visit(reflector, j, j * size + i);
         }
+    }
+
+    /// Adds up the lanes of each of the sums.
+    template <class V, int Count, class T>
+    NABLA_INLINE static void add_up(const V* sums, T* totals) {
+        NABLA_UNROLL
+        for (int i = 0; i < Count; i += V::width) V::sums(sums + i).store(totals + i);
     }
 };
 

@@ -20,19 +20,21 @@ inline constexpr T least_safe_pivot = std::numeric_limits<T>::min() / std::numer
 
 struct SolveLanes {
     template <class V, class T>
-    NABLA_INLINE static void run(T* a_lanes, Index n, T* x_lanes, Index right_sides, T* health) {
+    NABLA_INLINE static void run(T* a_lanes, Index n, T* x_lanes, Index right_sides, bool* is_done) {
         const LaneMatrix<V> a{a_lanes, n, n}, x{x_lanes, n, right_sides};
         eliminate_lanes(a, x);
         substitute_lanes(a, true, Diagonal::unit, x);
         substitute_lanes(a, false, Diagonal::stored, x);
         V total = x.sum();
+        auto fine = V::first(V::width);
         for (Index k = 0; k < n; ++k) {
             V largest(0);
             for (Index i = 0; i < k; ++i) largest = larger(largest, a(i, k).abs());
             const V least = V::fma(largest, V(rounding_level<T>(n)), V(least_safe_pivot<T>));
-            total = doubt_unless<V>(a(k, k).abs() > least, total + a(k, k));
+            fine = fine && a(k, k).abs() > least;
+            total = total + a(k, k);
         }
-        total.store(health);
+        V::store_mask(is_done, fine && total.is_finite());
     }
 };
 
@@ -112,7 +114,7 @@ private:
 };
 
 template <class T>
-NABLA_NOINLINE Outcome solve_matrix(const MatrixView<const T>& a, const T* b, const MatrixView<T>& x) {
+Outcome solve_matrix(const MatrixView<const T>& a, const T* b, const MatrixView<T>& x) {
     ScaledSystem<T> system(a);
     const Outcome outcome = system.solve(b, 1, x);
     if (!outcome.failed() && !system.has_tiny_pivot()) return outcome;
@@ -130,18 +132,18 @@ NABLA_NOINLINE Outcome solve_matrix(const MatrixView<const T>& a, const T* b, co
 template <class T>
 Outcome solve_batch(MatrixBatch batch, const T* a, const T* b, T* x, Index right_sides) {
     const Index n = batch.rows;
-    const auto careful = [&](Index item) {
+    const auto general = [=](Index item) {
         return solve_matrix(matrix_at(a, item, n, n), b + item * n * right_sides, matrix_at(x, item, n, right_sides));
     };
-    if (!lu_lane_limits.allow<T>(batch.count, std::max(n, right_sides))) return for_each_matrix(batch.count, careful);
-    const auto quick = [&](const LaneGroup<T>& group, T* a_lanes, T* health) {
+    const auto in_lanes = [=](const LaneGroup& group, T* a_lanes, bool* is_done) {
         T* const x_lanes = a_lanes + n * n * group.width;
         group.pack(a, n * n, a_lanes);
         group.pack(b, n * right_sides, x_lanes);
-        group.template call<SolveLanes>(a_lanes, n, x_lanes, right_sides, health);
+        group.call<SolveLanes, T>(a_lanes, n, x_lanes, right_sides, is_done);
         group.unpack(x_lanes, n * right_sides, x);
     };
-    return try_in_lanes<T>(batch.count, n * (n + right_sides), n * n * (n + right_sides), quick, careful);
+    return factor_batch<T>(batch.count, lu_lane_limits.lanes_for<T>(batch.count, std::max(n, right_sides)),
+                           n * (n + right_sides), n * n * (n + right_sides), in_lanes, general);
 }
 
 } // namespace nabla::detail::NABLA_ISA

@@ -13,7 +13,8 @@ enum class Diagonal : std::uint8_t { unit, stored };
 
 /// c -= a * b
 template <class T>
-void subtract_product(const MatrixView<const T>& a, const MatrixView<const T>& b, const MatrixView<T>& c) {
+NABLA_NOINLINE void subtract_product(const MatrixView<const T>& a, const MatrixView<const T>& b,
+                                     const MatrixView<T>& c) {
     gemm<T>({a, b, c, -1, true});
 }
 
@@ -26,8 +27,10 @@ struct SubstituteTiles {
     NABLA_INLINE static void run(const MatrixView<const T>* lower, Diagonal diagonal, const MatrixView<T>* x) {
         constexpr int vectors = V::registers == 32 ? 4 : 2;
         Index column = 0;
-        for (; column + vectors * V::width <= x->columns; column += vectors * V::width)
-            solve_strip<V, vectors>(*lower, diagonal, x->data + column, x->row_stride, WholeSpan<V>{});
+        if constexpr (V::width > 1) {
+            for (; column + vectors * V::width <= x->columns; column += vectors * V::width)
+                solve_strip<V, vectors>(*lower, diagonal, x->data + column, x->row_stride, WholeSpan<V>{});
+        }
         for (; column < x->columns; column += V::width)
             solve_strip<V, 1>(*lower, diagonal, x->data + column, x->row_stride,
                               PartialSpan<V>{std::min<Index>(V::width, x->columns - column)});

@@ -10,25 +10,21 @@ namespace nabla::detail::NABLA_ISA {
 template <class T>
 Outcome svd_batch(MatrixBatch batch, const T* a, T* u, T* s, T* v) {
     const Index m = batch.rows, n = batch.columns, k = std::min(m, n);
-    const auto general = [&](Index item) {
-        return Outcome{
-            svd_single<T>(matrix_at(a, item, m, n), matrix_at(u, item, m, k), s + item * k, matrix_at(v, item, n, k))};
-    };
-    if (!suits_plain_sweeps<T>(batch.count, std::max(m, n), k)) return for_each_matrix(batch.count, general);
-    const auto plain = [&](const LaneGroup<T>& group, T* matrix, T* health) {
-        const Index width = group.width;
-        T *const square = matrix + m * n * width, *const values = square + k * k * width,
-                 *const turned = values + k * width;
-        group.pack(a, m * n, matrix);
-        group.template call<SmallSvd>(m, n, matrix, values, square, health);
-        for (Index i = 0; m < n && i < m; ++i)
-            for (Index j = 0; j < n; ++j)
-                std::copy_n(matrix + (i * n + j) * width, width, turned + (j * m + i) * width);
+    const auto in_lanes = [=](const LaneGroup& group, T* matrix, bool* is_done) {
+        T *const square = matrix + m * n * group.width, *const values = square + k * k * group.width;
+        if (m >= n) group.pack(a, m * n, matrix);
+        else // a wide matrix is transposed, which exchanges u and v
+            for (Index i = 0; i < m; ++i) group.pack_entries(a + i * n, m * n, n, matrix + i * group.width, m);
+        group.call<SmallSvd, T>(std::max(m, n), k, matrix, values, square, is_done);
         group.unpack(values, k, s);
-        group.unpack(m < n ? turned : matrix, m * n, m < n ? v : u);
+        group.unpack(matrix, m * n, m < n ? v : u);
         group.unpack(square, k * k, m < n ? u : v);
     };
-    return try_in_lanes<T>(batch.count, (m < n ? 2 : 1) * m * n + k * k + k, 20 * m * n * k, plain, general);
+    const auto general = [=](Index item) {
+        return Outcome{svd_single(a + item * m * n, m, n, u + item * m * k, s + item * k, v + item * n * k)};
+    };
+    return factor_batch<T>(batch.count, lanes_for_sweeps<T>(batch.count, std::max(m, n), k), m * n + k * k + k,
+                           20 * m * n * k, in_lanes, general);
 }
 
 } // namespace nabla::detail::NABLA_ISA

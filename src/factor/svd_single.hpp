@@ -9,27 +9,32 @@
 
 #include "bidiagonal.hpp"
 #include "one_sided.hpp"
-#include "pivoted_qr.hpp"
 
 namespace nabla::detail::NABLA_ISA {
 
-/// Where the factors of a matrix that is not wide go. The views have contiguous columns, and hold zeros.
+/// Where the factors of a matrix that is not wide go. The matrices hold zeros. Each step below takes a matrix that it
+/// may use up, and returns false if Jacobi's sweeps do not converge. The u of a square matrix goes to the top of `u`.
 template <class T>
 struct SvdFactors {
-    MatrixView<T> u;
+    Columns<T> u;
     T* s;
-    MatrixView<T> v;
+    Columns<T> v;
 };
 
-/// Fills the columns of the square `u` from `known` on with an orthonormal basis for what the others leave out.
 template <class T>
-NABLA_COLD void complete_basis(const MatrixView<T>& u, Index known) {
-    const Columns<T> reflectors(u.rows, known);
-    const Workspace<T> tau(known);
-    convert_matrix(u.block(0, 0, u.rows, known).as_const(), reflectors);
-    householder_qr<T>(reflectors, tau.data());
+NABLA_COLD Fault svd_of_columns(const Columns<T>& a, const SvdFactors<T>& to);
+
+/// Fills the columns of the square `u` from `known` on with an orthonormal basis for what the others leave out. That is
+/// the rest of the Q in their QR factorization.
+template <class T>
+NABLA_COLD void complete_basis(const Columns<T>& u, Index known) {
+    const OwnedColumns<T> memory(u.rows, known + 1);
+    const Columns<T> reflectors = memory.slice(0, known);
+    T* const tau = memory.column(known);
+    copy_columns(u.slice(0, known), reflectors);
+    householder_qr(reflectors, tau);
     for (Index j = known; j < u.columns; ++j) u(j, j) = 1;
-    apply_q(reflectors.as_const(), tau.data(), u.block(0, known, u.rows, u.columns - known));
+    apply_q(reflectors, tau, u.slice(known, u.columns));
 }
 
 /// A column no longer than either of these is all rounding error, and has no direction worth finding.
@@ -39,141 +44,152 @@ struct Noise {
     T relative; ///< to the longest column
 };
 
-/// For the square matrix `y` times the transpose of the orthogonal `v`.
+/// The SVD of the square matrix y vᵀ, where v is orthogonal. Once the columns of y are orthogonal too, their norms are
+/// the singular values, and their directions the columns of u.
 template <class T>
-bool finish_by_jacobi(const Columns<T>& y, const Columns<T>& v, Noise<T> noise, const SvdFactors<T>& to) {
+NABLA_COLD bool finish_by_jacobi(const Columns<T>& y, const Columns<T>& v, Noise<T> noise, const SvdFactors<T>& to) {
     const Index n = y.columns;
-    const Columns<T> norms(n, 1);
-    simd_call<ColumnNorms, T>(MatrixView<T>(y), norms.data);
+    const Workspace<T> norms(n);
+    column_norms(y, norms.data());
     const T negligible =
-        std::max({noise.absolute, noise.relative * spread_of(norms.data, n).largest, JacobiRange<T>::bottom});
-    if (!orthogonalize_columns(y, v, norms.data, negligible)) return false;
-    const Workspace<Index> order = order_by(norms.data, n);
+        std::max(std::max(noise.absolute, JacobiRange<T>::bottom), noise.relative * spread_of(norms.data(), n).largest);
+    if (!orthogonalize_columns(y, v, norms.data(), negligible)) return false;
+    const Workspace<Index> order = order_by(norms.data(), n);
     Index rank = 0;
     for (Index j = 0; j < n; ++j) {
-        to.s[j] = norms.data[order[j]];
-        std::copy_n(v.column(order[j]), n, &to.v(0, j));
-        if (to.s[j] > negligible) scale_elements(&to.u(0, rank++), y.column(order[j]), n, 1 / to.s[j]);
+        to.s[j] = norms[order[j]];
+        std::copy_n(v.column(order[j]), n, to.v.column(j));
+        if (to.s[j] > negligible) scale_vector(to.u.column(rank++), 1 / to.s[j], y.column(order[j]), 0, n);
     }
-    if (rank < n) complete_basis(to.u.block(0, 0, n, n), rank);
+    if (rank < n) complete_basis(to.u.top(n), rank);
     return true;
 }
 
+/// The SVD of the square x, starting from approximate right singular vectors.
 template <class T>
-bool svd_from_guess(const Columns<T>& x, T largest, Noise<T> noise, const SvdFactors<T>& to) {
-    const Columns<T> v(x.rows, x.rows), y(x.rows, x.rows);
-    guess_right_vectors(x, largest, v);
-    gemm(Product<T>{x.as_const(), v.as_const(), y});
+NABLA_COLD bool svd_from_approximation(const Columns<T>& x, T largest, Noise<T> noise, const SvdFactors<T>& to) {
+    const OwnedColumns<T> v(x.rows, x.rows);
+    approximate_basis(x, largest, bidiagonalize<T>, bidiagonal_qr_step<Precise<T>>, v);
+    const OwnedColumns<T> y(x.rows, x.rows);
+    multiply_columns(x, false, v, y);
     return finish_by_jacobi(y, v, noise, to);
 }
 
+/// Copies the R of a QR factorization, or its transpose, into a square of zeros.
 template <class T>
-void copy_upper_triangle(const MatrixView<T>& to, const MatrixView<T>& from) {
-    for (Index j = 0; j < from.columns; ++j)
-        for (Index i = 0; i <= j; ++i) to(i, j) = from(i, j);
+NABLA_NOINLINE void copy_triangle(const Columns<T>& factored, const Columns<T>& to, bool transposes) {
+    for (Index j = 0; j < factored.columns; ++j)
+        for (Index i = 0; i <= j; ++i) (transposes ? to(j, i) : to(i, j)) = factored(i, j);
 }
 
-/// The R of a pivoted QR has its row's largest entry on the diagonal.
+/// The SVD of the R that `pivoted_qr` left, in which each row has its largest entry on the diagonal.
 template <class T>
-bool svd_of_graded_triangle(const MatrixView<T>& factored, const SvdFactors<T>& to) {
+NABLA_COLD bool svd_of_graded_triangle(const Columns<T>& factored, const SvdFactors<T>& to) {
     const Index n = factored.columns;
-    const Spread<T> rows = spread_of(factored.data, n, factored.column_stride + 1);
+    const Spread<T> rows = spread_of_diagonal(factored);
     const Noise<T> noise{JacobiRange<T>::epsilon * rows.smallest, 0};
-    const Columns<T> r(n, n);
-    // The guess is blind to what is below a rounding error of the largest.
-    if (rows.smallest > rows.largest * JacobiRange<T>::epsilon * 64) {
-        copy_upper_triangle<T>(r, factored);
-        return svd_from_guess(r, rows.largest, noise, to);
-    }
-    // A second QR, of the transpose, brings it nearer to diagonal the steeper it is graded.
-    const Columns<T> v(n, n), y(n, n);
-    const Workspace<T> tau(n);
-    copy_upper_triangle(r.transposed(), factored);
-    householder_qr<T>(r, tau.data());
-    form_q<T>(r.as_const(), tau.data(), v);
-    copy_upper_triangle<T>(y.transposed(), r);
+    // Approximate vectors are blind to what is below a rounding error of the largest value. But the steeper a triangle
+    // is graded, the nearer to diagonal it is brought by a second QR, of its transpose.
+    const bool is_steep = rows.smallest <= rows.largest * JacobiRange<T>::epsilon * 64;
+    const OwnedColumns<T> r(n, n);
+    copy_triangle(factored, r, is_steep);
+    if (!is_steep) return svd_from_approximation(r, rows.largest, noise, to);
+    const OwnedColumns<T> v(n, n), y(n, n);
+    T* const tau = to.s; // which is not needed yet
+    householder_qr(r, tau);
+    form_q(r, tau, v);
+    copy_triangle(r, y, true);
     return finish_by_jacobi(y, v, noise, to);
 }
 
+/// Makes row i from what was row `origins[i]`, or with `undoes` moves it back there.
 template <class T>
-void move_rows(const MatrixView<T>& matrix, const Index* targets) {
-    const Workspace<T> column(matrix.rows);
-    for (Index j = 0; j < matrix.columns; ++j) {
-        std::copy_n(&matrix(0, j), matrix.rows, column.data());
-        for (Index i = 0; i < matrix.rows; ++i) matrix(targets[i], j) = column[i];
+NABLA_NOINLINE void permute_rows(const Columns<T>& a, const Index* origins, bool undoes) {
+    const Workspace<T> old(a.rows);
+    for (Index j = 0; j < a.columns; ++j) {
+        std::copy_n(a.column(j), a.rows, old.data());
+        for (Index i = 0; i < a.rows; ++i) a(undoes ? origins[i] : i, j) = old[undoes ? i : origins[i]];
     }
 }
 
-/// With `row_sizes`, the largest rows go first (Cox and Higham, "Stability of Householder QR factorization for
-/// weighted least squares problems", 1998).
+/// The SVD of a graded matrix, through a QR with pivoted columns. With `row_sizes`, the largest rows go first (Cox and
+/// Higham, "Stability of Householder QR factorization for weighted least squares problems", 1998).
 template <class T>
-bool svd_by_pivoted_qr(const Columns<T>& a, const T* row_sizes, const SvdFactors<T>& to) {
-    const Workspace<Index> row_origins = order_by(row_sizes, row_sizes ? a.rows : 0);
-    if (row_sizes) {
-        const Workspace<Index> places(a.rows);
-        for (Index i = 0; i < a.rows; ++i) places[row_origins[i]] = i;
-        move_rows<T>(a, places.data());
-    }
-    const Workspace<Index> column_origins(a.columns);
+NABLA_COLD bool svd_of_graded(const Columns<T>& a, const T* row_sizes, const SvdFactors<T>& to) {
+    const Workspace<Index> row_origins = order_by(row_sizes, row_sizes ? a.rows : 0), column_origins(a.columns);
+    if (row_sizes) permute_rows(a, row_origins.data(), false);
     const Workspace<T> tau(a.columns);
-    simd_call<PivotedQr, T>(MatrixView<T>(a), tau.data(), column_origins.data(), to.s);
-    if (!svd_of_graded_triangle<T>(a, to)) return false;
-    apply_q(a.as_const(), tau.data(), to.u.block(0, 0, a.rows, a.columns));
-    move_rows(to.v, column_origins.data());
-    if (row_sizes) move_rows(to.u, row_origins.data());
+    pivoted_qr(a, tau.data(), column_origins.data(), to.s);
+    if (!svd_of_graded_triangle(a, to)) return false;
+    apply_q(a, tau.data(), to.u.top(a.rows));
+    permute_rows(to.v, column_origins.data(), true);
+    if (row_sizes) permute_rows(to.u, row_origins.data(), true);
     return true;
 }
 
-/// `a` is not wide, is scaled to the top of its range, and is used up. `sizes` are its magnitudes before the scaling.
+/// Chooses the way for a matrix that is scaled to the top of its range. `sizes` are its magnitudes before the scaling.
 template <class T>
-bool svd_of_columns(const Columns<T>& a, const Magnitudes<T>& sizes, T largest, const SvdFactors<T>& to) {
+NABLA_COLD bool svd_of_scaled(const Columns<T>& a, const Magnitudes<T>& sizes, T largest, const SvdFactors<T>& to) {
     const Index n = a.columns;
-    const Spread<T> columns = spread_of(sizes.of_columns.data(), n);
     // Small rows matter only if the large ones are too few to make up the rank.
-    const auto is_large = [bound = columns.largest / 64](T size) { return size >= bound; };
-    const T* const row_sizes = sizes.of_rows.data;
-    if (std::count_if(row_sizes, row_sizes + a.rows, is_large) < n && spread_of(row_sizes, a.rows).is_graded())
-        return svd_by_pivoted_qr(a, row_sizes, to);
+    Index large_rows = 0;
+    for (Index i = 0; i < a.rows; ++i) large_rows += sizes.of_rows()[i] >= sizes.columns.largest / 64 ? 1 : 0;
+    if (large_rows < n && spread_of(sizes.of_rows(), a.rows).is_graded()) return svd_of_graded(a, sizes.of_rows(), to);
 
-    const auto svd_of_square = [&](const Columns<T>& x, T bound) {
-        if (columns.is_graded()) return svd_by_pivoted_qr<T>(x, nullptr, to);
-        return svd_from_guess(x, bound, {0, 4 * JacobiRange<T>::epsilon}, to);
-    };
-    if (a.rows == n) return svd_of_square(a, largest);
-    const Workspace<T> tau(n);
-    const Columns<T> r(n, n);
-    householder_qr<T>(a, tau.data());
-    copy_upper_triangle<T>(r, a);
-    if (!svd_of_square(r, spread_of(Magnitudes<T>(r).of_columns.data(), n).largest)) return false;
-    apply_q(a.as_const(), tau.data(), to.u);
-    return true;
+    // A tall matrix is Q R, so its factors are those of the square R, with Q applied to u.
+    const bool is_tall = a.rows > n;
+    const OwnedColumns<T> memory(n, is_tall ? n + 1 : 0);
+    const Columns<T> square = is_tall ? memory.slice(0, n) : a;
+    T* const tau = is_tall ? memory.column(n) : nullptr;
+    if (is_tall) {
+        householder_qr(a, tau);
+        copy_triangle(a, square, false);
+        largest = Magnitudes<T>(square).columns.largest;
+    }
+    const bool converged = sizes.columns.is_graded()
+                               ? svd_of_graded<T>(square, nullptr, to)
+                               : svd_from_approximation(square, largest, {0, 4 * JacobiRange<T>::epsilon}, to);
+    if (is_tall) apply_q(a, tau, to.u);
+    return converged;
 }
 
-/// The results may have any strides, and a narrower type than T, in which the work is done.
-template <class T, class Result>
-Fault svd_single(MatrixView<const Result> matrix, MatrixView<Result> u, Result* s, MatrixView<Result> v) {
-    if (matrix.rows < matrix.columns) return svd_single<T>(matrix.transposed(), v, s, u);
-    const Index m = matrix.rows, n = matrix.columns;
-    const Columns<T> a(m, n);
-    convert_matrix(matrix, a);
+/// The SVD of any matrix that is not wide. A singular value that overflows is left infinite.
+template <class T>
+NABLA_COLD Fault svd_of_columns(const Columns<T>& a, const SvdFactors<T>& to) {
     const Magnitudes<T> sizes(a);
-    if (!sizes.finite) return Fault::NonFinite;
-    const Spread<T> columns = spread_of(sizes.of_columns.data(), n);
-    if constexpr (sizeof(T) == 4)
-        if (columns.needs_double(spread_of(sizes.of_rows.data, m))) return svd_single<double>(matrix, u, s, v);
-
-    const Columns<T> left(m, n), right(n, n), values(n, 1);
-    int exponent = 0;
-    if (columns.largest == 0) {
-        for (Index j = 0; j < n; ++j) left(j, j) = right(j, j) = 1;
-    } else {
-        exponent = scale_to_top(a, columns.largest);
-        if (!svd_of_columns<T>(a, sizes, std::ldexp(columns.largest, -exponent), {left, values.data, right}))
-            return Fault::NoConvergence;
+    if (!sizes.is_finite) return Fault::NonFinite;
+    if constexpr (std::is_same_v<T, float>) {
+        if (sizes.columns.needs_double(spread_of(sizes.of_rows(), a.rows))) {
+            const Index n = a.columns;
+            const OwnedColumns<double> copy(a.rows, n), u(a.rows, n), v(n, n + 1);
+            copy_columns(a, copy);
+            const Fault fault = svd_of_columns<double>(copy, {u, v.column(n), v.slice(0, n)});
+            copy_columns(u, to.u);
+            copy_columns(v.slice(0, n), to.v);
+            copy_rows<double>(v.column(n), n, 1, n, to.s, n);
+            return fault;
+        }
     }
-    convert_matrix(left.as_const(), u);
-    convert_matrix(right.as_const(), v);
-    for (Index j = 0; j < n; ++j) s[j] = static_cast<Result>(std::ldexp(values.data[j], exponent));
+    if (sizes.columns.largest == 0) {
+        for (Index j = 0; j < a.columns; ++j) to.u(j, j) = to.v(j, j) = 1, to.s[j] = 0;
+        return Fault::None;
+    }
+    const int exponent = scale_to_top(a, sizes.columns.largest);
+    if (!svd_of_scaled(a, sizes, std::ldexp(sizes.columns.largest, -exponent), to)) return Fault::NoConvergence;
+    for (Index j = 0; j < a.columns; ++j) to.s[j] = std::ldexp(to.s[j], exponent);
+    return Fault::None;
+}
+
+/// The same for matrices that are stored row by row. A wide matrix is transposed, which exchanges u and v.
+template <class T>
+NABLA_COLD Fault svd_single(const T* matrix, Index rows, Index columns, T* u, T* s, T* v) {
+    const Index m = std::max(rows, columns), n = std::min(rows, columns);
+    const OwnedColumns<T> a(m, n), left(m, n), right(n, n);
+    if (rows < columns) copy_rows(matrix, m, n, m, a.data, a.stride);
+    else load_columns(matrix, a);
+    if (const Fault fault = svd_of_columns<T>(a, {left, s, right}); fault != Fault::None) return fault;
+    store_columns(left, rows < columns ? v : u);
+    store_columns(right, rows < columns ? u : v);
     return is_finite_number(s[0]) ? Fault::None : Fault::Overflow;
 }
 

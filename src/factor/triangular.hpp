@@ -23,12 +23,12 @@ NABLA_INLINE void substitute_lanes(const LaneMatrix<V>& a, bool lower, Diagonal 
 
 struct SolveTriangularLanes {
     template <class V, class T>
-    NABLA_INLINE static void run(T* a_lanes, Index n, bool lower, T* x_lanes, Index right_sides, T* health) {
+    NABLA_INLINE static void run(T* a_lanes, Index n, bool lower, T* x_lanes, Index right_sides, bool* is_done) {
         const LaneMatrix<V> a{a_lanes, n, n}, x{x_lanes, n, right_sides};
         substitute_lanes(a, lower, Diagonal::stored, x);
         V total = x.sum();
         for (Index i = 0; i < n; ++i) total = total + a(i, i);
-        total.store(health);
+        V::store_mask(is_done, total.is_finite());
     }
 };
 
@@ -72,8 +72,7 @@ void substitute(const MatrixView<const T>& a, bool lower, Diagonal diagonal, con
 }
 
 template <class T>
-NABLA_NOINLINE Outcome solve_triangular_matrix(const MatrixView<const T>& a, bool lower, const T* b,
-                                               const MatrixView<T>& x) {
+Outcome solve_triangular_matrix(const MatrixView<const T>& a, bool lower, const T* b, const MatrixView<T>& x) {
     const Index size = x.rows * x.columns;
     Index pivot = 0;
     while (pivot < a.rows && is_finite_number(a(pivot, pivot)) && a(pivot, pivot) != 0) ++pivot;
@@ -90,20 +89,19 @@ NABLA_NOINLINE Outcome solve_triangular_matrix(const MatrixView<const T>& a, boo
 template <class T>
 Outcome solve_triangular_batch(MatrixBatch batch, const T* a, bool lower, const T* b, T* x, Index right_sides) {
     const Index n = batch.rows;
-    const auto careful = [&](Index item) {
+    const auto general = [=](Index item) {
         return solve_triangular_matrix(matrix_at(a, item, n, n), lower, b + item * n * right_sides,
                                        matrix_at(x, item, n, right_sides));
     };
-    if (!triangular_lane_limits.allow<T>(batch.count, std::max(n, right_sides)))
-        return for_each_matrix(batch.count, careful);
-    const auto quick = [&](const LaneGroup<T>& group, T* a_lanes, T* health) {
+    const auto in_lanes = [=](const LaneGroup& group, T* a_lanes, bool* is_done) {
         T* const x_lanes = a_lanes + n * n * group.width;
         group.pack(a, n * n, a_lanes);
         group.pack(b, n * right_sides, x_lanes);
-        group.template call<SolveTriangularLanes>(a_lanes, n, lower, x_lanes, right_sides, health);
+        group.call<SolveTriangularLanes, T>(a_lanes, n, lower, x_lanes, right_sides, is_done);
         group.unpack(x_lanes, n * right_sides, x);
     };
-    return try_in_lanes<T>(batch.count, n * (n + right_sides), n * n * (1 + right_sides), quick, careful);
+    return factor_batch<T>(batch.count, triangular_lane_limits.lanes_for<T>(batch.count, std::max(n, right_sides)),
+                           n * (n + right_sides), n * n * (1 + right_sides), in_lanes, general);
 }
 
 } // namespace nabla::detail::NABLA_ISA

@@ -4,17 +4,18 @@
 
 #include "nablatensor.hpp"
 
+// An assertion is then one call, without a try block of its own, and compiles several times as fast.
+#define DOCTEST_CONFIG_SUPER_FAST_ASSERTS
 #include <doctest/doctest.h>
 #include <random>
 #include <sstream>
 #include <typeinfo>
 
 /// Equal shapes and values; NaN equals NaN. The dtypes may differ.
-#define CHECK_SAME(actual, ...) support::report(support::mismatch(actual, __VA_ARGS__, 0), __FILE__, __LINE__)
+#define CHECK_SAME(actual, ...) support::check_close(actual, __VA_ARGS__, 0, __FILE__, __LINE__)
 
 /// The same within `tolerance * (1 + |expected|)`.
-#define CHECK_CLOSE(actual, expected, tolerance)                                                                       \
-    support::report(support::mismatch(actual, expected, tolerance), __FILE__, __LINE__)
+#define CHECK_CLOSE(actual, expected, tolerance) support::check_close(actual, expected, tolerance, __FILE__, __LINE__)
 
 /// The expression throws exactly this type, and the message holds each of the texts that follow.
 #define CHECK_ERROR(Kind, expression, ...)                                                                             \
@@ -22,7 +23,7 @@
         static_cast<void>(expression);                                                                                 \
         support::report("nothing was thrown", __FILE__, __LINE__);                                                     \
     } catch (const nabla::Error& error) {                                                                              \
-        support::report(support::error_mismatch(error, typeid(Kind), {__VA_ARGS__}), __FILE__, __LINE__);              \
+        support::check_error(error, typeid(Kind), {__VA_ARGS__}, __FILE__, __LINE__);                                  \
     }
 
 /// First and second derivatives of an expression in `x`, `y` and `z`, at the inputs that follow.
@@ -71,9 +72,10 @@ std::string text(const Parts&... parts) {
     return stream.str();
 }
 
-inline void report(const std::string& problem, const char* file, int line) {
+/// One assertion, which fails with `problem` unless that is empty.
+inline void report(std::string_view problem, const char* file, int line) {
     INFO(text(file, ":", line));
-    CHECK(problem == "");
+    CHECK(std::string(problem) == "");
 }
 
 /// Sets the number of threads until the end of the scope.
@@ -126,7 +128,7 @@ inline Tensor diagonal_matrix(const std::vector<double>& values) { return Tensor
 inline double broadcast_at(const Tensor& x, const Dims& position) {
     const Shape shape = x.shape();
     Dims own;
-    for (int back = shape.rank(); back > 0; --back) own.push_back(shape[-back] == 1 ? 0 : position[-back]);
+    for (int back = shape.rank(); back > 0; --back) own.push_back(shape.end()[-back] == 1 ? 0 : position.end()[-back]);
     return x.at(own);
 }
 
@@ -156,6 +158,20 @@ inline std::string mismatch(const Var& actual, const Var& expected, double toler
     return "";
 }
 
+/// Refers to a Tensor or a Var. Converting each argument to a Var would add a copy and a clean-up to every assertion.
+struct Either {
+    Either(const Tensor& x) : tensor(&x) {}
+    Either(const Var& x) : var(&x) {}
+    Var get() const { return var ? *var : Var(*tensor); }
+
+    const Tensor* tensor = nullptr;
+    const Var* var = nullptr;
+};
+
+inline void check_close(Either actual, Either expected, double tolerance, const char* file, int line) {
+    report(mismatch(actual.get(), expected.get(), tolerance), file, line);
+}
+
 inline std::string error_mismatch(const Error& error, const std::type_info& kind,
                                   std::initializer_list<const char*> texts) {
     const std::string message = error.what();
@@ -163,6 +179,11 @@ inline std::string error_mismatch(const Error& error, const std::type_info& kind
     for (const char* const wanted : texts)
         if (message.find(wanted) == std::string::npos) return text("no \"", wanted, "\" in: ", message);
     return "";
+}
+
+inline void check_error(const Error& error, const std::type_info& kind, std::initializer_list<const char*> texts,
+                        const char* file, int line) noexcept {
+    report(error_mismatch(error, kind, texts), file, line);
 }
 
 /// Seeded inputs that do not come from the library's generator. They are F64 unless a dtype is given.
@@ -174,12 +195,16 @@ public:
     double real(double low, double high) { return low + (high - low) * static_cast<double>(bits_() >> 11) * 0x1p-53; }
 
     Tensor reals(const Shape& shape, double low = -1, double high = 1) {
-        return tabulate(shape, [&](const Dims&) { return real(low, high); });
+        std::vector<double> values(static_cast<std::size_t>(shape.numel()));
+        for (double& value : values) value = real(low, high);
+        return Tensor::from(values, shape);
     }
 
     /// Sums of their products are exact in any order.
     Tensor whole(const Shape& shape, DType dtype = F64, Int low = -4, Int high = 4) {
-        return tabulate(shape, [&](const Dims&) { return integer(dtype == U8 ? 0 : low, high); }).dtype(dtype);
+        std::vector<double> values(static_cast<std::size_t>(shape.numel()));
+        for (double& value : values) value = static_cast<double>(integer(dtype == U8 ? 0 : low, high));
+        return Tensor::from(values, shape).dtype(dtype);
     }
 
 private:

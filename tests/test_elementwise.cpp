@@ -1,75 +1,24 @@
-// Every elementwise operation against <cmath>, and the machinery that brings operands to the kernels.
+// Every elementwise operation at hard values, the class Op, and the machinery that brings operands to the kernels.
 #include "nablatensor.hpp"
 
-#include "support.hpp"
+#include "operations/elementwise.hpp"
 
-#include <map>
 #include <set>
 
 using namespace support;
 
 namespace {
 
-using Real = long double;
-using Reference = Real (*)(Real, Real);
-
-Real logistic(Real x) { return 1 / (1 + std::exp(-x)); }
-
-#define ROW(name, ...)                                                                                                 \
-    {                                                                                                                  \
-        name, [](Real x, [[maybe_unused]] Real y) -> Real { return __VA_ARGS__; }                                      \
-    }
-
-/// An operation without a row here fails the tests below.
-Reference reference_for(const Op& op) {
-    static const std::map<std::string_view, Reference> table = {
-        ROW("add", x + y),
-        ROW("sub", x - y),
-        ROW("mul", (x * y)),
-        ROW("div", x / y),
-        ROW("pow", std::pow(x, y)),
-        ROW("maximum", std::isnan(x) || x > y ? x : y),
-        ROW("minimum", std::isnan(x) || x < y ? x : y),
-        ROW("neg", -x),
-        ROW("abs", std::abs(x)),
-        ROW("sign", (x > 0) - (x < 0)),
-        ROW("floor", std::floor(x)),
-        ROW("ceil", std::ceil(x)),
-        ROW("round", std::nearbyint(x)),
-        ROW("square", (x * x)),
-        ROW("reciprocal", 1 / x),
-        ROW("sqrt", std::sqrt(x)),
-        ROW("rsqrt", 1 / std::sqrt(x)),
-        ROW("exp", std::exp(x)),
-        ROW("expm1", std::expm1(x)),
-        ROW("log", std::log(x)),
-        ROW("log1p", std::log1p(x)),
-        ROW("sin", reference_sine(x, 0)),
-        ROW("cos", reference_sine(x, 1)),
-        ROW("erf", std::erf(x)),
-        ROW("tanh", std::tanh(x)),
-        ROW("sigmoid", logistic(x)),
-        ROW("relu", x < 0 ? 0 : x),
-        ROW("silu", (x * logistic(x))),
-        ROW("softplus", x > 20 ? x : std::log1p(std::exp(x))),
-        ROW("gelu", x / 2 * std::erfc(-x / std::sqrt(2.0L))),
-        ROW("gelu_tanh", x / 2 * (1 + std::tanh(std::sqrt(2 / std::acos(-1.0L)) * (x + 0.044715L * x * x * x)))),
-        ROW("elu", x > 0 ? x : std::expm1(x)),
-        ROW("leaky_relu", x > 0 ? x : x / 100),
-        ROW("clamp", x),
-        ROW("eq", x == y),
-        ROW("ne", x != y),
-        ROW("lt", x < y),
-        ROW("le", x <= y),
-        ROW("gt", x > y),
-        ROW("ge", x >= y),
-        ROW("isnan", std::isnan(x)),
-        ROW("isfinite", std::isfinite(x)),
-        ROW("where", x > 0 ? x : y)};
-    return table.at(op.name());
+/// What `applied` should give, by the formula in the table of operations.
+Tensor reference_for(const Op& op, const Tensor& x, const Tensor& y) {
+    using operations::Array;
+    if (op == Op::clamp()) return x.f64(); // without settings it has no bounds
+    const std::vector<operations::Row> rows = operations::elementwise_rows();
+    const auto row = std::find_if(rows.begin(), rows.end(), [&](const auto& one) { return one.name == op.name(); });
+    REQUIRE(row != rows.end());
+    const Array a(x), b(y);
+    return (op.arity() == 3 ? row->reference(a, a, b, {}, {}, {}) : row->reference(a, b, {}, {}, {}, {})).tensor();
 }
-
-#undef ROW
 
 template <class X>
 X applied(const Op& op, const X& x, const X& y) {
@@ -125,16 +74,16 @@ std::pair<Tensor, Tensor> hard_operands() {
 TEST_CASE_TEMPLATE("every operation is within a few rounding errors of <cmath>", T, float, double) {
     using Limits = std::numeric_limits<T>;
     const auto [x, y] = hard_operands<T>();
+    const std::vector<double> xs = values_of(x), ys = values_of(y);
     for (const Op& op : Op::all()) {
         const Tensor result = applied(op, x, y);
         CHECK(result.dtype() == (op.type() == OpType::Comparison ? Bool : x.dtype()));
-        const Reference reference = reference_for(op);
+        const std::vector<double> actuals = values_of(result), references = values_of(reference_for(op, x, y));
         // As in PyTorch, these are x times a gate whose error is absolute.
         const bool is_gated = op == Op::gelu() || op == Op::gelu_tanh();
         std::string problems;
-        for (Int i = 0; i < x.numel() && problems.size() < 500; ++i) {
-            const double a = x.at(i), b = y.at(i), actual = result.at(i);
-            const double expected = static_cast<T>(reference(a, b));
+        for (std::size_t i = 0; i < xs.size() && problems.size() < 500; ++i) {
+            const double a = xs[i], b = ys[i], actual = actuals[i], expected = static_cast<T>(references[i]);
             const double scale = is_gated ? std::abs(a) : std::abs(expected);
             // A gate below the normal range may be rounded coarsely, or flushed.
             const double floor = double{Limits::min()} * (op == Op::silu() ? std::abs(a) + 1 : 1);
@@ -176,7 +125,7 @@ TEST_CASE("every operation takes every dtype that it says it takes") {
             }
             const Tensor result = applied(op, x, y);
             CHECK(result.dtype() == op.output_dtype(dtypes));
-            const Tensor expected = tabulate({5}, [&](const Dims& i) { return reference_for(op)(x.at(i), y.at(i)); });
+            const Tensor expected = reference_for(op, x, y);
             CHECK_CLOSE(result,
                         result.dtype() == F32 || dtype == F64 ? expected : expected.dtype(I64).dtype(result.dtype()),
                         1e-6);
@@ -241,21 +190,15 @@ TEST_CASE("broadcasting, strides and mixed dtypes against plain loops") {
 TEST_CASE("methods, free functions and operators name the right operation") {
     const Tensor x = tensor({-1.5, 0.25, 2, not_a_number, inf});
     const Tensor y = tensor({2, 0.25, -1, 1, 3});
-#define UNARY(name)                                                                                                    \
-    CHECK_SAME(x.name(), Op::find(#name)(x));                                                                          \
-    CHECK_SAME(name(Var::leaf(x)), Op::find(#name)(x));
 #define BINARY(name)                                                                                                   \
     CHECK_SAME(x.name(y), Op::find(#name)(x, y));                                                                      \
     CHECK_SAME(name(2, Var::leaf(y)), Op::find(#name)(tensor(2), y));
     // clang-format off
-    UNARY(neg) UNARY(abs) UNARY(sign) UNARY(exp) UNARY(log) UNARY(log1p) UNARY(expm1) UNARY(sqrt) UNARY(rsqrt)
-    UNARY(reciprocal) UNARY(square) UNARY(sin) UNARY(cos) UNARY(tanh) UNARY(erf) UNARY(floor) UNARY(ceil) UNARY(round)
-    UNARY(relu) UNARY(sigmoid) UNARY(silu) UNARY(softplus) UNARY(gelu) UNARY(gelu_tanh) UNARY(elu) UNARY(leaky_relu)
-    UNARY(isnan) UNARY(isfinite)
     BINARY(add) BINARY(sub) BINARY(mul) BINARY(div) BINARY(pow) BINARY(maximum) BINARY(minimum)
     BINARY(eq) BINARY(ne) BINARY(lt) BINARY(le) BINARY(gt) BINARY(ge)
     CHECK_SAME(1 - y * 2 + 4 / -y, tensor({-5, -15.5, 7, -5, -5 - 4.0F / 3}));
     // clang-format on
+#undef BINARY
     CHECK_SAME(scaled(y, 4), tensor({8, 1, -4, 4, 12}));
     CHECK_SAME(clamp(x, -1, 1), tensor({-1, 0.25, 1, not_a_number, 1}));
     CHECK_SAME(y.clamp(2, 1), Tensor::ones({5}));
@@ -359,7 +302,7 @@ TEST_CASE("an Op takes settings, predicts its result, and writes by the rule for
     CHECK_ERROR(ShapeError, Op::exp().diff({x}, tensor({1, 2, 3})), "exp", "(3)", "(2)");
 }
 
-TEST_CASE("every operation has the right first and second derivatives, on the tape and through diff") {
+TEST_CASE("diff gives the gradients of the tape, and can be differentiated") {
     const std::set<std::string_view> needs_positive = {"sqrt", "rsqrt", "log", "log1p", "pow"};
     Inputs inputs;
     for (const Op& op : Op::all()) {
@@ -368,13 +311,6 @@ TEST_CASE("every operation has the right first and second derivatives, on the ta
         const Tensor signs = tensor({1, needs_positive.count(op.name()) ? 1 : -1, 1});
         const Tensor a = inputs.reals({2, 1, 3}, 0.2, 3) * signs;
         const Tensor b = inputs.reals({2, 1}, 0.5, 2) * tensor({{1}, {-1}});
-        CHECK(derivative_mismatch([&](const Var& x, const Var& y, const Var&) { return applied(op, x, y); }, {a, b}) ==
-              "");
-        if (op.arity() == 2) {
-            const auto with_numbers = [&](const Var& x, const Var&, const Var&) { return op(x, 1.7) + op(0.6, x); };
-            CHECK(derivative_mismatch(with_numbers, {a}) == "");
-        }
-
         const Var x = Var::leaf(a), y = Var::leaf(b);
         const Var output = applied(op, x, y);
         const Tensor upstream = inputs.reals(output.shape());
@@ -386,11 +322,7 @@ TEST_CASE("every operation has the right first and second derivatives, on the ta
         if (op.arity() > 1) CHECK_CLOSE(gradients.back(), y.grad(), 1e-14);
     }
     const Tensor a = inputs.reals({6}, -2, 2), b = inputs.reals({6});
-    CHECK_DERIVATIVES(x.clamp(-1, 1) + x.elu(0.3) + x.leaky_relu(0.2), a);
-    CHECK_DERIVATIVES(x.pow(2) + x.pow(3) + x.pow(1) + x.pow(0) + x.pow(-1), a);
-    CHECK_DERIVATIVES(x.relu_backward(y), a, b);
     CHECK_DERIVATIVES(Op::tanh().diff({x}, y)[0], a, b);
-    CHECK_DERIVATIVES(x / y + y / x + x * y + x.maximum(y) + y.pow(x), a, tensor({1, 2, 3, 4, 5, 6}, I32));
 }
 
 TEST_CASE("gradients at corners and far out are PyTorch's") {

@@ -63,21 +63,6 @@ TEST_CASE("linalg: result types follow their operands") {
     CHECK_FALSE(v.qr().q.requires_grad());
 }
 
-TEST_CASE("linalg: all dtypes but F64 give F32") {
-    for (const DType dtype : all_dtypes) {
-        INFO(dtype);
-        const Tensor a = Tensor::eye(2, dtype);
-        for (const Tensor& result : {a.cholesky(), a.inv(), a.pinv(), a.solve(a), a.lstsq(a), a.cholesky_solve(a),
-                                     a.lu().u, a.qr().r.abs(), a.eigvalsh().diag_embed(), a.svdvals().diag_embed()}) {
-            CHECK(result.dtype() == (dtype == F64 ? F64 : F32));
-            CHECK_CLOSE(result, a, 1e-6);
-        }
-        CHECK(a.det() == 1);
-        CHECK(a.cond().item() == 1);
-        CHECK(a.solve(Tensor::ones({2}, F64)).dtype() == F64);
-    }
-}
-
 TEST_CASE("linalg: the layout in memory does not matter") {
     const Tensor a = dominant({2, 3, 3});
     for (const Tensor& x : layouts(a)) {
@@ -162,6 +147,7 @@ TEST_CASE("linalg: determinants do not overflow or underflow on the way") {
     CHECK(matrix2(1e200, 1e200, 1e-200, 3e-200).det() == doctest::Approx(2).epsilon(1e-15));
     CHECK(matrix2(1e200, 1e-200, 1e200, 3e-200).det() == doctest::Approx(2).epsilon(1e-15));
     CHECK((Tensor::eye(2) * 0x1p100).det() == 0x1p200); // beyond F32, but the method gives a double
+    for (const DType dtype : all_dtypes) CHECK(Tensor::eye(2, dtype).det() == 1);
     CHECK(diagonal_matrix({1e200, -1e200}).det() == -inf);
 
     const Tensor batch = stack({matrix2(1e308, 1e308, -1e308, 1e308), matrix2(0, 1, 1, 0), matrix2(1, 2, 2, 4),

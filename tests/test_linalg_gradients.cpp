@@ -1,4 +1,4 @@
-// Derivatives of the linear algebra: against finite differences, and at the matrices where formulas break down.
+// Derivatives of the linear algebra at the matrices where formulas break down.
 #include "support.hpp"
 
 using namespace support;
@@ -37,7 +37,6 @@ Var all_of(const Lu<Var>& f) { return joined({f.l, f.u}); }
 Var all_of(const Qr<Var>& f) { return joined({f.q.square(), f.r.square()}); }
 Var all_of(const Eigh<Var>& f) { return joined({f.values, f.vectors.square()}); }
 Var all_of(const Svd<Var>& f) { return joined({f.u.square(), f.s, f.v.square()}); }
-Var product_of(const Qr<Var>& f) { return f.q.matmul(f.r); }
 Var product_of(const Svd<Var>& f) { return (f.u * f.s.unsqueeze(-2)).matmul(f.v.transpose()); }
 Var product_of(const Eigh<Var>& f) { return (f.vectors * f.values.unsqueeze(-2)).matmul(f.vectors.transpose()); }
 Var polar_factor(const Svd<Var>& f) { return f.u.matmul(f.v.transpose()); }
@@ -59,78 +58,6 @@ Tensor weighted_gradient(Function function, const Tensor& x) {
 }
 
 } // namespace
-
-TEST_CASE("linalg gradients: square matrices") {
-    for (const Shape& shape : {Shape(1, 1), Shape(4, 4), Shape(2, 3, 3)}) {
-        INFO(shape);
-        const Tensor a = separated(shape);
-        CHECK_DERIVATIVES(x.inv(), a);
-        CHECK_DERIVATIVES(det(x), a);
-        CHECK_DERIVATIVES(x.flip(-1).slogdet().logabsdet, a);
-        CHECK_DERIVATIVES(symmetric(x).cholesky(), a);
-        CHECK_DERIVATIVES(symmetric(x).eigvalsh(), a);
-        CHECK_DERIVATIVES(symmetric(x).eigh().vectors.square(), a);
-        CHECK_DERIVATIVES(all_of(symmetric(x).eigh()), a);
-    }
-}
-
-TEST_CASE("linalg gradients: each factor, and all together, for every shape") {
-    for (const Shape& shape : {Shape(1, 1), Shape(3, 3), Shape(5, 3), Shape(2, 4), Shape(3, 1), Shape(2, 3, 2)}) {
-        INFO(shape);
-        const Tensor a = separated(shape).flip(-2); // so that LU exchanges rows
-        CHECK_DERIVATIVES(x.lu().l, a);
-        CHECK_DERIVATIVES(x.lu().u, a);
-        CHECK_DERIVATIVES(all_of(x.lu()), a);
-        CHECK_DERIVATIVES(x.qr().q.square(), a);
-        CHECK_DERIVATIVES(x.qr().r.square(), a);
-        CHECK_DERIVATIVES(all_of(x.qr()), a);
-        CHECK_DERIVATIVES(x.qr(QrMode::Full).r.square(), a);
-        CHECK_DERIVATIVES(product_of(x.qr(QrMode::Full)), a);
-        CHECK_DERIVATIVES(x.svdvals(), a);
-        CHECK_DERIVATIVES(x.svd().u.square(), a);
-        CHECK_DERIVATIVES(x.svd().v.square(), a);
-        CHECK_DERIVATIVES(all_of(x.svd()), a);
-        CHECK_DERIVATIVES(x.pinv(), a);
-        CHECK_DERIVATIVES(x.cond(), a);
-    }
-}
-
-TEST_CASE("linalg gradients: systems, with every kind of broadcasting") {
-    const std::pair<Shape, Shape> shapes[] = {{{3, 3}, {3}},       {{3, 3}, {3, 2}},         {{2, 3, 3}, {3}},
-                                              {{3, 3}, {2, 3, 2}}, {{2, 3, 3}, {3, 1}},      {{2, 3, 3}, {2, 3, 2}},
-                                              {{1, 1}, {1}},       {{2, 1, 2, 2}, {3, 2, 1}}};
-    for (const auto& [of_a, of_b] : shapes) {
-        const Tensor a = separated(of_a);
-        const Tensor b = Inputs().reals(of_b);
-        INFO(text(a.shape(), " and ", b.shape()));
-        CHECK_DERIVATIVES(x.solve(y), a, b);
-        CHECK_DERIVATIVES(x.solve_triangular(y, Triangle::Lower), a, b);
-        CHECK_DERIVATIVES(x.solve_triangular(y, Triangle::Upper), a, b);
-        CHECK_DERIVATIVES(x.cholesky_solve(y), a, b);
-        CHECK_DERIVATIVES(x.lstsq(y), a, b);
-    }
-    CHECK_DERIVATIVES(x.solve(y), separated({2, 3, 3}), Inputs().reals({2, 3}));
-    CHECK_DERIVATIVES(x.solve(y), separated({2, 2, 2}), Inputs().reals({2, 2}));
-    CHECK_DERIVATIVES(x.try_solve(y).value(), separated({3, 3}), Inputs().reals({3}));
-    CHECK_DERIVATIVES(x.lstsq(y), separated({5, 2}), Inputs().reals({2, 5, 2}));
-    CHECK_DERIVATIVES(x.lstsq(y), separated({2, 2, 4}), Inputs().reals({2, 2}));
-    CHECK_DERIVATIVES(separated({3, 3}).solve(x), Inputs().reals({3}));
-    CHECK_DERIVATIVES(x.solve(y), separated({3, 3}), Inputs().whole({3}, I32));
-    CHECK_DERIVATIVES(x.lstsq(y), Inputs().whole({4, 2}, I32), Inputs().reals({4}));
-}
-
-TEST_CASE("linalg gradients: third derivatives") {
-    const Tensor a = separated({3, 3});
-    CHECK_DERIVATIVES(slope(x.inv(), x), a);
-    CHECK_DERIVATIVES(slope(det(x), x), a);
-    CHECK_DERIVATIVES(slope(symmetric(x).cholesky(), x), a);
-    CHECK_DERIVATIVES(slope(all_of(symmetric(x).eigh()), x), a);
-    const Tensor tall = separated({3, 2});
-    CHECK_DERIVATIVES(slope(all_of(x.lu()), x), tall);
-    CHECK_DERIVATIVES(slope(all_of(x.qr()), x), tall);
-    CHECK_DERIVATIVES(slope(all_of(x.svd()), x), tall);
-    CHECK_DERIVATIVES(slope(x.pinv(), x), tall);
-}
 
 TEST_CASE("linalg gradients: those of cholesky and eigh are symmetric") {
     const Tensor a = tensor({{4, 99}, {2, 5}}, F64);
@@ -279,23 +206,6 @@ TEST_CASE("linalg gradients: where there is none, backward says so") {
     CHECK_ERROR(LinalgError, weighted_gradient([](const Var& x) { return x.lu().l; }, Tensor::ones({3, 3})),
                 "lu has no gradient");
     CHECK_DERIVATIVES(all_of(x.lu()), tensor({{1, 2}, {2, 4}}, F64)); // nothing is divided by the last pivot
-}
-
-TEST_CASE("linalg gradients: empty matrices") {
-    const Function square[] = {
-        [](const Var& x) { return x.cholesky(); }, [](const Var& x) { return x.inv(); },
-        [](const Var& x) { return det(x); },       [](const Var& x) { return all_of(x.eigh()); },
-        [](const Var& x) { return x.solve(x); },   [](const Var& x) { return x.slogdet().logabsdet; }};
-    const Function any_shape[] = {
-        [](const Var& x) { return all_of(x.lu()); },  [](const Var& x) { return all_of(x.qr(QrMode::Full)); },
-        [](const Var& x) { return all_of(x.svd()); }, [](const Var& x) { return x.pinv(); },
-        [](const Var& x) { return x.lstsq(x); },      [](const Var& x) { return x.cond(); }};
-    for (const Shape& shape : {Shape(0, 0), Shape(2, 0, 0), Shape(0, 2, 2), Shape(3, 0), Shape(0, 3)}) {
-        INFO(shape);
-        for (const Function function : any_shape) CHECK(gradient_at(Tensor::zeros(shape), function).shape() == shape);
-        if (shape[-1] != shape[-2]) continue;
-        for (const Function function : square) CHECK(gradient_at(Tensor::zeros(shape), function).shape() == shape);
-    }
 }
 
 TEST_CASE("linalg gradients: a graph lives in an Arena, and dies with its last handle") {

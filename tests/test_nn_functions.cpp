@@ -1,4 +1,4 @@
-// The fused functions of nn, against their definitions in plain operations and against finite differences.
+// The fused functions of nn, against their definitions in plain operations, at sizes that take several tiles.
 #include "nablatensor.hpp"
 
 #include "support.hpp"
@@ -70,17 +70,6 @@ TEST_CASE("the gradients of softmax and cross_entropy") {
     CHECK_CLOSE(nn::cross_entropy(tensor({1e8, 1e8}), tensor(0)), tensor({0.6931472}), 1e-7);
 }
 
-TEST_CASE("linear, on contiguous operands and on others") {
-    Inputs inputs;
-    for (const Shape& shape : {Shape{7}, Shape{1, 7}, Shape{70, 7}, Shape{2, 3, 7}, Shape{3, 1}}) {
-        const Tensor rows = inputs.reals(shape), w = inputs.reals({shape[0] == 3 ? 1 : 9, shape[-1]}),
-                     b = inputs.reals(w.shape()[0]);
-        check_against(OF(nn::linear(x[0], x[1], x[2])), OF((x[0].unsqueeze(-2) * x[1]).sum(-1) + x[2]), {rows, w, b});
-        check_against(OF(nn::linear(x[0].flip(0), x[1].flip(1), x[2])),
-                      OF((x[0].flip(0).unsqueeze(-2) * x[1].flip(1)).sum(-1) + x[2]), {rows, w, b});
-    }
-}
-
 TEST_CASE("layer_norm and rms_norm") {
     Inputs inputs;
     for (const Shape& shape : {Shape{5}, Shape{3, 3, 19}, Shape{270, 8}, Shape{2, 1100}}) {
@@ -90,11 +79,6 @@ TEST_CASE("layer_norm and rms_norm") {
                       {layouts(rows)[1], layouts(w)[3]});
     }
     const Tensor cube = inputs.reals({2, 2, 3}), plane = inputs.reals({2, 3});
-    check_against(OF(nn::layer_norm(x[0])), OF(standard(x[0], -1)), {cube});
-    check_against(OF(nn::layer_norm(x[0], {}, x[1], 0.5)), OF(standard(x[0], {1, 2}, 0.5) + x[1]), {cube, plane});
-    check_against(OF(nn::layer_norm(x[0].detach(), x[1])), OF(standard(x[0].detach(), {1, 2}) * x[1]), {cube, plane});
-    CHECK_DERIVATIVES(nn::layer_norm(x, y, z), plane, plane[0], plane[1]);
-    CHECK_DERIVATIVES(nn::rms_norm(x, y), cube, plane);
 
     const Tensor steps = tensor({-3, -1, 1, 3}, F64) / std::sqrt(5);
     for (const DType dtype : {F32, I32})
@@ -132,8 +116,6 @@ TEST_CASE("batch_norm") {
         check_against(fused, frozen, {batch, w, b, inputs.whole(3, I32), inputs.whole(3, I32, 1, 4)});
     }
     const Tensor images = inputs.reals({2, 3, 1, 2});
-    CHECK_DERIVATIVES(nn::batch_norm(x, {}, {}, y, z, true), images, w, b);
-    CHECK_DERIVATIVES(nn::batch_norm(x, y, z), images, mean, variance);
     CHECK_CLOSE(nn::batch_norm(tensor({{40000}, {40001}}), {}, {}, {}, {}, true, 0), tensor({{-1}, {1}}), 1e-6);
     // The first image, from which the mean is guessed, lies far from it.
     const Tensor lopsided = (inputs.reals({200, 1, 9}) + Tensor::arange(0, 200).eq(0).reshape(200, 1, 1) * 1e4).f32();
@@ -173,9 +155,6 @@ TEST_CASE("attention across tiles, layouts, masks and broadcast batches") {
     check_against(OF(nn::attention(x[0], x[1], x[2], x[3])), OF(plain_attention(x, x[3])), {q, k, v, added});
     check_against(OF(nn::attention(x[0], x[1], x[2], x[3].detach())), OF(plain_attention(x, x[3].detach())),
                   {q, k, v, added});
-    CHECK_DERIVATIVES(nn::attention(x, y, z, true), inputs.reals({2, 3, 2}), inputs.reals({2, 2}),
-                      inputs.reals({2, 1}));
-    CHECK_DERIVATIVES(nn::attention(x, x, y, z), inputs.reals({2, 2}), inputs.reals({2, 1}), inputs.reals({2}));
 
     CHECK_ERROR(ShapeError, nn::attention(q, v, v), "attention", "depth", "(2, 14, 3)", "(2, 15, 4)");
     CHECK_ERROR(ShapeError, nn::attention(q, k, q), "attention", "keys");
@@ -259,29 +238,13 @@ TEST_CASE("dropout's choices are independent, and follow positions whatever the 
     const Tensor values = Inputs().whole({3, 101});
     for (const Tensor& x : {values, values.dtype(I8), layouts(values)[1]})
         CHECK_SAME(dropped(x), values * (signs.narrow(0, 0, 303).reshape(3, 101) + 1));
-    const auto weighted = [&](const Var& x, const Var&, const Var&) { return dropped(x); };
-    report(derivative_mismatch(weighted, {values.narrow(1, 0, 3)}), __FILE__, __LINE__);
-}
-
-TEST_CASE("an embedding's gradient adds up the rows of repeated ids") {
-    Inputs inputs;
-    const Tensor ids = inputs.whole({20}, I64, 0, 4);
-    check_against(OF(x[0].take(x[1], 0)), OF(x[1].one_hot(6).f64().matmul(x[0])), {inputs.reals({6, 21}), ids});
 }
 
 TEST_CASE("mse_loss and bce_with_logits") {
     const Tensor logits = tensor({0, -2, 3}, F64), targets = tensor({1, 0.25, 0}, F64);
     CHECK_SAME(nn::mse_loss(tensor({0, 200}, U8), tensor({4, 0}, U8)), tensor({20008}));
     CHECK_SAME(nn::mse_loss(tensor({1, 3}), tensor(0)), tensor({5}));
-    check_against(OF(nn::bce_with_logits(x[0], x[1])),
-                  OF(-(x[1] * x[0].sigmoid().log() + (1 - x[1]) * (1 - x[0].sigmoid()).log()).mean()),
-                  {logits, targets});
     CHECK_SAME(nn::bce_with_logits(tensor({1000, -1000, 1000, -1000}), tensor({0, 0, 1, 1}, Bool)), tensor({500}));
-    for (const Tensor& other : {targets, tensor(2.0, F64)})
-        for (const Tensor& own : {logits, logits[1]})
-            check_against(OF(nn::mse_loss(x[0], x[1])), OF((x[0] - x[1]).square().mean()), {own, other});
-    CHECK_DERIVATIVES(nn::mse_loss(x, y), logits, targets);
-    CHECK_DERIVATIVES(nn::bce_with_logits(x, y), logits, targets);
     CHECK_ERROR(ShapeError, nn::mse_loss(logits.unsqueeze(1), targets), "mse_loss", "(3, 1)", "(3)");
     CHECK_ERROR(ShapeError, nn::bce_with_logits(logits, tensor({1, 0})), "bce_with_logits", "(3)", "(2)");
 }

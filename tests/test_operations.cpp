@@ -1,5 +1,6 @@
 // The checks that run over every row of the table in operations/. A new transform needs one more function here.
 #include "operations/declarations.hpp"
+#include "operations/recording.hpp"
 #include "operations/table.hpp"
 
 namespace operations {
@@ -44,6 +45,14 @@ void check_values_in(const Case& test, DType dtype) {
     Tensor expected = call_with(test.row.reference, before, test.settings).tensor();
     if (!is_floating(promised)) expected = expected.dtype(I64).dtype(promised); // integers wrap around
     require(mismatch(result, expected, tolerance_of(test, promised)), name);
+
+    if (test.is_as_written()) {
+        List<Tensor> views; // in a different layout for each input and each dtype
+        for (const Tensor& x : inputs)
+            views.push_back(x.rank() == 0 ? x : layouts(x)[(views.size() + static_cast<std::size_t>(dtype)) % 3 + 1]);
+        require(mismatch(call_with(test.row.on_tensors, views, test.settings), expected, tolerance_of(test, promised)),
+                name + ", with strides");
+    }
 
     const Var recorded = results_of(function_of(test), vars_of(test, inputs))[0];
     if (recorded.dtype() != promised) require(text("a Var of ", recorded.dtype(), ", not ", promised), name);
@@ -103,8 +112,7 @@ void check_derivatives(const Case& test) {
     const Function function = function_of(test);
     const Var y = function(vars);
     if (std::none_of(vars.begin(), vars.end(), [](const Var& x) { return x.requires_grad(); })) return;
-    // An extent of 1 is a corner for some operations, such as stddev, where only the first derivative is defined.
-    const std::size_t orders = !y.requires_grad() || test.kind == Kind::Unit ? 1 : test.kind == Kind::First ? 3 : 2;
+    const std::size_t orders = !y.requires_grad() ? 1 : test.kind == Kind::First ? 3 : 2;
     const bool is_rounded = y.requires_grad() && y.dtype() == F32;
     const double step = is_rounded ? 1e-2 : 1e-6, tolerance = is_rounded ? 1e-3 : 1e-6;
 
@@ -197,6 +205,22 @@ void check_checkpoint(const Case& test) {
     require_close(test, actual, expected, 1e-12, "under checkpoint");
 }
 
+/// Operations are data: the applications that a call and its gradients make, run again on other values, give what the
+/// call gives for those. So no operation reads a value on the host, or computes anything outside `apply`.
+void check_replay(const Case& test) {
+    if (!test.is_as_written()) return;
+    Inputs later;
+    later.real(0, 1); // from here on it draws other numbers
+    const List<Tensor> first = draw(test, F64), second = draw(test, F64, later);
+    for (const int order : {1, 2}) { // the first uses the backward kernels, and the second also their formulas
+        Recording recording;
+        const List<Var> recorded =
+            recording.of([&] { return results_of(function_of(test), vars_of(test, first), order); });
+        require_close(test, recording.replay(first, second, recorded),
+                      results_of(function_of(test), vars_of(test, second), order), 0, "when replayed");
+    }
+}
+
 TEST_CASE("table: values, of Tensors and of Vars, with empty axes too") { for_each_case(check_values); }
 TEST_CASE("table: every dtype") { for_each_case(check_dtypes); }
 TEST_CASE("table: gradients in F32 and in mixed dtypes") { for_each_case(check_precisions); }
@@ -204,6 +228,7 @@ TEST_CASE("table: derivatives against finite differences") { for_each_case(check
 TEST_CASE("table: each subset of inputs, with and without create_graph") { for_each_case(check_subsets); }
 TEST_CASE("table: strides") { for_each_case(check_strides); }
 TEST_CASE("table: checkpoint") { for_each_case(check_checkpoint); }
+TEST_CASE("table: a recording can be replayed on other values" * doctest::skip()) { for_each_case(check_replay); }
 
 TEST_CASE("table: every public operation has a row, and every row an operation") {
     // These give no tensor, or are private, or are another spelling of `neg`.
@@ -221,6 +246,23 @@ TEST_CASE("table: every public operation has a row, and every row an operation")
         if (declared.count(row.name) == 0) undeclared += text(" ", row.name);
     CHECK(without_row == "");
     CHECK(undeclared == "");
+}
+
+TEST_CASE("table: some row applies each primitive" * doctest::skip()) {
+    Recording recording;
+    for (const Row& row : all_rows())
+        for (const Case& test : cases_of(row))
+            for (const int order : {1, 2})
+                if (test.is_as_written())
+                    recording.of([&] { return results_of(function_of(test), vars_of(test, draw(test, F64)), order); });
+    std::multiset<std::string> applied = recording.primitive_names();
+    std::string missed;
+    for (const auto& [type, name] : declared_primitives()) {
+        const auto found = applied.find(name);
+        if (found == applied.end()) missed += text(" ", type);
+        else applied.erase(found); // two primitives may have one name
+    }
+    CHECK(missed == "");
 }
 
 } // namespace operations

@@ -48,7 +48,8 @@ void check_pooling(const Tensor& images, Int kernel, Int stride, Int pad, bool i
 
 TEST_CASE("pooling and its gradient, for rows of any length, with ties, NaN and -inf") {
     Inputs inputs;
-    const Int windows[][3] = {{2, 2, 0}, {3, 2, 1}, {3, 2, 0}, {3, 1, 1}, {2, 2, 1}, {3, 3, 0}};
+    const Int windows[][3] = {{2, 2, 0}, {3, 2, 1}, {3, 2, 0}, {3, 1, 1}, {2, 2, 1},
+                              {3, 3, 0}, {1, 1, 0}, {2, 1, 1}, {2, 3, 0}, {5, 9, 2}};
     for (const Int width : {3, 4, 7, 14, 16, 17, 34, 67}) {
         const Tensor whole = inputs.whole({3, 4 + width % 3, width}, F64, -9, 9);
         const Tensor images = where(whole.eq(9), not_a_number, where(whole.lt(-3), -inf, (whole / 3).floor()));
@@ -67,6 +68,7 @@ TEST_CASE("no task of a pooling writes to another's planes") {
     const Tensor images = Inputs().whole({900, 7, 6}, F32);
     for (const bool is_max : {true, false}) check_pooling(images, 2, 2, 0, is_max);
     check_pooling(images, 3, 2, 1, true);
+    for (const bool is_max : {true, false}) check_pooling(Inputs().whole({27, 40, 41}, F32), 2, 2, 0, is_max);
 }
 
 } // namespace test_pooling

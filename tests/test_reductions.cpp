@@ -1,57 +1,11 @@
-// Reductions, scans, softmax and searches against plain loops.
+// Reductions, scans, softmax and searches at larger sizes than the table of operations has, and at extreme values.
 #include "nablatensor.hpp"
 
-#include "support.hpp"
+#include "operations/reductions.hpp"
 
-#include <numeric>
+namespace test_reductions {
 
-using namespace support;
-
-namespace {
-
-using Row = std::vector<double>;
-
-double total(const Row& row) { return static_cast<double>(std::accumulate(row.begin(), row.end(), 0.0L)); }
-double average(const Row& row) { return total(row) / static_cast<double>(row.size()); }
-double largest(const Row& row) { return *std::max_element(row.begin(), row.end()); }
-double smallest(const Row& row) { return *std::min_element(row.begin(), row.end()); }
-double product_of(const Row& row) { return std::accumulate(row.begin(), row.end(), 1.0, std::multiplies<>()); }
-double length_of(const Row& row) { return std::sqrt(std::inner_product(row.begin(), row.end(), row.begin(), 0.0)); }
-
-double spread(const Row& row) {
-    Row squares = row;
-    const double centre = average(row);
-    for (double& value : squares) value = (value - centre) * (value - centre);
-    return average(squares);
-}
-
-double log_of_exp_sum(const Row& row) {
-    Row powers = row;
-    for (double& value : powers) value = std::exp(value);
-    return std::log(total(powers));
-}
-
-/// The elements that go into each result, and the shape of the results with the axes kept.
-struct Groups {
-    Shape shape;
-    std::vector<Row> rows;
-
-    Groups(const Tensor& x, const Axes& axes) : shape(x.shape()) {
-        for (const Int axis : axes) shape = shape.with(axis, 1);
-        rows.resize(static_cast<std::size_t>(shape.numel()));
-        for_positions(x.shape(), [&](const Dims& position) { rows[row_of(position)].push_back(x.at(position)); });
-    }
-
-    std::size_t row_of(const Dims& position) const {
-        Int number = 0;
-        for (int axis = 0; axis < shape.rank(); ++axis) number = number * shape[axis] + position[axis] % shape[axis];
-        return static_cast<std::size_t>(number);
-    }
-
-    Tensor each(double (*function)(const Row&)) const {
-        return tabulate(shape, [&](const Dims& position) { return function(rows[row_of(position)]); });
-    }
-};
+using namespace operations;
 
 std::vector<Axes> axis_subsets(int rank) {
     std::vector<Axes> subsets;
@@ -63,34 +17,32 @@ std::vector<Axes> axis_subsets(int rank) {
     return subsets;
 }
 
-} // namespace
-
 TEST_CASE("every reduction, over every set of axes, in every layout") {
+    const struct {
+        Tensor (*call)(const Tensor&, const Axes&, Flag);
+        Statistic statistic;
+        bool is_exact = false;
+    } reductions[] = {{sum<Tensor>, sum_of},       {mean<Tensor>, mean_of},       {max<Tensor>, max_of, true},
+                      {min<Tensor>, min_of, true}, {product<Tensor>, product_of}, {variance<Tensor>, variance_of},
+                      {stddev<Tensor>, stddev_of}, {norm<Tensor>, norm_of},       {logsumexp<Tensor>, logsumexp_of}};
     Inputs inputs;
     for (const Shape& shape : {Shape{1}, Shape{37}, Shape{5, 9}, Shape{3, 1, 17}, Shape{2, 3, 4, 3}}) {
         for (const DType dtype : {F32, F64, F16, I32}) {
             const Tensor x = dtype == I32 ? inputs.whole(shape, I32, -1, 1) : inputs.reals(shape, -2, 2).dtype(dtype);
-            const double tolerance = dtype == F64 ? 1e-14 : 2e-6;
+            const std::vector<Tensor> forms = layouts(x);
+            const Array values(x);
             for (const Axes& axes : axis_subsets(shape.rank())) {
                 INFO(text(shape, " ", dtype, " over ", axes));
-                const Groups groups(x, axes);
-                Dims dropped;
-                for (int axis = 0; axis < shape.rank(); ++axis)
-                    if (std::none_of(axes.begin(), axes.end(),
-                                     [&](Int a) { return a == axis || a == axis - x.rank(); }))
-                        dropped.push_back(shape[axis]);
-                for (const Tensor& y : layouts(x)) {
-                    CHECK_CLOSE(sum(y, axes), groups.each(total).reshape(dropped), tolerance);
-                    CHECK_CLOSE(mean(y, axes, true), groups.each(average), tolerance);
-                    CHECK_SAME(max(y, axes, true), groups.each(largest));
-                    CHECK_SAME(min(y, axes), groups.each(smallest).reshape(dropped));
-                    CHECK_CLOSE(product(y, axes, true), groups.each(product_of), tolerance);
-                    CHECK_CLOSE(variance(y, axes, true), groups.each(spread), tolerance);
-                    CHECK_CLOSE(stddev(y, axes), groups.each(spread).sqrt().reshape(dropped), tolerance);
-                    CHECK_CLOSE(norm(y, axes, true), groups.each(length_of), tolerance);
-                    CHECK_CLOSE(logsumexp(y, axes), groups.each(log_of_exp_sum).reshape(dropped), tolerance);
-                    CHECK_SAME(y.gt(0).any(axes, true), groups.each(largest).gt(0));
-                    CHECK_SAME(all(y.gt(0), axes, true), groups.each(smallest).gt(0));
+                for (const auto& [call, statistic, is_exact] : reductions) {
+                    const Tensor expected = reduced(statistic, values, axes).tensor();
+                    for (const Tensor& y : forms)
+                        CHECK_CLOSE(call(y, axes, false), expected, is_exact ? 0 : dtype == F64 ? 1e-14 : 2e-6);
+                }
+                const Tensor maxima = kept(max_of, values, axes).tensor(), minima = kept(min_of, values, axes).tensor();
+                for (const Tensor& y : forms) {
+                    CHECK_SAME(y.max(axes, true), maxima);
+                    CHECK_SAME(y.gt(0).any(axes, true), maxima.gt(0));
+                    CHECK_SAME(y.gt(0).all(axes, true), minima.gt(0));
                 }
             }
         }
@@ -103,16 +55,10 @@ TEST_CASE("reductions, scans and searches across blocks, strips and threads") {
         const Tensor x = inputs.whole(shape, F64, -200, 200);
         for (int axis = 0; axis < shape.rank(); ++axis) {
             INFO(text(shape, " along ", axis));
-            const Groups groups(x, axis);
-            const Tensor sums = groups.each(total), maxima = groups.each(largest), norms = groups.each(length_of);
-            const Tensor first_max = groups.each([](const Row& row) {
-                return static_cast<double>(std::max_element(row.begin(), row.end()) - row.begin());
-            });
-            const Tensor first_min = groups.each([](const Row& row) {
-                return static_cast<double>(std::min_element(row.begin(), row.end()) - row.begin());
-            });
-            Row running(groups.rows.size());
-            const Tensor scan = tabulate(shape, [&](const Dims& i) { return running[groups.row_of(i)] += x.at(i); });
+            const Groups groups{Array(x), axis};
+            const Tensor sums = groups.each(sum_of).tensor(), maxima = groups.each(max_of).tensor();
+            const Tensor norms = groups.each(norm_of).tensor(), scan = running_totals(Array(x), axis).tensor();
+            const Tensor first_max = groups.each(place_of_max).tensor(), first_min = groups.each(place_of_min).tensor();
             for (const Tensor& y : {x.f32(), layouts(x)[1], x.dtype(I32)}) {
                 CHECK_SAME(y.sum(axis, true), sums);
                 CHECK_SAME(y.max(axis, true), maxima);
@@ -125,21 +71,15 @@ TEST_CASE("reductions, scans and searches across blocks, strips and threads") {
     }
 }
 
-TEST_CASE("the shapes and dtypes of reductions") {
+TEST_CASE("reductions do not wrap around in a narrow dtype, and check their axes") {
     const Tensor x = tensor({{1, 2}, {3, 6}});
-    for (const Tensor& result : {sum(x), mean(x), max(x), min(x), product(x), variance(x), stddev(x), norm(x),
-                                 logsumexp(x), x.any(), all(x), tensor(2).sum(), tensor(2).variance()})
-        CHECK(result.shape() == Shape{1});
     CHECK_SAME(x.variance(), tensor({3.5}));
     CHECK_SAME(variance(x, 1, false, 1), tensor({0.5, 4.5}));
     CHECK_CLOSE(stddev(x, 0, true, 1), tensor({{2, 8}}).sqrt(), 1e-7);
     CHECK_SAME(tensor({5}).variance(0, false, 1), tensor(not_a_number));
-    CHECK_SAME(sum_axis0(x), tensor({4, 8}));
     CHECK_SAME(tensor({1, 2}).broadcast_to({5, 2}).sum(0), tensor({5, 10}));
     CHECK_SAME(Tensor::full({300}, 255, U8).sum(), tensor({76500}));
     CHECK_SAME(Tensor::ones({300}, Bool).sum(), tensor({300}));
-    CHECK((x.dtype(I8).sum().dtype() == I64 && x.dtype(I8).max().dtype() == I8 && x.dtype(I8).mean().dtype() == F32));
-    CHECK((x.dtype(F16).sum().dtype() == F32 && x.any().dtype() == Bool && x.argmax(0).dtype() == F32));
     CHECK(tensor({Int{1} << 60, 1}, I64).sum().to_vector<Int>()[0] == (Int{1} << 60) + 1);
 
     CHECK_ERROR(ShapeError, x.sum(2), "sum", "axis 2", "(2, 2)");
@@ -187,19 +127,11 @@ TEST_CASE("statistics neither cancel nor overflow") {
 
 TEST_CASE("reductions of nothing") {
     const Tensor x = Tensor::zeros({0, 2});
-    CHECK_SAME(x.mean(1), tensor({}));
-    CHECK_SAME(x.max(1), tensor({}));
-    CHECK_SAME(x.argmax(1), tensor({}));
     for (const Tensor& result : {x.mean(0), x.variance(0), x.stddev(0)})
         CHECK_SAME(result, tensor({not_a_number, not_a_number}));
     for (const Tensor& result : {x.sum(0), x.norm(0), x.any(0)}) CHECK_SAME(result, tensor({0, 0}));
     for (const Tensor& result : {x.product(0), x.all(0)}) CHECK_SAME(result, tensor({1, 1}));
     CHECK_SAME(x.logsumexp(0), tensor({-inf, -inf}));
-    CHECK_SAME(Tensor::zeros({2, 3, 0}).sum({0, 2}), tensor({0, 0, 0}));
-    CHECK_SAME(Tensor::zeros({0, 3, 2}).sum({0, 2}), tensor({0, 0, 0}));
-    CHECK_SAME(Tensor::zeros({0, 3, 2}).norm({0, 2}), tensor({0, 0, 0}));
-    for (const Tensor& result : {x.cumsum(0), x.softmax(0), x.sort(0).values}) CHECK_SAME(result, x);
-    CHECK_SAME(gradient_at(x, [](const Var& v) { return v.product(0) + v.mean(0) + v.max(1).sum(); }), x);
     CHECK_ERROR(ShapeError, x.max(0), "max", "empty", "(0, 2)");
     CHECK_ERROR(ShapeError, x.argmin(0), "argmin", "empty", "(0, 2)");
 }
@@ -227,8 +159,7 @@ TEST_CASE("softmax along every axis") {
     for (const Shape& shape : {Shape{1}, Shape{3, 5, 9}, Shape{17, 600}}) {
         for (int axis = 0; axis < shape.rank(); ++axis) {
             const Tensor x = inputs.reals(shape, -9, 9).f32();
-            const Tensor totals = Groups(x, axis).each(log_of_exp_sum);
-            const Tensor logs = tabulate(shape, [&](const Dims& i) { return x.at(i) - broadcast_at(totals, i); });
+            const Tensor logs = log_probabilities(Array(x), axis).tensor();
             for (const Tensor& y : {x, layouts(x.f64())[1]}) {
                 CHECK_CLOSE(log_softmax(y, axis), logs, y.dtype() == F32 ? 1e-6 : 1e-14);
                 CHECK_CLOSE(softmax(y, axis).f64().log(), logs, y.dtype() == F32 ? 1e-6 : 1e-14);
@@ -244,18 +175,9 @@ TEST_CASE("sort and topk are stable, and put NaN at the top") {
     for (const DType dtype : {F32, F64, I8}) {
         const Tensor x = inputs.whole({3, 100, 4}, dtype, -20, 20);
         for (const int axis : {0, 1, 2}) {
-            const Groups groups(x, axis);
             for (const bool descending : {false, true}) {
-                const Tensor order = tabulate(x.shape(), [&](const Dims& i) {
-                    const Row& row = groups.rows[groups.row_of(i)];
-                    std::vector<std::pair<double, std::size_t>> keys;
-                    for (const double value : row) keys.emplace_back(descending ? -value : value, keys.size());
-                    const auto wanted = keys.begin() + static_cast<std::ptrdiff_t>(i[axis]);
-                    std::nth_element(keys.begin(), wanted, keys.end());
-                    return wanted->second;
-                });
-                const Tensor expected = tabulate(
-                    x.shape(), [&](const Dims& i) { return x.at(i.with(axis, static_cast<Int>(order.at(i)))); });
+                const Array places = sort_order(Array(x), axis, descending);
+                const Tensor order = places.tensor(), expected = gathered(Array(x), places, axis).tensor();
                 const auto [values, indices] = sort(x, axis, descending);
                 CHECK((values.dtype() == dtype && indices.dtype() == I64));
                 CHECK_SAME(values, expected);
@@ -270,30 +192,8 @@ TEST_CASE("sort and topk are stable, and put NaN at the top") {
     CHECK_SAME(x.topk(0, 0).values, tensor({}));
 }
 
-TEST_CASE("derivatives of reductions") {
-    Inputs inputs;
-    const Tensor a = inputs.reals({2, 3, 2}, -2, 2);
-#define CHECK_REDUCTION(name) CHECK_DERIVATIVES(x.name() + x.name(1).unsqueeze(1) + x.name({0, -1}, true), a)
-    CHECK_REDUCTION(sum);
-    CHECK_REDUCTION(mean);
-    CHECK_REDUCTION(max);
-    CHECK_REDUCTION(min);
-    CHECK_REDUCTION(product);
-    CHECK_REDUCTION(variance);
-    CHECK_REDUCTION(stddev);
-    CHECK_REDUCTION(norm);
-    CHECK_REDUCTION(logsumexp);
-    CHECK_DERIVATIVES(x.variance(1, false, 1) + x.stddev(1, false, 1), a);
-    CHECK_DERIVATIVES(x.sum() * x.max() * x.product() + x.norm() + x.logsumexp(), tensor(0.7));
-    CHECK_DERIVATIVES(x.product(1), tensor({{4, 0, 2}, {0, 0, 3}}));
-    CHECK_DERIVATIVES(x.cumsum(1), a);
-    CHECK_DERIVATIVES(x.softmax() + x.softmax(1), a);
-    CHECK_DERIVATIVES(x.log_softmax() + x.log_softmax(0), a);
-    CHECK_DERIVATIVES(x.sort(1).values + x.topk(1, 0).values, a);
-    CHECK_DERIVATIVES(max_axis_backward(x, y, 1), a, inputs.reals({2, 2}));
-}
-
 TEST_CASE("gradients at ties and zeros") {
+    CHECK_DERIVATIVES(x.product(1), tensor({{4, 0, 2}, {0, 0, 3}}));
     const Tensor x = tensor({{1, 3, 3}, {3, 1, 1}});
     CHECK_SAME(gradient_at(x, [](const Var& v) { return v.max(); }), tensor({{0, 1, 0}, {0, 0, 0}}));
     CHECK_SAME(gradient_at(x, [](const Var& v) { return v.min(1); }), tensor({{1, 0, 0}, {0, 1, 0}}));
@@ -303,3 +203,5 @@ TEST_CASE("gradients at ties and zeros") {
     CHECK_SAME(gradient_at(tensor({2, 2}), [](const Var& v) { return v.stddev(); }), tensor({0, 0}));
     CHECK_SAME(gradient_at(tensor({-inf, 0}), [](const Var& v) { return v.logsumexp(); }), tensor({0, 1}));
 }
+
+} // namespace test_reductions

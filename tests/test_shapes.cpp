@@ -145,50 +145,39 @@ TEST_CASE("slices, pads and splits") {
 }
 
 TEST_CASE("triangles and diagonals") {
-    Inputs inputs;
-    for (const DType dtype : all_dtypes) {
-        const Tensor x = inputs.whole({2, 3, 4}, dtype, 1, 9);
-        for (const Int k : {INT64_MIN, Int{-3}, Int{-1}, Int{0}, Int{2}, INT64_MAX}) {
-            CHECK_SAME(tril(x, k), tabulate(x.shape(), [&](const Dims& i) { return i[2] - i[1] <= k ? x.at(i) : 0; }));
-            CHECK_SAME(triu(x, k), tabulate(x.shape(), [&](const Dims& i) { return i[2] - i[1] >= k ? x.at(i) : 0; }));
-        }
-        CHECK((x.tril().dtype() == dtype && x.diag_embed().dtype() == dtype));
-        CHECK_SAME(diagonal(x), tabulate({2, 3}, [&](const Dims& i) { return x.at({i[0], i[1], i[1]}); }));
-    }
+    const Tensor x = counting({2, 3, 4});
+    for (const Tensor& whole : {x.tril(INT64_MAX), x.triu(INT64_MIN)}) CHECK_SAME(whole, x);
+    for (const Tensor& nothing : {x.tril(INT64_MIN), x.triu(INT64_MAX)}) CHECK_SAME(nothing, x.zeros_like());
     CHECK_SAME(tensor({{1, not_a_number}, {inf, 2}}).tril(), tensor({{1, 0}, {inf, 2}}));
-    CHECK_SAME(diag_embed(tensor({{1, 2}, {3, 4}})), tensor({{{1, 0}, {0, 2}}, {{3, 0}, {0, 4}}}));
-    CHECK_SAME(trace(counting({2, 2, 3})), tensor({4, 16}));
-    CHECK_SAME(Tensor::zeros({0, 3}).triu().trace(), tensor(0));
     CHECK_ERROR(ShapeError, tensor({1}).tril(), "tril", "(1)");
     CHECK_ERROR(ShapeError, tensor({1}).trace(), "trace", "(1)");
     CHECK_ERROR(ShapeError, tensor(1).diag_embed(), "diag_embed", "()");
 }
 
-TEST_CASE("take, gather and scatter_add against plain loops") {
+TEST_CASE("take, gather and scatter_add of long rows, with indices of their own dtype") {
     Inputs inputs;
-    for (const Shape& shape : {Shape{4, 3, 5}, Shape{3, 40, 33}}) {
-        for (int axis = 0; axis < 3; ++axis) {
-            const DType dtype = axis == 0 ? F32 : axis == 1 ? F64 : I32;
-            const Tensor x = inputs.whole(shape, dtype, -99, 99);
-            const Int extent = shape[axis];
-            const Tensor picks = inputs.whole({2, 3}, dtype, -extent, extent - 1);
-            const Tensor taken = tabulate(shape.with(axis, 3).inserted(axis, 2), [&](const Dims& i) {
-                return x.at(i.without(axis).with(axis, static_cast<Int>(picks.at({i[axis], i[axis + 1]}))));
-            });
-            const Tensor indices = inputs.whole(shape.with((axis + 1) % 3, 2).with(axis, 7), I64, -extent, extent - 1);
-            const auto target = [&](const Dims& i) { return i.with(axis, static_cast<Int>(indices.at(i))); };
-            const Tensor gathered = tabulate(indices.shape(), [&](const Dims& i) { return x.at(target(i)); });
-            const Tensor values = inputs.whole(shape.with(axis, 8), dtype);
-            Tensor scattered = x;
-            for_positions(indices.shape(),
-                          [&](const Dims& i) { scattered.set(target(i), scattered.at(target(i)) + values.at(i)); });
-            for (std::size_t layout = 0; layout < 4; ++layout) {
-                const Tensor y = layouts(x)[layout], at = layouts(indices)[3 - layout];
-                CHECK_SAME(take(y, layouts(picks)[layout], axis), taken);
-                CHECK_SAME(gather(y, at, axis), gathered);
-                CHECK_SAME(scatter_add(y, at, layouts(values)[layout], axis), scattered);
-                CHECK_SAME(y, x);
-            }
+    const Shape shape{3, 40, 33};
+    for (int axis = 0; axis < 3; ++axis) {
+        const DType dtype = axis == 0 ? F32 : axis == 1 ? F64 : I32;
+        const Tensor x = inputs.whole(shape, dtype, -99, 99);
+        const Int extent = shape[axis];
+        const Tensor picks = inputs.whole({2, 3}, dtype, -extent, extent - 1);
+        const Tensor taken = tabulate(shape.with(axis, 3).inserted(axis, 2), [&](const Dims& i) {
+            return x.at(i.without(axis).with(axis, static_cast<Int>(picks.at({i[axis], i[axis + 1]}))));
+        });
+        const Tensor indices = inputs.whole(shape.with((axis + 1) % 3, 2).with(axis, 7), I64, -extent, extent - 1);
+        const auto target = [&](const Dims& i) { return i.with(axis, static_cast<Int>(indices.at(i))); };
+        const Tensor gathered = tabulate(indices.shape(), [&](const Dims& i) { return x.at(target(i)); });
+        const Tensor values = inputs.whole(shape.with(axis, 8), dtype);
+        Tensor scattered = x;
+        for_positions(indices.shape(),
+                      [&](const Dims& i) { scattered.set(target(i), scattered.at(target(i)) + values.at(i)); });
+        for (std::size_t layout = 0; layout < 4; ++layout) {
+            const Tensor y = layouts(x)[layout], at = layouts(indices)[3 - layout];
+            CHECK_SAME(take(y, layouts(picks)[layout], axis), taken);
+            CHECK_SAME(gather(y, at, axis), gathered);
+            CHECK_SAME(scatter_add(y, at, layouts(values)[layout], axis), scattered);
+            CHECK_SAME(y, x);
         }
     }
     const Tensor table = counting({300, 301}), rows = inputs.whole({290}, I64, 0, 299);
@@ -239,26 +228,6 @@ TEST_CASE("concat and stack") {
     CHECK_ERROR(Error, stack({a, Tensor()}, 0), "stack", "undefined");
     const Tensor huge = tensor(1).broadcast_to({Int{1} << 62});
     CHECK_ERROR(ShapeError, concat({huge, huge}, 0), "concat", "overflows");
-}
-
-TEST_CASE("derivatives of views and pieces") {
-    Inputs inputs;
-    const Tensor a = inputs.reals({2, 3, 2}), b = inputs.reals({3, 3}), c = inputs.reals({3});
-    CHECK_DERIVATIVES(x.transpose().reshape(4, 3).flatten().unsqueeze(0).squeeze(), a);
-    CHECK_DERIVATIVES(x.permute({1, -1, 0}).flip(0).contiguous().clone(), a);
-    CHECK_DERIVATIVES(x.unsqueeze(1).broadcast_to({2, 3, 2}), c);
-    CHECK_DERIVATIVES(x.narrow(1, 1, 2) * x.slice(1, 0, 3, 2) + x[1][0] + x.sum(), a);
-    CHECK_DERIVATIVES(x.transpose() + x[0] + x.diagonal() + x.flip(0), b);
-    CHECK_DERIVATIVES(x.split(2, 1)[1], a);
-    CHECK_DERIVATIVES(x.pad(1, 2, 1, 0.5).pad(0, -1, 1), a);
-    CHECK_DERIVATIVES(x.tril() * 2 + x.triu(-1), a);
-    CHECK_DERIVATIVES(x.diagonal().diag_embed() + x.trace(), a);
-    CHECK_DERIVATIVES(x.take(y, 1) + x.sum(), a, tensor({{0, -1}, {2, 2}}, I64));
-    CHECK_DERIVATIVES(x.gather(y, 1), b, tensor({{0, 0}, {2, 1}}, I64));
-    CHECK_DERIVATIVES(x.scatter_add(z, y, 0), b, b * 2, tensor({{0, 1}, {0, 2}}, I64));
-    CHECK_DERIVATIVES(concat({x, y.unsqueeze(0), x, Tensor::ones({1, 3})}, 0), b, c);
-    CHECK_DERIVATIVES(concat({x, y}, 0), tensor(0.5), c);
-    CHECK_DERIVATIVES(stack({x[0], y, y}, 1), b, c);
 }
 
 TEST_CASE("a repeated index gets the sum of its gradients") {

@@ -103,11 +103,6 @@ TEST_CASE("linear") {
     CHECK_SAME(nn::linear(tensor({1, 0, 1}), w, b), tensor({14, 21}));
     CHECK_SAME(nn::linear(tensor({{{1, 0, 1}}, {{2, 1, 0}}}, I32), w), tensor({{{4, 1}}, {{4, -1}}}));
     CHECK_SAME(nn::linear(Tensor::ones({1, 0}), Tensor::ones({2, 0}), b), tensor({{10, 20}}));
-    Inputs inputs;
-    for (const Shape& shape : {Shape{3}, Shape{2, 3}, Shape{2, 2, 3}}) {
-        CHECK_DERIVATIVES(nn::linear(x, y, z), inputs.reals(shape), w, b / 10);
-        CHECK_DERIVATIVES(nn::linear(x, y), inputs.reals(shape), w);
-    }
     CHECK_ERROR(ShapeError, nn::linear(b, w), "linear", "(2)", "(2, 3)");
     CHECK_ERROR(ShapeError, nn::linear(w, w, tensor({1})), "linear", "bias", "(1)");
 }
@@ -123,9 +118,6 @@ TEST_CASE("cross_entropy gives PyTorch's values") {
     CHECK_SAME(nn::cross_entropy(tensor({{1000, 0, -inf}}), tensor({1})), tensor({1000}));
     CHECK_SAME(gradient_at(tensor({{1000, 0, -inf}}), [](const Var& x) { return nn::cross_entropy(x, tensor({1})); }),
                tensor({{1, -1, 0}}));
-    CHECK_DERIVATIVES(nn::cross_entropy(x, y), logits, labels);
-    CHECK_DERIVATIVES(nn::cross_entropy(x, y), logits, tensor({-100, 0}, I32));
-    CHECK_DERIVATIVES(nn::cross_entropy(x, y), logits, soft);
     CHECK_ERROR(ShapeError, nn::cross_entropy(logits, tensor({0, 3})), "cross_entropy", "label 3", "(2, 3)");
     CHECK_ERROR(ShapeError, nn::cross_entropy(logits, tensor({0, -1})), "cross_entropy", "label -1");
     CHECK_ERROR(ShapeError, nn::cross_entropy(logits, tensor({0, 1, 2})), "cross_entropy", "(2, 3)", "(3)");
@@ -250,6 +242,7 @@ TEST_CASE("memory that the system refuses is a MemoryError") {
     CHECK_ERROR(MemoryError, x.matmul(x.transpose()), "matmul", "(1000, 100)", "(100, 1000)");
     CHECK_ERROR(MemoryError, x.to_vector(), "to_vector", "(1000, 100)");
     CHECK_ERROR(MemoryError, Tensor::zeros({Int{1} << 62, 0}).to_vector2d(), "to_vector2d");
+    largest_granted = SIZE_MAX; // the comparison takes memory too
     CHECK_SAME(x, tensor(1).broadcast_to({1000, 100}));
 }
 

@@ -193,13 +193,13 @@ private:
     /// One product projects the whole input. The gradient of each step's row is added to that of the whole in place,
     /// so the backward pass too takes time in proportion to the length.
     static Var sweep(const Weights& weights, const Var& x, bool backwards, Var* state) {
-        const Var projected = linear(x, weights.weight_ih, weights.bias_ih);
+        const Var projected = nn::linear(x, weights.weight_ih, weights.bias_ih);
         const Index length = shape_of(x)[0];
         List<Var> outputs;
         outputs.reserve(to_size(length));
         for (Index t = 0; t < length; ++t) {
-            Cell::step(projected[backwards ? length - 1 - t : t], linear(state[0], weights.weight_hh, weights.bias_hh),
-                       state);
+            Cell::step(projected[backwards ? length - 1 - t : t],
+                       nn::linear(state[0], weights.weight_hh, weights.bias_hh), state);
             outputs.push_back(state[0]);
         }
         if (backwards) std::reverse(outputs.begin(), outputs.end());

@@ -23,7 +23,7 @@ struct Array {
     int rank() const { return shape.rank(); }
     Tensor tensor() const { return Tensor::from(values, shape); }
 
-private:
+    /// The place of that element in `values`.
     std::size_t offset(const Dims& position) const {
         Int result = 0;
         const Int* index = position.end() - shape.rank();
@@ -55,7 +55,7 @@ inline std::vector<Dims> positions(const Shape& shape) {
 }
 
 inline Array reshaped(Array x, const Shape& shape) {
-    REQUIRE(shape.numel() == x.shape.numel());
+    if (shape.numel() != x.shape.numel()) throw std::logic_error("the reference has the wrong number of elements");
     x.shape = shape;
     return x;
 }

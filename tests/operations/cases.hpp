@@ -14,6 +14,7 @@ namespace operations {
 struct Input {
     /// ""          From 0.2 to 2 in size, of either sign.
     /// "positive"  The same, but positive.
+    /// "small"     From -1 to 1.
     /// "fraction"  Between 0 and 1, and always a float.
     /// "whole"     Small whole numbers, so there are ties. They get no gradient.
     /// "matrix"    A strong diagonal, so singular values are far from each other and from zero.
@@ -22,6 +23,7 @@ struct Input {
     /// "mask"      Bool.
     /// "below"     Whole numbers from 0 up to the bound that follows, as in `below7(3)`.
     /// "index"     The same, but they may be negative.
+    /// "label"     As "below", but some are -100, which a loss skips.
     std::string domain;
     Int bound = 0;
     Shape shape;
@@ -113,6 +115,8 @@ inline double draw_number(const Input& input, DType dtype, Inputs& random) {
     if (input.domain == "mask") return whole(0, 1);
     if (input.domain == "below") return whole(0, input.bound - 1);
     if (input.domain == "index") return whole(is_signed ? -input.bound : 0, input.bound - 1);
+    if (input.domain == "label") return is_signed && whole(0, 2) == 0 ? -100 : whole(0, input.bound - 1);
+    if (input.domain == "small") return random.real(-1, 1);
     if (input.domain == "fraction") return random.real(0.05, 0.95);
     if (input.domain == "positive") return is_floating(dtype) ? random.real(0.2, 2) : whole(1, 3);
     if (input.domain == "whole" || !is_floating(dtype)) return whole(is_signed ? -3 : 0, 3);

@@ -1,11 +1,12 @@
-// Reads the names of the public operations from src/, so that one without a row cannot go unnoticed. It relies on
-// the layout that clang-format gives the source, and on the tests being run from the root of the repository.
+// Reads the names of the operations and primitives from src/, so that one without a row cannot go unnoticed. It relies
+// on the layout that clang-format gives the source, and on the tests being run from the root of the repository.
 #pragma once
 
 #include "../support.hpp"
 
 #include <cctype>
 #include <fstream>
+#include <map>
 #include <set>
 
 namespace operations {
@@ -69,6 +70,29 @@ inline Names public_functions() {
             add_free_functions(path, names);
     names.erase("");
     return names;
+}
+
+/// The struct of each NABLA_PRIMITIVE, and the `name` that it declares.
+inline std::map<std::string, std::string> declared_primitives() {
+    std::map<std::string, std::string> primitives, name_of;
+    Names headers;
+    add_headers("src/nablatensor.hpp", headers);
+    const auto between = [](const std::string& line, const std::string& opening, const char* ends) {
+        const std::size_t start = line.find(opening) + opening.size();
+        return line.substr(start, line.find_first_of(ends, start) - start);
+    };
+    for (const std::string& path : headers) {
+        std::string type;
+        for (const std::string& line : lines_of(path)) {
+            if (starts_with(line, "struct ")) type = between(line, "struct ", " ;");
+            if (starts_with(line, "    static constexpr const char* name = \""))
+                name_of[type] = between(line, "\"", "\"");
+            if (!starts_with(line, "NABLA_PRIMITIVE(")) continue;
+            type = between(line, "(", ")");
+            primitives[type] = name_of[type];
+        }
+    }
+    return primitives;
 }
 
 } // namespace operations

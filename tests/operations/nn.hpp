@@ -38,7 +38,11 @@ inline Array hidden_unless(const Array& mask) { return EACH(mask.shape, mask[i] 
 
 inline Array labelled_loss(const Array& logits, const Array& labels) {
     const Int axis = logits.rank() > 1 ? 1 : 0;
-    return 0 - overall(mean_of, gathered(log_probabilities(logits, axis), with_axis(labels, axis), axis));
+    const Array logs = log_probabilities(logits, axis);
+    Group losses;
+    for (const Dims& i : positions(labels.shape))
+        if (labels[i] != -100) losses.push_back(-logs[i.inserted(axis, static_cast<Int>(labels[i]))]);
+    return {Shape(1), mean_of(losses)};
 }
 
 inline Array binary_losses(const Array& logits, const Array& targets) {
@@ -57,8 +61,9 @@ X dropped(const X& x) {
 inline std::vector<Row> nn_rows() {
     static constexpr Row rows[] = {
         NN(linear, nn::linear(x, y, z), times(x, transposed(y)) + z,
-           "(m,k) (n,k) (n) | (7) (9,7) (9) | (2,3,7) (9,7) (9)"),
-        ROW(linear, nn::linear(x, y), times(x, transposed(y)), "(m,k) (n,k)", Gives::Arithmetic),
+           "(m,k) (n,k) (n) | (7) (9,7) (9) | (2,3,7) (9,7) (9) | (70,7) (9,7) (9) | (3,1) (1,1) (1)"),
+        ROW(linear, nn::linear(x, y), times(x, transposed(y)), "(m,k) (n,k) | (3) (2,3) | (2,2,3) (2,3)",
+            Gives::Arithmetic),
 
         NN(layer_norm, nn::layer_norm(x, y, z), standardized(x, last_axes(y.rank())) * y + z,
            "(m,k) (k) (k) | (2,2,3) (2,3) (2,3) | (19) (19) (19)"),
@@ -86,7 +91,7 @@ inline std::vector<Row> nn_rows() {
            "(b,m,2) (b,m,n) fraction(m) | (3,2) (3,1) fraction(2,3,3)"),
 
         NN(cross_entropy, nn::cross_entropy(x, y), labelled_loss(x, y),
-           "(m,4) below4(m) | (2,5,3) below5(2,3) | (19) below19() | (3,1) below1(3)"),
+           "(m,4) below4(m) | (2,5,3) below5(2,3) | (19) below19() | (3,1) below1(3) | (9,3) label3(9)"),
         NN(cross_entropy, nn::cross_entropy(x, y),
            0 - overall(mean_of, reduced(sum_of, y * log_probabilities(x, 1), 1)),
            "(m,n) fraction(m,n) | (2,3,2) fraction(2,3,2)"),

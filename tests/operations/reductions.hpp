@@ -40,16 +40,35 @@ inline double variance_of(const Group& group) { return scatter_of(group) / count
 inline double stddev_of(const Group& group) { return std::sqrt(variance_of(group)); }
 inline double sample_variance_of(const Group& group) { return scatter_of(group) / std::max(count_of(group) - 1, 0.0); }
 
-/// The statistic over these axes, which keep an extent of 1.
-inline Array kept(Statistic statistic, const Array& x, const Axes& axes) {
-    Shape shape = x.shape;
-    for (const Int axis : axes) shape = shape.with(axis, 1);
-    std::vector<Group> groups(static_cast<std::size_t>(shape.numel()));
-    std::size_t count = 0;
-    const Array number = EACH(shape, count++);
-    for (const Dims& i : positions(x.shape)) groups[static_cast<std::size_t>(number[i])].push_back(x[i]);
-    return EACH(shape, statistic(groups[static_cast<std::size_t>(number[i])]));
+inline double place_of_max(const Group& group) {
+    return static_cast<double>(std::max_element(group.begin(), group.end()) - group.begin());
 }
+inline double place_of_min(const Group& group) {
+    return static_cast<double>(std::min_element(group.begin(), group.end()) - group.begin());
+}
+
+/// The elements of an array, in one group for each result of a reduction over these axes.
+struct Groups {
+    Shape shape; ///< of the results, in which those axes have an extent of 1
+    std::vector<Group> members;
+
+    Groups(const Array& x, const Axes& axes) : shape(x.shape) {
+        for (const Int axis : axes) shape = shape.with(axis, 1);
+        members.resize(static_cast<std::size_t>(shape.numel()));
+        const Array results(shape, 0);
+        const double* next = x.values.data();
+        for_positions(x.shape, [&](const Dims& i) { members[results.offset(i)].push_back(*next++); });
+    }
+
+    Array each(Statistic statistic) const {
+        Array results(shape, 0);
+        std::transform(members.begin(), members.end(), results.values.begin(), statistic);
+        return results;
+    }
+};
+
+/// The statistic over these axes, which keep an extent of 1.
+inline Array kept(Statistic statistic, const Array& x, const Axes& axes) { return Groups(x, axes).each(statistic); }
 
 /// The same without those axes.
 inline Array reduced(Statistic statistic, const Array& x, const Axes& axes) {
@@ -72,23 +91,23 @@ inline Array log_probabilities(const Array& x, Int axis) { return x - kept(logsu
 /// The positions that a stable sort along `axis` puts first. An element's place is the number of those before it.
 inline Array sort_order(const Array& x, Int axis, bool descending, Int count = -1) {
     Array order(x.shape, 0);
+    const Groups lines(x, axis);
+    const Array results(lines.shape, 0);
     for (const Dims& i : positions(x.shape)) {
-        Int place = 0;
-        for (Int j = 0; j < x.shape[axis]; ++j) {
-            const double other = x[i.with(axis, j)];
-            place += other == x[i] ? j < i[axis] : descending == (other > x[i]);
+        const double own = x[i];
+        const Int own_place = i[axis];
+        Int place = 0, other_place = 0;
+        for (const double other : lines.members[results.offset(i)]) {
+            place += other == own ? other_place < own_place : descending == (other > own);
+            ++other_place;
         }
-        order[i.with(axis, place)] = static_cast<double>(i[axis]);
+        order[i.with(axis, place)] = static_cast<double>(own_place);
     }
     return count < 0 ? order : sliced(order, axis, 0, count);
 }
 
-inline Array first_extreme(const Array& x, Int axis, bool is_largest) {
-    return reshaped(sort_order(x, axis, is_largest, 1), x.shape.without(axis));
-}
-
 inline Array placed_at_maximum(const Array& x, const Array& upstream, Int axis) {
-    const Array first = sort_order(x, axis, true, 1);
+    const Array first = kept(place_of_max, x, axis);
     return EACH(x.shape, first[i] == static_cast<double>(i[axis]) ? upstream[i.without(axis)] : 0);
 }
 
@@ -114,7 +133,9 @@ inline std::vector<Row> reduction_rows() {
         REDUCTION(max, filled, along_filled, Gives::Extreme),
         REDUCTION(min, filled, along_filled, Gives::Extreme),
         REDUCTION(variance, everything, along, Gives::Float),
-        REDUCTION(stddev, "(m,n) | (37)", along, Gives::Float),
+        // Of a single element, the standard deviation has a corner.
+        REDUCTION(stddev, "(m,n) | (37)", "(b,3,n) [1] | (b,3,n) [0,-1] | (5,9) [0] | (3,17) [-1] | (0,2) [0]",
+                  Gives::Float),
         REDUCTION(norm, everything, along, Gives::Float),
         REDUCTION(logsumexp, everything, along, Gives::Float),
         ROW(variance, variance(x, s, false, 1), reduced(sample_variance_of, x, s), "(b,3,n) [1]", Gives::Float),
@@ -129,8 +150,8 @@ inline std::vector<Row> reduction_rows() {
         ROW(softmax, softmax(x, s[0]), exponentials(log_probabilities(x, s[0])), one_axis, Gives::Float),
         ROW(log_softmax, log_softmax(x, s[0]), log_probabilities(x, s[0]), one_axis, Gives::Float),
 
-        ROW(argmax, argmax(x, s[0]), first_extreme(x, s[0], true), filled_axis, Gives::Single),
-        ROW(argmin, argmin(x, s[0], I64), first_extreme(x, s[0], false), filled_axis, Gives::Positions),
+        ROW(argmax, argmax(x, s[0]), reduced(place_of_max, x, s), filled_axis, Gives::Single),
+        ROW(argmin, argmin(x, s[0], I64), reduced(place_of_min, x, s), filled_axis, Gives::Positions),
         ROW(max_axis_backward, max_axis_backward(x, y, s[0]), placed_at_maximum(x, y, s[0]),
             "(b,3,n) (b,n) [1] | whole(5,4) (4) [0]", Gives::Extreme),
         ROW(sort, sort(x, s[0]).values, gathered(x, sort_order(x, s[0], false), s[0]), one_axis, Gives::Same,

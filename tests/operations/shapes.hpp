@@ -92,7 +92,9 @@ inline std::vector<Row> shape_rows() {
         ROW(one_hot, one_hot(x, s[0]), EACH(x.shape.inserted(-1, s[0]), x[i.without(-1)] == static_cast<double>(i[-1])),
             "below4(b,m) [4] | below3() [3]", Gives::Single),
         ROW(take, take(x, y, s[0]), taken(x, y, s[0]),
-            "(b,3,n) index3(2,m) [1] | (4,3) below4(m) [0] | (2,5) index5(7) [1] | (3) below3() [0]", Gives::Same),
+            "(b,3,n) index3(2,m) [1] | (4,3) below4(m) [0] | (2,5) index5(7) [1] | (3) below3() [0] | (6,21) "
+            "below5(20) [0]",
+            Gives::Same),
         ROW(gather, gather(x, y, s[0]), gathered(x, y, s[0]),
             "(b,3,n) index3(b,k,n) [1] | (4,3) below4(m,2) [0] | (3,3) index3(2,4) [-1]", Gives::Same),
         ROW(scatter_add, scatter_add(x, y, z, s[0]), scattered(x, y, z, s[0]),

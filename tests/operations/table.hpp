@@ -59,7 +59,9 @@ X call_with(X (*function)(OPERANDS(X)), const List<X>& inputs, const Dims& setti
 using Function = std::function<Var(const List<Var>&)>;
 
 inline Function function_of(const Case& test) {
-    return [&test](const List<Var>& inputs) { return call_with(test.row.on_vars, inputs, test.settings); };
+    return [call = test.row.on_vars, settings = test.settings](const List<Var>& inputs) {
+        return call_with(call, inputs, settings);
+    };
 }
 
 /// A set of inputs, in which bit i stands for input i.

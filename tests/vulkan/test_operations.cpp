@@ -1,34 +1,131 @@
-// Every operation on a device against the same one on the CPU, which the other tests check against references.
+// Every row of the table of operations on a device against the CPU, where the other tests check it against references.
+#include "../operations/table.hpp"
 #include "exact_bindings.hpp"
 
 namespace device_operations {
 
-using namespace support;
-using Function = Var (*)(const Var&, const Var&, const Var&);
+using namespace operations;
 
-struct Case {
-    const char* text;
-    Function function;
-    bool has_shaders; ///< for it and its gradient
-    std::vector<Tensor> inputs;
-};
-
-#define CASE(has_shaders, expression, ...)                                                                             \
-    Case {                                                                                                             \
-#expression, []([[maybe_unused]] const Var& x, [[maybe_unused]] const Var& y,                                  \
-                        [[maybe_unused]] const Var& z) -> Var { return expression; }, has_shaders, {                   \
-            __VA_ARGS__                                                                                                \
-        }                                                                                                              \
+/// The value and the derivatives up to `order`, for inputs in one of the four `layouts`.
+List<Var> results_on(Device device, const Function& function, const List<Var>& inputs, std::size_t layout, int order) {
+    List<Var> moved;
+    for (const Var& input : inputs) {
+        Tensor x = input.value().on(device);
+        if (layout > 0 && x.rank() > 0 && x.numel() > 0) x = layouts(x)[layout];
+        moved.push_back(input.requires_grad() ? Var::leaf(x) : Var(x));
     }
-#define SHADERS(...) CASE(true, __VA_ARGS__)
-#define FALLBACK(...) CASE(false, __VA_ARGS__)
-
-Var dropped(const Var& x) {
-    Random random(5);
-    return nn::dropout(x, 0.3, random);
+    return results_of(function, moved, order);
 }
 
-Var positive_definite(const Var& x) { return x.matmul(x.transpose()) + x.detach().diagonal().ones_like().diag_embed(); }
+/// Throws unless the device gives the CPU's results. It returns whether that took no fallback to the CPU.
+bool compare(const Function& function, const List<Var>& inputs, std::size_t layout = 0, int order = 1) {
+    const List<Var> expected = results_on(Device::cpu(), function, inputs, layout, order);
+    const Counted counted;
+    const List<Var> actual = results_on(gpu(), function, inputs, layout, order);
+    const bool has_shaders = counted(&DeviceStats::fallbacks) == 0;
+    if (actual.size() != expected.size()) require("only one has a gradient", "on the device");
+    for (std::size_t i = 0; i < actual.size(); ++i) {
+        double scale = 0; // a gradient is a sum of terms that may be as large as its largest element
+        if (i > 0 && expected[i].defined())
+            for (const double value : values_of(expected[i].value()))
+                if (std::isfinite(value)) scale = std::max(scale, std::abs(value));
+        const std::string problem = device_mismatch(actual[i], expected[i], (order > 1 ? 1e-4 : 1e-5) * (1 + scale));
+        if (!problem.empty()) require(problem, text("result ", i, " in ", inputs[0].dtype(), ", layout ", layout));
+    }
+    return has_shaders;
+}
+
+bool compare(const Case& test, std::size_t layout = 0, int order = 1, DType dtype = F32) {
+    return compare(function_of(test), vars_of(test, draw(test, dtype)), layout, order);
+}
+
+/// Other cases for the row that has this call.
+struct Resized {
+    const char* call;
+    const char* cases;
+};
+
+std::vector<Row> resized_rows(std::initializer_list<Resized> list) {
+    const std::vector<Row> table = all_rows();
+    std::vector<Row> rows;
+    for (const Resized& resized : list) {
+        const auto row = std::find_if(table.begin(), table.end(),
+                                      [&](const Row& one) { return std::strcmp(one.call, resized.call) == 0; });
+        if (row == table.end()) FAIL("no row has the call ", std::string(resized.call));
+        rows.push_back(*row);
+        rows.back().cases = resized.cases;
+    }
+    return rows;
+}
+
+/// Shapes that take several tiles, workgroups or passes, or that select another shader.
+std::vector<Row> large_rows() {
+    return resized_rows({
+        {"mul(x, y)", "(3,5,8) (5,1) | (4,2,3,3,2,2) (2)"},
+        {"div(x, y)", "(1031) (1031) | (1031) ()"},
+        {"maximum(x, y)", "(600) (600)"},
+        {"where(x, y, z)", "mask(9,70) (9,70) (70)"},
+        {"sum(x)", "small(9001)"},
+        {"sum(x, s)", "small(300,33) [0] | small(300,33) [1]"},
+        {"mean(x, s)", "(37,3,20) [0,2]"},
+        {"max(x, s)", "(2,300,17) [1] | (3,1100) [-1]"},
+        {"min(x, s)", "(2,300,17) [1]"},
+        {"argmin(x, s[0], I64)", "whole(700,20) [0]"},
+        {"norm(x, s)", "(5,40) [1]"},
+        {"variance(x, s)", "(5,40) [1]"},
+        {"stddev(x, s, true, 1)", "(5,40) [1]"},
+        {"logsumexp(x, s)", "(5,40) [1]"},
+        {"softmax(x, s[0])", "(70,10) [1] | (2,1500) [1]"},
+        {"log_softmax(x, s[0])", "(70,10) [0] | (2,1500) [1]"},
+        {"take(x, y, s[0])", "(90,12) below90(4,50) [0] | (3,700) below700(30) [1] | (2) below2(9000) [0]"},
+        {"gather(x, y, s[0])", "(4,6,3) below6(3,9,3) [1]"},
+        {"scatter_add(x, y, z, s[0])", "(50,20) below50(70,20) (70,20) [0]"},
+        {"matmul(x, y)", "small(36,20) small(20,68) | small(67,35) small(35,5) | small(3,1,5,7) small(2,7,9) | "
+                         "small(13) small(2,13,6) | small(3,1100) small(1100,2) | small(2,1,17,15) small(3,15,34) | "
+                         "small(9,1100) small(1100,21) | small(70,260) small(260) | small(301) small(301,45) | "
+                         "small(2,3,1,50,3,3) small(2,1,2,50,3,3)"},
+        {"nn::linear(x, y, z)",
+         "small(1,300) small(37,300) (37) | small(2,9001) small(2,9001) (2) | small(2,9,12) small(20,12) (20)"},
+        {"conv2d(x, y, z, options_of(s))", "small(5,3,6,7) small(5,3,3,3) (5) [1,1,1,1,1,1,1] | "
+                                           "small(4,8,6,5) small(16,4,3,2) (16) [2,1,1,2,1,2,2] | "
+                                           "small(3,5,7,9) small(5,1,3,3) (5) [1,1,1,1,1,1,5] | "
+                                           "small(2,3,9,11) small(6,1,2,3) (6) [2,2,2,1,1,2,3]"},
+        {"conv2d(x, y, options_of(s))", "small(3,4,7,9) small(6,2,3,2) [2,3,2,0,2,1,2] | "
+                                        "small(9,2,13,13) small(2,1,2,2) [1,1,0,0,1,1,2] | "
+                                        "small(3,2,60,61) small(2,1,2,2) [1,1,0,0,1,1,2]"},
+        {"conv1d(x, y, z, options_of(s))", "small(2,3,11) small(20,3,4) (20) [1,1,0,0,1,1,1]"},
+        {"conv_transpose2d(x, y, z, options_of(s))", "small(2,3,4,3) small(3,2,3,3) (2) [2,2,0,0,1,1,1]"},
+        {"max_pool2d(x, s[0], s[1], s[2])", "(4,3,9,8) [3,2,1]"},
+        {"avg_pool2d(x, s[0], s[1], s[2])", "(4,3,9,8) [3,2,1]"},
+        {"nn::cross_entropy(x, y)", "(50,19) below19(50) | (2,4,5) label4(2,5)"},
+        {"nn::layer_norm(x, y, z)", "(30,4,10) (4,10) (4,10) | (9,150) (150) (150)"},
+        {"nn::batch_norm(x, {}, {}, y, z, true)", "(4,3,5,2) (3) (3) | (300,17) (17) (17)"},
+        {"nn::attention(x, y, z, true)", "small(2,3,9,8) small(2,1,12,8) (2,1,12,5)"},
+        {"dropped(x)", "(3,333)"},
+    });
+}
+
+/// What a row cannot express: special values, mixed dtypes, writes, and views of views.
+struct Special {
+    const char* text;
+    Var (*call)(OPERANDS(Var));
+    bool has_shaders; ///< for it and its gradient
+    List<Tensor> inputs;
+};
+
+#define SPECIAL(has_shaders, expression, ...)                                                                          \
+    Special {                                                                                                          \
+        (#expression), [](OPERANDS(Var)) -> Var { return expression; }, has_shaders, { __VA_ARGS__ }                   \
+    }
+#define SHADERS(...) SPECIAL(true, __VA_ARGS__)
+#define FALLBACK(...) SPECIAL(false, __VA_ARGS__)
+
+bool compare(const Special& test, std::size_t layout = 0, int order = 1) {
+    INFO(std::string(test.text));
+    List<Var> inputs;
+    for (const Tensor& x : test.inputs) inputs.push_back(x.dtype() == F32 || x.dtype() == F64 ? Var::leaf(x) : Var(x));
+    return compare([&](const List<Var>& xs) { return call_with(test.call, xs, {}); }, inputs, layout, order);
+}
 
 Tensor written(Tensor x, const Tensor& y) {
     x += y;
@@ -38,44 +135,27 @@ Tensor written(Tensor x, const Tensor& y) {
     return x;
 }
 
-std::vector<Case> cases() {
+std::vector<Special> specials() {
     Inputs in;
     const auto f = [&](const Shape& shape) { return in.reals(shape).f32(); };
-    const auto below = [&](Int end, const Shape& shape, DType dtype = I64) {
-        return in.whole(shape, dtype, 0, end - 1);
-    };
+    const auto below = [&](Int end, const Shape& shape, DType dtype) { return in.whole(shape, dtype, 0, end - 1); };
     const Tensor holed = tensor({{1, not_a_number, 5, 6}, {-inf, -inf, -inf, -inf}, {3, 3, inf, -0.0}});
     return {
-        SHADERS(x * y + z, f({3, 5, 8}), f({5, 1}), f({8})),
-        SHADERS((x - y).tanh() / (z.exp() + 2), f({1031}), f({1031}), f({})),
         SHADERS(x.permute({5, 3, 1, 4, 2, 0}) * y, f({2, 3, 2, 3, 2, 4}), f({2})),
-        SHADERS(where(x.gt(y) * x.lt(0.5), x, y * 2), f({9, 70}), f({70})),
-        SHADERS(x.maximum(y).clamp(-0.5, 0.5).pow(3), f({600}), f({600})),
-        SHADERS(x.gelu() + x.gelu_tanh() + x.silu() + x.softplus() + x.elu() + x.leaky_relu() + x.relu(), f({6, 12})),
         SHADERS(x * y, f({4, 6}), in.whole({4, 6}, I64)),
-        SHADERS(x.eq(y), below(3, {40}), below(3, {40}, I32)),
+        SHADERS(x.eq(y), below(3, {40}, I64), below(3, {40}, I32)),
         SHADERS(written(x.value(), y.value()), f({4, 8}), f({4, 8})),
         FALLBACK(x * y + 1, in.whole({4, 6}, I32), in.whole({6}, I64)),
         FALLBACK((x * y).exp().sum(0), in.reals({4, 6}), f({6})),
         FALLBACK(x.dtype(F16) + y, f({4, 6}), f({6}).dtype(BF16)),
 
-        SHADERS(x.sum(), f({9001})),
-        SHADERS(x.mean({0, 2}), f({37, 3, 20})),
-        SHADERS(x.sum(0) + x.sum(1, true), f({300, 33})),
-        SHADERS(x.max(1) + x.min(1), f({2, 300, 17})),
-        SHADERS(x.max(-1), f({3, 1100})),
-        SHADERS(x.argmin(0, I64), in.whole({700, 20}, F32)),
         SHADERS(x.detach().max(1), holed),
         SHADERS(x.detach().min(1), holed),
         SHADERS(x.argmax(1) + x.argmin(1) * 4, holed),
-        SHADERS(x.product(1), f({4, 5})),
+        SHADERS(x.detach().softmax(), holed),
         SHADERS(x.product({0, 2}), f({30, 2, 40}) * 0.01 + 1),
-        SHADERS(x.norm(1) + x.variance(1) + x.stddev(1, false, 1) + x.logsumexp(1), f({5, 40})),
         SHADERS(x.detach().norm(), tensor({3e30, 4e30})),
         SHADERS(x.gt(0.9).any(1) + x.lt(0.9).all(1), f({20, 10})),
-        SHADERS(x.max_axis_backward(y, 0), f({5, 4}), f({4})),
-        FALLBACK(x.cumsum(1), f({4, 9})),
-        FALLBACK(x.sort(1).values * x.topk(1, 1).indices, f({4, 9})),
         FALLBACK(x.sum(0), in.whole({4, 6}, I32)),
         FALLBACK(x.sum(0) + x.mean(1).sum(), f({0, 3})),
 
@@ -83,143 +163,80 @@ std::vector<Case> cases() {
         SHADERS(x.transpose().contiguous() + x.flip(0).transpose().clone(), f({45, 70})),
         SHADERS(x.permute({2, 3, 0, 4, 1}).clone(), f({2, 33, 3, 2, 9})),
         SHADERS(concat({x.transpose(), y}, 1), in.whole({35, 40}, I64), in.whole({40, 2}, I64)),
-        SHADERS(stack({x[0], x.transpose()[1]}, 1).reshape(-1), f({5, 5})),
-        SHADERS(x.tril(1) + x.triu(-9) * x.triu(2) + x.diagonal().diag_embed() + x.trace(), f({6, 6})),
-        SHADERS(x.take(y, 0), f({90, 12}), below(90, {4, 50})),
         SHADERS(x.take(y, 1), f({3, 700}), below(700, {30}, F32)),
-        SHADERS(x.take(y, 0), f({2}), below(2, {9000}, I32)),
+        SHADERS(x.take(y, 0), f({9}), below(9, {30}, I32)),
         SHADERS(x.take(y, 0), in.whole({9, 2}, I64), in.whole({7}, I64)),
-        SHADERS(x.gather(y, 1), f({4, 6, 3}), below(6, {3, 9, 3})),
-        SHADERS(x.scatter_add(y, z, 0), f({50, 20}), below(50, {70, 20}), f({70, 20})),
-        SHADERS(x.one_hot(7), below(7, {3, 5})),
 
-        SHADERS(x.matmul(y), f({36, 20}), f({20, 68})),
-        SHADERS(x.matmul(y.transpose()), f({67, 35}), f({5, 35})),
-        SHADERS(x.matmul(y), f({3, 1, 5, 7}), f({2, 7, 9})),
-        SHADERS(x.matmul(y).matmul(z), f({13}), f({2, 13, 6}), f({6})),
-        SHADERS(x.matmul(y), f({3, 1100}), f({1100, 2})),
-        SHADERS(x.matmul(y), f({2, 1, 17, 15}), f({3, 15, 34})),
-        SHADERS(x.matmul(y), f({9, 1100}), f({1100, 21})),
-        SHADERS(x.matmul(y), f({70, 260}), f({260})),
-        SHADERS(x.matmul(y), f({301}), f({301, 45})),
-        SHADERS(x.matmul(y), f({2, 3, 1, 50, 3, 3}), f({2, 1, 2, 50, 3, 3})),
-        SHADERS(nn::linear(x, y, z), f({1, 300}), f({37, 300}), f({37})),
-        SHADERS(nn::linear(x, y, z), f({2, 9001}), f({2, 9001}), f({2})),
         SHADERS(x.matmul(y), f({3, 0}), f({0, 2})),
-        SHADERS(nn::linear(x, y, z), f({2, 9, 12}), f({20, 12}), f({20})),
-        SHADERS(einsum("bij,bkj->bik", x, y), f({2, 3, 4}), f({2, 5, 4})),
         FALLBACK(x.matmul(y), in.whole({3, 4}, I32), in.whole({4, 2}, I32)),
-
-        SHADERS(x.conv2d(y, z, ConvOptions().padding(1)), f({5, 3, 6, 7}), f({5, 3, 3, 3}), f({5})),
-        SHADERS(x.conv2d(y, ConvOptions().stride(2, 3).padding(2, 0).dilation(2, 1).groups(2)), f({3, 4, 7, 9}),
-                f({6, 2, 3, 2})),
-        SHADERS(x.conv2d(y, ConvOptions().groups(2)), f({9, 2, 13, 13}), f({2, 1, 2, 2})),
-        SHADERS(x.conv2d(y, z, ConvOptions().stride(2, 1).padding(1, 2).dilation(1, 2).groups(2)), f({4, 8, 6, 5}),
-                f({16, 4, 3, 2}), f({16})),
-        SHADERS(x.conv2d(y, z, ConvOptions().padding(1).groups(5)), f({3, 5, 7, 9}), f({5, 1, 3, 3}), f({5})),
-        SHADERS(x.conv2d(y, z, ConvOptions().stride(2).padding(2, 1).dilation(1, 2).groups(3)), f({2, 3, 9, 11}),
-                f({6, 1, 2, 3}), f({6})),
-        SHADERS(x.conv2d(y, ConvOptions().groups(2)), f({3, 2, 60, 61}), f({2, 1, 2, 2})),
-        SHADERS(x.conv1d(y, z), f({2, 3, 11}), f({20, 3, 4}), f({20})),
-        SHADERS(x.conv_transpose2d(y, z, ConvOptions().stride(2)), f({2, 3, 4, 3}), f({3, 2, 3, 3}), f({2})),
-        SHADERS(x.conv2d(y, ConvSpec(2, 5, 5, 3, 3, 2, 1)), f({4, 50}), f({3, 18})),
         FALLBACK(x.conv2d(y), in.reals({1, 2, 4, 4}), in.reals({3, 2, 2, 2})),
-        SHADERS(x.max_pool2d(3, 2, 1) + x.avg_pool2d(3, 2, 1), f({4, 3, 9, 8})),
         SHADERS(x.max_pool2d(2, 3), in.whole({2, 7, 9}, F32)),
         SHADERS(x.detach().max_pool2d(2, 2), holed.reshape(3, 2, 2)),
         FALLBACK(x.max_pool2d(2, 2), in.reals({2, 4, 4})),
 
-        SHADERS(x.softmax() + x.log_softmax(0), f({70, 10})),
-        SHADERS(x.softmax() + x.log_softmax(), f({2, 1500})),
-        SHADERS(x.detach().softmax(), holed),
         FALLBACK(x.softmax(0), in.reals({3, 4})),
-        SHADERS(nn::cross_entropy(x, y), f({50, 19}), below(19, {50})),
-        SHADERS(nn::cross_entropy(x, y), f({2, 4, 2}), tensor({{1, -100}, {3, 0}}, I64)),
-        SHADERS(nn::cross_entropy(x, y.softmax()) + nn::mse_loss(x, y) + nn::bce_with_logits(x, y.sigmoid()), f({5, 4}),
-                f({5, 4})),
-        SHADERS(nn::layer_norm(x, y, z), f({30, 4, 10}), f({4, 10}), f({4, 10})),
         SHADERS(nn::layer_norm(x.detach(), y.detach(), z.detach()), f({9, 150}), f({150}), f({150})),
         SHADERS(nn::layer_norm(x.detach()), tensor({40000, 40001, 40002, 40003})),
-        SHADERS(nn::rms_norm(x, y), f({6, 7}), f({7})),
-        SHADERS(nn::batch_norm(x, Var(), Var(), y, z, true), f({4, 3, 5, 2}), f({3}), f({3})),
-        SHADERS(nn::batch_norm(x, Var(), Var(), y, z, true), f({300, 17}), f({17}), f({17})),
-        FALLBACK(nn::batch_norm(x, Var(), Var(), y, z, true), in.reals({4, 3, 2}), f({3}), f({3})),
-        SHADERS(nn::batch_norm(x, y, z.exp(), y, z), f({4, 3, 5}), f({3}), f({3})),
         FALLBACK(nn::layer_norm(x, y), in.reals({3, 5}), f({5})),
-        SHADERS(nn::attention(x, y, z, true), f({2, 3, 9, 8}), f({2, 1, 12, 8}), f({2, 1, 12, 5})),
-        SHADERS(nn::attention(x, y, y, true), f({7, 4}), f({5, 4})),
-        SHADERS(nn::attention(x, x, y, z.gt(0.5)), f({2, 6, 4}), f({2, 6, 3}), f({6, 6})),
-        SHADERS(nn::attention(x, x, y, z), f({2, 6, 4}), f({2, 6, 3}), f({6})),
-        SHADERS(dropped(x), f({3, 333})),
+        FALLBACK(nn::batch_norm(x, Var(), Var(), y, z, true), in.reals({4, 3, 2}), f({3}), f({3})),
         SHADERS(checkpoint([](const Var& a) { return dropped(a.sin()); }, x), f({20})),
-
-        FALLBACK(positive_definite(x).cholesky().cholesky_solve(y), f({3, 3}), f({3, 2})),
-        FALLBACK(positive_definite(x).try_solve(y).value() + positive_definite(x).inv().matmul(y), f({3, 3}), f({3})),
-        FALLBACK(x.lu().u + x.qr().r + x.svd().s + x.svd().v.square() + x.det() + x.slogdet().logabsdet, f({3, 3})),
-        FALLBACK(positive_definite(x).eigh().values + x.svdvals() + x.pinv() + x.lstsq(y) + x.matrix_rank(), f({3, 3}),
-                 f({3})),
     };
 }
 
-/// The value and the gradients; with `twice`, also a Hessian times a vector.
-List<Var> results_of(const Case& test, Device device, std::size_t layout, bool twice) {
-    List<Var> operands, leaves;
-    for (const Tensor& input : test.inputs) {
-        const std::vector<Tensor> forms = input.numel() > 0 ? layouts(input.on(device)) : std::vector{input.on(device)};
-        const bool is_float = input.dtype() == F32 || input.dtype() == F64;
-        operands.push_back(Var::leaf(forms[layout % forms.size()], is_float));
-        if (is_float) leaves.push_back(operands.back());
-    }
-    while (operands.size() < 3) operands.push_back({});
-    const Var y = test.function(operands[0], operands[1], operands[2]);
-    List<Var> results{y.detach()};
-    if (!y.requires_grad()) return results;
-    const Var loss = (y * (Inputs().reals(y.shape()).dtype(y.dtype()).on(device) + y * 0.25)).sum();
-    Var along = loss;
-    for (const Var& gradient : grad(loss, leaves, twice, true)) {
-        results.push_back(gradient.detach());
-        if (twice) along = along + gradient.sin().sum();
-    }
-    if (twice)
-        for (const Var& gradient : grad(along, leaves, false, true)) results.push_back(gradient);
-    return results;
-}
-
-void compare(const Case& test, std::size_t layout, bool twice) {
-    INFO(text(test.text, " of ", test.inputs[0].shape(), ", layout ", layout));
-    const List<Var> expected = results_of(test, Device::cpu(), layout, twice);
-    const List<Var> actual = results_of(test, gpu(), layout, twice);
-    REQUIRE(actual.size() == expected.size());
-    for (std::size_t i = 0; i < actual.size(); ++i) {
-        INFO("result ", i);
-        const Tensor finite = where(expected[i].isfinite(), expected[i].value(), 0).f64();
-        const double scale = finite.numel() > 0 && i > 0 ? finite.abs().max().item() : 0;
-        CHECK_ON_DEVICE(actual[i], expected[i], (twice ? 1e-4 : 1e-5) * (1 + scale));
-    }
+void check_shaders(const Case& test) {
+    if (!test.is_as_written()) return;
+    const bool has_shaders = compare(test);
+    const List<Tensor> inputs = draw(test, F32);
+    // A sum of nothing has no shader, and the loss of an empty result is such a sum.
+    bool is_empty = call_with(test.row.on_tensors, inputs, test.settings).numel() == 0;
+    for (const Tensor& input : inputs) is_empty = is_empty || input.numel() == 0;
+    if (has_shaders == test.has(falls_back) && !is_empty)
+        require(has_shaders ? "it did not" : "it did", "falling back to the CPU");
 }
 
 TEST_CASE("every operation and its gradient agree with the CPU's, by shaders where promised") {
-    for (const Case& test : cases()) {
-        const Counted counted;
-        compare(test, 0, false);
+    for_each_case(check_shaders);
+    for_each_case(check_shaders, large_rows());
+    for (const Special& test : specials()) {
         INFO(std::string(test.text));
-        CHECK((counted(&DeviceStats::fallbacks) == 0) == test.has_shaders);
+        CHECK(compare(test) == test.has_shaders);
     }
 }
 
-TEST_CASE("second derivatives agree with the CPU's") {
-    for (const Case& test : cases()) compare(test, 0, true);
+/// Compares the first case of each row, and all the large and special ones.
+template <std::size_t Layout, int Order>
+void compare_all() {
+    for_each_case(
+        [](const Case& test) { static_cast<void>(test.kind == Kind::First && compare(test, Layout, Order)); });
+    for_each_case([](const Case& test) { compare(test, Layout, Order); }, large_rows());
+    for (const Special& test : specials()) compare(test, Layout, Order);
 }
 
+TEST_CASE("second derivatives agree with the CPU's") { compare_all<0, 2>(); }
+
 TEST_CASE("operations take any strides") {
-    for (const Case& test : cases())
-        for (const std::size_t layout : {1U, 2U, 3U}) compare(test, layout, false);
+    compare_all<1, 1>();
+    compare_all<2, 1>();
+    compare_all<3, 1>();
 }
 
 TEST_CASE("operations take tensors that are larger than a binding") {
     const TinyLimits limits;
-    for (const Case& test : cases())
-        for (const std::size_t layout : {0U, 2U}) compare(test, layout, false);
+    for_each_case(
+        [](const Case& test) {
+            compare(test, 0);
+            compare(test, 2);
+        },
+        large_rows());
+    for (const Special& test : specials())
+        for (const std::size_t layout : {0U, 2U}) compare(test, layout);
+}
+
+TEST_CASE("operations take other dtypes") {
+    for_each_case([](const Case& test) {
+        if (test.kind != Kind::First) return;
+        for (const DType dtype : {F64, I32}) compare(test, 0, 1, dtype);
+    });
 }
 
 // CI runs it alone, with a check of each access. Such shaders take lavapipe seconds to compile, so the cases are few:
@@ -227,7 +244,7 @@ TEST_CASE("operations take tensors that are larger than a binding") {
 TEST_CASE_FIXTURE(ExactBindings, "every shader keeps within its bindings") {
     Inputs in;
     const auto f = [&](const Shape& shape) { return in.reals(shape).f32(); };
-    const Case ragged[] = {
+    const Special ragged[] = {
         SHADERS(dropped(x.transpose().clone().flip(0) * y), f({45, 33}), f({45})),
         SHADERS(x.transpose().clone(), in.whole({35, 9}, I64)),
         SHADERS(x.sum({0, 2}) + x.detach().product({0, 2}) + x.argmax(0).sum(1), f({259, 2, 9}) * 0.01 + 1),
@@ -242,7 +259,7 @@ TEST_CASE_FIXTURE(ExactBindings, "every shader keeps within its bindings") {
         SHADERS(nn::cross_entropy(nn::layer_norm(x).softmax(), y), f({37, 19}), in.whole({37}, I64, 0, 18)),
     };
     const auto run = [&] {
-        for (const Case& test : ragged) compare(test, 0, false);
+        for (const Special& test : ragged) compare(test);
         const Var w = Var::leaf(Tensor::ones({1001}).on(gpu()));
         w.sum().backward();
         optim::Adam({w}, 0.5).step();
@@ -256,30 +273,14 @@ TEST_CASE_FIXTURE(ExactBindings, "every shader keeps within its bindings") {
 }
 
 TEST_CASE("operations take empty tensors, and those of rank 0") {
-    Inputs in;
-    const auto f = [&](const Shape& shape) { return in.reals(shape).f32(); };
-    const Tensor none = Tensor::zeros({0}, I64);
-    const Case edges[] = {
-        FALLBACK((x * y).exp().softmax().log_softmax(0) + x.max(1, true) + x.argmax(1).unsqueeze(1), f({0, 3}), f({3})),
-        FALLBACK(x.softmax() + nn::layer_norm(x) + dropped(x) + x.tril() + x.product(1, true), f({3, 0})),
-        FALLBACK(x.norm(1) + x.variance(1) + x.logsumexp(1) + nn::rms_norm(x).sum(1), f({0, 3})),
-        FALLBACK(concat({x, y}).pad(1, 1, 1) + x.pad(0, 1, 1).sum(), f({0, 3}), f({2, 3})),
-        FALLBACK(x.take(y, 0) + y.one_hot(3) + x.gather(y.unsqueeze(1), 1), f({2, 3}), none),
-        FALLBACK(x.scatter_add(y, z, 0), f({3}), none, f({0})),
-        FALLBACK(nn::linear(x, y, z), f({0, 3}), f({2, 3}), f({2})),
-        FALLBACK(nn::linear(x, y, z), f({4, 0}), f({2, 0}), f({2})),
-        FALLBACK(x.conv2d(y).max_pool2d(2, 2).avg_pool2d(2, 2), f({0, 2, 5, 5}), f({3, 2, 2, 2})),
-        FALLBACK(nn::batch_norm(x, Var(), Var(), y, z, true), f({0, 3, 2}), f({3}), f({3})),
-        FALLBACK(nn::attention(x, y, y, true), f({2, 4}), f({0, 4})),
-        FALLBACK(nn::attention(x, y, y, true), f({0, 4}), f({2, 4})),
-        FALLBACK(nn::cross_entropy(x, y), f({0, 3}), none),
-        FALLBACK(nn::cross_entropy(x, y), f({2, 3}), tensor({-100, -100}, I64)),
-        FALLBACK(x.sum() + x.max() * x.product() + x.norm() + x.variance() + x.logsumexp() + dropped(x), f({})),
-        FALLBACK(concat({x, y}) * stack({y, x}) + nn::mse_loss(x, y) + nn::bce_with_logits(x, y), f({}), f({})),
-        FALLBACK(x.take(y, 0) * y.one_hot(3) + nn::cross_entropy(x, y) + x.matmul(x), f({3}), tensor(2, I64)),
-    };
-    for (const Case& test : edges)
-        for (const bool twice : {false, true}) compare(test, 0, twice);
+    for_each_case([](const Case& test) {
+        const auto is_scalar = [](const Input& input) { return input.shape.rank() == 0; };
+        if (test.kind == Kind::Empty) compare(test);
+        if (test.kind == Kind::Empty || std::any_of(test.inputs.begin(), test.inputs.end(), is_scalar))
+            compare(test, 0, 2);
+    });
+    const Special all_skipped = SHADERS(nn::cross_entropy(x, y), Tensor::ones({2, 3}), tensor({-100, -100}, I64));
+    for (const int order : {1, 2}) compare(all_skipped, 0, order);
 }
 
 TEST_CASE("an image or a plane that only just misses a binding goes through the CPU") {
@@ -287,8 +288,8 @@ TEST_CASE("an image or a plane that only just misses a binding goes through the 
     Inputs in;
     for (const Int width : {384, 385}) {
         const Tensor image = in.reals({1, 1, 1, width}).f32();
-        compare(FALLBACK(x.conv2d(y), image, image.narrow(3, 0, 2)), 0, false);
-        compare(FALLBACK(x.max_pool2d(1, 2), image), 0, false);
+        compare(FALLBACK(x.conv2d(y), image, image.narrow(3, 0, 2)));
+        compare(FALLBACK(x.max_pool2d(1, 2), image));
     }
 }
 
@@ -309,7 +310,7 @@ TEST_CASE("every elementwise operation has a shader that is accurate over the wh
     Inputs in;
     std::vector<double> values{0, -0.0, inf,  -inf, not_a_number, 1,      -1,  2,   -2,
                                3, 0.5,  -0.5, 2.5,  3e38,         -13.24, 100, 0.63};
-    const Tensor specials = Tensor::from(values).f32();
+    const Tensor hard = Tensor::from(values).f32();
     for (int i = 0; i < 3000; ++i)
         values.push_back(in.real(-1, 1) * std::pow(2, i % 2 == 0 ? in.real(-100, 127) : in.real(-3, 7)));
     const Tensor sweep = Tensor::from(values).f32();
@@ -318,16 +319,15 @@ TEST_CASE("every elementwise operation has a shader that is accurate over the wh
         const std::string_view name = op.name();
         INFO(name);
         if (op.arity() > 2) continue; // `where` is in the table
-        const Tensor x =
-            op.arity() == 1 ? sweep : specials.unsqueeze(1).broadcast_to({specials.numel(), specials.numel()});
+        const Tensor x = op.arity() == 1 ? sweep : hard.unsqueeze(1).broadcast_to({hard.numel(), hard.numel()});
         const auto apply = [&](const Tensor& a, const Tensor& b) { return op.arity() == 1 ? op(a) : op(a, b); };
         const Counted counted;
-        const std::vector<float> actual = apply(x.on(gpu()), specials.on(gpu())).to_vector();
+        const std::vector<float> actual = apply(x.on(gpu()), hard.on(gpu())).to_vector();
         CHECK(counted(&DeviceStats::fallbacks) == 0);
         // These two exponentiate a number that was already rounded, and gelu's tail has only an absolute bound.
         const double ulps = name == "pow" || name == "gelu_tanh" ? 128 : 4;
         const double slack = name == "gelu" ? 3e-7 : name == "silu" || name == "gelu_tanh" ? 128 * flushed : flushed;
-        CHECK(inaccuracy(actual, apply(x.f64(), specials.f64()), x, ulps, slack) == "");
+        CHECK(inaccuracy(actual, apply(x.f64(), hard.f64()), x, ulps, slack) == "");
     }
 }
 
@@ -376,20 +376,19 @@ TEST_CASE("any byte but 0 is true") {
 
 TEST_CASE("normalization and both passes of its gradient hold at any scale") {
     const Tensor x = tensor({{1, -2, 4, 0}}, F64), upstream = tensor({{0.5, 2, -1, 3}}, F64);
-    const Function norms[] = {
-        [](const Var& a, const Var&, const Var&) { return nn::layer_norm(a, Var(), Var(), 0); },
-        [](const Var& a, const Var&, const Var&) { return nn::rms_norm(a + a.detach().max(), Var(), 0); },
-        [](const Var& a, const Var&, const Var&) {
-            return nn::batch_norm(a.transpose(), Var(), Var(), Var(), Var(), true, 0).transpose();
-        },
+    using Norm = Var (*)(const Var&);
+    const Norm norms[] = {
+        [](const Var& a) { return nn::layer_norm(a, Var(), Var(), 0); },
+        [](const Var& a) { return nn::rms_norm(a + a.detach().max(), Var(), 0); },
+        [](const Var& a) { return nn::batch_norm(a.transpose(), Var(), Var(), Var(), Var(), true, 0).transpose(); },
     };
-    for (const Function norm : norms) {
-        const Var unscaled = Var::leaf(x), expected = norm(unscaled, {}, {});
+    for (const Norm norm : norms) {
+        const Var unscaled = Var::leaf(x), expected = norm(unscaled);
         const Tensor slope = grad((expected * upstream).sum(), {unscaled})[0].value();
         for (const double scale : {1e-30, 1e20, 1e35}) {
             for (const bool create_graph : {false, true}) {
                 INFO(text(scale, " ", create_graph));
-                const Var a = leaf_there(x * scale), y = norm(a, {}, {});
+                const Var a = leaf_there(x * scale), y = norm(a);
                 CHECK_RELATIVE(y, expected, 1e-5);
                 CHECK_RELATIVE(grad((y * upstream.f32().on(gpu())).sum(), {a}, create_graph)[0], slope / scale, 1e-5);
             }

@@ -61,6 +61,41 @@ TEST_CASE("transposed and permuted copies of narrow and odd shapes") {
         }
 }
 
+TEST_CASE("every dtype converts to every other, in long rows and in short ones") {
+    Inputs inputs;
+    const DType dtypes[] = {F32, F64, F16, BF16, I8, U8, I32, I64, Bool};
+    for (const Shape& shape : {Shape{2, 270}, Shape{100, 4}})
+        for (const DType from : dtypes) {
+            const Tensor x = inputs.whole(shape, F32, 0, 9).dtype(from).narrow(1, 1, shape[1] - 1);
+            for (const DType to : dtypes) {
+                INFO(text(from, " to ", to));
+                const Tensor y = x.dtype(to);
+                Int wrong = 0;
+                for (Int i = 0; i < x.numel(); ++i) {
+                    const Dims position{i % shape[0], i / shape[0]};
+                    wrong += y.at(position) != (to == Bool ? std::min(x.at(position), 1.0) : x.at(position));
+                }
+                CHECK(wrong == 0);
+            }
+        }
+}
+
+TEST_CASE("a conversion in steps saturates floats, wraps integers and rounds once") {
+    CHECK_SAME(tensor({300, -300}, F16).dtype(I8), tensor({127, -128}, I8));
+    CHECK_SAME(tensor({300, -300}, I32).dtype(I8), tensor({44, -44}, I8));
+    // F32 would lose the last 1, and leave a tie that rounds down.
+    CHECK(tensor({(1 << 25) + (1 << 17) + 1}, I32).dtype(BF16).item() == (1 << 25) + (1 << 18));
+}
+
+TEST_CASE("a float rounds to 16 bits as the same double does") {
+    std::vector<float> values;
+    for (int twos = -149; twos <= 127; ++twos)
+        for (const float fraction : {0.0F, 0x1p-11F, 0x1.004p-11F, 0x3p-11F, 0x1p-8F, 0x3p-8F, 0x1.ffcp-1F})
+            values.push_back(std::ldexp(twos % 2 == 0 ? 1 + fraction : -1 - fraction, twos));
+    const Tensor x = Tensor::from(values);
+    for (const DType dtype : {F16, BF16}) CHECK_SAME(x.dtype(dtype), x.f64().dtype(dtype));
+}
+
 TEST_CASE("reductions and softmax down columns of every short width") {
     Inputs inputs;
     for (const Int width : {1, 2, 3, 8, 15, 16, 21, 270}) {

@@ -119,7 +119,7 @@ inline const int noted_loader = sched_getaffinity(0, sizeof(cpu_set_t), &loader_
 
 /// Those, and the present ones of the main and the calling thread. Other threads do not count, since a
 /// library may have moved its own outside of what `taskset` allowed.
-inline cpu_set_t process_cores() {
+NABLA_COLD inline cpu_set_t process_cores() {
     cpu_set_t cores{};
     CPU_OR(&cores, &main_cores_at_start, &loader_cores);
     for (const pid_t thread : {process_id(), 0})

@@ -53,9 +53,9 @@ NABLA_INLINE decltype(auto) with_compute_type(DType dtype, Function&& function) 
     return with_float_type(dtype, function);
 }
 
-constexpr Index size_of(DType dtype) {
-    return dtype == DType::F32 ? 4 : with_type(dtype, [](auto element) { return Index{sizeof element}; });
-}
+inline constexpr std::uint8_t element_sizes[] = {4, 8, 2, 2, 1, 1, 4, 8, 1};
+
+constexpr Index size_of(DType dtype) { return dtype <= DType::Bool ? element_sizes[static_cast<int>(dtype)] : 1; }
 
 /// The dtype for values of a C++ type. A type that we lack gets the next wider one, or the widest.
 template <class T>
@@ -105,15 +105,10 @@ constexpr int significand_digits(DType dtype) {
 
 /// Whether every whole number from `low` to `high` is a value of `dtype`.
 constexpr bool holds_whole_numbers(DType dtype, Index low, Index high) {
-    return with_type(dtype, [&](auto type) {
-        using Limits = std::numeric_limits<decltype(type)>;
-        if constexpr (std::is_integral_v<decltype(type)>) {
-            return low >= Index{Limits::min()} && high <= Index{Limits::max()};
-        } else {
-            const Index limit = Index{1} << significand_digits(dtype);
-            return low >= -limit && high <= limit;
-        }
-    });
+    if (dtype == DType::I64) return true;
+    if (dtype == DType::Bool || dtype == DType::U8) return low >= 0 && high <= (dtype == DType::U8 ? 255 : 1);
+    const Index limit = Index{1} << (is_float(dtype) ? significand_digits(dtype) : 8 * size_of(dtype) - 1);
+    return low >= -limit && high <= (is_float(dtype) ? limit : limit - 1);
 }
 
 /// A cast that is defined for every value: floats saturate to integers and NaN becomes 0; integers wrap.

@@ -55,9 +55,10 @@ public:
 private:
     template <class Part>
     void add_one(const Part& part) {
-        if constexpr (std::is_convertible_v<Part, std::string_view>) add_text(part);
-        else if constexpr (std::is_signed_v<Part> && std::is_integral_v<Part>) add_integer<std::int64_t>(part);
-        else if constexpr (std::is_integral_v<Part>) add_integer<std::uint64_t>(part);
+        if constexpr (std::is_convertible_v<Part, const char*>) add_c_string(part);
+        else if constexpr (std::is_convertible_v<Part, std::string_view>) add_text(part);
+        else if constexpr (std::is_signed_v<Part> && std::is_integral_v<Part>) add_signed(part);
+        else if constexpr (std::is_integral_v<Part>) add_unsigned(part);
         else describe(*this, part);
     }
 
@@ -66,10 +67,16 @@ private:
         text_[length_] = '\0';
     }
 
-    template <class Integer>
-    NABLA_NOINLINE void add_integer(Integer value) {
-        char digits[24];
-        add_text({digits, to_size(std::to_chars(digits, digits + sizeof digits, value).ptr - digits)});
+    NABLA_NOINLINE void add_c_string(const char* text) { add_text(text); }
+
+    NABLA_NOINLINE void add_unsigned(std::uint64_t value) {
+        if (value >= 10) add_unsigned(value / 10);
+        add_text({&"0123456789"[value % 10], 1});
+    }
+
+    NABLA_NOINLINE void add_signed(std::int64_t value) {
+        if (value < 0) add_c_string("-");
+        add_unsigned(value < 0 ? 0 - static_cast<std::uint64_t>(value) : static_cast<std::uint64_t>(value));
     }
 
     char text_[384];

@@ -5,6 +5,29 @@
 
 namespace nabla::detail {
 
+/// The bits of the 16-bit float that is nearest to `value`, with ties to even.
+NABLA_NOINLINE inline std::uint16_t nearest_float16(double value, int fraction_bits) {
+    constexpr std::uint64_t hidden_one = std::uint64_t{1} << 52, wide_infinity = std::uint64_t{0x7FF} << 52;
+    const int bias = (1 << (14 - fraction_bits)) - 1;
+    const std::uint32_t infinity = (0x7FFFU >> fraction_bits) << fraction_bits;
+    const auto wide = bit_cast<std::uint64_t>(value);
+    const std::uint64_t magnitude = wide & (wide_infinity | (hidden_one - 1));
+    const int exponent = static_cast<int>(magnitude >> 52) - 1023 + bias;
+    const int dropped = 52 - fraction_bits + std::max(1 - exponent, 0); // subnormal results keep fewer bits
+
+    std::uint32_t result = 0;
+    if (magnitude > wide_infinity) {
+        result = infinity | (1U << (fraction_bits - 1));
+    } else if (dropped <= 53) {
+        const std::uint64_t significand = (magnitude & (hidden_one - 1)) | hidden_one;
+        const std::uint64_t nearly_half = (std::uint64_t{1} << (dropped - 1)) - 1 + ((significand >> dropped) & 1);
+        // The hidden one, and any carry out of the rounding, add themselves to the exponent.
+        result = static_cast<std::uint32_t>(std::max(exponent - 1, 0) << fraction_bits);
+        result = std::min(result + static_cast<std::uint32_t>((significand + nearly_half) >> dropped), infinity);
+    }
+    return static_cast<std::uint16_t>(wide == magnitude ? result : result | 0x8000U);
+}
+
 /// A sign bit, `15 - FractionBits` bits of exponent and the fraction, laid out as IEEE 754 does.
 template <int FractionBits>
 struct Float16 {
@@ -13,31 +36,21 @@ struct Float16 {
     static constexpr int bias = (1 << (14 - FractionBits)) - 1;
     static constexpr std::uint32_t infinity = (0x7FFFU >> FractionBits) << FractionBits;
 
-    /// The nearest value, ties to even, straight from a float or a double: going through float would round twice.
-    template <class Real>
-    static Float16 nearest(Real value) {
-        using Bits = std::conditional_t<sizeof(Real) == 4, std::uint32_t, std::uint64_t>;
-        constexpr int wide_fraction = std::numeric_limits<Real>::digits - 1;
-        constexpr int wide_bias = std::numeric_limits<Real>::max_exponent - 1;
-        constexpr Bits hidden_one = Bits{1} << wide_fraction;
-        constexpr Bits wide_infinity = Bits{2 * wide_bias + 1} << wide_fraction;
+    /// A double does not pass through float, which would round it twice.
+    static Float16 nearest(double value) { return {nearest_float16(value, FractionBits)}; }
 
-        const Bits wide = bit_cast<Bits>(value);
-        const Bits magnitude = wide & (wide_infinity | (hidden_one - 1));
-        const auto with_sign = [&](Bits rest) {
-            return Float16{static_cast<std::uint16_t>(rest | (wide == magnitude ? 0U : 0x8000U))};
-        };
-        if (magnitude > wide_infinity) return with_sign(infinity | (1U << (FractionBits - 1)));
-
-        const int wide_exponent = static_cast<int>(magnitude >> wide_fraction);
-        const int exponent = std::max(wide_exponent, 1) - wide_bias + bias;
-        const int dropped = wide_fraction - FractionBits + std::max(1 - exponent, 0);
-        if (dropped > wide_fraction + 1) return with_sign(0);
-        const Bits significand = (magnitude & (hidden_one - 1)) | (wide_exponent > 0 ? hidden_one : 0);
-        const Bits rounded = (significand + (Bits{1} << (dropped - 1)) - 1 + ((significand >> dropped) & 1)) >> dropped;
-        // The hidden one, and any carry out of the rounding, add themselves to the exponent.
-        const Bits sum = (static_cast<Bits>(std::max(exponent - 1, 0)) << FractionBits) + rounded;
-        return with_sign(std::min<Bits>(sum, infinity));
+    /// Whole tensors are converted from float, so the usual case, a result with all of its digits, needs no call.
+    static Float16 nearest(float value) {
+        constexpr int dropped = 23 - FractionBits;
+        const auto wide = bit_cast<std::uint32_t>(value);
+        const std::uint32_t magnitude = wide & 0x7FFFFFFFU;
+        constexpr std::uint32_t rebias = std::uint32_t{127 - bias} << 23;
+        // BF16 has the subnormal numbers of float. Zero needs no branch, which sparse data would mispredict.
+        const bool is_subnormal = rebias > 0 && magnitude - 1 < rebias + (1U << 23) - 1;
+        if (is_subnormal || magnitude >= rebias + (infinity << dropped)) return nearest(static_cast<double>(value));
+        const std::uint32_t rebiased = std::max(magnitude, rebias) - rebias;
+        const std::uint32_t rounded = (rebiased + (1U << (dropped - 1)) - 1 + ((rebiased >> dropped) & 1)) >> dropped;
+        return {static_cast<std::uint16_t>(rounded | ((wide >> 16) & 0x8000U))};
     }
 
     float widened() const {

@@ -22,12 +22,10 @@ inline constexpr bool has_workers = true;
 /// scratch memory for `size()` workers beforehand.
 class Team {
 public:
-    Team(Index tasks, Index work_of_each) : tasks_(tasks) {
-        if (tasks > 1 && work_of_each >= divide_up(2 * work_per_task, tasks))
-            size_ = static_cast<int>(std::min<Index>(tasks, most_workers()));
-    }
+    Team(Index tasks, Index work_of_each)
+        : tasks_(tasks), size_(has_workers && tasks > 1 ? workers_for(tasks, work_of_each) : 1) {}
 
-    /// An arena belongs to one thread.
+    /// Under an arena it is 1, since an arena belongs to one thread.
     static int most_workers() {
         if constexpr (has_workers) return current_arena ? 1 : thread_count();
         else return 1;
@@ -36,37 +34,41 @@ public:
     int size() const { return size_; }
 
     /// Calls `function(task, worker)` once for every task.
-    template <class Function>
-    void run(const Function& function) const {
-        run_job({[](const void* context, Index task, int worker) {
-                     (*static_cast<const Function*>(context))(task, worker);
-                 },
-                 &function, tasks_, size_});
+    NABLA_NOINLINE void run(Callback<Index, int> function) const {
+        if (size_ > 1 && run_on_pool({function, tasks_, size_})) return;
+        for (Index task = 0; task < tasks_; ++task) function(task, 0);
     }
 
 private:
-    NABLA_NOINLINE static void run_job(const Job& job) {
-        if (job.workers > 1 && run_on_pool(job)) return;
-        for (Index task = 0; task < job.tasks; ++task) job.run(job.context, task, 0);
+    NABLA_NOINLINE static int workers_for(Index tasks, Index work_of_each) {
+        if (work_of_each < divide_up(2 * work_per_task, tasks)) return 1;
+        return static_cast<int>(std::min<Index>(tasks, most_workers()));
     }
 
     Index tasks_;
-    int size_ = 1;
+    int size_;
 };
 
-/// Calls `function(begin, end)` on ranges that cover 0 to `count`.
-template <class Function>
-void parallel_ranges(Index count, Index work_of_each, const Function& function) {
-    // Small work is spared the divisions.
-    if (!has_workers ||
-        (count <= work_per_task && work_of_each <= work_per_task && count * work_of_each < 2 * work_per_task)) {
-        if (count > 0) function(Index{0}, count);
-        return;
-    }
+/// Cuts 0 to `count` into ranges that are each worth a task, and shares them out.
+NABLA_NOINLINE inline void run_ranges(Index count, Index work_of_each, Callback<Index, Index> function) {
     const Index length = divide_up(work_per_task, std::max<Index>(work_of_each, 1));
     Team(divide_up(count, length), work_per_task).run([&](Index task, int) {
         function(task * length, std::min(count, (task + 1) * length));
     });
+}
+
+/// Small work is done at once, without the divisions of `run_ranges`.
+NABLA_NOINLINE inline void run_ranges_if_large(Index count, Index work_of_each, Callback<Index, Index> function) {
+    if (count > work_per_task || work_of_each > work_per_task || count * work_of_each >= 2 * work_per_task)
+        run_ranges(count, work_of_each, function);
+    else if (count > 0) function(0, count);
+}
+
+/// Calls `function(begin, end)` on ranges that cover 0 to `count`.
+template <class Function>
+void parallel_ranges(Index count, [[maybe_unused]] Index work_of_each, const Function& function) {
+    if constexpr (has_workers) run_ranges_if_large(count, work_of_each, function);
+    else if (count > 0) function(Index{0}, count);
 }
 
 } // namespace detail

@@ -1,6 +1,7 @@
 // The worker threads. Kernels reach them through parallel.hpp.
 #pragma once
 
+#include "callback.hpp"
 #include "cores.hpp"
 #include "error.hpp"
 #include "sync.hpp"
@@ -17,8 +18,7 @@ inline constexpr int max_threads = 256;
 
 /// Tasks 0 to `tasks - 1`, for workers 0 to `workers - 1`. The caller is worker 0.
 struct Job {
-    void (*run)(const void* context, Index task, int worker);
-    const void* context;
+    Callback<Index, int> run; ///< takes the task and the worker
     Index tasks;
     int workers;
 };
@@ -65,12 +65,15 @@ public:
 
     /// To be called after the condition has become true.
     void notify() {
-        if (sleepers_ == 0) return;
+        if (sleepers_ > 0) wake_sleepers();
+    }
+
+private:
+    NABLA_COLD void wake_sleepers() {
         const std::lock_guard<std::mutex> guard(sleep_.mutex);
         wake_.notify_all();
     }
 
-private:
     /// Gives up after a time that bridges the gaps between the operations of a step: waking a sleeper takes longer.
     template <class Condition>
     static bool spin_until(Condition condition) {
@@ -112,7 +115,7 @@ public:
     }
 
     void run(const Job& job) {
-        start_threads(job.workers - 1);
+        if (started_ < job.workers - 1) start_threads(job.workers - 1);
         job_ = job;
         float_mode_.save();
         for (int worker = 0; worker < job.workers; ++worker) taken_[worker].count.store(0, std::memory_order_relaxed);
@@ -127,7 +130,7 @@ private:
     /// Added to `inside_` when the job has no tasks left, to keep latecomers out.
     static constexpr int closed = 1 << 30;
 
-    void start_threads(int count) {
+    NABLA_COLD void start_threads(int count) {
 #ifdef NABLA_EXCEPTIONS
         try {
 #endif
@@ -146,14 +149,14 @@ private:
         news_.notify();
     }
 
-    void take_tasks(int worker) {
+    NABLA_NOINLINE void take_tasks(int worker) {
         const Job job = job_;
         for (int turn = 0; turn < job.workers; ++turn) {
             const int owner = (worker + turn) % job.workers;
             const Index first = job.tasks * owner / job.workers, count = job.tasks * (owner + 1) / job.workers - first;
             std::atomic<Index>& taken = taken_[owner].count;
             if (turn > 0 && taken.load(std::memory_order_relaxed) >= count) continue;
-            for (Index task = taken++; task < count; task = taken++) job.run(job.context, first + task, worker);
+            for (Index task = taken++; task < count; task = taken++) job.run(first + task, worker);
         }
     }
 
@@ -211,7 +214,7 @@ NABLA_COLD inline int default_thread_count() {
 
 inline void set_thread_count(int count) { chosen_thread_count = std::clamp(count, 1, max_threads); }
 
-inline int thread_count() {
+NABLA_NOINLINE inline int thread_count() {
     // Another thread may choose a count meanwhile, and the default must not replace that.
     if (int none = 0; chosen_thread_count == none)
         chosen_thread_count.compare_exchange_strong(none, std::clamp(default_thread_count(), 1, max_threads));

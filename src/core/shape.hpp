@@ -189,7 +189,7 @@ private:
 namespace detail {
 
 /// A position along `axis`, counted from the front.
-inline Index resolve_index(Index index, const Shape& shape, int axis) {
+NABLA_NOINLINE inline Index resolve_index(Index index, const Shape& shape, int axis) {
     const Index extent = shape[axis];
     if (index < -extent || index >= extent)
         fail<ShapeError>("index ", index, " is out of range for axis ", axis, " of extent ", extent);
@@ -226,7 +226,7 @@ inline bool strides_are_contiguous(const Shape& shape, const Strides& strides) {
 }
 
 /// Where element `number` stands, counting with the last axis fastest.
-inline Index strided_offset(Index number, const Shape& shape, const Strides& strides) {
+NABLA_NOINLINE inline Index strided_offset(Index number, const Shape& shape, const Strides& strides) {
     Index offset = 0;
     for (int axis = shape.rank() - 1; axis >= 0 && number > 0; number /= shape.begin()[axis--])
         offset += number % shape.begin()[axis] * strides.begin()[axis];

@@ -143,7 +143,7 @@ inline void* take_and_unlock(Heap& heap, std::size_t bytes) {
     return block;
 }
 
-NABLA_NOINLINE inline void* grow_heap_and_take(std::size_t bytes) {
+NABLA_COLD inline void* grow_heap_and_take(std::size_t bytes) {
     if (bytes > Heap::largest_small) release_idle_caches();
     for (const bool is_first_try : {true, false}) {
         Heap& heap = lock_own_heap();

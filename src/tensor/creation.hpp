@@ -44,11 +44,15 @@ private:
 /// A new tensor whose element `i`, last axis fastest, is the number `function(i)`.
 template <class Function>
 Tensor generate(const Shape& shape, DType dtype, const Function& function) {
+    using Number = std::conditional_t<std::is_integral_v<decltype(function(0))>, Index, double>;
     Tensor result = uninitialized(shape, dtype);
-    with_type(dtype, [&](auto type) {
-        auto* const values = elements<decltype(type)>(result);
-        for (Index i = 0; i < shape.numel(); ++i) values[i] = convert<decltype(type)>(function(i));
-    });
+    char* const data = elements<char>(result);
+    for (Index i = 0, count = shape.numel(); i < count; ++i) {
+        const Number number = function(i);
+        if (dtype == DType::F32) reinterpret_cast<float*>(data)[i] = static_cast<float>(number);
+        else if (dtype == dtype_of<Number>()) reinterpret_cast<Number*>(data)[i] = number;
+        else store_number(data + i * size_of(dtype), dtype, number);
+    }
     return result;
 }
 
@@ -99,7 +103,7 @@ inline void require_memory(const void* values, const Shape& shape) {
     return result;
 }
 
-inline Tensor Tensor::full(const Shape& shape, Scalar value, DType dtype) {
+NABLA_NOINLINE inline Tensor Tensor::full(const Shape& shape, Scalar value, DType dtype) {
     const detail::Call call("full", shape);
     Tensor result = detail::uninitialized(shape, dtype);
     char* const data = detail::elements<char>(result);
@@ -107,13 +111,14 @@ inline Tensor Tensor::full(const Shape& shape, Scalar value, DType dtype) {
     if (bytes == 0) return result;
     detail::store_number(data, dtype, value);
     std::size_t done = detail::to_size(detail::size_of(dtype));
-    if (std::all_of(data, data + done, [&](char byte) { return byte == *data; })) {
+    if (done == bytes) return result;
+    if (std::memcmp(data, data + 1, done - 1) == 0) { // all bytes of the element are the same
         std::memset(data, *data, bytes);
         return result;
     }
     // Double what is there, until the source would no longer stay in the cache.
     for (std::size_t step = 0; done < bytes; done += step) {
-        step = std::min({done, bytes - done, std::size_t{16384}});
+        step = std::min(std::min(done, bytes - done), std::size_t{16384});
         std::memcpy(data + done, data, step);
     }
     return result;

@@ -6,145 +6,139 @@
 
 namespace nabla::detail {
 
-/// Pads numbers of one tensor to a common format: their decimal points line up.
-template <class Real>
-OwnVector<std::string> format_reals(const OwnVector<Real>& values) {
-    double largest = 0;
-    double smallest = std::numeric_limits<double>::max();
-    for (const Real value : values) {
-        if (!is_finite_number(value) || value == 0) continue;
-        largest = std::max<double>(largest, std::abs(value));
-        smallest = std::min<double>(smallest, std::abs(value));
-    }
-    const bool scientific = largest >= 1e8 || static_cast<Real>(std::min(smallest, 1.0)) < static_cast<Real>(1e-4) ||
-                            largest / smallest > 1e3;
-    const Notation notation = scientific ? Notation::Scientific : Notation::Fixed;
-
-    struct Parts {
-        std::string whole, fraction, exponent;
-    };
-    OwnVector<Parts> numbers;
-    std::size_t fraction_width = 0;
-    std::size_t exponent_width = 0;
-    for (const Real value : values) {
-        if (!is_finite_number(value)) {
-            numbers.push_back({is_not_a_number(value) ? "nan" : value < 0 ? "-inf" : "inf", "", ""});
-            continue;
-        }
-        const std::string text = Decimal(value).shortest(notation, 8);
-        const std::size_t exponent = std::min(text.find('e'), text.size());
-        const std::size_t point = std::min(text.find('.'), exponent);
-        Parts parts{text.substr(0, point), point < exponent ? text.substr(point, exponent - point) : ".",
-                    text.substr(exponent)};
-        fraction_width = std::max(fraction_width, parts.fraction.size());
-        exponent_width = std::max(exponent_width, parts.exponent.size());
-        numbers.push_back(parts);
-    }
-
-    OwnVector<std::string> words;
-    for (Parts& parts : numbers) {
-        if (!parts.fraction.empty()) parts.fraction.resize(fraction_width, scientific ? '0' : ' ');
-        if (!parts.exponent.empty()) parts.exponent.insert(2, exponent_width - parts.exponent.size(), '0');
-        words.push_back(parts.whole + parts.fraction + parts.exponent);
-    }
-    return words;
-}
-
-class NABLA_TAG Printer {
+/// It passes over the elements that are shown three times: for their range, which decides the notation; for the widths
+/// that make their decimal points line up; and to write them. Printing is never hot, so it is compiled for size.
+template <class = void>
+class Printer {
 public:
-    explicit Printer(const Tensor& x) : x_(body(x)), abridged_(x_.shape.numel() > 1000) {}
+    explicit Printer(const Tensor& x) : x_(body(x)), is_abridged_(x_.shape.numel() > 1000) {}
 
-    NABLA_LAZY std::string text() {
+    NABLA_COLD std::string text() {
         if (x_.shape.numel() == 0) return "[]";
-        with_type(x_.dtype, [&](auto type) { format<decltype(type)>(); });
-        if (x_.shape.rank() == 0) return words_[0];
-        for (const std::string& word : words_) width_ = std::max(width_, word.size());
-        lay_out(0);
+        if (x_.shape.rank() == 0) return scalar_text();
+        if (is_float(x_.dtype)) choose_notation();
+        width_ = x_.dtype == DType::Bool ? 5 : 0; // as wide as "False", even if all are true
+        for_shown(x_.data, 0, [this](const char* element) { measure(element); });
+        width_ = std::max(width_, whole_width_ + fraction_width_ + exponent_width_);
+        lay_out(x_.data, 0);
         return text_;
     }
 
 private:
-    static constexpr Index edge = 3;
+    static constexpr Index edge = 3; ///< how much is shown at each end of an axis that is abridged
     static constexpr std::size_t line_width = 75;
 
     /// The position along `axis` that is shown after `index`.
     Index next(int axis, Index index) const {
         const Index extent = x_.shape[axis];
-        return abridged_ && extent > 2 * edge && index == edge - 1 ? extent - edge : index + 1;
+        return is_abridged_ && extent > 2 * edge && index == edge - 1 ? extent - edge : index + 1;
     }
 
-    template <class Stored, class T>
-    void collect(const Stored* first, int axis, OwnVector<T>& shown) const {
-        if (axis == x_.shape.rank()) return shown.push_back(convert<T>(*first));
-        for (Index i = 0; i < x_.shape[axis]; i = next(axis, i)) collect(first + i * x_.strides[axis], axis + 1, shown);
+    const char* moved(const char* element, int axis, Index distance) const {
+        return element + distance * x_.strides[axis] * size_of(x_.dtype);
     }
 
-    template <class Stored>
-    void format() {
-        using Real = std::conditional_t<std::is_same_v<Stored, double>, double, float>;
-        OwnVector<std::conditional_t<std::is_integral_v<Stored>, Index, Real>> shown;
-        // Any byte but 0 is true, which a `bool` would not tell.
-        using Element = std::conditional_t<std::is_same_v<Stored, bool>, std::uint8_t, Stored>;
-        collect(reinterpret_cast<const Element*>(x_.data), 0, shown);
-        if constexpr (std::is_same_v<Stored, bool>) {
-            for (const Index value : shown) words_.emplace_back(value ? "True" : "False");
-            width_ = 5;
-        } else if constexpr (std::is_integral_v<Stored>) {
-            for (const Index value : shown) words_.push_back(std::to_string(value));
-        } else if (x_.shape.rank() == 0 && is_finite_number(shown[0])) {
-            words_.push_back(scalar_text(shown[0]));
-        } else {
-            words_ = format_reals(shown);
+    NABLA_COLD void for_shown(const char* first, int axis, Callback<const char*> visit) const {
+        if (axis == x_.shape.rank()) return visit(first);
+        for (Index i = 0; i < x_.shape[axis]; i = next(axis, i)) for_shown(moved(first, axis, i), axis + 1, visit);
+    }
+
+    void choose_notation() {
+        double largest = 0, smallest = std::numeric_limits<double>::max();
+        for_shown(x_.data, 0, [&](const char* element) {
+            const double size = std::abs(load_number(element, x_.dtype));
+            if (!is_finite_number(size) || size == 0) return;
+            largest = std::max(largest, size);
+            smallest = std::min(smallest, size);
+        });
+        const double least_plain = x_.dtype == DType::F64 ? 1e-4 : static_cast<double>(1e-4F);
+        if (largest >= 1e8 || smallest < least_plain || largest / smallest > 1e3) notation_ = Notation::Scientific;
+    }
+
+    bool has_point(const char* element) const {
+        return is_float(x_.dtype) && is_finite_number(load_number(element, x_.dtype));
+    }
+
+    /// An element without padding, with at most `decimals` digits after the point.
+    NABLA_COLD std::string word(const char* element, int decimals) const {
+        const double value = load_number(element, x_.dtype);
+        if (x_.dtype == DType::Bool) return value != 0 ? "True" : "False";
+        if (!is_float(x_.dtype)) {
+            const Index whole =
+                x_.dtype == DType::I64 ? *reinterpret_cast<const Index*>(element) : convert<Index>(value);
+            return Message().add(whole).c_str();
         }
+        if (!is_finite_number(value)) return is_not_a_number(value) ? "nan" : value < 0 ? "-inf" : "inf";
+        if (x_.dtype == DType::F64) return Decimal(value).shortest(notation_, decimals);
+        return Decimal(static_cast<float>(value)).shortest(notation_, decimals);
     }
 
     /// Alone, a number shows all the digits that identify it.
-    template <class Real>
-    static std::string scalar_text(Real value) {
-        const double size = std::abs(value);
-        const bool is_plain = size == 0 || (size >= 1e-4 && size < (sizeof(Real) == 4 ? 1e6 : 1e16));
-        const Notation notation = is_plain ? Notation::Fixed : Notation::Scientific;
-        const std::string digits = Decimal(value).shortest(notation, 20);
-        return is_plain && digits.find('.') == std::string::npos ? digits + ".0" : digits;
+    std::string scalar_text() {
+        const double size = std::abs(load_number(x_.data, x_.dtype));
+        const bool is_plain = size == 0 || (size >= 1e-4 && size < (x_.dtype == DType::F64 ? 1e16 : 1e6));
+        notation_ = is_plain ? Notation::Fixed : Notation::Scientific;
+        std::string text = word(x_.data, 20);
+        if (is_plain && has_point(x_.data) && !std::strchr(text.c_str(), '.')) text.append(".0");
+        return text;
     }
 
-    void lay_out(int axis) {
-        const std::size_t rank = x_.shape.size();
-        const std::size_t depth = to_size(axis) + 1;
-        const auto separate = [&](std::size_t coming) {
-            const std::size_t column = text_.size() - (text_.rfind('\n') + 1);
-            if (depth == rank && column + 1 + coming <= line_width - rank) return void(text_ += ' ');
-            text_.erase(text_.find_last_not_of(' ') + 1);
-            text_.append(std::max<std::size_t>(rank - depth, 1), '\n').append(depth, ' ');
-        };
-        text_ += '[';
-        for (Index i = 0; i < x_.shape[axis]; i = next(axis, i)) {
-            if (i > 0) separate(width_);
-            if (depth < rank) {
-                lay_out(axis + 1);
-            } else {
-                const std::string& word = words_[next_word_++];
-                text_.append(width_ - word.size(), ' ').append(word);
-            }
-            if (next(axis, i) == i + 1) continue;
-            separate(3);
-            text_ += "...";
+    NABLA_COLD void measure(const char* element) {
+        const std::string text = word(element, 8);
+        if (!has_point(element)) return void(width_ = std::max(width_, text.size()));
+        const std::size_t point = std::strcspn(text.c_str(), ".e"), exponent = std::strcspn(text.c_str(), "e");
+        whole_width_ = std::max(whole_width_, point);
+        fraction_width_ = std::max(fraction_width_, std::max<std::size_t>(exponent - point, 1));
+        exponent_width_ = std::max(exponent_width_, text.size() - exponent);
+    }
+
+    NABLA_COLD void write(const char* element) {
+        std::string text = word(element, 8);
+        if (has_point(element)) {
+            const std::size_t point = std::strcspn(text.c_str(), ".e");
+            if (text[point] != '.') text.insert(point, 1, '.');
+            const std::size_t exponent = std::strcspn(text.c_str(), "e");
+            const bool is_scientific = notation_ == Notation::Scientific;
+            if (is_scientific) text.insert(exponent + 2, exponent_width_ - (text.size() - exponent), '0');
+            text.insert(exponent, fraction_width_ - (exponent - point), is_scientific ? '0' : ' ');
         }
-        text_ += ']';
+        text_.append(width_ - text.size(), ' ').append(text);
+    }
+
+    /// Writes what stands between two items along an axis. The next item takes `coming` characters.
+    NABLA_COLD void separate(int axis, std::size_t coming) {
+        const std::size_t rank = x_.shape.size(), depth = to_size(axis) + 1;
+        const std::size_t column = text_.size() - (text_.rfind('\n') + 1);
+        if (depth == rank && column + 1 + coming <= line_width - rank) return void(text_.append(" "));
+        text_.resize(text_.find_last_not_of(' ') + 1);
+        text_.append(std::max<std::size_t>(rank - depth, 1), '\n').append(depth, ' ');
+    }
+
+    NABLA_COLD void lay_out(const char* first, int axis) {
+        if (axis == x_.shape.rank()) return write(first);
+        text_.append("[");
+        for (Index i = 0; i < x_.shape[axis]; i = next(axis, i)) {
+            if (i > 0) separate(axis, width_);
+            lay_out(moved(first, axis, i), axis + 1);
+            if (next(axis, i) == i + 1) continue;
+            separate(axis, 3);
+            text_.append("...");
+        }
+        text_.append("]");
     }
 
     const Body& x_;
-    bool abridged_;
-    OwnVector<std::string> words_;
-    std::size_t next_word_ = 0;
-    std::size_t width_ = 0;
+    bool is_abridged_;
+    Notation notation_ = Notation::Fixed;
+    std::size_t width_ = 0;                                                 ///< of every element
+    std::size_t whole_width_ = 0, fraction_width_ = 0, exponent_width_ = 0; ///< of the parts of finite floats
     std::string text_;
 };
 
 template <class Self>
 std::string Inspection<Self>::to_string() const {
     const Call call("to_string", self());
-    return Printer(on_host(value_of(self()))).text();
+    return Printer<>(on_host(value_of(self()))).text();
 }
 
 } // namespace nabla::detail

@@ -191,19 +191,19 @@ private:
         Tensor result = uninitialized(shape, float_type(dtype));
         const Draw draw(position_);
         const Index count = shape.numel();
-        with_float_type(float_type(dtype), [&](auto type) {
-            using T = decltype(type);
-            T* const values = elements<T>(result);
-            parallel_ranges(divide_up(count, 2), 64, [&](Index begin, Index end) {
-                for (Index i = begin; i < end; ++i) {
-                    const auto pair =
-                        function(philox(position_.seed, position_.counter + static_cast<std::uint64_t>(i)));
-                    values[2 * i] = static_cast<T>(pair.first);
-                    if (2 * i + 1 < count) values[2 * i + 1] = static_cast<T>(pair.second);
-                }
-            });
+        char* const data = elements<char>(result);
+        const auto store = [data, dtype](Index i, auto value) {
+            if (dtype == DType::F64) reinterpret_cast<double*>(data)[i] = static_cast<double>(value);
+            else reinterpret_cast<float*>(data)[i] = static_cast<float>(value);
+        };
+        parallel_ranges(divide_up(count, 2), 64, [&](Index begin, Index end) {
+            for (Index i = begin; i < end; ++i) {
+                const auto pair = function(philox(position_.seed, position_.counter + static_cast<std::uint64_t>(i)));
+                store(2 * i, pair.first);
+                if (2 * i + 1 < count) store(2 * i + 1, pair.second);
+            }
         });
-        result = cast(result, dtype);
+        if (dtype != float_type(dtype)) result = cast(result, dtype);
         position_.counter += static_cast<std::uint64_t>(divide_up(count, 2));
         return result;
     }

@@ -1,7 +1,6 @@
 // Asking a Tensor or Var what it is, and getting numbers out of it.
 #pragma once
 
-#include "../core/own_vector.hpp"
 #include "storage.hpp"
 
 namespace nabla::detail {
@@ -92,6 +91,27 @@ void read_all(const Tensor& x, const Prepare& prepare) {
         });
     }
 }
+
+/// An iterator over zeros. A std::vector that is made from these gets a constructor with our tag, which files with
+/// other flags do not share (core/flags.hpp).
+template <class T>
+struct NABLA_TAG Zeros {
+    using iterator_category = std::forward_iterator_tag;
+    using value_type = T;
+    using difference_type = std::ptrdiff_t;
+    using pointer = const T*;
+    using reference = T;
+
+    T operator*() const { return T(); }
+    Zeros& operator++() {
+        ++position;
+        return *this;
+    }
+    bool operator==(const Zeros& other) const { return position == other.position; }
+    bool operator!=(const Zeros& other) const { return position != other.position; }
+
+    Index position;
+};
 
 /// The same error as for library memory, where there is no room.
 template <class T>

@@ -24,6 +24,12 @@ struct Tile {
     T* row(Index number) const {
         return reinterpret_cast<T*>(data) + number * row_stride;
     }
+
+    /// The part of it whose corner is this element.
+    NABLA_NOINLINE Tile starting_at(Index first_row, Index first_column, DType dtype) const {
+        return {data + (first_row * row_stride + first_column * column_stride) * size_of(dtype), row_stride,
+                column_stride};
+    }
 };
 
 /// The loop nest over up to four arrays, with axes of extent 1 dropped and neighbours merged wherever every array
@@ -80,31 +86,11 @@ public:
 
     Index tile_size() const { return axes_[0].step * axes_[1].step; }
 
-    /// Calls `function(tiles, rows, columns)`, with one Tile for each array, for tiles `begin` up to `end`.
-    template <class Function>
-    void walk(Index begin, Index end, const Function& function) const {
-        walk(begin, end, &function, [](const void* context, const Tile* tiles, Index rows, Index columns) {
-            (*static_cast<const Function*>(context))(tiles, rows, columns);
-        });
-    }
+    /// Takes one Tile for each array, and their rows and columns.
+    using Visitor = Callback<const Tile*, Index, Index>;
 
-    /// Cuts and walks all of the grid, on several threads if it is large.
-    template <class Function>
-    void for_tiles(Index tile_rows, Index tile_columns, const Function& function) {
-        const Index tiles = cut(tile_rows, tile_columns);
-        parallel_ranges(tiles, tile_size(), [&](Index begin, Index end) { walk(begin, end, function); });
-    }
-
-private:
-    struct LoopAxis {
-        Index extent = 1;
-        Index step = 1;
-        Index strides[max_arrays] = {};
-        Index steps() const { return step == 1 ? extent : divide_up(extent, step); }
-    };
-
-    NABLA_NOINLINE void walk(Index begin, Index end, const void* context,
-                             void (*function)(const void*, const Tile*, Index, Index)) const {
+    /// Visits tiles `begin` up to `end`.
+    NABLA_NOINLINE void walk(Index begin, Index end, Visitor visit) const {
         Index position[max_rank] = {};
         Index offsets[max_arrays] = {};
         const auto move = [&](int axis, Index distance) {
@@ -119,8 +105,8 @@ private:
             Tile tiles[max_arrays] = {};
             for (int i = 0; i < count_; ++i)
                 tiles[i] = {data_[i] + offsets[i] * element_sizes_[i], axes_[1].strides[i], axes_[0].strides[i]};
-            function(context, tiles, std::min(axes_[1].step, rows() - position[1]),
-                     std::min(axes_[0].step, columns() - position[0]));
+            visit(tiles, std::min(axes_[1].step, rows() - position[1]),
+                  std::min(axes_[0].step, columns() - position[0]));
             // Count up like an odometer.
             int axis = 0;
             for (; axis < rank_ && position[axis] + axes_[axis].step >= axes_[axis].extent; ++axis)
@@ -128,6 +114,20 @@ private:
             if (axis < rank_) move(axis, axes_[axis].step);
         }
     }
+
+    /// Cuts and walks all of the grid, on several threads if it is large.
+    NABLA_NOINLINE void for_tiles(Index tile_rows, Index tile_columns, Visitor visit) {
+        const Index tiles = cut(tile_rows, tile_columns);
+        parallel_ranges(tiles, tile_size(), [&](Index begin, Index end) { walk(begin, end, visit); });
+    }
+
+private:
+    struct LoopAxis {
+        Index extent = 1;
+        Index step = 1;
+        Index strides[max_arrays] = {};
+        Index steps() const { return step == 1 ? extent : divide_up(extent, step); }
+    };
 
     LoopAxis axes_[max_rank];
     char* data_[max_arrays] = {};

@@ -49,8 +49,7 @@ void gather_tile(const Tile* tiles, Index rows, Index columns, Index axis_stride
 NABLA_LAZY void gather_elements(const IndexedArrays& arrays) {
     if (arrays.shape.numel() == 0) return;
     const View views[] = {arrays.plain, arrays.indices, arrays.indexed};
-    const auto gather =
-        with_type(arrays.plain.dtype, [](auto type) { return &gather_tile<RawElement<decltype(type)>>; });
+    const auto gather = with_type(arrays.plain.dtype, [](auto type) { return &gather_tile<RawElement<sizeof type>>; });
     Grid grid(arrays.shape, views, 3);
     constexpr Index tile_size = work_per_task / 4;
     grid.for_tiles(divide_up(tile_size, grid.columns()), tile_size, [&](const Tile* tiles, Index rows, Index columns) {
@@ -87,41 +86,57 @@ void scatter_add_elements(const IndexedArrays& arrays) {
     });
 }
 
-/// Writes, for each contiguous row, the positions of its first `kept` elements in sorted order. NaN is the greatest,
-/// and equal elements keep their order. T is the compute type of `x`.
-template <class T>
-void sorted_positions(const View& x, Index* positions, Index rows, Index length, Index kept, bool descending) {
-    struct Entry {
-        T value;
-        Index position;
-    };
-    const auto precedes = [descending](const Entry& a, const Entry& b) {
-        if (a.value < b.value) return !descending;
-        if (b.value < a.value) return descending;
-        const bool a_is_nan = Lane<T>(a.value).is_nan();
-        return a_is_nan == Lane<T>(b.value).is_nan() ? a.position < b.position : a_is_nan == descending;
+/// An element on its way through a sort. Its key is an integer that orders as the element does, so that one copy of
+/// std::sort serves every dtype and both directions.
+struct SortEntry {
+    std::uint64_t key;
+    Index position;
+};
+
+/// The key for the bits of an I64 or an F64. NaN is the greatest, and the two zeros are equal.
+inline std::uint64_t sort_key(std::uint64_t bits, bool is_real) {
+    constexpr std::uint64_t sign = std::uint64_t{1} << 63;
+    if (!is_real) return bits ^ sign;
+    const std::uint64_t magnitude = bits & ~sign;
+    if (magnitude > infinity_bits<double>()) return ~std::uint64_t{0};
+    return bits == magnitude ? sign + magnitude : sign - magnitude;
+}
+
+NABLA_LAZY NABLA_NOINLINE void sort_rows(const View& x, Index* positions, Index rows, Index length, Index kept,
+                                         bool descending) {
+    const auto precedes = [](const SortEntry& a, const SortEntry& b) {
+        return a.key != b.key ? a.key < b.key : a.position < b.position;
     };
     const Index rows_per_task = divide_up(work_per_task / 32, length);
     const Team team(divide_up(rows, rows_per_task), work_per_task);
     // To keep a few of a long row, it is read a stretch at a time, behind the best that came before.
     const Index capacity = kept < length / 32 ? std::min(length, std::max<Index>(32 * kept, 4096)) : length;
-    const Workspace<Entry> scratch(team.size() * capacity);
-    const TileCopy read = tile_reader(dtype_of<T>(), x.dtype);
-    static_assert(sizeof(Entry) % sizeof(T) == 0);
+    const Workspace<SortEntry> scratch(team.size() * capacity);
+    const TileCopy read = tile_reader(is_float(x.dtype) ? DType::F64 : DType::I64, x.dtype);
     team.run([&](Index task, int worker) {
-        Entry* const entries = &scratch[worker * capacity];
+        SortEntry* const entries = &scratch[worker * capacity];
         for (Index row = task * rows_per_task; row < std::min(rows, (task + 1) * rows_per_task); ++row) {
             for (Index done = 0, held = 0; done < length; held = kept) {
                 const Index count = std::min(capacity - held, length - done);
-                read({reinterpret_cast<char*>(&entries[held].value), 0, sizeof(Entry) / sizeof(T)},
+                read({reinterpret_cast<char*>(&entries[held].key), 0, sizeof(SortEntry) / 8},
                      {x.data + (row * length + done) * size_of(x.dtype), 0, 1}, 1, count);
-                for (Index i = 0; i < count; ++i) entries[held++].position = done++;
+                for (Index i = 0; i < count; ++i, ++held) {
+                    const std::uint64_t key = sort_key(bit_cast<std::uint64_t>(entries[held].key), is_float(x.dtype));
+                    entries[held] = {descending ? ~key : key, done++};
+                }
                 if (kept < length / 8) std::partial_sort(entries, entries + kept, entries + held, precedes);
                 else std::sort(entries, entries + held, precedes);
             }
             for (Index i = 0; i < kept; ++i) positions[row * kept + i] = entries[i].position;
         }
     });
+}
+
+/// Writes, for each contiguous row, the positions of its first `kept` elements in sorted order. NaN is the greatest,
+/// and equal elements keep their order.
+template <class>
+void sorted_positions(const View& x, Index* positions, Index rows, Index length, Index kept, bool descending) {
+    sort_rows(x, positions, rows, length, kept, descending);
 }
 
 } // namespace NABLA_ISA

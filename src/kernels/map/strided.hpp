@@ -9,7 +9,8 @@ namespace nabla::detail::NABLA_ISA {
 
 /// How one array reaches the kernel.
 struct MapRoute {
-    TileCopy copy = nullptr;  ///< to or from its buffer, if it needs one
+    bool is_buffered = false;
+    TileCopy copy{};          ///< to or from the buffer
     bool is_repeated = false; ///< the kernel gets one element for each row
     bool overruns = false;    ///< its rows are copied up to the end of a vector, and the next overwrites the excess
 };
@@ -32,11 +33,11 @@ NABLA_LAZY MapRoute route_of(const Grid& grid, const View* views, const MapTask&
     const DType given = views[array].dtype, wanted = task.dtype_of(array);
     const bool along_row = grid.column_stride(array) != 0, along_column = grid.row_stride(array) != 0;
     if constexpr (has_vectors)
-        if (joins && !along_row && along_column) return {vector_copy<ShortRowsKernel>(given), false, true};
+        if (joins && !along_row && along_column) return {true, vector_copy<ShortRowsKernel>(given), false, true};
     const bool is_repeated = array > 0 && task.arity > 1 && !along_row;
     const bool is_adjacent = grid.column_stride(array) == 1 && (along_column || !joins);
-    if (given == wanted && (is_repeated || is_adjacent)) return {nullptr, is_repeated};
-    return {array == 0 ? tile_writer(given, wanted) : tile_reader(wanted, given), is_repeated};
+    if (given == wanted && (is_repeated || is_adjacent)) return {false, {}, is_repeated};
+    return {true, array == 0 ? tile_reader(given, wanted) : tile_reader(wanted, given), is_repeated};
 }
 
 /// `views` holds the output, then the inputs, all with strides for `shape`. The output may be an input.
@@ -53,7 +54,7 @@ NABLA_LAZY void map_strided(const MapTask& task, const Shape& shape, const View*
     Index tile_size = work_per_task / 4;
     for (int i = 0; i < arrays; ++i) {
         routes[i] = route_of(grid, views, task, i, joins);
-        if (routes[i].copy) tile_size = capacity;
+        if (routes[i].is_buffered) tile_size = capacity;
     }
     const Index tile_rows = std::max<Index>(tile_size / grid.columns(), 1);
     const Index tile_count = grid.cut(joins ? tile_rows & -unit : tile_rows, tile_size); // so that tiles stay aligned
@@ -66,21 +67,22 @@ NABLA_LAZY void map_strided(const MapTask& task, const Shape& shape, const View*
         } buffered[Grid::max_arrays]; // a broadcast input often brings the same tile again
 
         grid.walk(begin, end, [&](const Tile* tiles, Index rows, Index columns) {
-            Index row_strides[Grid::max_arrays] = {routes[0].copy ? columns : tiles[0].row_stride};
-            MapRun run{routes[0].copy ? buffers[0] : tiles[0].data, {}, {}, columns, false, rows, row_strides};
+            Index row_strides[Grid::max_arrays] = {routes[0].is_buffered ? columns : tiles[0].row_stride};
+            MapRun run{routes[0].is_buffered ? buffers[0] : tiles[0].data, {}, {}, columns, false, rows, row_strides};
             for (int i = 1; i < arrays; ++i) {
                 const MapRoute& route = routes[i];
                 const Index width = route.is_repeated ? 1 : columns;
-                run.inputs[i - 1] = route.copy ? buffers[i] : tiles[i].data;
+                run.inputs[i - 1] = route.is_buffered ? buffers[i] : tiles[i].data;
                 run.masks[i - 1] = route.is_repeated ? 0 : -1;
-                row_strides[i] = route.copy ? width : tiles[i].row_stride;
-                if (!route.copy || (buffered[i].source == tiles[i].data && buffered[i].count >= rows * width)) continue;
+                row_strides[i] = route.is_buffered ? width : tiles[i].row_stride;
+                if (!route.is_buffered || (buffered[i].source == tiles[i].data && buffered[i].count >= rows * width))
+                    continue;
                 route.copy({buffers[i], width, 1}, tiles[i], rows, route.overruns ? (width + unit - 1) & -unit : width);
                 buffered[i] = {tiles[i].data, rows * width};
             }
             if (joins) run.count *= std::exchange(run.rows, 1);
-            task.kernel(run);
-            if (routes[0].copy) routes[0].copy(tiles[0], {buffers[0], columns, 1}, rows, columns);
+            map_rows(task, run);
+            if (routes[0].is_buffered) routes[0].copy(tiles[0], {buffers[0], columns, 1}, rows, columns);
         });
     });
 }

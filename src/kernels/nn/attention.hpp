@@ -108,7 +108,7 @@ private:
     /// How many keys a query sees.
     Index reach(Index query) const { return causal ? query + 1 + keys() - queries() : keys(); }
 
-    QueryBlock block_of(Index item, Index number) const {
+    NABLA_NOINLINE QueryBlock block_of(Index item, Index number) const {
         const Index first = number * attention_queries, rows = std::min(attention_queries, queries() - first);
         return {item, first, q.at(item, batch).block(first, 0, rows, depth()), k.at(item, batch), v.at(item, batch)};
     }
@@ -119,8 +119,8 @@ private:
         return {data + first * columns, rows, columns, columns, 1};
     }
 
-    template <class Function>
-    void run_tasks(Index tasks, Index blocks_of_each, bool is_backward, const Function& function) const {
+    NABLA_NOINLINE void run_tasks(Index tasks, Index blocks_of_each, bool is_backward,
+                                  Callback<Index, const Scratch&> function) const {
         const Index rows = std::min(attention_queries, queries()), tile_keys = std::min(most_tile_keys, keys());
         const Index lanes = round_up(rows, tiling().width), across = std::max(depth(), width());
         const bool packs = q.first.column_stride != 1 || k.first.column_stride != 1 || v.first.column_stride != 1;
@@ -156,7 +156,7 @@ private:
     }
 
     /// `scores` has a row for each query from `query` on, and a column for each key from `key` on.
-    void apply_masks(const MatrixView<T>& scores, Index item, Index query, Index key) const {
+    NABLA_NOINLINE void apply_masks(const MatrixView<T>& scores, Index item, Index query, Index key) const {
         const auto apply = [&](const auto& masks, const auto& function) {
             const auto mask = masks.at(item, batch).block(query, key, scores.rows, scores.columns);
             for (Index i = 0; i < scores.rows; ++i)
@@ -172,8 +172,8 @@ private:
     }
 
     /// Calls `function(tile, first_key)` for the masked scores of a block. Both passes get the same bits.
-    template <class Function>
-    void for_tiles(const QueryBlock& block, const Scratch& scratch, const Function& function) const {
+    NABLA_NOINLINE void for_tiles(const QueryBlock& block, const Scratch& scratch,
+                                  Callback<const ScoreTile<T>&, Index> function) const {
         const MatrixView<const T> asking = as_columns(block.q, scratch.q_columns);
         const Index last = reach(block.first + block.q.rows - 1), tile_keys = even_piece(last, most_tile_keys, 6);
         for (Index key = 0; key < last; key += tile_keys) {

@@ -219,7 +219,7 @@ struct RowWeightsKernel {
             T* const scores = &rows(row, 0);
             const T found = reduce_run<MaxReducer, V>(scores, rows.columns);
             const V largest = found == -positive_infinity<T>() ? 0 : found;
-            const double total = sum_terms<V>(rows.columns, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+            const double total = sum_terms<V, true>(rows.columns, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
                 const V power = attention_power(span.load(scores + i) - largest);
                 span.store(scores + i, power);
                 return power;

@@ -55,6 +55,16 @@ struct Measurement {
     double variance;
 };
 
+/// The result of `measure` for elements that had to be scaled.
+template <class T>
+NABLA_COLD Measurement<T> scaled_measurement(T centre, double residue, double variance, double scale, double eps) {
+    // A constant group has only eps to divide by, which is best left unscaled.
+    const double kept = variance == 0 ? 1 : scale, undone = scale / kept;
+    return {{static_cast<T>(static_cast<double>(centre) / undone), static_cast<T>(residue / undone),
+             static_cast<T>(1 / std::hypot(std::sqrt(variance), std::sqrt(eps) * kept)), static_cast<T>(kept)},
+            (Lane<double>(variance) / scale / scale).value};
+}
+
 /// The corrected two-pass algorithm (Chan, Golub and LeVeque, "Algorithms for computing the sample variance", 1983).
 /// Its first pass needs only come near the mean, so it reads one run of several, and a lone run is taken to centre on
 /// 0, unless that proves to be far off. If the squares overflow or vanish, all runs again on elements scaled by a power
@@ -83,11 +93,7 @@ NABLA_INLINE Measurement<T> measure(const T* x, const Groups& groups, Index grou
         if (sample.runs < groups.runs && !(2 * residue * residue <= variance)) {
             sample = groups;
         } else if (scale != 1) {
-            // A constant group has only eps to divide by, which is best left unscaled.
-            const double kept = variance == 0 ? 1 : scale, undone = scale / kept;
-            return {{static_cast<T>(static_cast<double>(centre) / undone), static_cast<T>(residue / undone),
-                     static_cast<T>(1 / std::hypot(std::sqrt(variance), std::sqrt(eps) * kept)), static_cast<T>(kept)},
-                    (Lane<double>(variance) / scale / scale).value};
+            return scaled_measurement(centre, residue, variance, scale, eps);
         } else if (!is_finite_number(squares)) {
             scale = 1 / rescue;
         } else if (variance + eps < least &&

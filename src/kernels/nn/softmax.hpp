@@ -9,7 +9,7 @@ namespace nabla::detail::NABLA_ISA {
 /// round away the small terms, which are all that there is to the logarithm of a probability near 1.
 template <class V, class T>
 NABLA_INLINE T sum_of_other_powers(const T* x, Index length, T largest) {
-    const auto [smaller, ties] = sum_pairs<V>(length, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+    const auto [smaller, ties] = sum_pairs<V, true>(length, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
         const V shifted = span.padded(span.load(x + i) - largest, 0);
         return Pair<V>{V::select(shifted == 0, 0, vec::exp_of_negative(shifted)), V::select(shifted == 0, 1, 0)};
     });
@@ -44,7 +44,7 @@ private:
     template <class V, class T>
     NABLA_INLINE static T store_powers(const T* x, T* y, Index length, T largest) {
         const V shift = largest;
-        return static_cast<T>(sum_terms<V>(length, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+        return static_cast<T>(sum_terms<V, !vec::is_single<V>>(length, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
             const V power = vec::exp_of_negative(span.padded(span.load(x + i) - shift, 0));
             span.store(y + i, power);
             return power;
@@ -70,17 +70,19 @@ struct ColumnStrip {
     static constexpr Index most_columns = 256; ///< a multiple of every vector's width
     Index length, width, stride;
 
-    /// Calls `body(position, column, span)` row by row.
-    template <class V, class Body>
+    /// Calls `body(position, column, span)` row by row. A body that `IsCostly` is compiled only once.
+    template <class V, bool IsCostly = false, class Body>
     NABLA_INLINE void each_vector(const Body& body) const {
-        for (Index at = 0; at < length * stride; at += stride)
-            for_vectors<V>(width, [&](Index i, auto span) NABLA_INLINE_LAMBDA { body(at + i, i, span); });
+        for (Index at = 0; at < length * stride; at += stride) {
+            const auto in_row = [&](Index i, auto span) NABLA_INLINE_LAMBDA { body(at + i, i, span); };
+            if constexpr (IsCostly) for_vectors_compactly<V>(width, in_row);
+            else for_vectors<V>(width, in_row);
+        }
     }
 };
 
 /// Calls `function(position, strip)` in parallel, for strips that cover the array.
-template <class Function>
-void for_column_strips(const AxisSplit& split, const Function& function) {
+NABLA_NOINLINE inline void for_column_strips(const AxisSplit& split, Callback<Index, ColumnStrip> function) {
     const Index length = split.length, inner = split.inner;
     const Index most = ColumnStrip::most_columns, strips = divide_up(inner, most);
     parallel_ranges(split.outer * strips, length * std::min(most, inner) * 8, [&](Index begin, Index end) {
@@ -106,7 +108,7 @@ struct ColumnSoftmaxKernel {
         strip.each_vector<V>([&](Index at, Index i, auto span) NABLA_INLINE_LAMBDA {
             LooseMaxReducer::combine(V::load(largest + i), span.load(x + at)).store(largest + i);
         });
-        strip.each_vector<V>([&](Index at, Index i, auto span) NABLA_INLINE_LAMBDA {
+        strip.each_vector<V, true>([&](Index at, Index i, auto span) NABLA_INLINE_LAMBDA {
             const V shifted = span.load(x + at) - V::load(largest + i);
             V power = vec::exp_of_negative(shifted);
             if (logarithm) { // as in sum_of_other_powers
@@ -190,7 +192,7 @@ struct CrossEntropyBackwardKernel {
             }
             const T largest = rows.normalizers[row].first, others = rows.normalizers[row].second;
             const T factor = scale / (1 + others);
-            for_vectors<V>(rows.classes, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+            for_vectors_compactly<V>(rows.classes, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
                 span.store(dx + i, vec::exp_of_negative(span.padded(span.load(x + i) - largest, 0)) * factor);
             });
             // The probability of the largest may be so close to 1 that subtracting 1 would leave nothing.

@@ -51,7 +51,7 @@ struct SoftmaxBackwardKernel {
             const V balance = 0 - sum_terms<V>(length, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
                                   return V::select(span.load(y + i) > threshold, 0, span.load(dx + i));
                               });
-            for_vectors<V>(length, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+            for_vectors_compactly<V>(length, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
                 span.store(dx + i, V::select(span.load(y + i) > threshold, balance, span.load(dx + i)));
             });
         }
@@ -67,7 +67,7 @@ struct ColumnSoftmaxBackwardKernel {
         strip.each_vector<V>([&](Index at, Index i, auto span) NABLA_INLINE_LAMBDA {
             (V::load(totals + i) + slope.term(span.load(y + at), span.load(upstream + at))).store(totals + i);
         });
-        strip.each_vector<V>([&](Index at, Index i, auto span) NABLA_INLINE_LAMBDA {
+        strip.each_vector<V, true>([&](Index at, Index i, auto span) NABLA_INLINE_LAMBDA {
             const V output = span.load(y + at);
             const V gradient = slope.gradient(output, span.load(upstream + at), V::load(totals + i));
             span.store(dx + at, gradient);

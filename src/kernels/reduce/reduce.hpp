@@ -15,11 +15,13 @@ struct AxisSplit {
 };
 
 // A reducer maps each element with `lift`, and folds with `combine` from `identity`. `Next` is the reducer for partial
-// results. If it `is_centred`, each result has a number that is first taken off its elements.
+// results. If it `is_centred`, each result comes with a centre, which is first subtracted from its elements. If it
+// `selects` one of its elements, the order in which it meets them cannot change the result.
 
 struct SumReducer {
     using Next = SumReducer;
     static constexpr bool is_centred = false;
+    static constexpr bool selects = false;
     static constexpr bool watches_for_nan = false;
     template <class T>
     NABLA_INLINE static T identity() {
@@ -65,6 +67,7 @@ struct ProductReducer : SumReducer {
 template <bool Largest>
 struct ExtremeReducer : SumReducer {
     using Next = ExtremeReducer;
+    static constexpr bool selects = true;
     static constexpr bool watches_for_nan = true;
 
     template <class T>
@@ -119,7 +122,8 @@ NABLA_INLINE T reduce_run(const T* x, Index count, T centre = 0) {
     const V identity = Reducer::template identity<T>();
     V total = identity;
     Index done = 0;
-    if (MayBeLong && count >= 4 * V::width) {
+    // Without vectors only sums and products get several totals, which also keep their rounding errors small.
+    if (MayBeLong && (V::width > 1 || !Reducer::selects) && count >= 4 * V::width) {
         V totals[4] = {identity, identity, identity, identity}; // independent, to hide the latency of `combine`
         // A sum of products notices a NaN in two vectors at once. It also raises false alarms, which only cost time.
         constexpr bool has_alarms = Reducer::watches_for_nan && V::width > 1;
@@ -204,49 +208,52 @@ NABLA_INLINE void reduce_block(T* result, const T* x, Index count, Index width, 
 }
 
 /// One pass, from (outer, length, inner) to (outer, blocks, inner). A task is one block of one strip of columns.
-template <class T>
 struct ReducePass {
     static constexpr Index strip = 1024;
-    const T* x;
-    const T* centres; ///< (outer, inner)
-    T* result;
+    const void* x;
+    const void* centres; ///< (outer, inner), or null
+    void* result;
     AxisSplit split;
     Index block;
     Index blocks;
 };
 
+/// Tasks `begin` up to `end` of a pass, and where the first of them stands.
+struct ReduceTasks {
+    Index begin, end;
+    Index outer = 0, block = 0, column = 0;
+};
+
 template <class Reducer>
 struct ReduceLoop {
-    template <class V, class T>
-    NABLA_INLINE static void run(const ReducePass<T>* shared, Index begin, Index end) {
-        const ReducePass<T> pass = *shared;
+    template <class V>
+    NABLA_INLINE static void run(const ReducePass* shared, const ReduceTasks* tasks) {
+        using T = typename V::Element;
+        const ReducePass pass = *shared;
+        const auto* const x = static_cast<const T*>(pass.x);
+        const auto* const centres = static_cast<const T*>(pass.centres);
+        auto* const result = static_cast<T*>(pass.result);
         const Index length = pass.split.length, inner = pass.split.inner;
-        const Index strips = divide_up(inner, pass.strip);
-        Index outer = 0, block = 0, column = 0;
-        if (begin > 0) { // small work is spared the divisions
-            outer = begin / strips / pass.blocks;
-            block = begin / strips % pass.blocks;
-            column = begin % strips * pass.strip;
+        auto [task, end, outer, block, column] = *tasks;
+        if constexpr (V::width > 1) {
+            if (inner == 1 && length <= 3) return short_runs<Lane<T>>(x, centres, result, length, task, end);
+            if (inner == 1 && length < 4 * V::width) return short_runs<V>(x, centres, result, length, task, end);
         }
-        if constexpr (V::width > 1)
-            if (inner == 1 && length < 4 * V::width) // in the shortest, even folding a vector does not pay
-                return length <= 3 ? short_runs<Lane<T>>(pass, begin, end) : short_runs<V>(pass, begin, end);
         if (inner == 1) {
-            for (Index task = begin, first = block * pass.block; task < end; ++task) {
-                pass.result[task] =
-                    reduce_run<Reducer, V>(pass.x + outer * length + first, std::min(pass.block, length - first),
-                                           Reducer::is_centred ? pass.centres[outer] : 0);
+            for (Index first = block * pass.block; task < end; ++task) {
+                result[task] = reduce_run<Reducer, V>(x + outer * length + first, std::min(pass.block, length - first),
+                                                      Reducer::is_centred ? centres[outer] : 0);
                 first += pass.block;
                 if (first >= length) first = 0, ++outer;
             }
             return;
         }
-        for (Index task = begin; task < end; ++task) {
+        for (; task < end; ++task) {
             const Index first = block * pass.block;
-            reduce_block<Reducer, V>(pass.result + (outer * pass.blocks + block) * inner + column,
-                                     pass.x + (outer * length + first) * inner + column,
+            reduce_block<Reducer, V>(result + (outer * pass.blocks + block) * inner + column,
+                                     x + (outer * length + first) * inner + column,
                                      std::min(pass.block, length - first), std::min(pass.strip, inner - column), inner,
-                                     Reducer::is_centred ? pass.centres + outer * inner + column : nullptr);
+                                     Reducer::is_centred ? centres + outer * inner + column : nullptr);
             column += pass.strip;
             if (column < inner) continue;
             column = 0;
@@ -255,14 +262,53 @@ struct ReduceLoop {
     }
 
 private:
-    /// Without the counting of blocks, which would be most of the work.
+    /// Rows so short that counting blocks would be most of the work. In the shortest, even a vector does not pay.
     template <class V, class T>
-    NABLA_INLINE static void short_runs(const ReducePass<T>& pass, Index begin, Index end) {
-        for (Index row = begin, length = pass.split.length; row < end; ++row)
-            pass.result[row] = reduce_run<Reducer, V, false>(pass.x + row * length, length,
-                                                             Reducer::is_centred ? pass.centres[row] : 0);
+    NABLA_INLINE static void short_runs(const T* x, const T* centres, T* result, Index length, Index row, Index end) {
+        for (; row < end; ++row)
+            result[row] =
+                reduce_run<Reducer, V, false>(x + row * length, length, Reducer::is_centred ? centres[row] : 0);
     }
 };
+
+using ReduceTaskKernel = void (*)(const ReducePass&, const ReduceTasks&);
+
+template <class Reducer, class T>
+void reduce_tasks(const ReducePass& pass, const ReduceTasks& tasks) {
+    simd_call<ReduceLoop<Reducer>, T>(&pass, &tasks);
+}
+
+/// What the one driver of all reductions needs to know of a reducer and an element type.
+struct ReduceKernels {
+    ReduceTaskKernel first;
+    ReduceTaskKernel next; ///< for the results of blocks
+    Index element_size;
+    bool has_lanes; ///< whether the kernels work on vectors of several elements
+};
+
+/// Cuts the axis into blocks and reduces each, and then their results in the same way, until one is left.
+NABLA_LAZY NABLA_NOINLINE void reduce_in_passes(const ReduceKernels& kernels, const void* x, const void* centres,
+                                                void* result, const AxisSplit& split) {
+    constexpr Index strip = ReducePass::strip;
+    // With vectors, eight rows are combined before the total takes them in, so blocks may be longer.
+    const Index long_block = split.inner < narrow_row ? row_block
+                             : split.inner <= 256     ? 4 * column_block
+                                                      : column_block;
+    const Index rows_in_block = kernels.has_lanes ? long_block : column_block;
+    const Index block = std::min(split.inner == 1 ? row_block : rows_in_block, split.length);
+    const Index blocks = block == split.length ? 1 : divide_up(split.length, block);
+    const Index strips = divide_up(split.inner, strip);
+    const Block partials = blocks > 1 ? Block(split.outer * blocks * split.inner, kernels.element_size) : Block();
+    const ReducePass pass{x, centres, blocks > 1 ? partials.data() : result, split, block, blocks};
+    parallel_ranges(split.outer * blocks * strips, block * std::min(split.inner, strip), [&](Index begin, Index end) {
+        if (begin == 0) kernels.first(pass, {0, end}); // small work is spared the divisions
+        else
+            kernels.first(pass, {begin, end, begin / strips / blocks, begin / strips % blocks, begin % strips * strip});
+    });
+    if (blocks > 1)
+        reduce_in_passes({kernels.next, kernels.next, kernels.element_size, kernels.has_lanes}, pass.result, nullptr,
+                         result, {split.outer, blocks, split.inner});
+}
 
 /// One result of a compact build, which halves a long line instead of keeping partial results.
 template <class Reducer, class T>
@@ -287,25 +333,15 @@ void reduce_compactly(const T* x, T* result, const AxisSplit& split, const T* ce
                         .value;
 }
 
-/// `result` is (outer, inner), and not empty.
+/// `result` is (outer, inner), and not empty. So are the `centres`, if there are any.
 template <class Reducer, class T>
 void reduce_axis(const T* x, T* result, const AxisSplit& split, const T* centres = nullptr) {
-    if (split.length == 0)
-        return std::fill(result, result + split.outer * split.inner, Reducer::template identity<T>());
-    if constexpr (is_compact) return reduce_compactly<Reducer>(x, result, split, centres);
-    const Index strip = ReducePass<T>::strip;
-    // With vectors, eight rows are combined before the total takes them in, so blocks may be longer.
-    const Index long_block = split.inner < narrow_row ? row_block
-                             : split.inner <= 256     ? 4 * column_block
-                                                      : column_block;
-    const Index rows_in_block = uses_vectors<T>() ? long_block : column_block;
-    const Index block = std::min(split.inner == 1 ? row_block : rows_in_block, split.length);
-    const Index blocks = block == split.length ? 1 : divide_up(split.length, block);
-    const Workspace<T> partials(blocks > 1 ? split.outer * blocks * split.inner : 0);
-    const ReducePass<T> pass{x, centres, blocks > 1 ? partials.data() : result, split, block, blocks};
-    parallel_ranges(split.outer * blocks * divide_up(split.inner, strip), block * std::min(split.inner, strip),
-                    [&](Index begin, Index end) { simd_call<ReduceLoop<Reducer>, T>(&pass, begin, end); });
-    if (blocks > 1) reduce_axis<typename Reducer::Next>(pass.result, result, {split.outer, blocks, split.inner});
+    if constexpr (is_compact) reduce_compactly<Reducer>(x, result, split, centres);
+    else if (split.length == 0) std::fill_n(result, split.outer * split.inner, Reducer::template identity<T>());
+    else
+        reduce_in_passes(
+            {reduce_tasks<Reducer, T>, reduce_tasks<typename Reducer::Next, T>, Index{sizeof(T)}, uses_vectors<T>()}, x,
+            centres, result, split);
 }
 
 /// Running sums cannot be formed in blocks, so they are kept in double instead. `result` may be `x`.

@@ -22,19 +22,21 @@ NABLA_INLINE Index rows_in_step(Index length) {
 }
 
 /// Two sums over 0 to `count` of the Pair<V> that `terms(position, span)` gives. Short blocks are added up in double,
-/// so the error does not grow with the length.
-template <class V, class Terms>
+/// so the error does not grow with the length. Terms that `AreCostly` are compiled once, and not again for the tail.
+template <class V, bool AreCostly = false, class Terms>
 NABLA_INLINE Pair<double> sum_pairs(Index count, const Terms& terms) {
     constexpr Index block = 128 * V::width;
     Pair<double> totals{0, 0};
     for (Index start = 0; start < count; start += block) {
         Pair<V> next{0, 0}, last{0, 0}; // these take turns, so that an addition need not wait for the one before
-        for_vectors<V>(std::min(block, count - start), [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+        const auto add = [&](Index i, auto span) NABLA_INLINE_LAMBDA {
             const Pair<V> term = terms(start + i, span);
             const Pair<V> sum{next.first + span.padded(term.first, 0), next.second + span.padded(term.second, 0)};
             next = last;
             last = sum;
-        });
+        };
+        if constexpr (AreCostly) for_vectors_compactly<V>(std::min(block, count - start), add);
+        else for_vectors<V>(std::min(block, count - start), add);
         totals.first += static_cast<double>((next.first + last.first).sum());
         totals.second += static_cast<double>((next.second + last.second).sum());
     }
@@ -42,9 +44,13 @@ NABLA_INLINE Pair<double> sum_pairs(Index count, const Terms& terms) {
 }
 
 /// The same for one sum.
-template <class V, class Term>
+template <class V, bool AreCostly = false, class Term>
 NABLA_INLINE double sum_terms(Index count, const Term& term) {
-    return sum_pairs<V>(count, [&](Index i, auto span) NABLA_INLINE_LAMBDA { return Pair<V>{term(i, span), 0}; }).first;
+    return sum_pairs<V, AreCostly>(count,
+                                   [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+                                       return Pair<V>{term(i, span), 0};
+                                   })
+        .first;
 }
 
 } // namespace nabla::detail::NABLA_ISA

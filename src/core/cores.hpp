@@ -107,6 +107,11 @@ private:
     }
 };
 
+#endif
+
+#ifdef NABLA_DEFINES_THREADS
+#ifdef NABLA_LINUX_CORES
+
 /// This is `getpid`. Its header, <unistd.h>, would take names such as `read` and `link` from every program.
 pid_t process_id() noexcept __asm__("getpid");
 
@@ -174,6 +179,8 @@ inline void reset_scheduling([[maybe_unused]] std::thread& worker) {
 #endif
 #endif
 }
+
+#endif
 
 } // namespace nabla::detail
 #endif

@@ -11,7 +11,7 @@ namespace nabla::detail {
 enum class Notation : std::uint8_t { Fixed, Scientific };
 
 /// A finite float or double with all of its decimal digits, until it is rounded.
-class Decimal {
+class Decimal : Pinned {
 public:
     explicit Decimal(float value) { expand(bit_cast<std::uint32_t>(value), 23, 8); }
     explicit Decimal(double value) { expand(bit_cast<std::uint64_t>(value), 52, 11); }
@@ -19,7 +19,7 @@ public:
     /// The fewest digits that still identify the number, but at most `most` after the point.
     NABLA_COLD std::string shortest(Notation notation, int most) {
         const int point = notation == Notation::Fixed ? point_ : first() + 1;
-        Digits nearby;
+        char* const nearby = high_ + length_;
         for (int end = point; end <= point + most; ++end) {
             for (const bool up : {rounds_up(end), !rounds_up(end)}) {
                 cut(nearby, end, up);
@@ -38,9 +38,6 @@ public:
     }
 
 private:
-    /// From 0 to 9, the most significant first. The smallest double has 1,074 of them after the point.
-    using Digits = char[1100];
-
     NABLA_COLD void expand(std::uint64_t bits, int fraction_bits, int exponent_bits) {
         const std::uint64_t one = std::uint64_t{1} << fraction_bits;
         const int field = static_cast<int>(bits >> fraction_bits) & ((1 << exponent_bits) - 1);
@@ -53,6 +50,9 @@ private:
         const std::uint64_t below = significand == 0 ? 0 : significand == one && field > 1 ? 1 : 2;
         length_ = 20 + std::abs(twos);
         point_ = length_ + std::min(twos, 0);
+        digits_ = storage_.append(4 * to_size(length_), '\0').data();
+        low_ = digits_ + length_;
+        high_ = low_ + length_;
         write_product(low_, 4 * significand - below, twos);
         write_product(digits_, 4 * significand, twos);
         write_product(high_, 4 * significand + 2, twos);
@@ -60,7 +60,6 @@ private:
 
     /// The digits of `integer` * 2^`twos` without the point, which a negative power moves: 1 / 2 is 5 / 10.
     NABLA_NOINLINE void write_product(char* digits, std::uint64_t integer, int twos) const {
-        std::memset(digits, 0, to_size(length_));
         std::uint64_t factor = 1, carry = integer;
         for (int left = std::abs(twos);;) {
             for (int i = length_ - 1; i >= 0; --i, carry /= 10) {
@@ -112,8 +111,10 @@ private:
         return text.append(Message().add(exponent() < 0 ? "e-" : "e+", size < 10 ? "0" : "", size).c_str());
     }
 
-    /// What lies between `low_` and `high_` reads back as this number, and so do they if it is even.
-    Digits digits_, low_, high_;
+    std::string storage_; ///< for the three numbers below, and one to try
+    /// Digits from 0 to 9, the most significant first. What lies between `low_` and `high_` reads back as this number,
+    /// and so do they if it is even.
+    char *digits_, *low_, *high_;
     int length_; ///< of all three, so that they compare as their numbers do
     int point_;  ///< how many digits stand before it
     bool is_negative_, is_even_;

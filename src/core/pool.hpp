@@ -6,7 +6,7 @@
 #include "error.hpp"
 #include "sync.hpp"
 
-#ifndef NABLA_NO_THREADS
+#ifdef NABLA_DEFINES_THREADS
 #include <cfenv>
 #include <condition_variable>
 #include <mutex>
@@ -31,6 +31,17 @@ inline bool run_on_pool(const Job&) { return false; }
 inline void stop_pool() {}
 
 #else
+
+/// It is 0 until the program chooses one, or someone asks for the default.
+inline std::atomic<int> chosen_thread_count{0};
+
+NABLA_LAZY NABLA_NOINLINE int thread_count();
+NABLA_LAZY void set_thread_count(int count);
+/// False if the pool is at work for another caller, or for this one further up the stack.
+NABLA_LAZY bool run_on_pool(const Job& job);
+NABLA_LAZY void stop_pool();
+
+#ifdef NABLA_DEFINES_THREADS
 
 /// How a thread rounds, and whether it flushes subnormal numbers.
 class FloatMode {
@@ -198,7 +209,6 @@ private:
 /// Not destroyed at exit, when other static destructors may still compute. `pool_busy` guards it.
 inline Pool* pool = nullptr;
 inline std::atomic<bool> pool_busy{false};
-inline std::atomic<int> chosen_thread_count{0};
 
 NABLA_COLD inline int default_thread_count() {
     const char* const text = std::getenv("NABLA_NUM_THREADS");
@@ -212,17 +222,21 @@ NABLA_COLD inline int default_thread_count() {
     return usable_cores();
 }
 
-inline void set_thread_count(int count) { chosen_thread_count = std::clamp(count, 1, max_threads); }
+template <class>
+void set_thread_count(int count) {
+    chosen_thread_count = std::clamp(count, 1, max_threads);
+}
 
-NABLA_NOINLINE inline int thread_count() {
+template <class>
+int thread_count() {
     // Another thread may choose a count meanwhile, and the default must not replace that.
     if (int none = 0; chosen_thread_count == none)
         chosen_thread_count.compare_exchange_strong(none, std::clamp(default_thread_count(), 1, max_threads));
     return chosen_thread_count;
 }
 
-/// False if the pool is at work for another caller, or for this one further up the stack.
-inline bool run_on_pool(const Job& job) {
+template <class>
+bool run_on_pool(const Job& job) {
 #ifdef NABLA_FORK
     // A child has none of the threads, so it abandons the pool and starts its own.
     [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] {
@@ -238,11 +252,19 @@ inline bool run_on_pool(const Job& job) {
     return ran;
 }
 
-inline void stop_pool() {
+template <class>
+void stop_pool() {
     wait_until([] { return !pool_busy.exchange(true); });
     delete std::exchange(pool, nullptr);
     pool_busy = false;
 }
+
+#endif
+
+NABLA_COMPILED_ONCE(int thread_count());
+NABLA_COMPILED_ONCE(void set_thread_count(int));
+NABLA_COMPILED_ONCE(bool run_on_pool(const Job&));
+NABLA_COMPILED_ONCE(void stop_pool());
 
 #endif
 

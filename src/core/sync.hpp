@@ -8,8 +8,12 @@
 #error "nablatensor: this toolchain has no threads; define NABLA_NO_THREADS"
 #endif
 #include <atomic>
+// The standard headers for threads are slow to read, and with NABLA_SEPARATE only the implementation needs them.
+#if !defined(NABLA_SEPARATE) || defined(NABLA_IMPLEMENTATION)
+#define NABLA_DEFINES_THREADS
 #include <chrono>
 #include <thread>
+#endif
 #if defined(__unix__) || defined(__APPLE__)
 #include <pthread.h>
 #define NABLA_FORK
@@ -68,16 +72,27 @@ private:
     std::atomic<T> value_;
 };
 
+/// Lets other threads run: for so long, or with 0 only those that are ready.
+NABLA_LAZY void pause_thread(int microseconds);
+
+#ifdef NABLA_DEFINES_THREADS
+template <class>
+void pause_thread(int microseconds) {
+    if (microseconds == 0) std::this_thread::yield();
+    else std::this_thread::sleep_for(std::chrono::microseconds(microseconds));
+}
+#endif
+NABLA_COMPILED_ONCE(void pause_thread(int));
+
 /// Waits for another thread to make the condition true. After a few tries it sleeps between them, because yielding is
 /// not enough: a real-time thread never yields to an ordinary one, which may be the very thread that it waits for.
 template <class Condition>
 NABLA_COLD void wait_until(Condition condition) {
     for (int tries = 0; tries < 32; ++tries) {
         if (condition()) return;
-        std::this_thread::yield();
+        pause_thread(0);
     }
-    for (int nap = 20; !condition(); nap = std::min(nap + nap / 8, 1000))
-        std::this_thread::sleep_for(std::chrono::microseconds(nap));
+    for (int nap = 20; !condition(); nap = std::min(nap + nap / 8, 1000)) pause_thread(nap);
 }
 
 /// For short critical sections that are seldom contended. Unlike a mutex it is one byte and needs no constructor.

@@ -11,7 +11,7 @@ namespace nabla::detail {
 /// The priority puts it after the destructors of static objects, which may still compute. It also runs at `exit`, which
 /// may come in the middle of a job, so it does not wait for the pool.
 __attribute__((destructor(101))) static void tidy_up_on_unloading() {
-#ifndef NABLA_NO_THREADS
+#ifdef NABLA_DEFINES_THREADS
     if (!pool_busy.exchange(true)) {
         delete std::exchange(pool, nullptr);
         pool_busy = false;

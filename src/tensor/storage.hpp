@@ -129,11 +129,6 @@ NABLA_LAZY NABLA_NOINLINE void overwrite(const Tensor& target, const Tensor& sou
     const Body& to = body(target);
     const Body& from = body(source);
     const Strides strides = broadcast_strides(from.shape, from.strides, to.shape);
-    if (to.dtype != from.dtype && to.dtype != compute_type(to.dtype) && from.dtype != compute_type(from.dtype)) {
-        const Tensor wide = uninitialized(from.shape, compute_type(from.dtype));
-        overwrite(wide, source);
-        return overwrite(target, wide);
-    }
     copy_array(to.shape, view_of(target), {from.data, from.dtype, strides.begin()});
 }
 

@@ -200,7 +200,9 @@ private:
 
 template <class Op, int Arity, class T>
 bool map_kernel(const MapRun& work) {
-    return simd_call<MapLoop<Op, Arity>, T>(&work);
+    // AVX-512 speeds up arithmetic and not memory, so it is worth another copy only of the costly F32 loops.
+    if constexpr (std::is_same_v<T, float> && Op::cost >= 4) return widest_call<MapLoop<Op, Arity>, T>(&work);
+    else return simd_call<MapLoop<Op, Arity>, T>(&work);
 }
 
 /// Computes all rows of `run`, and uses it up.

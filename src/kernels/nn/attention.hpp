@@ -147,7 +147,7 @@ private:
         multiply_tiles(product, panel * product.depth());
     }
 
-    /// The transpose of some rows, padded to whole vectors.
+    /// The transpose of some rows, padded to whole vectors of the products. No kernel has wider ones.
     NABLA_NOINLINE static MatrixView<const T> as_columns(const MatrixView<const T>& rows, T* to) {
         const Index lanes = round_up(rows.rows, tiling().width);
         if (lanes != rows.rows) std::fill_n(to, rows.columns * lanes, T{0});
@@ -191,7 +191,7 @@ private:
         // A finite start, so that scores of -inf give powers of 0 and not NaN.
         std::fill_n(running.largest, attention_queries, std::numeric_limits<T>::lowest());
         for_tiles(block, scratch, [&](const ScoreTile<T>& tile, Index key) {
-            simd_call<OnlineSoftmaxKernel, T>(tile, &running);
+            costly_call<OnlineSoftmaxKernel, T>(tile, &running);
             multiply({tile.scores.as_const().transposed(), block.v.block(key, 0, tile.scores.rows, width()),
                       running.sums, 1, std::exchange(running.has_sums, true)},
                      scratch);
@@ -212,7 +212,7 @@ private:
             const Index count = tile.scores.rows, key_at = copy * keys() + key;
             const MatrixView<T> padded = rows_of(scratch.gradients, 0, count, upstream_columns.columns);
             multiply({block.v.block(key, 0, count, width()), upstream_columns, padded}, scratch);
-            simd_call<ScoreGradientKernel, T>(tile, padded.data, &std::as_const(softmax), &leaders, key);
+            costly_call<ScoreGradientKernel, T>(tile, padded.data, &std::as_const(softmax), &leaders, key);
             const MatrixView<const T> gradients = padded.block(0, 0, count, rows).as_const();
             if (to.v)
                 multiply({tile.scores.as_const(), upstream, rows_of(to.v, key_at, count, width()), 1, true}, scratch);

@@ -41,7 +41,7 @@ struct BatchNormKernel {
 template <class T>
 void normalize_channels(const Channels<T>& in, const T* biases, double eps, T* y, Pair<T>* statistics) {
     parallel_ranges(in.groups.count, in.groups.size() * 2, [&](Index begin, Index end) {
-        simd_call<BatchNormKernel, T>(in, biases, eps, y, statistics, begin, end);
+        costly_call<BatchNormKernel, T>(in, biases, eps, y, statistics, begin, end);
     });
 }
 
@@ -86,7 +86,7 @@ struct BatchNormBackwardKernel {
 template <class T>
 void normalize_channels_backward(const Channels<T>& in, const T* upstream, const ChannelGradients<T>& out) {
     parallel_ranges(in.groups.count, in.groups.size() * 3, [&](Index begin, Index end) {
-        simd_call<BatchNormBackwardKernel, T>(in, upstream, out, begin, end);
+        costly_call<BatchNormBackwardKernel, T>(in, upstream, out, begin, end);
     });
 }
 

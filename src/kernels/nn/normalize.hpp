@@ -48,7 +48,7 @@ struct NormalizeKernel {
 template <class T>
 void normalize_groups(const NormalizeArrays<T>& in, const T* biases, double eps, T* y) {
     parallel_ranges(in.groups.count, in.groups.size() * 3,
-                    [&](Index begin, Index end) { simd_call<NormalizeKernel, T>(in, biases, eps, y, begin, end); });
+                    [&](Index begin, Index end) { costly_call<NormalizeKernel, T>(in, biases, eps, y, begin, end); });
 }
 
 /// Where the gradients go; null for those that nobody wants. Weights and biases get one row of sums for each block
@@ -98,7 +98,7 @@ template <class T>
 void normalize_groups_backward(const NormalizeArrays<T>& in, const T* upstream, const NormalizeGradients<T>& out) {
     const Index count = in.groups.count;
     parallel_ranges(divide_up(count, out.block), out.block * in.groups.size() * 4, [&](Index begin, Index end) {
-        simd_call<NormalizeBackwardKernel, T>(in, upstream, out, begin * out.block, std::min(count, end * out.block));
+        costly_call<NormalizeBackwardKernel, T>(in, upstream, out, begin * out.block, std::min(count, end * out.block));
     });
 }
 

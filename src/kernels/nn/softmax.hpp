@@ -141,11 +141,11 @@ void softmax_axis(const T* x, T* y, const AxisSplit& split, bool logarithm) {
     const Index length = split.length;
     if (split.inner == 1)
         return parallel_ranges(split.outer, length * 8, [&](Index begin, Index end) {
-            simd_call<SoftmaxKernel, T>(x + begin * length, y + begin * length, end - begin, length, logarithm);
+            costly_call<SoftmaxKernel, T>(x + begin * length, y + begin * length, end - begin, length, logarithm);
         });
     if constexpr (has_vectors)
         for_column_strips(split, [&](Index at, ColumnStrip strip) {
-            simd_call<ColumnSoftmaxKernel, T>(x + at, y + at, strip, logarithm);
+            costly_call<ColumnSoftmaxKernel, T>(x + at, y + at, strip, logarithm);
         });
 }
 

@@ -86,7 +86,7 @@ void softmax_backward_axis(const T* y, const T* upstream, T* dx, const AxisSplit
     if (split.inner == 1)
         return parallel_ranges(split.outer, split.length * (logarithm ? 8 : 2), [&](Index begin, Index end) {
             const Index at = begin * split.length;
-            simd_call<SoftmaxBackwardKernel, T>(y + at, upstream + at, dx + at, end - begin, split.length, slope);
+            costly_call<SoftmaxBackwardKernel, T>(y + at, upstream + at, dx + at, end - begin, split.length, slope);
         });
     if constexpr (has_vectors)
         for_column_strips(split, [&](Index at, ColumnStrip strip) {

@@ -11,6 +11,13 @@ struct Pair {
     T second;
 };
 
+/// Enters a fused kernel whose speed is set by its arithmetic. Only F32 is used enough to be worth a copy for AVX-512.
+template <class Kernel, class T, class... Arguments>
+NABLA_INLINE void costly_call(Arguments... arguments) {
+    if constexpr (std::is_same_v<T, float>) widest_call<Kernel, T>(arguments...);
+    else simd_call<Kernel, T>(arguments...);
+}
+
 /// In a short row each pass waits for the result of the one before. So a kernel takes a pass over several rows, which
 /// do not wait for one another, before it starts the next: as many as stay in the first-level cache.
 template <class V>

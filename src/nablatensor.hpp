@@ -76,7 +76,7 @@
 #include "linalg/cofactors.hpp"
 #include "linalg/determinant.hpp"
 #include "linalg/eigh.hpp"
-#include "linalg/factors.hpp"
+#include "linalg/failure.hpp"
 #include "linalg/functions.hpp"
 #include "linalg/gaps.hpp"
 #include "linalg/least_squares.hpp"

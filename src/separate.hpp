@@ -9,11 +9,6 @@
 #include "io/npy.hpp"
 #include "io/npz.hpp"
 #include "io/safetensors.hpp"
-#include "linalg/cholesky.hpp"
-#include "linalg/cofactors.hpp"
-#include "linalg/eigh.hpp"
-#include "linalg/least_squares.hpp"
-#include "linalg/qr.hpp"
 #include "nn/adam.hpp"
 #include "nn/attention.hpp"
 #include "nn/clipping.hpp"
@@ -73,9 +68,7 @@ NABLA_INSTANCE Tensor dense(const Tensor&, DType);
 
 #define NABLA_X(A) \
     NABLA_INSTANCE class bases::Inspection<A>; \
-    NABLA_INSTANCE class bases::LinearAlgebra<A>; \
     NABLA_INSTANCE class bases::Operations<A>; \
-    NABLA_INSTANCE A batched_det(const A&); \
     NABLA_INSTANCE A einsum(std::string_view, List<Term<A>>); \
     NABLA_INSTANCE A drop_out(const A&, double, std::uint64_t); \
     NABLA_INSTANCE A labelled_cross_entropy(const A&, const Tensor&, Index);
@@ -87,12 +80,7 @@ NABLA_EACH_1()
     NABLA_INSTANCE Joint<A, B> bases::Operations<A>::relu_backward(const B&) const; \
     NABLA_INSTANCE Joint<A, B> bases::Operations<A>::max_axis_backward(const B&, Axis) const; \
     NABLA_INSTANCE A bases::Operations<A>::take(const B&, Axis) const; \
-    NABLA_INSTANCE A bases::Operations<A>::gather(const B&, Axis) const; \
-    NABLA_INSTANCE Joint<A, B> bases::LinearAlgebra<A>::solve(const B&) const; \
-    NABLA_INSTANCE Result<Joint<A, B>> bases::LinearAlgebra<A>::try_solve(const B&) const; \
-    NABLA_INSTANCE Joint<A, B> bases::LinearAlgebra<A>::solve_triangular(const B&, Triangle) const; \
-    NABLA_INSTANCE Joint<A, B> bases::LinearAlgebra<A>::cholesky_solve(const B&) const; \
-    NABLA_INSTANCE Joint<A, B> bases::LinearAlgebra<A>::lstsq(const B&, std::optional<double>) const;
+    NABLA_INSTANCE A bases::Operations<A>::gather(const B&, Axis) const;
 NABLA_EACH_2()
 #undef NABLA_X
 

@@ -253,3 +253,72 @@ TEST_CASE("linalg gradients: a recorded second derivative of det needs no determ
                         tensor({{0, 0, 0}, {0, 9, -8}, {0, -6, 5}}), 1e-13);
         }
 }
+
+TEST_CASE("linalg gradients: the fourth and fifth derivatives of det") {
+    for (const Tensor& a : {separated({5, 5}), rotated({2, -1, 1.5, 0, 0})}) {
+        INFO(a);
+        CHECK(first_derivative_holds([](const Var& x) { return slope(slope((slope(det(x), x) / 100).sin(), x), x); }, a));
+        // On a diagonal, det is the product of the entries, so its derivative by all five is 1.
+        const Var x = Var::leaf(a);
+        Var derivative = det(x);
+        for (Int i = 0; i < 5; ++i) derivative = grad(derivative, {x}, true)[0][i][i];
+        CHECK_CLOSE(derivative, tensor(1.0), 1e-12);
+    }
+}
+
+TEST_CASE("linalg gradients: a factorization is one node, from which each factor is selected") {
+    const Var x = Var::leaf(diagonal_matrix({3, 2})).named("x");
+    const auto [u, s, v] = x.svd();
+    CHECK(s.grad_fn().name() == "svd");
+    CHECK(s.grad_fn().parents()[0] == v.grad_fn().parents()[0]);
+    CHECK(s.grad_fn().parents()[0].parents()[0] == x.grad_fn());
+    CHECK_ERROR(Error, s.set_grad_fn([](const Var& g, const List<Var>&, const Var&) { return g; }), "share one rule");
+
+    const Var loss = (s * tensor({1, 10}, F64)).sum() + v.square().sum();
+    loss.backward();
+    CHECK_CLOSE(x.grad(), diagonal_matrix({1, 10}), 1e-15);
+    CHECK_SAME(s.grad(), tensor({1, 10}));
+    CHECK_SAME(v.grad(), v.value() * 2);
+    CHECK_FALSE(u.has_grad());
+    const std::string drawing = to_dot(loss);
+    for (const char* const box : {"\"v2 = svd(x)\"", "v3 = v2[1]\\nshape (2)\\nvalue [3, 2]\\ngrad [1, 10]", "= v2[2]"})
+        CHECK_MESSAGE(drawing.find(box) != std::string::npos, drawing);
+    CHECK(drawing.find("v2[0]") == std::string::npos);
+    CHECK_ERROR(Error, u.sum().backward(), "freed the values that svd saved");
+}
+
+TEST_CASE("linalg gradients: a factor outlives its siblings, but not its AutoDiff scope") {
+    const Tensor a = separated({3, 3});
+    const Var x = Var::leaf(a);
+    const Var r = x.qr().r;
+    Var vectors;
+    {
+        const AutoDiff scope;
+        vectors = symmetric(x).eigh().vectors;
+        CHECK_CLOSE(grad(grad(r.square().sum(), {x}, true)[0].sum(), {x})[0], Tensor::full({3, 3}, 2), 1e-13);
+    }
+    CHECK_SAME(vectors, symmetric(a).eigh().vectors);
+    CHECK_ERROR(Error, vectors.sum().backward(), "AutoDiff scope");
+    CHECK(to_dot(vectors).find("eigh(freed)") != std::string::npos);
+    r.square().sum().backward(); // Q keeps lengths, so this is the sum of the squares of A
+    CHECK_CLOSE(x.grad(), a * 2, 1e-14);
+}
+
+TEST_CASE("linalg gradients: checkpoints around factorizations, and between them and their factors") {
+    const Tensor a = separated({3, 3});
+    CHECK_DERIVATIVES(checkpoint([](const Var& m) { return all_of(m.svd()); }, x), a);
+    CHECK_DERIVATIVES(checkpoint([](const Var& m) { return m.lu().u; }, x), a);
+    CHECK_DERIVATIVES(checkpoint([f = x.qr()] { return all_of(f); }), a);
+    // The rule of the factorization runs inside the checkpoint, and selects the factors anew.
+    const Function gradient_inside = [](const Var& x) {
+        const Var loss = all_of(x.svd()).sin().sum();
+        return checkpoint([x, loss] { return grad(loss, {x}, true)[0]; });
+    };
+    CHECK(first_derivative_holds(gradient_inside, a));
+
+    const Var x = Var::leaf(a);
+    bool takes_u = true;
+    const Var factor = checkpoint([&](const Var& m) { return takes_u ? m.svd().u : m.svd().v; }, x);
+    takes_u = false;
+    CHECK_ERROR(Error, factor.sum().backward(), "did not repeat");
+}

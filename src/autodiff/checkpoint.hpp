@@ -182,9 +182,14 @@ struct Recomputation {
         // The graph of the second run is ours alone, so there is no reason to retain it.
         const Graph graph = step.graph == Graph::Retain ? Graph::Free : step.graph;
         Schedule pass = backpropagate(second.output, step.upstream, &targets, graph, &second.sources);
-        for (std::size_t i = 0; i < edges.size(); ++i)
-            if (Var gradient = gradient_of(pass, targets[i]); gradient.defined())
-                step.give(edges[i], std::move(gradient));
+        for (std::size_t i = 0; i < edges.size(); ++i) {
+            // A source has several outputs if it is a factorization whose rule ran inside the function.
+            const Node* const source = Access::node(targets[i]);
+            const int outputs = source->is_leaf() ? 1 : source->primitive->differentiable_outputs;
+            for (int output = 0; output < outputs && pass.nodes.contains(source); ++output)
+                if (Var& gradient = pass.gradients_of(source)[output]; gradient.defined())
+                    step.give_to_output(edges[i], output, std::move(gradient));
+        }
     }
 };
 

@@ -117,9 +117,9 @@ public:
         return result;
     }
 
-    /// The rule of `select_output`.
-    NABLA_LAZY void give_to_output(Index i) {
-        accumulate(schedule_.gradients_of(edge(0).node)[i], std::move(upstream));
+    /// Adds to the gradient of one output of the operation that made input `i`. It comes in that output's shape.
+    NABLA_LAZY void give_to_output(int i, Index output, Var gradient) {
+        accumulate(schedule_.gradients_of(edge(i).node)[output], std::move(gradient));
     }
 
     const Edge& edge(int i) const { return node.begin()[i]; }

@@ -26,15 +26,20 @@ void balancing_exponents(const T* a, Index n, Index* exponents) {
 
 /// For square matrices A, the E that makes `shifted(A, E)` balanced. Its determinant is det(A) 2^trace(E), and A^-T is
 /// its inverse, transposed and shifted by E.
-NABLA_LAZY Tensor balancing(const Tensor& x) {
-    const Matrices<> a(x);
-    Tensor exponents = uninitialized(a.shape(), DType::I64);
-    const Index n = a.rows();
-    with_float_type(a.dtype(), [&](auto type) {
-        for (Index start = 0; start < a.shape().numel(); start += n * n)
-            balancing_exponents(a.data<decltype(type)>() + start, n, elements<Index>(exponents) + start);
-    });
-    return exponents;
-}
+struct BalancingExponents : Discrete<1> {
+    static constexpr const char* name = "balancing_exponents";
+
+    NABLA_LAZY static Spec infer(Attributes, const Tensor& x) { return {shape_of(x), DType::I64}; }
+
+    NABLA_LAZY static void eval(Attributes, const Tensor& x, const Tensor& exponents) {
+        const Matrices<> a(x);
+        const Index n = a.rows();
+        with_float_type(a.dtype(), [&](auto type) {
+            for (Index start = 0; start < a.shape().numel(); start += n * n)
+                balancing_exponents(a.data<decltype(type)>() + start, n, elements<Index>(exponents) + start);
+        });
+    }
+};
+NABLA_PRIMITIVE(BalancingExponents);
 
 } // namespace nabla::detail

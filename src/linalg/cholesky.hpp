@@ -6,53 +6,46 @@
 
 namespace nabla::detail {
 
-/// The symmetric matrix with the lower triangle of `x`.
-template <class X>
-X mirror_lower(const X& x) {
-    return where(lower_mask(shape_of(x), 0), x, x.transpose());
-}
+struct Cholesky : Nonlinear<1, Keep::Output> {
+    static constexpr const char* name = "cholesky";
 
-/// The gradient is the symmetric L^-T mirror(L^T upstream) L^-1 / 2 (Murray, "Differentiation of the Cholesky
-/// decomposition", 2016).
-template <class X>
-X cholesky_factor(const X& a, Failure* kept = nullptr) {
-    if (!check_square(shape_of(a), kept)) return {};
-    const Matrices<> matrices(value_of(a));
-    Tensor l = uninitialized(matrices.shape(), matrices.dtype());
-    const auto kernel = [&](MatrixBatch batch, const auto* entries) {
-        return cholesky_batch(batch, entries, elements_like(entries, l));
-    };
-    if (!matrices.factor(kernel, kept)) return {};
-    const auto rule = [](auto& step) {
-        const auto upper = step.output().transpose().contiguous();
-        const auto middle = mirror_lower(upper.matmul(step.upstream.tril())) * 0.5;
-        step.give(0, upper.solve_triangular(over_transposed(middle, upper), Triangle::Upper));
-    };
-    return record("cholesky", Keep::Output, std::move(l), rule, a);
-}
+    NABLA_LAZY static Spec infer(Attributes, const Tensor& a) {
+        check_square(shape_of(a));
+        return matrix_for_each(a);
+    }
+
+    NABLA_LAZY static void eval(Attributes, const Tensor& a, const Tensor& l) {
+        Matrices<>(a).factor([](auto... arguments) { return cholesky_batch(arguments...); }, l);
+    }
+
+    /// The gradient is L^-T M L^-1 / 2, where M is the symmetric matrix with the lower triangle of L^T upstream
+    /// (Murray, "Differentiation of the Cholesky decomposition", 2016).
+    NABLA_LAZY static Var gradient(Attributes, Step& step) {
+        const Var upper = step.output().transpose().contiguous();
+        const Var middle = mirror_lower(upper.matmul(step.upstream.tril())) * 0.5;
+        return upper.solve_triangular(over_transposed(middle, upper), Triangle::Upper);
+    }
+};
+NABLA_PRIMITIVE(Cholesky);
 
 template <class Self>
 Self LinearAlgebra<Self>::cholesky() const {
-    const Call call("cholesky", self());
-    NABLA_THROUGH_CPU((self()), [](const Self& a) { return a.cholesky(); });
-    return cholesky_factor(self());
+    return apply<Cholesky>({}, self());
 }
 
 template <class Self>
 Result<Self> LinearAlgebra<Self>::try_cholesky() const {
     const Call call("cholesky", self());
-    NABLA_THROUGH_CPU((self()), [](const Self& a) { return a.try_cholesky(); });
-    return result_of([&](Failure* kept) { return cholesky_factor(self(), kept); });
+    Attempt attempt;
+    return attempt.result(check_square(shape_of(self())) ? cholesky() : Self());
 }
 
 template <class Self>
 template <class B>
 Joint<Self, B> LinearAlgebra<Self>::cholesky_solve(const B& b) const {
     const Call call("cholesky_solve", self(), b);
-    NABLA_THROUGH_CPU((self(), b), [](const Self& a, const B& c) { return a.cholesky_solve(c); });
-    const bool is_vector = shape_of(b).rank() == 1;
-    const auto halfway = substituted(self(), b, true, is_vector);
-    return substituted(self().transpose(), halfway, false, is_vector);
+    const auto halfway = solve_triangular(b, Triangle::Lower);
+    return apply<SolveTriangular>({Triangle::Upper, shape_of(b).rank() == 1}, self().transpose(), halfway);
 }
 
 } // namespace nabla::detail

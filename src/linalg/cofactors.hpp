@@ -1,4 +1,4 @@
-// det and slogdet on the tape.
+// `det`, and its derivatives of every order.
 //
 // The gradient of det A is the matrix of cofactors, det(A) A^-T (Jacobi's formula). That product is accurate however
 // ill-conditioned A is, if both its factors come from one LU (Stewart, "On the adjugate matrix", 1998). But at a
@@ -7,16 +7,11 @@
 // cofactors are products of the other values.
 #pragma once
 
+#include "../ops/search.hpp"
 #include "determinant.hpp"
 #include "svd.hpp"
 
 namespace nabla::detail {
-
-/// One number for each matrix, lined up with the matrices.
-template <class X>
-X per_matrix(const X& numbers) {
-    return numbers.unsqueeze(-1).unsqueeze(-1);
-}
 
 /// At (i, j), the product of all the values but s[i] and s[j]; on the diagonal, of all but s[i]. To keep them in range
 /// they are divided by a power of two, whose exponent is returned.
@@ -47,12 +42,11 @@ Index products_of_the_rest(const T* s, Index n, T* products) {
 
 /// The determinant without a division, so that the tape can take any derivative anywhere. It costs n matrix products
 /// (Bird, "A simple division-free algorithm for computing determinants", 2011).
-template <class X>
-X polynomial_determinant(const X& a) {
+NABLA_LAZY Var polynomial_determinant(const Var& a) {
     const Index n = a.shape()[-1];
-    X x = a;
+    Var x = a;
     for (Index round = 1; round < n; ++round) {
-        const X sums_below = x.diagonal().pad(-1, -1, 1).flip(-1).cumsum(-1).flip(-1);
+        const Var sums_below = x.diagonal().pad(-1, -1, 1).flip(-1).cumsum(-1).flip(-1);
         x = (sums_below.diag_embed() - x.triu(1)).matmul(a);
     }
     return x.diagonal().narrow(-1, 0, 1);
@@ -63,7 +57,7 @@ template <class T = Tensor>
 class DiagonalForm {
 public:
     explicit DiagonalForm(const T& a)
-        : exponents_(balancing(a)), factors_(shifted(a, exponents_).svd()),
+        : exponents_(apply<BalancingExponents>({}, a)), factors_(shifted(a, exponents_).svd()),
           gained_(exponents_.diagonal().sum(-1, true)),
           sign_((factors_.u.slogdet().sign * factors_.v.slogdet().sign).unsqueeze(-1)),
           products_(uninitialized(a.shape(), factors_.s.dtype())),
@@ -79,29 +73,30 @@ public:
 
     T cofactors() const { return gradient_of_a(products_.diagonal().diag_embed()); }
 
-    /// How the cofactors change along `direction`. At a diagonal B, det has only these second derivatives: the
-    /// product without s[i] and s[j] for B(i, i) with B(j, j), and its negative for B(i, j) with B(j, i).
-    T second_derivative(const T& direction) const {
-        const T h = to_b(direction);
+    /// The derivative of the cofactors along each of the `directions` in turn.
+    T derivative(const List<T>& directions) const {
+        if (directions.size() > 1) return higher_derivative(directions);
+        // At a diagonal B, det has only these second derivatives: the product without s[i] and s[j] for B(i, i) with
+        // B(j, j), and its negative for B(i, j) with B(j, i).
+        const T h = to_b(directions[0]);
         const T pairs = where(T::eye(h.shape()[-1], DType::Bool), 0, products_);
         return gradient_of_a((pairs * h.diagonal().unsqueeze(-2)).sum(-1).diag_embed() - pairs * h.transpose());
     }
 
-    /// The same on the tape, for third and higher derivatives.
-    template <class X>
-    X recorded_second_derivative(const X& a, const X& direction) const {
-        // All of it happens at B, whose determinant is in range even where that of A is not.
-        const X b = to_b(a);
-        const X first = grad((polynomial_determinant(b) * sign_).sum(), {b}, true, true)[0];
-        const X second = grad((first * to_b(direction)).sum(), {b}, true, true)[0];
-        return shifted(factors_.u.matmul(second).matmul(factors_.v.transpose()), exponents_ - gained_.unsqueeze(-1));
+private:
+    /// Differentiates the polynomial, on a graph of its own that is gone by the end of the call. All of it happens at
+    /// B, whose determinant is in range even where that of A is not.
+    T higher_derivative(const List<T>& directions) const {
+        const Override<bool> recording(is_recording, true);
+        const Override<LeafObserver*> unobserved(LeafObserver::current, nullptr);
+        const Var b = Var::leaf(factors_.s.diag_embed());
+        Var slope = grad((polynomial_determinant(b) * sign_).sum(), {b}, true, true)[0];
+        for (const T& direction : directions) slope = grad((slope * to_b(direction)).sum(), {b}, true, true)[0];
+        return shifted(factors_.u.matmul(slope.value()).matmul(factors_.v.transpose()),
+                       exponents_ - gained_.unsqueeze(-1));
     }
 
-private:
-    template <class X>
-    X to_b(const X& a) const {
-        return factors_.u.transpose().matmul(shifted(a, exponents_)).matmul(factors_.v);
-    }
+    T to_b(const T& a) const { return factors_.u.transpose().matmul(shifted(a, exponents_)).matmul(factors_.v); }
 
     /// From the gradient of B, in the units of `products_`.
     T gradient_of_a(const T& of_b) const {
@@ -119,92 +114,144 @@ private:
 
 /// det(A) A^-T from one LU. Undefined if a pivot is zero, or so small that the inverse overflows.
 NABLA_LAZY Tensor cofactors_by_lu(const Tensor& a) {
-    const Tensor exponents = balancing(a);
+    const Tensor exponents = apply<BalancingExponents>({}, a);
     const Tensor balanced = shifted(a, exponents);
     const auto [l, u, pivots] = balanced.lu();
     const Tensor permutation = pivots.one_hot(a.shape()[-1], l.dtype());
-    Failure failure;
-    const Tensor halfway = substituted(l, permutation, true, false, &failure);
-    const Tensor inverted = halfway.defined() ? substituted(u, halfway, false, false, &failure) : Tensor();
-    if (!inverted.defined()) return {};
-
+    Tensor inverted;
+    {
+        Attempt attempt;
+        inverted = u.solve_triangular(l.solve_triangular(permutation, Triangle::Lower), Triangle::Upper);
+        if (attempt.failed()) return {};
+    }
     const List<Unbounded> of_u = determinants(u);
-    const Tensor fractions = tensor_of(of_u, u, [](Unbounded x) { return x.fraction; }) * permutation.slogdet().sign;
-    const Tensor powers = tensor_of(of_u, u, [](Unbounded x) { return x.exponent; }).dtype(DType::I64);
-    return shifted(inverted.transpose() * per_matrix(fractions), exponents + per_matrix(powers - exponents.trace()));
+    const Tensor signs = permutation.slogdet().sign;
+    const Tensor fractions = store_each(
+                                 of_u, [](Unbounded x) { return x.fraction; }, signs.zeros_like()) *
+                             signs;
+    const Tensor powers = store_each(
+        of_u, [](Unbounded x) { return x.exponent; }, signs.zeros_like());
+    return shifted(inverted.transpose() * per_matrix(fractions),
+                   exponents + per_matrix(powers.dtype(DType::I64) - exponents.trace()));
 }
 
-/// How the cofactors change along `direction`. Undefined unless A is well-conditioned once balanced, so that the
-/// formula loses only a few digits to cancellation.
-template <class X>
-X second_derivative_by_inverse(const X& a, const X& cofactors, const X& direction) {
-    const Tensor exponents = balancing(value_of(a));
-    const X balanced = shifted(a, exponents);
-    Failure failure;
-    const X inverted = inverse(balanced, &failure);
-    if (!inverted.defined()) return {};
-    const Tensor condition = value_of(balanced).abs().max({-2, -1}) * value_of(inverted).abs().max({-2, -1});
-    if (any_of(condition.gt(std::pow(epsilon_of(condition.dtype()), -0.25)))) return {};
+/// The derivative of the cofactors along each of the `directions` in turn. Undefined unless A is well-conditioned once
+/// balanced, so that the formula loses only a few digits to cancellation.
+NABLA_LAZY Tensor derivative_by_inverse(const Tensor& a, const Tensor& cofactors, const List<Tensor>& directions) {
+    const Tensor exponents = apply<BalancingExponents>({}, a);
+    const Tensor balanced = shifted(a, exponents);
+    const Result<Tensor> inverted = balanced.try_inv();
+    if (!inverted) return {};
+    const Tensor condition = balanced.abs().max({-2, -1}) * inverted.value().abs().max({-2, -1});
+    if (condition.max().item() > std::pow(epsilon_of(condition.dtype()), -0.25)) return {};
+    const Tensor transposed = shifted(inverted.value().transpose(), exponents);
 
-    // With C = det(A) A^-T, dC = sum(C * dA) A^-T - C dA^T A^-T.
-    const X transposed = shifted(inverted.transpose(), exponents);
-    return per_matrix((cofactors * direction).sum({-2, -1})) * transposed -
-           cofactors.matmul(direction.transpose()).matmul(transposed);
+    // The cofactors satisfy C A^T = det(A) I. Differentiating that along H gives dC = (sum(C * H) I - C H^T) A^-T.
+    // Along a set of directions the last term comes once for each H of the set, where C is the derivative along the
+    // others.
+    List<Tensor> along{cofactors}; // for each set of directions, whose bits are its position
+    for (std::size_t set = 1; set < std::size_t{1} << directions.size(); ++set) {
+        Tensor derivative;
+        for (std::size_t i = 0; i < directions.size(); ++i) {
+            if ((set >> i & 1) == 0) continue;
+            const Tensor& c = along[set ^ std::size_t{1} << i];
+            if (!derivative.defined()) derivative = per_matrix((c * directions[i]).sum({-2, -1})) * transposed;
+            derivative -= c.matmul(directions[i].transpose()).matmul(transposed);
+        }
+        along.push_back(derivative);
+    }
+    return along.back();
 }
 
-template <class X>
-X cofactors(const X& a) {
-    if (a.numel() == 0) return a.zeros_like();
-    Tensor result = cofactors_by_lu(value_of(a));
-    if (!result.defined()) result = DiagonalForm<>(value_of(a)).cofactors();
-    const auto rule = [](auto& step) {
-        const X matrix = step.input(0);
-        const X by_inverse = second_derivative_by_inverse(matrix, step.output(), step.upstream);
-        if (by_inverse.defined()) return step.give(0, by_inverse);
-        const DiagonalForm<> form(value_of(matrix));
-        if (is_recording) step.give(0, form.recorded_second_derivative(matrix, step.upstream));
-        else step.give(0, X(form.second_derivative(value_of(step.upstream))));
+/// The derivative of the cofactors of A along some directions in turn. The inputs are A, the directions, and as a
+/// constant the cofactors themselves. Its gradients are of the same kind, so it serves every order.
+struct CofactorDerivative : Nonlinear<any_number, Keep::Inputs> {
+    static constexpr const char* name = "cofactor_derivative";
+    static constexpr int constant_inputs = 1;
+
+    NABLA_LAZY static Spec infer(Attributes, const Inputs& inputs) { return matrix_for_each(inputs[0]); }
+
+    NABLA_LAZY static void eval(Attributes, const Inputs& inputs, const Tensor& y) {
+        List<Tensor> directions;
+        for (int i = 1; i < inputs.count - 1; ++i) directions.push_back(inputs[i]);
+        const Tensor by_inverse = derivative_by_inverse(inputs[0], inputs[inputs.count - 1], directions);
+        overwrite(y, by_inverse.defined() ? by_inverse : DiagonalForm<>(inputs[0]).derivative(directions));
+    }
+
+    NABLA_LAZY static void gradient(Attributes, Step& step);
+};
+NABLA_PRIMITIVE(CofactorDerivative);
+
+/// The order of derivatives does not matter. So for A the upstream gradient is one more direction, and for a direction
+/// it takes that direction's place.
+template <class>
+void CofactorDerivative::gradient(Attributes, Step& step) {
+    const int count = step.node.edge_count - 1;
+    List<Var> inputs;
+    for (int i = 0; i < count; ++i) inputs.push_back(step.input(i));
+    for (int wanted = 0; wanted < count; ++wanted) {
+        if (!step.needs(wanted)) continue;
+        List<Operand> operands;
+        for (int i = 0; i < count; ++i)
+            if (i == 0 || i != wanted) operands.push_back(inputs[to_size(i)]);
+        operands.push_back(step.upstream);
+        operands.push_back(step.constant_input(count));
+        const Inputs listed{operands.begin(), static_cast<int>(operands.size())};
+        step.give(wanted, results_of<Var>(*step.node.primitive, {}, listed, name));
+    }
+}
+
+struct Cofactors : Nonlinear<1, Keep::Both> {
+    static constexpr const char* name = "cofactors";
+
+    NABLA_LAZY static Spec infer(Attributes, const Tensor& a) { return matrix_for_each(a); }
+
+    NABLA_LAZY static void eval(Attributes, const Tensor& a, const Tensor& y) {
+        const Tensor by_lu = cofactors_by_lu(a);
+        overwrite(y, by_lu.defined() ? by_lu : DiagonalForm<>(a).cofactors());
+    }
+
+    /// Second derivatives are symmetric, so the gradient is the derivative along the upstream gradient.
+    NABLA_LAZY static Var gradient(Attributes, Step& step) {
+        const Var a = step.input(0);
+        const Operand operands[] = {a, step.upstream, step.saved_output(0)};
+        return results_of<Var>(primitive_of<CofactorDerivative, Var>(), {}, {operands, 3}, CofactorDerivative::name);
+    }
+};
+NABLA_PRIMITIVE(Cofactors);
+
+struct Determinant : Nonlinear<1, Keep::Inputs> {
+    static constexpr const char* name = "det";
+    struct Attributes {
+        Attribute<bool> is_double; ///< for `Tensor::det`, which has the range of a double whatever the dtype
     };
-    return record("cofactors", Keep::Both, std::move(result), rule, a);
-}
 
-template <class X>
-X batched_det(const X& a) {
-    const Call call("det", a);
-    NABLA_THROUGH_CPU((a), [](const X& x) { return batched_det(x); });
-    const auto rule = [](auto& step) { step.give(0, per_matrix(step.upstream) * cofactors(step.input(0))); };
-    Tensor result = tensor_of(determinants(value_of(a)), value_of(a), [](Unbounded x) { return x.value(); });
-    return record("det", Keep::Inputs, std::move(result), rule, a);
-}
+    NABLA_LAZY static Spec infer(Attributes result, const Tensor& a) {
+        check_square(shape_of(a));
+        return number_for_each(a, result.is_double ? DType::F64 : float_type(body(a).dtype));
+    }
+
+    NABLA_LAZY static void eval(Attributes, const Tensor& a, const Tensor& y) {
+        store_each(
+            determinants(a), [](Unbounded x) { return x.value(); }, y);
+    }
+
+    NABLA_LAZY static Var gradient(Attributes, Step& step) {
+        if (step.input_shape(0).numel() == 0) return empty_gradient(step);
+        return per_matrix(step.upstream) * apply<Cofactors>({}, step.input(0));
+    }
+};
+NABLA_PRIMITIVE(Determinant);
 
 template <class Self>
 std::conditional_t<is_var<Self>, Self, double> LinearAlgebra<Self>::det() const {
     if constexpr (is_var<Self>) {
-        return batched_det(self());
+        return apply<Determinant>({false}, self());
     } else {
         const Call call("det", self());
-        NABLA_THROUGH_CPU((self()), [](const Self& a) { return a.det(); });
         if (shape_of(self()).rank() > 2) fail<ShapeError>("the method takes one matrix; the free det(x) takes a batch");
-        return determinants(self())[0].value();
+        return apply<Determinant>({true}, self()).item();
     }
-}
-
-/// The gradient of log |det A| is A^-T, by Jacobi's formula.
-template <class Self>
-Slogdet<Self> LinearAlgebra<Self>::slogdet() const {
-    const Call call("slogdet", self());
-    NABLA_THROUGH_CPU((self()), [](const Self& a) { return a.slogdet(); });
-    const Tensor& a = value_of(self());
-    const List<Unbounded> numbers = determinants(a);
-    const Tensor sign = tensor_of(numbers, a, [](Unbounded x) { return x.sign(); });
-    const auto rule = [sign](auto& step) {
-        refuse_any(per_matrix(sign).eq(0), " is singular, where slogdet has no gradient");
-        const Tensor exponents = balancing(step.input(0).value());
-        const auto inverted = shifted(step.input(0), exponents).inv();
-        step.give(0, shifted(per_matrix(step.upstream) * inverted.transpose(), exponents));
-    };
-    Tensor logarithm = tensor_of(numbers, a, [](Unbounded x) { return x.log_magnitude(); });
-    return {sign, record("slogdet", Keep::Inputs, std::move(logarithm), rule, self())};
 }
 
 } // namespace nabla::detail

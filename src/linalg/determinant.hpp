@@ -1,4 +1,4 @@
-// The value of a determinant: the product of the pivots of LU, kept from overflowing and underflowing on the way.
+// Determinants as the product of the pivots of LU, kept from overflowing and underflowing on the way, and `slogdet`.
 #pragma once
 
 #include "balance.hpp"
@@ -24,21 +24,22 @@ inline bool sort_is_odd(Index* permutation, Index n) {
 
 /// The determinant of each matrix.
 NABLA_LAZY List<Unbounded> determinants(const Tensor& x) {
-    check_square(shape_of(x));
     const Matrices<> a(x);
     const Index n = a.rows();
+    const Tensor pivots = uninitialized(a.shape().without(-1), DType::I64);
     List<Unbounded> results;
     results.reserve(to_size(a.count()));
     with_float_type(a.dtype(), [&](auto type) {
         using T = decltype(type);
-        const Tensor exponents = has_extreme_entries(a.data<T>(), a.shape().numel()) ? balancing(x) : Tensor();
-        const PackedLu lu = exponents.defined() ? packed_lu(Matrices<>(shifted(x, exponents))) : packed_lu(a);
+        const bool is_extreme = has_extreme_entries(a.data<T>(), a.shape().numel());
+        const Tensor exponents = is_extreme ? apply<BalancingExponents>({}, x) : Tensor();
+        const Tensor packed = is_extreme ? packed_lu(Matrices<>(shifted(x, exponents)), pivots) : packed_lu(a, pivots);
         for (Index item = 0; item < a.count(); ++item) {
-            Unbounded product{sort_is_odd(elements<Index>(lu.pivots) + item * n, n) ? -1.0 : 1.0};
+            Unbounded product{sort_is_odd(elements<Index>(pivots) + item * n, n) ? -1.0 : 1.0};
             for (Index i = 0; i < n; ++i) {
                 const Index at = item * n * n + i * (n + 1);
-                const Index gained = exponents.defined() ? elements<Index>(exponents)[at] : 0;
-                product = product * Unbounded::of(elements<T>(lu.packed)[at], -gained);
+                product =
+                    product * Unbounded::of(elements<T>(packed)[at], is_extreme ? -elements<Index>(exponents)[at] : 0);
             }
             results.push_back(product);
         }
@@ -46,16 +47,57 @@ NABLA_LAZY List<Unbounded> determinants(const Tensor& x) {
     return results;
 }
 
-/// One `part` of each of the determinants of `a`, in the shape of its batch.
+/// Writes one `part` of each number to `y`, and returns that.
 template <class Part>
-Tensor tensor_of(const List<Unbounded>& numbers, const Tensor& a, const Part& part) {
-    Tensor result = uninitialized(batch_shape(shape_of(a)), float_type(body(a).dtype));
-    with_float_type(body(result).dtype, [&](auto type) {
+Tensor store_each(const List<Unbounded>& numbers, const Part& part, Tensor y) {
+    with_float_type(body(y).dtype, [&](auto type) {
         using T = decltype(type);
-        std::transform(numbers.begin(), numbers.end(), elements<T>(result),
+        std::transform(numbers.begin(), numbers.end(), elements<T>(y),
                        [&](const Unbounded& number) { return static_cast<T>(part(number)); });
     });
-    return result;
+    return y;
+}
+
+/// One number for each matrix, lined up with the matrices.
+template <class X>
+X per_matrix(const X& numbers) {
+    return numbers.unsqueeze(-1).unsqueeze(-1);
+}
+
+/// log |det A|, and the sign of det A.
+struct LogDeterminant : Nonlinear<1, Keep::Inputs> {
+    static constexpr const char* name = "slogdet";
+    static constexpr int outputs = 2;
+    static constexpr int constant_outputs = 1;
+
+    NABLA_LAZY static std::array<Spec, 2> infer(Attributes, const Tensor& a) {
+        check_square(shape_of(a));
+        const Spec numbers = number_for_each(a, float_type(body(a).dtype));
+        return {numbers, numbers};
+    }
+
+    NABLA_LAZY static void eval(Attributes, const Tensor& a, const Tensor& logarithm, const Tensor& sign) {
+        const List<Unbounded> numbers = determinants(a);
+        store_each(
+            numbers, [](Unbounded x) { return x.log_magnitude(); }, logarithm);
+        store_each(
+            numbers, [](Unbounded x) { return x.sign(); }, sign);
+    }
+
+    /// The gradient of log |det A| is A^-T, by Jacobi's formula.
+    NABLA_LAZY static Var gradient(Attributes, Step& step) {
+        refuse_any(per_matrix(step.saved_output(1)).eq(0), " is singular, where slogdet has no gradient");
+        const Tensor exponents = apply<BalancingExponents>({}, step.input(0));
+        const Var inverted = shifted(step.input(0), exponents).inv();
+        return shifted(per_matrix(step.upstream) * inverted.transpose(), exponents);
+    }
+};
+NABLA_PRIMITIVE(LogDeterminant);
+
+template <class Self>
+Slogdet<Self> LinearAlgebra<Self>::slogdet() const {
+    auto [logarithm, sign] = apply<LogDeterminant>({}, self());
+    return {value_of(sign), std::move(logarithm)};
 }
 
 } // namespace nabla::detail

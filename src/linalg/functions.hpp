@@ -78,7 +78,7 @@ template <class X>
 /// One determinant for each matrix. Unlike the method, it gives a Tensor for a Tensor.
 template <class X>
 [[nodiscard]] detail::Joint<X> det(const X& a) {
-    return detail::batched_det(a);
+    return detail::apply<detail::Determinant>({false}, a);
 }
 
 template <class X>

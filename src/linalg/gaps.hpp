@@ -2,7 +2,7 @@
 // gap closes.
 //
 // The vectors of a repeated value are any basis of their subspace, and a numerator measures how the loss changes when
-// that basis turns. If it does change, there is no gradient. If it does not, the quotient is 0 / 0, and there are two
+// that basis rotates. If it does change, there is no gradient. If it does not, the quotient is 0 / 0, and there are two
 // cases. A loss that ignores these vectors, or uses only their subspace, needs no such term. A loss that weights them
 // with the values, as V f(values) V^T does, needs the limit of the quotient, which upstream gradients do not reveal.
 // So the term is dropped in the first case, and whatever may be the second is an error.
@@ -12,49 +12,71 @@
 
 namespace nabla::detail {
 
-/// At (i, j), values[j] - values[i].
+/// Eigenvectors or singular vectors, in columns, and their gradient. That is undefined if the loss does not use them.
+struct Basis {
+    Var vectors;
+    Var gradient;
+
+    /// B^T G - G^T B. At (i, j), how the loss changes as vectors i and j rotate in their plane.
+    NABLA_LAZY Var rotation_gradient() const {
+        if (!gradient.defined()) return {};
+        const Var product = vectors.transpose().matmul(gradient);
+        return product - product.transpose();
+    }
+};
+
+/// What the term at (i, j) is divided by.
+enum class Divisor : std::uint8_t {
+    Difference, ///< values[j] - values[i]
+    Sum,        ///< values[j] + values[i]
+    Value,      ///< values[j]
+};
+
+/// For numbers and for Vars.
 template <class X>
-X differences(const X& values) {
-    return values.unsqueeze(-2) - values.unsqueeze(-1);
+X gap_between(Divisor divisor, const X& at_row, const X& at_column) {
+    if (divisor == Divisor::Value) return at_column;
+    return divisor == Divisor::Sum ? at_column + at_row : at_column - at_row;
 }
 
-/// B^T G - G^T B: how the loss changes as pairs of columns of the basis B turn, if G is its gradient.
-template <class X>
-X turning(const X& basis, const X& gradient) {
-    if (!gradient.defined()) return {};
-    const X product = basis.transpose().matmul(gradient);
-    return product - product.transpose();
-}
-
-/// The size of the terms that are summed in `turning`, which its rounding error is proportional to.
-template <class X>
-Tensor turning_size(const X& basis, const X& gradient) {
-    if (!gradient.defined()) return {};
-    const Tensor product = value_of(basis).abs().transpose().matmul(value_of(gradient).abs());
+/// The total magnitude of the terms that were summed to a numerator, which its rounding error is proportional to. The
+/// numerator is the `rotation_gradient` of a basis B or, for Divisor::Value, G - B B^T G.
+NABLA_LAZY Tensor size_of_terms(Divisor divisor, const Tensor& basis, const Tensor& gradient) {
+    if (!gradient.defined()) return Tensor::zeros({}, body(basis).dtype);
+    if (divisor == Divisor::Value) return gradient.abs() + basis.abs().matmul(basis.transpose().matmul(gradient).abs());
+    const Tensor product = basis.abs().transpose().matmul(gradient.abs());
     return product + product.transpose();
 }
 
-template <class X>
-class Spectrum {
-public:
-    /// `of_values` is undefined if the loss does not use the values.
-    Spectrum(const X& values, const X& of_values, const char* complaint)
-        : values_(values), of_values_(value_of(of_values)), complaint_(complaint) {
-        const Tensor largest = value_of(values).abs().max(-1, true).unsqueeze(-1);
-        scale_ = where(largest.eq(0), 1, largest);
+/// Marks the terms to drop from a quotient by the gaps, and raises the error where there is no gradient. The inputs
+/// are the numerator, the values and their gradient, and the one or two bases that the numerator comes from, each with
+/// its gradient.
+struct DroppedTerms : Discrete<7> {
+    static constexpr const char* name = "dropped_terms";
+    static constexpr int optional_inputs = 5;
+    struct Attributes {
+        Attribute<Divisor> divisor;
+        Attribute<const char*> complaint;
+    };
+
+    template <class... Rest>
+    static Spec infer(Attributes, const Tensor& numerator, const Rest&...) {
+        return {shape_of(numerator), DType::Bool};
     }
 
-    /// numerator / gaps_of(values). `size_of_terms()` is called only if a gap closes.
-    template <class Gaps, class Size>
-    X divide(const X& numerator, const Gaps& gaps_of, const Size& size_of_terms) const {
-        return quotient(numerator, gaps_of(values_), gaps_of, size_of_terms);
-    }
-
-    /// The same for a numerator from `turning`, whose diagonal is zero whatever the values are.
-    template <class Gaps, class Size>
-    X divide_pairs(const X& numerator, const Gaps& gaps_of, const Size& size_of_terms) const {
-        const Tensor diagonal = Tensor::eye(values_.shape()[-1], DType::Bool);
-        return quotient(numerator, where(diagonal, scale_, gaps_of(values_)), gaps_of, size_of_terms);
+    NABLA_LAZY static void eval(Attributes a, const Tensor& numerator, const Tensor& values, const Tensor& of_values,
+                                const Tensor& u, const Tensor& of_u, const Tensor& v, const Tensor& of_v,
+                                const Tensor& is_dropped) {
+        with_float_type(body(values).dtype, [&](auto type) {
+            using T = decltype(type);
+            const Shape& shape = shape_of(numerator);
+            if (!mark_closed_gaps(a.divisor, shape, Matrices<>(values).data<T>(), elements<bool>(is_dropped))) return;
+            Tensor sizes = size_of_terms(a.divisor, u, of_u);
+            if (v.defined()) sizes = sizes + size_of_terms(a.divisor, v, of_v);
+            const Tensor weights = of_values.defined() ? dense(of_values, dtype_of<T>()) : of_values;
+            judge_closed_gaps(a, shape, Matrices<>(values).data<T>(), or_null<T>(weights),
+                              Matrices<>(numerator).data<T>(), Matrices<>(sizes).data<T>(), elements<bool>(is_dropped));
+        });
     }
 
 private:
@@ -63,33 +85,72 @@ private:
     static constexpr double gap_noise = 8;
     static constexpr double numerator_noise = 16;
 
-    template <class Gaps, class Size>
-    X quotient(const X& numerator, const X& gaps, const Gaps& gaps_of, const Size& size_of_terms) const {
-        const double epsilon = epsilon_of(values_.dtype());
-        const double closed = gap_noise * std::sqrt(static_cast<double>(values_.shape()[-1])) * epsilon;
-        const Tensor is_closed = value_of(gaps).abs().le(scale_ * closed);
-        if (!any_of(is_closed)) return numerator / gaps;
+    /// A vector does not rotate against itself, so that term is zero whatever the values are.
+    static bool is_always_zero(Divisor divisor, Index i, Index j) { return i == j && divisor != Divisor::Value; }
 
-        // The small values of a graded matrix are accurate, however close. So a gap that is not quite zero is
-        // distrusted only if its numerator is rounding error too.
-        const Tensor size = size_of_terms();
-        const Tensor is_zero = gaps.eq(0);
-        const Tensor is_noise = value_of(numerator).abs().le(size * (numerator_noise * epsilon));
-        const Tensor cancels = is_closed * is_noise * size.gt(0);
-        refuse_any(is_zero * is_noise.eq(0), complaint_);
-        if (of_values_.defined()) {
-            // Where f is 0 at every value, as log is at the identity, the vectors get a gradient of zeros.
-            const Tensor is_weightless = size.max({-2, -1}, true).eq(0) * of_values_.unsqueeze(-2).ne(0);
-            refuse_any(cancels + is_zero * (gaps_of(of_values_).ne(0) + is_weightless), complaint_);
+    /// Marks the gaps that are within rounding of zero. Returns whether any of them needs a closer look, which is rare.
+    template <class T>
+    static bool mark_closed_gaps(Divisor divisor, const Shape& shape, const T* values, bool* is_closed) {
+        const Index rows = shape[-2], n = shape[-1];
+        const auto noise = static_cast<T>(gap_noise * std::sqrt(static_cast<double>(n)) * epsilon_of(dtype_of<T>()));
+        bool has_closed = false;
+        for (const bool* const end = is_closed + shape.numel(); is_closed < end; values += n) {
+            const T limit = std::max(std::abs(values[0]), std::abs(values[n - 1])) * noise; // the values are sorted
+            for (Index i = 0; i < rows; ++i)
+                for (Index j = 0; j < n; ++j, ++is_closed) {
+                    *is_closed = std::abs(gap_between(divisor, values[i < n ? i : 0], values[j])) <= limit;
+                    has_closed |= *is_closed && !is_always_zero(divisor, i, j);
+                }
         }
-        const Tensor is_dropped = is_zero + cancels;
-        return where(is_dropped, 0, numerator) / where(is_dropped, 1, gaps);
+        return has_closed;
     }
 
-    X values_;
-    Tensor of_values_;
-    Tensor scale_; ///< of each matrix, and never zero
-    const char* complaint_;
+    /// Of the terms that are marked, leaves only those marked that are to be dropped.
+    template <class T>
+    static void judge_closed_gaps(Attributes a, const Shape& shape, const T* values, const T* of_values,
+                                  const T* numerators, const T* sizes, bool* is_marked) {
+        const Index n = shape[-1], area = shape[-2] * n;
+        const auto noise = static_cast<T>(numerator_noise * epsilon_of(dtype_of<T>()));
+        for (Index item = 0; item < shape.numel() / area; ++item) {
+            const Index start = item * area;
+            const bool vectors_got_zeros = std::count(sizes + start, sizes + start + area, T{0}) == area;
+            for (Index at = start; at < start + area; ++at) {
+                const Index i = (at - start) / n, j = at % n;
+                if (!is_marked[at] || is_always_zero(a.divisor, i, j)) continue;
+                const Index row = item * n + (i < n ? i : 0), column = item * n + j;
+                const bool is_zero = gap_between(a.divisor, values[row], values[column]) == 0;
+                const bool is_noise = std::abs(numerators[at]) <= sizes[at] * noise;
+                // The small values of a graded matrix are accurate, however close. So a gap that is not quite zero is
+                // distrusted only if its numerator is rounding error too.
+                const bool cancels = is_noise && sizes[at] > 0;
+                is_marked[at] = is_zero || cancels;
+
+                // Where f is 0 at a repeated value, as log is at 1, its vectors get a gradient of zeros. Then only
+                // the gradient of the values can show that the loss is V f(values) V^T.
+                const bool values_show_it = of_values && is_zero &&
+                                            (gap_between(a.divisor, of_values[row], of_values[column]) != 0 ||
+                                             (vectors_got_zeros && of_values[column] != 0));
+                if ((is_zero && !is_noise) || (of_values && cancels) || values_show_it)
+                    refuse_matrix(shape, item, a.complaint);
+            }
+        }
+    }
+};
+NABLA_PRIMITIVE(DroppedTerms);
+
+/// Eigenvalues or singular values, and their gradient. That is undefined if the loss does not use them.
+struct Spectrum {
+    Var values;
+    Var gradient;
+    const char* complaint; ///< for the error where there is no gradient
+
+    /// Divides each term of a `numerator`, which comes from one basis or two, by its gap.
+    NABLA_LAZY Var divide(const Var& numerator, Divisor divisor, const Basis& u, const Basis& v = {}) const {
+        const Tensor is_dropped = apply<DroppedTerms>({divisor, complaint}, numerator, values, gradient, u.vectors,
+                                                      u.gradient, v.vectors, v.gradient);
+        const Var gaps = gap_between(divisor, values.unsqueeze(-1), values.unsqueeze(-2));
+        return where(is_dropped, 0, numerator) / where(is_dropped, 1, gaps);
+    }
 };
 
 } // namespace nabla::detail

@@ -1,64 +1,47 @@
-// The way from a tensor to the kernels of factor/, and from what they report to an error.
+// What the primitives of the linear algebra share: the shapes of their outputs, and the way from a tensor to the
+// kernels of factor/.
 #pragma once
 
-#include "../factor/outcome.hpp"
-#include "../ops/matmul.hpp"
 #include "../ops/pieces.hpp"
-#include "../ops/search.hpp"
+#include "../ops/sums.hpp"
 #include "../tensor/reading.hpp"
+#include "failure.hpp"
 
 namespace nabla::detail {
 
-/// Raises the failure, unless a `try_` call has given a place to keep it. A function that takes such a place
-/// returns false, or an undefined tensor, after a failure.
-NABLA_COLD inline bool report(const Failure& failure, Failure* kept) {
-    if (!kept) failure.raise(failure.message.c_str());
-    else *kept = failure;
-    return false;
+// Outputs with one matrix, one vector or one number for each matrix of `a`.
+
+inline Spec matrix_for_each(const Tensor& a) { return {shape_of(a), float_type(body(a).dtype)}; }
+
+NABLA_NOINLINE inline Spec matrix_for_each(const Tensor& a, Index rows, Index columns) {
+    const Shape& shape = shape_of(a);
+    const bool is_alike = rows == shape.end()[-2] && columns == shape.end()[-1];
+    return {is_alike ? shape : Shape(shape.with(-2, rows).with(-1, columns)), float_type(body(a).dtype)};
 }
 
-/// Turns `attempt(kept)` into what a `try_` call returns.
-template <class Attempt>
-auto result_of(const Attempt& attempt) -> Result<decltype(attempt(nullptr))> {
-    Failure failure;
-    auto value = attempt(&failure);
-    if (!value.defined()) return failure;
-    return value;
+NABLA_NOINLINE inline Spec vector_for_each(const Tensor& a, Index length) {
+    return {shape_of(a).without(-1).with(-1, length), float_type(body(a).dtype)};
 }
 
-inline bool check_square(const Shape& shape, Failure* kept = nullptr) {
-    if (shape.rank() >= 2 && shape.end()[-2] == shape.end()[-1]) return true;
-    return report(Failure::of<ShapeError>("the tensor must be a square matrix, or a batch of them"), kept);
-}
+inline Spec number_for_each(const Tensor& a, DType dtype) { return {batch_shape(shape_of(a)), dtype}; }
 
-/// Names matrix number `item` of a batch by its position.
-struct MatrixName {
-    Shape batch;
-    Index item;
+/// For an `eval` that needs room for a result on the way.
+NABLA_LAZY Tensor temporary(const Spec& spec) { return uninitialized(spec.shape, spec.dtype); }
 
-    NABLA_COLD friend void describe(Message& message, const MatrixName& name) {
-        const Strides strides = contiguous_strides(name.batch);
-        Dims position;
-        for (int axis = 0; axis < strides.rank(); ++axis)
-            position.push_back(name.item / strides[axis] % name.batch[axis]);
-        if (position.rank() == 0) message.add("the matrix");
-        else message.add("matrix ", position, " of the batch");
+/// The last two extents of a tensor, which must hold matrices.
+struct Sides {
+    explicit Sides(const Shape& shape) {
+        require_matrices(shape);
+        rows = shape.end()[-2];
+        columns = shape.end()[-1];
     }
+
+    Index shorter() const { return std::min(rows, columns); }
+    Index longer() const { return std::max(rows, columns); }
+
+    Index rows;
+    Index columns;
 };
-
-NABLA_COLD inline Failure failure_of(const Outcome& outcome, const Shape& shape, bool has_right_side = false) {
-    const auto because = [name = MatrixName{batch_shape(shape), outcome.item}](auto... cause) {
-        return Failure::of<LinalgError>(name, cause...);
-    };
-    switch (outcome.fault) {
-    case Fault::NonFinite: return because(has_right_side ? " or its right side" : "", " holds NaN or Inf");
-    case Fault::Overflow: return because(" gives a result that overflows");
-    case Fault::NotPositiveDefinite:
-        return because(" is not positive definite: pivot ", outcome.pivot, " is not above zero");
-    case Fault::Singular: return because(" is singular: pivot ", outcome.pivot, " is zero");
-    default: return because(" did not converge");
-    }
-}
 
 /// The matrices of a tensor as the kernels take them: contiguous, and in F32 or F64. They are copied only if need be,
 /// so the tensor must outlive this.
@@ -75,38 +58,30 @@ public:
     const Shape& shape() const { return body_->shape; }
     DType dtype() const { return body_->dtype; }
     Index rows() const { return shape().end()[-2]; }
-    Index columns() const { return shape().end()[-1]; }
-    Index shorter_side() const { return std::min(rows(), columns()); }
     Index count() const { return extent_of(shape(), 0, shape().rank() - 2); }
-    bool empty() const { return shape().numel() == 0; }
 
     template <class T>
     const T* data() const {
         return reinterpret_cast<const T*>(body_->data);
     }
 
-    /// Room for one result for each matrix.
-    NABLA_NOINLINE Tensor new_matrices(Index height, Index width) const {
-        if (height == rows() && width == columns()) return uninitialized(shape(), dtype());
-        return uninitialized(shape().with(-2, height).with(-1, width), dtype());
-    }
-    NABLA_NOINLINE Tensor new_vectors(Index length) const {
-        return uninitialized(shape().without(-1).with(-1, length), dtype());
-    }
-
-    /// Calls `kernel(batch, elements)`, unless there are no elements.
-    template <class Kernel>
-    Outcome run(const Kernel& kernel) const {
-        if (empty()) return {};
-        const MatrixBatch batch{count(), rows(), columns()};
-        return with_float_type(dtype(), [&](auto type) { return kernel(batch, data<decltype(type)>()); });
+    /// Calls `kernel(batch, elements, the elements of each of the others...)`, unless there are no elements. The
+    /// others are contiguous, and in the same dtype.
+    template <class Kernel, class... Tensors>
+    Outcome run(const Kernel& kernel, const Tensors&... others) const {
+        if (shape().numel() == 0) return {};
+        const MatrixBatch batch{count(), rows(), shape().end()[-1]};
+        return with_float_type(dtype(), [&](auto type) {
+            using T = decltype(type);
+            return kernel(batch, data<T>(), elements<T>(others)...);
+        });
     }
 
     /// The same, and reports what went wrong.
-    template <class Kernel>
-    bool factor(const Kernel& kernel, Failure* kept = nullptr) const {
-        const Outcome outcome = run(kernel);
-        return !outcome.failed() || report(failure_of(outcome, shape()), kept);
+    template <class Kernel, class... Tensors>
+    void factor(const Kernel& kernel, const Tensor& output, const Tensors&... others) const {
+        const Outcome outcome = run(kernel, output, others...);
+        if (outcome.failed()) report_fault(outcome, shape(), output);
     }
 
 private:
@@ -114,37 +89,39 @@ private:
     Tensor copy_;
 };
 
-/// The elements of a result, in the type of the kernel's input.
-template <class T>
-T* elements_like(const T*, const Tensor& result) {
-    return elements<T>(result);
-}
-
-/// A contiguous batch of identity matrices.
-NABLA_LAZY Tensor identities(const Shape& shape, DType dtype) {
-    Tensor result = uninitialized(shape, dtype);
-    const Index n = shape[-1];
-    with_float_type(dtype, [&](auto type) {
+/// Makes each of these contiguous square matrices the identity.
+NABLA_LAZY void fill_with_identities(const Tensor& y) {
+    const Index n = shape_of(y).end()[-1], count = shape_of(y).numel();
+    with_float_type(body(y).dtype, [&](auto type) {
         using T = decltype(type);
-        std::fill_n(elements<T>(result), shape.numel(), T{0});
-        for (Index start = 0; start < shape.numel(); start += n * n)
-            for (Index i = 0; i < n; ++i) elements<T>(result)[start + i * (n + 1)] = 1;
+        std::fill_n(elements<T>(y), count, T{0});
+        for (Index start = 0; start < count; start += n * n)
+            for (Index i = 0; i < n; ++i) elements<T>(y)[start + i * (n + 1)] = 1;
     });
-    return result;
 }
 
 inline double epsilon_of(DType dtype) {
     return with_float_type(dtype, [](auto type) { return double{std::numeric_limits<decltype(type)>::epsilon()}; });
 }
 
-NABLA_LAZY bool any_of(const Tensor& mask) { return mask.any().item() != 0; }
+/// The symmetric matrix with the lower triangle of `x`.
+NABLA_LAZY Var mirror_lower(const Var& x) { return where(lower_mask(shape_of(x), 0, device_of(x)), x, x.transpose()); }
 
-/// Raises an error about the first of these Bool matrices that has a true entry, if there is one.
-NABLA_LAZY void refuse_any(const Tensor& mask, const char* complaint) {
-    if (!any_of(mask)) return;
-    const Tensor flagged = mask.any({-2, -1}).flatten();
-    const auto item = static_cast<Index>(flagged.argmax(0, DType::I64).item());
-    fail<LinalgError>(MatrixName{batch_shape(shape_of(mask)), item}, complaint);
+// A factorization is one primitive with several outputs, and its rule is given a gradient for each. That of an output
+// which the loss does not use is undefined. These two are a + b and a - b, where an undefined gradient stands for
+// zeros.
+
+NABLA_LAZY Var plus(const Var& a, const Var& b) {
+    if (!a.defined()) return b;
+    return b.defined() ? a + b : a;
 }
+
+NABLA_LAZY Var minus(const Var& a, const Var& b) {
+    if (!b.defined()) return a;
+    return a.defined() ? a - b : -b;
+}
+
+/// The gradient of matrices without elements, for which the formulas have no first row or largest value.
+NABLA_LAZY Var empty_gradient(const Step& step) { return Tensor::zeros(step.input_shape(0), step.output_dtype()); }
 
 } // namespace nabla::detail

@@ -2,77 +2,65 @@
 #pragma once
 
 #include "../factor/svd.hpp"
-#include "factors.hpp"
 #include "gaps.hpp"
 
 namespace nabla::detail {
 
-/// (I - B B^T) G diag(s)^-1: the share of the basis B, which is U or V, leaving the space that it spans.
-template <class X>
-X leaving_span(const Spectrum<X>& spectrum, const X& basis, const X& gradient) {
-    const X inside = basis.transpose().matmul(gradient);
-    return spectrum.divide(
-        gradient - basis.matmul(inside), [](const auto& s) { return s.unsqueeze(-2); },
-        [&] { return value_of(gradient).abs() + value_of(basis).abs().matmul(value_of(inside).abs()); });
+/// (I - B B^T) G diag(s)^-1, for the longer of U and V: the term for that basis leaving the space that it spans. It is
+/// undefined if there is none.
+NABLA_LAZY Var leaving_span(const Spectrum& spectrum, const Basis& basis) {
+    const auto& [b, g] = basis;
+    if (!g.defined() || shape_of(b)[-2] == shape_of(b)[-1]) return {};
+    return spectrum.divide(g - b.matmul(b.transpose().matmul(g)), Divisor::Value, basis);
 }
 
-/// Townsend, "Differentiating the singular value decomposition", 2016. His 1 / (s[j]^2 - s[i]^2) is split into partial
-/// fractions here: turning U and V together is divided by s[j] - s[i], and turning them against each other by
-/// s[j] + s[i]. So nothing is squared, and U V^T has its gradient even where values repeat.
-template <class X>
-X svd_gradient(const Svd<X>& factors, const Svd<X>& of) {
-    const X& u = factors.u;
-    const X& v = factors.v;
-    if (!of.u.defined() && !of.v.defined()) return (u * of.s.unsqueeze(-2)).matmul(v.transpose());
+struct SingularValueDecomposition : Nonlinear<1, Keep::Output> {
+    static constexpr const char* name = "svd";
+    static constexpr int outputs = 3;
 
-    const Spectrum<X> spectrum(factors.s, of.s,
-                               " has a repeated or zero singular value, whose vectors have no gradient");
-    const X turning_u = turning(u, of.u);
-    const X turning_v = turning(v, of.v);
-    const auto size = [&] { return plus(turning_size(u, of.u), turning_size(v, of.v)); };
-    const auto subtracted = [](const auto& s) { return differences(s); };
-    const auto added = [](const auto& s) { return s.unsqueeze(-2) + s.unsqueeze(-1); };
-    const X together = spectrum.divide_pairs(plus(turning_u, turning_v), subtracted, size);
-    const X against = spectrum.divide_pairs(minus(turning_u, turning_v), added, size);
-    X middle = (together + against) * 0.5;
-    if (of.s.defined()) middle += of.s.diag_embed();
-
-    const Index rows = u.shape()[-2];
-    const Index columns = v.shape()[-2];
-    if (rows >= columns) {
-        const X outside = rows > columns && of.u.defined() ? leaving_span(spectrum, u, of.u) : X();
-        return plus(u.matmul(middle), outside).matmul(v.transpose());
+    NABLA_LAZY static std::array<Spec, 3> infer(Attributes, const Tensor& a) {
+        const Sides sides(shape_of(a));
+        const Index k = sides.shorter();
+        return {matrix_for_each(a, sides.rows, k), vector_for_each(a, k), matrix_for_each(a, sides.columns, k)};
     }
-    const X outside = of.v.defined() ? leaving_span(spectrum, v, of.v) : X();
-    return u.matmul(plus(v.matmul(middle.transpose()), outside).transpose());
-}
+
+    NABLA_LAZY static void eval(Attributes, const Tensor& a, const Tensor& u, const Tensor& s, const Tensor& v) {
+        Matrices<>(a).factor([](auto... arguments) { return svd_batch(arguments...); }, u, s, v);
+    }
+
+    /// Townsend, "Differentiating the singular value decomposition", 2016. His 1 / (s[j]^2 - s[i]^2) is split into
+    /// partial fractions here: rotating U and V together is divided by s[j] - s[i], and rotating them against each
+    /// other by s[j] + s[i]. So nothing is squared, and U V^T has its gradient even where values repeat.
+    NABLA_LAZY static Var gradient(Attributes, Step& step) {
+        if (step.input_shape(0).numel() == 0) return empty_gradient(step);
+        const auto [u, s, v] = step.outputs<3>();
+        const auto [of_u, of_s, of_v] = step.upstreams<3>();
+        if (!of_u.defined() && !of_v.defined()) return (u * of_s.unsqueeze(-2)).matmul(v.transpose());
+
+        const Spectrum spectrum{s, of_s, " has a repeated or zero singular value, whose vectors have no gradient"};
+        const Basis left{u, of_u}, right{v, of_v};
+        const Var of_left = left.rotation_gradient(), of_right = right.rotation_gradient();
+        const Var together = spectrum.divide(plus(of_left, of_right), Divisor::Difference, left, right);
+        const Var against = spectrum.divide(minus(of_left, of_right), Divisor::Sum, left, right);
+        Var middle = (together + against) * 0.5;
+        if (of_s.defined()) middle += of_s.diag_embed();
+
+        if (shape_of(u)[-2] >= shape_of(v)[-2])
+            return plus(u.matmul(middle), leaving_span(spectrum, left)).matmul(v.transpose());
+        return u.matmul(plus(v.matmul(middle.transpose()), leaving_span(spectrum, right)).transpose());
+    }
+};
+NABLA_PRIMITIVE(SingularValueDecomposition);
 
 template <class Self>
 Svd<Self> LinearAlgebra<Self>::svd() const {
-    const Call call("svd", self());
-    NABLA_THROUGH_CPU((self()), [](const Self& a) { return a.svd(); });
-    require_matrices(shape_of(self()));
-    const Matrices<> a(value_of(self()));
-    Tensor u = a.new_matrices(a.rows(), a.shorter_side());
-    Tensor s = a.new_vectors(a.shorter_side());
-    Tensor v = a.new_matrices(a.columns(), a.shorter_side());
-    a.factor([&](MatrixBatch batch, const auto* entries) {
-        return svd_batch(batch, entries, elements_like(entries, u), elements_like(entries, s),
-                         elements_like(entries, v));
-    });
-    const auto gradient = [](const auto& factors, const auto& upstream) {
-        using X = Plain<decltype(factors[0])>;
-        return svd_gradient<X>({factors[0], factors[1], factors[2]}, {upstream[0], upstream[1], upstream[2]});
-    };
-    auto factors =
-        record_factors("svd", Factors<Tensor, 3>{std::move(u), std::move(s), std::move(v)}, gradient, self());
-    return {std::move(factors[0]), std::move(factors[1]), std::move(factors[2])};
+    auto [u, s, v] = apply<SingularValueDecomposition>({}, self());
+    return {std::move(u), std::move(s), std::move(v)};
 }
 
 template <class Self>
 Self LinearAlgebra<Self>::svdvals() const {
     const Call call("svdvals", self());
-    NABLA_THROUGH_CPU((self()), [](const Self& a) { return a.svdvals(); });
     return svd().s;
 }
 

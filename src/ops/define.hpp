@@ -242,7 +242,9 @@ struct SelectOutput : Linear<1> {
         Index index;
     };
     NABLA_LAZY static Spec infer(Attributes, const Tensor& y) { return {y, shape_of(y), body(y).strides}; }
-    NABLA_LAZY static void gradient(Attributes a, Step& step) { step.give_to_output(a.index); }
+    NABLA_LAZY static void gradient(Attributes a, Step& step) {
+        step.give_to_output(0, a.index, std::move(step.upstream));
+    }
 };
 NABLA_PRIMITIVE(SelectOutput);
 

@@ -23,9 +23,10 @@ examples/mpi/*) set -- "$@" -DNABLA_SEPARATE -DOMPI_SKIP_MPICXX -isystem "$(mpic
 *) set -- "$@" -DNABLA_SEPARATE ;;
 esac
 
-# A program uses few of the templates that it includes, and leaving the others unparsed nearly halves its time.
+# A program uses few of the templates that it includes, and leaving the others unparsed saves a third of its time. But
+# they then see names that are declared after them, which xsimd and the joined tests cannot bear.
 case $file in
-src/* | */unit.cpp | */kernels.cpp) ;;
+src/* | */unit.cpp | */kernels.cpp | tests/test_* | tests/programs/xsimd_*) ;;
 *) set -- "$@" -fdelayed-template-parsing ;;
 esac
 

@@ -43,7 +43,8 @@ void multiply_plainly(const Product<T>& product) {
             T sum = 0;
             for (Index k = 0; k < product.a.columns; ++k) sum += product.a(i, k) * product.b(k, j);
             product.c(i, j) = (product.accumulate ? product.c(i, j) : 0) + product.alpha * sum +
-                              (product.column_bias ? product.column_bias[j] : 0);
+                              (product.column_bias ? product.column_bias[j] : 0) +
+                              (product.row_bias ? product.row_bias[i] : 0);
         }
     }
 }
@@ -57,14 +58,15 @@ template <class T>
 void check_product(std::minstd_rand& random, Extents size, Layout a_layout, Layout b_layout, Layout c_layout,
                    T special = 0) {
     Matrix<T> a(size.rows, size.depth, a_layout), b(size.depth, size.columns, b_layout), bias(1, size.columns);
-    Matrix<T> c(size.rows, size.columns, c_layout), expected(size.rows, size.columns, c_layout);
-    for (Matrix<T>* input : {&a, &b, &bias}) input->fill_whole(random);
+    Matrix<T> c(size.rows, size.columns, c_layout), expected(size.rows, size.columns, c_layout), row_bias(size.rows, 1);
+    for (Matrix<T>* input : {&a, &b, &bias, &row_bias}) input->fill_whole(random);
     if (special != 0) a.view(size.rows - 1, size.depth - 1) = b.view(0, size.columns - 1) = special;
     Product<T> product{a.view.as_const(), b.view.as_const(), c.view};
     const bool is_plain = random() % 2; // some methods serve no other products
     product.alpha = is_plain || random() % 2 ? T{1} : T{-0.5};
     product.accumulate = !is_plain && random() % 3 > 0;
     product.column_bias = random() % 2 ? bias.memory.data() : nullptr;
+    product.row_bias = !is_plain && random() % 2 ? row_bias.memory.data() : nullptr;
     if (product.accumulate) c.fill_whole(random);
     std::copy(c.memory.begin(), c.memory.end(), expected.memory.begin());
 
@@ -132,21 +134,20 @@ struct Simulated {
     Simulated operator+(const Simulated& other) const { return fma(*this, 1, other); }
 };
 
-TEST_CASE("gemm: the tiles of AVX-512, on any machine") {
+TEST_CASE_TEMPLATE("gemm: the tiles of AVX-512, on any machine", T, float, double) {
     std::minstd_rand random(10);
     for (Index rows = 1; rows <= 15; ++rows) {
         for (Index columns = 1; columns <= (rows == 1 ? 260 : 130); ++columns) {
-            Matrix<float> a(rows, 3, any_layout(random)), b(3, columns), bias(1, columns);
-            Matrix<float> c(rows, columns, Layout::padded_rows);
-            for (Matrix<float>* input : {&a, &b, &bias}) input->fill_whole(random);
+            Matrix<T> a(rows, 3, any_layout(random)), b(3, columns), bias(1, columns);
+            Matrix<T> c(rows, columns, Layout::padded_rows);
+            for (Matrix<T>* input : {&a, &b, &bias}) input->fill_whole(random);
             const bool accumulate = random() % 2;
             if (accumulate) c.fill_whole(random);
-            Matrix<float> expected(rows, columns, Layout::padded_rows);
+            Matrix<T> expected(rows, columns, Layout::padded_rows);
             std::copy(c.memory.begin(), c.memory.end(), expected.memory.begin());
-            const BlockProduct<float> product{a.view.as_const(), b.view.as_const(), c.view, 2,
-                                              accumulate,        bias.view.data};
-            MultiplyTiles::run<Simulated<float, 64, 32>>(&product, not_packed);
-            multiply_plainly<float>({product.a, product.b, expected.view, 2, accumulate, bias.view.data});
+            const BlockProduct<T> product{a.view.as_const(), b.view.as_const(), c.view, 2, accumulate, bias.view.data};
+            multiply_tiles(tile_kernels_of<Simulated<T, 64, 32>>(), untyped(product), not_packed);
+            multiply_plainly<T>({product.a, product.b, expected.view, 2, accumulate, bias.view.data});
             REQUIRE(same_values(c.memory, expected.memory));
         }
     }

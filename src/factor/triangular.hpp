@@ -46,7 +46,7 @@ NABLA_NOINLINE void substitute_vector(const MatrixView<const T>& a, bool lower, 
                                         {x + first, count, 1, 1, 1},
                                         -1,
                                         true};
-            widest_call<MultiplyDots, T>(&known);
+            multiply_dots(known);
         }
         const Index forwards = lower ? 1 : -1, start = lower ? first : first + count - 1;
         T solved[MultiplyDots::rows];

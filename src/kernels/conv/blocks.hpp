@@ -1,8 +1,9 @@
-// Cuts a batch of images into the blocks that a convolution works on.
+// What the methods of convolution share: the blocks into which they cut a batch of images, their scratch memory, and
+// the way to their kernels. The methods work on untyped pointers (gemm/untyped.hpp), so each is compiled only once.
 #pragma once
 
+#include "../gemm/partial_sums.hpp"
 #include "../gemm/plan.hpp"
-#include "../reduce/partial_sums.hpp"
 #include "geometry.hpp"
 
 namespace nabla::detail::NABLA_ISA {
@@ -57,51 +58,70 @@ private:
     }
 };
 
-/// Scratch memory for each worker of a team, in pieces that start at cache lines.
-template <class T, int Pieces>
+/// Scratch memory for each worker of a team, in up to three pieces that start at cache lines.
 class TeamScratch {
 public:
-    TeamScratch(const Team& team, const Index (&sizes)[to_size(Pieces)]) {
-        for (int i = 0; i < Pieces; ++i) starts_[i + 1] = starts_[i] + round_up(sizes[i], cache_line<T>);
-        memory_ = Workspace<T>(team.size() * starts_[Pieces]);
+    NABLA_NOINLINE TeamScratch(const Team& team, Index element_size, Index first, Index second = 0, Index third = 0)
+        : memory_(team.size() * lay_out(64 / element_size, {first, second, third}), element_size) {}
+
+    UntypedPointer operator()(int worker, int piece) const {
+        return memory_.data() + (worker * starts_[pieces] + starts_[piece]);
     }
 
-    T* operator()(int worker, int piece) const { return memory_.data() + worker * starts_[Pieces] + starts_[piece]; }
-
 private:
-    Index starts_[to_size(Pieces + 1)] = {};
-    Workspace<T> memory_;
+    static constexpr int pieces = 3;
+
+    /// Returns the elements that one worker needs.
+    Index lay_out(Index line, const Index (&sizes)[pieces]) {
+        for (int i = 0; i < pieces; ++i) starts_[i + 1] = starts_[i] + round_up(sizes[i], line);
+        return starts_[pieces];
+    }
+
+    Index starts_[pieces + 1] = {};
+    UntypedWorkspace memory_;
 };
 
 /// `sum_in_parts` for a weight gradient, which has a term for each block. A term is `tasks` tasks of this much work,
 /// and adds to each element `additions` times.
-template <class T, class Compute>
-void sum_blocks(Index blocks, Index additions, Index tasks, Index work, const MatrixView<T>& total,
-                const Compute& compute) {
+NABLA_LAZY void sum_blocks(Index blocks, Index additions, Index tasks, Index work, const MatrixView<Untyped>& total,
+                           const ComputeParts& compute) {
     const Index most_parts = divide_up(enough_tasks, tasks);
     const Index shared_out = std::max(divide_up(blocks, most_parts), divide_up(least_task_work, work + 1));
     sum_in_parts(0, blocks, std::min(divide_up(128, additions), shared_out), most_parts, total, compute);
 }
 
-/// The same pointer, but the compiler cannot know that. GCC would take it apart, and keep a counter in memory for each
-/// address of an unrolled loop, which can double the instructions.
 template <class T>
-NABLA_INLINE T* opaque(T* pointer) {
-#ifdef __GNUC__
-    __asm__("" : "+r"(pointer));
-#endif
-    return pointer;
-}
-
-template <class T>
-bool are_finite(const T* values, Index count) {
+NABLA_NOINLINE bool are_finite(const T* values, Index count) {
     return std::all_of(values, values + count, [](T value) { return is_finite_number(value); });
 }
 
-/// The lanes of the vectors that the convolution kernels use.
+/// Runs a kernel for F32 or F64, whichever has elements of this size. Networks are rarely run in F64, so that gets no
+/// copy of the kernels for AVX-512, which would take a long time to compile.
+template <class Kernel, class... Arguments>
+NABLA_NOINLINE void call_for_size(Index element_size, Arguments... arguments) {
+    if (element_size == sizeof(float)) widest_call<Kernel, float>(arguments...);
+    else simd_call<Kernel, double>(arguments...);
+}
+
+/// The lanes of the vectors that `call_for_size` uses.
 template <class T>
 Index vector_width() {
-    return widest_call<GetTiling, T>().width;
+    if constexpr (std::is_same_v<T, float>) return widest_call<GetTiling, T>().width;
+    else return simd_call<GetTiling, T>().width;
 }
+
+/// What a method needs to know of its dtype.
+struct ElementType {
+    Index size;  ///< in bytes
+    Index line;  ///< the elements in a cache line
+    Index lanes; ///< the elements in a vector
+
+    template <class T>
+    NABLA_NOINLINE static ElementType of() {
+        return {sizeof(T), cache_line<T>, vector_width<T>()};
+    }
+
+    Index padded(Index columns) const { return padded_stride(columns, line); }
+};
 
 } // namespace nabla::detail::NABLA_ISA

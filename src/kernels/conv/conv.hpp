@@ -21,7 +21,7 @@ inline bool has_products(const ConvGeometry& g) {
 }
 
 /// To a filter of one pixel, a plane is one long row.
-inline ConvGeometry with_long_rows(ConvGeometry g) {
+NABLA_NOINLINE inline ConvGeometry with_long_rows(ConvGeometry g) {
     if (is_pointwise(g)) {
         g.x.input = g.x.output *= g.y.input;
         g.y.input = g.y.output = 1;
@@ -53,17 +53,19 @@ void conv_forward(const ConvGeometry& g, const T* input, const T* weights, const
         return;
     }
     if constexpr (is_compact) return convolve_compactly(g, input, weights, bias, output);
-    if (DepthwiseConvolution<T>::suits(g)) return DepthwiseConvolution<T>(g).forward(input, weights, bias, output);
+    const ElementType type = ElementType::of<T>();
+    if (DepthwiseConvolution<>::suits(g)) return DepthwiseConvolution<>(g, type).forward(input, weights, bias, output);
     if constexpr (has_vectors) {
-        if (PointwiseConvolution<T>::suits(g)) return PointwiseConvolution<T>(g).forward(input, weights, bias, output);
-        if (WinogradConvolution<T>::suits(g, weights)) {
-            if (WinogradConvolution<T>(g).forward(input, weights, bias, output)) return;
+        if (PointwiseConvolution<>::suits(g))
+            return PointwiseConvolution<>(g, product_kernels<T>()).forward(input, weights, bias, output);
+        if (WinogradConvolution<>::suits(g, weights)) {
+            if (WinogradConvolution<>(g, type).forward(input, weights, bias, output)) return;
             return redo_non_finite(g, output, output_size(g), [&](const ConvGeometry& one, Index image, T* to) {
-                DirectConvolution<T>(one).forward(input + image * input_size(g), weights, bias, to);
+                DirectConvolution<>(one, type).forward(input + image * input_size(g), weights, bias, to);
             });
         }
     }
-    DirectConvolution<T>(with_long_rows(g)).forward(input, weights, bias, output);
+    DirectConvolution<>(with_long_rows(g), type).forward(input, weights, bias, output);
 }
 
 /// The gradient for the input, which is also the transposed convolution of `upstream`.
@@ -74,21 +76,22 @@ void conv_backward_input(const ConvGeometry& g, const T* upstream, const T* weig
         std::fill_n(gradient, size, T{0});
         return;
     }
-    if (DepthwiseConvolution<T>::suits(g) && DepthwiseConvolution<T>::backward_input(g, upstream, weights, gradient))
-        return;
+    const ElementType type = ElementType::of<T>();
+    if (DepthwiseConvolution<>::suits(g) && are_finite(weights, weight_count(g)))
+        return DepthwiseConvolution<>::backward_input(g, type, upstream, weights, gradient);
     if constexpr (has_vectors) {
-        if (PointwiseConvolution<T>::suits(g))
-            return PointwiseConvolution<T>(g).backward_input(upstream, weights, gradient);
+        if (PointwiseConvolution<>::suits(g))
+            return PointwiseConvolution<>(g, product_kernels<T>()).backward_input(upstream, weights, gradient);
         const ConvGeometry reversed = reversed_convolution(g);
-        if (g.y.stride == 1 && g.x.stride == 1 && WinogradConvolution<T>::suits(reversed, weights, true)) {
-            if (WinogradConvolution<T>(reversed).forward(upstream, weights, nullptr, gradient, true)) return;
+        if (g.y.stride == 1 && g.x.stride == 1 && WinogradConvolution<>::suits(reversed, weights, true)) {
+            if (WinogradConvolution<>(reversed, type).forward(upstream, weights, nullptr, gradient, true)) return;
             return redo_non_finite(g, gradient, input_size(g), [&](const ConvGeometry& one, Index image, T* to) {
-                DirectConvolution<T>(one).backward_input(upstream + image * output_size(g), weights, to);
+                DirectConvolution<>(one, type).backward_input(upstream + image * output_size(g), weights, to);
             });
         }
         if (backward_input_in_reverse(g, upstream, weights, gradient)) return;
     }
-    DirectConvolution<T>(with_long_rows(g)).backward_input(upstream, weights, gradient);
+    DirectConvolution<>(with_long_rows(g), type).backward_input(upstream, weights, gradient);
 }
 
 template <class T>
@@ -97,14 +100,16 @@ void conv_backward_weights(const ConvGeometry& g, const T* input, const T* upstr
         std::fill_n(gradient, weight_count(g), T{0});
         return;
     }
-    if (DepthwiseConvolution<T>::suits(g))
-        return DepthwiseConvolution<T>(g).backward_weights(input, upstream, gradient);
+    const ElementType type = ElementType::of<T>();
+    if (DepthwiseConvolution<>::suits(g))
+        return DepthwiseConvolution<>(g, type).backward_weights(input, upstream, gradient);
     if constexpr (has_vectors) {
-        if (PointwiseConvolution<T>::suits(g) && PointwiseConvolution<T>(g).backward_weights(input, upstream, gradient))
+        if (PointwiseConvolution<>::suits(g) &&
+            PointwiseConvolution<>(g, product_kernels<T>()).backward_weights(input, upstream, gradient))
             return;
         if (backward_weights_in_reverse(g, input, upstream, gradient)) return;
     }
-    DirectConvolution<T>(with_long_rows(g)).backward_weights(input, upstream, gradient);
+    DirectConvolution<>(with_long_rows(g), type).backward_weights(input, upstream, gradient);
 }
 
 } // namespace nabla::detail::NABLA_ISA

@@ -8,42 +8,41 @@ namespace nabla::detail::NABLA_ISA {
 
 /// sums[i] = the sum over j of factors[j] * window[starts[i] + offsets[j]], all of them vectors. With pixels for i and
 /// taps for j this is the convolution, and the other way round it is the gradient of the weights.
-template <class T>
 struct WindowSums {
     /// Enough sums to keep the multipliers busy, and just those of a 3x3 filter.
     static constexpr int group = 9;
     /// A sum is formed in blocks of this many terms.
     static constexpr Index depth = 256;
 
-    const T *window, *factors;
+    UntypedPointer window, factors;
     const Index *starts, *offsets; ///< `starts` and `sums` have whole groups
     Index count, terms;
-    T* sums;
+    UntypedPointer sums;
     bool accumulate;
 };
 
 struct SumWindows {
-    template <class V, class T>
-    NABLA_INLINE static void run(const WindowSums<T>* pointer) {
-        const WindowSums<T> work = *pointer;
-        constexpr int group = WindowSums<T>::group;
-        for (Index begin = 0; begin < work.terms; begin += work.depth) {
-            const Index end = std::min(work.terms, begin + work.depth);
+    template <class V, class T = typename V::Element>
+    NABLA_INLINE static void run(const WindowSums* pointer) {
+        const WindowSums work = *pointer;
+        constexpr int group = WindowSums::group;
+        for (Index begin = 0; begin < work.terms; begin += WindowSums::depth) {
+            const Index end = std::min(work.terms, begin + WindowSums::depth);
             for (Index first = 0; first < work.count; first += group) {
                 const T* from[to_size(group)];
                 V sums[to_size(group)];
                 NABLA_UNROLL
                 for (int i = 0; i < group; ++i) {
-                    from[i] = work.window + work.starts[first + i];
+                    from[i] = work.window.as<T>() + work.starts[first + i];
                     sums[i] = V(0);
                 }
                 for (Index term = begin; term < end; ++term) {
-                    const V factor = V::load(work.factors + term * V::width);
+                    const V factor = V::load(work.factors.as<T>() + term * V::width);
                     const Index offset = work.offsets[term];
                     NABLA_UNROLL
                     for (int i = 0; i < group; ++i) sums[i] = V::fma(factor, V::load(from[i] + offset), sums[i]);
                 }
-                T* const to = work.sums + first * V::width;
+                T* const to = work.sums.as<T>() + first * V::width;
                 if (work.accumulate || begin > 0) {
                     NABLA_UNROLL
                     for (int i = 0; i < group; ++i) sums[i] = sums[i] + V::load(to + i * V::width);
@@ -56,8 +55,7 @@ struct SumWindows {
 };
 
 /// No extent is zero.
-template <class T>
-class DepthwiseConvolution {
+NABLA_LAZY class DepthwiseConvolution {
 public:
     /// A window includes its padding and the pixels that a stride skips, so those must be modest.
     static bool suits(const ConvGeometry& g) {
@@ -67,9 +65,10 @@ public:
     }
 
     /// The input is read as if its rows and columns were `spread_y` and `spread_x` apart.
-    explicit DepthwiseConvolution(const ConvGeometry& geometry, Index spread_y = 1, Index spread_x = 1)
-        : g_(geometry), spread_y_(spread_y), spread_x_(spread_x), width_(vector_width<T>()),
-          taps_(g_.y.kernel * g_.x.kernel), pixels_(g_.y.output * g_.x.output), vectors_(divide_up(g_.groups, width_)),
+    NABLA_NOINLINE DepthwiseConvolution(const ConvGeometry& geometry, const ElementType& type, Index spread_y = 1,
+                                        Index spread_x = 1)
+        : g_(geometry), spread_y_(spread_y), spread_x_(spread_x), width_(type.lanes), taps_(g_.y.kernel * g_.x.kernel),
+          pixels_(g_.y.output * g_.x.output), vectors_(divide_up(g_.groups, width_)),
           blocks_(1, g_.y.output, g_.x.output, block_pixels()), block_size_(blocks_.largest().size()),
           pitch_(extent(g_.x, blocks_.largest().columns) * width_),
           window_size_(extent(g_.y, blocks_.largest().rows) * pitch_),
@@ -79,23 +78,25 @@ public:
     }
 
     /// With `reversed`, every filter is read backwards.
-    void forward(const T* input, const T* weights, const T* bias, T* output, bool reversed = false) const {
+    NABLA_NOINLINE void forward(UntypedPointer input, UntypedPointer weights, UntypedPointer bias,
+                                UntypedPointer output, bool reversed = false) const {
         if (reversed) std::reverse(tap_places(), tap_places() + taps_);
-        const Workspace<T> filters(vectors_ * taps_ * width_);
+        const UntypedWorkspace filters(vectors_ * taps_ * width_, output.element_size());
         for (Index channel = 0; channel < g_.groups; channel += width_)
-            gather_runs(weights + channel * taps_, lanes(channel), taps_, taps_, &filters[channel * taps_], width_);
+            gather_runs(weights + channel * taps_, lanes(channel), taps_, taps_, filters.data() + channel * taps_,
+                        width_);
 
         const Index units = g_.batch * vectors_ * blocks_.count(), run = divide_up(work_per_task, block_work());
         const Team team(divide_up(units, run), run * block_work());
-        const TeamScratch<T, 2> scratch(team, {window_size_, in_groups(block_size_) * width_});
+        const TeamScratch scratch(team, output.element_size(), window_size_, in_groups(block_size_) * width_);
         team.run([&](Index task, int worker) {
-            T *const window = scratch(worker, 0), *const sums = scratch(worker, 1);
+            const UntypedPointer window = scratch(worker, 0), sums = scratch(worker, 1);
             for (Index unit = task * run; unit < std::min(units, (task + 1) * run); ++unit) {
                 const PixelBlock block = blocks_[unit % blocks_.count()];
                 const Index channel = unit / blocks_.count() % vectors_ * width_;
                 const Index plane = unit / blocks_.count() / vectors_ * g_.groups + channel;
                 gather_window(input, plane, lanes(channel), block, window);
-                sum({window, &filters[channel * taps_], pixel_places(), tap_places(), block.size(), taps_, sums,
+                sum({window, filters.data() + channel * taps_, pixel_places(), tap_places(), block.size(), taps_, sums,
                      false});
                 scatter_runs(sums, width_, output + output_at(plane, block), lanes(channel), pixels_, block.size(),
                              bias ? bias + channel : nullptr);
@@ -103,22 +104,22 @@ public:
         });
     }
 
-    /// The gradient is a convolution of upstream, spread and padded with zeros, with the reversed filter. Returns
-    /// false, with nothing done, where that does not hold: an infinite weight would turn those zeros into NaN.
-    static bool backward_input(const ConvGeometry& g, const T* upstream, const T* weights, T* gradient) {
-        if (!are_finite(weights, weight_count(g))) return false;
-        DepthwiseConvolution(reversed_convolution(g), g.y.stride, g.x.stride)
+    /// The gradient is a convolution of upstream, spread and padded with zeros, with the reversed filter. The weights
+    /// must be finite, since an infinite one would turn those zeros into NaN.
+    static void backward_input(const ConvGeometry& g, const ElementType& type, UntypedPointer upstream,
+                               UntypedPointer weights, UntypedPointer gradient) {
+        DepthwiseConvolution(reversed_convolution(g), type, g.y.stride, g.x.stride)
             .forward(upstream, weights, nullptr, gradient, true);
-        return true;
     }
 
-    void backward_weights(const T* input, const T* upstream, T* gradient) const {
-        const auto sum_parts = [&](const PartialSums<T>& parts) {
+    NABLA_NOINLINE void backward_weights(UntypedPointer input, UntypedPointer upstream, UntypedPointer gradient) const {
+        const auto sum_parts = [&](const PartialSums& parts) {
             const Team team(parts.count * vectors_, parts.terms(0) * block_work());
-            const TeamScratch<T, 3> scratch(team, {window_size_, block_size_ * width_, in_groups(taps_) * width_});
+            const TeamScratch scratch(team, gradient.element_size(), window_size_, block_size_ * width_,
+                                      in_groups(taps_) * width_);
             team.run([&](Index task, int worker) {
-                T *const window = scratch(worker, 0), *const factors = scratch(worker, 1),
-                         *const sums = scratch(worker, 2);
+                const UntypedPointer window = scratch(worker, 0), factors = scratch(worker, 1),
+                                     sums = scratch(worker, 2);
                 const Index part = task / vectors_, channel = task % vectors_ * width_;
                 for (Index i = 0, term = parts.first_term(part); i < parts.terms(part); ++i, ++term) {
                     const PixelBlock block = blocks_[term % blocks_.count()];
@@ -128,18 +129,18 @@ public:
                                 width_);
                     sum({window, factors, tap_places(), pixel_places(), taps_, block.size(), sums, i > 0});
                 }
-                scatter_runs(sums, width_, &parts.sum(part)(channel, 0), lanes(channel), taps_, taps_);
+                scatter_runs(sums, width_, parts.sum(part).data + channel * taps_, lanes(channel), taps_, taps_);
             });
         };
-        sum_blocks<T>(g_.batch * blocks_.count(), divide_up(block_size_, WindowSums<T>::depth), vectors_, block_work(),
-                      {gradient, g_.groups, taps_, taps_, 1}, sum_parts);
+        sum_blocks(g_.batch * blocks_.count(), divide_up(block_size_, WindowSums::depth), vectors_, block_work(),
+                   {gradient, g_.groups, taps_, taps_, 1}, sum_parts);
     }
 
 private:
     static Index reach(const WindowAxis& axis) { return (axis.kernel - 1) * axis.dilation + 1; }
     static Index extent(const WindowAxis& axis, Index outputs) { return (outputs - 1) * axis.stride + reach(axis); }
-    static Index in_groups(Index count) { return round_up(count, WindowSums<T>::group); }
-    static void sum(const WindowSums<T>& work) { widest_call<SumWindows, T>(&work); }
+    static Index in_groups(Index count) { return round_up(count, WindowSums::group); }
+    static void sum(const WindowSums& work) { call_for_size<SumWindows>(work.sums.element_size(), &work); }
 
     /// A window should stay in the L1 cache, unless it would then be mostly the rows that it shares with the next.
     Index block_pixels() const {
@@ -164,12 +165,13 @@ private:
         return plane * pixels_ + block.top * g_.x.output + block.left;
     }
 
-    void gather_window(const T* input, Index plane, Index planes, const PixelBlock& block, T* window) const {
+    NABLA_NOINLINE void gather_window(UntypedPointer input, Index plane, Index planes, const PixelBlock& block,
+                                      UntypedPointer window) const {
         const WindowAxis &y = g_.y, &x = g_.x;
-        gather_lanes<T>({input + plane * y.input * x.input, planes, y.input * x.input, y.input, x.input},
-                        {window, block.top * y.stride - y.pad, extent(y, block.rows), block.left * x.stride - x.pad,
-                         extent(x, block.columns), width_, pitch_},
-                        spread_y_, spread_x_);
+        gather_lanes({input + plane * y.input * x.input, planes, y.input * x.input, y.input, x.input},
+                     {window, block.top * y.stride - y.pad, extent(y, block.rows), block.left * x.stride - x.pad,
+                      extent(x, block.columns), width_, pitch_},
+                     spread_y_, spread_x_);
     }
 
     ConvGeometry g_;

@@ -3,7 +3,6 @@
 //     output = weights * patches      patch gradient = weights' * upstream      weight gradient' = patches * upstream'
 #pragma once
 
-#include "../reduce/partial_sums.hpp"
 #include "lanes.hpp"
 #include "patches.hpp"
 #include "product.hpp"
@@ -17,13 +16,13 @@ struct CopyRuns {
         Index plane, run;
     };
 
-    template <class V, class T>
-    NABLA_INLINE static void run(const T* from, Steps from_steps, T* to, Steps to_steps, Index planes, Index runs,
+    template <class V, class T = typename V::Element>
+    NABLA_INLINE static void run(const void* from, Steps from_steps, void* to, Steps to_steps, Index planes, Index runs,
                                  Index length, Index room) {
         for (Index plane = 0; plane < planes; ++plane) {
             for (Index i = 0; i < runs; ++i) {
-                const T* const source = from + plane * from_steps.plane + i * from_steps.run;
-                T* const target = to + plane * to_steps.plane + i * to_steps.run;
+                const T* const source = static_cast<const T*>(from) + plane * from_steps.plane + i * from_steps.run;
+                T* const target = static_cast<T*>(to) + plane * to_steps.plane + i * to_steps.run;
                 for_vectors<V>(length, [&](Index j, auto span) NABLA_INLINE_LAMBDA {
                     if (i * to_steps.run + j + V::width <= room) span.load(source + j).store(target + j);
                     else span.store(target + j, span.load(source + j));
@@ -34,44 +33,45 @@ struct CopyRuns {
 };
 
 /// No extent is zero, except perhaps those of the input's planes.
-template <class T>
-class DirectConvolution {
+NABLA_LAZY class DirectConvolution {
 public:
-    explicit DirectConvolution(const ConvGeometry& geometry)
-        : g_(geometry), filters_(g_.out_channels / g_.groups), channels_(g_.in_channels / g_.groups),
+    NABLA_NOINLINE DirectConvolution(const ConvGeometry& geometry, const ElementType& type)
+        : g_(geometry), type_(type), filters_(g_.out_channels / g_.groups), channels_(g_.in_channels / g_.groups),
           taps_(g_.y.kernel * g_.x.kernel), depth_(channels_ * taps_), pixels_(g_.y.output * g_.x.output),
           plane_(g_.y.input * g_.x.input), chunk_(even_piece(channels_, std::max<Index>(chunk_rows / taps_, 1), 1)),
           blocks_(g_.batch, g_.y.output, g_.x.output, block_pixels()), block_size_(blocks_.largest().size()),
-          channel_size_(PatchLayout<T>(g_, blocks_.largest()).channel_size) {}
+          channel_size_(PatchLayout(g_, blocks_.largest(), type_).channel_size) {}
 
-    void forward(const T* input, const T* weights, const T* bias, T* output) const {
+    NABLA_NOINLINE void forward(UntypedPointer input, UntypedPointer weights, UntypedPointer bias,
+                                UntypedPointer output) const {
         // Each share of the filters unfolds the image again, so they are cut finely only when there is one block.
         const Index slices = blocks_.count() * g_.groups;
         const Index share =
             even_piece(filters_, slices > 1 ? most_filters : std::clamp<Index>(filters_ / 2, 64, 128), 8);
-        const Index shares = divide_up(filters_, share), pitch = padded_stride<T>(block_size_);
+        const Index shares = divide_up(filters_, share), pitch = type_.padded(block_size_);
         const Team team(slices * shares, product_work(share, block_size_, depth_));
-        const TeamScratch<T, 2> scratch(team,
-                                        {chunk_ * channel_size_, blocks_.largest().images > 1 ? share * pitch : 0});
-        const TeamScratch<Index, 1> offsets(team, {chunk_ * taps_});
+        const TeamScratch scratch(team, type_.size, chunk_ * channel_size_,
+                                  blocks_.largest().images > 1 ? share * pitch : 0);
+        const TeamScratch tables(team, sizeof(Index), chunk_ * taps_);
         team.run([&](Index task, int worker) {
-            const PatchLayout<T> layout(g_, blocks_[task / shares / g_.groups]);
+            Index* const offsets = tables(worker, 0).as<Index>();
+            const PatchLayout layout(g_, blocks_[task / shares / g_.groups], type_);
             const PixelBlock& block = layout.block;
             const Index group = task / shares % g_.groups, first = task % shares * share;
             const Index filter = group * filters_ + first, filters = std::min(share, filters_ - first);
-            T* const result = output + output_at(block, filter);
-            T* const mixed = scratch(worker, 1); // the pixels of several images are not in the output's order
-            const RowStarts<const T> patches{scratch(worker, 0), 0, offsets(worker, 0)};
-            const RowStarts<T> sums = block.images > 1 ? RowStarts<T>{mixed, pitch} : RowStarts<T>{result, pixels_};
-            const T* const own_bias = bias ? bias + filter : nullptr;
+            const UntypedPointer result = output + output_at(block, filter);
+            const UntypedPointer mixed =
+                scratch(worker, 1); // the pixels of several images are not in the output's order
+            const RowStarts patches{scratch(worker, 0), 0, offsets};
+            const RowStarts sums = block.images > 1 ? RowStarts{mixed, pitch} : RowStarts{result, pixels_};
+            const UntypedPointer own_bias = bias ? bias + filter : nullptr;
             const bool is_deep = chunk_ < channels_;
-            layout.write_offsets(chunk_, offsets(worker, 0));
+            layout.write_offsets(chunk_, offsets);
             for (Index channel = 0; channel < channels_; channel += chunk_) {
                 const Index count = std::min(chunk_, channels_ - channel);
-                widest_call<UnfoldPatches, T>(&layout, input + input_at(block, group, channel), count,
-                                              scratch(worker, 0));
-                const RowStarts<const T> a{weights + filter * depth_ + channel * taps_, depth_};
-                multiply_rows<true, T>(
+                unfold_patches(layout, input + input_at(block, group, channel), count, scratch(worker, 0));
+                const RowStarts a{weights + filter * depth_ + channel * taps_, depth_};
+                multiply_rows<true>(
                     {filters, block.size(), count * taps_, a, 1, patches, sums, channel > 0, own_bias, is_deep});
             }
             for (Index i = 0; block.images > 1 && i < block.images; ++i)
@@ -80,80 +80,84 @@ public:
         });
     }
 
-    void backward_input(const T* upstream, const T* weights, T* gradient) const {
+    NABLA_NOINLINE void backward_input(UntypedPointer upstream, UntypedPointer weights, UntypedPointer gradient) const {
         // Patches overlap, so a task owns whole planes.
         const Index slices = blocks_.count() / blocks_.per_image() * g_.groups;
         const Index share = round_up(divide_up(channels_, divide_up(enough_tasks, slices)), chunk_);
-        const Index shares = divide_up(channels_, share), pitch = padded_stride<T>(block_size_);
-        const Index band = even_piece(filters_, conv_depth, 1), band_pitch = padded_stride<T>(chunk_ * taps_);
+        const Index shares = divide_up(channels_, share), pitch = type_.padded(block_size_);
+        const Index band = even_piece(filters_, conv_depth, 1), band_pitch = type_.padded(chunk_ * taps_);
         const Team team(slices * shares, blocks_.per_image() * product_work(share * taps_, block_size_, filters_));
-        const TeamScratch<T, 3> scratch(team, {chunk_ * channel_size_, filters_ * pitch, band * band_pitch});
-        const TeamScratch<Index, 1> offsets(team, {chunk_ * taps_});
+        const TeamScratch scratch(team, type_.size, chunk_ * channel_size_, filters_ * pitch, band * band_pitch);
+        const TeamScratch tables(team, sizeof(Index), chunk_ * taps_);
         team.run([&](Index task, int worker) {
+            Index* const offsets = tables(worker, 0).as<Index>();
             const Index group = task / shares % g_.groups, begin = task % shares * share;
             const Index end = std::min(channels_, begin + share);
-            T *const copies = scratch(worker, 0), *const packed = scratch(worker, 1),
-                     *const band_weights = scratch(worker, 2);
+            const UntypedPointer copies = scratch(worker, 0), packed = scratch(worker, 1),
+                                 band_weights = scratch(worker, 2);
             for (Index number = 0; number < blocks_.per_image(); ++number) {
-                const PatchLayout<T> layout(g_, blocks_[task / shares / g_.groups * blocks_.per_image() + number]);
+                const PatchLayout layout(g_, blocks_[task / shares / g_.groups * blocks_.per_image() + number], type_);
                 const PixelBlock& block = layout.block;
-                layout.write_offsets(chunk_, offsets(worker, 0));
+                layout.write_offsets(chunk_, offsets);
                 pack_upstream(upstream + output_at(block, group * filters_), block, packed, pitch);
                 for (Index channel = begin; channel < end; channel += chunk_) {
                     const Index count = std::min(chunk_, end - channel), rows = count * taps_;
-                    std::fill_n(copies, count * layout.channel_size, T{0});
+                    fill_with_zeros(copies, count * layout.channel_size);
                     for (Index filter = 0; filter < filters_; filter += band) {
                         // The product walks down these weights, whose rows would otherwise compete for a cache set.
                         const Index filters = std::min(band, filters_ - filter);
                         copy_runs(weights + (group * filters_ + filter) * depth_ + channel * taps_, {depth_, 0},
                                   band_weights, {band_pitch, 0}, filters, 1, rows, band_pitch);
-                        const RowStarts<const T> a{band_weights, 1}, b{packed + filter * pitch, pitch};
-                        const RowStarts<T> patches{copies, 0, offsets(worker, 0)};
-                        multiply_rows<false, T>({rows, block.size(), filters, a, band_pitch, b, patches, true});
+                        const RowStarts a{band_weights, 1}, b{packed + filter * pitch, pitch};
+                        const RowStarts patches{copies, 0, offsets};
+                        multiply_rows({rows, block.size(), filters, a, band_pitch, b, patches, true});
                     }
-                    T* const planes = gradient + input_at(block, group, channel);
+                    const UntypedPointer planes = gradient + input_at(block, group, channel);
                     for (Index i = 0; number == 0 && i < block.images; ++i)
-                        std::fill_n(planes + i * g_.in_channels * plane_, count * plane_, T{0});
-                    widest_call<FoldPatches, T>(&layout, static_cast<const T*>(copies), count, planes);
+                        fill_with_zeros(planes + i * g_.in_channels * plane_, count * plane_);
+                    fold_patches(layout, copies, count, planes);
                 }
             }
         });
     }
 
     /// A sum with a term for each block of pixels.
-    void backward_weights(const T* input, const T* upstream, T* gradient) const {
+    NABLA_NOINLINE void backward_weights(UntypedPointer input, UntypedPointer upstream, UntypedPointer gradient) const {
         const Index chunk = even_piece(channels_, std::max<Index>(2 * conv_depth / taps_, 1), 1);
-        const Index share = even_piece(filters_, most_filters / 2, cache_line<T>);
-        const Index lanes = round_up(share, vector_width<T>()), pitch = lanes <= 64 ? lanes : padded_stride<T>(share);
+        const Index share = even_piece(filters_, most_filters / 2, type_.line);
+        const Index lanes = round_up(share, type_.lanes), pitch = lanes <= 64 ? lanes : type_.padded(share);
         const Index chunks = divide_up(channels_, chunk), shares = divide_up(filters_, share);
         const Index tasks = g_.groups * chunks * shares, work = product_work(chunk * taps_, share, block_size_);
-        const auto sum = [&](const PartialSums<T>& parts) {
+        const auto sum = [&](const PartialSums& parts) {
             const Team team(parts.count * tasks, work * parts.terms(0));
-            const TeamScratch<T, 3> scratch(team, {chunk * channel_size_, block_size_ * pitch, chunk * taps_ * pitch});
-            const TeamScratch<Index, 1> offsets(team, {chunk * taps_});
+            const TeamScratch scratch(team, type_.size, chunk * channel_size_, block_size_ * pitch,
+                                      chunk * taps_ * pitch);
+            const TeamScratch tables(team, sizeof(Index), chunk * taps_);
             team.run([&](Index task, int worker) {
+                Index* const offsets = tables(worker, 0).as<Index>();
                 const Index part = task / tasks, group = task % tasks / (chunks * shares);
                 const Index channel = task / shares % chunks * chunk, count = std::min(chunk, channels_ - channel);
                 const Index first = task % shares * share, filter = group * filters_ + first;
                 const Index filters = std::min(share, filters_ - first);
-                const Index columns = round_up(filters, vector_width<T>());
-                T *const copies = scratch(worker, 0), *const turned = scratch(worker, 1);
-                T* const sums = scratch(worker, 2);
+                const Index columns = round_up(filters, type_.lanes);
+                const UntypedPointer copies = scratch(worker, 0), transposed = scratch(worker, 1);
+                const UntypedPointer sums = scratch(worker, 2);
                 for (Index term = 0; term < parts.terms(part); ++term) {
-                    const PatchLayout<T> layout(g_, blocks_[parts.first_term(part) + term]);
-                    layout.write_offsets(count, offsets(worker, 0));
-                    widest_call<UnfoldPatches, T>(&layout, input + input_at(layout.block, group, channel), count,
-                                                  copies);
-                    turn_upstream(upstream + output_at(layout.block, filter), layout.block, filters, turned, pitch);
-                    const RowStarts<const T> patches{copies, 0, offsets(worker, 0)}, b{turned, pitch};
-                    multiply_rows<false, T>(
+                    const PatchLayout layout(g_, blocks_[parts.first_term(part) + term], type_);
+                    layout.write_offsets(count, offsets);
+                    unfold_patches(layout, input + input_at(layout.block, group, channel), count, copies);
+                    pack_upstream_transposed(upstream + output_at(layout.block, filter), layout.block, filters,
+                                             transposed, pitch);
+                    const RowStarts patches{copies, 0, offsets}, b{transposed, pitch};
+                    multiply_rows(
                         {count * taps_, columns, layout.block.size(), patches, 1, b, {sums, pitch}, term > 0});
                 }
-                scatter_runs(sums, pitch, &parts.sum(part)(filter, channel * taps_), filters, depth_, count * taps_);
+                scatter_runs(sums, pitch, parts.sum(part).data + (filter * depth_ + channel * taps_), filters, depth_,
+                             count * taps_);
             });
         };
         const Index additions = divide_up(block_size_, conv_depth);
-        sum_blocks<T>(blocks_.count(), additions, tasks, work, {gradient, g_.out_channels, depth_, depth_, 1}, sum);
+        sum_blocks(blocks_.count(), additions, tasks, work, {gradient, g_.out_channels, depth_, depth_, 1}, sum);
     }
 
 private:
@@ -162,8 +166,8 @@ private:
 
     /// A block of the output and the copies of a chunk should stay in the L2 cache. Without SIMD, memory is dearer.
     Index block_pixels() const {
-        const Index copies = chunk_ * PatchLayout<T>::phases_of(g_.y) * g_.x.kernel;
-        const Index budget = (vector_width<T>() > 1 ? 320 << 10 : 16 << 10) / Index{sizeof(T)};
+        const Index copies = chunk_ * PatchLayout::phases_of(g_.y) * g_.x.kernel;
+        const Index budget = (type_.lanes > 1 ? 320 << 10 : 16 << 10) / type_.size;
         const Index most = std::clamp<Index>(budget / (copies + std::min(filters_, most_filters)), 16, 1024);
         // Images are worth mixing only when they would leave vectors or tiles half empty.
         return pixels_ > 128 ? std::min(most, pixels_) : std::min<Index>(most, 256);
@@ -177,13 +181,14 @@ private:
         return (block.image * g_.out_channels + filter) * pixels_ + block.top * g_.x.output + block.left;
     }
 
-    static void copy_runs(const T* from, CopyRuns::Steps from_steps, T* to, CopyRuns::Steps to_steps, Index planes,
-                          Index runs, Index length, Index room) {
-        widest_call<CopyRuns, T>(from, from_steps, to, to_steps, planes, runs, length, room);
+    static void copy_runs(UntypedPointer from, CopyRuns::Steps from_steps, UntypedPointer to, CopyRuns::Steps to_steps,
+                          Index planes, Index runs, Index length, Index room) {
+        call_for_size<CopyRuns>(to.element_size(), from.as<const void>(), from_steps, to.as<void>(), to_steps, planes,
+                                runs, length, room);
     }
 
     /// A row for each filter, with the pixels in the order of the patches.
-    void pack_upstream(const T* from, const PixelBlock& block, T* to, Index pitch) const {
+    void pack_upstream(UntypedPointer from, const PixelBlock& block, UntypedPointer to, Index pitch) const {
         if (block.images == 1) return copy_runs(from, {pixels_, 0}, to, {pitch, 0}, filters_, 1, block.size(), pitch);
         const Index row_size = block.images * block.columns;
         for (Index row = 0; row < block.rows; ++row)
@@ -191,16 +196,18 @@ private:
                       {pitch, block.columns}, filters_, block.images, block.columns, pitch - row * row_size);
     }
 
-    /// The transpose of that.
-    void turn_upstream(const T* from, const PixelBlock& block, Index filters, T* to, Index pitch) const {
+    /// A row for each pixel, in the same order.
+    void pack_upstream_transposed(UntypedPointer from, const PixelBlock& block, Index filters, UntypedPointer to,
+                                  Index pitch) const {
         if (block.images == 1) return gather_runs(from, filters, pixels_, block.size(), to, pitch);
         const Index step = block.columns * pitch;
         for (Index i = 0; i < block.images; ++i)
-            gather_lanes<T>({from + i * g_.out_channels * pixels_, filters, pixels_, block.rows, block.columns},
-                            {to + i * step, 0, block.rows, 0, block.columns, pitch, block.images * step});
+            gather_lanes({from + i * g_.out_channels * pixels_, filters, pixels_, block.rows, block.columns},
+                         {to + i * step, 0, block.rows, 0, block.columns, pitch, block.images * step});
     }
 
     ConvGeometry g_;
+    ElementType type_;
     Index filters_, channels_, taps_, depth_, pixels_, plane_; ///< of a group
     Index chunk_;                                              ///< the channels that are unfolded at a time
     PixelBlocks blocks_;

@@ -37,7 +37,7 @@ inline Index weight_count(const ConvGeometry& g) {
 
 /// The convolution that leads from the output's gradient, with zeros put where a stride skipped, to the input's. It
 /// reads each filter backwards, and its padding may be negative.
-inline ConvGeometry reversed_convolution(const ConvGeometry& g) {
+NABLA_NOINLINE inline ConvGeometry reversed_convolution(const ConvGeometry& g) {
     const auto reversed = [](const WindowAxis& axis) {
         const Index pad = (axis.kernel - 1) * axis.dilation - axis.pad;
         return WindowAxis{axis.output, axis.input, axis.kernel, 1, pad, axis.dilation};

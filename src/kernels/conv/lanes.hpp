@@ -6,16 +6,14 @@
 
 namespace nabla::detail::NABLA_ISA {
 
-template <class T>
 struct Planes {
-    T* data;
+    UntypedPointer data;
     Index count, stride, height, width;
 };
 
 /// Pixels whose first has the place (top, left) in the planes. Each has room for whole vectors.
-template <class T>
 struct LaneWindow {
-    T* data;
+    UntypedPointer data;
     Index top, rows, left, columns;
     Index pixel_stride, row_stride;
 };
@@ -30,18 +28,17 @@ NABLA_INLINE void for_overlapping_vectors(Index count, const Body& body) {
 /// Fills a window, with zeros where it leaves the planes. Lanes past the last plane repeat it. The planes' rows and
 /// columns are first moved `spread_y` and `spread_x` apart, with zeros between them.
 struct GatherLanes {
-    template <class V, class T>
-    NABLA_INLINE static void run(const Planes<const T>* source, const LaneWindow<T>* target, Index spread_y,
-                                 Index spread_x) {
-        const Planes<const T> planes = *source;
-        const LaneWindow<T> window = *target;
+    template <class V, class T = typename V::Element>
+    NABLA_INLINE static void run(const Planes* source, const LaneWindow* target, Index spread_y, Index spread_x) {
+        const Planes planes = *source;
+        const LaneWindow window = *target;
         const Inside down(-window.top, spread_y, planes.height, window.rows);
         const Inside across(-window.left, spread_x, planes.width, window.columns);
         const Index top = down.begin * spread_y - window.top, left = across.begin * spread_x - window.left;
         const bool is_dense = spread_y * spread_x == 1 && across.size() > 0;
         for (Index plane = 0; plane < planes.count; plane += V::width) {
             for (Index row = 0; row < window.rows; ++row) {
-                T* const to = window.data + row * window.row_stride + plane;
+                T* const to = window.data.as<T>() + row * window.row_stride + plane;
                 const bool is_filled = is_dense && row >= top && row < top + down.size();
                 const Index gap = is_filled ? left : 0, gap_end = is_filled ? left + across.size() : 0;
                 for (Index i = 0; i < gap; ++i) V(0).store(to + i * window.pixel_stride);
@@ -49,8 +46,9 @@ struct GatherLanes {
             }
             if (across.size() == 0) continue;
             for (Index row = 0; row < down.size(); ++row) {
-                const T* const from = planes.data + plane * planes.stride + (down.begin + row) * planes.width;
-                T* const to = window.data + (top + row * spread_y) * window.row_stride + left * window.pixel_stride;
+                const T* const from = planes.data.as<T>() + plane * planes.stride + (down.begin + row) * planes.width;
+                T* const to =
+                    window.data.as<T>() + (top + row * spread_y) * window.row_stride + left * window.pixel_stride;
                 gather_row<V>(from + across.begin, planes.stride, planes.count - plane, across.size(), to + plane,
                               spread_x * window.pixel_stride);
             }
@@ -60,7 +58,7 @@ struct GatherLanes {
 private:
     template <class V, class T>
     NABLA_INLINE static void gather_row(const T* from, Index stride, Index planes, Index count, T* to, Index step) {
-        const auto turn = [&](Index column, auto span, Index lanes, Index pixels) NABLA_INLINE_LAMBDA {
+        const auto transpose = [&](Index column, auto span, Index lanes, Index pixels) NABLA_INLINE_LAMBDA {
             V square[V::width];
             const T* source = from + column;
             NABLA_UNROLL
@@ -74,36 +72,42 @@ private:
                 if (i < pixels) square[i].store(to + (column + i) * step);
         };
         const Index pixels = std::min<Index>(count, V::width);
-        if (V::width == 1 || (count >= V::width && planes >= V::width))
-            for_overlapping_vectors<V>(
-                count, [&](Index column) NABLA_INLINE_LAMBDA { turn(column, WholeSpan<V>{}, V::width, V::width); });
+        if (V::width == 1 || (!has_cheap_masks<V> && count >= V::width && planes >= V::width))
+            for_overlapping_vectors<V>(count, [&](Index column) NABLA_INLINE_LAMBDA {
+                transpose(column, WholeSpan<V>{}, V::width, V::width);
+            });
         else
-            for_overlapping_vectors<V>(
-                count, [&](Index column) NABLA_INLINE_LAMBDA { turn(column, PartialSpan<V>{pixels}, planes, pixels); });
+            for_overlapping_vectors<V>(count, [&](Index column) NABLA_INLINE_LAMBDA {
+                transpose(column, PartialSpan<V>{pixels}, planes, pixels);
+            });
     }
 };
 
 /// Writes the part of a window that lies in the planes, each plus its bias, if any. The window starts inside them.
-/// Returns the sum of the window's values, some of them twice, which tells whether all are finite.
+/// `checksum` gets the sum of the window's values, some of them several times, which tells whether all are finite.
 struct ScatterLanes {
-    template <class V, class T>
-    NABLA_INLINE static T run(const LaneWindow<T>* source, const T* bias, const Planes<T>* target) {
-        const LaneWindow<T> window = *source;
-        const Planes<T> planes = *target;
+    template <class V, class T = typename V::Element>
+    NABLA_INLINE static void run(const LaneWindow* source, const void* bias, const Planes* target, double* checksum) {
+        const LaneWindow window = *source;
+        const Planes planes = *target;
         const Index rows = std::min(window.rows, planes.height - window.top);
         const Index count = std::min(window.columns, planes.width - window.left);
         V total(0);
         for (Index plane = 0; plane < planes.count; plane += V::width) {
             const Index lanes = std::min<Index>(V::width, planes.count - plane);
-            const V shift = bias ? V::load(bias + plane, lanes) : V(0);
+            const V shift = bias ? V::load(static_cast<const T*>(bias) + plane, lanes) : V(0);
             for (Index row = 0; row < rows; ++row) {
-                const T* const from = window.data + row * window.row_stride + plane;
-                T* const to = planes.data + plane * planes.stride + (window.top + row) * planes.width + window.left;
-                const auto turn = [&](Index column, auto span, Index outputs, Index pixels) NABLA_INLINE_LAMBDA {
+                const T* const from = window.data.as<T>() + row * window.row_stride + plane;
+                T* const to =
+                    planes.data.as<T>() + plane * planes.stride + (window.top + row) * planes.width + window.left;
+                const auto transpose = [&](Index column, auto span, Index outputs, Index pixels) NABLA_INLINE_LAMBDA {
                     V square[V::width];
+                    const T* pixel = from + column * window.pixel_stride;
                     NABLA_UNROLL
-                    for (int i = 0; i < V::width; ++i)
-                        square[i] = i < pixels ? V::load(from + (column + i) * window.pixel_stride) + shift : V(0);
+                    for (int i = 0; i < V::width; ++i) {
+                        square[i] = V::load(pixel) + shift;
+                        pixel += i + 1 < pixels ? window.pixel_stride : 0;
+                    }
                     V sum = square[0];
                     NABLA_UNROLL
                     for (int i = 1; i < V::width; ++i) sum = sum + square[i];
@@ -112,45 +116,45 @@ struct ScatterLanes {
                     NABLA_UNROLL
                     for (int i = 0; i < V::width; ++i) {
                         if (i >= outputs) break;
-                        if (pixels == V::width) square[i].store(to + i * planes.stride + column);
+                        if (!has_cheap_masks<V> && pixels == V::width) square[i].store(to + i * planes.stride + column);
                         else span.store(to + i * planes.stride + column, square[i]);
                     }
                 };
                 const Index pixels = std::min<Index>(count, V::width);
-                if (V::width == 1 || (count >= V::width && lanes == V::width))
+                if (V::width == 1 || (!has_cheap_masks<V> && count >= V::width && lanes == V::width))
                     for_overlapping_vectors<V>(count, [&](Index column) NABLA_INLINE_LAMBDA {
-                        turn(column, WholeSpan<V>{}, V::width, V::width);
+                        transpose(column, WholeSpan<V>{}, V::width, V::width);
                     });
                 else
                     for_overlapping_vectors<V>(count, [&](Index column) NABLA_INLINE_LAMBDA {
-                        turn(column, PartialSpan<V>{pixels}, lanes, pixels);
+                        transpose(column, PartialSpan<V>{pixels}, lanes, pixels);
                     });
             }
         }
-        return total.sum();
+        *checksum = total.sum();
     }
 };
 
-template <class T>
-void gather_lanes(const Planes<const T>& planes, const LaneWindow<T>& window, Index spread_y = 1, Index spread_x = 1) {
-    widest_call<GatherLanes, T>(&planes, &window, spread_y, spread_x);
+NABLA_LAZY void gather_lanes(const Planes& planes, const LaneWindow& window, Index spread_y = 1, Index spread_x = 1) {
+    call_for_size<GatherLanes>(window.data.element_size(), &planes, &window, spread_y, spread_x);
 }
 
-template <class T>
-T scatter_lanes(const LaneWindow<T>& window, const Planes<T>& planes, const T* bias = nullptr) {
-    return widest_call<ScatterLanes, T>(&window, bias, &planes);
+/// Returns the checksum.
+NABLA_LAZY double scatter_lanes(const LaneWindow& window, const Planes& planes, UntypedPointer bias) {
+    double checksum = 0;
+    call_for_size<ScatterLanes>(window.data.element_size(), &window, bias.as<const void>(), &planes, &checksum);
+    return checksum;
 }
 
 /// The same for `count` runs of `length` contiguous elements.
-template <class T>
-void gather_runs(const T* from, Index count, Index stride, Index length, T* to, Index pixel_stride) {
-    gather_lanes<T>({from, count, stride, 1, length}, {to, 0, 1, 0, length, pixel_stride, 0});
+NABLA_LAZY NABLA_NOINLINE void gather_runs(UntypedPointer from, Index count, Index stride, Index length,
+                                           UntypedPointer to, Index pixel_stride) {
+    gather_lanes({from, count, stride, 1, length}, {to, 0, 1, 0, length, pixel_stride, 0});
 }
 
-template <class T>
-void scatter_runs(T* from, Index pixel_stride, T* to, Index count, Index stride, Index length,
-                  const T* bias = nullptr) {
-    scatter_lanes<T>({from, 0, 1, 0, length, pixel_stride, 0}, {to, count, stride, 1, length}, bias);
+NABLA_LAZY NABLA_NOINLINE void scatter_runs(UntypedPointer from, Index pixel_stride, UntypedPointer to, Index count,
+                                            Index stride, Index length, UntypedPointer bias = nullptr) {
+    scatter_lanes({from, 0, 1, 0, length, pixel_stride, 0}, {to, count, stride, 1, length}, bias);
 }
 
 } // namespace nabla::detail::NABLA_ISA

@@ -12,7 +12,6 @@
 namespace nabla::detail::NABLA_ISA {
 
 /// Where the patches of a block of output pixels lie in scratch memory. The pixels go by row, then image, then column.
-template <class T>
 struct PatchLayout {
     const ConvGeometry& geometry;
     PixelBlock block;
@@ -20,9 +19,9 @@ struct PatchLayout {
     Index copy_rows; ///< the block's, and those below it that the lower taps read
     Index pitch, copy_size, channel_size;
 
-    NABLA_NOINLINE PatchLayout(const ConvGeometry& g, const PixelBlock& pixels)
+    NABLA_NOINLINE PatchLayout(const ConvGeometry& g, const PixelBlock& pixels, const ElementType& type)
         : geometry(g), block(pixels), phases(phases_of(g.y)), copy_rows(block.rows + (g.y.kernel - 1) / phases),
-          pitch(block.images * block.columns), copy_size(with_room(copy_rows * pitch)),
+          pitch(block.images * block.columns), copy_size(with_room(copy_rows * pitch, type)),
           channel_size(phases * g.x.kernel * copy_size) {}
 
     static Index phases_of(const WindowAxis& y) { return y.dilation == 1 ? std::min(y.stride, y.kernel) : y.kernel; }
@@ -43,8 +42,8 @@ struct PatchLayout {
     Index left(Index tap) const { return block.left * geometry.x.stride + tap * geometry.x.dilation - geometry.x.pad; }
 
     /// After each copy there is room for a vector.
-    static Index with_room(Index size) {
-        return vector_width<T>() == 1 ? size : padded_stride<T>(size + 2 * vector_width<T>());
+    static Index with_room(Index size, const ElementType& type) {
+        return type.lanes == 1 ? size : type.padded(size + 2 * type.lanes);
     }
 };
 
@@ -65,8 +64,8 @@ struct ClippedVector {
 /// Fills the copies of some channels (im2col). `image` is the first of them, in the block's first image.
 struct UnfoldPatches {
     template <class V, class T>
-    NABLA_INLINE static void run(const PatchLayout<T>* pointer, const T* image, Index channels, T* copies) {
-        const PatchLayout<T> layout = *pointer;
+    NABLA_INLINE static void run(const PatchLayout* pointer, const T* image, Index channels, T* copies) {
+        const PatchLayout layout = *pointer;
         const WindowAxis y = layout.geometry.y, x = layout.geometry.x;
         const Index plane = y.input * x.input;
         for (Index phase = 0; phase < layout.phases; ++phase) {
@@ -100,15 +99,14 @@ private:
 
         template <class Copy>
         NABLA_INLINE void each(const Copy& copy) const {
+            // The copies go by row, then image. With one image the rows become the inner loop, to keep that long.
+            const Index outer = images == 1 ? 1 : rows, inner = images == 1 ? rows : images;
+            const Index inner_step = images == 1 ? row_step : image_size;
             for (Index channel = 0; channel < channels; ++channel) {
-                const T* const source = from + channel * plane;
                 T* target = to + channel * channel_size;
-                if (images == 1)
-                    for (Index i = 0; i < rows; ++i, target += columns) copy(source + i * row_step, target);
-                else
-                    for (Index i = 0; i < rows; ++i)
-                        for (Index j = 0; j < images; ++j, target += columns)
-                            copy(source + i * row_step + j * image_size, target);
+                for (Index i = 0; i < outer; ++i)
+                    for (Index j = 0; j < inner; ++j, target += columns)
+                        copy(from + channel * plane + i * row_step + j * inner_step, target);
             }
         }
     };
@@ -164,8 +162,8 @@ private:
 /// Adds each element of the copies to the place in the image that it stands for (col2im).
 struct FoldPatches {
     template <class V, class T>
-    NABLA_INLINE static void run(const PatchLayout<T>* pointer, const T* copies, Index channels, T* image) {
-        const PatchLayout<T> layout = *pointer;
+    NABLA_INLINE static void run(const PatchLayout* pointer, const T* copies, Index channels, T* image) {
+        const PatchLayout layout = *pointer;
         const WindowAxis y = layout.geometry.y, x = layout.geometry.x;
         const Index plane = y.input * x.input, image_size = layout.geometry.in_channels * plane;
         for (Index channel = 0; channel < channels; ++channel) {
@@ -193,7 +191,7 @@ struct FoldPatches {
 
 private:
     template <class T>
-    NABLA_INLINE static void fold_elements(const PatchLayout<T>& layout, const T* from, Index rows, T* to) {
+    NABLA_INLINE static void fold_elements(const PatchLayout& layout, const T* from, Index rows, T* to) {
         const WindowAxis y = layout.geometry.y, x = layout.geometry.x;
         for (Index tap = 0; tap < x.kernel; ++tap, from += layout.copy_size) {
             const Index left = layout.left(tap);
@@ -206,7 +204,7 @@ private:
 
     /// Sums all that a piece of the image gets, and then adds it once: stores that overlap would wait for each other.
     template <class V, int Stride, class T>
-    NABLA_INLINE static void fold_vectors(const PatchLayout<T>& layout, const T* from, Index rows, T* to) {
+    NABLA_INLINE static void fold_vectors(const PatchLayout& layout, const T* from, Index rows, T* to) {
         const WindowAxis y = layout.geometry.y, x = layout.geometry.x;
         const Index columns = layout.block.columns;
         const Index end = std::min(x.input, layout.left(x.kernel - 1) + (columns - 1) * Stride + 1);
@@ -229,23 +227,42 @@ private:
                                 sums[parity][i] + source.load(copy + std::min(row + i, rows - 1) * layout.pitch);
                     }
                 }
+                T pieces[band][to_size(Stride * V::width)];
                 NABLA_UNROLL
                 for (int i = 0; i < band; ++i) {
-                    if (row + i >= rows) break;
                     if constexpr (Stride == 2) V::zip(sums[0][i], sums[1][i]);
                     NABLA_UNROLL
-                    for (int half = 0; half < Stride; ++half) {
-                        const Index first = column + half * V::width, lanes = x.input - first;
-                        if (lanes <= 0) break;
-                        const V sum = sums[half][i];
-                        T* const place = to + (row + i) * y.stride * x.input + first;
-                        if (lanes >= V::width) (V::load(place) + sum).store(place);
-                        else (V::load(place, lanes) + sum).store(place, lanes);
-                    }
+                    for (int half = 0; half < Stride; ++half) sums[half][i].store(pieces[i] + half * V::width);
+                }
+                for (Index i = 0; i < std::min<Index>(band, rows - row); ++i) {
+                    T* const place = to + (row + i) * y.stride * x.input + column;
+                    for_vectors<V>(std::min<Index>(Stride * V::width, x.input - column),
+                                   [&](Index j, auto span) NABLA_INLINE_LAMBDA {
+                                       span.store(place + j, span.load(place + j) + V::load(pieces[i] + j));
+                                   });
                 }
             }
         }
     }
 };
+
+// Moving patches is the smaller part of a convolution's time, but a large part of its code. So F64 moves one element at
+// a time, and folding, which only the gradient of a strided convolution needs much, does without AVX-512.
+// The dtypes are template parameters only so that a program that calls neither function compiles none of their kernels.
+
+template <class F32 = float, class F64 = double>
+NABLA_NOINLINE void unfold_patches(const PatchLayout& layout, UntypedPointer image, Index channels,
+                                   UntypedPointer copies) {
+    if (copies.element_size() == sizeof(F32))
+        widest_call<UnfoldPatches, F32>(&layout, image.as<const F32>(), channels, copies.as<F32>());
+    else enter<UnfoldPatches, Lane<F64>>(&layout, image.as<const F64>(), channels, copies.as<F64>());
+}
+
+template <class F32 = float, class F64 = double>
+void fold_patches(const PatchLayout& layout, UntypedPointer copies, Index channels, UntypedPointer image) {
+    if (copies.element_size() == sizeof(F32))
+        simd_call<FoldPatches, F32>(&layout, copies.as<const F32>(), channels, image.as<F32>());
+    else enter_with<FoldPatches, Lane<F64>>(&layout, copies.as<const F64>(), channels, image.as<F64>());
+}
 
 } // namespace nabla::detail::NABLA_ISA

@@ -8,26 +8,27 @@
 namespace nabla::detail::NABLA_ISA {
 
 /// Rows that are `stride` apart, or else at `offsets`.
-template <class T>
 struct RowStarts {
-    T* data;
+    UntypedPointer data;
     Index stride;
     const Index* offsets = nullptr;
 
-    NABLA_INLINE T* operator[](Index row) const { return data + (offsets ? offsets[row] : row * stride); }
+    template <class T>
+    NABLA_INLINE T* row(Index number) const {
+        return data.as<T>() + (offsets ? offsets[number] : number * stride);
+    }
 };
 
 /// c = a * b + (accumulate ? c : the bias of the row, if any). The rows of b are read in whole vectors, so they need
 /// room past their ends. Those of c may overlap if `accumulate` is set.
-template <class T>
 struct RowProduct {
     Index rows, columns, depth;
-    RowStarts<const T> a;
+    RowStarts a;
     Index a_step; ///< along a row
-    RowStarts<const T> b;
-    RowStarts<T> c;
+    RowStarts b;
+    RowStarts c;
     bool accumulate;
-    const T* bias = nullptr;
+    UntypedPointer bias = nullptr;
     bool a_is_cold = false; ///< whether its rows are contiguous, far apart, and probably not in the cache
 };
 
@@ -43,10 +44,10 @@ struct MultiplyRows {
     template <class V>
     static constexpr int tile_vectors = V::width == 1 || (sizeof(V) == 16 && V::registers == 16) ? 2 : 3;
 
-    template <class V, class T>
-    NABLA_INLINE static void run(const RowProduct<T>* pointer) {
-        RowProduct<T> product = *pointer;
-        const Index depth = even_piece(product.depth, conv_depth, 4);
+    template <class V, class T = typename V::Element>
+    NABLA_INLINE static void run(const RowProduct* pointer) {
+        RowProduct product = *pointer;
+        const Index depth = product.depth <= conv_depth ? product.depth : even_piece(product.depth, conv_depth, 4);
         for (Index left = product.depth;; product.accumulate = true) {
             product.depth = std::min(depth, left);
             multiply_block<V>(product);
@@ -68,8 +69,8 @@ private:
         Index rows;
     };
 
-    template <class V, class T>
-    NABLA_INLINE static void multiply_block(const RowProduct<T>& product) {
+    template <class V, class T = typename V::Element>
+    NABLA_INLINE static void multiply_block(const RowProduct& product) {
         // A tile of one vector has too few sums to keep the multipliers busy, so four vectors are cut into two pairs.
         constexpr int most = tile_vectors<V>;
         const Index vectors = divide_up(product.columns, V::width), rest = vectors % most;
@@ -81,9 +82,10 @@ private:
             NABLA_UNROLL
             for (int i = 0; i < tile_rows<V>; ++i) {
                 const Index own = row + std::min<Index>(i, strip.rows - 1);
-                strip.a[i] = product.a[own];
-                strip.c[i] = product.c[own];
-                if constexpr (Indirect) strip.bias[i] = product.bias && !product.accumulate ? product.bias[own] : 0;
+                strip.a[i] = product.a.row<T>(own);
+                strip.c[i] = product.c.row<T>(own);
+                if constexpr (Indirect)
+                    strip.bias[i] = product.bias && !product.accumulate ? product.bias.as<T>()[own] : 0;
             }
             if (Indirect && V::width > 1 && product.a_is_cold) prefetch_rows<V>(product, row + tile_rows<V>);
             Index column = 0;
@@ -94,20 +96,20 @@ private:
         }
     }
 
-    template <class V, class T>
-    NABLA_INLINE static void prefetch_rows(const RowProduct<T>& product, Index first) {
+    template <class V, class T = typename V::Element>
+    NABLA_INLINE static void prefetch_rows(const RowProduct& product, Index first) {
         for (Index row = first; row < std::min(first + tile_rows<V>, product.rows); ++row)
-            for (Index k = 0; k < product.depth; k += cache_line<T>) prefetch(product.a[row] + k);
+            for (Index k = 0; k < product.depth; k += cache_line<T>) prefetch(product.a.row<T>(row) + k);
     }
 
-    template <class V, int Vectors, class T>
-    NABLA_INLINE static void multiply_tile(const RowProduct<T>& product, const Strip<V>& strip, Index column) {
+    template <class V, int Vectors, class T = typename V::Element>
+    NABLA_INLINE static void multiply_tile(const RowProduct& product, const Strip<V>& strip, Index column) {
         constexpr int rows = tile_rows<V>;
         V sums[to_size(rows * Vectors)];
         NABLA_UNROLL
         for (int i = 0; i < rows * Vectors; ++i) sums[i] = Indirect ? V(strip.bias[i / Vectors]) : V(0);
 
-        const T* panel = opaque(product.b.data + column);
+        const T* panel = opaque(product.b.data.as<T>() + column);
         Index k = 0, in_a = 0;
         const auto add_term = [&](Index term) NABLA_INLINE_LAMBDA {
             const T* const b = Indirect ? opaque(panel + product.b.offsets[term]) : panel;
@@ -127,8 +129,8 @@ private:
             }
         };
         const Index depth = product.depth;
-        if constexpr (Indirect && V::width > 1 && Vectors == tile_vectors<V>) {
-            // The table costs instructions, which count when two threads share a core. This wins some back.
+        if constexpr (Indirect && V::width > 1 && V::registers == 16 && Vectors == tile_vectors<V> && sizeof(T) == 4) {
+            // With 16 registers a step is so short that reading the table and counting show. Unrolling wins some back.
 #ifdef __GNUC__
 #pragma GCC unroll 4
 #endif
@@ -160,7 +162,7 @@ private:
     }
 
     template <class V, class T>
-    NABLA_INLINE static void store_edge(const RowProduct<T>& product, const Strip<V>& strip, const T* sums, Index pitch,
+    NABLA_INLINE static void store_edge(const RowProduct& product, const Strip<V>& strip, const T* sums, Index pitch,
                                         Index column) {
         for (Index i = 0; i < strip.rows; ++i) {
             T* const c = strip.c[i] + column;
@@ -173,9 +175,9 @@ private:
 };
 
 /// No extent is zero. With `Indirect`, b has offsets and the rows of `a` are contiguous; without, there is no bias.
-template <bool Indirect = false, class T>
-void multiply_rows(const RowProduct<T>& product) {
-    widest_call<MultiplyRows<Indirect>, T>(&product);
+template <bool Indirect = false>
+void multiply_rows(const RowProduct& product) {
+    call_for_size<MultiplyRows<Indirect>>(product.c.data.element_size(), &product);
 }
 
 } // namespace nabla::detail::NABLA_ISA

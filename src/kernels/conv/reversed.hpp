@@ -20,7 +20,7 @@ inline bool is_reversible(const ConvGeometry& g) {
 /// Makes the weights of the reversed convolution from those of `g`. Returns false, with nothing done, unless they
 /// are all finite.
 template <class T>
-bool reverse_weights(const ConvGeometry& g, const T* from, T* to) {
+NABLA_NOINLINE bool reverse_weights(const ConvGeometry& g, const T* from, T* to) {
     const Index channels = g.in_channels / g.groups, filters = g.out_channels / g.groups,
                 taps = g.y.kernel * g.x.kernel;
     if (!are_finite(from, weight_count(g))) return false;
@@ -37,7 +37,8 @@ bool backward_input_in_reverse(const ConvGeometry& g, const T* upstream, const T
     if (!is_reversible(g) || (g.in_channels / g.groups < 8 && g.in_channels < g.out_channels)) return false;
     const Workspace<T> reversed(weight_count(g));
     if (!reverse_weights(g, weights, reversed.data())) return false;
-    DirectConvolution<T>(reversed_convolution(g)).forward(upstream, reversed.data(), nullptr, gradient);
+    DirectConvolution<>(reversed_convolution(g), ElementType::of<T>())
+        .forward(upstream, reversed.data(), nullptr, gradient);
     return true;
 }
 
@@ -47,7 +48,8 @@ bool backward_weights_in_reverse(const ConvGeometry& g, const T* input, const T*
     if (!is_reversible(g) || g.out_channels / g.groups > vector_width<T>() || g.in_channels <= g.out_channels)
         return false;
     const Workspace<T> reversed(weight_count(g));
-    DirectConvolution<T>(reversed_convolution(g)).backward_weights(upstream, input, reversed.data());
+    DirectConvolution<>(reversed_convolution(g), ElementType::of<T>())
+        .backward_weights(upstream, input, reversed.data());
     return reverse_weights<T>(reversed_convolution(g), reversed.data(), gradient);
 }
 

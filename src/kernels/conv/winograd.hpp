@@ -13,25 +13,27 @@
 namespace nabla::detail::NABLA_ISA {
 
 /// No extent is zero.
-template <class T>
-class WinogradConvolution {
+NABLA_LAZY class WinogradConvolution {
 public:
     /// Whether this method is faster than the direct one, and safe for these weights. The images have no say in it.
     /// With `reversed`, here and below, the geometry is a `reversed_convolution` and the weights are the original's.
+    template <class T>
     static bool suits(const ConvGeometry& g, const T* weights, bool reversed = false) {
         const auto fits = [](const WindowAxis& axis) {
             return (axis.kernel == 3 || axis.kernel == 5 || axis.kernel == 7) && axis.stride == 1 &&
                    axis.dilation == 1 && axis.input > 0;
         };
-        return g.groups == 1 && fits(g.y) && fits(g.x) && is_faster(g) && has_safe_filters(g, weights, reversed);
+        return g.groups == 1 && fits(g.y) && fits(g.x) && is_faster(g, vector_width<T>()) &&
+               has_safe_filters(g, weights, reversed);
     }
 
-    explicit WinogradConvolution(const ConvGeometry& geometry)
-        : g_(geometry), channels_(g_.in_channels), filters_(g_.out_channels), width_(vector_width<T>()) {}
+    WinogradConvolution(const ConvGeometry& geometry, const ElementType& type)
+        : g_(geometry), type_(type), channels_(g_.in_channels), filters_(g_.out_channels) {}
 
     /// Returns whether every output is sure to be finite. One that is not must be computed again directly, because the
     /// transforms turn an infinity into NaN, and can overflow where the result does not.
-    bool forward(const T* input, const T* weights, const T* bias, T* output, bool reversed = false) const {
+    NABLA_NOINLINE bool forward(UntypedPointer input, UntypedPointer weights, UntypedPointer bias,
+                                UntypedPointer output, bool reversed = false) const {
         const Operands operands{input, weights, bias, output, reversed};
         // Transformed weights are kept for all blocks only if they take little more memory than the images do.
         const Index depth = pieces(g_) * channels_, images = g_.batch * (input_size(g_) + output_size(g_));
@@ -44,13 +46,12 @@ public:
     }
 
 private:
-    using Stage = WinogradStage<T>;
-    using Matrices = PointMatrices<T>;
+    using Stage = WinogradStage<>;
+    using Matrices = PointMatrices;
     static constexpr Index points = Matrices::points;
 
     struct Operands {
-        const T *input, *weights, *bias;
-        T* output;
+        UntypedPointer input, weights, bias, output;
         bool reversed;
     };
 
@@ -62,21 +63,20 @@ private:
         Index chunks, shares, stage_size, work;
 
         Plan(const WinogradConvolution& c, const PixelBlocks& tiles, Index most_channels, Index most_filters)
-            : blocks(tiles), in(tiles.largest().size(), pitch(c.channels_, most_channels)),
-              out(tiles.largest().size(), pitch(c.filters_, most_filters)), weights(in.pitch, out.pitch),
-              chunks(pieces(c.g_) * divide_up(c.channels_, in.pitch)), shares(divide_up(c.filters_, out.pitch)),
-              stage_size(Stage::size_for(c.g_, tiles.largest())),
+            : blocks(tiles), in(tiles.largest().size(), c.pitch(c.channels_, most_channels), c.type_),
+              out(tiles.largest().size(), c.pitch(c.filters_, most_filters), c.type_),
+              weights(in.pitch, out.pitch, c.type_), chunks(pieces(c.g_) * divide_up(c.channels_, in.pitch)),
+              shares(divide_up(c.filters_, out.pitch)), stage_size(Stage::size_for(c.g_, c.type_, tiles.largest())),
               work(points * product_work(tiles.largest().size(), out.pitch, in.pitch)) {}
-
-        static Index pitch(Index count, Index most) { return round_up(even_piece(count, most, 1), cache_line<T>); }
     };
+
+    Index pitch(Index count, Index most) const { return round_up(even_piece(count, most, 1), type_.line); }
 
     /// How many 3x3 pieces a filter is cut into.
     static Index pieces(const ConvGeometry& g) { return (g.y.kernel / 2) * (g.x.kernel / 2); }
 
     /// Compares the costs, counted in multiplications.
-    static bool is_faster(const ConvGeometry& g) {
-        const Index width = vector_width<T>();
+    NABLA_NOINLINE static bool is_faster(const ConvGeometry& g, Index width) {
         const auto real = [](Index count) { return static_cast<double>(count); };
         const double channels = real(round_up(g.in_channels, width)), filters = real(round_up(g.out_channels, width));
         const double tiles = real(g.batch * divide_up(g.y.output, Stage::step) * divide_up(g.x.output, Stage::step));
@@ -94,7 +94,8 @@ private:
     /// transforms subtract, so rounding could give an output the wrong sign where all of its terms have the same one,
     /// as in a count, a blur or a sum of squares. They also make quarters of whole numbers, whose sums stay exact a few
     /// bits further when they are formed directly. For learned filters the search ends within the first channel or two.
-    static bool has_safe_filters(const ConvGeometry& g, const T* weights, bool reversed) {
+    template <class T>
+    NABLA_NOINLINE static bool has_safe_filters(const ConvGeometry& g, const T* weights, bool reversed) {
         const Index taps = g.y.kernel * g.x.kernel;
         const Index filter_stride = (reversed ? 1 : g.in_channels) * taps;
         const Index channel_stride = (reversed ? g.out_channels : 1) * taps;
@@ -115,7 +116,7 @@ private:
         return true;
     }
 
-    FilterPiece chunk(const Plan& plan, Index number) const {
+    NABLA_NOINLINE FilterPiece chunk(const Plan& plan, Index number) const {
         const Index piece = number % pieces(g_), across = g_.x.kernel / 2;
         return {PlaneRange::nth(number / pieces(g_), plan.in.pitch, channels_), piece / across * 2, piece % across * 2};
     }
@@ -129,20 +130,21 @@ private:
     /// Transforms all weights first. Then each task does a block.
     bool forward_by_blocks(const Operands& operands, const Plan& plan) const {
         const Index products = plan.shares * plan.chunks;
-        const Workspace<T> weights(products * plan.weights.size());
+        const UntypedWorkspace weights(products * plan.weights.size(), type_.size);
         const Team preparers(products, plan.weights.size()), team(plan.blocks.count(), products * plan.work);
-        const TeamScratch<T, 1> stages(team.size() < preparers.size() ? preparers : team, {plan.stage_size});
-        const TeamScratch<T, 2> scratch(team, {plan.chunks * plan.in.size(), plan.out.size()});
+        const TeamScratch stages(team.size() < preparers.size() ? preparers : team, type_.size, plan.stage_size);
+        const TeamScratch scratch(team, type_.size, plan.chunks * plan.in.size(), plan.out.size());
         preparers.run([&](Index task, int worker) {
-            Stage(g_, stages(worker, 0))
+            Stage(g_, type_, stages(worker, 0))
                 .load_weights(operands.weights, operands.reversed, chunk(plan, task % plan.chunks),
                               share(plan, task / plan.chunks), plan.weights.at(weights.data(), task));
         });
         return run_checked(team, [&](Index task, int worker) {
-            const Stage stage(g_, stages(worker, 0));
+            const Stage stage(g_, type_, stages(worker, 0));
             const PixelBlock tiles = plan.blocks[task];
             const Matrices sums = plan.out.at(scratch(worker, 1));
-            T *const in = scratch(worker, 0), total = 0;
+            const UntypedPointer in = scratch(worker, 0);
+            double total = 0;
             for (Index i = 0; i < plan.chunks; ++i)
                 stage.load_input(operands.input, tiles, chunk(plan, i), plan.in.at(in, i));
             for (Index j = 0; j < plan.shares; ++j) {
@@ -157,19 +159,19 @@ private:
 
     /// Transforms a block first. Then each task does a share, and transforms its weights on the way.
     bool forward_by_filters(const Operands& operands, const Plan& plan) const {
-        const Workspace<T> in(plan.chunks * plan.in.size());
+        const UntypedWorkspace in(plan.chunks * plan.in.size(), type_.size);
         const Team preparers(plan.chunks, plan.in.size()), team(plan.shares, plan.chunks * plan.work);
-        const TeamScratch<T, 1> stages(team.size() < preparers.size() ? preparers : team, {plan.stage_size});
-        const TeamScratch<T, 2> scratch(team, {plan.weights.size(), plan.out.size()});
+        const TeamScratch stages(team.size() < preparers.size() ? preparers : team, type_.size, plan.stage_size);
+        const TeamScratch scratch(team, type_.size, plan.weights.size(), plan.out.size());
         bool is_finite = true;
         for (Index block = 0; block < plan.blocks.count(); ++block) {
             const PixelBlock tiles = plan.blocks[block];
             preparers.run([&](Index task, int worker) {
-                Stage(g_, stages(worker, 0))
+                Stage(g_, type_, stages(worker, 0))
                     .load_input(operands.input, tiles, chunk(plan, task), plan.in.at(in.data(), task));
             });
             is_finite &= run_checked(team, [&](Index task, int worker) {
-                const Stage stage(g_, stages(worker, 0));
+                const Stage stage(g_, type_, stages(worker, 0));
                 const Matrices weights = plan.weights.at(scratch(worker, 0)), sums = plan.out.at(scratch(worker, 1));
                 const PlaneRange filters = share(plan, task);
                 for (Index i = 0; i < plan.chunks; ++i) {
@@ -189,22 +191,28 @@ private:
     /// Runs `task(number, worker)` for all tasks, and returns whether what they return has a finite sum.
     template <class Task>
     static bool run_checked(const Team& team, const Task& task) {
-        const Workspace<T> totals(team.size());
-        std::fill_n(totals.data(), team.size(), T{0});
+        const Workspace<double> totals(team.size());
+        std::fill_n(totals.data(), team.size(), 0.0);
         team.run([&](Index number, int worker) { totals[worker] += task(number, worker); });
         return are_finite(totals.data(), team.size());
     }
 
     /// c = a * b at every point. Meanwhile memory has little to do, so it fetches `next`.
     void multiply(const Matrices& a, const Matrices& b, const Matrices& c, Index rows, Index columns,
-                  const FilterPiece& piece, bool accumulate, const MatrixView<const T>& next) const {
-        RowProduct<T> product{rows, round_up(columns, width_), piece.channels.count, {a.data, a.pitch},
-                              1,    {b.data, b.pitch},         {c.data, c.pitch},    accumulate};
-        const Index lines = divide_up(next.rows * divide_up(next.columns, cache_line<T>), points);
+                  const FilterPiece& piece, bool accumulate, const MatrixView<const Untyped>& next) const {
+        RowProduct product{rows,
+                           round_up(columns, type_.lanes),
+                           piece.channels.count,
+                           {a.data, a.pitch},
+                           1,
+                           {b.data, b.pitch},
+                           {c.data, c.pitch},
+                           accumulate};
+        const Index lines = divide_up(next.rows * divide_up(next.columns, type_.line), points);
         for (Index point = 0, row = 0, column = 0; point < points; ++point) {
             for (Index i = 0; i < lines && row < next.rows; ++i) {
-                prefetch(&next(row, column));
-                column = column + cache_line<T> < next.columns ? column + cache_line<T> : 0;
+                prefetch((next.data + (row * next.row_stride + column)).as<char>());
+                column = column + type_.line < next.columns ? column + type_.line : 0;
                 row += column == 0 ? 1 : 0;
             }
             if (!piece.is_zero_at(point / Matrices::side, point % Matrices::side)) multiply_rows(product);
@@ -214,8 +222,9 @@ private:
         }
     }
 
-    ConvGeometry g_;
-    Index channels_, filters_, width_;
+    const ConvGeometry& g_;
+    ElementType type_;
+    Index channels_, filters_;
 };
 
 } // namespace nabla::detail::NABLA_ISA

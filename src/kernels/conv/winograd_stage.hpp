@@ -8,26 +8,26 @@
 namespace nabla::detail::NABLA_ISA {
 
 /// A matrix for each point of a tile.
-template <class T>
 struct PointMatrices {
     static constexpr Index side = InputTransform::outputs, points = side * side;
 
     Index pitch, stride;
-    T* data = nullptr;
+    UntypedPointer data = nullptr;
 
-    PointMatrices(Index rows, Index columns) : pitch(columns), stride(padded_stride<T>(rows * columns)) {}
+    PointMatrices(Index rows, Index columns, const ElementType& type)
+        : pitch(columns), stride(type.padded(rows * columns)) {}
     Index size() const { return points * stride; }
 
     /// The `number`th of those that follow each other from `first` on.
-    PointMatrices at(T* first, Index number = 0) const {
+    PointMatrices at(UntypedPointer first, Index number = 0) const {
         PointMatrices placed = *this;
         placed.data = first + number * size();
         return placed;
     }
 
     /// The rows from `row` on as tiles, `across` of them side by side.
-    TileGrid<T> tiles(Index row, Index column, Index across = 0) const {
-        return {data + row * pitch + column, side * stride, stride, across * pitch, pitch};
+    TileGrid tiles(Index row, Index column, Index across = 0) const {
+        return {data + (row * pitch + column), side * stride, stride, across * pitch, pitch};
     }
 };
 
@@ -56,28 +56,28 @@ struct FilterPiece {
 
 /// Images become matrices with a row for each tile and a column for each plane, and weights matrices with a row for
 /// each channel and a column for each filter.
-template <class T>
-class WinogradStage {
+NABLA_LAZY class WinogradStage {
 public:
-    using Matrices = PointMatrices<T>;
+    using Matrices = PointMatrices;
 
     /// The outputs along a side of a tile.
     static constexpr Index step = OutputTransform::outputs;
 
-    WinogradStage(const ConvGeometry& geometry, T* memory)
-        : g_(geometry), taps_(g_.y.kernel * g_.x.kernel), memory_(memory) {}
+    WinogradStage(const ConvGeometry& geometry, const ElementType& type, UntypedPointer memory)
+        : g_(geometry), taps_(g_.y.kernel * g_.x.kernel), line_(type.line), memory_(memory) {}
 
     /// The elements of memory that a stage needs.
-    static Index size_for(const ConvGeometry& g, const PixelBlock& tiles) {
-        const WinogradStage stage(g, nullptr);
-        const LaneWindow<T> window = stage.window_of(tiles, Matrices::side);
-        return std::max(window.rows * window.row_stride, staged_channels * stage.taps_ * line);
+    static Index size_for(const ConvGeometry& g, const ElementType& type, const PixelBlock& tiles) {
+        const WinogradStage stage(g, type, nullptr);
+        const LaneWindow window = stage.window_of(tiles, Matrices::side);
+        return std::max(window.rows * window.row_stride, staged_channels * stage.taps_ * type.line);
     }
 
-    void load_input(const T* input, const PixelBlock& tiles, const FilterPiece& piece, const Matrices& to) const {
-        const LaneWindow<T> window = window_of(tiles, Matrices::side, g_.y.pad - piece.top, g_.x.pad - piece.left);
+    NABLA_NOINLINE void load_input(UntypedPointer input, const PixelBlock& tiles, const FilterPiece& piece,
+                                   const Matrices& to) const {
+        const LaneWindow window = window_of(tiles, Matrices::side, g_.y.pad - piece.top, g_.x.pad - piece.left);
         for_planes(input, g_.in_channels, g_.y.input, g_.x.input, tiles, piece.channels, to,
-                   [&](const Planes<const T>& planes, Index /* first */, const TileGrid<T>& target) {
+                   [&](const Planes& planes, Index /* first */, const TileGrid& target) {
                        gather_lanes(planes, window);
                        transform_tiles<InputTransform>(tiles_of(window), target, tiles.rows, tiles.columns,
                                                        planes.count);
@@ -85,11 +85,12 @@ public:
     }
 
     /// Returns a sum of the outputs, which is finite only if they all are.
-    T store_output(const Matrices& from, const PixelBlock& tiles, PlaneRange filters, const T* bias, T* output) const {
-        const LaneWindow<T> window = window_of(tiles, step);
-        T total = 0;
+    NABLA_NOINLINE double store_output(const Matrices& from, const PixelBlock& tiles, PlaneRange filters,
+                                       UntypedPointer bias, UntypedPointer output) const {
+        const LaneWindow window = window_of(tiles, step);
+        double total = 0;
         for_planes(output, g_.out_channels, g_.y.output, g_.x.output, tiles, filters, from,
-                   [&](const Planes<T>& planes, Index first, const TileGrid<T>& source) {
+                   [&](const Planes& planes, Index first, const TileGrid& source) {
                        transform_tiles<OutputTransform>(source, tiles_of(window), tiles.rows, tiles.columns,
                                                         planes.count);
                        total += scatter_lanes(window, planes, bias ? bias + first : nullptr);
@@ -98,21 +99,24 @@ public:
     }
 
     /// With `reversed`, the geometry is a `reversed_convolution` and the weights are those of the original.
-    void load_weights(const T* weights, bool reversed, const FilterPiece& piece, PlaneRange filters,
+    void load_weights(UntypedPointer weights, bool reversed, const FilterPiece& piece, PlaneRange filters,
                       const Matrices& to) const {
-        const MatrixView<const T> block = weights_of(weights, reversed, piece.channels, filters);
-        const Index filter_size = taps_ * line, order = reversed ? -line : line;
-        T* const first_tap = reversed ? memory_ + filter_size - line : memory_;
-        const TileGrid<T> staged{first_tap + (piece.top * g_.x.kernel + piece.left) * order, g_.x.kernel * order, order,
-                                 0, filter_size};
-        for (Index j = 0; j < filters.count; j += line) {
+        const MatrixView<const Untyped> block = weights_of(weights, reversed, piece.channels, filters);
+        const Index filter_size = taps_ * line_, order = reversed ? -line_ : line_;
+        const UntypedPointer first_tap = reversed ? memory_ + (filter_size - line_) : memory_;
+        const TileGrid staged{first_tap + (piece.top * g_.x.kernel + piece.left) * order, g_.x.kernel * order, order, 0,
+                              filter_size};
+        for (Index j = 0; j < filters.count; j += line_) {
             for (Index i = 0; i < piece.channels.count; i += staged_channels) {
                 const Index channels = std::min(staged_channels, piece.channels.count - i);
-                const Index lanes = std::min(line, filters.count - j);
+                const Index lanes = std::min(line_, filters.count - j);
                 if (reversed)
-                    gather_lanes<T>({&block(i, j * taps_), lanes, taps_, channels, block.row_stride},
-                                    {memory_, 0, channels, 0, taps_, line, filter_size});
-                else gather_runs(&block(j, i * taps_), lanes, block.row_stride, channels * taps_, memory_, line);
+                    gather_lanes(
+                        {block.data + (i * block.row_stride + j * taps_), lanes, taps_, channels, block.row_stride},
+                        {memory_, 0, channels, 0, taps_, line_, filter_size});
+                else
+                    gather_runs(block.data + (j * block.row_stride + i * taps_), lanes, block.row_stride,
+                                channels * taps_, memory_, line_);
                 clear_shared_taps(piece, staged, channels);
                 transform_tiles<FilterTransform>(staged, to.tiles(i, j), 1, channels, lanes);
             }
@@ -120,7 +124,8 @@ public:
     }
 
     /// Where some of the weights lie. If a range is empty, so is the result.
-    MatrixView<const T> weights_of(const T* weights, bool reversed, PlaneRange channels, PlaneRange filters) const {
+    MatrixView<const Untyped> weights_of(UntypedPointer weights, bool reversed, PlaneRange channels,
+                                         PlaneRange filters) const {
         if (channels.count == 0 || filters.count == 0) return {};
         const PlaneRange rows = reversed ? channels : filters, columns = reversed ? filters : channels;
         const Index pitch = (reversed ? g_.out_channels : g_.in_channels) * taps_;
@@ -129,40 +134,42 @@ public:
 
 private:
     /// The stage holds the planes or filters that fill a cache line, and this many channels of those filters.
-    static constexpr Index line = cache_line<T>, staged_channels = 16;
+    static constexpr Index staged_channels = 16;
 
     /// The pixels under tiles that have `extent` of them to a side.
-    LaneWindow<T> window_of(const PixelBlock& tiles, Index extent, Index pad_y = 0, Index pad_x = 0) const {
+    LaneWindow window_of(const PixelBlock& tiles, Index extent, Index pad_y = 0, Index pad_x = 0) const {
         const Index rows = (tiles.rows - 1) * step + extent, columns = (tiles.columns - 1) * step + extent;
-        return {memory_, tiles.top * step - pad_y, rows, tiles.left * step - pad_x, columns, line, columns * line};
+        return {memory_, tiles.top * step - pad_y, rows, tiles.left * step - pad_x, columns, line_, columns * line_};
     }
 
-    TileGrid<T> tiles_of(const LaneWindow<T>& window) const {
-        return {window.data, window.row_stride, line, step * window.row_stride, step * line};
+    TileGrid tiles_of(const LaneWindow& window) const {
+        return {window.data, window.row_stride, line_, step * window.row_stride, step * line_};
     }
 
-    static void clear_shared_taps(const FilterPiece& piece, const TileGrid<T>& staged, Index channels) {
+    static void clear_shared_taps(const FilterPiece& piece, const TileGrid& staged, Index channels) {
         for (Index row = 0; row < FilterTransform::inputs; ++row)
             for (Index column = 0; column < FilterTransform::inputs; ++column)
                 for (Index i = 0; piece.is_zero_at(row, column) && i < channels; ++i)
-                    std::fill_n(staged.data + i * staged.across + row * staged.row + column * staged.column, line,
-                                T{0});
+                    std::memset(
+                        (staged.data + (i * staged.across + row * staged.row + column * staged.column)).as<void>(), 0,
+                        64);
     }
 
     /// Calls `body(planes, the number of the first, their tiles in the matrices)` for as many as the stage holds.
-    template <class Element, class Body>
-    static void for_planes(Element* images, Index planes, Index height, Index width, const PixelBlock& tiles,
-                           PlaneRange range, const Matrices& matrices, const Body& body) {
+    template <class Body>
+    void for_planes(UntypedPointer images, Index planes, Index height, Index width, const PixelBlock& tiles,
+                    PlaneRange range, const Matrices& matrices, const Body& body) const {
         for (Index i = 0; i < tiles.images; ++i)
-            for (Index j = 0; j < range.count; j += line)
-                body(Planes<Element>{images + ((tiles.image + i) * planes + range.first + j) * height * width,
-                                     std::min(line, range.count - j), height * width, height, width},
+            for (Index j = 0; j < range.count; j += line_)
+                body(Planes{images + ((tiles.image + i) * planes + range.first + j) * height * width,
+                            std::min(line_, range.count - j), height * width, height, width},
                      range.first + j, matrices.tiles(i * tiles.rows * tiles.columns, j, tiles.columns));
     }
 
     const ConvGeometry& g_;
     Index taps_; ///< of a filter
-    T* memory_;
+    Index line_; ///< the elements in a cache line
+    UntypedPointer memory_;
 };
 
 } // namespace nabla::detail::NABLA_ISA

@@ -50,9 +50,8 @@ struct OutputTransform {
 };
 
 /// A grid of square tiles, whose elements are runs of lanes.
-template <class T>
 struct TileGrid {
-    T* data;
+    UntypedPointer data;
     Index row, column;  ///< the steps inside a tile
     Index down, across; ///< and from one tile to the next
 };
@@ -60,22 +59,22 @@ struct TileGrid {
 /// Applies a transform along both axes of each tile.
 template <class Transform>
 struct TransformTiles {
-    template <class V, class T>
-    NABLA_INLINE static void run(const TileGrid<T>* source, const TileGrid<T>* target, Index rows, Index columns,
+    template <class V, class T = typename V::Element>
+    NABLA_INLINE static void run(const TileGrid* source, const TileGrid* target, Index rows, Index columns,
                                  Index lanes) {
         if constexpr (V::width > 1) {
-            const TileGrid<T> from = *source, to = *target;
+            const TileGrid from = *source, to = *target;
             for (Index row = 0; row < rows; ++row)
                 for (Index column = 0; column < columns; ++column)
                     for (Index lane = 0; lane < lanes; lane += V::width)
-                        transform<V>(from.data + row * from.down + column * from.across + lane, from,
-                                     to.data + row * to.down + column * to.across + lane, to);
+                        transform<V>(from.data.as<T>() + row * from.down + column * from.across + lane, from,
+                                     to.data.as<T>() + row * to.down + column * to.across + lane, to);
         }
     }
 
 private:
     template <class V, class T>
-    NABLA_INLINE static void transform(const T* source, const TileGrid<T>& from, T* target, const TileGrid<T>& to) {
+    NABLA_INLINE static void transform(const T* source, const TileGrid& from, T* target, const TileGrid& to) {
         constexpr int inputs = Transform::inputs, outputs = Transform::outputs;
         V halfway[to_size(inputs)][to_size(outputs)], in[to_size(inputs)], out[to_size(outputs)];
         NABLA_UNROLL
@@ -103,9 +102,9 @@ private:
     }
 };
 
-template <class Transform, class T>
-void transform_tiles(const TileGrid<T>& from, const TileGrid<T>& to, Index rows, Index columns, Index lanes) {
-    widest_call<TransformTiles<Transform>, T>(&from, &to, rows, columns, lanes);
+template <class Transform>
+void transform_tiles(const TileGrid& from, const TileGrid& to, Index rows, Index columns, Index lanes) {
+    call_for_size<TransformTiles<Transform>>(to.data.element_size(), &from, &to, rows, columns, lanes);
 }
 
 } // namespace nabla::detail::NABLA_ISA

@@ -1,7 +1,7 @@
 // What the kernels of a matrix product share: the description of their work, and the tiles of each instruction set.
 #pragma once
 
-#include "../simd/wide.hpp"
+#include "../simd/dispatch.hpp"
 #include "matrix_view.hpp"
 
 namespace nabla::detail::NABLA_ISA {
@@ -10,7 +10,16 @@ namespace nabla::detail::NABLA_ISA {
 template <class T>
 inline constexpr Index cache_line = 64 / sizeof(T);
 
-/// Asks for the element `offset` away, which need not exist; hence the integers.
+/// A row stride for `columns` elements: an odd number of cache lines, so that rows do not compete for a cache set.
+/// `line` is the elements in a cache line, which are a power of two.
+constexpr Index padded_stride(Index columns, Index line) { return ((columns + line - 1) & -line) | line; }
+
+template <class T>
+constexpr Index padded_stride(Index columns) {
+    return padded_stride(columns, cache_line<T>);
+}
+
+/// Asks the cache for the element `offset` away. That element need not exist, so its address is formed as an integer.
 template <class T>
 NABLA_INLINE void prefetch([[maybe_unused]] const T* from, [[maybe_unused]] Index offset = 0) {
 #ifdef __GNUC__
@@ -26,6 +35,17 @@ NABLA_INLINE V in_register(const V& value) {
     else return value;
 }
 
+/// The same pointer or integer, but the compiler cannot know that. Otherwise GCC works out every address of an unrolled
+/// loop in advance and keeps them all in memory, which can double the instructions.
+template <class Value>
+NABLA_INLINE Value opaque(Value value) {
+#ifdef __GNUC__
+    __asm__("" : "+r"(value));
+#endif
+    return value;
+}
+
+/// A tile is the piece of c that a micro-kernel keeps in registers, and a panel the columns of b that it reads.
 struct Tiling {
     int width;   ///< of a vector
     int rows;    ///< of a tile
@@ -60,10 +80,10 @@ template <class T>
 struct BlockProduct {
     MatrixView<const T> a, b;
     MatrixView<T> c;
-    T alpha = 1;
+    std::conditional_t<std::is_same_v<T, Untyped>, double, T> alpha = 1;
     bool accumulate = false;
-    const T* column_bias = nullptr;
-    const T* row_bias = nullptr;
+    PointerTo<const T> column_bias = nullptr;
+    PointerTo<const T> row_bias = nullptr;
 
     Index depth() const { return a.columns; }
 
@@ -72,7 +92,7 @@ struct BlockProduct {
     }
 
     /// The product for one block of c.
-    BlockProduct block(Index row, Index column, Index height, Index width) const {
+    NABLA_NOINLINE BlockProduct block(Index row, Index column, Index height, Index width) const {
         return {a.block(row, 0, height, depth()),
                 b.block(0, column, depth(), width),
                 c.block(row, column, height, width),
@@ -83,18 +103,36 @@ struct BlockProduct {
     }
 
     /// Some terms of every sum. Those after the first are added to c.
-    BlockProduct terms(Index first, Index count) const {
+    NABLA_NOINLINE BlockProduct terms(Index first, Index count) const {
         return {
             a.block(0, first, a.rows, count),  b.block(first, 0, count, b.columns), c, alpha, accumulate || first > 0,
             first > 0 ? nullptr : column_bias, first > 0 ? nullptr : row_bias};
     }
 };
 
+/// What the planner works on, and hands to the kernels.
+using UntypedProduct = BlockProduct<Untyped>;
+
+template <class T>
+NABLA_INLINE UntypedProduct untyped(const BlockProduct<T>& product) {
+    return {untyped(product.a), untyped(product.b),  untyped(product.c), product.alpha,
+            product.accumulate, product.column_bias, product.row_bias};
+}
+
+/// With AVX-512 a load or store of some lanes costs what one of all lanes does, so edges need no code of their own.
+template <class V>
+inline constexpr bool has_cheap_masks = sizeof(V) == 64;
+
 /// Stores the first `count` lanes of each value at `place(i)`. A masked store takes a dozen cycles on AMD's AVX2 cores,
-/// and NEON has none, so the lanes go in pieces, one for each bit of the count.
+/// and NEON has none, so there the lanes go in pieces, one for each bit of the count.
 template <int Values, class V, class Place>
 NABLA_INLINE void store_lanes(const V* values, Index count, const Place& place) {
     using T = typename V::Element;
+    if constexpr (has_cheap_masks<V>) {
+        NABLA_UNROLL
+        for (int i = 0; i < Values; ++i) values[i].store(place(i), count);
+        return;
+    }
     if (V::width == 1 || count == V::width) {
         NABLA_UNROLL
         for (int i = 0; i < Values; ++i) values[i].store(place(i));

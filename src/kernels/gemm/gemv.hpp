@@ -11,17 +11,16 @@ struct MultiplyDots {
     /// Tasks start at multiples of this, so that the cut does not decide which code sums a row.
     static constexpr int rows = 8;
 
-    template <class V, class T>
-    NABLA_INLINE static void run(const BlockProduct<T>* product) {
-        constexpr int together = 3, rows_together = V::registers == 32 ? rows : rows / 2;
+    template <class V>
+    NABLA_INLINE static void run(const UntypedProduct* product) {
         const Index columns = product->c.columns;
         Index row = 0;
         for (; row + rows <= product->c.rows; row += rows) {
             Index column = 0;
+            // Three columns at once share the loads of `a`, but leave registers for only half of the rows.
             if constexpr (V::width > 1)
-                for (; column + together <= columns; column += together)
-                    for (Index i = row; i < row + rows; i += rows_together)
-                        dots<V, rows_together, together, 1>(*product, i, column);
+                for (; column + 3 <= columns; column += 3)
+                    for (Index i = row; i < row + rows; i += rows / 2) dots<V, rows / 2, 3, 1>(*product, i, column);
             for (; column < columns; ++column) dots<V, rows, 1, 1>(*product, row, column);
         }
         for (; row < product->c.rows; ++row)
@@ -29,10 +28,11 @@ struct MultiplyDots {
     }
 
 private:
-    /// `Rows` rows against `Columns` columns. A lone sum would wait for itself, so it is split into `Chains`.
-    template <class V, int Rows, int Columns, int Chains, class T>
-    NABLA_INLINE static void dots(const BlockProduct<T>& product, Index row, Index column) {
-        const T *const a = &product.a(row, 0), *const b = &product.b(0, column);
+    /// `Rows` rows against `Columns` columns. Each addition to a lone sum would wait for the one before, so that is
+    /// split into `Chains` independent sums.
+    template <class V, int Rows, int Columns, int Chains, class T = typename V::Element>
+    NABLA_INLINE static void dots(const UntypedProduct& product, Index row, Index column) {
+        const T *const a = &typed<T>(product.a)(row, 0), *const b = &typed<T>(product.b)(0, column);
         const Index a_stride = product.a.row_stride, b_stride = product.b.column_stride, depth = product.depth();
         constexpr int count = Rows * Columns;
         V sums[to_size(Chains * count)];
@@ -61,8 +61,7 @@ private:
 
         NABLA_UNROLL
         for (int i = 0; i < (Chains - 1) * count; ++i) sums[i % count] = sums[i % count] + sums[count + i];
-        constexpr auto padded_count = static_cast<int>(round_up(count, V::width));
-        T totals[to_size(padded_count)]; // column by column
+        T totals[to_size(round_up(count, V::width))]; // column by column
         NABLA_UNROLL
         for (int first = 0; first < count; first += V::width) {
             V square[V::width];
@@ -74,85 +73,74 @@ private:
         for (int j = 0; j < Columns; ++j) store<V, Rows>(product, row, column + j, totals + j * Rows);
     }
 
-    /// Into `Rows` elements of a column of c.
+    /// Scales `Rows` totals, adds the biases, and stores them in a column of c.
     template <class V, int Rows, class T>
-    NABLA_INLINE static void store(const BlockProduct<T>& product, Index row, Index column, const T* totals) {
-        T* const c = &product.c(row, column);
-        const T bias = product.column_bias ? product.column_bias[column] : T{0};
-        const auto store_vector = [&](const auto& type, Index i, Index stride) NABLA_INLINE_LAMBDA {
-            using U = std::decay_t<decltype(type)>;
-            U value = U::fma(U(product.alpha), U::load(totals + i), U(bias));
-            if (product.row_bias) value = value + U::load(product.row_bias + row + i);
+    NABLA_INLINE static void store(const UntypedProduct& product, Index row, Index column, const T* totals) {
+        T* const c = &typed<T>(product.c)(row, column);
+        const T bias = product.column_bias ? product.column_bias.as<T>()[column] : T{0};
+        const auto store_vector = [&](const auto& alpha, Index i, Index stride) NABLA_INLINE_LAMBDA {
+            using U = std::decay_t<decltype(alpha)>;
+            U value = U::fma(alpha, U::load(totals + i), U(bias));
+            if (product.row_bias) value = value + U::load(product.row_bias.as<T>() + row + i);
             if (product.accumulate) value = value + U::load(c + i * stride);
             value.store(c + i * stride);
         };
         if (V::width > 1 && Rows % V::width == 0 && product.c.row_stride == 1)
-            for (Index i = 0; i < Rows; i += V::width) store_vector(V(0), i, 1);
+            for (Index i = 0; i < Rows; i += V::width) store_vector(V(product.alpha), i, 1);
         else
-            for (Index i = 0; i < Rows; ++i) store_vector(Lane<T>(0), i, product.c.row_stride);
+            for (Index i = 0; i < Rows; ++i) store_vector(Lane<T>(product.alpha), i, product.c.row_stride);
     }
 };
 
-/// Each row of c is a weighted sum of the rows of b. All of these rows are contiguous. The weights stay in registers,
-/// so b is read once, along a few whole rows at a time, which is the order in which memory is fastest.
+/// Adds a weighted sum of the rows of b to each row of c. All of these rows are contiguous. The weights stay in
+/// registers, so b is read once, along a few whole rows at a time, which is the order in which memory is fastest.
 struct CombineRows {
-    template <class V, class T>
-    NABLA_INLINE static void run(const BlockProduct<T>* pointer) {
-        const BlockProduct<T> product = *pointer;
-        const Index rows = product.c.rows;
-        for (Index row = 0; row < rows; ++row) start_row<V>(product, row);
-        Index k = 0;
-        for (; k + 8 <= product.depth(); k += 8) {
-            Index row = 0;
-            if constexpr (V::width > 1)
-                for (Index first = k; first < k + 8; first += 4)
-                    for (row = 0; row + 3 <= rows; row += 3) add_terms<V, 3, 4>(product, row, first);
-            for (; row < rows; ++row) add_terms<V, 1, 8>(product, row, k);
+    /// The kernel takes the last terms of each sum in groups of this many. Its caller starts c with those left over at
+    /// the front, and with the biases.
+    static constexpr int terms = 8;
+
+    template <class V, class T = typename V::Element>
+    NABLA_INLINE static void run(const UntypedProduct* product) {
+        const BlockProduct<T> local{typed<const T>(product->a), typed<const T>(product->b), typed<T>(product->c),
+                                    static_cast<T>(product->alpha)};
+        // Three rows at once share the loads of b. The columns that do not fill a vector go one row at a time.
+        const Index rows = local.c.rows, in_threes = V::width > 1 ? rows / 3 * 3 : 0;
+        const Index in_vectors = local.c.columns / V::width * V::width;
+        for (Index k = local.depth() % terms; k < local.depth(); k += terms) {
+            for (Index first = k; first < k + terms; first += terms / 2)
+                for (Index row = 0; row < in_threes; row += 3) add_terms<V, 3, terms / 2>(local, row, first, 0);
+            for (Index row = in_vectors < local.c.columns ? 0 : in_threes; row < rows; ++row)
+                add_terms<V, 1, terms>(local, row, k, row < in_threes ? in_vectors : 0);
         }
-        for (; k < product.depth(); ++k)
-            for (Index row = 0; row < rows; ++row) add_terms<V, 1, 1>(product, row, k);
     }
 
 private:
-    template <class V, class T>
-    NABLA_INLINE static void start_row(const BlockProduct<T>& product, Index row) {
-        T* const c = &product.c(row, 0);
-        const V row_bias(product.row_bias ? product.row_bias[row] : T{0});
-        for_vectors<V>(product.c.columns, [&](Index j, auto span) NABLA_INLINE_LAMBDA {
-            V value = row_bias;
-            if (product.column_bias) value = value + span.load(product.column_bias + j);
-            if (product.accumulate) value = value + span.load(c + j);
-            span.store(c + j, value);
-        });
-    }
-
     template <class V, int Rows, int Terms, class T>
-    NABLA_INLINE static void add_terms(const BlockProduct<T>& product, Index row, Index first) {
+    NABLA_INLINE static void add_terms(const BlockProduct<T>& product, Index row, Index first, Index column) {
         V weights[to_size(Rows * Terms)];
         NABLA_UNROLL
         for (int i = 0; i < Rows * Terms; ++i)
-            weights[i] = V(product.alpha * product.a(row + i / Terms, first + i % Terms));
+            weights[i] = V(product.alpha) * V(product.a(row + i / Terms, first + i % Terms));
         const T* const b = product.b.data + first * product.b.row_stride;
         T* const c = &product.c(row, 0);
-        for_vectors<V>(product.c.columns, [&](Index j, auto span) NABLA_INLINE_LAMBDA {
+        const auto add_vector = [&](Index j, auto span) NABLA_INLINE_LAMBDA {
             V sums[to_size(Rows)];
             NABLA_UNROLL
             for (int k = 0; k < Terms; ++k) {
-                V terms = span.load(b + k * product.b.row_stride + j);
-                if constexpr (Rows > 1) terms = in_register(terms);
+                V values = span.load(b + k * product.b.row_stride + j);
+                if constexpr (Rows > 1) values = in_register(values);
                 NABLA_UNROLL
                 for (int i = 0; i < Rows; ++i)
-                    sums[i] = k == 0 ? weights[i * Terms] * terms : V::fma(weights[i * Terms + k], terms, sums[i]);
+                    sums[i] = k == 0 ? weights[i * Terms] * values : V::fma(weights[i * Terms + k], values, sums[i]);
             }
             NABLA_UNROLL
             for (int i = 0; i < Rows; ++i) sums[i] = sums[i] + span.load(c + i * product.c.row_stride + j);
-            if constexpr (Rows == 1 && std::is_same_v<decltype(span), PartialSpan<V>>) {
-                store_lanes<1>(sums, span.count, [&](int) NABLA_INLINE_LAMBDA { return c + j; });
-            } else {
-                NABLA_UNROLL
-                for (int i = 0; i < Rows; ++i) span.store(c + i * product.c.row_stride + j, sums[i]);
-            }
-        });
+            NABLA_UNROLL
+            for (int i = 0; i < Rows; ++i) span.store(c + i * product.c.row_stride + j, sums[i]);
+        };
+        if constexpr (Rows == 1) for_vectors<V>(product.c.columns, add_vector, column);
+        else
+            for (; column + V::width <= product.c.columns; column += V::width) add_vector(column, WholeSpan<V>{});
     }
 };
 

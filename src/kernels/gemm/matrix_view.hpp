@@ -1,14 +1,14 @@
 // A matrix in someone else's memory.
 #pragma once
 
-#include "../../core/config.hpp"
+#include "untyped.hpp"
 
 namespace nabla::detail {
 
 /// Strides count elements, and may be zero or negative.
 template <class T>
 struct MatrixView {
-    T* data;
+    PointerTo<T> data;
     Index rows;
     Index columns;
     Index row_stride;
@@ -24,5 +24,17 @@ struct MatrixView {
 
     MatrixView<const T> as_const() const { return {data, rows, columns, row_stride, column_stride}; }
 };
+
+template <class T>
+NABLA_INLINE MatrixView<std::conditional_t<std::is_const_v<T>, const Untyped, Untyped>>
+untyped(const MatrixView<T>& matrix) {
+    return {matrix.data, matrix.rows, matrix.columns, matrix.row_stride, matrix.column_stride};
+}
+
+/// The way back from `untyped`.
+template <class T, class From>
+NABLA_INLINE MatrixView<T> typed(const MatrixView<From>& matrix) {
+    return {matrix.data.template as<T>(), matrix.rows, matrix.columns, matrix.row_stride, matrix.column_stride};
+}
 
 } // namespace nabla::detail

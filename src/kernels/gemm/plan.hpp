@@ -3,11 +3,7 @@
 #pragma once
 
 #include "../../core/parallel.hpp"
-#include "../../core/shape.hpp"
-#include "gemv.hpp"
-#include "pack.hpp"
-#include "tile.hpp"
-#include "tiny.hpp"
+#include "kernel_table.hpp"
 
 namespace nabla::detail::NABLA_ISA {
 
@@ -28,134 +24,122 @@ constexpr Index product_work(Index rows, Index columns, Index depth) {
 }
 
 /// The length, a multiple of `unit`, that cuts `count` into the fewest even pieces of about `most` or less.
-constexpr Index even_piece(Index count, Index most, Index unit) {
+NABLA_NOINLINE inline Index even_piece(Index count, Index most, Index unit) {
     return count <= most ? count : round_up(divide_up(count, divide_up(count, most)), unit);
 }
 
-template <class T>
 class ProductPlan {
 public:
     Index task_rows = 0, task_columns = 0, tasks = 1; ///< how c is cut
     Index part_depth = 0, most_parts = 1;             ///< how a deep product is cut, for `sum_in_parts`
+    Index scratch = 0;                                ///< the elements of memory that `run` needs
 
     /// For `items` products like this one, whose c has contiguous rows. No extent is zero.
-    NABLA_NOINLINE ProductPlan(const BlockProduct<T>& product, Index items) : tiling_(widest_call<GetTiling, T>()) {
+    NABLA_NOINLINE ProductPlan(const ProductKernels& kernels, const UntypedProduct& product, Index items)
+        : kernels_(kernels), tiling_(kernels.tiles.tiling) {
         const Index rows = product.c.rows, columns = product.c.columns, depth = product.depth();
-        if (MultiplyByTiny::suits(product)) {
-            plan_tiny(product);
+        if (kernels.tiny && MultiplyByTiny::suits(product)) {
+            method_ = Method::tiny;
         } else if (product.a.column_stride == 1 && columns <= rows &&
                    suits_dots(columns, depth, tiling_.width * 3 / 4)) {
-            plan_dots(product);
+            method_ = Method::dots;
         } else if (product.b.row_stride == 1 && (product.b.column_stride != 1 || columns == 1) &&
                    suits_dots(rows, depth, std::max(4, tiling_.width * 3 / 2))) {
-            plan_dots(product.transposed());
-            turn();
-        } else if (is_better_turned(product)) {
-            plan_rows_or_tiles(product.transposed());
-            turn();
+            method_ = Method::dots;
+            transposed_ = true;
         } else {
-            plan_rows_or_tiles(product);
+            transposed_ = is_better_transposed(product);
         }
+        if (transposed_) plan_blocks(product.b.transposed(), product.a.transposed());
+        else plan_blocks(product.a, product.b);
+        if (transposed_) std::swap(task_rows, task_columns);
         if (items == 1) cut_depth(rows, columns, depth);
         cut_into_tasks(rows, columns, depth, items);
+        lay_out_scratch();
+        is_one_call_ = method_ == Method::tiles && scratch == 0 && depth <= depth_;
     }
 
     /// What a block of c costs, in the unit of `work_per_task`.
-    static constexpr Index work(Index rows, Index columns, Index depth) {
-        return (rows * columns * (depth + 4) / 4 + (rows + columns) * depth) * Index{sizeof(T) / 4};
+    Index work(Index rows, Index columns, Index depth) const {
+        return (rows * columns * (depth + 4) / 4 + (rows + columns) * depth) * (kernels_.element_size / 4);
     }
 
-    /// The elements of scratch memory that `run` needs.
-    Index scratch() const { return b_scratch() + a_scratch() + c_scratch(); }
-
     /// The block of a product that one task computes.
-    BlockProduct<T> task(const BlockProduct<T>& product, Index number) const {
+    UntypedProduct task(const UntypedProduct& product, Index number) const {
         const Index across = divide_up(product.c.columns, task_columns);
         const Index row = number / across * task_rows, column = number % across * task_columns;
         return product.block(row, column, std::min(task_rows, product.c.rows - row),
                              std::min(task_columns, product.c.columns - column));
     }
 
-    void run(const BlockProduct<T>& task, T* scratch) const {
-        if (method_ == Method::tiny) multiply_by_tiny(task);
-        else if (turned_) run_turned(task, scratch);
-        else run_blocks(task, scratch);
+    void run(const UntypedProduct& task, UntypedPointer memory) const {
+        if (method_ == Method::tiny) kernels_.tiny(&task);
+        else if (transposed_) run_transposed(task, memory);
+        else if (is_one_call_) multiply_tiles(kernels_.tiles, task, not_packed);
+        else run_blocks(task, memory);
     }
 
 private:
     enum class Method { tiny, tiles, rows, dots };
 
-    static bool is_small(const MatrixView<const T>& matrix) {
-        return matrix.rows * std::abs(matrix.row_stride) <= small_operand_bytes / Index{sizeof(T)};
+    Index elements_in(Index bytes) const { return bytes / 64 * kernels_.cache_line; }
+    Index padded(Index columns) const { return padded_stride(columns, kernels_.cache_line); }
+
+    bool is_small(const MatrixView<const Untyped>& matrix) const {
+        return matrix.rows * std::abs(matrix.row_stride) <= elements_in(small_operand_bytes);
     }
 
-    static bool is_large(const MatrixView<const T>& matrix) {
-        return matrix.rows * matrix.columns > large_operand_bytes / Index{sizeof(T)};
+    bool is_large(const MatrixView<const Untyped>& matrix) const {
+        return matrix.rows * matrix.columns > elements_in(large_operand_bytes);
     }
 
-    /// Each dot product ends in a sum across lanes, which only a long one repays; and the more vectors, the fuller
-    /// a tile would be.
-    static bool suits_dots(Index vectors, Index depth, Index most_vectors) {
+    /// Whether dot products beat tiles for this many vectors. Each ends in a sum across the lanes, which only a long
+    /// one repays, and the more vectors there are, the fuller a tile would be.
+    bool suits_dots(Index vectors, Index depth, Index most_vectors) const {
+        if (!kernels_.dots) return false;
         return vectors == 1 ? depth > 1 : vectors <= most_vectors && depth >= 4 * vectors * std::max<Index>(vectors, 4);
     }
 
-    /// Tiles have more sums in flight, and win unless they would be mostly empty or wait for memory.
-    bool suits_rows(const BlockProduct<T>& product) const {
-        const Index rows = product.c.rows, columns = product.c.columns;
-        if (product.b.column_stride != 1) return false;
-        if (rows == 1) return columns > tiling_.panel_width() && (!has_simd<T> || !is_small(product.b));
-        return has_simd<T> && columns >= 32 * tiling_.width && rows <= (is_large(product.b) ? 16 : 3);
+    /// Whether combining the rows of b beats tiles, which it does where they would be mostly empty or wait for memory.
+    bool suits_rows(Index rows, const MatrixView<const Untyped>& b) const {
+        if (!kernels_.combine_rows || b.column_stride != 1) return false;
+        if (rows == 1) return b.columns > tiling_.panel_width() && (tiling_.width == 1 || !is_small(b));
+        return tiling_.width > 1 && b.columns >= 32 * tiling_.width && rows <= (is_large(b) ? 16 : 3);
     }
 
-    /// The other kernels need the rows of b contiguous. Instead of transposing an operand as it is packed, they can
-    /// compute the transpose of c, and transpose that. This is whether that moves far fewer elements.
-    bool is_better_turned(const BlockProduct<T>& product) const {
+    /// Tiles need the rows of b contiguous. Instead of transposing an operand as it is packed, they can compute the
+    /// transpose of c, and transpose that. This is whether that moves far fewer elements.
+    bool is_better_transposed(const UntypedProduct& product) const {
         const Index rows = product.c.rows, columns = product.c.columns, depth = product.depth();
-        if (!has_simd<T> || product.accumulate || product.c.row_stride < columns) return false;
-        const bool a_is_turned = product.a.row_stride == 1 && product.a.column_stride != 1;
-        const bool b_is_turned = product.b.row_stride == 1 && product.b.column_stride != 1;
+        if (tiling_.width == 1 || product.accumulate || product.c.row_stride < columns) return false;
+        const bool a_by_columns = product.a.row_stride == 1 && product.a.column_stride != 1;
+        const bool b_by_columns = product.b.row_stride == 1 && product.b.column_stride != 1;
         const Index of_a = rows * depth, of_b = depth * columns, of_c = rows * columns;
-        if (b_is_turned) return a_is_turned ? 2 * of_c <= of_a + of_b : 2 * (of_c + of_a) <= of_b;
-        return a_is_turned && columns <= 2 * tiling_.rows && 4 * (of_b + of_c) <= of_a;
+        if (b_by_columns) return a_by_columns ? 2 * of_c <= of_a + of_b : 2 * (of_c + of_a) <= of_b;
+        return a_by_columns && columns <= 2 * tiling_.rows && 4 * (of_b + of_c) <= of_a;
     }
 
-    /// After a plan for the transposed product.
-    void turn() {
-        turned_ = true;
-        std::swap(task_rows, task_columns);
+    /// Sets the largest blocks that suit the caches, for the operands as the kernel will see them.
+    NABLA_NOINLINE void plan_blocks(const MatrixView<const Untyped>& a, const MatrixView<const Untyped>& b) {
+        task_rows = a.rows;
+        task_columns = b.columns;
+        depth_ = a.columns;
+        if (method_ == Method::dots) {
+            pack_b_ = b.row_stride != 1;
+            depth_ = even_piece(depth_, 256 * tiling_.width, 16);
+            task_rows = even_piece(a.rows, 1024, MultiplyDots::rows);
+        } else if (method_ == Method::tiles && suits_rows(a.rows, b)) {
+            method_ = Method::rows;
+            depth_ = std::min<Index>(depth_, 1024);
+            task_columns = even_piece(b.columns, elements_in(16384), tiling_.panel_width());
+        } else if (method_ == Method::tiles) {
+            plan_tiles(a, b);
+        }
+        // Combining rows adds to c every few terms, so one block already has as many additions as a part should.
+        part_depth = method_ == Method::rows ? depth_ : blocks_per_part * depth_;
     }
 
-    void plan_tiny(const BlockProduct<T>& product) {
-        method_ = Method::tiny;
-        part_depth = depth_ = product.depth();
-        task_rows = product.c.rows;
-        task_columns = product.c.columns;
-    }
-
-    void plan_dots(const BlockProduct<T>& product) {
-        method_ = Method::dots;
-        pack_b_ = product.b.row_stride != 1;
-        depth_ = even_piece(product.depth(), 256 * tiling_.width, 16);
-        part_depth = blocks_per_part * depth_;
-        task_rows = even_piece(product.c.rows, 1024, MultiplyDots::rows);
-        task_columns = product.c.columns;
-    }
-
-    void plan_rows_or_tiles(const BlockProduct<T>& product) {
-        if (suits_rows(product)) plan_rows(product);
-        else plan_tiles(product);
-    }
-
-    void plan_rows(const BlockProduct<T>& product) {
-        method_ = Method::rows;
-        depth_ = std::min<Index>(product.depth(), 1024);
-        part_depth = depth_; // this kernel adds to c every few rows, so a block is long enough
-        task_rows = product.c.rows;
-        task_columns = even_piece(product.c.columns, 16384 / Index{sizeof(T)}, tiling_.panel_width());
-    }
-
-    void plan_tiles(const BlockProduct<T>& product) {
-        const MatrixView<const T> a = product.a, b = product.b;
+    void plan_tiles(const MatrixView<const Untyped>& a, const MatrixView<const Untyped>& b) {
         const bool few_rows = a.rows <= (is_large(b) ? 2 : 4) * tiling_.rows;
         const bool one_panel = b.columns <= tiling_.panel_width();
         const bool b_is_like_packed = one_panel && std::abs(b.row_stride) <= 2 * tiling_.panel_width();
@@ -164,10 +148,9 @@ private:
         pack_a_ = tiling_.width > 1 && std::abs(a.column_stride) > 64 && !is_small(a.transposed());
 
         // With few rows the time goes into reading b, which is fastest along a few whole rows at once.
-        const bool streams_b = !pack_b_ && !is_small(b) && std::abs(b.row_stride) > 8 * cache_line<T>;
-        depth_ = even_piece(product.depth(), streams_b ? (is_large(b) ? 16 : 32) : tiling_.depth, 16);
-        part_depth = blocks_per_part * depth_;
-        const Index widest = streams_b ? 4096 / Index{sizeof(T)} : tiling_.block_width();
+        const bool streams_b = !pack_b_ && !is_small(b) && std::abs(b.row_stride) > 8 * kernels_.cache_line;
+        depth_ = even_piece(a.columns, streams_b ? (is_large(b) ? 16 : 32) : tiling_.depth, 16);
+        const Index widest = streams_b ? elements_in(4096) : tiling_.block_width();
         block_columns_ = even_piece(b.columns, widest, tiling_.panel_width());
         // Transposing `a` costs more than copying b, so a task uses it for several blocks of b. If there is little of b
         // to copy, fewer rows keep it in the L2 cache.
@@ -196,13 +179,13 @@ private:
         const Index products = depth > part_depth ? std::min(most_parts, divide_up(depth, part_depth)) : items;
         Index row_unit = method_ == Method::dots ? MultiplyDots::rows : method_ == Method::rows ? rows : tiling_.rows;
         Index column_unit = method_ == Method::dots ? max_index : tiling_.panel_width();
-        if (turned_) std::swap(row_unit, column_unit);
+        if (transposed_) std::swap(row_unit, column_unit);
         Index down = divide_up(rows, task_rows), across = divide_up(columns, task_columns);
         while (task_work() >= 2 * work_per_task && tasks * products < 4 * workers) {
             // A core may be slow or late, so long tasks are cut even when the shares are equal.
             if (tasks * products % workers == 0 && task_work() < 512 * work_per_task) return;
             // Tasks one above the other would each pack the same part of b.
-            const bool prefers_columns = turned_ ? task_columns > 2 * task_rows : 2 * task_columns > task_rows;
+            const bool prefers_columns = transposed_ ? task_columns > 2 * task_rows : 2 * task_columns > task_rows;
             if (task_columns > column_unit && (prefers_columns || task_rows <= row_unit))
                 task_columns = round_up(divide_up(columns, ++across), column_unit);
             else if (task_rows > row_unit) task_rows = round_up(divide_up(rows, ++down), row_unit);
@@ -211,71 +194,72 @@ private:
         }
     }
 
-    /// Of a task as the kernels see it.
-    Index kernel_rows() const { return turned_ ? task_columns : task_rows; }
-    Index kernel_columns() const { return turned_ ? task_rows : task_columns; }
-
-    /// A product narrower than a tile has a narrower panel.
-    Index packed_panel_width() const {
-        return kernel_columns() < tiling_.panel_width() ? round_up(kernel_columns(), tiling_.width)
-                                                        : tiling_.panel_width();
+    /// A task's scratch memory holds the packed b, then the packed `a`, then the transpose of c, as far as it has them.
+    void lay_out_scratch() {
+        const Index rows = transposed_ ? task_columns : task_rows, columns = transposed_ ? task_rows : task_columns;
+        if (pack_b_ && method_ == Method::dots) {
+            scratch = columns * padded(depth_);
+        } else if (pack_b_) {
+            // A product narrower than a tile has a narrower panel.
+            packed_width_ = std::min(round_up(columns, tiling_.width), tiling_.panel_width());
+            scratch =
+                round_up(depth_ * round_up(std::min(columns, block_columns_), packed_width_), kernels_.cache_line);
+        }
+        packed_a_at_ = scratch;
+        if (pack_a_) scratch += rows * padded(depth_);
+        transposed_c_at_ = scratch;
+        if (transposed_ && method_ != Method::dots) scratch += rows * padded(columns);
     }
 
-    Index a_scratch() const { return pack_a_ ? kernel_rows() * padded_stride<T>(depth_) : 0; }
-
-    Index b_scratch() const {
-        if (!pack_b_) return 0;
-        if (method_ == Method::dots) return kernel_columns() * padded_stride<T>(depth_);
-        return round_up(depth_ * round_up(std::min(kernel_columns(), block_columns_), packed_panel_width()),
-                        cache_line<T>);
+    NABLA_NOINLINE void run_transposed(const UntypedProduct& task, UntypedPointer memory) const {
+        UntypedProduct transposed = task.transposed();
+        if (method_ == Method::dots) return run_blocks(transposed, memory); // this kernel stores with any strides
+        const Index rows = task.c.rows, columns = task.c.columns, stride = padded(rows);
+        transposed.c = {memory + transposed_c_at_, columns, rows, stride, 1};
+        run_blocks(transposed, memory);
+        // Packing writes whole vectors, so the last few columns are copied one element at a time.
+        const Index in_vectors = columns & -Index{tiling_.width};
+        kernels_.pack({transposed.c.data, rows, in_vectors, 1, stride}, task.c.row_stride, task.c.data);
+        for (Index row = 0; row < rows; ++row)
+            for (Index column = in_vectors; column < columns; ++column)
+                copy_element(transposed.c.data + (column * stride + row),
+                             task.c.data + (row * task.c.row_stride + column));
     }
 
-    Index c_scratch() const {
-        return turned_ && method_ != Method::dots ? kernel_rows() * padded_stride<T>(kernel_columns()) : 0;
-    }
-
-    NABLA_NOINLINE void run_turned(const BlockProduct<T>& task, T* scratch) const {
-        BlockProduct<T> turned = task.transposed();
-        if (!has_simd<T> || method_ == Method::dots) return run_blocks(turned, scratch);
-        turned.c = {scratch, turned.c.rows, turned.c.columns, padded_stride<T>(kernel_columns()), 1};
-        run_blocks(turned, scratch + c_scratch());
-        copy_into_rows(turned.c.transposed().as_const(), task.c, tiling_.width);
-    }
-
-    NABLA_NOINLINE void run_blocks(const BlockProduct<T>& task, T* scratch) const {
-        if (task.depth() <= depth_) return run_block(task, scratch);
-        for (Index first = 0; first < task.depth(); first += depth_)
-            run_block(task.terms(first, std::min(depth_, task.depth() - first)), scratch);
-    }
-
-    NABLA_NOINLINE void run_block(const BlockProduct<T>& block, T* scratch) const {
-        if (method_ == Method::rows) simd_call<CombineRows, T>(&block);
-        else if (method_ == Method::dots && pack_b_) run_packed_dots(block, scratch);
-        else if (method_ == Method::dots) widest_call<MultiplyDots, T>(&block);
-        else if (pack_a_ || pack_b_) run_packed_tiles(block, scratch);
-        else multiply_tiles(block, not_packed);
-    }
-
-    void run_packed_dots(BlockProduct<T> block, T* scratch) const {
-        block.b = pack(block.b.transposed(), padded_stride<T>(depth_), scratch).transposed();
-        widest_call<MultiplyDots, T>(&std::as_const(block));
-    }
-
-    void run_packed_tiles(BlockProduct<T> task, T* scratch) const {
-        if (pack_a_) task.a = pack(task.a, padded_stride<T>(depth_), scratch + b_scratch());
-        for (Index column = 0; column < task.c.columns; column += block_columns_) {
-            BlockProduct<T> block =
-                task.block(0, column, task.c.rows, std::min(block_columns_, task.c.columns - column));
-            if (pack_b_) block.b = pack(block.b, packed_panel_width(), scratch);
-            multiply_tiles(block, pack_b_ ? tiling_.panel_width() * block.depth() : not_packed);
+    NABLA_NOINLINE void run_blocks(const UntypedProduct& task, UntypedPointer memory) const {
+        for (Index first = 0; first < task.depth(); first += depth_) {
+            UntypedProduct block = task.terms(first, std::min(depth_, task.depth() - first));
+            if (method_ == Method::tiles) {
+                run_tiles(block, memory);
+            } else if (method_ == Method::rows) {
+                multiply_tiles(kernels_.tiles, block.terms(0, block.depth() % CombineRows::terms), not_packed);
+                kernels_.combine_rows(&block);
+            } else {
+                if (pack_b_) block.b = kernels_.pack(block.b.transposed(), padded(depth_), memory).transposed();
+                kernels_.dots(&block);
+            }
         }
     }
 
+    void run_tiles(UntypedProduct& task, UntypedPointer memory) const {
+        if (pack_a_) task.a = kernels_.pack(task.a, padded(depth_), memory + packed_a_at_);
+        for (Index column = 0; column < task.c.columns; column += block_columns_) {
+            UntypedProduct block =
+                task.block(0, column, task.c.rows, std::min(block_columns_, task.c.columns - column));
+            if (pack_b_) block.b = kernels_.pack(block.b, packed_width_, memory);
+            multiply_tiles(kernels_.tiles, block, pack_b_ ? tiling_.panel_width() * block.depth() : not_packed);
+        }
+    }
+
+    const ProductKernels& kernels_;
     Tiling tiling_;
-    Index depth_ = 0, block_columns_ = 0; ///< of a block of b
+    Index depth_ = 0, block_columns_ = 0;         ///< of a block of b
+    Index packed_width_ = 0;                      ///< of a panel of the packed b
+    Index packed_a_at_ = 0, transposed_c_at_ = 0; ///< in the scratch memory
     Method method_ = Method::tiles;
-    bool turned_ = false; ///< the kernel computes the transpose of c, from the transposes of b and `a`
+    bool transposed_ = false; ///< the kernel computes the transpose of c, from the transposes of b and `a`
     bool pack_a_ = false, pack_b_ = false;
+    bool is_one_call_ = false; ///< the tiles can take a whole task as it lies
 };
 
 } // namespace nabla::detail::NABLA_ISA

@@ -7,26 +7,26 @@
 namespace nabla::detail::NABLA_ISA {
 
 /// Some rows of c, from one column to another.
-template <class T>
 struct TileStrip {
     Index row, rows, column, end;
-    const T* panel;     ///< of b, at `column`
+    Index panel;        ///< where in b the panel at `column` starts
     Index panel_stride; ///< to the next panel
 };
 
 /// The micro-kernel, for a strip of tiles that are `Rows` high and `Vectors` wide. A tile that is a little smaller
 /// needs no code of its own: for each missing row the last one is computed again, and the last vector moves left to end
-/// at the last column, so that it overlaps its neighbour. Only a lone vector needs a mask.
-template <int Rows, int Vectors>
+/// at the last column, so that it overlaps its neighbour. Only a lone vector needs a mask. The first `LeastRows`
+/// rows are sure to exist.
+template <int Rows, int Vectors, int LeastRows = 1>
 class MultiplyStrip {
 public:
-    template <class V, class T>
-    NABLA_INLINE static void run(const BlockProduct<T>* product, const TileStrip<T>* strip) {
+    template <class V, class T = typename V::Element>
+    NABLA_INLINE static void run(const UntypedProduct* product, const TileStrip* strip) {
         constexpr Index tile_width = Vectors * V::width;
         constexpr bool is_wide = Vectors == tiling_of<V>().vectors;
-        const T* const a = product->a.data + strip->row * product->a.row_stride;
-        T* const c = product->c.data + strip->row * product->c.row_stride;
-        const T* panel = strip->panel;
+        const T* const a = product->a.data.as<T>() + strip->row * product->a.row_stride;
+        T* const c = product->c.data.as<T>() + strip->row * product->c.row_stride;
+        const T* panel = product->b.data.as<T>() + strip->panel;
         Tile<V> tile{strip->column, 0, strip->rows};
         do {
             tile.columns = std::min(tile_width, strip->end - tile.column);
@@ -44,9 +44,6 @@ public:
     }
 
 private:
-    /// The lowest tile stands in for all lower ones, which could not keep the multipliers busy anyway.
-    static constexpr int least_rows = Rows > 4 ? Rows - 1 : 1;
-
     template <class V, class T = typename V::Element>
     struct Tile {
         Index column, columns, height;
@@ -56,7 +53,7 @@ private:
         NABLA_INLINE void find_rows(Pointer first, Index stride, Pointer* rows) const {
             rows[0] = first;
             NABLA_UNROLL
-            for (int i = 1; i < Rows; ++i) rows[i] = rows[i - 1] + (i < least_rows || i < height ? stride : 0);
+            for (int i = 1; i < Rows; ++i) rows[i] = rows[i - 1] + (i < LeastRows || i < height ? stride : 0);
         }
 
         /// Where vector j starts in its row.
@@ -72,7 +69,7 @@ private:
 
     /// While a deep tile is summed, there is time to fetch its place in c, and a piece of the next strip of `a`.
     template <class V, class T>
-    NABLA_INLINE static void prefetch_for_later(const BlockProduct<T>& product, const Tile<V>& tile, const T* a,
+    NABLA_INLINE static void prefetch_for_later(const UntypedProduct& product, const Tile<V>& tile, const T* a,
                                                 const T* c) {
         constexpr Index tile_width = Vectors * V::width;
         const Index a_stride = product.a.row_stride, c_stride = product.c.row_stride;
@@ -86,7 +83,7 @@ private:
     }
 
     template <class V, class T>
-    NABLA_INLINE static void sum(const BlockProduct<T>& product, const Tile<V>& tile, const T* a, const T* panel,
+    NABLA_INLINE static void sum(const UntypedProduct& product, const Tile<V>& tile, const T* a, const T* panel,
                                  V* sums) {
         NABLA_UNROLL
         for (int i = 0; i < Rows * Vectors; ++i) sums[i] = V(0);
@@ -126,27 +123,28 @@ private:
         }
     }
 
-    template <class V, class T>
-    NABLA_INLINE static void scale_and_add_biases(const BlockProduct<T>& product, const Tile<V>& tile, Index row,
+    template <class V, class T = typename V::Element>
+    NABLA_INLINE static void scale_and_add_biases(const UntypedProduct& product, const Tile<V>& tile, Index row,
                                                   V* sums) {
         if (product.alpha != 1 || product.column_bias) {
+            const V alpha(static_cast<T>(product.alpha));
             NABLA_UNROLL
             for (int j = 0; j < Vectors; ++j) {
-                const V bias = product.column_bias ? tile.load(product.column_bias + tile.column, j) : V(0);
+                const V bias = product.column_bias ? tile.load(product.column_bias.as<T>() + tile.column, j) : V(0);
                 NABLA_UNROLL
-                for (int i = j; i < Rows * Vectors; i += Vectors) sums[i] = V::fma(V(product.alpha), sums[i], bias);
+                for (int i = j; i < Rows * Vectors; i += Vectors) sums[i] = V::fma(alpha, sums[i], bias);
             }
         }
         if (!product.row_bias) return;
         const T* biases[to_size(Rows)];
-        tile.find_rows(product.row_bias + row, 1, biases);
+        tile.find_rows(product.row_bias.as<const T>() + row, 1, biases);
         NABLA_UNROLL
         for (int i = 0; i < Rows * Vectors; ++i) sums[i] = sums[i] + V(*biases[i / Vectors]);
     }
 
     /// All the old elements are read before any is overwritten, so what is computed twice gets the same value twice.
     template <class V, class T>
-    NABLA_INLINE static void store(const BlockProduct<T>& product, const Tile<V>& tile, T* c, V* sums) {
+    NABLA_INLINE static void store(const UntypedProduct& product, const Tile<V>& tile, T* c, V* sums) {
         T* rows[to_size(Rows)];
         tile.find_rows(c + tile.column, product.c.row_stride, rows);
         if (product.accumulate) {
@@ -154,7 +152,9 @@ private:
             for (int i = 0; i < Rows * Vectors; ++i) sums[i] = sums[i] + tile.load(rows[i / Vectors], i % Vectors);
         }
         const auto place = [&](int i) NABLA_INLINE_LAMBDA { return rows[i / Vectors] + tile.across(i % Vectors); };
-        store_lanes<Rows * Vectors>(sums, Vectors > 1 ? V::width : tile.columns, place);
+        if constexpr (Vectors == 1) return store_lanes<Rows>(sums, tile.columns, place);
+        NABLA_UNROLL
+        for (int i = 0; i < Rows * Vectors; ++i) sums[i].store(place(i));
     }
 };
 

@@ -5,63 +5,75 @@
 
 namespace nabla::detail::NABLA_ISA {
 
-/// Each row of c is a weighted sum of the rows of b. `a` has any strides; b and c have contiguous rows.
+/// Each row of c is a weighted sum of the rows of b. `a` and b have any strides; c has contiguous rows.
 struct MultiplyByTiny {
     /// The most rows and columns of b.
     static constexpr int most = 8;
 
-    template <class T>
-    NABLA_INLINE static bool suits(const BlockProduct<T>& product) {
-        return has_simd<T> && product.depth() <= most && product.c.columns <= most && product.alpha == 1 &&
-               !product.accumulate && !product.row_bias;
+    NABLA_INLINE static bool suits(const UntypedProduct& product) {
+        const auto is_tiny = [](Index extent) { return extent > 0 && extent <= most; };
+        return is_tiny(product.depth()) && is_tiny(product.c.columns) && product.alpha == 1 && !product.accumulate &&
+               !product.row_bias;
     }
 
+    template <class V, class T = typename V::Element>
+    NABLA_INLINE static void run(const UntypedProduct* product) {
+        MatrixView<const T> b = typed<const T>(product->b);
+        T dense_b[to_size(most * most)];
+        if (b.column_stride != 1) {
+            for (Index j = 0; j < b.columns; ++j)
+                for (Index k = 0; k < b.rows; ++k) dense_b[k * most + j] = b(k, j);
+            b.data = dense_b;
+            b.row_stride = most;
+        }
+        Index column = 0;
+        do multiply_vector<V>(*product, b, column);
+        while (V::width < most && (column += V::width) < b.columns);
+    }
+
+private:
+    /// Computes the columns of c that one vector holds, two rows at a time.
     template <class V, class T>
-    NABLA_INLINE static void run(const BlockProduct<T>* product) {
-        const MatrixView<const T>&a = product->a, &b = product->b;
-        T* const c = product->c.data;
-        const Index depth = a.columns, c_stride = product->c.row_stride;
-        for (Index column = 0; column < b.columns; column += V::width) {
-            const Index columns = std::min<Index>(V::width, b.columns - column);
-            V b_rows[most];
+    NABLA_INLINE static void multiply_vector(const UntypedProduct& product, const MatrixView<const T>& b,
+                                             Index column) {
+        const Index columns = V::width < most ? std::min<Index>(V::width, b.columns - column) : b.columns;
+        const V bias = product.column_bias ? V::load(product.column_bias.as<T>() + column, columns) : V(0);
+        const Index depth = b.rows, a_stride = product.a.row_stride, a_step = product.a.column_stride;
+        V b_rows[most];
+        NABLA_UNROLL
+        for (int k = 0; k < most; ++k) b_rows[k] = V(0);
+        const T* in_b = b.data + column;
+        NABLA_UNROLL
+        for (int k = 0; k < most; ++k) {
+            b_rows[k] = V::load(in_b, columns);
+            if (k + 1 == depth) break;
+            in_b += b.row_stride;
+        }
+
+        // Whole vectors are stored faster, and their spare lanes may fall on later rows, which are still to be written.
+        const Index c_stride = product.c.row_stride, step = c_stride == columns ? columns : 0;
+        Index left = product.c.rows, room = step > 0 ? left * columns : columns;
+        const T* a = product.a.data.as<T>();
+        T* c = product.c.data.as<T>() + column;
+        for (; left > 0; a += 2 * a_stride) {
+            const Index rows[2] = {0, left > 1 ? a_stride : 0};
+            V sums[2] = {V(0), V(0)};
+            const T* in_a = a;
             NABLA_UNROLL
-            for (int k = 0; k < most; ++k) b_rows[k] = k < depth ? V::load(&b(k, 0) + column, columns) : V(0);
-            const V bias = product->column_bias ? V::load(product->column_bias + column, columns) : V(0);
-            const bool rows_adjoin = c_stride == columns;
-            for (Index row = 0; row < a.rows; ++row) {
-                V sum(0);
+            for (int k = 0; k < most; ++k) {
                 NABLA_UNROLL
-                for (int k = 0; k < most; ++k) {
-                    if (k == depth) break;
-                    sum = V::fma(V(a(row, k)), b_rows[k], sum);
-                }
-                sum = sum + bias;
-                T* const to = c + row * c_stride + column;
-                // The spare lanes may fall on later rows, which are still to be written.
-                if (rows_adjoin && (a.rows - row) * columns >= V::width) sum.store(to);
-                else store_lanes<1>(&sum, columns, [&](int) NABLA_INLINE_LAMBDA { return to; });
+                for (int i = 0; i < 2; ++i) sums[i] = V::fma(V(in_a[rows[i]]), b_rows[k], sums[i]);
+                if (k + 1 == depth) break;
+                in_a = opaque(in_a + a_step);
+            }
+            NABLA_UNROLL
+            for (int i = 0; i < 2; ++i, room -= step, c += c_stride) {
+                if (room >= V::width) (sums[i] + bias).store(c);
+                else PartialSpan<V>{opaque(columns)}.store(c, sums[i] + bias);
+                if (--left == 0) return;
             }
         }
     }
 };
-
-template <class T>
-NABLA_NOINLINE void multiply_by_scattered_tiny(BlockProduct<T> product) {
-    constexpr Index most = MultiplyByTiny::most;
-    T rows[to_size(most * most)];
-    const MatrixView<const T> b = product.b;
-    for (Index k = 0; k < b.rows; ++k)
-        for (Index j = 0; j < b.columns; ++j) rows[k * most + j] = b(k, j);
-    product.b = {rows, b.rows, b.columns, most, 1};
-    simd_call<MultiplyByTiny, T>(&std::as_const(product));
-}
-
-template <class T>
-NABLA_INLINE void multiply_by_tiny(const BlockProduct<T>& product) {
-    if constexpr (has_simd<T>) {
-        if (product.b.column_stride == 1) simd_call<MultiplyByTiny, T>(&product);
-        else multiply_by_scattered_tiny(product);
-    }
-}
 
 } // namespace nabla::detail::NABLA_ISA

@@ -70,11 +70,11 @@ __attribute__((target("avx512f,fma"), flatten, noinline)) auto enter_avx512(Argu
 template <class Kernel, class V, bool IsFallback = false, class... Arguments>
 NABLA_INLINE auto enter(Arguments... arguments) {
 #ifdef NABLA_DISPATCH_WIDE
-    if constexpr (sizeof(V) == 64) return enter_avx512<Kernel, V>(arguments...);
+    if constexpr (std::is_same_v<V, WideVec<typename V::Element>>) return enter_avx512<Kernel, V>(arguments...);
     else
 #endif
 #ifdef NABLA_DISPATCH
-        if constexpr (V::width > 1)
+        if constexpr (std::is_same_v<V, Vec<typename V::Element>>)
         return enter_avx2<Kernel, V>(arguments...);
     else if constexpr (IsFallback) return enter_fallback<Kernel, V>(arguments...);
     else

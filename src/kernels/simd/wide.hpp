@@ -1,4 +1,0 @@
-// Forwards to dispatch.hpp, which has `widest_call`.
-#pragma once
-
-#include "dispatch.hpp"

@@ -147,7 +147,8 @@ void with_each_width(Arguments... arguments) {
 template <class T>
 void check() {
     const T inf = std::numeric_limits<T>::infinity(), whole = 1 / std::numeric_limits<T>::epsilon();
-    const T edges[] = {0, 0.25, 0.5, 1.5, 2.5, 3, whole - T{0.5}, whole + 1, T(5e9), inf, quiet_nan<T>()};
+    const T edges[] = {0,      0.25, 0.5,           1.5, 2.5, 3, whole * 3 / 4 + T{0.5}, whole * 3 / 2 + 1,
+                       T(5e9), inf,  quiet_nan<T>()};
     T a[22 * 22 + 16] = {}, b[22 * 22 + 16] = {}, shuffled[256];
     for (int i = 0; i < 22 * 22; ++i) {
         a[i] = i % 2 == 0 ? edges[i % 22 / 2] : -edges[i % 22 / 2];

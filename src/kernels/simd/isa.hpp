@@ -20,7 +20,7 @@
     (defined(__SSE2__) || defined(_M_X64) || defined(__ARM_NEON) || defined(_M_ARM64) || defined(__wasm_simd128__)) && \
     !defined(__ARM_BIG_ENDIAN)
 
-#if defined(__x86_64__) && defined(__GNUC__) && !defined(_WIN32) && !defined(__AVX512F__) && !defined(NABLA_NO_DISPATCH)
+#if defined(__x86_64__) && defined(__GNUC__) && !defined(__AVX512F__) && !defined(NABLA_NO_DISPATCH)
 #define NABLA_DISPATCH_WIDE
 #ifndef NABLA_AVX2_FMA
 #define NABLA_DISPATCH
@@ -32,6 +32,15 @@
 #if !defined(NABLA_NO_XSIMD) && __has_include(<xsimd/types/xsimd_i8mm_neon64_register.hpp>) &&                         \
     !(defined(NABLA_DISPATCH_WIDE) && defined(XSIMD_VERSION_MAJOR))
 #define NABLA_XSIMD
+#endif
+
+// On Windows, GCC misaligns a vector that is passed by value, as xsimd's are unless they are inlined. vectors.hpp has a
+// remedy, but -flto keeps it from most of the code. Our layer over the compiler's vectors passes none by value.
+#if (defined(_WIN64) || defined(__CYGWIN__)) && defined(__x86_64__) && defined(__GNUC__) && !defined(__clang__)
+#define NABLA_GCC_ON_WINDOWS
+#ifdef __NO_INLINE__
+#undef NABLA_XSIMD
+#endif
 #endif
 
 // On 32-bit ARM, GCC turns its own vectors of floats back into scalars, since NEON flushes subnormal numbers there.

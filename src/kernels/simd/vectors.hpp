@@ -8,12 +8,25 @@
 
 #ifdef NABLA_VECTORS
 
+// On Windows, GCC may move a vector to the stack with an instruction that needs more alignment than the stack has there
+// (GCC bug 54412). These macros make the assembler write the unaligned form of each, which is no slower.
+#if defined(NABLA_GCC_ON_WINDOWS) && (defined(NABLA_DISPATCH_WIDE) || defined(__AVX__))
+__asm__(".ifndef .Lnabla_moves_are_unaligned\n"
+        ".set .Lnabla_moves_are_unaligned, 1\n"
+        ".macro vmovaps operands:vararg\n vmovups \\operands\n .endm\n"
+        ".macro vmovapd operands:vararg\n vmovupd \\operands\n .endm\n"
+        ".macro vmovdqa operands:vararg\n vmovdqu \\operands\n .endm\n"
+        ".macro vmovdqa32 operands:vararg\n vmovdqu32 \\operands\n .endm\n"
+        ".macro vmovdqa64 operands:vararg\n vmovdqu64 \\operands\n .endm\n"
+        ".endif");
+#endif
+
 // System headers must be read outside of target.hpp, or their functions would get its instruction set.
 #if defined(__ARM_NEON) && !defined(_M_ARM64)
 #include <arm_neon.h>
 #elif defined(__wasm__)
 #include <wasm_simd128.h>
-#elif defined(NABLA_DISPATCH_WIDE) && !defined(__clang__) && __GNUC__ <= 15 && !defined(__FMA4__) &&                   \
+#elif defined(NABLA_DISPATCH_WIDE) && !defined(__clang__) && __GNUC__ <= 16 && !defined(__FMA4__) &&                   \
     !defined(_IMMINTRIN_H_INCLUDED)
 // GCC takes most of a second to read <immintrin.h>, so we read only the parts that we need, and stand in for its
 // include guard meanwhile. The user can still include the whole afterwards.
@@ -24,6 +37,7 @@
 #include <avxintrin.h>
 #include <avx2intrin.h>
 #include <avx512fintrin.h>
+#include <avx512dqintrin.h> // xsimd 13.0 names some of it
 #include <fmaintrin.h>
 // clang-format on
 using __mmask32 = unsigned int; // xsimd names these two, which belong to a part that we leave out

@@ -16,29 +16,35 @@ mingw_arm+=" -isystem $mingw_cxx/x86_64-w64-mingw32 -idirafter /usr/share/mingw-
 emscripten="em++ -sWASM_ASYNC_COMPILATION=0 -sNODERAWFS -sEXIT_RUNTIME $xsimd"
 
 # "small" and "whole" are check.cpp at -O0, "tuned" is all of it at -O2, and "suite" adds the unit tests to that.
-# A row fails unless build_info() names its instruction set. A row with no runner is only compiled.
+# "vectors" is vectors.cpp, which takes seconds.
+# A row fails unless the library names its instruction set, and for "vectors" its layer.
+# A row with no runner is only compiled.
 table="
-name          quick long  runner       set        compiler
-gcc           -     tuned env          avx2+fma   g++ -std=c++17 $xsimd $bare
-gcc-20        small tuned env          scalar     g++ -std=c++20 -DNABLA_NO_SIMD -DNABLA_NO_THREADS -DNABLA_NO_IO $bare
-old-xsimd     small suite env          sse2       g++ -std=c++20 $old_xsimd
-old-xsimd-avx -     tuned env          avx2+fma   g++ -std=c++17 $old_xsimd -mavx2 -mfma
-old-xsimd-512 -     tuned env          avx512     tools/avx512_on_avx2.py -std=c++17 $old_xsimd -march=skylake-avx512
-xsimd-13      whole tuned env          avx2+fma   g++ -std=c++17 $xsimd_13
-clang-14      small tuned env          sse2       clang++-14 -std=c++17 $xsimd -DNABLA_NO_DISPATCH -DNABLA_NO_HEAP $bare
-clang-14-20   small tuned env          sse2       clang++-14 -std=c++20 $xsimd -fms-extensions -include tests/portability/not_gnu.hpp
-clang-19      small tuned env          scalar     clang++-19 -std=c++17 $bare
-clang-19-20   small suite env          avx2+fma   clang++-19 -std=c++20 $xsimd
-aarch64       whole suite qemu-aarch64 arm64+neon aarch64-linux-gnu-g++ -std=c++17 $xsimd -static
-armv7         whole suite qemu-arm     arm32+neon arm-linux-gnueabihf-g++ -std=c++17 $xsimd -static -mfpu=neon -Wno-psabi
-armv7-vfp     -     tuned qemu-arm     scalar     arm-linux-gnueabihf-g++ -std=c++17 $xsimd -static -Wno-psabi
-riscv64       small suite qemu-riscv64 scalar     riscv64-linux-gnu-g++ -std=c++17 $xsimd -static
-wasm          whole suite node         wasm       $emscripten -std=c++17 -msimd128 -fexceptions -sALLOW_MEMORY_GROWTH
-wasm-scalar   -     tuned node         scalar     $emscripten -std=c++17 $bare
-mingw         small suite wine         sse2       $mingw -std=c++17
-mingw-vulkan  -     whole wine         scalar     $mingw -std=c++20 -DNABLA_NO_SIMD -DNABLA_VULKAN
-mingw-avx     -     tuned wine         avx2+fma   $mingw -std=c++17 -mavx2 -mfma -Wa,-muse-unaligned-vector-move
-mingw-arm     small tuned -            arm64+neon $mingw_arm -std=c++17 -c
+name          quick   long    runner       set                 compiler
+gcc           -       tuned   env          avx2+fma            g++ -std=c++17 $xsimd $bare
+gcc-20        small   tuned   env          scalar              g++ -std=c++20 -DNABLA_NO_SIMD -DNABLA_NO_THREADS -DNABLA_NO_IO $bare
+old-xsimd     small   suite   env          avx2+fma            g++ -std=c++20 $old_xsimd
+no-xsimd-avx  -       tuned   env          avx2+fma            g++ -std=c++17 -mavx2 -mfma
+no-xsimd-512  vectors tuned   env          avx512/compiler     tools/avx512_on_avx2.py -std=c++17 -march=skylake-avx512
+no-xsimd-sse2 vectors tuned   env          sse2/compiler       g++ -std=c++17 $xsimd -DNABLA_NO_XSIMD -DNABLA_NO_DISPATCH
+no-xsimd-neon vectors suite   qemu-aarch64 arm64+neon/compiler aarch64-linux-gnu-g++ -std=c++17 -static
+no-xsimd-wasm vectors tuned   node         wasm/compiler       $emscripten -std=c++17 -DNABLA_NO_XSIMD -msimd128 $bare
+wide          vectors vectors env          avx512/xsimd        tools/avx512_on_avx2.py -std=c++17 $xsimd
+xsimd-13      whole   tuned   env          avx2+fma            g++ -std=c++17 $xsimd_13
+clang-14      small   tuned   env          sse2                clang++-14 -std=c++17 $xsimd -DNABLA_NO_DISPATCH -DNABLA_NO_HEAP $bare
+clang-14-20   small   tuned   env          sse2                clang++-14 -std=c++20 $xsimd -fms-extensions -include tests/portability/not_gnu.hpp
+clang-19      small   tuned   env          avx2+fma            clang++-19 -std=c++17 $bare
+clang-19-20   small   suite   env          avx2+fma            clang++-19 -std=c++20 $xsimd
+aarch64       whole   suite   qemu-aarch64 arm64+neon          aarch64-linux-gnu-g++ -std=c++17 $xsimd -static
+armv7         whole   suite   qemu-arm     arm32+neon          arm-linux-gnueabihf-g++ -std=c++17 $xsimd -static -mfpu=neon -Wno-psabi
+armv7-vfp     -       tuned   qemu-arm     scalar              arm-linux-gnueabihf-g++ -std=c++17 $xsimd -static -Wno-psabi
+riscv64       small   suite   qemu-riscv64 scalar              riscv64-linux-gnu-g++ -std=c++17 $xsimd -static
+wasm          whole   suite   node         wasm                $emscripten -std=c++17 -msimd128 -fexceptions -sALLOW_MEMORY_GROWTH
+wasm-scalar   -       tuned   node         scalar              $emscripten -std=c++17 $bare
+mingw         small   suite   wine         avx2+fma            $mingw -std=c++17
+mingw-vulkan  -       whole   wine         scalar              $mingw -std=c++20 -DNABLA_NO_SIMD -DNABLA_VULKAN
+mingw-avx     -       tuned   wine         avx2+fma            $mingw -std=c++17 -mavx2 -mfma
+mingw-arm     small   tuned   -            arm64+neon          $mingw_arm -std=c++17 -c
 "
 
 # build_and_run PROGRAM ARGUMENT FLAG_OR_SOURCE...
@@ -51,9 +57,10 @@ build_and_run() {
         "${@:3}" -o "$program" && { [[ $runner == - ]] || "$runner" "$program" "$argument"; }
 }
 
-run_small() { build_and_run check "$set" -O0 -DSMALL tests/portability/check.cpp; }
-run_whole() { build_and_run check "$set" -O0 tests/portability/check.cpp; }
-run_tuned() { build_and_run check "$set" -O2 tests/portability/check.cpp; }
+run_vectors() { build_and_run vectors "$set" -O0 tests/portability/vectors.cpp; }
+run_small() { build_and_run check "${set%/*}" -O0 -DSMALL tests/portability/check.cpp; }
+run_whole() { build_and_run check "${set%/*}" -O0 tests/portability/check.cpp; }
+run_tuned() { build_and_run check "${set%/*}" -O2 tests/portability/check.cpp; }
 run_suite() {
     tools/join_tests.sh "$BUILD/$name/unit.cpp" tests/test_*.cpp
     local argument=--no-intro

@@ -97,7 +97,7 @@ struct Instructions : Portable<T> {
         if constexpr (sizeof(T) == 4) return vsqrtq_f32(x);
         else return vsqrtq_f64(x);
     }
-#elif defined(__ARM_NEON) // 32-bit NEON has nothing but those estimates
+#elif defined(__ARM_NEON)                  // 32-bit NEON has nothing but those estimates
     NABLA_INLINE static Batch divide(const Batch& a, const Batch& b) {
         const Register x = a, y = b;
         return Register{x[0] / y[0], x[1] / y[1], x[2] / y[2], x[3] / y[3]};
@@ -106,7 +106,7 @@ struct Instructions : Portable<T> {
         const Register x = a;
         return Register{std::sqrt(x[0]), std::sqrt(x[1]), std::sqrt(x[2]), std::sqrt(x[3])};
     }
-#elif !defined(__wasm__)  // The rest is for x86.
+#elif defined(__SSE2__) || defined(_M_X64) // The rest is for x86.
     NABLA_INLINE static Batch max(const Batch& a, const Batch& b) { NABLA_RETURN_X86(max, a, b); }
     NABLA_INLINE static Batch min(const Batch& a, const Batch& b) { NABLA_RETURN_X86(min, a, b); }
 

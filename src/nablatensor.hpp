@@ -94,6 +94,7 @@
 #include "nn/dropout.hpp"
 #include "nn/function_layer.hpp"
 #include "nn/initialization.hpp"
+#include "nn/labels.hpp"
 #include "nn/lbfgs.hpp"
 #include "nn/line_search.hpp"
 #include "nn/linear.hpp"

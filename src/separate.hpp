@@ -44,11 +44,6 @@
 #define NABLA_EACH_1() NABLA_X(Tensor) NABLA_X(Var)
 #define NABLA_EACH_2() NABLA_X(Tensor, Tensor) NABLA_X(Tensor, Var) NABLA_X(Var, Tensor) NABLA_X(Var, Var)
 #define NABLA_EACH_3(A) NABLA_X(A, Tensor, Tensor) NABLA_X(A, Tensor, Var) NABLA_X(A, Var, Tensor) NABLA_X(A, Var, Var)
-#define NABLA_EACH_4(A, B) \
-    NABLA_X(A, B, Tensor, Tensor) NABLA_X(A, B, Tensor, Var) NABLA_X(A, B, Var, Tensor) NABLA_X(A, B, Var, Var)
-#define NABLA_EACH_5(A, B, C) \
-    NABLA_X(A, B, C, Tensor, Tensor) NABLA_X(A, B, C, Tensor, Var) \
-    NABLA_X(A, B, C, Var, Tensor) NABLA_X(A, B, C, Var, Var)
 
 namespace nabla {
 namespace detail {
@@ -69,9 +64,7 @@ NABLA_INSTANCE Tensor dense(const Tensor&, DType);
 #define NABLA_X(A) \
     NABLA_INSTANCE class bases::Inspection<A>; \
     NABLA_INSTANCE class bases::Operations<A>; \
-    NABLA_INSTANCE A einsum(std::string_view, List<Term<A>>); \
-    NABLA_INSTANCE A drop_out(const A&, double, std::uint64_t); \
-    NABLA_INSTANCE A labelled_cross_entropy(const A&, const Tensor&, Index);
+    NABLA_INSTANCE A einsum(std::string_view, List<Term<A>>);
 NABLA_EACH_1()
 #undef NABLA_X
 
@@ -85,29 +78,8 @@ NABLA_EACH_2()
 #undef NABLA_X
 
 #define NABLA_X(A, B, C) \
-    NABLA_INSTANCE Joint<A, C> bases::Operations<A>::scatter_add(const B&, const C&, Axis) const; \
-    NABLA_INSTANCE Joint<A, B, C> convolve(const A&, const B&, const C&, ConvOptions, int); \
-    NABLA_INSTANCE Joint<A, B, C> normalize_last_axes(const char*, Normalization, const A&, const B&, const C&, double);
+    NABLA_INSTANCE Joint<A, C> bases::Operations<A>::scatter_add(const B&, const C&, Axis) const;
 NABLA_EACH_3(Tensor) NABLA_EACH_3(Var)
-#undef NABLA_X
-
-#define NABLA_X(A, B, C, D, E) \
-    NABLA_INSTANCE Joint<A, B, C, D, E> normalize_batch(const A&, const B&, const C&, const D&, const E&, bool, \
-                                                        double, Tensor&);
-#define NABLA_Y(A, B) NABLA_EACH_5(A, B, Tensor) NABLA_EACH_5(A, B, Var)
-NABLA_Y(Tensor, Tensor) NABLA_Y(Tensor, Var) NABLA_Y(Var, Tensor) NABLA_Y(Var, Var)
-#undef NABLA_Y
-#undef NABLA_X
-
-#define NABLA_X(Role) \
-    NABLA_INSTANCE Tensor run_conv_kernel<ConvRole::Role>(const ConvGeometry&, const Shape&, const Tensor&, \
-                                                          const Tensor&, const Tensor&);
-NABLA_X(Input) NABLA_X(Weights) NABLA_X(Output)
-#undef NABLA_X
-
-#define NABLA_X(Method) \
-    NABLA_INSTANCE void update_elements(bases::Method&, const Tensor&, const Tensor&, const Tensor*, double, Index);
-NABLA_X(SgdMethod) NABLA_X(AdamMethod)
 #undef NABLA_X
 
 // Files.
@@ -119,11 +91,6 @@ NABLA_INSTANCE TensorMap read_model(Input&);
 #endif
 
 } // namespace detail
-
-#define NABLA_X(A, B, C, D) \
-    NABLA_INSTANCE detail::Joint<A, B, C, D> nn::attention(const A&, const B&, const C&, const D&, Flag);
-NABLA_EACH_4(Tensor, Tensor) NABLA_EACH_4(Tensor, Var) NABLA_EACH_4(Var, Tensor) NABLA_EACH_4(Var, Var)
-#undef NABLA_X
 
 #define NABLA_X(T) NABLA_INSTANCE Tensor Tensor::from(const T*, const Shape&, const Strides&);
 NABLA_X(float) NABLA_X(double) NABLA_X(bool) NABLA_X(signed char) NABLA_X(unsigned char)
@@ -146,8 +113,6 @@ NABLA_INSTANCE BuildInfo build_info();
 #undef NABLA_EACH_1
 #undef NABLA_EACH_2
 #undef NABLA_EACH_3
-#undef NABLA_EACH_4
-#undef NABLA_EACH_5
 #undef NABLA_INSTANCE
 
 #endif

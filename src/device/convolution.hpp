@@ -5,7 +5,8 @@
 #include "tiling.hpp"
 
 #ifdef NABLA_VULKAN
-namespace nabla::detail::gpu {
+namespace nabla::detail {
+namespace gpu {
 
 /// The batch of products that shaders/convolution.glsl makes of a pass.
 inline ProductSizes product_sizes(const ConvGeometry& g, ConvRole computed, Index images) {
@@ -17,38 +18,34 @@ inline ProductSizes product_sizes(const ConvGeometry& g, ConvRole computed, Inde
 }
 
 /// Whether all that a shader computes from these sizes fits its 32-bit numbers.
-inline bool is_modest(const WindowAxis& axis) {
+inline bool fits_shader_integers(const WindowAxis& axis) {
     return std::max({axis.stride, axis.pad, axis.dilation, axis.kernel}) < Index{1} << 14;
 }
 
-template <ConvRole Computed>
-Tensor convolve(const ConvGeometry& g, const Shape& shape, const Tensor& first, const Tensor& second,
-                const Tensor& bias) {
+/// False, with nothing done, for a dtype or a size that the shaders cannot take.
+NABLA_LAZY bool convolve(ConvRole computed, const ConvGeometry& g, const Tensor& first, const Tensor& second,
+                         const Tensor& bias, const Tensor& total) {
     const Device device = require_one_device(first, second, bias);
-    constexpr bool of_weights = Computed == ConvRole::Weights;
-    const ProductSizes sizes = product_sizes(g, Computed, g.batch);
+    const bool of_weights = computed == ConvRole::Weights;
+    const ProductSizes sizes = product_sizes(g, computed, g.batch);
     const Index input = g.in_channels * g.y.input * g.x.input, output = g.out_channels * g.y.output * g.x.output;
-    const Index weights = conv_shape(g, ConvRole::Weights).numel(), image_depth = product_sizes(g, Computed, 1).depth;
-    const auto on_cpu = through_cpu([&](const Tensor& a, const Tensor& b, const Tensor& c) {
-        return run_conv_kernel<Computed>(g, shape, a, b, c);
-    });
-    if (!are_single(first, second, bias) || sizes.results() == 0 || sizes.depth == 0 || input == 0 || !is_modest(g.x) ||
-        !is_modest(g.y) || !fits_binding(gpu_of(device), std::max({input, output, weights})))
-        return on_cpu(first, second, bias);
+    const Index weights = conv_shape(g, ConvRole::Weights).numel(), image_depth = product_sizes(g, computed, 1).depth;
+    if (!are_single(total) || sizes.results() == 0 || sizes.depth == 0 || input == 0 || !fits_shader_integers(g.x) ||
+        !fits_shader_integers(g.y) || !fits_binding(gpu_of(device), std::max({input, output, weights})))
+        return false;
     Tiling tiling(sizes);
     if (tiling.is_mostly_padding(sizes) && (of_weights || sizes.depth <= 4096))
         tiling.lanes = of_weights ? lanes_for(sizes.depth) : 1;
     if (of_weights) tiling.split(sizes, device, divide_up(image_depth, tiling.deepest_part()));
     // Some drivers end a loop after 65,535 rounds.
-    if (image_depth / tiling.parts > 4 * tiling.deepest_part()) return on_cpu(first, second, bias);
+    if (image_depth / tiling.parts > 4 * tiling.deepest_part()) return false;
 
-    constexpr bool first_is_left = Computed == ConvRole::Input;
+    const bool first_is_left = computed == ConvRole::Input;
     const Tensor left = packed(first_is_left ? first : second, device),
                  right = packed(first_is_left ? second : first, device);
-    const Tensor biases = packed(bias, device), total = allocate(shape, DType::F32, device),
-                 results = tiling.room_for_parts(total);
-    const Index result = Computed == ConvRole::Input ? input : output,
-                gathered = Computed == ConvRole::Input ? output : input;
+    const Tensor biases = packed(bias, device), results = tiling.room_for_parts(total);
+    const Index result = computed == ConvRole::Input ? input : output,
+                gathered = computed == ConvRole::Input ? output : input;
     Space space{{written(results, of_weights ? tiling.parts * weights : result),
                  read(left, of_weights ? output : weights), read(right, gathered), read(biases, g.out_channels)},
                 {}};
@@ -57,11 +54,11 @@ Tensor convolve(const ConvGeometry& g, const Shape& shape, const Tensor& first, 
 
     const Shader shader = tiling.lanes > 0
                               ? lanes_shader(space, spirv::depthwise, spirv::depthwise_by_subgroups, 0, tiling.lanes,
-                                             false, 0, Computed, g.x.kernel, g.y.kernel, g.x.stride, g.y.stride)
-                              : Shader(spirv::convolution, tiling.across, tiling.blocks, true, of_weights, Computed,
+                                             false, 0, computed, g.x.kernel, g.y.kernel, g.x.stride, g.y.stride)
+                              : Shader(spirv::convolution, tiling.across, tiling.blocks, true, of_weights, computed,
                                        g.x.kernel, g.y.kernel, g.x.stride, g.y.stride);
     space.for_pieces(1, 1, [&](const Space& piece) {
-        const ProductSizes own = product_sizes(g, Computed, piece.points());
+        const ProductSizes own = product_sizes(g, computed, piece.points());
         Parameters parameters;
         piece.add_offsets(parameters);
         parameters.add(g.x.input, g.y.input, g.x.output, g.y.output);
@@ -71,8 +68,16 @@ Tensor convolve(const ConvGeometry& g, const Shape& shape, const Tensor& first, 
         tiling.dispatch(piece, shader, parameters, own);
     });
     tiling.add_up_parts(results, total);
-    return total;
+    return true;
 }
 
-} // namespace nabla::detail::gpu
+} // namespace gpu
+
+template <ConvRole Computed>
+bool Convolving<Computed>::eval_on_device(const Attributes& a, const Tensor& first, const Tensor& second,
+                                          const Tensor& bias, const Tensor& result) {
+    return gpu::convolve(Computed, a.geometry, first, second, bias, result);
+}
+
+} // namespace nabla::detail
 #endif

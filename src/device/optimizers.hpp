@@ -44,7 +44,7 @@ void update_elements(Method& method, const Tensor& value, const Tensor& gradient
         return update_with(method.rates, space, lr, step);
     }
     count_fallback(device_of(value));
-    const Tensor copies[] = {moved(arrays[0], {}), moved(arrays[1], {}), on_host(value)};
+    const Tensor copies[] = {on_host(arrays[0]), on_host(arrays[1]), on_host(value)};
     detail::update_elements(method, copies[2], on_host(gradient), copies, lr, step);
     for (int i = 0; i < 3; ++i)
         if (copies[i].defined()) detail::overwrite(i < 2 ? arrays[i] : value, copies[i]);

@@ -5,7 +5,8 @@
 #include "fallback.hpp"
 
 #ifdef NABLA_VULKAN
-namespace nabla::detail::gpu {
+namespace nabla::detail {
+namespace gpu {
 
 /// Fills `result`. Dropout multiplies `x` by its mask and by `scale`.
 inline void run_random(Distribution distribution, const Tensor& result, StreamPosition position,
@@ -32,15 +33,14 @@ Tensor draw(Distribution distribution, const Shape& shape, Device device, Stream
     return result;
 }
 
-template <class X>
-X drop_out(const X& x, double p, std::uint64_t key) {
-    if (!are_single(x)) return through_cpu([&](const X& a) { return detail::drop_out(a, p, key); })(x);
-    Tensor result = allocate(shape_of(x), DType::F32, device_of(x));
-    run_random(Distribution::Dropout, result, {key, 0}, static_cast<std::uint64_t>((1 - p) * 0x1p31),
-               packed(value_of(x), device_of(x)), p < 1 ? 1 / (1 - p) : 0);
-    const auto rule = [p, key](auto& step) { step.give(0, gpu::drop_out(step.upstream, p, key)); };
-    return record("dropout", Keep::Nothing, std::move(result), rule, x);
+} // namespace gpu
+
+template <class>
+bool DropElements::eval_on_device(Attributes a, const Tensor& x, const Tensor& y) {
+    if (!gpu::are_single(x)) return false;
+    gpu::run_random(gpu::Distribution::Dropout, y, {a.key, 0}, a.threshold(), gpu::packed(x, device_of(x)), a.scale());
+    return true;
 }
 
-} // namespace nabla::detail::gpu
+} // namespace nabla::detail
 #endif

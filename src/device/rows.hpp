@@ -1,12 +1,14 @@
-// Operations that take a statistic of each row: softmax, cross-entropy and attention on a device.
+// Softmax, attention and the losses on a device. Most of them need a statistic of each row, and share one shader.
 #pragma once
 
 #include "../nn/attention.hpp"
 #include "../nn/losses.hpp"
-#include "reduction.hpp"
+#include "elementwise.hpp"
+#include "products.hpp"
 
 #ifdef NABLA_VULKAN
-namespace nabla::detail::gpu {
+namespace nabla::detail {
+namespace gpu {
 
 /// The constants of shaders/rows.comp, which also says what its operands are.
 enum class RowOperation : std::uint8_t {
@@ -26,24 +28,22 @@ struct RowSettings {
     double number = 0;
 };
 
-/// Whether the shader takes the last axis of `x`. One group has a whole row, and some drivers end long loops early.
-template <class X>
-bool has_row_shader(const X& x) {
-    const Index length = shape_of(x)[-1];
-    return are_single(x) && length <= Index{1} << 20 && can_reach(device_of(x), length);
+/// One workgroup takes a whole row, and some drivers end long loops early.
+template <class>
+bool has_row_shader(Device device, DType dtype, Index length) {
+    return dtype != DType::F64 && length <= Index{1} << 20 && can_reach(device, length);
 }
 
-/// `y` and `z` are in the shape of `x`, or hold one row for all rows, or one number for each, or one number.
-NABLA_LAZY Tensor over_rows(RowOperation operation, const Tensor& x, const Tensor& y = {}, const Tensor& z = {},
-                            RowSettings settings = {}) {
-    const Device device = device_of(x);
+/// Runs the shader along the last axis of `x`. `y` and `z` are in the shape of `x`, or hold one row for all rows, or
+/// one number for each, or one number.
+NABLA_LAZY void over_rows(RowOperation operation, const Tensor& result, const Tensor& x, const Tensor& y = {},
+                          const Tensor& z = {}, RowSettings settings = {}) {
+    if (shape_of(result).numel() == 0) return;
+    const Device device = device_of(result);
     const Shape& shape = shape_of(x);
     const bool is_loss = operation == RowOperation::CrossEntropy;
     const bool has_labels = is_loss || operation == RowOperation::CrossEntropyBackward;
     const Index length = shape[-1], rows = extent_of(shape, 0, shape.rank() - 1);
-    Tensor result = allocate(is_loss ? Shape(rows) : shape, DType::F32, device);
-    if (shape_of(result).numel() == 0) return result;
-
     const Tensor xs = packed(x, device), ys = has_labels ? placed(y, device) : packed(y, device),
                  zs = packed(z, device);
     const Index width = is_loss ? 1 : length, y_width = has_labels ? words_of(body(ys).dtype) : length;
@@ -59,75 +59,84 @@ NABLA_LAZY Tensor over_rows(RowOperation operation, const Tensor& x, const Tenso
         piece.dispatch_each(lanes_shader(piece, spirv::rows, spirv::rows_by_subgroups, operation, lanes), parameters,
                             piece.points() * lanes, 4 * divide_up(length, lanes));
     });
-    return result;
 }
 
-/// The shader's Softmax, LogSoftmax or Attention.
-template <class X>
-X softmax_of_rows(const X& x, RowOperation operation, Index causal_queries = 0) {
-    const bool logarithm = operation == RowOperation::LogSoftmax;
-    // What attention hides gets no gradient, however large its value.
-    const auto rule = [logarithm, hides = operation == RowOperation::Attention](auto& step) {
-        const auto y = step.output(), upstream = step.upstream;
-        if (is_recording)
-            return step.give(
-                0, softmax_gradient(y, hides ? where(value_of(y).eq(0), 0, upstream) : upstream, -1, logarithm));
-        const auto backward = logarithm ? RowOperation::LogSoftmaxBackward : RowOperation::SoftmaxBackward;
-        step.give(0, Var(over_rows(backward, value_of(y), value_of(upstream), {}, {hides})));
-    };
-    return record(logarithm ? "log_softmax" : "softmax", Keep::Output,
-                  over_rows(operation, value_of(x), {}, {}, {causal_queries}), rule, x);
+} // namespace gpu
+
+template <class>
+bool Softmax::eval_on_device(Attributes a, const Tensor& x, const Tensor& y) {
+    using namespace gpu;
+    if (!has_row_shader(device_of(y), body(y).dtype, shape_of(y)[a.axis])) return false;
+    if (a.axis != shape_of(y).rank() - 1) eval_along_last_axis<Softmax>(a, y, x);
+    else over_rows(a.logarithm ? RowOperation::LogSoftmax : RowOperation::Softmax, y, x);
+    return true;
 }
 
-template <class X>
-X softmax(const X& x, Axis axis, bool logarithm) {
-    const int rank = shape_of(x).rank();
-    if (resolve_axis(axis, rank) != rank - 1)
-        return gpu::softmax(x.transpose(axis, -1), -1, logarithm).transpose(axis, -1).contiguous();
-    if (has_row_shader(x)) return softmax_of_rows(x, logarithm ? RowOperation::LogSoftmax : RowOperation::Softmax);
-    return through_cpu([&](const X& a) { return logarithm ? a.log_softmax() : a.softmax(); })(x);
+template <class>
+bool SoftmaxBackward::eval_on_device(Attributes a, const Tensor& upstream, const Tensor& y, const Tensor& of_x) {
+    using namespace gpu;
+    if (!has_row_shader(device_of(y), body(y).dtype, shape_of(y)[a.axis])) return false;
+    if (a.axis != shape_of(y).rank() - 1) eval_along_last_axis<SoftmaxBackward>(a, of_x, upstream, y);
+    else over_rows(a.logarithm ? RowOperation::LogSoftmaxBackward : RowOperation::SoftmaxBackward, of_x, y, upstream);
+    return true;
 }
 
-/// Unlike the CPU's, it holds all the scores at once.
-template <class Q, class K, class V, class Mask>
-Joint<Q, K, V, Mask> attention(const Q& q, const K& k, const V& v, const Mask& mask, bool causal) {
-    const Device device = require_one_device(q, k, v, mask);
-    const Index keys = shape_of(k)[-2];
-    if (!are_single(q, k, v) || keys > Index{1} << 20 || !can_reach(device, keys)) {
-        const auto on_cpu = [&](const Q& a, const K& b, const V& c, const Mask& d) {
-            return nn::attention(a, b, c, d, causal);
-        };
-        return through_cpu(on_cpu)(q, k, v, mask);
-    }
-    const double scale = 1 / std::sqrt(static_cast<double>(shape_of(q)[-1]));
-    Joint<Q, K, Mask> scores = (q.f32() * scale).matmul(k.f32().transpose());
-    if (mask.defined() && is_float(body(mask).dtype)) scores = std::move(scores) + mask.f32();
-    else if (mask.defined()) scores = where(mask, std::move(scores), -positive_infinity<double>());
-    return softmax_of_rows(scores, RowOperation::Attention, causal ? shape_of(q)[-2] : 0).matmul(v.f32());
+template <class>
+bool Attention::eval_on_device(Attributes a, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& mask,
+                               const Tensor& output, const Tensor& weights) {
+    if (!saves_weights(k, body(output).dtype)) return false;
+    if (shape_of(output).numel() == 0) return true;
+    const Tensor scores = masked_scores((q.f32() * attention_scale(q)).matmul(k.f32().transpose()), mask);
+    gpu::over_rows(gpu::RowOperation::Attention, weights, scores.broadcast_to(shape_of(weights)), {}, {},
+                   {a.causal ? shape_of(q)[-2] : 0});
+    return gpu::multiply(weights, v, {}, output);
 }
 
-/// As `labelled_cross_entropy`.
-template <class X>
-X cross_entropy(const X& logits, const Tensor& labels, Index counted) {
-    if (!has_row_shader(logits) || shape_of(logits).numel() == 0) {
-        const auto on_cpu = [&](const X& x, const Tensor& y) {
-            return labelled_cross_entropy(x, cast(y, DType::I64), counted);
-        };
-        return through_cpu(on_cpu)(logits, labels);
-    }
-    const Tensor classes = placed(labels, device_of(logits));
-    const auto rule = [classes, share = 1 / static_cast<double>(std::max<Index>(counted, 1))](auto& step) {
-        const auto x = step.input(0);
-        if (!is_recording)
-            return step.give(0, Var(over_rows(RowOperation::CrossEntropyBackward, value_of(x), classes,
-                                              value_of(step.upstream), {0, share})));
-        const Tensor column = reshaped(classes.f32(), {shape_of(x)[0], 1});
-        step.give(0, cross_entropy_gradient(x, column.eq(Tensor::arange(0, shape_of(x)[1])), column.ge(0),
-                                            step.upstream * share));
-    };
-    Tensor loss = over_rows(RowOperation::CrossEntropy, value_of(logits), classes).sum() / counted;
-    return record("cross_entropy", Keep::Inputs, std::move(loss), rule, logits);
+template <class>
+bool AttentionBackward::eval_on_device(Attributes a, const Tensor& upstream, const Tensor& q, const Tensor& k,
+                                       const Tensor& v, const Tensor&, const Tensor& output, const Tensor& weights,
+                                       const Tensor& of_q, const Tensor& of_k, const Tensor& of_v) {
+    if (!Attention::saves_weights(k, body(output).dtype)) return false;
+    if (a.wants[2]) gpu::multiply(weights.transpose(), upstream, {}, of_v);
+    if (!a.wants[0] && !a.wants[1]) return true;
+    const Tensor of_scores = uninitialized(shape_of(weights), DType::F32, device_of(weights));
+    gpu::over_rows(gpu::RowOperation::SoftmaxBackward, of_scores, weights, upstream.matmul(v.f32().transpose()), {},
+                   {true});
+    if (a.wants[0]) gpu::multiply(of_scores, k.f32() * attention_scale(q), {}, of_q);
+    if (a.wants[1]) gpu::multiply(of_scores.transpose(), q.f32() * attention_scale(q), {}, of_k);
+    return true;
 }
 
-} // namespace nabla::detail::gpu
+// The shader finds the largest logit and the sum of a row anew in each pass, so it has no use for the normalizers.
+
+template <class>
+bool CrossEntropy::eval_on_device(Attributes, const Tensor& logits, const Tensor& labels, const Tensor& count,
+                                  const Tensor& loss, const Tensor&) {
+    const Shape& shape = shape_of(logits);
+    if (shape.numel() == 0 || !gpu::has_row_shader(device_of(loss), body(loss).dtype, shape[1])) return false;
+    const Tensor losses = uninitialized(shape[0], DType::F32, device_of(loss));
+    gpu::over_rows(gpu::RowOperation::CrossEntropy, losses, logits, labels);
+    map_into<op::Div>(loss, losses.sum(), *elements<Index>(count));
+    return true;
+}
+
+template <class>
+bool CrossEntropyBackward::eval_on_device(Attributes, const Tensor& upstream, const Tensor& logits,
+                                          const Tensor& labels, const Tensor& count, const Tensor&,
+                                          const Tensor& of_logits) {
+    const Shape& shape = shape_of(logits);
+    if (shape.numel() == 0 || !gpu::has_row_shader(device_of(of_logits), body(of_logits).dtype, shape[1])) return false;
+    const double share = 1 / static_cast<double>(std::max<Index>(*elements<Index>(count), 1));
+    gpu::over_rows(gpu::RowOperation::CrossEntropyBackward, of_logits, logits, labels, upstream, {0, share});
+    return true;
+}
+
+template <class>
+bool MeanSquaredError::eval_on_device(Attributes, const Tensor& x, const Tensor& targets, const Tensor& loss) {
+    if (!gpu::are_single(loss)) return false;
+    overwrite(loss, (x.f32() - targets.f32()).square().mean());
+    return true;
+}
+
+} // namespace nabla::detail
 #endif

@@ -5,7 +5,8 @@
 #include "optimizer.hpp"
 
 namespace nabla {
-namespace detail::bases {
+namespace detail {
+namespace bases {
 
 struct AdamMethod {
     static constexpr const char* arrays[] = {"exp_avg", "exp_avg_sq"};
@@ -37,7 +38,12 @@ struct AdamMethod {
     }
 };
 
-} // namespace detail::bases
+} // namespace bases
+
+NABLA_COMPILED_ONCE(void update_elements(bases::AdamMethod&, const Tensor&, const Tensor&, const Tensor*, double,
+                                         Index));
+
+} // namespace detail
 
 namespace optim {
 

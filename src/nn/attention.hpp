@@ -10,138 +10,212 @@
 namespace nabla {
 namespace detail {
 
-/// One attention, from its checked arguments to its gradients. The operands are q, k, v and a mask, which may be
-/// undefined.
-template <class = void>
-class Attention {
-public:
-    explicit Attention(bool causal) : causal_(causal) {}
+/// The inputs of attention. The mask may be undefined.
+struct AttentionInputs {
+    const Tensor &q, &k, &v, &mask;
 
-    void admit(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& mask) {
-        const Shape &asking = shape_of(q), &asked = shape_of(k), &values = shape_of(v);
-        if (asking.rank() < 2 || asked.rank() < 2 || values.rank() < 2 || asking[-1] != asked[-1] ||
-            asked[-2] != values[-2])
-            fail<ShapeError>("q, k and v must be (..., queries, depth), (..., keys, depth) and (..., keys, width)");
-        if (asking[-1] == 0) fail<ShapeError>("the last axis of q and k is empty");
-        for (const Tensor* const operand : {&q, &k, &v, &mask}) {
-            Dims extents;
-            if (!operand->defined()) continue;
-            if (!broadcast_extents(batch_, batch_shape(shape_of(*operand)), extents))
-                fail<ShapeError>("the batch axes, all but the last two, do not broadcast: ", batch_, " and ",
-                                 operand == &mask ? "the mask's " : "", batch_shape(shape_of(*operand)));
-            batch_ = extents;
-        }
-        dtype_ = float_type(promote(promote(body(q).dtype, body(k).dtype), body(v).dtype));
-        if (!mask.defined()) return;
-        if (body(mask).dtype != DType::Bool && !is_float(body(mask).dtype))
-            fail<DTypeError>("the mask must be Bool, or a float to add, not ", body(mask).dtype, "; use mask.ne(0)");
-        const Shape scores = batch_of(asking[-2], asked[-2]);
-        if (Dims both; !broadcast_extents(shape_of(mask), scores, both) || both != scores)
-            fail<ShapeError>("the mask, ", shape_of(mask), ", does not broadcast to the scores, ", scores);
-    }
-
-    /// For operands that were admitted.
-    Tensor forward(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& mask) {
-        Tensor output = uninitialized(batch_of(shape_of(q)[-2], shape_of(v)[-1]), dtype_);
-        if (shape_of(output).numel() == 0) return output;
-        const bool is_lone = shape_of(q)[-2] == 1 && shape_of(k)[-2] > 0;
-        if (!is_lone) normalizers_ = uninitialized({batch_.numel() * shape_of(q)[-2], 2}, dtype_);
-        with_kernel(q, k, v, mask, output,
-                    [=](const auto& kernel, auto) { is_lone ? kernel.forward_lone_queries() : kernel.forward(); });
-        return output;
-    }
-
-    /// The gradient rule.
-    template <class S>
-    void operator()(S& step) const {
-        // The mask's gradient is as large as the scores, so tiles would save nothing. Lone queries have no tiles.
-        if (is_recording || step.needs(3) || !normalizers_.defined()) return give_by_formula(step);
-        const Tensor inputs[] = {value_of(step.input(0)), value_of(step.input(1)), value_of(step.input(2))};
-        const Index parts =
-            std::min(divide_up(enough_tasks, batch_.numel()), divide_up(shape_of(inputs[0])[-2], attention_queries));
-        Tensor gradients[3];
-        for (int i = 0; i < 3; ++i) {
-            const Shape shape = batch_of(shape_of(inputs[i])[-2], shape_of(inputs[i])[-1]);
-            if (step.needs(i))
-                gradients[i] = Tensor::zeros(i > 0 && parts > 1 ? Shape(parts, shape.numel()) : shape, dtype_);
-        }
-        const Tensor& given = value_of(step.upstream);
-        const Tensor upstream = body(given).strides[-1] == 1 ? cast(given, dtype_) : copy_of(given, dtype_);
-        with_kernel(inputs[0], inputs[1], inputs[2], value_of(step.input(3)), value_of(step.output()),
-                    [&](const auto& kernel, auto type) {
-                        using T = decltype(type);
-                        kernel.backward(matrices<T>(upstream), {or_null<T>(gradients[0]), or_null<T>(gradients[1]),
-                                                                or_null<T>(gradients[2]), parts});
-                    });
-        for (int i = 0; i < 3; ++i) {
-            if (!step.needs(i)) continue;
-            if (i > 0 && parts > 1)
-                gradients[i] =
-                    reshaped(gradients[i].sum(0), batch_of(shape_of(inputs[i])[-2], shape_of(inputs[i])[-1]));
-            step.give(i, Var(std::move(gradients[i])));
-        }
-    }
-
-private:
-    Shape batch_of(Index rows, Index columns) const { return batch_.inserted(-1, rows).inserted(-1, columns); }
-
-    template <class T>
-    StackedMatrices<T> matrices(const Tensor& x) const {
-        return {matrix_of<const T>(x), batch_strides(x, batch_)};
-    }
-
-    /// Calls `function(kernel, T{})`. Operands of the right dtype are read in place, whatever their strides.
+    /// Calls `function(kernel, T{})`. Inputs of the right dtype are read in place, whatever their strides.
     template <class Function>
-    void with_kernel(const Tensor& q, const Tensor& k, const Tensor& v, Tensor mask, const Tensor& output,
-                     const Function& function) const {
-        const Tensor inputs[] = {cast(q, dtype_), cast(k, dtype_), cast(v, dtype_)};
-        const bool is_added = mask.defined() && is_float(body(mask).dtype);
-        if (mask.defined())
-            mask = (is_added ? cast(mask, dtype_) : mask).broadcast_to(batch_of(shape_of(q)[-2], shape_of(k)[-2]));
-        with_float_type(dtype_, [&](auto type) {
+    void with_kernel(bool causal, const Tensor& output, const Tensor& normalizers, const Function& function) const {
+        const DType dtype = body(output).dtype;
+        const Shape batch = batch_shape(shape_of(output));
+        const Tensor inputs[] = {cast(q, dtype), cast(k, dtype), cast(v, dtype)};
+        Tensor added, allowed;
+        if (mask.defined()) {
+            const Shape scores = shape_of(output).with(-1, shape_of(k)[-2]);
+            if (is_float(body(mask).dtype)) added = cast(mask, dtype).broadcast_to(scores);
+            else allowed = mask.broadcast_to(scores);
+        }
+        with_float_type(dtype, [&](auto type) {
             using T = decltype(type);
-            const TiledAttention<T> kernel{batch_,
-                                           matrices<T>(inputs[0]),
-                                           matrices<T>(inputs[1]),
-                                           matrices<T>(inputs[2]),
-                                           is_added ? matrices<T>(mask) : StackedMatrices<T>(),
-                                           mask.defined() && !is_added ? matrices<bool>(mask) : StackedMatrices<bool>(),
-                                           causal_,
-                                           elements<T>(output),
-                                           or_null<Pair<T>>(normalizers_)};
-            function(kernel, type);
+            function(TiledAttention<T>{batch, matrices<T>(inputs[0], batch), matrices<T>(inputs[1], batch),
+                                       matrices<T>(inputs[2], batch), matrices<T>(added, batch),
+                                       matrices<bool>(allowed, batch), causal, elements<T>(output),
+                                       or_null<Pair<T>>(normalizers)},
+                     type);
         });
     }
 
-    /// The same gradients in public operations, which can be differentiated again. This holds all the scores at once.
-    template <class S>
-    void give_by_formula(S& step) const {
-        const double hidden = -positive_infinity<double>();
-        const auto q = step.input(0).dtype(dtype_), k = step.input(1).dtype(dtype_), mask = step.input(3);
-        const Index queries = shape_of(q)[-2], keys = shape_of(k)[-2];
-        const double scale = 1 / std::sqrt(static_cast<double>(shape_of(q)[-1]));
+    template <class T>
+    NABLA_NOINLINE static StackedMatrices<T> matrices(const Tensor& x, const Shape& batch) {
+        return x.defined() ? StackedMatrices<T>{matrix_of<const T>(x), batch_strides(x, batch)} : StackedMatrices<T>();
+    }
+};
 
-        auto scores = q.matmul(k.transpose()) * scale;
-        if (mask.defined())
-            scores = is_float(body(mask).dtype) ? scores + mask.dtype(dtype_) : where(mask, scores, hidden);
-        if (causal_) scores = where(Tensor::ones({queries, keys}, DType::Bool).tril(keys - queries), scores, hidden);
-        const Tensor is_blind = value_of(scores).eq(hidden).all(-1, true);
-        const auto weights = where(is_blind, 0, where(is_blind, 0, scores).softmax());
-        if (step.needs(2)) step.give(2, weights.transpose().matmul(step.upstream));
+/// What the scores are multiplied by.
+template <class X>
+double attention_scale(const X& q) {
+    return 1 / std::sqrt(static_cast<double>(shape_of(q)[-1]));
+}
 
-        // What is hidden gets no gradient, however large its value.
-        const auto of_weights = where(value_of(weights).eq(0), 0, step.upstream.matmul(step.input(2).transpose()));
-        const auto of_scores = softmax_gradient(weights, of_weights, -1, false);
-        if (step.needs(0)) step.give(0, of_scores.matmul(k) * scale);
-        if (step.needs(1)) step.give(1, of_scores.transpose().matmul(q) * scale);
-        if (step.needs(3)) step.give(3, of_scores);
+/// Adds a float mask to the scores, or sets those that a Bool mask hides to minus infinity.
+template <class X>
+X masked_scores(X scores, const X& mask) {
+    if (!mask.defined()) return scores;
+    if (is_float(body(mask).dtype)) return std::move(scores) + mask.dtype(body(scores).dtype);
+    return where(mask, std::move(scores), -positive_infinity<double>());
+}
+
+/// The gradients of q, k and v as far as they are wanted, with the batch axes of the output. Its last two inputs are
+/// the outputs of Attention.
+struct AttentionBackward : Fused<7> {
+    static constexpr const char* name = "attention_backward";
+    static constexpr int optional_inputs = 1;
+    static constexpr int constant_inputs = 2;
+    static constexpr int outputs = 3;
+    struct Attributes {
+        bool causal;
+        bool wants[3];
+    };
+
+    NABLA_LAZY static bool has_kernel(Attributes, const Tensor&, const Tensor&, const Tensor&, const Tensor&,
+                                      const Tensor&, const Tensor&, const Tensor& saved) {
+        return saved.defined();
     }
 
-    bool causal_;
-    DType dtype_ = DType::F32;
-    Shape batch_;
-    Tensor normalizers_;
+    NABLA_LAZY static std::array<Spec, 3> infer(Attributes a, const Tensor&, const Tensor& q, const Tensor& k,
+                                                const Tensor& v, const Tensor&, const Tensor& output, const Tensor&) {
+        const auto like = [&](bool is_wanted, const Tensor& x) {
+            if (!is_wanted) return Spec();
+            return Spec(shape_of(output).with(-2, shape_of(x)[-2]).with(-1, shape_of(x)[-1]), body(output).dtype);
+        };
+        return {like(a.wants[0], q), like(a.wants[1], k), like(a.wants[2], v)};
+    }
+
+    NABLA_LAZY static void eval(Attributes a, const Tensor& upstream, const Tensor& q, const Tensor& k, const Tensor& v,
+                                const Tensor& mask, const Tensor& output, const Tensor& normalizers, const Tensor& of_q,
+                                const Tensor& of_k, const Tensor& of_v) {
+        const DType dtype = body(output).dtype;
+        // If the batch is too small to occupy the threads, the queries of each item are split into parts. Every part
+        // adds to a copy of its own of the gradients of k and v, and the copies are summed at the end.
+        const Index parts = std::min(divide_up(enough_tasks, batch_shape(shape_of(output)).numel()),
+                                     divide_up(shape_of(q)[-2], attention_queries));
+        const Tensor* const results[] = {&of_q, &of_k, &of_v};
+        Tensor sums[3];
+        for (int i = 0; i < 3; ++i) {
+            if (!a.wants[i]) continue;
+            sums[i] = i > 0 && parts > 1 ? uninitialized({parts, shape_of(*results[i]).numel()}, dtype) : *results[i];
+            std::memset(elements<char>(sums[i]), 0, to_size(shape_of(sums[i]).numel() * size_of(dtype)));
+        }
+        const Tensor rows = body(upstream).strides[-1] == 1 ? cast(upstream, dtype) : copy_of(upstream, dtype);
+        AttentionInputs{q, k, v, mask}.with_kernel(a.causal, output, normalizers, [&](const auto& kernel, auto type) {
+            using T = decltype(type);
+            kernel.backward(AttentionInputs::matrices<T>(rows, kernel.batch),
+                            {or_null<T>(sums[0]), or_null<T>(sums[1]), or_null<T>(sums[2]), parts});
+            for (int i = 1; i < 3 && parts > 1; ++i)
+                if (a.wants[i] && shape_of(sums[i]).numel() > 0)
+                    reduce_axis<SumReducer>(elements<T>(sums[i]), elements<T>(*results[i]),
+                                            {1, parts, shape_of(sums[i])[1]});
+        });
+    }
+    NABLA_LAZY static bool eval_on_device(Attributes a, const Tensor& upstream, const Tensor& q, const Tensor& k,
+                                          const Tensor& v, const Tensor&, const Tensor& output, const Tensor& weights,
+                                          const Tensor& of_q, const Tensor& of_k, const Tensor& of_v);
+
+    NABLA_LAZY static std::array<Var, 3> formula(Attributes a, const Var& upstream, const Var& q, const Var& k,
+                                                 const Var& v, const Var& mask, const Var&, const Var&) {
+        const std::array<Var, 4> all = all_gradients(a, upstream, q, k, v, mask);
+        return {all[0], all[1], all[2]};
+    }
+
+    /// The formula, which holds all the scores at once. The fourth gradient is that of the scores, and so of the mask.
+    NABLA_LAZY NABLA_NOINLINE static std::array<Var, 4> all_gradients(Attributes a, const Var& upstream, const Var& q,
+                                                                      const Var& k, const Var& v, const Var& mask) {
+        const double hidden = -positive_infinity<double>(), scale = attention_scale(q);
+        const Var queries = q.dtype(body(upstream).dtype), keys = k.dtype(body(upstream).dtype);
+        Var scores = masked_scores(queries.matmul(keys.transpose()) * scale, mask);
+        if (a.causal) {
+            const Shape pairs(shape_of(q)[-2], shape_of(k)[-2]);
+            scores = where(filled(pairs, 1, DType::Bool, device_of(q)).tril(pairs[1] - pairs[0]), scores, hidden);
+        }
+        const Tensor sees_no_key = value_of(scores).eq(hidden).all(-1, true);
+        const Var weights = where(sees_no_key, 0, where(sees_no_key, 0, scores).softmax());
+
+        // What is hidden gets no gradient, however large its value.
+        const Var of_weights = where(value_of(weights).eq(0), 0, upstream.matmul(v.transpose()));
+        const Shape& shape = shape_of(of_weights);
+        const Var of_scores =
+            apply<SoftmaxBackward>({shape.rank() - 1, false}, of_weights, weights.broadcast_to(shape));
+        return {a.wants[0] ? of_scores.matmul(keys) * scale : Var(),
+                a.wants[1] ? of_scores.transpose().matmul(queries) * scale : Var(),
+                a.wants[2] ? weights.transpose().matmul(upstream) : Var(), of_scores};
+    }
 };
+NABLA_PRIMITIVE(AttentionBackward);
+
+/// The second output is for the backward kernel. The CPU works in tiles, and saves two numbers for each query, from
+/// which its softmax can be computed again. A device's shaders compute all the weights at once, and save those.
+struct Attention : Nonlinear<4, Keep::Both> {
+    static constexpr const char* name = "attention";
+    static constexpr int optional_inputs = 1;
+    static constexpr int outputs = 2;
+    static constexpr int constant_outputs = 1;
+    struct Attributes {
+        bool causal;
+    };
+
+    NABLA_LAZY static std::array<Spec, 2> infer(Attributes, const Tensor& q, const Tensor& k, const Tensor& v,
+                                                const Tensor& mask) {
+        if (shape_of(q).rank() < 2 || shape_of(k).rank() < 2 || shape_of(v).rank() < 2 ||
+            shape_of(q)[-1] != shape_of(k)[-1] || shape_of(k)[-2] != shape_of(v)[-2])
+            fail<ShapeError>("q, k and v must be (..., queries, depth), (..., keys, depth) and (..., keys, width)");
+        if (shape_of(q)[-1] == 0) fail<ShapeError>("the last axis of q and k is empty");
+        Shape batch;
+        for (const Tensor* const input : {&q, &k, &v, &mask}) {
+            if (!input->defined()) continue;
+            Dims extents;
+            if (!broadcast_extents(batch, batch_shape(shape_of(*input)), extents))
+                fail<ShapeError>("the batch axes, all but the last two, do not broadcast: ", batch, " and ",
+                                 input == &mask ? "the mask's " : "", batch_shape(shape_of(*input)));
+            batch = extents;
+        }
+        const Index queries = shape_of(q)[-2], keys = shape_of(k)[-2];
+        const Dims rows = batch.inserted(-1, queries);
+        if (mask.defined()) check_mask(mask, rows.inserted(-1, keys));
+        require_one_device(q, k, v, mask);
+
+        const DType dtype = float_type(promote(promote(body(q).dtype, body(k).dtype), body(v).dtype));
+        const Spec output(rows.inserted(-1, shape_of(v)[-1]), dtype);
+        if (output.shape.numel() == 0) return {output, Spec()};
+        if (saves_weights(k, dtype)) return {output, Spec(rows.inserted(-1, keys), dtype)};
+        // The CPU uses no tiles for a single query, as in decoding, and so has nothing to save.
+        return {output, queries == 1 && keys > 0 ? Spec() : Spec(rows.inserted(-1, 2), dtype)};
+    }
+
+    NABLA_LAZY static void eval(Attributes a, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& mask,
+                                const Tensor& output, const Tensor& normalizers) {
+        if (shape_of(output).numel() == 0) return;
+        AttentionInputs{q, k, v, mask}.with_kernel(a.causal, output, normalizers, [&](const auto& kernel, auto) {
+            normalizers.defined() ? kernel.forward() : kernel.forward_lone_queries();
+        });
+    }
+    NABLA_LAZY static bool eval_on_device(Attributes a, const Tensor& q, const Tensor& k, const Tensor& v,
+                                          const Tensor& mask, const Tensor& output, const Tensor& weights);
+
+    NABLA_LAZY static void gradient(Attributes a, Step& step) {
+        const AttentionBackward::Attributes backward{a.causal, {step.needs(0), step.needs(1), step.needs(2)}};
+        const Var q = step.input(0), k = step.input(1), v = step.input(2), mask = step.input(3);
+        // The mask's gradient is as large as the scores, so tiles would save nothing.
+        if (step.needs(3)) step.give_each(AttentionBackward::all_gradients(backward, step.upstream, q, k, v, mask));
+        else
+            step.give_each(apply<AttentionBackward>(backward, step.upstream, q, k, v, mask, step.saved_output(0),
+                                                    step.saved_output(1)));
+    }
+
+    NABLA_LAZY static bool saves_weights([[maybe_unused]] const Tensor& k, [[maybe_unused]] DType dtype) {
+        NABLA_ON_DEVICE((k), gpu::has_row_shader(device_of(k), dtype, shape_of(k)[-2]));
+        return false;
+    }
+
+private:
+    NABLA_LAZY static void check_mask(const Tensor& mask, const Shape& scores) {
+        if (body(mask).dtype != DType::Bool && !is_float(body(mask).dtype))
+            fail<DTypeError>("the mask must be Bool, or a float to add, not ", body(mask).dtype, "; use mask.ne(0)");
+        if (Dims both; !broadcast_extents(shape_of(mask), scores, both) || both != scores)
+            fail<ShapeError>("the mask, ", shape_of(mask), ", does not broadcast to the scores, ", scores);
+    }
+};
+NABLA_PRIMITIVE(Attention);
 
 } // namespace detail
 
@@ -153,13 +227,8 @@ namespace nn {
 template <class Q, class K, class V, class Mask = Tensor>
 [[nodiscard]] detail::Joint<Q, K, V, Mask> attention(const Q& q, const K& k, const V& v, const Mask& mask,
                                                      Flag causal = false) {
-    using namespace detail;
-    const Call call("attention", q, k, v, causal);
-    Attention<> operation(causal);
-    operation.admit(value_of(q), value_of(k), value_of(v), value_of(mask));
-    NABLA_ON_DEVICE((q, k, v, mask), gpu::attention(q, k, v, mask, causal));
-    Tensor output = operation.forward(value_of(q), value_of(k), value_of(v), value_of(mask));
-    return record("attention", Keep::Both, std::move(output), operation, q, k, v, mask);
+    const detail::Call call("attention", q, k, v);
+    return std::move(detail::apply<detail::Attention>({causal}, q, k, v, mask)[0]);
 }
 
 template <class Q, class K, class V>

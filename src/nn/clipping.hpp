@@ -39,5 +39,6 @@ NABLA_LAZY double clip_grad_norm(const List<Var>& parameters, double max_norm) {
     });
     return norm;
 }
+NABLA_COMPILED_ONCE(double clip_grad_norm(const List<Var>&, double));
 
 } // namespace nabla::optim

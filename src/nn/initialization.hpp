@@ -21,6 +21,7 @@ NABLA_LAZY Var uniform_parameter(const Shape& shape, double bound, Random& rando
     for (float* x = first; x != first + shape.numel(); ++x) *x = (2 * *x - 1) * static_cast<float>(bound);
     return Var::leaf(std::move(values));
 }
+NABLA_COMPILED_ONCE(Var uniform_parameter(const Shape&, double, Random&));
 
 /// Within 1 / sqrt(fan_in), as `kaiming_uniform_` gives with the a = sqrt(5) of PyTorch's layers.
 NABLA_LAZY Var fan_in_parameter(const Shape& shape, Index fan_in, Random& random) {

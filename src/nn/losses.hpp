@@ -2,8 +2,8 @@
 #pragma once
 
 #include "../ops/activations.hpp"
-#include "../ops/indexing.hpp"
 #include "../ops/softmax.hpp"
+#include "labels.hpp"
 
 namespace nabla {
 namespace detail {
@@ -23,7 +23,8 @@ struct Weighted : Elementwise<2, Typing::Float, Keep::Partner> {
     }
 };
 
-/// sigmoid(logit) - target. For a positive logit both are measured from 1, where they would cancel.
+/// The derivative of binary cross-entropy, sigmoid(logit) - target. For a positive logit it is computed as
+/// (1 - target) - sigmoid(-logit), since subtracting two numbers near 1 would leave only rounding error.
 struct BceSlope : Elementwise<2, Typing::Float, Keep::Inputs, 6> {
     static constexpr OpNames names{51, "bce_with_logits_backward"};
     NABLA_GLSL("is_less(0, x) ? rounded(1 - y) - sigmoid(-x) : sigmoid(x) - y");
@@ -39,8 +40,8 @@ struct BceSlope : Elementwise<2, Typing::Float, Keep::Inputs, 6> {
     }
 };
 
-/// The line that the loss approaches on the logit's side of 0, plus what lies above it. Neither part can overflow, and
-/// for a target from 0 to 1 neither is negative, so they do not cancel.
+/// Binary cross-entropy, as max(logit, 0) - target * logit + log(1 + exp(-|logit|)). In this form no exponential can
+/// overflow. For a target from 0 to 1 neither the linear part nor the logarithm is negative, so they do not cancel.
 struct Bce : Elementwise<2, Typing::Float, Keep::Inputs, 12> {
     static constexpr OpNames names{52, "bce_with_logits"};
     NABLA_GLSL("binary_cross_entropy(x, y)");
@@ -64,59 +65,156 @@ inline void require_paired(const Shape& x, const Shape& targets) {
         fail<ShapeError>("the input and the target must have one shape, or one must broadcast to the other's");
 }
 
-/// scale * (softmax - one_hot), in public operations. `is_label` has the shape of the logits, and `is_counted` is a
-/// column. The label's entry is minus the sum of the others, since subtracting 1 from its probability could cancel.
-template <class X>
-X cross_entropy_gradient(const X& logits, const Tensor& is_label, const Tensor& is_counted, const X& scale) {
-    const X others = where(is_label, 0, where(is_counted, logits, 0).softmax());
-    return where(is_counted, where(is_label, 0 - others.sum(1, true), others) * scale, 0);
-}
-
-/// The mean loss of the `counted` rows of `logits`, a matrix, whose labels are not negative.
-template <class X>
-X labelled_cross_entropy(const X& logits, const Tensor& labels, Index counted) {
-    NABLA_ON_DEVICE((logits, labels), gpu::cross_entropy(logits, labels, counted));
-    const DType dtype = float_type(body(logits).dtype);
-    const Index rows = shape_of(logits)[0], classes = shape_of(logits)[1];
-    const Tensor normalizers = uninitialized({rows, 2}, dtype);
-    // Calls `function(labelled_rows, T{}, begin, end)` on ranges of rows.
-    const auto for_rows = [=](const Tensor& given, const auto& function) {
-        const Tensor x = dense(given, dtype);
-        with_float_type(dtype, [&](auto type) {
-            using T = decltype(type);
-            const LabelledRows<T> all{elements<T>(x), elements<Index>(labels), classes, elements<Pair<T>>(normalizers)};
-            parallel_ranges(rows, classes * 8, [&](Index begin, Index end) { function(all, type, begin, end); });
-        });
-    };
-    const Tensor losses = uninitialized(rows, dtype);
-    for_rows(value_of(logits), [&](const auto& all, auto type, Index begin, Index end) {
-        simd_call<CrossEntropyKernel, decltype(type)>(all, elements<decltype(type)>(losses), begin, end);
+/// Writes `unit` times the sum of the contiguous `terms`, over `count`, to `mean`, and says whether that is finite. A
+/// loss whose sum overflows tries again with terms that are scaled down by `unit`.
+NABLA_LAZY NABLA_NOINLINE bool write_mean(const Tensor& mean, const Tensor& terms, Index count, double unit = 1) {
+    return with_float_type(body(mean).dtype, [&](auto type) {
+        using T = decltype(type);
+        T* const result = elements<T>(mean);
+        reduce_axis<SumReducer>(elements<T>(terms), result, {1, shape_of(terms).numel(), 1});
+        *result = Lane<T>(*result / static_cast<T>(count)).fenced().value * static_cast<T>(unit);
+        return is_finite_number(*result);
     });
-
-    const auto rule = [for_rows, labels, dtype,
-                       divisor = static_cast<double>(std::max<Index>(counted, 1))](auto& step) {
-        const auto x = step.input(0);
-        if (is_recording) {
-            const Tensor is_label = Tensor::zeros(shape_of(x), DType::Bool);
-            const Tensor is_counted = Tensor::zeros({shape_of(x)[0], 1}, DType::Bool);
-            for (Index row = 0; row < shape_of(x)[0]; ++row)
-                if (const Index label = elements<Index>(labels)[row]; label >= 0)
-                    elements<bool>(is_counted)[row] = elements<bool>(is_label)[row * shape_of(x)[1] + label] = true;
-            return step.give(0, cross_entropy_gradient(x, is_label, is_counted, step.upstream / divisor));
-        }
-        Tensor gradient = uninitialized(shape_of(x), dtype);
-        const double scale = step.upstream.item() / divisor;
-        for_rows(value_of(x), [&](const auto& all, auto type, Index begin, Index end) {
-            using T = decltype(type);
-            simd_call<CrossEntropyBackwardKernel, T>(all, static_cast<T>(scale), elements<T>(gradient), begin, end);
-        });
-        step.give(0, Var(std::move(gradient)));
-    };
-    Tensor mean = losses.sum() / counted;
-    if (may_have_overflowed(mean, losses))
-        recompute(mean, losses, Reduction(shape_of(losses)), ScaledSum{static_cast<double>(counted)});
-    return record("cross_entropy", Keep::Inputs, std::move(mean), rule, logits);
 }
+
+/// Calls `function(rows, T{}, begin, end)` for ranges of the rows of `logits`, on several threads if they are many.
+template <class Function>
+void for_labelled_rows(const Tensor& logits, const Tensor& labels, const Tensor& normalizers,
+                       const Function& function) {
+    const Tensor x = dense(logits, body(normalizers).dtype);
+    const Index classes = shape_of(x)[1];
+    with_float_type(body(x).dtype, [&](auto type) {
+        using T = decltype(type);
+        const LabelledRows<T> rows{elements<T>(x), elements<Index>(labels), classes, elements<Pair<T>>(normalizers)};
+        parallel_ranges(shape_of(x)[0], classes * 8, [&](Index begin, Index end) { function(rows, type, begin, end); });
+    });
+}
+
+/// The gradient of the logits: (softmax - one_hot) * upstream / count, and zeros in the rows that are skipped.
+struct CrossEntropyBackward : Fused<5> {
+    static constexpr const char* name = "cross_entropy_backward";
+    static constexpr int constant_inputs = 3;
+
+    NABLA_LAZY static Spec infer(Attributes, const Tensor&, const Tensor& logits, const Tensor&, const Tensor&,
+                                 const Tensor&) {
+        return {shape_of(logits), float_type(body(logits).dtype)};
+    }
+
+    NABLA_LAZY static void eval(Attributes, const Tensor& upstream, const Tensor& logits, const Tensor& labels,
+                                const Tensor& count, const Tensor& normalizers, const Tensor& of_logits) {
+        const double scale = upstream.item() / static_cast<double>(std::max<Index>(*elements<Index>(count), 1));
+        for_labelled_rows(logits, labels, normalizers, [&](const auto& rows, auto type, Index begin, Index end) {
+            using T = decltype(type);
+            simd_call<CrossEntropyBackwardKernel, T>(rows, static_cast<T>(scale), elements<T>(of_logits), begin, end);
+        });
+    }
+    NABLA_LAZY static bool eval_on_device(Attributes, const Tensor& upstream, const Tensor& logits,
+                                          const Tensor& labels, const Tensor& count, const Tensor&,
+                                          const Tensor& of_logits);
+
+    /// The label's entry is minus the sum of the others, since subtracting 1 from its probability could cancel.
+    NABLA_LAZY static Var formula(Attributes, const Var& upstream, const Var& logits, const Var& labels,
+                                  const Var& count, const Var&) {
+        const Index rows = shape_of(logits)[0], classes = shape_of(logits)[1];
+        const DType exact = classes <= Index{1} << 24 ? DType::F32 : DType::I64; // shaders compare only floats
+        const Tensor column = value_of(labels).reshape(rows, 1).on(device_of(logits)).dtype(exact);
+        const Tensor is_label = column.eq(Tensor::arange(0, classes, exact).on(device_of(logits)));
+        const Tensor is_counted = column.gt(-1);
+        const Var scale = upstream / where(value_of(count).gt(0), value_of(count), 1);
+        const Var others = where(is_label, 0, where(is_counted, logits, 0).softmax());
+        return where(is_counted, where(is_label, 0 - others.sum(1, true), others) * scale, 0);
+    }
+};
+NABLA_PRIMITIVE(CrossEntropyBackward);
+
+/// The mean loss of the rows of a matrix of logits. The `labels` and their `count` come from CheckLabels. The second
+/// output has two numbers for each row, from which the backward kernel gets its softmax in one pass.
+struct CrossEntropy : Nonlinear<3, Keep::Inputs> {
+    static constexpr const char* name = "cross_entropy";
+    static constexpr int constant_inputs = 2;
+    static constexpr int outputs = 2;
+    static constexpr int constant_outputs = 1;
+
+    NABLA_LAZY static std::array<Spec, 2> infer(Attributes, const Tensor& logits, const Tensor&, const Tensor&) {
+        const DType dtype = float_type(body(logits).dtype);
+        return {Spec(1, dtype), Spec({shape_of(logits)[0], 2}, dtype)};
+    }
+
+    NABLA_LAZY static void eval(Attributes, const Tensor& logits, const Tensor& labels, const Tensor& count,
+                                const Tensor& loss, const Tensor& normalizers) {
+        const Tensor losses = uninitialized(shape_of(logits)[0], body(loss).dtype);
+        for_labelled_rows(logits, labels, normalizers, [&](const auto& rows, auto type, Index begin, Index end) {
+            simd_call<CrossEntropyKernel, decltype(type)>(rows, elements<decltype(type)>(losses), begin, end);
+        });
+        const Index counted = *elements<Index>(count);
+        if (!write_mean(loss, losses, counted)) write_mean(loss, losses * 0x1p-64, counted, 0x1p64);
+    }
+    NABLA_LAZY static bool eval_on_device(Attributes, const Tensor& logits, const Tensor& labels, const Tensor& count,
+                                          const Tensor& loss, const Tensor&);
+
+    NABLA_LAZY static Var gradient(Attributes, Step& step) {
+        return apply<CrossEntropyBackward>({}, step.upstream, step.input(0), step.constant_input(1),
+                                           step.constant_input(2), step.saved_output(1));
+    }
+};
+NABLA_PRIMITIVE(CrossEntropy);
+
+template <class X>
+X cross_entropy_of(const X& logits, const X& labels) {
+    const Call call("cross_entropy", logits, labels);
+    const Shape& shape = shape_of(logits);
+    if (shape.rank() == 0) fail<ShapeError>("the logits must be (N, C, ...) or (C)");
+    const int axis = shape.rank() > 1 ? 1 : 0;
+    if (shape_of(labels) == shape && is_float(body(labels).dtype))
+        return 0 - elementwise<op::Weighted, X>(labels, logits.log_softmax(axis)).sum(axis).mean();
+    if (shape_of(labels) != shape.without(axis))
+        fail<ShapeError>("the labels must have shape ", shape.without(axis), ", one class for each row");
+
+    const auto [numbers, count] = apply<CheckLabels>({shape[axis], LabelKind::Class}, labels);
+    const X rows = shape.rank() == 2 ? logits
+                                     : logits.permute(all_axes(shape.rank()).without(axis).inserted(-1, axis))
+                                           .reshape(shape_of(labels).numel(), shape[axis]);
+    return std::move(apply<CrossEntropy>({}, rows, numbers, count)[0]);
+}
+NABLA_COMPILED_ONCE(Tensor cross_entropy_of(const Tensor&, const Tensor&));
+NABLA_COMPILED_ONCE(Var cross_entropy_of(const Var&, const Var&));
+
+struct MeanSquaredError : Nonlinear<2, Keep::Inputs> {
+    static constexpr const char* name = "mse_loss";
+
+    NABLA_LAZY static Spec infer(Attributes, const Tensor& x, const Tensor& targets) {
+        require_paired(shape_of(x), shape_of(targets));
+        return {1, float_type(promote(body(x).dtype, body(targets).dtype))};
+    }
+
+    NABLA_LAZY static void eval(Attributes, const Tensor& x, const Tensor& targets, const Tensor& loss) {
+        const auto errors = [&] { return cast(x, body(loss).dtype) - cast(targets, body(loss).dtype); };
+        const Tensor squares = errors().square();
+        const Index count = shape_of(squares).numel();
+        // A square can overflow although the mean does not. On the smaller scale it cannot, for any number of terms.
+        if (!write_mean(loss, squares, count)) write_mean(loss, (errors() * 0x1p-32).square(), count, 0x1p64);
+    }
+    NABLA_LAZY static bool eval_on_device(Attributes, const Tensor& x, const Tensor& targets, const Tensor& loss);
+
+    NABLA_LAZY static void gradient(Attributes, Step& step) {
+        Var errors = step.input(0).dtype(step.output_dtype()) - step.input(1).dtype(step.output_dtype());
+        const double factor = 2 / static_cast<double>(shape_of(errors).numel());
+        errors = std::move(errors) * (std::move(step.upstream) * factor);
+        if (step.needs(1)) step.give(1, -errors);
+        if (step.needs(0)) step.give(0, std::move(errors));
+    }
+};
+NABLA_PRIMITIVE(MeanSquaredError);
+
+template <class X>
+X bce_with_logits_of(const X& logits, const X& targets) {
+    const Call call("bce_with_logits", logits, targets);
+    require_paired(shape_of(logits), shape_of(targets));
+    const DType dtype = float_type(promote(body(logits).dtype, body(targets).dtype));
+    return elementwise<op::Bce, X>(logits.dtype(dtype), targets.dtype(dtype)).mean();
+}
+NABLA_COMPILED_ONCE(Tensor bce_with_logits_of(const Tensor&, const Tensor&));
+NABLA_COMPILED_ONCE(Var bce_with_logits_of(const Var&, const Var&));
 
 } // namespace detail
 
@@ -126,63 +224,19 @@ namespace nn {
 /// PyTorch; or they are probabilities, in the shape of the logits.
 template <class X, class Labels>
 [[nodiscard]] detail::Joint<X, Labels> cross_entropy(const X& logits, const Labels& labels) {
-    using namespace detail;
-    const Call call("cross_entropy", logits, labels);
-    const Shape& shape = shape_of(logits);
-    if (shape.rank() == 0) fail<ShapeError>("the logits must be (N, C, ...) or (C)");
-    const int axis = shape.rank() > 1 ? 1 : 0;
-    const Index classes = shape[axis];
-    if (shape_of(labels) == shape && is_float(body(labels).dtype))
-        return 0 - elementwise<op::Weighted, Joint<X, Labels>>(labels, logits.log_softmax(axis)).sum(axis).mean();
-    if (shape_of(labels) != shape.without(axis))
-        fail<ShapeError>("the labels must have shape ", shape.without(axis), ", one class for each row");
-
-    constexpr Index skipped = -100;
-    const bool are_checked = is_known_below(value_of(labels), classes);
-    const Tensor numbers = are_checked ? dense(value_of(labels), DType::I64) : whole_numbers(value_of(labels));
-    Index counted = are_checked ? shape_of(numbers).numel() : 0;
-    for (Index i = 0; !are_checked && i < shape_of(numbers).numel(); ++i) {
-        const Index label = elements<Index>(numbers)[i];
-        if (label == skipped) continue;
-        if (label < 0 || label >= classes)
-            fail<ShapeError>("label ", label, " is out of range for ", classes, " classes");
-        ++counted;
-    }
-    if (shape.rank() == 2) return labelled_cross_entropy(logits, numbers, counted);
-    const X rows = logits.permute(all_axes(shape.rank()).without(axis).inserted(-1, axis));
-    return labelled_cross_entropy(rows.reshape(Shape(shape_of(numbers).numel(), classes)), numbers, counted);
+    return detail::cross_entropy_of<detail::Joint<X, Labels>>(logits, labels);
 }
 
 /// The mean squared difference.
 template <class X, class Targets>
 [[nodiscard]] detail::Joint<X, Targets> mse_loss(const X& x, const Targets& targets) {
-    using namespace detail;
-    const Call call("mse_loss", x, targets);
-    require_paired(shape_of(x), shape_of(targets));
-    const DType dtype = float_type(promote(body(x).dtype, body(targets).dtype));
-    const auto rule = [dtype](auto& step) {
-        auto errors = step.input(0).dtype(dtype) - step.input(1).dtype(dtype);
-        const double factor = 2 / static_cast<double>(shape_of(errors).numel());
-        if (is_recording || !device_of(errors).is_cpu()) errors = errors * (step.upstream.squeeze() * factor);
-        else errors = std::move(errors) * (step.upstream.item() * factor);
-        if (step.needs(1)) step.give(1, -errors);
-        if (step.needs(0)) step.give(0, std::move(errors));
-    };
-    const auto differences = [&] { return cast(value_of(x), dtype) - cast(value_of(targets), dtype); };
-    Tensor loss = differences().square().mean();
-    // A square can overflow although the mean does not. On this scale it cannot, for any number of terms.
-    if (may_have_overflowed(loss, loss)) loss = (differences() * 0x1p-32).square().mean() * 0x1p64;
-    return record("mse_loss", Keep::Inputs, std::move(loss), rule, x, targets);
+    return detail::apply<detail::MeanSquaredError>({}, x, targets);
 }
 
 /// The binary cross-entropy between sigmoid(logits) and the targets, which are probabilities.
 template <class X, class Targets>
 [[nodiscard]] detail::Joint<X, Targets> bce_with_logits(const X& logits, const Targets& targets) {
-    using namespace detail;
-    const Call call("bce_with_logits", logits, targets);
-    require_paired(shape_of(logits), shape_of(targets));
-    const DType dtype = float_type(promote(body(logits).dtype, body(targets).dtype));
-    return elementwise<op::Bce, Joint<X, Targets>>(logits.dtype(dtype), targets.dtype(dtype)).mean();
+    return detail::bce_with_logits_of<detail::Joint<X, Targets>>(logits, targets);
 }
 
 } // namespace nn

@@ -8,209 +8,354 @@
 namespace nabla {
 namespace detail {
 
-/// One normalization, from its checked arguments to its gradients. The operands are the input, the weight, the bias
-/// and, for Frozen, the mean and variance.
+/// The attributes of a normalization. A group is the elements that share one mean and variance: a row, or in batch
+/// normalization a channel.
+struct NormSettings {
+    Attribute<Normalization> kind;
+    Index first_axis; ///< of those that make up a row, or one image's part of a channel
+    Attribute<double> eps;
+    Attribute<DType> dtype;
+    Attribute<bool> needs_moments = false; ///< even from a device that could do without them
+
+    bool is_batch() const { return kind == Normalization::Batch || kind == Normalization::Frozen; }
+    bool is_frozen() const { return kind == Normalization::Frozen; }
+
+    /// Whether the weight and the bias run along this axis.
+    bool is_weighted(int axis) const { return is_batch() ? axis == 1 : axis >= first_axis; }
+
+    NABLA_NOINLINE Shape weight_shape(const Shape& x) const {
+        Dims extents;
+        for (int axis = 0; axis < x.rank(); ++axis)
+            if (is_weighted(axis)) extents.push_back(x[axis]);
+        return extents;
+    }
+
+    Index group_count(const Shape& x) const {
+        return is_batch() ? x[1] : extent_of(x, 0, static_cast<int>(first_axis));
+    }
+};
+
+/// Checks the arguments of any normalization. All but `x` may be undefined.
+NABLA_LAZY NABLA_NOINLINE NormSettings norm_settings(Normalization kind, double eps, const Tensor& x,
+                                                     const Tensor& weight, const Tensor& bias, const Tensor& mean,
+                                                     const Tensor& variance) {
+    NormSettings a{kind, 2, eps, {}};
+    const Shape& shape = shape_of(x);
+    if (a.is_batch()) {
+        if (shape.rank() < 2) fail<ShapeError>("the input must be (N, C, ...)");
+        if (!a.is_frozen() && shape[0] * extent_of(shape, 2, shape.rank()) == 1)
+            fail<ShapeError>("training needs more than one value for each channel; use a larger batch");
+        if (a.is_frozen() && !(mean.defined() && variance.defined()))
+            fail<Error>("outside training, the mean and variance must be given");
+    } else {
+        const int axes = weight.defined() ? shape_of(weight).rank() : bias.defined() ? shape_of(bias).rank() : 1;
+        if (axes == 0) fail<ShapeError>("the weight and bias must have the shape of the input's last axes, not ()");
+        if (axes > shape.rank()) fail<ShapeError>("the input has fewer axes than the ", axes, " to be normalized");
+        a.first_axis = shape.rank() - axes;
+    }
+    if (!(eps >= 0)) fail<Error>("eps must not be negative");
+    const Shape wanted = a.weight_shape(shape);
+    DType dtype = body(x).dtype;
+    const std::pair<const char*, const Tensor*> parameters[] = {
+        {"weight", &weight}, {"bias", &bias}, {"mean", &mean}, {"variance", &variance}};
+    for (const auto& [role, parameter] : parameters) {
+        if (!parameter->defined()) continue;
+        if (shape_of(*parameter) != wanted)
+            fail<ShapeError>("the ", role, " must have shape ", wanted, ", not ", shape_of(*parameter));
+        dtype = promote(dtype, body(*parameter).dtype);
+    }
+    require_one_device(x, mean, variance, weight, bias);
+    a.dtype = float_type(dtype);
+    return a;
+}
+NABLA_COMPILED_ONCE(NormSettings norm_settings(Normalization, double, const Tensor&, const Tensor&, const Tensor&,
+                                               const Tensor&, const Tensor&));
+
+/// For computing a normalization with reductions and broadcasting.
+struct NormAxes {
+    Axes within_group;
+    Dims of_weights; ///< the shape in which a weight or a bias broadcasts against the input
+    Dims of_groups;  ///< the same for one number to a group
+
+    NormAxes(const NormSettings& a, const Shape& x) {
+        for (int axis = 0; axis < x.rank(); ++axis) {
+            const bool is_within_group = a.is_weighted(axis) != a.is_batch();
+            if (is_within_group) within_group.push_back(axis);
+            of_weights.push_back(a.is_weighted(axis) ? x[axis] : 1);
+            of_groups.push_back(is_within_group ? 1 : x[axis]);
+        }
+    }
+
+    /// One column of a matrix with a row for each group, such as its Moments.
+    NABLA_LAZY Tensor column(const Tensor& matrix, Index i) const { return matrix.narrow(1, i, 1).reshape(of_groups); }
+};
+
+/// The inputs of a normalization as the CPU's kernels read them: contiguous, and in one dtype.
 template <bool IsBatch>
-class Normalizer {
-public:
-    /// The last `axes` axes are normalized, or in a batch all but the second.
-    Normalizer(Normalization kind, const Shape& shape, int axes, double eps) : kind_(kind), shape_(shape), eps_(eps) {
-        if (!(eps >= 0)) fail<Error>("eps must not be negative");
-        const int rank = shape.rank();
-        first_axis_ = IsBatch ? 2 : rank - axes;
-        const Index length = extent_of(shape, first_axis_, rank);
-        if (!IsBatch) groups_ = {1, extent_of(shape, 0, first_axis_), length};
-        else if (is_transposed()) groups_ = {1, shape[1], shape[0] * length};
-        else groups_ = {shape[0], shape[1], length};
+struct NormArrays {
+    const NormSettings& settings;
+    /// Where an image's part of a channel is too short to fill a vector, the channels go first, which joins the parts.
+    bool is_transposed;
+    Groups groups;
+    Tensor input, weights, moments;
+
+    NABLA_NOINLINE NormArrays(const NormSettings& a, const Tensor& x, const Tensor& weight, const Tensor& mean,
+                              const Tensor& variance, Tensor saved)
+        : settings(a), weights(packed(weight)), moments(std::move(saved)) {
+        const Shape& shape = shape_of(x);
+        const Index images = IsBatch ? shape[0] : 1, count = a.group_count(shape);
+        const Index length = extent_of(shape, static_cast<int>(a.first_axis), shape.rank());
+        is_transposed = images > 1 && length < 8;
+        groups = is_transposed ? Groups{1, count, images * length} : Groups{images, count, length};
+        input = arranged(x);
+        if (IsBatch && a.is_frozen()) moments = given_moments(packed(mean), packed(variance));
     }
 
-    void admit_all(const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& mean = {},
-                   const Tensor& variance = {}) {
-        dtype_ = body(x).dtype;
-        admit("weight", weight);
-        admit("bias", bias);
-        admit("mean", mean);
-        admit("variance", variance);
-        dtype_ = float_type(dtype_);
+    Tensor packed(const Tensor& optional) const {
+        return optional.defined() ? dense(optional, settings.dtype) : optional;
     }
+    Tensor arranged(const Tensor& x) const { return packed(IsBatch && is_transposed ? x.transpose(0, 1) : x); }
 
-    /// For operands that were admitted.
-    Tensor forward(const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& mean = {},
-                   const Tensor& variance = {}) {
-        if (shape_.numel() == 0) return uninitialized(shape_, dtype_);
-        const Tensor input = arranged(x), weights = packed(weight), biases = packed(bias);
-        const Tensor y = uninitialized(shape_of(input), dtype_);
-        moments_ = uninitialized({groups_.count, 4}, dtype_);
-        with_float_type(dtype_, [&](auto type) {
-            using T = decltype(type);
-            if constexpr (IsBatch) {
-                if (kind_ == Normalization::Frozen) freeze<T>(packed(mean), packed(variance));
-                else statistics_ = uninitialized({groups_.count, 2}, dtype_);
-                normalize_channels(arrays<T>(input, weights), or_null<T>(biases), eps_, elements<T>(y),
-                                   or_null<Pair<T>>(statistics_));
-            } else {
-                normalize_groups(arrays<T>(input, weights), or_null<T>(biases), eps_, elements<T>(y));
-            }
-        });
-        return restored(y);
-    }
-
-    /// After the forward pass of a batch in training: the mean and the variance of each channel, in two columns.
-    Tensor take_statistics() { return std::move(statistics_); }
-
-    /// The gradient rule.
-    template <class S>
-    void operator()(S& step) const {
-        const bool moves_moments = kind_ == Normalization::Frozen && (step.needs(3) || step.needs(4));
-        if (is_recording || moves_moments || shape_.numel() == 0) return give_by_formula(step);
-
-        // Enough blocks for a few threads, and short enough that no running sum grows long.
-        const Index block = std::clamp<Index>(groups_.count / 4, 1, column_block);
-        const Shape sums = IsBatch ? Shape(groups_.count) : Shape(divide_up(groups_.count, block), groups_.length);
-        const Tensor input = arranged(value_of(step.input(0)));
-        const bool overwrites = IsBatch && is_writable(value_of(step.upstream)); // the kernel may work in place
-        const Tensor upstream = arranged(value_of(step.upstream));
-        const Tensor weights = packed(value_of(step.input(1)));
-        const Tensor gradients[] = {!step.needs(0) ? Tensor()
-                                    : overwrites   ? upstream
-                                                   : uninitialized(shape_of(input), dtype_),
-                                    step.needs(1) ? Tensor::zeros(sums, dtype_) : Tensor(),
-                                    step.needs(2) ? Tensor::zeros(sums, dtype_) : Tensor()};
-        with_float_type(dtype_, [&](auto type) {
-            using T = decltype(type);
-            T *const dx = or_null<T>(gradients[0]), *const dw = or_null<T>(gradients[1]),
-                     *const db = or_null<T>(gradients[2]);
-            if constexpr (IsBatch)
-                normalize_channels_backward<T>(arrays<T>(input, weights), elements<T>(upstream), {dx, dw, db});
-            else normalize_groups_backward<T>(arrays<T>(input, weights), elements<T>(upstream), {dx, dw, db, block});
-        });
-        if (step.needs(0)) step.give(0, Var(restored(gradients[0])));
-        for (const int i : {1, 2})
-            if (step.needs(i))
-                step.give(i, Var(IsBatch ? gradients[i] : reshaped(gradients[i].sum(0), step.input_shape(i))));
+    template <class T>
+    auto for_kernel() const {
+        auto* const saved = elements<Moments<T>>(moments);
+        if constexpr (IsBatch)
+            return Channels<T>{groups, settings.is_frozen(), elements<T>(input), or_null<T>(weights), saved};
+        else return NormalizeArrays<T>{settings.kind, groups, elements<T>(input), or_null<T>(weights), saved};
     }
 
 private:
-    /// Runs too short to fill a vector are joined, by putting the channels first.
-    bool is_transposed() const { return IsBatch && shape_[0] > 1 && extent_of(shape_, 2, shape_.rank()) < 8; }
-
-    Tensor arranged(const Tensor& x) const { return dense(is_transposed() ? x.transpose(0, 1) : x, dtype_); }
-    Tensor restored(const Tensor& y) const { return is_transposed() ? dense(y.transpose(0, 1), dtype_) : y; }
-    Tensor packed(const Tensor& optional) const { return optional.defined() ? dense(optional, dtype_) : optional; }
-
-    void admit(const char* role, const Tensor& optional) {
-        if (!optional.defined()) return;
-        Dims wanted;
-        for (int axis = 0; axis < shape_.rank(); ++axis)
-            if (IsBatch ? axis == 1 : axis >= first_axis_) wanted.push_back(shape_[axis]);
-        if (shape_of(optional) != wanted)
-            fail<ShapeError>("the ", role, " must have shape ", wanted, ", not ", shape_of(optional));
-        dtype_ = promote(dtype_, body(optional).dtype);
+    Tensor given_moments(const Tensor& mean, const Tensor& variance) const {
+        Tensor result = uninitialized({groups.count, 4}, settings.dtype);
+        with_float_type(settings.dtype, [&](auto type) {
+            using T = decltype(type);
+            for (Index i = 0; i < groups.count; ++i) {
+                const double deviation = std::sqrt(static_cast<double>(elements<T>(variance)[i]) + settings.eps);
+                elements<Moments<T>>(result)[i] = {elements<T>(mean)[i], 0, static_cast<T>(1 / deviation), 1};
+            }
+        });
+        return result;
     }
-
-    template <class T>
-    auto arrays(const Tensor& input, const Tensor& weights) const {
-        auto* const moments = elements<Moments<T>>(moments_);
-        if constexpr (IsBatch)
-            return Channels<T>{groups_, kind_ == Normalization::Frozen, elements<T>(input), or_null<T>(weights),
-                               moments};
-        else return NormalizeArrays<T>{kind_, groups_, elements<T>(input), or_null<T>(weights), moments};
-    }
-
-    template <class T>
-    void freeze(const Tensor& mean, const Tensor& variance) {
-        for (Index i = 0; i < groups_.count; ++i) {
-            const double deviation = std::sqrt(static_cast<double>(elements<T>(variance)[i]) + eps_);
-            elements<Moments<T>>(moments_)[i] = {elements<T>(mean)[i], 0, static_cast<T>(1 / deviation), 1};
-        }
-    }
-
-    /// The same gradients in public operations, which can be differentiated again.
-    template <class S>
-    void give_by_formula(S& step) const {
-        Axes axes;
-        Dims lined_up, one_for_each_group;
-        for (int axis = 0; axis < shape_.rank(); ++axis) {
-            const bool is_within_group = IsBatch ? axis != 1 : axis >= first_axis_;
-            if (is_within_group) axes.push_back(axis);
-            one_for_each_group.push_back(is_within_group ? 1 : shape_[axis]);
-            lined_up.push_back((IsBatch ? axis == 1 : axis >= first_axis_) ? shape_[axis] : 1);
-        }
-        const auto operand = [&](int i) { return step.input(i).dtype(dtype_).reshape(lined_up); };
-        const auto give = [&](int i, const auto& terms) {
-            step.give(i, sum_to(terms, lined_up).reshape(step.input_shape(i)));
-        };
-        const auto moment = [&](Index column) {
-            return moments_.defined() ? moments_.narrow(1, column, 1).reshape(one_for_each_group)
-                                      : Tensor::ones({}, dtype_);
-        };
-        const bool is_frozen = kind_ == Normalization::Frozen, is_centred = !is_frozen && kind_ != Normalization::Rms;
-
-        // The input's own squares might overflow or vanish. So it is first standardized with the Moments of the forward
-        // pass. As constants they only change its units: normalizing undoes any shift, and any stretch that eps shares.
-        const Tensor centre = moment(0), residue = moment(1), stretch = moment(2), scale = moment(3);
-        auto x = step.input(0).dtype(dtype_);
-        x = is_frozen ? x - operand(3) : (x * scale - centre - residue) * stretch;
-        if (is_centred) x = x - x.mean(axes, true);
-        const Tensor root_eps = stretch * std::sqrt(eps_) * scale;
-        const auto inverse_deviation =
-            (is_frozen ? operand(4) + eps_ : (x * x).mean(axes, true) + root_eps * root_eps).rsqrt();
-        const auto standard = x * inverse_deviation;
-        if (step.needs(1)) give(1, step.upstream * standard);
-        if (step.needs(2)) give(2, step.upstream);
-
-        auto gradient = (step.input(1).defined() ? step.upstream * operand(1) : step.upstream) * inverse_deviation;
-        if (is_frozen && step.needs(3)) give(3, gradient * -1);
-        if (is_frozen && step.needs(4)) give(4, gradient * standard * (inverse_deviation * -0.5));
-        if (!step.needs(0)) return;
-        if (is_frozen) return step.give(0, gradient);
-        if (is_centred) gradient = gradient - gradient.mean(axes, true);
-        step.give(0, (gradient - standard * (gradient * standard).mean(axes, true)) * (stretch * scale));
-    }
-
-    Normalization kind_;
-    DType dtype_ = DType::F32;
-    int first_axis_ = 0; ///< of a run
-    Shape shape_;
-    Groups groups_{};
-    double eps_;
-    Tensor moments_;
-    Tensor statistics_;
 };
+
+/// The formula of NormalizeBackward, for all the kinds. The `moments` are undefined if x is empty or they are frozen.
+NABLA_LAZY NABLA_NOINLINE std::array<Var, 3> normalization_gradients(const NormSettings& a, std::array<bool, 3> wants,
+                                                                     const Var& upstream, const Var& x,
+                                                                     const Var& weight, const Var& mean,
+                                                                     const Var& variance, const Tensor& moments) {
+    const NormAxes axes(a, shape_of(x));
+    const auto lined_up = [&](const Var& parameter) { return parameter.dtype(a.dtype).reshape(axes.of_weights); };
+    const auto group_mean = [&](const Var& terms) { return terms.mean(axes.within_group, true); };
+    const auto moment = [&](Index i) {
+        return moments.defined() ? axes.column(moments, i) : Tensor::ones({}, a.dtype);
+    };
+
+    // The input's own squares might overflow or vanish. So it is first standardized with the Moments of the forward
+    // pass. As constants they only change its units: normalizing undoes any shift, and any stretch that eps shares.
+    const Tensor stretch = moment(2), scale = moment(3);
+    Var deviations = x.dtype(a.dtype), spread;
+    if (a.is_frozen()) {
+        deviations = deviations - lined_up(mean);
+        spread = lined_up(variance) + double{a.eps};
+    } else {
+        deviations = (deviations * scale - moment(0) - moment(1)) * stretch;
+        if (a.kind != Normalization::Rms) deviations = deviations - group_mean(deviations);
+        const Tensor root_eps = stretch * std::sqrt(double{a.eps}) * scale;
+        spread = group_mean(deviations * deviations) + root_eps * root_eps;
+    }
+    const Var inverse_deviation = spread.rsqrt(), standard = deviations * inverse_deviation;
+
+    std::array<Var, 3> gradients;
+    const Shape weight_shape = a.weight_shape(shape_of(x));
+    if (wants[1]) gradients[1] = sum_to(upstream * standard, axes.of_weights).reshape(weight_shape);
+    if (wants[2]) gradients[2] = sum_to(upstream, axes.of_weights).reshape(weight_shape);
+    if (!wants[0]) return gradients;
+    Var& of_x = gradients[0];
+    of_x = (weight.defined() ? upstream * lined_up(weight) : upstream) * inverse_deviation;
+    if (a.is_frozen()) return gradients;
+    // What would only shift or stretch a whole group is taken out, since normalizing undoes it.
+    if (a.kind != Normalization::Rms) of_x = of_x - group_mean(of_x);
+    of_x = (of_x - standard * group_mean(of_x * standard)) * (stretch * scale);
+    return gradients;
+}
+
+struct LayerNormBackward;
+struct BatchNormBackward;
+
+/// The inputs are x, the weight and the bias, and a mean and a variance if those are frozen. The further outputs are
+/// the Moments of each group (kernels/nn/moments.hpp) for the gradient, and the mean and variance of each channel of a
+/// batch for its layer's running statistics. Frozen statistics need neither.
+template <bool IsBatch>
+struct Normalize : Nonlinear<5, Keep::Inputs> {
+    static constexpr int optional_inputs = 4;
+    static constexpr int outputs = 3;
+    static constexpr int constant_outputs = 2;
+    using Attributes = NormSettings;
+
+    static std::array<Spec, 3> infer(const Attributes& a, const Tensor& x, const Tensor&, const Tensor&, const Tensor&,
+                                     const Tensor&) {
+        const Spec y(shape_of(x), a.dtype);
+        if (y.shape.numel() == 0 || a.is_frozen() || (!IsBatch && !a.needs_moments && takes_row_shader(a, x)))
+            return {y, Spec(), Spec()};
+        const Index count = a.group_count(y.shape);
+        return {y, Spec({count, 4}, a.dtype), IsBatch ? Spec({count, 2}, a.dtype) : Spec()};
+    }
+
+    static void eval(const Attributes& a, const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& mean,
+                     const Tensor& variance, const Tensor& y, const Tensor& moments, const Tensor& statistics) {
+        if (shape_of(x).numel() == 0) return;
+        const NormArrays<IsBatch> in(a, x, weight, mean, variance, moments);
+        const Tensor biases = in.packed(bias), out = in.is_transposed ? uninitialized(shape_of(in.input), a.dtype) : y;
+        with_float_type(a.dtype, [&](auto type) {
+            using T = decltype(type);
+            const auto arrays = in.template for_kernel<T>();
+            if constexpr (IsBatch)
+                normalize_channels(arrays, or_null<T>(biases), a.eps, elements<T>(out), or_null<Pair<T>>(statistics));
+            else normalize_groups(arrays, or_null<T>(biases), a.eps, elements<T>(out));
+        });
+        if (IsBatch && in.is_transposed) overwrite(y, out.transpose(0, 1));
+    }
+    static bool eval_on_device(const Attributes& a, const Tensor& x, const Tensor& weight, const Tensor& bias,
+                               const Tensor& mean, const Tensor& variance, const Tensor& y, const Tensor& moments,
+                               const Tensor& statistics);
+
+    static void gradient(const Attributes& a, Step& step) {
+        using Backward = std::conditional_t<IsBatch, BatchNormBackward, LayerNormBackward>;
+        const Var weight = step.input(1), variance = step.input(4);
+        auto [of_x, of_weight, of_bias] = apply<Backward>(
+            {a, step.needs(0), step.needs(1) || step.needs(4), step.needs(2) || step.needs(3)},
+            std::move(step.upstream), step.input(0), weight, step.input(3), variance, step.saved_output(1));
+        // A frozen mean shifts the output as the bias does, and a frozen variance scales it as the weight does.
+        if (IsBatch && (step.needs(3) || step.needs(4))) {
+            const Var inverse_deviation = (variance.dtype(a.dtype) + double{a.eps}).rsqrt();
+            const Var slope = weight.defined() ? inverse_deviation * weight : inverse_deviation;
+            if (step.needs(3)) step.give(3, of_bias * slope * -1);
+            if (step.needs(4)) step.give(4, of_weight * slope * (inverse_deviation * -0.5));
+        }
+        if (step.needs(0)) step.give(0, std::move(of_x));
+        if (step.needs(1)) step.give(1, std::move(of_weight));
+        if (step.needs(2)) step.give(2, std::move(of_bias));
+    }
+
+private:
+    /// A device's shader for rows finds their moments anew in each pass, and writes none.
+    static bool takes_row_shader([[maybe_unused]] const Attributes& a, [[maybe_unused]] const Tensor& x) {
+        NABLA_ON_DEVICE((x), gpu::prefers_row_shader(x, a.dtype, a.group_count(shape_of(x))));
+        return false;
+    }
+};
+
+/// It is RMS normalization too.
+struct LayerNormForward : Normalize<false> {
+    static constexpr const char* name = "layer_norm";
+};
+NABLA_PRIMITIVE(LayerNormForward);
+
+struct BatchNormForward : Normalize<true> {
+    static constexpr const char* name = "batch_norm";
+};
+NABLA_PRIMITIVE(BatchNormForward);
+
+/// The gradients of x, the weight and the bias, as far as they are wanted.
+template <bool IsBatch>
+struct NormalizeBackward : Fused<6> {
+    static constexpr int optional_inputs = 3;
+    static constexpr int constant_inputs = 1;
+    static constexpr int reusable_inputs = IsBatch ? 1 : 0;
+    static constexpr int outputs = 3;
+    struct Attributes : NormSettings {
+        Attribute<bool> of_x, of_weight, of_bias;
+    };
+
+    static bool has_kernel(const Attributes& a, const Tensor&, const Tensor& x, const Tensor&, const Tensor&,
+                           const Tensor&, const Tensor&) {
+        return shape_of(x).numel() > 0 && (!a.is_frozen() || device_of(x).is_cpu());
+    }
+
+    static std::array<Spec, 3> infer(const Attributes& a, const Tensor&, const Tensor& x, const Tensor&, const Tensor&,
+                                     const Tensor&, const Tensor&) {
+        const Spec of_weight(a.weight_shape(shape_of(x)), a.dtype);
+        return {a.of_x ? Spec(shape_of(x), a.dtype) : Spec(), a.of_weight ? of_weight : Spec(),
+                a.of_bias ? of_weight : Spec()};
+    }
+
+    static void eval(const Attributes& a, const Tensor& upstream, const Tensor& x, const Tensor& weight,
+                     const Tensor& mean, const Tensor& variance, const Tensor& moments, const Tensor& of_x,
+                     const Tensor& of_weight, const Tensor& of_bias) {
+        const NormArrays<IsBatch> in(a, x, weight, mean, variance, moments);
+        const Tensor gradients = in.arranged(upstream);
+        if constexpr (IsBatch) {
+            // The kernel can work in place, so a transposed copy of the upstream gradient may also take the result.
+            const bool is_indirect = in.is_transposed && a.of_x;
+            const Tensor out = !is_indirect             ? of_x
+                               : is_writable(gradients) ? gradients
+                                                        : uninitialized(shape_of(gradients), a.dtype);
+            with_float_type(a.dtype, [&](auto type) {
+                using T = decltype(type);
+                normalize_channels_backward<T>(in.template for_kernel<T>(), elements<T>(gradients),
+                                               {or_null<T>(out), or_null<T>(of_weight), or_null<T>(of_bias)});
+            });
+            if (is_indirect) overwrite(of_x, out.transpose(0, 1));
+        } else {
+            // The weight's and the bias's gradients are summed over blocks of rows, and then over the blocks. There are
+            // enough blocks for a few threads, and each is short enough that its running sums stay accurate.
+            const Index block = std::clamp<Index>(in.groups.count / 4, 1, column_block);
+            const AxisSplit blocks{1, divide_up(in.groups.count, block), in.groups.length};
+            const Shape shape(blocks.length, blocks.inner);
+            const Tensor weight_sums = a.of_weight ? Tensor::zeros(shape, a.dtype) : Tensor();
+            const Tensor bias_sums = a.of_bias ? Tensor::zeros(shape, a.dtype) : Tensor();
+            with_float_type(a.dtype, [&](auto type) {
+                using T = decltype(type);
+                normalize_groups_backward<T>(in.template for_kernel<T>(), elements<T>(gradients),
+                                             {or_null<T>(of_x), or_null<T>(weight_sums), or_null<T>(bias_sums), block});
+                if (a.of_weight) reduce_axis<SumReducer>(elements<T>(weight_sums), elements<T>(of_weight), blocks);
+                if (a.of_bias) reduce_axis<SumReducer>(elements<T>(bias_sums), elements<T>(of_bias), blocks);
+            });
+        }
+    }
+    static bool eval_on_device(const Attributes& a, const Tensor& upstream, const Tensor& x, const Tensor& weight,
+                               const Tensor&, const Tensor&, const Tensor& moments, const Tensor& of_x,
+                               const Tensor& of_weight, const Tensor& of_bias);
+
+    static std::array<Var, 3> formula(const Attributes& a, const Var& upstream, const Var& x, const Var& weight,
+                                      const Var& mean, const Var& variance, const Var& saved) {
+        Tensor moments = value_of(saved);
+        if constexpr (!IsBatch) { // a device may have saved none
+            NormSettings measuring = a;
+            measuring.needs_moments = true;
+            if (!moments.defined())
+                moments = apply<LayerNormForward>(measuring, value_of(x), Tensor(), Tensor(), Tensor(), Tensor())[1];
+        }
+        return normalization_gradients(a, {a.of_x, a.of_weight, a.of_bias}, upstream, x, weight, mean, variance,
+                                       moments);
+    }
+};
+
+struct LayerNormBackward : NormalizeBackward<false> {
+    static constexpr const char* name = "layer_norm_backward";
+};
+NABLA_PRIMITIVE(LayerNormBackward);
+
+struct BatchNormBackward : NormalizeBackward<true> {
+    static constexpr const char* name = "batch_norm_backward";
+};
+NABLA_PRIMITIVE(BatchNormBackward);
 
 template <class X, class W, class Bias>
 Joint<X, W, Bias> normalize_last_axes(const char* name, Normalization kind, const X& x, const W& weight,
                                       const Bias& bias, double eps) {
-    const int axes = weight.defined() ? shape_of(weight).rank() : bias.defined() ? shape_of(bias).rank() : 1;
-    if (axes == 0) fail<ShapeError>("the weight and bias must have the shape of the input's last axes, not ()");
-    if (axes > shape_of(x).rank()) fail<ShapeError>("the input has fewer axes than the ", axes, " to be normalized");
-    Normalizer<false> normalizer(kind, shape_of(x), axes, eps);
-    normalizer.admit_all(value_of(x), value_of(weight), value_of(bias));
-    NABLA_ON_DEVICE((x, weight, bias),
-                    gpu::normalize_last_axes(x, weight, bias, axes, kind == Normalization::Layer, eps));
-    Tensor y = normalizer.forward(value_of(x), value_of(weight), value_of(bias));
-    return record(name, Keep::Inputs, std::move(y), normalizer, x, weight, bias);
+    const NormSettings a = norm_settings(kind, eps, value_of(x), value_of(weight), value_of(bias), {}, {});
+    return std::move(apply_as<LayerNormForward>(name, a, x, weight, bias, Tensor(), Tensor())[0]);
 }
 
-/// `batch_norm`, which in training also gives the batch's statistics.
+/// All three outputs of `batch_norm`. In training the mean and variance are checked, but are no inputs.
 template <class X, class Mean, class Variance, class W, class Bias>
-Joint<X, Mean, Variance, W, Bias> normalize_batch(const X& x, const Mean& mean, const Variance& variance,
-                                                  const W& weight, const Bias& bias, bool training, double eps,
-                                                  Tensor& statistics) {
-    const Shape& shape = shape_of(x);
-    if (shape.rank() < 2) fail<ShapeError>("the input must be (N, C, ...)");
-    if (training && shape[0] * extent_of(shape, 2, shape.rank()) == 1)
-        fail<ShapeError>("training needs more than one value for each channel; use a larger batch");
-    if (!training && !(mean.defined() && variance.defined()))
-        fail<Error>("outside training, the mean and variance must be given");
-    Normalizer<true> normalizer(training ? Normalization::Batch : Normalization::Frozen, shape, 0, eps);
-    normalizer.admit_all(value_of(x), value_of(weight), value_of(bias), value_of(mean), value_of(variance));
-    NABLA_ON_DEVICE((x, mean, variance, weight, bias),
-                    gpu::batch_norm(x, mean, variance, weight, bias, training ? &statistics : nullptr, eps));
-    Tensor y = normalizer.forward(value_of(x), value_of(weight), value_of(bias), value_of(mean), value_of(variance));
-    statistics = normalizer.take_statistics();
-    if (training) return record("batch_norm", Keep::Inputs, std::move(y), normalizer, x, weight, bias);
-    return record("batch_norm", Keep::Inputs, std::move(y), normalizer, x, weight, bias, mean, variance);
+std::array<Joint<X, Mean, Variance, W, Bias>, 3> normalize_batch(const X& x, const Mean& mean, const Variance& variance,
+                                                                 const W& weight, const Bias& bias, bool training,
+                                                                 double eps) {
+    const NormSettings a = norm_settings(training ? Normalization::Batch : Normalization::Frozen, eps, value_of(x),
+                                         value_of(weight), value_of(bias), value_of(mean), value_of(variance));
+    return apply<BatchNormForward>(a, x, weight, bias, training ? Mean() : mean, training ? Variance() : variance);
 }
 
 } // namespace detail
@@ -222,7 +367,7 @@ namespace nn {
 template <class X, class W = Tensor, class Bias = Tensor>
 [[nodiscard]] detail::Joint<X, W, Bias> layer_norm(const X& x, const W& weight = {}, const Bias& bias = {},
                                                    double eps = 1e-5) {
-    const detail::Call call("layer_norm", x, eps);
+    const detail::Call call("layer_norm", x);
     return detail::normalize_last_axes("layer_norm", detail::Normalization::Layer, x, weight, bias, eps);
 }
 
@@ -231,7 +376,7 @@ template <class X, class W = Tensor, class Bias = Tensor>
 template <class X, class W = Tensor>
 [[nodiscard]] detail::Joint<X, W> rms_norm(const X& x, const W& weight = {}, std::optional<double> eps = {}) {
     using namespace detail;
-    const Call call("rms_norm", x, eps ? *eps : -1);
+    const Call call("rms_norm", x);
     const double usual_eps = body(x).dtype == DType::F64 ? 0x1p-52 : 0x1p-23;
     return normalize_last_axes("rms_norm", Normalization::Rms, x, weight, Tensor(), eps ? *eps : usual_eps);
 }
@@ -242,10 +387,8 @@ template <class X, class Mean = Tensor, class Variance = Tensor, class W = Tenso
 [[nodiscard]] detail::Joint<X, Mean, Variance, W, Bias>
 batch_norm(const X& x, const Mean& mean, const Variance& variance, const W& weight = {}, const Bias& bias = {},
            Flag training = false, double eps = 1e-5) {
-    using namespace detail;
-    const Call call("batch_norm", x, training, eps);
-    Tensor statistics;
-    return normalize_batch(x, mean, variance, weight, bias, training, eps, statistics);
+    const detail::Call call("batch_norm", x);
+    return std::move(detail::normalize_batch(x, mean, variance, weight, bias, training, eps)[0]);
 }
 
 } // namespace nn

@@ -81,11 +81,10 @@ public:
         if (is_training() && x.numel() / channels < 2)
             fail<ShapeError>("training needs more than one value in each channel; for inference call eval()");
         if (!is_training()) return batch_norm(x, running_mean, running_var, weight, bias, false, eps_);
-        Tensor statistics;
-        Var y = normalize_batch(x, Var(), Var(), weight, bias, true, eps_, statistics);
-        StreamPosition unused{}; // a checkpoint's second run shows by its draws, and must not count the batch again
-        if (!Tracer::current || !Tracer::current->repeats_draw(unused)) track(statistics, x.numel() / channels);
-        return y;
+        auto [y, moments, statistics] = normalize_batch(x, Var(), Var(), weight, bias, true, eps_);
+        // A checkpoint runs its function twice, and the batch must count only once.
+        if (!is_repeated_run()) track(value_of(statistics), x.numel() / channels);
+        return std::move(y);
     }
 
     void name_members(Members& add) {
@@ -95,7 +94,7 @@ public:
     }
 
 private:
-    /// All that can fail comes first.
+    /// Blends a batch into the running statistics. Nothing is written until all that can fail is done.
     NABLA_LAZY void track(const Tensor& statistics, std::int64_t samples) const {
         using namespace detail;
         for (const Var* const buffer : {&running_mean, &running_var, &num_batches_tracked})

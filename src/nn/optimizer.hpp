@@ -105,8 +105,8 @@ private:
 
 /// One step of an ElementwiseOptimizer's method on one parameter. It writes through `value` and the two `arrays`.
 template <class Method>
-void update_elements(Method& method, const Tensor& value, const Tensor& gradient, const Tensor* arrays, double lr,
-                     Index step) {
+NABLA_NOINLINE void update_elements(Method& method, const Tensor& value, const Tensor& gradient, const Tensor* arrays,
+                                    double lr, Index step) {
     NABLA_ON_DEVICE((value), gpu::update_elements(method, value, gradient, arrays, lr, step));
     with_float_type(body(value).dtype, [&](auto type) {
         using T = decltype(type);

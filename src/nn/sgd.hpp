@@ -5,7 +5,8 @@
 #include "optimizer.hpp"
 
 namespace nabla {
-namespace detail::bases {
+namespace detail {
+namespace bases {
 
 struct SgdMethod {
     static constexpr const char* arrays[] = {"momentum_buffer"};
@@ -36,7 +37,12 @@ struct SgdMethod {
     }
 };
 
-} // namespace detail::bases
+} // namespace bases
+
+NABLA_COMPILED_ONCE(void update_elements(bases::SgdMethod&, const Tensor&, const Tensor&, const Tensor*, double,
+                                         Index));
+
+} // namespace detail
 
 namespace optim {
 

@@ -4,6 +4,7 @@
 #include "../ops/convolution.hpp"
 #include "../ops/indexing.hpp"
 #include "initialization.hpp"
+#include "labels.hpp"
 #include "linear.hpp"
 #include "module.hpp"
 
@@ -95,13 +96,7 @@ public:
     NABLA_LAZY [[nodiscard]] Var forward(const Var& ids) const {
         using namespace detail;
         const Call call("Embedding", ids, weight);
-        if (is_known_below(value_of(ids), shape_of(weight)[0])) return weight.take(ids, 0);
-        const Tensor rows = whole_numbers(value_of(ids));
-        const Index* const first = elements<Index>(rows);
-        for (const Index* id = first; id != first + shape_of(rows).numel(); ++id)
-            if (*id < 0 || *id >= shape_of(weight)[0])
-                fail<ShapeError>("id ", *id, " is out of range for ", shape_of(weight)[0], " embeddings");
-        return weight.take(rows, 0);
+        return weight.take(apply<CheckLabels>({shape_of(weight)[0], LabelKind::EmbeddingId}, ids)[0], 0);
     }
 
     void name_members(Members& add) { add("weight", weight); }

@@ -18,54 +18,85 @@ NABLA_NOINLINE inline Shape conv_shape(const ConvGeometry& g, ConvRole role) {
     return {g.batch, g.out_channels, g.y.output, g.x.output};
 }
 
-/// The operands may have any shapes with the right elements; the result has `shape`. `bias` may be undefined.
-template <ConvRole Computed>
-NABLA_NOINLINE Tensor run_conv_kernel(const ConvGeometry& g, const Shape& shape, const Tensor& first,
-                                      const Tensor& second, const Tensor& bias) {
-    NABLA_ON_DEVICE((first, second, bias), gpu::convolve<Computed>(g, shape, first, second, bias));
-    DType dtype = promote(body(first).dtype, body(second).dtype);
-    dtype = float_type(bias.defined() ? promote(dtype, body(bias).dtype) : dtype);
-    Tensor result = uninitialized(shape, dtype);
-    if (shape.numel() == 0) return result;
-    const Tensor a = dense(first, dtype);
-    const Tensor b = dense(second, dtype);
-    const Tensor c = bias.defined() ? dense(bias, dtype) : Tensor();
-    with_float_type(dtype, [&](auto type) {
-        using T = decltype(type);
-        T* const out = elements<T>(result);
-        if constexpr (Computed == ConvRole::Input) conv_backward_input<T>(g, elements<T>(b), elements<T>(a), out);
-        else if constexpr (Computed == ConvRole::Weights)
-            conv_backward_weights<T>(g, elements<T>(a), elements<T>(b), out);
-        else conv_forward<T>(g, elements<T>(a), elements<T>(b), c.defined() ? elements<T>(c) : nullptr, out);
-    });
-    return result;
-}
+struct ConvAttributes {
+    ConvGeometry geometry;
+    Shape shape; ///< of the result. It and the inputs may have any shapes that hold the geometry's elements.
+};
 
-template <ConvRole Computed, class A, class B, class Bias = Tensor>
-Joint<A, B, Bias> conv_pass(const ConvGeometry& g, const Shape& shape, const A& first, const B& second,
-                            const Bias& bias = {}) {
-    Tensor result = run_conv_kernel<Computed>(g, shape, value_of(first), value_of(second), value_of(bias));
-    const auto rule = [g](auto& step) {
-        constexpr ConvRole first_role = Computed == ConvRole::Input ? ConvRole::Weights : ConvRole::Input;
-        constexpr ConvRole second_role = Computed == ConvRole::Output ? ConvRole::Weights : ConvRole::Output;
-        // The upstream gradient takes the place of what this pass computed.
-        const auto give = [&](int i, auto wanted, bool upstream_comes_first) {
-            if (!step.needs(i)) return;
-            const Var partner = step.input(1 - i);
-            step.give(i, conv_pass<decltype(wanted)::value>(g, step.input_shape(i),
-                                                            upstream_comes_first ? step.upstream : partner,
-                                                            upstream_comes_first ? partner : step.upstream));
-        };
-        give(0, std::integral_constant<ConvRole, first_role>{}, Computed < second_role);
-        give(1, std::integral_constant<ConvRole, second_role>{}, Computed < first_role);
-        if (step.node.edge_count > 2 && step.needs(2))
-            step.give(2, step.upstream.reshape(conv_shape(g, ConvRole::Output)).sum({0, 2, 3}));
-    };
-    constexpr const char* names[] = {"conv2d_grad_input", "conv2d_grad_weight", "conv2d"};
-    const char* const name = names[static_cast<int>(Computed)];
-    if (value_of(bias).defined()) return record(name, Keep::Partner, std::move(result), rule, first, second, bias);
-    return record(name, Keep::Partner, std::move(result), rule, first, second);
-}
+struct ConvInputGradient;
+struct ConvWeightGradient;
+struct ConvForward;
+
+/// The primitive that computes this tensor.
+template <ConvRole Computed>
+using ConvPass =
+    std::conditional_t<Computed == ConvRole::Output, ConvForward,
+                       std::conditional_t<Computed == ConvRole::Input, ConvInputGradient, ConvWeightGradient>>;
+
+/// Computes one of the three tensors from the other two. Only the forward pass takes a bias.
+template <ConvRole Computed>
+struct Convolving : Bilinear<3> {
+    static constexpr int optional_inputs = 1;
+    using Attributes = ConvAttributes;
+
+    static Spec infer(const Attributes& a, const Tensor& first, const Tensor& second, const Tensor& bias) {
+        require_bias(bias, a.geometry.out_channels);
+        const DType dtype = promote(body(first).dtype, body(second).dtype);
+        return {a.shape, float_type(bias.defined() ? promote(dtype, body(bias).dtype) : dtype)};
+    }
+
+    static void eval(const Attributes& a, const Tensor& first, const Tensor& second, const Tensor& bias,
+                     const Tensor& result) {
+        if (a.shape.numel() == 0) return;
+        const DType dtype = body(result).dtype;
+        const Tensor operands[] = {dense(first, dtype), dense(second, dtype),
+                                   bias.defined() ? dense(bias, dtype) : bias};
+        with_float_type(dtype, [&](auto type) {
+            using T = decltype(type);
+            const T *const left = elements<T>(operands[0]), *const right = elements<T>(operands[1]);
+            T* const out = elements<T>(result);
+            if constexpr (Computed == ConvRole::Input) conv_backward_input<T>(a.geometry, right, left, out);
+            else if constexpr (Computed == ConvRole::Weights) conv_backward_weights<T>(a.geometry, left, right, out);
+            else conv_forward<T>(a.geometry, left, right, or_null<T>(operands[2]), out);
+        });
+    }
+    static bool eval_on_device(const Attributes& a, const Tensor& first, const Tensor& second, const Tensor& bias,
+                               const Tensor& result);
+
+    static void gradient(const Attributes& a, Step& step) {
+        constexpr ConvRole first = Computed == ConvRole::Input ? ConvRole::Weights : ConvRole::Input;
+        constexpr ConvRole second = Computed == ConvRole::Output ? ConvRole::Weights : ConvRole::Output;
+        if (step.needs(0)) step.give(0, gradient_of<first, second>(a, step, 0));
+        if (step.needs(1)) step.give(1, gradient_of<second, first>(a, step, 1));
+        if (Computed == ConvRole::Output && step.needs(2))
+            step.give(2, step.upstream.reshape(conv_shape(a.geometry, ConvRole::Output)).sum({0, 2, 3}));
+    }
+
+private:
+    /// The gradient of input `i` is the pass that computes that input's role. It takes the other input, and the
+    /// upstream gradient in the role that this pass computed.
+    template <ConvRole Wanted, ConvRole Other>
+    static Var gradient_of(const Attributes& a, const Step& step, int i) {
+        const Var other = step.input(1 - i);
+        return apply<ConvPass<Wanted>>({a.geometry, step.input_shape(i)}, Computed < Other ? step.upstream : other,
+                                       Computed < Other ? other : step.upstream, Tensor());
+    }
+};
+
+struct ConvInputGradient : Convolving<ConvRole::Input> {
+    static constexpr const char* name = "conv2d_grad_input";
+};
+NABLA_PRIMITIVE(ConvInputGradient);
+
+struct ConvWeightGradient : Convolving<ConvRole::Weights> {
+    static constexpr const char* name = "conv2d_grad_weight";
+};
+NABLA_PRIMITIVE(ConvWeightGradient);
+
+struct ConvForward : Convolving<ConvRole::Output> {
+    static constexpr const char* name = "conv2d";
+};
+NABLA_PRIMITIVE(ConvForward);
 
 /// How the input of a convolution with one or two spatial axes, batched or not, relates to NCHW.
 struct ConvLayout {
@@ -106,43 +137,49 @@ inline ConvGeometry conv_geometry(const Shape& input, const Shape& weights, cons
         fit_window(input[3], weights[3], options.stride().width, options.padding().width, options.dilation().width)};
 }
 
-template <class X, class W, class Bias>
-Joint<X, W, Bias> convolve(const X& x, const W& weights, const Bias& bias, ConvOptions options, int spatial_rank) {
-    const ConvLayout layout(shape_of(x), shape_of(weights), spatial_rank);
+/// Checks a convolution over one or two spatial axes.
+NABLA_LAZY NABLA_NOINLINE ConvAttributes conv_attributes(const Shape& x, const Shape& weights, ConvOptions options,
+                                                         int spatial_rank) {
+    const ConvLayout layout(x, weights, spatial_rank);
     if (spatial_rank == 1)
         options = options.stride(1, options.stride().width)
                       .padding(0, options.padding().width)
                       .dilation(1, options.dilation().width);
-    const ConvGeometry g = conv_geometry(layout.to_nchw(shape_of(x)), layout.to_nchw(shape_of(weights)), options);
-    require_bias(value_of(bias), g.out_channels);
-    return conv_pass<ConvRole::Output>(g, layout.from_nchw(conv_shape(g, ConvRole::Output)), x, weights, bias);
+    const ConvGeometry g = conv_geometry(layout.to_nchw(x), layout.to_nchw(weights), options);
+    return {g, layout.from_nchw(conv_shape(g, ConvRole::Output))};
+}
+NABLA_COMPILED_ONCE(ConvAttributes conv_attributes(const Shape&, const Shape&, ConvOptions, int));
+
+template <class X, class W, class Bias>
+Joint<X, W, Bias> convolve(const X& x, const W& weights, const Bias& bias, const ConvOptions& options, int rank) {
+    return apply<ConvForward>(conv_attributes(shape_of(x), shape_of(weights), options, rank), x, weights, bias);
 }
 
 template <class Self>
 template <class W>
 Joint<Self, W> Operations<Self>::conv2d(const W& weights, const ConvOptions& options) const {
-    const Call call("conv2d", self(), weights, options);
+    const Call call("conv2d", self(), weights);
     return convolve(self(), weights, Tensor(), options, 2);
 }
 
 template <class Self>
 template <class W, class Bias>
 Joint<Self, W, Bias> Operations<Self>::conv2d(const W& weights, const Bias& bias, const ConvOptions& options) const {
-    const Call call("conv2d", self(), weights, bias, options);
+    const Call call("conv2d", self(), weights, bias);
     return convolve(self(), weights, bias, options, 2);
 }
 
 template <class Self>
 template <class W>
 Joint<Self, W> Operations<Self>::conv1d(const W& weights, const ConvOptions& options) const {
-    const Call call("conv1d", self(), weights, options);
+    const Call call("conv1d", self(), weights);
     return convolve(self(), weights, Tensor(), options, 1);
 }
 
 template <class Self>
 template <class W, class Bias>
 Joint<Self, W, Bias> Operations<Self>::conv1d(const W& weights, const Bias& bias, const ConvOptions& options) const {
-    const Call call("conv1d", self(), weights, bias, options);
+    const Call call("conv1d", self(), weights, bias);
     return convolve(self(), weights, bias, options, 1);
 }
 
@@ -155,67 +192,77 @@ inline Index transposed_extent(Index output, Index kernel, Index stride, Index p
     return extent;
 }
 
-/// The backward pass of the convolution whose output has the shape of this tensor.
-template <class Self>
-template <class W>
-Joint<Self, W> Operations<Self>::conv_transpose2d(const W& weights, const ConvOptions& options) const {
-    const Call call("conv_transpose2d", self(), weights, options);
-    const Shape& w = shape_of(weights);
-    const ConvLayout layout(shape_of(self()), w, 2);
-    const Shape x = layout.to_nchw(shape_of(self()));
+/// A transposed convolution is the backward pass of the convolution whose output has the shape of its input.
+NABLA_LAZY ConvAttributes transposed_conv_attributes(const Shape& input, const Shape& w, const ConvOptions& options) {
+    const ConvLayout layout(input, w, 2);
+    const Shape x = layout.to_nchw(input);
     if (x[1] != w[0]) fail<ShapeError>("the input has ", x[1], " channels, and the weights expect ", w[0]);
     const Shape result(
         x[0], Shape(w[1], std::max<Index>(options.groups(), 1)).numel(),
         transposed_extent(x[2], w[2], options.stride().height, options.padding().height, options.dilation().height),
         transposed_extent(x[3], w[3], options.stride().width, options.padding().width, options.dilation().width));
-    return conv_pass<ConvRole::Input>(conv_geometry(result, w, options), layout.from_nchw(result), weights, self());
+    return {conv_geometry(result, w, options), layout.from_nchw(result)};
+}
+
+template <class Self>
+template <class W>
+Joint<Self, W> Operations<Self>::conv_transpose2d(const W& weights, const ConvOptions& options) const {
+    const Call call("conv_transpose2d", self(), weights);
+    return apply<ConvInputGradient>(transposed_conv_attributes(shape_of(self()), shape_of(weights), options), weights,
+                                    self(), Tensor());
 }
 
 template <class Self>
 template <class W, class Bias>
 Joint<Self, W, Bias> Operations<Self>::conv_transpose2d(const W& weights, const Bias& bias,
                                                         const ConvOptions& options) const {
-    const Call call("conv_transpose2d", self(), weights, bias, options);
+    const Call call("conv_transpose2d", self(), weights, bias);
     Joint<Self, W> result = conv_transpose2d(weights, options);
     const Index channels = shape_of(result)[-3];
     require_bias(value_of(bias), channels);
     return std::move(result).add(bias.reshape(channels, 1, 1));
 }
 
-/// A pass on matrices with one image, or one filter, to a row. `images` is the operand that has a batch.
-template <ConvRole Computed, class A, class B>
-Joint<A, B> conv_pass_on_rows(const ConvSpec& spec, const A& first, const B& second, const Shape& images) {
+/// Checks a pass on matrices with one image, or one filter, to a row.
+NABLA_LAZY ConvAttributes conv_attributes(const ConvSpec& spec, ConvRole computed, const Shape& first,
+                                          const Shape& second) {
+    const Shape& images = computed == ConvRole::Input ? second : first;
     const Index batch = images.rank() == 2 ? images[0] : 0;
     const ConvGeometry g = conv_geometry({batch, spec.in_channels, spec.in_height, spec.in_width},
                                          {spec.out_channels, spec.in_channels, spec.kernel, spec.kernel},
                                          ConvOptions().stride(spec.stride).padding(spec.pad));
     const Shape shapes[] = {{batch, spec.input_size()}, spec.weight_shape(), {batch, spec.output_size()}};
-    if (shape_of(first) != shapes[Computed == ConvRole::Input ? 1 : 0] ||
-        shape_of(second) != shapes[Computed == ConvRole::Output ? 1 : 2])
+    if (first != shapes[computed == ConvRole::Input ? 1 : 0] || second != shapes[computed == ConvRole::Output ? 1 : 2])
         fail<ShapeError>("the ConvSpec describes an input of (N, ", spec.input_size(), "), weights of ", shapes[1],
                          " and an output of (N, ", spec.output_size(), ")");
-    return conv_pass<Computed>(g, shapes[static_cast<int>(Computed)], first, second);
+    return {g, shapes[static_cast<int>(computed)]};
+}
+
+template <ConvRole Computed, class A, class B>
+Joint<A, B> conv_pass_on_rows(const ConvSpec& spec, const A& first, const B& second) {
+    return apply<ConvPass<Computed>>(conv_attributes(spec, Computed, shape_of(first), shape_of(second)), first, second,
+                                     Tensor());
 }
 
 template <class Self>
 template <class W>
 Joint<Self, W> Operations<Self>::conv2d(const W& weights, const ConvSpec& spec) const {
-    const Call call("conv2d", self(), weights, spec);
-    return conv_pass_on_rows<ConvRole::Output>(spec, self(), weights, shape_of(self()));
+    const Call call("conv2d", self(), weights);
+    return conv_pass_on_rows<ConvRole::Output>(spec, self(), weights);
 }
 
 template <class Self>
 template <class W>
 Joint<Self, W> Operations<Self>::conv2d_grad_input(const W& weights, const ConvSpec& spec) const {
-    const Call call("conv2d_grad_input", self(), weights, spec);
-    return conv_pass_on_rows<ConvRole::Input>(spec, weights, self(), shape_of(self()));
+    const Call call("conv2d_grad_input", self(), weights);
+    return conv_pass_on_rows<ConvRole::Input>(spec, weights, self());
 }
 
 template <class Self>
 template <class Upstream>
 Joint<Self, Upstream> Operations<Self>::conv2d_grad_weight(const Upstream& upstream, const ConvSpec& spec) const {
-    const Call call("conv2d_grad_weight", self(), upstream, spec);
-    return conv_pass_on_rows<ConvRole::Weights>(spec, self(), upstream, shape_of(self()));
+    const Call call("conv2d_grad_weight", self(), upstream);
+    return conv_pass_on_rows<ConvRole::Weights>(spec, self(), upstream);
 }
 
 } // namespace nabla::detail

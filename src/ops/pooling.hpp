@@ -6,6 +6,7 @@
 
 namespace nabla::detail {
 
+/// The checked sizes of a pooling, which are the attributes of all the primitives in this file.
 struct Pooling {
     Index planes;
     WindowAxis y;
@@ -19,73 +20,152 @@ struct Pooling {
         if (pad > kernel / 2) fail<ShapeError>("padding ", pad, " is more than half of kernel ", kernel);
     }
 
-    Index window_size() const { return y.kernel * x.kernel; }
-
-    /// The result is in the compute type of `input`.
-    template <class Reducer>
-    Tensor pool(const Tensor& input, Index divisor) const {
-        const Tensor values = dense(input, compute_type(body(input).dtype));
-        Tensor result = uninitialized(shape_of(input).with(-2, y.output).with(-1, x.output), body(values).dtype);
-        if (planes > 0)
-            with_compute_type(body(values).dtype, [&](auto type) {
-                using T = decltype(type);
-                pool_planes<Reducer>(elements<T>(values), elements<T>(result), planes, y, x, static_cast<T>(divisor));
-            });
-        return result;
-    }
+    Shape input_shape(const Tensor& output) const { return shape_of(output).with(-2, y.input).with(-1, x.input); }
+    Shape output_shape(const Tensor& input) const { return shape_of(input).with(-2, y.output).with(-1, x.output); }
 };
 
-template <class Self>
-Self Operations<Self>::max_pool2d(Integer kernel, Integer stride, Integer padding) const {
-    const Call call("max_pool2d", self(), kernel, stride, padding);
-    const Pooling p(shape_of(self()), kernel, stride, padding);
-    NABLA_ON_DEVICE((self()), gpu::pool(self(), p, true));
-    const auto rule = [p](auto& step) {
-        const Tensor maxima = step.output().value();
-        const DType dtype = body(maxima).dtype;
-        const Tensor input = dense(step.input(0).value(), dtype), upstream = dense(value_of(step.upstream), dtype);
-        // To be differentiated again, the gradient is a scatter to the positions of the maxima.
-        const Tensor positions =
-            is_recording ? uninitialized({p.planes, p.y.output * p.x.output}, DType::I64) : Tensor();
-        Tensor gradient = is_recording ? Tensor() : uninitialized(shape_of(input), dtype);
-        with_float_type(dtype, [&](auto type) {
+/// Where in its plane each maximum first stands.
+struct MaxPoolPositions : Discrete<2> {
+    static constexpr const char* name = "max_pool2d_positions";
+    using Attributes = Pooling;
+
+    NABLA_LAZY static Spec infer(const Pooling& p, const Tensor&, const Tensor&) {
+        return {{p.planes, p.y.output * p.x.output}, DType::I64};
+    }
+
+    NABLA_LAZY static void eval(const Pooling& p, const Tensor& x, const Tensor& maxima, const Tensor& positions) {
+        search(p, x, maxima, {}, {}, positions);
+    }
+    NABLA_LAZY static bool eval_on_device(const Pooling& p, const Tensor& x, const Tensor&, const Tensor& positions);
+
+    /// Finds the maxima in `x` again. It either writes their `positions`, or adds `upstream` at those of `gradient`.
+    NABLA_LAZY NABLA_NOINLINE static void search(const Pooling& p, const Tensor& x, const Tensor& maxima,
+                                                 const Tensor& upstream, const Tensor& gradient,
+                                                 const Tensor& positions) {
+        const Tensor input = dense(x, body(maxima).dtype);
+        with_float_type(body(maxima).dtype, [&](auto type) {
             using T = decltype(type);
-            pool_backward<MaxPoolBackwardKernel, T>({elements<T>(input), elements<T>(maxima), elements<T>(upstream),
+            pool_backward<MaxPoolBackwardKernel, T>({elements<T>(input), elements<T>(maxima), or_null<T>(upstream),
                                                      or_null<T>(gradient), or_null<Index>(positions)},
                                                     p.planes, p.y, p.x);
         });
-        if (!is_recording) return step.give(0, Var(std::move(gradient)));
-        const Tensor zeros = Tensor::zeros({}, dtype).broadcast_to({p.planes, p.y.input * p.x.input});
-        step.give(0, apply<ScatterAdd>({1}, zeros, step.upstream.reshape(shape_of(positions)), positions)
-                         .reshape(shape_of(input)));
-    };
-    Tensor maxima = cast(p.pool<MaxReducer>(value_of(self()), 1), arithmetic_type(body(self()).dtype));
-    return record("max_pool2d", Keep::Both, std::move(maxima), rule, self());
-}
+    }
+};
+NABLA_PRIMITIVE(MaxPoolPositions);
 
-/// The adjoint of average pooling, whose own gradient is average pooling.
-template <class X>
-X avg_pool_backward(const X& upstream, const Pooling& p) {
-    const Tensor shares = dense(value_of(upstream), body(upstream).dtype);
-    Tensor total = uninitialized(shape_of(shares).with(-2, p.y.input).with(-1, p.x.input), body(shares).dtype);
-    with_float_type(body(shares).dtype, [&](auto type) {
-        using T = decltype(type);
-        pool_backward<AveragePoolBackwardKernel, T>(
-            {nullptr, nullptr, elements<T>(shares), elements<T>(total), nullptr}, p.planes, p.y, p.x);
-    });
-    const auto rule = [p](auto& step) { step.give(0, step.upstream.avg_pool2d(p.x.kernel, p.x.stride, p.x.pad)); };
-    return record("avg_pool2d_backward", Keep::Nothing, std::move(total), rule, upstream);
-}
+/// Sends each element of `upstream` to where its window's maximum stands. Its own gradient fetches from there.
+struct MaxPoolBackward : Linear<3> {
+    static constexpr const char* name = "max_pool2d_backward";
+    static constexpr int constant_inputs = 2;
+    using Attributes = Pooling;
+
+    NABLA_LAZY static Spec infer(const Pooling&, const Tensor&, const Tensor& x, const Tensor& maxima) {
+        return {shape_of(x), body(maxima).dtype};
+    }
+
+    NABLA_LAZY static void eval(const Pooling& p, const Tensor& upstream, const Tensor& x, const Tensor& maxima,
+                                const Tensor& of_x) {
+        MaxPoolPositions::search(p, x, maxima, dense(upstream, body(of_x).dtype), of_x, {});
+    }
+    NABLA_LAZY static bool eval_on_device(const Pooling& p, const Tensor& upstream, const Tensor& x, const Tensor&,
+                                          const Tensor& of_x);
+
+    NABLA_LAZY static Var gradient(const Pooling& p, Step& step) {
+        const Tensor positions = apply<MaxPoolPositions>(p, step.constant_input(1), step.constant_input(2));
+        const Var planes = step.upstream.reshape(p.planes, p.y.input * p.x.input);
+        return apply<Gather>({1}, planes, positions).reshape(step.input_shape(0));
+    }
+};
+NABLA_PRIMITIVE(MaxPoolBackward);
+
+struct MaxPool : Nonlinear<1, Keep::Both> {
+    static constexpr const char* name = "max_pool2d";
+    using Attributes = Pooling;
+
+    NABLA_LAZY static Spec infer(const Pooling& p, const Tensor& x) {
+        return {p.output_shape(x), arithmetic_type(body(x).dtype)};
+    }
+
+    NABLA_LAZY static void eval(const Pooling& p, const Tensor& x, const Tensor& y) {
+        if (p.planes == 0) return;
+        const DType dtype = compute_type(body(y).dtype);
+        const Tensor input = dense(x, dtype), maxima = dtype == body(y).dtype ? y : uninitialized(shape_of(y), dtype);
+        with_compute_type(dtype, [&](auto type) {
+            using T = decltype(type);
+            pool_planes<MaxReducer>(elements<T>(input), elements<T>(maxima), p.planes, p.y, p.x, T{1});
+        });
+        if (dtype != body(y).dtype) overwrite(y, maxima);
+    }
+    NABLA_LAZY static bool eval_on_device(const Pooling& p, const Tensor& x, const Tensor& y);
+
+    NABLA_LAZY static Var gradient(const Pooling& p, Step& step) {
+        return apply<MaxPoolBackward>(p, step.upstream, value_of(step.input(0)), step.saved_output(0));
+    }
+};
+NABLA_PRIMITIVE(MaxPool);
 
 /// Padding counts as zeros, as it does by default in PyTorch.
+struct AveragePool : Linear<1> {
+    static constexpr const char* name = "avg_pool2d";
+    using Attributes = Pooling;
+
+    NABLA_LAZY static Spec infer(const Pooling& p, const Tensor& x) {
+        return {p.output_shape(x), float_type(body(x).dtype)};
+    }
+
+    NABLA_LAZY static void eval(const Pooling& p, const Tensor& x, const Tensor& y) {
+        if (p.planes == 0) return;
+        const Tensor input = dense(x, body(y).dtype);
+        with_float_type(body(y).dtype, [&](auto type) {
+            using T = decltype(type);
+            const auto window_size = static_cast<T>(p.y.kernel * p.x.kernel);
+            pool_planes<SumReducer>(elements<T>(input), elements<T>(y), p.planes, p.y, p.x, window_size);
+        });
+    }
+    NABLA_LAZY static bool eval_on_device(const Pooling& p, const Tensor& x, const Tensor& y);
+
+    NABLA_LAZY static Var gradient(const Pooling& p, Step& step);
+};
+NABLA_PRIMITIVE(AveragePool);
+
+/// Shares each element of `upstream` equally among its window. Its own gradient is average pooling.
+struct AveragePoolBackward : Linear<1> {
+    static constexpr const char* name = "avg_pool2d_backward";
+    using Attributes = Pooling;
+
+    NABLA_LAZY static Spec infer(const Pooling& p, const Tensor& upstream) {
+        return {p.input_shape(upstream), body(upstream).dtype};
+    }
+
+    NABLA_LAZY static void eval(const Pooling& p, const Tensor& upstream, const Tensor& of_x) {
+        const Tensor shares = dense(upstream, body(of_x).dtype);
+        with_float_type(body(of_x).dtype, [&](auto type) {
+            using T = decltype(type);
+            pool_backward<AveragePoolBackwardKernel, T>(
+                {nullptr, nullptr, elements<T>(shares), elements<T>(of_x), nullptr}, p.planes, p.y, p.x);
+        });
+    }
+    NABLA_LAZY static bool eval_on_device(const Pooling& p, const Tensor& upstream, const Tensor& of_x);
+
+    NABLA_LAZY static Var gradient(const Pooling& p, Step& step) { return apply<AveragePool>(p, step.upstream); }
+};
+NABLA_PRIMITIVE(AveragePoolBackward);
+
+template <class>
+Var AveragePool::gradient(const Pooling& p, Step& step) {
+    return apply<AveragePoolBackward>(p, step.upstream);
+}
+
+template <class Self>
+Self Operations<Self>::max_pool2d(Integer kernel, Integer stride, Integer padding) const {
+    const Call call("max_pool2d", self());
+    return apply<MaxPool>({shape_of(self()), kernel, stride, padding}, self());
+}
+
 template <class Self>
 Self Operations<Self>::avg_pool2d(Integer kernel, Integer stride, Integer padding) const {
-    const Call call("avg_pool2d", self(), kernel, stride, padding);
-    const Pooling p(shape_of(self()), kernel, stride, padding);
-    NABLA_ON_DEVICE((self()), gpu::pool(self(), p, false));
-    const Tensor input = cast(value_of(self()), float_type(body(self()).dtype));
-    const auto rule = [p](auto& step) { step.give(0, avg_pool_backward(step.upstream, p)); };
-    return record("avg_pool2d", Keep::Nothing, p.pool<SumReducer>(input, p.window_size()), rule, self());
+    const Call call("avg_pool2d", self());
+    return apply<AveragePool>({shape_of(self()), kernel, stride, padding}, self());
 }
 
 } // namespace nabla::detail

@@ -8,69 +8,95 @@
 
 namespace nabla::detail {
 
-/// The kernel must be the one that `softmax_takes` spoke for, so files with and without vectors get symbols of their
-/// own.
-template <bool = has_vectors>
-Tensor softmax_along(const Tensor& x, Axis axis, bool logarithm) {
-    const Shape& shape = shape_of(x);
-    const int along = resolve_axis(axis, shape.rank());
-    const AxisSplit split = split_at(shape, along, along + 1);
-    if (shape.numel() > 0 && !softmax_takes(split))
-        return softmax_along(x.transpose(axis, -1), -1, logarithm).transpose(axis, -1).contiguous();
-    const Tensor input = dense(x, float_type(body(x).dtype));
-    Tensor result = uninitialized(shape, body(input).dtype);
-    if (shape.numel() > 0)
-        with_float_type(body(input).dtype, [&](auto type) {
-            softmax_axis(elements<decltype(type)>(input), elements<decltype(type)>(result), split, logarithm);
+struct SoftmaxAttributes {
+    Index axis; ///< counted from the front
+    Attribute<bool> logarithm;
+
+    AxisSplit split(const Tensor& x) const {
+        return split_at(shape_of(x), static_cast<int>(axis), static_cast<int>(axis) + 1);
+    }
+};
+
+/// Evaluates P along an axis that its kernel cannot follow, by way of copies in which that axis is the last.
+template <class P, class... Tensors>
+void eval_along_last_axis(SoftmaxAttributes a, const Tensor& result, const Tensors&... inputs) {
+    const Index last = shape_of(result).rank() - 1;
+    overwrite(result.transpose(a.axis, last), apply<P>({last, a.logarithm}, inputs.transpose(a.axis, last)...));
+}
+
+/// The gradient of the logits, given the output `y` of softmax or log_softmax.
+struct SoftmaxBackward : Fused<2> {
+    static constexpr const char* name = "softmax_backward";
+    using Attributes = SoftmaxAttributes;
+
+    NABLA_LAZY static Spec infer(Attributes, const Tensor&, const Tensor& y) { return {shape_of(y), body(y).dtype}; }
+
+    /// Which axes the kernel takes depends on `has_vectors`, so files that differ in it must not share this function.
+    template <bool = has_vectors>
+    static void eval(Attributes a, const Tensor& upstream, const Tensor& y, const Tensor& of_x) {
+        if (shape_of(y).numel() == 0) return;
+        const AxisSplit split = a.split(y);
+        if (!softmax_takes(split)) return eval_along_last_axis<SoftmaxBackward>(a, of_x, upstream, y);
+        const DType dtype = body(y).dtype;
+        const Tensor outputs = dense(y, dtype), gradients = dense(upstream, dtype);
+        with_float_type(dtype, [&](auto type) {
+            using T = decltype(type);
+            softmax_backward_axis(elements<T>(outputs), elements<T>(gradients), elements<T>(of_x), split, a.logarithm);
         });
-    return result;
-}
+    }
+    NABLA_LAZY static bool eval_on_device(Attributes a, const Tensor& upstream, const Tensor& y, const Tensor& of_x);
 
-/// The gradient of the logits, given the output `y` of softmax or log_softmax, in public operations.
-/// kernels/nn/softmax_gradient.hpp says why a leader is treated apart.
+    /// The gradients along the axis sum to 0. For a probability near 1 the usual formula leaves only rounding error, so
+    /// that element's gradient is taken to be minus the sum of the others.
+    NABLA_LAZY static Var formula(Attributes a, const Var& upstream, const Var& y) {
+        const Tensor is_near_one = value_of(y).gt(a.logarithm ? leading_log_probability : leading_probability);
+        const Var others = where(is_near_one, 0,
+                                 a.logarithm ? upstream - y.exp() * upstream.sum(a.axis, true)
+                                             : (upstream - (upstream * y).sum(a.axis, true)) * y);
+        return where(is_near_one, 0 - others.sum(a.axis, true), others);
+    }
+};
+NABLA_PRIMITIVE(SoftmaxBackward);
+
+struct Softmax : Nonlinear<1, Keep::Output> {
+    static constexpr const char* name = "softmax";
+    using Attributes = SoftmaxAttributes;
+
+    NABLA_LAZY static Spec infer(Attributes, const Tensor& x) { return {shape_of(x), float_type(body(x).dtype)}; }
+
+    template <bool = has_vectors>
+    static void eval(Attributes a, const Tensor& x, const Tensor& y) {
+        if (shape_of(x).numel() == 0) return;
+        const AxisSplit split = a.split(x);
+        if (!softmax_takes(split)) return eval_along_last_axis<Softmax>(a, y, x);
+        const Tensor logits = dense(x, body(y).dtype);
+        with_float_type(body(y).dtype, [&](auto type) {
+            softmax_axis(elements<decltype(type)>(logits), elements<decltype(type)>(y), split, a.logarithm);
+        });
+    }
+    NABLA_LAZY static bool eval_on_device(Attributes a, const Tensor& x, const Tensor& y);
+
+    NABLA_LAZY static Var gradient(Attributes a, Step& step) {
+        return apply<SoftmaxBackward>(a, step.upstream, step.output());
+    }
+};
+NABLA_PRIMITIVE(Softmax);
+
 template <class X>
-X softmax_gradient(const X& y, const X& upstream, Axis axis, bool logarithm) {
-    const Tensor leads = value_of(y).gt(logarithm ? leading_log_probability : leading_probability);
-    const X others = where(leads, 0,
-                           logarithm ? upstream - y.exp() * upstream.sum(axis.value, true)
-                                     : (upstream - (upstream * y).sum(axis.value, true)) * y);
-    return where(leads, 0 - others.sum(axis.value, true), others);
-}
-
-/// The rule of both. It takes the fused kernel unless the pass is being recorded or the layout does not suit it.
-template <class S, bool = has_vectors>
-void give_softmax_gradient(S& step, Axis axis, bool logarithm) {
-    const Tensor y = value_of(step.output());
-    const Shape& shape = shape_of(y);
-    const int along = resolve_axis(axis, shape.rank());
-    const AxisSplit split = split_at(shape, along, along + 1);
-    if (is_recording || shape.numel() == 0 || !softmax_takes(split))
-        return step.give(0, softmax_gradient(step.output(), step.upstream, axis, logarithm));
-    const Tensor upstream = dense(value_of(step.upstream), body(y).dtype);
-    Tensor gradient = uninitialized(shape, body(y).dtype);
-    with_float_type(body(y).dtype, [&](auto type) {
-        using T = decltype(type);
-        softmax_backward_axis(elements<T>(y), elements<T>(upstream), elements<T>(gradient), split, logarithm);
-    });
-    step.give(0, Var(std::move(gradient)));
+X softmax_along(const char* name, const X& x, Axis axis, bool logarithm) {
+    const Call call(name, x);
+    if (is_scalar_along(x, axis)) return softmax_along(name, x.unsqueeze(0), 0, logarithm).squeeze(0);
+    return apply_as<Softmax>(name, {resolve_axis(axis, shape_of(x).rank()), logarithm}, x);
 }
 
 template <class Self>
 Self Operations<Self>::softmax(Axis axis) const {
-    const Call call("softmax", self(), axis);
-    if (is_scalar_along(self(), axis)) return unsqueeze(0).softmax(0).squeeze(0);
-    NABLA_ON_DEVICE((self()), gpu::softmax(self(), axis, false));
-    const auto rule = [axis](auto& step) { give_softmax_gradient(step, axis, false); };
-    return record("softmax", Keep::Output, softmax_along(value_of(self()), axis, false), rule, self());
+    return softmax_along("softmax", self(), axis, false);
 }
 
 template <class Self>
 Self Operations<Self>::log_softmax(Axis axis) const {
-    const Call call("log_softmax", self(), axis);
-    if (is_scalar_along(self(), axis)) return unsqueeze(0).log_softmax(0).squeeze(0);
-    NABLA_ON_DEVICE((self()), gpu::softmax(self(), axis, true));
-    const auto rule = [axis](auto& step) { give_softmax_gradient(step, axis, true); };
-    return record("log_softmax", Keep::Output, softmax_along(value_of(self()), axis, true), rule, self());
+    return softmax_along("log_softmax", self(), axis, true);
 }
 
 } // namespace nabla::detail

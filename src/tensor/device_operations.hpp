@@ -25,9 +25,6 @@
 namespace nabla::detail {
 
 class Reduction;
-struct ConvGeometry;
-struct Pooling;
-enum class ConvRole : std::uint8_t;
 
 namespace gpu {
 
@@ -59,32 +56,13 @@ void reduce_into(const Tensor& y, const Tensor& x, const Reduction& reduction, D
 NABLA_LAZY void average_into(const Tensor& y, const Tensor& x, const Reduction& reduction);
 NABLA_LAZY void scatter_into(const Tensor& total, const Tensor& indices, const Tensor& values, int axis);
 
-template <ConvRole Computed>
-Tensor convolve(const ConvGeometry& g, const Shape& shape, const Tensor& first, const Tensor& second,
-                const Tensor& bias);
+/// Whether shaders/rows.comp can take rows of this length, and whether it is the faster way to normalize them.
+NABLA_LAZY bool has_row_shader(Device device, DType dtype, Index length);
+NABLA_LAZY bool prefers_row_shader(const Tensor& x, DType dtype, Index rows);
 
 template <class Method>
 void update_elements(Method& method, const Tensor& value, const Tensor& gradient, const Tensor* arrays, double lr,
                      Index step);
-
-// These are whole operations, with gradients of their own.
-
-template <class X>
-X pool(const X& x, const Pooling& pooling, bool takes_maximum);
-template <class X>
-X softmax(const X& x, Axis axis, bool logarithm);
-template <class X>
-X cross_entropy(const X& logits, const Tensor& labels, Index counted);
-template <class X>
-X drop_out(const X& x, double p, std::uint64_t key);
-template <class X, class W, class Bias>
-Joint<X, W, Bias> normalize_last_axes(const X& x, const W& weight, const Bias& bias, int axes, bool centres,
-                                      double eps);
-template <class X, class Mean, class Variance, class W, class Bias>
-Joint<X, Mean, Variance, W, Bias> batch_norm(const X& x, const Mean& mean, const Variance& variance, const W& weight,
-                                             const Bias& bias, Tensor* statistics, double eps);
-template <class Q, class K, class V, class Mask>
-Joint<Q, K, V, Mask> attention(const Q& q, const K& k, const V& v, const Mask& mask, bool causal);
 
 } // namespace gpu
 } // namespace nabla::detail

@@ -63,8 +63,8 @@ TEST_CASE("no submission outlasts the watchdog of a small GPU") {
     const Tensor deep = unwritten({1, 512, 90, 90});
     const Shape weights{512, 512, 3, 3};
     check_cut(512.0 * 512 * 9 * 90 * 90, [&] {
-        return detail::gpu::convolve<detail::ConvRole::Weights>(detail::conv_geometry(deep.shape(), weights, same),
-                                                                weights, deep, deep, {});
+        const detail::ConvGeometry geometry = detail::conv_geometry(deep.shape(), weights, same);
+        return detail::apply<detail::ConvWeightGradient>({geometry, weights}, deep, deep, Tensor());
     });
     check_cut(256.0 * 961 * 162 * 162, [&] {
         return image.conv2d(unwritten({256, 1, 31, 31}), ConvOptions().groups(256));

@@ -1,0 +1,49 @@
+// Checking class labels and the ids of embeddings. Unlike indices, they cannot count from the end.
+#pragma once
+
+#include "../ops/indexing.hpp"
+
+namespace nabla::detail {
+
+enum class LabelKind : std::uint8_t { Class, EmbeddingId };
+
+/// Checks that whole numbers lie from 0 to below `limit`, and gives them as I64. A class may also be -100, which marks
+/// a row to skip. So for classes the second output counts the others, as one number on the CPU.
+struct CheckLabels : Discrete<1> {
+    static constexpr const char* name = "check_labels";
+    static constexpr int outputs = 2;
+    static constexpr bool evals_anywhere = true;
+    struct Attributes {
+        Index limit;
+        Attribute<LabelKind> kind;
+    };
+
+    NABLA_LAZY static std::array<Spec, 2> infer(Attributes a, const Tensor& labels) {
+        return {Spec(shape_of(labels), DType::I64),
+                a.kind == LabelKind::Class ? Spec(Shape(), DType::I64, Device::cpu()) : Spec()};
+    }
+
+    NABLA_LAZY static void eval(Attributes a, const Tensor& labels, const Tensor& numbers, const Tensor& count) {
+        const Index total = shape_of(labels).numel();
+        Index skipped = 0;
+        if (is_known_below(labels, a.limit)) { // a device need not be waited for
+            fill_from(numbers, labels);
+        } else {
+            const Tensor given = whole_numbers(labels);
+            const Index* const first = elements<Index>(given);
+            for (const Index* label = first; label != first + total; ++label) {
+                if (*label >= 0 && *label < a.limit) continue;
+                if (a.kind == LabelKind::EmbeddingId)
+                    fail<ShapeError>("id ", *label, " is out of range for ", a.limit, " embeddings");
+                if (*label != -100) fail<ShapeError>("label ", *label, " is out of range for ", a.limit, " classes");
+                ++skipped;
+            }
+            if (device_of(numbers).is_cpu()) std::copy_n(first, total, elements<Index>(numbers));
+            else fill_from(numbers, given);
+        }
+        if (count.defined()) *elements<Index>(count) = total - skipped;
+    }
+};
+NABLA_PRIMITIVE(CheckLabels);
+
+} // namespace nabla::detail

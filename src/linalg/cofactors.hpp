@@ -124,15 +124,14 @@ NABLA_LAZY Tensor cofactors_by_lu(const Tensor& a) {
         inverted = u.solve_triangular(l.solve_triangular(permutation, Triangle::Lower), Triangle::Upper);
         if (attempt.failed()) return {};
     }
-    const List<Unbounded> of_u = determinants(u);
-    const Tensor signs = permutation.slogdet().sign;
-    const Tensor fractions = store_each(
-                                 of_u, [](Unbounded x) { return x.fraction; }, signs.zeros_like()) *
-                             signs;
-    const Tensor powers = store_each(
-        of_u, [](Unbounded x) { return x.exponent; }, signs.zeros_like());
-    return shifted(inverted.transpose() * per_matrix(fractions),
-                   exponents + per_matrix(powers.dtype(DType::I64) - exponents.trace()));
+    const Tensor fractions = temporary(array_for_each(a, {}));
+    const Tensor powers = uninitialized(shape_of(fractions), DType::I64);
+    for_each_determinant(u, [&](Index item, Unbounded determinant) {
+        store_at(fractions, item, determinant.fraction);
+        elements<Index>(powers)[item] = determinant.exponent;
+    });
+    return shifted(inverted.transpose() * per_matrix(fractions * permutation.slogdet().sign),
+                   exponents + per_matrix(powers - exponents.trace()));
 }
 
 /// The derivative of the cofactors along each of the `directions` in turn. Undefined unless A is well-conditioned once
@@ -228,12 +227,11 @@ struct Determinant : Nonlinear<1, Keep::Inputs> {
 
     NABLA_LAZY static Spec infer(Attributes result, const Tensor& a) {
         check_square(shape_of(a));
-        return number_for_each(a, result.is_double ? DType::F64 : float_type(body(a).dtype));
+        return {batch_shape(shape_of(a)), result.is_double ? DType::F64 : float_type(body(a).dtype)};
     }
 
     NABLA_LAZY static void eval(Attributes, const Tensor& a, const Tensor& y) {
-        store_each(
-            determinants(a), [](Unbounded x) { return x.value(); }, y);
+        for_each_determinant(a, [&](Index item, Unbounded determinant) { store_at(y, item, determinant.value()); });
     }
 
     NABLA_LAZY static Var gradient(Attributes, Step& step) {

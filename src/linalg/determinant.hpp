@@ -1,6 +1,7 @@
 // Determinants as the product of the pivots of LU, kept from overflowing and underflowing on the way, and `slogdet`.
 #pragma once
 
+#include "../core/callback.hpp"
 #include "balance.hpp"
 #include "lu.hpp"
 
@@ -22,40 +23,33 @@ inline bool sort_is_odd(Index* permutation, Index n) {
     return is_odd;
 }
 
-/// The determinant of each matrix.
-NABLA_LAZY List<Unbounded> determinants(const Tensor& x) {
+/// Calls `use(item, determinant)` for each matrix.
+NABLA_LAZY void for_each_determinant(const Tensor& x, Callback<Index, Unbounded> use) {
     const Matrices<> a(x);
-    const Index n = a.rows();
-    const Tensor pivots = uninitialized(a.shape().without(-1), DType::I64);
-    List<Unbounded> results;
-    results.reserve(to_size(a.count()));
+    const Index n = a.rows(), count = a.count();
+    const Workspace<Index> pivots(count * n);
     with_float_type(a.dtype(), [&](auto type) {
         using T = decltype(type);
         const bool is_extreme = has_extreme_entries(a.data<T>(), a.shape().numel());
         const Tensor exponents = is_extreme ? apply<BalancingExponents>({}, x) : Tensor();
-        const Tensor packed = is_extreme ? packed_lu(Matrices<>(shifted(x, exponents)), pivots) : packed_lu(a, pivots);
-        for (Index item = 0; item < a.count(); ++item) {
-            Unbounded product{sort_is_odd(elements<Index>(pivots) + item * n, n) ? -1.0 : 1.0};
+        const Tensor packed =
+            is_extreme ? packed_lu(Matrices<>(shifted(x, exponents)), pivots.data()) : packed_lu(a, pivots.data());
+        for (Index item = 0; item < count; ++item) {
+            Unbounded product{sort_is_odd(pivots.data() + item * n, n) ? -1.0 : 1.0};
             for (Index i = 0; i < n; ++i) {
                 const Index at = item * n * n + i * (n + 1);
-                product =
-                    product * Unbounded::of(elements<T>(packed)[at], is_extreme ? -elements<Index>(exponents)[at] : 0);
+                const Index gained = is_extreme ? elements<Index>(exponents)[at] : 0;
+                product = product * Unbounded::of(elements<T>(packed)[at], -gained);
             }
-            results.push_back(product);
+            use(item, product);
         }
     });
-    return results;
 }
 
-/// Writes one `part` of each number to `y`, and returns that.
-template <class Part>
-Tensor store_each(const List<Unbounded>& numbers, const Part& part, Tensor y) {
-    with_float_type(body(y).dtype, [&](auto type) {
-        using T = decltype(type);
-        std::transform(numbers.begin(), numbers.end(), elements<T>(y),
-                       [&](const Unbounded& number) { return static_cast<T>(part(number)); });
-    });
-    return y;
+/// Sets one element of a contiguous tensor in F32 or F64.
+inline void store_at(const Tensor& y, Index position, double value) {
+    if (body(y).dtype == DType::F64) elements<double>(y)[position] = value;
+    else elements<float>(y)[position] = static_cast<float>(value);
 }
 
 /// One number for each matrix, lined up with the matrices.
@@ -72,16 +66,14 @@ struct LogDeterminant : Nonlinear<1, Keep::Inputs> {
 
     NABLA_LAZY static std::array<Spec, 2> infer(Attributes, const Tensor& a) {
         check_square(shape_of(a));
-        const Spec numbers = number_for_each(a, float_type(body(a).dtype));
-        return {numbers, numbers};
+        return {array_for_each(a, {}), array_for_each(a, {})};
     }
 
     NABLA_LAZY static void eval(Attributes, const Tensor& a, const Tensor& logarithm, const Tensor& sign) {
-        const List<Unbounded> numbers = determinants(a);
-        store_each(
-            numbers, [](Unbounded x) { return x.log_magnitude(); }, logarithm);
-        store_each(
-            numbers, [](Unbounded x) { return x.sign(); }, sign);
+        for_each_determinant(a, [&](Index item, Unbounded determinant) {
+            store_at(logarithm, item, determinant.log_magnitude());
+            store_at(sign, item, determinant.sign());
+        });
     }
 
     /// The gradient of log |det A| is A^-T, by Jacobi's formula.

@@ -12,7 +12,7 @@ struct Eigendecomposition : Nonlinear<1, Keep::Output> {
 
     NABLA_LAZY static std::array<Spec, 2> infer(Attributes, const Tensor& a) {
         check_square(shape_of(a));
-        return {vector_for_each(a, shape_of(a).end()[-1]), matrix_for_each(a)};
+        return {array_for_each(a, {shape_of(a).end()[-1]}), matrix_for_each(a)};
     }
 
     NABLA_LAZY static void eval(Attributes, const Tensor& a, const Tensor& values, const Tensor& vectors) {

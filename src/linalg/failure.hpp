@@ -27,9 +27,9 @@ private:
 };
 
 /// Raises an error of this kind. During an Attempt it returns false instead.
-template <class Kind>
-NABLA_COLD bool report(const char* reason) {
-    const Failure failure = Failure::of<Kind>(reason);
+template <class Kind, class... Parts>
+NABLA_COLD bool report(Parts... parts) {
+    const Failure failure = Failure::of<Kind>(parts...);
     if (Attempt::current) Attempt::current->failure = failure;
     else failure.raise(failure.message.c_str());
     return false;

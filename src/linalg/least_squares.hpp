@@ -88,7 +88,7 @@ inline std::array<Spec, 2> inverse_factor_specs(const Tensor& a) {
 /// Computes those factors, for A that has been divided by its `binary_scale`.
 NABLA_LAZY void factor_inverse(const Tensor& a, const RankRule& rule, bool is_fit, const Tensor& u,
                                const Tensor& v_over_s) {
-    const Svd<> factors{u, temporary(vector_for_each(a, shape_of(u)[-1])), v_over_s};
+    const Svd<> factors{u, temporary(array_for_each(a, {shape_of(u)[-1]})), v_over_s};
     SingularValueDecomposition::eval({}, a, factors.u, factors.s, factors.v);
     const Tensor is_kept = rule.keeps_in_inverse(a, factors, is_fit).unsqueeze(-2);
     map_into<op::Div>(v_over_s, where(is_kept, factors.v, 0), where(is_kept, factors.s.unsqueeze(-2), 1));
@@ -228,7 +228,7 @@ struct MatrixRank : Discrete<1> {
     static constexpr const char* name = "matrix_rank";
     using Attributes = RankRule;
 
-    NABLA_LAZY static Spec infer(const RankRule&, const Tensor& a) { return number_for_each(a, DType::I64); }
+    NABLA_LAZY static Spec infer(const RankRule&, const Tensor& a) { return {batch_shape(shape_of(a)), DType::I64}; }
 
     NABLA_LAZY static void eval(const RankRule& rule, const Tensor& a, const Tensor& y) {
         overwrite(y, rule.keeps(relative_singular_values(cast(a, rule.precision()))).sum(-1));

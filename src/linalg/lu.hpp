@@ -9,12 +9,11 @@
 namespace nabla::detail {
 
 /// Fills `pivots`, and returns L below the diagonal and U on and above it, as the kernel leaves them.
-NABLA_LAZY Tensor packed_lu(const Matrices<>& a, const Tensor& pivots) {
+NABLA_LAZY Tensor packed_lu(const Matrices<>& a, Index* pivots) {
     Tensor packed = uninitialized(a.shape(), a.dtype());
-    Index* const rows = elements<Index>(pivots);
     if (a.shape().numel() == 0)
-        for (Index i = 0; i < shape_of(pivots).numel(); ++i) rows[i] = i % a.rows();
-    a.factor([&](auto... arguments) { return lu_batch(arguments..., rows); }, packed);
+        for (Index i = 0; i < a.count() * a.rows(); ++i) pivots[i] = i % a.rows();
+    a.factor([&](auto... arguments) { return lu_batch(arguments..., pivots); }, packed);
     return packed;
 }
 
@@ -85,7 +84,7 @@ struct LuFactorization : Nonlinear<1, Keep::Output> {
     }
 
     NABLA_LAZY static void eval(Attributes, const Tensor& a, const Tensor& l, const Tensor& u, const Tensor& pivots) {
-        const Tensor packed = packed_lu(Matrices<>(a), pivots);
+        const Tensor packed = packed_lu(Matrices<>(a), elements<Index>(pivots));
         Matrices<>(packed).run([](auto... arguments) { return unpack_lu(arguments...); }, l, u);
     }
 

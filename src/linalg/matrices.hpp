@@ -9,21 +9,20 @@
 
 namespace nabla::detail {
 
-// Outputs with one matrix, one vector or one number for each matrix of `a`.
+// Outputs with one result for each matrix of `a`: a matrix of the same size, or an array of other extents.
 
-inline Spec matrix_for_each(const Tensor& a) { return {shape_of(a), float_type(body(a).dtype)}; }
+NABLA_NOINLINE inline Spec matrix_for_each(const Tensor& a) { return {shape_of(a), float_type(body(a).dtype)}; }
 
-NABLA_NOINLINE inline Spec matrix_for_each(const Tensor& a, Index rows, Index columns) {
-    const Shape& shape = shape_of(a);
-    const bool is_alike = rows == shape.end()[-2] && columns == shape.end()[-1];
-    return {is_alike ? shape : Shape(shape.with(-2, rows).with(-1, columns)), float_type(body(a).dtype)};
+NABLA_NOINLINE inline Spec array_for_each(const Tensor& a, std::initializer_list<Index> own_extents) {
+    Dims extents = batch_axes(shape_of(a));
+    for (const Index extent : own_extents) extents.push_back(extent);
+    return {extents, float_type(body(a).dtype)};
 }
 
-NABLA_NOINLINE inline Spec vector_for_each(const Tensor& a, Index length) {
-    return {shape_of(a).without(-1).with(-1, length), float_type(body(a).dtype)};
+inline Spec matrix_for_each(const Tensor& a, Index rows, Index columns) {
+    const bool is_alike = rows == shape_of(a).end()[-2] && columns == shape_of(a).end()[-1];
+    return is_alike ? matrix_for_each(a) : array_for_each(a, {rows, columns}); // a new shape takes time to check
 }
-
-inline Spec number_for_each(const Tensor& a, DType dtype) { return {batch_shape(shape_of(a)), dtype}; }
 
 /// For an `eval` that needs room for a result on the way.
 NABLA_LAZY Tensor temporary(const Spec& spec) { return uninitialized(spec.shape, spec.dtype); }
@@ -58,7 +57,7 @@ public:
     const Shape& shape() const { return body_->shape; }
     DType dtype() const { return body_->dtype; }
     Index rows() const { return shape().end()[-2]; }
-    Index count() const { return extent_of(shape(), 0, shape().rank() - 2); }
+    Index count() const { return shape().rank() == 2 ? 1 : extent_of(shape(), 0, shape().rank() - 2); }
 
     template <class T>
     const T* data() const {

@@ -24,10 +24,9 @@ struct System {
     /// Whether A and `b` have the same batch axes, so that nothing is broadcast.
     bool is_paired() const { return std::equal(a.begin(), a.end() - 2, b.begin(), b.end() - own_axes()); }
 
-    NABLA_NOINLINE bool check() const {
+    bool check() const {
         if (b.rank() < own_axes() || b.end()[-own_axes()] != a.end()[-2])
-            return report<ShapeError>(
-                Message().add("the right side must be a vector or matrix with ", a.end()[-2], " rows").c_str());
+            return report<ShapeError>("the right side must be a vector or matrix with ", a.end()[-2], " rows");
         if (is_paired()) return true;
         Dims batch;
         return broadcast_batch(batch) || report<ShapeError>("the batch axes, all but the last two, do not broadcast");
@@ -42,7 +41,7 @@ struct System {
         return extents;
     }
 
-    bool broadcast_batch(Dims& batch) const {
+    NABLA_NOINLINE bool broadcast_batch(Dims& batch) const {
         return broadcast_extents(batch_shape(a), is_vector ? b.without(-1) : batch_shape(b), batch);
     }
 };

@@ -21,7 +21,7 @@ struct SingularValueDecomposition : Nonlinear<1, Keep::Output> {
     NABLA_LAZY static std::array<Spec, 3> infer(Attributes, const Tensor& a) {
         const Sides sides(shape_of(a));
         const Index k = sides.shorter();
-        return {matrix_for_each(a, sides.rows, k), vector_for_each(a, k), matrix_for_each(a, sides.columns, k)};
+        return {matrix_for_each(a, sides.rows, k), array_for_each(a, {k}), matrix_for_each(a, sides.columns, k)};
     }
 
     NABLA_LAZY static void eval(Attributes, const Tensor& a, const Tensor& u, const Tensor& s, const Tensor& v) {

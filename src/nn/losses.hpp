@@ -105,7 +105,7 @@ struct CrossEntropyBackward : Fused<5> {
         const double scale = upstream.item() / static_cast<double>(std::max<Index>(*elements<Index>(count), 1));
         for_labelled_rows(logits, labels, normalizers, [&](const auto& rows, auto type, Index begin, Index end) {
             using T = decltype(type);
-            simd_call<CrossEntropyBackwardKernel, T>(rows, static_cast<T>(scale), elements<T>(of_logits), begin, end);
+            costly_call<CrossEntropyBackwardKernel, T>(rows, static_cast<T>(scale), elements<T>(of_logits), begin, end);
         });
     }
     NABLA_LAZY static bool eval_on_device(Attributes, const Tensor& upstream, const Tensor& logits,
@@ -144,7 +144,7 @@ struct CrossEntropy : Nonlinear<3, Keep::Inputs> {
                                 const Tensor& loss, const Tensor& normalizers) {
         const Tensor losses = uninitialized(shape_of(logits)[0], body(loss).dtype);
         for_labelled_rows(logits, labels, normalizers, [&](const auto& rows, auto type, Index begin, Index end) {
-            simd_call<CrossEntropyKernel, decltype(type)>(rows, elements<decltype(type)>(losses), begin, end);
+            costly_call<CrossEntropyKernel, decltype(type)>(rows, elements<decltype(type)>(losses), begin, end);
         });
         const Index counted = *elements<Index>(count);
         if (!write_mean(loss, losses, counted)) write_mean(loss, losses * 0x1p-64, counted, 0x1p64);

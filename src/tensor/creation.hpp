@@ -118,7 +118,7 @@ NABLA_NOINLINE inline Tensor Tensor::full(const Shape& shape, Scalar value, DTyp
     }
     // Double what is there, until the source would no longer stay in the cache.
     for (std::size_t step = 0; done < bytes; done += step) {
-        step = std::min(std::min(done, bytes - done), std::size_t{16384});
+        step = std::min({done, bytes - done, std::size_t{16384}});
         std::memcpy(data + done, data, step);
     }
     return result;

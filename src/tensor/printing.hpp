@@ -88,7 +88,7 @@ private:
         if (!has_point(element)) return void(width_ = std::max(width_, text.size()));
         const std::size_t point = std::strcspn(text.c_str(), ".e"), exponent = std::strcspn(text.c_str(), "e");
         whole_width_ = std::max(whole_width_, point);
-        fraction_width_ = std::max(fraction_width_, std::max<std::size_t>(exponent - point, 1));
+        fraction_width_ = std::max({fraction_width_, exponent - point, std::size_t{1}});
         exponent_width_ = std::max(exponent_width_, text.size() - exponent);
     }
 

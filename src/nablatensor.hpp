@@ -3,6 +3,7 @@
 
 #include "core/config.hpp"
 #include "core/own_standard.hpp"
+#include "core/same_macros.hpp"
 
 #include "tensor/apply.hpp"
 #include "tensor/conv_options.hpp"
@@ -132,6 +133,5 @@
 #include "io/safetensors.hpp"
 
 #include "runtime.hpp"
-#include "separate.hpp"
 
 #include "epilogue.hpp"

@@ -38,6 +38,7 @@ NABLA_LAZY [[nodiscard]] BuildInfo build_info() {
             1 + detail::vulkan_device_count(),
             detail::vector_layer_name()};
 }
+NABLA_COMPILED_ONCE(BuildInfo build_info());
 
 /// What a device has done since it was opened. For the CPU all are 0.
 struct DeviceStats {

@@ -67,20 +67,16 @@ function signature(owner, name, code,    path, count) {
     return path[count - 1] "::" path[count] "/" (code == "" ? 0 : gsub(/,/, "", code) + 1)
 }
 
-# The classes and function templates that have one name in all files under NABLA_SEPARATE.
+# The function templates that have one name in all files under NABLA_SEPARATE.
 function read_separate_names(path,    i, line, name) {
     load(path, "root")
     for (i = 1; i <= line_count[path]; i++) {
         track_namespace(path, i)
         line = text[path, i]
-        if (!sub(/^(#define.*| *)NABLA_INSTANCE |^ *NABLA_COMPILED_ONCE\(/, "", line)) continue
-        if (sub(/^class (.*::)?/, "", line)) name = substr(line, 1, index(line, "<") - 1)
-        else {
-            if (line == "__VA_ARGS__" || line ~ /^(extern )?template$/) continue
-            name = function_head(line = line text[path, i + 1])
-            sub(/.*[ *&]/, "", name)
-            name = signature("", name, line)
-        }
+        if (!sub(/^ *NABLA_COMPILED_ONCE\(/, "", line)) continue
+        name = function_head(line = line text[path, i + 1])
+        sub(/.*[ *&]/, "", name)
+        name = signature("", name, line)
         is_separate[name] = is_unmet[name] = 1
     }
 }
@@ -104,7 +100,7 @@ function read_own_names(path,    i, line) {
 function prepare_tags(    command, path) {
     OWN_STANDARD = "src/core/own_standard.hpp"
     read_own_names(OWN_STANDARD)
-    command = "grep -rlE '^ *(NABLA_COMPILED_ONCE|NABLA_INSTANCE)' src"
+    command = "grep -rlE '^ *NABLA_COMPILED_ONCE' src"
     while ((command | getline path) > 0) read_separate_names(path)
     is_polymorphic["runtime_error"] = 1
 }
@@ -143,10 +139,10 @@ function special_members(    name, marks) {
 }
 
 # The mark for a declaration, or "". `code` is the end of `whole`.
-function mark_for(whole, code,    head, name, owner, prefixes, key) {
+function mark_for(whole, code,    head, name, owner, key) {
     head = function_head(code)
     if (head == "" && is_private[scope] && code !~ /^(static|using|friend|enum) /) has_private_data[scope] = 1
-    if (head == "" || head ~ /^(using|typedef|extern|static_assert|return|NABLA_INSTANCE|NABLA_COMPILED_ONCE|NABLA_PRIMITIVE)( |$)/) return ""
+    if (head == "" || head ~ /^(using|typedef|extern|static_assert|return|NABLA_COMPILED_ONCE|NABLA_PRIMITIVE)( |$)/) return ""
     name = head
     sub(/.*[ \n*&]/, "", name)
     owner = class_name[scope]
@@ -159,10 +155,7 @@ function mark_for(whole, code,    head, name, owner, prefixes, key) {
     # All files share a class's vtable, so other names for its entries would gain nothing.
     if (head ~ /(^| )virtual / || code ~ /^[^{]*\)[a-z ]* (override|final)/) is_polymorphic[owner] = 1
     else if (name !~ /NABLA_IMPLEMENTATION/ && whole !~ /template <>/) {
-        prefixes = substr(whole, 1, length(whole) - length(code))
         key = signature(head ~ /friend / ? "" : owner, name, code)
-        # Outside its class, a member of a class template starts with that class's template parameters.
-        if (gsub(/template|NABLA_LAZY/, "", prefixes) == (code ~ /^[^(]*>::[a-z_0-9]+\(/)) sub(/::.*/, "", key)
         delete is_unmet[key]
         return key in is_separate ? "NABLA_TAG_UNLESS_SEPARATE " : "NABLA_TAG "
     }

@@ -80,12 +80,14 @@ NABLA_NOINLINE void* Block::take(Index count, Index element_size) {
 #endif
     return current_arena ? current_arena->take(bytes) : take_from_heap(bytes);
 }
+NABLA_COMPILED_ONCE(void* Block::take(Index, Index));
 
 template <class>
 NABLA_NOINLINE void Block::give_back(Origin origin, void* data, std::size_t bytes) {
     if (Heap* const from = origin.heap()) give_back_to_heap(*from, data, bytes);
     else origin.arena()->give_back(data, bytes);
 }
+NABLA_COMPILED_ONCE(void Block::give_back(Origin, void*, std::size_t));
 
 /// Uninitialized scratch space for a kernel.
 template <class T>

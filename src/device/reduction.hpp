@@ -135,16 +135,14 @@ void reduce_into(const Tensor& y, const Tensor& x, const Reduction& reduction, D
     constexpr std::optional<ReducePass> pass = pass_for<Reducer>();
     if (pass && compute == DType::F32 && body(y).dtype == DType::F32 && shape_of(x).numel() > 0)
         return reduce_runs_into(*pass, y, x, reduction);
-    count_fallback(device_of(x));
-    fill_from(y, reduce_as<Reducer>(on_host(x), reduction, compute, body(y).dtype));
+    fill_from(y, reduce_as<Reducer>(fall_back(x), reduction, compute, body(y).dtype));
 }
 
 template <class>
 void average_into(const Tensor& y, const Tensor& x, const Reduction& reduction) {
     if (body(y).dtype == DType::F32 && shape_of(x).numel() > 0)
         return reduce_runs_into(ReducePass::OfValues, y, x, reduction, reduction.count());
-    count_fallback(device_of(x));
-    fill_from(y, means_of(on_host(x), reduction));
+    fill_from(y, means_of(fall_back(x), reduction));
 }
 
 } // namespace gpu

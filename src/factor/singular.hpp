@@ -93,13 +93,14 @@ private:
 /// wrong only if all three primes divide the determinant, as they do for one regular matrix in 10^20.
 template <class T>
 NABLA_NOINLINE Index first_zero_pivot(const MatrixView<const T>& a) {
+    using Double = std::conditional_t<true, double, T>; // or the kernel would be compiled even if nobody calls this
     const Index n = a.rows, stride = round_up(n, 8);
     const Workspace<double> residues(n * stride);
     Index pivot = 0;
     for (const std::uint32_t prime : {8'135'927U, 7'654'499U, 6'802'787U}) {
         const Residues field(prime);
         field.convert(a, residues.data(), stride);
-        pivot = std::max(pivot, simd_call<EliminateResidues, double>(field, residues.data(), n, stride));
+        pivot = std::max(pivot, simd_call<EliminateResidues, Double>(field, residues.data(), n, stride));
         if (pivot == n) break;
     }
     return pivot;

@@ -73,6 +73,7 @@ NABLA_LAZY Tensor read_npy(Input& input) {
     InputStream trial = stream;
     return check_elements(trial, array) ? read_elements(stream, array) : Tensor();
 }
+NABLA_COMPILED_ONCE(Tensor read_npy(Input&));
 
 } // namespace detail
 

@@ -31,6 +31,7 @@ NABLA_LAZY TensorMap read_safetensors(Input& input, bool borrows) {
     });
     return tensors;
 }
+NABLA_COMPILED_ONCE(TensorMap read_safetensors(Input&, bool));
 
 template <class Header>
 void add_notes(Header& header, TextMap& metadata) {
@@ -65,6 +66,7 @@ NABLA_LAZY TensorMap read_model(Input& input) {
     });
     return tensors;
 }
+NABLA_COMPILED_ONCE(TensorMap read_model(Input&));
 
 NABLA_LAZY TextMap read_model_metadata(Input& input) {
     if (format_of(input) != Format::Json) return read_safetensors_metadata(input);

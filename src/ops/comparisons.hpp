@@ -116,7 +116,8 @@ template <class A, class B>
 [[nodiscard]] detail::For<bool, detail::Joint<A, B>> allclose(const A& a, const B& b, double rtol = 1e-5,
                                                               double atol = 1e-8) {
     const detail::Call call("allclose", a, b);
-    NABLA_THROUGH_CPU((a, b), [&](const A& x, const B& y) { return allclose(x, y, rtol, atol); });
+    NABLA_ON_DEVICE((a, b), allclose(detail::gpu::fall_back(detail::value_of(a)), detail::on_host(detail::value_of(b)),
+                                     rtol, atol));
     const Tensor x = detail::value_of(a).f64();
     const Tensor y = detail::value_of(b).f64();
     const Tensor distance = x.sub(y).abs();

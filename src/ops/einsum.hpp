@@ -179,6 +179,8 @@ X einsum(std::string_view equation, List<Term<X>> terms) {
     result.sum_all_but(label_set(output));
     return result.value.permute(result.axes_of(output));
 }
+NABLA_COMPILED_ONCE(Tensor einsum(std::string_view, List<Term<Tensor>>));
+NABLA_COMPILED_ONCE(Var einsum(std::string_view, List<Term<Var>>));
 
 } // namespace detail
 

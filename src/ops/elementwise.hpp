@@ -9,7 +9,7 @@
 
 #include "../kernels/simd/transcendental.hpp"
 #include "../tensor/elementwise.hpp"
-#include "legacy_record.hpp"
+#include "define.hpp"
 
 // tools/shaders.sh reads the expression from the source.
 #define NABLA_GLSL(expression) static constexpr bool has_glsl = true
@@ -109,6 +109,8 @@ template <class X>
 NABLA_NOINLINE X apply_map(const MapOp& op, const Operand* operands) {
     return results_here<X>(op, {}, {operands, op.arity}, op.name);
 }
+NABLA_COMPILED_ONCE(Tensor apply_map<Tensor>(const MapOp&, const Operand*));
+NABLA_COMPILED_ONCE(Var apply_map<Var>(const MapOp&, const Operand*));
 
 template <class Op, class Result, class... Operands>
 Result elementwise(Operands&&... operands) {

@@ -187,10 +187,8 @@ struct SortPositions : Discrete<1> {
         const Tensor rows = x.transpose(a.axis, -1).contiguous(), target = y.transpose(a.axis, -1);
         const Tensor positions = body(target).contiguous ? target : uninitialized(shape_of(target), DType::I64);
         const Shape& shape = shape_of(rows);
-        with_compute_type(compute_type(body(rows).dtype), [&](auto type) {
-            sorted_positions<decltype(type)>(view_of(rows), elements<Index>(positions), shape.numel() / shape[-1],
-                                             shape[-1], a.kept, a.descending);
-        });
+        sort_rows(view_of(rows), elements<Index>(positions), shape.numel() / shape[-1], shape[-1], a.kept,
+                  a.descending);
         if (!body(target).contiguous) overwrite(target, positions);
     }
 };

@@ -1,7 +1,7 @@
 // The same elements in another shape or order. These change strides, and copy only where a reshape must.
 #pragma once
 
-#include "legacy_record.hpp"
+#include "define.hpp"
 
 namespace nabla {
 namespace detail {

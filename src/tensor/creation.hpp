@@ -185,6 +185,17 @@ inline Tensor Tensor::linspace(double start, double stop, Integer count, DType d
     });
 }
 
+namespace detail {
+
+/// Fills `target` with elements of its dtype that lie at these strides.
+NABLA_LAZY void copy_from_memory(const Tensor& target, const void* first, const Strides& strides) {
+    const View source{static_cast<char*>(const_cast<void*>(first)), body(target).dtype, strides.begin()};
+    copy_array(shape_of(target), view_of(target), source);
+}
+NABLA_COMPILED_ONCE(void copy_from_memory(const Tensor&, const void*, const Strides&));
+
+} // namespace detail
+
 template <class T>
 Tensor Tensor::from(const T* values, const Shape& shape, const Strides& strides) {
     using namespace detail;
@@ -194,7 +205,7 @@ Tensor Tensor::from(const T* values, const Shape& shape, const Strides& strides)
     constexpr DType dtype = dtype_of<T>();
     Tensor result = uninitialized(shape, dtype);
     if constexpr (is_stored_as_is<T>) {
-        copy_array(shape, view_of(result), {reinterpret_cast<char*>(const_cast<T*>(values)), dtype, strides.begin()});
+        copy_from_memory(result, values, strides);
     } else {
         using Wide = std::conditional_t<dtype == DType::F64, double,
                                         std::conditional_t<dtype == DType::I32, std::int32_t, Index>>;

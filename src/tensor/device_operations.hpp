@@ -1,8 +1,9 @@
-// Where operations hand over to a device. This file declares; device/ defines.
+// What the code that evaluates operations may ask of a device. This file declares; device/ defines.
 //
-// An operation checks its arguments and then says NABLA_ON_DEVICE, which without NABLA_VULKAN is nothing. Only the
-// user's operands, and those of a product, must share a device: any other tensor that an operation made on the CPU is
-// sent along where it is needed.
+// Most primitives have an `eval_on_device` of their own (ops/define.hpp). The helpers that several of them share, such
+// as copying and summing, hand over with NABLA_ON_DEVICE instead, which without NABLA_VULKAN is nothing. Only the
+// user's operands must share a device: any other tensor that an operation made on the CPU is sent along where it is
+// needed.
 #pragma once
 
 #include "tensor.hpp"
@@ -10,7 +11,6 @@
 #ifndef NABLA_VULKAN
 
 #define NABLA_ON_DEVICE(operands, ...) static_cast<void>(0)
-#define NABLA_THROUGH_CPU(operands, ...) static_cast<void>(0)
 
 #else
 
@@ -18,27 +18,11 @@
 #define NABLA_ON_DEVICE(operands, ...)                                                                                 \
     if (!::nabla::detail::common_device operands.is_cpu()) return __VA_ARGS__
 
-/// The fallback for what has no shader: calls the function on copies on the CPU, and brings its result back.
-#define NABLA_THROUGH_CPU(operands, ...)                                                                               \
-    NABLA_ON_DEVICE(operands, ::nabla::detail::gpu::through_cpu(__VA_ARGS__) operands)
-
 namespace nabla::detail {
 
 class Reduction;
 
 namespace gpu {
-
-template <class Function>
-struct ThroughCpu {
-    Function function;
-    template <class... Xs>
-    std::invoke_result_t<Function, const Xs&...> operator()(const Xs&... operands) const;
-};
-
-template <class Function>
-ThroughCpu<Function> through_cpu(Function function) {
-    return {function};
-}
 
 /// The constants of shaders/random.comp.
 enum class Distribution : std::uint8_t { Uniform, Normal, Bernoulli, Dropout };
@@ -49,6 +33,7 @@ NABLA_LAZY void overwrite(const Tensor& target, const Tensor& source);
 NABLA_LAZY Tensor draw(Distribution distribution, const Shape& shape, Device device, StreamPosition position,
                        double p = 0);
 
+NABLA_LAZY Tensor fall_back(const Tensor& x);
 NABLA_LAZY void eval_through_cpu(const Application& a);
 NABLA_LAZY bool eval_map(const Application& a);
 template <class Reducer>

@@ -135,10 +135,13 @@ private:
     std::string text_;
 };
 
+NABLA_LAZY std::string text_of(const Tensor& x) { return Printer<>(on_host(x)).text(); }
+NABLA_COMPILED_ONCE(std::string text_of(const Tensor&));
+
 template <class Self>
 std::string Inspection<Self>::to_string() const {
     const Call call("to_string", self());
-    return Printer<>(on_host(value_of(self()))).text();
+    return text_of(value_of(self()));
 }
 
 } // namespace nabla::detail

@@ -110,7 +110,7 @@ public:
     NABLA_LAZY [[nodiscard]] NABLA_NOINLINE Tensor bernoulli(const Tensor& probabilities) {
         using namespace detail;
         const Call call("bernoulli", probabilities);
-        NABLA_THROUGH_CPU((probabilities), [this](const Tensor& p) { return bernoulli(p); });
+        NABLA_ON_DEVICE((probabilities), placed(bernoulli(gpu::fall_back(probabilities)), device_of(probabilities)));
         const Tensor wide = dense(probabilities, DType::F64);
         const double* const p = elements<double>(wide);
         std::for_each(p, p + shape_of(wide).numel(), require_probability);
@@ -122,7 +122,7 @@ public:
     NABLA_LAZY [[nodiscard]] NABLA_NOINLINE Tensor categorical(const Tensor& logits) {
         using namespace detail;
         const Call call("categorical", logits);
-        NABLA_THROUGH_CPU((logits), [this](const Tensor& x) { return categorical(x); });
+        NABLA_ON_DEVICE((logits), placed(categorical(gpu::fall_back(logits)), device_of(logits)));
         const Index classes = shape_of(logits)[-1];
         if (classes == 0) fail<ShapeError>("the last axis is empty");
         const Tensor wide = dense(logits, DType::F64);
@@ -222,5 +222,12 @@ private:
 
     detail::StreamPosition position_;
 };
+NABLA_COMPILED_ONCE(Tensor Random::uniform(const Shape&, DType));
+NABLA_COMPILED_ONCE(Tensor Random::normal(const Shape&, DType));
+NABLA_COMPILED_ONCE(Tensor Random::randint(Integer, Integer, const Shape&, DType));
+NABLA_COMPILED_ONCE(Tensor Random::bernoulli(double, const Shape&, DType));
+NABLA_COMPILED_ONCE(Tensor Random::bernoulli(const Tensor&));
+NABLA_COMPILED_ONCE(Tensor Random::categorical(const Tensor&));
+NABLA_COMPILED_ONCE(Tensor Random::permutation(Integer));
 
 } // namespace nabla

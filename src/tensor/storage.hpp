@@ -27,6 +27,7 @@ NABLA_LAZY NABLA_NOINLINE Tensor uninitialized(const Shape& shape, DType dtype) 
     if (shape.numel() > max_block_bytes) refuse_size(shape);
     return new_tensor(shape, dtype, shape.numel() * size_of(dtype));
 }
+NABLA_COMPILED_ONCE(Tensor uninitialized(const Shape&, DType));
 
 NABLA_LAZY Tensor uninitialized(const Shape& shape, DType dtype, [[maybe_unused]] Device device) {
 #ifdef NABLA_VULKAN
@@ -75,6 +76,7 @@ NABLA_LAZY NABLA_NOINLINE Tensor view(const Tensor& source, const Shape& shape, 
     header->data += offset * size_of(from->dtype);
     return adopt(header);
 }
+NABLA_COMPILED_ONCE(Tensor view(const Tensor&, const Shape&, const Strides&, Index));
 
 inline void require_on_cpu(const Tensor& x) {
     if (!device_of(x).is_cpu())
@@ -131,6 +133,7 @@ NABLA_LAZY NABLA_NOINLINE void overwrite(const Tensor& target, const Tensor& sou
     const Strides strides = broadcast_strides(from.shape, from.strides, to.shape);
     copy_array(to.shape, view_of(target), {from.data, from.dtype, strides.begin()});
 }
+NABLA_COMPILED_ONCE(void overwrite(const Tensor&, const Tensor&));
 
 /// The same for a tensor that has just been allocated, in the shape of `x` and either in its dtype or on its device.
 NABLA_LAZY void fill_from(const Tensor& fresh, const Tensor& x) {
@@ -144,11 +147,13 @@ NABLA_LAZY NABLA_NOINLINE Tensor copy_of(const Tensor& x, DType dtype) {
     fill_from(result, x);
     return result;
 }
+NABLA_COMPILED_ONCE(Tensor copy_of(const Tensor&, DType));
 
 /// `x` in this dtype, copied only if need be.
 NABLA_LAZY NABLA_NOINLINE Tensor cast(const Tensor& x, DType dtype) {
     return body(x).dtype == dtype ? x : copy_of(x, dtype);
 }
+NABLA_COMPILED_ONCE(Tensor cast(const Tensor&, DType));
 
 /// Borrowed memory may hold any byte but 0 for true, as a mask of 0 and 255 does. A copy has only 0 and 1.
 inline bool may_hold_other_bytes(const Tensor& x) { return body(x).borrowed && body(x).dtype == DType::Bool; }
@@ -157,6 +162,7 @@ inline bool may_hold_other_bytes(const Tensor& x) { return body(x).borrowed && b
 NABLA_LAZY NABLA_NOINLINE Tensor dense(const Tensor& x, DType dtype) {
     return body(x).dtype == dtype && body(x).contiguous && !may_hold_other_bytes(x) ? x : copy_of(x, dtype);
 }
+NABLA_COMPILED_ONCE(Tensor dense(const Tensor&, DType));
 
 /// The same on the CPU, for those who read the elements themselves. Bool is always copied, since other bytes than 0
 /// and 1 may also have come in through `mutable_data`.
@@ -181,6 +187,7 @@ inline Tensor element_at(const Tensor& x, const Dims& position) {
 NABLA_LAZY NABLA_NOINLINE void store_number(char* element, DType dtype, Scalar value) {
     with_type(dtype, [&](auto type) { *reinterpret_cast<decltype(type)*>(element) = value.as<decltype(type)>(); });
 }
+NABLA_COMPILED_ONCE(void store_number(char*, DType, Scalar));
 
 template <class T>
 void require_dtype_of(const Tensor& x) {

@@ -244,7 +244,7 @@ public:
     template <class X>
     void add([[maybe_unused]] const X& x) {
         if constexpr (std::is_same_v<X, Shape>) add_shape({x.begin(), x.rank()});
-        else if constexpr (is_array<X>) add_tensor(value_of(x));
+        else if constexpr (!is_number<X>) add_tensor(value_of(x));
     }
 
     NABLA_INLINE void check(const Tensor& x) {

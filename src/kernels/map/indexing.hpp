@@ -102,6 +102,8 @@ inline std::uint64_t sort_key(std::uint64_t bits, bool is_real) {
     return bits == magnitude ? sign + magnitude : sign - magnitude;
 }
 
+/// Writes, for each contiguous row, the positions of its first `kept` elements in sorted order. NaN is the greatest,
+/// and equal elements keep their order.
 NABLA_LAZY NABLA_NOINLINE void sort_rows(const View& x, Index* positions, Index rows, Index length, Index kept,
                                          bool descending) {
     const auto precedes = [](const SortEntry& a, const SortEntry& b) {
@@ -130,13 +132,6 @@ NABLA_LAZY NABLA_NOINLINE void sort_rows(const View& x, Index* positions, Index 
             for (Index i = 0; i < kept; ++i) positions[row * kept + i] = entries[i].position;
         }
     });
-}
-
-/// Writes, for each contiguous row, the positions of its first `kept` elements in sorted order. NaN is the greatest,
-/// and equal elements keep their order.
-template <class>
-void sorted_positions(const View& x, Index* positions, Index rows, Index length, Index kept, bool descending) {
-    sort_rows(x, positions, rows, length, kept, descending);
 }
 
 } // namespace NABLA_ISA

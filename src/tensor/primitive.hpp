@@ -75,7 +75,10 @@ struct Spec {
 template <class T>
 class Attribute {
 public:
-    Attribute(T value = {}) { std::memcpy(&bits_, &value, sizeof value); }
+    /// An empty type, as Device is without Vulkan, has a byte that nobody has set. That must not be compared.
+    Attribute(T value = {}) {
+        std::memcpy(&bits_, static_cast<const void*>(&value), std::is_empty_v<T> ? 0 : sizeof value);
+    }
     operator T() const {
         T value;
         std::memcpy(static_cast<void*>(&value), &bits_, sizeof value);

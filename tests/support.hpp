@@ -124,14 +124,6 @@ Tensor tabulate(const Shape& shape, Function function) {
 
 inline Tensor diagonal_matrix(const std::vector<double>& values) { return Tensor::from(values).diag_embed(); }
 
-/// The element that broadcasting puts at `position` of a larger shape.
-inline double broadcast_at(const Tensor& x, const Dims& position) {
-    const Shape shape = x.shape();
-    Dims own;
-    for (int back = shape.rank(); back > 0; --back) own.push_back(shape.end()[-back] == 1 ? 0 : position.end()[-back]);
-    return x.at(own);
-}
-
 /// The elements of `x`, last axis fastest. They are read without the library's kernels, which may be under test.
 inline std::vector<double> values_of(const Tensor& x) {
     const bool is_plain = x.is_contiguous() && x.device().is_cpu();

@@ -167,11 +167,10 @@ TEST_CASE("broadcasting, strides and mixed dtypes against plain loops") {
         INFO(text(shape.first, dtype.first, " ", shape.second, dtype.second));
         const Tensor a = inputs.whole(shape.first, dtype.first, -50, 50);
         const Tensor b = inputs.whole(shape.second, dtype.second, -50, 50);
-        const Shape common = broadcast_shape(a.shape(), b.shape());
-        const Tensor expected =
-            tabulate(common, [&](const Dims& i) { return broadcast_at(a, i) - broadcast_at(b, i); });
-        const Tensor least =
-            tabulate(common, [&](const Dims& i) { return std::min(broadcast_at(a, i), broadcast_at(b, i)); });
+        const operations::Array first(a), second(b);
+        const Tensor expected = (first - second).tensor();
+        const Tensor least = mapped([](auto x, auto y, auto) { return std::min(x, y); }, first, second).tensor();
+        const Shape common = expected.shape();
         const std::vector<Tensor> as = layouts(a), bs = layouts(b);
         for (std::size_t i = 0; i < 4; ++i) {
             const Tensor &left = as[i % as.size()], &right = bs[i];

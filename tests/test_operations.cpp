@@ -231,7 +231,7 @@ TEST_CASE("table: checkpoint") { for_each_case(check_checkpoint); }
 TEST_CASE("table: a recording can be replayed on other values" * doctest::skip()) { for_each_case(check_replay); }
 
 TEST_CASE("table: every public operation has a row, and every row an operation") {
-    // These give no tensor, or are private, or are another spelling of `neg`.
+    // These give no tensor, are private or are another spelling of `neg`, and `name` is the parameter of a macro.
     std::istringstream others("shape strides rank numel device is_contiguous broadcast_strides item at to_vector "
                               "to_vector2d data copy_to to_string allclose attn_mask key_padding_mask clip_grad_norm "
                               "self expiring name operator-");
@@ -256,13 +256,19 @@ TEST_CASE("table: some row applies each primitive" * doctest::skip()) {
                 if (test.is_as_written())
                     recording.of([&] { return results_of(function_of(test), vars_of(test, draw(test, F64)), order); });
     std::multiset<std::string> applied = recording.primitive_names();
-    std::string missed;
+    std::string missed, templates, left_over;
+    std::size_t template_count = 0;
     for (const auto& [type, name] : declared_primitives()) {
         const auto found = applied.find(name);
-        if (found == applied.end()) missed += text(" ", type);
-        else applied.erase(found); // two primitives may have one name
+        if (found != applied.end()) applied.erase(found); // two primitives may have one name
+        else (name.empty() ? templates : missed) += text(" ", type);
+        template_count += name.empty();
     }
     CHECK(missed == "");
+    // What is left must be the instances of templates, and one entry for all elementwise operations.
+    for (const std::string& name : applied) left_over += text(" ", name);
+    INFO(text("declared:", templates, "; applied:", left_over));
+    CHECK(applied.size() == template_count + 1);
 }
 
 } // namespace operations

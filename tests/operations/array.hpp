@@ -38,8 +38,8 @@ struct Array {
 template <class Function>
 Array tabulated(const Shape& shape, Function function) {
     Array result(shape, 0);
-    double* next = result.values.data();
-    for (Dims i = origin_of(shape); next != result.values.data() + shape.numel(); advance(i, shape))
+    Dims i = origin_of(shape);
+    for (double *next = result.values.data(), *end = next + shape.numel(); next != end; advance(i, shape))
         *next++ = function(i);
     return result;
 }

@@ -72,7 +72,7 @@ inline Names public_functions() {
     return names;
 }
 
-/// The struct of each NABLA_PRIMITIVE, and the `name` that it declares.
+/// The struct of each NABLA_PRIMITIVE, and the `name` that it declares, or "" if a template computes that.
 inline std::map<std::string, std::string> declared_primitives() {
     std::map<std::string, std::string> primitives, name_of;
     Names headers;

@@ -51,10 +51,10 @@ public:
         return replayed;
     }
 
-    /// One name for each primitive in any function that was recorded so far.
+    /// A name for each primitive in any function that was recorded so far. The elementwise ones count as one.
     std::multiset<std::string> primitive_names() const {
         std::multiset<std::string> names;
-        for (const auto& primitive : primitives_) names.insert(primitive.first);
+        for (const auto& primitive : primitives_) names.insert(primitive.second);
         return names;
     }
 
@@ -83,8 +83,8 @@ private:
                 step.inputs.push_back({!x.tensor, x.number, x.tensor ? *x.tensor : Tensor()});
             for (int i = 0; i < a.primitive.outputs; ++i) step.outputs.push_back(a.outputs[i]);
             recording.steps_.push_back(std::move(step));
-            // A primitive has one table for Tensors and one for Vars, and they share their `infer`.
-            recording.primitives_.emplace(a.primitive.name, reinterpret_cast<std::uintptr_t>(a.primitive.infer));
+            // A primitive has one table for Tensors and one for Vars, so its `infer` is what tells it from others.
+            recording.primitives_.emplace(reinterpret_cast<std::uintptr_t>(a.primitive.infer), a.primitive.name);
         }
 
         bool repeats_draw(detail::StreamPosition&) override { return false; }
@@ -93,7 +93,7 @@ private:
     };
 
     std::vector<Step> steps_;
-    std::set<std::pair<std::string, std::uintptr_t>> primitives_;
+    std::map<std::uintptr_t, std::string> primitives_;
 };
 
 } // namespace operations

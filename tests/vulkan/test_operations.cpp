@@ -206,8 +206,9 @@ TEST_CASE("every operation and its gradient agree with the CPU's, by shaders whe
 /// Compares the first case of each row, and all the large and special ones.
 template <std::size_t Layout, int Order>
 void compare_all() {
-    for_each_case(
-        [](const Case& test) { static_cast<void>(test.kind == Kind::First && compare(test, Layout, Order)); });
+    for_each_case([](const Case& test) {
+        if (test.kind == Kind::First) compare(test, Layout, Order);
+    });
     for_each_case([](const Case& test) { compare(test, Layout, Order); }, large_rows());
     for (const Special& test : specials()) compare(test, Layout, Order);
 }
@@ -222,14 +223,8 @@ TEST_CASE("operations take any strides") {
 
 TEST_CASE("operations take tensors that are larger than a binding") {
     const TinyLimits limits;
-    for_each_case(
-        [](const Case& test) {
-            compare(test, 0);
-            compare(test, 2);
-        },
-        large_rows());
-    for (const Special& test : specials())
-        for (const std::size_t layout : {0U, 2U}) compare(test, layout);
+    compare_all<0, 1>();
+    compare_all<2, 1>();
 }
 
 TEST_CASE("operations take other dtypes") {

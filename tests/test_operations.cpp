@@ -228,7 +228,7 @@ TEST_CASE("table: derivatives against finite differences") { for_each_case(check
 TEST_CASE("table: each subset of inputs, with and without create_graph") { for_each_case(check_subsets); }
 TEST_CASE("table: strides") { for_each_case(check_strides); }
 TEST_CASE("table: checkpoint") { for_each_case(check_checkpoint); }
-TEST_CASE("table: a recording can be replayed on other values" * doctest::skip()) { for_each_case(check_replay); }
+TEST_CASE("table: a recording can be replayed on other values") { for_each_case(check_replay); }
 
 TEST_CASE("table: every public operation has a row, and every row an operation") {
     // These give no tensor, are private or are another spelling of `neg`, and `name` is the parameter of a macro.
@@ -248,7 +248,7 @@ TEST_CASE("table: every public operation has a row, and every row an operation")
     CHECK(undeclared == "");
 }
 
-TEST_CASE("table: some row applies each primitive" * doctest::skip()) {
+TEST_CASE("table: some row applies each primitive") {
     Recording recording;
     for (const Row& row : all_rows())
         for (const Case& test : cases_of(row))

@@ -32,7 +32,6 @@ public:
         };
         for (std::size_t i = 0; i < inputs.size(); ++i) replacements[&detail::body(inputs[i])] = others[i];
         for (const Step& step : steps_) {
-            if (!step.primitive->infer) throw std::logic_error(text(step.primitive->name, " is no primitive"));
             List<detail::Operand> operands;
             for (const Argument& input : step.inputs)
                 operands.push_back(input.is_number ? detail::Operand(input.number)

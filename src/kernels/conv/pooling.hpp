@@ -21,16 +21,34 @@ inline Index written_padding(const WindowAxis& x) { return x.pad <= x.input ? x.
 
 namespace NABLA_ISA {
 
+/// Runs `Kernel::Halves` if that suits, or else the kernel for any window. That one uses vectors only for F32, and only
+/// if it `has_vector_code`: each copy costs several kilobytes, and pooling is a small part of a network's time.
+template <class Kernel, class T, class... Arguments>
+NABLA_INLINE void call_pooling(bool in_halves, Arguments... arguments) {
+    if constexpr (has_simd<T>)
+        if (in_halves) return vector_call<typename Kernel::Halves, T>(arguments...);
+    if constexpr (Kernel::has_vector_code && std::is_same_v<T, float>) simd_call<Kernel, T>(arguments...);
+    else enter<Kernel, Lane<T>>(arguments...);
+}
+
 /// A window's maximum or sum is separable: reduce its rows into one, in vectors, and then along that row.
 template <class Reducer>
 struct PoolKernel {
+    static constexpr bool has_vector_code = true;
+
+    struct Halves {
+        template <class V, class T>
+        NABLA_INLINE static void run(const T* plane, T* result, Index planes, const WindowAxis* y, const WindowAxis* x,
+                                     T divisor, T* /* scratch */) {
+            HalvedPlanes<V>(planes, *y, *x).template pool<Reducer>(plane, result, divisor);
+        }
+    };
+
     /// `scratch` has y.output padded rows.
     template <class V, class T>
-    NABLA_INLINE static void run(const T* plane, T* result, Index planes, WindowAxis y, WindowAxis x, T divisor,
-                                 T* scratch) {
-        if constexpr (V::width > 1)
-            if (HalvedPlanes<V>::fits(x))
-                return HalvedPlanes<V>(planes, y, x).template pool<Reducer>(plane, result, divisor);
+    NABLA_INLINE static void run(const T* plane, T* result, Index planes, const WindowAxis* down,
+                                 const WindowAxis* across, T divisor, T* scratch) {
+        const WindowAxis y = *down, x = *across;
         const Index margin = written_padding(x);
         const Index padded = x.input + 2 * margin;
         for (; planes > 0; --planes, plane += y.input * x.input, result += y.output * x.output) {
@@ -90,9 +108,9 @@ void pool_planes(const T* input, T* output, Index planes, const WindowAxis& y, c
     const Workspace<T> scratch(team.size() * scratch_size);
     team.run([&](Index task, int worker) {
         const Index first = task * planes_per_task;
-        simd_call<PoolKernel<Reducer>, T>(input + first * y.input * x.input, output + first * y.output * x.output,
-                                          std::min(planes_per_task, planes - first), y, x, divisor,
-                                          &scratch[worker * scratch_size]);
+        call_pooling<PoolKernel<Reducer>, T>(
+            can_pool_halves<T>(x), input + first * y.input * x.input, output + first * y.output * x.output,
+            std::min(planes_per_task, planes - first), &y, &x, divisor, &scratch[worker * scratch_size]);
     });
 }
 
@@ -107,11 +125,21 @@ struct PoolGradients {
 };
 
 struct MaxPoolBackwardKernel {
+    static constexpr bool has_vector_code = true;
+
+    struct Halves {
+        template <class V, class T>
+        NABLA_INLINE static void run(const PoolGradients<T>* at, Index planes, const WindowAxis* y,
+                                     const WindowAxis* x) {
+            HalvedPlanes<V>(planes, *y, *x).route(at->input, at->maxima, at->upstream, at->gradient);
+        }
+    };
+
     template <class V, class T>
-    NABLA_INLINE static void run(PoolGradients<T> at, Index planes, WindowAxis y, WindowAxis x) {
-        if constexpr (V::width > 1)
-            if (at.gradient && HalvedPlanes<V>::fits(x))
-                return HalvedPlanes<V>(planes, y, x).route(at.input, at.maxima, at.upstream, at.gradient);
+    NABLA_INLINE static void run(const PoolGradients<T>* arrays, Index planes, const WindowAxis* down,
+                                 const WindowAxis* across) {
+        const PoolGradients<T> at = *arrays;
+        const WindowAxis y = *down, x = *across;
         const Index area = y.input * x.input;
         for (Index plane = 0, output = 0; plane < planes * area; plane += area) {
             if (at.gradient) std::fill_n(at.gradient + plane, area, T{0});
@@ -181,10 +209,21 @@ private:
 
 /// The adjoint of average pooling: adds an equal share of each output to its window.
 struct AveragePoolBackwardKernel {
+    static constexpr bool has_vector_code = false;
+
+    struct Halves {
+        template <class V, class T>
+        NABLA_INLINE static void run(const PoolGradients<T>* at, Index planes, const WindowAxis* y,
+                                     const WindowAxis* x) {
+            HalvedPlanes<V>(planes, *y, *x).spread(at->upstream, at->gradient);
+        }
+    };
+
     template <class V, class T>
-    NABLA_INLINE static void run(PoolGradients<T> at, Index planes, WindowAxis y, WindowAxis x) {
-        if constexpr (V::width > 1)
-            if (HalvedPlanes<V>::fits(x)) return HalvedPlanes<V>(planes, y, x).spread(at.upstream, at.gradient);
+    NABLA_INLINE static void run(const PoolGradients<T>* arrays, Index planes, const WindowAxis* down,
+                                 const WindowAxis* across) {
+        PoolGradients<T> at = *arrays;
+        const WindowAxis y = *down, x = *across;
         const auto divisor = static_cast<T>(y.kernel * x.kernel);
         for (; planes > 0; --planes, at.gradient += y.input * x.input) {
             std::fill_n(at.gradient, y.input * x.input, T{0});
@@ -206,9 +245,9 @@ void pool_backward(const PoolGradients<T>& all, Index planes, const WindowAxis& 
     parallel_ranges(planes, 2 * y.input * x.input, [&](Index begin, Index end) {
         const Index in = begin * y.input * x.input, out = begin * y.output * x.output;
         const auto from = [](auto* array, Index first) { return array ? array + first : nullptr; };
-        simd_call<Kernel, T>(PoolGradients<T>{from(all.input, in), from(all.maxima, out), from(all.upstream, out),
-                                              from(all.gradient, in), from(all.positions, out)},
-                             end - begin, y, x);
+        const PoolGradients<T> some{from(all.input, in), from(all.maxima, out), from(all.upstream, out),
+                                    from(all.gradient, in), from(all.positions, out)};
+        call_pooling<Kernel, T>(all.gradient && can_pool_halves<T>(x), &some, end - begin, &y, &x);
     });
 }
 

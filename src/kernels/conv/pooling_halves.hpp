@@ -6,15 +6,18 @@
 
 namespace nabla::detail::NABLA_ISA {
 
+/// Whether this file's kernels can do a pooling, which has the same window along both axes.
+template <class T>
+bool can_pool_halves(const WindowAxis& x) {
+    return x.kernel == 2 && x.stride == 2 && x.pad == 0 && uses_vectors<T>();
+}
+
 /// Rows are often shorter than a few vectors, and partial stores are slow. So a vector may run over the end of its
 /// row, as long as it stays within the planes: whatever it spoils there is written later.
 template <class V>
 class HalvedPlanes {
 public:
     using T = typename V::Element;
-
-    /// Pooling has the same window along both axes.
-    NABLA_INLINE static bool fits(const WindowAxis& x) { return x.kernel == 2 && x.stride == 2 && x.pad == 0; }
 
     NABLA_INLINE HalvedPlanes(Index planes, const WindowAxis& y, const WindowAxis& x)
         : planes_(planes), y_(y), x_(x), inputs_(planes * y.input * x.input), outputs_(planes * y.output * x.output) {}
@@ -83,13 +86,17 @@ private:
         NABLA_INLINE Index position(int vector) const { return in + vector / 2 * row_length + vector % 2 * V::width; }
 
         NABLA_INLINE static V load(const T* array, Index at, Index size) {
-            if (!NearEnd || at + V::width <= size) return V::load(array + at);
-            return at < size ? V::load(array + at, size - at) : V(0);
+            if constexpr (NearEnd) return V::load(array + std::min(at, size), lanes_inside(at, size));
+            else return V::load(array + at);
         }
 
         NABLA_INLINE static void store(T* array, Index at, Index size, const V& value) {
-            if (!NearEnd || at + V::width <= size) value.store(array + at);
-            else if (at < size) value.store(array + at, size - at);
+            if constexpr (NearEnd) value.store(array + std::min(at, size), lanes_inside(at, size));
+            else value.store(array + at);
+        }
+
+        NABLA_INLINE static Index lanes_inside(Index at, Index size) {
+            return std::clamp<Index>(size - at, 0, V::width);
         }
     };
 

@@ -146,13 +146,14 @@ NABLA_LAZY NABLA_NOINLINE void multiply_single(const ProductKernels& kernels, co
     multiply_batch(kernels, single);
 }
 
-/// A tiny product takes so few cycles that it would notice the detour through the table of kernels.
+/// Finds the kernels for T. A tiny product takes so few cycles that it would notice even that, and skips the table.
 template <class T>
 NABLA_NOINLINE void multiply_as(const UntypedProduct& product) {
-    if constexpr (has_simd<T>)
-        if (MultiplyByTiny::suits(product) && product.c.column_stride == 1 && product.c.rows <= 128 &&
-            uses_vectors<T>())
+    if constexpr (has_simd<T>) {
+        const bool has_few_rows = product.c.rows > 0 && product.c.rows <= 128 && product.c.column_stride == 1;
+        if (has_few_rows && MultiplyByTiny::suits(product) && uses_vectors<T>())
             return vector_call<MultiplyByTiny, T>(&product);
+    }
     multiply_single(product_kernels<T>(), product);
 }
 

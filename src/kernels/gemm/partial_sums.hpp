@@ -2,6 +2,7 @@
 // error logarithmic in the length (Higham, "The Accuracy of Floating Point Summation", 1993).
 #pragma once
 
+#include "../../core/callback.hpp"
 #include "../simd/dispatch.hpp"
 #include "matrix_view.hpp"
 
@@ -46,20 +47,8 @@ struct AddPartialSums {
     }
 };
 
-/// Refers to a function that fills in the matrices of a PartialSums, so that `sum_in_parts` is compiled only once.
-class ComputeParts {
-public:
-    template <class Function>
-    ComputeParts(const Function& function)
-        : function_(&function),
-          call_([](const void* erased, const PartialSums& parts) { (*static_cast<const Function*>(erased))(parts); }) {}
-
-    void operator()(const PartialSums& parts) const { call_(function_, parts); }
-
-private:
-    const void* function_;
-    void (*call_)(const void*, const PartialSums&);
-};
+/// Fills in the matrices of the parts.
+using ComputeParts = Callback<const PartialSums&>;
 
 /// Sums the terms from `begin` to `end`, at least one, into `total`, whose rows are contiguous. Each call of `compute`
 /// gets at most `most_parts` parts of `length` terms.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "../../core/parallel.hpp"
+#include "../../core/shape.hpp"
 #include "kernel_table.hpp"
 
 namespace nabla::detail::NABLA_ISA {

@@ -14,25 +14,24 @@ class UntypedPointer {
 public:
     UntypedPointer() = default;
     UntypedPointer(std::nullptr_t) {}
-    UntypedPointer(void* address, Index element_size)
-        : address_(static_cast<char*>(address)), element_size_(element_size) {}
+    UntypedPointer(void* address, Index element_size) : address_(address), element_size_(element_size) {}
 
     template <class T, Require<std::is_floating_point_v<T>> = 0>
     UntypedPointer(const T* pointer) : UntypedPointer(const_cast<T*>(pointer), sizeof(T)) {}
 
     template <class T>
     T* as() const {
-        return static_cast<T*>(static_cast<void*>(address_));
+        return static_cast<T*>(address_);
     }
 
     Index element_size() const { return element_size_; }
     explicit operator bool() const { return address_ != nullptr; }
 
-    UntypedPointer operator+(Index count) const { return {address_ + count * element_size_, element_size_}; }
-    void operator+=(Index count) { address_ += count * element_size_; }
+    UntypedPointer operator+(Index count) const { return {as<char>() + count * element_size_, element_size_}; }
+    void operator+=(Index count) { address_ = as<char>() + count * element_size_; }
 
 private:
-    char* address_ = nullptr;
+    void* address_ = nullptr;
     Index element_size_ = 0;
 };
 

@@ -1,4 +1,4 @@
-// Builds the vector type for one instruction set. vectors.hpp reads this file, and the four that it includes, up to
+// Builds the vector type for one instruction set. vectors.hpp reads this file, and all that it includes, up to
 // twice.
 //
 // Plain -O2 on x86-64 means SSE2. So under dispatch all of it stands in a region that the compiler builds for AVX2 or

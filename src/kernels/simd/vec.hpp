@@ -231,7 +231,8 @@ private:
     static constexpr Word source_of(bool zips, int group, int run, int lane) {
         const int runs = group / run, to = lane / width * runs + lane % group / run;
         const int from = zips ? to / 2 + to % 2 * runs : to % runs * 2 + to / runs;
-        return static_cast<Word>(from / runs * width + lane % width / group * group + from % runs * run + lane % run);
+        const int source = from / runs * width + lane % width / group * group + from % runs * run + lane % run;
+        return static_cast<Word>(source);
     }
 };
 

@@ -104,6 +104,7 @@
 #include "nn/module.hpp"
 #include "nn/multihead_attention.hpp"
 #include "nn/normalization.hpp"
+#include "nn/normalization_inputs.hpp"
 #include "nn/normalization_layers.hpp"
 #include "nn/optimizer.hpp"
 #include "nn/recurrent.hpp"

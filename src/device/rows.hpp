@@ -67,7 +67,7 @@ template <class>
 bool Softmax::eval_on_device(Attributes a, const Tensor& x, const Tensor& y) {
     using namespace gpu;
     if (!has_row_shader(device_of(y), body(y).dtype, shape_of(y)[a.axis])) return false;
-    if (a.axis != shape_of(y).rank() - 1) eval_along_last_axis<Softmax>(a, y, x);
+    if (a.axis != -1 && a.axis != shape_of(y).rank() - 1) eval_along_last_axis<Softmax>(a, y, x);
     else over_rows(a.logarithm ? RowOperation::LogSoftmax : RowOperation::Softmax, y, x);
     return true;
 }
@@ -76,7 +76,7 @@ template <class>
 bool SoftmaxBackward::eval_on_device(Attributes a, const Tensor& upstream, const Tensor& y, const Tensor& of_x) {
     using namespace gpu;
     if (!has_row_shader(device_of(y), body(y).dtype, shape_of(y)[a.axis])) return false;
-    if (a.axis != shape_of(y).rank() - 1) eval_along_last_axis<SoftmaxBackward>(a, of_x, upstream, y);
+    if (a.axis != -1 && a.axis != shape_of(y).rank() - 1) eval_along_last_axis<SoftmaxBackward>(a, of_x, upstream, y);
     else over_rows(a.logarithm ? RowOperation::LogSoftmaxBackward : RowOperation::SoftmaxBackward, of_x, y, upstream);
     return true;
 }

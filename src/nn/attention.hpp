@@ -133,9 +133,8 @@ struct AttentionBackward : Fused<7> {
 
         // What is hidden gets no gradient, however large its value.
         const Var of_weights = where(value_of(weights).eq(0), 0, upstream.matmul(v.transpose()));
-        const Shape& shape = shape_of(of_weights);
         const Var of_scores =
-            apply<SoftmaxBackward>({shape.rank() - 1, false}, of_weights, weights.broadcast_to(shape));
+            apply<SoftmaxBackward>({-1, false}, of_weights, weights.broadcast_to(shape_of(of_weights)));
         return {a.wants[0] ? of_scores.matmul(keys) * scale : Var(),
                 a.wants[1] ? of_scores.transpose().matmul(queries) * scale : Var(),
                 a.wants[2] ? weights.transpose().matmul(upstream) : Var(), of_scores};
@@ -175,11 +174,11 @@ struct Attention : Nonlinear<4, Keep::Both> {
         require_one_device(q, k, v, mask);
 
         const DType dtype = float_type(promote(promote(body(q).dtype, body(k).dtype), body(v).dtype));
-        const Spec output(rows.inserted(-1, shape_of(v)[-1]), dtype);
-        if (output.shape.numel() == 0) return {output, Spec()};
-        if (saves_weights(k, dtype)) return {output, Spec(rows.inserted(-1, keys), dtype)};
+        const Shape output = rows.inserted(-1, shape_of(v)[-1]);
         // The CPU uses no tiles for a single query, as in decoding, and so has nothing to save.
-        return {output, queries == 1 && keys > 0 ? Spec() : Spec(rows.inserted(-1, 2), dtype)};
+        const bool has_weights = saves_weights(k, dtype), has_tiles = queries > 1 || keys == 0;
+        const bool saves = output.numel() > 0 && (has_weights || has_tiles);
+        return {Spec(output, dtype), saves ? Spec(rows.inserted(-1, has_weights ? keys : 2), dtype) : Spec()};
     }
 
     NABLA_LAZY static void eval(Attributes a, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& mask,
@@ -227,7 +226,6 @@ namespace nn {
 template <class Q, class K, class V, class Mask = Tensor>
 [[nodiscard]] detail::Joint<Q, K, V, Mask> attention(const Q& q, const K& k, const V& v, const Mask& mask,
                                                      Flag causal = false) {
-    const detail::Call call("attention", q, k, v);
     return std::move(detail::apply<detail::Attention>({causal}, q, k, v, mask)[0]);
 }
 

@@ -96,7 +96,7 @@ public:
     NABLA_LAZY [[nodiscard]] Var forward(const Var& ids) const {
         using namespace detail;
         const Call call("Embedding", ids, weight);
-        return weight.take(apply<CheckLabels>({shape_of(weight)[0], LabelKind::EmbeddingId}, ids)[0], 0);
+        return take_in_range(weight, apply<CheckLabels>({shape_of(weight)[0], LabelKind::EmbeddingId}, ids)[0], 0);
     }
 
     void name_members(Members& add) { add("weight", weight); }

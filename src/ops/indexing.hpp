@@ -153,22 +153,24 @@ For<Self, Indices> Operations<Self>::gather(const Indices& indices, Axis axis) c
     return apply<Gather>({along}, self(), resolve_indices(value_of(indices), value_of(self()), along));
 }
 
+/// `take` for I64 indices that have been checked. It is a gather whose indices repeat along every other axis.
+template <class X>
+X take_in_range(const X& x, const Tensor& indices, int axis) {
+    const Shape &shape = shape_of(x), &picks = shape_of(indices);
+    Dims target = shape.without(axis);
+    for (int i = 0; i < picks.rank(); ++i) target = target.inserted(axis + i, picks[i]);
+    const Tensor lined_up = indices.reshape(Shape().padded(shape.rank()).with(axis, picks.numel()));
+    X taken = apply_as<Gather>("take", {axis}, x, lined_up.broadcast_to(shape.with(axis, picks.numel())));
+    return picks.rank() == 1 ? taken : taken.reshape(target);
+}
+
 template <class Self>
 template <class Indices>
 For<Self, Indices> Operations<Self>::take(const Indices& indices, Axis axis) const {
     const Call call("take", self(), indices);
     if (is_scalar_along(self(), axis)) return unsqueeze(0).take(indices, 0);
-    const Shape& shape = shape_of(self());
-    const int along = resolve_axis(axis, shape.rank());
-    const Shape& picks = shape_of(indices);
-    Dims target = shape.without(along);
-    for (int i = 0; i < picks.rank(); ++i) target = target.inserted(along + i, picks[i]);
-
-    // A gather whose indices repeat along every other axis.
-    const Shape lined_up = Shape().padded(shape.rank()).with(along, picks.numel());
-    const Tensor positions = resolve_indices(value_of(indices), value_of(self()), along).reshape(lined_up);
-    Self taken = apply_as<Gather>("take", {along}, self(), positions.broadcast_to(shape.with(along, picks.numel())));
-    return picks.rank() == 1 ? taken : taken.reshape(target);
+    const int along = resolve_axis(axis, shape_of(self()).rank());
+    return take_in_range(self(), resolve_indices(value_of(indices), value_of(self()), along), along);
 }
 
 template <class Self>

@@ -9,19 +9,19 @@
 namespace nabla::detail {
 
 struct SoftmaxAttributes {
-    Index axis; ///< counted from the front
+    Index axis;
     Attribute<bool> logarithm;
 
     AxisSplit split(const Tensor& x) const {
-        return split_at(shape_of(x), static_cast<int>(axis), static_cast<int>(axis) + 1);
+        const int along = resolve_axis(axis, shape_of(x).rank());
+        return split_at(shape_of(x), along, along + 1);
     }
 };
 
 /// Evaluates P along an axis that its kernel cannot follow, by way of copies in which that axis is the last.
 template <class P, class... Tensors>
 void eval_along_last_axis(SoftmaxAttributes a, const Tensor& result, const Tensors&... inputs) {
-    const Index last = shape_of(result).rank() - 1;
-    overwrite(result.transpose(a.axis, last), apply<P>({last, a.logarithm}, inputs.transpose(a.axis, last)...));
+    overwrite(result.transpose(a.axis, -1), apply<P>({-1, a.logarithm}, inputs.transpose(a.axis, -1)...));
 }
 
 /// The gradient of the logits, given the output `y` of softmax or log_softmax.
@@ -62,7 +62,10 @@ struct Softmax : Nonlinear<1, Keep::Output> {
     static constexpr const char* name = "softmax";
     using Attributes = SoftmaxAttributes;
 
-    NABLA_LAZY static Spec infer(Attributes, const Tensor& x) { return {shape_of(x), float_type(body(x).dtype)}; }
+    NABLA_LAZY static Spec infer(Attributes a, const Tensor& x) {
+        resolve_axis(a.axis, shape_of(x).rank());
+        return {shape_of(x), float_type(body(x).dtype)};
+    }
 
     template <bool = has_vectors>
     static void eval(Attributes a, const Tensor& x, const Tensor& y) {
@@ -84,9 +87,9 @@ NABLA_PRIMITIVE(Softmax);
 
 template <class X>
 X softmax_along(const char* name, const X& x, Axis axis, bool logarithm) {
+    if (!x.defined() || shape_of(x).rank() > 0) return apply_as<Softmax>(name, {axis, logarithm}, x);
     const Call call(name, x);
-    if (is_scalar_along(x, axis)) return softmax_along(name, x.unsqueeze(0), 0, logarithm).squeeze(0);
-    return apply_as<Softmax>(name, {resolve_axis(axis, shape_of(x).rank()), logarithm}, x);
+    return softmax_along(name, x.unsqueeze(0), resolve_axis_or_scalar(axis, 0), logarithm).squeeze(0);
 }
 
 template <class Self>

@@ -114,7 +114,7 @@ void check_derivatives(const Case& test) {
     if (std::none_of(vars.begin(), vars.end(), [](const Var& x) { return x.requires_grad(); })) return;
     const std::size_t orders = !y.requires_grad() ? 1 : test.kind == Kind::First ? 3 : 2;
     const bool is_rounded = y.requires_grad() && y.dtype() == F32;
-    const double step = is_rounded ? 1e-2 : 1e-6, tolerance = is_rounded ? 1e-3 : 1e-6;
+    const double step = is_rounded ? 1e-2 : 3e-6, tolerance = is_rounded ? 1e-3 : 1e-7;
 
     const List<Var> losses = losses_of(function, vars, orders);
     List<List<Var>> gradients;

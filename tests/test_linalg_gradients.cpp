@@ -257,7 +257,8 @@ TEST_CASE("linalg gradients: a recorded second derivative of det needs no determ
 TEST_CASE("linalg gradients: the fourth and fifth derivatives of det") {
     for (const Tensor& a : {separated({5, 5}), rotated({2, -1, 1.5, 0, 0})}) {
         INFO(a);
-        CHECK(first_derivative_holds([](const Var& x) { return slope(slope((slope(det(x), x) / 100).sin(), x), x); }, a));
+        CHECK(
+            first_derivative_holds([](const Var& x) { return slope(slope((slope(det(x), x) / 100).sin(), x), x); }, a));
         // On a diagonal, det is the product of the entries, so its derivative by all five is 1.
         const Var x = Var::leaf(a);
         Var derivative = det(x);

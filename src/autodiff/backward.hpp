@@ -33,8 +33,8 @@ NABLA_LAZY NABLA_NOINLINE Schedule backpropagate(const Var& root, const Var& see
 
         // A rule that the user wrote may have sent no gradient this way.
         Var* const gradient = pass.gradients_of(number);
-        const bool has_gradient = std::any_of(gradient, gradient + node.primitive->differentiable_outputs,
-                                              [](const Var& output) { return output.defined(); });
+        bool has_gradient = false;
+        for (int i = 0; i < node.primitive->differentiable_outputs; ++i) has_gradient |= gradient[i].defined();
         if (visit.leads_to_target && has_gradient) {
             if (!targets && !visit.is_target && gradient->defined()) visit.preview.add(value_of(*gradient));
             Step step(node, graph, visit.is_target ? *gradient : std::move(*gradient), pass);

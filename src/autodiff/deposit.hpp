@@ -28,7 +28,10 @@ NABLA_LAZY void deposit(Schedule& pass) {
         node.gradient_preview.add(pass.visits.begin()[number].preview);
         if (!gradient) continue;
         const AllocateFrom allocator(node.home);
-        if (node.grad.defined()) *gradient += node.grad;
+        if (node.grad.defined()) {
+            if (!is_writable(*gradient)) *gradient = copy_of(*gradient, node.dtype); // another thread came in between
+            map_into<op::Add>(*gradient, *gradient, node.grad);
+        }
         // The last handle may have been one that a rule held.
         if (node.handles.load() > 0) node.grad = std::move(*gradient);
     }

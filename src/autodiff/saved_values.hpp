@@ -38,7 +38,9 @@ public:
     /// A constant has no node from which `to_dot` could learn its shape. So before it is freed, its edge gets a tensor
     /// of that shape, which has elements only if there are few enough to be drawn. For after the rule has run.
     void keep_shapes_of_constants() {
-        if (!frees_ || !std::any_of(node_.begin(), node_.end(), is_constant)) return;
+        bool has_constant = false;
+        for (const Edge& edge : node_) has_constant |= is_constant(edge);
+        if (!frees_ || !has_constant) return;
         const AllocateFrom allocator(node_.block.arena());
         const Locked locked(node_.lock);
         if (node_.running_rules > 1) return;

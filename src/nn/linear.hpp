@@ -74,11 +74,8 @@ struct FullyConnectedBackward : Fused<3> {
 
     NABLA_LAZY static std::array<Var, 3> formula(Attributes wants, const Var& upstream, const Var& x,
                                                  const Var& weights) {
-        const auto as_matrix = [](const Var& rows) {
-            return rows.rank() == 2 ? rows : rows.rank() == 1 ? rows.unsqueeze(0) : rows.flatten(0, -2);
-        };
         return {wants.of_x ? upstream.matmul(weights) : Var(),
-                wants.of_weights ? as_matrix(upstream).transpose().matmul(as_matrix(x)) : Var(),
+                wants.of_weights ? stacked_rows(upstream).transpose().matmul(stacked_rows(x)) : Var(),
                 wants.of_bias ? sum_to(upstream, shape_of(upstream)[-1]) : Var()};
     }
 };

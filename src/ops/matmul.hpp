@@ -92,6 +92,12 @@ NABLA_LAZY NABLA_NOINLINE void multiply(const Tensor& a, const Tensor& b, const 
     });
 }
 
+/// `x` as one matrix, with all but its last axis for rows.
+NABLA_LAZY NABLA_NOINLINE Var stacked_rows(const Var& x) {
+    const Shape& shape = shape_of(x);
+    return shape.rank() == 2 ? x : x.reshape(extent_of(shape, 0, shape.rank() - 1), shape.end()[-1]);
+}
+
 struct Matmul : Bilinear<2> {
     static constexpr const char* name = "matmul";
 
@@ -133,8 +139,8 @@ struct Matmul : Bilinear<2> {
         if (!step.needs(1)) return;
         if (a_is_vector) a = a.unsqueeze(0);
         if (shape_of(a).rank() > 2 && b_rank <= 2) { // the product itself then sums over the batch
-            a = a.flatten(0, -2);
-            upstream = upstream.flatten(0, -2);
+            a = stacked_rows(a);
+            upstream = stacked_rows(upstream);
         }
         const Var gradient = a.transpose().matmul(upstream);
         step.give(1, b_rank == 1 ? gradient.squeeze(-1) : gradient);

@@ -28,14 +28,14 @@ struct ScaledSum {
     double value() const { return Lane<double>(total / divisor).fenced().value / scale; }
 };
 
-/// Whether one of these sums of `x` is not finite. Many are first summed in turn, which is faster than a search.
+/// Whether one of these sums of `x` may not be finite. They are summed in turn, which is faster than a search.
 NABLA_LAZY NABLA_NOINLINE bool may_have_overflowed(const Tensor& sums, const Tensor& x) {
     if (!is_float(body(x).dtype) || !device_of(x).is_cpu()) return false;
     return with_float_type(body(sums).dtype, [&](auto total) {
         const auto* const first = elements<decltype(total)>(sums);
         const Index count = shape_of(sums).numel();
-        if (count <= 32) return std::any_of(first, first + count, ScaledSum::doubts<decltype(total)>);
-        reduce_axis<SumReducer>(first, &total, {1, count, 1});
+        if (count > 32) reduce_axis<SumReducer>(first, &total, {1, count, 1});
+        for (Index i = 0; count <= 32 && i < count; ++i) total += first[i];
         return ScaledSum::doubts(total);
     });
 }

@@ -19,6 +19,9 @@ namespace detail {
 template <class Op, class Result, class... Operands>
 Result elementwise(Operands&&... operands);
 
+template <class Op, class... Operands>
+void map_into(Tensor output, const Operands&... operands);
+
 namespace bases {
 
 template <class Self>

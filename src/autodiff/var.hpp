@@ -91,7 +91,7 @@ public:
         std::swap(node_, previous.node_);
         return *this;
     }
-    NABLA_NOINLINE ~Var() {
+    ~Var() {
         if (node_) node_->release_handle(node_);
     }
 

@@ -127,17 +127,15 @@ NABLA_LAZY NABLA_NOINLINE Spec reduced_spec(const Tensor& x, ReducedAxes axes, D
         return apply<P>(reduced_axes(shape_of(self()).rank(), axes, keep_dims), self());                               \
     }
 
-/// The axes in the order in which they lie in memory, if that makes `x` contiguous. So a transpose needs no copy.
-NABLA_LAZY Axes memory_order(const Body& x) {
-    if (x.contiguous) return all_axes(x.shape.rank());
+/// The axes in the order in which they lie in memory, if that makes `x` contiguous. Else there are none.
+NABLA_LAZY NABLA_NOINLINE Axes memory_order(const Body& x) {
     Axes order;
     for (int axis = 0; axis < x.shape.rank(); ++axis) {
         int place = axis;
         while (place > 0 && x.strides.begin()[order.begin()[place - 1]] < x.strides.begin()[axis]) --place;
         order = order.inserted(place, axis);
     }
-    const bool is_dense = strides_are_contiguous(reordered(x.shape, order), reordered(x.strides, order));
-    return is_dense ? order : all_axes(x.shape.rank());
+    return strides_are_contiguous(reordered(x.shape, order), reordered(x.strides, order)) ? order : Axes();
 }
 
 using ReduceKernel = void (*)(const Tensor& x, const Tensor& result, const AxisSplit& split, const Tensor& centres);
@@ -147,26 +145,34 @@ using ReduceKernel = void (*)(const Tensor& x, const Tensor& result, const AxisS
 NABLA_LAZY NABLA_NOINLINE void reduce_with(ReduceKernel first, ReduceKernel next, const Tensor& x,
                                            const Reduction& reduction, const Tensor& y, const Tensor& centres = {}) {
     const DType dtype = body(y).dtype;
-    const Axes order = memory_order(body(x));
-    const bool is_permuted = order != all_axes(order.rank());
-    Tensor partial = dense(is_permuted ? permuted(x, order) : x, dtype);
+    // A transposed input is read as it lies in memory, with no copy.
+    const Axes order = body(x).contiguous ? Axes() : memory_order(body(x));
+    const bool is_permuted = order.rank() > 0;
+    const auto reduces = [&](int axis) { return reduction.reduces(is_permuted ? order.begin()[axis] : axis); };
     const auto skip_kept = [&](int end) {
-        while (end > 0 && !reduction.reduces(order.begin()[end - 1])) --end;
+        while (end > 0 && !reduces(end - 1)) --end;
         return end;
     };
-    ReduceKernel kernel = first;
-    int end = skip_kept(order.rank());
-    do {
-        Dims remaining = shape_of(partial);
+    Tensor partial; // the input of the next pass, unless that is `x` as it is
+    if (!body(x).contiguous || body(x).dtype != dtype) partial = dense(is_permuted ? permuted(x, order) : x, dtype);
+    for (int end = skip_kept(shape_of(x).rank());; first = next) {
+        const Tensor& input = partial.defined() ? partial : x;
+        const Shape& shape = shape_of(input);
         int begin = end;
-        while (begin > 0 && (reduction.reduces(order.begin()[begin - 1]) || remaining.begin()[begin - 1] == 1))
-            remaining = remaining.with(--begin, 1);
-        const AxisSplit split = split_at(shape_of(partial), begin, end);
-        end = skip_kept(begin);
-        Tensor result = end > 0 || is_permuted ? uninitialized(remaining, dtype) : y;
-        if (shape_of(result).numel() > 0) std::exchange(kernel, next)(partial, result, split, centres);
+        while (begin > 0 && (reduces(begin - 1) || shape.begin()[begin - 1] == 1)) --begin;
+        const AxisSplit split = split_at(shape, begin, end);
+        const bool is_last = skip_kept(begin) == 0;
+        Tensor result;
+        if (!is_last || is_permuted) {
+            Dims remaining = shape;
+            for (int axis = begin; axis < end; ++axis) remaining = remaining.with(axis, 1);
+            result = uninitialized(remaining, dtype);
+        }
+        if (split.outer * split.inner > 0) first(input, result.defined() ? result : y, split, centres);
         partial = std::move(result);
-    } while (end > 0);
+        if (is_last) break;
+        end = skip_kept(begin);
+    }
     if (is_permuted) overwrite(permuted(reshaped(y, reduction.keeping().output()), order), partial);
 }
 

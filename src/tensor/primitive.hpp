@@ -52,7 +52,7 @@ struct Inputs {
 struct Spec {
     enum class Memory : std::uint8_t { Omitted, New, View };
 
-    Spec() = default;
+    Spec() {} // NOLINT(modernize-use-equals-default): GCC would first clear all of it with a slow string instruction
 
     /// New contiguous memory, on the device of the inputs unless another is named.
     Spec(const Shape& extents, DType type, std::optional<Device> place = {})

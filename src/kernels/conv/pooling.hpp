@@ -21,13 +21,13 @@ inline Index written_padding(const WindowAxis& x) { return x.pad <= x.input ? x.
 
 namespace NABLA_ISA {
 
-/// Runs `Kernel::Halves` if that suits, or else the kernel for any window. That one uses vectors only for F32, and only
-/// if it `has_vector_code`: each copy costs several kilobytes, and pooling is a small part of a network's time.
+/// Runs `Kernel::Halves` if that suits, or else the kernel for any window. That one is compiled for vectors only if it
+/// `has_vector_code`.
 template <class Kernel, class T, class... Arguments>
 NABLA_INLINE void call_pooling(bool in_halves, Arguments... arguments) {
     if constexpr (has_simd<T>)
         if (in_halves) return vector_call<typename Kernel::Halves, T>(arguments...);
-    if constexpr (Kernel::has_vector_code && std::is_same_v<T, float>) simd_call<Kernel, T>(arguments...);
+    if constexpr (Kernel::has_vector_code) simd_call<Kernel, T>(arguments...);
     else enter<Kernel, Lane<T>>(arguments...);
 }
 

@@ -181,6 +181,11 @@ struct CofactorDerivative : Nonlinear<any_number, Keep::Inputs> {
 };
 NABLA_PRIMITIVE(CofactorDerivative);
 
+NABLA_LAZY Var cofactor_derivative(const Inputs& inputs) {
+    const CofactorDerivative::Attributes none{};
+    return results_of<Var>(primitive_of<CofactorDerivative, Var>(), {&none, 0}, inputs, CofactorDerivative::name);
+}
+
 /// The order of derivatives does not matter. So for A the upstream gradient is one more direction, and for a direction
 /// it takes that direction's place.
 template <class>
@@ -195,8 +200,7 @@ void CofactorDerivative::gradient(Attributes, Step& step) {
             if (i == 0 || i != wanted) operands.push_back(inputs[to_size(i)]);
         operands.push_back(step.upstream);
         operands.push_back(step.constant_input(count));
-        const Inputs listed{operands.begin(), static_cast<int>(operands.size())};
-        step.give(wanted, results_of<Var>(*step.node.primitive, {}, listed, name));
+        step.give(wanted, cofactor_derivative({operands.begin(), static_cast<int>(operands.size())}));
     }
 }
 
@@ -214,7 +218,7 @@ struct Cofactors : Nonlinear<1, Keep::Both> {
     NABLA_LAZY static Var gradient(Attributes, Step& step) {
         const Var a = step.input(0);
         const Operand operands[] = {a, step.upstream, step.saved_output(0)};
-        return results_of<Var>(primitive_of<CofactorDerivative, Var>(), {}, {operands, 3}, CofactorDerivative::name);
+        return cofactor_derivative({operands, 3});
     }
 };
 NABLA_PRIMITIVE(Cofactors);

@@ -149,9 +149,9 @@ $(addprefix $(BUILD)/,$(addsuffix .setting,compiler library separate examples ba
 $(BUILD)/nablatensor.o: $(HEADER_DIR)/nablatensor.hpp $(DEPS) $(BUILD)/library.setting
 	$(call compile) $(LIBRARY_FLAGS) $(SECTIONS) -DNABLA_IMPLEMENTATION -include $< -c -x c++ /dev/null -o $@
 
-# GCC generates the code of one file on several cores only when it optimizes at link time. There it forgets that a warning
-# about its own AVX-512 header was turned off. Other compilers fail the trial, and get no such flags.
-ON_ALL_CORES = $(if $(filter-out 1,$(JOBS)),$(shell flags='-flto=$(JOBS) -Wno-maybe-uninitialized -Wno-uninitialized'; \
+# GCC generates the code of one file on several cores only when it optimizes at link time. Other compilers fail the trial,
+# and get no such flag.
+ON_ALL_CORES = $(if $(filter-out 1,$(JOBS)),$(shell flags='-flto=$(JOBS)'; \
     echo 'int main() {}' | $(CXX) $$flags -x c++ - -o $(BUILD)/trial 2>/dev/null && echo $$flags; rm -f $(BUILD)/trial))
 
 # The demo is built from the header alone, the quickest way to one program. It downloads nothing, and uses xsimd if that

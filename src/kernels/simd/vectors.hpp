@@ -22,6 +22,19 @@ __asm__(".ifndef .Lnabla_moves_are_unaligned\n"
 #endif
 
 // System headers must be read outside of target.hpp, or their functions would get its instruction set.
+// GCC 12 warns of the deliberately undefined operands in its own AVX-512 intrinsics (its bug 105593), and under -flto
+// no pragma silences it. So while its headers are read, those operands are zeros, which no instruction looks at either.
+// NOLINTBEGIN(bugprone-reserved-identifier)
+#if defined(__GNUC__) && __GNUC__ == 12
+#define NABLA_UNDEFINED_void(name, Type) name(void)
+#define NABLA_UNDEFINED_(name, Type) (Type{})
+#define _mm512_undefined_ps(none) NABLA_UNDEFINED_##none(_mm512_undefined_ps, __m512)
+#define _mm512_undefined_pd(none) NABLA_UNDEFINED_##none(_mm512_undefined_pd, __m512d)
+#define _mm512_undefined_epi32(none) NABLA_UNDEFINED_##none(_mm512_undefined_epi32, __m512i)
+#define _mm_undefined_si128(none) NABLA_UNDEFINED_##none(_mm_undefined_si128, __m128i)
+#endif
+// NOLINTEND(bugprone-reserved-identifier)
+
 #if defined(__ARM_NEON) && !defined(_M_ARM64)
 #include <arm_neon.h>
 #elif defined(__wasm__)
@@ -46,6 +59,15 @@ using __mmask64 = unsigned long long;
 #include <immintrin.h>
 #elif defined(__SSE2__)
 #include <emmintrin.h>
+#endif
+
+#ifdef NABLA_UNDEFINED_
+#undef NABLA_UNDEFINED_void
+#undef NABLA_UNDEFINED_
+#undef _mm512_undefined_ps
+#undef _mm512_undefined_pd
+#undef _mm512_undefined_epi32
+#undef _mm_undefined_si128
 #endif
 
 #if defined(NABLA_XSIMD) && defined(NABLA_DISPATCH_WIDE) // all that xsimd includes

@@ -8232,6 +8232,19 @@ __asm__(".ifndef .Lnabla_moves_are_unaligned\n"
 #endif
 
 // System headers must be read outside of target.hpp, or their functions would get its instruction set.
+// GCC 12 warns of the deliberately undefined operands in its own AVX-512 intrinsics (its bug 105593), and under -flto
+// no pragma silences it. So while its headers are read, those operands are zeros, which no instruction looks at either.
+// NOLINTBEGIN(bugprone-reserved-identifier)
+#if defined(__GNUC__) && __GNUC__ == 12
+#define NABLA_UNDEFINED_void(name, Type) name(void)
+#define NABLA_UNDEFINED_(name, Type) (Type{})
+#define _mm512_undefined_ps(none) NABLA_UNDEFINED_##none(_mm512_undefined_ps, __m512)
+#define _mm512_undefined_pd(none) NABLA_UNDEFINED_##none(_mm512_undefined_pd, __m512d)
+#define _mm512_undefined_epi32(none) NABLA_UNDEFINED_##none(_mm512_undefined_epi32, __m512i)
+#define _mm_undefined_si128(none) NABLA_UNDEFINED_##none(_mm_undefined_si128, __m128i)
+#endif
+// NOLINTEND(bugprone-reserved-identifier)
+
 #if defined(__ARM_NEON) && !defined(_M_ARM64)
 #include <arm_neon.h>
 #elif defined(__wasm__)
@@ -8256,6 +8269,15 @@ using __mmask64 = unsigned long long;
 #include <immintrin.h>
 #elif defined(__SSE2__)
 #include <emmintrin.h>
+#endif
+
+#ifdef NABLA_UNDEFINED_
+#undef NABLA_UNDEFINED_void
+#undef NABLA_UNDEFINED_
+#undef _mm512_undefined_ps
+#undef _mm512_undefined_pd
+#undef _mm512_undefined_epi32
+#undef _mm_undefined_si128
 #endif
 
 #if defined(NABLA_XSIMD) && defined(NABLA_DISPATCH_WIDE) // all that xsimd includes
@@ -24313,13 +24335,13 @@ NABLA_TAG inline Index written_padding(const WindowAxis& x) { return x.pad <= x.
 
 namespace NABLA_ISA {
 
-/// Runs `Kernel::Halves` if that suits, or else the kernel for any window. That one uses vectors only for F32, and only
-/// if it `has_vector_code`: each copy costs several kilobytes, and pooling is a small part of a network's time.
+/// Runs `Kernel::Halves` if that suits, or else the kernel for any window. That one is compiled for vectors only if it
+/// `has_vector_code`.
 template <class Kernel, class T, class... Arguments>
 NABLA_TAG NABLA_INLINE void call_pooling(bool in_halves, Arguments... arguments) {
     if constexpr (has_simd<T>)
         if (in_halves) return vector_call<typename Kernel::Halves, T>(arguments...);
-    if constexpr (Kernel::has_vector_code && std::is_same_v<T, float>) simd_call<Kernel, T>(arguments...);
+    if constexpr (Kernel::has_vector_code) simd_call<Kernel, T>(arguments...);
     else enter<Kernel, Lane<T>>(arguments...);
 }
 
@@ -29731,6 +29753,11 @@ struct CofactorDerivative : Nonlinear<any_number, Keep::Inputs> {
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CofactorDerivative) NABLA_TAG_COPIES(CofactorDerivative) NABLA_TAG_DESTRUCTOR(CofactorDerivative)) };
 NABLA_PRIMITIVE(CofactorDerivative);
 
+NABLA_LAZY NABLA_TAG Var cofactor_derivative(const Inputs& inputs) {
+    const CofactorDerivative::Attributes none{};
+    return results_of<Var>(primitive_of<CofactorDerivative, Var>(), {&none, 0}, inputs, CofactorDerivative::name);
+}
+
 /// The order of derivatives does not matter. So for A the upstream gradient is one more direction, and for a direction
 /// it takes that direction's place.
 template <class>
@@ -29745,8 +29772,7 @@ NABLA_TAG void CofactorDerivative::gradient(Attributes, Step& step) {
             if (i == 0 || i != wanted) operands.push_back(inputs[to_size(i)]);
         operands.push_back(step.upstream);
         operands.push_back(step.constant_input(count));
-        const Inputs listed{operands.begin(), static_cast<int>(operands.size())};
-        step.give(wanted, results_of<Var>(*step.node.primitive, {}, listed, name));
+        step.give(wanted, cofactor_derivative({operands.begin(), static_cast<int>(operands.size())}));
     }
 }
 
@@ -29764,7 +29790,7 @@ struct Cofactors : Nonlinear<1, Keep::Both> {
     NABLA_LAZY NABLA_TAG static Var gradient(Attributes, Step& step) {
         const Var a = step.input(0);
         const Operand operands[] = {a, step.upstream, step.saved_output(0)};
-        return results_of<Var>(primitive_of<CofactorDerivative, Var>(), {}, {operands, 3}, CofactorDerivative::name);
+        return cofactor_derivative({operands, 3});
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Cofactors) NABLA_TAG_COPIES(Cofactors) NABLA_TAG_DESTRUCTOR(Cofactors)) };
 NABLA_PRIMITIVE(Cofactors);

@@ -17,7 +17,7 @@ esac
 # Outside src/ only a file's own code is at issue. NABLA_SEPARATE spares the kernels, where the file can do without them.
 case $file in
 src/*) set -- "$@" -DNABLA_VULKAN ;;
-*tests/kernels.cpp | tests/test_*kernel* | tests/programs/xsimd_* | tests/portability/vectors.cpp) ;;
+*tests/kernels.cpp | tests/*kernel* | tests/programs/xsimd_* | tests/portability/vectors.cpp) ;;
 *tests/vulkan/*) set -- "$@" -DNABLA_NO_SIMD -DNABLA_VULKAN ;;
 examples/mpi/*) set -- "$@" -DNABLA_SEPARATE -DOMPI_SKIP_MPICXX -isystem "$(mpicc --showme:incdirs | cut -d ' ' -f 1)" ;;
 *) set -- "$@" -DNABLA_SEPARATE ;;

@@ -46,7 +46,7 @@ public:
         if (capacity <= capacity_) return;
         detail::Block larger(static_cast<detail::Index>(capacity), sizeof(T)); // NOLINT(bugprone-sizeof-expression)
         for (std::size_t i = 0; i < size_; ++i) {
-            new (static_cast<T*>(larger.data()) + i) T(std::move(begin()[i]));
+            new (static_cast<void*>(static_cast<T*>(larger.data()) + i)) T(std::move(begin()[i]));
             begin()[i].~T();
         }
         block_ = std::move(larger);
@@ -55,7 +55,7 @@ public:
 
     void push_back(T item) { // NOLINT(performance-unnecessary-value-param): it may be one of ours, which reserve moves
         if (size_ == capacity_) reserve(std::max<std::size_t>(2 * capacity_, 4));
-        new (end()) T(std::move(item));
+        new (static_cast<void*>(end())) T(std::move(item));
         ++size_;
     }
 

@@ -32,7 +32,7 @@ class RankRule {
 public:
     /// The entries of matrices of this shape are trusted to the precision of `dtype`.
     RankRule(const Shape& shape, DType dtype, std::optional<double> rcond)
-        : sides_(shape), dtype_(dtype), has_rcond_(rcond.has_value()), rcond_(rcond.value_or(0)) {
+        : sides_(shape), dtype_(dtype), has_rcond_(rcond.has_value()), rcond_(rcond ? *rcond : 0) {
         if (rcond && (is_not_a_number(*rcond) || *rcond < 0)) fail<Error>("rcond must be a number that is not below 0");
     }
 

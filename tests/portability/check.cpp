@@ -5,6 +5,9 @@
 #include "nablatensor.hpp"
 
 #include <cstdio>
+#ifndef NABLA_NO_THREADS
+#include <thread>
+#endif
 
 #define EXPECT(...) expect(__VA_ARGS__, __LINE__)
 

@@ -9,8 +9,8 @@ namespace nabla::detail::NABLA_ISA {
 
 /// How one array reaches the kernel.
 struct MapRoute {
+    TileCopy copy{}; ///< to or from the buffer
     bool is_buffered = false;
-    TileCopy copy{};          ///< to or from the buffer
     bool is_repeated = false; ///< the kernel gets one element for each row
     bool overruns = false;    ///< its rows are copied up to the end of a vector, and the next overwrites the excess
 };

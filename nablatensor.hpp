@@ -2584,7 +2584,7 @@ public:
         if (capacity <= capacity_) return;
         detail::Block larger(static_cast<detail::Index>(capacity), sizeof(T)); // NOLINT(bugprone-sizeof-expression)
         for (std::size_t i = 0; i < size_; ++i) {
-            new (static_cast<T*>(larger.data()) + i) T(std::move(begin()[i]));
+            new (static_cast<void*>(static_cast<T*>(larger.data()) + i)) T(std::move(begin()[i]));
             begin()[i].~T();
         }
         block_ = std::move(larger);
@@ -2593,7 +2593,7 @@ public:
 
     NABLA_TAG void push_back(T item) { // NOLINT(performance-unnecessary-value-param): it may be one of ours, which reserve moves
         if (size_ == capacity_) reserve(NABLA_STD::max<std::size_t>(2 * capacity_, 4));
-        new (end()) T(std::move(item));
+        new (static_cast<void*>(end())) T(std::move(item));
         ++size_;
     }
 
@@ -12552,8 +12552,8 @@ namespace nabla::detail::NABLA_ISA {
 
 /// How one array reaches the kernel.
 struct MapRoute {
+    TileCopy copy{}; ///< to or from the buffer
     bool is_buffered = false;
-    TileCopy copy{};          ///< to or from the buffer
     bool is_repeated = false; ///< the kernel gets one element for each row
     bool overruns = false;    ///< its rows are copied up to the end of a vector, and the next overwrites the excess
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MapRoute) NABLA_TAG_COPIES(MapRoute) NABLA_TAG_DESTRUCTOR(MapRoute)) };
@@ -12576,11 +12576,11 @@ NABLA_LAZY NABLA_TAG MapRoute route_of(const Grid& grid, const View* views, cons
     const DType given = views[array].dtype, wanted = task.dtype_of(array);
     const bool along_row = grid.column_stride(array) != 0, along_column = grid.row_stride(array) != 0;
     if constexpr (has_vectors)
-        if (joins && !along_row && along_column) return {true, vector_copy<ShortRowsKernel>(given), false, true};
+        if (joins && !along_row && along_column) return {vector_copy<ShortRowsKernel>(given), true, false, true};
     const bool is_repeated = array > 0 && task.arity > 1 && !along_row;
     const bool is_adjacent = grid.column_stride(array) == 1 && (along_column || !joins);
-    if (given == wanted && (is_repeated || is_adjacent)) return {false, {}, is_repeated};
-    return {true, array == 0 ? tile_reader(given, wanted) : tile_reader(wanted, given), is_repeated};
+    if (given == wanted && (is_repeated || is_adjacent)) return {{}, false, is_repeated};
+    return {array == 0 ? tile_reader(given, wanted) : tile_reader(wanted, given), true, is_repeated};
 }
 
 /// `views` holds the output, then the inputs, all with strides for `shape`. The output may be an input.
@@ -30134,7 +30134,7 @@ class RankRule {
 public:
     /// The entries of matrices of this shape are trusted to the precision of `dtype`.
     NABLA_TAG RankRule(const Shape& shape, DType dtype, std::optional<double> rcond)
-        : sides_(shape), dtype_(dtype), has_rcond_(rcond.has_value()), rcond_(rcond.value_or(0)) {
+        : sides_(shape), dtype_(dtype), has_rcond_(rcond.has_value()), rcond_(rcond ? *rcond : 0) {
         if (rcond && (is_not_a_number(*rcond) || *rcond < 0)) fail<Error>("rcond must be a number that is not below 0");
     }
 

@@ -33,11 +33,11 @@ NABLA_LAZY MapRoute route_of(const Grid& grid, const View* views, const MapTask&
     const DType given = views[array].dtype, wanted = task.dtype_of(array);
     const bool along_row = grid.column_stride(array) != 0, along_column = grid.row_stride(array) != 0;
     if constexpr (has_vectors)
-        if (joins && !along_row && along_column) return {true, vector_copy<ShortRowsKernel>(given), false, true};
+        if (joins && !along_row && along_column) return {vector_copy<ShortRowsKernel>(given), true, false, true};
     const bool is_repeated = array > 0 && task.arity > 1 && !along_row;
     const bool is_adjacent = grid.column_stride(array) == 1 && (along_column || !joins);
-    if (given == wanted && (is_repeated || is_adjacent)) return {false, {}, is_repeated};
-    return {true, array == 0 ? tile_reader(given, wanted) : tile_reader(wanted, given), is_repeated};
+    if (given == wanted && (is_repeated || is_adjacent)) return {{}, false, is_repeated};
+    return {array == 0 ? tile_reader(given, wanted) : tile_reader(wanted, given), true, is_repeated};
 }
 
 /// `views` holds the output, then the inputs, all with strides for `shape`. The output may be an input.

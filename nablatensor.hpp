@@ -14332,7 +14332,7 @@ public:
     }
     NABLA_TAG Var(Var&& other) noexcept : value_(std::move(other.value_)), node_(NABLA_STD::exchange(other.node_, nullptr)) {}
     NABLA_TAG Var& operator=(const Var& other) & { return *this = Var(other); } // NOLINT(*-assign*)
-    NABLA_TAG NABLA_NOINLINE Var& operator=(Var&& other) & noexcept {
+    NABLA_TAG Var& operator=(Var&& other) & noexcept {
         Var previous(std::move(other));
         NABLA_STD::swap(value_, previous.value_);
         NABLA_STD::swap(node_, previous.node_);
@@ -14478,11 +14478,11 @@ namespace nabla::detail {
 
 /// What one pass knows of one node.
 struct Visit {
-    std::size_t first_gradient;   ///< where the gradients of its outputs stand in the pass's list
-    int next_edge = 0;            ///< how far the search has come
-    bool is_target = false;       ///< its gradient was asked for
-    bool leads_to_target = false; ///< one of its inputs is a target or leads to one, so its rule must run
-    Preview preview = {};         ///< of a gradient that was handed on and not kept
+    std::size_t first_gradient = 0; ///< where the gradients of its outputs stand in the pass's list
+    int next_edge = 0;              ///< how far the search has come
+    bool is_target = false;         ///< its gradient was asked for
+    bool leads_to_target = false;   ///< one of its inputs is a target or leads to one, so its rule must run
+    Preview preview = {};           ///< of a gradient that was handed on and not kept
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Visit) NABLA_TAG_COPIES(Visit) NABLA_TAG_DESTRUCTOR(Visit)) };
 
 class Schedule {
@@ -14507,7 +14507,8 @@ public:
         const auto enter = [&](Node* node) {
             if (!requires_grad(node) || !nodes.add(node)) return;
             stack.push_back(visits.size());
-            visits.push_back({gradients.size()});
+            visits.push_back({});
+            visits.back().first_gradient = gradients.size();
             for (int i = node->is_leaf() ? 1 : node->primitive->differentiable_outputs; i > 0; --i)
                 gradients.push_back({});
         };
@@ -14544,7 +14545,8 @@ public:
     NABLA_TAG Var* gradients_of(const Node* node) { return gradients_of(nodes.number_of(node)); }
 
 private:
-    static constexpr std::size_t usual_size = 16; ///< a small graph would spend much of its time growing the lists
+    static constexpr std::size_t usual_size =
+        is_compact ? 0 : 16; ///< a small graph would spend much of its time growing the lists
 
     [[noreturn]] NABLA_TAG NABLA_COLD static void refuse_freed_graph(const Node& node) {
         fail<Error>("the graph behind ", node.name, " was freed at the end of its AutoDiff scope; ",
@@ -14710,8 +14712,7 @@ NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE NABLA_NOINLINE Var sum_to(const Var& gradie
     for (int axis = 0; axis < wide.rank(); ++axis)
         if (padded[axis] != wide[axis]) repeated.push_back(axis);
     Var total = repeated.rank() == 0 ? gradient : gradient.sum(repeated, shape.rank() == wide.rank());
-    if (shape_of(total) != shape) total = total.reshape(shape);
-    return total;
+    return shape_of(total) == shape ? std::move(total) : total.reshape(shape);
 }
 NABLA_COMPILED_ONCE(Var sum_to(const Var&, const Shape&));
 
@@ -14761,10 +14762,9 @@ public:
     /// and in any dtype and on any device.
     NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE NABLA_NOINLINE void give(int i, Var gradient) {
         const Node& target = *edge(i).node;
-        if (shape_of(gradient) != target.shape) gradient = sum_to(gradient, target.shape);
-        if (body(gradient).dtype != arithmetic_type(target.dtype))
-            gradient = gradient.dtype(arithmetic_type(target.dtype));
-        if (device_of(gradient) != target.device) gradient = gradient.on(target.device);
+        const Body& given = body(gradient);
+        if (given.shape != target.shape || given.dtype != target.dtype || device_of(gradient) != target.device)
+            gradient = fitted_to(target, gradient);
         accumulate(*schedule_.gradients_of(&target), std::move(gradient));
     }
 
@@ -14809,8 +14809,13 @@ public:
     NABLA_TAG const Edge& edge(int i) const { return node.begin()[i]; }
 
 private:
+    NABLA_LAZY NABLA_TAG NABLA_NOINLINE static Var fitted_to(const Node& target, const Var& gradient) {
+        return sum_to(gradient, target.shape).dtype(arithmetic_type(target.dtype)).on(target.device);
+    }
+
     NABLA_LAZY NABLA_TAG static void accumulate(Var& total, Var&& gradient) {
-        total = total.defined() ? std::move(total).add(std::move(gradient)) : std::move(gradient);
+        if (total.defined()) gradient = std::move(total).add(std::move(gradient));
+        total = std::move(gradient);
     }
 
     Schedule& schedule_;
@@ -18090,7 +18095,7 @@ NABLA_LAZY NABLA_TAG NABLA_NOINLINE Spec reduced_spec(const Tensor& x, ReducedAx
     }
 
 /// The axes in the order in which they lie in memory, if that makes `x` contiguous. Else there are none.
-NABLA_LAZY NABLA_TAG NABLA_NOINLINE Axes memory_order(const Body& x) {
+NABLA_LAZY NABLA_TAG NABLA_COLD Axes memory_order(const Body& x) {
     Axes order;
     for (int axis = 0; axis < x.shape.rank(); ++axis) {
         int place = axis;
@@ -18181,7 +18186,8 @@ NABLA_TAG inline bool needs_chunks(const Tensor& x, const Reduction& reduction) 
     return dtype != float_type(dtype) && shape_of(x).numel() > chunk_size(reduction) && device_of(x).is_cpu();
 }
 
-/// Halves the input until the chunks are small. So partial sums are added in pairs, as in the kernels.
+/// Halves the input until the chunks are small. So partial sums are added in pairs, as in the kernels. This takes no
+/// time beside the chunks, and is built to be small.
 template <class = void>
 struct Halving {
     const Tensor& x;
@@ -18195,7 +18201,7 @@ struct Halving {
     }
 
     /// Writes the results of `chunk`, which keep their axes.
-    NABLA_TAG NABLA_NOINLINE void run(const Tensor& results, const Chunk& chunk) const {
+    NABLA_TAG NABLA_COLD void run(const Tensor& results, const Chunk& chunk) const {
         const int axis = axis_to_halve(chunk.reduction, shape_of(results).numel());
         if (axis < 0) return overwrite(results, reduce_chunk(context, chunk.of(x), chunk));
         const bool merges = chunk.reduction.reduces(axis);
@@ -18214,7 +18220,7 @@ struct Halving {
 private:
     /// The axis with the longest stride, so that a chunk lies together in memory; or -1. Cutting a reduced axis takes
     /// room for more results, so it has to wait until those are few.
-    NABLA_TAG NABLA_NOINLINE int axis_to_halve(const Reduction& reduction, Index results) const {
+    NABLA_TAG NABLA_COLD int axis_to_halve(const Reduction& reduction, Index results) const {
         const Shape& extents = reduction.input();
         const Strides& strides = body(x).strides;
         if (extents.numel() <= chunk_size(reduction)) return -1;
@@ -18226,11 +18232,11 @@ private:
         return reduction.reduces(best) && !merge ? -1 : best;
     }
 
-    NABLA_TAG NABLA_NOINLINE static Tensor room_for_two(const Tensor& results, int axis) {
+    NABLA_TAG NABLA_COLD static Tensor room_for_two(const Tensor& results, int axis) {
         return uninitialized(shape_of(results).with(axis, 2), compute_type(body(results).dtype));
     }
 
-    NABLA_TAG NABLA_NOINLINE void merge_into(const Tensor& results, const Tensor& halves, int axis) const {
+    NABLA_TAG NABLA_COLD void merge_into(const Tensor& results, const Tensor& halves, int axis) const {
         const Reduction pairs(shape_of(halves), axis, true);
         const Tensor merged = uninitialized(shape_of(results), body(halves).dtype);
         reduce_with(merge, merge, halves, pairs, merged);
@@ -21791,7 +21797,7 @@ NABLA_LAZY NABLA_TAG NABLA_NOINLINE Shape common_batch(const Tensor& a, const Te
 }
 
 NABLA_TAG inline void require_bias(const Tensor& bias, Index outputs) {
-    if (bias.defined() && shape_of(bias) != Shape(outputs))
+    if (bias.defined() && (shape_of(bias).rank() != 1 || shape_of(bias).numel() != outputs))
         fail<ShapeError>("the bias must have shape (", outputs, "), not ", shape_of(bias));
 }
 
@@ -21873,22 +21879,28 @@ struct Matmul : Bilinear<2> {
 
     /// The gradients of a b are `upstream` bᵀ and aᵀ `upstream`, once vectors have been made matrices.
     NABLA_LAZY NABLA_TAG static void gradient(Attributes, Step& step) {
-        Var a = step.input(0);
-        const Var b = step.input(1);
-        const bool a_is_vector = (a.defined() ? shape_of(a) : step.input_shape(0)).rank() == 1;
+        Var a = step.input(0), b = step.input(1);
+        Var& upstream = step.upstream;
+        const int a_rank = (a.defined() ? shape_of(a) : step.input_shape(0)).rank();
         const int b_rank = (b.defined() ? shape_of(b) : step.input_shape(1)).rank();
-        Var upstream = std::move(step.upstream);
-        if (b_rank == 1) upstream = upstream.unsqueeze(-1);
-        if (a_is_vector) upstream = upstream.unsqueeze(-2);
-        if (step.needs(0)) step.give(0, upstream.matmul(b_rank == 1 ? b.unsqueeze(0) : b.transpose()));
+        if (b_rank == 1) add_axis({&b, &upstream}, -1);
+        if (a_rank == 1) add_axis({&a, &upstream}, -2);
+        if (step.needs(0)) step.give(0, upstream.matmul(b.transpose()));
         if (!step.needs(1)) return;
-        if (a_is_vector) a = a.unsqueeze(0);
-        if (shape_of(a).rank() > 2 && b_rank <= 2) { // the product itself then sums over the batch
-            a = stacked_rows(a);
-            upstream = stacked_rows(upstream);
-        }
-        const Var gradient = a.transpose().matmul(upstream);
-        step.give(1, b_rank == 1 ? gradient.squeeze(-1) : gradient);
+        // Where b has no batch axes, the matrices of `a` are stacked into one, and the product sums over the batch.
+        if (a_rank > 2 && b_rank <= 2) stack_rows({&a, &upstream});
+        Var gradient = a.transpose().matmul(upstream);
+        step.give(1, b_rank == 1 ? gradient.reshape(step.input_shape(1)) : std::move(gradient));
+    }
+
+private:
+    NABLA_LAZY NABLA_TAG NABLA_NOINLINE static void add_axis(std::initializer_list<Var*> vectors, int axis) {
+        for (Var* const x : vectors)
+            if (x->defined()) *x = x->unsqueeze(axis);
+    }
+
+    NABLA_LAZY NABLA_TAG NABLA_NOINLINE static void stack_rows(std::initializer_list<Var*> batches) {
+        for (Var* const x : batches) *x = stacked_rows(*x);
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Matmul) NABLA_TAG_COPIES(Matmul) NABLA_TAG_DESTRUCTOR(Matmul)) };
 NABLA_PRIMITIVE(Matmul);
@@ -23708,7 +23720,7 @@ namespace nabla::detail {
 /// Replaces each of the contiguous float `results` that `Total::doubts`. A copy of `start` is given all the elements of
 /// that result as doubles, through `add(values, count)`, and then asked for its `value()`.
 template <class Total>
-NABLA_TAG NABLA_NOINLINE void recompute(const Tensor& results, const Tensor& x, const Reduction& reduction, const Total& start) {
+NABLA_TAG NABLA_COLD void recompute(const Tensor& results, const Tensor& x, const Reduction& reduction, const Total& start) {
     if (shape_of(x).numel() == 0) return;
     const Shape kept = reduction.keeping().output();
     Dims extents;

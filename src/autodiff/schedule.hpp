@@ -9,11 +9,11 @@ namespace nabla::detail {
 
 /// What one pass knows of one node.
 struct Visit {
-    std::size_t first_gradient;   ///< where the gradients of its outputs stand in the pass's list
-    int next_edge = 0;            ///< how far the search has come
-    bool is_target = false;       ///< its gradient was asked for
-    bool leads_to_target = false; ///< one of its inputs is a target or leads to one, so its rule must run
-    Preview preview = {};         ///< of a gradient that was handed on and not kept
+    std::size_t first_gradient = 0; ///< where the gradients of its outputs stand in the pass's list
+    int next_edge = 0;              ///< how far the search has come
+    bool is_target = false;         ///< its gradient was asked for
+    bool leads_to_target = false;   ///< one of its inputs is a target or leads to one, so its rule must run
+    Preview preview = {};           ///< of a gradient that was handed on and not kept
 };
 
 class Schedule {
@@ -38,7 +38,8 @@ public:
         const auto enter = [&](Node* node) {
             if (!requires_grad(node) || !nodes.add(node)) return;
             stack.push_back(visits.size());
-            visits.push_back({gradients.size()});
+            visits.push_back({});
+            visits.back().first_gradient = gradients.size();
             for (int i = node->is_leaf() ? 1 : node->primitive->differentiable_outputs; i > 0; --i)
                 gradients.push_back({});
         };
@@ -75,7 +76,8 @@ public:
     Var* gradients_of(const Node* node) { return gradients_of(nodes.number_of(node)); }
 
 private:
-    static constexpr std::size_t usual_size = 16; ///< a small graph would spend much of its time growing the lists
+    static constexpr std::size_t usual_size =
+        is_compact ? 0 : 16; ///< a small graph would spend much of its time growing the lists
 
     [[noreturn]] NABLA_COLD static void refuse_freed_graph(const Node& node) {
         fail<Error>("the graph behind ", node.name, " was freed at the end of its AutoDiff scope; ",

@@ -26,8 +26,7 @@ NABLA_LAZY NABLA_NOINLINE Var sum_to(const Var& gradient, const Shape& shape) {
     for (int axis = 0; axis < wide.rank(); ++axis)
         if (padded[axis] != wide[axis]) repeated.push_back(axis);
     Var total = repeated.rank() == 0 ? gradient : gradient.sum(repeated, shape.rank() == wide.rank());
-    if (shape_of(total) != shape) total = total.reshape(shape);
-    return total;
+    return shape_of(total) == shape ? std::move(total) : total.reshape(shape);
 }
 NABLA_COMPILED_ONCE(Var sum_to(const Var&, const Shape&));
 
@@ -77,10 +76,9 @@ public:
     /// and in any dtype and on any device.
     NABLA_LAZY NABLA_NOINLINE void give(int i, Var gradient) {
         const Node& target = *edge(i).node;
-        if (shape_of(gradient) != target.shape) gradient = sum_to(gradient, target.shape);
-        if (body(gradient).dtype != arithmetic_type(target.dtype))
-            gradient = gradient.dtype(arithmetic_type(target.dtype));
-        if (device_of(gradient) != target.device) gradient = gradient.on(target.device);
+        const Body& given = body(gradient);
+        if (given.shape != target.shape || given.dtype != target.dtype || device_of(gradient) != target.device)
+            gradient = fitted_to(target, gradient);
         accumulate(*schedule_.gradients_of(&target), std::move(gradient));
     }
 
@@ -125,8 +123,13 @@ public:
     const Edge& edge(int i) const { return node.begin()[i]; }
 
 private:
+    NABLA_LAZY NABLA_NOINLINE static Var fitted_to(const Node& target, const Var& gradient) {
+        return sum_to(gradient, target.shape).dtype(arithmetic_type(target.dtype)).on(target.device);
+    }
+
     NABLA_LAZY static void accumulate(Var& total, Var&& gradient) {
-        total = total.defined() ? std::move(total).add(std::move(gradient)) : std::move(gradient);
+        if (total.defined()) gradient = std::move(total).add(std::move(gradient));
+        total = std::move(gradient);
     }
 
     Schedule& schedule_;

@@ -38,7 +38,8 @@ inline bool needs_chunks(const Tensor& x, const Reduction& reduction) {
     return dtype != float_type(dtype) && shape_of(x).numel() > chunk_size(reduction) && device_of(x).is_cpu();
 }
 
-/// Halves the input until the chunks are small. So partial sums are added in pairs, as in the kernels.
+/// Halves the input until the chunks are small. So partial sums are added in pairs, as in the kernels. This takes no
+/// time beside the chunks, and is built to be small.
 template <class = void>
 struct Halving {
     const Tensor& x;
@@ -52,7 +53,7 @@ struct Halving {
     }
 
     /// Writes the results of `chunk`, which keep their axes.
-    NABLA_NOINLINE void run(const Tensor& results, const Chunk& chunk) const {
+    NABLA_COLD void run(const Tensor& results, const Chunk& chunk) const {
         const int axis = axis_to_halve(chunk.reduction, shape_of(results).numel());
         if (axis < 0) return overwrite(results, reduce_chunk(context, chunk.of(x), chunk));
         const bool merges = chunk.reduction.reduces(axis);
@@ -71,7 +72,7 @@ struct Halving {
 private:
     /// The axis with the longest stride, so that a chunk lies together in memory; or -1. Cutting a reduced axis takes
     /// room for more results, so it has to wait until those are few.
-    NABLA_NOINLINE int axis_to_halve(const Reduction& reduction, Index results) const {
+    NABLA_COLD int axis_to_halve(const Reduction& reduction, Index results) const {
         const Shape& extents = reduction.input();
         const Strides& strides = body(x).strides;
         if (extents.numel() <= chunk_size(reduction)) return -1;
@@ -83,11 +84,11 @@ private:
         return reduction.reduces(best) && !merge ? -1 : best;
     }
 
-    NABLA_NOINLINE static Tensor room_for_two(const Tensor& results, int axis) {
+    NABLA_COLD static Tensor room_for_two(const Tensor& results, int axis) {
         return uninitialized(shape_of(results).with(axis, 2), compute_type(body(results).dtype));
     }
 
-    NABLA_NOINLINE void merge_into(const Tensor& results, const Tensor& halves, int axis) const {
+    NABLA_COLD void merge_into(const Tensor& results, const Tensor& halves, int axis) const {
         const Reduction pairs(shape_of(halves), axis, true);
         const Tensor merged = uninitialized(shape_of(results), body(halves).dtype);
         reduce_with(merge, merge, halves, pairs, merged);

@@ -46,7 +46,7 @@ NABLA_LAZY NABLA_NOINLINE Shape common_batch(const Tensor& a, const Tensor& b) {
 }
 
 inline void require_bias(const Tensor& bias, Index outputs) {
-    if (bias.defined() && shape_of(bias) != Shape(outputs))
+    if (bias.defined() && (shape_of(bias).rank() != 1 || shape_of(bias).numel() != outputs))
         fail<ShapeError>("the bias must have shape (", outputs, "), not ", shape_of(bias));
 }
 
@@ -128,22 +128,28 @@ struct Matmul : Bilinear<2> {
 
     /// The gradients of a b are `upstream` bᵀ and aᵀ `upstream`, once vectors have been made matrices.
     NABLA_LAZY static void gradient(Attributes, Step& step) {
-        Var a = step.input(0);
-        const Var b = step.input(1);
-        const bool a_is_vector = (a.defined() ? shape_of(a) : step.input_shape(0)).rank() == 1;
+        Var a = step.input(0), b = step.input(1);
+        Var& upstream = step.upstream;
+        const int a_rank = (a.defined() ? shape_of(a) : step.input_shape(0)).rank();
         const int b_rank = (b.defined() ? shape_of(b) : step.input_shape(1)).rank();
-        Var upstream = std::move(step.upstream);
-        if (b_rank == 1) upstream = upstream.unsqueeze(-1);
-        if (a_is_vector) upstream = upstream.unsqueeze(-2);
-        if (step.needs(0)) step.give(0, upstream.matmul(b_rank == 1 ? b.unsqueeze(0) : b.transpose()));
+        if (b_rank == 1) add_axis({&b, &upstream}, -1);
+        if (a_rank == 1) add_axis({&a, &upstream}, -2);
+        if (step.needs(0)) step.give(0, upstream.matmul(b.transpose()));
         if (!step.needs(1)) return;
-        if (a_is_vector) a = a.unsqueeze(0);
-        if (shape_of(a).rank() > 2 && b_rank <= 2) { // the product itself then sums over the batch
-            a = stacked_rows(a);
-            upstream = stacked_rows(upstream);
-        }
-        const Var gradient = a.transpose().matmul(upstream);
-        step.give(1, b_rank == 1 ? gradient.squeeze(-1) : gradient);
+        // Where b has no batch axes, the matrices of `a` are stacked into one, and the product sums over the batch.
+        if (a_rank > 2 && b_rank <= 2) stack_rows({&a, &upstream});
+        Var gradient = a.transpose().matmul(upstream);
+        step.give(1, b_rank == 1 ? gradient.reshape(step.input_shape(1)) : std::move(gradient));
+    }
+
+private:
+    NABLA_LAZY NABLA_NOINLINE static void add_axis(std::initializer_list<Var*> vectors, int axis) {
+        for (Var* const x : vectors)
+            if (x->defined()) *x = x->unsqueeze(axis);
+    }
+
+    NABLA_LAZY NABLA_NOINLINE static void stack_rows(std::initializer_list<Var*> batches) {
+        for (Var* const x : batches) *x = stacked_rows(*x);
     }
 };
 NABLA_PRIMITIVE(Matmul);

@@ -9,7 +9,7 @@ namespace nabla::detail {
 /// Replaces each of the contiguous float `results` that `Total::doubts`. A copy of `start` is given all the elements of
 /// that result as doubles, through `add(values, count)`, and then asked for its `value()`.
 template <class Total>
-NABLA_NOINLINE void recompute(const Tensor& results, const Tensor& x, const Reduction& reduction, const Total& start) {
+NABLA_COLD void recompute(const Tensor& results, const Tensor& x, const Reduction& reduction, const Total& start) {
     if (shape_of(x).numel() == 0) return;
     const Shape kept = reduction.keeping().output();
     Dims extents;

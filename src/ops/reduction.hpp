@@ -128,7 +128,7 @@ NABLA_LAZY NABLA_NOINLINE Spec reduced_spec(const Tensor& x, ReducedAxes axes, D
     }
 
 /// The axes in the order in which they lie in memory, if that makes `x` contiguous. Else there are none.
-NABLA_LAZY NABLA_NOINLINE Axes memory_order(const Body& x) {
+NABLA_LAZY NABLA_COLD Axes memory_order(const Body& x) {
     Axes order;
     for (int axis = 0; axis < x.shape.rank(); ++axis) {
         int place = axis;

@@ -543,7 +543,45 @@ bool one_file_must_define_NABLA_IMPLEMENTATION_with_the_same(MacrosInForce) { re
 // Tensor: a counted pointer to a shape, strides and elements.
 
 // ---- src/tensor/operations.hpp ----
-// The operations that Tensor and Var share. This file declares; ops/ defines each one once, for both.
+// The methods that Tensor and Var share: the elementwise ones here, and each other family in a base class in methods/.
+// These files declare; ops/ defines each method once, for both.
+
+// ---- src/tensor/elementwise_list.hpp ----
+// The one list of elementwise operations, as X(name, struct). It gives the methods, the free functions and the
+// objects of `Op`. The structs are in ops/.
+
+// clang-format off
+#define NABLA_UNARY_OPS(X) \
+    X(neg, Neg) X(abs, Abs) X(sign, Sign) X(floor, Floor) X(ceil, Ceil) X(round, Round) \
+    X(square, Square) X(reciprocal, Reciprocal) X(sqrt, Sqrt) X(rsqrt, Rsqrt) \
+    X(exp, Exp) X(expm1, Expm1) X(log, Log) X(log1p, Log1p) X(sin, Sin) X(cos, Cos) X(erf, Erf) \
+    X(tanh, Tanh) X(sigmoid, Sigmoid) X(relu, Relu) X(silu, Silu) X(softplus, Softplus) \
+    X(gelu, Gelu) X(gelu_tanh, GeluTanh)
+
+#define NABLA_BINARY_OPS(X) \
+    X(add, Add) X(sub, Sub) X(mul, Mul) X(div, Div) X(pow, Pow) X(maximum, Maximum) X(minimum, Minimum)
+
+#define NABLA_TEST_OPS(X) X(isnan, IsNan) X(isfinite, IsFinite)
+
+#define NABLA_COMPARISON_OPS(X) X(eq, Eq) X(ne, Ne) X(lt, Lt) X(le, Le) X(gt, Gt) X(ge, Ge)
+
+// These have signatures of their own, written out in operations.hpp and functions.hpp.
+#define NABLA_OTHER_OPS(X) X(elu, Elu) X(leaky_relu, LeakyRelu) X(clamp, Clamp) X(where, Where)
+// clang-format on
+
+#define NABLA_ELEMENTWISE_OPS(X)                                                                                       \
+    NABLA_UNARY_OPS(X) NABLA_BINARY_OPS(X) NABLA_TEST_OPS(X) NABLA_COMPARISON_OPS(X) NABLA_OTHER_OPS(X)
+
+namespace nabla::detail::op {
+
+#define NABLA_X(name, Struct) struct Struct;
+NABLA_ELEMENTWISE_OPS(NABLA_X)
+#undef NABLA_X
+
+} // namespace nabla::detail::op
+
+// ---- src/tensor/methods/windows.hpp ----
+// The convolutions and poolings that Tensor and Var share. This file declares; ops/ defines each one once, for both.
 
 // ---- src/tensor/conv_options.hpp ----
 // The two ways to describe a convolution.
@@ -1181,44 +1219,23 @@ NABLA_TAG_CONSTRUCTOR(ConvOptions) NABLA_TAG_COPIES(ConvOptions) NABLA_TAG_DESTR
 
 } // namespace nabla
 
-// ---- src/tensor/elementwise_list.hpp ----
-// The one list of elementwise operations, as X(name, struct). It gives the methods, the free functions and the
-// objects of `Op`. The structs are in ops/.
+// ---- src/tensor/methods/signals.hpp ----
+// The Fourier transforms that Tensor and Var share. This file declares; ops/ defines each one once, for both.
 
-// clang-format off
-#define NABLA_UNARY_OPS(X) \
-    X(neg, Neg) X(abs, Abs) X(sign, Sign) X(floor, Floor) X(ceil, Ceil) X(round, Round) \
-    X(square, Square) X(reciprocal, Reciprocal) X(sqrt, Sqrt) X(rsqrt, Rsqrt) \
-    X(exp, Exp) X(expm1, Expm1) X(log, Log) X(log1p, Log1p) X(sin, Sin) X(cos, Cos) X(erf, Erf) \
-    X(tanh, Tanh) X(sigmoid, Sigmoid) X(relu, Relu) X(silu, Silu) X(softplus, Softplus) \
-    X(gelu, Gelu) X(gelu_tanh, GeluTanh)
+// ---- src/tensor/methods/reductions.hpp ----
+// The reductions, searches and statistics that Tensor and Var share. This file declares; ops/ defines each one once,
+// for both.
 
-#define NABLA_BINARY_OPS(X) \
-    X(add, Add) X(sub, Sub) X(mul, Mul) X(div, Div) X(pow, Pow) X(maximum, Maximum) X(minimum, Minimum)
+// ---- src/tensor/methods/indexing.hpp ----
+// The ways of indexing that Tensor and Var share. This file declares; ops/ defines each one once, for both.
 
-#define NABLA_TEST_OPS(X) X(isnan, IsNan) X(isfinite, IsFinite)
+// ---- src/tensor/methods/shapes.hpp ----
+// The views and rearrangements that Tensor and Var share. This file declares; ops/ defines each one once, for both.
 
-#define NABLA_COMPARISON_OPS(X) X(eq, Eq) X(ne, Ne) X(lt, Lt) X(le, Le) X(gt, Gt) X(ge, Ge)
-
-// These have signatures of their own, written out in operations.hpp and functions.hpp.
-#define NABLA_OTHER_OPS(X) X(elu, Elu) X(leaky_relu, LeakyRelu) X(clamp, Clamp) X(where, Where)
-// clang-format on
-
-#define NABLA_ELEMENTWISE_OPS(X)                                                                                       \
-    NABLA_UNARY_OPS(X) NABLA_BINARY_OPS(X) NABLA_TEST_OPS(X) NABLA_COMPARISON_OPS(X) NABLA_OTHER_OPS(X)
-
-namespace nabla::detail::op {
-
-#define NABLA_X(name, Struct) struct Struct;
-NABLA_ELEMENTWISE_OPS(NABLA_X)
-#undef NABLA_X
-
-} // namespace nabla::detail::op
-
-// ---- src/tensor/linear_algebra.hpp ----
+// ---- src/tensor/methods/linear_algebra.hpp ----
 // The linear algebra that Tensor and Var share. This file declares; linalg/ defines each call once, for both.
 
-// ---- src/tensor/inspection.hpp ----
+// ---- src/tensor/methods/inspection.hpp ----
 // What Tensor and Var both tell about themselves. This file declares; reading.hpp, printing.hpp and
 // ops/conversion.hpp define.
 
@@ -7108,6 +7125,13 @@ namespace bases {
 template <class Self>
 class LinearAlgebra : public Inspection<Self> {
 public:
+    // Products.
+
+    template <class Other>
+    [[nodiscard]] NABLA_TAG Joint<Self, Other> matmul(const Other& other) const;
+    template <class Other>
+    [[nodiscard]] NABLA_TAG Joint<Self, Other> batched_matmul(const Other& other) const;
+
     // Factorizations. `cholesky`, `eigh` and `eigvalsh` read only the lower triangle.
 
     [[nodiscard]] NABLA_TAG Self cholesky() const;
@@ -7164,6 +7188,85 @@ using bases::LinearAlgebra;
 } // namespace nabla
 
 namespace nabla {
+namespace detail {
+namespace bases {
+
+template <class Self>
+class ShapeMethods : public LinearAlgebra<Self> {
+public:
+    // Shape: views, wherever the strides allow.
+
+    [[nodiscard]] NABLA_TAG Self reshape(const Dims& extents) const;
+    template <class... Integers, Require<(is_integer<Integers> && ...)> = 0>
+    [[nodiscard]] NABLA_TAG Self reshape(Integer first, Integer second, Integers... rest) const {
+        return reshape(Dims(first.value, second.value, rest...));
+    }
+    [[nodiscard]] NABLA_TAG Self flatten(Axis start = 0, Axis end = -1) const;
+    [[nodiscard]] NABLA_TAG Self squeeze() const;
+    [[nodiscard]] NABLA_TAG Self squeeze(Axis axis) const;
+    [[nodiscard]] NABLA_TAG Self unsqueeze(Axis axis) const;
+    [[nodiscard]] NABLA_TAG Self transpose() const { return transpose(-2, -1); }
+    [[nodiscard]] NABLA_TAG Self transpose(Axis a, Axis b) const;
+    [[nodiscard]] NABLA_TAG Self permute(const Axes& order) const;
+    [[nodiscard]] NABLA_TAG Self broadcast_to(const Shape& target) const;
+    [[nodiscard]] NABLA_TAG Self flip(Axis axis) const;
+
+    // Pieces.
+
+    [[nodiscard]] NABLA_TAG Self narrow(Axis axis, Integer start, Integer length) const;
+    [[nodiscard]] NABLA_TAG Self slice(Axis axis, Integer start, Integer stop, Integer step = 1) const;
+    [[nodiscard]] NABLA_TAG Self slice_axis0(Integer index) const;
+    [[nodiscard]] NABLA_TAG List<Self> split(Integer size, Axis axis = 0) const;
+    [[nodiscard]] NABLA_TAG Self pad(Axis axis, Integer before, Integer after, Scalar value = 0) const;
+    [[nodiscard]] NABLA_TAG Self tril(Integer k = 0) const;
+    [[nodiscard]] NABLA_TAG Self triu(Integer k = 0) const;
+    [[nodiscard]] NABLA_TAG Self diagonal() const;
+    [[nodiscard]] NABLA_TAG Self diag_embed() const;
+    [[nodiscard]] NABLA_TAG Self trace() const;
+
+protected:
+    using Inspection<Self>::self;
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ShapeMethods) NABLA_TAG_COPIES(ShapeMethods) NABLA_TAG_DESTRUCTOR(ShapeMethods)) };
+
+} // namespace bases
+
+using bases::ShapeMethods;
+
+} // namespace detail
+} // namespace nabla
+
+namespace nabla {
+namespace detail {
+namespace bases {
+
+template <class Self>
+class IndexMethods : public ShapeMethods<Self> {
+public:
+    /// `const`, so that `x[i] = y` and `x[i] += y`, which would change only a temporary, do not compile.
+    [[nodiscard]] NABLA_TAG const Self operator[](Integer index) const {
+        return self().slice_axis0(index);
+    } // NOLINT(*-const-return-type)
+    [[nodiscard]] NABLA_TAG Tensor one_hot(Integer classes, DType dtype = DType::F32) const;
+    template <class Indices>
+    [[nodiscard]] NABLA_TAG For<Self, Indices> take(const Indices& indices, Axis axis = 0) const;
+    template <class Indices>
+    [[nodiscard]] NABLA_TAG For<Self, Indices> gather(const Indices& indices, Axis axis) const;
+    template <class Indices, class Values>
+    [[nodiscard]] NABLA_TAG For<Joint<Self, Values>, Indices> scatter_add(const Indices& indices, const Values& values,
+                                                                Axis axis) const;
+
+protected:
+    using Inspection<Self>::self;
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(IndexMethods) NABLA_TAG_COPIES(IndexMethods) NABLA_TAG_DESTRUCTOR(IndexMethods)) };
+
+} // namespace bases
+
+using bases::IndexMethods;
+
+} // namespace detail
+} // namespace nabla
+
+namespace nabla {
 
 /// What `sort` and `topk` return. The indices are I64.
 template <class Values, class Indices = Tensor>
@@ -7171,6 +7274,129 @@ struct Sorted {
     Values values;
     Indices indices;
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Sorted) NABLA_TAG_COPIES(Sorted) NABLA_TAG_DESTRUCTOR(Sorted)) };
+
+namespace detail {
+namespace bases {
+
+template <class Self>
+class ReductionMethods : public IndexMethods<Self> {
+public:
+    // Reductions: over everything, giving shape (1); or over one axis, or several in braces.
+
+    [[nodiscard]] NABLA_TAG Self sum() const;
+    [[nodiscard]] NABLA_TAG Self sum(const Axes& axes, Flag keep_dims = false) const;
+    [[nodiscard]] NABLA_TAG Self mean() const;
+    [[nodiscard]] NABLA_TAG Self mean(const Axes& axes, Flag keep_dims = false) const;
+    [[nodiscard]] NABLA_TAG Self max() const;
+    [[nodiscard]] NABLA_TAG Self max(const Axes& axes, Flag keep_dims = false) const;
+    [[nodiscard]] NABLA_TAG Self min() const;
+    [[nodiscard]] NABLA_TAG Self min(const Axes& axes, Flag keep_dims = false) const;
+    [[nodiscard]] NABLA_TAG Self product() const;
+    [[nodiscard]] NABLA_TAG Self product(const Axes& axes, Flag keep_dims = false) const;
+    [[nodiscard]] NABLA_TAG Self variance() const;
+    [[nodiscard]] NABLA_TAG Self variance(const Axes& axes, Flag keep_dims = false, double correction = 0) const;
+    [[nodiscard]] NABLA_TAG Self stddev() const;
+    [[nodiscard]] NABLA_TAG Self stddev(const Axes& axes, Flag keep_dims = false, double correction = 0) const;
+    [[nodiscard]] NABLA_TAG Self norm() const;
+    [[nodiscard]] NABLA_TAG Self norm(const Axes& axes, Flag keep_dims = false) const;
+    [[nodiscard]] NABLA_TAG Self logsumexp() const;
+    [[nodiscard]] NABLA_TAG Self logsumexp(const Axes& axes, Flag keep_dims = false) const;
+    [[nodiscard]] NABLA_TAG Tensor any() const;
+    [[nodiscard]] NABLA_TAG Tensor any(const Axes& axes, Flag keep_dims = false) const;
+    [[nodiscard]] NABLA_TAG Tensor all() const;
+    [[nodiscard]] NABLA_TAG Tensor all(const Axes& axes, Flag keep_dims = false) const;
+    [[nodiscard]] NABLA_TAG Self sum_axis0() const { return sum(0); }
+    [[nodiscard]] NABLA_TAG Self cumsum(Axis axis) const;
+
+    // Search.
+
+    [[nodiscard]] NABLA_TAG Tensor argmax(Axis axis, DType dtype = DType::F32) const;
+    [[nodiscard]] NABLA_TAG Tensor argmin(Axis axis, DType dtype = DType::F32) const;
+    [[nodiscard]] NABLA_TAG Sorted<Self> sort(Axis axis = -1, Flag descending = false) const;
+    [[nodiscard]] NABLA_TAG Sorted<Self> topk(Integer k, Axis axis = -1) const;
+
+    template <class Upstream>
+    [[nodiscard]] NABLA_TAG Joint<Self, Upstream> max_axis_backward(const Upstream& upstream, Axis axis) const;
+
+protected:
+    using Inspection<Self>::self;
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ReductionMethods) NABLA_TAG_COPIES(ReductionMethods) NABLA_TAG_DESTRUCTOR(ReductionMethods)) };
+
+} // namespace bases
+
+using bases::ReductionMethods;
+
+} // namespace detail
+} // namespace nabla
+
+namespace nabla {
+namespace detail {
+namespace bases {
+
+template <class Self>
+class SignalMethods : public ReductionMethods<Self> {
+public:
+protected:
+    using Inspection<Self>::self;
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(SignalMethods) NABLA_TAG_COPIES(SignalMethods) NABLA_TAG_DESTRUCTOR(SignalMethods)) };
+
+} // namespace bases
+
+using bases::SignalMethods;
+
+} // namespace detail
+} // namespace nabla
+
+namespace nabla {
+namespace detail {
+namespace bases {
+
+template <class Self>
+class WindowMethods : public SignalMethods<Self> {
+public:
+    // Convolution and pooling.
+
+    template <class W>
+    [[nodiscard]] NABLA_TAG Joint<Self, W> conv2d(const W& weights, const ConvSpec& spec) const;
+    template <class W>
+    [[nodiscard]] NABLA_TAG Joint<Self, W> conv2d(const W& weights, const ConvOptions& options = {}) const;
+    template <class W, class Bias>
+    [[nodiscard]] NABLA_TAG Joint<Self, W, Bias> conv2d(const W& weights, const Bias& bias,
+                                              const ConvOptions& options = {}) const;
+    template <class W>
+    [[nodiscard]] NABLA_TAG Joint<Self, W> conv1d(const W& weights, const ConvOptions& options = {}) const;
+    template <class W, class Bias>
+    [[nodiscard]] NABLA_TAG Joint<Self, W, Bias> conv1d(const W& weights, const Bias& bias,
+                                              const ConvOptions& options = {}) const;
+    template <class W>
+    [[nodiscard]] NABLA_TAG Joint<Self, W> conv_transpose2d(const W& weights, const ConvOptions& options = {}) const;
+    template <class W, class Bias>
+    [[nodiscard]] NABLA_TAG Joint<Self, W, Bias> conv_transpose2d(const W& weights, const Bias& bias,
+                                                        const ConvOptions& options = {}) const;
+    [[nodiscard]] NABLA_TAG Self max_pool2d(Integer kernel) const { return max_pool2d(kernel, kernel); }
+    [[nodiscard]] NABLA_TAG Self max_pool2d(Integer kernel, Integer stride, Integer padding = 0) const;
+    [[nodiscard]] NABLA_TAG Self avg_pool2d(Integer kernel) const { return avg_pool2d(kernel, kernel); }
+    [[nodiscard]] NABLA_TAG Self avg_pool2d(Integer kernel, Integer stride, Integer padding = 0) const;
+
+    // Backward kernels, for those who write a backward pass by hand.
+
+    template <class W>
+    [[nodiscard]] NABLA_TAG Joint<Self, W> conv2d_grad_input(const W& weights, const ConvSpec& spec) const;
+    template <class Upstream>
+    [[nodiscard]] NABLA_TAG Joint<Self, Upstream> conv2d_grad_weight(const Upstream& upstream, const ConvSpec& spec) const;
+
+protected:
+    using Inspection<Self>::self;
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(WindowMethods) NABLA_TAG_COPIES(WindowMethods) NABLA_TAG_DESTRUCTOR(WindowMethods)) };
+
+} // namespace bases
+
+using bases::WindowMethods;
+
+} // namespace detail
+} // namespace nabla
+
+namespace nabla {
 
 namespace detail {
 
@@ -7183,7 +7409,7 @@ NABLA_TAG void map_into(Tensor output, const Operands&... operands);
 namespace bases {
 
 template <class Self>
-class Operations : public LinearAlgebra<Self> {
+class Operations : public WindowMethods<Self> {
     using Inspection<Self>::expiring;
     using Inspection<Self>::self;
 
@@ -7241,123 +7467,9 @@ public:
     [[nodiscard]] NABLA_TAG Tensor zeros_like() const;
     [[nodiscard]] NABLA_TAG Tensor ones_like() const;
 
-    // Reductions: over everything, giving shape (1); or over one axis, or several in braces.
-
-    [[nodiscard]] NABLA_TAG Self sum() const;
-    [[nodiscard]] NABLA_TAG Self sum(const Axes& axes, Flag keep_dims = false) const;
-    [[nodiscard]] NABLA_TAG Self mean() const;
-    [[nodiscard]] NABLA_TAG Self mean(const Axes& axes, Flag keep_dims = false) const;
-    [[nodiscard]] NABLA_TAG Self max() const;
-    [[nodiscard]] NABLA_TAG Self max(const Axes& axes, Flag keep_dims = false) const;
-    [[nodiscard]] NABLA_TAG Self min() const;
-    [[nodiscard]] NABLA_TAG Self min(const Axes& axes, Flag keep_dims = false) const;
-    [[nodiscard]] NABLA_TAG Self product() const;
-    [[nodiscard]] NABLA_TAG Self product(const Axes& axes, Flag keep_dims = false) const;
-    [[nodiscard]] NABLA_TAG Self variance() const;
-    [[nodiscard]] NABLA_TAG Self variance(const Axes& axes, Flag keep_dims = false, double correction = 0) const;
-    [[nodiscard]] NABLA_TAG Self stddev() const;
-    [[nodiscard]] NABLA_TAG Self stddev(const Axes& axes, Flag keep_dims = false, double correction = 0) const;
-    [[nodiscard]] NABLA_TAG Self norm() const;
-    [[nodiscard]] NABLA_TAG Self norm(const Axes& axes, Flag keep_dims = false) const;
-    [[nodiscard]] NABLA_TAG Self logsumexp() const;
-    [[nodiscard]] NABLA_TAG Self logsumexp(const Axes& axes, Flag keep_dims = false) const;
-    [[nodiscard]] NABLA_TAG Tensor any() const;
-    [[nodiscard]] NABLA_TAG Tensor any(const Axes& axes, Flag keep_dims = false) const;
-    [[nodiscard]] NABLA_TAG Tensor all() const;
-    [[nodiscard]] NABLA_TAG Tensor all(const Axes& axes, Flag keep_dims = false) const;
-    [[nodiscard]] NABLA_TAG Self sum_axis0() const { return sum(0); }
-    [[nodiscard]] NABLA_TAG Self cumsum(Axis axis) const;
-
-    // Search.
-
-    [[nodiscard]] NABLA_TAG Tensor argmax(Axis axis, DType dtype = DType::F32) const;
-    [[nodiscard]] NABLA_TAG Tensor argmin(Axis axis, DType dtype = DType::F32) const;
-    [[nodiscard]] NABLA_TAG Sorted<Self> sort(Axis axis = -1, Flag descending = false) const;
-    [[nodiscard]] NABLA_TAG Sorted<Self> topk(Integer k, Axis axis = -1) const;
-
-    // Shape: views, wherever the strides allow.
-
-    [[nodiscard]] NABLA_TAG Self reshape(const Dims& extents) const;
-    template <class... Integers, Require<(is_integer<Integers> && ...)> = 0>
-    [[nodiscard]] NABLA_TAG Self reshape(Integer first, Integer second, Integers... rest) const {
-        return reshape(Dims(first.value, second.value, rest...));
-    }
-    [[nodiscard]] NABLA_TAG Self flatten(Axis start = 0, Axis end = -1) const;
-    [[nodiscard]] NABLA_TAG Self squeeze() const;
-    [[nodiscard]] NABLA_TAG Self squeeze(Axis axis) const;
-    [[nodiscard]] NABLA_TAG Self unsqueeze(Axis axis) const;
-    [[nodiscard]] NABLA_TAG Self transpose() const { return transpose(-2, -1); }
-    [[nodiscard]] NABLA_TAG Self transpose(Axis a, Axis b) const;
-    [[nodiscard]] NABLA_TAG Self permute(const Axes& order) const;
-    [[nodiscard]] NABLA_TAG Self broadcast_to(const Shape& target) const;
-    [[nodiscard]] NABLA_TAG Self flip(Axis axis) const;
-
-    // Pieces.
-
-    [[nodiscard]] NABLA_TAG Self narrow(Axis axis, Integer start, Integer length) const;
-    [[nodiscard]] NABLA_TAG Self slice(Axis axis, Integer start, Integer stop, Integer step = 1) const;
-    [[nodiscard]] NABLA_TAG Self slice_axis0(Integer index) const;
-    /// `const`, so that `x[i] = y` and `x[i] += y`, which would change only a temporary, do not compile.
-    [[nodiscard]] NABLA_TAG const Self operator[](Integer index) const {
-        return slice_axis0(index);
-    } // NOLINT(*-const-return-type)
-    [[nodiscard]] NABLA_TAG List<Self> split(Integer size, Axis axis = 0) const;
-    [[nodiscard]] NABLA_TAG Self pad(Axis axis, Integer before, Integer after, Scalar value = 0) const;
-    [[nodiscard]] NABLA_TAG Self tril(Integer k = 0) const;
-    [[nodiscard]] NABLA_TAG Self triu(Integer k = 0) const;
-    [[nodiscard]] NABLA_TAG Self diagonal() const;
-    [[nodiscard]] NABLA_TAG Self diag_embed() const;
-    [[nodiscard]] NABLA_TAG Self trace() const;
-    [[nodiscard]] NABLA_TAG Tensor one_hot(Integer classes, DType dtype = DType::F32) const;
-    template <class Indices>
-    [[nodiscard]] NABLA_TAG For<Self, Indices> take(const Indices& indices, Axis axis = 0) const;
-    template <class Indices>
-    [[nodiscard]] NABLA_TAG For<Self, Indices> gather(const Indices& indices, Axis axis) const;
-    template <class Indices, class Values>
-    [[nodiscard]] NABLA_TAG For<Joint<Self, Values>, Indices> scatter_add(const Indices& indices, const Values& values,
-                                                                Axis axis) const;
-
-    // Products.
-
-    template <class Other>
-    [[nodiscard]] NABLA_TAG Joint<Self, Other> matmul(const Other& other) const;
-    template <class Other>
-    [[nodiscard]] NABLA_TAG Joint<Self, Other> batched_matmul(const Other& other) const;
-
-    // Convolution and pooling.
-
-    template <class W>
-    [[nodiscard]] NABLA_TAG Joint<Self, W> conv2d(const W& weights, const ConvSpec& spec) const;
-    template <class W>
-    [[nodiscard]] NABLA_TAG Joint<Self, W> conv2d(const W& weights, const ConvOptions& options = {}) const;
-    template <class W, class Bias>
-    [[nodiscard]] NABLA_TAG Joint<Self, W, Bias> conv2d(const W& weights, const Bias& bias,
-                                              const ConvOptions& options = {}) const;
-    template <class W>
-    [[nodiscard]] NABLA_TAG Joint<Self, W> conv1d(const W& weights, const ConvOptions& options = {}) const;
-    template <class W, class Bias>
-    [[nodiscard]] NABLA_TAG Joint<Self, W, Bias> conv1d(const W& weights, const Bias& bias,
-                                              const ConvOptions& options = {}) const;
-    template <class W>
-    [[nodiscard]] NABLA_TAG Joint<Self, W> conv_transpose2d(const W& weights, const ConvOptions& options = {}) const;
-    template <class W, class Bias>
-    [[nodiscard]] NABLA_TAG Joint<Self, W, Bias> conv_transpose2d(const W& weights, const Bias& bias,
-                                                        const ConvOptions& options = {}) const;
-    [[nodiscard]] NABLA_TAG Self max_pool2d(Integer kernel) const { return max_pool2d(kernel, kernel); }
-    [[nodiscard]] NABLA_TAG Self max_pool2d(Integer kernel, Integer stride, Integer padding = 0) const;
-    [[nodiscard]] NABLA_TAG Self avg_pool2d(Integer kernel) const { return avg_pool2d(kernel, kernel); }
-    [[nodiscard]] NABLA_TAG Self avg_pool2d(Integer kernel, Integer stride, Integer padding = 0) const;
-
-    // Backward kernels, for those who write a backward pass by hand.
-
-    template <class W>
-    [[nodiscard]] NABLA_TAG Joint<Self, W> conv2d_grad_input(const W& weights, const ConvSpec& spec) const;
-    template <class Upstream>
-    [[nodiscard]] NABLA_TAG Joint<Self, Upstream> conv2d_grad_weight(const Upstream& upstream, const ConvSpec& spec) const;
+    /// A backward kernel, for those who write a backward pass by hand.
     template <class X>
     [[nodiscard]] NABLA_TAG Joint<Self, X> relu_backward(const X& x) const;
-    template <class Upstream>
-    [[nodiscard]] NABLA_TAG Joint<Self, Upstream> max_axis_backward(const Upstream& upstream, Axis axis) const;
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Operations) NABLA_TAG_COPIES(Operations) NABLA_TAG_DESTRUCTOR(Operations)) };
 
 } // namespace bases
@@ -7501,6 +7613,8 @@ public:
     [[nodiscard]] NABLA_TAG static Tensor arange(Scalar start, Scalar stop, Scalar step = 1, DType dtype = DType::F32);
     [[nodiscard]] NABLA_TAG static Tensor arange(Scalar start, Scalar stop, DType dtype);
     [[nodiscard]] NABLA_TAG static Tensor linspace(double start, double stop, Integer count, DType dtype = DType::F32);
+    /// PyTorch's: by default periodic, as `stft` wants it, and else symmetric, as NumPy's `hanning` is.
+    NABLA_LAZY NABLA_TAG static Tensor hann_window(Integer length, Flag periodic = true, DType dtype = DType::F32);
     using Operations::ones_like;
     using Operations::zeros_like;
     template <class X>
@@ -17835,12 +17949,12 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Reshape) NABLA_TAG_COPIES(Reshape) NAB
 NABLA_PRIMITIVE(Reshape);
 
 template <class Self>
-NABLA_TAG Self Operations<Self>::reshape(const Dims& extents) const {
+NABLA_TAG Self ShapeMethods<Self>::reshape(const Dims& extents) const {
     return apply<Reshape>(extents, self());
 }
 
 template <class Self>
-NABLA_TAG Self Operations<Self>::flatten(Axis start, Axis end) const {
+NABLA_TAG Self ShapeMethods<Self>::flatten(Axis start, Axis end) const {
     const Call call("flatten", self());
     const Shape shape = shape_of(self()).padded(NABLA_STD::max(shape_of(self()).rank(), 1));
     const int first = resolve_axis(start, shape.rank());
@@ -17855,7 +17969,7 @@ NABLA_TAG Self Operations<Self>::flatten(Axis start, Axis end) const {
 }
 
 template <class Self>
-NABLA_TAG Self Operations<Self>::squeeze() const {
+NABLA_TAG Self ShapeMethods<Self>::squeeze() const {
     const Call call("squeeze", self());
     Dims target;
     for (const Index extent : shape_of(self()))
@@ -17864,7 +17978,7 @@ NABLA_TAG Self Operations<Self>::squeeze() const {
 }
 
 template <class Self>
-NABLA_TAG Self Operations<Self>::squeeze(Axis axis) const {
+NABLA_TAG Self ShapeMethods<Self>::squeeze(Axis axis) const {
     const Call call("squeeze", self());
     const Shape& shape = shape_of(self());
     if (is_scalar_along(self(), axis) || shape[axis] != 1) return self();
@@ -17872,7 +17986,7 @@ NABLA_TAG Self Operations<Self>::squeeze(Axis axis) const {
 }
 
 template <class Self>
-NABLA_TAG Self Operations<Self>::unsqueeze(Axis axis) const {
+NABLA_TAG Self ShapeMethods<Self>::unsqueeze(Axis axis) const {
     const Call call("unsqueeze", self());
     return apply_as<Reshape>("unsqueeze", shape_of(self()).inserted(axis, 1), self());
 }
@@ -17897,7 +18011,7 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Transpose) NABLA_TAG_COPIES(Transpose)
 NABLA_PRIMITIVE(Transpose);
 
 template <class Self>
-NABLA_TAG Self Operations<Self>::transpose(Axis a, Axis b) const {
+NABLA_TAG Self ShapeMethods<Self>::transpose(Axis a, Axis b) const {
     return apply<Transpose>({a, b}, self());
 }
 
@@ -17917,7 +18031,7 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Permute) NABLA_TAG_COPIES(Permute) NAB
 NABLA_PRIMITIVE(Permute);
 
 template <class Self>
-NABLA_TAG Self Operations<Self>::permute(const Axes& order) const {
+NABLA_TAG Self ShapeMethods<Self>::permute(const Axes& order) const {
     return apply<Permute>(order, self());
 }
 
@@ -17934,7 +18048,7 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(BroadcastTo) NABLA_TAG_COPIES(Broadcas
 NABLA_PRIMITIVE(BroadcastTo);
 
 template <class Self>
-NABLA_TAG Self Operations<Self>::broadcast_to(const Shape& target) const {
+NABLA_TAG Self ShapeMethods<Self>::broadcast_to(const Shape& target) const {
     return apply<BroadcastTo>(target, self());
 }
 
@@ -17955,7 +18069,7 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Flip) NABLA_TAG_COPIES(Flip) NABLA_TAG
 NABLA_PRIMITIVE(Flip);
 
 template <class Self>
-NABLA_TAG Self Operations<Self>::flip(Axis axis) const {
+NABLA_TAG Self ShapeMethods<Self>::flip(Axis axis) const {
     return apply<Flip>({axis}, self());
 }
 
@@ -18085,11 +18199,11 @@ NABLA_LAZY NABLA_TAG NABLA_NOINLINE Spec reduced_spec(const Tensor& x, ReducedAx
 /// Defines both forms of a method that applies a reducing primitive.
 #define NABLA_REDUCTION(Result, name, P)                                                                               \
     template <class Self>                                                                                              \
-    NABLA_TAG Result Operations<Self>::name() const {                                                                            \
+    NABLA_TAG Result ReductionMethods<Self>::name() const {                                                                      \
         return apply<P>({}, self());                                                                                   \
     }                                                                                                                  \
     template <class Self>                                                                                              \
-    NABLA_TAG Result Operations<Self>::name(const Axes& axes, Flag keep_dims) const {                                            \
+    NABLA_TAG Result ReductionMethods<Self>::name(const Axes& axes, Flag keep_dims) const {                                      \
         const Call call(#name, self());                                                                                \
         return apply<P>(reduced_axes(shape_of(self()).rank(), axes, keep_dims), self());                               \
     }
@@ -21907,13 +22021,13 @@ NABLA_PRIMITIVE(Matmul);
 
 template <class Self>
 template <class Other>
-NABLA_TAG Joint<Self, Other> Operations<Self>::matmul(const Other& other) const {
+NABLA_TAG Joint<Self, Other> LinearAlgebra<Self>::matmul(const Other& other) const {
     return apply<Matmul>({}, self(), other);
 }
 
 template <class Self>
 template <class Other>
-NABLA_TAG Joint<Self, Other> Operations<Self>::batched_matmul(const Other& other) const {
+NABLA_TAG Joint<Self, Other> LinearAlgebra<Self>::batched_matmul(const Other& other) const {
     const Call call("batched_matmul", self(), other);
     const Shape& a = shape_of(self());
     const Shape& b = shape_of(other);
@@ -22074,28 +22188,28 @@ NABLA_TAG Joint<X, W, Bias> convolve(const X& x, const W& weights, const Bias& b
 
 template <class Self>
 template <class W>
-NABLA_TAG Joint<Self, W> Operations<Self>::conv2d(const W& weights, const ConvOptions& options) const {
+NABLA_TAG Joint<Self, W> WindowMethods<Self>::conv2d(const W& weights, const ConvOptions& options) const {
     const Call call("conv2d", self(), weights);
     return convolve(self(), weights, Tensor(), options, 2);
 }
 
 template <class Self>
 template <class W, class Bias>
-NABLA_TAG Joint<Self, W, Bias> Operations<Self>::conv2d(const W& weights, const Bias& bias, const ConvOptions& options) const {
+NABLA_TAG Joint<Self, W, Bias> WindowMethods<Self>::conv2d(const W& weights, const Bias& bias, const ConvOptions& options) const {
     const Call call("conv2d", self(), weights, bias);
     return convolve(self(), weights, bias, options, 2);
 }
 
 template <class Self>
 template <class W>
-NABLA_TAG Joint<Self, W> Operations<Self>::conv1d(const W& weights, const ConvOptions& options) const {
+NABLA_TAG Joint<Self, W> WindowMethods<Self>::conv1d(const W& weights, const ConvOptions& options) const {
     const Call call("conv1d", self(), weights);
     return convolve(self(), weights, Tensor(), options, 1);
 }
 
 template <class Self>
 template <class W, class Bias>
-NABLA_TAG Joint<Self, W, Bias> Operations<Self>::conv1d(const W& weights, const Bias& bias, const ConvOptions& options) const {
+NABLA_TAG Joint<Self, W, Bias> WindowMethods<Self>::conv1d(const W& weights, const Bias& bias, const ConvOptions& options) const {
     const Call call("conv1d", self(), weights, bias);
     return convolve(self(), weights, bias, options, 1);
 }
@@ -22123,7 +22237,7 @@ NABLA_LAZY NABLA_TAG ConvAttributes transposed_conv_attributes(const Shape& inpu
 
 template <class Self>
 template <class W>
-NABLA_TAG Joint<Self, W> Operations<Self>::conv_transpose2d(const W& weights, const ConvOptions& options) const {
+NABLA_TAG Joint<Self, W> WindowMethods<Self>::conv_transpose2d(const W& weights, const ConvOptions& options) const {
     const Call call("conv_transpose2d", self(), weights);
     return apply<ConvInputGradient>(transposed_conv_attributes(shape_of(self()), shape_of(weights), options), weights,
                                     self(), Tensor());
@@ -22131,8 +22245,8 @@ NABLA_TAG Joint<Self, W> Operations<Self>::conv_transpose2d(const W& weights, co
 
 template <class Self>
 template <class W, class Bias>
-NABLA_TAG Joint<Self, W, Bias> Operations<Self>::conv_transpose2d(const W& weights, const Bias& bias,
-                                                        const ConvOptions& options) const {
+NABLA_TAG Joint<Self, W, Bias> WindowMethods<Self>::conv_transpose2d(const W& weights, const Bias& bias,
+                                                           const ConvOptions& options) const {
     const Call call("conv_transpose2d", self(), weights, bias);
     Joint<Self, W> result = conv_transpose2d(weights, options);
     const Index channels = shape_of(result)[-3];
@@ -22163,21 +22277,21 @@ NABLA_TAG Joint<A, B> conv_pass_on_rows(const ConvSpec& spec, const A& first, co
 
 template <class Self>
 template <class W>
-NABLA_TAG Joint<Self, W> Operations<Self>::conv2d(const W& weights, const ConvSpec& spec) const {
+NABLA_TAG Joint<Self, W> WindowMethods<Self>::conv2d(const W& weights, const ConvSpec& spec) const {
     const Call call("conv2d", self(), weights);
     return conv_pass_on_rows<ConvRole::Output>(spec, self(), weights);
 }
 
 template <class Self>
 template <class W>
-NABLA_TAG Joint<Self, W> Operations<Self>::conv2d_grad_input(const W& weights, const ConvSpec& spec) const {
+NABLA_TAG Joint<Self, W> WindowMethods<Self>::conv2d_grad_input(const W& weights, const ConvSpec& spec) const {
     const Call call("conv2d_grad_input", self(), weights);
     return conv_pass_on_rows<ConvRole::Input>(spec, weights, self());
 }
 
 template <class Self>
 template <class Upstream>
-NABLA_TAG Joint<Self, Upstream> Operations<Self>::conv2d_grad_weight(const Upstream& upstream, const ConvSpec& spec) const {
+NABLA_TAG Joint<Self, Upstream> WindowMethods<Self>::conv2d_grad_weight(const Upstream& upstream, const ConvSpec& spec) const {
     const Call call("conv2d_grad_weight", self(), upstream);
     return conv_pass_on_rows<ConvRole::Weights>(spec, self(), upstream);
 }
@@ -22221,7 +22335,7 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Cumsum) NABLA_TAG_COPIES(Cumsum) NABLA
 NABLA_PRIMITIVE(Cumsum);
 
 template <class Self>
-NABLA_TAG Self Operations<Self>::cumsum(Axis axis) const {
+NABLA_TAG Self ReductionMethods<Self>::cumsum(Axis axis) const {
     return apply<Cumsum>({axis}, self());
 }
 
@@ -22420,9 +22534,8 @@ template <class First, class... Rest>
 
 } // namespace nabla
 
-// ---- src/ops/functions.hpp ----
-// Every operation as a free function: `relu(x)` is `x.relu()`. operations.hpp lists the methods.
-// `any` and `slice` are left out, because they would clash with those of `std`.
+// ---- src/ops/functions/elementwise.hpp ----
+// The elementwise operations as free functions: `relu(x)` is `x.relu()`.
 
 namespace nabla {
 
@@ -22500,6 +22613,63 @@ template <class X>
     return x.ones_like();
 }
 
+template <class X, class Y>
+[[nodiscard]] NABLA_TAG detail::Joint<X, Y> relu_backward(const X& x, const Y& y) {
+    return x.relu_backward(y);
+}
+
+} // namespace nabla
+
+// ---- src/ops/functions/indexing.hpp ----
+// The methods of tensor/methods/indexing.hpp as free functions.
+
+namespace nabla {
+
+template <class X>
+[[nodiscard]] NABLA_TAG detail::For<Tensor, X> one_hot(const X& x, Integer classes, DType dtype = DType::F32) {
+    return x.one_hot(classes, dtype);
+}
+
+template <class X, class Indices>
+[[nodiscard]] NABLA_TAG detail::For<detail::Joint<X>, Indices> take(const X& x, const Indices& indices, Axis axis = 0) {
+    return x.take(indices, axis);
+}
+
+template <class X, class Indices>
+[[nodiscard]] NABLA_TAG detail::For<detail::Joint<X>, Indices> gather(const X& x, const Indices& indices, Axis axis) {
+    return x.gather(indices, axis);
+}
+
+template <class X, class Indices, class Values>
+[[nodiscard]] NABLA_TAG detail::For<detail::Joint<X, Values>, Indices> scatter_add(const X& x, const Indices& indices,
+                                                                         const Values& values, Axis axis) {
+    return x.scatter_add(indices, values, axis);
+}
+
+} // namespace nabla
+
+// ---- src/ops/functions/products.hpp ----
+// The products as free functions: `matmul(x, y)` is `x.matmul(y)`.
+
+namespace nabla {
+
+template <class X, class Y>
+[[nodiscard]] NABLA_TAG detail::Joint<X, Y> matmul(const X& x, const Y& y) {
+    return x.matmul(y);
+}
+
+template <class X, class Y>
+[[nodiscard]] NABLA_TAG detail::Joint<X, Y> batched_matmul(const X& x, const Y& y) {
+    return x.batched_matmul(y);
+}
+
+} // namespace nabla
+
+// ---- src/ops/functions/reductions.hpp ----
+// The methods of tensor/methods/reductions.hpp as free functions. `any` is left out: it would clash with `std::any`.
+
+namespace nabla {
+
 template <class X>
 [[nodiscard]] NABLA_TAG detail::For<Tensor, X> all(const X& x) {
     return x.all();
@@ -22569,6 +22739,18 @@ template <class X>
 [[nodiscard]] NABLA_TAG Sorted<detail::Joint<X>> topk(const X& x, Integer k, Axis axis = -1) {
     return x.topk(k, axis);
 }
+
+template <class X, class Y>
+[[nodiscard]] NABLA_TAG detail::Joint<X, Y> max_axis_backward(const X& x, const Y& upstream, Axis axis) {
+    return x.max_axis_backward(upstream, axis);
+}
+
+} // namespace nabla
+
+// ---- src/ops/functions/shapes.hpp ----
+// The methods of tensor/methods/shapes.hpp as free functions. `slice` is left out: it would clash with `std::slice`.
+
+namespace nabla {
 
 template <class X>
 [[nodiscard]] NABLA_TAG detail::Joint<X> reshape(const X& x, const Dims& extents) {
@@ -22670,41 +22852,17 @@ template <class X>
     return x.trace();
 }
 
-template <class X>
-[[nodiscard]] NABLA_TAG detail::For<Tensor, X> one_hot(const X& x, Integer classes, DType dtype = DType::F32) {
-    return x.one_hot(classes, dtype);
-}
+} // namespace nabla
 
-template <class X, class Indices>
-[[nodiscard]] NABLA_TAG detail::For<detail::Joint<X>, Indices> take(const X& x, const Indices& indices, Axis axis = 0) {
-    return x.take(indices, axis);
-}
+// ---- src/ops/functions/signals.hpp ----
+// The methods of tensor/methods/signals.hpp as free functions.
 
-template <class X, class Indices>
-[[nodiscard]] NABLA_TAG detail::For<detail::Joint<X>, Indices> gather(const X& x, const Indices& indices, Axis axis) {
-    return x.gather(indices, axis);
-}
+namespace nabla {} // namespace nabla
 
-template <class X, class Indices, class Values>
-[[nodiscard]] NABLA_TAG detail::For<detail::Joint<X, Values>, Indices> scatter_add(const X& x, const Indices& indices,
-                                                                         const Values& values, Axis axis) {
-    return x.scatter_add(indices, values, axis);
-}
+// ---- src/ops/functions/windows.hpp ----
+// The methods of tensor/methods/windows.hpp as free functions.
 
-template <class X, class Y>
-[[nodiscard]] NABLA_TAG detail::Joint<X, Y> matmul(const X& x, const Y& y) {
-    return x.matmul(y);
-}
-
-template <class X, class Y>
-[[nodiscard]] NABLA_TAG detail::Joint<X, Y> batched_matmul(const X& x, const Y& y) {
-    return x.batched_matmul(y);
-}
-
-template <class X, class Y>
-[[nodiscard]] NABLA_TAG detail::Joint<X, Y> relu_backward(const X& x, const Y& y) {
-    return x.relu_backward(y);
-}
+namespace nabla {
 
 template <class X, class Y>
 [[nodiscard]] NABLA_TAG detail::Joint<X, Y> conv2d(const X& x, const Y& y, const ConvSpec& spec) {
@@ -22772,11 +22930,6 @@ template <class X>
 template <class X>
 [[nodiscard]] NABLA_TAG detail::Joint<X> avg_pool2d(const X& x, Integer kernel, Integer stride, Integer padding = 0) {
     return x.avg_pool2d(kernel, stride, padding);
-}
-
-template <class X, class Y>
-[[nodiscard]] NABLA_TAG detail::Joint<X, Y> max_axis_backward(const X& x, const Y& upstream, Axis axis) {
-    return x.max_axis_backward(upstream, axis);
 }
 
 } // namespace nabla
@@ -23058,9 +23211,9 @@ NABLA_TAG inline void require_within(const Shape& indices, const Shape& shape, i
 
 template <class Self>
 template <class Indices>
-NABLA_TAG For<Self, Indices> Operations<Self>::gather(const Indices& indices, Axis axis) const {
+NABLA_TAG For<Self, Indices> IndexMethods<Self>::gather(const Indices& indices, Axis axis) const {
     const Call call("gather", self(), indices);
-    if (is_scalar_along(self(), axis)) return unsqueeze(0).gather(indices, 0);
+    if (is_scalar_along(self(), axis)) return this->unsqueeze(0).gather(indices, 0);
     if (shape_of(indices).rank() == 0 && shape_of(self()).rank() == 1) return take(indices, axis);
     const Shape& shape = shape_of(self());
     const int along = resolve_axis(axis, shape.rank());
@@ -23081,19 +23234,19 @@ NABLA_TAG X take_in_range(const X& x, const Tensor& indices, int axis) {
 
 template <class Self>
 template <class Indices>
-NABLA_TAG For<Self, Indices> Operations<Self>::take(const Indices& indices, Axis axis) const {
+NABLA_TAG For<Self, Indices> IndexMethods<Self>::take(const Indices& indices, Axis axis) const {
     const Call call("take", self(), indices);
-    if (is_scalar_along(self(), axis)) return unsqueeze(0).take(indices, 0);
+    if (is_scalar_along(self(), axis)) return this->unsqueeze(0).take(indices, 0);
     const int along = resolve_axis(axis, shape_of(self()).rank());
     return take_in_range(self(), resolve_indices(value_of(indices), value_of(self()), along), along);
 }
 
 template <class Self>
 template <class Indices, class Values>
-NABLA_TAG For<Joint<Self, Values>, Indices> Operations<Self>::scatter_add(const Indices& indices, const Values& values,
-                                                                Axis axis) const {
+NABLA_TAG For<Joint<Self, Values>, Indices> IndexMethods<Self>::scatter_add(const Indices& indices, const Values& values,
+                                                                  Axis axis) const {
     const Call call("scatter_add", self(), indices, values);
-    if (is_scalar_along(self(), axis)) return unsqueeze(0).scatter_add(indices, values, 0).squeeze(0);
+    if (is_scalar_along(self(), axis)) return this->unsqueeze(0).scatter_add(indices, values, 0).squeeze(0);
     if (shape_of(self()).rank() == 1) {
         if (shape_of(indices).rank() == 0) return scatter_add(indices.unsqueeze(0), values, axis);
         if (shape_of(values).rank() == 0) return scatter_add(indices, values.unsqueeze(0), axis);
@@ -23136,7 +23289,7 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(OneHot) NABLA_TAG_COPIES(OneHot) NABLA
 NABLA_PRIMITIVE(OneHot);
 
 template <class Self>
-NABLA_TAG Tensor Operations<Self>::one_hot(Integer classes, DType dtype) const {
+NABLA_TAG Tensor IndexMethods<Self>::one_hot(Integer classes, DType dtype) const {
     return apply<OneHot>({classes, dtype}, self());
 }
 
@@ -23258,7 +23411,7 @@ NABLA_TAG inline void require_matrices(const Shape& shape) {
 }
 
 template <class Self>
-NABLA_TAG Self Operations<Self>::narrow(Axis axis, Integer start, Integer length) const {
+NABLA_TAG Self ShapeMethods<Self>::narrow(Axis axis, Integer start, Integer length) const {
     const Call call("narrow", self());
     const int along = resolve_axis(axis, shape_of(self()).rank());
     const Index extent = shape_of(self())[along];
@@ -23269,7 +23422,7 @@ NABLA_TAG Self Operations<Self>::narrow(Axis axis, Integer start, Integer length
 }
 
 template <class Self>
-NABLA_TAG Self Operations<Self>::slice(Axis axis, Integer start, Integer stop, Integer step) const {
+NABLA_TAG Self ShapeMethods<Self>::slice(Axis axis, Integer start, Integer stop, Integer step) const {
     const Call call("slice", self());
     if (step < 1) fail<ShapeError>("the step must be positive, not ", step.value, "; flip reverses an axis");
     const int along = resolve_axis(axis, shape_of(self()).rank());
@@ -23281,14 +23434,14 @@ NABLA_TAG Self Operations<Self>::slice(Axis axis, Integer start, Integer stop, I
 }
 
 template <class Self>
-NABLA_TAG Self Operations<Self>::slice_axis0(Integer index) const {
+NABLA_TAG Self ShapeMethods<Self>::slice_axis0(Integer index) const {
     const Call call("slice_axis0", self());
     return apply_as<Extract>("slice_axis0", {Part::Kind::Position, 0, resolve_index(index, shape_of(self()), 0)},
                              self());
 }
 
 template <class Self>
-NABLA_TAG List<Self> Operations<Self>::split(Integer size, Axis axis) const {
+NABLA_TAG List<Self> ShapeMethods<Self>::split(Integer size, Axis axis) const {
     const Call call("split", self());
     if (size < 1) fail<ShapeError>("the size of a piece must be positive, not ", size.value);
     const Index extent = shape_of(self())[axis];
@@ -23301,7 +23454,7 @@ NABLA_TAG List<Self> Operations<Self>::split(Integer size, Axis axis) const {
 }
 
 template <class Self>
-NABLA_TAG Self Operations<Self>::pad(Axis axis, Integer before, Integer after, Scalar value) const {
+NABLA_TAG Self ShapeMethods<Self>::pad(Axis axis, Integer before, Integer after, Scalar value) const {
     const Call call("pad", self());
     const Shape& shape = shape_of(self());
     const int along = resolve_axis(axis, shape.rank());
@@ -23331,33 +23484,33 @@ NABLA_LAZY NABLA_TAG Tensor lower_mask(const Shape& shape, Index k, Device devic
 }
 
 template <class Self>
-NABLA_TAG Self Operations<Self>::tril(Integer k) const {
+NABLA_TAG Self ShapeMethods<Self>::tril(Integer k) const {
     const Call call("tril", self());
     return where(lower_mask(shape_of(self()), k, device_of(self())), self(), false);
 }
 
 template <class Self>
-NABLA_TAG Self Operations<Self>::triu(Integer k) const {
+NABLA_TAG Self ShapeMethods<Self>::triu(Integer k) const {
     const Call call("triu", self());
     return where(lower_mask(shape_of(self()), NABLA_STD::max<Index>(k, -max_index) - 1, device_of(self())), false, self());
 }
 
 template <class Self>
-NABLA_TAG Self Operations<Self>::diagonal() const {
+NABLA_TAG Self ShapeMethods<Self>::diagonal() const {
     const Call call("diagonal", self());
     require_matrices(shape_of(self()));
     return apply_as<Extract>("diagonal", {Part::Kind::Diagonal}, self());
 }
 
 template <class Self>
-NABLA_TAG Self Operations<Self>::diag_embed() const {
+NABLA_TAG Self ShapeMethods<Self>::diag_embed() const {
     const Call call("diag_embed", self());
     const Shape& shape = shape_of(self());
     return embed("diag_embed", self(), {Part::Kind::Diagonal}, shape.inserted(-1, shape[-1]));
 }
 
 template <class Self>
-NABLA_TAG Self Operations<Self>::trace() const {
+NABLA_TAG Self ShapeMethods<Self>::trace() const {
     const Call call("trace", self());
     return diagonal().sum(-1);
 }
@@ -24733,13 +24886,13 @@ NABLA_TAG Var AveragePool::gradient(const Pooling& p, Step& step) {
 }
 
 template <class Self>
-NABLA_TAG Self Operations<Self>::max_pool2d(Integer kernel, Integer stride, Integer padding) const {
+NABLA_TAG Self WindowMethods<Self>::max_pool2d(Integer kernel, Integer stride, Integer padding) const {
     const Call call("max_pool2d", self());
     return apply<MaxPool>({shape_of(self()), kernel, stride, padding}, self());
 }
 
 template <class Self>
-NABLA_TAG Self Operations<Self>::avg_pool2d(Integer kernel, Integer stride, Integer padding) const {
+NABLA_TAG Self WindowMethods<Self>::avg_pool2d(Integer kernel, Integer stride, Integer padding) const {
     const Call call("avg_pool2d", self());
     return apply<AveragePool>({shape_of(self()), kernel, stride, padding}, self());
 }
@@ -25137,12 +25290,12 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Argmin) NABLA_TAG_COPIES(Argmin) NABLA
 NABLA_PRIMITIVE(Argmin);
 
 template <class Self>
-NABLA_TAG Tensor Operations<Self>::argmax(Axis axis, DType dtype) const {
+NABLA_TAG Tensor ReductionMethods<Self>::argmax(Axis axis, DType dtype) const {
     return apply<Argmax>({axis, dtype}, self());
 }
 
 template <class Self>
-NABLA_TAG Tensor Operations<Self>::argmin(Axis axis, DType dtype) const {
+NABLA_TAG Tensor ReductionMethods<Self>::argmin(Axis axis, DType dtype) const {
     return apply<Argmin>({axis, dtype}, self());
 }
 
@@ -25214,7 +25367,7 @@ NABLA_PRIMITIVE(MaxAxisBackward);
 
 template <class Self>
 template <class Upstream>
-NABLA_TAG Joint<Self, Upstream> Operations<Self>::max_axis_backward(const Upstream& upstream, Axis axis) const {
+NABLA_TAG Joint<Self, Upstream> ReductionMethods<Self>::max_axis_backward(const Upstream& upstream, Axis axis) const {
     const Call call("max_axis_backward", self(), upstream);
     return apply<MaxAxisBackward>(reduced_axes(shape_of(self()).rank(), axis.value, false), self(), upstream);
 }
@@ -25253,13 +25406,13 @@ NABLA_TAG Sorted<X> sorted(const char* name, const X& x, Axis axis, Index kept, 
 }
 
 template <class Self>
-NABLA_TAG Sorted<Self> Operations<Self>::sort(Axis axis, Flag descending) const {
+NABLA_TAG Sorted<Self> ReductionMethods<Self>::sort(Axis axis, Flag descending) const {
     const Call call("sort", self());
     return sorted("sort", self(), axis, is_scalar_along(self(), axis) ? 1 : shape_of(self())[axis], descending);
 }
 
 template <class Self>
-NABLA_TAG Sorted<Self> Operations<Self>::topk(Integer k, Axis axis) const {
+NABLA_TAG Sorted<Self> ReductionMethods<Self>::topk(Integer k, Axis axis) const {
     const Call call("topk", self());
     if (k < 0 || k > (is_scalar_along(self(), axis) ? 1 : shape_of(self())[axis]))
         fail<ShapeError>("axis ", axis.value, " does not have ", k.value, " elements");
@@ -25978,34 +26131,34 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(SpreadOver) NABLA_TAG_COPIES(SpreadOve
 NABLA_PRIMITIVE(SpreadOver);
 
 template <class Self>
-NABLA_TAG Self Operations<Self>::norm() const {
+NABLA_TAG Self ReductionMethods<Self>::norm() const {
     return apply<NormOver>({{}, 0, false, true}, self());
 }
 
 template <class Self>
-NABLA_TAG Self Operations<Self>::norm(const Axes& axes, Flag keep_dims) const {
+NABLA_TAG Self ReductionMethods<Self>::norm(const Axes& axes, Flag keep_dims) const {
     const Call call("norm", self());
     return apply<NormOver>({reduced_axes(shape_of(self()).rank(), axes, keep_dims), 0, false, true}, self());
 }
 
 template <class Self>
-NABLA_TAG Self Operations<Self>::variance() const {
+NABLA_TAG Self ReductionMethods<Self>::variance() const {
     return apply<SpreadOver>({{}, 0, true, false}, self());
 }
 
 template <class Self>
-NABLA_TAG Self Operations<Self>::variance(const Axes& axes, Flag keep_dims, double correction) const {
+NABLA_TAG Self ReductionMethods<Self>::variance(const Axes& axes, Flag keep_dims, double correction) const {
     const Call call("variance", self());
     return apply<SpreadOver>({reduced_axes(shape_of(self()).rank(), axes, keep_dims), correction, true, false}, self());
 }
 
 template <class Self>
-NABLA_TAG Self Operations<Self>::stddev() const {
+NABLA_TAG Self ReductionMethods<Self>::stddev() const {
     return apply_as<SpreadOver>("stddev", {{}, 0, true, true}, self());
 }
 
 template <class Self>
-NABLA_TAG Self Operations<Self>::stddev(const Axes& axes, Flag keep_dims, double correction) const {
+NABLA_TAG Self ReductionMethods<Self>::stddev(const Axes& axes, Flag keep_dims, double correction) const {
     const Call call("stddev", self());
     const ReducedAxes reduced = reduced_axes(shape_of(self()).rank(), axes, keep_dims);
     return apply_as<SpreadOver>("stddev", {reduced, correction, true, true}, self());
@@ -30115,7 +30268,7 @@ NABLA_TAG Self LinearAlgebra<Self>::eigvalsh() const {
 } // namespace nabla::detail
 
 // ---- src/linalg/functions.hpp ----
-// The linear algebra as free functions: `inv(x)` is `x.inv()`. tensor/linear_algebra.hpp lists the methods.
+// The linear algebra as free functions: `inv(x)` is `x.inv()`. tensor/methods/linear_algebra.hpp has the methods.
 
 // ---- src/linalg/least_squares.hpp ----
 // What is built on the singular values: rank, condition number, pseudo-inverse and least squares.

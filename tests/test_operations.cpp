@@ -208,7 +208,7 @@ void check_checkpoint(const Case& test) {
 /// Operations are data: the applications that a call and its gradients make, run again on other values, give what the
 /// call gives for those. So no operation reads a value on the host, or computes anything outside `apply`.
 void check_replay(const Case& test) {
-    if (!test.is_as_written()) return;
+    if (!test.is_as_written() || test.has(shape_from_values)) return;
     Inputs later;
     later.real(0, 1); // from here on it draws other numbers
     const List<Tensor> first = draw(test, F64), second = draw(test, F64, later);

@@ -1,4 +1,4 @@
-// The linear algebra as free functions: `inv(x)` is `x.inv()`. tensor/linear_algebra.hpp lists the methods.
+// The linear algebra as free functions: `inv(x)` is `x.inv()`. tensor/methods/linear_algebra.hpp has the methods.
 #pragma once
 
 #include "cholesky.hpp"

@@ -157,28 +157,28 @@ Joint<X, W, Bias> convolve(const X& x, const W& weights, const Bias& bias, const
 
 template <class Self>
 template <class W>
-Joint<Self, W> Operations<Self>::conv2d(const W& weights, const ConvOptions& options) const {
+Joint<Self, W> WindowMethods<Self>::conv2d(const W& weights, const ConvOptions& options) const {
     const Call call("conv2d", self(), weights);
     return convolve(self(), weights, Tensor(), options, 2);
 }
 
 template <class Self>
 template <class W, class Bias>
-Joint<Self, W, Bias> Operations<Self>::conv2d(const W& weights, const Bias& bias, const ConvOptions& options) const {
+Joint<Self, W, Bias> WindowMethods<Self>::conv2d(const W& weights, const Bias& bias, const ConvOptions& options) const {
     const Call call("conv2d", self(), weights, bias);
     return convolve(self(), weights, bias, options, 2);
 }
 
 template <class Self>
 template <class W>
-Joint<Self, W> Operations<Self>::conv1d(const W& weights, const ConvOptions& options) const {
+Joint<Self, W> WindowMethods<Self>::conv1d(const W& weights, const ConvOptions& options) const {
     const Call call("conv1d", self(), weights);
     return convolve(self(), weights, Tensor(), options, 1);
 }
 
 template <class Self>
 template <class W, class Bias>
-Joint<Self, W, Bias> Operations<Self>::conv1d(const W& weights, const Bias& bias, const ConvOptions& options) const {
+Joint<Self, W, Bias> WindowMethods<Self>::conv1d(const W& weights, const Bias& bias, const ConvOptions& options) const {
     const Call call("conv1d", self(), weights, bias);
     return convolve(self(), weights, bias, options, 1);
 }
@@ -206,7 +206,7 @@ NABLA_LAZY ConvAttributes transposed_conv_attributes(const Shape& input, const S
 
 template <class Self>
 template <class W>
-Joint<Self, W> Operations<Self>::conv_transpose2d(const W& weights, const ConvOptions& options) const {
+Joint<Self, W> WindowMethods<Self>::conv_transpose2d(const W& weights, const ConvOptions& options) const {
     const Call call("conv_transpose2d", self(), weights);
     return apply<ConvInputGradient>(transposed_conv_attributes(shape_of(self()), shape_of(weights), options), weights,
                                     self(), Tensor());
@@ -214,8 +214,8 @@ Joint<Self, W> Operations<Self>::conv_transpose2d(const W& weights, const ConvOp
 
 template <class Self>
 template <class W, class Bias>
-Joint<Self, W, Bias> Operations<Self>::conv_transpose2d(const W& weights, const Bias& bias,
-                                                        const ConvOptions& options) const {
+Joint<Self, W, Bias> WindowMethods<Self>::conv_transpose2d(const W& weights, const Bias& bias,
+                                                           const ConvOptions& options) const {
     const Call call("conv_transpose2d", self(), weights, bias);
     Joint<Self, W> result = conv_transpose2d(weights, options);
     const Index channels = shape_of(result)[-3];
@@ -246,21 +246,21 @@ Joint<A, B> conv_pass_on_rows(const ConvSpec& spec, const A& first, const B& sec
 
 template <class Self>
 template <class W>
-Joint<Self, W> Operations<Self>::conv2d(const W& weights, const ConvSpec& spec) const {
+Joint<Self, W> WindowMethods<Self>::conv2d(const W& weights, const ConvSpec& spec) const {
     const Call call("conv2d", self(), weights);
     return conv_pass_on_rows<ConvRole::Output>(spec, self(), weights);
 }
 
 template <class Self>
 template <class W>
-Joint<Self, W> Operations<Self>::conv2d_grad_input(const W& weights, const ConvSpec& spec) const {
+Joint<Self, W> WindowMethods<Self>::conv2d_grad_input(const W& weights, const ConvSpec& spec) const {
     const Call call("conv2d_grad_input", self(), weights);
     return conv_pass_on_rows<ConvRole::Input>(spec, weights, self());
 }
 
 template <class Self>
 template <class Upstream>
-Joint<Self, Upstream> Operations<Self>::conv2d_grad_weight(const Upstream& upstream, const ConvSpec& spec) const {
+Joint<Self, Upstream> WindowMethods<Self>::conv2d_grad_weight(const Upstream& upstream, const ConvSpec& spec) const {
     const Call call("conv2d_grad_weight", self(), upstream);
     return conv_pass_on_rows<ConvRole::Weights>(spec, self(), upstream);
 }

@@ -37,7 +37,7 @@ struct Cumsum : Linear<1> {
 NABLA_PRIMITIVE(Cumsum);
 
 template <class Self>
-Self Operations<Self>::cumsum(Axis axis) const {
+Self ReductionMethods<Self>::cumsum(Axis axis) const {
     return apply<Cumsum>({axis}, self());
 }
 

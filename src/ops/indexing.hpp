@@ -143,9 +143,9 @@ inline void require_within(const Shape& indices, const Shape& shape, int except)
 
 template <class Self>
 template <class Indices>
-For<Self, Indices> Operations<Self>::gather(const Indices& indices, Axis axis) const {
+For<Self, Indices> IndexMethods<Self>::gather(const Indices& indices, Axis axis) const {
     const Call call("gather", self(), indices);
-    if (is_scalar_along(self(), axis)) return unsqueeze(0).gather(indices, 0);
+    if (is_scalar_along(self(), axis)) return this->unsqueeze(0).gather(indices, 0);
     if (shape_of(indices).rank() == 0 && shape_of(self()).rank() == 1) return take(indices, axis);
     const Shape& shape = shape_of(self());
     const int along = resolve_axis(axis, shape.rank());
@@ -166,19 +166,19 @@ X take_in_range(const X& x, const Tensor& indices, int axis) {
 
 template <class Self>
 template <class Indices>
-For<Self, Indices> Operations<Self>::take(const Indices& indices, Axis axis) const {
+For<Self, Indices> IndexMethods<Self>::take(const Indices& indices, Axis axis) const {
     const Call call("take", self(), indices);
-    if (is_scalar_along(self(), axis)) return unsqueeze(0).take(indices, 0);
+    if (is_scalar_along(self(), axis)) return this->unsqueeze(0).take(indices, 0);
     const int along = resolve_axis(axis, shape_of(self()).rank());
     return take_in_range(self(), resolve_indices(value_of(indices), value_of(self()), along), along);
 }
 
 template <class Self>
 template <class Indices, class Values>
-For<Joint<Self, Values>, Indices> Operations<Self>::scatter_add(const Indices& indices, const Values& values,
-                                                                Axis axis) const {
+For<Joint<Self, Values>, Indices> IndexMethods<Self>::scatter_add(const Indices& indices, const Values& values,
+                                                                  Axis axis) const {
     const Call call("scatter_add", self(), indices, values);
-    if (is_scalar_along(self(), axis)) return unsqueeze(0).scatter_add(indices, values, 0).squeeze(0);
+    if (is_scalar_along(self(), axis)) return this->unsqueeze(0).scatter_add(indices, values, 0).squeeze(0);
     if (shape_of(self()).rank() == 1) {
         if (shape_of(indices).rank() == 0) return scatter_add(indices.unsqueeze(0), values, axis);
         if (shape_of(values).rank() == 0) return scatter_add(indices, values.unsqueeze(0), axis);
@@ -221,7 +221,7 @@ struct OneHot : Discrete<1> {
 NABLA_PRIMITIVE(OneHot);
 
 template <class Self>
-Tensor Operations<Self>::one_hot(Integer classes, DType dtype) const {
+Tensor IndexMethods<Self>::one_hot(Integer classes, DType dtype) const {
     return apply<OneHot>({classes, dtype}, self());
 }
 

@@ -156,13 +156,13 @@ NABLA_PRIMITIVE(Matmul);
 
 template <class Self>
 template <class Other>
-Joint<Self, Other> Operations<Self>::matmul(const Other& other) const {
+Joint<Self, Other> LinearAlgebra<Self>::matmul(const Other& other) const {
     return apply<Matmul>({}, self(), other);
 }
 
 template <class Self>
 template <class Other>
-Joint<Self, Other> Operations<Self>::batched_matmul(const Other& other) const {
+Joint<Self, Other> LinearAlgebra<Self>::batched_matmul(const Other& other) const {
     const Call call("batched_matmul", self(), other);
     const Shape& a = shape_of(self());
     const Shape& b = shape_of(other);

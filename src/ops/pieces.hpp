@@ -114,7 +114,7 @@ inline void require_matrices(const Shape& shape) {
 }
 
 template <class Self>
-Self Operations<Self>::narrow(Axis axis, Integer start, Integer length) const {
+Self ShapeMethods<Self>::narrow(Axis axis, Integer start, Integer length) const {
     const Call call("narrow", self());
     const int along = resolve_axis(axis, shape_of(self()).rank());
     const Index extent = shape_of(self())[along];
@@ -125,7 +125,7 @@ Self Operations<Self>::narrow(Axis axis, Integer start, Integer length) const {
 }
 
 template <class Self>
-Self Operations<Self>::slice(Axis axis, Integer start, Integer stop, Integer step) const {
+Self ShapeMethods<Self>::slice(Axis axis, Integer start, Integer stop, Integer step) const {
     const Call call("slice", self());
     if (step < 1) fail<ShapeError>("the step must be positive, not ", step.value, "; flip reverses an axis");
     const int along = resolve_axis(axis, shape_of(self()).rank());
@@ -137,14 +137,14 @@ Self Operations<Self>::slice(Axis axis, Integer start, Integer stop, Integer ste
 }
 
 template <class Self>
-Self Operations<Self>::slice_axis0(Integer index) const {
+Self ShapeMethods<Self>::slice_axis0(Integer index) const {
     const Call call("slice_axis0", self());
     return apply_as<Extract>("slice_axis0", {Part::Kind::Position, 0, resolve_index(index, shape_of(self()), 0)},
                              self());
 }
 
 template <class Self>
-List<Self> Operations<Self>::split(Integer size, Axis axis) const {
+List<Self> ShapeMethods<Self>::split(Integer size, Axis axis) const {
     const Call call("split", self());
     if (size < 1) fail<ShapeError>("the size of a piece must be positive, not ", size.value);
     const Index extent = shape_of(self())[axis];
@@ -157,7 +157,7 @@ List<Self> Operations<Self>::split(Integer size, Axis axis) const {
 }
 
 template <class Self>
-Self Operations<Self>::pad(Axis axis, Integer before, Integer after, Scalar value) const {
+Self ShapeMethods<Self>::pad(Axis axis, Integer before, Integer after, Scalar value) const {
     const Call call("pad", self());
     const Shape& shape = shape_of(self());
     const int along = resolve_axis(axis, shape.rank());
@@ -187,33 +187,33 @@ NABLA_LAZY Tensor lower_mask(const Shape& shape, Index k, Device device = {}) {
 }
 
 template <class Self>
-Self Operations<Self>::tril(Integer k) const {
+Self ShapeMethods<Self>::tril(Integer k) const {
     const Call call("tril", self());
     return where(lower_mask(shape_of(self()), k, device_of(self())), self(), false);
 }
 
 template <class Self>
-Self Operations<Self>::triu(Integer k) const {
+Self ShapeMethods<Self>::triu(Integer k) const {
     const Call call("triu", self());
     return where(lower_mask(shape_of(self()), std::max<Index>(k, -max_index) - 1, device_of(self())), false, self());
 }
 
 template <class Self>
-Self Operations<Self>::diagonal() const {
+Self ShapeMethods<Self>::diagonal() const {
     const Call call("diagonal", self());
     require_matrices(shape_of(self()));
     return apply_as<Extract>("diagonal", {Part::Kind::Diagonal}, self());
 }
 
 template <class Self>
-Self Operations<Self>::diag_embed() const {
+Self ShapeMethods<Self>::diag_embed() const {
     const Call call("diag_embed", self());
     const Shape& shape = shape_of(self());
     return embed("diag_embed", self(), {Part::Kind::Diagonal}, shape.inserted(-1, shape[-1]));
 }
 
 template <class Self>
-Self Operations<Self>::trace() const {
+Self ShapeMethods<Self>::trace() const {
     const Call call("trace", self());
     return diagonal().sum(-1);
 }

@@ -157,13 +157,13 @@ Var AveragePool::gradient(const Pooling& p, Step& step) {
 }
 
 template <class Self>
-Self Operations<Self>::max_pool2d(Integer kernel, Integer stride, Integer padding) const {
+Self WindowMethods<Self>::max_pool2d(Integer kernel, Integer stride, Integer padding) const {
     const Call call("max_pool2d", self());
     return apply<MaxPool>({shape_of(self()), kernel, stride, padding}, self());
 }
 
 template <class Self>
-Self Operations<Self>::avg_pool2d(Integer kernel, Integer stride, Integer padding) const {
+Self WindowMethods<Self>::avg_pool2d(Integer kernel, Integer stride, Integer padding) const {
     const Call call("avg_pool2d", self());
     return apply<AveragePool>({shape_of(self()), kernel, stride, padding}, self());
 }

@@ -118,11 +118,11 @@ NABLA_LAZY NABLA_NOINLINE Spec reduced_spec(const Tensor& x, ReducedAxes axes, D
 /// Defines both forms of a method that applies a reducing primitive.
 #define NABLA_REDUCTION(Result, name, P)                                                                               \
     template <class Self>                                                                                              \
-    Result Operations<Self>::name() const {                                                                            \
+    Result ReductionMethods<Self>::name() const {                                                                      \
         return apply<P>({}, self());                                                                                   \
     }                                                                                                                  \
     template <class Self>                                                                                              \
-    Result Operations<Self>::name(const Axes& axes, Flag keep_dims) const {                                            \
+    Result ReductionMethods<Self>::name(const Axes& axes, Flag keep_dims) const {                                      \
         const Call call(#name, self());                                                                                \
         return apply<P>(reduced_axes(shape_of(self()).rank(), axes, keep_dims), self());                               \
     }

@@ -87,12 +87,12 @@ struct Argmin : Locating<MinReducer> {
 NABLA_PRIMITIVE(Argmin);
 
 template <class Self>
-Tensor Operations<Self>::argmax(Axis axis, DType dtype) const {
+Tensor ReductionMethods<Self>::argmax(Axis axis, DType dtype) const {
     return apply<Argmax>({axis, dtype}, self());
 }
 
 template <class Self>
-Tensor Operations<Self>::argmin(Axis axis, DType dtype) const {
+Tensor ReductionMethods<Self>::argmin(Axis axis, DType dtype) const {
     return apply<Argmin>({axis, dtype}, self());
 }
 
@@ -164,7 +164,7 @@ NABLA_PRIMITIVE(MaxAxisBackward);
 
 template <class Self>
 template <class Upstream>
-Joint<Self, Upstream> Operations<Self>::max_axis_backward(const Upstream& upstream, Axis axis) const {
+Joint<Self, Upstream> ReductionMethods<Self>::max_axis_backward(const Upstream& upstream, Axis axis) const {
     const Call call("max_axis_backward", self(), upstream);
     return apply<MaxAxisBackward>(reduced_axes(shape_of(self()).rank(), axis.value, false), self(), upstream);
 }
@@ -203,13 +203,13 @@ Sorted<X> sorted(const char* name, const X& x, Axis axis, Index kept, bool desce
 }
 
 template <class Self>
-Sorted<Self> Operations<Self>::sort(Axis axis, Flag descending) const {
+Sorted<Self> ReductionMethods<Self>::sort(Axis axis, Flag descending) const {
     const Call call("sort", self());
     return sorted("sort", self(), axis, is_scalar_along(self(), axis) ? 1 : shape_of(self())[axis], descending);
 }
 
 template <class Self>
-Sorted<Self> Operations<Self>::topk(Integer k, Axis axis) const {
+Sorted<Self> ReductionMethods<Self>::topk(Integer k, Axis axis) const {
     const Call call("topk", self());
     if (k < 0 || k > (is_scalar_along(self(), axis) ? 1 : shape_of(self())[axis]))
         fail<ShapeError>("axis ", axis.value, " does not have ", k.value, " elements");

@@ -105,12 +105,12 @@ struct Reshape : Linear<1> {
 NABLA_PRIMITIVE(Reshape);
 
 template <class Self>
-Self Operations<Self>::reshape(const Dims& extents) const {
+Self ShapeMethods<Self>::reshape(const Dims& extents) const {
     return apply<Reshape>(extents, self());
 }
 
 template <class Self>
-Self Operations<Self>::flatten(Axis start, Axis end) const {
+Self ShapeMethods<Self>::flatten(Axis start, Axis end) const {
     const Call call("flatten", self());
     const Shape shape = shape_of(self()).padded(std::max(shape_of(self()).rank(), 1));
     const int first = resolve_axis(start, shape.rank());
@@ -125,7 +125,7 @@ Self Operations<Self>::flatten(Axis start, Axis end) const {
 }
 
 template <class Self>
-Self Operations<Self>::squeeze() const {
+Self ShapeMethods<Self>::squeeze() const {
     const Call call("squeeze", self());
     Dims target;
     for (const Index extent : shape_of(self()))
@@ -134,7 +134,7 @@ Self Operations<Self>::squeeze() const {
 }
 
 template <class Self>
-Self Operations<Self>::squeeze(Axis axis) const {
+Self ShapeMethods<Self>::squeeze(Axis axis) const {
     const Call call("squeeze", self());
     const Shape& shape = shape_of(self());
     if (is_scalar_along(self(), axis) || shape[axis] != 1) return self();
@@ -142,7 +142,7 @@ Self Operations<Self>::squeeze(Axis axis) const {
 }
 
 template <class Self>
-Self Operations<Self>::unsqueeze(Axis axis) const {
+Self ShapeMethods<Self>::unsqueeze(Axis axis) const {
     const Call call("unsqueeze", self());
     return apply_as<Reshape>("unsqueeze", shape_of(self()).inserted(axis, 1), self());
 }
@@ -167,7 +167,7 @@ struct Transpose : Linear<1> {
 NABLA_PRIMITIVE(Transpose);
 
 template <class Self>
-Self Operations<Self>::transpose(Axis a, Axis b) const {
+Self ShapeMethods<Self>::transpose(Axis a, Axis b) const {
     return apply<Transpose>({a, b}, self());
 }
 
@@ -187,7 +187,7 @@ struct Permute : Linear<1> {
 NABLA_PRIMITIVE(Permute);
 
 template <class Self>
-Self Operations<Self>::permute(const Axes& order) const {
+Self ShapeMethods<Self>::permute(const Axes& order) const {
     return apply<Permute>(order, self());
 }
 
@@ -204,7 +204,7 @@ struct BroadcastTo : Linear<1> {
 NABLA_PRIMITIVE(BroadcastTo);
 
 template <class Self>
-Self Operations<Self>::broadcast_to(const Shape& target) const {
+Self ShapeMethods<Self>::broadcast_to(const Shape& target) const {
     return apply<BroadcastTo>(target, self());
 }
 
@@ -225,7 +225,7 @@ struct Flip : Linear<1> {
 NABLA_PRIMITIVE(Flip);
 
 template <class Self>
-Self Operations<Self>::flip(Axis axis) const {
+Self ShapeMethods<Self>::flip(Axis axis) const {
     return apply<Flip>({axis}, self());
 }
 

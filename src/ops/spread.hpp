@@ -247,34 +247,34 @@ struct SpreadOver : Spreading<true> {
 NABLA_PRIMITIVE(SpreadOver);
 
 template <class Self>
-Self Operations<Self>::norm() const {
+Self ReductionMethods<Self>::norm() const {
     return apply<NormOver>({{}, 0, false, true}, self());
 }
 
 template <class Self>
-Self Operations<Self>::norm(const Axes& axes, Flag keep_dims) const {
+Self ReductionMethods<Self>::norm(const Axes& axes, Flag keep_dims) const {
     const Call call("norm", self());
     return apply<NormOver>({reduced_axes(shape_of(self()).rank(), axes, keep_dims), 0, false, true}, self());
 }
 
 template <class Self>
-Self Operations<Self>::variance() const {
+Self ReductionMethods<Self>::variance() const {
     return apply<SpreadOver>({{}, 0, true, false}, self());
 }
 
 template <class Self>
-Self Operations<Self>::variance(const Axes& axes, Flag keep_dims, double correction) const {
+Self ReductionMethods<Self>::variance(const Axes& axes, Flag keep_dims, double correction) const {
     const Call call("variance", self());
     return apply<SpreadOver>({reduced_axes(shape_of(self()).rank(), axes, keep_dims), correction, true, false}, self());
 }
 
 template <class Self>
-Self Operations<Self>::stddev() const {
+Self ReductionMethods<Self>::stddev() const {
     return apply_as<SpreadOver>("stddev", {{}, 0, true, true}, self());
 }
 
 template <class Self>
-Self Operations<Self>::stddev(const Axes& axes, Flag keep_dims, double correction) const {
+Self ReductionMethods<Self>::stddev(const Axes& axes, Flag keep_dims, double correction) const {
     const Call call("stddev", self());
     const ReducedAxes reduced = reduced_axes(shape_of(self()).rank(), axes, keep_dims);
     return apply_as<SpreadOver>("stddev", {reduced, correction, true, true}, self());

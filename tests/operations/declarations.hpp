@@ -60,14 +60,14 @@ inline void add_free_functions(const std::string& path, Names& names) {
 /// The methods that Tensor and Var share, and the free functions of ops/, linalg/ and nn/.
 inline Names public_functions() {
     Names names, headers;
-    for (const char* const path :
-         {"src/tensor/operations.hpp", "src/tensor/linear_algebra.hpp", "src/tensor/inspection.hpp"})
-        for (const std::string& line : lines_of(path)) names.insert(declared_name(line, 4));
     for (const nabla::Op& op : nabla::Op::all()) names.emplace(op.name());
     add_headers("src/nablatensor.hpp", headers);
-    for (const std::string& path : headers)
+    for (const std::string& path : headers) {
+        if (path == "src/tensor/operations.hpp" || starts_with(path, "src/tensor/methods/"))
+            for (const std::string& line : lines_of(path)) names.insert(declared_name(line, 4));
         if (starts_with(path, "src/ops/") || starts_with(path, "src/linalg/") || starts_with(path, "src/nn/"))
             add_free_functions(path, names);
+    }
     names.erase("");
     return names;
 }

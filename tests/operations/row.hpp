@@ -20,9 +20,10 @@ enum class Gives {
 
 /// What is unusual about a row. They combine with `|`.
 enum Trait : unsigned {
-    refuses_bool = 1,   ///< Bool inputs are a DTypeError
-    many_roundings = 2, ///< the result may be further than a few rounding errors from the reference
-    falls_back = 4,     ///< in F32 on a device, it or its gradient has no shader and goes through the CPU
+    refuses_bool = 1,      ///< Bool inputs are a DTypeError
+    many_roundings = 2,    ///< the result may be further than a few rounding errors from the reference
+    falls_back = 4,        ///< in F32 on a device, it or its gradient has no shader and goes through the CPU
+    shape_from_values = 8, ///< the shape of the result depends on values, so the call cannot be replayed on others
 };
 
 /// A call and its reference see up to five inputs, and the settings `s` of the case, such as axes.

@@ -1,4 +1,4 @@
-// The rows of the views, pieces, indexing and joining.
+// The rows of the views, pieces and joining.
 #pragma once
 
 #include "reductions.hpp"
@@ -36,20 +36,6 @@ inline Array diagonal_of(const Array& x) {
     return EACH(x.shape.without(-1).with(-1, std::min(x.shape[-2], x.shape[-1])), x[i.inserted(-1, i[-1])]);
 }
 
-/// The axes of `indices` take the place of `axis`, which is not negative.
-inline Array taken(const Array& x, const Array& indices, Int axis) {
-    Dims shape = x.shape.without(axis);
-    for (int own = 0; own < indices.rank(); ++own) shape = shape.inserted(axis + own, indices.shape[own]);
-    const Int count = indices.shape.numel();
-    const Array list = reshaped(indices, count);
-    return reshaped(EACH(x.shape.with(axis, count), x[i.with(axis, wrapped(list[i[axis]], x.shape[axis]))]), shape);
-}
-
-inline Array scattered(Array x, const Array& indices, const Array& values, Int axis) {
-    for (const Dims& i : positions(indices.shape)) x[i.with(axis, wrapped(indices[i], x.shape[axis]))] += values[i];
-    return x;
-}
-
 inline std::vector<Row> shape_rows() {
     constexpr const char* triangles = "(b,m,n) [0] | (4,3) [-1] | (3,4) [2] | (3,3) [-9] | (3,3) [9]";
     static constexpr Row rows[] = {
@@ -77,7 +63,6 @@ inline std::vector<Row> shape_rows() {
             "(b,6,m) [1,1,6,2] | (7) [0,0,7,3] | (2,3) [1,2,2,1]", Gives::Same),
         ROW(slice_axis0, slice_axis0(x, 1), EACH(x.shape.without(0), x[i.inserted(0, 1)]), "(3,m,n) | (2)",
             Gives::Same),
-        ROW(operator[], x[-1], EACH(x.shape.without(0), x[i.inserted(0, 2)]), "(3,n)", Gives::Same),
         ROW(split, split(x, 2, 1)[static_cast<std::size_t>(s[0])], sliced(x, 1, 2 * s[0], s[1]),
             "(b,5,m) [1,2] | (2,5) [2,1]", Gives::Same),
         ROW(pad, pad(x, s[0], s[1], s[2], 1), padded(x, s[0], s[1], s[2], 1),
@@ -89,18 +74,6 @@ inline std::vector<Row> shape_rows() {
             "(b,m) | (4)", Gives::Same),
         ROW(trace, trace(x), reduced(sum_of, diagonal_of(x), -1), "(b,m,n) | (3,3)", Gives::Total),
 
-        ROW(one_hot, one_hot(x, s[0]), EACH(x.shape.inserted(-1, s[0]), x[i.without(-1)] == static_cast<double>(i[-1])),
-            "below4(b,m) [4] | below3() [3]", Gives::Single),
-        ROW(take, take(x, y, s[0]), taken(x, y, s[0]),
-            "(b,3,n) index3(2,m) [1] | (4,3) below4(m) [0] | (2,5) index5(7) [1] | (3) below3() [0] | (6,21) "
-            "below5(20) [0]",
-            Gives::Same),
-        ROW(gather, gather(x, y, s[0]), gathered(x, y, s[0]),
-            "(b,3,n) index3(b,k,n) [1] | (4,3) below4(m,2) [0] | (3,3) index3(2,4) [-1]", Gives::Same),
-        ROW(scatter_add, scatter_add(x, y, z, s[0]), scattered(x, y, z, s[0]),
-            "(b,3,n) index3(b,k,n) (b,k,n) [1] | (3,3) below3(m,2) (4,3) [0] | (4) index4(9) (9) [-1]",
-            Gives::Arithmetic),
-
         ROW(concat, concat({x, y, x}, s[0]), joined(joined(x, y, s[0]), x, s[0]),
             "(b,m,2) (b,n,2) [1] | (3) (2) [0] | (2,3) (2,1) [-1]", Gives::Same),
         ROW(concat, concat({x, y}), joined(with_axis(x, 0), y, 0), "() (m)", Gives::Same),
@@ -108,10 +81,6 @@ inline std::vector<Row> shape_rows() {
             "(m,n) (m,n) [1] | (3) (3) [-1] | () () [0]", Gives::Same),
         ROW(stack_axis0, stack_axis0({x, y}), joined(with_axis(x, 0), with_axis(y, 0), 0), "(m) (m)", Gives::Same),
 
-        // Gradients of overlapping pieces must add up.
-        ROW(operator[], x.transpose() + x[0] + x.diagonal() + x.flip(0) + x.take(y, 1),
-            transposed(x) + sliced(x, 0, 0, 1) + diagonal_of(x) + sliced(x, 0, 2, 3, -1) + taken(x, y, 1),
-            "(3,3) below3(3)", Gives::Arithmetic),
     };
     return {std::begin(rows), std::end(rows)};
 }

@@ -57,6 +57,13 @@ namespace bases {
 template <class Self>
 class LinearAlgebra : public Inspection<Self> {
 public:
+    // Products.
+
+    template <class Other>
+    [[nodiscard]] Joint<Self, Other> matmul(const Other& other) const;
+    template <class Other>
+    [[nodiscard]] Joint<Self, Other> batched_matmul(const Other& other) const;
+
     // Factorizations. `cholesky`, `eigh` and `eigvalsh` read only the lower triangle.
 
     [[nodiscard]] Self cholesky() const;

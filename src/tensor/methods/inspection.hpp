@@ -2,9 +2,9 @@
 // ops/conversion.hpp define.
 #pragma once
 
-#include "../core/dtype.hpp"
-#include "../core/shape.hpp"
-#include "device.hpp"
+#include "../../core/dtype.hpp"
+#include "../../core/shape.hpp"
+#include "../device.hpp"
 
 namespace nabla {
 

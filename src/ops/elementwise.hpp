@@ -7,6 +7,7 @@
 //   gradient  the gradient for operand `s.wrt`, in public operations.
 #pragma once
 
+#include "../kernels/map/masks.hpp"
 #include "../kernels/simd/transcendental.hpp"
 #include "../tensor/elementwise.hpp"
 #include "define.hpp"
@@ -48,6 +49,9 @@ struct Elementwise {
     /// An operation may have a function of this name, to refuse integer operands that have no meaningful result.
     static constexpr void (*check)(const Operand* operands, DType result) = nullptr;
 
+    /// An operation that differs from another only in its gradient names that one here, and shares its kernels.
+    using SameValuesAs = void;
+
     /// That of a step function.
     template <class X>
     static X gradient(Saved<X>& s) {
@@ -79,14 +83,31 @@ NABLA_LAZY void map_gradient(Step& step) {
     }
 }
 
+/// A base of the bitwise operations that combine masks. Those get a kernel of their own, and are not widened to 64
+/// bits.
+struct OftenOnMasks {};
+
+template <class Op>
+void eval_on_masks(const Application& a) {
+    const MapTypes types = map_types(a);
+    if (types.result != DType::Bool) return eval_any_map(a, types);
+    MapOp on_bytes = map_op_of(a);
+    on_bytes.i64 = mask_kernel<Op>;
+    eval_any_map({on_bytes, {}, a.inputs, a.outputs}, {DType::Bool, DType::Bool});
+}
+
 template <class Op, class X>
 constexpr MapOp make_map_op() {
-    MapOp op{
-        {Op::names.name, infer_map<>, eval_map<>}, Op::arity, Op::cost,  Op::typing, map_kernel<Op, Op::arity, float>,
-        map_kernel<Op, Op::arity, double>,         nullptr,   Op::check, nullptr};
+    using Kernel = std::conditional_t<std::is_void_v<typename Op::SameValuesAs>, Op, typename Op::SameValuesAs>;
+    MapOp op{{Op::names.name, infer_map<>, eval_map<>}, Op::arity, Op::cost, Op::typing, {}, {}, {}, Op::check, {}};
     op.keep = Op::keep;
     op.reusable_inputs = (1 << Op::arity) - 1;
-    if constexpr (Op::typing != Typing::Float) op.i64 = map_kernel<Op, Op::arity, Index>;
+    if constexpr (Op::typing != Typing::Bits) {
+        op.f32 = map_kernel<Kernel, Op::arity, float>;
+        op.f64 = map_kernel<Kernel, Op::arity, double>;
+    }
+    if constexpr (Op::typing != Typing::Float) op.i64 = map_kernel<Kernel, Op::arity, Index>;
+    if constexpr (std::is_base_of_v<OftenOnMasks, Op>) op.eval = eval_on_masks<Op>;
     if constexpr (is_var<X>) {
         op.gradient = map_gradient<>;
         op.gradient_by_operand = Op::template gradient<Var>;

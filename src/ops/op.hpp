@@ -3,6 +3,7 @@
 
 #include "activations.hpp"
 #include "arithmetic.hpp"
+#include "logic.hpp"
 #include "math.hpp"
 
 namespace nabla {
@@ -109,7 +110,9 @@ public:
             else promotion.add_tensor(inputs[i], true);
         }
         for (int i = 0; i < setting_count_; ++i) promotion.add_number(settings_[i]);
-        return promotion.types(table_->typing).result;
+        const DType result = promotion.types(table_->typing).result;
+        if (table_->typing == detail::Typing::Bits) table_->check(nullptr, result);
+        return result;
     }
     template <class... Rest>
     [[nodiscard]] DType output_dtype(DType first, Rest... rest) const {

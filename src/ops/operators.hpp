@@ -1,7 +1,8 @@
-// + - * / and their assignments.
+// The operators of C++, each of which is another spelling of an elementwise operation.
 #pragma once
 
 #include "arithmetic.hpp"
+#include "logic.hpp"
 
 namespace nabla {
 namespace detail {
@@ -74,6 +75,45 @@ NABLA_X(+, +=, Add)
 NABLA_X(-, -=, Sub)
 NABLA_X(*, *=, Mul)
 NABLA_X(/, /=, Div)
+#undef NABLA_X
+
+#define NABLA_X(symbol, name)                                                                                          \
+    template <class X>                                                                                                 \
+    [[nodiscard]] detail::For<Tensor, X> operator symbol(const X& x) {                                                 \
+        return x.name();                                                                                               \
+    }
+NABLA_X(~, bitwise_not)
+NABLA_X(!, logical_not)
+#undef NABLA_X
+
+#define NABLA_X(symbol, Struct)                                                                                        \
+    template <class A, class B>                                                                                        \
+    [[nodiscard]] detail::For<Tensor, A, B> operator symbol(const A& a, const B& b) {                                  \
+        return detail::elementwise<detail::op::Struct, detail::For<Tensor, A, B>>(a, b);                               \
+    }
+NABLA_X(==, Eq)
+NABLA_X(!=, Ne)
+NABLA_X(<, Lt)
+NABLA_X(<=, Le)
+NABLA_X(>, Gt)
+NABLA_X(>=, Ge)
+NABLA_X(&, BitwiseAnd)
+NABLA_X(|, BitwiseOr)
+NABLA_X(^, BitwiseXor)
+NABLA_X(<<, BitwiseLeftShift)
+NABLA_X(>>, BitwiseRightShift)
+#undef NABLA_X
+
+#define NABLA_X(assignment, Struct)                                                                                    \
+    template <class X, class Other, detail::Require<std::is_same_v<detail::Mixed<X, Other>, X>> = 0>                   \
+    X& operator assignment(X& target, const Other& other) {                                                            \
+        return detail::update<detail::op::Struct>(target, other);                                                      \
+    }
+NABLA_X(&=, BitwiseAnd)
+NABLA_X(|=, BitwiseOr)
+NABLA_X(^=, BitwiseXor)
+NABLA_X(<<=, BitwiseLeftShift)
+NABLA_X(>>=, BitwiseRightShift)
 #undef NABLA_X
 
 } // namespace nabla

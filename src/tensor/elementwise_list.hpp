@@ -15,7 +15,11 @@
 
 #define NABLA_TEST_OPS(X) X(isnan, IsNan) X(isfinite, IsFinite)
 
-#define NABLA_COMPARISON_OPS(X) X(eq, Eq) X(ne, Ne) X(lt, Lt) X(le, Le) X(gt, Gt) X(ge, Ge)
+// These, and the operations on bits, have no gradient and give a Tensor.
+#define NABLA_COMPARISON_OPS(X) \
+    X(eq, Eq) X(ne, Ne) X(lt, Lt) X(le, Le) X(gt, Gt) X(ge, Ge) \
+    X(bitwise_and, BitwiseAnd) X(bitwise_or, BitwiseOr) X(bitwise_xor, BitwiseXor) \
+    X(bitwise_left_shift, BitwiseLeftShift) X(bitwise_right_shift, BitwiseRightShift)
 
 // These have signatures of their own, written out in operations.hpp and functions.hpp.
 #define NABLA_OTHER_OPS(X) X(elu, Elu) X(leaky_relu, LeakyRelu) X(clamp, Clamp) X(where, Where)

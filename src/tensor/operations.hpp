@@ -59,6 +59,17 @@ public:
     NABLA_COMPARISON_OPS(NABLA_X)
 #undef NABLA_X
 
+    [[nodiscard]] Tensor bitwise_not() const;
+
+    /// These take any dtype, in which all but 0 is true.
+    [[nodiscard]] Tensor logical_not() const;
+    template <class Other>
+    [[nodiscard]] For<Tensor, Self, Other> logical_and(const Other& other) const;
+    template <class Other>
+    [[nodiscard]] For<Tensor, Self, Other> logical_or(const Other& other) const;
+    template <class Other>
+    [[nodiscard]] For<Tensor, Self, Other> logical_xor(const Other& other) const;
+
     [[nodiscard]] Self scaled(Scalar factor) const& { return mul(factor); }
     [[nodiscard]] Self scaled(Scalar factor) && { return expiring().mul(factor); }
     [[nodiscard]] Self clamp(Scalar lo, Scalar hi) const& { return elementwise<op::Clamp, Self>(self(), lo, hi); }

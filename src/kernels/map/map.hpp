@@ -15,6 +15,7 @@ enum class Typing : std::uint8_t {
     Float,      ///< the same, but integers give F32
     Comparison, ///< Bool, which `forward` gives as a Mask
     Selection,  ///< the first is Bool, which `forward` takes as a Mask; the common type of the rest
+    Bits,       ///< their common type, which `check` does not let be a float
 };
 
 /// Rows of `count` elements. Input `i` is read at `position & masks[i]`: a mask of 0 repeats one element.

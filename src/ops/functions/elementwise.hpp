@@ -1,7 +1,7 @@
 // The elementwise operations as free functions: `relu(x)` is `x.relu()`.
 #pragma once
 
-#include "../elementwise.hpp"
+#include "../logic.hpp"
 
 namespace nabla {
 
@@ -27,6 +27,16 @@ NABLA_BINARY_OPS(NABLA_X)
         return detail::elementwise<detail::op::Struct, detail::For<Tensor, A, B>>(a, b);                               \
     }
 NABLA_COMPARISON_OPS(NABLA_X)
+#undef NABLA_X
+
+#define NABLA_X(name, Struct)                                                                                          \
+    template <class A, class B>                                                                                        \
+    [[nodiscard]] detail::For<Tensor, A, B> name(const A& a, const B& b) {                                             \
+        return detail::logical<detail::op::Struct>(#name, a, b);                                                       \
+    }
+NABLA_X(logical_and, BitwiseAnd)
+NABLA_X(logical_or, BitwiseOr)
+NABLA_X(logical_xor, BitwiseXor)
 #undef NABLA_X
 
 template <class X>
@@ -59,25 +69,17 @@ template <class X>
     return x.log_softmax(axis);
 }
 
-template <class X>
-[[nodiscard]] detail::For<Tensor, X> isnan(const X& x) {
-    return x.isnan();
-}
-
-template <class X>
-[[nodiscard]] detail::For<Tensor, X> isfinite(const X& x) {
-    return x.isfinite();
-}
-
-template <class X>
-[[nodiscard]] detail::For<Tensor, X> zeros_like(const X& x) {
-    return x.zeros_like();
-}
-
-template <class X>
-[[nodiscard]] detail::For<Tensor, X> ones_like(const X& x) {
-    return x.ones_like();
-}
+#define NABLA_X(name, Struct)                                                                                          \
+    template <class X>                                                                                                 \
+    [[nodiscard]] detail::For<Tensor, X> name(const X& x) {                                                            \
+        return x.name();                                                                                               \
+    }
+NABLA_TEST_OPS(NABLA_X)
+NABLA_X(bitwise_not, )
+NABLA_X(logical_not, )
+NABLA_X(zeros_like, )
+NABLA_X(ones_like, )
+#undef NABLA_X
 
 template <class X, class Y>
 [[nodiscard]] detail::Joint<X, Y> relu_backward(const X& x, const Y& y) {

@@ -144,6 +144,14 @@ Self ShapeMethods<Self>::slice_axis0(Integer index) const {
 }
 
 template <class Self>
+Self ShapeMethods<Self>::select(Axis axis, Integer index) const {
+    const Call call("select", self());
+    const int along = resolve_axis(axis, shape_of(self()).rank());
+    return apply_as<Extract>("select", {Part::Kind::Position, along, resolve_index(index, shape_of(self()), along)},
+                             self());
+}
+
+template <class Self>
 List<Self> ShapeMethods<Self>::split(Integer size, Axis axis) const {
     const Call call("split", self());
     if (size < 1) fail<ShapeError>("the size of a piece must be positive, not ", size.value);
@@ -153,6 +161,43 @@ List<Self> ShapeMethods<Self>::split(Integer size, Axis axis) const {
     pieces.reserve(to_size(count));
     for (Index i = 0; i < count; ++i)
         pieces.push_back(narrow(axis, i * size, std::min<Index>(size, extent - i * size)));
+    return pieces;
+}
+
+template <class Self>
+template <class Integers, IfIntegers<Integers>>
+List<Self> ShapeMethods<Self>::split(const Integers& sizes, Axis axis) const {
+    const Call call("split", self());
+    const Index extent = shape_of(self())[axis];
+    List<Self> pieces;
+    Index start = 0;
+    for (const Integer size : sizes) {
+        if (size < 0) fail<ShapeError>("the size of a piece cannot be ", size.value);
+        if (size > extent - start) fail<ShapeError>("the sizes add up to more than the extent, ", extent);
+        pieces.push_back(narrow(axis, std::exchange(start, start + size), size));
+    }
+    if (start != extent) fail<ShapeError>("the sizes add up to ", start, ", not to the extent, ", extent);
+    return pieces;
+}
+
+template <class Self>
+List<Self> ShapeMethods<Self>::chunk(Integer count, Axis axis) const {
+    const Call call("chunk", self());
+    if (count < 1) fail<ShapeError>("the number of pieces must be positive, not ", count.value);
+    if (const Index extent = shape_of(self())[axis]; extent > 0) return split(divide_up(extent, count), axis);
+    List<Self> pieces; // as in PyTorch, an empty axis gives them all
+    pieces.reserve(to_size(count));
+    for (Index i = 0; i < count; ++i) pieces.push_back(self());
+    return pieces;
+}
+
+template <class Self>
+List<Self> ShapeMethods<Self>::unbind(Axis axis) const {
+    const Call call("unbind", self());
+    const Index extent = shape_of(self())[axis];
+    List<Self> pieces;
+    pieces.reserve(to_size(extent));
+    for (Index i = 0; i < extent; ++i) pieces.push_back(select(axis, i));
     return pieces;
 }
 
@@ -210,6 +255,46 @@ Self ShapeMethods<Self>::diag_embed() const {
     const Call call("diag_embed", self());
     const Shape& shape = shape_of(self());
     return embed("diag_embed", self(), {Part::Kind::Diagonal}, shape.inserted(-1, shape[-1]));
+}
+
+/// The order of axes that brings `a` and `b` to the end, where the other calls expect a matrix.
+NABLA_LAZY Axes matrix_last(Axis a, Axis b, int rank) {
+    const int rows = resolve_axis(a, rank), columns = resolve_axis(b, rank);
+    if (rows == columns) fail<ShapeError>("a diagonal needs two axes, and both are axis ", rows);
+    const Axes others = all_axes(rank).without(std::max(rows, columns)).without(std::min(rows, columns));
+    return others.inserted(-1, rows).inserted(-1, columns);
+}
+
+template <class Self>
+Self ShapeMethods<Self>::diagonal(Integer offset, Axis a, Axis b) const {
+    const Call call("diagonal", self());
+    require_matrices(shape_of(self()));
+    const Self matrices = permute(matrix_last(a, b, shape_of(self()).rank()));
+    if (offset == 0) return matrices.diagonal();
+    return matrices.slice(offset > 0 ? -1 : -2, std::abs(std::max<Index>(offset, -max_index)), max_index).diagonal();
+}
+
+template <class Self>
+Self ShapeMethods<Self>::diag_embed(Integer offset, Axis a, Axis b) const {
+    const Call call("diag_embed", self());
+    const Shape& shape = shape_of(self());
+    const Index length = shape[-1], distance = std::abs(std::max<Index>(offset, -max_index));
+    if (distance > max_index - length) fail<ShapeError>("the extent of the matrix overflows 64 bits");
+    const Index side = length + distance;
+    const Shape target = shape.with(-1, side).inserted(-1, side);
+    const Axes order = inverse_order(matrix_last(a, b, target.rank()));
+    // With the rows of a matrix laid end to end, each of its diagonals is a slice.
+    const Part line = slice_part(-1, offset > 0 ? distance : distance * side, length, side + 1);
+    return embed("diag_embed", self(), line, shape.with(-1, side * side)).reshape(target).permute(order);
+}
+
+template <class Self>
+Self ShapeMethods<Self>::diag(Integer offset) const {
+    const Call call("diag", self());
+    const int rank = shape_of(self()).rank();
+    if (rank != 1 && rank != 2)
+        fail<ShapeError>("the tensor must be a vector or a matrix; diagonal and diag_embed take batches");
+    return rank == 1 ? diag_embed(offset) : diagonal(offset);
 }
 
 template <class Self>

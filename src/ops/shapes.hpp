@@ -80,8 +80,8 @@ struct Reshape : Linear<1> {
     static constexpr bool evals_anywhere = true;
     using Attributes = Dims; ///< the extents, of which one may be -1
 
-    NABLA_LAZY static Spec infer(const Dims& extents, const Tensor& x) {
-        const Index count = shape_of(x).numel();
+    /// The shape that `extents` stand for, if there are `count` elements.
+    NABLA_LAZY NABLA_INLINE static Shape resolved(const Dims& extents, Index count) {
         int open = -1;
         for (int axis = 0; axis < extents.rank(); ++axis)
             if (extents.begin()[axis] == -1 && std::exchange(open, axis) >= 0)
@@ -91,6 +91,11 @@ struct Reshape : Linear<1> {
             fail<ShapeError>("the -1 in ", extents, " could be anything, since another extent is 0");
         if (open >= 0) shape = extents.with(open, count / shape.numel());
         if (shape.numel() != count) fail<ShapeError>(count, " elements do not make shape ", extents);
+        return shape;
+    }
+
+    NABLA_LAZY static Spec infer(const Dims& extents, const Tensor& x) {
+        const Shape shape = resolved(extents, shape_of(x).numel());
         Strides strides;
         return find_strides(body(x), shape, strides) ? Spec(x, shape, strides) : Spec(shape, body(x).dtype);
     }
@@ -122,6 +127,19 @@ Self ShapeMethods<Self>::flatten(Axis start, Axis end) const {
         else if (axis < first || axis > last) target.push_back(shape[axis]);
     }
     return apply_as<Reshape>("flatten", target, self());
+}
+
+template <class Self>
+Self ShapeMethods<Self>::unflatten(Axis axis, const Dims& extents) const {
+    const Call call("unflatten", self());
+    const Shape& shape = shape_of(self());
+    int along = resolve_axis(axis, shape.rank());
+    if (extents.rank() == 0) fail<ShapeError>("there must be at least one extent");
+    // The axis alone settles a -1, even where another axis is empty.
+    const Shape parts = Reshape::resolved(extents, shape[along]);
+    Dims target = shape.without(along);
+    for (const Index extent : parts) target = target.inserted(along++, extent);
+    return apply_as<Reshape>("unflatten", target, self());
 }
 
 template <class Self>
@@ -191,6 +209,14 @@ Self ShapeMethods<Self>::permute(const Axes& order) const {
     return apply<Permute>(order, self());
 }
 
+template <class Self>
+Self ShapeMethods<Self>::movedim(Axis source, Axis destination) const {
+    const Call call("movedim", self());
+    const int rank = shape_of(self()).rank();
+    const int from = resolve_axis_or_scalar(source, rank), to = resolve_axis_or_scalar(destination, rank);
+    return apply_as<Permute>("movedim", rank == 0 ? Axes() : all_axes(rank).without(from).inserted(to, from), self());
+}
+
 struct BroadcastTo : Linear<1> {
     static constexpr const char* name = "broadcast_to";
     using Attributes = Shape;
@@ -227,6 +253,18 @@ NABLA_PRIMITIVE(Flip);
 template <class Self>
 Self ShapeMethods<Self>::flip(Axis axis) const {
     return apply<Flip>({axis}, self());
+}
+
+template <class Self>
+template <class Integers, IfIntegers<Integers>>
+Self ShapeMethods<Self>::flip(const Integers& axes) const {
+    const Call call("flip", self());
+    Axes named;
+    for (const Axis axis : axes) named.push_back(axis);
+    axis_set(named, shape_of(self()).rank());
+    Self result = self();
+    for (const Index axis : named) result = result.flip(axis);
+    return result;
 }
 
 } // namespace detail

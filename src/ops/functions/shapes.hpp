@@ -1,7 +1,8 @@
 // The methods of tensor/methods/shapes.hpp as free functions. `slice` is left out: it would clash with `std::slice`.
 #pragma once
 
-#include "../elementwise.hpp"
+#include "../repetition.hpp"
+#include "../unfold.hpp"
 
 namespace nabla {
 
@@ -18,6 +19,11 @@ template <class X, class... Integers, detail::Require<(detail::is_integer<Intege
 template <class X>
 [[nodiscard]] detail::Joint<X> flatten(const X& x, Axis start = 0, Axis end = -1) {
     return x.flatten(start, end);
+}
+
+template <class X>
+[[nodiscard]] detail::Joint<X> unflatten(const X& x, Axis axis, const Dims& extents) {
+    return x.unflatten(axis, extents);
 }
 
 template <class X>
@@ -51,6 +57,11 @@ template <class X>
 }
 
 template <class X>
+[[nodiscard]] detail::Joint<X> movedim(const X& x, Axis source, Axis destination) {
+    return x.movedim(source, destination);
+}
+
+template <class X>
 [[nodiscard]] detail::Joint<X> broadcast_to(const X& x, const Shape& target) {
     return x.broadcast_to(target);
 }
@@ -58,6 +69,16 @@ template <class X>
 template <class X>
 [[nodiscard]] detail::Joint<X> flip(const X& x, Axis axis) {
     return x.flip(axis);
+}
+
+template <class X, class Integers = detail::Braces, detail::IfIntegers<Integers> = 0>
+[[nodiscard]] detail::Joint<X> flip(const X& x, const Integers& axes) {
+    return x.flip(axes);
+}
+
+template <class X>
+[[nodiscard]] detail::Joint<X> unfold(const X& x, Axis axis, Integer size, Integer step) {
+    return x.unfold(axis, size, step);
 }
 
 template <class X>
@@ -71,8 +92,28 @@ template <class X>
 }
 
 template <class X>
+[[nodiscard]] detail::Joint<X> select(const X& x, Axis axis, Integer index) {
+    return x.select(axis, index);
+}
+
+template <class X>
 [[nodiscard]] List<detail::Joint<X>> split(const X& x, Integer size, Axis axis = 0) {
     return x.split(size, axis);
+}
+
+template <class X, class Integers = detail::Braces, detail::IfIntegers<Integers> = 0>
+[[nodiscard]] List<detail::Joint<X>> split(const X& x, const Integers& sizes, Axis axis = 0) {
+    return x.split(sizes, axis);
+}
+
+template <class X>
+[[nodiscard]] List<detail::Joint<X>> chunk(const X& x, Integer count, Axis axis = 0) {
+    return x.chunk(count, axis);
+}
+
+template <class X>
+[[nodiscard]] List<detail::Joint<X>> unbind(const X& x, Axis axis = 0) {
+    return x.unbind(axis);
 }
 
 template <class X>
@@ -96,13 +137,63 @@ template <class X>
 }
 
 template <class X>
+[[nodiscard]] detail::Joint<X> diagonal(const X& x, Integer offset, Axis a = -2, Axis b = -1) {
+    return x.diagonal(offset, a, b);
+}
+
+template <class X>
 [[nodiscard]] detail::Joint<X> diag_embed(const X& x) {
     return x.diag_embed();
 }
 
 template <class X>
+[[nodiscard]] detail::Joint<X> diag_embed(const X& x, Integer offset, Axis a = -2, Axis b = -1) {
+    return x.diag_embed(offset, a, b);
+}
+
+template <class X>
+[[nodiscard]] detail::Joint<X> diag(const X& x, Integer offset = 0) {
+    return x.diag(offset);
+}
+
+template <class X>
 [[nodiscard]] detail::Joint<X> trace(const X& x) {
     return x.trace();
+}
+
+template <class X>
+[[nodiscard]] detail::Joint<X> pad(const X& x, Axis axis, Integer before, Integer after, PadMode mode) {
+    return x.pad(axis, before, after, mode);
+}
+
+template <class X>
+[[nodiscard]] detail::Joint<X> tile(const X& x, const Dims& counts) {
+    return x.tile(counts);
+}
+
+template <class X, class Counts>
+[[nodiscard]] detail::Joint<X> repeat_interleave(const X& x, const Counts& counts) {
+    return x.repeat_interleave(counts);
+}
+
+template <class X, class Counts>
+[[nodiscard]] detail::Joint<X> repeat_interleave(const X& x, const Counts& counts, Axis axis) {
+    return x.repeat_interleave(counts, axis);
+}
+
+template <class X>
+[[nodiscard]] detail::Joint<X> roll(const X& x, Integer shift) {
+    return x.roll(shift);
+}
+
+template <class X>
+[[nodiscard]] detail::Joint<X> roll(const X& x, Integer shift, Axis axis) {
+    return x.roll(shift, axis);
+}
+
+template <class X, class Integers = detail::Braces, detail::IfIntegers<Integers> = 0>
+[[nodiscard]] detail::Joint<X> roll(const X& x, const Integers& shifts, const Axes& axes) {
+    return x.roll(shifts, axes);
 }
 
 } // namespace nabla

@@ -179,6 +179,17 @@ public:
     template <class Other>
     detail::For<Var&, Var, Other> operator/=(const Other& other) &;
 
+    /// As Tensor's, by the same rules: it writes a leaf, and on a result it is recorded.
+    NABLA_LAZY void set(const detail::Subscripts& subscripts, Var values) &;
+    NABLA_LAZY void set(const detail::Subscripts& subscripts, Scalar value) &;
+
+    // A part such as `x[0]` is a value of its own, so writing to it would leave `x` as it was.
+    void operator=(detail::To_write_part_of_a_tensor_call_set) const&& = delete; // NOLINT(*-assign*)
+    void operator+=(detail::To_write_part_of_a_tensor_call_set) const&& = delete;
+    void operator-=(detail::To_write_part_of_a_tensor_call_set) const&& = delete;
+    void operator*=(detail::To_write_part_of_a_tensor_call_set) const&& = delete;
+    void operator/=(detail::To_write_part_of_a_tensor_call_set) const&& = delete;
+
 private:
     friend struct detail::Access;
 

@@ -1,4 +1,4 @@
-// gather and scatter-add on a device. The indices are I32 or I64, and in range.
+// gather, scatter and scatter-add on a device. The indices are I32 or I64, and in range.
 #pragma once
 
 #include "../ops/indexing.hpp"
@@ -25,30 +25,18 @@ inline void add_index_loops(Space& space, const Tensor (&tensors)[3], int indexe
 
 inline Index word_stride(const Tensor& x, int axis) { return body(x).strides[axis] * words_of(body(x).dtype); }
 
-template <class>
-void scatter_into(const Tensor& total, const Tensor& indices, const Tensor& values, int axis) {
-    const Device device = common_device(total, indices, values);
-    if (body(total).dtype != DType::F32 || !body(total).segment || shape_of(total)[axis] > Index{1} << 30) {
-        count_fallback(device);
-        const Tensor sums = detail::copy_of(on_host(total), body(total).dtype);
-        detail::scatter_into(sums, cast(on_host(indices), DType::I64), on_host(values), axis);
-        return detail::overwrite(total, sums);
-    }
-    const Tensor source = cast(placed(values, device), DType::F32), positions = placed(indices, device);
-    constexpr Index longest_run = 4096;
-    const Index count = shape_of(indices)[axis];
-    // Many values may land on one element, so halves are summed apart.
-    if (count > longest_run && shape_of(indices).numel() >= shape_of(total).numel()) {
-        for (const auto& [first, length] : {std::pair<Index, Index>(0, count / 2), {count / 2, count - count / 2}}) {
-            const Tensor half = filled(shape_of(total), 0, DType::F32, device);
-            gpu::scatter_into(half, positions.narrow(axis, first, length), source.narrow(axis, first, length), axis);
-            map_into<op::Add>(total, total, half);
-        }
-        return;
-    }
+/// The constants of shaders/indexed.comp.
+enum class IndexedTask : std::uint8_t { Gather, Add, Write, WritePairs };
+
+/// The most values that one invocation of a scatter goes through.
+inline constexpr Index longest_scatter_run = 4096;
+
+NABLA_LAZY void run_scatter(IndexedTask task, const Tensor& total, const Tensor& positions, const Tensor& source,
+                            int axis) {
     Space space{{written(total), read(source), read(positions)}, {}};
     space.add({shape_of(total)[axis], {word_stride(total, axis), 0, 0}});
-    space.add({count, {0, word_stride(source, axis), word_stride(positions, axis)}, longest_run});
+    space.add(
+        {shape_of(positions)[axis], {0, word_stride(source, axis), word_stride(positions, axis)}, longest_scatter_run});
     add_index_loops(space, {total, source, positions}, 0, axis, axis);
     space.for_pieces(2, 6, [&](const Space& piece) {
         const vulkan::Loop &window = piece.loops[0], &run = piece.loops[1];
@@ -59,8 +47,44 @@ void scatter_into(const Tensor& total, const Tensor& indices, const Tensor& valu
         const Index invocations = lines * divide_up(window.extent, band);
         Parameters parameters = strided_parameters(piece, 2, invocations);
         parameters.add(window.origin, window.extent, window.strides[0], run.extent, run.strides[1], run.strides[2]);
-        piece.dispatch_each(Shader(spirv::indexed, true), parameters, invocations, run.extent);
+        piece.dispatch_each(Shader(spirv::indexed, task), parameters, invocations, run.extent);
     });
+}
+
+template <class>
+void scatter_into(const Tensor& total, const Tensor& indices, const Tensor& values, int axis) {
+    const Device device = common_device(total, indices, values);
+    if (body(total).dtype != DType::F32 || !body(total).segment || shape_of(total)[axis] > Index{1} << 30) {
+        count_fallback(device);
+        const Tensor sums = detail::copy_of(on_host(total), body(total).dtype);
+        detail::scatter_into(sums, cast(on_host(indices), DType::I64), on_host(values), axis);
+        return detail::overwrite(total, sums);
+    }
+    const Tensor source = cast(placed(values, device), DType::F32), positions = placed(indices, device);
+    const Index count = shape_of(indices)[axis];
+    // Many values may land on one element, so halves are summed apart.
+    if (count > longest_scatter_run && shape_of(indices).numel() >= shape_of(total).numel()) {
+        for (const auto& [first, length] : {std::pair<Index, Index>(0, count / 2), {count / 2, count - count / 2}}) {
+            const Tensor half = filled(shape_of(total), 0, DType::F32, device);
+            gpu::scatter_into(half, positions.narrow(axis, first, length), source.narrow(axis, first, length), axis);
+            map_into<op::Add>(total, total, half);
+        }
+        return;
+    }
+    run_scatter(IndexedTask::Add, total, positions, source, axis);
+}
+
+template <class>
+void scatter_over(const Tensor& target, const Tensor& indices, const Tensor& values, int axis) {
+    const Device device = device_of(target);
+    if (shape_of(target)[axis] > Index{1} << 30) {
+        count_fallback(device);
+        const Tensor copy = on_host(target);
+        detail::scatter_over(copy, on_host(indices), on_host(values), axis);
+        return detail::overwrite(target, copy);
+    }
+    run_scatter(words_of(body(target).dtype) == 1 ? IndexedTask::Write : IndexedTask::WritePairs, target,
+                placed(indices, device), placed(values, device), axis);
 }
 
 } // namespace gpu
@@ -79,7 +103,7 @@ bool Gather::eval_on_device(Attributes a, const Tensor& x, const Tensor& indices
         const vulkan::Loop& window = piece.loops[0];
         Parameters parameters = strided_parameters(piece, 1, piece.points(1));
         parameters.add(window.origin, window.extent, window.strides[1], words_of(body(x).dtype));
-        piece.dispatch_each(Shader(spirv::indexed, false), parameters, piece.points(1));
+        piece.dispatch_each(Shader(spirv::indexed, IndexedTask::Gather), parameters, piece.points(1));
     });
     body(y).segment->bound = body(source).segment->bound;
     return true;

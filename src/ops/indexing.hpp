@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../kernels/map/indexing.hpp"
+#include "conversion.hpp"
 #include "shapes.hpp"
 
 namespace nabla::detail {
@@ -55,12 +56,51 @@ NABLA_LAZY Tensor resolve_indices(const Tensor& indices, const Tensor& indexed, 
     return apply<ResolveIndices>({shape_of(indexed), axis, device_of(indexed)}, indices);
 }
 
+/// Indices as the kernels take them. Those check I64 on the CPU by themselves, unless there is nothing to do.
+NABLA_LAZY Tensor kernel_indices(const Tensor& indices, const Tensor& indexed, int axis) {
+    const bool is_ready = body(indices).dtype == DType::I64 && !body(indices).borrowed &&
+                          common_device(indices, indexed).is_cpu() && shape_of(indexed).numel() > 0;
+    return is_ready ? indices : resolve_indices(indices, indexed, axis);
+}
+
+/// The elements of `x` along one axis of so many.
+NABLA_LAZY Tensor along_axis(const Tensor& x, int axis, int rank) {
+    const Shape shape = Shape().padded(rank).with(axis, shape_of(x).numel());
+    return shape == shape_of(x) ? x : x.reshape(shape);
+}
+
+/// Raises the error for the first index that is out of range.
+NABLA_LAZY NABLA_COLD void refuse_indices(const Tensor& indices, const Shape& shape, int axis) {
+    Dims extents = shape_of(indices);
+    for (int i = 0; i < extents.rank(); ++i)
+        if (body(indices).strides[i] == 0) extents = extents.with(i, 1);
+    const Shape distinct = extents;
+    for (Index i = 0; i < distinct.numel(); ++i)
+        resolve_index(elements<Index>(indices)[strided_offset(i, distinct, body(indices).strides)], shape, axis);
+}
+
 /// Runs a kernel of kernels/map/indexing.hpp.
-inline void run_indexed(void (*kernel)(const IndexedArrays&), const Tensor& plain, const Tensor& indices,
-                        const Tensor& indexed, int axis) {
+NABLA_LAZY void run_indexed(IndexedKernel kernel, const Tensor& plain, const Tensor& indices, const Tensor& indexed,
+                            int axis) {
+    if (shape_of(indices).numel() == 0) return;
     const Body& x = body(indexed);
     const Strides others = x.strides.with(axis, 0);
-    kernel({shape_of(indices), view_of(plain), view_of(indices), {x.data, x.dtype, others.begin()}, x.strides[axis]});
+    if (!kernel({shape_of(indices),
+                 {view_of(plain), view_of(indices), {x.data, x.dtype, others.begin()}},
+                 {x.shape[axis], x.strides[axis]}}))
+        refuse_indices(indices, x.shape, axis);
+}
+
+#ifdef NABLA_VULKAN
+namespace gpu {
+NABLA_LAZY void scatter_over(const Tensor& target, const Tensor& indices, const Tensor& values, int axis);
+} // namespace gpu
+#endif
+
+/// Writes to `target`, which nobody else may see, values of its dtype.
+NABLA_LAZY void scatter_over(const Tensor& target, const Tensor& indices, const Tensor& values, int axis) {
+    NABLA_ON_DEVICE((target), gpu::scatter_over(target, indices, values, axis));
+    run_indexed(scatter_elements<>, values, indices, target, axis);
 }
 
 /// Adds to `total`, which nobody else may see, and is F32, F64 or I64.
@@ -77,7 +117,7 @@ NABLA_LAZY void scatter_into(const Tensor& total, const Tensor& indices, const T
                 cast(values, dtype), indices, total, axis);
 }
 
-/// y[i, j] = x[indices[i, j], j] along axis 0, and so on. The indices are I64, and in range.
+/// y[i, j] = x[indices[i, j], j] along axis 0, and so on. The indices are what `kernel_indices` gives.
 struct Gather : Linear<2> {
     static constexpr const char* name = "gather";
     static constexpr int constant_inputs = 1;
@@ -150,16 +190,16 @@ For<Self, Indices> IndexMethods<Self>::gather(const Indices& indices, Axis axis)
     const Shape& shape = shape_of(self());
     const int along = resolve_axis(axis, shape.rank());
     require_within(shape_of(indices), shape, along);
-    return apply<Gather>({along}, self(), resolve_indices(value_of(indices), value_of(self()), along));
+    return apply<Gather>({along}, self(), kernel_indices(value_of(indices), value_of(self()), along));
 }
 
-/// `take` for I64 indices that have been checked. It is a gather whose indices repeat along every other axis.
+/// `take` for indices that the kernels can use. It is a gather whose indices repeat along every other axis.
 template <class X>
 X take_in_range(const X& x, const Tensor& indices, int axis) {
     const Shape &shape = shape_of(x), &picks = shape_of(indices);
     Dims target = shape.without(axis);
     for (int i = 0; i < picks.rank(); ++i) target = target.inserted(axis + i, picks[i]);
-    const Tensor lined_up = indices.reshape(Shape().padded(shape.rank()).with(axis, picks.numel()));
+    const Tensor lined_up = along_axis(indices, axis, shape.rank());
     X taken = apply_as<Gather>("take", {axis}, x, lined_up.broadcast_to(shape.with(axis, picks.numel())));
     return picks.rank() == 1 ? taken : taken.reshape(target);
 }
@@ -170,8 +210,30 @@ For<Self, Indices> IndexMethods<Self>::take(const Indices& indices, Axis axis) c
     const Call call("take", self(), indices);
     if (is_scalar_along(self(), axis)) return this->unsqueeze(0).take(indices, 0);
     const int along = resolve_axis(axis, shape_of(self()).rank());
-    return take_in_range(self(), resolve_indices(value_of(indices), value_of(self()), along), along);
+    return take_in_range(self(), kernel_indices(value_of(indices), value_of(self()), along), along);
 }
+
+/// The checked operands of a scatter, both in one shape. As in PyTorch, values beyond that of the indices are left out.
+/// A value of rank 0 serves every index.
+template <class Values>
+struct Scattering {
+    int axis;
+    Tensor indices;
+    Values values;
+
+    Scattering(const Tensor& x, const Tensor& given, const Values& all, Axis along)
+        : axis(resolve_axis(along, shape_of(x).rank())), indices(given), values(all) {
+        if (shape_of(x).rank() == 1 && shape_of(given).rank() == 0) indices = given.unsqueeze(0);
+        const Shape picks = shape_of(indices);
+        require_within(picks, shape_of(x), axis);
+        if (shape_of(all).rank() == 0) values = all.on(device_of(x)).broadcast_to(picks);
+        if (shape_of(values).rank() != picks.rank()) fail<ShapeError>("the values must have the rank of the indices");
+        require_within(picks, shape_of(values), -1);
+        for (int i = 0; i < picks.rank(); ++i)
+            if (picks[i] < shape_of(values)[i]) values = values.narrow(i, 0, picks[i]);
+        indices = kernel_indices(indices, x, axis);
+    }
+};
 
 template <class Self>
 template <class Indices, class Values>
@@ -179,19 +241,8 @@ For<Joint<Self, Values>, Indices> IndexMethods<Self>::scatter_add(const Indices&
                                                                   Axis axis) const {
     const Call call("scatter_add", self(), indices, values);
     if (is_scalar_along(self(), axis)) return this->unsqueeze(0).scatter_add(indices, values, 0).squeeze(0);
-    if (shape_of(self()).rank() == 1) {
-        if (shape_of(indices).rank() == 0) return scatter_add(indices.unsqueeze(0), values, axis);
-        if (shape_of(values).rank() == 0) return scatter_add(indices, values.unsqueeze(0), axis);
-    }
-    const Shape& shape = shape_of(self());
-    const Shape& picks = shape_of(indices);
-    const int along = resolve_axis(axis, shape.rank());
-    require_within(picks, shape, along);
-    require_within(picks, shape_of(values), -1);
-    Values used = values;
-    for (int i = 0; i < picks.rank(); ++i)
-        if (picks[i] < shape_of(used)[i]) used = used.narrow(i, 0, picks[i]);
-    return apply<ScatterAdd>({along}, self(), used, resolve_indices(value_of(indices), value_of(self()), along));
+    const Scattering<Values> s(value_of(self()), value_of(indices), values, axis);
+    return apply<ScatterAdd>({s.axis}, self(), s.values, s.indices);
 }
 
 struct OneHot : Discrete<1> {

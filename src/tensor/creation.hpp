@@ -88,6 +88,45 @@ Tensor progression(Index count, double step, DType dtype, const Term& term) {
     return generate(count, dtype, term);
 }
 
+/// How many vectors lie one inside the other around the numbers.
+template <class T>
+inline constexpr int vector_depth = 0;
+template <class T>
+inline constexpr int vector_depth<std::vector<T>> = 1 + vector_depth<T>;
+
+/// Adds the extents that the first vector at each depth has.
+template <class T>
+void add_extents(Dims& extents, const std::vector<T>* values) {
+    const std::size_t size = values ? values->size() : 0;
+    extents.push_back(to_index(size));
+    if constexpr (vector_depth < T >> 0) add_extents(extents, size > 0 ? values->data() : nullptr);
+}
+
+/// This comes before any allocation, since the first vectors may promise far more numbers than there are.
+template <class T>
+void require_even(const std::vector<T>& values, const Shape& shape, int depth = 0) {
+    if (to_index(values.size()) != shape[depth])
+        fail<ShapeError>("the vectors are ragged at depth ", depth, "; the first ones give shape ", shape);
+    if constexpr (vector_depth < T >> 0)
+        for (const T& inner : values) require_even(inner, shape, depth + 1);
+}
+
+/// Writes the numbers from `to` on, and returns where they end.
+template <class T>
+char* write_numbers(char* to, DType dtype, const std::vector<T>& values) {
+    if constexpr (vector_depth < T >> 0) {
+        for (const T& inner : values) to = write_numbers(to, dtype, inner);
+    } else {
+        static_assert(std::is_arithmetic_v<T>, "a tensor holds numbers; stack joins tensors");
+        for (const T number : values) {
+            if (dtype == DType::F32) *reinterpret_cast<float*>(to) = static_cast<float>(number);
+            else store_number(to, dtype, number);
+            to += size_of(dtype);
+        }
+    }
+    return to;
+}
+
 inline void require_memory(const void* values, const Shape& shape) {
     if (!values && shape.numel() > 0) fail<Error>("the pointer is null");
 }
@@ -100,6 +139,19 @@ inline void require_memory(const void* values, const Shape& shape) {
     const Shape shape = values.shape();
     Tensor result = detail::uninitialized(shape, dtype);
     values.write(detail::elements<char>(result), dtype, shape);
+    return result;
+}
+
+/// The same for a vector of numbers, or of such vectors. `Tensor::from` takes the dtype from the numbers instead.
+template <class T>
+[[nodiscard]] Tensor tensor(const std::vector<T>& values, DType dtype = DType::F32) {
+    const detail::Call call("tensor");
+    Dims extents;
+    detail::add_extents(extents, &values);
+    const Shape shape = extents;
+    detail::require_even(values, shape);
+    Tensor result = detail::uninitialized(shape, dtype);
+    detail::write_numbers(detail::elements<char>(result), dtype, values);
     return result;
 }
 
@@ -168,6 +220,8 @@ inline Tensor Tensor::arange(Scalar start, Scalar stop, Scalar step, DType dtype
 }
 
 inline Tensor Tensor::arange(Scalar start, Scalar stop, DType dtype) { return arange(start, stop, 1, dtype); }
+
+inline Tensor Tensor::arange(Scalar stop, DType dtype) { return arange(0, stop, 1, dtype); }
 
 inline Tensor Tensor::linspace(double start, double stop, Integer count, DType dtype) {
     const detail::Call call("linspace");
@@ -275,6 +329,12 @@ template <class Self>
 Tensor detail::Operations<Self>::ones_like() const {
     const Call call("ones_like", self());
     return filled(shape_of(self()), 1, body(self()).dtype, device_of(self()));
+}
+
+template <class Self>
+Tensor detail::Inspection<Self>::full_like(Scalar value) const {
+    const Call call("full_like", self());
+    return filled(shape_of(self()), value, body(self()).dtype, device_of(self()));
 }
 
 } // namespace nabla

@@ -32,6 +32,12 @@ std::int64_t Inspection<Self>::numel() const {
 }
 
 template <class Self>
+std::int64_t Inspection<Self>::size(Axis axis) const {
+    const Call call("size", self());
+    return shape_of(self())[axis];
+}
+
+template <class Self>
 DType Inspection<Self>::dtype() const {
     return checked_body("dtype", self()).dtype;
 }
@@ -66,6 +72,14 @@ double Inspection<Self>::item() const {
     if (x.shape.numel() != 1) fail<ShapeError>("the tensor must have exactly one element; use at() or to_vector()");
     NABLA_ON_DEVICE((self()), on_host(value_of(self())).item());
     return load_number(x.data, x.dtype);
+}
+
+template <class Self>
+Inspection<Self>::operator bool() const {
+    const Call call("operator bool", self());
+    if (shape_of(self()).numel() != 1)
+        fail<ShapeError>("only a tensor of one element is true or false; use any(), all() or defined()");
+    return item() != 0;
 }
 
 template <class Self>

@@ -83,9 +83,11 @@ public:
     [[nodiscard]] static Tensor eye(Integer n, DType dtype = DType::F32);
     [[nodiscard]] static Tensor arange(Scalar start, Scalar stop, Scalar step = 1, DType dtype = DType::F32);
     [[nodiscard]] static Tensor arange(Scalar start, Scalar stop, DType dtype);
+    [[nodiscard]] static Tensor arange(Scalar stop, DType dtype = DType::F32);
     [[nodiscard]] static Tensor linspace(double start, double stop, Integer count, DType dtype = DType::F32);
     /// PyTorch's: by default periodic, as `stft` wants it, and else symmetric, as NumPy's `hanning` is.
     NABLA_LAZY static Tensor hann_window(Integer length, Flag periodic = true, DType dtype = DType::F32);
+    using Operations::full_like;
     using Operations::ones_like;
     using Operations::zeros_like;
     template <class X>
@@ -95,6 +97,10 @@ public:
     template <class X>
     [[nodiscard]] static detail::For<Tensor, X> ones_like(const X& x) {
         return x.ones_like();
+    }
+    template <class X>
+    [[nodiscard]] static detail::For<Tensor, X> full_like(const X& x, Scalar value) {
+        return x.full_like(value);
     }
 
     /// These copy, and take the dtype from T. Strides count elements.
@@ -122,6 +128,16 @@ public:
     template <class Other, detail::Require<std::is_same_v<detail::Mixed<Tensor, Other>, Tensor>> = 0>
     Tensor& operator/=(const Other& other) &;
 
+    // A part such as `x[0]` is a value of its own, so writing to it would leave `x` as it was.
+    void operator=(detail::To_write_part_of_a_tensor_call_set) const&& = delete; // NOLINT(*-assign*)
+    void operator+=(detail::To_write_part_of_a_tensor_call_set) const&& = delete;
+    void operator-=(detail::To_write_part_of_a_tensor_call_set) const&& = delete;
+    void operator*=(detail::To_write_part_of_a_tensor_call_set) const&& = delete;
+    void operator/=(detail::To_write_part_of_a_tensor_call_set) const&& = delete;
+
+    /// `x.set({1, Slice(2, 4)}, y)` is NumPy's `x[1, 2:4] = y`. The values broadcast, and take this tensor's dtype.
+    NABLA_LAZY void set(const detail::Subscripts& subscripts, Tensor values) &;
+    NABLA_LAZY void set(const detail::MixedSubscripts& subscripts, Scalar value) &;
     NABLA_LAZY void set(const Dims& position, Scalar value) &;
     /// Overwrites as many positions along `axis`, from `start`, as `values` has. Its other axes broadcast.
     NABLA_LAZY void set_slice(Axis axis, Integer start, const Tensor& values) &;

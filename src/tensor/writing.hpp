@@ -1,14 +1,34 @@
-// Writing single elements and slices. The arithmetic assignments are in ops/operators.hpp.
+// Writing single elements and slices. The other forms of `set` are in ops/subscripts.hpp, and the arithmetic
+// assignments in ops/operators.hpp.
 #pragma once
 
 #include "creation.hpp"
 
 namespace nabla {
+namespace detail {
+
+/// `set` with fewer integers than axes.
+NABLA_LAZY NABLA_NOINLINE void fill_at(Tensor& x, const Dims& position, Scalar value) {
+    const Shape& shape = shape_of(x);
+    Tensor result = is_writable(x) ? x : copy_of(x, body(x).dtype);
+    const Strides& strides = body(result).strides;
+    Dims extents = shape;
+    Index offset = 0;
+    for (int axis = 0; axis < position.rank(); ++axis) {
+        offset += resolve_index(position[axis], shape, axis) * strides[axis];
+        extents = extents.with(axis, 1);
+    }
+    overwrite(view(result, extents, strides, offset), Tensor::full({}, value, body(x).dtype));
+    x = std::move(result);
+}
+
+} // namespace detail
 
 template <class>
 void Tensor::set(const Dims& position, Scalar value) & {
     using namespace detail;
     const Call call("set", *this);
+    if (position.rank() < body_->shape.rank()) return fill_at(*this, position, value);
     byte_offset(*this, position); // checks the position before anything is copied
     if (!is_writable(*this)) *this = copy_of(*this, body_->dtype);
     NABLA_ON_DEVICE((*this), overwrite(element_at(*this, position), full({}, value, body_->dtype)));

@@ -43,6 +43,7 @@ inline std::string declared_name(const std::string& line, std::size_t indentatio
     const std::size_t start = line.find_last_of(" &*:<", end) + 1;
     if (start > 0 && line[start - 1] == ':') return "";
     const std::string name = line.substr(start, end - start);
+    if (name == "operator") return "operator()";
     return std::islower(name[0]) && name != "static_assert" ? name : "";
 }
 
@@ -59,7 +60,7 @@ inline void add_free_functions(const std::string& path, Names& names) {
 
 /// The methods that Tensor and Var share, and the free functions of ops/, linalg/ and nn/.
 inline Names public_functions() {
-    Names names, headers;
+    Names names{"set"}, headers; // Tensor and Var declare `set` each for itself
     for (const nabla::Op& op : nabla::Op::all()) names.emplace(op.name());
     add_headers("src/nablatensor.hpp", headers);
     for (const std::string& path : headers) {

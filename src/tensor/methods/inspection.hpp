@@ -1,5 +1,5 @@
-// What Tensor and Var both tell about themselves. This file declares; reading.hpp, printing.hpp and
-// ops/conversion.hpp define.
+// What Tensor and Var both tell about themselves. This file declares; reading.hpp, creation.hpp, printing.hpp
+// and ops/conversion.hpp define.
 #pragma once
 
 #include "../../core/dtype.hpp"
@@ -49,6 +49,8 @@ public:
     [[nodiscard]] Strides strides() const;
     [[nodiscard]] int rank() const;
     [[nodiscard]] std::int64_t numel() const;
+    /// The extent of one axis.
+    [[nodiscard]] std::int64_t size(Axis axis) const;
     [[nodiscard]] DType dtype() const;
     [[nodiscard]] Device device() const;
     [[nodiscard]] bool is_contiguous() const;
@@ -61,9 +63,12 @@ public:
     [[nodiscard]] Self on(Device target) const;
     [[nodiscard]] Self contiguous() const;
     [[nodiscard]] Self clone() const;
+    [[nodiscard]] Tensor full_like(Scalar value) const;
 
     /// The only element.
     [[nodiscard]] double item() const;
+    /// Whether the only element is other than 0, for `if (x)`.
+    explicit operator bool() const;
     [[nodiscard]] double at(const Dims& position) const;
     template <class T = float>
     [[nodiscard]] std::vector<T> to_vector() const;

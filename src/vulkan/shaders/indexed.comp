@@ -1,10 +1,11 @@
-// gather and scatter-add. A binding may hold only a window of the indexed axis, so indices outside it are passed over.
+// gather and scatter. A binding may hold only a window of the indexed axis, so indices outside it are passed over.
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "common.glsl"
 #include "strided.glsl"
 
-layout(constant_id = 0) const bool scatters = false;
+const uint gathers = 0, adds = 1, writes = 2, writes_pairs = 3; // a pair of words is one element of 64 bits
+layout(constant_id = 0) const uint task = gathers;
 
 layout(binding = 0) buffer Target { uint target[]; };
 layout(binding = 1) readonly buffer Source { uint source[]; };
@@ -24,9 +25,9 @@ void gather() {
     if (extras[3] == 2) target[places[0] + 1] = source[from + 1];
 }
 
-// Atomic additions would round differently from run to run. Instead an invocation owns a band of one line of the
-// target, and goes through all the values of that line in order.
-void scatter_add() {
+// Atomic additions would round differently from run to run, and of two writes either might be the last. Instead an
+// invocation owns a band of one line of the target, and goes through all the values of that line in order.
+void scatter() {
     const uint lines = extents.x * extents.y * extents.z * extents.w;
     const uint band = divide_up(window_length, count / lines), value_count = extras[3];
     const uint first = invocation_number() / lines * band, width = min(band, window_length - first);
@@ -35,12 +36,14 @@ void scatter_add() {
         const uint position = indices[places[2]] - window_begin;
         if (position - first >= width) continue;
         const int to = places[0] + int(position) * axis_stride;
-        target[to] = floatBitsToUint(uintBitsToFloat(target[to]) + uintBitsToFloat(source[places[1]]));
+        const uint value = source[places[1]];
+        target[to] = task == adds ? floatBitsToUint(uintBitsToFloat(target[to]) + uintBitsToFloat(value)) : value;
+        if (task == writes_pairs) target[to + 1] = source[places[1] + 1];
     }
 }
 
 void main() {
     if (invocation_number() >= count) return;
-    if (scatters) scatter_add();
-    else gather();
+    if (task == gathers) gather();
+    else scatter();
 }

@@ -174,7 +174,6 @@ Tensor repeated(const Tensor& x, int axis) { return x.numel() <= 1 ? x : x.narro
 void check_strides(const Case& test) {
     if (!test.is_as_written()) return;
     const List<Tensor> inputs = draw(test, F64);
-    const Tensor seed = weights_for(call_with(test.row.on_tensors, inputs, test.settings));
     const auto arranged = [](const Tensor& x, std::size_t layout, bool is_matrix) {
         if (layout < 4) return x.rank() == 0 ? x : layouts(x)[layout];
         if (is_matrix) return x.rank() > 2 ? repeated(x, 0) : x; // repeated rows would make it singular
@@ -187,6 +186,7 @@ void check_strides(const Case& test) {
             views.push_back(arranged(inputs[i], own, test.inputs[i].is_matrix()));
             copies.push_back(views.back().clone());
         }
+        const Tensor seed = weights_for(call_with(test.row.on_tensors, copies, test.settings));
         const Tensor upstream = arranged(seed, layout % 6, false);
         require_close(test, results_of_backward(test, views, upstream),
                       results_of_backward(test, copies, upstream.clone()), test.has(many_roundings) ? 1e-12 : 1e-14,

@@ -3,6 +3,7 @@
 
 #include "../ops/pooling.hpp"
 #include "convolution.hpp"
+#include "interpolation.hpp"
 
 #ifdef NABLA_VULKAN
 namespace nabla::detail {
@@ -15,7 +16,8 @@ enum class PoolOperation : std::uint8_t { Maximum, Position, Average, MaximumBac
 NABLA_LAZY bool over_planes(PoolOperation operation, const Pooling& p, const Tensor& result, const Tensor& x,
                             const Tensor& positions = {}) {
     const Index input = p.y.input * p.x.input, output = p.y.output * p.x.output;
-    if (compute_type(body(x).dtype) != DType::F32 || p.x.kernel > 128 || !fits_shader_integers(p.x) ||
+    if (compute_type(body(x).dtype) != DType::F32 || p.y.kernel * p.x.kernel > 128 * 128 ||
+        !fits_shader_integers(p.x) || !fits_shader_integers(p.y) ||
         !fits_binding(gpu_of(device_of(x)), std::max(input, output)))
         return false;
     const bool is_backward = operation >= PoolOperation::MaximumBackward;
@@ -23,13 +25,15 @@ NABLA_LAZY bool over_planes(PoolOperation operation, const Pooling& p, const Ten
     const Tensor values = packed(x, device_of(x));
     Space space{{written(result, to), read(values, from), read(positions, from)}, {}};
     space.add({p.planes, {to, from, from}});
-    const Index side = is_backward ? divide_up(p.x.kernel, p.x.stride) : p.x.kernel; // of what an invocation reads
+    const auto reads = [&](const WindowAxis& axis) { return divide_up(axis.kernel, is_backward ? axis.stride : 1); };
     space.for_pieces(0, 1, [&](const Space& piece) {
         Parameters parameters;
         piece.add_offsets(parameters);
-        parameters.add(p.x.input, p.y.input, p.x.output, p.y.output, p.x.kernel, p.x.stride, p.x.pad,
+        parameters.add(p.x.input, p.y.input, p.x.output, p.y.output);
+        parameters.add(p.x.kernel, p.y.kernel, p.x.stride, p.y.stride, p.x.pad, p.y.pad, p.divisor,
                        piece.points() * to);
-        piece.dispatch_each(Shader(spirv::pooling, operation), parameters, piece.points() * to, 1 + side * side);
+        piece.dispatch_each(Shader(spirv::pooling, operation), parameters, piece.points() * to,
+                            1 + reads(p.y) * reads(p.x));
     });
     return true;
 }

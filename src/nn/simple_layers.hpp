@@ -2,13 +2,13 @@
 #pragma once
 
 #include "../ops/activations.hpp"
-#include "../ops/joining.hpp"
-#include "../ops/pooling.hpp"
 #include "../ops/softmax.hpp"
 #include "clone.hpp"
 #include "dropout.hpp"
 #include "initialization.hpp"
+#include "interpolation.hpp"
 #include "module.hpp"
+#include "pooling_layers.hpp"
 
 namespace nabla::nn {
 
@@ -48,23 +48,6 @@ NABLA_X(Softmax, softmax, Axis, -1)
 NABLA_X(LogSoftmax, log_softmax, Axis, -1)
 #undef NABLA_X
 
-#define NABLA_X(Name, function)                                                                                        \
-    class Name : public detail::Layer<Name> {                                                                          \
-    public:                                                                                                            \
-        explicit Name(Integer kernel) : Name(kernel, kernel) {}                                                        \
-        Name(Integer kernel, Integer stride, Integer pad = 0) : kernel_(kernel), stride_(stride), pad_(pad) {}         \
-        template <class X>                                                                                             \
-        [[nodiscard]] detail::Joint<X> forward(const X& x) const {                                                     \
-            return x.function(kernel_, stride_, pad_);                                                                 \
-        }                                                                                                              \
-                                                                                                                       \
-    private:                                                                                                           \
-        Integer kernel_, stride_, pad_;                                                                                \
-    };
-NABLA_X(MaxPool2d, max_pool2d)
-NABLA_X(AvgPool2d, avg_pool2d)
-#undef NABLA_X
-
 struct Identity : detail::Layer<Identity> {
     template <class X>
     [[nodiscard]] detail::Joint<X> forward(X x) const {
@@ -86,38 +69,6 @@ public:
 private:
     Axis start_ = 1;
     Axis end_ = -1;
-};
-
-/// Averages images of any size down, or up, to one size.
-class AdaptiveAvgPool2d : public detail::Layer<AdaptiveAvgPool2d> {
-public:
-    /// `size` is a number, or `{height, width}`.
-    explicit AdaptiveAvgPool2d(const Dims& size) : size_(size) {
-        const detail::Call call("AdaptiveAvgPool2d");
-        if (size.rank() != 1 && size.rank() != 2) detail::fail<ShapeError>("the size cannot be ", size);
-        for (const std::int64_t extent : size) detail::require_positive("the size", extent);
-    }
-
-    template <class X>
-    [[nodiscard]] detail::Joint<X> forward(const X& x) const {
-        const detail::Call call("AdaptiveAvgPool2d", x);
-        if ((x.rank() != 3 && x.rank() != 4) || x.shape()[-2] == 0 || x.shape()[-1] == 0)
-            detail::fail<ShapeError>("the input must be (N, C, H, W) or (C, H, W), with H and W above 0");
-        if (size_[0] == 1 && size_[-1] == 1) return x.mean({-2, -1}, true);
-        return pooled(pooled(x, -2, size_[0]), -1, size_[-1]);
-    }
-
-private:
-    template <class X>
-    static X pooled(const X& x, int axis, std::int64_t count) {
-        const std::int64_t extent = x.shape()[axis];
-        List<X> means;
-        for (std::int64_t i = 0; i < count; ++i)
-            means.push_back(x.slice(axis, i * extent / count, detail::divide_up((i + 1) * extent, count)).mean(axis));
-        return stack(means, axis);
-    }
-
-    Dims size_;
 };
 
 /// It draws from a stream of its own, which `Module::random_state` saves. Only the seed comes from `random`.

@@ -12,10 +12,10 @@ namespace nabla {
 namespace detail::bases {
 
 /// A convolution over `Rank` axes.
-template <int Rank>
-class Convolution : public Layer<Convolution<Rank>> {
+template <int Rank, bool IsTransposed = false>
+class Convolution : public Layer<Convolution<Rank, IsTransposed>> {
 public:
-    Var weight; ///< (out, in / groups, kernel...)
+    Var weight; ///< (out, in / groups, kernel...), or if transposed (in, out / groups, kernel...)
     Var bias;   ///< (out), or undefined
 
     /// `kernel` is a number, or `{height, width}`.
@@ -30,25 +30,32 @@ public:
             fail<ShapeError>("the groups, ", groups, ", must divide the ", in.value, " input and ", out.value,
                              " output channels");
         if (kernel.rank() != 1 && kernel.rank() != Rank) fail<ShapeError>("the kernel cannot be ", kernel);
-        Dims extents(out.value, in / groups);
+        const Index first = IsTransposed ? in : out;
+        Dims extents(first, (IsTransposed ? out : in) / groups);
         for (int axis = 0; axis < Rank; ++axis) {
             extents.push_back(kernel[axis % kernel.rank()]);
             require_positive("the kernel", extents[-1]);
         }
-        const Index fan_in = Shape(extents).numel() / out;
+        const Index fan_in = Shape(extents).numel() / first;
         weight = fan_in_parameter(extents, fan_in, random);
         if (has_bias) bias = fan_in_parameter(out.value, fan_in, random);
     }
 
     [[nodiscard]] Var forward(const Var& x) const {
         const Call call(name, x, weight);
-        return convolve(x, weight, bias, options_, Rank);
+        if constexpr (IsTransposed) {
+            Var y = convolve_transposed(x, weight, options_, Rank);
+            return bias.defined() ? with_channel_bias(std::move(y), bias, Rank) : y;
+        } else {
+            return convolve(x, weight, bias, options_, Rank);
+        }
     }
 
     void name_members(nn::Members& add) { add("weight", weight)("bias", bias); }
 
 private:
-    static constexpr const char* name = Rank == 1 ? "Conv1d" : "Conv2d";
+    static constexpr const char* name =
+        IsTransposed ? (Rank == 1 ? "ConvTranspose1d" : "ConvTranspose2d") : (Rank == 1 ? "Conv1d" : "Conv2d");
     ConvOptions options_;
 };
 
@@ -79,6 +86,8 @@ public:
 
 using Conv1d = detail::bases::Convolution<1>;
 using Conv2d = detail::bases::Convolution<2>;
+using ConvTranspose1d = detail::bases::Convolution<1, true>;
+using ConvTranspose2d = detail::bases::Convolution<2, true>;
 
 class Embedding : public detail::Layer<Embedding> {
 public:

@@ -120,35 +120,30 @@ struct ConvLayout {
     }
 };
 
-inline ConvGeometry conv_geometry(const Shape& input, const Shape& weights, const ConvOptions& options) {
-    const Index groups = options.groups();
-    if (groups < 1 || input[1] % groups != 0 || weights[0] % groups != 0)
-        fail<ShapeError>("the groups, ", groups, ", must divide the ", input[1], " input and ", weights[0],
-                         " output channels");
-    if (input[1] / groups != weights[1])
-        fail<ShapeError>("the input has ", input[1] / groups, " channels in each group, and the weights expect ",
-                         weights[1]);
-    return {
-        input[0],
-        input[1],
-        weights[0],
-        groups,
-        fit_window(input[2], weights[2], options.stride().height, options.padding().height, options.dilation().height),
-        fit_window(input[3], weights[3], options.stride().width, options.padding().width, options.dilation().width)};
+/// The shapes are NCHW. With one spatial axis their height is 1, and the options' height does not count.
+inline ConvGeometry conv_geometry(const Shape& input, const Shape& weights, const ConvOptions& options,
+                                  int spatial_rank = 2) {
+    const Index groups = options.groups(), *const x = input.begin(), *const w = weights.begin();
+    if (groups < 1 || x[1] % groups != 0 || w[0] % groups != 0)
+        fail<ShapeError>("the groups, ", groups, ", must divide the ", x[1], " input and ", w[0], " output channels");
+    if (x[1] / groups != w[1])
+        fail<ShapeError>("the input has ", x[1] / groups, " channels in each group, and the weights expect ", w[1]);
+    return {x[0],
+            x[1],
+            w[0],
+            groups,
+            fit_window(x[2], w[2], spatial_rank == 1 ? Sliding() : sliding_of(options, -2), options.is_same()),
+            fit_window(x[3], w[3], sliding_of(options, -1), options.is_same())};
 }
 
 /// Checks a convolution over one or two spatial axes.
-NABLA_LAZY NABLA_NOINLINE ConvAttributes conv_attributes(const Shape& x, const Shape& weights, ConvOptions options,
-                                                         int spatial_rank) {
+NABLA_LAZY NABLA_NOINLINE ConvAttributes conv_attributes(const Shape& x, const Shape& weights,
+                                                         const ConvOptions& options, int spatial_rank) {
     const ConvLayout layout(x, weights, spatial_rank);
-    if (spatial_rank == 1)
-        options = options.stride(1, options.stride().width)
-                      .padding(0, options.padding().width)
-                      .dilation(1, options.dilation().width);
-    const ConvGeometry g = conv_geometry(layout.to_nchw(x), layout.to_nchw(weights), options);
+    const ConvGeometry g = conv_geometry(layout.to_nchw(x), layout.to_nchw(weights), options, spatial_rank);
     return {g, layout.from_nchw(conv_shape(g, ConvRole::Output))};
 }
-NABLA_COMPILED_ONCE(ConvAttributes conv_attributes(const Shape&, const Shape&, ConvOptions, int));
+NABLA_COMPILED_ONCE(ConvAttributes conv_attributes(const Shape&, const Shape&, const ConvOptions&, int));
 
 template <class X, class W, class Bias>
 Joint<X, W, Bias> convolve(const X& x, const W& weights, const Bias& bias, const ConvOptions& options, int rank) {
@@ -183,33 +178,56 @@ Joint<Self, W, Bias> WindowMethods<Self>::conv1d(const W& weights, const Bias& b
     return convolve(self(), weights, bias, options, 1);
 }
 
-/// The smallest input that gives `output` positions.
-inline Index transposed_extent(Index output, Index kernel, Index stride, Index pad, Index dilation) {
-    fit_window(max_index / 2, kernel, stride, pad, dilation); // checks the options
-    if (output < 1 || output > max_index / 4 / stride) fail<ShapeError>("an image cannot have an extent of ", output);
-    const Index extent = (output - 1) * stride + (kernel - 1) * dilation + 1 - 2 * pad;
-    if (extent < 1) fail<ShapeError>("padding ", pad, " leaves nothing of the output");
+/// The smallest input that gives `output` positions along `axis`, plus the output padding. With `same` it is the
+/// largest.
+NABLA_LAZY Index transposed_extent(Index output, Index kernel, const ConvOptions& options, int axis) {
+    const Sliding& s = sliding_of(options, axis);
+    fit_window(max_index / 2, kernel, s); // checks the options
+    if (output < 1 || output > max_index / 4 / s.stride) fail<ShapeError>("an image cannot have an extent of ", output);
+    const Index extra = axis == -2 ? options.output_padding().height : options.output_padding().width;
+    if (extra < 0 || extra >= (options.is_same() ? 1 : std::max(s.stride, s.dilation)))
+        fail<ShapeError>("output_padding ", extra, " must be below the stride or the dilation, and 0 with same()");
+    if (options.is_same()) return output * s.stride;
+    const Index extent = (output - 1) * s.stride + (kernel - 1) * s.dilation + 1 - s.before - s.after + extra;
+    if (extent < 1) fail<ShapeError>("padding ", std::max(s.before, s.after), " leaves nothing of the output");
     return extent;
 }
 
 /// A transposed convolution is the backward pass of the convolution whose output has the shape of its input.
-NABLA_LAZY ConvAttributes transposed_conv_attributes(const Shape& input, const Shape& w, const ConvOptions& options) {
-    const ConvLayout layout(input, w, 2);
-    const Shape x = layout.to_nchw(input);
+NABLA_LAZY ConvAttributes transposed_conv_attributes(const Shape& input, const Shape& weights,
+                                                     const ConvOptions& options, int spatial_rank) {
+    const ConvLayout layout(input, weights, spatial_rank);
+    const Shape x = layout.to_nchw(input), w = layout.to_nchw(weights);
     if (x[1] != w[0]) fail<ShapeError>("the input has ", x[1], " channels, and the weights expect ", w[0]);
-    const Shape result(
-        x[0], Shape(w[1], std::max<Index>(options.groups(), 1)).numel(),
-        transposed_extent(x[2], w[2], options.stride().height, options.padding().height, options.dilation().height),
-        transposed_extent(x[3], w[3], options.stride().width, options.padding().width, options.dilation().width));
-    return {conv_geometry(result, w, options), layout.from_nchw(result)};
+    const Shape result(x[0], Shape(w[1], std::max<Index>(options.groups(), 1)).numel(),
+                       spatial_rank == 1 ? 1 : transposed_extent(x[2], w[2], options, -2),
+                       transposed_extent(x[3], w[3], options, -1));
+    ConvGeometry g = conv_geometry(result, w, options, spatial_rank);
+    // Output padding of a stride or more makes room for windows that the input has no element for.
+    g.y.output = x[2];
+    g.x.output = x[3];
+    return {g, layout.from_nchw(result)};
+}
+
+template <class X, class W>
+Joint<X, W> convolve_transposed(const X& x, const W& weights, const ConvOptions& options, int rank) {
+    return apply<ConvInputGradient>(transposed_conv_attributes(shape_of(x), shape_of(weights), options, rank), weights,
+                                    x, Tensor());
+}
+
+/// Adds a bias to each channel of a result with `rank` spatial axes.
+template <class Y, class Bias>
+Joint<Y, Bias> with_channel_bias(Y y, const Bias& bias, int rank) {
+    const Index channels = shape_of(y)[-1 - rank];
+    require_bias(value_of(bias), channels);
+    return std::move(y).add(bias.reshape(rank == 1 ? Dims(channels, 1) : Dims(channels, 1, 1)));
 }
 
 template <class Self>
 template <class W>
 Joint<Self, W> WindowMethods<Self>::conv_transpose2d(const W& weights, const ConvOptions& options) const {
     const Call call("conv_transpose2d", self(), weights);
-    return apply<ConvInputGradient>(transposed_conv_attributes(shape_of(self()), shape_of(weights), options), weights,
-                                    self(), Tensor());
+    return convolve_transposed(self(), weights, options, 2);
 }
 
 template <class Self>
@@ -217,10 +235,22 @@ template <class W, class Bias>
 Joint<Self, W, Bias> WindowMethods<Self>::conv_transpose2d(const W& weights, const Bias& bias,
                                                            const ConvOptions& options) const {
     const Call call("conv_transpose2d", self(), weights, bias);
-    Joint<Self, W> result = conv_transpose2d(weights, options);
-    const Index channels = shape_of(result)[-3];
-    require_bias(value_of(bias), channels);
-    return std::move(result).add(bias.reshape(channels, 1, 1));
+    return with_channel_bias(convolve_transposed(self(), weights, options, 2), bias, 2);
+}
+
+template <class Self>
+template <class W>
+Joint<Self, W> WindowMethods<Self>::conv_transpose1d(const W& weights, const ConvOptions& options) const {
+    const Call call("conv_transpose1d", self(), weights);
+    return convolve_transposed(self(), weights, options, 1);
+}
+
+template <class Self>
+template <class W, class Bias>
+Joint<Self, W, Bias> WindowMethods<Self>::conv_transpose1d(const W& weights, const Bias& bias,
+                                                           const ConvOptions& options) const {
+    const Call call("conv_transpose1d", self(), weights, bias);
+    return with_channel_bias(convolve_transposed(self(), weights, options, 1), bias, 1);
 }
 
 /// Checks a pass on matrices with one image, or one filter, to a row.

@@ -1,4 +1,4 @@
-// Max and average pooling over the last two axes.
+// The primitives of max and average pooling over the last two axes. pooling_forms.hpp has the calls that apply them.
 #pragma once
 
 #include "../kernels/conv/pooling.hpp"
@@ -6,19 +6,13 @@
 
 namespace nabla::detail {
 
-/// The checked sizes of a pooling, which are the attributes of all the primitives in this file.
+/// The checked sizes of a pooling, which are the attributes of all the primitives in this file. Every window covers
+/// some of the input, and none is dilated.
 struct Pooling {
     Index planes;
     WindowAxis y;
     WindowAxis x;
-
-    Pooling(const Shape& input, Index kernel, Index stride, Index pad) {
-        if (input.rank() != 3 && input.rank() != 4) fail<ShapeError>("the input must be (N, C, H, W) or (C, H, W)");
-        planes = extent_of(input, 0, input.rank() - 2);
-        y = fit_window(input[-2], kernel, stride, pad, 1);
-        x = fit_window(input[-1], kernel, stride, pad, 1);
-        if (pad > kernel / 2) fail<ShapeError>("padding ", pad, " is more than half of kernel ", kernel);
-    }
+    Index divisor; ///< of an average: the size of a window, or else 1
 
     Shape input_shape(const Tensor& output) const { return shape_of(output).with(-2, y.input).with(-1, x.input); }
     Shape output_shape(const Tensor& input) const { return shape_of(input).with(-2, y.output).with(-1, x.output); }
@@ -118,8 +112,7 @@ struct AveragePool : Linear<1> {
         const Tensor input = dense(x, body(y).dtype);
         with_float_type(body(y).dtype, [&](auto type) {
             using T = decltype(type);
-            const auto window_size = static_cast<T>(p.y.kernel * p.x.kernel);
-            pool_planes<SumReducer>(elements<T>(input), elements<T>(y), p.planes, p.y, p.x, window_size);
+            pool_planes<SumReducer>(elements<T>(input), elements<T>(y), p.planes, p.y, p.x, static_cast<T>(p.divisor));
         });
     }
     NABLA_LAZY static bool eval_on_device(const Pooling& p, const Tensor& x, const Tensor& y);
@@ -142,7 +135,8 @@ struct AveragePoolBackward : Linear<1> {
         with_float_type(body(of_x).dtype, [&](auto type) {
             using T = decltype(type);
             pool_backward<AveragePoolBackwardKernel, T>(
-                {nullptr, nullptr, elements<T>(shares), elements<T>(of_x), nullptr}, p.planes, p.y, p.x);
+                {nullptr, nullptr, elements<T>(shares), elements<T>(of_x), nullptr}, p.planes, p.y, p.x,
+                static_cast<T>(p.divisor));
         });
     }
     NABLA_LAZY static bool eval_on_device(const Pooling& p, const Tensor& upstream, const Tensor& of_x);
@@ -154,18 +148,6 @@ NABLA_PRIMITIVE(AveragePoolBackward);
 template <class>
 Var AveragePool::gradient(const Pooling& p, Step& step) {
     return apply<AveragePoolBackward>(p, step.upstream);
-}
-
-template <class Self>
-Self WindowMethods<Self>::max_pool2d(Integer kernel, Integer stride, Integer padding) const {
-    const Call call("max_pool2d", self());
-    return apply<MaxPool>({shape_of(self()), kernel, stride, padding}, self());
-}
-
-template <class Self>
-Self WindowMethods<Self>::avg_pool2d(Integer kernel, Integer stride, Integer padding) const {
-    const Call call("avg_pool2d", self());
-    return apply<AveragePool>({shape_of(self()), kernel, stride, padding}, self());
 }
 
 } // namespace nabla::detail

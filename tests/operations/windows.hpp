@@ -1,4 +1,4 @@
-// The rows of convolution and pooling.
+// The rows of convolution, pooling and interpolation.
 #pragma once
 
 #include "shapes.hpp"
@@ -94,17 +94,110 @@ struct RowConvolution {
     }
 };
 
-/// The settings are the kernel, the stride and the padding, which holds `outside`.
-inline Array pooled(Statistic statistic, const Array& x, const Dims& s, double outside) {
-    const Array wide = padded(padded(x, -2, s[2], s[2], outside), -1, s[2], s[2], outside);
-    const std::vector<Dims> taps = positions(Shape(s[0], s[0]));
-    const auto places = [&](int axis) { return (wide.shape[axis] - s[0]) / s[1] + 1; };
-    return tabulated(x.shape.with(-2, places(-2)).with(-1, places(-1)), [&](const Dims& i) {
+/// With so many zeros at the top, bottom, left and right.
+inline Array with_border(const Array& x, Int top, Int bottom, Int left, Int right) {
+    return padded(padded(x, -2, top, bottom, 0), -1, left, right, 0);
+}
+
+/// A transposed convolution along the last axis, which gives `length` elements.
+inline Array spread_back_1d(const Array& y, const Array& w, const Array& bias, const Dims& s, Int length) {
+    const Shape input = y.shape.with(-2, w.shape[1] * s[6]).with(-1, length);
+    const Array x = spread_back(with_axis(y, -2), with_axis(w, -2), s.with(2, 0), input.inserted(-2, 1));
+    return reshaped(x + per_channel(bias), input);
+}
+
+/// The windows of a pooling along one axis.
+struct PoolAxis {
+    Int kernel, stride, before, after, dilation = 1;
+    bool ceil_mode = false;
+
+    /// The positions in each window, without those that lie beyond the padding.
+    std::vector<std::vector<Int>> over(Int extent) const {
+        std::vector<std::vector<Int>> windows;
+        const Int end = extent + after + (ceil_mode ? stride - 1 : 0);
+        for (Int start = -before; start < extent && start + (kernel - 1) * dilation < end; start += stride) {
+            windows.emplace_back();
+            for (Int tap = 0; tap < kernel && start + tap * dilation < extent + after; ++tap)
+                windows.back().push_back(start + tap * dilation);
+        }
+        return windows;
+    }
+};
+
+/// Pools the last two axes. Padding is left out, or counts as zeros.
+inline Array pooled(Statistic statistic, const Array& x, const PoolAxis& y_axis, const PoolAxis& x_axis,
+                    bool counts_padding) {
+    const auto rows = y_axis.over(x.shape[-2]), columns = x_axis.over(x.shape[-1]);
+    return tabulated(x.shape.with(-2, Int(rows.size())).with(-1, Int(columns.size())), [&](const Dims& i) {
         Group window;
-        for (const Dims& tap : taps)
-            window.push_back(wide[i.with(-2, i[-2] * s[1] + tap[0]).with(-1, i[-1] * s[1] + tap[1])]);
+        for (const Int row : rows[std::size_t(i[-2])]) {
+            for (const Int column : columns[std::size_t(i[-1])]) {
+                const bool is_inside = row >= 0 && row < x.shape[-2] && column >= 0 && column < x.shape[-1];
+                if (is_inside || counts_padding) window.push_back(is_inside ? x[i.with(-2, row).with(-1, column)] : 0);
+            }
+        }
         return statistic(window);
     });
+}
+
+/// The settings are the kernel, the stride and the padding.
+inline Array pooled(Statistic statistic, const Array& x, const Dims& s, int axes) {
+    const PoolAxis windows{s[0], s[1], s[2], s[2]};
+    return pooled(statistic, x, axes == 2 ? windows : PoolAxis{1, 1, 0, 0}, windows, statistic == mean_of);
+}
+
+// Here they are the kernel's height and width, the stride and dilation of the width, the padding before and after,
+// ceil_mode and count_include_pad. The height has the stride and the dilation the other way round.
+
+inline PoolOptions pool_options_of(const Dims& s) {
+    const PoolOptions options = PoolOptions().stride(s[3], s[2]).dilation(s[2], s[3]);
+    return options.padding(s[4]).padding_after(s[5]).ceil_mode(s[6] == 1).count_include_pad(s[7] == 1);
+}
+
+inline Array pooled_with_options(Statistic statistic, const Array& x, const Dims& s, int axes) {
+    return pooled(statistic, x, axes == 2 ? PoolAxis{s[0], s[3], s[4], s[5], s[2], s[6] == 1} : PoolAxis{1, 1, 0, 0},
+                  {s[1], s[2], s[4], s[5], s[3], s[6] == 1}, statistic == mean_of && s[7] == 1);
+}
+
+/// Gives `axis` `count` elements, each of them the sum of `weight(output, input)` times the inputs.
+template <class Weight>
+Array resampled(const Array& x, int axis, Int count, Weight weight) {
+    return tabulated(x.shape.with(axis, count), [&](const Dims& i) {
+        double sum = 0;
+        for (Int j = 0; j < x.shape[axis]; ++j) sum += weight(i[axis], j) * x[i.with(axis, j)];
+        return sum;
+    });
+}
+
+inline Array adaptively_pooled(const Array& x, int axis, Int count) {
+    const Int extent = x.shape[axis];
+    return resampled(x, axis, count, [&](Int i, Int j) {
+        const Int first = i * extent / count, end = ((i + 1) * extent + count - 1) / count;
+        return j >= first && j < end ? 1 / double(end - first) : 0;
+    });
+}
+
+/// By a tent or by Keys's cubic, over a signal that repeats its ends.
+inline Array resized_smoothly(const Array& x, int axis, Int count, bool is_cubic, bool align_corners,
+                              double factor = 0) {
+    const Int extent = x.shape[axis];
+    const double step = factor > 0 ? 1 / factor : double(extent) / double(count);
+    return resampled(x, axis, count, [&](Int i, Int j) {
+        const double place = align_corners ? double(i * (extent - 1)) / double(std::max<Int>(count - 1, 1))
+                                           : (double(i) + 0.5) * step - 0.5;
+        double weight = 0;
+        for (Int tap = -2; tap < extent + 2; ++tap) {
+            const double d = std::abs(place - double(tap));
+            if (std::clamp<Int>(tap, 0, extent - 1) != j || d >= (is_cubic ? 2 : 1)) continue;
+            if (!is_cubic) weight += 1 - d;
+            else weight += d < 1 ? 1.25 * d * d * d - 2.25 * d * d + 1 : -0.75 * d * d * d + 3.75 * d * d - 6 * d + 3;
+        }
+        return weight;
+    });
+}
+
+inline Array resized_to_nearest(const Array& x, int axis, Int count, bool is_centred = false) {
+    return EACH(x.shape.with(axis, count), x[i.with(axis, (2 * i[axis] + is_centred) * x.shape[axis] / (2 * count))]);
 }
 
 inline std::vector<Row> window_rows() {
@@ -118,6 +211,8 @@ inline std::vector<Row> window_rows() {
         "(2,3,3) (2,2,1,1) (2) [1,1,0,0,1,1,1]";
     constexpr const char* poolings = "(b,2,4,5) [3,2,1] | (2,5,5) [1,1,0] | (2,5,5) [2,2,0] | (2,5,5) [2,1,1] | "
                                      "(2,5,5) [2,3,0] | (2,5,5) [5,9,2]";
+    constexpr const char* with_options = "(b,2,4,6) [2,3,2,1,0,0,1,1] | (2,5,4) [3,2,1,1,1,0,0,0] | "
+                                         "(2,6,7) [2,3,3,2,1,2,1,1] | (2,3,2) [3,3,1,1,2,2,0,0]";
     static constexpr Row rows[] = {
         ROW(conv2d, conv2d(x, y, z, options_of(s)), convolved(x, y, s) + per_channel(z), convolutions, Gives::Float,
             many_roundings),
@@ -139,10 +234,60 @@ inline std::vector<Row> window_rows() {
             RowConvolution(x.shape[0], s).weight_gradient(x, y), "(b,40) (b,18) [2,4,5,3,3,2,1]", Gives::Float,
             many_roundings),
 
-        ROW(max_pool2d, max_pool2d(x, s[0], s[1], s[2]), pooled(max_of, x, s, -inf), poolings, Gives::Extreme),
-        ROW(max_pool2d, max_pool2d(x, 2), pooled(max_of, x, Dims(2, 2, 0), -inf), "(2,4,5)", Gives::Extreme),
-        ROW(avg_pool2d, avg_pool2d(x, s[0], s[1], s[2]), pooled(mean_of, x, s, 0), poolings, Gives::Float),
-        ROW(avg_pool2d, avg_pool2d(x, 2), pooled(mean_of, x, Dims(2, 2, 0), 0), "(2,4,5)", Gives::Float),
+        ROW(conv2d, conv2d(x, y, options_of(s).same()),
+            convolved(with_border(x, s[7] / 2, s[7] - s[7] / 2, 0, 1), y, s),
+            "(b,2,4,5) (3,2,4,2) [1,1,0,0,1,1,1,3] | (2,6,6) (2,1,2,3) [2,2,0,0,3,1,2,2]", Gives::Float,
+            many_roundings),
+        ROW(conv2d, conv2d(x, y, ConvOptions().padding_before(2, 0).padding_after(1, 3)),
+            convolved(with_border(x, 2, 1, 0, 3), y, s), "(2,2,3,3) (3,2,2,2) [1,1,0,0,1,1,1]", Gives::Float,
+            many_roundings),
+        ROW(conv_transpose2d, conv_transpose2d(x, y, options_of(s).output_padding(1, 2)),
+            spread_back(x, y, s, Shape(3, 5, 7)), "(2,2,2) (2,3,2,2) [2,1,0,0,1,3,1]", Gives::Float, many_roundings),
+        ROW(conv_transpose1d, conv_transpose1d(x, y, z, options_of(s).output_padding(2)),
+            spread_back_1d(x, y, z, s, 10), "(b,2,3) (2,3,4) (3) [3,3,1,1,1,1,1] | (2,3) (2,1,2) (2) [3,3,0,0,1,1,2]",
+            Gives::Float, many_roundings),
+        ROW(conv_transpose1d, conv_transpose1d(x, y, ConvOptions().stride(2).same()), spread_back_1d(x, y, 0, s, 6),
+            "(2,2,3) (2,3,5) [2,2,1,1,1,1,1]", Gives::Float, many_roundings),
+
+        ROW(max_pool2d, max_pool2d(x, s[0], s[1], s[2]), pooled(max_of, x, s, 2), poolings, Gives::Extreme),
+        ROW(max_pool2d, max_pool2d(x, 2), pooled(max_of, x, Dims(2, 2, 0), 2), "(2,4,5)", Gives::Extreme),
+        ROW(max_pool2d, max_pool2d(x, {2, 3}), pooled(max_of, x, {2, 2, 0, 0}, {3, 3, 0, 0}, false), "(2,4,7)",
+            Gives::Extreme),
+        ROW(max_pool2d, max_pool2d(x, {s[0], s[1]}, pool_options_of(s)), pooled_with_options(max_of, x, s, 2),
+            with_options, Gives::Extreme),
+        ROW(max_pool1d, max_pool1d(x, s[0], s[1], s[2]), pooled(max_of, x, s, 1), "(b,2,7) [3,2,1] | (2,5) [2,2,0]",
+            Gives::Extreme),
+        ROW(max_pool1d, max_pool1d(x, s[1], pool_options_of(s)), pooled_with_options(max_of, x, s, 1),
+            "(b,2,8) [1,3,2,1,0,0,1,1] | (2,7) [1,2,1,2,1,2,0,0]", Gives::Extreme),
+        ROW(avg_pool2d, avg_pool2d(x, s[0], s[1], s[2]), pooled(mean_of, x, s, 2), poolings, Gives::Float),
+        ROW(avg_pool2d, avg_pool2d(x, 2), pooled(mean_of, x, Dims(2, 2, 0), 2), "(2,4,5)", Gives::Float),
+        ROW(avg_pool2d, avg_pool2d(x, {2, 3}), pooled(mean_of, x, {2, 2, 0, 0}, {3, 3, 0, 0}, false), "(2,4,7)",
+            Gives::Float),
+        ROW(avg_pool2d, avg_pool2d(x, {s[0], s[1]}, pool_options_of(s)), pooled_with_options(mean_of, x, s, 2),
+            with_options, Gives::Float),
+        ROW(avg_pool1d, avg_pool1d(x, s[0], s[1], s[2]), pooled(mean_of, x, s, 1), "(b,2,7) [3,2,1] | (2,5) [2,2,0]",
+            Gives::Float),
+        ROW(avg_pool1d, avg_pool1d(x, s[1], pool_options_of(s)), pooled_with_options(mean_of, x, s, 1),
+            "(b,2,8) [1,3,2,1,0,0,1,1] | (2,7) [1,2,1,2,1,2,0,0]", Gives::Float),
+        ROW(adaptive_avg_pool2d, adaptive_avg_pool2d(x, s),
+            adaptively_pooled(adaptively_pooled(x, -2, s[0]), -1, s[-1]),
+            "(b,2,5,3) [2,4] | (2,3,4) [1] | (2,3,4) [1,2]", Gives::Float, many_roundings),
+        ROW(adaptive_avg_pool1d, adaptive_avg_pool1d(x, 3), adaptively_pooled(x, -1, 3), "(b,2,7)", Gives::Float,
+            many_roundings),
+
+        ROW(interpolate, nn::interpolate(x, s), resized_to_nearest(resized_to_nearest(x, -2, s[0]), -1, s[-1]),
+            "(b,2,3,7) [5,4] | (2,4,2) [2,4] | (1,2,3,2) [3]", Gives::Same),
+        ROW(interpolate, nn::interpolate(x, s, Interpolation::NearestExact), resized_to_nearest(x, -1, s[0], true),
+            "(b,2,5) [8] | (2,2,9) [2]", Gives::Same),
+        ROW(interpolate, nn::interpolate(x, s[0], Interpolation::Linear, s[1] == 1),
+            resized_smoothly(x, -1, s[0], false, s[1] == 1), "(b,2,4) [7,0] | (2,2,9) [4,1] | (1,2,3) [1,1]",
+            Gives::Float, many_roundings),
+        ROW(interpolate, nn::interpolate(x, ScaleFactor(1.5, 0.7), Interpolation::Bilinear),
+            resized_smoothly(resized_smoothly(x, -2, 4, false, false, 1.5), -1, 3, false, false, 0.7), "(b,2,3,5)",
+            Gives::Float, many_roundings),
+        ROW(interpolate, nn::interpolate(x, {s[0], s[1]}, Interpolation::Bicubic, s[2] == 1),
+            resized_smoothly(resized_smoothly(x, -2, s[0], true, s[2] == 1), -1, s[1], true, s[2] == 1),
+            "(b,2,3,5) [5,3,0] | (2,5,2) [3,6,1] | (2,1,2) [2,1,0]", Gives::Float, many_roundings),
     };
     return {std::begin(rows), std::end(rows)};
 }

@@ -6,7 +6,7 @@
 namespace nabla::detail {
 
 /// One spatial axis. Tap `k` of output `o` reads input `o * stride - pad + k * dilation`; outside 0 to `input` that
-/// is padding.
+/// is padding. So `pad` is the padding in front, and `output` alone tells how much there is behind.
 struct WindowAxis {
     Index input;
     Index output;

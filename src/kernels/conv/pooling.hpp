@@ -16,8 +16,12 @@ struct WindowRange {
           last(std::min(output * axis.stride - axis.pad + axis.kernel, axis.input)) {}
 };
 
-/// The padding that is written out beside a row. More than the row itself would cost more than it saves.
-inline Index written_padding(const WindowAxis& x) { return x.pad <= x.input ? x.pad : 0; }
+/// The padding to write out on both sides of a row, so that it holds every window. It is -1, for none, where it would
+/// be more than the row itself, which costs more than it saves.
+NABLA_NOINLINE inline Index written_padding(const WindowAxis& x) {
+    const Index needed = std::max(x.pad, (x.output - 1) * x.stride + x.kernel - x.pad - x.input);
+    return needed <= x.input ? needed : -1;
+}
 
 namespace NABLA_ISA {
 
@@ -49,7 +53,7 @@ struct PoolKernel {
     NABLA_INLINE static void run(const T* plane, T* result, Index planes, const WindowAxis* down,
                                  const WindowAxis* across, T divisor, T* scratch) {
         const WindowAxis y = *down, x = *across;
-        const Index margin = written_padding(x);
+        const Index written = written_padding(x), margin = std::max<Index>(written, 0);
         const Index padded = x.input + 2 * margin;
         for (; planes > 0; --planes, plane += y.input * x.input, result += y.output * x.output) {
             for (Index row = 0; row < y.output; ++row) {
@@ -60,7 +64,7 @@ struct PoolKernel {
                                              x.input, x.input);
             }
             // Where windows are close together, reducing at every position beats picking out the wanted ones first.
-            const bool everywhere = margin == x.pad && x.output * V::width > padded;
+            const bool everywhere = written >= 0 && x.output * V::width > padded;
             if (everywhere) {
                 for_vectors<V>(y.output * padded - x.kernel + 1, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
                     V total = span.load(scratch + i);
@@ -71,12 +75,11 @@ struct PoolKernel {
             }
             for (Index row = 0; row < y.output; ++row) {
                 for (Index column = 0; column < x.output; ++column) {
-                    const T* const line = scratch + row * padded;
+                    const T* const line = scratch + row * padded + margin;
                     const WindowRange range(x, column);
                     result[row * x.output + column] =
-                        everywhere
-                            ? line[column * x.stride]
-                            : reduce_run<Reducer, V>(line + margin + range.first, range.last - range.first) / divisor;
+                        everywhere ? line[column * x.stride - x.pad]
+                                   : reduce_run<Reducer, V>(line + range.first, range.last - range.first) / divisor;
                 }
             }
         }
@@ -104,13 +107,14 @@ void pool_planes(const T* input, T* output, Index planes, const WindowAxis& y, c
     const Index plane_work = 2 * y.input * x.input;
     const Index planes_per_task = divide_up(work_per_task, plane_work);
     const Team team(divide_up(planes, planes_per_task), work_per_task);
-    const Index scratch_size = round_up(y.output * (x.input + 2 * written_padding(x)), 16);
+    const Index scratch_size = round_up(y.output * (x.input + 2 * std::max<Index>(written_padding(x), 0)), 16);
     const Workspace<T> scratch(team.size() * scratch_size);
     team.run([&](Index task, int worker) {
         const Index first = task * planes_per_task;
-        call_pooling<PoolKernel<Reducer>, T>(
-            can_pool_halves<T>(x), input + first * y.input * x.input, output + first * y.output * x.output,
-            std::min(planes_per_task, planes - first), &y, &x, divisor, &scratch[worker * scratch_size]);
+        call_pooling<PoolKernel<Reducer>, T>(has_simd<T> && can_pool_halves<T>(y, x), input + first * y.input * x.input,
+                                             output + first * y.output * x.output,
+                                             std::min(planes_per_task, planes - first), &y, &x, divisor,
+                                             &scratch[worker * scratch_size]);
     });
 }
 
@@ -153,7 +157,7 @@ struct MaxPoolBackwardKernel {
                     if constexpr (V::width > 1) {
                         const Index left = column * x.stride - x.pad, corner = rows.first * x.input + left;
                         const Index end = (rows.last - 1) * x.input + left + x.kernel + 2 * V::width;
-                        if (suits_vectors(x) && plane + corner >= 0 && plane + end <= planes * area) {
+                        if (suits_vectors(y, x) && plane + corner >= 0 && plane + end <= planes * area) {
                             const Index count = std::min<Index>(V::width, x.output - column);
                             T offsets[V::width];
                             locate(at.input + plane + corner, rows.last - rows.first, left, x,
@@ -172,8 +176,8 @@ struct MaxPoolBackwardKernel {
 
 private:
     /// An offset within a window must be exact as a float.
-    NABLA_INLINE static bool suits_vectors(const WindowAxis& x) {
-        return x.stride <= 2 && x.output > 1 && x.kernel <= 64 && x.input <= 1 << 16;
+    NABLA_INLINE static bool suits_vectors(const WindowAxis& y, const WindowAxis& x) {
+        return x.stride <= 2 && x.output > 1 && y.kernel + x.kernel <= 128 && x.input <= 1 << 16;
     }
 
     /// Backwards and without a branch, which would be unpredictable. Nothing in the window is greater, so whatever is
@@ -213,18 +217,17 @@ struct AveragePoolBackwardKernel {
 
     struct Halves {
         template <class V, class T>
-        NABLA_INLINE static void run(const PoolGradients<T>* at, Index planes, const WindowAxis* y,
-                                     const WindowAxis* x) {
-            HalvedPlanes<V>(planes, *y, *x).spread(at->upstream, at->gradient);
+        NABLA_INLINE static void run(const PoolGradients<T>* at, Index planes, const WindowAxis* y, const WindowAxis* x,
+                                     T divisor) {
+            HalvedPlanes<V>(planes, *y, *x).spread(at->upstream, at->gradient, divisor);
         }
     };
 
     template <class V, class T>
     NABLA_INLINE static void run(const PoolGradients<T>* arrays, Index planes, const WindowAxis* down,
-                                 const WindowAxis* across) {
+                                 const WindowAxis* across, T divisor) {
         PoolGradients<T> at = *arrays;
         const WindowAxis y = *down, x = *across;
-        const auto divisor = static_cast<T>(y.kernel * x.kernel);
         for (; planes > 0; --planes, at.gradient += y.input * x.input) {
             std::fill_n(at.gradient, y.input * x.input, T{0});
             for (Index row = 0; row < y.output; ++row) {
@@ -240,14 +243,17 @@ struct AveragePoolBackwardKernel {
     }
 };
 
-template <class Kernel, class T>
-void pool_backward(const PoolGradients<T>& all, Index planes, const WindowAxis& y, const WindowAxis& x) {
+/// Only an average has a `divisor`.
+template <class Kernel, class T, class... Divisor>
+void pool_backward(const PoolGradients<T>& all, Index planes, const WindowAxis& y, const WindowAxis& x,
+                   Divisor... divisor) {
     parallel_ranges(planes, 2 * y.input * x.input, [&](Index begin, Index end) {
         const Index in = begin * y.input * x.input, out = begin * y.output * x.output;
         const auto from = [](auto* array, Index first) { return array ? array + first : nullptr; };
         const PoolGradients<T> some{from(all.input, in), from(all.maxima, out), from(all.upstream, out),
                                     from(all.gradient, in), from(all.positions, out)};
-        call_pooling<Kernel, T>(all.gradient && can_pool_halves<T>(x), &some, end - begin, &y, &x);
+        call_pooling<Kernel, T>(all.gradient && has_simd<T> && can_pool_halves<T>(y, x), &some, end - begin, &y, &x,
+                                divisor...);
     });
 }
 

@@ -6,10 +6,12 @@
 
 namespace nabla::detail::NABLA_ISA {
 
-/// Whether this file's kernels can do a pooling, which has the same window along both axes.
+/// Whether this file's kernels can do a pooling.
 template <class T>
-bool can_pool_halves(const WindowAxis& x) {
-    return x.kernel == 2 && x.stride == 2 && x.pad == 0 && uses_vectors<T>();
+NABLA_NOINLINE bool can_pool_halves(const WindowAxis& y, const WindowAxis& x) {
+    for (const WindowAxis* axis : {&y, &x})
+        if (axis->kernel != 2 || axis->stride != 2 || axis->pad != 0 || 2 * axis->output > axis->input) return false;
+    return uses_vectors<T>();
 }
 
 /// Rows are often shorter than a few vectors, and partial stores are slow. So a vector may run over the end of its
@@ -54,10 +56,11 @@ public:
         clear_uncovered(gradient);
     }
 
-    /// Gives a quarter of each of `upstream` to every element of its window.
-    NABLA_INLINE void spread(const T* upstream, T* gradient) const {
+    /// Gives a share of each of `upstream` to every element of its window.
+    NABLA_INLINE void spread(const T* upstream, T* gradient, T divisor) const {
+        const T fraction = 1 / divisor;
         for_windows([=](auto windows) NABLA_INLINE_LAMBDA {
-            V share = windows.load_output(upstream) * 0.25;
+            V share = windows.load_output(upstream) * fraction;
             V corners[] = {share, share, share, share};
             windows.store_corners(gradient, corners);
         });

@@ -12,7 +12,8 @@ namespace nabla::detail::NABLA_ISA {
 /// Every output must read some pixel of the input, and there must be enough of them to repay a copy of the weights.
 inline bool is_reversible(const ConvGeometry& g) {
     const auto suits = [](const WindowAxis& axis) {
-        return axis.stride == 1 && axis.pad <= (axis.kernel - 1) * axis.dilation && axis.input >= axis.dilation;
+        return axis.stride == 1 && axis.pad <= (axis.kernel - 1) * axis.dilation &&
+               axis.output <= axis.pad + axis.input && axis.input >= axis.dilation;
     };
     return suits(g.y) && suits(g.x) && g.y.kernel * g.x.kernel > 1 && g.batch * g.y.input * g.x.input >= 256;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../elementwise.hpp"
+#include "../pooling_forms.hpp"
 
 namespace nabla {
 
@@ -53,6 +54,17 @@ template <class X, class W, class Bias>
     return x.conv_transpose2d(weights, bias, options);
 }
 
+template <class X, class W>
+[[nodiscard]] detail::Joint<X, W> conv_transpose1d(const X& x, const W& weights, const ConvOptions& options = {}) {
+    return x.conv_transpose1d(weights, options);
+}
+
+template <class X, class W, class Bias>
+[[nodiscard]] detail::Joint<X, W, Bias> conv_transpose1d(const X& x, const W& weights, const Bias& bias,
+                                                         const ConvOptions& options = {}) {
+    return x.conv_transpose1d(weights, bias, options);
+}
+
 template <class X>
 [[nodiscard]] detail::Joint<X> max_pool2d(const X& x, Integer kernel) {
     return x.max_pool2d(kernel);
@@ -63,6 +75,31 @@ template <class X>
     return x.max_pool2d(kernel, stride, padding);
 }
 
+template <class X, std::size_t N, detail::Require<N == 2> = 0>
+[[nodiscard]] detail::Joint<X> max_pool2d(const X& x, const std::int64_t (&kernel)[N]) {
+    return x.max_pool2d(kernel);
+}
+
+template <class X>
+[[nodiscard]] detail::Joint<X> max_pool2d(const X& x, const Dims& kernel, const PoolOptions& options) {
+    return x.max_pool2d(kernel, options);
+}
+
+template <class X>
+[[nodiscard]] detail::Joint<X> max_pool1d(const X& x, Integer kernel) {
+    return x.max_pool1d(kernel);
+}
+
+template <class X>
+[[nodiscard]] detail::Joint<X> max_pool1d(const X& x, Integer kernel, Integer stride, Integer padding = 0) {
+    return x.max_pool1d(kernel, stride, padding);
+}
+
+template <class X>
+[[nodiscard]] detail::Joint<X> max_pool1d(const X& x, Integer kernel, const PoolOptions& options) {
+    return x.max_pool1d(kernel, options);
+}
+
 template <class X>
 [[nodiscard]] detail::Joint<X> avg_pool2d(const X& x, Integer kernel) {
     return x.avg_pool2d(kernel);
@@ -71,6 +108,41 @@ template <class X>
 template <class X>
 [[nodiscard]] detail::Joint<X> avg_pool2d(const X& x, Integer kernel, Integer stride, Integer padding = 0) {
     return x.avg_pool2d(kernel, stride, padding);
+}
+
+template <class X, std::size_t N, detail::Require<N == 2> = 0>
+[[nodiscard]] detail::Joint<X> avg_pool2d(const X& x, const std::int64_t (&kernel)[N]) {
+    return x.avg_pool2d(kernel);
+}
+
+template <class X>
+[[nodiscard]] detail::Joint<X> avg_pool2d(const X& x, const Dims& kernel, const PoolOptions& options) {
+    return x.avg_pool2d(kernel, options);
+}
+
+template <class X>
+[[nodiscard]] detail::Joint<X> avg_pool1d(const X& x, Integer kernel) {
+    return x.avg_pool1d(kernel);
+}
+
+template <class X>
+[[nodiscard]] detail::Joint<X> avg_pool1d(const X& x, Integer kernel, Integer stride, Integer padding = 0) {
+    return x.avg_pool1d(kernel, stride, padding);
+}
+
+template <class X>
+[[nodiscard]] detail::Joint<X> avg_pool1d(const X& x, Integer kernel, const PoolOptions& options) {
+    return x.avg_pool1d(kernel, options);
+}
+
+template <class X>
+[[nodiscard]] detail::Joint<X> adaptive_avg_pool2d(const X& x, const Dims& size) {
+    return x.adaptive_avg_pool2d(size);
+}
+
+template <class X>
+[[nodiscard]] detail::Joint<X> adaptive_avg_pool1d(const X& x, Integer size) {
+    return x.adaptive_avg_pool1d(size);
 }
 
 } // namespace nabla

@@ -13,8 +13,8 @@ layout(binding = 2) readonly buffer Positions { int positions[]; }; // of each w
 
 layout(push_constant) uniform Parameters {
     ivec4 offsets;
-    ivec2 input_size, output_size; // as (x, y)
-    int kernel, stride, pad;
+    ivec2 input_size, output_size, kernel, stride, pad; // as (x, y)
+    int divisor;
     uint count;
     FIRST_GROUP;
 };
@@ -31,7 +31,7 @@ uint pool(ivec2 window, int plane) {
             else if (!is_nan(total) && (is_nan(value) || is_less(total, value))) total = value, best = y * input_size.x + x;
         }
     }
-    return operation == POSITION ? best : floatBitsToUint(operation == AVERAGE ? total / (kernel * kernel) : total);
+    return operation == POSITION ? best : floatBitsToUint(operation == AVERAGE ? total / divisor : total);
 }
 
 uint collect(ivec2 pixel, int plane) {
@@ -45,7 +45,7 @@ uint collect(ivec2 pixel, int plane) {
                 total += values[offsets[1] + window];
         }
     }
-    return floatBitsToUint(operation == AVERAGE_BACKWARD ? total / (kernel * kernel) : total);
+    return floatBitsToUint(operation == AVERAGE_BACKWARD ? total / divisor : total);
 }
 
 void main() {

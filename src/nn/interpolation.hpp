@@ -1,0 +1,215 @@
+// Resizing of signals and images. It is linear, and along each axis it is a product with a sparse matrix.
+#pragma once
+
+#include "../kernels/conv/resampling.hpp"
+#include "../ops/indexing.hpp"
+#include "module.hpp"
+
+namespace nabla {
+
+/// `Linear` is for one axis, `Bilinear` and `Bicubic` for two, and the others for either. `Nearest` takes the element
+/// at an output's first edge, and `NearestExact` the one at its centre.
+enum class Interpolation : std::uint8_t { Nearest, NearestExact, Linear, Bilinear, Bicubic };
+
+/// In place of a size: each extent is multiplied by its factor, and rounded down. One axis uses that of the width.
+struct ScaleFactor {
+    explicit ScaleFactor(double both) : ScaleFactor(both, both) {}
+    explicit ScaleFactor(double h, double w) : height(h), width(w) {}
+    double height, width;
+};
+
+namespace detail {
+
+struct ResizedAxis {
+    Index input = 1, output = 1;
+    Attribute<double> factor; ///< or 0, and then the two extents tell the scale
+};
+
+/// A checked resizing of the last one or two axes. With one, `y` is a single row.
+struct Resizing {
+    Index axes;
+    Attribute<Interpolation> mode;
+    Attribute<bool> align_corners;
+    ResizedAxis y, x;
+    Attribute<bool> is_transposed; ///< it then leads from the output's gradient to the input's
+
+    bool is_nearest() const { return Interpolation(mode) <= Interpolation::NearestExact; }
+
+    /// The element that an output copies. The arithmetic is PyTorch's, in F32: rounding decides between two neighbours.
+    NABLA_LAZY Index nearest(const ResizedAxis& axis, Index output) const {
+        const bool is_centred = mode == Interpolation::NearestExact;
+        if (!is_centred && axis.output == axis.input) return output;
+        if (!is_centred && axis.output == 2 * axis.input) return output / 2;
+        const double factor = axis.factor;
+        // Volatile, so that no compiler keeps more digits or regroups the product.
+        const volatile auto step = static_cast<float>(
+            factor > 0 ? 1 / factor : static_cast<double>(axis.input) / static_cast<double>(axis.output));
+        const volatile float place = (static_cast<float>(output) + (is_centred ? 0.5F : 0.0F)) * step;
+        return std::min(static_cast<Index>(place), axis.input - 1);
+    }
+
+    /// Where an output lies among the inputs. Dividing last makes it exactly whole where it falls on one of them.
+    NABLA_LAZY double place(const ResizedAxis& axis, Index output) const {
+        const auto at = static_cast<double>(output), inputs = static_cast<double>(axis.input);
+        const double outputs = static_cast<double>(axis.output), factor = axis.factor;
+        if (axis.input == 1) return 0;
+        if (axis.input == axis.output && mode != Interpolation::Bicubic) return at;
+        if (align_corners) return axis.output > 1 ? at * (inputs - 1) / (outputs - 1) : 0;
+        return (factor > 0 ? (at + 0.5) / factor : (at + 0.5) * inputs / outputs) - 0.5;
+    }
+
+    /// A row for each element of the result. Taps beyond an end read the element at that end.
+    template <class T>
+    SparseMatrix<T> matrix(const ResizedAxis& axis) const {
+        const Index taps = is_nearest() ? 1 : mode == Interpolation::Bicubic ? 4 : 2;
+        SparseMatrix<T> result(axis.output, axis.input, taps * axis.output);
+        Index size = result.starts[0] = 0;
+        for (Index row = 0; row < axis.output; result.starts[++row] = size) {
+            const double at = taps == 1 ? static_cast<double>(nearest(axis, row)) : place(axis, row);
+            const Index left = static_cast<Index>(at + 1) - 1; // `at` is above -1
+            const double t = at - static_cast<double>(left), u = 1 - t;
+            // Keys, "Cubic Convolution Interpolation for Digital Image Processing", 1981, with a = -3/4.
+            const double linear[] = {u, t}, cubic[] = {-0.75 * t * u * u, u * (1 + t - 1.25 * t * t),
+                                                       t * (1 + u - 1.25 * u * u), -0.75 * u * t * t};
+            double weight = 0;
+            for (Index tap = 0, position = taps == 4 ? left - 1 : left; tap < taps; ++tap, ++position) {
+                weight += taps == 4 ? cubic[tap] : linear[tap];
+                if (tap + 1 < taps && (position < 0 || position >= axis.input - 1)) continue; // the next reads the same
+                const auto column = static_cast<std::int32_t>(std::clamp<Index>(position, 0, axis.input - 1));
+                if (static_cast<T>(weight) != 0) result.entries[size++] = {column, static_cast<T>(weight)};
+                weight = 0;
+            }
+        }
+        return is_transposed ? result.transposed() : std::move(result);
+    }
+};
+
+struct Resize : Linear<1> {
+    static constexpr const char* name = "interpolate";
+    using Attributes = Resizing;
+
+    NABLA_LAZY static Spec infer(const Resizing& r, const Tensor& x) {
+        const Dims wide = shape_of(x).with(-1, r.is_transposed ? r.x.input : r.x.output);
+        return {r.axes == 1 ? wide : wide.with(-2, r.is_transposed ? r.y.input : r.y.output),
+                float_type(body(x).dtype)};
+    }
+
+    NABLA_LAZY static void eval(const Resizing& r, const Tensor& x, const Tensor& y) {
+        const Shape& shape = shape_of(y);
+        if (shape.numel() == 0) return;
+        const DType dtype = has_long_sums(r) ? DType::F64 : body(y).dtype;
+        const Tensor input = dense(x, dtype), result = dtype == body(y).dtype ? y : uninitialized(shape, dtype);
+        with_float_type(dtype, [&](auto type) {
+            using T = decltype(type);
+            resample_planes<T>(elements<T>(input), elements<T>(result),
+                               extent_of(shape, 0, shape.rank() - static_cast<int>(r.axes)), r.matrix<T>(r.y),
+                               r.matrix<T>(r.x));
+        });
+        if (dtype != body(y).dtype) overwrite(y, result);
+    }
+    NABLA_LAZY static bool eval_on_device(const Resizing& r, const Tensor& x, const Tensor& y);
+
+    NABLA_LAZY static Var gradient(Resizing r, Step& step) {
+        r.is_transposed = !r.is_transposed;
+        return apply<Resize>(r, step.upstream);
+    }
+
+private:
+    /// The gradient of a great enlargement adds more terms in a row than F32 can.
+    static bool has_long_sums(const Resizing& r) {
+        return r.is_transposed && std::max(r.y.output / r.y.input, r.x.output / r.x.input) > 1024;
+    }
+};
+NABLA_PRIMITIVE(Resize);
+
+/// Checks one axis. It has an `output`, or else a `factor`.
+NABLA_LAZY ResizedAxis resized_axis(Index input, Index output, const double* factor) {
+    constexpr Index limit = (Index{1} << 31) - 1;
+    if (factor) {
+        const double scaled = static_cast<double>(input) * *factor;
+        if (!is_finite_number(scaled) || *factor <= 0 || scaled > static_cast<double>(limit))
+            fail<ShapeError>("a scale factor must be positive, and give an extent below 2^31");
+        output = static_cast<Index>(scaled);
+    }
+    if (std::min(input, output) < 1 || std::max(input, output) > limit)
+        fail<ShapeError>("an extent of ", input, " cannot become ", output, "; both must be positive and below 2^31");
+    return {input, output, factor ? *factor : 0};
+}
+
+/// Checks a call that has a `size`, or else `factors`.
+NABLA_LAZY Resizing resizing(const Shape& input, const Dims& size, const ScaleFactor* factors, Interpolation mode,
+                             bool align_corners) {
+    if (input.rank() != 3 && input.rank() != 4)
+        fail<ShapeError>("the input must be (N, C, L) or (N, C, H, W), or (C, H, W) with a size of {height, width}");
+    if (size.rank() != 1 && size.rank() != 2) fail<ShapeError>("the size cannot be ", size);
+    Resizing r{input.rank() == 4 || size.rank() == 2 ? 2 : 1, mode, align_corners, {}, {}, false};
+    if (!r.is_nearest() && (mode == Interpolation::Linear) != (r.axes == 1))
+        fail<ShapeError>("Linear resizes one axis, and Bilinear and Bicubic two; this call resizes ", r.axes);
+    if (r.is_nearest() && align_corners) fail<Error>("align_corners is only for Linear, Bilinear and Bicubic");
+    if (r.axes == 2) r.y = resized_axis(input[-2], size[0], factors ? &factors->height : nullptr);
+    r.x = resized_axis(input[-1], size[-1], factors ? &factors->width : nullptr);
+    return r;
+}
+
+template <class X>
+X resize(const X& x, const Resizing& r) {
+    if (!r.is_nearest() || x.dtype() == float_type(x.dtype())) return apply<Resize>(r, x);
+    // Picking elements keeps any dtype, as a map of class numbers needs.
+    const auto picked = [&](const X& from, const ResizedAxis& axis, int number) {
+        const Tensor positions = uninitialized(Shape(axis.output), DType::I64);
+        for (Index i = 0; i < axis.output; ++i) elements<Index>(positions)[i] = r.nearest(axis, i);
+        return take_in_range(from, placed(positions, x.device()), x.rank() + number);
+    };
+    return picked(r.axes == 2 ? picked(x, r.y, -2) : x, r.x, -1);
+}
+
+} // namespace detail
+
+namespace nn {
+
+using nabla::Interpolation;
+using nabla::ScaleFactor;
+
+/// Resizes the last axis of (N, C, L), or the last two of (N, C, H, W). `size` is a number, or `{height, width}`.
+/// With `align_corners` the centres of the first and last elements stay where they are, and else their outer edges.
+template <class X>
+[[nodiscard]] detail::Joint<X> interpolate(const X& x, const Dims& size, Interpolation mode = Interpolation::Nearest,
+                                           Flag align_corners = false) {
+    const detail::Call call("interpolate", x);
+    return detail::resize(x, detail::resizing(detail::shape_of(x), size, nullptr, mode, align_corners));
+}
+
+/// `Factor` is deduced, so that braces always mean a size.
+template <class X, class Factor, detail::Require<std::is_same_v<Factor, ScaleFactor>> = 0>
+[[nodiscard]] detail::Joint<X> interpolate(const X& x, const Factor& factor,
+                                           Interpolation mode = Interpolation::Nearest, Flag align_corners = false) {
+    const detail::Call call("interpolate", x);
+    return detail::resize(x, detail::resizing(detail::shape_of(x), 0, &factor, mode, align_corners));
+}
+
+/// `interpolate` as a layer.
+class Upsample : public detail::Layer<Upsample> {
+public:
+    explicit Upsample(const Dims& size, Interpolation mode = Interpolation::Nearest, Flag align_corners = false)
+        : size_(size), mode_(mode), align_corners_(align_corners) {}
+    template <class Factor, detail::Require<std::is_same_v<Factor, ScaleFactor>> = 0>
+    explicit Upsample(const Factor& factor, Interpolation mode = Interpolation::Nearest, Flag align_corners = false)
+        : factor_(factor), has_factor_(true), mode_(mode), align_corners_(align_corners) {}
+
+    template <class X>
+    [[nodiscard]] detail::Joint<X> forward(const X& x) const {
+        const detail::Call call("Upsample", x);
+        return has_factor_ ? nn::interpolate(x, factor_, mode_, align_corners_)
+                           : nn::interpolate(x, size_, mode_, align_corners_);
+    }
+
+private:
+    Dims size_;
+    ScaleFactor factor_{1};
+    bool has_factor_ = false;
+    Interpolation mode_;
+    Flag align_corners_;
+};
+
+} // namespace nn
+} // namespace nabla

@@ -1,4 +1,4 @@
-// Extremes, where they stand, and sorting. NaN counts as the extreme in both directions, and sorts as the greatest.
+// Extremes, and where they stand. NaN counts as the extreme in both directions.
 #pragma once
 
 #include "../kernels/reduce/locate.hpp"
@@ -53,7 +53,7 @@ struct Locating : Discrete<1> {
         const Index length = shape_of(x)[a.axis];
         if (!holds_whole_numbers(a.dtype, 0, length - 1))
             fail<DTypeError>(DType(a.dtype), " cannot hold every position of an axis of ", length,
-                             "; pass DType::I64 after the axis");
+                             "; ask for DType::I64");
         require_elements(length);
         return {shape_of(x).without(a.axis), a.dtype};
     }
@@ -94,6 +94,18 @@ Tensor ReductionMethods<Self>::argmax(Axis axis, DType dtype) const {
 template <class Self>
 Tensor ReductionMethods<Self>::argmin(Axis axis, DType dtype) const {
     return apply<Argmin>({axis, dtype}, self());
+}
+
+template <class Self>
+Tensor ReductionMethods<Self>::argmax(DType dtype) const {
+    const Call call("argmax", self());
+    return value_of(self()).reshape(1, -1).argmax(1, dtype);
+}
+
+template <class Self>
+Tensor ReductionMethods<Self>::argmin(DType dtype) const {
+    const Call call("argmin", self());
+    return value_of(self()).reshape(1, -1).argmin(1, dtype);
 }
 
 /// A column that tells where the first extreme of each row is. `Locate` is Argmax or Argmin.
@@ -167,53 +179,6 @@ template <class Upstream>
 Joint<Self, Upstream> ReductionMethods<Self>::max_axis_backward(const Upstream& upstream, Axis axis) const {
     const Call call("max_axis_backward", self(), upstream);
     return apply<MaxAxisBackward>(reduced_axes(shape_of(self()).rank(), axis.value, false), self(), upstream);
-}
-
-/// The positions of the first `kept` elements in sorted order.
-struct SortPositions : Discrete<1> {
-    static constexpr const char* name = "sort_positions";
-    struct Attributes {
-        Index axis;
-        Index kept;
-        Attribute<bool> descending;
-    };
-
-    NABLA_LAZY static Spec infer(Attributes a, const Tensor& x) {
-        return {shape_of(x).with(a.axis, a.kept), DType::I64};
-    }
-
-    NABLA_LAZY static void eval(Attributes a, const Tensor& x, const Tensor& y) {
-        if (shape_of(y).numel() == 0) return;
-        const Tensor rows = x.transpose(a.axis, -1).contiguous(), target = y.transpose(a.axis, -1);
-        const Tensor positions = body(target).contiguous ? target : uninitialized(shape_of(target), DType::I64);
-        const Shape& shape = shape_of(rows);
-        sort_rows(view_of(rows), elements<Index>(positions), shape.numel() / shape[-1], shape[-1], a.kept,
-                  a.descending);
-        if (!body(target).contiguous) overwrite(target, positions);
-    }
-};
-NABLA_PRIMITIVE(SortPositions);
-
-/// The values are gathered by their positions, which gives them their gradient.
-template <class X>
-Sorted<X> sorted(const char* name, const X& x, Axis axis, Index kept, bool descending) {
-    if (is_scalar_along(x, axis)) return {x, filled({}, 0, DType::I64, device_of(x))};
-    const Tensor indices = apply<SortPositions>({axis, kept, descending}, x);
-    return {apply_as<Gather>(name, {resolve_axis(axis, shape_of(x).rank())}, x, indices), indices};
-}
-
-template <class Self>
-Sorted<Self> ReductionMethods<Self>::sort(Axis axis, Flag descending) const {
-    const Call call("sort", self());
-    return sorted("sort", self(), axis, is_scalar_along(self(), axis) ? 1 : shape_of(self())[axis], descending);
-}
-
-template <class Self>
-Sorted<Self> ReductionMethods<Self>::topk(Integer k, Axis axis) const {
-    const Call call("topk", self());
-    if (k < 0 || k > (is_scalar_along(self(), axis) ? 1 : shape_of(self())[axis]))
-        fail<ShapeError>("axis ", axis.value, " does not have ", k.value, " elements");
-    return sorted("topk", self(), axis, k, true);
 }
 
 } // namespace nabla::detail

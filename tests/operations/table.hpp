@@ -6,6 +6,7 @@
 #include "linalg.hpp"
 #include "nn.hpp"
 #include "signals.hpp"
+#include "statistics.hpp"
 #include "windows.hpp"
 
 #include <cstdlib>
@@ -15,8 +16,8 @@ namespace operations {
 
 inline std::vector<Row> all_rows() {
     std::vector<Row> rows;
-    for (const auto family : {elementwise_rows, reduction_rows, shape_rows, indexing_rows, product_rows, window_rows,
-                              signal_rows, linalg_rows, nn_rows})
+    for (const auto family : {elementwise_rows, reduction_rows, statistics_rows, shape_rows, indexing_rows,
+                              product_rows, window_rows, signal_rows, linalg_rows, nn_rows})
         for (const Row& row : family()) rows.push_back(row);
     return rows;
 }

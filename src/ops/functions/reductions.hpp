@@ -1,7 +1,13 @@
 // The methods of tensor/methods/reductions.hpp as free functions. `any` is left out: it would clash with `std::any`.
 #pragma once
 
+#include "../counting.hpp"
+#include "../covariance.hpp"
+#include "../distances.hpp"
 #include "../elementwise.hpp"
+#include "../quantiles.hpp"
+#include "../scans.hpp"
+#include "../sorting.hpp"
 
 namespace nabla {
 
@@ -33,6 +39,7 @@ NABLA_X(variance)
 NABLA_X(stddev)
 NABLA_X(norm)
 NABLA_X(logsumexp)
+NABLA_X(median)
 #undef NABLA_X
 
 template <class X>
@@ -46,6 +53,26 @@ template <class X>
 }
 
 template <class X>
+[[nodiscard]] detail::For<Tensor, X> count_nonzero(const X& x) {
+    return x.count_nonzero();
+}
+
+template <class X>
+[[nodiscard]] detail::For<Tensor, X> count_nonzero(const X& x, const Axes& axes, Flag keep_dims = false) {
+    return x.count_nonzero(axes, keep_dims);
+}
+
+template <class X>
+[[nodiscard]] detail::Joint<X> quantile(const X& x, double q) {
+    return x.quantile(q);
+}
+
+template <class X>
+[[nodiscard]] detail::Joint<X> quantile(const X& x, double q, const Axes& axes, Flag keep_dims = false) {
+    return x.quantile(q, axes, keep_dims);
+}
+
+template <class X>
 [[nodiscard]] detail::Joint<X> sum_axis0(const X& x) {
     return x.sum_axis0();
 }
@@ -56,8 +83,43 @@ template <class X>
 }
 
 template <class X>
+[[nodiscard]] detail::Joint<X> cumprod(const X& x, Axis axis) {
+    return x.cumprod(axis);
+}
+
+template <class X>
+[[nodiscard]] detail::Joint<X> logcumsumexp(const X& x, Axis axis) {
+    return x.logcumsumexp(axis);
+}
+
+template <class X>
+[[nodiscard]] Sorted<detail::Joint<X>> cummax(const X& x, Axis axis) {
+    return x.cummax(axis);
+}
+
+template <class X>
+[[nodiscard]] Sorted<detail::Joint<X>> cummin(const X& x, Axis axis) {
+    return x.cummin(axis);
+}
+
+template <class X>
+[[nodiscard]] detail::Joint<X> diff(const X& x, Axis axis = -1, Integer order = 1) {
+    return x.diff(axis, order);
+}
+
+template <class X>
+[[nodiscard]] detail::For<Tensor, X> argmax(const X& x, DType dtype = DType::F32) {
+    return x.argmax(dtype);
+}
+
+template <class X>
 [[nodiscard]] detail::For<Tensor, X> argmax(const X& x, Axis axis, DType dtype = DType::F32) {
     return x.argmax(axis, dtype);
+}
+
+template <class X>
+[[nodiscard]] detail::For<Tensor, X> argmin(const X& x, DType dtype = DType::F32) {
+    return x.argmin(dtype);
 }
 
 template <class X>
@@ -71,8 +133,68 @@ template <class X>
 }
 
 template <class X>
-[[nodiscard]] Sorted<detail::Joint<X>> topk(const X& x, Integer k, Axis axis = -1) {
-    return x.topk(k, axis);
+[[nodiscard]] Sorted<detail::Joint<X>> topk(const X& x, Integer k, Axis axis = -1, Flag largest = true) {
+    return x.topk(k, axis, largest);
+}
+
+template <class X>
+[[nodiscard]] detail::For<Tensor, X> argsort(const X& x, Axis axis = -1, Flag descending = false) {
+    return x.argsort(axis, descending);
+}
+
+template <class X, class Y>
+[[nodiscard]] detail::For<Tensor, detail::Joint<X>, Y> searchsorted(const X& x, const Y& values, Flag right = false) {
+    return x.searchsorted(values, right);
+}
+
+template <class X>
+[[nodiscard]] detail::Joint<X> unique(const X& x) {
+    return x.unique();
+}
+
+template <class X>
+[[nodiscard]] Unique<detail::Joint<X>> unique_all(const X& x) {
+    return x.unique_all();
+}
+
+template <class X>
+[[nodiscard]] detail::For<Tensor, X> bincount(const X& x, Integer min_length = 0) {
+    return x.bincount(min_length);
+}
+
+template <class X, class Y>
+[[nodiscard]] detail::Joint<X, Y> bincount(const X& x, const Y& weights, Integer min_length = 0) {
+    return x.bincount(weights, min_length);
+}
+
+template <class X>
+[[nodiscard]] detail::For<Histogram<>, X> histogram(const X& x, Integer bins = 10) {
+    return x.histogram(bins);
+}
+
+template <class X>
+[[nodiscard]] detail::For<Histogram<>, X> histogram(const X& x, Integer bins, double lo, double hi) {
+    return x.histogram(bins, lo, hi);
+}
+
+template <class X>
+[[nodiscard]] detail::Joint<X> cov(const X& x, double correction = 1) {
+    return x.cov(correction);
+}
+
+template <class X>
+[[nodiscard]] detail::Joint<X> corrcoef(const X& x) {
+    return x.corrcoef();
+}
+
+template <class X, class Y>
+[[nodiscard]] detail::Joint<X, Y> cdist(const X& x, const Y& other, double p = 2) {
+    return x.cdist(other, p);
+}
+
+template <class X, class Y, class Z>
+[[nodiscard]] detail::Joint<X, Y, Z> interp(const X& x, const Y& knots, const Z& values) {
+    return x.interp(knots, values);
 }
 
 template <class X, class Y>

@@ -6,11 +6,27 @@
 
 namespace nabla {
 
-/// What `sort` and `topk` return. The indices are I64.
+/// What `sort`, `topk`, `cummax` and `cummin` return. The indices are I64.
 template <class Values, class Indices = Tensor>
 struct Sorted {
     Values values;
     Indices indices;
+};
+
+/// What `unique_all` returns, in NumPy's order. All but the values are I64.
+template <class Values, class Indices = Tensor>
+struct Unique {
+    Values values;
+    Indices indices; ///< where each value first stands among the flattened elements
+    Indices inverse; ///< for each element, the place of its value
+    Indices counts;
+};
+
+/// What `histogram` returns: I64 counts, and one more edge than there are bins.
+template <class Values = Tensor>
+struct Histogram {
+    Values counts;
+    Values edges;
 };
 
 namespace detail {
@@ -43,15 +59,58 @@ public:
     [[nodiscard]] Tensor any(const Axes& axes, Flag keep_dims = false) const;
     [[nodiscard]] Tensor all() const;
     [[nodiscard]] Tensor all(const Axes& axes, Flag keep_dims = false) const;
+    [[nodiscard]] Tensor count_nonzero() const;
+    [[nodiscard]] Tensor count_nonzero(const Axes& axes, Flag keep_dims = false) const;
+    /// NumPy's: of an even count, the mean of the middle two.
+    [[nodiscard]] Self median() const;
+    [[nodiscard]] Self median(const Axes& axes, Flag keep_dims = false) const;
+    [[nodiscard]] Self quantile(double q) const;
+    [[nodiscard]] Self quantile(double q, const Axes& axes, Flag keep_dims = false) const;
     [[nodiscard]] Self sum_axis0() const { return sum(0); }
+
+    // Scans.
+
     [[nodiscard]] Self cumsum(Axis axis) const;
+    [[nodiscard]] Self cumprod(Axis axis) const;
+    [[nodiscard]] Self logcumsumexp(Axis axis) const;
+    [[nodiscard]] Sorted<Self> cummax(Axis axis) const;
+    [[nodiscard]] Sorted<Self> cummin(Axis axis) const;
+    [[nodiscard]] Self diff(Axis axis = -1, Integer order = 1) const;
 
     // Search.
 
+    [[nodiscard]] Tensor argmax(DType dtype = DType::F32) const;
     [[nodiscard]] Tensor argmax(Axis axis, DType dtype = DType::F32) const;
+    [[nodiscard]] Tensor argmin(DType dtype = DType::F32) const;
     [[nodiscard]] Tensor argmin(Axis axis, DType dtype = DType::F32) const;
     [[nodiscard]] Sorted<Self> sort(Axis axis = -1, Flag descending = false) const;
-    [[nodiscard]] Sorted<Self> topk(Integer k, Axis axis = -1) const;
+    [[nodiscard]] Sorted<Self> topk(Integer k, Axis axis = -1, Flag largest = true) const;
+    [[nodiscard]] Tensor argsort(Axis axis = -1, Flag descending = false) const;
+    /// Where `values` would go in these sorted rows: before their equals, or with `right` after them.
+    template <class Values>
+    [[nodiscard]] For<Tensor, Self, Values> searchsorted(const Values& values, Flag right = false) const;
+
+    // Counting, over all elements.
+
+    [[nodiscard]] Self unique() const;
+    [[nodiscard]] Unique<Self> unique_all() const;
+    [[nodiscard]] Tensor bincount(Integer min_length = 0) const;
+    template <class Weights>
+    [[nodiscard]] Joint<Self, Weights> bincount(const Weights& weights, Integer min_length = 0) const;
+    [[nodiscard]] Histogram<> histogram(Integer bins = 10) const;
+    [[nodiscard]] Histogram<> histogram(Integer bins, double lo, double hi) const;
+
+    // Each row is a variable for `cov` and `corrcoef`, and a point for `cdist`.
+
+    [[nodiscard]] Self cov(double correction = 1) const;
+    [[nodiscard]] Self corrcoef() const;
+    template <class Other>
+    [[nodiscard]] Joint<Self, Other> cdist(const Other& other, double p = 2) const;
+
+    /// At each of these elements, the broken line that has `values` at the ascending `knots`, and is level outside
+    /// them.
+    template <class Knots, class Values>
+    [[nodiscard]] Joint<Self, Knots, Values> interp(const Knots& knots, const Values& values) const;
 
     template <class Upstream>
     [[nodiscard]] Joint<Self, Upstream> max_axis_backward(const Upstream& upstream, Axis axis) const;

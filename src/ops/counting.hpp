@@ -8,18 +8,6 @@
 
 namespace nabla::detail {
 
-template <class Self>
-Tensor ReductionMethods<Self>::count_nonzero() const {
-    const Call call("count_nonzero", self());
-    return self().ne(0).sum();
-}
-
-template <class Self>
-Tensor ReductionMethods<Self>::count_nonzero(const Axes& axes, Flag keep_dims) const {
-    const Call call("count_nonzero", self());
-    return self().ne(0).sum(axes, keep_dims);
-}
-
 /// The sum of the weights in each of `count` bins. `bins` has the number of each weight's bin.
 template <class X>
 X totals_by_bin(const Tensor& bins, const X& weights, Index count) {

@@ -15,7 +15,6 @@ inline double quantile_in(Group group, double q) {
 
 inline double median_of(const Group& group) { return quantile_in(group, 0.5); }
 inline double third_decile_of(const Group& group) { return quantile_in(group, 0.3); }
-inline double nonzeros_in(const Group& group) { return total_of(FORMULA(x != 0), group); }
 inline double last_place_of_min(const Group& group) {
     return count_of(group) - 1 - place_of_min({group.rbegin(), group.rend()});
 }
@@ -126,9 +125,6 @@ inline std::vector<Row> statistics_rows() {
         ROW(interp, interp(x, y.sort().values, z), EACH(x.shape, broken_line(x[i], ascending(y).values, z.values)),
             "(m,n) (3) (3) | () (2) (2) | (5) (1) (1)", Gives::Float, rounded),
 
-        ROW(count_nonzero, count_nonzero(x), overall(nonzeros_in, x), tied, Gives::Positions, falls_back),
-        ROW(count_nonzero, count_nonzero(x, s), reduced(nonzeros_in, x, s), "whole(b,k,n) [1]", Gives::Positions,
-            falls_back),
         ROW(unique, unique(x), distinct_values(x), tied, Gives::Same, counted),
         ROW(unique_all, unique_all(x).indices, first_places(distinct_values(x), x), tied, Gives::Positions, counted),
         ROW(unique_all, unique_all(x).inverse, first_places(x, distinct_values(x)), tied, Gives::Positions, counted),

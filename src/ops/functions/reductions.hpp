@@ -53,16 +53,6 @@ template <class X>
 }
 
 template <class X>
-[[nodiscard]] detail::For<Tensor, X> count_nonzero(const X& x) {
-    return x.count_nonzero();
-}
-
-template <class X>
-[[nodiscard]] detail::For<Tensor, X> count_nonzero(const X& x, const Axes& axes, Flag keep_dims = false) {
-    return x.count_nonzero(axes, keep_dims);
-}
-
-template <class X>
 [[nodiscard]] detail::Joint<X> quantile(const X& x, double q) {
     return x.quantile(q);
 }

@@ -59,8 +59,6 @@ public:
     [[nodiscard]] Tensor any(const Axes& axes, Flag keep_dims = false) const;
     [[nodiscard]] Tensor all() const;
     [[nodiscard]] Tensor all(const Axes& axes, Flag keep_dims = false) const;
-    [[nodiscard]] Tensor count_nonzero() const;
-    [[nodiscard]] Tensor count_nonzero(const Axes& axes, Flag keep_dims = false) const;
     /// NumPy's: of an even count, the mean of the middle two.
     [[nodiscard]] Self median() const;
     [[nodiscard]] Self median(const Axes& axes, Flag keep_dims = false) const;

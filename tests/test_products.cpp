@@ -44,6 +44,47 @@ TEST_CASE("einsum widens its sums, and refuses equations that do not fit") {
         CHECK_ERROR(ShapeError, einsum(equation, v), "einsum", "(3)");
 }
 
+TEST_CASE("einsum chooses its order") {
+    // From left to right, each of these would need a product of 2^40 elements, which is more than a tensor may take.
+    const Tensor v = Tensor::ones({1}, F64).broadcast_to({1 << 20}), column = v.unsqueeze(1);
+    CHECK_SAME(einsum("i,j,i,j", v, v, v, v), tensor(0x1p40, F64));
+    CHECK_SAME(einsum("ia,ja,j->i", column, column, v)[0], tensor(0x1p20, F64));
+    CHECK_SAME(einsum("i,j,k,l,i,j,k,l", v, v, v, v, v, v, v, v), tensor(0x1p80, F64));
+    // And this one a product with ten axes.
+    const Tensor five = Tensor::ones({1, 2, 1, 2, 1});
+    CHECK_SAME(einsum("abcde,fghij,abcde,fghij", five, five, five, five), tensor(16));
+
+    // A chain of 50 matrices, in a shuffled order, under 2,000 further factors.
+    const std::string letters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXY";
+    const Tensor links = Inputs().whole({50, 2, 2}, I64);
+    Tensor expected = Tensor::eye(2, I64);
+    std::vector<Tensor> operands;
+    std::string equation;
+    for (std::size_t i = 0; i < 50; ++i) {
+        const std::size_t link = i / 10 * 10 + i * 3 % 10;
+        expected = expected.matmul(links[i]);
+        operands.push_back(links[link]);
+        equation += (i == 0 ? "" : ",") + letters.substr(link, 2);
+    }
+    for (int i = 0; i < 2000; ++i) {
+        operands.push_back(tensor({-1, 1}, I64));
+        equation += ",a";
+    }
+    CHECK(einsum(equation + "->aY", operands).to_vector<Int>() == expected.to_vector<Int>());
+    CHECK_ERROR(ShapeError, einsum("", List<Var>()), "einsum", "0 operands");
+}
+
+TEST_CASE("dot, outer, cross and kron refuse shapes that do not fit") {
+    const Tensor v = Tensor::ones({3}), a = Tensor::ones({2, 3}), endless = v[0].broadcast_to({Int{1} << 32});
+    CHECK_ERROR(ShapeError, dot(a, v), "dot: ", "vectors", "(2, 3), (3)");
+    CHECK_ERROR(ShapeError, dot(v, v.narrow(0, 0, 1)), "dot: ", "one length");
+    CHECK_ERROR(ShapeError, outer(v, a), "outer: ", "vectors");
+    CHECK_ERROR(ShapeError, cross(a, v, 0), "cross: ", "extent 3");
+    CHECK_ERROR(ShapeError, cross(a, v, 2), "cross: ", "axis 2");
+    CHECK_ERROR(ShapeError, cross(a, Tensor::ones({4, 3})), "cross: ", "(2, 3), (4, 3)");
+    CHECK_ERROR(ShapeError, kron(endless, endless), "kron: ", "overflows");
+}
+
 TEST_CASE("images in rows that do not fit their ConvSpec") {
     const ConvSpec spec{2, 4, 5, 3, 3, 2, 1};
     const Tensor filters = Tensor::ones({3, 2, 3, 3}), w = filters.flatten(1);

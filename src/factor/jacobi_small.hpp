@@ -38,10 +38,11 @@ NABLA_INLINE MatrixView<V> vectors_at(T* lanes, Index rows, Index columns) {
 }
 
 struct SmallEigh {
-    template <class V, class T>
+    template <class V, class T, bool WantsVectors = true>
     NABLA_INLINE static void run(Index n, T* matrix, T* values, T* vectors, bool* is_done) {
         using Range = JacobiRange<T>;
-        const MatrixView<V> a = vectors_at<V>(matrix, n, n), basis = vectors_at<V>(vectors, n, n);
+        constexpr bool has_basis = WantsVectors || V::width == 1; // the sweep for one matrix always gathers it
+        const MatrixView<V> a = vectors_at<V>(matrix, n, n), basis = vectors_at<V>(vectors, has_basis ? n : 0, n);
         V* const diagonal = reinterpret_cast<V*>(values);
         V total = 0;
         for (Index i = 0; i < n; ++i)
@@ -69,10 +70,11 @@ struct SmallEigh {
 
 struct SmallSvd {
     /// `matrix`, which is not wide, becomes u, and `square` becomes v.
-    template <class V, class T>
+    template <class V, class T, bool WantsVectors = true>
     NABLA_INLINE static void run(Index rows, Index columns, T* matrix, T* values, T* square, bool* is_done) {
         using Range = JacobiRange<T>;
-        const MatrixView<V> a = vectors_at<V>(matrix, rows, columns), v = vectors_at<V>(square, columns, columns);
+        const MatrixView<V> a = vectors_at<V>(matrix, rows, columns);
+        const MatrixView<V> v = vectors_at<V>(square, WantsVectors ? columns : 0, columns);
         V* const norms = reinterpret_cast<V*>(values);
         V total = 0;
         for (Index i = 0; i < rows * columns; ++i) total = total + a.data[i].abs();

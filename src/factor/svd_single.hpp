@@ -127,14 +127,19 @@ NABLA_COLD bool svd_of_graded(const Columns<T>& a, const T* row_sizes, const Svd
     return true;
 }
 
+/// Small rows matter only if the large ones are too few to make up the rank.
+template <class T>
+NABLA_INLINE bool has_graded_rows(const Columns<T>& a, const Magnitudes<T>& sizes) {
+    Index large_rows = 0;
+    for (Index i = 0; i < a.rows; ++i) large_rows += sizes.of_rows()[i] >= sizes.columns.largest / 64 ? 1 : 0;
+    return large_rows < a.columns && spread_of(sizes.of_rows(), a.rows).is_graded();
+}
+
 /// Chooses the way for a matrix that is scaled to the top of its range. `sizes` are its magnitudes before the scaling.
 template <class T>
 NABLA_COLD bool svd_of_scaled(const Columns<T>& a, const Magnitudes<T>& sizes, T largest, const SvdFactors<T>& to) {
     const Index n = a.columns;
-    // Small rows matter only if the large ones are too few to make up the rank.
-    Index large_rows = 0;
-    for (Index i = 0; i < a.rows; ++i) large_rows += sizes.of_rows()[i] >= sizes.columns.largest / 64 ? 1 : 0;
-    if (large_rows < n && spread_of(sizes.of_rows(), a.rows).is_graded()) return svd_of_graded(a, sizes.of_rows(), to);
+    if (has_graded_rows(a, sizes)) return svd_of_graded(a, sizes.of_rows(), to);
 
     // A tall matrix is Q R, so its factors are those of the square R, with Q applied to u.
     const bool is_tall = a.rows > n;

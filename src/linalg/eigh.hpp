@@ -28,7 +28,9 @@ struct Eigendecomposition : Nonlinear<1, Keep::Output> {
         const auto [values, vectors] = step.outputs<2>();
         const auto [of_values, of_vectors] = step.upstreams<2>();
         if (!of_vectors.defined()) return (vectors * of_values.unsqueeze(-2)).matmul(vectors.transpose());
-        const Spectrum spectrum{values, of_values, " has a repeated eigenvalue, whose vectors have no gradient"};
+        const Spectrum spectrum{values, of_values,
+                                " has a repeated eigenvalue, for whose vectors eigh has no gradient; "
+                                "matrix_function, matrix_sqrt, matrix_rsqrt and matrix_log have one there"};
         const Basis basis{vectors, of_vectors};
         Var middle = spectrum.divide(basis.rotation_gradient(), Divisor::Difference, basis) * 0.5;
         if (of_values.defined()) middle += of_values.diag_embed();
@@ -41,12 +43,6 @@ template <class Self>
 Eigh<Self> LinearAlgebra<Self>::eigh() const {
     auto [values, vectors] = apply<Eigendecomposition>({}, self());
     return {std::move(values), std::move(vectors)};
-}
-
-template <class Self>
-Self LinearAlgebra<Self>::eigvalsh() const {
-    const Call call("eigvalsh", self());
-    return eigh().values;
 }
 
 } // namespace nabla::detail

@@ -5,7 +5,11 @@
 #include "cofactors.hpp"
 #include "eigh.hpp"
 #include "least_squares.hpp"
+#include "matrix_function.hpp"
+#include "polar.hpp"
+#include "powers.hpp"
 #include "qr.hpp"
+#include "roots.hpp"
 
 namespace nabla {
 
@@ -42,6 +46,41 @@ template <class X>
 template <class X>
 [[nodiscard]] detail::Joint<X> svdvals(const X& a) {
     return a.svdvals();
+}
+
+template <class X>
+[[nodiscard]] Polar<detail::Joint<X>> polar(const X& a) {
+    return a.polar();
+}
+
+template <class X>
+[[nodiscard]] detail::Joint<X> matrix_power(const X& a, Integer exponent) {
+    return a.matrix_power(exponent);
+}
+
+template <class X>
+[[nodiscard]] detail::Joint<X> matrix_exp(const X& a) {
+    return a.matrix_exp();
+}
+
+template <class X>
+[[nodiscard]] detail::Joint<X> matrix_sqrt(const X& a) {
+    return a.matrix_sqrt();
+}
+
+template <class X>
+[[nodiscard]] detail::Joint<X> matrix_rsqrt(const X& a) {
+    return a.matrix_rsqrt();
+}
+
+template <class X>
+[[nodiscard]] detail::Joint<X> matrix_log(const X& a) {
+    return a.matrix_log();
+}
+
+template <class X, class Function>
+[[nodiscard]] detail::JointWithResult<X, Function> matrix_function(const X& a, Function f) {
+    return a.matrix_function(std::move(f));
 }
 
 template <class X, class B>

@@ -4,7 +4,7 @@
 #include "../ops/conversion.hpp"
 #include "../ops/search.hpp"
 #include "solve.hpp"
-#include "svd.hpp"
+#include "values.hpp"
 
 namespace nabla::detail {
 

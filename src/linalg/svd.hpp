@@ -37,7 +37,10 @@ struct SingularValueDecomposition : Nonlinear<1, Keep::Output> {
         const auto [of_u, of_s, of_v] = step.upstreams<3>();
         if (!of_u.defined() && !of_v.defined()) return (u * of_s.unsqueeze(-2)).matmul(v.transpose());
 
-        const Spectrum spectrum{s, of_s, " has a repeated or zero singular value, whose vectors have no gradient"};
+        const Spectrum spectrum{
+            s, of_s,
+            " has a repeated or zero singular value, for whose vectors svd has no gradient; "
+            "polar, matrix_function, matrix_sqrt, matrix_rsqrt and matrix_log have one at repeated values"};
         const Basis left{u, of_u}, right{v, of_v};
         const Var of_left = left.rotation_gradient(), of_right = right.rotation_gradient();
         const Var together = spectrum.divide(plus(of_left, of_right), Divisor::Difference, left, right);
@@ -56,12 +59,6 @@ template <class Self>
 Svd<Self> LinearAlgebra<Self>::svd() const {
     auto [u, s, v] = apply<SingularValueDecomposition>({}, self());
     return {std::move(u), std::move(s), std::move(v)};
-}
-
-template <class Self>
-Self LinearAlgebra<Self>::svdvals() const {
-    const Call call("svdvals", self());
-    return svd().s;
 }
 
 } // namespace nabla::detail

@@ -1,23 +1,17 @@
 // Einstein summation, as a sequence of transposes, sums and matrix products.
 #pragma once
 
+#include "contraction_order.hpp"
 #include "matmul.hpp"
 
 namespace nabla {
 namespace detail {
-
-/// A set of labels, as bits. Letters are labels 0 to 51; the axes under "..." follow, aligned at the last.
-using LabelSet = std::uint64_t;
-inline constexpr int letter_count = 52;
-inline constexpr int label_count = letter_count + max_rank;
 
 inline LabelSet label_set(const Dims& labels) {
     LabelSet set = 0;
     for (const Index label : labels) set |= LabelSet{1} << label;
     return set;
 }
-
-inline bool has_label(LabelSet set, Index label) { return (set >> label) & 1U; }
 
 /// The labels of one term. "..." stands for as many axes as `rank` leaves over, or for `ellipsis_rank` if that is
 /// given.
@@ -126,6 +120,31 @@ Term<X> contract(Term<X> a, Term<X> b, LabelSet kept) {
     return {a.grouped({batch, rows, summed}).matmul(b.grouped({batch, summed, columns})).reshape(extents), labels};
 }
 
+/// Multiplies the terms, a pair at a time, and uses them up.
+template <class X>
+Term<X> product_of_terms(List<Term<X>>& terms, LabelSet output, const Index* extents) {
+    constexpr auto capacity = std::size_t{Candidates<>::capacity};
+    std::size_t last_use[label_count] = {};
+    for (std::size_t i = capacity; i < terms.size(); ++i)
+        for (const Index label : terms[i].labels) last_use[label] = i;
+
+    // The first `count` terms are the candidates, and those from `next` on wait.
+    for (std::size_t count = std::min(terms.size(), capacity), next = count; count > 1;) {
+        Candidates<> candidates{extents, output, static_cast<int>(count)};
+        for (std::size_t i = 0; i < count; ++i) candidates.labels[i] = label_set(terms[i].labels);
+        for (int label = 0; next < terms.size() && label < label_count; ++label)
+            if (last_use[label] >= next) candidates.outside |= LabelSet{1} << label;
+        const auto [first, second] = candidates.best_pair();
+        Term<X>* const term = terms.begin();
+        term[first] = contract(std::move(term[first]), std::move(term[second]),
+                               candidates.labels_of_product(1U << first | 1U << second));
+        std::move(term + second + 1, term + count, term + second);
+        if (next < terms.size()) term[count - 1] = std::move(term[next++]);
+        else --count;
+    }
+    return std::move(terms[0]);
+}
+
 /// After "->", or else the axes under "..." and then the letters that stand once, in alphabetical order.
 inline Dims output_labels(std::string_view equation, const int* uses) {
     const auto ellipsis_rank =
@@ -149,6 +168,7 @@ X einsum(std::string_view equation, List<Term<X>> terms) {
     Index extents[label_count];
     std::fill_n(extents, label_count, 1);
     DType dtype = DType::Bool;
+    LabelSet seen = 0, shared = 0;
     for (Term<X>& term : terms) {
         const std::size_t comma = std::min(inputs.find(','), inputs.size());
         term.labels = parse_labels(inputs.substr(0, comma), shape_of(term.value).rank());
@@ -162,20 +182,19 @@ X einsum(std::string_view equation, List<Term<X>> terms) {
             if (extent != 1) extents[label] = extent;
         }
         dtype = promote(dtype, body(term.value).dtype);
+        shared |= seen & label_set(term.labels);
+        seen |= label_set(term.labels);
     }
     const Dims output = output_labels(equation, uses);
+    // A sum within one term widens integers. All widen at the start, so that the order does not decide what wraps.
+    if (!is_float(dtype) && (seen & ~shared & ~label_set(output)) != 0) dtype = DType::I64;
 
     for (Term<X>& term : terms) {
         Dims full;
         for (const Index label : term.labels) full.push_back(extents[label]);
         term.value = term.value.dtype(dtype).broadcast_to(full);
     }
-    Term<X> result = terms[0];
-    for (std::size_t next = 1; next < terms.size(); ++next) {
-        LabelSet kept = label_set(output);
-        for (std::size_t later = next + 1; later < terms.size(); ++later) kept |= label_set(terms[later].labels);
-        result = contract(result, terms[next], kept);
-    }
+    Term<X> result = product_of_terms(terms, label_set(output), extents);
     result.sum_all_but(label_set(output));
     return result.value.permute(result.axes_of(output));
 }
@@ -184,11 +203,23 @@ NABLA_COMPILED_ONCE(Var einsum(std::string_view, List<Term<Var>>));
 
 } // namespace detail
 
-/// `einsum("bij,bjk->bik", a, b)`, with PyTorch's rules. Operands are multiplied from left to right.
+/// `einsum("bij,bjk->bik", a, b)`, with PyTorch's rules. It chooses the order in which to multiply the operands.
 template <class First, class... Rest>
 [[nodiscard]] detail::Joint<First, Rest...> einsum(std::string_view equation, const First& first, const Rest&... rest) {
     const detail::Call call("einsum", first, rest...);
     return detail::einsum<detail::Joint<First, Rest...>>(equation, {{first, {}}, {rest, {}}...});
+}
+
+/// The same for a List, vector or array of Tensors or Vars.
+template <class Operands, class X = detail::Joint<typename Operands::value_type>>
+[[nodiscard]] X einsum(std::string_view equation, const Operands& operands) {
+    detail::Call call("einsum");
+    List<detail::Term<X>> terms;
+    for (const X& operand : operands) {
+        call.add(operand);
+        terms.push_back({operand, {}});
+    }
+    return detail::einsum<X>(equation, std::move(terms));
 }
 
 } // namespace nabla

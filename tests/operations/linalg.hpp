@@ -153,6 +153,29 @@ inline Array condition(const Array& a) {
 inline Array sign_of_determinant(const Array& a) { return determinant(a).values[0] < 0 ? -1 : 1; }
 inline Array log_of_determinant(const Array& a) { return std::log(std::abs(determinant(a).values[0])); }
 
+inline Array polar_u(const Array& a) { return times(svd_u(a), transposed(svd_v(a))); }
+inline Array polar_p(const Array& a) { return times(svd_v(a) * svd_s(a), transposed(svd_v(a))); }
+
+inline Array power_of(const Array& a, Int exponent) {
+    if (exponent < 0) return power_of(per_matrix(pseudo_inverse, a), -exponent);
+    return exponent == 0 ? EACH(a.shape, i[-1] == i[-2]) : times(power_of(a, exponent - 1), a);
+}
+
+/// Taylor's series, in Horner's form, for A / 8; then three squarings.
+inline Array exponential(const Array& a) {
+    const Array one = identity(a.shape[0], a.shape[0]);
+    Array sum = one;
+    for (double k = 24; k > 0; --k) sum = one + times(a, sum) / (8 * k);
+    for (int i = 0; i < 3; ++i) sum = times(sum, sum);
+    return sum;
+}
+
+/// V f(values) V^T, where the formula also sees the numbers in `y`.
+inline Array spectral(Formula formula, const Array& a, const Array& y = {}) {
+    const Array vectors = per_matrix(eigenvectors, a);
+    return times(vectors * with_axis(mapped(formula, per_matrix(eigenvalues, a), y), -2), transposed(vectors));
+}
+
 // The factors multiplied together again. Their gradients reach the factorization all at once.
 
 template <class X>
@@ -185,6 +208,8 @@ inline std::vector<Row> linalg_rows() {
     constexpr const char* systems = "matrix(b,m,m) (b,m,n) | matrix(m,m) (m) | matrix(3,3) (3,2) | matrix(2,3,3) (3) | "
                                     "matrix(3,3) (b,3,2) | matrix(2,3,3) (3,1) | matrix(2,1,2,2) (3,2,1)";
     constexpr const char* paired = "pivoted(2,3,3) (2,3) | pivoted(2,2,2) (2,2)";
+    static constexpr Formula root = FORMULA(std::sqrt(x)), inverse_root = FORMULA(1 / std::sqrt(x));
+    static constexpr Formula logarithm = FORMULA(std::log(x)), sine = FORMULA(std::sin(x * y));
     static constexpr Row rows[] = {
         LINALG(cholesky, cholesky(x), per_matrix(cholesky_factor, x), symmetric),
         LINALG(try_cholesky, try_cholesky(x).value(), cholesky_factor(x), "symmetric(3,3)"),
@@ -205,6 +230,20 @@ inline std::vector<Row> linalg_rows() {
         LINALG(svd, svd(x).u.square(), squares(per_matrix(svd_u, x)), any_shape),
         LINALG(svd, svd(x).v.square(), squares(per_matrix(svd_v, x)), any_shape),
         LINALG(svd, multiplied(svd(x)), x, any_shape),
+        LINALG(polar, polar(x).u, per_matrix(polar_u, x), any_shape),
+        LINALG(polar, polar(x).p, per_matrix(polar_p, x), any_shape),
+
+        ROW(matrix_power, matrix_power(x, s[0]), power_of(x, s[0]), "small(b,m,m) [5] | (b,n,n) [0] | (2,2) [1]",
+            Gives::Arithmetic, many_roundings),
+        LINALG(matrix_power, x.matrix_power(-2), power_of(x, -2), square),
+        LINALG(matrix_exp, matrix_exp(x), per_matrix(exponential, x), "small(b,m,m) | (2,2,2)"),
+        LINALG(matrix_sqrt, matrix_sqrt(x), spectral(root, x), symmetric),
+        LINALG(matrix_rsqrt, matrix_rsqrt(x), spectral(inverse_root, x), symmetric),
+        LINALG(matrix_log, matrix_log(x), spectral(logarithm, x), symmetric),
+        LINALG(matrix_function, matrix_function(x, [](const auto& w) { return w.sin(); }), spectral(sine, x, 1),
+               symmetric),
+        LINALG(matrix_function, x.matrix_function([&](const auto& w) { return (w * y).sin(); }), spectral(sine, x, y),
+               "symmetric(2,3,3) (2,1)"),
 
         LINALG(solve, solve(x, y), solved(x, y, true), systems),
         LINALG(try_solve, try_solve(x, y).value(), solved(x, y, true), paired),

@@ -43,6 +43,25 @@ inline Array contracted(const std::string& equation, const Array& x, const Array
     return result;
 }
 
+inline Array cross_product(const Array& x, const Array& y, Int axis) {
+    const auto later = [axis](const Dims& i, Int steps) { return i.with(axis, (i[axis] + steps) % 3); };
+    return EACH(common_shape(x.shape, y.shape), x[later(i, 1)] * y[later(i, 2)] - x[later(i, 2)] * y[later(i, 1)]);
+}
+
+inline Array kronecker_product(const Array& x, const Array& y) {
+    const int rank = std::max(x.rank(), y.rank());
+    const Shape a = x.shape.padded(rank), b = y.shape.padded(rank);
+    const auto combined = [&](const Dims& major, const Dims& minor) {
+        Dims result;
+        for (int axis = 0; axis < rank; ++axis) result.push_back(major[axis] * b[axis] + minor[axis]);
+        return result;
+    };
+    Array product(combined(a, origin_of(b)), 0);
+    for (const Dims& i : positions(a))
+        for (const Dims& j : positions(b)) product[combined(i, j)] = x[i] * y[j];
+    return product;
+}
+
 /// A row for einsum. The second equation is the first with its output and any ellipsis spelled out.
 #define EINSUM(equation, spelled_out, cases, gives, ...)                                                               \
     ROW(einsum, einsum(equation, __VA_ARGS__), contracted(spelled_out, __VA_ARGS__), cases, gives)
@@ -55,11 +74,18 @@ inline std::vector<Row> product_rows() {
             "(2,1,2,3) (3,3,1) | (b,2,k) (b,k,3)",
             Gives::Arithmetic),
         ROW(batched_matmul, batched_matmul(x, y), times(x, y), "(b,m,k) (b,k,n)", Gives::Arithmetic),
+        ROW(dot, dot(x, y), times(x, y), "(k) (k)", Gives::Arithmetic),
+        ROW(outer, outer(x, y), with_axis(x, 1) * y, "(m) (n)", Gives::Arithmetic),
+        ROW(cross, cross(x, y, s[0]), cross_product(x, y, s[0]), "(b,3) (b,3) [-1] | (3) (2,3) [1] | (3,1) (3,2) [0]",
+            Gives::Arithmetic, refuses_bool),
+        ROW(kron, kron(x, y), kronecker_product(x, y), "(b,m) (n,2) | (2,2,1) (3) | () () | (2,2,1,b,1) (2,3,2,1,1)",
+            Gives::Arithmetic),
 
         EINSUM("bij,bjk->bik", "bij,bjk->bik", "(b,m,k) (b,k,n)", Gives::Arithmetic, x, y),
         EINSUM("bij, cji -> cb", "bij,cji->cb", "(2,3,4) (2,4,3)", Gives::Arithmetic, x, y),
         EINSUM("bij,bji->jib", "bij,bji->jib", "(2,3,4) (1,4,1)", Gives::Arithmetic, x, y),
         EINSUM("i,ij,j", "i,ij,j->", "(m) (m,n) (n)", Gives::Arithmetic, x, y, z),
+        EINSUM("ij,jk,k", "ij,jk,k->i", "(m,n) (n,k) (k)", Gives::Arithmetic, x, y, z),
         EINSUM("bij,ii,i->jb", "bij,ii,i->jb", "(2,m,4) (m,m) (m)", Gives::Arithmetic, x, y, z),
         EINSUM("ibii->ib", "ibii->ib", "(m,b,m,m)", Gives::Same, x),
         EINSUM("...j,j...->...", "abcj,jc->abc", "(3,2,3,4) (4,3)", Gives::Arithmetic, x, y),

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../elementwise.hpp"
+#include "../vector_products.hpp"
 
 namespace nabla {
 
@@ -13,6 +14,26 @@ template <class X, class Y>
 template <class X, class Y>
 [[nodiscard]] detail::Joint<X, Y> batched_matmul(const X& x, const Y& y) {
     return x.batched_matmul(y);
+}
+
+template <class X, class Y>
+[[nodiscard]] detail::Joint<X, Y> dot(const X& x, const Y& y) {
+    return x.dot(y);
+}
+
+template <class X, class Y>
+[[nodiscard]] detail::Joint<X, Y> outer(const X& x, const Y& y) {
+    return x.outer(y);
+}
+
+template <class X, class Y>
+[[nodiscard]] detail::Joint<X, Y> cross(const X& x, const Y& y, Axis axis = -1) {
+    return x.cross(y, axis);
+}
+
+template <class X, class Y>
+[[nodiscard]] detail::Joint<X, Y> kron(const X& x, const Y& y) {
+    return x.kron(y);
 }
 
 } // namespace nabla

@@ -43,6 +43,13 @@ struct Svd {
     X v; ///< (n, k)
 };
 
+/// A = U P.
+template <class X = Tensor>
+struct Polar {
+    X u; ///< (m, n), with orthonormal columns, or rows if it is wide
+    X p; ///< (n, n), symmetric and positive semidefinite
+};
+
 /// det A = sign exp(logabsdet).
 template <class X = Tensor, class Sign = Tensor>
 struct Slogdet {
@@ -51,6 +58,11 @@ struct Slogdet {
 };
 
 namespace detail {
+
+/// A Var if X is one, or if the function gives one for an X.
+template <class X, class Function>
+using JointWithResult = Joint<X, Plain<std::invoke_result_t<Function&, const X&>>>;
+
 namespace bases {
 
 /// The last two axes hold the matrices, and any others are a batch. Results are F64 if an operand is, and else F32.
@@ -63,6 +75,14 @@ public:
     [[nodiscard]] Joint<Self, Other> matmul(const Other& other) const;
     template <class Other>
     [[nodiscard]] Joint<Self, Other> batched_matmul(const Other& other) const;
+    template <class Other>
+    [[nodiscard]] Joint<Self, Other> dot(const Other& other) const;
+    template <class Other>
+    [[nodiscard]] Joint<Self, Other> outer(const Other& other) const;
+    template <class Other>
+    [[nodiscard]] Joint<Self, Other> cross(const Other& other, Axis axis = -1) const;
+    template <class Other>
+    [[nodiscard]] Joint<Self, Other> kron(const Other& other) const;
 
     // Factorizations. `cholesky`, `eigh` and `eigvalsh` read only the lower triangle.
 
@@ -73,6 +93,21 @@ public:
     [[nodiscard]] Self eigvalsh() const;
     [[nodiscard]] Svd<Self> svd() const;
     [[nodiscard]] Self svdvals() const;
+    [[nodiscard]] Polar<Self> polar() const;
+
+    // Functions of square matrices.
+
+    [[nodiscard]] Self matrix_power(Integer exponent) const;
+    [[nodiscard]] Self matrix_exp() const;
+
+    // Functions of symmetric matrices, of which they read only the lower triangle.
+
+    [[nodiscard]] Self matrix_sqrt() const;
+    [[nodiscard]] Self matrix_rsqrt() const;
+    [[nodiscard]] Self matrix_log() const;
+    /// V f(values) V^T. `f` is called once, on the eigenvalues in F64, and must work elementwise.
+    template <class Function>
+    [[nodiscard]] JointWithResult<Self, Function> matrix_function(Function f) const;
 
     // Systems A x = b. The batch axes of A and b broadcast.
 

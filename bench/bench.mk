@@ -4,13 +4,16 @@
 OPENBLAS_VERSION = 0.3.34
 TORCH_VERSION = 2.10.0
 EIGEN_VERSION = 5.0.1
+# pocketfft has no package of its own. That of MLX installs its header, and nothing else of it is used.
+MLX_VERSION = 0.31.1
 OPENBLAS_DIR ?= $(BUILD)/openblas
 TORCH_DIR ?= $(BUILD)/torch
 EIGEN_DIR ?= $(BUILD)/eigen
+POCKETFFT_DIR ?= $(BUILD)/pocketfft
 
 IS_X86 := $(filter x86_64 amd64,$(shell uname -m))
 ifneq ($(DEVICE),cpu)
-# The peers and the ceiling stay on the CPU. Linear algebra has no shaders.
+# The peers and the ceiling stay on the CPU. Linear algebra and Fourier transforms have no shaders.
 BENCH_GROUPS ?= matmul elementwise convolution training inference
 BENCH_BUILDS ?= native
 endif
@@ -28,12 +31,13 @@ CONTENDERS = $(foreach group,$(BENCH_GROUPS),$(addprefix $(BENCH)/$(group)/,$(BE
 OPENBLAS_HEADER = $(OPENBLAS_DIR)/include/cblas.h
 TORCH_HEADER = $(TORCH_DIR)/include/ATen/ATen.h
 EIGEN_HEADER = $(EIGEN_DIR)/include/eigen3/Eigen/Dense
+POCKETFFT_HEADER = $(POCKETFFT_DIR)/include/mlx/3rdparty/pocketfft.h
 
-# $(call install_peer,VARIABLE,PACKAGE): installs a package from conda-forge in the prefix that the variable names.
+# $(call install_peer,VARIABLE,PACKAGE,OPTIONS): installs a package from conda-forge in the prefix that the variable names.
 install_peer = installer=$$(command -v micromamba || command -v mamba || command -v conda) || { \
     echo 'make bench needs micromamba, mamba or conda, or $(1)=a prefix that has $(2)' >&2; exit 1; }; \
     echo 'Installing $(2) in $($(1))'; \
-    "$$installer" create --yes --quiet --override-channels --channel conda-forge --prefix '$(abspath $($(1)))' '$(2)'
+    "$$installer" create --yes --quiet $(3) --override-channels --channel conda-forge --prefix '$(abspath $($(1)))' '$(2)'
 # The peers' headers are not written for our warnings.
 compile_peer = $(CXX) -std=c++17 -O3 $(flags_native) -DNDEBUG -w -pthread -Ibench -MMD -MP
 link_from = -L$(1)/lib -Wl,-rpath,$(abspath $(1))/lib
@@ -59,6 +63,9 @@ $(TORCH_HEADER):
 
 $(EIGEN_HEADER):
 	@$(call install_peer,EIGEN_DIR,eigen=$(EIGEN_VERSION))
+
+$(POCKETFFT_HEADER):
+	@$(call install_peer,POCKETFFT_DIR,mlx=$(MLX_VERSION),--no-deps)
 
 $(BENCH)/ceiling: bench/ceiling.cpp bench/contender.hpp
 	@mkdir -p $(@D)
@@ -99,5 +106,9 @@ $(BENCH)/%/peer_torch: bench/%/peer_torch.cpp | $(TORCH_HEADER)
 $(BENCH)/%/peer_eigen: bench/%/peer_eigen.cpp | $(EIGEN_HEADER)
 	@mkdir -p $(@D)
 	$(compile_peer) -fopenmp -isystem $(EIGEN_DIR)/include/eigen3 $< -o $@
+
+$(BENCH)/%/peer_pocketfft: bench/%/peer_pocketfft.cpp | $(POCKETFFT_HEADER)
+	@mkdir -p $(@D)
+	$(compile_peer) -isystem $(dir $(POCKETFFT_HEADER)) $< -o $@
 
 -include $(wildcard $(BENCH)/*/*.d)

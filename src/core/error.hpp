@@ -95,6 +95,9 @@ struct Tuple {
     }
 };
 
+/// Set while this thread is inside a model that can say where, for the start of an error's text. See nn/sequential.hpp.
+inline NABLA_THREAD_LOCAL void (*describe_place)(Message&) = nullptr;
+
 /// The public call in progress on this thread. Every error raised under it, however deep, names it and its operands'
 /// shapes. Where one operation is built from others, the outermost counts: that is the one the user wrote.
 class CallSite : Pinned {
@@ -117,8 +120,9 @@ public:
     }
 
     NABLA_COLD static Message with_context(const Message& reason) {
-        if (!current) return reason;
         Message message;
+        if (describe_place) describe_place(message);
+        if (!current) return message.add(reason.c_str());
         message.add(current->name_);
         if (current->differentiated) message.add(" through ", current->differentiated);
         message.add(": ", reason.c_str());
@@ -168,10 +172,16 @@ template <class Kind>
 #endif
 }
 
+/// Apart from `fail`, of which a program has many forms, so that each of those is short.
+template <class Kind>
+[[noreturn]] NABLA_COLD void raise_in_context(const Message& reason) {
+    raise_error<Kind>(CallSite::with_context(reason).c_str());
+}
+
 /// Raises an error of this kind. The parts are taken by value so that all string literals share one instantiation.
 template <class Kind, class... Parts>
 [[noreturn]] NABLA_COLD void fail(Parts... parts) { // NOLINT(performance-unnecessary-value-param)
-    raise_error<Kind>(CallSite::with_context(Message().add(parts...)).c_str());
+    raise_in_context<Kind>(Message().add(parts...));
 }
 
 /// An error that has not been raised.

@@ -11,7 +11,8 @@ namespace nabla::detail {
 
 [[noreturn]] NABLA_COLD inline void refuse_capture() {
     const Override<const CallSite*> own_name(CallSite::current, nullptr);
-    fail<Error>("Sequential: a function captures a layer or parameter, which parameters(), state_dict() and eval() ",
+    fail<Error>(describe_place ? "" : "Sequential: ",
+                "a function captures a layer or parameter, which parameters(), state_dict() and eval() ",
                 "cannot find; make it a layer of the Sequential, use nn::Residual for x + layer(x), or derive from ",
                 "nn::Module and name it in members()");
 }

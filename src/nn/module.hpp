@@ -18,6 +18,9 @@ namespace nn {
 template <class Model>
 [[nodiscard]] Model clone(const Model& model);
 
+/// What `load_state_dict` does with names that the module does not have.
+enum class ExtraNames : std::uint8_t { Refuse, Allow };
+
 /// Derive from it, hold layers and parameters as members, and name them in `members`.
 ///
 /// A copy shares the parameters and buffers of the original, as a copied Var does, and has its own training mode.
@@ -112,7 +115,26 @@ public:
         detail::load_members(state_members(prefix, false), map, prefix);
     }
 
-    /// The same for the streams of dropout, which PyTorch's state has no names for.
+    /// Gives the names that start with `prefix` and were not used. A missing name is still an error.
+    NABLA_LAZY List<detail::Text> load_state_dict(const TensorMap& map, std::string_view prefix, ExtraNames extra) {
+        const detail::Call call("load_state_dict");
+        List<detail::MemberSlot> slots = state_members(prefix, false);
+        TensorMap own, used;
+        for (const detail::MemberSlot& slot : slots) own.emplace(slot.name, {});
+        List<detail::Text> unused;
+        for (const auto& [name, value] : map) {
+            if (extra == ExtraNames::Refuse || own.contains(name)) used.emplace(name, value);
+            else if (name.starts_with(prefix)) unused.push_back(name);
+        }
+        detail::load_members(std::move(slots), used, prefix);
+        return unused;
+    }
+
+    NABLA_LAZY List<detail::Text> load_state_dict(const TensorMap& map, ExtraNames extra) {
+        return load_state_dict(map, "", extra);
+    }
+
+    /// The state of the streams of dropout, which PyTorch's state has no names for.
     NABLA_LAZY [[nodiscard]] TensorMap random_state(std::string_view prefix = "") const {
         const detail::Call call("random_state");
         return as_map(state_members(prefix, true));

@@ -12,6 +12,29 @@ inline constexpr bool has_forward = false;
 template <class L>
 inline constexpr bool has_forward<L, std::void_t<decltype(std::declval<L&>().forward(std::declval<Var>()))>> = true;
 
+/// While it lives, errors on this thread begin with the position of the layer that is running, as in
+/// "Sequential layer 2: ", or "Sequential layer 2.0: " for the first layer of a Sequential inside that one.
+class LayerSite : Pinned {
+public:
+    std::size_t position = 0;
+
+    LayerSite() : innermost_(current, this), describing_(describe_place, write) {}
+
+private:
+    static inline NABLA_THREAD_LOCAL const LayerSite* current = nullptr;
+
+    static void write(Message& message) { current->write_path(message).add(": "); }
+
+    Message& write_path(Message& message) const {
+        if (outer_) outer_->write_path(message);
+        return message.add(outer_ ? "." : "Sequential layer ", position);
+    }
+
+    const LayerSite* outer_ = current;
+    Override<const LayerSite*> innermost_;
+    Override<void (*)(Message&)> describing_;
+};
+
 namespace bases {
 
 /// Owns a layer of any type that maps one Var to another.
@@ -103,7 +126,11 @@ public:
     }
 
     [[nodiscard]] Var forward(Var x) const {
-        for (const auto& layer : layers_) x = layer(std::move(x));
+        detail::LayerSite site;
+        for (const auto& layer : layers_) {
+            x = layer(std::move(x));
+            ++site.position;
+        }
         return x;
     }
 

@@ -81,6 +81,14 @@ TEST_CASE("layers give PyTorch's values, gradients and statistics") {
     frozen.eval();
     check("batch_norm_eval", frozen, plainly);
     check("layer_norm", nn::LayerNorm({3, 2}), plainly);
+    check("rms_norm", nn::RMSNorm({3, 2}), plainly);
+    check("group_norm", nn::GroupNorm(2, 6, 1e-3), plainly);
+    check("batch_norm1d", nn::BatchNorm1d(3), [](auto& f, const Vars& x) { return Vars{f(x[0]), f(x[1])}; });
+    check("lstm_cell", nn::LSTMCell(3, 2, random), [](auto& f, const Vars& x) {
+        const auto [h, c] = f(x[1], f(x[0]));
+        return Vars{h, c};
+    });
+    check("gru_cell", nn::GRUCell(3, 2, random, false), [](auto& f, const Vars& x) { return Vars{f(x[1], f(x[0]))}; });
     check("conv1d", nn::Conv1d(2, 3, 2, random, ConvOptions().stride(2).padding(1)), plainly);
     check("embedding", nn::Embedding(4, 2, random), [](auto& f, const Vars&) {
         return Vars{f(tensor({{3, 0}, {3, 1}}, I64))};
@@ -207,6 +215,11 @@ TEST_CASE("layers refuse what does not fit") {
     CHECK_ERROR(Error, nn::Dropout(1.5, random), "Dropout", "probability");
     CHECK_ERROR(ShapeError, nn::AdaptiveAvgPool2d(0), "positive");
 
+    CHECK_ERROR(ShapeError, nn::GroupNorm(4, 6), "GroupNorm", "groups, 4", "6 channels");
+    CHECK_ERROR(ShapeError, nn::GroupNorm(2, 6)(zeros({1, 4})), "GroupNorm", "shape (4)");
+    CHECK_ERROR(ShapeError, nn::BatchNorm1d(2)(zeros({2, 2, 2, 2})), "BatchNorm1d", "(N, 2)");
+    CHECK_ERROR(ShapeError, nn::GRUCell(3, 2, random)(zeros({4, 3}), zeros({1, 2})), "GRUCell", "must be (4, 2)");
+
     const nn::BatchNorm2d norm(2);
     CHECK_ERROR(ShapeError, norm(zeros({4, 1, 2, 2})), "(N, 2, H, W)");
     CHECK_ERROR(ShapeError, norm(zeros({1, 2, 1, 1})), "eval()");
@@ -222,6 +235,25 @@ TEST_CASE("layers refuse what does not fit") {
     CHECK_ERROR(ShapeError, nn::MultiheadAttention(4, 3, random), "multiple of the heads");
     CHECK_ERROR(ShapeError, attention(x, zeros({3, 1, 4}), zeros({3, 1, 4})), "(length, N, 4)");
     CHECK_ERROR(ShapeError, attention(x, x, x, zeros({2, 3, 3})), "the batch or the heads");
+}
+
+TEST_CASE("an error inside a Sequential names the layer, and a later one does not") {
+    Random random(4);
+    const nn::Sequential inner{nn::ReLU(), nn::Tanh(), nn::Linear(5, 2, random)};
+    const nn::Sequential model{nn::Linear(3, 4, random), inner};
+    CHECK_ERROR(ShapeError, model(Tensor::ones({2})), "Sequential layer 0: Linear: ");
+    CHECK_ERROR(ShapeError, model(Tensor::ones({3})), "Sequential layer 1.2: Linear: ", "(4), (2, 5)");
+    CHECK(std::string(try_cholesky(tensor({{-1}})).error()).rfind("cholesky", 0) == 0);
+}
+
+TEST_CASE("load_state_dict passes over extra names on request, but not over missing ones") {
+    nn::RMSNorm norm(2);
+    TensorMap map{{"norm.weight", tensor({3, 4})}, {"norm.bias", tensor(1)}, {"head.weight", tensor(1)}};
+    CHECK_ERROR(Error, norm.load_state_dict(map, "norm.", nn::ExtraNames::Refuse), "1 unexpected: norm.bias");
+    CHECK_ERROR(Error, norm.load_state_dict(map, nn::ExtraNames::Allow), "load_state_dict: 1 missing: weight");
+    const auto unused = norm.load_state_dict(map, "norm.", nn::ExtraNames::Allow);
+    CHECK((unused.size() == 1 && unused[0] == "norm.bias"));
+    CHECK_SAME(norm.weight, tensor({3, 4}));
 }
 
 } // namespace test_layers

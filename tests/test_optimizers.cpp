@@ -81,6 +81,10 @@ TEST_CASE("twenty steps of each optimizer are PyTorch's, and can be resumed bit 
     CHECK_STEPS("adam tuned", Adam, 1e-13, p, 0.05, 0.8, 0.9, 1e-3, 0.1);
     CHECK_STEPS("adamw", AdamW, 1e-13, p);
     CHECK_STEPS("adamw tuned", AdamW, 1e-13, p, 0.05, 0.8, 0.9, 1e-3, 0.3);
+    CHECK_STEPS("rmsprop", RMSprop, 1e-13, p);
+    CHECK_STEPS("rmsprop momentum", RMSprop, 1e-13, p, 0.003, 0.9, 1e-3, 0.1, 0.8);
+    CHECK_STEPS("rmsprop centered", RMSprop, 1e-13, p, 0.01, 0.9, 1e-3, 0.1, 0, true);
+    CHECK_STEPS("rmsprop both", RMSprop, 1e-13, p, 0.003, 0.9, 1e-3, 0.1, 0.8, true);
     CHECK_STEPS("lbfgs", LBFGS, 1e-8, p);
     CHECK_STEPS("lbfgs forgetful", LBFGS, 1e-8, p, 1, 2, 25, 1e-7, 1e-9, 3);
     CHECK_STEPS("lbfgs timid", LBFGS, 1e-8, p, 0.002, 1, 25);
@@ -149,6 +153,8 @@ TEST_CASE("optimizers refuse bad settings") {
     CHECK_ERROR(Error, optim::SGD(List<Var>(), 0.1), "SGD", "no parameters");
     CHECK_ERROR(Error, optim::SGD({w}).set_lr(inf), "set_lr", "finite");
     CHECK_ERROR(Error, optim::AdamW({w}, 0.1, 0.9, 0.9, 1e-8, -1), "AdamW", "weight_decay");
+    CHECK_ERROR(Error, optim::RMSprop({w}, 0.1, 1.5), "RMSprop", "alpha");
+    CHECK_ERROR(Error, optim::Adam({w}).set_momentum(1), "set_momentum", "betas");
     CHECK_ERROR(Error, optim::LBFGS({w}, 1, 0), "LBFGS", "max_iter");
     CHECK_ERROR(Error, optim::LBFGS({w}, 1, 5, {}, -1), "LBFGS", "tolerances");
     CHECK_ERROR(Error, optim::LBFGS({w, w}), "LBFGS", "twice");

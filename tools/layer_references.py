@@ -90,6 +90,12 @@ def main(path: str) -> None:
         *(nn.GELU("tanh"), nn.ReLU(), nn.Identity(), nn.Softmax(0), nn.LogSoftmax(-1)),
     )
     record("chain", chain, [(2, 2, 6, 5)])
+
+    record("rms_norm", nn.RMSNorm([3, 2]), [(2, 3, 2)])
+    record("group_norm", nn.GroupNorm(2, 6, eps=1e-3), [(2, 6, 2, 3)])
+    record("batch_norm1d", nn.BatchNorm1d(3), [(4, 3), (2, 3, 5)], lambda f, x, y: (f(x), f(y)))
+    record("lstm_cell", nn.LSTMCell(3, 2), [(4, 3), (4, 3)], lambda f, x, y: f(y, f(x)))
+    record("gru_cell", nn.GRUCell(3, 2, bias=False), [(3,), (3,)], lambda f, x, y: f(y, f(x)))
     save_file(REFERENCES, path)
 
 

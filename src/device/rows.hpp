@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../nn/attention.hpp"
-#include "../nn/losses.hpp"
+#include "../nn/composed_losses.hpp"
 #include "elementwise.hpp"
 #include "products.hpp"
 
@@ -86,7 +86,7 @@ bool Attention::eval_on_device(Attributes a, const Tensor& q, const Tensor& k, c
                                const Tensor& output, const Tensor& weights) {
     if (!saves_weights(k, body(output).dtype)) return false;
     if (shape_of(output).numel() == 0) return true;
-    const Tensor scores = masked_scores((q.f32() * attention_scale(q)).matmul(k.f32().transpose()), mask);
+    const Tensor scores = masked_scores((q.f32() * double{a.scale}).matmul(k.f32().transpose()), mask);
     gpu::over_rows(gpu::RowOperation::Attention, weights, scores.broadcast_to(shape_of(weights)), {}, {},
                    {a.causal ? shape_of(q)[-2] : 0});
     return gpu::multiply(weights, v, {}, output);
@@ -102,8 +102,8 @@ bool AttentionBackward::eval_on_device(Attributes a, const Tensor& upstream, con
     const Tensor of_scores = uninitialized(shape_of(weights), DType::F32, device_of(weights));
     gpu::over_rows(gpu::RowOperation::SoftmaxBackward, of_scores, weights, upstream.matmul(v.f32().transpose()), {},
                    {true});
-    if (a.wants[0]) gpu::multiply(of_scores, k.f32() * attention_scale(q), {}, of_q);
-    if (a.wants[1]) gpu::multiply(of_scores.transpose(), q.f32() * attention_scale(q), {}, of_k);
+    if (a.wants[0]) gpu::multiply(of_scores, k.f32() * double{a.scale}, {}, of_q);
+    if (a.wants[1]) gpu::multiply(of_scores.transpose(), q.f32() * double{a.scale}, {}, of_k);
     return true;
 }
 

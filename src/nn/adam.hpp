@@ -13,7 +13,8 @@ struct AdamMethod {
     AdamRates rates;
     AdamCorrections corrections = {};
 
-    static int array_count() { return 2; }
+    static bool has_array(int) { return true; }
+    double& momentum() { return rates.beta1; }
 
     template <class Function>
     void for_each_setting(const Function& function) {

@@ -10,13 +10,19 @@
 namespace nabla {
 namespace detail {
 
+struct AttentionSettings {
+    Attribute<bool> causal;
+    Attribute<double> scale; ///< of the products of queries and keys
+};
+
 /// The inputs of attention. The mask may be undefined.
 struct AttentionInputs {
     const Tensor &q, &k, &v, &mask;
 
     /// Calls `function(kernel, T{})`. Inputs of the right dtype are read in place, whatever their strides.
     template <class Function>
-    void with_kernel(bool causal, const Tensor& output, const Tensor& normalizers, const Function& function) const {
+    void with_kernel(AttentionSettings a, const Tensor& output, const Tensor& normalizers,
+                     const Function& function) const {
         const DType dtype = body(output).dtype;
         const Shape batch = batch_shape(shape_of(output));
         const Tensor inputs[] = {cast(q, dtype), cast(k, dtype), cast(v, dtype)};
@@ -30,8 +36,8 @@ struct AttentionInputs {
             using T = decltype(type);
             function(TiledAttention<T>{batch, matrices<T>(inputs[0], batch), matrices<T>(inputs[1], batch),
                                        matrices<T>(inputs[2], batch), matrices<T>(added, batch),
-                                       matrices<bool>(allowed, batch), causal, elements<T>(output),
-                                       or_null<Pair<T>>(normalizers)},
+                                       matrices<bool>(allowed, batch), a.causal, static_cast<T>(double{a.scale}),
+                                       elements<T>(output), or_null<Pair<T>>(normalizers)},
                      type);
         });
     }
@@ -41,12 +47,6 @@ struct AttentionInputs {
         return x.defined() ? StackedMatrices<T>{matrix_of<const T>(x), batch_strides(x, batch)} : StackedMatrices<T>();
     }
 };
-
-/// What the scores are multiplied by.
-template <class X>
-double attention_scale(const X& q) {
-    return 1 / std::sqrt(static_cast<double>(shape_of(q)[-1]));
-}
 
 /// Adds a float mask to the scores, or sets those that a Bool mask hides to minus infinity.
 template <class X>
@@ -63,9 +63,8 @@ struct AttentionBackward : Fused<7> {
     static constexpr int optional_inputs = 1;
     static constexpr int constant_inputs = 2;
     static constexpr int outputs = 3;
-    struct Attributes {
-        bool causal;
-        bool wants[3];
+    struct Attributes : AttentionSettings {
+        Attribute<bool> wants[3];
     };
 
     NABLA_LAZY static bool has_kernel(Attributes, const Tensor&, const Tensor&, const Tensor&, const Tensor&,
@@ -98,7 +97,7 @@ struct AttentionBackward : Fused<7> {
             std::memset(elements<char>(sums[i]), 0, to_size(shape_of(sums[i]).numel() * size_of(dtype)));
         }
         const Tensor rows = body(upstream).strides[-1] == 1 ? cast(upstream, dtype) : copy_of(upstream, dtype);
-        AttentionInputs{q, k, v, mask}.with_kernel(a.causal, output, normalizers, [&](const auto& kernel, auto type) {
+        AttentionInputs{q, k, v, mask}.with_kernel(a, output, normalizers, [&](const auto& kernel, auto type) {
             using T = decltype(type);
             kernel.backward(AttentionInputs::matrices<T>(rows, kernel.batch),
                             {or_null<T>(sums[0]), or_null<T>(sums[1]), or_null<T>(sums[2]), parts});
@@ -121,7 +120,7 @@ struct AttentionBackward : Fused<7> {
     /// The formula, which holds all the scores at once. The fourth gradient is that of the scores, and so of the mask.
     NABLA_LAZY NABLA_NOINLINE static std::array<Var, 4> all_gradients(Attributes a, const Var& upstream, const Var& q,
                                                                       const Var& k, const Var& v, const Var& mask) {
-        const double hidden = -positive_infinity<double>(), scale = attention_scale(q);
+        const double hidden = -positive_infinity<double>(), scale = a.scale;
         const Var queries = q.dtype(body(upstream).dtype), keys = k.dtype(body(upstream).dtype);
         Var scores = masked_scores(queries.matmul(keys.transpose()) * scale, mask);
         if (a.causal) {
@@ -149,9 +148,7 @@ struct Attention : Nonlinear<4, Keep::Both> {
     static constexpr int optional_inputs = 1;
     static constexpr int outputs = 2;
     static constexpr int constant_outputs = 1;
-    struct Attributes {
-        bool causal;
-    };
+    using Attributes = AttentionSettings;
 
     NABLA_LAZY static std::array<Spec, 2> infer(Attributes, const Tensor& q, const Tensor& k, const Tensor& v,
                                                 const Tensor& mask) {
@@ -184,7 +181,7 @@ struct Attention : Nonlinear<4, Keep::Both> {
     NABLA_LAZY static void eval(Attributes a, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& mask,
                                 const Tensor& output, const Tensor& normalizers) {
         if (shape_of(output).numel() == 0) return;
-        AttentionInputs{q, k, v, mask}.with_kernel(a.causal, output, normalizers, [&](const auto& kernel, auto) {
+        AttentionInputs{q, k, v, mask}.with_kernel(a, output, normalizers, [&](const auto& kernel, auto) {
             normalizers.defined() ? kernel.forward() : kernel.forward_lone_queries();
         });
     }
@@ -192,7 +189,7 @@ struct Attention : Nonlinear<4, Keep::Both> {
                                           const Tensor& mask, const Tensor& output, const Tensor& weights);
 
     NABLA_LAZY static void gradient(Attributes a, Step& step) {
-        const AttentionBackward::Attributes backward{a.causal, {step.needs(0), step.needs(1), step.needs(2)}};
+        const AttentionBackward::Attributes backward{a, {step.needs(0), step.needs(1), step.needs(2)}};
         const Var q = step.input(0), k = step.input(1), v = step.input(2), mask = step.input(3);
         // The mask's gradient is as large as the scores, so tiles would save nothing.
         if (step.needs(3)) step.give_each(AttentionBackward::all_gradients(backward, step.upstream, q, k, v, mask));
@@ -216,22 +213,57 @@ private:
 };
 NABLA_PRIMITIVE(Attention);
 
+/// The extent of the axis before the last two, or 1.
+template <class X>
+Index heads_of(const X& x) {
+    return x.defined() && shape_of(x).rank() > 2 ? shape_of(x)[-3] : 1;
+}
+
+/// Attention in which a run of query heads shares each of the `groups` key heads (Ainslie et al., "GQA: training
+/// generalized multi-query transformer models from multi-head checkpoints", 2023). The axis of the heads is split in
+/// two, the groups and their members. Keys and values broadcast along the second, so they are never copied.
+template <class X>
+X grouped_attention(AttentionSettings a, const X& q, const X& k, const X& v, const X& mask, Index groups) {
+    // The shapes are checked before they are split, so that an error shows the user's.
+    const auto one_head = [&](const X& x) {
+        return heads_of(x) == groups ? view(value_of(x), shape_of(x).with(-3, 1), body(x).strides) : value_of(x);
+    };
+    const Shape shape = Attention::infer(a, value_of(q), one_head(k), one_head(v), value_of(mask))[0].shape;
+    const auto split = [&](const X& x) {
+        if (!x.defined() || shape_of(x).rank() < 3) return x;
+        const Index outer = heads_of(x) == 1 ? 1 : groups;
+        return x.reshape(shape_of(x).with(-3, outer).inserted(-3, heads_of(x) / outer));
+    };
+    return apply<Attention>(a, split(q), split(k), split(v), split(mask))[0].reshape(shape);
+}
+
 } // namespace detail
 
 namespace nn {
 
-/// softmax(q kᵀ / sqrt(depth)) v over the last two axes; the others broadcast. A Bool mask is true where a query
-/// attends, a float mask is added to the scores, and an undefined one does nothing. With `causal` the last query
-/// sees every key, and each one before it a key less. A query that sees no key gives zeros.
+/// softmax(scale * q kᵀ) v over the last two axes, where the scale is by default 1 / sqrt(depth). The other axes
+/// broadcast, and in the last of them, the heads, the keys and values may have a divisor of the queries' extent.
+/// A Bool mask is true where a query attends, a float mask is added to the scores, and an undefined one does nothing.
+/// With `causal` the last query sees every key, and each one before it a key less. A query that sees no key gives
+/// zeros.
 template <class Q, class K, class V, class Mask = Tensor>
 [[nodiscard]] detail::Joint<Q, K, V, Mask> attention(const Q& q, const K& k, const V& v, const Mask& mask,
-                                                     Flag causal = false) {
-    return std::move(detail::apply<detail::Attention>({causal}, q, k, v, mask)[0]);
+                                                     Flag causal = false, const std::optional<double>& scale = {}) {
+    using namespace detail;
+    const Call call("attention", q, k, v);
+    if (scale && !is_finite_number(*scale)) fail<Error>("the scale must be finite");
+    const Index depth = shape_of(q).rank() > 0 ? std::max<Index>(shape_of(q)[-1], 1) : 1;
+    const AttentionSettings a{causal.value, scale ? *scale : 1 / std::sqrt(static_cast<double>(depth))};
+    for (const Index groups : {heads_of(k), heads_of(v)})
+        if (groups > 1 && groups < heads_of(q) && heads_of(q) % groups == 0)
+            return grouped_attention<Joint<Q, K, V, Mask>>(a, q, k, v, mask, groups);
+    return std::move(apply<Attention>(a, q, k, v, mask)[0]);
 }
 
 template <class Q, class K, class V>
-[[nodiscard]] detail::Joint<Q, K, V> attention(const Q& q, const K& k, const V& v, Flag causal = false) {
-    return attention(q, k, v, Tensor(), causal);
+[[nodiscard]] detail::Joint<Q, K, V> attention(const Q& q, const K& k, const V& v, Flag causal = false,
+                                               const std::optional<double>& scale = {}) {
+    return attention(q, k, v, Tensor(), causal, scale);
 }
 
 } // namespace nn

@@ -1,4 +1,5 @@
-// Loss functions. Each gives the mean over the batch, in shape (1).
+// The losses that have kernels of their own. Each gives the mean over the batch, in shape (1).
+// composed_losses.hpp builds the other losses, and the other forms of these, from simpler operations.
 #pragma once
 
 #include "../ops/activations.hpp"
@@ -159,16 +160,23 @@ struct CrossEntropy : Nonlinear<3, Keep::Inputs> {
 };
 NABLA_PRIMITIVE(CrossEntropy);
 
+NABLA_LAZY int class_axis(const Shape& scores) {
+    if (scores.rank() == 0) fail<ShapeError>("the logits must be (N, C, ...) or (C)");
+    return scores.rank() > 1 ? 1 : 0;
+}
+
+NABLA_LAZY void require_labels(const Shape& labels, const Shape& rows) {
+    if (labels != rows) fail<ShapeError>("the labels must have shape ", rows, ", one class for each row");
+}
+
 template <class X>
 X cross_entropy_of(const X& logits, const X& labels) {
     const Call call("cross_entropy", logits, labels);
     const Shape& shape = shape_of(logits);
-    if (shape.rank() == 0) fail<ShapeError>("the logits must be (N, C, ...) or (C)");
-    const int axis = shape.rank() > 1 ? 1 : 0;
+    const int axis = class_axis(shape);
     if (shape_of(labels) == shape && is_float(body(labels).dtype))
         return 0 - elementwise<op::Weighted, X>(labels, logits.log_softmax(axis)).sum(axis).mean();
-    if (shape_of(labels) != shape.without(axis))
-        fail<ShapeError>("the labels must have shape ", shape.without(axis), ", one class for each row");
+    require_labels(shape_of(labels), shape.without(axis));
 
     const auto [numbers, count] = apply<CheckLabels>({shape[axis], LabelKind::Class}, labels);
     const X rows = shape.rank() == 2 ? logits

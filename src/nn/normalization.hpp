@@ -1,6 +1,7 @@
-// Layer, RMS and batch normalization. A weight or bias that is left out, or undefined, has no effect.
+// Layer, RMS, group and batch normalization. A weight or bias that is left out, or undefined, has no effect.
 #pragma once
 
+#include "../ops/operators.hpp"
 #include "../ops/softmax.hpp"
 #include "normalization_inputs.hpp"
 
@@ -227,6 +228,11 @@ std::array<Joint<X, Mean, Variance, W, Bias>, 3> normalize_batch(const X& x, con
     return apply<BatchNormForward>(a, x, weight, bias, training ? Mean() : mean, training ? Variance() : variance);
 }
 
+NABLA_LAZY void require_groups(Index groups, Index channels) {
+    if (groups < 1 || channels % groups != 0)
+        fail<ShapeError>("the groups, ", groups, ", must divide the ", channels, " channels");
+}
+
 } // namespace detail
 
 namespace nn {
@@ -248,6 +254,33 @@ template <class X, class W = Tensor>
     const Call call("rms_norm", x);
     const double usual_eps = body(x).dtype == DType::F64 ? 0x1p-52 : 0x1p-23;
     return normalize_last_axes("rms_norm", Normalization::Rms, x, weight, Tensor(), eps ? *eps : usual_eps);
+}
+
+/// Splits the channels of `x`, which is (N, C, ...), into groups, and brings each group of each sample to mean 0 and
+/// variance 1 (Wu and He, "Group normalization", 2018). The weight and bias have a number for each channel.
+template <class X, class W = Tensor, class Bias = Tensor>
+[[nodiscard]] detail::Joint<X, W, Bias> group_norm(const X& x, Integer groups, const W& weight = {},
+                                                   const Bias& bias = {}, double eps = 1e-5) {
+    using namespace detail;
+    const Call call("group_norm", x);
+    const Shape& shape = shape_of(x);
+    if (shape.rank() < 2) fail<ShapeError>("the input must be (N, C, ...)");
+    require_groups(groups, shape[1]);
+    DType dtype = body(x).dtype;
+    for (const Tensor* const parameter : {&value_of(weight), &value_of(bias)}) {
+        if (!parameter->defined()) continue;
+        if (shape_of(*parameter) != Shape(shape[1]))
+            fail<ShapeError>("the weight and bias must have shape (", shape[1], "), not ", shape_of(*parameter));
+        dtype = promote(dtype, body(*parameter).dtype);
+    }
+    require_one_device(x, weight, bias);
+
+    const Dims rows(shape[0], groups.value, shape[1] / groups * extent_of(shape, 2, shape.rank()));
+    const Dims channels = Shape().padded(shape.rank()).with(1, shape[1]);
+    Joint<X, W, Bias> y = layer_norm(x.dtype(float_type(dtype)).reshape(rows), {}, {}, eps).reshape(shape);
+    if (weight.defined()) y = std::move(y) * weight.reshape(channels);
+    if (bias.defined()) y = std::move(y) + bias.reshape(channels);
+    return y;
 }
 
 /// Normalizes each channel of `x`, which is (N, C, ...) (Ioffe and Szegedy, "Batch normalization", 2015). In training

@@ -103,21 +103,58 @@ private:
     Mismatches mismatches_;
 };
 
-/// One step of an ElementwiseOptimizer's method on one parameter. It writes through `value` and the two `arrays`.
+/// How many arrays an ElementwiseOptimizer's method may keep beside a parameter.
+template <class Method>
+inline constexpr int array_count = std::extent_v<decltype(Method::arrays)>;
+
+/// One step of such a method on one parameter. It writes through `value` and those `arrays` that are defined.
 template <class Method>
 NABLA_NOINLINE void update_elements(Method& method, const Tensor& value, const Tensor& gradient, const Tensor* arrays,
                                     double lr, Index step) {
     NABLA_ON_DEVICE((value), gpu::update_elements(method, value, gradient, arrays, lr, step));
     with_float_type(body(value).dtype, [&](auto type) {
         using T = decltype(type);
-        T* const pointers[] = {or_null<T>(arrays[0]), or_null<T>(arrays[1])};
+        T* pointers[to_size(array_count<Method>)];
+        for (int j = 0; j < array_count<Method>; ++j) pointers[j] = or_null<T>(arrays[j]);
         method.update(elements<T>(value), elements<T>(gradient), pointers, shape_of(value).numel(), lr, step);
     });
 }
 
 namespace bases {
 
-class Optimizer {
+/// Tells the schedulers of an optimizer where that is, even after a move, and when it is gone. A copy has none.
+class Scheduled {
+public:
+    /// What the optimizer and its schedulers share, as the elements of a Tensor, which counts its owners.
+    struct Link {
+        Scheduled* optimizer;
+        double initial_lr; ///< before the first scheduler changed it
+    };
+
+    static Link& link_in(const Tensor& shared) { return *reinterpret_cast<Link*>(body(shared).data); }
+
+    Scheduled() = default;
+    Scheduled(const Scheduled&) {}
+    Scheduled(Scheduled&& other) noexcept : link_(std::move(other.link_)) { announce(this); }
+    Scheduled& operator=(const Scheduled&) { return *this; } // NOLINT(*-assign*)
+    Scheduled& operator=(Scheduled&& other) noexcept {
+        announce(nullptr);
+        link_ = std::move(other.link_);
+        announce(this);
+        return *this;
+    }
+    ~Scheduled() { announce(nullptr); }
+
+protected:
+    Tensor link_; ///< undefined until a scheduler is made
+
+private:
+    void announce(Scheduled* place) const {
+        if (link_.defined()) link_in(link_).optimizer = place;
+    }
+};
+
+class Optimizer : public Scheduled {
 public:
     [[nodiscard]] double lr() const { return lr_; }
 
@@ -132,6 +169,9 @@ public:
     }
 
 protected:
+    template <class Rule>
+    friend class Scheduler;
+
     /// The parameters are distinct F32 or F64 leaves.
     NABLA_LAZY Optimizer(const char* name, const List<Var>& parameters, double lr) : lr_(lr) {
         const Call call(name);
@@ -160,8 +200,9 @@ protected:
 };
 
 /// An optimizer that updates each element by itself. Its `Method` has a name for each array that it keeps beside a
-/// parameter, in `arrays` up to `array_count()`, `update(parameters, gradients, arrays, count, lr, step)`, and
-/// `for_each_setting(function)`, which calls `function(name, setting)`.
+/// parameter in `arrays`, `has_array(j)` for those that its settings need, `momentum()`,
+/// `update(parameters, gradients, arrays, count, lr, step)`, and `for_each_setting(function)`, which calls
+/// `function(name, setting)`.
 template <class Method>
 class ElementwiseOptimizer : public Optimizer {
 public:
@@ -175,6 +216,15 @@ public:
                 update_elements(method_, node.value, node.grad, states_[i].arrays, lr_, ++states_[i].steps);
     }
 
+    /// Adam's momentum is `beta1`.
+    void set_momentum(double momentum) {
+        const Call call("set_momentum");
+        Method method{method_.rates};
+        method.momentum() = momentum;
+        method.check();
+        method_ = method;
+    }
+
     /// The settings under their names, and for parameter i "state.i.step" and its arrays. Later steps do not change it.
     [[nodiscard]] TensorMap state_dict(std::string_view prefix = "") const {
         const Call call("state_dict");
@@ -183,7 +233,8 @@ public:
             [&](const char* name, auto setting) { map.emplace(name, setting_tensor(setting)); });
         for (std::size_t i = 0; i < states_.size(); ++i) {
             map.emplace(key(i, "step").c_str(), Tensor::full({}, states_[i].steps, DType::I64));
-            for (int j = 0; j < method_.array_count(); ++j) {
+            for (int j = 0; j < array_count<Method>; ++j) {
+                if (!method_.has_array(j)) continue;
                 const Tensor& array = states_[i].arrays[j];
                 map.emplace(key(i, Method::arrays[j]).c_str(), array.defined() ? array : leaf(i).value.zeros_like());
             }
@@ -199,8 +250,8 @@ public:
         method.for_each_setting([&](const char* name, auto& setting) { saved.read_setting(name, setting); });
         for (std::size_t i = 0; i < states_.size(); ++i) {
             saved.expect(key(i, "step").c_str(), {});
-            for (int j = 0; j < method.array_count(); ++j)
-                saved.expect(key(i, Method::arrays[j]).c_str(), leaf(i).shape);
+            for (int j = 0; j < array_count<Method>; ++j)
+                if (method.has_array(j)) saved.expect(key(i, Method::arrays[j]).c_str(), leaf(i).shape);
         }
         const double lr = saved.finish();
         require_rate(lr);
@@ -208,8 +259,9 @@ public:
         List<State> loaded;
         for (std::size_t i = 0; i < states_.size(); ++i) {
             loaded.push_back({saved.count(key(i, "step").c_str()), {}});
-            for (int j = 0; j < method.array_count(); ++j)
-                loaded.back().arrays[j] = storable_in(saved.floats(key(i, Method::arrays[j]).c_str()), leaf(i));
+            for (int j = 0; j < array_count<Method>; ++j)
+                if (method.has_array(j))
+                    loaded.back().arrays[j] = storable_in(saved.floats(key(i, Method::arrays[j]).c_str()), leaf(i));
         }
         std::move(loaded.begin(), loaded.end(), states_.begin());
         method_ = method;
@@ -228,7 +280,7 @@ protected:
 private:
     struct State {
         Index steps = 0;
-        Tensor arrays[2];
+        Tensor arrays[to_size(array_count<Method>)];
     };
 
     static Message key(std::size_t parameter, const char* name) {
@@ -243,7 +295,8 @@ private:
             fail<DTypeError>("a parameter is now ", node.dtype, ", not F32 or F64");
         const AllocateFrom allocator(node.home);
         if (!is_writable(node.value) || !body(node.value).contiguous) node.value = copy_of(node.value, node.dtype);
-        for (int j = 0; j < method_.array_count(); ++j) {
+        for (int j = 0; j < array_count<Method>; ++j) {
+            if (!method_.has_array(j)) continue;
             Tensor& written = state.arrays[j];
             if (!written.defined()) written = node.value.zeros_like();
             if (device_of(written) != node.device) written = placed(written, node.device);

@@ -43,7 +43,7 @@ private:
     bool bias_ = true;
 };
 
-/// Each is (layers * directions, N, hidden).
+/// Each is (layers * directions, N, hidden), or for an LSTMCell (N, hidden).
 struct LSTMState {
     Var h;
     Var c;
@@ -64,6 +64,7 @@ namespace detail {
 struct LstmCell {
     using State = nn::LSTMState;
     static constexpr const char* name = "LSTM";
+    static constexpr const char* cell_name = "LSTMCell";
     static constexpr Index gates = 4;
     static constexpr int parts = 2;
 
@@ -83,6 +84,7 @@ struct LstmCell {
 struct GruCell {
     using State = Var;
     static constexpr const char* name = "GRU";
+    static constexpr const char* cell_name = "GRUCell";
     static constexpr Index gates = 3;
     static constexpr int parts = 1;
 
@@ -101,7 +103,66 @@ struct GruCell {
     }
 };
 
+/// A state of this shape for the input `x`, with zeros for the parts that are not given.
+template <class Cell>
+typename Cell::State completed_state(typename Cell::State state, const Shape& shape, const Var& x, const Var& weight) {
+    for (int i = 0; i < Cell::parts; ++i) {
+        Var& part = Cell::part(state, i);
+        if (!part.defined()) part = filled(shape, 0, float_type(weight.dtype()), device_of(x));
+        if (shape_of(part) != shape) fail<ShapeError>("the state must be ", shape, ", not ", shape_of(part));
+        require_one_device(x, part);
+    }
+    return state;
+}
+
 namespace bases {
+
+/// One step of a Recurrent layer. The input is (N, in) or (in).
+template <class Cell>
+class RecurrentCell : public Layer<RecurrentCell<Cell>> {
+public:
+    using State = typename Cell::State;
+
+    Var weight_ih; ///< (gates * hidden, in)
+    Var weight_hh; ///< (gates * hidden, hidden)
+    Var bias_ih;   ///< (gates * hidden), or undefined
+    Var bias_hh;
+
+    RecurrentCell(Integer in, Integer hidden, Random& random, Flag has_bias = true) {
+        const Call call(Cell::cell_name);
+        require_positive("the input size", in);
+        require_positive("the hidden size", hidden);
+        const Index rows = Shape(Cell::gates, hidden.value).numel();
+        weight_ih = fan_in_parameter({rows, in.value}, hidden, random);
+        weight_hh = fan_in_parameter({rows, hidden.value}, hidden, random);
+        if (!has_bias) return;
+        bias_ih = fan_in_parameter(rows, hidden, random);
+        bias_hh = fan_in_parameter(rows, hidden, random);
+    }
+
+    /// Gives the next state. The first is by default zeros.
+    [[nodiscard]] State forward(const Var& input, const State& previous = {}) const {
+        const Call call(Cell::cell_name, input);
+        const Shape& shape = shape_of(input);
+        const Index in = weight_ih.shape()[1], hidden = weight_hh.shape()[1];
+        if ((shape.rank() != 1 && shape.rank() != 2) || shape[-1] != in)
+            fail<ShapeError>("the input must be (N, ", in, ") or (", in, ")");
+        State state = completed_state<Cell>(previous, shape.with(-1, hidden), input, weight_hh);
+        Var parts[Cell::parts];
+        for (int i = 0; i < Cell::parts; ++i) parts[i] = std::move(Cell::part(state, i));
+        Cell::step(nn::linear(input, weight_ih, bias_ih), nn::linear(parts[0], weight_hh, bias_hh), parts);
+        for (int i = 0; i < Cell::parts; ++i) Cell::part(state, i) = std::move(parts[i]);
+        return state;
+    }
+
+    [[nodiscard]] State operator()(const Var& input, const State& previous = {}) const {
+        return forward(input, previous);
+    }
+
+    void name_members(nn::Members& add) {
+        add("weight_ih", weight_ih)("weight_hh", weight_hh)("bias_ih", bias_ih)("bias_hh", bias_hh);
+    }
+};
 
 /// The input is (length, N, in), or with `batch_first` (N, length, in), or (length, in).
 template <class Cell>
@@ -132,7 +193,8 @@ public:
             fail<ShapeError>("the input must be ", options_.batch_first_ ? "(N, length, " : "(length, N, ", in_,
                              ") or (length, ", in_, "), with a length above 0");
         Var x = swaps_axes ? input.transpose(0, 1) : input;
-        const State first = first_state(state, x);
+        const Shape state_shape = shape_of(x).with(0, options_.layers_ * directions()).with(-1, hidden_);
+        const State first = completed_state<Cell>(state, state_shape, x, passes_[0].weight_hh);
         List<Var> last[Cell::parts];
         for (Index layer = 0; layer < options_.layers_; ++layer) {
             if (layer > 0) x = dropout_.forward(x);
@@ -178,18 +240,6 @@ private:
 
     Index directions() const { return options_.both_ways_ ? 2 : 1; }
 
-    State first_state(const State& given, const Var& x) const {
-        const Shape shape = shape_of(x).with(0, options_.layers_ * directions()).with(-1, hidden_);
-        State state = given;
-        for (int i = 0; i < Cell::parts; ++i) {
-            Var& part = Cell::part(state, i);
-            if (!part.defined()) part = filled(shape, 0, float_type(passes_[0].weight_hh.dtype()), device_of(x));
-            if (shape_of(part) != shape) fail<ShapeError>("the state must be ", shape, ", not ", shape_of(part));
-            require_one_device(x, part);
-        }
-        return state;
-    }
-
     /// One product projects the whole input. The gradient of each step's row is added to that of the whole in place,
     /// so the backward pass too takes time in proportion to the length.
     static Var sweep(const Weights& weights, const Var& x, bool backwards, Var* state) {
@@ -220,6 +270,8 @@ namespace nn {
 
 using LSTM = detail::bases::Recurrent<detail::LstmCell>;
 using GRU = detail::bases::Recurrent<detail::GruCell>;
+using LSTMCell = detail::bases::RecurrentCell<detail::LstmCell>;
+using GRUCell = detail::bases::RecurrentCell<detail::GruCell>;
 
 } // namespace nn
 } // namespace nabla

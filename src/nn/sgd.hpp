@@ -2,7 +2,9 @@
 #pragma once
 
 #include "../kernels/nn/sgd.hpp"
+#include "batches.hpp"
 #include "optimizer.hpp"
+#include "schedules.hpp"
 
 namespace nabla {
 namespace detail {
@@ -12,7 +14,8 @@ struct SgdMethod {
     static constexpr const char* arrays[] = {"momentum_buffer"};
     SgdRates rates;
 
-    int array_count() const { return rates.momentum != 0 ? 1 : 0; }
+    bool has_array(int) const { return rates.momentum != 0; }
+    double& momentum() { return rates.momentum; }
 
     template <class Function>
     void for_each_setting(const Function& function) {

@@ -51,6 +51,7 @@
 static_assert(min(1, 2) == 1 && max(1, 2) == 2 && abs(-3) == 3 && round(2.5) == 3);
 static_assert(B0 + B1 + None + Complex == 1 && sizeof(Bool) == sizeof(Status));
 // NOLINTEND(bugprone-incorrect-roundings,misc-redundant-expression)
+static_assert(nabla::nn::Reduction::Unreduced != nabla::nn::Reduction::Mean);
 
 #if defined(NABLA_INLINE) || defined(NABLA_LAZY) || defined(NABLA_X) || defined(NABLA_ISA)
 #error "a private macro is left defined"

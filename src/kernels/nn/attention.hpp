@@ -39,6 +39,7 @@ public:
     StackedMatrices<T> q, k, v, added;
     StackedMatrices<bool> allowed;
     bool causal = false;
+    T scale = 1;                    ///< of the products of queries and keys
     T* outputs = nullptr;           ///< contiguous
     Pair<T>* normalizers = nullptr; ///< each query's largest score, and 1 over the sum of the powers under it, or 0
 
@@ -68,7 +69,7 @@ public:
     void forward_lone_queries() const {
         const Workspace<T> scores(batch.numel() * keys());
         const MatrixView<T> first = rows_of(scores.data(), 0, 1, keys());
-        gemm_batched<T>({q.first, k.first.transposed(), first, scale()}, batch, q.strides, k.strides);
+        gemm_batched<T>({q.first, k.first.transposed(), first, scale}, batch, q.strides, k.strides);
         parallel_ranges(batch.numel(), 8 * keys(), [&](Index begin, Index end) {
             for (Index item = begin; item < end; ++item)
                 apply_masks(rows_of(scores.data(), item, 1, keys()), item, 0, 0);
@@ -102,7 +103,6 @@ private:
     Index keys() const { return k.first.rows; }
     Index depth() const { return q.first.columns; }
     Index width() const { return v.first.columns; }
-    T scale() const { return static_cast<T>(1 / std::sqrt(static_cast<double>(depth()))); }
     static Tiling tiling() { return widest_call<GetTiling, T>(); }
 
     /// How many keys a query sees.
@@ -178,7 +178,7 @@ private:
         const Index last = reach(block.first + block.q.rows - 1), tile_keys = even_piece(last, most_tile_keys, 6);
         for (Index key = 0; key < last; key += tile_keys) {
             const MatrixView<T> padded = rows_of(scratch.scores, 0, std::min(tile_keys, last - key), asking.columns);
-            multiply({block.k.block(key, 0, padded.rows, depth()), asking, padded, scale()}, scratch);
+            multiply({block.k.block(key, 0, padded.rows, depth()), asking, padded, scale}, scratch);
             const MatrixView<T> scores = padded.block(0, 0, padded.rows, block.q.rows);
             apply_masks(scores.transposed(), block.item, block.first, key);
             function(ScoreTile<T>{scores, reach(block.first) - key}, key);
@@ -216,14 +216,14 @@ private:
             const MatrixView<const T> gradients = padded.block(0, 0, count, rows).as_const();
             if (to.v)
                 multiply({tile.scores.as_const(), upstream, rows_of(to.v, key_at, count, width()), 1, true}, scratch);
-            if (to.k) multiply({gradients, block.q, rows_of(to.k, key_at, count, depth()), scale(), true}, scratch);
+            if (to.k) multiply({gradients, block.q, rows_of(to.k, key_at, count, depth()), scale, true}, scratch);
             if (to.q)
                 multiply({gradients.transposed(), block.k.block(key, 0, count, depth()),
-                          rows_of(to.q, at, rows, depth()), scale(), true},
+                          rows_of(to.q, at, rows, depth()), scale, true},
                          scratch);
         });
         if (std::count(leaders.is_found, leaders.is_found + rows, true) == 0) return;
-        simd_call<LeaderGradientKernel, T>(&std::as_const(leaders), block.q, block.k, scale(),
+        simd_call<LeaderGradientKernel, T>(&std::as_const(leaders), block.q, block.k, scale,
                                            to.q ? to.q + at * depth() : nullptr,
                                            to.k ? to.k + copy * keys() * depth() : nullptr);
     }

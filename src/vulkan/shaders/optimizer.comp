@@ -1,10 +1,10 @@
-// One update of Adam or SGD, as in kernels/nn/adam.hpp and kernels/nn/sgd.hpp.
+// One update of Adam, SGD or RMSprop, as in kernels/nn/.
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "common.glsl"
 #include "math.glsl"
 
-const uint ADAM = 0, PLAIN = 1, MOMENTUM = 2, NESTEROV = 3;
+const uint ADAM = 0, PLAIN = 1, MOMENTUM = 2, NESTEROV = 3, RMS = 4, RMS_MOMENTUM = 5, RMS_CENTERED = 6;
 layout(constant_id = 0) const uint method = ADAM;
 
 layout(binding = 0) buffer Values { float values[]; };
@@ -26,13 +26,17 @@ void main() {
     const float value = values[places[0]];
     float gradient = gradients[places[1]];
     if (decay != 0) gradient += decay * value;
-    float direction = gradient;
-    if (method != PLAIN) direction = means[places[2]] = beta1 * means[places[2]] + rest1 * gradient;
-    if (method == NESTEROV) direction = gradient + beta1 * direction;
-    if (method == ADAM) {
-        const float mean_square = beta2 * mean_squares[places[3]] + rest2 * gradient * gradient;
+    float mean = 0, direction = gradient;
+    if (method <= NESTEROV ? method != PLAIN : method == RMS_CENTERED)
+        mean = means[places[2]] = beta1 * means[places[2]] + rest1 * gradient;
+    if (method == ADAM || method == MOMENTUM) direction = mean;
+    if (method == NESTEROV) direction = gradient + beta1 * mean;
+    if (method == ADAM || method >= RMS) {
+        float mean_square = beta2 * mean_squares[places[3]] + rest2 * gradient * gradient;
         mean_squares[places[3]] = mean_square;
+        if (method == RMS_CENTERED) mean_square = maximum(mean_square - mean * mean, 0);
         direction /= square_root(mean_square) * root_correction + eps;
     }
+    if (method == RMS_MOMENTUM) direction = means[places[2]] = beta1 * means[places[2]] + direction;
     values[places[0]] = value * kept - step_size * direction;
 }

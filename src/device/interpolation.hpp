@@ -31,14 +31,24 @@ NABLA_LAZY Tensor resampled(const Tensor& x, const SparseMatrix<float>& matrix, 
     return longest == 1 ? terms.squeeze(axis - 1) : terms.sum(axis - 1);
 }
 
+NABLA_LAZY Tensor picked(const Tensor& x, const Picks& picks, int axis) {
+    const Tensor positions = uninitialized(Shape(picks.outputs), DType::I64);
+    for (Index i = 0; i < picks.outputs; ++i) elements<Index>(positions)[i] = picks.sources[i];
+    return take_in_range(x, placed(positions, device_of(x)), x.rank() + axis);
+}
+
 } // namespace gpu
 
 template <class>
 bool Resize::eval_on_device(const Resizing& r, const Tensor& x, const Tensor& y) {
-    if (!gpu::are_single(y)) return false;
+    if (!r.only_copies() && !gpu::are_single(y)) return false;
     if (shape_of(y).numel() == 0) return true;
-    const Tensor resized = gpu::resampled(cast(x, DType::F32), r.matrix<float>(r.x), -1);
-    overwrite(y, r.axes == 1 ? resized : gpu::resampled(resized, r.matrix<float>(r.y), -2));
+    const auto along = [&](const Tensor& from, const ResizedAxis& resized, int axis) {
+        return r.only_copies() ? gpu::picked(from, r.picks(resized), axis)
+                               : gpu::resampled(cast(from, DType::F32), r.matrix<float>(resized), axis);
+    };
+    const Tensor wide = along(x, r.x, -1);
+    overwrite(y, r.axes == 1 ? wide : along(wide, r.y, -2));
     return true;
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../kernels/conv/resampling.hpp"
-#include "../ops/indexing.hpp"
+#include "../ops/define.hpp"
 #include "module.hpp"
 
 namespace nabla {
@@ -34,53 +34,82 @@ struct Resizing {
     Attribute<bool> is_transposed; ///< it then leads from the output's gradient to the input's
 
     bool is_nearest() const { return Interpolation(mode) <= Interpolation::NearestExact; }
+    /// It then keeps any dtype, as a map of class numbers needs.
+    bool only_copies() const { return is_nearest() && !is_transposed; }
 
-    /// The element that an output copies. The arithmetic is PyTorch's, in F32: rounding decides between two neighbours.
-    NABLA_LAZY Index nearest(const ResizedAxis& axis, Index output) const {
+    /// For the nearest modes. The arithmetic is PyTorch's, in F32, since its rounding decides between two neighbours.
+    NABLA_LAZY Picks picks(const ResizedAxis& axis) const {
+        const Index inputs = axis.input, outputs = axis.output;
         const bool is_centred = mode == Interpolation::NearestExact;
-        if (!is_centred && axis.output == axis.input) return output;
-        if (!is_centred && axis.output == 2 * axis.input) return output / 2;
+        const bool is_exact = !is_centred && (outputs == inputs || outputs == 2 * inputs);
         const double factor = axis.factor;
         // Volatile, so that no compiler keeps more digits or regroups the product.
-        const volatile auto step = static_cast<float>(
-            factor > 0 ? 1 / factor : static_cast<double>(axis.input) / static_cast<double>(axis.output));
-        const volatile float place = (static_cast<float>(output) + (is_centred ? 0.5F : 0.0F)) * step;
-        return std::min(static_cast<Index>(place), axis.input - 1);
+        const volatile auto step =
+            static_cast<float>(factor > 0 ? 1 / factor : static_cast<double>(inputs) / static_cast<double>(outputs));
+        Picks result{inputs, outputs, Workspace<std::int32_t>(outputs)};
+        for (Index i = 0; i < outputs; ++i) {
+            const volatile float place = (static_cast<float>(i) + (is_centred ? 0.5F : 0.0F)) * step;
+            const Index source = is_exact ? i >> (outputs == inputs ? 0 : 1) : static_cast<Index>(place);
+            result.sources[i] = static_cast<std::int32_t>(std::min(source, inputs - 1));
+        }
+        return result;
     }
 
-    /// Where an output lies among the inputs. Dividing last makes it exactly whole where it falls on one of them.
-    NABLA_LAZY double place(const ResizedAxis& axis, Index output) const {
-        const auto at = static_cast<double>(output), inputs = static_cast<double>(axis.input);
-        const double outputs = static_cast<double>(axis.output), factor = axis.factor;
-        if (axis.input == 1) return 0;
-        if (axis.input == axis.output && mode != Interpolation::Bicubic) return at;
-        if (align_corners) return axis.output > 1 ? at * (inputs - 1) / (outputs - 1) : 0;
-        return (factor > 0 ? (at + 0.5) / factor : (at + 0.5) * inputs / outputs) - 0.5;
-    }
-
-    /// A row for each element of the result. Taps beyond an end read the element at that end.
+    /// A row for each element of the result.
     template <class T>
     SparseMatrix<T> matrix(const ResizedAxis& axis) const {
         const Index taps = is_nearest() ? 1 : mode == Interpolation::Bicubic ? 4 : 2;
         SparseMatrix<T> result(axis.output, axis.input, taps * axis.output);
-        Index size = result.starts[0] = 0;
-        for (Index row = 0; row < axis.output; result.starts[++row] = size) {
-            const double at = taps == 1 ? static_cast<double>(nearest(axis, row)) : place(axis, row);
-            const Index left = static_cast<Index>(at + 1) - 1; // `at` is above -1
-            const double t = at - static_cast<double>(left), u = 1 - t;
+        if (taps == 1) {
+            const Picks all = picks(axis);
+            for (Index i = 0; i <= axis.output; ++i) result.starts[i] = i;
+            for (Index i = 0; i < axis.output; ++i) result.entries[i] = {all.sources[i], 1};
+        } else if (taps == 2) {
+            write_weights<2>(result, axis.factor);
+        } else {
+            write_weights<4>(result, axis.factor);
+        }
+        return is_transposed ? result.transposed() : std::move(result);
+    }
+
+private:
+    /// Taps beyond an end read the element at that end.
+    template <int Taps, class T>
+    void write_weights(const SparseMatrix<T>& matrix, double factor) const {
+        const Index rows = matrix.rows, last = matrix.columns - 1;
+        // Output i lies at (i + shift) * over / under - shift. Dividing last makes that exactly whole where it falls on
+        // an input. As in PyTorch, a factor that changes no extent changes nothing in the linear modes.
+        const double shift = align_corners ? 0 : 0.5;
+        const bool has_factor = factor > 0 && !align_corners && last > 0 && (Taps == 4 || rows != matrix.columns);
+        const double over = has_factor ? 1 : static_cast<double>(align_corners ? last : last + 1);
+        const double under = has_factor ? factor : static_cast<double>(align_corners && rows > 1 ? rows - 1 : rows);
+        Index size = matrix.starts[0] = 0;
+        const auto add = [&](Index column, double weight) {
+            matrix.entries[size++] = {static_cast<std::int32_t>(column), static_cast<T>(weight)};
+        };
+        for (Index row = 0; row < rows; matrix.starts[++row] = size) {
+            const double place = last > 0 ? (static_cast<double>(row) + shift) * over / under - shift : 0;
+            const Index left = place < 0 ? -1 : static_cast<Index>(place), first = left + 1 - Taps / 2;
+            const double t = place - static_cast<double>(left), u = 1 - t;
             // Keys, "Cubic Convolution Interpolation for Digital Image Processing", 1981, with a = -3/4.
             const double linear[] = {u, t}, cubic[] = {-0.75 * t * u * u, u * (1 + t - 1.25 * t * t),
                                                        t * (1 + u - 1.25 * u * u), -0.75 * u * t * t};
+            const double* const weights = Taps == 4 ? +cubic : +linear;
+            if (first >= 0 && first + Taps - 1 <= last && t > 0) {
+                NABLA_UNROLL
+                for (int tap = 0; tap < Taps; ++tap) add(first + tap, weights[tap]);
+                continue;
+            }
             double weight = 0;
-            for (Index tap = 0, position = taps == 4 ? left - 1 : left; tap < taps; ++tap, ++position) {
-                weight += taps == 4 ? cubic[tap] : linear[tap];
-                if (tap + 1 < taps && (position < 0 || position >= axis.input - 1)) continue; // the next reads the same
-                const auto column = static_cast<std::int32_t>(std::clamp<Index>(position, 0, axis.input - 1));
-                if (static_cast<T>(weight) != 0) result.entries[size++] = {column, static_cast<T>(weight)};
+            NABLA_UNROLL
+            for (int tap = 0; tap < Taps; ++tap) {
+                const Index position = first + tap;
+                weight += weights[tap];
+                if (tap + 1 < Taps && (position < 0 || position >= last)) continue; // the next reads the same
+                if (weight != 0) add(std::clamp<Index>(position, 0, last), weight);
                 weight = 0;
             }
         }
-        return is_transposed ? result.transposed() : std::move(result);
     }
 };
 
@@ -91,19 +120,26 @@ struct Resize : Linear<1> {
     NABLA_LAZY static Spec infer(const Resizing& r, const Tensor& x) {
         const Dims wide = shape_of(x).with(-1, r.is_transposed ? r.x.input : r.x.output);
         return {r.axes == 1 ? wide : wide.with(-2, r.is_transposed ? r.y.input : r.y.output),
-                float_type(body(x).dtype)};
+                r.only_copies() ? body(x).dtype : float_type(body(x).dtype)};
     }
 
     NABLA_LAZY static void eval(const Resizing& r, const Tensor& x, const Tensor& y) {
         const Shape& shape = shape_of(y);
         if (shape.numel() == 0) return;
+        const Index planes = extent_of(shape, 0, shape.rank() - static_cast<int>(r.axes));
         const DType dtype = has_long_sums(r) ? DType::F64 : body(y).dtype;
         const Tensor input = dense(x, dtype), result = dtype == body(y).dtype ? y : uninitialized(shape, dtype);
+        if (r.only_copies()) {
+            const Index size = size_of(dtype);
+            const auto pick = size == 1   ? pick_from_planes<1>
+                              : size == 2 ? pick_from_planes<2>
+                              : size == 4 ? pick_from_planes<4>
+                                          : pick_from_planes<8>;
+            return pick(elements<char>(input), elements<char>(y), planes, r.picks(r.y), r.picks(r.x));
+        }
         with_float_type(dtype, [&](auto type) {
             using T = decltype(type);
-            resample_planes<T>(elements<T>(input), elements<T>(result),
-                               extent_of(shape, 0, shape.rank() - static_cast<int>(r.axes)), r.matrix<T>(r.y),
-                               r.matrix<T>(r.x));
+            resample_planes<T>(elements<T>(input), elements<T>(result), planes, r.matrix<T>(r.y), r.matrix<T>(r.x));
         });
         if (dtype != body(y).dtype) overwrite(y, result);
     }
@@ -151,18 +187,6 @@ NABLA_LAZY Resizing resizing(const Shape& input, const Dims& size, const ScaleFa
     return r;
 }
 
-template <class X>
-X resize(const X& x, const Resizing& r) {
-    if (!r.is_nearest() || x.dtype() == float_type(x.dtype())) return apply<Resize>(r, x);
-    // Picking elements keeps any dtype, as a map of class numbers needs.
-    const auto picked = [&](const X& from, const ResizedAxis& axis, int number) {
-        const Tensor positions = uninitialized(Shape(axis.output), DType::I64);
-        for (Index i = 0; i < axis.output; ++i) elements<Index>(positions)[i] = r.nearest(axis, i);
-        return take_in_range(from, placed(positions, x.device()), x.rank() + number);
-    };
-    return picked(r.axes == 2 ? picked(x, r.y, -2) : x, r.x, -1);
-}
-
 } // namespace detail
 
 namespace nn {
@@ -176,7 +200,7 @@ template <class X>
 [[nodiscard]] detail::Joint<X> interpolate(const X& x, const Dims& size, Interpolation mode = Interpolation::Nearest,
                                            Flag align_corners = false) {
     const detail::Call call("interpolate", x);
-    return detail::resize(x, detail::resizing(detail::shape_of(x), size, nullptr, mode, align_corners));
+    return detail::apply<detail::Resize>(detail::resizing(detail::shape_of(x), size, nullptr, mode, align_corners), x);
 }
 
 /// `Factor` is deduced, so that braces always mean a size.
@@ -184,7 +208,7 @@ template <class X, class Factor, detail::Require<std::is_same_v<Factor, ScaleFac
 [[nodiscard]] detail::Joint<X> interpolate(const X& x, const Factor& factor,
                                            Interpolation mode = Interpolation::Nearest, Flag align_corners = false) {
     const detail::Call call("interpolate", x);
-    return detail::resize(x, detail::resizing(detail::shape_of(x), 0, &factor, mode, align_corners));
+    return detail::apply<detail::Resize>(detail::resizing(detail::shape_of(x), 0, &factor, mode, align_corners), x);
 }
 
 /// `interpolate` as a layer.

@@ -81,15 +81,12 @@ struct MultiplyBand {
                     for (Index i = 0; i < length; i += 2 * V::width) {
                         const Index left = std::min(i, last), right = std::min(i + V::width, last);
                         V sums[] = {V(0), V(0)};
-                        const auto add = [&](Index entry, bool is_first) NABLA_INLINE_LAMBDA {
+                        for (Index entry = begin; entry < end; ++entry) {
                             const T* const source = from + (entries[entry].column - band.first_column) * length;
                             const V weight = entries[entry].weight;
-                            const V a = span.load(source + left), b = span.load(source + right);
-                            sums[0] = is_first ? weight * a : V::fma(weight, a, sums[0]);
-                            sums[1] = is_first ? weight * b : V::fma(weight, b, sums[1]);
-                        };
-                        if (begin < end) add(begin, true); // adding to 0 would lose the sign of -0
-                        for (Index entry = begin + 1; entry < end; ++entry) add(entry, false);
+                            sums[0] = V::fma(weight, span.load(source + left), sums[0]);
+                            sums[1] = V::fma(weight, span.load(source + right), sums[1]);
+                        }
                         span.store(to + left, sums[0]);
                         if (right != left) span.store(to + right, sums[1]);
                     }
@@ -159,28 +156,40 @@ void resample_in_vectors(const T* input, T* output, Index planes, const SparseMa
     });
 }
 
+/// Adds the share of `Count` rows of a plane to one row of the result. Two at a time read `across` half as often.
+template <int Count, class T, class Entry>
+void add_resampled_rows(const T* plane, const Entry* rows, const SparseMatrix<T>& across, T* to, bool is_first) {
+    const T *const upper = plane + rows[0].column * across.columns, *const lower =
+                                                                        plane + rows[Count - 1].column * across.columns;
+    const T upper_weight = rows[0].weight, lower_weight = rows[Count - 1].weight;
+    const auto term = [&](const Entry& entry) {
+        const T value = upper_weight * upper[entry.column];
+        return entry.weight * (Count == 1 ? value : value + lower_weight * lower[entry.column]);
+    };
+    const Entry* entry = across.row(0);
+    for (Index i = 0; i < across.rows; ++i) {
+        T sum = is_first ? 0 : to[i];
+        const Entry* const end = across.row(i + 1);
+        if (end == entry + 2) sum += term(entry[0]) + term(entry[1]); // most rows of a linear mode
+        else
+            for (; entry != end; ++entry) sum += term(*entry);
+        entry = end;
+        to[i] = sum;
+    }
+}
+
 template <class T>
 void resample_by_elements(const T* input, T* output, Index planes, const SparseMatrix<T>& down,
                           const SparseMatrix<T>& across) {
     parallel_ranges(planes * down.rows, 8 * across.size(), [&](Index begin, Index end) {
         for (Index line = begin; line < end; ++line) {
-            const Index plane = line / down.rows, row = line % down.rows;
+            const T* const plane = input + line / down.rows * down.columns * across.columns;
+            const auto *const first = down.row(line % down.rows), *const last = down.row(line % down.rows + 1);
             T* const to = output + line * across.rows;
-            if (down.row(row) == down.row(row + 1)) fill_with_zeros(to, across.rows);
-            for (const auto* above = down.row(row); above != down.row(row + 1); ++above) {
-                const T* const from = input + (plane * down.columns + above->column) * across.columns;
-                const T weight = above->weight;
-                const bool is_first = above == down.row(row);
-                const auto* entry = across.row(0);
-                for (Index i = 0; i < across.rows; ++i) {
-                    const auto* const stop = across.row(i + 1);
-                    T sum = 0;
-                    if (entry != stop)
-                        for (sum = entry->weight * from[entry->column]; ++entry != stop;)
-                            sum += entry->weight * from[entry->column];
-                    to[i] = is_first ? weight * sum : to[i] + weight * sum;
-                }
-            }
+            if (first == last) fill_with_zeros(to, across.rows);
+            const auto* rows = first;
+            for (; last - rows >= 2; rows += 2) add_resampled_rows<2>(plane, rows, across, to, rows == first);
+            if (rows != last) add_resampled_rows<1>(plane, rows, across, to, rows == first);
         }
     });
 }
@@ -193,6 +202,43 @@ void resample_planes(const T* input, T* output, Index planes, const SparseMatrix
         if (uses_vectors<T>() && planes * std::min(down.rows, down.columns) >= 4 && across.columns <= 6 * across.size())
             return resample_in_vectors(input, output, planes, down, across);
     resample_by_elements(input, output, planes, down, across);
+}
+
+/// The input element that each output along an axis copies.
+struct Picks {
+    Index inputs, outputs;
+    Workspace<std::int32_t> sources;
+};
+
+/// The same where each output is a copy of one input, for elements of any dtype with this size.
+template <std::size_t Size>
+void pick_from_planes(const char* input, char* output, Index planes, const Picks& down, const Picks& across) {
+    parallel_ranges(planes * down.outputs, 2 * across.outputs, [&](Index begin, Index end) {
+        const std::size_t count = to_size(across.outputs), bytes = count * Size;
+        const std::int32_t* const sources = across.sources.data();
+        const char* previous = nullptr;
+        char* to = output + to_size(begin) * bytes;
+        for (Index plane = begin / down.outputs, row = begin % down.outputs; begin < end; ++begin, to += bytes) {
+            const char* const from = input + to_size((plane * down.inputs + down.sources[row]) * across.inputs) * Size;
+            if (std::exchange(previous, from) == from) {
+                std::memcpy(to, to - bytes, bytes);
+            } else {
+                const auto copy = [&](std::size_t i) {
+                    std::memcpy(to + i * Size, from + static_cast<std::size_t>(sources[i]) * Size, Size);
+                };
+                std::size_t i = 0;
+                for (; i + 4 <= count; i += 4) {
+                    NABLA_UNROLL
+                    for (std::size_t j = 0; j < 4; ++j) copy(i + j);
+                }
+                for (; i < count; ++i) copy(i);
+            }
+            if (++row == down.outputs) {
+                row = 0;
+                ++plane;
+            }
+        }
+    });
 }
 
 } // namespace nabla::detail::NABLA_ISA

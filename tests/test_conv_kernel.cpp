@@ -374,8 +374,10 @@ TEST_CASE_TEMPLATE("conv: any stride, padding, dilation and groups", T, float, d
     const auto any_window = [&](Index longest) {
         const Index kernel = between(1, 4), dilation = between(0, 1) ? 1 : between(2, 3);
         const Index reach = dilation * (kernel - 1), pad = between(0, 1) ? reach / 2 : between(0, 5);
-        return window(between(std::max<Index>(reach + 1 - 2 * pad, 0), longest), kernel,
-                      between(0, 2) ? 1 : between(2, 4), pad, dilation);
+        WindowAxis axis = window(between(std::max<Index>(reach + 1 - 2 * pad, 0), longest), kernel,
+                                 between(0, 2) ? 1 : between(2, 4), pad, dilation);
+        if (between(0, 2) == 0) axis.output = std::max<Index>(axis.output + between(-2, 4), 1); // uneven padding
+        return axis;
     };
     for (int trial = 0; trial < 1200; ++trial) {
         const Index groups = between(1, 3), most = trial % 3 == 0 ? 1 : 5;
@@ -393,6 +395,20 @@ TEST_CASE_TEMPLATE("conv: any stride, padding, dilation and groups", T, float, d
 TEST_CASE_TEMPLATE("conv: larger than one block", T, float, double) {
     std::minstd_rand random(2);
     for (const ConvGeometry& geometry : larger_geometries) check(with_whole_numbers<T>(random, geometry));
+}
+
+TEST_CASE_TEMPLATE("conv: every method takes more or less padding behind than in front", T, float, double) {
+    std::minstd_rand random(16);
+    for (ConvGeometry g : geometries_of_every_method()) {
+        for (const Index change : {-1, 6}) {
+            g.y.output += change;
+            g.x.output += change;
+            Convolution<T> convolution = with_whole_numbers<T>(random, g);
+            if (g.groups == 2)
+                convolution.upstream.back() = std::numeric_limits<T>::infinity(); // it may meet only zeros
+            check(convolution);
+        }
+    }
 }
 
 TEST_CASE_TEMPLATE("conv: an infinity meets no padding of upstream", T, float, double) {

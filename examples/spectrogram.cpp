@@ -58,8 +58,9 @@ wav::Sound synthesize() {
 void check_whistle(const Spectrogram& result) {
     const Tensor heard = result.centres.take(result.decibels.argmax(0));
     const Tensor played = to_mel(whistle_hertz(Tensor::linspace(0, result.seconds, heard.numel())));
-    const double miss = (heard - played).abs().max().item() / result.centres.at({0});
-    std::cout << "the loudest band follows the whistle to within " << miss << " of a band\n";
+    // The first and the last frame are half made of the signal's mirror image.
+    const double miss = (heard - played).slice(0, 1, -1).abs().max().item() / result.centres.at({0});
+    std::cout << "the loudest band follows the whistle to within " << miss << " bands\n";
     if (!(miss < 1)) throw Error("that is too far");
 }
 

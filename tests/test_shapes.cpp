@@ -138,10 +138,81 @@ TEST_CASE("slices, pads and splits") {
     CHECK_ERROR(ShapeError, x.narrow(0, 1, -1), "narrow", "(5)");
     CHECK_ERROR(ShapeError, x.slice(0, 0, 5, 0), "slice", "step");
     CHECK_ERROR(ShapeError, x[5], "index 5", "(5)");
-    CHECK_ERROR(ShapeError, x[0][0], "slice_axis0", "()");
+    CHECK_ERROR(ShapeError, x[0][0], "operator[]", "()");
     CHECK_ERROR(ShapeError, x.pad(0, INT64_MAX, INT64_MAX), "pad", "overflows");
     CHECK_ERROR(ShapeError, x.pad(0, -3, -3), "pad", "(5)");
     CHECK_ERROR(ShapeError, x.split(0, 0), "split", "(5)");
+}
+
+TEST_CASE("windows that overlap are views, and a write to one changes no other") {
+    const Tensor expected = tensor({{0, 1, 2}, {1, 2, 3}});
+    Tensor windows = counting({4}).unfold(0, 3, 1); // the only owner of its buffer
+    CHECK(windows.strides() == Strides{1, 1});
+    windows += 10;
+    CHECK_SAME(windows, expected + 10);
+    Tensor part = counting({5}).unfold(0, 3, 1).narrow(0, 0, 2);
+    part.set({0, 1}, 7);
+    CHECK_SAME(part, tensor({{0, 7, 2}, {1, 2, 3}}));
+    CHECK_SAME(tensor(5).unfold(0, 1, 1), tensor({5}));
+    CHECK_SAME(counting({3}).unfold(0, 2, INT64_MAX), tensor({{0, 1}}));
+    CHECK_ERROR(ShapeError, expected.unfold(1, 4, 1), "unfold", "size 4", "(2, 3)");
+    CHECK_ERROR(ShapeError, expected.unfold(1, 2, 0), "unfold", "step");
+}
+
+TEST_CASE("the gradient of many overlapping windows loses no digits") {
+    const Var x = Var::leaf(Tensor::zeros({9000}));
+    const Var windows = x.unfold(0, 4500, 1);
+    windows.backward(tensor(0.1).broadcast_to(windows.shape()));
+    CHECK_CLOSE(x.grad().slice(0, 0, 9000, 1500), tensor({0.1, 150.1, 300.1, 450.0, 300.0, 150.0}), 2e-7);
+}
+
+TEST_CASE("the gradients of many pieces are gathered in one buffer") {
+    const Var x = Var::leaf(Tensor::zeros({300, 1000}));
+    for (const List<Var>& pieces : {x.unbind(), x.chunk(300), x.split(std::vector<int>(300, 1))}) {
+        // A tensor of the whole size for each piece would need a second buffer beside the first.
+        const Var total = nabla::stack(pieces);
+        std::vector<char> memory(300 * 1000 * sizeof(float) * 3 / 2);
+        Arena arena(memory.data(), memory.size());
+        const Arena::Use use(arena);
+        CHECK(grad(total.sum(), {x})[0].at({299, 999}) == 1);
+    }
+}
+
+TEST_CASE("splits, repeats and rolls at their edges") {
+    const Tensor x = counting({2, 3}), line = counting({4});
+    CHECK((line.split({4}).size() == 1 && line.chunk(3).size() == 2 && Tensor::zeros({0}).chunk(3).size() == 3));
+    CHECK(counting({9}).split({1, 1, 1, 1, 1, 1, 1, 1, 1}).size() == 9);
+    CHECK(Tensor::zeros({0, 6}).unflatten(1, {-1, 2}).shape() == Shape{0, 3, 2});
+    CHECK(x.reshape(x.shape().padded(8)).tile({2, 1, 1, 1, 1, 1, 2, 2}).shape() == Shape{2, 1, 1, 1, 1, 1, 4, 6});
+    CHECK_SAME(repeat_interleave(x.narrow(1, 0, 1), 2), tensor({0, 0, 3, 3}));
+    CHECK_SAME(repeat_interleave(tensor({{5}, {6}}), tensor({1, 2}, I64)), tensor({5, 6, 6}));
+    CHECK_SAME(x.repeat_interleave(tensor(0), 1), Tensor::zeros({2, 0}));
+    CHECK_SAME(line.roll(INT64_MIN + 1, 0), tensor({3, 0, 1, 2}));
+    CHECK_SAME(flip(x, std::vector<int>{0, 1}), flip(flip(x, {0}), 1));
+    CHECK_SAME(x.diagonal(INT64_MIN), tensor({}));
+    CHECK_SAME(line.pad(0, -1, 2, PadMode::Circular), tensor({1, 2, 3, 1, 2}));
+    CHECK_SAME(line.pad(0, -2, 3, PadMode::Reflect), tensor({2, 3, 2, 1, 0}));
+    CHECK_SAME(line.pad(0, 1, 0, PadMode::Constant), tensor({0, 0, 1, 2, 3}));
+
+    CHECK_ERROR(ShapeError, x.select(1, 3), "select", "index 3", "(2, 3)");
+    CHECK_ERROR(ShapeError, x.split({1, 1}, 1), "split", "add up to 2");
+    CHECK_ERROR(ShapeError, x.split({1, INT64_MAX}, 1), "split", "more than");
+    CHECK_ERROR(ShapeError, x.split({4, -1}, 1), "split");
+    CHECK_ERROR(ShapeError, x.chunk(0), "chunk", "positive");
+    CHECK_ERROR(ShapeError, tensor(1).unbind(), "unbind", "axis 0");
+    CHECK_ERROR(ShapeError, x.unflatten(1, {2, 2}), "unflatten", "(2, 2)");
+    CHECK_ERROR(ShapeError, x.flip({0, -2}), "flip", "twice");
+    CHECK_ERROR(ShapeError, x.diagonal(0, 1, -1), "diagonal", "two axes");
+    CHECK_ERROR(ShapeError, line.diag_embed(INT64_MIN), "diag_embed", "overflows");
+    CHECK_ERROR(ShapeError, x.tile({-1}), "tile", "-1");
+    CHECK_ERROR(ShapeError, x.tile({INT64_MAX}), "tile", "overflows");
+    CHECK_ERROR(ShapeError, x.repeat_interleave(tensor({1, 2}), 1), "repeat_interleave", "each of the 3");
+    CHECK_ERROR(ShapeError, x.repeat_interleave(tensor({1, -2}), 0), "repeat_interleave", "position 1");
+    CHECK_ERROR(ShapeError, x.repeat_interleave(tensor({1e30, 1}), 0), "repeat_interleave", "2^52");
+    CHECK_ERROR(ShapeError, x.roll({1, 2}, {0}), "roll", "one shift");
+    CHECK_ERROR(ShapeError, line.pad(0, 4, 0, PadMode::Reflect), "pad", "at most 3");
+    CHECK_ERROR(ShapeError, line.pad(0, 0, 5, PadMode::Circular), "pad", "at most 4");
+    CHECK_ERROR(ShapeError, tensor({}).pad(0, 1, 0, PadMode::Replicate), "pad", "at most 0");
 }
 
 TEST_CASE("triangles and diagonals") {

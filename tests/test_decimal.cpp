@@ -5,6 +5,7 @@
 
 #include <cfenv>
 #include <charconv>
+#include <iomanip>
 #include <random>
 
 namespace decimal_test {
@@ -50,6 +51,8 @@ TEST_CASE_TEMPLATE("a printed number reads back, and no shorter one does", Real,
         if (const std::string nearest = printed("%.*e", decimals, value); read<Real>(nearest) == value)
             CHECK(text == nearest);
         CHECK(Decimal(value).shortest(Notation::Fixed, 0) == printed("%.*f", 0, value));
+        CHECK(Decimal(value).exactly(Notation::Fixed, 30) == printed("%.*f", 30, value));
+        CHECK(Decimal(value).exactly(Notation::Scientific, 3) == printed("%.*e", 3, value));
         CHECK(Decimal(value).general(4) == printed("%.*g", 4, value));
     }
 }
@@ -64,6 +67,25 @@ TEST_CASE("the shortest form may lie above a power of two, and ignores the round
     std::fesetround(FE_TONEAREST);
     CHECK(text == "[0.1 0.7 1.3]");
 #endif
+}
+
+template <class... Parts>
+std::string streamed(const Parts&... parts) {
+    std::ostringstream stream;
+    (stream << ... << parts);
+    return stream.str();
+}
+
+TEST_CASE("printing follows the stream's precision, once that is set") {
+    const nabla::Tensor x = nabla::tensor({3.141592653589793, -10, 0.5}, nabla::DType::F64);
+    CHECK(streamed(x) == "[  3.14159265 -10.           0.5       ]");
+    CHECK(streamed(std::setprecision(3), x) == "[  3.142 -10.      0.5  ]"); // as after numpy.set_printoptions(3)
+    CHECK(streamed(std::setprecision(17), x[0]) == "3.141592653589793");
+    CHECK(streamed(std::setprecision(2), nabla::Var::leaf(x)[0]) == "3.14");
+    CHECK(streamed(std::fixed, x[2]) == "0.500000");
+    CHECK(streamed(std::fixed, std::setprecision(2), x * 1e-3) == "[ 0.00 -0.01  0.00]");
+    CHECK(streamed(std::scientific, std::setprecision(1), x) == "[ 3.1e+00 -1.0e+01  5.0e-01]");
+    CHECK(streamed(std::fixed, x.dtype(nabla::DType::I32)) == "[  3 -10   0]");
 }
 
 } // namespace decimal_test

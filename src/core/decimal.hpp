@@ -30,6 +30,12 @@ public:
         return rounded(notation, point + most, rounds_up(point + most));
     }
 
+    /// As printf's %f or %e.
+    NABLA_COLD std::string exactly(Notation notation, int decimals) {
+        const int end = (notation == Notation::Fixed ? point_ : first() + 1) + decimals;
+        return rounded(notation, end, rounds_up(end), decimals);
+    }
+
     /// As printf's %g.
     NABLA_COLD std::string general(int significant) {
         cut(digits_, first() + significant, rounds_up(first() + significant));
@@ -99,13 +105,13 @@ private:
         std::memset(to + end, 0, to_size(length_ - end));
     }
 
-    /// The text after `cut`.
-    NABLA_COLD std::string rounded(Notation notation, int end, bool up) {
+    /// The text after `cut`, with at `least` so many digits after the point.
+    NABLA_COLD std::string rounded(Notation notation, int end, bool up, int least = 0) {
         cut(digits_, end, up);
         const int point = notation == Notation::Fixed ? point_ : first() + 1;
         std::string text(is_negative_ ? "-" : "");
-        for (int i = std::min(first(), point - 1); i < point || has_more(i); ++i)
-            text.append(i == point ? "." : "").append(1, static_cast<char>('0' + digits_[i]));
+        for (int i = std::min(first(), point - 1); i < point + least || has_more(i); ++i)
+            text.append(i == point ? "." : "").append(1, static_cast<char>('0' + (i < length_ ? digits_[i] : 0)));
         if (notation == Notation::Fixed) return text;
         const int size = std::abs(exponent());
         return text.append(Message().add(exponent() < 0 ? "e-" : "e+", size < 10 ? "0" : "", size).c_str());

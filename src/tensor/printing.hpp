@@ -6,17 +6,28 @@
 
 namespace nabla::detail {
 
+/// What a stream asks of the numbers that are written to it.
+struct PrintStyle {
+    int decimals = -1;     ///< the most digits after the point, or -1 for NumPy's default
+    bool is_exact = false; ///< every number has just that many, in this notation
+    Notation notation = Notation::Fixed;
+};
+
 /// It passes over the elements that are shown three times: for their range, which decides the notation; for the widths
 /// that make their decimal points line up; and to write them. Printing is never hot, so it is compiled for size.
 template <class = void>
 class Printer {
 public:
-    explicit Printer(const Tensor& x) : x_(body(x)), is_abridged_(x_.shape.numel() > 1000) {}
+    Printer(const Tensor& x, PrintStyle style)
+        : x_(body(x)), is_abridged_(x_.shape.numel() > 1000), is_exact_(style.is_exact), notation_(style.notation),
+          decimals_(style.decimals >= 0   ? style.decimals
+                    : x_.shape.rank() > 0 ? 8
+                                          : 20) {}
 
     NABLA_COLD std::string text() {
         if (x_.shape.numel() == 0) return "[]";
         if (x_.shape.rank() == 0) return scalar_text();
-        if (is_float(x_.dtype)) choose_notation();
+        if (is_float(x_.dtype) && !is_exact_) choose_notation();
         width_ = x_.dtype == DType::Bool ? 5 : 0; // as wide as "False", even if all are true
         for_shown(x_.data, 0, [this](const char* element) { measure(element); });
         width_ = std::max(width_, whole_width_ + fraction_width_ + exponent_width_);
@@ -59,8 +70,8 @@ private:
         return is_float(x_.dtype) && is_finite_number(load_number(element, x_.dtype));
     }
 
-    /// An element without padding, with at most `decimals` digits after the point.
-    NABLA_COLD std::string word(const char* element, int decimals) const {
+    /// An element without padding.
+    NABLA_COLD std::string word(const char* element) const {
         const double value = load_number(element, x_.dtype);
         if (x_.dtype == DType::Bool) return value != 0 ? "True" : "False";
         if (!is_float(x_.dtype)) {
@@ -69,22 +80,23 @@ private:
             return Message().add(whole).c_str();
         }
         if (!is_finite_number(value)) return is_not_a_number(value) ? "nan" : value < 0 ? "-inf" : "inf";
-        if (x_.dtype == DType::F64) return Decimal(value).shortest(notation_, decimals);
-        return Decimal(static_cast<float>(value)).shortest(notation_, decimals);
+        Decimal number = x_.dtype == DType::F64 ? Decimal(value) : Decimal(static_cast<float>(value));
+        return is_exact_ ? number.exactly(notation_, decimals_) : number.shortest(notation_, decimals_);
     }
 
     /// Alone, a number shows all the digits that identify it.
     std::string scalar_text() {
+        if (is_exact_) return word(x_.data);
         const double size = std::abs(load_number(x_.data, x_.dtype));
         const bool is_plain = size == 0 || (size >= 1e-4 && size < (x_.dtype == DType::F64 ? 1e16 : 1e6));
         notation_ = is_plain ? Notation::Fixed : Notation::Scientific;
-        std::string text = word(x_.data, 20);
+        std::string text = word(x_.data);
         if (is_plain && has_point(x_.data) && !std::strchr(text.c_str(), '.')) text.append(".0");
         return text;
     }
 
     NABLA_COLD void measure(const char* element) {
-        const std::string text = word(element, 8);
+        const std::string text = word(element);
         if (!has_point(element)) return void(width_ = std::max(width_, text.size()));
         const std::size_t point = std::strcspn(text.c_str(), ".e"), exponent = std::strcspn(text.c_str(), "e");
         whole_width_ = std::max(whole_width_, point);
@@ -93,7 +105,7 @@ private:
     }
 
     NABLA_COLD void write(const char* element) {
-        std::string text = word(element, 8);
+        std::string text = word(element);
         if (has_point(element)) {
             const std::size_t point = std::strcspn(text.c_str(), ".e");
             if (text[point] != '.') text.insert(point, 1, '.');
@@ -128,20 +140,23 @@ private:
     }
 
     const Body& x_;
-    bool is_abridged_;
-    Notation notation_ = Notation::Fixed;
+    bool is_abridged_, is_exact_;
+    Notation notation_;
+    int decimals_;
     std::size_t width_ = 0;                                                 ///< of every element
     std::size_t whole_width_ = 0, fraction_width_ = 0, exponent_width_ = 0; ///< of the parts of finite floats
     std::string text_;
 };
 
-NABLA_LAZY std::string text_of(const Tensor& x) { return Printer<>(on_host(x)).text(); }
-NABLA_COMPILED_ONCE(std::string text_of(const Tensor&));
+NABLA_LAZY std::string text_of(const Tensor& x, PrintStyle style) {
+    const Call call("to_string", x);
+    return Printer<>(on_host(x), style).text();
+}
+NABLA_COMPILED_ONCE(std::string text_of(const Tensor&, PrintStyle));
 
 template <class Self>
 std::string Inspection<Self>::to_string() const {
-    const Call call("to_string", self());
-    return text_of(value_of(self()));
+    return text_of(value_of(self()), {});
 }
 
 } // namespace nabla::detail
@@ -149,9 +164,17 @@ std::string Inspection<Self>::to_string() const {
 #ifndef NABLA_NO_IO
 namespace nabla {
 
+/// Follows `std::setprecision`, `std::fixed` and `std::scientific`. A stream that has had none of them gets NumPy's
+/// eight digits, and not the six that it starts with.
 template <class X>
 detail::For<std::ostream&, X> operator<<(std::ostream& stream, const X& x) {
-    return stream << x.to_string();
+    const auto field = stream.flags() & std::ostream::floatfield;
+    detail::PrintStyle style;
+    style.is_exact = field == std::ostream::fixed || field == std::ostream::scientific;
+    if (field == std::ostream::scientific) style.notation = detail::Notation::Scientific;
+    if (style.is_exact || stream.precision() != 6)
+        style.decimals = static_cast<int>(std::min<std::streamsize>(stream.precision(), 1100));
+    return stream << detail::text_of(detail::value_of(x), style);
 }
 
 } // namespace nabla

@@ -4,7 +4,6 @@
 #include "nablatensor.hpp"
 
 #include <chrono>
-#include <fstream>
 #include <iomanip>
 #include <iostream>
 #include <sstream>
@@ -27,22 +26,11 @@ struct Digits {
 };
 
 Digits read_digits(const std::string& path) {
-    std::ifstream file(path);
-    if (!file) throw IoError("cannot open " + path);
-    std::vector<float> numbers;
-    int line_number = 0;
-    for (std::string line; std::getline(file, line);) {
-        ++line_number;
-        std::replace(line.begin(), line.end(), ',', ' ');
-        std::istringstream fields(line);
-        int count = 0;
-        for (float number = 0; fields >> number; ++count) numbers.push_back(number);
-        if (!fields.eof() || (count != 0 && count != pixels + 1))
-            throw IoError(path + ", line " + std::to_string(line_number) + ": expected 64 pixels and a label");
-    }
-    const Tensor table = Tensor::from(numbers).reshape(-1, pixels + 1);
+    const Tensor table = load_csv(path).values;
+    if (table.shape()[1] != pixels + 1 || std::isnan(table.sum().item()))
+        throw IoError(path + " must have 64 pixels and a label in each row");
     if (table.shape()[0] < 5) throw IoError(path + " has too few digits to hold out a fifth");
-    return {table.narrow(1, 0, pixels).reshape(-1, 1, side, side) / brightest, table.narrow(1, pixels, 1).flatten()};
+    return {table.narrow(1, 0, pixels).reshape(-1, 1, side, side) / brightest, table.select(1, pixels)};
 }
 
 /// He's initialization, which keeps the size of activations steady from one ReLU layer to the next.

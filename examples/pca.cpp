@@ -3,7 +3,6 @@
 //     pca [examples/data/digits.csv]
 #include "nablatensor.hpp"
 
-#include <fstream>
 #include <iomanip>
 #include <iostream>
 
@@ -12,15 +11,6 @@ using namespace nabla;
 namespace {
 
 constexpr int pixels = 64;
-
-/// One row for each digit: its pixels, and then its label.
-Tensor read_table(const std::string& path) {
-    std::ifstream file(path);
-    std::vector<double> numbers;
-    for (double number = 0; file >> number; file.ignore()) numbers.push_back(number);
-    if (!file.eof() || numbers.empty()) throw IoError("cannot read the digits in " + path);
-    return Tensor::from(numbers).reshape(-1, pixels + 1);
-}
 
 /// Each place shows the digit that most often lands there, if at least two of them do.
 void plot(const Tensor& points, const Tensor& labels) {
@@ -40,7 +30,9 @@ void plot(const Tensor& points, const Tensor& labels) {
 } // namespace
 
 int main(int argc, char** argv) try {
-    const Tensor table = read_table(argc > 1 ? argv[1] : "examples/data/digits.csv");
+    // One row for each digit: its pixels, and then its label.
+    const Tensor table =
+        load_csv(argc > 1 ? argv[1] : "examples/data/digits.csv", CsvOptions().dtype(DType::F64)).values;
     const Tensor images = table.narrow(1, 0, pixels);
     const Tensor centred = images - images.mean(0);
 
@@ -50,7 +42,7 @@ int main(int argc, char** argv) try {
     const Tensor explained = s.square().cumsum(0) / s.square().sum();
 
     std::cout << "The digits along their first two principal components:\n";
-    plot(coordinates.narrow(1, 0, 2), table.narrow(1, pixels, 1).flatten());
+    plot(coordinates.narrow(1, 0, 2), table.select(1, pixels));
     for (const int count : {2, 10, 30})
         std::cout << std::setw(2) << count << " components explain " << std::setprecision(3)
                   << 100 * explained.at({count - 1}) << "% of the variance\n";

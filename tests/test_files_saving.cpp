@@ -45,6 +45,30 @@ TEST_CASE("every dtype, layout and name comes back from a save") {
     CHECK((contents(path) == fixture("version1.npy") && folder.count() == 1));
 }
 
+TEST_CASE("an npz archive gives back its tensors, also with the fields of Zip64") {
+    const Folder folder;
+    const fs::path path = folder.path / "saved.npz";
+    TensorMap tensors{{odd_name, tensor(2.5)}, {"", Tensor::zeros({0, 3})}, {"a/b.npy", cube()}};
+    for (const DType dtype : all_dtypes)
+        if (dtype != BF16) tensors[text(dtype)] = cube().transpose().dtype(dtype);
+    for (const Int narrow_limit : {0xffffffffLL, 600LL, 0LL}) { // as if 32 bits held no more
+        detail::write_npz(path, tensors, narrow_limit);
+        const TensorMap loaded = load_npz(path);
+        CHECK((contents(path).find("PK\6\6") == std::string::npos) == (narrow_limit > 600));
+        CHECK(loaded.size() == tensors.size());
+        for (const auto& [name, x] : tensors) {
+            CHECK(loaded.at(name).dtype() == x.dtype());
+            CHECK_SAME(loaded.at(name), x);
+        }
+    }
+    save_npz(path, {});
+    CHECK_ERROR(DTypeError, save_npz(path, {{"w", cube().dtype(BF16)}}), "save_npz", "\"w\"", "f32()");
+    CHECK_ERROR(Error, save_npz(path, {{"w", Tensor()}}), "\"w\" is undefined");
+    CHECK_ERROR(IoError, save_npz(path, {{"caf\xe9", cube()}}), "UTF-8");
+    CHECK_ERROR(IoError, save_npz(path, {{std::string(65532, 'n'), cube()}}), "65531");
+    CHECK((load_npz(path).empty() && folder.count() == 1));
+}
+
 TEST_CASE("a path may hold any character, as UTF-8 or as a filesystem::path") {
     const Folder folder;
     const fs::path inside = folder.path / U"é重", path = inside / U"😀.npy";

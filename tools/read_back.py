@@ -29,7 +29,13 @@ int main() {
     const TensorMap tensors = load_safetensors("theirs.safetensors");
     save_safetensors("ours.safetensors", tensors, load_safetensors_metadata("theirs.safetensors"));
     save_safetensors("none.safetensors", {});
-    for (const auto& [name, x] : load_npz("theirs.npz")) save_npy(name + ".npy", x);
+    const TensorMap arrays = load_npz("theirs.npz");
+    save_npz("ours.npz", arrays);
+    detail::write_npz("ours64.npz", arrays, 1000); // with the fields of Zip64
+    for (const auto& [name, x] : arrays) {
+        save_npy(name + ".npy", x);
+        if (x.rank() == 2) save_csv(name + ".csv", x, {"a", "b", "c"});
+    }
 }
 """
 DTYPES = ["float32", "float64", "float16", "bfloat16", "int8", "uint8", "int32", "int64", "bool"]
@@ -60,7 +66,12 @@ def main() -> None:
         opened: Any = safe_open(folder / "ours.safetensors", "pt")
         assert opened.metadata() == METADATA
         assert load_file(folder / "none.safetensors") == {}
+        archives = [dict(np.load(folder / name)) for name in ("ours.npz", "ours64.npz")]
         for name, array in arrays.items():
+            assert all(each[name].dtype == array.dtype and np.array_equal(each[name], array) for each in archives), name
+            if array.ndim == 2:
+                table = np.loadtxt(folder / f"{name}.csv", delimiter=",", skiprows=1)
+                assert np.array_equal(table.astype(array.dtype), array), name
             expected = io.BytesIO()
             np.save(expected, array)
             assert np.array_equal(np.load(folder / f"{name}.npy"), array), name

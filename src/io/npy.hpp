@@ -75,6 +75,36 @@ NABLA_LAZY Tensor read_npy(Input& input) {
 }
 NABLA_COMPILED_ONCE(Tensor read_npy(Input&));
 
+/// What stands before the elements of a tensor, in version 1.0.
+template <class Lazy = void>
+class NpyHeader {
+public:
+    explicit NpyHeader(const Tensor& x) {
+        const StoredType& type = stored_type<Lazy>(body(x).dtype);
+        if (!type.kind) fail<DTypeError>("NumPy has no BF16; convert it with f32(), or use save_safetensors");
+        const Shape& shape = shape_of(x);
+        Message dictionary;
+        dictionary.add("{'descr': '", type.size == 1 ? "|" : "<", std::string_view(&type.kind, 1), type.size);
+        dictionary.add("', 'fortran_order': False, 'shape': ");
+        if (shape.rank() == 1) dictionary.add("(", shape[0], ",), }");
+        else dictionary.add(shape, ", }");
+        const std::size_t preamble = 10, length = std::strlen(dictionary.c_str());
+        size_ = (preamble + length + 64) / 64 * 64;
+        std::memset(bytes_, ' ', size_);
+        std::memcpy(bytes_, npy_magic, 6);
+        const char version_and_size[] = {1, 0, static_cast<char>(size_ - preamble), 0};
+        std::memcpy(bytes_ + 6, version_and_size, 4);
+        std::memcpy(bytes_ + preamble, dictionary.c_str(), length);
+        bytes_[size_ - 1] = '\n';
+    }
+
+    std::string_view bytes() const { return {bytes_, size_}; }
+
+private:
+    char bytes_[192]; ///< enough for eight extents whose product fits 63 bits
+    std::size_t size_;
+};
+
 } // namespace detail
 
 /// Reads an array that `numpy.save` wrote. The result is contiguous, and has its own copy of the elements.
@@ -109,24 +139,10 @@ template <class X>
 detail::For<void, X> save_npy(const detail::Path& path, const X& x) {
     using namespace detail;
     const Call call("save_npy", x);
-    const StoredType& type = stored_type<X>(body(x).dtype);
-    if (!type.kind) fail<DTypeError>("NumPy has no BF16; convert it with f32(), or use save_safetensors");
-    const Shape& shape = shape_of(x);
-    Message dictionary; // eight extents whose product fits 63 bits need far less than its room
-    dictionary.add("{'descr': '", type.size == 1 ? "|" : "<", std::string_view(&type.kind, 1), type.size);
-    dictionary.add("', 'fortran_order': False, 'shape': ");
-    if (shape.rank() == 1) dictionary.add("(", shape[0], ",), }");
-    else dictionary.add(shape, ", }");
-    const auto length = static_cast<Index>(std::strlen(dictionary.c_str()));
-    const Index preamble = 10, padded = round_up(preamble + length + 1, 64) - preamble;
-
+    const NpyHeader<> header(value_of(x));
     require_memory_to_write(value_of(x));
     Output<> output(path);
-    output.write(npy_magic);
-    output.write_little_endian(1, 2); // version 1.0
-    output.write_little_endian(padded, 2);
-    output.write(dictionary.c_str());
-    for (Index i = length + 1; i <= padded; ++i) output.write(i < padded ? " " : "\n");
+    output.write(header.bytes());
     output.write_elements(value_of(x));
     output.commit();
 }

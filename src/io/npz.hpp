@@ -3,8 +3,9 @@
 
 #include "../tensor/tensor_map.hpp"
 #include "catalog.hpp"
+#include "csv.hpp"
 #include "npy.hpp"
-#include "zip_stream.hpp"
+#include "zip_writer.hpp"
 
 namespace nabla {
 namespace detail {
@@ -92,6 +93,31 @@ NABLA_LAZY TensorMap read_npz(Input& input) {
     return tensors;
 }
 
+#ifndef NABLA_NO_IO
+
+/// Sizes and offsets from `narrow_limit` on take the fields of Zip64.
+NABLA_LAZY void write_npz(const Path& path, const TensorMap& tensors, Index narrow_limit = 0xffffffff) {
+    for (const auto& [name, x] : tensors) {
+        if (!x.defined()) fail<Error>("tensor ", Word::of(name), " is undefined");
+        if (body(x).dtype == DType::BF16)
+            fail<DTypeError>("tensor ", Word::of(name),
+                             " is BF16, which NumPy lacks; convert it with f32(), or use save_safetensors");
+        if (!is_utf8(name) || name.find('\0') != Text::npos || name.size() > 0xffff - 4)
+            fail<IoError>("the name ", Word::of(name), " must be UTF-8 of at most 65531 bytes, with no null");
+    }
+    ZipWriter<> archive(static_cast<Index>(tensors.size()), narrow_limit);
+    for (const auto& entry : tensors) require_memory_to_write(entry.second);
+    Output<> output(path);
+    for (const auto& [name, x] : tensors) {
+        const Tensor packed = readable(x, body(x).dtype);
+        archive.add(output, name, ".npy", NpyHeader<>(x).bytes(), bytes_of_elements(packed));
+    }
+    archive.finish(output);
+    output.commit();
+}
+
+#endif
+
 } // namespace detail
 
 /// Reads the arrays that `numpy.savez` or `numpy.savez_compressed` wrote, under their names. A member that no Tensor
@@ -120,6 +146,12 @@ NABLA_LAZY Result<TensorMap> try_load_npz(const detail::Path& path) {
     const detail::CallSite call("load_npz");
     detail::Input input(path);
     return input.result(detail::read_npz(input));
+}
+
+/// Writes the tensors as `numpy.savez` does, without compression. If it fails, a file that was there is left as it was.
+NABLA_LAZY void save_npz(const detail::Path& path, const TensorMap& tensors) {
+    const detail::CallSite call("save_npz");
+    detail::write_npz(path, tensors);
 }
 
 #endif

@@ -17,6 +17,11 @@ NABLA_LAZY void require_memory_to_write([[maybe_unused]] const Tensor& x) {
 #endif
 }
 
+/// For a tensor that is `readable`.
+inline std::string_view bytes_of_elements(const Tensor& packed) {
+    return {body(packed).data, to_size(shape_of(packed).numel() * size_of(body(packed).dtype))};
+}
+
 /// Writes to a draft, and turns whatever goes wrong into an error.
 template <class Lazy = void>
 class Output : Pinned {
@@ -37,10 +42,7 @@ public:
             check(std::fputc(static_cast<int>(value >> (8 * i) & 0xff), draft_.file) != EOF);
     }
 
-    void write_elements(const Tensor& x) {
-        const Tensor packed = readable(x, body(x).dtype);
-        write({body(packed).data, to_size(shape_of(x).numel() * size_of(body(x).dtype))});
-    }
+    void write_elements(const Tensor& x) { write(bytes_of_elements(readable(x, body(x).dtype))); }
 
     void commit() { check(draft_.commit()); }
 

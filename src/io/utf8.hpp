@@ -29,6 +29,12 @@ private:
     int awaited_ = 0, low_ = 0x80, high_ = 0xbf;
 };
 
+NABLA_LAZY bool is_utf8(std::string_view text) {
+    Utf8Check utf8;
+    for (const char byte : text) utf8.add(byte);
+    return utf8.passed();
+}
+
 /// Shows "?" for each byte of a control character or of invalid UTF-8, so that a file cannot write to the user's
 /// terminal, and a message stays valid text even where it cuts a name short.
 struct Printable {

@@ -2,7 +2,7 @@
 
 FUZZ_CXX ?= clang++
 FUZZ_SECONDS ?= 600
-FUZZ_TARGETS ?= npy npz inflate safetensors shards einsum device
+FUZZ_TARGETS ?= npy npz inflate safetensors shards csv einsum device
 FUZZ_FIRST_SEED ?= 0
 FUZZ_PROGRAMS ?= 200000
 FUZZ_DIR = $(BUILD)/fuzz

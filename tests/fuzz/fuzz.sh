@@ -13,12 +13,13 @@ longest=256
 case $target in
 npy) longest=2048 && cp tests/data/*.npy "$corpus" ;;
 npz) longest=8192 && cp tests/data/*.np[yz] tests/data/zip.pt "$corpus" ;;
+csv) longest=1024 ;;
 inflate) longest=8192 && cp tests/data/*.npy "$corpus" ;;
 safetensors) longest=4096 && cp tests/data/types.safetensors tests/data/ours_*.safetensors "$corpus" ;;
 esac
 # A line of seeds.txt is a target and a seed, in which | stands for a newline.
 awk -v target="$target" -v corpus="$corpus" \
-    '$1 == target { sub(/^[a-z]+ /, ""); sub(/\|/, "\n"); printf "%s", $0 >(corpus "/seed" NR) }' tests/fuzz/seeds.txt
+    '$1 == target { sub(/^[a-z]+ /, ""); gsub(/\|/, "\n"); printf "%s", $0 >(corpus "/seed" NR) }' tests/fuzz/seeds.txt
 
 if ! FUZZ_TARGET=$target "$program" -dict=tests/fuzz/words.dict -max_len=$longest -timeout=10 -rss_limit_mb=1024 \
     -malloc_limit_mb=128 -reload=0 -artifact_prefix="$corpus-" "$@" "$corpus" 2>"$corpus.log"; then

@@ -1,5 +1,6 @@
 // flags: -DNABLA_NO_SIMD -DNABLA_NO_THREADS
 // libFuzzer's entry to all of our parsers. The variable FUZZ_TARGET picks one, so that they are compiled only once.
+#include "csv.hpp"
 #include "einsum.hpp"
 #include "files.hpp"
 
@@ -39,11 +40,12 @@ auto chosen_target() {
                                                                        {"inflate", deflate_stream},
                                                                        {"safetensors", safetensors},
                                                                        {"shards", shard_index},
+                                                                       {"csv", csv},
                                                                        {"einsum", einsum_equation},
                                                                        {"device", device_name}};
     const char* const name = std::getenv("FUZZ_TARGET");
     if (name && targets.count(name) == 1) return targets.at(name);
-    std::fputs("set FUZZ_TARGET to npy, npz, inflate, safetensors, shards, einsum or device\n", stderr);
+    std::fputs("set FUZZ_TARGET to npy, npz, inflate, safetensors, shards, csv, einsum or device\n", stderr);
     std::_Exit(2);
 }
 

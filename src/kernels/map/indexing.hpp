@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../../core/memory.hpp"
+#include "../gemm/block.hpp"
 #include "../simd/dispatch.hpp"
 #include "copy.hpp"
 
@@ -65,16 +66,26 @@ NABLA_INLINE bool for_indexed(const Tile* tiles, Index rows, Index columns, Inde
 /// Copies from the indexed array to the plain one, or with `Scatters` the other way.
 template <class T, bool Scatters>
 bool move_tile(const Tile* tiles, Index rows, Index columns, IndexedAxis axis) {
-    if (tiles[1].column_stride != 0 || columns < 8)
-        return for_indexed<T>(tiles, rows, columns, axis,
-                              [](T& plain, T& indexed) { (Scatters ? indexed : plain) = Scatters ? plain : indexed; });
-    for (Index row = 0; row < rows; ++row) { // one index picks a whole row
-        Index index = *tiles[1].row<Index>(row);
+    const auto move = [](T& plain, T& indexed) { (Scatters ? indexed : plain) = Scatters ? plain : indexed; };
+    if (tiles[1].column_stride != 0) return for_indexed<T>(tiles, rows, columns, axis, move);
+    // One index picks a whole row. The processor cannot guess where the next rows lie, so it is told.
+    constexpr Index rows_ahead = 8, line = cache_line<T>;
+    const Tile plain = tiles[0], indices = tiles[1], indexed = tiles[2];
+    const Index fetched = has_vectors && indexed.column_stride == 1 ? std::min(columns, 16 * line) : 0;
+    for (Index row = 0; row < rows; ++row) {
+        const Index later = std::min(row + rows_ahead, rows - 1), coming = *indices.row<Index>(later);
+        for (Index i = 0; i < fetched && axis.holds(coming); i += line)
+            prefetch(indexed.row<T>(later), coming * axis.stride + i);
+        Index index = *indices.row<Index>(row);
         if (!axis.resolve(index)) return false;
-        const Tile plain{reinterpret_cast<char*>(tiles[0].row<T>(row)), 0, tiles[0].column_stride};
-        const Tile indexed{reinterpret_cast<char*>(tiles[2].row<T>(row) + index * axis.stride), 0,
-                           tiles[2].column_stride};
-        copy_tile<T, T>(Scatters ? indexed : plain, Scatters ? plain : indexed, 1, columns);
+        T *const own = plain.row<T>(row), *const picked = indexed.row<T>(row) + index * axis.stride;
+        if (columns < 16) {
+            for (Index i = 0; i < columns; ++i) move(own[i * plain.column_stride], picked[i * indexed.column_stride]);
+        } else {
+            const Tile ends[] = {{reinterpret_cast<char*>(own), 0, plain.column_stride},
+                                 {reinterpret_cast<char*>(picked), 0, indexed.column_stride}};
+            copy_tile<T, T>(ends[Scatters], ends[!Scatters], 1, columns);
+        }
     }
     return true;
 }
@@ -89,7 +100,7 @@ IndexedTileKernel tile_mover(DType dtype) {
 NABLA_LAZY bool gather_elements(const IndexedArrays& arrays) {
     const IndexedTileKernel gather = tile_mover<false>(arrays.views[0].dtype);
     Grid grid(arrays.shape, arrays.views, 3);
-    constexpr Index tile_size = work_per_task / 4;
+    constexpr Index tile_size = work_per_task;
     Atomic<bool> is_valid{true};
     grid.for_tiles(divide_up(tile_size, grid.columns()), tile_size, [&](const Tile* tiles, Index rows, Index columns) {
         if (!gather(tiles, rows, columns, arrays.axis)) is_valid.store(false);

@@ -106,7 +106,9 @@ inline std::vector<Row> indexing_rows() {
         ROW(set, after_set(x, z, y), assigned(x, chosen(places_in(x), y), z), "(m,n,b) mask(m,n) () | (k) mask(k) (1)",
             Gives::Same),
         ROW(set, after_set(x, z, -1, y), assigned(x, chosen(reshaped(sliced(places_in(x), 0, 1, 1), {5, 3}), y), z),
-            "(2,5,3) mask(5) (3) | (2,5,3) mask(5,3) ()", Gives::Same, falls_back | shape_from_values),
+            "(2,5,3) mask(5) (3)", Gives::Same, falls_back | shape_from_values),
+        ROW(set, after_set(x, z, -1, y), assigned(x, chosen(reshaped(sliced(places_in(x), 0, 1, 1), {5, 3}), y), z),
+            "(2,5,3) mask(5) () | (2,5,3) mask(5,3) ()", Gives::Same),
         ROW(masked_fill, masked_fill(x, y, 1), x * (1 - y) + y, "(b,m,n) mask(m,1) | () mask(3)", Gives::Same),
         ROW(masked_select, masked_select(x, y), chosen(x + 0 * y, y + 0 * x), "(m,1) mask(b,1,n) | () mask()",
             Gives::Same, falls_back | shape_from_values),
@@ -142,8 +144,10 @@ inline std::vector<Row> indexing_rows() {
             scatter_reduced(x, y, z, s),
             "(b,3) index3(b,k) (b,k) [1,1,1] | (3,4) index3(m,2) (4,3) [0,3,1] | (4) index4(9) (9) [0,1,0] | "
             "(5) index5(7) (7) [0,3,0] | (5) index5(7) (7) [0,4,0] | (5) index5(7) (7) [0,4,1] | "
-            "(5) index5(7) (7) [0,0,0] | (2) index2(11) (11) [0,1,1]",
+            "(2) index2(11) (11) [0,1,1]",
             Gives::Arithmetic, falls_back),
+        ROW(scatter_reduce, scatter_reduce(x, y, z, 0, ScatterMode::Sum, false), scatter_reduced(x, y, z, {0, 0, 0}),
+            "(5) index5(7) (7)", Gives::Arithmetic),
         ROW(scatter_reduce, scatter_reduce(x, y, z, s[0], ScatterMode::Mean, s[2] != 0), scatter_reduced(x, y, z, s),
             "(b,4) index4(b,k) (b,k) [1,2,0] | (3,2) below3(4,2) (4,2) [0,2,1]", Gives::Float),
 

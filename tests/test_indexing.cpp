@@ -67,6 +67,8 @@ TEST_CASE("an error names the call as it was written") {
     CHECK_ERROR(ShapeError, x[2], "operator[]: index 2", "(2, 3)");
     CHECK_ERROR(ShapeError, x(0, -4), "operator(): index -4", "axis 1");
     CHECK_ERROR(ShapeError, x(0, longs({3})), "operator(): index 3", "axis 1");
+    CHECK_ERROR(ShapeError, x(Slice(), longs({3})), "operator(): index 3", "axis 1");
+    CHECK_ERROR(ShapeError, x(Slice(0, 0), longs({3})), "operator(): index 3", "axis 1");
     CHECK_ERROR(ShapeError, x(0, 0, 0), "operator()", "3 axes");
     CHECK_ERROR(ShapeError, x(ellipsis, ellipsis), "one ellipsis");
     CHECK_ERROR(ShapeError, x[Slice(0, 1, 0)], "operator[]", "step");
@@ -126,7 +128,7 @@ TEST_CASE("set writes in place, reads its operands first, and never shows throug
     const Int* const address = x.data<Int>();
     x.set({Slice({}, {}, -1)}, x);
     CHECK_SAME(x, tensor({3, 1, 0, 2}));
-    x.set({x}, longs({0, 1, 2, 3}));
+    x.set({longs({3, 1, 0, 2})}, longs({0, 1, 2, 3}));
     CHECK_SAME(x, tensor({2, 1, 3, 0}));
     x.set({Slice(1, {})}, x[Slice({}, -1)]);
     x.set({x == 1}, 5);
@@ -138,6 +140,9 @@ TEST_CASE("set writes in place, reads its operands first, and never shows throug
 
     const Tensor part = x[Slice(0, 2)];
     x.set({longs({0})}, 0);
+    Tensor order = longs({1, 2, 0});
+    order.set({order}, longs({0, 1, 2}));
+    CHECK_SAME(order, tensor({2, 0, 1}));
     CHECK_SAME(part, tensor({6, 5}));
     Tensor repeated = tensor({1}).broadcast_to({2, 2}), flags = tensor({1, 0}, Bool);
     repeated.set({0}, 3);

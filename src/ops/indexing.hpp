@@ -69,14 +69,19 @@ NABLA_LAZY Tensor along_axis(const Tensor& x, int axis, int rank) {
     return shape == shape_of(x) ? x : x.reshape(shape);
 }
 
-/// Raises the error for the first index that is out of range.
-NABLA_LAZY NABLA_COLD void refuse_indices(const Tensor& indices, const Shape& shape, int axis) {
-    Dims extents = shape_of(indices);
-    for (int i = 0; i < extents.rank(); ++i)
-        if (body(indices).strides[i] == 0) extents = extents.with(i, 1);
-    const Shape distinct = extents;
-    for (Index i = 0; i < distinct.numel(); ++i)
-        resolve_index(elements<Index>(indices)[strided_offset(i, distinct, body(indices).strides)], shape, axis);
+/// Raises the error for the first of these I64 indices that is out of range.
+NABLA_LAZY NABLA_NOINLINE void require_in_range(const Tensor& indices, const Shape& shape, int axis) {
+    const Body& given = body(indices);
+    Shape distinct = given.shape;
+    for (int i = 0; i < distinct.rank(); ++i)
+        if (given.strides[i] == 0 && distinct[i] > 1) distinct = distinct.with(i, 1);
+    const Index* const first = elements<Index>(indices);
+    const Index extent = shape[axis], count = distinct.numel();
+    const bool is_dense = given.contiguous;
+    for (Index i = 0; i < count; ++i) {
+        const Index index = first[is_dense ? i : strided_offset(i, distinct, given.strides)];
+        if (index < -extent || index >= extent) resolve_index(index, shape, axis);
+    }
 }
 
 /// Runs a kernel of kernels/map/indexing.hpp.
@@ -88,7 +93,7 @@ NABLA_LAZY void run_indexed(IndexedKernel kernel, const Tensor& plain, const Ten
     if (!kernel({shape_of(indices),
                  {view_of(plain), view_of(indices), {x.data, x.dtype, others.begin()}},
                  {x.shape[axis], x.strides[axis]}}))
-        refuse_indices(indices, x.shape, axis);
+        require_in_range(indices, x.shape, axis);
 }
 
 #ifdef NABLA_VULKAN

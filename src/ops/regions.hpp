@@ -13,7 +13,7 @@ namespace nabla::detail {
 ///
 /// Index tensors and masks choose along `picked` neighbouring axes of the view, from `first` on. These axes count as
 /// one, last fastest, and the positions are numbers along it. They are I64, and have extent 1 along any other axis
-/// where they do not vary.
+/// where they do not vary. Along a single picked axis they are what `kernel_indices` gives, and else in range.
 struct Region {
     Dims starts; ///< along each axis of the tensor
     Dims axes;   ///< for each axis of the view: the tensor's axis that it runs along,
@@ -174,9 +174,13 @@ struct Put : Writing {
 
     NABLA_LAZY static void eval(const Region& region, const Tensor& base, const Tensor& values, const Tensor& positions,
                                 const Tensor& y) {
-        if (&body(y) != &body(base)) overwrite(y, base);
+        const bool is_in_place = &body(y) == &body(base);
+        if (!is_in_place) overwrite(y, base);
         if (!positions.defined()) return overwrite(region.view_in(y), values);
         const Lines<> target(region, y, positions);
+        // The kernel would find a bad index only after it had written the values before it.
+        if (is_in_place && region.picked == 1 && common_device(y, positions).is_cpu())
+            require_in_range(positions, shape_of(target.lines), target.axis);
         const Tensor own = may_hold_other_bytes(values) ? copy_of(values, body(y).dtype) : cast(values, body(y).dtype);
         scatter_over(target.lines, target.indices, own.broadcast_to(shape_of(target.indices)), target.axis);
         target.write_back();

@@ -16,6 +16,14 @@ inline int axes_named_by(const Subscript& item) {
     return is_mask(item) ? shape_of(*item.array).rank() : 1;
 }
 
+/// The tensor among the subscripts, if there is just one. Else null.
+inline const Tensor* lone_array(const Subscripts& subscripts) {
+    const Tensor* array = nullptr;
+    for (const Subscript& item : subscripts)
+        if (item.array && std::exchange(array, item.array)) return nullptr;
+    return array;
+}
+
 /// The positions of a slice along one axis.
 struct SlicedAxis {
     Index start, step, count;
@@ -97,13 +105,18 @@ struct Choice {
 };
 
 NABLA_LAZY NABLA_NOINLINE Choice choice_of(const Region& region, const Tensor& x, const Subscripts& subscripts) {
+    // A kernel can be left to check a lone index tensor, if it runs at all, and would name the right axis in its error.
+    const auto positions_along = [&](Index place, const Tensor& indices) {
+        const int axis = static_cast<int>(region.axes[place]);
+        const bool is_left = lone_array(subscripts) && axis == place && Shape(region.extents).numel() > 0;
+        return is_left ? kernel_indices(indices, x, axis) : resolve_indices(indices, x, axis);
+    };
     Tensor total;
     Index place = region.first;
     for (const Subscript& item : subscripts) {
         if (!item.array) continue;
         const Index span = is_mask(item) ? shape_of(*item.array).numel() : region.extents[place];
-        Tensor own = is_mask(item) ? flat_nonzero(item.array->on(device_of(x)))
-                                   : resolve_indices(*item.array, x, static_cast<int>(region.axes[place]));
+        Tensor own = is_mask(item) ? flat_nonzero(item.array->on(device_of(x))) : positions_along(place, *item.array);
         place += axes_named_by(item);
         if (Dims common; total.defined() && !broadcast_extents(shape_of(total), shape_of(own), common))
             fail<ShapeError>("indices of shapes ", shape_of(total), " and ", shape_of(own), " do not broadcast");
@@ -150,14 +163,6 @@ Index IndexMethods<Self>::row_count() const {
     return shape_of(self())[0];
 }
 
-/// The mask, if it is the only tensor among the subscripts. Else null.
-inline const Tensor* lone_mask(const Subscripts& subscripts) {
-    const Tensor* mask = nullptr;
-    for (const Subscript& item : subscripts)
-        if (item.array && (!is_mask(item) || std::exchange(mask, item.array))) return nullptr;
-    return mask;
-}
-
 /// Replaces `target` by a value that differs from it where the subscripts say. The old one gives its memory to the new
 /// one if it can, and stays as it was if there is an error.
 template <class X>
@@ -169,7 +174,8 @@ void write_part(X& target, const Subscripts& subscripts, X values) {
     const Region region = region_of(call, shape_of(target), subscripts);
 
     // One value under a mask needs no positions, so then no shape depends on what the mask holds.
-    if (const Tensor* const mask = lone_mask(subscripts); mask && shape_of(values).numel() == 1) {
+    const Tensor* const mask = lone_array(subscripts);
+    if (mask && body(*mask).dtype == DType::Bool && shape_of(values).numel() == 1) {
         Dims extents = shape_of(*mask);
         while (region.first + extents.rank() < region.extents.rank()) extents.push_back(1);
         const Tensor lined_up = mask->reshape(extents);

@@ -79,7 +79,7 @@ bool move_tile(const Tile* tiles, Index rows, Index columns, IndexedAxis axis) {
         Index index = *indices.row<Index>(row);
         if (!axis.resolve(index)) return false;
         T *const own = plain.row<T>(row), *const picked = indexed.row<T>(row) + index * axis.stride;
-        if (columns < 16) {
+        if (columns <= 16) {
             for (Index i = 0; i < columns; ++i) move(own[i * plain.column_stride], picked[i * indexed.column_stride]);
         } else {
             const Tile ends[] = {{reinterpret_cast<char*>(own), 0, plain.column_stride},
@@ -100,9 +100,11 @@ IndexedTileKernel tile_mover(DType dtype) {
 NABLA_LAZY bool gather_elements(const IndexedArrays& arrays) {
     const IndexedTileKernel gather = tile_mover<false>(arrays.views[0].dtype);
     Grid grid(arrays.shape, arrays.views, 3);
-    constexpr Index tile_size = work_per_task;
+    // Where each element of a picked row has a cache line of its own, narrow tiles let other rows use those lines.
+    const bool is_spread = grid.column_stride(1) == 0 && std::abs(grid.column_stride(2)) > 1;
+    const Index width = std::min(grid.columns(), is_spread ? 16 : work_per_task);
     Atomic<bool> is_valid{true};
-    grid.for_tiles(divide_up(tile_size, grid.columns()), tile_size, [&](const Tile* tiles, Index rows, Index columns) {
+    grid.for_tiles(work_per_task / width, width, [&](const Tile* tiles, Index rows, Index columns) {
         if (!gather(tiles, rows, columns, arrays.axis)) is_valid.store(false);
     });
     return is_valid.load();

@@ -43,8 +43,10 @@ private:
 
     double size_of_term(LabelSet set) const {
         double size = 1;
-        for (int label = 0; set >> label != 0; ++label)
-            if (has_label(set, label) && extents[label] > 1) size *= static_cast<double>(extents[label]);
+        for (const Index* extent = extents; set != 0; set >>= 1, ++extent) {
+            for (; (set & 0xFF) == 0; set >>= 8) extent += 8;
+            if ((set & 1) != 0 && *extent > 1) size *= static_cast<double>(*extent);
+        }
         return size;
     }
 
@@ -72,7 +74,9 @@ private:
                 best.labels = labels_of_product(top | rest);
                 for (unsigned part = rest; part != 0; part = (part - 1) & rest) {
                     const Way &a = ways[part], &b = ways[(top | rest) ^ part];
-                    const double total = a.multiplications + b.multiplications + size_of_term(a.labels | b.labels);
+                    const double parts = a.multiplications + b.multiplications;
+                    if (part != rest && parts >= best.multiplications) continue;
+                    const double total = parts + size_of_term(a.labels | b.labels);
                     if (part != rest && total >= best.multiplications) continue;
                     best.multiplications = total;
                     if (a.start.first != a.start.second) best.start = a.start;

@@ -87,7 +87,7 @@ public:
         try {
             actual = evaluate();
         } catch (const ShapeError& error) {
-            // The product of the first operands may need more axes than a tensor has.
+            // In every order, a product on the way may need more axes than a tensor has.
             const bool is_too_wide = operands_.size() > 2 && uses_.size() > 8 && contains(error.what(), "8 axes");
             require(!valid_ || is_too_wide, "a valid equation is accepted", error.what());
             return require(starts_with(error.what(), "einsum: "), "a refusal names the call", error.what());

@@ -16,12 +16,23 @@ struct WindowRange {
           last(std::min(output * axis.stride - axis.pad + axis.kernel, axis.input)) {}
 };
 
-/// The padding to write out on both sides of a row, so that it holds every window. It is -1, for none, where it would
-/// be more than the row itself, which costs more than it saves.
-NABLA_NOINLINE inline Index written_padding(const WindowAxis& x) {
-    const Index needed = std::max(x.pad, (x.output - 1) * x.stride + x.kernel - x.pad - x.input);
-    return needed <= x.input ? needed : -1;
-}
+/// How a forward pass goes, whatever its dtype.
+struct PoolPlan {
+    WindowAxis y, x;
+    Index margin; ///< the padding that is written out on both sides of a row
+    bool
+        holds_windows; ///< whether that is all that they reach. More than the row itself would cost more than it saves.
+    Index planes_per_task, scratch_size = 0;
+    Team team;
+
+    NABLA_NOINLINE PoolPlan(Index planes, const WindowAxis& down, const WindowAxis& across)
+        : y(down), x(across), margin(std::max(x.pad, (x.output - 1) * x.stride + x.kernel - x.pad - x.input)),
+          holds_windows(margin <= x.input), planes_per_task(divide_up(work_per_task, 2 * y.input * x.input)),
+          team(divide_up(planes, planes_per_task), work_per_task) {
+        if (!holds_windows) margin = 0;
+        scratch_size = round_up(y.output * (x.input + 2 * margin), 16);
+    }
+};
 
 namespace NABLA_ISA {
 
@@ -42,18 +53,17 @@ struct PoolKernel {
 
     struct Halves {
         template <class V, class T>
-        NABLA_INLINE static void run(const T* plane, T* result, Index planes, const WindowAxis* y, const WindowAxis* x,
-                                     T divisor, T* /* scratch */) {
-            HalvedPlanes<V>(planes, *y, *x).template pool<Reducer>(plane, result, divisor);
+        NABLA_INLINE static void run(const T* plane, T* result, Index planes, const PoolPlan* plan, T divisor,
+                                     T* /* scratch */) {
+            HalvedPlanes<V>(planes, plan->y, plan->x).template pool<Reducer>(plane, result, divisor);
         }
     };
 
     /// `scratch` has y.output padded rows.
     template <class V, class T>
-    NABLA_INLINE static void run(const T* plane, T* result, Index planes, const WindowAxis* down,
-                                 const WindowAxis* across, T divisor, T* scratch) {
-        const WindowAxis y = *down, x = *across;
-        const Index written = written_padding(x), margin = std::max<Index>(written, 0);
+    NABLA_INLINE static void run(const T* plane, T* result, Index planes, const PoolPlan* plan, T divisor, T* scratch) {
+        const WindowAxis y = plan->y, x = plan->x;
+        const Index margin = plan->margin;
         const Index padded = x.input + 2 * margin;
         for (; planes > 0; --planes, plane += y.input * x.input, result += y.output * x.output) {
             for (Index row = 0; row < y.output; ++row) {
@@ -64,7 +74,7 @@ struct PoolKernel {
                                              x.input, x.input);
             }
             // Where windows are close together, reducing at every position beats picking out the wanted ones first.
-            const bool everywhere = written >= 0 && x.output * V::width > padded;
+            const bool everywhere = plan->holds_windows && x.output * V::width > padded;
             if (everywhere) {
                 for_vectors<V>(y.output * padded - x.kernel + 1, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
                     V total = span.load(scratch + i);
@@ -104,17 +114,14 @@ void pool_compactly(const T* plane, T* output, Index planes, const WindowAxis& y
 template <class Reducer, class T>
 void pool_planes(const T* input, T* output, Index planes, const WindowAxis& y, const WindowAxis& x, T divisor) {
     if constexpr (is_compact) return pool_compactly<Reducer>(input, output, planes, y, x, divisor);
-    const Index plane_work = 2 * y.input * x.input;
-    const Index planes_per_task = divide_up(work_per_task, plane_work);
-    const Team team(divide_up(planes, planes_per_task), work_per_task);
-    const Index scratch_size = round_up(y.output * (x.input + 2 * std::max<Index>(written_padding(x), 0)), 16);
-    const Workspace<T> scratch(team.size() * scratch_size);
-    team.run([&](Index task, int worker) {
-        const Index first = task * planes_per_task;
+    const PoolPlan plan(planes, y, x);
+    const Workspace<T> scratch(plan.team.size() * plan.scratch_size);
+    plan.team.run([&](Index task, int worker) {
+        const Index first = task * plan.planes_per_task;
         call_pooling<PoolKernel<Reducer>, T>(has_simd<T> && can_pool_halves<T>(y, x), input + first * y.input * x.input,
                                              output + first * y.output * x.output,
-                                             std::min(planes_per_task, planes - first), &y, &x, divisor,
-                                             &scratch[worker * scratch_size]);
+                                             std::min(plan.planes_per_task, planes - first), &plan, divisor,
+                                             &scratch[worker * plan.scratch_size]);
     });
 }
 

@@ -1,6 +1,7 @@
 // Every elementwise operation at hard values, the class Op, and the machinery that brings operands to the kernels.
 #include "nablatensor.hpp"
 
+#include "operations/cases.hpp"
 #include "operations/elementwise.hpp"
 
 #include <set>
@@ -19,6 +20,9 @@ Tensor reference_for(const Op& op, const Tensor& x, const Tensor& y) {
     const Array a(x), b(y);
     return (op.arity() == 3 ? row->reference(a, a, b, {}, {}, {}) : row->reference(a, b, {}, {}, {}, {})).tensor();
 }
+
+/// Those that take no floats. test_mathematics.cpp has their edges.
+bool is_on_bits(const Op& op) { return op.name().substr(0, 7) == "bitwise"; }
 
 template <class X>
 X applied(const Op& op, const X& x, const X& y) {
@@ -76,6 +80,7 @@ TEST_CASE_TEMPLATE("every operation is within a few rounding errors of <cmath>",
     const auto [x, y] = hard_operands<T>();
     const std::vector<double> xs = values_of(x), ys = values_of(y);
     for (const Op& op : Op::all()) {
+        if (is_on_bits(op)) continue;
         const Tensor result = applied(op, x, y);
         CHECK(result.dtype() == (op.type() == OpType::Comparison ? Bool : x.dtype()));
         const std::vector<double> actuals = values_of(result), references = values_of(reference_for(op, x, y));
@@ -84,9 +89,9 @@ TEST_CASE_TEMPLATE("every operation is within a few rounding errors of <cmath>",
         std::string problems;
         for (std::size_t i = 0; i < xs.size() && problems.size() < 500; ++i) {
             const double a = xs[i], b = ys[i], actual = actuals[i], expected = static_cast<T>(references[i]);
-            const double scale = is_gated ? std::abs(a) : std::abs(expected);
+            const double scale = is_gated ? std::abs(a) : std::abs(expected) + (op == Op::logaddexp() ? 1 : 0);
             // A gate below the normal range may be rounded coarsely, or flushed.
-            const double floor = double{Limits::min()} * (op == Op::silu() ? std::abs(a) + 1 : 1);
+            const double floor = double{Limits::min()} * (op == Op::silu() || op == Op::mish() ? std::abs(a) + 1 : 1);
             const bool is_near =
                 std::isfinite(expected) && std::abs(actual - expected) <= scale * 4 * Limits::epsilon();
             if (actual == expected || is_near || std::abs(actual - expected) <= floor) continue;
@@ -100,6 +105,7 @@ TEST_CASE_TEMPLATE("every operation is within a few rounding errors of <cmath>",
 TEST_CASE_TEMPLATE("a value does not depend on its position or its neighbours", T, float, double) {
     const auto [x, y] = hard_operands<T>();
     for (const Op& op : Op::all()) {
+        if (is_on_bits(op)) continue;
         INFO(text(op));
         const Tensor whole = applied(op, x, y);
         CHECK_SAME(applied(op, x.flip(0), y.flip(0)).flip(0), whole);
@@ -114,13 +120,20 @@ TEST_CASE("every operation takes every dtype that it says it takes") {
         for (const DType dtype : all_dtypes) {
             INFO(text(op, " ", dtype));
             const Tensor x = tensor({0, 1, 2, 5, dtype == U8 ? 3 : -3}, dtype);
-            const Tensor y = tensor({1, 1, 3, 0, 2}, dtype);
+            const bool divides_whole = op == Op::fmod() || op == Op::remainder() || op == Op::floor_divide();
+            const Tensor y = tensor({1, 1, 3, divides_whole ? 4 : 0, 2}, dtype);
             const List<DType> dtypes = op.arity() == 1   ? List<DType>{dtype}
                                        : op.arity() == 2 ? List<DType>{dtype, dtype}
                                                          : List<DType>{Bool, dtype, dtype};
             if (dtype == Bool && (op == Op::neg() || op == Op::sub())) {
                 CHECK_ERROR(DTypeError, applied(op, x, y), op.name().data(), "Bool");
                 CHECK_ERROR(DTypeError, op.output_dtype(dtypes), op.name().data(), "Bool");
+                continue;
+            }
+            const bool shifts = op == Op::bitwise_left_shift() || op == Op::bitwise_right_shift();
+            if ((is_on_bits(op) && operations::is_floating(dtype)) || (shifts && dtype == Bool)) {
+                CHECK_ERROR(DTypeError, applied(op, x, y), op.name().data(), "integers");
+                CHECK_ERROR(DTypeError, op.output_dtype(dtypes), op.name().data(), "integers");
                 continue;
             }
             const Tensor result = applied(op, x, y);
@@ -302,13 +315,15 @@ TEST_CASE("an Op takes settings, predicts its result, and writes by the rule for
 }
 
 TEST_CASE("diff gives the gradients of the tape, and can be differentiated") {
-    const std::set<std::string_view> needs_positive = {"sqrt", "rsqrt", "log", "log1p", "pow"};
+    const std::set<std::string_view> needs_positive = {"sqrt", "rsqrt", "log", "log1p", "log2", "log10", "pow"};
     Inputs inputs;
     for (const Op& op : Op::all()) {
-        if (op.type() == OpType::Comparison) continue;
+        if (op.type() == OpType::Comparison || is_on_bits(op)) continue;
         INFO(text(op));
         const Tensor signs = tensor({1, needs_positive.count(op.name()) ? 1 : -1, 1});
-        const Tensor a = inputs.reals({2, 1, 3}, 0.2, 3) * signs;
+        const bool is_bounded = op == Op::asin() || op == Op::acos() || op == Op::atanh();
+        const Tensor a = op == Op::acosh() ? inputs.reals({2, 1, 3}, 1.2, 3)
+                                           : inputs.reals({2, 1, 3}, 0.2, is_bounded ? 0.9 : 3) * signs;
         const Tensor b = inputs.reals({2, 1}, 0.5, 2) * tensor({{1}, {-1}});
         const Var x = Var::leaf(a), y = Var::leaf(b);
         const Var output = applied(op, x, y);
@@ -335,8 +350,9 @@ TEST_CASE("gradients at corners and far out are PyTorch's") {
     CHECK_SAME(gradient_at(x, [](const Var& v) { return v.pow(2); }), tensor({-2, 0, 2}));
     CHECK_SAME(gradient_at(tensor({0, 2}), [](const Var& v) { return pow(0, v); }), tensor({0, 0}));
     const Tensor distant = tensor({-1e30, -200, 200, 1e30});
-    for (const Op& op : {Op::silu(), Op::softplus(), Op::gelu(), Op::gelu_tanh(), Op::elu()})
+    for (const Op& op :
+         {Op::silu(), Op::softplus(), Op::gelu(), Op::gelu_tanh(), Op::elu(), Op::mish(), Op::hardswish()})
         CHECK_CLOSE(gradient_at(distant, op), tensor({0, 0, 1, 1}), 1e-7);
-    for (const Op& op : {Op::tanh(), Op::sigmoid(), Op::erf()})
+    for (const Op& op : {Op::tanh(), Op::sigmoid(), Op::erf(), Op::hardsigmoid()})
         CHECK_CLOSE(gradient_at(distant, op), distant * 0, 1e-7);
 }

@@ -1,11 +1,12 @@
 // The error bounds that docs/api.md states, over the whole range of each function.
 #include "nablatensor.hpp"
 
-#include "support.hpp"
+#include "operations/elementwise.hpp"
 
 namespace transcendental_tests {
 
 using namespace support;
+using operations::log_of_sum;
 using Real = long double;
 
 struct Bound {
@@ -48,15 +49,18 @@ std::string first_violation(const Bound& bound, const std::vector<T>& xs, const 
         const Real exact = bound.reference(xs[i], ys[i]);
         const auto rounded = static_cast<T>(exact);
         const T actual = values[i];
-        const Real scale = std::max<Real>(std::abs(op == Op::gelu() ? xs[i] : exact), Limits::min());
+        const Real least_scale = op == Op::logaddexp() ? 1 : Limits::min();
+        const Real scale = std::max<Real>(std::abs(op == Op::gelu() ? xs[i] : exact), least_scale);
         bool is_right = std::isnan(rounded) ? std::isnan(actual) : actual == rounded;
         if (!is_right && std::isfinite(rounded))
             is_right = std::abs(std::ldexp(actual - exact, Limits::digits - 1 - std::ilogb(scale))) <=
                        (sizeof(T) == 4 ? bound.single_ulps : bound.double_ulps) + slack;
         if (op == Op::sigmoid() && exact < Limits::min()) is_right |= actual == 0;
+        if ((op == Op::log_sigmoid() || op == Op::mish()) && std::exp(-std::abs(Real{xs[i]})) < Limits::min())
+            is_right |= std::abs(actual - exact) <= Limits::min() * (op == Op::mish() ? 1000 : 1);
         if (sizeof(T) == 4 && !has_subnormal_floats)
             is_right |= std::fpclassify(xs[i]) == FP_SUBNORMAL || std::abs(actual - exact) <= Limits::min();
-        if (exact == 0 && std::signbit(actual) != std::signbit(rounded)) is_right = false;
+        if (exact == 0 && op != Op::log_sigmoid() && std::signbit(actual) != std::signbit(rounded)) is_right = false;
         if (!is_right) return text(op, "(", xs[i], ", ", ys[i], ") is ", actual, ", not ", exact);
     }
     return "";
@@ -70,6 +74,20 @@ TEST_CASE_TEMPLATE("each transcendental keeps its stated bound", T, float, doubl
         {Op::log1p(), 2, 2, [](Real x, Real) { return std::log1p(x); }},
         {Op::sin(), 3, 3, [](Real x, Real) { return reference_sine(x, 0); }},
         {Op::cos(), 3, 3, [](Real x, Real) { return reference_sine(x, 1); }},
+        {Op::exp2(), 1.5, 1.5, [](Real x, Real) { return std::exp2(x); }},
+        {Op::log2(), 2, 2, [](Real x, Real) { return std::log2(x); }},
+        {Op::log10(), 2.5, 2.5, [](Real x, Real) { return std::log10(x); }},
+        {Op::tan(), 4, 4, [](Real x, Real) { return reference_sine(x, 0) / reference_sine(x, 1); }},
+        {Op::asin(), 2.5, 2.5, [](Real x, Real) { return std::asin(x); }},
+        {Op::acos(), 1.5, 1.5, [](Real x, Real) { return std::acos(x); }},
+        {Op::atan(), 2.5, 2.5, [](Real x, Real) { return std::atan(x); }},
+        {Op::sinh(), 2.5, 2.5, [](Real x, Real) { return std::sinh(x); }},
+        {Op::cosh(), 2, 2, [](Real x, Real) { return std::cosh(x); }},
+        {Op::asinh(), 3, 3, [](Real x, Real) { return std::asinh(x); }},
+        {Op::acosh(), 3, 3, [](Real x, Real) { return std::acosh(x); }},
+        {Op::atanh(), 3, 3, [](Real x, Real) { return std::atanh(x); }},
+        {Op::log_sigmoid(), 3, 3, [](Real x, Real) { return -log_of_sum(-x, 0); }},
+        {Op::mish(), 5, 5, [](Real x, Real) { return x * std::tanh(log_of_sum(x, 0)); }},
         {Op::tanh(), 5, 3.5, [](Real x, Real) { return std::tanh(x); }},
         {Op::erf(), 6, 3, [](Real x, Real) { return std::erf(x); }},
         {Op::sigmoid(), 3, 3, [](Real x, Real) { return logistic(x); }},
@@ -97,6 +115,32 @@ TEST_CASE_TEMPLATE("each transcendental keeps its stated bound", T, float, doubl
     CHECK(first_violation(power, xs, spread) == "");
     CHECK(first_violation(power, xs, whole) == "");
     CHECK(first_violation(power, bases, exponents) == "");
+
+    // The same pairs of special values, pairs of like size, and pairs of any ratio.
+    const Bound binary_bounds[] = {{Op::atan2(), 2.5, 2.5, [](Real x, Real y) { return std::atan2(x, y); }},
+                                   {Op::hypot(), 1.5, 1.5, [](Real x, Real y) { return std::hypot(x, y); }},
+                                   {Op::logaddexp(), 1.5, 1.5, log_of_sum},
+                                   {Op::fmod(), 0, 0, [](Real x, Real y) { return std::fmod(x, y); }}};
+    std::vector<T> near;
+    for (const T x : xs) near.push_back(x * static_cast<T>(inputs.real(-1, 1)));
+    for (const Bound& bound : binary_bounds) {
+        CHECK(first_violation(bound, bases, exponents) == "");
+        CHECK(first_violation(bound, xs, near) == "");
+        CHECK(first_violation(bound, xs, {xs.rbegin(), xs.rend()}) == "");
+    }
+}
+
+TEST_CASE("whole powers of 2 and 10 have whole logarithms") {
+    for (const DType dtype : {F32, F64}) {
+        const Int octaves = dtype == F32 ? 126 : 1022, decades = dtype == F32 ? 37 : 307;
+        std::vector<double> twos, tens;
+        for (Int n = -octaves; n <= octaves + 1; ++n) twos.push_back(std::ldexp(1.0, static_cast<int>(n)));
+        for (Int n = -decades; n <= decades + 1; ++n) tens.push_back(std::stod(text("1e", n)));
+        const Tensor exponents = Tensor::arange(-octaves, octaves + 2, 1, dtype), powers = Tensor::from(twos);
+        CHECK_SAME(exponents.exp2(), powers);
+        CHECK_SAME(powers.dtype(dtype).log2(), exponents);
+        CHECK_SAME(Tensor::from(tens).dtype(dtype).log10(), Tensor::arange(-decades, decades + 2, 1, dtype));
+    }
 }
 
 TEST_CASE("quotients, roots and rounding are exactly those of the scalar instructions") {
@@ -121,6 +165,7 @@ TEST_CASE("rounding to zero keeps the sign") {
         CHECK_SAME(x.floor().reciprocal(), tensor({-inf, inf, -1, inf}));
         CHECK_SAME(x.ceil().reciprocal(), tensor({-inf, inf, -inf, 1}));
         CHECK_SAME(x.round().reciprocal(), tensor({-inf, inf, -inf, inf}));
+        CHECK_SAME(x.trunc().reciprocal(), tensor({-inf, inf, -inf, inf}));
     }
 }
 

@@ -78,6 +78,15 @@ struct IsFinite : Elementwise<1, Typing::Comparison> {
     }
 };
 
+struct IsInf : Elementwise<1, Typing::Comparison> {
+    static constexpr OpNames names{77, "isinf", "IsInf", {"IsInf"}};
+    NABLA_GLSL("float(is_infinite(x))");
+    template <class V>
+    NABLA_INLINE static typename V::Mask forward(const V& x) {
+        return !(x.is_finite() || x.is_nan());
+    }
+};
+
 /// Arithmetic wraps around, but a number that is only picked must not turn into another.
 inline void require_pickable(const Operand& operand, DType result, bool if_positive, bool if_negative) {
     const auto number = operand.number.as<Index>();
@@ -111,17 +120,29 @@ template <class Mask, class A, class B, detail::Require<detail::is_array<Mask>> 
                                                                              std::forward<B>(b));
 }
 
-/// Whether `|a - b| <= atol + rtol * |b|` everywhere. NaN is close to nothing, and an infinity only to itself.
+/// Whether `isclose` holds everywhere, computed in F64.
 template <class A, class B>
 [[nodiscard]] detail::For<bool, detail::Joint<A, B>> allclose(const A& a, const B& b, double rtol = 1e-5,
                                                               double atol = 1e-8) {
     const detail::Call call("allclose", a, b);
     NABLA_ON_DEVICE((a, b), allclose(detail::gpu::fall_back(detail::value_of(a)), detail::on_host(detail::value_of(b)),
                                      rtol, atol));
-    const Tensor x = detail::value_of(a).f64();
-    const Tensor y = detail::value_of(b).f64();
+    return detail::value_of(a).f64().isclose(detail::value_of(b).f64(), rtol, atol).all().item() != 0;
+}
+
+template <class Self>
+template <class Other>
+detail::For<Tensor, Self, Other> detail::Operations<Self>::isclose(const Other& other, double rtol, double atol,
+                                                                   Flag equal_nan) const {
+    const Call call("isclose", self(), other);
+    const auto as_floats = [](const Tensor& x) { return is_float(body(x).dtype) ? x : x.f64(); };
+    const Tensor x = as_floats(value_of(self()));
+    Tensor y;
+    if constexpr (is_number<Other>) y = Tensor::full({}, other, body(x).dtype);
+    else y = as_floats(value_of(other));
     const Tensor distance = x.sub(y).abs();
-    return where(distance.isfinite(), distance.le(y.abs().mul(rtol).add(atol)), x.eq(y)).all().item() != 0;
+    const Tensor is_close = where(distance.isfinite(), distance.le(y.abs().mul(rtol).add(atol)), x.eq(y));
+    return equal_nan ? where(x.isnan(), y.isnan(), is_close) : is_close;
 }
 
 } // namespace nabla

@@ -3,8 +3,13 @@
 
 #include "activations.hpp"
 #include "arithmetic.hpp"
+#include "blending.hpp"
+#include "exponentials.hpp"
+#include "gated_activations.hpp"
 #include "logic.hpp"
 #include "math.hpp"
+#include "remainders.hpp"
+#include "trigonometry.hpp"
 
 namespace nabla {
 namespace detail {
@@ -14,6 +19,8 @@ namespace detail {
     NABLA_COMPILED_ONCE(const MapOp& map_op<op::Struct, Var>());
 NABLA_ELEMENTWISE_OPS(NABLA_X)
 NABLA_X(relu_backward, ReluBackward)
+NABLA_X(clamp, ClampByTensors)
+NABLA_X(lerp, Lerp)
 #undef NABLA_X
 
 } // namespace detail

@@ -3,6 +3,7 @@
 
 #include "arithmetic.hpp"
 #include "logic.hpp"
+#include "remainders.hpp"
 
 namespace nabla {
 namespace detail {
@@ -77,6 +78,12 @@ NABLA_X(*, *=, Mul)
 NABLA_X(/, /=, Div)
 #undef NABLA_X
 
+/// As in NumPy and PyTorch, it has the sign of the divisor. `fmod` is the remainder of C++.
+template <class A, class B>
+[[nodiscard]] detail::Mixed<A, B> operator%(A&& a, B&& b) {
+    return detail::elementwise<detail::op::Remainder, detail::Mixed<A, B>>(std::forward<A>(a), std::forward<B>(b));
+}
+
 #define NABLA_X(symbol, name)                                                                                          \
     template <class X>                                                                                                 \
     [[nodiscard]] detail::For<Tensor, X> operator symbol(const X& x) {                                                 \
@@ -109,6 +116,7 @@ NABLA_X(>>, BitwiseRightShift)
     X& operator assignment(X& target, const Other& other) {                                                            \
         return detail::update<detail::op::Struct>(target, other);                                                      \
     }
+NABLA_X(%=, Remainder)
 NABLA_X(&=, BitwiseAnd)
 NABLA_X(|=, BitwiseOr)
 NABLA_X(^=, BitwiseXor)

@@ -74,6 +74,31 @@ public:
     [[nodiscard]] Self scaled(Scalar factor) && { return expiring().mul(factor); }
     [[nodiscard]] Self clamp(Scalar lo, Scalar hi) const& { return elementwise<op::Clamp, Self>(self(), lo, hi); }
     [[nodiscard]] Self clamp(Scalar lo, Scalar hi) && { return elementwise<op::Clamp, Self>(expiring(), lo, hi); }
+    template <class Lo, class Hi, Require<is_array<Lo> || is_array<Hi>> = 0>
+    [[nodiscard]] Mixed<Self, Lo, Hi> clamp(const Lo& lo, const Hi& hi) const {
+        return elementwise<op::ClampByTensors, Mixed<Self, Lo, Hi>>(self(), lo, hi);
+    }
+    template <class Bound>
+    [[nodiscard]] Mixed<Self, Bound> clamp_min(const Bound& lo) const;
+    template <class Bound>
+    [[nodiscard]] Mixed<Self, Bound> clamp_max(const Bound& hi) const;
+    template <class End, class Weight>
+    [[nodiscard]] Mixed<Self, End, Weight> lerp(const End& end, const Weight& weight) const {
+        return elementwise<op::Lerp, Mixed<Self, End, Weight>>(self(), end, weight);
+    }
+    [[nodiscard]] Self deg2rad() const;
+    [[nodiscard]] Self rad2deg() const;
+    /// By default the infinities become the dtype's greatest and lowest numbers.
+    [[nodiscard]] Self nan_to_num(Scalar nan = 0, std::optional<Scalar> posinf = {},
+                                  std::optional<Scalar> neginf = {}) const;
+    /// Whether `|x - other| <= atol + rtol * |other|`. An infinity is close only to itself.
+    template <class Other>
+    [[nodiscard]] For<Tensor, Self, Other> isclose(const Other& other, double rtol = 1e-5, double atol = 1e-8,
+                                                   Flag equal_nan = false) const;
+
+    /// With one slope, or one for each channel along axis 1.
+    template <class Slopes>
+    [[nodiscard]] Joint<Self, Slopes> prelu(const Slopes& slopes) const;
     [[nodiscard]] Self elu(double alpha = 1) const& { return elementwise<op::Elu, Self>(self(), alpha); }
     [[nodiscard]] Self elu(double alpha = 1) && { return elementwise<op::Elu, Self>(expiring(), alpha); }
     [[nodiscard]] Self leaky_relu(double slope = 0.01) const& {

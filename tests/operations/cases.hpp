@@ -16,6 +16,8 @@ struct Input {
     /// "positive"  The same, but positive.
     /// "small"     From -1 to 1.
     /// "fraction"  Between 0 and 1, and always a float.
+    /// "inside"    From -0.9 to 0.9, and always a float.
+    /// "large"     From 1.2 to 9.
     /// "whole"     Small whole numbers, so there are ties. They get no gradient.
     /// "matrix"    A strong diagonal, so singular values are far from each other and from zero.
     /// "pivoted"   The same upside down, so elimination must exchange rows.
@@ -118,6 +120,8 @@ inline double draw_number(const Input& input, DType dtype, Inputs& random) {
     if (input.domain == "label") return is_signed && whole(0, 2) == 0 ? -100 : whole(0, input.bound - 1);
     if (input.domain == "small") return random.real(-1, 1);
     if (input.domain == "fraction") return random.real(0.05, 0.95);
+    if (input.domain == "inside") return random.real(-0.9, 0.9);
+    if (input.domain == "large") return is_floating(dtype) ? random.real(1.2, 9) : whole(2, 9);
     if (input.domain == "positive") return is_floating(dtype) ? random.real(0.2, 2) : whole(1, 3);
     if (input.domain == "whole" || !is_floating(dtype)) return whole(is_signed ? -3 : 0, 3);
     if (!input.domain.empty()) FAIL("there is no domain ", input.domain);
@@ -130,7 +134,7 @@ inline double draw_number(const Input& input, DType dtype, Inputs& random) {
 inline Tensor draw(const Input& input, DType dtype, Inputs& random) {
     if (input.domain == "mask") dtype = Bool;
     else if (input.bound > 0 && (dtype == F32 || dtype == F64 || dtype == Bool)) dtype = I64;
-    else if (input.domain == "fraction" && !is_floating(dtype)) dtype = F32;
+    else if ((input.domain == "fraction" || input.domain == "inside") && !is_floating(dtype)) dtype = F32;
     if (input.is_matrix()) return draw_matrix(input, dtype, random).tensor().dtype(dtype);
     Array x(input.shape, 0);
     for (double& value : x.values) value = draw_number(input, dtype, random);

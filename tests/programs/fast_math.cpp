@@ -69,6 +69,31 @@ void check_elementwise(DType dtype) {
     check("isfinite after an overflow", tensor({1, 1000}, dtype).exp().isfinite(), {1, 0}, 0);
 }
 
+void check_mathematics(DType dtype) {
+    const Tensor x = Tensor::linspace(-30, 30, 1001, dtype), inside = x / 31, large = x.abs() + 1;
+    check_function("tan", x, x.tan(), [](double v) { return std::tan(v); });
+    check_function("asin", inside, inside.asin(), [](double v) { return std::asin(v); });
+    check_function("acos", inside, inside.acos(), [](double v) { return std::acos(v); });
+    check_function("atan2", x, x.atan2(-2), [](double v) { return std::atan2(v, -2); });
+    check_function("sinh", x, x.sinh(), [](double v) { return std::sinh(v); });
+    check_function("asinh", x, x.asinh(), [](double v) { return std::asinh(v); });
+    check_function("acosh", large, large.acosh(), [](double v) { return std::acosh(v); });
+    check_function("atanh", inside, inside.atanh(), [](double v) { return std::atanh(v); });
+    check_function("exp2", x, x.exp2(), [](double v) { return std::exp2(v); });
+    check_function("fmod", x, x.fmod(0.75), [](double v) { return std::fmod(v, 0.75); });
+    check_function("mish", x, x.mish(), [](double v) { return v * std::tanh(std::log1p(std::exp(v))); });
+
+    check("log10", tensor({1, 10, 1000, 1e10}, dtype).log10(), {0, 1, 3, 10}, 0);
+    check("floor_divide", tensor({1, -1, 21}, dtype).floor_divide(tensor({0.1, 0.1, 7}, dtype)), {9, -10, 3}, 0);
+    check("the end of cosh", tensor({89}, dtype).cosh(), {2.2448064095871727e38});
+    check("the tail of log_sigmoid", tensor({50}, dtype).log_sigmoid(), {-std::exp(-50)}, 1e-5, 0);
+    for (const double size : {dtype == DType::F32 ? 1e30 : 1e300, dtype == DType::F32 ? 1e-30 : 1e-300}) {
+        const Var leg = Var::leaf(tensor({3 * size}, dtype)), length = leg.hypot(4 * size);
+        check("hypot", length, {5 * size}, 1e-5, 0);
+        check("its gradient", grad(length, {leg})[0], {0.6});
+    }
+}
+
 /// A maximum starts at -inf, and so does the padding of a pooling and of a vector's last lanes.
 void check_extremes(DType dtype) {
     const Var x = Var::leaf(tensor({-9, -8, -7, -6, -5, -4, -3, -2, -1}, dtype).reshape({1, 3, 3}));
@@ -190,6 +215,7 @@ void check_attention(DType dtype, Int queries, Int keys, bool causal, bool maske
 int main() {
     for (const DType dtype : {DType::F32, DType::F64}) {
         check_elementwise(dtype);
+        check_mathematics(dtype);
         check_extremes(dtype);
         check_overflows(dtype);
         check_reductions(dtype);

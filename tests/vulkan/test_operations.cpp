@@ -149,6 +149,9 @@ std::vector<Special> specials() {
         FALLBACK((x * y).exp().sum(0), in.reals({4, 6}), f({6})),
         FALLBACK(x.dtype(F16) + y, f({4, 6}), f({6}).dtype(BF16)),
 
+        SHADERS(x.nan_to_num(2, 3, -4) + x.isclose(3), holed),
+        SHADERS(x.mish() + x.log_sigmoid() + x.asinh() + x.atan(), tensor({-1e4, -30, -5, 0, 5, 30, 1e4})),
+        SHADERS(x.hypot(y) + x.atan2(y), tensor({0, 0, -3}), tensor({0, -2, 0})),
         SHADERS(x.detach().max(1), holed),
         SHADERS(x.detach().min(1), holed),
         SHADERS(x.argmax(1) + x.argmin(1) * 4, holed),
@@ -313,7 +316,7 @@ TEST_CASE("every elementwise operation has a shader that is accurate over the wh
     for (const Op& op : Op::all()) {
         const std::string_view name = op.name();
         INFO(name);
-        if (op.arity() > 2) continue; // `where` is in the table
+        if (op.arity() > 2 || name.substr(0, 7) == "bitwise") continue; // these are in the table
         const Tensor x = op.arity() == 1 ? sweep : hard.unsqueeze(1).broadcast_to({hard.numel(), hard.numel()});
         const auto apply = [&](const Tensor& a, const Tensor& b) { return op.arity() == 1 ? op(a) : op(a, b); };
         const Counted counted;
@@ -321,8 +324,13 @@ TEST_CASE("every elementwise operation has a shader that is accurate over the wh
         CHECK(counted(&DeviceStats::fallbacks) == 0);
         // These two exponentiate a number that was already rounded, and gelu's tail has only an absolute bound.
         const double ulps = name == "pow" || name == "gelu_tanh" ? 128 : 4;
-        const double slack = name == "gelu" ? 3e-7 : name == "silu" || name == "gelu_tanh" ? 128 * flushed : flushed;
+        const bool is_gated = name == "silu" || name == "gelu_tanh" || name == "mish";
+        // The two terms of logaddexp may cancel.
+        const double slack = name == "gelu" || name == "logaddexp" ? 3e-7 : is_gated ? 128 * flushed : flushed;
         CHECK(inaccuracy(actual, apply(x.f64(), hard.f64()), x, ulps, slack) == "");
+        if (op.arity() == 1 || name == "pow") continue;
+        const Tensor y = sweep.flip(0), exact = op(sweep.f64(), y.f64());
+        CHECK(inaccuracy(op(sweep.on(gpu()), y.on(gpu())).to_vector(), exact, sweep, ulps, slack) == "");
     }
 }
 

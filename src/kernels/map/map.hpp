@@ -33,6 +33,9 @@ struct MapRun {
 /// A base of the few binary operations that are broadcast so often that their F32 kernels get a loop over rows too.
 struct OftenBroadcast {};
 
+/// A base of the costly operations in which few programs spend their time. They get no copy for AVX-512.
+struct SeldomHot {};
+
 /// Computes either the first row or all of them, and returns whether it did all.
 using MapKernel = bool (*)(const MapRun&);
 
@@ -202,7 +205,8 @@ private:
 template <class Op, int Arity, class T>
 bool map_kernel(const MapRun& work) {
     // AVX-512 speeds up arithmetic and not memory, so it is worth another copy only of the costly F32 loops.
-    if constexpr (std::is_same_v<T, float> && Op::cost >= 4) return widest_call<MapLoop<Op, Arity>, T>(&work);
+    if constexpr (std::is_same_v<T, float> && Op::cost >= 4 && !std::is_base_of_v<SeldomHot, Op>)
+        return widest_call<MapLoop<Op, Arity>, T>(&work);
     else return simd_call<MapLoop<Op, Arity>, T>(&work);
 }
 

@@ -77,6 +77,19 @@ struct Nearest {
     NABLA_INLINE V power_of_two() const { return biased.shifted_into_exponent(); }
 };
 
+/// e^r - 1, for r within ln(2) / 2 of 0.
+template <class V>
+NABLA_INLINE V small_expm1(const V& r) {
+    V higher_terms;
+    if constexpr (is_single<V>)
+        higher_terms = polynomial(r, 0.49999997, 0.16666546, 0.041667435, 0.008366272, 0.0013870696);
+    else
+        higher_terms = polynomial(r, 0.5000000000000006, 0.1666666666666664, 0.04166666666657571, 0.008333333333364635,
+                                  0.0013888888931632936, 0.0001984126976205549, 2.480150528478286e-05,
+                                  2.755737567073817e-06, 2.762602594996373e-07, 2.5062384295317607e-08);
+    return V::fma(r * r, higher_terms, r).fenced();
+}
+
 /// e^x = 2^n (1 + fraction)
 template <class V>
 struct Exponential {
@@ -86,18 +99,10 @@ struct Exponential {
     /// `Rest` is a second, much smaller part of the argument, if there is one.
     template <class... Rest>
     NABLA_INLINE explicit Exponential(const V& x, const Rest&... rest) : n(x, 1 / ln_2) {
-        V r, higher_terms;
-        if constexpr (is_single<V>) {
-            r = (reduced(x, n.value(), 0x1.62e4p-1, 0x1.7f7d1cp-20) + ... + rest);
-            higher_terms = polynomial(r, 0.49999997, 0.16666546, 0.041667435, 0.008366272, 0.0013870696);
-        } else {
-            r = (reduced(x, n.value(), 0x1.62e42fefa4p-1, -0x1.8432a1b0e2634p-43) + ... + rest);
-            higher_terms =
-                polynomial(r, 0.5000000000000006, 0.1666666666666664, 0.04166666666657571, 0.008333333333364635,
-                           0.0013888888931632936, 0.0001984126976205549, 2.480150528478286e-05, 2.755737567073817e-06,
-                           2.762602594996373e-07, 2.5062384295317607e-08);
-        }
-        fraction = V::fma(r * r, higher_terms, r).fenced();
+        V r;
+        if constexpr (is_single<V>) r = (reduced(x, n.value(), 0x1.62e4p-1, 0x1.7f7d1cp-20) + ... + rest);
+        else r = (reduced(x, n.value(), 0x1.62e42fefa4p-1, -0x1.8432a1b0e2634p-43) + ... + rest);
+        fraction = small_expm1(r);
     }
 
     NABLA_INLINE V times(const V& scale) const { return V::fma(fraction, scale, scale).fenced(); }
@@ -164,6 +169,18 @@ struct Logarithm {
         f = (significand - 1).fenced();
         s = (f / (significand + 1)).fenced();
     }
+
+    /// log(1 + f)
+    NABLA_INLINE V of_significand() const {
+        const V z = s * s;
+        V higher_terms;
+        if constexpr (is_single<V>) higher_terms = polynomial(z, 0.66666776, 0.39977568, 0.2987146);
+        else
+            higher_terms = polynomial(z, 0.6666666666666735, 0.3999999999940984, 0.28571428743501187, 0.222221984542414,
+                                      0.18183570767075327, 0.15313878977416812, 0.1479773451769802);
+        // The first term, 2s, is written as f - s f, since f is exact and s is not.
+        return V::fma(s, V::fma(z, higher_terms, -f).fenced(), f).fenced();
+    }
 };
 
 template <class V>
@@ -172,14 +189,7 @@ NABLA_INLINE V log(const V& x) {
         return std::log(x.value);
     } else {
         const Logarithm<V> parts(x);
-        const V z = parts.s * parts.s;
-        V higher_terms;
-        if constexpr (is_single<V>) higher_terms = polynomial(z, 0.66666776, 0.39977568, 0.2987146);
-        else
-            higher_terms = polynomial(z, 0.6666666666666735, 0.3999999999940984, 0.28571428743501187, 0.222221984542414,
-                                      0.18183570767075327, 0.15313878977416812, 0.1479773451769802);
-        // The first term, 2s, is written as f - s f, since f is exact and s is not.
-        const V rest = V::fma(parts.s, V::fma(z, higher_terms, -parts.f).fenced(), parts.f).fenced();
+        const V rest = parts.of_significand();
         // A float happens to hold ln(2) almost exactly. A double needs two pieces.
         if constexpr (is_single<V>) return V::fma(parts.n, ln_2, rest);
         else return V::fma(parts.n, 0x1.62e42feep-1, V::fma(parts.n, 0x1.a39ef35793c76p-33, rest).fenced());
@@ -250,28 +260,45 @@ NABLA_INLINE V alternate_terms([[maybe_unused]] const V& z) {
     else return V::fma(alternate_terms<First + 2, Last>(z), z, coefficient);
 }
 
-/// sin(x + Quarters * pi/2), by the Taylor series.
+/// x = quarters * pi/2 + r, with the sine and the cosine of r by their Taylor series.
+template <class V>
+struct ReducedAngle {
+    Nearest<V> quarters;
+    V sine;
+    V cosine;
+
+    NABLA_INLINE explicit ReducedAngle(const V& x) : quarters(x, 0.6366197723675814) {
+        const V n = quarters.value();
+        V r;
+        if constexpr (is_single<V>) r = reduced(x, n, 0x1.92p0, 0x1.fb4p-12, 0x1.444p-24, 0x1.68cp-39, 0x1.1a6264p-54);
+        else r = reduced(x, n, 0x1.921fb544p0, 0x1.0b4611a6p-34, 0x1.3198a2ep-69, 0x1.b839a252049c1p-104);
+        const V z = -r * r;
+        sine = V::fma(alternate_terms < 3, is_single<V> ? 9 : 17 > (z), z * r, r);
+        cosine = alternate_terms < 0, is_single<V> ? 10 : 16 > (z);
+    }
+
+    /// Where the quarters have more bits than the pieces allow, a scalar function takes over.
+    template <class Function>
+    NABLA_INLINE static V unless_too_large(const V& x, const V& result, const Function& by_library) {
+        const auto too_large = x.abs() > (is_single<V> ? 12000 : 1000000);
+        return V::any(too_large) ? V::select(too_large, each_lane(x, x, by_library), result) : result;
+    }
+};
+
+/// sin(x + Quarters * pi/2)
 template <int Quarters, class V>
 NABLA_INLINE V shifted_sin(const V& x) {
     const auto by_library = [](auto angle, auto) { return Quarters == 0 ? std::sin(angle) : std::cos(angle); };
     if constexpr (V::width == 1) {
         return by_library(x.value, 0);
     } else {
-        const Nearest<V> nearest(x, 0.6366197723675814);
-        const V n = nearest.value();
-        V r;
-        if constexpr (is_single<V>) r = reduced(x, n, 0x1.92p0, 0x1.fb4p-12, 0x1.444p-24, 0x1.68cp-39, 0x1.1a6264p-54);
-        else r = reduced(x, n, 0x1.921fb544p0, 0x1.0b4611a6p-34, 0x1.3198a2ep-69, 0x1.b839a252049c1p-104);
-        const V z = -r * r;
-        const V sine = V::fma(alternate_terms < 3, is_single<V> ? 9 : 17 > (z), z * r, r);
-        const V cosine = alternate_terms < 0, is_single<V> ? 10 : 16 > (z);
-
-        const V quadrant = nearest.biased + (1 + Quarters); // in its lowest two bits, once the 1 has filled up the bias
-        V result = V::select(V(1).negated_by_bit(quadrant, 0) < 0, cosine, sine).negated_by_bit(quadrant, 1);
+        const ReducedAngle<V> angle(x);
+        // It is in the lowest two bits, once the 1 has filled up the bias.
+        const V quadrant = angle.quarters.biased + (1 + Quarters);
+        V result =
+            V::select(V(1).negated_by_bit(quadrant, 0) < 0, angle.cosine, angle.sine).negated_by_bit(quadrant, 1);
         if constexpr (Quarters == 0) result = V::select(x == 0, x, result); // keeps the sign of -0
-
-        const auto too_large = x.abs() > (is_single<V> ? 12000 : 1000000); // n has more bits than the pieces allow
-        return V::any(too_large) ? V::select(too_large, each_lane(x, x, by_library), result) : result;
+        return ReducedAngle<V>::unless_too_large(x, result, by_library);
     }
 }
 

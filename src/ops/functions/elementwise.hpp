@@ -1,6 +1,7 @@
 // The elementwise operations as free functions: `relu(x)` is `x.relu()`.
 #pragma once
 
+#include "../blending.hpp"
 #include "../logic.hpp"
 
 namespace nabla {
@@ -47,6 +48,58 @@ template <class X>
 template <class X>
 [[nodiscard]] detail::Joint<X> clamp(X&& x, Scalar lo, Scalar hi) {
     return std::forward<X>(x).clamp(lo, hi);
+}
+
+template <class X, class Lo, class Hi,
+          detail::Require<detail::is_array<X> && (detail::is_array<Lo> || detail::is_array<Hi>)> = 0>
+[[nodiscard]] detail::Mixed<X, Lo, Hi> clamp(const X& x, const Lo& lo, const Hi& hi) {
+    return x.clamp(lo, hi);
+}
+
+// Beside `using namespace std`, three of a kind would otherwise go to std::clamp.
+NABLA_LAZY [[nodiscard]] Tensor clamp(const Tensor& x, const Tensor& lo, const Tensor& hi) { return x.clamp(lo, hi); }
+NABLA_LAZY [[nodiscard]] Var clamp(const Var& x, const Var& lo, const Var& hi) { return x.clamp(lo, hi); }
+
+template <class X, class Bound>
+[[nodiscard]] detail::Mixed<detail::Joint<X>, Bound> clamp_min(const X& x, const Bound& lo) {
+    return x.clamp_min(lo);
+}
+
+template <class X, class Bound>
+[[nodiscard]] detail::Mixed<detail::Joint<X>, Bound> clamp_max(const X& x, const Bound& hi) {
+    return x.clamp_max(hi);
+}
+
+template <class Start, class End, class Weight>
+[[nodiscard]] detail::Mixed<Start, End, Weight> lerp(const Start& start, const End& end, const Weight& weight) {
+    return detail::elementwise<detail::op::Lerp, detail::Mixed<Start, End, Weight>>(start, end, weight);
+}
+
+template <class X>
+[[nodiscard]] detail::Joint<X> deg2rad(const X& x) {
+    return x.deg2rad();
+}
+
+template <class X>
+[[nodiscard]] detail::Joint<X> rad2deg(const X& x) {
+    return x.rad2deg();
+}
+
+template <class X>
+[[nodiscard]] detail::Joint<X> nan_to_num(const X& x, Scalar nan = 0, std::optional<Scalar> posinf = {},
+                                          std::optional<Scalar> neginf = {}) {
+    return x.nan_to_num(nan, posinf, neginf);
+}
+
+template <class X, class Other>
+[[nodiscard]] detail::For<Tensor, detail::Joint<X>, Other> isclose(const X& x, const Other& other, double rtol = 1e-5,
+                                                                   double atol = 1e-8, Flag equal_nan = false) {
+    return x.isclose(other, rtol, atol, equal_nan);
+}
+
+template <class X, class Slopes>
+[[nodiscard]] detail::Joint<X, Slopes> prelu(const X& x, const Slopes& slopes) {
+    return x.prelu(slopes);
 }
 
 template <class X>

@@ -3,6 +3,7 @@
 #extension GL_GOOGLE_include_directive : require
 #include "common.glsl"
 #include "math.glsl"
+#include "further_math.glsl"
 #include "strided.glsl"
 
 layout(constant_id = 0) const uint operation = 0;

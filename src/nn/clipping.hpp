@@ -2,7 +2,9 @@
 #pragma once
 
 #include "../ops/spread.hpp"
+#include "batches.hpp"
 #include "optimizer.hpp"
+#include "schedules.hpp"
 
 namespace nabla::optim {
 

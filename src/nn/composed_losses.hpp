@@ -7,6 +7,31 @@
 
 namespace nabla {
 namespace detail {
+namespace op {
+
+/// The Huber loss of an error, for a delta that is a number. Its slope is the error, clamped to that.
+struct Huber : Elementwise<2, Typing::Float, Keep::Inputs, 2> {
+    static constexpr OpNames names{99, "huber_loss"};
+    NABLA_GLSL("minimum(abs(x), y) * (abs(x) - 0.5 * minimum(abs(x), y))");
+    template <class V>
+    NABLA_INLINE static V forward(const V& error, const V& delta) {
+        const V size = error.abs(), slope = V::select(size < delta, size, delta);
+        return slope * (size - slope * 0.5);
+    }
+    template <class X>
+    static X gradient(Saved<X>& s) {
+        return elementwise<Clamp, X>(s.x, -s.y, s.y) * s.upstream;
+    }
+};
+
+} // namespace op
+
+template <class X>
+X huber_terms(X errors, double delta) {
+    return elementwise<op::Huber, X>(std::move(errors), delta);
+}
+NABLA_COMPILED_ONCE(Tensor huber_terms(Tensor, double));
+NABLA_COMPILED_ONCE(Var huber_terms(Var, double));
 
 /// `x` in the dtype in which a loss compares it with `other`.
 template <class X>
@@ -65,8 +90,8 @@ X labelled_loss(const X& scores, bool are_logits, const Tensor& labels, const Lo
     const double smoothing = settings.smoothing;
     X terms = elementwise<op::Weighted, X>(shares * (1 - smoothing), apply<Gather>({axis}, logs, picks));
     if (smoothing > 0) {
-        const Tensor evenly = weights * (smoothing / static_cast<double>(classes));
-        terms = std::move(terms) + elementwise<op::Weighted, X>(evenly, logs).sum(axis, true);
+        const X all = settings.weight.defined() ? elementwise<op::Weighted, X>(weights, logs) : logs;
+        terms = std::move(terms) + all.mean(axis, true) * smoothing;
     }
     return settings.reduced(where(is_counted, 0 - terms, 0).squeeze(axis), shares);
 }
@@ -153,9 +178,8 @@ template <class X, class Targets, class Y = detail::Joint<X, Targets>>
     using namespace detail;
     const Call call("huber_loss", x, targets);
     const LossSettings& settings = LossSettings::of(options, LossSettings::Weight | LossSettings::Delta);
-    Y errors = comparable<Y>(x, targets) - comparable<Y>(targets, x);
-    const Y slopes = errors.clamp(-settings.delta, settings.delta);
-    return settings.reduced(weighted_terms((std::move(errors) - slopes * 0.5) * slopes, settings.weight));
+    Y terms = huber_terms(comparable<Y>(x, targets) - comparable<Y>(targets, x), settings.delta);
+    return settings.reduced(weighted_terms(std::move(terms), settings.weight));
 }
 
 template <class X, class Targets, class Y = detail::Joint<X, Targets>>

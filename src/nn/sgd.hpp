@@ -2,9 +2,7 @@
 #pragma once
 
 #include "../kernels/nn/sgd.hpp"
-#include "batches.hpp"
 #include "optimizer.hpp"
-#include "schedules.hpp"
 
 namespace nabla {
 namespace detail {

@@ -14,9 +14,9 @@ enum class Method : std::uint8_t {
     Bluestein, ///< any other length
 };
 
-/// The least length from `least` on that has no prime factor above 7, and gives some stages the best radix, 4.
+/// The least length from `least` on that has no prime factor above 7, and enough of 2 for the fastest radices.
 inline Index convenient_length(Index least) {
-    const Index unit = least > 1024 ? 64 : 4;
+    const Index unit = least > 1024 ? 64 : 8;
     Index best = 2 * least + unit;
     for (Index sevens = unit; sevens < best; sevens *= 7)
         for (Index fives = sevens; fives < best; fives *= 5)
@@ -132,9 +132,19 @@ private:
             // Whole turns are taken off the square in integers, so the angle is exact at any length.
             for (square += 2 * t + 1; square >= 2 * n;) square -= 2 * n;
         }
-        load({filter, 1, 2 * length_, false}, scratch);
+        transform_alone(filter, scratch, crew);
+    }
+
+    /// One signal of pairs, in place. It would be as dear as a whole bundle, if it were not folded.
+    void transform_alone(T* signal, T* scratch, const Team& crew) const {
+        if constexpr (has_vectors)
+            if (lanes_ > 1) {
+                const FoldedPlan<T> plan(length_, problem_.is_inverse, 1, roots_, lanes_);
+                return plan.run(signal, signal, Workspace<T>(plan.scratch_size(1)).data(), crew);
+            }
+        load({signal, 1, 2 * length_, false}, scratch);
         transform(scratch, scratch, crew);
-        store(scratch, {filter, 1, 2 * length_, false});
+        store(scratch, {signal, 1, 2 * length_, false});
     }
 
     NABLA_NOINLINE void run_bundle(const T* from, T* to, Index count, T* scratch, const Team& crew) const {

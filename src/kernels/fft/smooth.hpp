@@ -12,7 +12,7 @@ inline constexpr int max_radix = 127;
 
 /// The radix of the first stage for a length above 1, or 0 if all its prime factors are too large.
 inline Index first_radix(Index length) {
-    if (length % 4 == 0) return 4;
+    if (length % 4 == 0) return length % 8 != 0 || length % 32 == 16 ? 4 : 8; // 4 by 4 is better than 8 by 2
     for (Index radix = 3; radix <= max_radix && radix <= length; radix += 2)
         if (length % radix == 0) return radix;
     return length % 2 == 0 ? 2 : 0;

@@ -19,8 +19,7 @@ struct Stage {
     Index span;   ///< the distance between the points of a butterfly, which is also the butterflies in a block
 };
 
-/// An odd butterfly gives two opposite results at once. Cosines weigh the sums of opposite points, and sines their
-/// differences.
+/// The transform of `Radix` points, in place.
 template <int Radix, class V>
 NABLA_INLINE void butterfly(Complex<V>* z) {
     const Complex<V> first = z[0];
@@ -33,7 +32,25 @@ NABLA_INLINE void butterfly(Complex<V>* z) {
         z[1] = even.minus_i(odd);
         z[2] = sum0 - sum1;
         z[3] = even.plus_i(odd);
+    } else if constexpr (Radix == 8) { // one of 2, the twiddle factors of eighths of a turn, and two of 4
+        Complex<V> sums[4], gaps[4];
+        NABLA_UNROLL
+        for (int j = 0; j < 4; ++j) {
+            sums[j] = z[j] + z[j + 4];
+            gaps[j] = z[j] - z[j + 4];
+        }
+        gaps[1] = gaps[1].minus_i(gaps[1]) * V(0.7071067811865476);
+        gaps[2] = {gaps[2].im, z[6].re - z[2].re};
+        gaps[3] = gaps[3].plus_i(gaps[3]) * V(-0.7071067811865476);
+        butterfly<4>(sums);
+        butterfly<4>(gaps);
+        NABLA_UNROLL
+        for (int q = 0; q < 4; ++q) {
+            z[2 * q] = sums[q];
+            z[2 * q + 1] = gaps[q];
+        }
     } else {
+        // Cosines weigh the sums of opposite points, and sines their differences. That gives two results at once.
         constexpr int half = Radix / 2;
         // The cosines and sines of the multiples of a third, a fifth and a seventh of a turn.
         constexpr Complex<double> turns[3][3] = {
@@ -76,6 +93,7 @@ struct RunStage {
         case 4: return run_unrolled<4, V>(*stage, roots, begin, end);
         case 5: return run_unrolled<5, V>(*stage, roots, begin, end);
         case 7: return run_unrolled<7, V>(*stage, roots, begin, end);
+        case 8: return run_unrolled<8, V>(*stage, roots, begin, end);
         default: return run_odd<V>(*stage, roots, begin, end, spare);
         }
     }

@@ -229,7 +229,7 @@ private:
     bool is_folded_ = false;
     BundlePlan<T> bundled_; ///< only one of these two is set
     FoldedPlan<T> folded_;
-    Weights before_, middle_, after_;
+    Weights before_, middle_, after_; ///< for the input, for a blend or a filter, and for the output
 };
 
 } // namespace nabla::detail::NABLA_ISA::fourier

@@ -154,10 +154,10 @@ private:
     Index matrix_size() const { return round_up(2 * columns_.length() * rows_.length(), 16); }
     Index bundle_size() const { return std::max(columns_.size(), rows_.size()); }
 
-    void for_bundles(Index signals, T* scratch, const Team& team, Callback<Index, Index, T*> function) const {
-        const Index share = team.size() == 1 ? signals : round_up(divide_up(signals, shares), width_);
+    void for_bundles(Index total, T* scratch, const Team& team, Callback<Index, Index, T*> function) const {
+        const Index share = team.size() == 1 ? total : round_up(divide_up(total, shares), width_);
         team.run([&](Index task, int worker) {
-            for (Index first = task * share, last = std::min(signals, first + share); first < last; first += width_)
+            for (Index first = task * share, last = std::min(total, first + share); first < last; first += width_)
                 function(first, std::min(last - first, width_), scratch + scratch_size(worker));
         });
     }

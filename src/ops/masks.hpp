@@ -56,9 +56,9 @@ Tensor IndexMethods<Self>::count_nonzero() const {
 }
 
 template <class Self>
-Tensor IndexMethods<Self>::count_nonzero(const Axes& axes) const {
+Tensor IndexMethods<Self>::count_nonzero(const Axes& axes, Flag keep_dims) const {
     const Call call("count_nonzero", self());
-    return value_of(self()).ne(0).sum(axes);
+    return value_of(self()).ne(0).sum(axes, keep_dims);
 }
 
 template <class Self>

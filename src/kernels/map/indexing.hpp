@@ -1,7 +1,6 @@
-// Kernels that go where indices say: gather, scatter and sort.
+// Kernels that go where indices say: gather and scatter.
 #pragma once
 
-#include "../../core/memory.hpp"
 #include "../gemm/block.hpp"
 #include "../simd/dispatch.hpp"
 #include "copy.hpp"
@@ -169,54 +168,6 @@ bool scatter_reduce_elements(const IndexedArrays& arrays) {
         return for_indexed<T>(tiles, rows, columns, axis, [](const T& value, T& total) {
             total = Reducer::combine(Lane<T>(total), Lane<T>(value)).value;
         });
-    });
-}
-
-/// An element on its way through a sort. Its key is an integer that orders as the element does, so that one copy of
-/// std::sort serves every dtype and both directions.
-struct SortEntry {
-    std::uint64_t key;
-    Index position;
-};
-
-/// The key for the bits of an I64 or an F64. NaN is the greatest, and the two zeros are equal.
-inline std::uint64_t sort_key(std::uint64_t bits, bool is_real) {
-    constexpr std::uint64_t sign = std::uint64_t{1} << 63;
-    if (!is_real) return bits ^ sign;
-    const std::uint64_t magnitude = bits & ~sign;
-    if (magnitude > infinity_bits<double>()) return ~std::uint64_t{0};
-    return bits == magnitude ? sign + magnitude : sign - magnitude;
-}
-
-/// Writes, for each contiguous row, the positions of its first `kept` elements in sorted order. NaN is the greatest,
-/// and equal elements keep their order.
-NABLA_LAZY NABLA_NOINLINE void sort_rows(const View& x, Index* positions, Index rows, Index length, Index kept,
-                                         bool descending) {
-    const auto precedes = [](const SortEntry& a, const SortEntry& b) {
-        return a.key != b.key ? a.key < b.key : a.position < b.position;
-    };
-    const Index rows_per_task = divide_up(work_per_task / 32, length);
-    const Team team(divide_up(rows, rows_per_task), work_per_task);
-    // To keep a few of a long row, it is read a stretch at a time, behind the best that came before.
-    const Index capacity = kept < length / 32 ? std::min(length, std::max<Index>(32 * kept, 4096)) : length;
-    const Workspace<SortEntry> scratch(team.size() * capacity);
-    const TileCopy read = tile_reader(is_float(x.dtype) ? DType::F64 : DType::I64, x.dtype);
-    team.run([&](Index task, int worker) {
-        SortEntry* const entries = &scratch[worker * capacity];
-        for (Index row = task * rows_per_task; row < std::min(rows, (task + 1) * rows_per_task); ++row) {
-            for (Index done = 0, held = 0; done < length; held = kept) {
-                const Index count = std::min(capacity - held, length - done);
-                read({reinterpret_cast<char*>(&entries[held].key), 0, sizeof(SortEntry) / 8},
-                     {x.data + (row * length + done) * size_of(x.dtype), 0, 1}, 1, count);
-                for (Index i = 0; i < count; ++i, ++held) {
-                    const std::uint64_t key = sort_key(bit_cast<std::uint64_t>(entries[held].key), is_float(x.dtype));
-                    entries[held] = {descending ? ~key : key, done++};
-                }
-                if (kept < length / 8) std::partial_sort(entries, entries + kept, entries + held, precedes);
-                else std::sort(entries, entries + held, precedes);
-            }
-            for (Index i = 0; i < kept; ++i) positions[row * kept + i] = entries[i].position;
-        }
     });
 }
 

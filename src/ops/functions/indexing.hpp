@@ -68,8 +68,8 @@ template <class X>
 }
 
 template <class X>
-[[nodiscard]] detail::For<Tensor, X> count_nonzero(const X& x, const Axes& axes) {
-    return x.count_nonzero(axes);
+[[nodiscard]] detail::For<Tensor, X> count_nonzero(const X& x, const Axes& axes, Flag keep_dims = false) {
+    return x.count_nonzero(axes, keep_dims);
 }
 
 template <class X>

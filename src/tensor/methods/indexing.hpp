@@ -58,7 +58,7 @@ public:
     [[nodiscard]] For<Self, Mask> masked_select(const Mask& mask) const;
     [[nodiscard]] Tensor nonzero() const;
     [[nodiscard]] Tensor count_nonzero() const;
-    [[nodiscard]] Tensor count_nonzero(const Axes& axes) const;
+    [[nodiscard]] Tensor count_nonzero(const Axes& axes, Flag keep_dims = false) const;
 
 protected:
     using Inspection<Self>::self;

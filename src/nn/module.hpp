@@ -118,15 +118,15 @@ public:
     /// Gives the names that start with `prefix` and were not used. A missing name is still an error.
     NABLA_LAZY List<detail::Text> load_state_dict(const TensorMap& map, std::string_view prefix, ExtraNames extra) {
         const detail::Call call("load_state_dict");
-        List<detail::MemberSlot> slots = state_members(prefix, false);
+        List<detail::MemberSlot> all = state_members(prefix, false);
         TensorMap own, used;
-        for (const detail::MemberSlot& slot : slots) own.emplace(slot.name, {});
+        for (const detail::MemberSlot& slot : all) own.emplace(slot.name, {});
         List<detail::Text> unused;
         for (const auto& [name, value] : map) {
             if (extra == ExtraNames::Refuse || own.contains(name)) used.emplace(name, value);
             else if (name.starts_with(prefix)) unused.push_back(name);
         }
-        detail::load_members(std::move(slots), used, prefix);
+        detail::load_members(std::move(all), used, prefix);
         return unused;
     }
 

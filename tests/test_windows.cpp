@@ -166,4 +166,17 @@ TEST_CASE("the layers of windows") {
     CHECK_SAME(plain(signals), signals.conv_transpose1d(plain.weight, twice));
 }
 
+TEST_CASE("the layers of gated activations, and PReLU's slopes") {
+    const Tensor x = tensor({{-2.0, -1.0}, {4.0, -3.0}}).f32();
+    CHECK_SAME(nn::Hardsigmoid()(x), x.hardsigmoid());
+    CHECK_SAME(nn::Hardswish()(x), x.hardswish());
+    CHECK_SAME(nn::Mish()(x), x.mish());
+    CHECK_SAME(nn::LogSigmoid()(x), x.log_sigmoid());
+    CHECK_SAME(nn::PReLU()(x), tensor({{-0.5, -0.25}, {4.0, -0.75}}).f32());
+    const nn::PReLU layer(2, 0.5);
+    layer(x).sum().backward();
+    CHECK_SAME(layer.parameters()[0].grad(), tensor({-2, -4}).f32());
+    CHECK_ERROR(ShapeError, nn::PReLU(3)(x), "PReLU", "channel");
+}
+
 } // namespace test_windows

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../ops/activations.hpp"
+#include "../ops/gated_activations.hpp"
 #include "../ops/softmax.hpp"
 #include "clone.hpp"
 #include "dropout.hpp"
@@ -27,6 +28,10 @@ NABLA_X(SiLU, silu)
 NABLA_X(GELU, gelu)
 NABLA_X(GELUTanh, gelu_tanh)
 NABLA_X(Softplus, softplus)
+NABLA_X(Hardsigmoid, hardsigmoid)
+NABLA_X(Hardswish, hardswish)
+NABLA_X(Mish, mish)
+NABLA_X(LogSigmoid, log_sigmoid)
 #undef NABLA_X
 
 #define NABLA_X(Name, function, Setting, usual)                                                                        \

@@ -1,7 +1,8 @@
-// Linear, convolution and embedding layers.
+// Linear, convolution and embedding layers, and the activation that has a weight.
 #pragma once
 
 #include "../ops/convolution.hpp"
+#include "../ops/gated_activations.hpp"
 #include "../ops/indexing.hpp"
 #include "initialization.hpp"
 #include "labels.hpp"
@@ -106,6 +107,27 @@ public:
         using namespace detail;
         const Call call("Embedding", ids, weight);
         return take_in_range(weight, apply<CheckLabels>({shape_of(weight)[0], LabelKind::EmbeddingId}, ids)[0], 0);
+    }
+
+    void name_members(Members& add) { add("weight", weight); }
+};
+
+/// A leaky ReLU that learns its slope: one for all, or one for each channel along axis 1.
+class PReLU : public detail::Layer<PReLU> {
+public:
+    Var weight; ///< (channels)
+
+    NABLA_LAZY explicit PReLU(Integer channels = 1, double slope = 0.25) {
+        const detail::Call call("PReLU");
+        detail::require_positive("the channels", channels);
+        const Shape shape(channels.value);
+        weight = detail::is_initializing ? Var::leaf(Tensor::full(shape, slope)) : detail::unset_parameter(shape);
+    }
+
+    template <class X>
+    [[nodiscard]] detail::Joint<X, Var> forward(const X& x) const {
+        const detail::Call call("PReLU", x, weight);
+        return x.prelu(weight);
     }
 
     void name_members(Members& add) { add("weight", weight); }

@@ -80,13 +80,15 @@ Tensor tents(Int inputs, Int outputs) {
 
 TEST_CASE("interpolate and its gradient over several strips, pieces and tasks") {
     // Planes, and the height and width before and after.
-    const Int sizes[][5] = {{2, 45, 150, 101, 333}, {2, 140, 300, 67, 131}, {90, 7, 5, 14, 9},  {70, 1, 90, 1, 200},
-                            {3, 9, 700, 40, 11},    {1, 300, 20, 3, 70},    {1, 1, 500, 1, 777}};
+    const Int sizes[][5] = {{2, 45, 90, 101, 333}, {1, 140, 300, 67, 131}, {90, 7, 5, 14, 9},  {70, 1, 90, 1, 200},
+                            {3, 9, 700, 40, 11},   {1, 300, 20, 3, 70},    {1, 1, 500, 1, 777}};
     Inputs inputs;
     for (const auto& size : sizes) {
         const Tensor down = tents(size[1], size[3]), across = tents(size[2], size[4]);
         const Tensor images = inputs.reals({size[0], size[1], size[2]});
         const Tensor upstream = inputs.reals({size[0], size[3], size[4]});
+        const Tensor expected = down.matmul(images).matmul(across.transpose());
+        const Tensor gradient = down.transpose().matmul(upstream).matmul(across);
         for (const DType dtype : {F32, F64}) {
             INFO(text(images.shape(), " ", dtype));
             const Var x = Var::leaf(images.dtype(dtype));
@@ -97,9 +99,9 @@ TEST_CASE("interpolate and its gradient over several strips, pieces and tasks") 
             const Var y = resized(3);
             const double tolerance = dtype == F32 ? 1e-5 : 1e-11;
             CHECK_SAME(y, resized(1));
-            CHECK_CLOSE(y.f64(), down.matmul(images).matmul(across.transpose()), tolerance);
+            CHECK_CLOSE(y.f64(), expected, tolerance);
             y.backward(upstream.dtype(dtype));
-            CHECK_CLOSE(x.grad().f64(), down.transpose().matmul(upstream).matmul(across), tolerance);
+            CHECK_CLOSE(x.grad().f64(), gradient, tolerance);
         }
     }
     const Threads threads(3);

@@ -6,7 +6,7 @@
 
 namespace nabla::detail::op {
 
-struct Exp2 : Elementwise<1, Typing::Float, Keep::Output, 4>, SeldomHot {
+struct Exp2 : Elementwise<1, Typing::Float, Keep::Output, 4> {
     static constexpr OpNames names{70, "exp2"};
     NABLA_GLSL("binary_exponential(x)");
     template <class V>
@@ -45,7 +45,7 @@ struct Log10 : Elementwise<1, Typing::Float, Keep::Inputs, 6>, SeldomHot {
     }
 };
 
-struct Logaddexp : Elementwise<2, Typing::Float, Keep::Inputs, 14>, SeldomHot {
+struct Logaddexp : Elementwise<2, Typing::Float, Keep::Inputs, 14> {
     static constexpr OpNames names{72, "logaddexp"};
     NABLA_GLSL("maximum(x, y) + soft_margin(is_equal(x, y) ? 0 : x - y)");
     template <class V>

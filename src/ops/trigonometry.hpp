@@ -7,7 +7,7 @@
 namespace nabla::detail {
 namespace op {
 
-struct Tan : Elementwise<1, Typing::Float, Keep::Output, 10>, SeldomHot {
+struct Tan : Elementwise<1, Typing::Float, Keep::Output, 10> {
     static constexpr OpNames names{58, "tan", "Tan", {"Tan"}};
     NABLA_GLSL("divide(shifted_sine(x, 0), shifted_sine(x, 1))");
     template <class V>
@@ -34,7 +34,7 @@ struct OneMinusSquare : Elementwise<1, Typing::Float, Keep::Inputs, 2> {
     }
 };
 
-struct Asin : Elementwise<1, Typing::Float, Keep::Inputs, 8>, SeldomHot {
+struct Asin : Elementwise<1, Typing::Float, Keep::Inputs, 8> {
     static constexpr OpNames names{59, "asin", "Asin", {"Asin"}};
     NABLA_GLSL("angle_of(cathetus(x), x)");
     template <class V>
@@ -47,7 +47,7 @@ struct Asin : Elementwise<1, Typing::Float, Keep::Inputs, 8>, SeldomHot {
     }
 };
 
-struct Acos : Elementwise<1, Typing::Float, Keep::Inputs, 8>, SeldomHot {
+struct Acos : Elementwise<1, Typing::Float, Keep::Inputs, 8> {
     static constexpr OpNames names{60, "acos", "Acos", {"Acos"}};
     NABLA_GLSL("angle_of(x, cathetus(x))");
     template <class V>
@@ -96,7 +96,7 @@ struct Hypot : Elementwise<2, Typing::Float, Keep::Inputs, 4>, SeldomHot {
     }
 };
 
-struct Atan : Elementwise<1, Typing::Float, Keep::Inputs, 8>, SeldomHot {
+struct Atan : Elementwise<1, Typing::Float, Keep::Inputs, 8> {
     static constexpr OpNames names{61, "atan", "Atan", {"Atan"}};
     NABLA_GLSL("angle_of(1, x)");
     template <class V>

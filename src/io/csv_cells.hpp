@@ -71,7 +71,10 @@ struct CsvCursor {
         while (!line.at_line_end()) ++line.at;
         return {at, to_size(line.at - at)};
     }
-    bool at_cell_end() const { return at_line_end() || *at == separator || (separator == ' ' && *at == '\t'); }
+    bool at_cell_end() const {
+        if (at == end || *at == separator) return true;
+        return static_cast<unsigned char>(*at) < ' ' && (at_line_end() || (separator == ' ' && *at == '\t'));
+    }
 
     void skip_blanks() {
         while (at < end && is_blank(*at)) ++at;

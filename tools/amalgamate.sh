@@ -7,10 +7,12 @@ set -eu
 
 output=${1:?usage: tools/amalgamate.sh OUTPUT [INCLUDE_DIR]}
 draft=$output.$$.tmp
-trap 'rm -f "$draft"' EXIT
+trap 'rm -f "$draft" "$draft.whole"' EXIT
 trap 'exit 1' HUP INT TERM
 
-LC_ALL=C awk -v xsimd_root="${2:-}" -f tools/amalgamate_tags.awk -f tools/amalgamate.awk >"$draft"
+export LC_ALL=C
+awk -v xsimd_root="${2:-}" -f tools/amalgamate_syntax.awk -f tools/amalgamate_tags.awk -f tools/amalgamate.awk >"$draft.whole"
+awk -f tools/amalgamate_syntax.awk -f tools/amalgamate_hide.awk "$draft.whole" >"$draft"
 
 # An unchanged header keeps its time stamp, so nothing is rebuilt.
 cmp -s "$draft" "$output" || mv "$draft" "$output"

@@ -80,6 +80,7 @@
 #define NABLA_COMPILED_ONCE(...) template __VA_ARGS__
 #elif defined(NABLA_SEPARATE)
 #define NABLA_COMPILED_ONCE(...) extern template __VA_ARGS__
+#define NABLA_DECLARATIONS_ONLY // the generated header then skips all that such a file cannot reach
 #else
 #define NABLA_COMPILED_ONCE(...) static_assert(true)
 #endif

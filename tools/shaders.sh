@@ -10,7 +10,8 @@ trap 'rm -rf "$scratch"' EXIT
 
 # Each elementwise operation states its number and its GLSL in its own struct.
 awk '/OpNames names\{/ { number = $0; sub(/.*names\{/, "", number); sub(/,.*/, "", number) }
-     /^ *NABLA_GLSL\("/ { split($0, pieces, "\""); print "case " number ": return " pieces[2] ";" }' \
+     /^ *NABLA_GLSL\("/ { split($0, pieces, "\"")
+                          print "#if HAS_OPERATION(" number ")\ncase " number ": return " pieces[2] ";\n#endif" }' \
     src/ops/*.hpp src/nn/*.hpp >"$scratch/operations_generated.glsl"
 
 # embed NAME SOURCE [FLAG]
@@ -37,6 +38,7 @@ embed() {
         embed "$name" "$source"
         if grep -q lanes.glsl "$source"; then embed "${name}_by_subgroups" "$source" -DSUBGROUPS; fi
     done
+    embed further_map src/vulkan/shaders/map.comp -DFURTHER
     printf '%s\n' '// clang-format on' '} // namespace nabla::detail::vulkan::spirv' '#endif'
 } >"$scratch/header"
 cp "$scratch/header" "$output"

@@ -10,6 +10,9 @@ namespace nabla::detail::gpu {
 /// Stands for the dtype of an operand that travels in the parameters.
 inline constexpr int number_code = 15;
 
+/// vulkan/shaders/map.comp is compiled in two halves, of which the second starts at the operation with this number.
+inline constexpr int first_further_case = 58;
+
 /// The loops over the elements of the first tensor, to whose shape the others broadcast.
 inline Space elementwise_space(const Tensor (&tensors)[vulkan::binding_count]) {
     const Shape& shape = shape_of(tensors[0]);
@@ -143,8 +146,10 @@ bool eval_map(const Application& a) {
     const auto run = [&](const Space& piece, bool by_quads) {
         Parameters parameters = strided_parameters(piece, 0, piece.points());
         parameters.add(codes, numbers[0], numbers[1], numbers[2]);
-        piece.dispatch_each(Shader(spirv::map, op.shader_case, by_quads), parameters, piece.points(),
-                            (by_quads ? 4 : 1) * divide_up(op.cost + 1, 4));
+        const Shader shader = op.shader_case < first_further_case
+                                  ? Shader(spirv::map, op.shader_case, by_quads)
+                                  : Shader(spirv::further_map, op.shader_case, by_quads);
+        piece.dispatch_each(shader, parameters, piece.points(), (by_quads ? 4 : 1) * divide_up(op.cost + 1, 4));
     };
     elementwise_space(tensors).for_pieces(0, 4, [&](const Space& piece) {
         if (!is_in_quads(piece, tensors)) return run(piece, false);

@@ -1,4 +1,7 @@
 // Every elementwise operation, computed in F32. The driver keeps only the case of the one that was chosen.
+//
+// Mesa first inlines all the cases, at each call of `apply`, and that is most of the time that a pipeline takes to make.
+// So there is one call, and the file is compiled twice: with FURTHER for the operations from number 58 on, and without.
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "common.glsl"
@@ -38,6 +41,12 @@ vec4 load_quad(int operand, int place) {
     return operand == 1 ? quads1[place >> 2] : operand == 2 ? quads2[place >> 2] : quads3[place >> 2];
 }
 
+#ifdef FURTHER
+#define HAS_OPERATION(number) (number >= 58)
+#else
+#define HAS_OPERATION(number) (number < 58)
+#endif
+
 float apply(float x, float y, float z) {
     switch (operation) {
 #include "operations_generated.glsl"
@@ -48,13 +57,10 @@ float apply(float x, float y, float z) {
 void main() {
     if (invocation_number() >= count) return;
     const ivec4 places = places_of(invocation_number());
-    if (by_quads) {
-        const vec4 x = load_quad(1, places[1]), y = load_quad(2, places[2]), z = load_quad(3, places[3]);
-        vec4 result;
-        [[unroll]] for (int i = 0; i < 4; ++i) result[i] = apply(x[i], y[i], z[i]);
-        quads0[places[0] >> 2] = result;
-    } else {
-        const float result = apply(load(1, places[1]), load(2, places[2]), load(3, places[3]));
-        words0[places[0]] = dtype_of(0) == BOOL ? uint(!is_zero(result)) : floatBitsToUint(result);
-    }
+    vec4 x, y, z, result;
+    if (by_quads) x = load_quad(1, places[1]), y = load_quad(2, places[2]), z = load_quad(3, places[3]);
+    else x[0] = load(1, places[1]), y[0] = load(2, places[2]), z[0] = load(3, places[3]);
+    [[unroll]] for (int i = 0; i < (by_quads ? 4 : 1); ++i) result[i] = apply(x[i], y[i], z[i]);
+    if (by_quads) quads0[places[0] >> 2] = result;
+    else words0[places[0]] = dtype_of(0) == BOOL ? uint(!is_zero(result[0])) : floatBitsToUint(result[0]);
 }

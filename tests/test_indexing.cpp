@@ -21,6 +21,7 @@ static_assert(std::is_invocable_v<Tensor, int, Slice> && !std::is_invocable_v<Te
 static_assert(!std::is_invocable_v<Tensor, bool> && !std::is_invocable_v<Tensor>);
 static_assert(!std::is_convertible_v<Tensor, bool> && !std::is_convertible_v<Var, bool>);
 static_assert(!std::is_assignable_v<decltype(Tensor()(0)), Tensor> && !std::is_assignable_v<decltype(Var()(0)), Var>);
+static_assert(!std::is_convertible_v<Tensor, nn::Sequential> && !std::is_convertible_v<Var, nn::Sequential>);
 static_assert(can_set<Var&> && !can_set<const Var&> && !can_set<decltype(Var()[0])>);
 
 TEST_CASE("slices follow Python's, and are views") {
@@ -154,7 +155,7 @@ TEST_CASE("set writes in place, reads its operands first, and never shows throug
 TEST_CASE("set on a Var is recorded, or writes a leaf as += does") {
     Var w = Var::leaf(tensor({1, 2, 3}));
     const Var other_handle = w, v = Var::leaf(tensor({10, 20, 30}));
-    CHECK_ERROR(Error, w.set({0}, 0), "set", "NoGrad");
+    CHECK_ERROR(Error, w.set({0}, 0), "set", "NoGrad", "clone()");
     Var y = w * 2;
     y.set({longs({0, 0, 2})}, v);
     y.backward(tensor({1, 2, 3}));

@@ -35,14 +35,14 @@ struct MatrixExponential : Nonlinear<1, Keep::Inputs> {
     NABLA_LAZY static void eval(Attributes, const Tensor& a, const Tensor& y) {
         if (shape_of(y).numel() == 0) return;
         const Index n = shape_of(a)[-1];
-        const Tensor small = copy_of(a, body(y).dtype);
+        const Tensor scaled = copy_of(a, body(y).dtype);
         const Tensor halvings = uninitialized(matrix_for_each(a, 1, 1).shape, DType::I64);
         const Workspace<double> scratch(2 * n);
         Index most = 0;
         with_float_type(body(y).dtype, [&](auto type) {
             using T = decltype(type);
             for (Index item = 0; item < shape_of(halvings).numel(); ++item) {
-                T* const matrix = elements<T>(small) + item * n * n;
+                T* const matrix = elements<T>(scaled) + item * n * n;
                 if (!all_finite(matrix, n * n)) refuse_matrix(shape_of(a), item, " holds NaN or Inf");
                 const double size = size_of_powers(matrix, n, scratch.data());
                 if (!is_finite_number(size)) refuse_matrix(shape_of(a), item, " has a norm that overflows");
@@ -53,7 +53,7 @@ struct MatrixExponential : Nonlinear<1, Keep::Inputs> {
                 if (count > most) most = count;
             }
         });
-        Tensor result = pade_approximant(small, body(y).dtype == DType::F64 ? 9 : 5);
+        Tensor result = pade_approximant(scaled, body(y).dtype == DType::F64 ? 9 : 5);
         for (Index done = 0; done < most; ++done) result = where(halvings.gt(done), result.matmul(result), result);
         overwrite(y, finite_result(result, body(y).dtype));
     }

@@ -113,7 +113,8 @@ public:
 
     template <class First, class... Rest,
               detail::Require<(sizeof...(Rest) > 0) || !std::is_same_v<First, Sequential>> = 0,
-              detail::Require<std::disjunction_v<std::is_base_of<Module, First>, std::is_invocable<First&, Var>>> = 0>
+              detail::Require<std::disjunction_v<std::is_base_of<Module, First>, std::is_invocable<First&, Var>>> = 0,
+              detail::Require<!detail::is_array<First>> = 0> // `x(indices)` is no layer
     Sequential(First first, Rest... rest) {
         layers_.reserve(1 + sizeof...(Rest));
         push_back(std::move(first));

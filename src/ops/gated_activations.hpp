@@ -69,9 +69,9 @@ struct MishGate {
     V numerator, denominator;
 
     NABLA_INLINE explicit MishGate(const V& x) {
-        const V small = vec::exp_of_negative(-x.abs());
-        p = V::select(x > 0, 1, small);
-        q = V::select(x > 0, small, 1);
+        const V decay = vec::exp_of_negative(-x.abs());
+        p = V::select(x > 0, 1, decay);
+        q = V::select(x > 0, decay, 1);
         numerator = p * V::fma(q, 2, p);
         denominator = V::fma(q + q, q, numerator);
     }

@@ -16,8 +16,9 @@ Tensor& update(Tensor& target, const Other& other) {
 }
 
 /// Whether `target op= operand` writes a leaf, or else stands for `target = target op operand`. Where either could lose
-/// a gradient or an update without a sign, it is an Error.
-NABLA_LAZY NABLA_NOINLINE bool writes_leaf(const Var& target, const Operand& operand) {
+/// a gradient or an update without a sign, it is an Error. With `Sets`, its advice is for `set`.
+template <bool Sets = false>
+NABLA_NOINLINE bool writes_leaf(const Var& target, const Operand& operand) {
     if (operand.tensor && !fits_into(shape_of(*operand.tensor), shape_of(target)))
         fail<ShapeError>("a compound assignment keeps the shape of its target; for another, write it as w = w + x");
     const Node* const node = Access::node(target);
@@ -25,8 +26,10 @@ NABLA_LAZY NABLA_NOINLINE bool writes_leaf(const Var& target, const Operand& ope
     // What a rule or a checkpoint's second run gets for a leaf has a value of its own: the one that was saved.
     if (!node->is_leaf() || &value_of(target) != &node->value) {
         if (!is_recording && !is_in_custom_rule && !node->is_spent.load() && !node->is_freed)
-            fail<Error>("under NoGrad a compound assignment would cut its target off from the graph; ",
-                        "leave the NoGrad scope, or write it as w = w.detach() + x");
+            fail<Error>(Sets ? "under NoGrad it would cut its target off from the graph; "
+                             : "under NoGrad a compound assignment would cut its target off from the graph; ",
+                        Sets ? "leave the NoGrad scope, or detach() the target first"
+                             : "leave the NoGrad scope, or write it as w = w.detach() + x");
         return false;
     }
     const bool is_member = node->is_member.load();
@@ -37,7 +40,8 @@ NABLA_LAZY NABLA_NOINLINE bool writes_leaf(const Var& target, const Operand& ope
         return false; // a sum that began as a constant
     if (node->requires_grad || requires_grad(operand.node) || (node->handles.load() > 1 && !is_member))
         fail<Error>("while the tape runs, this leaf cannot be written; to change it for every handle, put the update ",
-                    "in a NoGrad scope or call set_value, and for a new result write it as w = w + x");
+                    Sets ? "in a NoGrad scope, and for a new result write to a clone()"
+                         : "in a NoGrad scope or call set_value, and for a new result write it as w = w + x");
     return true;
 }
 

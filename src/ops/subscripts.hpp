@@ -228,7 +228,7 @@ void Var::set(const detail::Subscripts& subscripts, Var values) & {
         const Call call("set", *this, values);
         if (is_recording && values.requires_grad() && !is_float(body(*this).dtype))
             fail<DTypeError>("the values would lose their gradient in ", body(*this).dtype, "; detach() them");
-        return writes_leaf(*this, source);
+        return writes_leaf<true>(*this, source);
     };
     if (!is_leaf_written()) return write_part(*this, subscripts, std::move(values));
     Tensor constants = std::exchange(values, Var()).value();

@@ -9,7 +9,7 @@
 #endif
 #include <atomic>
 // The standard headers for threads are slow to read, and with NABLA_SEPARATE only the implementation needs them.
-#if !defined(NABLA_SEPARATE) || defined(NABLA_IMPLEMENTATION)
+#ifndef NABLA_DECLARATIONS_ONLY
 #define NABLA_DEFINES_THREADS
 #include <chrono>
 #include <thread>

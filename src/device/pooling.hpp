@@ -3,7 +3,6 @@
 
 #include "../ops/pooling.hpp"
 #include "convolution.hpp"
-#include "interpolation.hpp"
 
 #ifdef NABLA_VULKAN
 namespace nabla::detail {

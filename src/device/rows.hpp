@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../nn/attention.hpp"
-#include "../nn/composed_losses.hpp"
+#include "../nn/losses.hpp"
 #include "elementwise.hpp"
 #include "products.hpp"
 

@@ -3,7 +3,6 @@
 
 #include "../tensor/tensor_map.hpp"
 #include "catalog.hpp"
-#include "csv.hpp"
 #include "npy.hpp"
 #include "zip_writer.hpp"
 

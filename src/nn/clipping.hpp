@@ -2,9 +2,7 @@
 #pragma once
 
 #include "../ops/spread.hpp"
-#include "batches.hpp"
 #include "optimizer.hpp"
-#include "schedules.hpp"
 
 namespace nabla::optim {
 

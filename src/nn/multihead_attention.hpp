@@ -4,8 +4,6 @@
 #include "../ops/pieces.hpp"
 #include "attention.hpp"
 #include "attention_masks.hpp"
-#include "kv_cache.hpp"
-#include "rope.hpp"
 #include "weight_layers.hpp"
 
 namespace nabla::nn {

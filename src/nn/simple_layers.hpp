@@ -7,9 +7,7 @@
 #include "clone.hpp"
 #include "dropout.hpp"
 #include "initialization.hpp"
-#include "interpolation.hpp"
 #include "module.hpp"
-#include "pooling_layers.hpp"
 
 namespace nabla::nn {
 

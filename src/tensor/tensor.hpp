@@ -86,7 +86,7 @@ public:
     [[nodiscard]] static Tensor arange(Scalar stop, DType dtype = DType::F32);
     [[nodiscard]] static Tensor linspace(double start, double stop, Integer count, DType dtype = DType::F32);
     /// PyTorch's: by default periodic, as `stft` wants it, and else symmetric, as NumPy's `hanning` is.
-    NABLA_LAZY static Tensor hann_window(Integer length, Flag periodic = true, DType dtype = DType::F32);
+    NABLA_LAZY [[nodiscard]] static Tensor hann_window(Integer length, Flag periodic = true, DType dtype = DType::F32);
     using Operations::full_like;
     using Operations::ones_like;
     using Operations::zeros_like;

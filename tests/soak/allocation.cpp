@@ -114,6 +114,7 @@ TEST_CASE("optimizers") {
     sweep_optimizer<optim::SGD>("SGD");
     sweep_optimizer<optim::Adam>("Adam");
     sweep_optimizer<optim::AdamW>("AdamW");
+    sweep_optimizer<optim::RMSprop>("RMSprop");
     sweep_optimizer<optim::LBFGS>("LBFGS");
 }
 

@@ -69,7 +69,7 @@ __attribute__((target("avx512f,fma"), flatten, noinline)) auto enter_avx512(Argu
 /// `IsFallback` marks the scalar copy of a kernel that most CPUs run on vectors.
 template <class Kernel, class V, bool IsFallback = false, class... Arguments>
 NABLA_INLINE auto enter(Arguments... arguments) {
-#if defined(NABLA_SEPARATE) && !defined(NABLA_IMPLEMENTATION)
+#ifdef NABLA_DECLARATIONS_ONLY
     static_assert(sizeof(Kernel) == 0,
                   "a NABLA_SEPARATE file has reached a kernel, which would run without SIMD: a function "
                   "on the way here lacks NABLA_COMPILED_ONCE");

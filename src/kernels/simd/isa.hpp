@@ -16,7 +16,7 @@
 #endif
 
 // A file that only declares the library compiles no kernel, and is spared reading any of this.
-#if !defined(NABLA_NO_SIMD) && (!defined(NABLA_SEPARATE) || defined(NABLA_IMPLEMENTATION)) &&                          \
+#if !defined(NABLA_NO_SIMD) && !defined(NABLA_DECLARATIONS_ONLY) &&                                                    \
     (defined(__SSE2__) || defined(_M_X64) || defined(__ARM_NEON) || defined(_M_ARM64) || defined(__wasm_simd128__)) && \
     !defined(__ARM_BIG_ENDIAN)
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "../elementwise.hpp"
-#include "../vector_products.hpp"
 
 namespace nabla {
 

@@ -1,13 +1,7 @@
 // The methods of tensor/methods/reductions.hpp as free functions. `any` is left out: it would clash with `std::any`.
 #pragma once
 
-#include "../counting.hpp"
-#include "../covariance.hpp"
-#include "../distances.hpp"
 #include "../elementwise.hpp"
-#include "../quantiles.hpp"
-#include "../scans.hpp"
-#include "../sorting.hpp"
 
 namespace nabla {
 

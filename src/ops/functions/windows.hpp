@@ -2,7 +2,6 @@
 #pragma once
 
 #include "../elementwise.hpp"
-#include "../pooling_forms.hpp"
 
 namespace nabla {
 

@@ -14528,7 +14528,7 @@ private:
     }
 
     /// An element without padding.
-    NABLA_TAG NABLA_COLD std::string word(const char* element) const {
+    NABLA_TAG NABLA_COLD std::string numeral(const char* element) const {
         const double value = load_number(element, x_.dtype);
         if (x_.dtype == DType::Bool) return value != 0 ? "True" : "False";
         if (!is_float(x_.dtype)) {
@@ -14543,17 +14543,17 @@ private:
 
     /// Alone, a number shows all the digits that identify it.
     NABLA_TAG std::string scalar_text() {
-        if (is_exact_) return word(x_.data);
+        if (is_exact_) return numeral(x_.data);
         const double size = NABLA_STD::abs(load_number(x_.data, x_.dtype));
         const bool is_plain = size == 0 || (size >= 1e-4 && size < (x_.dtype == DType::F64 ? 1e16 : 1e6));
         notation_ = is_plain ? Notation::Fixed : Notation::Scientific;
-        std::string text = word(x_.data);
+        std::string text = numeral(x_.data);
         if (is_plain && has_point(x_.data) && !std::strchr(text.c_str(), '.')) text.append(".0");
         return text;
     }
 
     NABLA_TAG NABLA_COLD void measure(const char* element) {
-        const std::string text = word(element);
+        const std::string text = numeral(element);
         if (!has_point(element)) return void(width_ = NABLA_STD::max(width_, text.size()));
         const std::size_t point = std::strcspn(text.c_str(), ".e"), exponent = std::strcspn(text.c_str(), "e");
         whole_width_ = NABLA_STD::max(whole_width_, point);
@@ -14562,7 +14562,7 @@ private:
     }
 
     NABLA_TAG NABLA_COLD void write(const char* element) {
-        std::string text = word(element);
+        std::string text = numeral(element);
         if (has_point(element)) {
             const std::size_t point = std::strcspn(text.c_str(), ".e");
             if (text[point] != '.') text.insert(point, 1, '.');
@@ -17890,7 +17890,6 @@ NABLA_TAG NABLA_INLINE V sigmoid_slope(const V& x) {
 
 NABLA_TAG constexpr double factorial(int n) { return n == 0 ? 1 : n * factorial(n - 1); }
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// 1/First! + z/(First + 2)! + z^2/(First + 4)! + ... up to Last!
 template <int First, int Last, class V>
 NABLA_TAG NABLA_INLINE V alternate_terms([[maybe_unused]] const V& z) {
@@ -17924,6 +17923,7 @@ struct ReducedAngle {
     }
 NABLA_TAG_COPIES(ReducedAngle) NABLA_TAG_DESTRUCTOR(ReducedAngle) };
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// sin(x + Quarters * pi/2)
 template <int Quarters, class V>
 NABLA_TAG NABLA_INLINE V shifted_sin(const V& x) {
@@ -18532,34 +18532,38 @@ struct Ge : Elementwise<2, Typing::Comparison> {
 #endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Ge) NABLA_TAG_COPIES(Ge) NABLA_TAG_DESTRUCTOR(Ge)) };
 
-#ifndef NABLA_DECLARATIONS_ONLY
 struct IsNan : Elementwise<1, Typing::Comparison> {
     static constexpr OpNames names{38, "isnan", "IsNaN", {"IsNan"}};
     NABLA_GLSL("float(is_nan(x))");
+#ifndef NABLA_DECLARATIONS_ONLY
     template <class V>
     NABLA_TAG NABLA_INLINE static typename V::Mask forward(const V& x) {
         return x.is_nan();
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(IsNan) NABLA_TAG_COPIES(IsNan) NABLA_TAG_DESTRUCTOR(IsNan)) };
 
 struct IsFinite : Elementwise<1, Typing::Comparison> {
     static constexpr OpNames names{39, "isfinite", "", {"IsFinite"}};
     NABLA_GLSL("float(is_finite(x))");
+#ifndef NABLA_DECLARATIONS_ONLY
     template <class V>
     NABLA_TAG NABLA_INLINE static typename V::Mask forward(const V& x) {
         return x.is_finite();
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(IsFinite) NABLA_TAG_COPIES(IsFinite) NABLA_TAG_DESTRUCTOR(IsFinite)) };
 
 struct IsInf : Elementwise<1, Typing::Comparison> {
     static constexpr OpNames names{77, "isinf", "IsInf", {"IsInf"}};
     NABLA_GLSL("float(is_infinite(x))");
+#ifndef NABLA_DECLARATIONS_ONLY
     template <class V>
     NABLA_TAG NABLA_INLINE static typename V::Mask forward(const V& x) {
         return !(x.is_finite() || x.is_nan());
     }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(IsInf) NABLA_TAG_COPIES(IsInf) NABLA_TAG_DESTRUCTOR(IsInf)) };
 #endif
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(IsInf) NABLA_TAG_COPIES(IsInf) NABLA_TAG_DESTRUCTOR(IsInf)) };
 
 /// Arithmetic wraps around, but a number that is only picked must not turn into another.
 NABLA_TAG inline void require_pickable(const Operand& operand, DType result, bool if_positive, bool if_negative) {
@@ -18641,10 +18645,10 @@ struct ReluBackward : Elementwise<2, Typing::Arithmetic, Keep::Inputs> {
 #endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ReluBackward) NABLA_TAG_COPIES(ReluBackward) NABLA_TAG_DESTRUCTOR(ReluBackward)) };
 
-#ifndef NABLA_DECLARATIONS_ONLY
 struct Relu : Elementwise<1, Typing::Arithmetic, Keep::Output> {
     static constexpr OpNames names{27, "relu", "Relu", {"Relu"}};
     NABLA_GLSL("is_at_most(x, 0) ? 0 : x");
+#ifndef NABLA_DECLARATIONS_ONLY
     template <class V>
     NABLA_TAG NABLA_INLINE static V forward(const V& x) {
         return V::select(x <= 0, 0, x);
@@ -18653,8 +18657,10 @@ struct Relu : Elementwise<1, Typing::Arithmetic, Keep::Output> {
     NABLA_TAG static X gradient(Saved<X>& s) {
         return elementwise<ReluBackward, X>(std::move(s.upstream), s.output);
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Relu) NABLA_TAG_COPIES(Relu) NABLA_TAG_DESTRUCTOR(Relu)) };
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// The slopes of tanh and sigmoid come cheaply from their outputs, until those are this close to 1 and have lost too
 /// many digits. There they are computed from the input. So the two operations for their gradients take the upstream
 /// gradient, the input and the output, but the output is only a constant that saves work.
@@ -18742,10 +18748,12 @@ struct SiluBackward : Elementwise<2, Typing::Float, Keep::Inputs, 8> {
         return elementwise<SigmoidBackward, X>((gate * -2 + 1) * s.y + 2, s.y, value_of(gate)) * s.x * s.upstream;
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(SiluBackward) NABLA_TAG_COPIES(SiluBackward) NABLA_TAG_DESTRUCTOR(SiluBackward)) };
+#endif
 
 struct Silu : Elementwise<1, Typing::Float, Keep::Inputs, 6> {
     static constexpr OpNames names{28, "silu", "Swish"};
     NABLA_GLSL("x * sigmoid(x)");
+#ifndef NABLA_DECLARATIONS_ONLY
     template <class V>
     NABLA_TAG NABLA_INLINE static V forward(const V& x) {
         return x * vec::sigmoid(x);
@@ -18754,8 +18762,8 @@ struct Silu : Elementwise<1, Typing::Float, Keep::Inputs, 6> {
     NABLA_TAG static X gradient(Saved<X>& s) {
         return elementwise<SiluBackward, X>(std::move(s.upstream), s.x);
     }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Silu) NABLA_TAG_COPIES(Silu) NABLA_TAG_DESTRUCTOR(Silu)) };
 #endif
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Silu) NABLA_TAG_COPIES(Silu) NABLA_TAG_DESTRUCTOR(Silu)) };
 
 struct Softplus : Elementwise<1, Typing::Float, Keep::Inputs, 12> {
     static constexpr OpNames names{29, "softplus", "Softplus", {"Softplus"}};
@@ -18788,11 +18796,13 @@ struct GeluBackward : Elementwise<2, Typing::Float, Keep::Inputs, 14> {
         return (square * -0.5).exp() * vec::density_at_zero * (square * -1 + 2) * s.x * s.upstream;
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(GeluBackward) NABLA_TAG_COPIES(GeluBackward) NABLA_TAG_DESTRUCTOR(GeluBackward)) };
+#endif
 
 /// x times the normal distribution function (Hendrycks and Gimpel, "Gaussian error linear units", 2016).
 struct Gelu : Elementwise<1, Typing::Float, Keep::Inputs, 8> {
     static constexpr OpNames names{30, "gelu", "Gelu"};
     NABLA_GLSL("x * normal_distribution(x)");
+#ifndef NABLA_DECLARATIONS_ONLY
     template <class V>
     NABLA_TAG NABLA_INLINE static V forward(const V& x) {
         return x * vec::normal_distribution(x);
@@ -18801,8 +18811,10 @@ struct Gelu : Elementwise<1, Typing::Float, Keep::Inputs, 8> {
     NABLA_TAG static X gradient(Saved<X>& s) {
         return elementwise<GeluBackward, X>(std::move(s.upstream), s.x);
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Gelu) NABLA_TAG_COPIES(Gelu) NABLA_TAG_DESTRUCTOR(Gelu)) };
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// That paper's x/2 (1 + tanh(u)) is x sigmoid(linear x + cubic x^3), which does not cancel for negative x.
 struct GeluGate {
     static constexpr double linear = 1.5957691216057308; // 2 sqrt(2 / pi)
@@ -18831,10 +18843,12 @@ struct GeluTanhBackward : Elementwise<2, Typing::Float, Keep::Inputs, 10>, GeluG
         return elementwise<SigmoidBackward, X>(bend, logit, value_of(gate)) * s.x * s.upstream;
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(GeluTanhBackward) NABLA_TAG_COPIES(GeluTanhBackward) NABLA_TAG_DESTRUCTOR(GeluTanhBackward)) };
+#endif
 
 struct GeluTanh : Elementwise<1, Typing::Float, Keep::Inputs, 8> {
     static constexpr OpNames names{31, "gelu_tanh"};
     NABLA_GLSL("x * sigmoid(x * (gelu_linear + gelu_cubic * x * x))");
+#ifndef NABLA_DECLARATIONS_ONLY
     template <class V>
     NABLA_TAG NABLA_INLINE static V forward(const V& x) {
         return x * GeluGate::at(x);
@@ -18843,8 +18857,8 @@ struct GeluTanh : Elementwise<1, Typing::Float, Keep::Inputs, 8> {
     NABLA_TAG static X gradient(Saved<X>& s) {
         return elementwise<GeluTanhBackward, X>(std::move(s.upstream), s.x);
     }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(GeluTanh) NABLA_TAG_COPIES(GeluTanh) NABLA_TAG_DESTRUCTOR(GeluTanh)) };
 #endif
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(GeluTanh) NABLA_TAG_COPIES(GeluTanh) NABLA_TAG_DESTRUCTOR(GeluTanh)) };
 
 struct Elu : Elementwise<2, Typing::Float, Keep::Inputs, 6> {
     static constexpr OpNames names{40, "elu", "Elu", {"Elu"}};
@@ -19036,11 +19050,11 @@ struct Div : Elementwise<2, Typing::Float, Keep::Inputs, 2>, OftenBroadcast {
 #endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Div) NABLA_TAG_COPIES(Div) NABLA_TAG_DESTRUCTOR(Div)) };
 
-#ifndef NABLA_DECLARATIONS_ONLY
 struct Pow : Elementwise<2, Typing::Arithmetic, Keep::Both, 16> {
     static constexpr OpNames names{5, "pow", "Pow", {"Pow"}};
     NABLA_GLSL("power(x, y)");
 
+#ifndef NABLA_DECLARATIONS_ONLY
     template <class V>
     NABLA_TAG NABLA_INLINE static V forward(const V& x, const V& y) {
         using T = typename V::Element;
@@ -19064,6 +19078,7 @@ struct Pow : Elementwise<2, Typing::Arithmetic, Keep::Both, 16> {
             return V::select(is_simple, base, power);
         }
     }
+#endif
 
     NABLA_TAG static void check(const Operand* operands, DType result) {
         if (!is_float(result) && !operands[1].tensor && operands[1].number.as<Index>() < 0)
@@ -19071,6 +19086,7 @@ struct Pow : Elementwise<2, Typing::Arithmetic, Keep::Both, 16> {
     }
 
     // At x = 0 both formulas would multiply zero by infinity, where the gradient is 0.
+#ifndef NABLA_DECLARATIONS_ONLY
     template <class X>
     NABLA_TAG static X gradient(Saved<X>& s) {
         const X x = s.x.dtype(s.upstream.dtype());
@@ -19079,8 +19095,10 @@ struct Pow : Elementwise<2, Typing::Arithmetic, Keep::Both, 16> {
         const Tensor is_constant = y.requires_grad() ? y.eq(0) * x.eq(0) : y.eq(0);
         return x.pow(where(is_constant, 0, y - 1)) * y * s.upstream;
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Pow) NABLA_TAG_COPIES(Pow) NABLA_TAG_DESTRUCTOR(Pow)) };
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Two tensors share the gradient where they tie, as in PyTorch. Against a number, the tensor gets all of it.
 template <class X>
 NABLA_TAG X winner_gradient(Saved<X>& s, const Tensor& lost) {
@@ -19145,10 +19163,10 @@ struct Clamp : Elementwise<3, Typing::Arithmetic, Keep::Inputs> {
 #endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Clamp) NABLA_TAG_COPIES(Clamp) NABLA_TAG_DESTRUCTOR(Clamp)) };
 
-#ifndef NABLA_DECLARATIONS_ONLY
 struct Neg : Elementwise<1, Typing::Signed> {
     static constexpr OpNames names{8, "neg", "Neg", {"Neg"}};
     NABLA_GLSL("negated(x)");
+#ifndef NABLA_DECLARATIONS_ONLY
     template <class V>
     NABLA_TAG NABLA_INLINE static V forward(const V& x) {
         return -x;
@@ -19157,11 +19175,13 @@ struct Neg : Elementwise<1, Typing::Signed> {
     NABLA_TAG static X gradient(Saved<X>& s) {
         return -std::move(s.upstream);
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Neg) NABLA_TAG_COPIES(Neg) NABLA_TAG_DESTRUCTOR(Neg)) };
 
 struct Abs : Elementwise<1, Typing::Arithmetic, Keep::Inputs> {
     static constexpr OpNames names{9, "abs", "Abs", {"Abs"}};
     NABLA_GLSL("with_sign(x, 1)");
+#ifndef NABLA_DECLARATIONS_ONLY
     template <class V>
     NABLA_TAG NABLA_INLINE static V forward(const V& x) {
         return x.abs();
@@ -19170,11 +19190,13 @@ struct Abs : Elementwise<1, Typing::Arithmetic, Keep::Inputs> {
     NABLA_TAG static X gradient(Saved<X>& s) {
         return s.x.detach().sign() * s.upstream;
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Abs) NABLA_TAG_COPIES(Abs) NABLA_TAG_DESTRUCTOR(Abs)) };
 
 struct Square : Elementwise<1, Typing::Arithmetic, Keep::Inputs> {
     static constexpr OpNames names{14, "square", "", {"Square"}};
     NABLA_GLSL("x * x");
+#ifndef NABLA_DECLARATIONS_ONLY
     template <class V>
     NABLA_TAG NABLA_INLINE static V forward(const V& x) {
         return x * x;
@@ -19183,8 +19205,8 @@ struct Square : Elementwise<1, Typing::Arithmetic, Keep::Inputs> {
     NABLA_TAG static X gradient(Saved<X>& s) {
         return std::move(s.upstream) * s.x * 2;
     }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Square) NABLA_TAG_COPIES(Square) NABLA_TAG_DESTRUCTOR(Square)) };
 #endif
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Square) NABLA_TAG_COPIES(Square) NABLA_TAG_DESTRUCTOR(Square)) };
 
 struct Sign : Elementwise<1, Typing::Arithmetic> {
     static constexpr OpNames names{10, "sign", "Sign", {"Sign"}};
@@ -19197,34 +19219,38 @@ struct Sign : Elementwise<1, Typing::Arithmetic> {
 #endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Sign) NABLA_TAG_COPIES(Sign) NABLA_TAG_DESTRUCTOR(Sign)) };
 
-#ifndef NABLA_DECLARATIONS_ONLY
 struct Floor : Elementwise<1, Typing::Arithmetic> {
     static constexpr OpNames names{11, "floor", "Floor", {"Floor"}};
     NABLA_GLSL("floor(x)");
+#ifndef NABLA_DECLARATIONS_ONLY
     template <class V>
     NABLA_TAG NABLA_INLINE static V forward(const V& x) {
         return x.floor();
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Floor) NABLA_TAG_COPIES(Floor) NABLA_TAG_DESTRUCTOR(Floor)) };
 
 struct Ceil : Elementwise<1, Typing::Arithmetic> {
     static constexpr OpNames names{12, "ceil", "Ceil", {"Ceil"}};
     NABLA_GLSL("ceil(x)");
+#ifndef NABLA_DECLARATIONS_ONLY
     template <class V>
     NABLA_TAG NABLA_INLINE static V forward(const V& x) {
         return x.ceil();
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Ceil) NABLA_TAG_COPIES(Ceil) NABLA_TAG_DESTRUCTOR(Ceil)) };
 
 struct Round : Elementwise<1, Typing::Arithmetic> {
     static constexpr OpNames names{13, "round", "Round", {"Round", "Rint"}};
     NABLA_GLSL("roundEven(x)");
+#ifndef NABLA_DECLARATIONS_ONLY
     template <class V>
     NABLA_TAG NABLA_INLINE static V forward(const V& x) {
         return x.round();
     }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Round) NABLA_TAG_COPIES(Round) NABLA_TAG_DESTRUCTOR(Round)) };
 #endif
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Round) NABLA_TAG_COPIES(Round) NABLA_TAG_DESTRUCTOR(Round)) };
 
 } // namespace nabla::detail::op
 
@@ -19254,10 +19280,10 @@ struct Lerp : Elementwise<3, Typing::Float, Keep::Inputs, 2> {
 #endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Lerp) NABLA_TAG_COPIES(Lerp) NABLA_TAG_DESTRUCTOR(Lerp)) };
 
-#ifndef NABLA_DECLARATIONS_ONLY
 struct Copysign : Elementwise<2, Typing::Float, Keep::Both, 2> {
     static constexpr OpNames names{83, "copysign"};
     NABLA_GLSL("with_sign(x, y)");
+#ifndef NABLA_DECLARATIONS_ONLY
     template <class V>
     NABLA_TAG NABLA_INLINE static V forward(const V& x, const V& y) {
         return x.with_sign_of(y);
@@ -19266,8 +19292,8 @@ struct Copysign : Elementwise<2, Typing::Float, Keep::Both, 2> {
     NABLA_TAG static X gradient(Saved<X>& s) {
         return s.wrt == 0 ? s.x.detach().sign() * s.output.detach().sign() * s.upstream : s.upstream.zeros_like();
     }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Copysign) NABLA_TAG_COPIES(Copysign) NABLA_TAG_DESTRUCTOR(Copysign)) };
 #endif
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Copysign) NABLA_TAG_COPIES(Copysign) NABLA_TAG_DESTRUCTOR(Copysign)) };
 
 /// Bounds that are tensors get the gradient where they are picked.
 struct ClampByTensors : Clamp {
@@ -25526,7 +25552,6 @@ NABLA_TAG NABLA_INLINE V remainder(const V& x, const V& y) {
     else return result.with_sign_of(y);
 }
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// The floor of the exact quotient. That of the rounded one may be greater, as for 1 and 0.1.
 template <class V>
 NABLA_TAG NABLA_INLINE V floor_divide(const V& x, const V& y) {
@@ -25540,36 +25565,39 @@ NABLA_TAG NABLA_INLINE V floor_divide(const V& x, const V& y) {
         return V::select(x.is_finite() || y == 0, V::select(is_rounded_up, whole - 1, whole), quiet_nan<V>());
     }
 }
-#endif
 
 } // namespace nabla::detail::NABLA_ISA::vec
 
 namespace nabla::detail::op {
 
-#ifndef NABLA_DECLARATIONS_ONLY
 struct Trunc : Elementwise<1, Typing::Arithmetic, Keep::Nothing, 2> {
     static constexpr OpNames names{73, "trunc"};
     NABLA_GLSL("with_sign(floor(abs(x)), x)");
+#ifndef NABLA_DECLARATIONS_ONLY
     template <class V>
     NABLA_TAG NABLA_INLINE static V forward(const V& x) {
         if constexpr (is_integer<typename V::Element>) return x;
         else return x.abs().floor().with_sign_of(x);
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Trunc) NABLA_TAG_COPIES(Trunc) NABLA_TAG_DESTRUCTOR(Trunc)) };
 
 struct FloorDivide : Elementwise<2, Typing::Arithmetic, Keep::Nothing, 8>, SeldomHot {
     static constexpr OpNames names{76, "floor_divide", "", {"FloorDiv"}};
     NABLA_GLSL("floored_quotient(x, y)");
+#ifndef NABLA_DECLARATIONS_ONLY
     template <class V>
     NABLA_TAG NABLA_INLINE static V forward(const V& x, const V& y) {
         return vec::floor_divide(x, y);
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(FloorDivide) NABLA_TAG_COPIES(FloorDivide) NABLA_TAG_DESTRUCTOR(FloorDivide)) };
 
 /// With the sign of x, as in C.
 struct Fmod : Elementwise<2, Typing::Arithmetic, Keep::Both, 4>, SeldomHot {
     static constexpr OpNames names{74, "fmod", "", {"TruncateMod"}};
     NABLA_GLSL("truncated_remainder(x, y)");
+#ifndef NABLA_DECLARATIONS_ONLY
     template <class V>
     NABLA_TAG NABLA_INLINE static V forward(const V& x, const V& y) {
         return vec::fmod(x, y);
@@ -25579,8 +25607,8 @@ struct Fmod : Elementwise<2, Typing::Arithmetic, Keep::Both, 4>, SeldomHot {
         if (s.wrt == 0) return std::move(s.upstream);
         return ((s.output.detach() - s.x.detach()) / s.y.detach()).round() * s.upstream;
     }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Fmod) NABLA_TAG_COPIES(Fmod) NABLA_TAG_DESTRUCTOR(Fmod)) };
 #endif
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Fmod) NABLA_TAG_COPIES(Fmod) NABLA_TAG_DESTRUCTOR(Fmod)) };
 
 /// With the sign of y, as in Python.
 struct Remainder : Elementwise<2, Typing::Arithmetic, Keep::Inputs, 6>, SeldomHot {
@@ -26220,7 +26248,7 @@ NABLA_LAZY NABLA_TAG void sort_entries(Keyed* from, Keyed* sorted, Index count, 
 }
 
 /// The elements of a row that may yet be among the first in sorted order.
-struct Candidates {
+struct Shortlist {
     static constexpr Index slack = is_compact ? 0 : 16; ///< room past the capacity, for the rest of a vector
 
     Keyed* entries;
@@ -26228,13 +26256,13 @@ struct Candidates {
     bool descending;
     Index held = 0;
     Index seen = 0; ///< of the row's elements
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Candidates) NABLA_TAG_COPIES(Candidates) NABLA_TAG_DESTRUCTOR(Candidates)) };
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Shortlist) NABLA_TAG_COPIES(Shortlist) NABLA_TAG_DESTRUCTOR(Shortlist)) };
 
 /// Adds `values` to the candidates until those are full. If there is a `bound`, what sorts after it is left out.
 struct CandidateKernel {
     template <class V, class T>
-    NABLA_TAG NABLA_INLINE static void run(const T* values, Index count, const T* bound, Candidates* result) {
-        Candidates c = *result;
+    NABLA_TAG NABLA_INLINE static void run(const T* values, Index count, const T* bound, Shortlist* result) {
+        Shortlist c = *result;
         const std::uint64_t flip = c.descending ? ~std::uint64_t{0} : 0;
         const std::uint64_t last_key = bound ? key_of(*bound) ^ flip : ~std::uint64_t{0};
         const V limit = bound ? *bound : 0;
@@ -26263,7 +26291,7 @@ NABLA_TAG void order_rows(const View& x, Index* positions, Index rows, Index len
     const Index rows_per_task = divide_up(work_per_task / 32, length);
     const Team team(divide_up(rows, rows_per_task), work_per_task);
     const Index capacity = wanted.last < length / 4 ? NABLA_STD::min(length, 3 * wanted.last + 8) : length;
-    const Index room = capacity + Candidates::slack, kept = wanted.last - wanted.first, size = size_of(x.dtype);
+    const Index room = capacity + Shortlist::slack, kept = wanted.last - wanted.first, size = size_of(x.dtype);
     const Workspace<Keyed> scratch(team.size() * 2 * room);
     const TileCopy read = tile_reader(dtype_of<T>(), x.dtype);
     constexpr Index stretch = is_compact ? 16 : 256;
@@ -26275,7 +26303,7 @@ NABLA_TAG void order_rows(const View& x, Index* positions, Index rows, Index len
             read({reinterpret_cast<char*>(to), 0, 1}, {row + position * size, 0, 1}, 1, count);
             return to;
         };
-        for (Candidates c{entries, capacity, descending};;) {
+        for (Shortlist c{entries, capacity, descending};;) {
             const bool is_ready = x.dtype == dtype_of<T>();
             const Index count = is_ready ? length - c.seen : NABLA_STD::min(stretch, length - c.seen);
             const T* const values =
@@ -26557,10 +26585,10 @@ NABLA_TAG Histogram<> ReductionMethods<Self>::histogram(Integer bins) const {
 
 namespace nabla::detail::op {
 
-#ifndef NABLA_DECLARATIONS_ONLY
 struct Reciprocal : Elementwise<1, Typing::Float, Keep::Output, 2> {
     static constexpr OpNames names{15, "reciprocal", "Reciprocal", {"Reciprocal", "Inv"}};
     NABLA_GLSL("divide(1, x)");
+#ifndef NABLA_DECLARATIONS_ONLY
     template <class V>
     NABLA_TAG NABLA_INLINE static V forward(const V& x) {
         return V(1) / x;
@@ -26569,8 +26597,8 @@ struct Reciprocal : Elementwise<1, Typing::Float, Keep::Output, 2> {
     NABLA_TAG static X gradient(Saved<X>& s) {
         return -std::move(s.upstream) * s.output * s.output;
     }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Reciprocal) NABLA_TAG_COPIES(Reciprocal) NABLA_TAG_DESTRUCTOR(Reciprocal)) };
 #endif
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Reciprocal) NABLA_TAG_COPIES(Reciprocal) NABLA_TAG_DESTRUCTOR(Reciprocal)) };
 
 struct Sqrt : Elementwise<1, Typing::Float, Keep::Output, 2> {
     static constexpr OpNames names{16, "sqrt", "Sqrt", {"Sqrt"}};
@@ -26602,10 +26630,10 @@ struct Rsqrt : Elementwise<1, Typing::Float, Keep::Output, 4> {
 #endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Rsqrt) NABLA_TAG_COPIES(Rsqrt) NABLA_TAG_DESTRUCTOR(Rsqrt)) };
 
-#ifndef NABLA_DECLARATIONS_ONLY
 struct Exp : Elementwise<1, Typing::Float, Keep::Output, 4> {
     static constexpr OpNames names{18, "exp", "Exp", {"Exp"}};
     NABLA_GLSL("exponential(x)");
+#ifndef NABLA_DECLARATIONS_ONLY
     template <class V>
     NABLA_TAG NABLA_INLINE static V forward(const V& x) {
         return vec::exp(x);
@@ -26614,11 +26642,13 @@ struct Exp : Elementwise<1, Typing::Float, Keep::Output, 4> {
     NABLA_TAG static X gradient(Saved<X>& s) {
         return std::move(s.upstream) * s.output;
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Exp) NABLA_TAG_COPIES(Exp) NABLA_TAG_DESTRUCTOR(Exp)) };
 
 struct Expm1 : Elementwise<1, Typing::Float, Keep::Inputs, 4> {
     static constexpr OpNames names{19, "expm1", "", {"Expm1"}};
     NABLA_GLSL("expm1(x)");
+#ifndef NABLA_DECLARATIONS_ONLY
     template <class V>
     NABLA_TAG NABLA_INLINE static V forward(const V& x) {
         return vec::expm1(x);
@@ -26627,8 +26657,8 @@ struct Expm1 : Elementwise<1, Typing::Float, Keep::Inputs, 4> {
     NABLA_TAG static X gradient(Saved<X>& s) {
         return s.x.exp() * s.upstream;
     }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Expm1) NABLA_TAG_COPIES(Expm1) NABLA_TAG_DESTRUCTOR(Expm1)) };
 #endif
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Expm1) NABLA_TAG_COPIES(Expm1) NABLA_TAG_DESTRUCTOR(Expm1)) };
 
 struct Log : Elementwise<1, Typing::Float, Keep::Inputs, 6> {
     static constexpr OpNames names{20, "log", "Log", {"Log"}};
@@ -26645,10 +26675,10 @@ struct Log : Elementwise<1, Typing::Float, Keep::Inputs, 6> {
 #endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Log) NABLA_TAG_COPIES(Log) NABLA_TAG_DESTRUCTOR(Log)) };
 
-#ifndef NABLA_DECLARATIONS_ONLY
 struct Log1p : Elementwise<1, Typing::Float, Keep::Inputs, 8> {
     static constexpr OpNames names{21, "log1p", "", {"Log1p"}};
     NABLA_GLSL("log1p(x)");
+#ifndef NABLA_DECLARATIONS_ONLY
     template <class V>
     NABLA_TAG NABLA_INLINE static V forward(const V& x) {
         return vec::log1p(x);
@@ -26657,11 +26687,13 @@ struct Log1p : Elementwise<1, Typing::Float, Keep::Inputs, 8> {
     NABLA_TAG static X gradient(Saved<X>& s) {
         return s.upstream / (s.x + 1);
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Log1p) NABLA_TAG_COPIES(Log1p) NABLA_TAG_DESTRUCTOR(Log1p)) };
 
 struct Sin : Elementwise<1, Typing::Float, Keep::Inputs, 8> {
     static constexpr OpNames names{22, "sin", "Sin", {"Sin"}};
     NABLA_GLSL("shifted_sine(x, 0)");
+#ifndef NABLA_DECLARATIONS_ONLY
     template <class V>
     NABLA_TAG NABLA_INLINE static V forward(const V& x) {
         return vec::shifted_sin<0>(x);
@@ -26670,11 +26702,13 @@ struct Sin : Elementwise<1, Typing::Float, Keep::Inputs, 8> {
     NABLA_TAG static X gradient(Saved<X>& s) {
         return s.x.cos() * s.upstream;
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Sin) NABLA_TAG_COPIES(Sin) NABLA_TAG_DESTRUCTOR(Sin)) };
 
 struct Cos : Elementwise<1, Typing::Float, Keep::Inputs, 8> {
     static constexpr OpNames names{23, "cos", "Cos", {"Cos"}};
     NABLA_GLSL("shifted_sine(x, 1)");
+#ifndef NABLA_DECLARATIONS_ONLY
     template <class V>
     NABLA_TAG NABLA_INLINE static V forward(const V& x) {
         return vec::shifted_sin<1>(x);
@@ -26683,12 +26717,14 @@ struct Cos : Elementwise<1, Typing::Float, Keep::Inputs, 8> {
     NABLA_TAG static X gradient(Saved<X>& s) {
         return -s.x.sin() * s.upstream;
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Cos) NABLA_TAG_COPIES(Cos) NABLA_TAG_DESTRUCTOR(Cos)) };
 
 struct Erf : Elementwise<1, Typing::Float, Keep::Inputs, 8> {
     static constexpr OpNames names{24, "erf", "Erf", {"Erf"}};
     NABLA_GLSL("erf(x)");
     static constexpr double two_over_root_pi = 1.1283791670955126;
+#ifndef NABLA_DECLARATIONS_ONLY
     template <class V>
     NABLA_TAG NABLA_INLINE static V forward(const V& x) {
         return vec::erf(x);
@@ -26697,8 +26733,8 @@ struct Erf : Elementwise<1, Typing::Float, Keep::Inputs, 8> {
     NABLA_TAG static X gradient(Saved<X>& s) {
         return (-s.x.square()).exp() * two_over_root_pi * s.upstream;
     }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Erf) NABLA_TAG_COPIES(Erf) NABLA_TAG_DESTRUCTOR(Erf)) };
 #endif
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Erf) NABLA_TAG_COPIES(Erf) NABLA_TAG_DESTRUCTOR(Erf)) };
 
 } // namespace nabla::detail::op
 
@@ -27593,7 +27629,6 @@ namespace nabla::detail::NABLA_ISA::vec {
 
 inline constexpr double log2_e = 1.4426950408889634, log10_e = 0.4342944819032518;
 
-#ifndef NABLA_DECLARATIONS_ONLY
 template <class V>
 NABLA_TAG NABLA_INLINE V exp2(const V& x) {
     if constexpr (V::width == 1) {
@@ -27606,7 +27641,6 @@ NABLA_TAG NABLA_INLINE V exp2(const V& x) {
         return V::fma(fraction, half.power_of_two(), half.power_of_two()).fenced() * other_half.power_of_two();
     }
 }
-#endif
 
 template <class V>
 NABLA_TAG NABLA_INLINE V log2(const V& x) {
@@ -27618,7 +27652,6 @@ NABLA_TAG NABLA_INLINE V log2(const V& x) {
     }
 }
 
-#ifndef NABLA_DECLARATIONS_ONLY
 template <class V>
 NABLA_TAG NABLA_INLINE V log10(const V& x) {
     if constexpr (V::width == 1) {
@@ -27695,6 +27728,7 @@ NABLA_TAG NABLA_INLINE V atanh(const V& x) {
     }
 }
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// log(1 + e^-|x|): what a smooth maximum of two numbers that are x apart adds to the greater.
 template <class V>
 NABLA_TAG NABLA_INLINE V soft_margin(const V& x) {
@@ -27713,7 +27747,6 @@ NABLA_TAG NABLA_INLINE V soft_margin(const V& x) {
 
 namespace nabla::detail::NABLA_ISA::vec {
 
-#ifndef NABLA_DECLARATIONS_ONLY
 template <class V>
 NABLA_TAG NABLA_INLINE V tan(const V& x) {
     const auto by_library = [](auto angle, auto) { return std::tan(angle); };
@@ -27805,7 +27838,6 @@ NABLA_TAG NABLA_INLINE V acos(const V& x) {
         return plus_quarter_turns(V::select(is_steep, angle, -angle), V::select(is_steep, V::select(x < 0, 2, 0), 1));
     }
 }
-#endif
 
 /// A point, scaled by a power of two so that the squares of its coordinates stay in range, and its length then.
 template <class V>
@@ -27852,10 +27884,10 @@ NABLA_TAG NABLA_INLINE V direction_cosine(const V& x, const V& y) {
 namespace nabla::detail {
 namespace op {
 
-#ifndef NABLA_DECLARATIONS_ONLY
 struct Tan : Elementwise<1, Typing::Float, Keep::Output, 10> {
     static constexpr OpNames names{58, "tan", "Tan", {"Tan"}};
     NABLA_GLSL("divide(shifted_sine(x, 0), shifted_sine(x, 1))");
+#ifndef NABLA_DECLARATIONS_ONLY
     template <class V>
     NABLA_TAG NABLA_INLINE static V forward(const V& x) {
         return vec::tan(x);
@@ -27864,8 +27896,10 @@ struct Tan : Elementwise<1, Typing::Float, Keep::Output, 10> {
     NABLA_TAG static X gradient(Saved<X>& s) {
         return (s.output.square() + 1) * s.upstream;
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Tan) NABLA_TAG_COPIES(Tan) NABLA_TAG_DESTRUCTOR(Tan)) };
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// 1 - x^2 for gradients. It keeps its digits near 1, and its own gradient keeps them near 0.
 struct OneMinusSquare : Elementwise<1, Typing::Float, Keep::Inputs, 2> {
     static constexpr OpNames names{84, "one_minus_square"};
@@ -27879,10 +27913,12 @@ struct OneMinusSquare : Elementwise<1, Typing::Float, Keep::Inputs, 2> {
         return std::move(s.upstream) * s.x * -2;
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(OneMinusSquare) NABLA_TAG_COPIES(OneMinusSquare) NABLA_TAG_DESTRUCTOR(OneMinusSquare)) };
+#endif
 
 struct Asin : Elementwise<1, Typing::Float, Keep::Inputs, 8> {
     static constexpr OpNames names{59, "asin", "Asin", {"Asin"}};
     NABLA_GLSL("angle_of(cathetus(x), x)");
+#ifndef NABLA_DECLARATIONS_ONLY
     template <class V>
     NABLA_TAG NABLA_INLINE static V forward(const V& x) {
         return vec::asin(x);
@@ -27891,11 +27927,13 @@ struct Asin : Elementwise<1, Typing::Float, Keep::Inputs, 8> {
     NABLA_TAG static X gradient(Saved<X>& s) {
         return elementwise<OneMinusSquare, X>(s.x).rsqrt() * s.upstream;
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Asin) NABLA_TAG_COPIES(Asin) NABLA_TAG_DESTRUCTOR(Asin)) };
 
 struct Acos : Elementwise<1, Typing::Float, Keep::Inputs, 8> {
     static constexpr OpNames names{60, "acos", "Acos", {"Acos"}};
     NABLA_GLSL("angle_of(x, cathetus(x))");
+#ifndef NABLA_DECLARATIONS_ONLY
     template <class V>
     NABLA_TAG NABLA_INLINE static V forward(const V& x) {
         return vec::acos(x);
@@ -27904,8 +27942,10 @@ struct Acos : Elementwise<1, Typing::Float, Keep::Inputs, 8> {
     NABLA_TAG static X gradient(Saved<X>& s) {
         return -elementwise<OneMinusSquare, X>(s.x).rsqrt() * s.upstream;
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Acos) NABLA_TAG_COPIES(Acos) NABLA_TAG_DESTRUCTOR(Acos)) };
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// The length of (x, y) as a divisor in gradients, all of which are 0 at the origin.
 template <class X>
 NABLA_TAG X nonzero_length(const X& x, const X& y) {
@@ -27927,10 +27967,12 @@ struct DirectionCosine : Elementwise<2, Typing::Float, Keep::Both, 6>, SeldomHot
         return sine / nonzero_length(s.x, s.y) * (s.wrt == 0 ? sine : -s.output) * s.upstream;
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(DirectionCosine) NABLA_TAG_COPIES(DirectionCosine) NABLA_TAG_DESTRUCTOR(DirectionCosine)) };
+#endif
 
 struct Hypot : Elementwise<2, Typing::Float, Keep::Inputs, 4>, SeldomHot {
     static constexpr OpNames names{71, "hypot"};
     NABLA_GLSL("hypotenuse(x, y)");
+#ifndef NABLA_DECLARATIONS_ONLY
     template <class V>
     NABLA_TAG NABLA_INLINE static V forward(const V& x, const V& y) {
         return vec::hypot(x, y);
@@ -27940,11 +27982,13 @@ struct Hypot : Elementwise<2, Typing::Float, Keep::Inputs, 4>, SeldomHot {
         const X x = s.x.dtype(s.upstream.dtype()), y = s.y.dtype(s.upstream.dtype());
         return elementwise<DirectionCosine, X>(s.wrt == 0 ? x : y, s.wrt == 0 ? y : x) * s.upstream;
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Hypot) NABLA_TAG_COPIES(Hypot) NABLA_TAG_DESTRUCTOR(Hypot)) };
 
 struct Atan : Elementwise<1, Typing::Float, Keep::Inputs, 8> {
     static constexpr OpNames names{61, "atan", "Atan", {"Atan"}};
     NABLA_GLSL("angle_of(1, x)");
+#ifndef NABLA_DECLARATIONS_ONLY
     template <class V>
     NABLA_TAG NABLA_INLINE static V forward(const V& x) {
         return vec::atan(x);
@@ -27954,11 +27998,13 @@ struct Atan : Elementwise<1, Typing::Float, Keep::Inputs, 8> {
         const X length = s.x.hypot(1); // its square could overflow
         return std::move(s.upstream) / length / length;
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Atan) NABLA_TAG_COPIES(Atan) NABLA_TAG_DESTRUCTOR(Atan)) };
 
 struct Atan2 : Elementwise<2, Typing::Float, Keep::Inputs, 10>, SeldomHot {
     static constexpr OpNames names{62, "atan2", "", {"Atan2"}};
     NABLA_GLSL("angle_of(y, x)");
+#ifndef NABLA_DECLARATIONS_ONLY
     template <class V>
     NABLA_TAG NABLA_INLINE static V forward(const V& rise, const V& run) {
         return vec::atan2(rise, run);
@@ -27969,8 +28015,8 @@ struct Atan2 : Elementwise<2, Typing::Float, Keep::Inputs, 10>, SeldomHot {
         X lever = s.wrt == 0 ? elementwise<DirectionCosine, X>(run, rise) : -elementwise<DirectionCosine, X>(rise, run);
         return std::move(lever) / nonzero_length(rise, run) * s.upstream;
     }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Atan2) NABLA_TAG_COPIES(Atan2) NABLA_TAG_DESTRUCTOR(Atan2)) };
 #endif
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Atan2) NABLA_TAG_COPIES(Atan2) NABLA_TAG_DESTRUCTOR(Atan2)) };
 
 } // namespace op
 
@@ -27992,10 +28038,10 @@ NABLA_TAG Self Operations<Self>::rad2deg() const {
 
 namespace nabla::detail::op {
 
-#ifndef NABLA_DECLARATIONS_ONLY
 struct Exp2 : Elementwise<1, Typing::Float, Keep::Output, 4> {
     static constexpr OpNames names{70, "exp2"};
     NABLA_GLSL("binary_exponential(x)");
+#ifndef NABLA_DECLARATIONS_ONLY
     template <class V>
     NABLA_TAG NABLA_INLINE static V forward(const V& x) {
         return vec::exp2(x);
@@ -28004,11 +28050,13 @@ struct Exp2 : Elementwise<1, Typing::Float, Keep::Output, 4> {
     NABLA_TAG static X gradient(Saved<X>& s) {
         return std::move(s.upstream) * vec::ln_2 * s.output;
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Exp2) NABLA_TAG_COPIES(Exp2) NABLA_TAG_DESTRUCTOR(Exp2)) };
 
 struct Log2 : Elementwise<1, Typing::Float, Keep::Inputs, 6>, SeldomHot {
     static constexpr OpNames names{68, "log2"};
     NABLA_GLSL("binary_logarithm(x)");
+#ifndef NABLA_DECLARATIONS_ONLY
     template <class V>
     NABLA_TAG NABLA_INLINE static V forward(const V& x) {
         return vec::log2(x);
@@ -28017,11 +28065,13 @@ struct Log2 : Elementwise<1, Typing::Float, Keep::Inputs, 6>, SeldomHot {
     NABLA_TAG static X gradient(Saved<X>& s) {
         return std::move(s.upstream) * vec::log2_e / s.x;
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Log2) NABLA_TAG_COPIES(Log2) NABLA_TAG_DESTRUCTOR(Log2)) };
 
 struct Log10 : Elementwise<1, Typing::Float, Keep::Inputs, 6>, SeldomHot {
     static constexpr OpNames names{69, "log10"};
     NABLA_GLSL("decimal_logarithm(x)");
+#ifndef NABLA_DECLARATIONS_ONLY
     template <class V>
     NABLA_TAG NABLA_INLINE static V forward(const V& x) {
         return vec::log10(x);
@@ -28030,11 +28080,13 @@ struct Log10 : Elementwise<1, Typing::Float, Keep::Inputs, 6>, SeldomHot {
     NABLA_TAG static X gradient(Saved<X>& s) {
         return std::move(s.upstream) * vec::log10_e / s.x;
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Log10) NABLA_TAG_COPIES(Log10) NABLA_TAG_DESTRUCTOR(Log10)) };
 
 struct Logaddexp : Elementwise<2, Typing::Float, Keep::Inputs, 14> {
     static constexpr OpNames names{72, "logaddexp"};
     NABLA_GLSL("maximum(x, y) + soft_margin(is_equal(x, y) ? 0 : x - y)");
+#ifndef NABLA_DECLARATIONS_ONLY
     template <class V>
     NABLA_TAG NABLA_INLINE static V forward(const V& x, const V& y) {
         return vec::maximum(x, y) + vec::soft_margin(V::select(x == y, 0, x - y));
@@ -28045,11 +28097,13 @@ struct Logaddexp : Elementwise<2, Typing::Float, Keep::Inputs, 14> {
         // Equal infinities have no difference, and share the gradient.
         return where(own.isinf() * own.eq(other), 0, own - other).sigmoid() * s.upstream;
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Logaddexp) NABLA_TAG_COPIES(Logaddexp) NABLA_TAG_DESTRUCTOR(Logaddexp)) };
 
 struct Sinh : Elementwise<1, Typing::Float, Keep::Inputs, 8>, SeldomHot {
     static constexpr OpNames names{63, "sinh", "Sinh", {"Sinh"}};
     NABLA_GLSL("hyperbolic_sine(x)");
+#ifndef NABLA_DECLARATIONS_ONLY
     template <class V>
     NABLA_TAG NABLA_INLINE static V forward(const V& x) {
         return vec::sinh(x);
@@ -28058,11 +28112,13 @@ struct Sinh : Elementwise<1, Typing::Float, Keep::Inputs, 8>, SeldomHot {
     NABLA_TAG static X gradient(Saved<X>& s) {
         return s.x.cosh() * s.upstream;
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Sinh) NABLA_TAG_COPIES(Sinh) NABLA_TAG_DESTRUCTOR(Sinh)) };
 
 struct Cosh : Elementwise<1, Typing::Float, Keep::Inputs, 6>, SeldomHot {
     static constexpr OpNames names{64, "cosh", "Cosh", {"Cosh"}};
     NABLA_GLSL("hyperbolic_cosine(x)");
+#ifndef NABLA_DECLARATIONS_ONLY
     template <class V>
     NABLA_TAG NABLA_INLINE static V forward(const V& x) {
         return vec::cosh(x);
@@ -28071,11 +28127,13 @@ struct Cosh : Elementwise<1, Typing::Float, Keep::Inputs, 6>, SeldomHot {
     NABLA_TAG static X gradient(Saved<X>& s) {
         return s.x.sinh() * s.upstream;
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Cosh) NABLA_TAG_COPIES(Cosh) NABLA_TAG_DESTRUCTOR(Cosh)) };
 
 struct Asinh : Elementwise<1, Typing::Float, Keep::Inputs, 14>, SeldomHot {
     static constexpr OpNames names{65, "asinh", "Asinh", {"Asinh"}};
     NABLA_GLSL("area_sine(x)");
+#ifndef NABLA_DECLARATIONS_ONLY
     template <class V>
     NABLA_TAG NABLA_INLINE static V forward(const V& x) {
         return vec::asinh(x);
@@ -28084,11 +28142,13 @@ struct Asinh : Elementwise<1, Typing::Float, Keep::Inputs, 14>, SeldomHot {
     NABLA_TAG static X gradient(Saved<X>& s) {
         return std::move(s.upstream) / s.x.hypot(1);
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Asinh) NABLA_TAG_COPIES(Asinh) NABLA_TAG_DESTRUCTOR(Asinh)) };
 
 struct Acosh : Elementwise<1, Typing::Float, Keep::Inputs, 12>, SeldomHot {
     static constexpr OpNames names{66, "acosh", "Acosh", {"Acosh"}};
     NABLA_GLSL("area_cosine(x)");
+#ifndef NABLA_DECLARATIONS_ONLY
     template <class V>
     NABLA_TAG NABLA_INLINE static V forward(const V& x) {
         return vec::acosh(x);
@@ -28097,11 +28157,13 @@ struct Acosh : Elementwise<1, Typing::Float, Keep::Inputs, 12>, SeldomHot {
     NABLA_TAG static X gradient(Saved<X>& s) {
         return (s.x - 1).rsqrt() * (s.x + 1).rsqrt() * s.upstream;
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Acosh) NABLA_TAG_COPIES(Acosh) NABLA_TAG_DESTRUCTOR(Acosh)) };
 
 struct Atanh : Elementwise<1, Typing::Float, Keep::Inputs, 10>, SeldomHot {
     static constexpr OpNames names{67, "atanh", "Atanh", {"Atanh"}};
     NABLA_GLSL("with_sign(0.5 * log1p(divide(2 * abs(x), 1 - abs(x))), x)");
+#ifndef NABLA_DECLARATIONS_ONLY
     template <class V>
     NABLA_TAG NABLA_INLINE static V forward(const V& x) {
         return vec::atanh(x);
@@ -28110,8 +28172,8 @@ struct Atanh : Elementwise<1, Typing::Float, Keep::Inputs, 10>, SeldomHot {
     NABLA_TAG static X gradient(Saved<X>& s) {
         return std::move(s.upstream) / elementwise<OneMinusSquare, X>(s.x);
     }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Atanh) NABLA_TAG_COPIES(Atanh) NABLA_TAG_DESTRUCTOR(Atanh)) };
 #endif
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Atanh) NABLA_TAG_COPIES(Atanh) NABLA_TAG_DESTRUCTOR(Atanh)) };
 
 } // namespace nabla::detail::op
 
@@ -28399,13 +28461,13 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Blend) NABLA_TAG_COPIES(Blend) NABLA_T
 
 namespace nabla::detail::NABLA_ISA::fourier {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 struct Stage {
     Index radix;
     Index blocks; ///< the separate transforms that earlier stages have left, side by side
     Index span;   ///< the distance between the points of a butterfly, which is also the butterflies in a block
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Stage) NABLA_TAG_COPIES(Stage) NABLA_TAG_DESTRUCTOR(Stage)) };
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// The transform of `Radix` points, in place.
 template <int Radix, class V>
 NABLA_TAG NABLA_INLINE void butterfly(Complex<V>* z) {
@@ -40393,9 +40455,8 @@ struct Attention : Nonlinear<4, Keep::Both> {
     static constexpr int constant_outputs = 1;
     using Attributes = AttentionSettings;
 
-#ifndef NABLA_DECLARATIONS_ONLY
-    NABLA_LAZY NABLA_TAG static std::array<Spec, 2> infer(Attributes, const Tensor& q, const Tensor& k, const Tensor& v,
-                                                const Tensor& mask) {
+    /// Checks the operands' shapes, and gives that of the result without its last axis.
+    NABLA_LAZY NABLA_TAG static Dims rows_of(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& mask) {
         if (shape_of(q).rank() < 2 || shape_of(k).rank() < 2 || shape_of(v).rank() < 2 ||
             shape_of(q)[-1] != shape_of(k)[-1] || shape_of(k)[-2] != shape_of(v)[-2])
             fail<ShapeError>("q, k and v must be (..., queries, depth), (..., keys, depth) and (..., keys, width)");
@@ -40409,11 +40470,17 @@ struct Attention : Nonlinear<4, Keep::Both> {
                                  input == &mask ? "the mask's " : "", batch_shape(shape_of(*input)));
             batch = extents;
         }
-        const Index queries = shape_of(q)[-2], keys = shape_of(k)[-2];
-        const Dims rows = batch.inserted(-1, queries);
-        if (mask.defined()) check_mask(mask, rows.inserted(-1, keys));
+        const Dims rows = batch.inserted(-1, shape_of(q)[-2]);
+        if (mask.defined()) check_mask(mask, rows.inserted(-1, shape_of(k)[-2]));
         require_one_device(q, k, v, mask);
+        return rows;
+    }
 
+#ifndef NABLA_DECLARATIONS_ONLY
+    NABLA_LAZY NABLA_TAG static std::array<Spec, 2> infer(Attributes, const Tensor& q, const Tensor& k, const Tensor& v,
+                                                const Tensor& mask) {
+        const Dims rows = rows_of(q, k, v, mask);
+        const Index queries = shape_of(q)[-2], keys = shape_of(k)[-2];
         const DType dtype = float_type(promote(promote(body(q).dtype, body(k).dtype), body(v).dtype));
         const Shape output = rows.inserted(-1, shape_of(v)[-1]);
         // The CPU uses no tiles for a single query, as in decoding, and so has nothing to save.
@@ -40473,13 +40540,14 @@ NABLA_TAG X grouped_attention(AttentionSettings a, const X& q, const X& k, const
     const auto one_head = [&](const X& x) {
         return heads_of(x) == groups ? view(value_of(x), shape_of(x).with(-3, 1), body(x).strides) : value_of(x);
     };
-    const Shape shape = Attention::infer(a, value_of(q), one_head(k), one_head(v), value_of(mask))[0].shape;
+    const Dims rows = Attention::rows_of(value_of(q), one_head(k), one_head(v), value_of(mask));
     const auto split = [&](const X& x) {
         if (!x.defined() || shape_of(x).rank() < 3) return x;
         const Index outer = heads_of(x) == 1 ? 1 : groups;
         return x.reshape(shape_of(x).with(-3, outer).inserted(-3, heads_of(x) / outer));
     };
-    return apply<Attention>(a, split(q), split(k), split(v), split(mask))[0].reshape(shape);
+    return apply<Attention>(a, split(q), split(k), split(v), split(mask))[0].reshape(
+        rows.inserted(-1, shape_of(v)[-1]));
 }
 
 } // namespace detail
@@ -47445,6 +47513,7 @@ NABLA_TAG bool DropElements::eval_on_device(Attributes a, const Tensor& x, const
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// `bits` times 2^`twos`, and less than one such unit more if `has_more`. The top bit is set, unless the number is 0.
 struct BinaryNumber {
     std::uint64_t bits = 0;
@@ -47567,11 +47636,13 @@ struct FloatFormat {
     std::uint64_t sign, infinite;
     int bias;
 NABLA_TAG_COPIES(FloatFormat) NABLA_TAG_DESTRUCTOR(FloatFormat) };
+#endif
 
 } // namespace nabla::detail
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 NABLA_TAG inline bool is_digit(char c) { return c >= '0' && c <= '9'; }
 NABLA_TAG inline char lower_case(char c) { return c >= 'A' && c <= 'Z' ? static_cast<char>(c + 32) : c; }
 
@@ -47638,7 +47709,10 @@ struct CsvCursor {
         while (!line.at_line_end()) ++line.at;
         return {at, to_size(line.at - at)};
     }
-    NABLA_TAG bool at_cell_end() const { return at_line_end() || *at == separator || (separator == ' ' && *at == '\t'); }
+    NABLA_TAG bool at_cell_end() const {
+        if (at == end || *at == separator) return true;
+        return static_cast<unsigned char>(*at) < ' ' && (at_line_end() || (separator == ' ' && *at == '\t'));
+    }
 
     NABLA_TAG void skip_blanks() {
         while (at < end && is_blank(*at)) ++at;
@@ -47825,6 +47899,7 @@ private:
 
     std::string_view rest_;
 NABLA_TAG_COPIES(CsvNumber) NABLA_TAG_DESTRUCTOR(CsvNumber) };
+#endif
 
 } // namespace nabla::detail
 
@@ -47983,11 +48058,13 @@ private:
     int awaited_ = 0, low_ = 0x80, high_ = 0xbf;
 NABLA_TAG_CONSTRUCTOR(Utf8Check) NABLA_TAG_COPIES(Utf8Check) NABLA_TAG_DESTRUCTOR(Utf8Check) };
 
+#ifndef NABLA_DECLARATIONS_ONLY
 NABLA_LAZY NABLA_TAG bool is_utf8(std::string_view text) {
     Utf8Check utf8;
     for (const char byte : text) utf8.add(byte);
     return utf8.passed();
 }
+#endif
 
 /// Shows "?" for each byte of a control character or of invalid UTF-8, so that a file cannot write to the user's
 /// terminal, and a message stays valid text even where it cuts a name short.
@@ -48172,12 +48249,14 @@ struct Word {
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Word) NABLA_TAG_COPIES(Word) NABLA_TAG_DESTRUCTOR(Word)) };
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// A number of up to 8 bytes. One beyond 63 bits becomes the largest Index, which no size or offset can match.
 NABLA_TAG inline Index little_endian(const char* bytes, int count) {
     std::uint64_t value = 0;
     while (count-- > 0) value = value << 8 | static_cast<unsigned char>(bytes[count]);
     return to_index(value);
 }
+#endif
 
 /// A failure that concerns one member of an archive, and not the whole.
 struct NABLA_TAG Declined : Failure {};
@@ -48286,6 +48365,7 @@ private:
     bool is_declined_ = false;
 };
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// A stream: the input from some position on, read in order. A member of a zip archive is the other kind.
 struct InputStream {
     Input& input;
@@ -48300,11 +48380,13 @@ struct InputStream {
         return input.ok();
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(InputStream) NABLA_TAG_COPIES(InputStream) NABLA_TAG_DESTRUCTOR(InputStream)) };
+#endif
 
 } // namespace nabla::detail
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 inline constexpr char pickle_refusal[] =
     "it is a pickle, which can run code; convert it in Python: import torch, safetensors.torch as s; "
     "s.save_file({k: v.contiguous().clone() for k, v in torch.load('model.pt', 'cpu', weights_only=True).items()}, "
@@ -48395,11 +48477,13 @@ NABLA_LAZY NABLA_TAG NABLA_COLD bool refuse_format(Input& input, const char* exp
     return format == Format::Pickle ? input.refuse(+pickle_refusal)
                                     : input.refuse("it is not ", expected, " file", hint(format));
 }
+#endif
 
 } // namespace nabla::detail
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 template <class = void>
 class TextFile : Pinned {
 public:
@@ -48493,11 +48577,13 @@ private:
     std::string_view text_ = "";
     bool is_big_endian_ = false;
 NABLA_TAG_COPIES(TextFile) NABLA_TAG_DESTRUCTOR(TextFile) };
+#endif
 
 } // namespace nabla::detail
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 struct CsvRow {
     const char* start = nullptr;
     Index cells = 0;
@@ -48787,11 +48873,13 @@ private:
     int count_ = 0;
     bool is_guessed_ = false; ///< the separator
 NABLA_TAG_COPIES(CsvLayout) NABLA_TAG_DESTRUCTOR(CsvLayout) };
+#endif
 
 } // namespace nabla::detail
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 template <class Lazy = void>
 class CsvReader : Pinned {
 public:
@@ -49087,6 +49175,7 @@ private:
     Sighting point_, comma_;
     bool has_row_names_ = false, has_sure_comma_ = false;
 NABLA_TAG_COPIES(CsvReader) NABLA_TAG_DESTRUCTOR(CsvReader) };
+#endif
 
 } // namespace nabla::detail
 
@@ -49585,7 +49674,11 @@ namespace nabla {
 namespace detail {
 
 template <class Lazy = void>
-NABLA_TAG NABLA_NOINLINE bases::BasicCsvTable<Lazy> read_csv(Input& input, const CsvSettings<Lazy>& settings) {
+NABLA_TAG_UNLESS_SEPARATE NABLA_NOINLINE bases::BasicCsvTable<Lazy> read_csv(Input& input, const CsvSettings<Lazy>& settings)
+#ifdef NABLA_DECLARATIONS_ONLY
+;
+#else
+{
     const char separator = settings.separator, decimal = settings.decimal, thousands = settings.thousands;
     if (separator != 0 && (!is_mark(separator) || std::strchr(".+-", separator)))
         fail<Error>("the separator must be a tab, a space or a mark that is no part of a number");
@@ -49598,9 +49691,12 @@ NABLA_TAG NABLA_NOINLINE bases::BasicCsvTable<Lazy> read_csv(Input& input, const
     if (settings.dtype > DType::Bool) fail<DTypeError>("the dtype is invalid");
     return CsvReader<Lazy>(input, settings).table();
 }
+#endif
+NABLA_COMPILED_ONCE(bases::BasicCsvTable<void> read_csv(Input&, const CsvSettings<void>&));
 
 #ifndef NABLA_NO_IO
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// The text of an F32 or F64 with these bits. A number that may have neighbours more than 1 away gets an exponent, so
 /// that it does not pass for a whole number with all its digits.
 NABLA_LAZY NABLA_TAG void add_float(Message& text, std::uint64_t bits, const FloatFormat<>& format) {
@@ -49634,8 +49730,13 @@ NABLA_LAZY NABLA_TAG void write_csv_header(Output<>& output, const List<Text>& n
         output.write(&name == names.end() - 1 ? "\n" : ",");
     }
 }
+#endif
 
-NABLA_LAZY NABLA_TAG void write_csv(const Path& path, const Tensor& x, const List<Text>& names) {
+NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE void write_csv(const Path& path, const Tensor& x, const List<Text>& names)
+#ifdef NABLA_DECLARATIONS_ONLY
+;
+#else
+{
     const Shape& shape = shape_of(x);
     if (shape.rank() > 2) fail<ShapeError>("a table has at most 2 axes; reshape the tensor, or use save_npy");
     const Index width = shape.rank() == 2 ? shape[1] : 1;
@@ -49665,6 +49766,8 @@ NABLA_LAZY NABLA_TAG void write_csv(const Path& path, const Tensor& x, const Lis
     }
     output.commit();
 }
+#endif
+NABLA_COMPILED_ONCE(void write_csv(const Path&, const Tensor&, const List<Text>&));
 
 #endif
 
@@ -49887,6 +49990,7 @@ namespace nabla::detail {
 /// E8M0 is a bare exponent, the scale of the Open Compute Project's microscaling formats.
 enum class Float8 : std::uint8_t { No, E4M3, E5M2, E4M3Fnuz, E5M2Fnuz, E8M0 };
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// The bits of the BF16 that equals this byte.
 NABLA_LAZY NABLA_TAG std::uint16_t widen_float8(Float8 format, int byte) {
     constexpr std::uint16_t infinity = 0x7f80, nan = 0x7fc0, two_to_minus_127 = 0x40;
@@ -49903,6 +50007,7 @@ NABLA_LAZY NABLA_TAG std::uint16_t widen_float8(Float8 format, int byte) {
     for (; bits < 0x80; bits *= 2) --exponent; // a subnormal number is a normal one in BF16
     return static_cast<std::uint16_t>(sign | (bits + (exponent << 7)));
 }
+#endif
 
 } // namespace nabla::detail
 
@@ -49951,6 +50056,7 @@ NABLA_TAG const StoredType& stored_type(DType dtype) {
     return stored_types[static_cast<int>(dtype)];
 }
 
+#ifndef NABLA_DECLARATIONS_ONLY
 struct StoredArray {
     const StoredType* type = nullptr;
     Dims extents;
@@ -50064,11 +50170,13 @@ NABLA_TAG Tensor read_elements(Stream& stream, const StoredArray& array) {
     });
     return result;
 }
+#endif
 
 } // namespace nabla::detail
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Each line is a kind and a size, as NumPy itself writes them, and then their other spellings. A type whose size
 /// depends on the platform is taken as on 64-bit Linux; were that wrong, the size of the file would not match.
 inline constexpr char npy_spellings[] = "b1 ? bool bool_ bool8\n"
@@ -50135,6 +50243,7 @@ NABLA_LAZY NABLA_TAG bool find_npy_type(Input& input, const Word& descr, StoredA
         if (kind == type.kind && size == type.size) array.type = &type;
     return array.type || decline_npy_type(input, descr, kind, size);
 }
+#endif
 
 } // namespace nabla::detail
 
@@ -50143,6 +50252,7 @@ NABLA_LAZY NABLA_TAG bool find_npy_type(Input& input, const Word& descr, StoredA
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Reads the next `size` bytes of a stream through a small buffer. No result depends on the locale.
 template <class Stream>
 class Scanner {
@@ -50347,6 +50457,7 @@ NABLA_LAZY NABLA_TAG Text json_text(Input& input, Index start, const Word& word)
     const Index size = NABLA_STD::min(json_word_at(input, start + word.position, copy.data(), word.size).size, word.size);
     return std::string_view(copy.data(), to_size(size));
 }
+#endif
 
 } // namespace nabla::detail
 
@@ -50354,6 +50465,7 @@ namespace nabla {
 namespace detail {
 
 inline constexpr char npy_magic[] = "\x93NUMPY";
+#ifndef NABLA_DECLARATIONS_ONLY
 inline constexpr Index max_npy_header = 1 << 20;
 
 template <class Stream>
@@ -50409,6 +50521,7 @@ NABLA_TAG bool parse_npy_header(Stream& stream, StoredArray& array) {
     return input.refuse(array.bytes() > stream.remaining() ? "it is truncated" : "it is too long", ": shape ",
                         array.extents, " needs ", array.bytes(), " bytes, and ", stream.remaining(), " are there");
 }
+#endif
 
 NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE Tensor read_npy(Input& input)
 #ifdef NABLA_DECLARATIONS_ONLY
@@ -50508,6 +50621,7 @@ NABLA_TAG detail::For<void, X> save_npy(const detail::Path& path, const X& x) {
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Names are compared by their 64-bit hashes, so that none has to be kept. At worst that refuses a file whose names
 /// were made to collide.
 template <class = void>
@@ -50553,6 +50667,7 @@ private:
     Index capacity_;
     Index size_ = 0;
 NABLA_TAG_COPIES(Catalog) NABLA_TAG_DESTRUCTOR(Catalog) };
+#endif
 
 } // namespace nabla::detail
 
@@ -50570,6 +50685,7 @@ NABLA_TAG_COPIES(Catalog) NABLA_TAG_DESTRUCTOR(Catalog) };
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// A canonical Huffman code. Its words are in the order of their lengths and then of their symbols, so the lengths
 /// alone describe it. A word arrives with its highest bit first, in the lowest bit of the input.
 template <class = void>
@@ -50644,11 +50760,13 @@ private:
     std::uint16_t counts_[max_length + 1]; ///< of the words of each length
     std::uint16_t symbols_[max_symbols];   ///< in the order of their words
 NABLA_TAG_CONSTRUCTOR(HuffmanCode) NABLA_TAG_COPIES(HuffmanCode) NABLA_TAG_DESTRUCTOR(HuffmanCode) };
+#endif
 
 } // namespace nabla::detail
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Inflates `size` bytes of the input piece by piece, in 64 KiB of library memory whatever they hold.
 template <class Lazy = void>
 class NABLA_TAG Inflater : Pinned {
@@ -50877,6 +50995,7 @@ private:
     Index stored_ = 0; ///< the bytes that are left of a stored block
     bool is_last_ = false, has_fixed_codes_ = false;
 NABLA_TAG_COPIES(Inflater) NABLA_TAG_DESTRUCTOR(Inflater) };
+#endif
 
 } // namespace nabla::detail
 
@@ -50885,6 +51004,7 @@ NABLA_TAG_COPIES(Inflater) NABLA_TAG_DESTRUCTOR(Inflater) };
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 struct ZipDirectory {
     Index begin = 0, size = 0, count = 0;
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ZipDirectory) NABLA_TAG_COPIES(ZipDirectory) NABLA_TAG_DESTRUCTOR(ZipDirectory)) };
@@ -51001,11 +51121,13 @@ NABLA_TAG bool for_zip_members(Input& input, const ZipDirectory& directory, cons
     return position == directory.begin + directory.size ||
            input.refuse("the directory of the zip archive does not hold the ", directory.count, " members it should");
 }
+#endif
 
 } // namespace nabla::detail
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// CRC-32, eight bytes a step (Kounavis and Berry, "A systematic approach to building high performance software-based
 /// CRC generators", 2005).
 template <class Word32>
@@ -51104,6 +51226,7 @@ NABLA_LAZY NABLA_TAG bool check_zip_method(Input& input, const ZipMember& member
         return input.refuse(member.packed_size, " bytes cannot hold the ", member.size, " that the archive claims");
     return true;
 }
+#endif
 
 } // namespace nabla::detail
 
@@ -51111,6 +51234,7 @@ NABLA_LAZY NABLA_TAG bool check_zip_method(Input& input, const ZipMember& member
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// It never seeks, so it can write to a pipe.
 template <class Lazy = void>
 class ZipWriter {
@@ -51199,6 +51323,7 @@ private:
     Index narrow_limit_;
     Index count_ = 0, position_ = 0;
 NABLA_TAG_COPIES(ZipWriter) NABLA_TAG_DESTRUCTOR(ZipWriter) };
+#endif
 
 } // namespace nabla::detail
 
@@ -51207,6 +51332,7 @@ NABLA_TAG_COPIES(ZipWriter) NABLA_TAG_DESTRUCTOR(ZipWriter) };
 namespace nabla {
 namespace detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// The name under which NumPy gives a member: its own, less any ".npy".
 NABLA_LAZY NABLA_TAG Word npz_key(Input& input, const ZipMember& member) {
     const Word& name = member.name;
@@ -51266,8 +51392,13 @@ NABLA_LAZY NABLA_TAG bool check_npz_members(Input& input, const ZipDirectory& di
     if (first_declined && !has_tensor) input.fail_with(*first_declined);
     return input.ok();
 }
+#endif
 
-NABLA_LAZY NABLA_TAG TensorMap read_npz(Input& input) {
+NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE TensorMap read_npz(Input& input)
+#ifdef NABLA_DECLARATIONS_ONLY
+;
+#else
+{
     ZipDirectory directory;
     TensorMap tensors;
     if (!find_zip_directory(input, directory) || !check_npz_directory(input, directory) ||
@@ -51289,11 +51420,17 @@ NABLA_LAZY NABLA_TAG TensorMap read_npz(Input& input) {
     });
     return tensors;
 }
+#endif
+NABLA_COMPILED_ONCE(TensorMap read_npz(Input&));
 
 #ifndef NABLA_NO_IO
 
 /// Sizes and offsets from `narrow_limit` on take the fields of Zip64.
-NABLA_LAZY NABLA_TAG void write_npz(const Path& path, const TensorMap& tensors, Index narrow_limit = 0xffffffff) {
+NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE void write_npz(const Path& path, const TensorMap& tensors, Index narrow_limit = 0xffffffff)
+#ifdef NABLA_DECLARATIONS_ONLY
+;
+#else
+{
     for (const auto& [name, x] : tensors) {
         if (!x.defined()) fail<Error>("tensor ", Word::of(name), " is undefined");
         if (body(x).dtype == DType::BF16)
@@ -51312,6 +51449,8 @@ NABLA_LAZY NABLA_TAG void write_npz(const Path& path, const TensorMap& tensors, 
     archive.finish(output);
     output.commit();
 }
+#endif
+NABLA_COMPILED_ONCE(void write_npz(const Path&, const TensorMap&, Index));
 
 #endif
 
@@ -51363,6 +51502,7 @@ NABLA_LAZY NABLA_TAG void save_npz(const detail::Path& path, const TensorMap& te
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// The limit of the format's own implementation.
 inline constexpr Index max_safetensors_header = 100'000'000;
 
@@ -51495,6 +51635,7 @@ private:
     Input& input_;
     Index size_ = 0;
 NABLA_TAG_COPIES(SafetensorsHeader) NABLA_TAG_DESTRUCTOR(SafetensorsHeader) };
+#endif
 
 } // namespace nabla::detail
 
@@ -51505,6 +51646,7 @@ NABLA_TAG_COPIES(SafetensorsHeader) NABLA_TAG_DESTRUCTOR(SafetensorsHeader) };
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Whether a path stays below the folder that it starts from, on every system. Only the text counts: a link in the
 /// folder may lead anywhere, as those in the cache of Hugging Face do.
 NABLA_LAZY NABLA_TAG bool stays_in_folder(std::string_view name) {
@@ -51589,6 +51731,7 @@ private:
     TextMap shard_of_; ///< for the name of each tensor
     TextMap shards_;   ///< only the keys count
 NABLA_TAG_COPIES(Shards) NABLA_TAG_DESTRUCTOR(Shards) };
+#endif
 
 } // namespace nabla::detail
 
@@ -51626,6 +51769,7 @@ NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE TensorMap read_safetensors(Input& input, bo
 #endif
 NABLA_COMPILED_ONCE(TensorMap read_safetensors(Input&, bool));
 
+#ifndef NABLA_DECLARATIONS_ONLY
 template <class Header>
 NABLA_TAG void add_notes(Header& header, TextMap& metadata) {
     header.walk([&](const SafetensorsEntry& entry) {
@@ -51633,13 +51777,20 @@ NABLA_TAG void add_notes(Header& header, TextMap& metadata) {
         return header.input().ok();
     });
 }
+#endif
 
-NABLA_LAZY NABLA_TAG TextMap read_safetensors_metadata(Input& input) {
+NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE TextMap read_safetensors_metadata(Input& input)
+#ifdef NABLA_DECLARATIONS_ONLY
+;
+#else
+{
     SafetensorsHeader<> header(input);
     TextMap metadata;
     if (header.check()) add_notes(header, metadata);
     return metadata;
 }
+#endif
+NABLA_COMPILED_ONCE(TextMap read_safetensors_metadata(Input&));
 
 #ifndef NABLA_NO_IO
 
@@ -51666,14 +51817,21 @@ NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE TensorMap read_model(Input& input)
 #endif
 NABLA_COMPILED_ONCE(TensorMap read_model(Input&));
 
-NABLA_LAZY NABLA_TAG TextMap read_model_metadata(Input& input) {
+NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE TextMap read_model_metadata(Input& input)
+#ifdef NABLA_DECLARATIONS_ONLY
+;
+#else
+{
     if (format_of(input) != Format::Json) return read_safetensors_metadata(input);
     Shards<> shards(input);
     TextMap metadata;
     if (shards.check()) shards.for_each([&](auto& header, const Text&) { add_notes(header, metadata); });
     return metadata;
 }
+#endif
+NABLA_COMPILED_ONCE(TextMap read_model_metadata(Input&));
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// The widest elements first, so that every tensor is aligned although the format allows no gaps.
 template <class Visit>
 NABLA_TAG void for_tensors_in_file_order(const TensorMap& tensors, const Visit& visit) {
@@ -51724,6 +51882,7 @@ NABLA_TAG void write_safetensors_header(const TensorMap& tensors, const TextMap&
     });
     write("}");
 }
+#endif
 
 #endif
 
@@ -51797,7 +51956,11 @@ NABLA_LAZY NABLA_TAG Result<TextMap> try_load_safetensors_metadata(const detail:
 }
 
 /// If it fails, a file that was there is left as it was.
-NABLA_LAZY NABLA_TAG void save_safetensors(const detail::Path& path, const TensorMap& tensors, const TextMap& metadata = {}) {
+NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE void save_safetensors(const detail::Path& path, const TensorMap& tensors, const TextMap& metadata = {})
+#ifdef NABLA_DECLARATIONS_ONLY
+;
+#else
+{
     using namespace detail;
     const CallSite call("save_safetensors");
     for (const auto& entry : tensors)
@@ -51817,6 +51980,8 @@ NABLA_LAZY NABLA_TAG void save_safetensors(const detail::Path& path, const Tenso
     for_tensors_in_file_order(tensors, [&](std::string_view, const Tensor& x) { output.write_elements(x); });
     output.commit();
 }
+#endif
+NABLA_COMPILED_ONCE(void save_safetensors(const detail::Path&, const TensorMap&, const TextMap&));
 
 #endif
 

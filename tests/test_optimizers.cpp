@@ -3,6 +3,14 @@
 
 #include "support.hpp"
 
+#include <atomic>
+
+#ifdef NABLA_SEPARATE
+namespace nabla::detail {
+extern std::atomic<int> chosen_thread_count; // which the header declares only to the compiled library
+}
+#endif
+
 namespace test_optimizers {
 
 using namespace support;
@@ -293,7 +301,7 @@ TEST_CASE("a step that cannot read the number of threads changes nothing") {
     (small.sum() + large.sum()).backward();
     optim::SGD sgd({small, large}, 0.5);
     setenv("NABLA_NUM_THREADS", "many", 1);
-    detail::chosen_thread_count = 0;
+    detail::chosen_thread_count = 0; // as in a program that has not yet needed its threads
     CHECK_ERROR(Error, sgd.step(), "NABLA_NUM_THREADS");
     unsetenv("NABLA_NUM_THREADS");
     CHECK_SAME(small.value(), Tensor::ones({2}));

@@ -99,8 +99,8 @@ function read_declarations(    i, depth, is_private) {
         if (source[i] ~ /^namespace [^=]*\{$/ && (depth || source[i] ~ /^namespace nabla[ :]/)) {
             depth++
             is_private[depth] = is_private[depth - 1] || source[i] ~ /detail/
-        } else if (!depth || is_blank(i)) continue
-        else if (is_preprocessor(i)) declarations[""] = declarations[""] " " (last_line[i] = i)
+        } else if (is_preprocessor(i)) declarations[""] = declarations[""] " " (last_line[i] = i)
+        else if (!depth || is_blank(i)) continue
         else if (source[i] ~ /^\}/) depth--
         else i = read_declaration(i, is_private[depth])
     }

@@ -21,6 +21,7 @@ NABLA_NOINLINE bases::BasicCsvTable<Lazy> read_csv(Input& input, const CsvSettin
     if (settings.dtype > DType::Bool) fail<DTypeError>("the dtype is invalid");
     return CsvReader<Lazy>(input, settings).table();
 }
+NABLA_COMPILED_ONCE(bases::BasicCsvTable<void> read_csv(Input&, const CsvSettings<void>&));
 
 #ifndef NABLA_NO_IO
 
@@ -88,6 +89,7 @@ NABLA_LAZY void write_csv(const Path& path, const Tensor& x, const List<Text>& n
     }
     output.commit();
 }
+NABLA_COMPILED_ONCE(void write_csv(const Path&, const Tensor&, const List<Text>&));
 
 #endif
 

@@ -91,6 +91,7 @@ NABLA_LAZY TensorMap read_npz(Input& input) {
     });
     return tensors;
 }
+NABLA_COMPILED_ONCE(TensorMap read_npz(Input&));
 
 #ifndef NABLA_NO_IO
 
@@ -114,6 +115,7 @@ NABLA_LAZY void write_npz(const Path& path, const TensorMap& tensors, Index narr
     archive.finish(output);
     output.commit();
 }
+NABLA_COMPILED_ONCE(void write_npz(const Path&, const TensorMap&, Index));
 
 #endif
 

@@ -47,6 +47,7 @@ NABLA_LAZY TextMap read_safetensors_metadata(Input& input) {
     if (header.check()) add_notes(header, metadata);
     return metadata;
 }
+NABLA_COMPILED_ONCE(TextMap read_safetensors_metadata(Input&));
 
 #ifndef NABLA_NO_IO
 
@@ -75,6 +76,7 @@ NABLA_LAZY TextMap read_model_metadata(Input& input) {
     if (shards.check()) shards.for_each([&](auto& header, const Text&) { add_notes(header, metadata); });
     return metadata;
 }
+NABLA_COMPILED_ONCE(TextMap read_model_metadata(Input&));
 
 /// The widest elements first, so that every tensor is aligned although the format allows no gaps.
 template <class Visit>
@@ -219,6 +221,7 @@ NABLA_LAZY void save_safetensors(const detail::Path& path, const TensorMap& tens
     for_tensors_in_file_order(tensors, [&](std::string_view, const Tensor& x) { output.write_elements(x); });
     output.commit();
 }
+NABLA_COMPILED_ONCE(void save_safetensors(const detail::Path&, const TensorMap&, const TextMap&));
 
 #endif
 

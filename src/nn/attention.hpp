@@ -150,8 +150,8 @@ struct Attention : Nonlinear<4, Keep::Both> {
     static constexpr int constant_outputs = 1;
     using Attributes = AttentionSettings;
 
-    NABLA_LAZY static std::array<Spec, 2> infer(Attributes, const Tensor& q, const Tensor& k, const Tensor& v,
-                                                const Tensor& mask) {
+    /// Checks the operands' shapes, and gives that of the result without its last axis.
+    NABLA_LAZY static Dims rows_of(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& mask) {
         if (shape_of(q).rank() < 2 || shape_of(k).rank() < 2 || shape_of(v).rank() < 2 ||
             shape_of(q)[-1] != shape_of(k)[-1] || shape_of(k)[-2] != shape_of(v)[-2])
             fail<ShapeError>("q, k and v must be (..., queries, depth), (..., keys, depth) and (..., keys, width)");
@@ -165,11 +165,16 @@ struct Attention : Nonlinear<4, Keep::Both> {
                                  input == &mask ? "the mask's " : "", batch_shape(shape_of(*input)));
             batch = extents;
         }
-        const Index queries = shape_of(q)[-2], keys = shape_of(k)[-2];
-        const Dims rows = batch.inserted(-1, queries);
-        if (mask.defined()) check_mask(mask, rows.inserted(-1, keys));
+        const Dims rows = batch.inserted(-1, shape_of(q)[-2]);
+        if (mask.defined()) check_mask(mask, rows.inserted(-1, shape_of(k)[-2]));
         require_one_device(q, k, v, mask);
+        return rows;
+    }
 
+    NABLA_LAZY static std::array<Spec, 2> infer(Attributes, const Tensor& q, const Tensor& k, const Tensor& v,
+                                                const Tensor& mask) {
+        const Dims rows = rows_of(q, k, v, mask);
+        const Index queries = shape_of(q)[-2], keys = shape_of(k)[-2];
         const DType dtype = float_type(promote(promote(body(q).dtype, body(k).dtype), body(v).dtype));
         const Shape output = rows.inserted(-1, shape_of(v)[-1]);
         // The CPU uses no tiles for a single query, as in decoding, and so has nothing to save.
@@ -228,13 +233,14 @@ X grouped_attention(AttentionSettings a, const X& q, const X& k, const X& v, con
     const auto one_head = [&](const X& x) {
         return heads_of(x) == groups ? view(value_of(x), shape_of(x).with(-3, 1), body(x).strides) : value_of(x);
     };
-    const Shape shape = Attention::infer(a, value_of(q), one_head(k), one_head(v), value_of(mask))[0].shape;
+    const Dims rows = Attention::rows_of(value_of(q), one_head(k), one_head(v), value_of(mask));
     const auto split = [&](const X& x) {
         if (!x.defined() || shape_of(x).rank() < 3) return x;
         const Index outer = heads_of(x) == 1 ? 1 : groups;
         return x.reshape(shape_of(x).with(-3, outer).inserted(-3, heads_of(x) / outer));
     };
-    return apply<Attention>(a, split(q), split(k), split(v), split(mask))[0].reshape(shape);
+    return apply<Attention>(a, split(q), split(k), split(v), split(mask))[0].reshape(
+        rows.inserted(-1, shape_of(v)[-1]));
 }
 
 } // namespace detail

@@ -71,7 +71,7 @@ private:
     }
 
     /// An element without padding.
-    NABLA_COLD std::string word(const char* element) const {
+    NABLA_COLD std::string numeral(const char* element) const {
         const double value = load_number(element, x_.dtype);
         if (x_.dtype == DType::Bool) return value != 0 ? "True" : "False";
         if (!is_float(x_.dtype)) {
@@ -86,17 +86,17 @@ private:
 
     /// Alone, a number shows all the digits that identify it.
     std::string scalar_text() {
-        if (is_exact_) return word(x_.data);
+        if (is_exact_) return numeral(x_.data);
         const double size = std::abs(load_number(x_.data, x_.dtype));
         const bool is_plain = size == 0 || (size >= 1e-4 && size < (x_.dtype == DType::F64 ? 1e16 : 1e6));
         notation_ = is_plain ? Notation::Fixed : Notation::Scientific;
-        std::string text = word(x_.data);
+        std::string text = numeral(x_.data);
         if (is_plain && has_point(x_.data) && !std::strchr(text.c_str(), '.')) text.append(".0");
         return text;
     }
 
     NABLA_COLD void measure(const char* element) {
-        const std::string text = word(element);
+        const std::string text = numeral(element);
         if (!has_point(element)) return void(width_ = std::max(width_, text.size()));
         const std::size_t point = std::strcspn(text.c_str(), ".e"), exponent = std::strcspn(text.c_str(), "e");
         whole_width_ = std::max(whole_width_, point);
@@ -105,7 +105,7 @@ private:
     }
 
     NABLA_COLD void write(const char* element) {
-        std::string text = word(element);
+        std::string text = numeral(element);
         if (has_point(element)) {
             const std::size_t point = std::strcspn(text.c_str(), ".e");
             if (text[point] != '.') text.insert(point, 1, '.');

@@ -105,7 +105,7 @@ NABLA_LAZY void sort_entries(Keyed* from, Keyed* sorted, Index count, Places wan
 }
 
 /// The elements of a row that may yet be among the first in sorted order.
-struct Candidates {
+struct Shortlist {
     static constexpr Index slack = is_compact ? 0 : 16; ///< room past the capacity, for the rest of a vector
 
     Keyed* entries;
@@ -118,8 +118,8 @@ struct Candidates {
 /// Adds `values` to the candidates until those are full. If there is a `bound`, what sorts after it is left out.
 struct CandidateKernel {
     template <class V, class T>
-    NABLA_INLINE static void run(const T* values, Index count, const T* bound, Candidates* result) {
-        Candidates c = *result;
+    NABLA_INLINE static void run(const T* values, Index count, const T* bound, Shortlist* result) {
+        Shortlist c = *result;
         const std::uint64_t flip = c.descending ? ~std::uint64_t{0} : 0;
         const std::uint64_t last_key = bound ? key_of(*bound) ^ flip : ~std::uint64_t{0};
         const V limit = bound ? *bound : 0;
@@ -148,7 +148,7 @@ void order_rows(const View& x, Index* positions, Index rows, Index length, Place
     const Index rows_per_task = divide_up(work_per_task / 32, length);
     const Team team(divide_up(rows, rows_per_task), work_per_task);
     const Index capacity = wanted.last < length / 4 ? std::min(length, 3 * wanted.last + 8) : length;
-    const Index room = capacity + Candidates::slack, kept = wanted.last - wanted.first, size = size_of(x.dtype);
+    const Index room = capacity + Shortlist::slack, kept = wanted.last - wanted.first, size = size_of(x.dtype);
     const Workspace<Keyed> scratch(team.size() * 2 * room);
     const TileCopy read = tile_reader(dtype_of<T>(), x.dtype);
     constexpr Index stretch = is_compact ? 16 : 256;
@@ -160,7 +160,7 @@ void order_rows(const View& x, Index* positions, Index rows, Index length, Place
             read({reinterpret_cast<char*>(to), 0, 1}, {row + position * size, 0, 1}, 1, count);
             return to;
         };
-        for (Candidates c{entries, capacity, descending};;) {
+        for (Shortlist c{entries, capacity, descending};;) {
             const bool is_ready = x.dtype == dtype_of<T>();
             const Index count = is_ready ? length - c.seen : std::min(stretch, length - c.seen);
             const T* const values =

@@ -9,7 +9,7 @@ using namespace nabla;
 
 namespace {
 
-/// The arctangent of each element, computed outside the library.
+/// The arctangent of each element, computed outside the library, as if that had no `atan`.
 Tensor arctangents(const Tensor& x) {
     std::vector<double> values = x.to_vector<double>();
     for (double& value : values) value = std::atan(value);

@@ -19,16 +19,16 @@ Tensor spirals(Random& random) {
     return concat({arm, -arm}) + 0.06 * random.normal({2 * per_class, 2});
 }
 
-std::string draw(const std::string& title, const nn::Sequential& model, const Tensor& points) {
+std::string draw(const std::string& title, const nn::Sequential& model, const Tensor& samples) {
     const NoGrad no_grad;
     const plot::Range range{-2, 2};
-    const Tensor belief = model(plot::grid(range, range, 60)).value().softmax().transpose().reshape(2, 60, 60);
-    const Tensor arms = points.reshape(2, per_class, 2).transpose();
+    const Tensor belief = model(plot::grid(range, range, 60)).value().softmax();
+    const Slice first_arm(0, per_class), second_arm(per_class, {});
     return plot::Panel(title, range, range)
-        .shade(0.3 * belief[0], plot::blue)
-        .shade(0.3 * belief[1], plot::orange)
-        .points(arms[0][0], arms[0][1], plot::blue)
-        .points(arms[1][0], arms[1][1], plot::orange)
+        .shade(0.3 * belief(ellipsis, 0), plot::blue)
+        .shade(0.3 * belief(ellipsis, 1), plot::orange)
+        .points(samples(first_arm, 0), samples(first_arm, 1), plot::blue)
+        .points(samples(second_arm, 0), samples(second_arm, 1), plot::orange)
         .svg();
 }
 
@@ -37,7 +37,7 @@ std::string draw(const std::string& title, const nn::Sequential& model, const Te
 int main(int argc, char** argv) try {
     Random random(0);
     const Tensor points = spirals(random);
-    const Tensor labels = concat({Tensor::zeros({per_class}), Tensor::ones({per_class})});
+    const Tensor labels = tensor({0, 1}).repeat_interleave(per_class);
 
     const nn::Sequential model{nn::Linear(2, 32, random), nn::ReLU(), nn::Linear(32, 32, random), nn::ReLU(),
                                nn::Linear(32, 2, random)};
@@ -54,7 +54,7 @@ int main(int argc, char** argv) try {
     }
 
     const Tensor unseen = spirals(random);
-    const double accuracy = model(unseen).value().argmax(1).eq(labels).f32().mean().item();
+    const double accuracy = (model(unseen).argmax(1) == labels).mean().item();
     std::cout << 100 * accuracy << "% of new points are classified correctly\n";
 
     if (argc > 1)

@@ -22,14 +22,13 @@ struct Digits {
     Tensor labels; // (N)
 
     Digits pick(const Tensor& rows) const { return {images.take(rows, 0), labels.take(rows, 0)}; }
-    Digits on(Device device) const { return {images.on(device), labels.on(device)}; }
 };
 
 Digits read_digits(const std::string& path) {
     const Tensor table = load_csv(path).values;
-    if (table.shape()[1] != pixels + 1 || std::isnan(table.sum().item()))
+    if (table.size(1) != pixels + 1 || std::isnan(table.sum().item()))
         throw IoError(path + " must have 64 pixels and a label in each row");
-    if (table.shape()[0] < 5) throw IoError(path + " has too few digits to hold out a fifth");
+    if (table.size(0) < 5) throw IoError(path + " has too few digits to hold out a fifth");
     return {table.narrow(1, 0, pixels).reshape(-1, 1, side, side) / brightest, table.select(1, pixels)};
 }
 
@@ -65,17 +64,17 @@ struct Network {
 void train(const Network& network, const Digits& digits, int epochs, Random& random) {
     constexpr double top_rate = 3e-3;
     constexpr int batch_size = 32;
+    const Device device = network.w1.device();
     optim::Adam adam({network.w1, network.b1, network.w2, network.b2, network.w3, network.b3}, top_rate);
     for (int epoch = 0; epoch < epochs; ++epoch) {
         adam.set_lr(top_rate * (epochs - epoch) / epochs);
         double total_loss = 0;
-        for (const Tensor& rows : random.permutation(digits.labels.numel()).split(batch_size, 0)) {
-            const Digits batch = digits.pick(rows).on(network.w1.device());
-            const Var loss = nn::cross_entropy(network.logits(batch.images), batch.labels);
+        for (const auto& [images, labels] : batches(batch_size, random, digits.images, digits.labels)) {
+            const Var loss = nn::cross_entropy(network.logits(images.on(device)), labels.on(device));
             adam.zero_grad();
             loss.backward();
             adam.step();
-            total_loss += loss.item() * static_cast<double>(rows.numel());
+            total_loss += loss.item() * static_cast<double>(labels.numel());
         }
         const auto done = static_cast<std::size_t>(20.0 * (epoch + 1) / epochs);
         std::cout << "epoch " << std::setw(2) << epoch + 1 << '/' << epochs << " [" << std::string(done, '#')
@@ -131,7 +130,7 @@ int main(int argc, char** argv) try {
     const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
 
     const Tensor predictions = network.predict(held_out.images);
-    const double accuracy = predictions.eq(held_out.labels).mean().item();
+    const double accuracy = (predictions == held_out.labels).mean().item();
     std::cout << '\n';
     draw(held_out, predictions);
     std::cout << "\nheld-out accuracy " << std::setprecision(1) << 100 * accuracy << "% after " << std::setprecision(2)

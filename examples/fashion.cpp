@@ -34,9 +34,7 @@ struct Clothes {
     Tensor labels; // (N)
 
     std::int64_t size() const { return labels.numel(); }
-    Clothes part(std::int64_t start, std::int64_t stop) const {
-        return {images.slice(0, start, stop), labels.slice(0, start, stop)};
-    }
+    Clothes part(const Slice& rows) const { return {images[rows], labels[rows]}; }
 };
 
 /// An IDX file holds the code 0x0800 + rank, the extents, all as big-endian 32-bit numbers, and then the bytes.
@@ -59,14 +57,14 @@ Tensor read_idx(const std::string& path, const Shape& item, int limit) {
     if (!is_right || count < 2 || count > most_images) throw IoError(path + " is not a file of Fashion-MNIST");
     Tensor items = Tensor::zeros(item.inserted(0, count), DType::U8);
     read(items.mutable_data<std::uint8_t>(), items.numel());
-    return items.slice(0, 0, limit);
+    return items[Slice(0, limit)];
 }
 
 Clothes read_clothes(const Settings& settings, const std::string& set) {
     const std::string stem = settings.data + "/" + set;
     const Tensor images = read_idx(stem + "-images-idx3-ubyte", {side, side}, settings.limit);
     const Tensor labels = read_idx(stem + "-labels-idx1-ubyte", {}, settings.limit);
-    if (images.shape()[0] != labels.numel()) throw IoError(stem + " has not one label for each image");
+    if (images.size(0) != labels.numel()) throw IoError(stem + " has not one label for each image");
     return {images.unsqueeze(1), labels};
 }
 
@@ -89,37 +87,35 @@ Tensor predict(nn::Sequential& model, const Clothes& clothes) {
 }
 
 double percent_right(const Tensor& logits, const Clothes& clothes) {
-    return 100 * logits.argmax(1).eq(clothes.labels).mean().item();
+    return 100 * (logits.argmax(1) == clothes.labels).mean().item();
 }
 
 /// Gives the loss of every step.
 std::vector<double> train(nn::Sequential& model, const Clothes& all, int epochs, Random& random) {
-    constexpr double top_rate = 2e-3;
-    constexpr std::size_t bar_width = 30;
+    constexpr int bar_width = 30;
     const std::int64_t cut = all.size() * 11 / 12;
-    const Clothes training = all.part(0, cut), validation = all.part(cut, all.size());
+    const Clothes training = all.part(Slice(0, cut)), validation = all.part(Slice(cut, {}));
     std::cout << "training on " << training.size() << " images, validating on " << validation.size() << "\n\n";
 
-    optim::Adam adam(model.parameters(), top_rate);
+    const std::int64_t steps = batches(batch_size, training.labels).size(); // in each epoch
+    optim::Adam adam(model.parameters(), 2e-3);
+    optim::LinearLR decay(adam, /*start_factor=*/1, /*end_factor=*/0, epochs * steps);
     std::vector<double> losses;
     for (int epoch = 0; epoch < epochs; ++epoch) {
         model.train();
-        const List<Tensor> batches = random.permutation(training.size()).split(batch_size);
         std::cout << "epoch " << epoch + 1 << '/' << epochs << " [";
         double total = 0;
-        for (std::size_t i = 0; i < batches.size(); ++i) {
-            const double progress = (epoch + static_cast<double>(i) / static_cast<double>(batches.size())) / epochs;
-            adam.set_lr(top_rate * (1 - progress));
-            const Var logits = model(training.images.take(batches[i]) / 255);
-            const Var loss = nn::cross_entropy(logits, training.labels.take(batches[i]));
+        std::int64_t done = 0, drawn = 0;
+        for (const auto& [images, labels] : batches(batch_size, random, training.images, training.labels)) {
+            const Var loss = nn::cross_entropy(model(images / 255), labels);
             adam.zero_grad();
             loss.backward();
             adam.step();
+            decay.step();
             total += losses.emplace_back(loss.item());
-            std::cout << std::string((i + 1) * bar_width / batches.size() - i * bar_width / batches.size(), '#')
-                      << std::flush;
+            for (++done; drawn < done * bar_width / steps; ++drawn) std::cout << '#' << std::flush;
         }
-        std::cout << "] loss " << std::setprecision(3) << total / static_cast<double>(batches.size()) << ", validation "
+        std::cout << "] loss " << std::setprecision(3) << total / static_cast<double>(steps) << ", validation "
                   << std::setprecision(2) << percent_right(predict(model, validation), validation) << "%\n";
     }
     return losses;
@@ -128,7 +124,7 @@ std::vector<double> train(nn::Sequential& model, const Clothes& all, int epochs,
 /// Each column is the mean of a run of steps.
 void plot(const std::vector<double>& losses) {
     constexpr int rows = 10, columns = 60;
-    const Tensor means = nn::AdaptiveAvgPool2d({1, columns})(Tensor::from(losses).reshape(1, 1, -1)).flatten();
+    const Tensor means = Tensor::from(losses)[new_axis].adaptive_avg_pool1d(columns);
     const double top = means.max().item();
     std::cout << "\n loss\n";
     for (int row = rows; row > 0; --row) {
@@ -176,7 +172,7 @@ int main(int argc, char** argv) try {
     std::cout << "saved " << settings.output << ".safetensors\n";
 
     const bool is_trial = settings.epochs < Settings().epochs || settings.limit < 60'000;
-    return (is_trial ? logits.isfinite().all().item() != 0 : accuracy >= 90) ? 0 : 1;
+    return (is_trial ? static_cast<bool>(logits.isfinite().all()) : accuracy >= 90) ? 0 : 1;
 } catch (const std::exception& error) {
     std::cerr << "fashion: " << error.what() << '\n';
     return 1;

@@ -37,7 +37,7 @@ int main(int argc, char** argv) try {
     if (argc > 1) plot::save(std::string(argv[1]) + "/fit_line.svg", {picture.svg(), plot::losses(losses, 3)});
 
     // The best line has a formula, which is short because x has mean 0.
-    const double best_slope = ((x * y).sum() / x.square().sum()).item();
+    const double best_slope = (dot(x, y) / dot(x, x)).item();
     if (!(std::abs(slope.item() - best_slope) + std::abs(intercept.item() - y.mean().item()) < 1e-3))
         throw Error("the line is not the best one");
     return 0;

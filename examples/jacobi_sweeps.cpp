@@ -33,7 +33,7 @@ Tensor sweep(Tensor a) {
 
 /// The shade is logarithmic: full at 10, and white at 1e-6.
 std::string draw(const Tensor& a, int sweeps) {
-    const Tensor strengths = ((a.abs().log() / std::log(10) + 6) / 7).clamp(0, 1);
+    const Tensor strengths = ((a.abs().log10() + 6) / 7).clamp(0, 1);
     return plot::Panel("sweeps: " + std::to_string(sweeps), {0, n}, {n, 0}).shade(strengths, plot::blue).svg();
 }
 

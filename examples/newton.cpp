@@ -23,18 +23,18 @@ Tensor descent_step(const Tensor& p) { return p - 0.02 * value_and_grad(valley, 
 /// Every point on the way to the bottom, one in each row.
 Tensor walk(Tensor (*step)(const Tensor&)) {
     std::vector<Tensor> points{tensor({-1.2, 1.0}, DType::F64)};
-    while (points.size() < 10000 && (points.back() - 1).norm().item() > 1e-6) points.push_back(step(points.back()));
+    while (points.size() < 10000 && (points.back() - 1).norm() > 1e-6) points.push_back(step(points.back()));
     return stack(points);
 }
 
 std::string draw(const std::string& method, const Tensor& points) {
     const plot::Range x{-1.5, 1.5}, y{-1, 2};
-    const Tensor heights = valley(plot::grid(x, y, 60).transpose()).value().reshape(60, 60);
-    const Tensor shown = points.transpose();
-    return plot::Panel(method + ": " + std::to_string(points.shape()[0] - 1) + " steps", x, y)
+    const Tensor heights = valley(plot::grid(x, y, 60).movedim(-1, 0)).value();
+    const Tensor xs = points(Slice(), 0), ys = points(Slice(), 1);
+    return plot::Panel(method + ": " + std::to_string(points.size(0) - 1) + " steps", x, y)
         .shade(heights.log1p() / 8, plot::blue)
-        .line(shown[0], shown[1], plot::orange)
-        .points(shown[0], shown[1], plot::orange)
+        .line(xs, ys, plot::orange)
+        .points(xs, ys, plot::orange)
         .svg();
 }
 
@@ -43,11 +43,11 @@ std::string draw(const std::string& method, const Tensor& points) {
 int main(int argc, char** argv) try {
     const Tensor newton = walk(newton_step);
     const Tensor descent = walk(descent_step);
-    std::cout << "Newton's method:\n" << newton << "\ngradient descent takes " << descent.shape()[0] - 1 << " steps\n";
+    std::cout << "Newton's method:\n" << newton << "\ngradient descent takes " << descent.size(0) - 1 << " steps\n";
 
     if (argc > 1)
         plot::save(std::string(argv[1]) + "/newton.svg", {draw("gradient descent", descent), draw("Newton", newton)});
-    if (newton.shape()[0] > 10 || !allclose(newton[-1], newton[-1].ones_like())) throw Error("it did not converge");
+    if (newton.size(0) > 10 || !allclose(newton[-1], newton[-1].ones_like())) throw Error("it did not converge");
     return 0;
 } catch (const std::exception& error) {
     std::cerr << "newton: " << error.what() << '\n';

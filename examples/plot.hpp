@@ -113,15 +113,15 @@ inline void save(const std::string& path, const std::vector<std::string>& panels
 inline std::string losses(const std::vector<double>& values, double highest) {
     const auto steps = static_cast<double>(values.size());
     return Panel("loss, step by step", {0, steps}, {0, highest})
-        .line(nabla::Tensor::arange(0, steps), nabla::Tensor::from(values), blue)
+        .line(nabla::Tensor::arange(steps), nabla::Tensor::from(values), blue)
         .svg();
 }
 
-/// The centres of `n` by `n` cells as rows (x, y), in the order that `shade` draws them.
+/// The centres of `n` by `n` cells as (n, n, 2): a pair (x, y) in each place of the matrix that `shade` draws.
 inline nabla::Tensor grid(Range x, Range y, int n) {
-    const nabla::Tensor across = ((nabla::Tensor::arange(0, n) + 0.5) / n).broadcast_to({n, n});
-    return nabla::stack({x.low + (x.high - x.low) * across, y.high - (y.high - y.low) * across.transpose()}, 2)
-        .reshape(-1, 2);
+    const nabla::Tensor across = (nabla::Tensor::arange(n) + 0.5) / n;
+    const auto [xs, ys] = nabla::meshgrid(x.low + (x.high - x.low) * across, y.high - (y.high - y.low) * across);
+    return nabla::stack({xs, ys}, -1);
 }
 
 } // namespace plot

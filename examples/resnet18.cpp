@@ -87,7 +87,7 @@ double cubic(double distance) {
 /// The middle 224 positions that resizing the last axis to `size` gives. As in Pillow, shrinking widens the filter.
 Tensor resize_and_crop(const Tensor& image, double size) {
     constexpr int side = 224;
-    const std::int64_t extent = image.shape()[-1];
+    const std::int64_t extent = image.size(-1);
     const double scale = static_cast<double>(extent) / size, width = std::max(scale, 1.0);
     const double margin = std::nearbyint((size - side) / 2);
     std::vector<Tensor> lines;
@@ -144,7 +144,7 @@ int main(int argc, char** argv) try {
     const ResNet18 model = load_model(arguments[0]);
     const NoGrad inference;
     const Tensor logits = model.forward(input).value();
-    if (!logits.isfinite().all().item()) throw Error("the logits are not finite");
+    if (!logits.isfinite().all()) throw Error("the logits are not finite");
 
     const auto [probabilities, best] = logits[0].softmax().topk(5);
     for (int rank = 0; rank < 5; ++rank) {

@@ -39,7 +39,7 @@ Spectrogram log_mel(const wav::Sound& sound) {
     const double gap = to_mel(tensor(std::min(rate / 2, 8000.0))).item() / (bands + 1);
     const Tensor centres = gap * Tensor::arange(1, bands + 1);
     const Tensor filters = (1 - (to_mel(rfftfreq(n, 1 / rate)) - centres.unsqueeze(1)).abs() / gap).relu();
-    const Tensor decibels = filters.matmul(power).maximum(1e-10).log() * (10 / std::log(10.0));
+    const Tensor decibels = 10 * filters.matmul(power).clamp_min(1e-10).log10();
     return {decibels, centres, static_cast<double>(signal.numel()) / rate};
 }
 
@@ -48,7 +48,7 @@ Spectrogram log_mel(const wav::Sound& sound) {
 Tensor whistle_hertz(const Tensor& time) { return 500 + 3000 * time; }
 
 wav::Sound synthesize() {
-    const Tensor time = Tensor::arange(0, 32000, DType::F64) / 16000;
+    const Tensor time = Tensor::arange(32000, DType::F64) / 16000;
     const Tensor whistle = (two_pi * time * whistle_hertz(time / 2)).sin(); // the phase is the integral of the pitch
     const Tensor phase = two_pi * 440 * time + 8 * (two_pi * 4 * time).sin(), overtones = tensor({{1}, {2}, {3}, {4}});
     const Tensor note = ((overtones * phase).sin() / overtones).sum(0) * (two_pi * time / 4).sin().pow(4);
@@ -56,17 +56,17 @@ wav::Sound synthesize() {
 }
 
 void check_whistle(const Spectrogram& result) {
-    const Tensor heard = result.centres.take(result.decibels.argmax(0));
+    const Tensor heard = result.centres[result.decibels.argmax(0)];
     const Tensor played = to_mel(whistle_hertz(Tensor::linspace(0, result.seconds, heard.numel())));
     // The first and the last frame are half made of the signal's mirror image.
-    const double miss = (heard - played).slice(0, 1, -1).abs().max().item() / result.centres.at({0});
+    const double miss = (heard - played)[Slice(1, -1)].abs().max().item() / result.centres.at({0});
     std::cout << "the loudest band follows the whistle to within " << miss << " bands\n";
     if (!(miss < 1)) throw Error("that is too far");
 }
 
 void draw(const Spectrogram& result, const std::string& path) {
-    const std::int64_t frames = result.decibels.shape()[1];
-    const Tensor shown = result.decibels.slice(1, 0, frames, frames / plot::Panel::side + 1).flip(0);
+    const std::int64_t frames_per_column = result.decibels.size(1) / plot::Panel::side + 1;
+    const Tensor shown = result.decibels(Slice(), Slice({}, {}, frames_per_column)).flip(0);
     const Tensor strengths = (1 + (shown - shown.max()) / 50).relu(); // the top 50 dB
     const plot::Range seconds{0, std::round(100 * result.seconds) / 100},
         mel{0, std::round(result.centres.max().item())};
@@ -81,8 +81,8 @@ int main(int argc, char** argv) try {
     if (argc > folder + 1) throw Error("usage: spectrogram [SOUND.wav] [FOLDER]");
 
     const Spectrogram result = log_mel(has_file ? wav::load(argv[1]) : synthesize());
-    const Tensor loudest = result.centres.take(result.decibels.max(1).argmax(0));
-    std::cout << result.seconds << " s give " << bands << " bands by " << result.decibels.shape()[1]
+    const Tensor loudest = result.centres[result.decibels.max(1).argmax()];
+    std::cout << result.seconds << " s give " << bands << " bands by " << result.decibels.size(1)
               << " frames; the loudest is at " << std::round(to_hertz(loudest).item()) << " Hz\n";
 
     if (argc > folder) draw(result, std::string(argv[folder]) + "/spectrogram.svg");

@@ -43,7 +43,7 @@ struct Block : nn::Module {
 struct Transformer : nn::Module {
     nn::Embedding character, position;
     nn::Sequential layers;
-    Tensor positions = Tensor::arange(0, context, DType::I64);
+    Tensor positions = Tensor::arange(context, DType::I64);
 
     explicit Transformer(Random& random)
         : character(characters, width, random),
@@ -52,7 +52,7 @@ struct Transformer : nn::Module {
 
     /// From codes (N, length) to a score for each character that may come next, (N, length, characters).
     Var forward(const Tensor& codes) const {
-        return layers(character(codes.on(positions.device())) + position(positions.narrow(0, 0, codes.shape()[1])));
+        return layers(character(codes.on(positions.device())) + position(positions[Slice(0, codes.size(1))]));
     }
 
     void members(nn::Members& add) override {
@@ -66,8 +66,8 @@ std::string continued(std::string words, std::size_t length, const Transformer& 
     const NoGrad no_grad;
     constexpr double temperature = 0.5; // lower sticks closer to the likeliest character
     while (words.size() < length) {
-        const Tensor recent = encode(words).slice(0, -context, words.size());
-        const Tensor scores = model.forward(recent.unsqueeze(0)).value()[0][-1];
+        const Tensor recent = encode(words)(new_axis, Slice(-context, {})); // a batch of one
+        const Tensor scores = model.forward(recent).value()(0, -1);
         words += static_cast<char>(random.categorical(scores / temperature).item());
     }
     return words;
@@ -82,14 +82,13 @@ int main(int argc, char** argv) try {
     Transformer model(random);
     model.on(device);
 
-    const Tensor codes = encode(text);
+    const Tensor passages = encode(text).unfold(0, context + 1, 1); // one starts at each character
     optim::Adam optimizer(model.parameters(), 0.005);
     std::vector<double> losses;
     for (int step = 0; step < 400; ++step) {
-        const Tensor starts = random.randint(0, codes.numel() - context, {batch, 1});
-        const Tensor places = starts + Tensor::arange(0, context, DType::I64);
-        const Var scores = model.forward(codes.take(places));
-        const Var loss = nn::cross_entropy(scores.reshape(-1, characters), codes.take(places + 1).flatten().on(device));
+        const Tensor drawn = passages[random.randint(0, passages.size(0), {batch})];
+        const Tensor given = drawn(Slice(), Slice(0, -1)), next = drawn(Slice(), Slice(1, {}));
+        const Var loss = nn::cross_entropy(model.forward(given).reshape(-1, characters), next.flatten().on(device));
         optimizer.zero_grad();
         loss.backward();
         optimizer.step();

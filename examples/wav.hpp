@@ -82,7 +82,7 @@ inline Sound parse(std::string_view file) {
     for (std::size_t i = 0; i < samples.size(); ++i)
         samples[i] = decode(little_endian(data, i * size, size), size, encoding == floats);
     const nabla::Tensor interleaved = nabla::Tensor::from(samples, {samples.size() / channels, channels});
-    if (interleaved.isfinite().all().item() == 0) throw nabla::IoError("a sample is infinite or not a number");
+    if (!interleaved.isfinite().all()) throw nabla::IoError("a sample is infinite or not a number");
     return {interleaved.transpose(), little_endian(format, 4, 4)};
 }
 

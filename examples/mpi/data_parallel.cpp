@@ -44,8 +44,8 @@ nn::Sequential trained(const Tensor& x, const Tensor& y, bool is_shard) {
 void run(int rank, int ranks) {
     const Tensor x = Random(0).normal({samples, 2}).f64();
     const Tensor y = x.narrow(1, 0, 1) * x.narrow(1, 1, 1).tanh();
-    const int first = samples * rank / ranks, count = samples * (rank + 1) / ranks - first;
-    nn::Sequential together = trained(x.narrow(0, first, count), y.narrow(0, first, count), true);
+    const Slice shard(samples * rank / ranks, samples * (rank + 1) / ranks);
+    nn::Sequential together = trained(x[shard], y[shard], true);
 
     // The rest is a check: every process trains again, alone and on all the samples.
     nn::Sequential alone = trained(x, y, false);
@@ -54,8 +54,8 @@ void run(int rank, int ranks) {
     for (std::size_t i = 0; i < ours.size(); ++i)
         difference = std::hypot(difference, (ours[i] - expected[i]).norm().item());
     const double loss = loss_of(together, x, y).item();
-    std::cout << "rank " << rank << " of " << ranks << ": " << count << " samples, loss " << loss << ", weights within "
-              << difference << " of a single process's\n"
+    std::cout << "rank " << rank << " of " << ranks << ": " << x[shard].size(0) << " samples, loss " << loss
+              << ", weights within " << difference << " of a single process's\n"
               << std::flush;
     if (!(difference < 1e-12)) throw Error("the weights differ by more than rounding");
     if (!(loss < 0.1 * y.square().mean().item())) throw Error("the model has not learnt");

@@ -14748,41 +14748,26 @@ public:
 
     // The same three streams as F32, made on a device.
 
-    NABLA_LAZY [[nodiscard]] NABLA_TAG_UNLESS_SEPARATE Tensor uniform(const Shape& shape, [[maybe_unused]] Device device)
-#ifdef NABLA_DECLARATIONS_ONLY
-;
-#else
-{
+    NABLA_LAZY [[nodiscard]] NABLA_TAG Tensor uniform(const Shape& shape, [[maybe_unused]] Device device) {
 #ifdef NABLA_VULKAN
         if (!device.is_cpu()) return draw_on(device, "uniform", detail::gpu::Distribution::Uniform, shape);
 #endif
         return uniform(shape);
     }
-#endif
 
-    NABLA_LAZY [[nodiscard]] NABLA_TAG_UNLESS_SEPARATE Tensor normal(const Shape& shape, [[maybe_unused]] Device device)
-#ifdef NABLA_DECLARATIONS_ONLY
-;
-#else
-{
+    NABLA_LAZY [[nodiscard]] NABLA_TAG Tensor normal(const Shape& shape, [[maybe_unused]] Device device) {
 #ifdef NABLA_VULKAN
         if (!device.is_cpu()) return draw_on(device, "normal", detail::gpu::Distribution::Normal, shape);
 #endif
         return normal(shape);
     }
-#endif
 
-    NABLA_LAZY [[nodiscard]] NABLA_TAG_UNLESS_SEPARATE Tensor bernoulli(double p, const Shape& shape, [[maybe_unused]] Device device)
-#ifdef NABLA_DECLARATIONS_ONLY
-;
-#else
-{
+    NABLA_LAZY [[nodiscard]] NABLA_TAG Tensor bernoulli(double p, const Shape& shape, [[maybe_unused]] Device device) {
 #ifdef NABLA_VULKAN
         if (!device.is_cpu()) return draw_on(device, "bernoulli", detail::gpu::Distribution::Bernoulli, shape, p);
 #endif
         return bernoulli(p, shape);
     }
-#endif
 
     /// `bernoulli` with a probability for each element, in their dtype.
     NABLA_LAZY [[nodiscard]] NABLA_TAG_UNLESS_SEPARATE NABLA_NOINLINE Tensor bernoulli(const Tensor& probabilities)
@@ -15778,14 +15763,9 @@ NABLA_TAG inline void unlink(Node* node) {
     *NABLA_STD::exchange(node->link, nullptr) = node->next;
 }
 
-NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE void release(Recording* recording)
-#ifdef NABLA_DECLARATIONS_ONLY
-;
-#else
-{
+NABLA_LAZY NABLA_TAG void release(Recording* recording) {
     if (recording->owners.remove()) destroy(recording);
 }
-#endif
 
 NABLA_LAZY NABLA_TAG void release_edges(Node* node, int count);
 
@@ -24405,12 +24385,8 @@ NABLA_TAG Joint<Self, W, Bias> WindowMethods<Self>::conv_transpose1d(const W& we
 }
 
 /// Checks a pass on matrices with one image, or one filter, to a row.
-NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE ConvAttributes conv_attributes(const ConvSpec& spec, ConvRole computed, const Shape& first,
-                                          const Shape& second)
-#ifdef NABLA_DECLARATIONS_ONLY
-;
-#else
-{
+NABLA_LAZY NABLA_TAG ConvAttributes conv_attributes(const ConvSpec& spec, ConvRole computed, const Shape& first,
+                                          const Shape& second) {
     const Shape& images = computed == ConvRole::Input ? second : first;
     const Index batch = images.rank() == 2 ? images[0] : 0;
     const ConvGeometry g = conv_geometry({batch, spec.in_channels, spec.in_height, spec.in_width},
@@ -24422,7 +24398,6 @@ NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE ConvAttributes conv_attributes(const ConvSp
                          " and an output of (N, ", spec.output_size(), ")");
     return {g, shapes[static_cast<int>(computed)]};
 }
-#endif
 
 template <ConvRole Computed, class A, class B>
 NABLA_TAG Joint<A, B> conv_pass_on_rows(const ConvSpec& spec, const A& first, const B& second) {

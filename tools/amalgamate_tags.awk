@@ -15,13 +15,18 @@ function track_namespace(path, i,    line) {
 }
 
 # Tells a function from its namesakes, as in "Tensor::from/3": its class or else its namespace, and how many parameters.
-function signature(owner, name, code,    path, count) {
+# `with_types` adds the classes among their types. That cannot serve for a template whose parameters stand among them.
+function signature(owner, name, code, with_types,    path, count) {
     count = split((owner == "" ? namespace_name[namespace_depth] : owner) "::" name, path, "::")
     code = substr(code, index(code, path[count] "("))
     code = substr(code, index(code, "("))
     code = substr(code, 2, length(code) - length(after_brackets(code)) - 2)
     while (gsub(/<[^<>]*>|\([^()]*\)|\{[^{}]*\}/, "", code)) continue
-    return path[count - 1] "::" path[count] "/" (code == "" ? 0 : gsub(/,/, "", code) + 1)
+    name = path[count - 1] "::" path[count] "/" (code == "" ? 0 : gsub(/,/, ",", code) + 1)
+    gsub(/=[^,]*/, "", code)
+    for (; with_types && match(code, /[A-Z][A-Za-z0-9]*/); code = substr(code, RSTART + RLENGTH))
+        name = name " " substr(code, RSTART, RLENGTH)
+    return name
 }
 
 # The function templates that have one name in all files under NABLA_SEPARATE.
@@ -33,7 +38,8 @@ function read_separate_names(path,    i, line, name) {
         if (!sub(/^ *NABLA_COMPILED_ONCE\(/, "", line)) continue
         name = function_head(line = line text[path, i + 1])
         sub(/.*[ *&]/, "", name)
-        name = signature("", name, line)
+        is_separate[signature("", name, line, 1)] = 1
+        name = signature("", name, line, 0)
         is_separate[name] = is_unmet[name] = 1
     }
 }
@@ -112,9 +118,11 @@ function mark_for(whole, code,    head, name, owner, key) {
     # All files share a class's vtable, so other names for its entries would gain nothing.
     if (head ~ /(^| )virtual / || code ~ /^[^{]*\)[a-z ]* (override|final)/) is_polymorphic[owner] = 1
     else if (name !~ /NABLA_IMPLEMENTATION/ && whole !~ /template <>/) {
-        key = signature(head ~ /friend / ? "" : owner, name, code)
-        delete is_unmet[key]
-        return key in is_separate ? "NABLA_TAG_UNLESS_SEPARATE " : "NABLA_TAG "
+        if (head ~ /friend /) owner = ""
+        key = signature(owner, name, code, whole ~ /NABLA_LAZY|template <class>/ || whole !~ /template </)
+        if (!(key in is_separate)) return "NABLA_TAG "
+        delete is_unmet[signature(owner, name, code, 0)]
+        return "NABLA_TAG_UNLESS_SEPARATE "
     }
     return ""
 }

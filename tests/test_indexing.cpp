@@ -70,7 +70,7 @@ TEST_CASE("an error names the call as it was written") {
     CHECK_ERROR(ShapeError, x(0, longs({3})), "operator(): index 3", "axis 1");
     CHECK_ERROR(ShapeError, x(Slice(), longs({3})), "operator(): index 3", "axis 1");
     CHECK_ERROR(ShapeError, x(Slice(0, 0), longs({3})), "operator(): index 3", "axis 1");
-    CHECK_ERROR(ShapeError, x(0, 0, 0), "operator()", "3 axes");
+    CHECK_ERROR(ShapeError, x(0, 0, 0), "operator()", "too many", "rank 3");
     CHECK_ERROR(ShapeError, x(ellipsis, ellipsis), "one ellipsis");
     CHECK_ERROR(ShapeError, x[Slice(0, 1, 0)], "operator[]", "step");
     CHECK_ERROR(ShapeError, x[Tensor::ones({3}, Bool)], "operator[]", "mask", "axis 0");
@@ -172,6 +172,21 @@ TEST_CASE("set on a Var is recorded, or writes a leaf as += does") {
     w.set({0}, w[1]);
     CHECK_SAME(other_handle, tensor({2, 2, 0}));
     CHECK((w.is_leaf() && w.requires_grad()));
+}
+
+TEST_CASE("a recorded set writes in place, unless the graph or a handle still has the old value") {
+    const Var w = Var::leaf(numbered({3, 20}));
+    Var y = w * 1;
+    const float* const address = y.data<float>();
+    y.set({0}, w[1] * 2);
+    y.set({longs({1})}, 5);
+    CHECK_ERROR(ShapeError, y.set({longs({0, 3})}, w[0]), "set", "index 3");
+    CHECK(y.data<float>() == address);
+    const Var squares = y.square().sum(), before = y;
+    y.set({Slice(), 0}, -1);
+    CHECK_SAME(before(Slice(), 0), tensor({40, 5, 40}));
+    (squares + y.sum()).backward();
+    CHECK_SAME(w.grad()(Slice(), Slice(0, 2)), tensor({{0, 0}, {160, 170}, {80, 83}}));
 }
 
 TEST_CASE("masks that are long, sparse or hold other bytes than 1") {

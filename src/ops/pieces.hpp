@@ -3,6 +3,7 @@
 #pragma once
 
 #include "arithmetic.hpp"
+#include "in_place.hpp"
 #include "shapes.hpp"
 
 namespace nabla::detail {
@@ -33,10 +34,7 @@ struct Part {
     }
 
     /// For an `eval` to write through.
-    NABLA_LAZY Tensor view_in(const Tensor& whole) const {
-        const Spec spec = spec_in(whole);
-        return view(whole, spec.shape, spec.strides, spec.offset);
-    }
+    NABLA_LAZY Tensor view_in(const Tensor& whole) const { return view(whole, spec_in(whole)); }
 };
 
 inline Part slice_part(Index axis, Index start, Index count, Index step = 1) {
@@ -78,7 +76,7 @@ NABLA_PRIMITIVE(AddToPart);
 
 template <class>
 Var Extract::gradient(const Part& part, Step& step) {
-    return apply<AddToPart>(part, step.take_total(0), step.upstream);
+    return apply_in_place<AddToPart>(AddToPart::name, part, step.take_total(0), step.upstream);
 }
 
 /// A tensor that is `x` in one part, and the only element of `background` everywhere else.

@@ -41,10 +41,7 @@ struct Region {
         return {whole, extents, strides, offset};
     }
 
-    NABLA_LAZY Tensor view_in(const Tensor& whole) const {
-        const Spec spec = spec_in(whole);
-        return view(whole, spec.shape, spec.strides, spec.offset);
-    }
+    NABLA_LAZY Tensor view_in(const Tensor& whole) const { return view(whole, spec_in(whole)); }
 
     /// `dims`, which belong to the axes of the view, with `others` in the place of the picked ones.
     NABLA_LAZY NABLA_NOINLINE Dims replacing(const Dims& dims, const Dims& others) const {
@@ -165,7 +162,8 @@ NABLA_PRIMITIVE(AddToRegion);
 
 template <class>
 Var Pick::gradient(const Region& region, Step& step) {
-    return apply<AddToRegion>(region, step.take_total(0), step.upstream, step.constant_input(1));
+    return apply_in_place<AddToRegion>(AddToRegion::name, region, step.take_total(0), step.upstream,
+                                       step.constant_input(1));
 }
 
 /// Of the values that land on one element, the last stays.

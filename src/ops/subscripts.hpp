@@ -53,7 +53,7 @@ NABLA_LAZY NABLA_NOINLINE Region region_of(Call& call, const Shape& shape, const
         ellipses += item.kind == Kind::Ellipsis ? 1 : 0;
     }
     if (ellipses > 1) fail<ShapeError>("there can be only one ellipsis");
-    if (named > shape.rank()) fail<ShapeError>("the indices name ", named, " axes, and the tensor has ", shape.rank());
+    if (named > shape.rank()) fail<ShapeError>("there are too many indices: they need a tensor of rank ", named);
 
     Region region;
     const auto add_axis = [&](Index axis, Index step, Index extent) {
@@ -184,7 +184,7 @@ void write_part(X& target, const Subscripts& subscripts, X values) {
             target = where(lined_up, value, std::move(target));
         } else {
             const X part = where(lined_up, value, apply<Pick>(region, target, Tensor()));
-            target = apply_as<Put>("set", region, std::move(target), part, Tensor());
+            target = apply_in_place<Put>("set", region, std::move(target), part, Tensor());
         }
         return;
     }
@@ -197,7 +197,7 @@ void write_part(X& target, const Subscripts& subscripts, X values) {
                          choice.shape);
     if (const Shape flat = region.shape_for(choice.positions); flat != choice.shape)
         source = source.broadcast_to(choice.shape).reshape(flat);
-    target = apply_as<Put>("set", region, std::move(target), source, choice.positions);
+    target = apply_in_place<Put>("set", region, std::move(target), source, choice.positions);
 }
 
 /// A number in the dtype of the tensor that `set` writes it to.

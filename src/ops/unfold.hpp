@@ -20,11 +20,6 @@ struct SlidingWindows {
         return {whole, x.shape.with(axis, count()).inserted(-1, width),
                 x.strides.with(axis, count() > 1 ? stride * step : stride).inserted(-1, stride), first * stride};
     }
-
-    NABLA_LAZY Tensor view_in(const Tensor& whole, Index first, Index width) const {
-        const Spec spec = spec_in(whole, first, width);
-        return view(whole, spec.shape, spec.strides, spec.offset);
-    }
 };
 
 struct Unfold : Linear<1> {
@@ -32,18 +27,14 @@ struct Unfold : Linear<1> {
     static constexpr bool evals_anywhere = true;
     using Attributes = SlidingWindows;
 
-    /// A write to a window would show in those that overlap it. So `eval` makes such a view, and marks it as borrowed:
-    /// that and all views of it are never written.
     NABLA_LAZY static Spec infer(const SlidingWindows& windows, const Tensor& x) {
         Spec spec = windows.spec_in(x, 0, windows.size);
-        if (windows.step < windows.size && windows.count() > 1) spec.memory = Spec::Memory::Omitted;
+        if (windows.step < windows.size && windows.count() > 1) spec.memory = Spec::Memory::OverlappingView;
         return spec;
     }
 
-    NABLA_LAZY static void eval(const SlidingWindows& windows, const Tensor& x, Tensor& y) {
-        y = windows.view_in(x, 0, windows.size);
-        Access::body(y)->borrowed = true;
-    }
+    /// A write to a window would show in those that overlap it. What is borrowed is never written, nor are its views.
+    NABLA_LAZY static void eval(const SlidingWindows&, const Tensor&, Tensor& y) { Access::body(y)->borrowed = true; }
 
     NABLA_LAZY static Var gradient(const SlidingWindows& windows, Step& step);
 };
@@ -72,7 +63,7 @@ struct OverlapAdd : Linear<1> {
                 map_into<op::Add>(place, place, x.select(axis, i).movedim(-1, axis));
             } else {
                 const Index width = std::min(step, size - i * step);
-                const Tensor place = windows.view_in(total, i * step, width);
+                const Tensor place = view(total, windows.spec_in(total, i * step, width));
                 map_into<op::Add>(place, place, x.narrow(-1, i * step, width));
             }
         }

@@ -60,9 +60,13 @@ private:
     Tensor* loser_;
 };
 
+NABLA_LAZY NABLA_INLINE Tensor view(const Tensor& source, const Spec& spec) {
+    return view(source, spec.shape, spec.strides, spec.offset);
+}
+
 NABLA_LAZY NABLA_INLINE Tensor make_output(const Spec& spec, const Inputs& inputs) {
     if (spec.memory == Spec::Memory::Omitted) return {};
-    if (spec.memory == Spec::Memory::View) return view(inputs[0], spec.shape, spec.strides, spec.offset);
+    if (spec.memory != Spec::Memory::New) return view(inputs[0], spec);
     return uninitialized(spec.shape, spec.dtype, spec.device.value_or(device_of_inputs(inputs)));
 }
 

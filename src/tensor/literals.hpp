@@ -52,7 +52,7 @@ template <class T>
 void add_extents(Dims& extents, const std::vector<T>* values) {
     const std::size_t size = values ? values->size() : 0;
     extents.push_back(to_index(size));
-    if constexpr (vector_depth < T >> 0) add_extents(extents, size > 0 ? values->data() : nullptr);
+    if constexpr (vector_depth<T> != 0) add_extents(extents, size > 0 ? values->data() : nullptr);
 }
 
 /// This comes before any allocation, since the first vectors may promise far more numbers than there are.
@@ -60,14 +60,14 @@ template <class T>
 void require_even(const std::vector<T>& values, const Shape& shape, int depth = 0) {
     if (to_index(values.size()) != shape[depth])
         fail<ShapeError>("the vectors are ragged at depth ", depth, "; the first ones give shape ", shape);
-    if constexpr (vector_depth < T >> 0)
+    if constexpr (vector_depth<T> != 0)
         for (const T& inner : values) require_even(inner, shape, depth + 1);
 }
 
 /// Writes the numbers from `to` on, and returns where they end.
 template <class T>
 char* write_numbers(char* to, DType dtype, const std::vector<T>& values) {
-    if constexpr (vector_depth < T >> 0) {
+    if constexpr (vector_depth<T> != 0) {
         for (const T& inner : values) to = write_numbers(to, dtype, inner);
     } else {
         static_assert(std::is_arithmetic_v<T>, "a tensor holds numbers; stack joins tensors");

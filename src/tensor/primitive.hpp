@@ -50,7 +50,12 @@ struct Inputs {
 
 /// Describes an output before it exists. The default is for an output that is not wanted, and stays undefined.
 struct Spec {
-    enum class Memory : std::uint8_t { Omitted, New, View };
+    enum class Memory : std::uint8_t {
+        Omitted,
+        New,
+        View,
+        OverlappingView, ///< it shows some elements more than once, so its `eval` must mark it as never to be written
+    };
 
     Spec() {} // NOLINT(modernize-use-equals-default): GCC would first clear all of it with a slow string instruction
 

@@ -30,7 +30,7 @@ struct alignas(alignment) Body {
     Owners owners;
     DType dtype;
     bool contiguous = true;
-    bool borrowed = false; ///< the elements belong to the user, and are never written
+    bool borrowed = false; ///< the elements are never written: they belong to the user, or overlap each other
     Body* base = nullptr;
     char* data;
     Shape shape;

@@ -153,6 +153,10 @@ TEST_CASE("windows that overlap are views, and a write to one changes no other")
     Tensor part = counting({5}).unfold(0, 3, 1).narrow(0, 0, 2);
     part.set({0, 1}, 7);
     CHECK_SAME(part, tensor({{0, 7, 2}, {1, 2, 3}}));
+    Var leaf = Var::leaf(counting({4}).unfold(0, 3, 1));
+    leaf.sum().backward();
+    optim::SGD({leaf}, 1).step();
+    CHECK_SAME(leaf, expected - 1);
     CHECK_SAME(tensor(5).unfold(0, 1, 1), tensor({5}));
     CHECK_SAME(counting({3}).unfold(0, 2, INT64_MAX), tensor({{0, 1}}));
     CHECK_ERROR(ShapeError, expected.unfold(1, 4, 1), "unfold", "size 4", "(2, 3)");
@@ -167,15 +171,30 @@ TEST_CASE("the gradient of many overlapping windows loses no digits") {
 }
 
 TEST_CASE("the gradients of many pieces are gathered in one buffer") {
-    const Var x = Var::leaf(Tensor::zeros({300, 1000}));
-    for (const List<Var>& pieces : {x.unbind(), x.chunk(300), x.split(std::vector<int>(300, 1))}) {
+    const Var w = Var::leaf(Tensor::zeros({300, 1000}));
+    for (const List<Var>& pieces : {w.unbind(), w.chunk(300), w.split(std::vector<int>(300, 1))}) {
         // A tensor of the whole size for each piece would need a second buffer beside the first.
         const Var total = nabla::stack(pieces);
         std::vector<char> memory(300 * 1000 * sizeof(float) * 3 / 2);
         Arena arena(memory.data(), memory.size());
         const Arena::Use use(arena);
-        CHECK(grad(total.sum(), {x})[0].at({299, 999}) == 1);
+        for (const bool create_graph : {false, true})
+            CHECK(grad(total.sum(), {w}, create_graph)[0].at({299, 999}) == 1);
     }
+    CHECK_DERIVATIVES(x[0] * x[1] * x(2, Slice({}, {}, -1)) * x[0], counting({3, 2}).f64());
+}
+
+TEST_CASE("repetitions are copies, even where a view would do") {
+    float samples[] = {1, 2};
+    const Tensor live = Tensor::wrap(samples, {1, 2});
+    const Tensor copies[] = {live.roll(2, 1),
+                             live.roll(0),
+                             live.tile({1}),
+                             live.tile({3, 1}),
+                             live.repeat_interleave(1),
+                             live.repeat_interleave(3, 0)};
+    samples[0] = 7;
+    for (const Tensor& copy : copies) CHECK(*copy.data<float>() == 1);
 }
 
 TEST_CASE("splits, repeats and rolls at their edges") {

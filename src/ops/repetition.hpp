@@ -1,4 +1,5 @@
 // Elements that come again, or come round: tile, repeat_interleave, roll, and padding with a tensor's own elements.
+// Each copies even where a view would do, so that it never depends on an argument whether wrapped memory shows through.
 #pragma once
 
 #include "indexing.hpp"
@@ -11,11 +12,11 @@ template <class X>
 X repeat_blocks(const X& x, int axis, int first_in_block, Index count) {
     const Shape& shape = shape_of(x);
     if (count < 0) fail<ShapeError>("a count cannot be ", count);
-    if (count == 1) return x;
     if (product_overflows(shape[axis], count)) fail<ShapeError>("the repeated extent overflows 64 bits");
     const Index blocks = extent_of(shape, 0, first_in_block), length = extent_of(shape, first_in_block, shape.rank());
     return x.reshape(blocks, 1, length)
         .broadcast_to({blocks, count, length})
+        .clone()
         .reshape(shape.with(axis, shape[axis] * count));
 }
 
@@ -26,8 +27,8 @@ Self ShapeMethods<Self>::tile(const Dims& counts) const {
     Self result = reshape(shape_of(self()).padded(rank));
     // The last axis goes first, so that the largest copy has the longest runs.
     for (int back = 1; back <= counts.rank(); ++back)
-        result = repeat_blocks(result, rank - back, rank - back, counts[-back]);
-    return result;
+        if (counts[-back] != 1) result = repeat_blocks(result, rank - back, rank - back, counts[-back]);
+    return shape_of(result).numel() == shape_of(self()).numel() ? result.clone() : result;
 }
 
 template <class Self>
@@ -98,9 +99,8 @@ Self ShapeMethods<Self>::repeat_interleave(const Counts& counts) const {
 template <class Self>
 Self ShapeMethods<Self>::roll(Integer shift, Axis axis) const {
     const Call call("roll", self());
-    if (is_scalar_along(self(), axis)) return self();
-    const Index extent = shape_of(self())[axis];
-    if (extent == 0 || shift % extent == 0) return self();
+    const Index extent = is_scalar_along(self(), axis) ? 1 : shape_of(self())[axis];
+    if (extent == 0 || shift % extent == 0) return this->clone();
     const Index wrapped = shift % extent + (shift < 0 ? extent : 0), rest = extent - wrapped;
     return join("roll", List<Self>{narrow(axis, rest, wrapped), narrow(axis, 0, rest)}, axis, false);
 }
@@ -119,7 +119,7 @@ Self ShapeMethods<Self>::roll(const Integers& shifts, const Axes& axes) const {
     Self result = self();
     const Index* axis = axes.begin();
     for (const Integer shift : shifts) result = result.roll(shift, *axis++);
-    return result;
+    return axes.size() == 0 ? result.clone() : result;
 }
 
 template <class Self>

@@ -68,6 +68,18 @@ TEST_CASE("quantiles of NaN, infinities and huge values") {
     CHECK_SAME(tensor({100, 120}, I8).median(), tensor({110}));
 }
 
+TEST_CASE("several quantiles stand along a new first axis, and have a gradient by q") {
+    const Tensor x = tensor({{8, 0, 2}, {1, 5, 3}});
+    CHECK_SAME(x.quantile({0, 0.5, 1}), tensor({0.0, 2.5, 8.0}));
+    CHECK_SAME(quantile(x, std::vector<double>{1, 0.25}, 1, true), tensor({{{8}, {5}}, {{1}, {2}}}));
+    CHECK_SAME(x.quantile(tensor(0.75), -1), tensor({5, 4}));
+    CHECK_SAME(gradient_at(tensor({0.25, 0.75}), [&](const Var& q) { return x.quantile(q, 1); }), tensor({8, 16}));
+    CHECK_SAME(tensor({{1.0, inf}, {1.0, not_a_number}}).quantile({0, 0.5}, 1),
+               tensor({{1.0, not_a_number}, {inf, not_a_number}}));
+    CHECK_ERROR(Error, x.quantile({25, 75}), "quantile", "0 to 1");
+    CHECK_ERROR(ShapeError, x.quantile(x), "quantile", "vector");
+}
+
 TEST_CASE("searching and counting at the edges") {
     const Tensor sorted = tensor({-inf, 0.0, 0.1, 0.1, inf, not_a_number}),
                  sought = tensor({-inf, -0.0, inf, not_a_number});
@@ -81,6 +93,7 @@ TEST_CASE("searching and counting at the edges") {
                tensor({0.0, 2.0, not_a_number, not_a_number}));
     CHECK_SAME(gradient_at(tensor({3, 1, 3}), [](const Var& x) { return x.unique(); }), tensor({1, 1, 0}));
     CHECK_SAME(tensor({1, 0, 1}, Bool).bincount(), tensor({1, 2}));
+    CHECK(tensor({0, 0, 0}).bincount(tensor({0x1p24, 1, 1}), 9).at({0}) == 0x1p24 + 2);
 
     // The expected counts are NumPy's. Its fourth edge is a little above 0.3 in F64.
     const Tensor tenths = tensor({0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 1.1, not_a_number, -inf}, F64);

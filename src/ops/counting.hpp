@@ -35,7 +35,10 @@ Joint<Self, Weights> ReductionMethods<Self>::bincount(const Weights& weights, In
             fail<ShapeError>("the numbers must be finite, and none negative");
         count = std::min(convert<Index>(highest), max_index - 1) + 1;
     }
-    return totals_by_bin(numbers, weights, std::max(count, min_length.value));
+    // However many bins there are, one may get nearly all weights, and F32 would round the later ones away.
+    const DType dtype = compute_type(body(weights).dtype);
+    return totals_by_bin(numbers, is_float(dtype) ? weights.f64() : weights, std::max(count, min_length.value))
+        .dtype(dtype);
 }
 
 template <class Self>

@@ -17,12 +17,23 @@ X part_way(const X& a, const X& b, const X& share) {
     return where(is_finite, a + share * where(is_finite, span, 0), a * (1 - share) + where(share.eq(0), 0, b) * share);
 }
 
+/// Where quantile `q` stands among sorted elements whose last position is `last`.
+inline double quantile_place(double q, Index last) {
+    if (is_not_a_number(q) || q < 0 || q > 1) fail<Error>("q must be from 0 to 1");
+    return q * static_cast<double>(last);
+}
+
+/// The F64 `values` of each row in the dtype of the result, or NaN if the row has one.
+template <class Rows, class X>
+X as_quantiles(const Rows& rows, const X& values) {
+    return where(value_of(rows).max(1, true).isnan(), quiet_nan<double>(), values).dtype(float_type(body(rows).dtype));
+}
+
 /// Only the one or two elements that it needs are selected from each row.
 template <class X>
 X quantile_over(const X& x, double q, const Reduction& reduction) {
-    if (is_not_a_number(q) || q < 0 || q > 1) fail<Error>("q must be from 0 to 1");
+    const double place = quantile_place(q, reduction.count() - 1), share = place - std::floor(place);
     if (reduction.count() == 0) return mean_over(x, reduction);
-    const double place = q * static_cast<double>(reduction.count() - 1), share = place - std::floor(place);
     const Index below = std::min(static_cast<Index>(place), reduction.count() - 1);
     const X rows = reduction.as_rows(x);
     const Tensor positions = apply<SortPositions>({1, {below, below + (share == 0 ? 1 : 2)}, false}, rows);
@@ -30,9 +41,7 @@ X quantile_over(const X& x, double q, const Reduction& reduction) {
     const X value = share == 0 || share == 0.5 ? ends.mean(1, true)
                                                : part_way<X>(ends.narrow(1, 0, 1), ends.narrow(1, 1, 1),
                                                              filled({}, share, DType::F64, device_of(x)));
-    return where(rows.max(1, true).isnan(), quiet_nan<double>(), value)
-        .dtype(float_type(body(x).dtype))
-        .reshape(reduction.output());
+    return as_quantiles(rows, value).reshape(reduction.output());
 }
 
 template <class Self>
@@ -45,6 +54,61 @@ template <class Self>
 Self ReductionMethods<Self>::quantile(double q, const Axes& axes, Flag keep_dims) const {
     const Call call("quantile", self());
     return quantile_over(self(), q, Reduction(shape_of(self()), axes, keep_dims));
+}
+
+/// Checks each `q`, and gives the position at or before its place.
+struct QuantilePositions : Discrete<1> {
+    static constexpr const char* name = "quantile_positions";
+    struct Attributes {
+        Index last;
+    };
+
+    NABLA_LAZY static Spec infer(Attributes, const Tensor& q) { return {shape_of(q), DType::I64}; }
+
+    NABLA_LAZY static void eval(Attributes a, const Tensor& q, const Tensor& y) {
+        const Tensor levels = dense(q, DType::F64);
+        for (Index i = 0; i < shape_of(q).numel(); ++i)
+            elements<Index>(y)[i] = static_cast<Index>(quantile_place(elements<double>(levels)[i], a.last));
+    }
+};
+NABLA_PRIMITIVE(QuantilePositions);
+
+/// One sort serves every `q`.
+template <class X, class Q>
+Joint<X, Levels<Q>> quantiles_over(const X& x, const Q& q, const Reduction& reduction) {
+    if constexpr (!is_array<Q>) {
+        return quantiles_over(x, Tensor::from(std::data(q), q.size()), reduction);
+    } else {
+        if (shape_of(q).rank() > 1) fail<ShapeError>("q must be a number or a vector");
+        const Index last = reduction.count() - 1, count = shape_of(q).numel();
+        Shape shape = reduction.output();
+        if (reduction.axes().form == ReducedAxes::Form::Single) shape = count;
+        else if (shape_of(q).rank() == 1) shape = shape.inserted(0, count);
+        const Q levels = q.flatten().f64().on(device_of(x));
+        const Tensor below = apply<QuantilePositions>({last}, levels);
+        if (last < 0) return mean_over(x, reduction).broadcast_to(shape).clone();
+        const X rows = reduction.as_rows(x);
+        const Tensor order = rows.argsort();
+        const auto at = [&](const Tensor& places) { return rows.gather(order.take(places, 1), 1).f64(); };
+        const auto values = part_way<Joint<X, Q>>(at(below), at((below + 1).minimum(last)), levels * last - below);
+        return as_quantiles(rows, values).transpose().contiguous().reshape(shape);
+    }
+}
+
+template <class Self>
+template <class Q>
+Joint<Self, Levels<Q>> ReductionMethods<Self>::quantile(const Q& q) const {
+    Call call("quantile", self());
+    if constexpr (is_array<Q>) call.add(q);
+    return quantiles_over(self(), q, Reduction(shape_of(self())));
+}
+
+template <class Self>
+template <class Q>
+Joint<Self, Levels<Q>> ReductionMethods<Self>::quantile(const Q& q, const Axes& axes, Flag keep_dims) const {
+    Call call("quantile", self());
+    if constexpr (is_array<Q>) call.add(q);
+    return quantiles_over(self(), q, Reduction(shape_of(self()), axes, keep_dims));
 }
 
 template <class Self>

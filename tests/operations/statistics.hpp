@@ -122,6 +122,7 @@ inline std::vector<Row> statistics_rows() {
         ROW(median, median(x, s), reduced(median_of, x, s), along, Gives::Float, falls_back),
         ROW(quantile, quantile(x, 0.3), overall(third_decile_of, x), "(m,n) | ()", Gives::Float, falls_back),
         ROW(quantile, quantile(x, 0.3, s, true), kept(third_decile_of, x, s), along, Gives::Float, falls_back),
+        ROW(quantile, quantile(x, {0.9, 0.3}, s)[1], reduced(third_decile_of, x, s), along, Gives::Float, falls_back),
         ROW(interp, interp(x, y.sort().values, z), EACH(x.shape, broken_line(x[i], ascending(y).values, z.values)),
             "(m,n) (3) (3) | () (2) (2) | (5) (1) (1)", Gives::Float, rounded),
 

@@ -56,6 +56,17 @@ template <class X>
     return x.quantile(q, axes, keep_dims);
 }
 
+template <class X, class Q = std::initializer_list<double>>
+[[nodiscard]] detail::Joint<X, detail::Levels<Q>> quantile(const X& x, const Q& q) {
+    return x.quantile(q);
+}
+
+template <class X, class Q = std::initializer_list<double>>
+[[nodiscard]] detail::Joint<X, detail::Levels<Q>> quantile(const X& x, const Q& q, const Axes& axes,
+                                                           Flag keep_dims = false) {
+    return x.quantile(q, axes, keep_dims);
+}
+
 template <class X>
 [[nodiscard]] detail::Joint<X> sum_axis0(const X& x) {
     return x.sum_axis0();

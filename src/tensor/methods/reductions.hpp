@@ -30,6 +30,13 @@ struct Histogram {
 };
 
 namespace detail {
+
+/// Tensor or Var, for several `q` of `quantile`: one of those, braces or a vector.
+template <class Q>
+using Levels =
+    std::conditional_t<std::is_same_v<Q, std::initializer_list<double>> || std::is_same_v<Q, std::vector<double>>,
+                       Tensor, Q>;
+
 namespace bases {
 
 template <class Self>
@@ -64,6 +71,11 @@ public:
     [[nodiscard]] Self median(const Axes& axes, Flag keep_dims = false) const;
     [[nodiscard]] Self quantile(double q) const;
     [[nodiscard]] Self quantile(double q, const Axes& axes, Flag keep_dims = false) const;
+    /// Several at once, along a new first axis.
+    template <class Q = std::initializer_list<double>>
+    [[nodiscard]] Joint<Self, Levels<Q>> quantile(const Q& q) const;
+    template <class Q = std::initializer_list<double>>
+    [[nodiscard]] Joint<Self, Levels<Q>> quantile(const Q& q, const Axes& axes, Flag keep_dims = false) const;
     [[nodiscard]] Self sum_axis0() const { return sum(0); }
 
     // Scans.

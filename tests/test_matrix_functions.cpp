@@ -2,6 +2,8 @@
 // table of operations has the rest.
 #include "support.hpp"
 
+#include <complex>
+
 namespace matrix_functions {
 
 using namespace support;
@@ -73,10 +75,13 @@ TEST_CASE("matrix functions: what counts as close follows the function") {
             CHECK_CLOSE(gradient_for(log, diagonal_matrix({1, 1 + gap}) * scale, swap) * scale,
                         swap * (std::log1p(gap) / gap), 2e-11);
     // Both ends are flat, and all of the rise is between them.
-    const Function clamp = [](const Var& a) {
-        return a.matrix_function([](const Var& w) { return w.clamp(0, 1e-6); });
-    };
-    CHECK_CLOSE(gradient_for(clamp, diagonal_matrix({-1e-6, 3e-6}), swap), swap * 0.25, 1e-15);
+    for (const double width : {1e-6, 1e-30}) {
+        const auto clamp = [&](const Var& w) { return w.clamp(0, width); };
+        const auto step = [&](const Var& w) { return (w * (40 / width)).tanh() * width; };
+        const Var a = Var::leaf(diagonal_matrix({-1, 3}) * width);
+        CHECK_CLOSE(grad((a.matrix_function(clamp) * swap).sum(), {a})[0], swap * 0.25, 1e-15);
+        CHECK_CLOSE(grad((a.matrix_function(step) * swap).sum(), {a})[0], swap * 0.5, 1e-15);
+    }
     const Function matrix_log = [](const Var& a) { return a.matrix_log(); };
     CHECK_CLOSE(gradient_for(matrix_log, diagonal_matrix({1e-100, 1e100}), swap) * 1e100, swap * std::log(1e200),
                 1e-14);
@@ -179,6 +184,7 @@ TEST_CASE("matrix functions: eigh and svd point to them at a tie") {
 TEST_CASE("polar: matrices of low rank") {
     const Tensor flat = rotated(diagonal_matrix({2, 2, 0})), line = rotated(diagonal_matrix({2, 0, 0}));
     for (const Tensor& a : {flat, line, line * 0}) {
+        using std::polar; // as `using namespace std` does
         const auto [u, p] = polar(a);
         CHECK_CLOSE(u.transpose().matmul(u), Tensor::eye(3), 1e-14);
         CHECK_CLOSE(p, a, 1e-14);
@@ -210,6 +216,22 @@ TEST_CASE("matrix_exp scales each matrix of a batch by itself") {
     CHECK_ERROR(ShapeError, Tensor::ones({2, 3}).matrix_exp(), "matrix_exp: ", "square");
 }
 
+TEST_CASE("matrix_exp keeps slow rates beside fast ones, and is indifferent to the units of each row") {
+    const Function function = [](const Var& x) { return x.matrix_exp(); };
+    for (const DType dtype : {F32, F64}) {
+        const double tolerance = dtype == F32 ? 1e-6 : 2e-15, e = std::exp(1.0);
+        const Tensor stiff = diagonal_matrix({-1e30, 1}).dtype(dtype), slow = diagonal_matrix({0, 1}).dtype(dtype);
+        CHECK_CLOSE(stiff.matrix_exp(), diagonal_matrix({0, e}), tolerance);
+        CHECK_CLOSE(gradient_for(function, stiff, slow), diagonal_matrix({0, e}), tolerance);
+        CHECK_CLOSE(diagonal_matrix({-40}).dtype(dtype).matrix_exp() / std::exp(-40.0), tensor({{1}}), 10 * tolerance);
+
+        const Tensor a = tensor({{1, 0, 0}, {1, 1, 0}, {1, 1, 1}}), units = tensor({1, 0x1p20, 0x1p40}, dtype);
+        const Tensor expected = tensor({{1, 0, 0}, {1, 1, 0}, {1.5, 1, 1}}, F64) * e;
+        const Tensor ratios = units.unsqueeze(1) / units;
+        CHECK_CLOSE((a * ratios).matrix_exp() / ratios, expected, tolerance);
+    }
+}
+
 TEST_CASE("matrix_power takes any exponent") {
     CHECK_SAME(tensor({{1, 1}, {1, 0}}, I64).matrix_power(70)[0][1], tensor(190392490709135, I64));
     CHECK_SAME(tensor({{0, 1}, {1, 0}}).matrix_power(INT64_MIN), Tensor::eye(2));
@@ -229,8 +251,8 @@ TEST_CASE("eigvalsh and svdvals of large matrices, without the vectors") {
             for (const Tensor& b : {a, tall, tall.transpose()})
                 CHECK_CLOSE((b * scale).svdvals() / scale, sizes, tolerance);
         }
-        CHECK_SAME(Var::leaf(a).eigvalsh(), a.eigvalsh());
-        CHECK_SAME(Var::leaf(tall).svdvals(), tall.svdvals());
+        CHECK_SAME(Var::leaf(a).eigvalsh(), a.eigh().values); // the tape needs the vectors, and factors only once
+        CHECK_SAME(Var::leaf(tall).svdvals(), tall.svd().s);
         CHECK_SAME(values.flip(0).diag_embed().dtype(dtype).eigvalsh(), values);
         CHECK_SAME(tall.matrix_rank(), tensor(67));
         CHECK_ERROR(LinalgError, (a * inf).eigvalsh(), "eigvalsh: ", "NaN or Inf");

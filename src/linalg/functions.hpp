@@ -48,10 +48,9 @@ template <class X>
     return a.svdvals();
 }
 
-template <class X>
-[[nodiscard]] Polar<detail::Joint<X>> polar(const X& a) {
-    return a.polar();
-}
+// One template for both would be ambiguous beside std::polar.
+NABLA_LAZY [[nodiscard]] Polar<Tensor> polar(const Tensor& a) { return a.polar(); }
+NABLA_LAZY [[nodiscard]] Polar<Var> polar(const Var& a) { return a.polar(); }
 
 template <class X>
 [[nodiscard]] detail::Joint<X> matrix_power(const X& a, Integer exponent) {

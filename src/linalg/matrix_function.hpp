@@ -65,6 +65,8 @@ private:
         // f may lose digits inside, as log(1 + x) does near 0. That shows as a tiny miss which the rule cannot explain.
         const double rule_error = std::abs(b.slope - a.slope - gap * (a.curvature + b.curvature) / 2) +
                                   std::abs(gap * (a.curvature - b.curvature));
+        // But where f is flat at both ends, it may have a tiny step between them.
+        if (rule_error >= std::abs(a.slope) + std::abs(b.slope)) return false;
         return miss <= 1024 * epsilon * (1 + size) && miss > 8 * rule_error * std::abs(gap);
     }
 };

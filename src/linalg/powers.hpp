@@ -25,8 +25,8 @@ Self LinearAlgebra<Self>::matrix_power(Integer exponent) const {
     return power;
 }
 
-/// Scaling and squaring: exp(A) is exp(A / 2^s), squared s times, and for a small matrix a rational function is as good
-/// as the exponential (Higham, "The scaling and squaring method for the matrix exponential revisited", 2005).
+/// Scaling and squaring: exp(A) is exp(A / 2^s), squared s times, and for a small matrix a few terms of the series do
+/// (Moler and Van Loan, "Nineteen dubious ways to compute the exponential of a matrix", 1978).
 struct MatrixExponential : Nonlinear<1, Keep::Inputs> {
     static constexpr const char* name = "matrix_exp";
 
@@ -53,9 +53,8 @@ struct MatrixExponential : Nonlinear<1, Keep::Inputs> {
                 if (count > most) most = count;
             }
         });
-        Tensor result = pade_approximant(scaled, body(y).dtype == DType::F64 ? 9 : 5);
-        for (Index done = 0; done < most; ++done) result = where(halvings.gt(done), result.matmul(result), result);
-        overwrite(y, finite_result(result, body(y).dtype));
+        const Tensor excess = taylor_excess(scaled, body(y).dtype == DType::F64 ? 20 : 12);
+        overwrite(y, finite_result(squared(excess, halvings, most), body(y).dtype));
     }
 
     /// The exponential of [A^T, G; 0, A^T] has the gradient in its upper right block (Mathias, "A chain rule for matrix
@@ -70,8 +69,8 @@ struct MatrixExponential : Nonlinear<1, Keep::Inputs> {
     }
 
 private:
-    /// Up to this size, the approximant of degree 5 is right in F32, and that of degree 9 in F64.
-    static constexpr double largest_size = 1.8;
+    /// Up to this size, the series of degree 12 is right in F32, and that of degree 20 in F64.
+    static constexpr double largest_size = 1.25;
 
     /// A number r such that the norm of A^k is at most r^k for all high k. It can be far below the norm of A, which
     /// would call for needless squarings, each with its loss of accuracy (Al-Mohy and Higham, "A new scaling and
@@ -94,19 +93,34 @@ private:
         return third > fourth ? third : fourth;
     }
 
-    /// p(-A)^-1 p(A), for the polynomial p of an odd degree that makes this closest to exp(A) near 0.
-    NABLA_LAZY static Tensor pade_approximant(const Tensor& a, int degree) {
-        const Tensor square = a.matmul(a);
-        Tensor power = square, even = Tensor::eye(shape_of(a)[-1], body(a).dtype), odd = even * 0.5;
-        double coefficient = 0.5;
-        for (int k = 2; k <= degree; ++k) {
-            coefficient *= (degree - k + 1.0) / (k * (2 * degree - k + 1));
-            if (k > 2 && k % 2 == 0) power = power.matmul(square);
-            Tensor& sum = k % 2 == 0 ? even : odd;
-            sum = power * coefficient + sum;
+    /// exp(A) - I by its Taylor series, up to a degree that is a multiple of 4. Horner's rule in A^4 takes few products
+    /// (Paterson and Stockmeyer, "On the number of nonscalar multiplications necessary to evaluate polynomials", 1973).
+    /// A Pade approximant would take a solve instead, whose pivoting spoils triangular and badly scaled matrices.
+    NABLA_LAZY static Tensor taylor_excess(const Tensor& a, int degree) {
+        const Tensor square = a.matmul(a), powers[] = {a, square, square.matmul(a), square.matmul(square)};
+        double factorial = 1;
+        for (int k = 2; k <= degree; ++k) factorial *= k;
+        Tensor sum = a.zeros_like();
+        for (int k = degree; k > 0; factorial /= k--) {
+            if (k < degree && k % 4 == 0) sum = sum.matmul(powers[3]);
+            sum += powers[(k - 1) % 4] * (1 / factorial);
         }
-        odd = a.matmul(odd);
-        return (even - odd).solve(even + odd);
+        return sum;
+    }
+
+    /// I + excess, with each matrix squared as often as its count says. If A has rates of very different sizes, the
+    /// slow ones would vanish in that sum. So each 1 of the diagonal is kept apart, until its entry has decayed to
+    /// half.
+    NABLA_LAZY static Tensor squared(Tensor excess, const Tensor& counts, Index most) {
+        Tensor ones = excess.diagonal().ones_like();
+        for (Index done = 0; done < most; ++done) {
+            const Tensor joining = where(excess.diagonal().lt(-0.5), ones, 0);
+            ones -= joining;
+            excess += joining.diag_embed();
+            const Tensor cross_terms = (ones.unsqueeze(-1) + ones.unsqueeze(-2)) * excess;
+            excess = where(counts.gt(done), excess.matmul(excess) + cross_terms, excess);
+        }
+        return excess + ones.diag_embed();
     }
 };
 NABLA_PRIMITIVE(MatrixExponential);

@@ -7,17 +7,6 @@
 
 namespace nabla::detail {
 
-/// The first input, with the derivatives of the second, which is the same but for rounding. So a result has the same
-/// bits on the tape and off it.
-struct WithDerivativesOf : Linear<2> {
-    static constexpr const char* name = "with_derivatives_of";
-    NABLA_LAZY static Spec infer(Attributes, const Tensor& x, const Tensor&) {
-        return {x, shape_of(x), body(x).strides};
-    }
-    NABLA_LAZY static void gradient(Attributes, Step& step) { step.give(1, std::move(step.upstream)); }
-};
-NABLA_PRIMITIVE(WithDerivativesOf);
-
 struct Eigenvalues : Fused<1> {
     static constexpr const char* name = "eigvalsh";
 
@@ -29,7 +18,7 @@ struct Eigenvalues : Fused<1> {
 
     NABLA_LAZY static Var formula(Attributes, const Var& a) {
         const Call call(name, a);
-        return apply_as<WithDerivativesOf>(name, {}, value_of(a).eigvalsh(), a.eigh().values);
+        return a.eigh().values;
     }
 };
 NABLA_PRIMITIVE(Eigenvalues);
@@ -47,7 +36,7 @@ struct SingularValues : Fused<1> {
 
     NABLA_LAZY static Var formula(Attributes, const Var& a) {
         const Call call(name, a);
-        return apply_as<WithDerivativesOf>(name, {}, value_of(a).svdvals(), a.svd().s);
+        return a.svd().s;
     }
 };
 NABLA_PRIMITIVE(SingularValues);

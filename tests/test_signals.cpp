@@ -45,8 +45,10 @@ void check_transforms(Int rows, Int n, DType dtype) {
 
 TEST_CASE("Fourier transforms of every radix and method, in whole and partial bundles and singly") {
     for (const DType dtype : {F32, F64}) {
-        for (const Int n : {1, 2, 3, 4, 5, 7, 8, 11, 13, 15, 16, 17, 18, 30, 49, 127, 131, 143, 262, 400, 441, 1024})
+        for (const Int n :
+             {1, 2, 3, 4, 5, 7, 8, 11, 13, 15, 16, 17, 18, 30, 49, 127, 131, 143, 165, 262, 400, 441, 1024})
             for (const Int rows : {1, 19}) check_transforms(rows, n, dtype);
+        check_transforms(9, 1125, dtype);
         check_transforms(6, 1009, dtype);
         check_transforms(1, 10007, dtype);
     }
@@ -131,6 +133,8 @@ TEST_CASE("errors of the Fourier transforms name the call and the cause") {
     CHECK_ERROR(ShapeError, x.stft(3, 1, window), "stft: ", "1 to 3 values");
     CHECK_ERROR(ShapeError, spectra.istft(6, 2, window), "istft: ", "(..., 4, frames, 2)");
     CHECK_ERROR(ShapeError, spectra.istft(4, 5, window), "istft: ", "gaps");
+    CHECK_ERROR(ShapeError, spectra.istft(4, 4, Tensor::hann_window(4)), "istft: ", "0 at sample 2", "shorter hop");
+    CHECK_ERROR(ShapeError, spectra.istft(4, 4, tensor({1, 1, 1, -3e-8})), "istft: ", "0 at sample 1");
     CHECK_ERROR(ShapeError, Tensor::hann_window(-1), "hann_window: ", "negative");
     CHECK_ERROR(DTypeError, Tensor::hann_window(4, true, I32), "hann_window: ", "float");
     CHECK_ERROR(ShapeError, fftfreq(0), "fftfreq: ", "positive");

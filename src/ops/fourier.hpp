@@ -174,6 +174,27 @@ Joint<Self, W> SignalMethods<Self>::stft(Integer n, Integer hop, const W& window
     return frames.mul(fitted_window(window, n, body(self()).dtype)).rfft().transpose(-3, -2);
 }
 
+/// Takes each sample's sum of squared weights, and refuses one that is only rounding error. It has no output.
+struct RequireCoverage : Discrete<1> {
+    static constexpr const char* name = "require_coverage";
+
+    NABLA_LAZY static Spec infer(Attributes, const Tensor&) { return {}; }
+
+    NABLA_LAZY static void eval(Attributes, const Tensor& coverage, const Tensor&) {
+        const Tensor sums = dense(coverage, DType::F64);
+        const double *const first = elements<double>(sums), *const last = first + shape_of(sums).numel();
+        double largest = 0;
+        for (const double* sum = first; sum != last; ++sum)
+            if (*sum > largest && is_finite_number(*sum)) largest = *sum;
+        const double noise = largest * (body(coverage).dtype == DType::F64 ? 0x1p-104 : 0x1p-46); // epsilon squared
+        for (const double* sum = first; sum != last; ++sum)
+            if (*sum <= noise)
+                fail<ShapeError>("every window is 0 at sample ", sum - first,
+                                 ", which so cannot be recovered; use a shorter hop, or another window");
+    }
+};
+NABLA_PRIMITIVE(RequireCoverage);
+
 /// The least-squares estimate of Griffin and Lim, "Signal Estimation from Modified Short-Time Fourier Transform"
 /// (1984): the frames are windowed once more and added up, and each sample is divided by the sum of its squared
 /// weights.
@@ -195,7 +216,9 @@ Joint<X, W> inverse_stft(const X& spectra, Index n, Index hop, const W& window, 
         const SlidingWindows windows{shape_of(parts).rank() - 2, extent, n, hop};
         return apply<OverlapAdd>(windows, parts).narrow(-1, n / 2, std::min(length, extent - n / 2));
     };
-    return with_extent(overlapped(pieces).div(overlapped(weights.square().broadcast_to({frames, n}))), -1, length);
+    const W coverage = overlapped(weights.square().broadcast_to({frames, n}));
+    apply<RequireCoverage>({}, coverage);
+    return with_extent(overlapped(pieces).div(coverage), -1, length);
 }
 
 template <class Self>

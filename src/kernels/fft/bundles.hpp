@@ -34,7 +34,10 @@ struct LoadRows {
                 square[i] = V::load(rows.data + std::min<Index>(i, rows.count - 1) * rows.size + at, numbers);
             V::transpose(square);
             NABLA_UNROLL
-            for (int i = 0; i < V::width; ++i, bundle += step) square[i].store(bundle);
+            for (int i = 0; i < V::width; ++i, bundle += step) {
+                square[i].store(bundle);
+                if (rows.is_real) V(0).store(bundle + V::width);
+            }
         }
     }
 };
@@ -134,6 +137,25 @@ struct Blend {
             const Complex<V> shift = times(Complex<V>{a.re - b.re, a.im + b.im}, weights[k]);
             store_point(low, Complex<V>{b.re + shift.re, shift.im - b.im});
             store_point(high, Complex<V>{a.re - shift.re, shift.im - a.im});
+        }
+    }
+};
+
+/// Of the points k and n - k, for an odd n, takes the one that stands first, and gives the other its conjugate. With
+/// `as_hartley` each of the two then becomes a real number: its real part less its imaginary part.
+struct Mirror {
+    template <class V, class T>
+    NABLA_INLINE static void run(T* bundle, const Index* order, Index n, bool as_hartley) {
+        for (Index k = 1; 2 * k < n; ++k) {
+            const Index low = place_of(k, order, V::width), high = place_of(n - k, order, V::width);
+            T *const known = bundle + std::min(low, high), *const image = bundle + std::max(low, high);
+            const Complex<V> z = load_point<V>(known);
+            if (as_hartley) {
+                store_point(known, Complex<V>{z.re - z.im, 0});
+                store_point(image, Complex<V>{z.re + z.im, 0});
+            } else if (high < low) { // the upper half of a spectrum is left out anyway
+                store_point(image, z.conjugate());
+            }
         }
     }
 };

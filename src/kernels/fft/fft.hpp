@@ -10,7 +10,7 @@ namespace nabla::detail::NABLA_ISA::fourier {
 enum class Method : std::uint8_t {
     Direct,    ///< complex, and smooth
     Halved,    ///< real, smooth and even: every two samples count as one complex point
-    Widened,   ///< real, smooth and odd: the samples get imaginary parts of 0
+    Mirrored,  ///< real, smooth and odd: half of the bins are computed, and the others are their mirror images
     Bluestein, ///< any other length
 };
 
@@ -49,16 +49,17 @@ public:
         // Bluestein's method transforms twice, so its weights take the scale. An inverse blend gives half of its due.
         if (method_ == Method::Bluestein) scale = 1;
         else if (method_ == Method::Halved && problem.is_inverse) scale *= 2;
+        const bool is_inverse = problem.is_inverse && method_ != Method::Mirrored; // see run_mirrored
         const bool are_few = 3 * count <= lanes_ && length_ >= 8 * lanes_;
         if constexpr (has_vectors)
             if (lanes_ > 1 && (are_few || 2 * length_ * lanes_ * Index{sizeof(T)} > most_bundle_bytes)) {
-                folded_ = FoldedPlan<T>(length_, problem.is_inverse, scale, roots_, lanes_);
+                folded_ = FoldedPlan<T>(length_, is_inverse, scale, roots_, lanes_);
                 is_folded_ = true;
                 lanes_ = 1;
                 bundle_size_ = round_up(2 * length_ + 2, 16);
                 return;
             }
-        bundled_ = BundlePlan<T>(length_, problem.is_inverse, roots_, lanes_);
+        bundled_ = BundlePlan<T>(length_, is_inverse, roots_, lanes_);
         bundle_size_ = bundled_.size();
         store_scale_ = static_cast<T>(scale);
     }
@@ -73,7 +74,6 @@ public:
         const Index size = bundles_size() + (is_folded() ? folded_.scratch_size(crew.size()) : 0);
         const Workspace<T> scratch(team.size() * size);
         if (method_ == Method::Halved) prepare_halving();
-        else if (method_ == Method::Widened) prepare_widening();
         else if (method_ == Method::Bluestein) prepare_bluestein(scratch.data(), crew);
         team.run([&](Index task, int worker) {
             for (Index first = task * chunk, last = std::min(count_, first + chunk); first < last; first += lanes_)
@@ -87,7 +87,7 @@ private:
 
     static Method method_for(const FourierProblem& problem) {
         if (!is_smooth(problem.n)) return Method::Bluestein;
-        return !problem.is_real ? Method::Direct : problem.n % 2 == 0 ? Method::Halved : Method::Widened;
+        return !problem.is_real ? Method::Direct : problem.n % 2 == 0 ? Method::Halved : Method::Mirrored;
     }
 
     /// With the even samples as real parts and the odd ones as imaginary parts, bin k of the signal is a blend of
@@ -104,12 +104,6 @@ private:
 
     /// A bin and its mirror image together give twice the real part of what the bin gives alone.
     double multiplicity(Index input) const { return problem_.is_to_real() && !problem_.is_own_image(input) ? 2 : 1; }
-
-    void prepare_widening() {
-        if (!problem_.is_inverse) return;
-        before_ = Weights(problem_.inputs());
-        for (Index j = 0; j < problem_.inputs(); ++j) before_[j] = rounded<T>({multiplicity(j), 0});
-    }
 
     /// Since j k is ((j + k)^2 - j^2 - k^2) / 2, the transform is a correlation with the chirp exp(-pi i t^2 / n),
     /// between two multiplications by its conjugate. And a correlation is two transforms of any length that is long
@@ -155,14 +149,14 @@ private:
         const bool is_halved = method_ == Method::Halved, is_inverse = problem_.is_inverse;
         const Index point = 2 * lanes_, inputs = problem_.inputs();
 
-        const Index filled = problem_.is_from_real() ? 0 : inputs;
-        if (!is_halved) clear(bundle + filled * point, (length_ - filled) * point);
+        if (method_ == Method::Bluestein) clear(bundle + inputs * point, (length_ - inputs) * point);
         load({from, count, problem_.input_size(), problem_.is_from_real() && !is_halved}, bundle);
         if (problem_.is_to_real()) make_real_bins_real(bundle, in_turn);
         if (is_halved && is_inverse) sweep<Blend>(bundle, in_turn, middle_.data(), length_);
-        if (before_.data()) sweep<Weigh>(bundle, in_turn, before_.data(), inputs, in_place);
+        if (method_ == Method::Bluestein) sweep<Weigh>(bundle, in_turn, before_.data(), inputs, in_place);
 
-        transform(bundle, scratch, crew);
+        if (method_ == Method::Mirrored) run_mirrored(bundle, crew);
+        else transform(bundle, scratch, crew);
 
         if (is_halved && !is_inverse) {
             std::memcpy(bundle + length_ * point, bundle, to_size(point) * sizeof(T)); // the transform is periodic
@@ -175,6 +169,15 @@ private:
         }
         if (problem_.is_from_real()) make_real_bins_real(bundle, order());
         store(bundle, {to, count, problem_.output_size(), problem_.is_to_real() && !is_halved});
+    }
+
+    /// The inverse is a forward transform too, because the Hartley transform is real, and is its own inverse. See
+    /// Bracewell, "Discrete Hartley Transform" (1983).
+    void run_mirrored(T* bundle, const Team& crew) const {
+        if (problem_.is_inverse) sweep<Mirror>(bundle, static_cast<const Index*>(nullptr), length_, true);
+        if (is_folded()) transform(bundle, bundle, crew);
+        else bundled_.run_real(bundle);
+        sweep<Mirror>(bundle, order(), length_, problem_.is_inverse);
     }
 
     /// In an input their imaginary parts do not count, and in an output they would be rounding errors.

@@ -13,6 +13,7 @@ inline constexpr int max_radix = 127;
 /// The radix of the first stage for a length above 1, or 0 if all its prime factors are too large.
 inline Index first_radix(Index length) {
     if (length % 4 == 0) return length % 8 != 0 || length % 32 == 16 ? 4 : 8; // 4 by 4 is better than 8 by 2
+    if (length % 5 == 0) return 5; // before 3, so that the blocks fit the first cache sooner
     for (Index radix = 3; radix <= max_radix && radix <= length; radix += 2)
         if (length % radix == 0) return radix;
     return length % 2 == 0 ? 2 : 0;
@@ -59,6 +60,17 @@ public:
     const Index* order() const { return order_.data(); }
 
     void run(T* bundle) const { run_block(0, bundle, length_ * point_, bundle + length_ * point_); }
+
+    /// For real signals of an odd length, whose results k and -k are conjugates. This computes only the one that stands
+    /// first, and so skips the upper half of the blocks that a stage leaves. Its first block is a real signal again.
+    void run_real(T* bundle) const {
+        T* const spare = bundle + length_ * point_;
+        for (int i = 0; i < stage_count_; ++i) {
+            const Index radix = stages_[i].radix, part = stages_[i].span * point_;
+            widest_call<RunStage, T>(&stages_[i], roots_.data(), bundle, bundle + radix * part, spare);
+            for (Index block = 1; 2 * block < radix; ++block) run_block(i + 1, bundle + block * part, part, spare);
+        }
+    }
 
 private:
     static constexpr Index most_stages = 28; ///< of any length that fits in memory

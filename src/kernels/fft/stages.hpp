@@ -52,13 +52,19 @@ NABLA_INLINE void butterfly(Complex<V>* z) {
     } else {
         // Cosines weigh the sums of opposite points, and sines their differences. That gives two results at once.
         constexpr int half = Radix / 2;
-        // The cosines and sines of the multiples of a third, a fifth and a seventh of a turn.
-        constexpr Complex<double> turns[3][3] = {
+        // The cosines and sines of the multiples of a third, a fifth, a seventh and an eleventh of a turn.
+        constexpr Complex<double> all_turns[4][5] = {
             {{-0.5, 0.8660254037844386}},
             {{0.30901699437494745, 0.9510565162951535}, {-0.8090169943749475, 0.5877852522924731}},
             {{0.6234898018587335, 0.7818314824680298},
              {-0.2225209339563144, 0.9749279121818236},
-             {-0.9009688679024191, 0.4338837391175581}}};
+             {-0.9009688679024191, 0.4338837391175581}},
+            {{0.8412535328311812, 0.5406408174555976},
+             {0.41541501300188644, 0.9096319953545183},
+             {-0.14231483827328514, 0.9898214418809327},
+             {-0.6548607339452851, 0.7557495743542583},
+             {-0.9594929736144974, 0.28173255684142967}}};
+        const Complex<double>* const turns = all_turns[Radix == 11 ? 3 : half - 1];
         Complex<V> sums[to_size(half)], gaps[to_size(half)];
         NABLA_UNROLL
         for (int j = 0; j < half; ++j) {
@@ -68,12 +74,11 @@ NABLA_INLINE void butterfly(Complex<V>* z) {
         }
         NABLA_UNROLL
         for (int q = 1; q <= half; ++q) {
-            Complex<V> even = first.plus(sums[0], turns[half - 1][q - 1].re),
-                       odd = gaps[0] * V(turns[half - 1][q - 1].im);
+            Complex<V> even = first.plus(sums[0], turns[q - 1].re), odd = gaps[0] * V(turns[q - 1].im);
             NABLA_UNROLL
             for (int j = 1; j < half; ++j) {
                 const int angle = (j + 1) * q % Radix;
-                const Complex<double> turn = turns[half - 1][(angle > half ? Radix - angle : angle) - 1];
+                const Complex<double> turn = turns[(angle > half ? Radix - angle : angle) - 1];
                 even = even.plus(sums[j], turn.re);
                 odd = odd.plus(gaps[j], angle > half ? -turn.im : turn.im);
             }
@@ -87,6 +92,8 @@ NABLA_INLINE void butterfly(Complex<V>* z) {
 struct RunStage {
     template <class V, class T>
     NABLA_INLINE static void run(const Stage* stage, const Complex<T>* roots, T* begin, T* end, T* spare) {
+        if constexpr (V::width > 1) // without vectors it would not be worth its code
+            if (stage->radix == 11) return run_unrolled<11, V>(*stage, roots, begin, end);
         switch (stage->radix) {
         case 2: return run_unrolled<2, V>(*stage, roots, begin, end);
         case 3: return run_unrolled<3, V>(*stage, roots, begin, end);

@@ -26,6 +26,7 @@ TEST_CASE("comparison operators take numbers on either side, and are false for N
     CHECK_SAME(!tensor({0, -0.0, 0.5, not_a_number}), tensor({1, 1, 0, 0}));
     CHECK_SAME(x.logical_and(0.5), tensor({1, 1, 1, 1}));
     CHECK_ERROR(DTypeError, x & 1, "bitwise_and", "parentheses");
+    CHECK_ERROR(DTypeError, tensor(1, I64) ^ UINT64_MAX, "bitwise_xor", "does not fit I64");
     CHECK_ERROR(DTypeError, ~x, "bitwise_not", "floats");
     CHECK_ERROR(ShapeError, x.logical_or(tensor({1, 2})), "logical_or", "(4)", "(2)");
 }
@@ -102,6 +103,8 @@ TEST_CASE("isclose and nan_to_num") {
     for (const auto& [dtype, top] : largest)
         CHECK_SAME(holed.dtype(dtype).nan_to_num(), tensor({0, top, -top, 2}, F64));
     CHECK_SAME(nan_to_num(holed, inf, 5, -6), tensor({inf, 5, -6, 2}));
+    CHECK_SAME(holed.nan_to_num(1, 5), tensor({1, 5, 0x1p104 - 0x1p128, 2}));
+    CHECK_SAME(holed.nan_to_num(-inf, {}, -6), tensor({-inf, 0x1p128 - 0x1p104, -6, 2}));
     CHECK_SAME(gradient_at(holed, [](const Var& v) { return v.nan_to_num(); }), tensor({0, 0, 0, 1}));
 }
 

@@ -37,6 +37,20 @@ struct Copysign : Elementwise<2, Typing::Float, Keep::Both, 2> {
     }
 };
 
+/// The operands are x, what stands for NaN, and what for infinity. That takes a minus along.
+struct NanToNum : Elementwise<3, Typing::Float, Keep::Inputs, 2> {
+    static constexpr OpNames names{89, "nan_to_num"};
+    NABLA_GLSL("is_finite(x) ? x : is_nan(x) ? y : is_less(0, x) ? z : -z");
+    template <class V>
+    NABLA_INLINE static V forward(const V& x, const V& nan, const V& posinf) {
+        return V::select(x.is_finite(), x, V::select(x.is_nan(), nan, V::select(x > 0, posinf, -posinf)));
+    }
+    template <class X>
+    static X gradient(Saved<X>& s) {
+        return where(s.x.isfinite(), std::move(s.upstream), 0);
+    }
+};
+
 /// Bounds that are tensors get the gradient where they are picked.
 struct ClampByTensors : Clamp {
     using SameValuesAs = Clamp;
@@ -68,14 +82,13 @@ Self Operations<Self>::nan_to_num(Scalar nan, std::optional<Scalar> posinf, std:
     const Call call("nan_to_num", self());
     const DType dtype = body(self()).dtype;
     if (!is_float(dtype)) return self();
-    const double infinite = positive_infinity<double>();
     const double largest = dtype == DType::F64   ? 0x1.fffffffffffffp1023
                            : dtype == DType::F32 ? 0x1.fffffep127
                            : dtype == DType::F16 ? 65504
                                                  : 0x1.fep127;
-    Self result = where(isnan(), nan, self());
-    result = where(eq(infinite), posinf ? *posinf : largest, std::move(result));
-    return where(eq(-infinite), neginf ? *neginf : -largest, std::move(result));
+    Self result = elementwise<op::NanToNum, Self>(self(), nan, posinf ? *posinf : largest).dtype(dtype);
+    if (!posinf && !neginf) return result;
+    return where(eq(-positive_infinity<double>()), neginf ? *neginf : -largest, std::move(result));
 }
 
 } // namespace nabla::detail

@@ -6,11 +6,18 @@
 namespace nabla::detail {
 namespace op {
 
+/// An unsigned number beyond I64 counts as a float, which would make for a puzzling error.
+NABLA_LAZY void refuse_huge_numbers(const Operand* operands) {
+    for (int i = 0; operands && i < 2; ++i)
+        if (!operands[i].tensor && operands[i].number.as<double>() >= 0x1p63)
+            fail<DTypeError>("the number does not fit I64; cast it to std::int64_t, which keeps its bits");
+}
+
 struct Bitwise : Elementwise<2, Typing::Bits>, OftenOnMasks {
-    static void check(const Operand*, DType result) {
-        if (is_float(result))
-            fail<DTypeError>(
-                "it takes Bool and integers, not floats; compare first, in parentheses: (a > 0) & (b > 0)");
+    static void check(const Operand* operands, DType result) {
+        if (!is_float(result)) return;
+        refuse_huge_numbers(operands);
+        fail<DTypeError>("it takes Bool and integers, not floats; compare first, in parentheses: (a > 0) & (b > 0)");
     }
 };
 
@@ -43,7 +50,8 @@ struct BitwiseXor : Bitwise {
 
 /// As in PyTorch, a count that is negative or too large shifts every bit out.
 struct Shift : Elementwise<2, Typing::Bits> {
-    static void check(const Operand*, DType result) {
+    static void check(const Operand* operands, DType result) {
+        if (is_float(result)) refuse_huge_numbers(operands);
         if (category(result) != 1) fail<DTypeError>("it takes integers, not ", is_float(result) ? "floats" : "Bool");
     }
 };

@@ -21,6 +21,7 @@ NABLA_ELEMENTWISE_OPS(NABLA_X)
 NABLA_X(relu_backward, ReluBackward)
 NABLA_X(clamp, ClampByTensors)
 NABLA_X(lerp, Lerp)
+NABLA_X(nan_to_num, NanToNum)
 #undef NABLA_X
 
 } // namespace detail

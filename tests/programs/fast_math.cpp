@@ -183,6 +183,27 @@ void check_linear_algebra(DType dtype) {
     }
 }
 
+/// Both eigenvalues are `size`, where the gradient of each function is its slope times the upstream gradient.
+void check_matrix_functions(DType dtype) {
+    const Tensor swap = tensor({{0, 1}, {1, 0}}, dtype);
+    for (const double size : {1e-20, 1.0, 1e20}) {
+        const Var a = Var::leaf(Tensor::eye(2, dtype) * size);
+        const auto check_slope = [&](const char* name, const Var& y, double slope) {
+            check(name, grad((y * swap).sum(), {a})[0] / slope, {0, 1, 1, 0});
+        };
+        check_slope("matrix_sqrt", a.matrix_sqrt(), 0.5 / std::sqrt(size));
+        check_slope("matrix_rsqrt", a.matrix_rsqrt(), -0.5 / size / std::sqrt(size));
+        check_slope("matrix_log", a.matrix_log(), 1 / size);
+        check_slope("matrix_function", a.matrix_function([](const Var& w) { return w.log(); }), 1 / size);
+        check_slope("polar", a.polar().p, 1);
+    }
+    const Var close = Var::leaf(tensor({1, 1 + 1e-13}, dtype).diag_embed());
+    const Var sine = close.matrix_function([](const Var& w) { return w.sin(); });
+    check("close eigenvalues", grad((sine * swap).sum(), {close})[0] / std::cos(1), {0, 1, 1, 0});
+    check("matrix_exp", tensor({-1e20, 1}, dtype).diag_embed().matrix_exp(), {0, 0, 0, std::exp(1)});
+    check("nan_to_num", (tensor({0, 1, -1, 4}, dtype) / tensor({0, 0, 0, 2})).nan_to_num(5, 6, 7), {5, 6, 7, 2});
+}
+
 /// With q of zeros a query weighs alike all the keys that it sees, so the output is the mean of their values.
 void check_attention(DType dtype, Int queries, Int keys, bool causal, bool masked) {
     const auto is_allowed = [&](Int query, Int key) { return !masked || (query != 1 && (query + key) % 3 != 0); };
@@ -220,6 +241,7 @@ int main() {
         check_overflows(dtype);
         check_reductions(dtype);
         check_linear_algebra(dtype);
+        check_matrix_functions(dtype);
         for (const Int queries : {1, 5, 37})
             for (const Int keys : {3, 130}) {
                 check_attention(dtype, queries, keys, true, false);

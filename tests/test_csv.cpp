@@ -116,6 +116,19 @@ TEST_CASE("csv: headers, titles, encodings and special cells") {
         {"x\n1,5\n2", "x|/1.5/2", CsvOptions().decimal(',')},
         {"1,234\n2,345", "/1 234/2 345", CsvOptions().separator(',')},
         {"1,2,3\n\"open\na,b\n4,5", "a|b|/4 5", CsvOptions().skip_lines(2)},
+        {"a,b\n1,234\n5,6", "a|b|/1 234/5 6", CsvOptions().thousands(',')},
+        {"1’234.5;6", "/1234.5 6", CsvOptions().thousands('\'')},
+        {"a;b\n1.125;0.5", "a|b|/1.125 0.5"},
+        {"a;b\n1.125;2", "a|b|/1.125 2", CsvOptions().decimal('.')},
+        {"Device,A7\nInterval,10\n\nt,v\n1,2", "t|v|/1 2"},
+        {"id,tags,x\n1,a;b,2\n3,c;d,4", "x|/2/4", CsvOptions().columns({2})},
+        {"cat 1,5 2,5\ndog 3,5 4,5", "/1.5 2.5/3.5 4.5", CsvOptions().columns({1, 2})},
+        // Each first row is data.
+        {"\"1,234\",\"2,345\"\n999,5", "/1234 2345/999 5", CsvOptions().thousands(',')},
+        {"\"cat\",\"1\"\n\"dog\",NA\n\"cat\",\"3\"", "/0 1/1 nan/0 3", CsvOptions().labels(0)},
+        {"-nan(ind),-nan(ind)\n1,2", "/nan nan/1 2"},
+        {"#N/A\t,1\n#N/D,3", "/nan 1/nan 3"},
+        {"#U/V I/A\n1 2", "U/V|I/A|/1 2"},
         {"16777217,1", "/16777216 1", CsvOptions().rounding(true)},
     };
     for (const Example& example : examples) CHECK(summary(example.file, example.options) == example.expected);
@@ -151,6 +164,22 @@ TEST_CASE("csv: what is ambiguous or wrong is refused, with its place") {
         {"1,5;2\n3;1.234", "line 2, column 2: \"1.234\" has a point, but \"1,5\" in line 1 has a comma"},
         {"a;b\n1.234,5;6", "\"1.234,5\" is not a number; if it has marks between thousands"},
         {"a;b\n12,34;6", "\"12,34\" is not a number", CsvOptions().thousands(',')},
+        {"a;b\n1.234;567", "line 2, column 1: \"1.234\" may have a decimal point, or one between thousands"},
+        {"a\tb\n1.230\t1\n999\t2", "may have a decimal point"},
+        {"1.234\t0,5", "may have a decimal point", CsvOptions().columns({0})},
+        {"day;sum\n01.02.2024;1.234,56", "\"1.234,56\" is not a number", CsvOptions().columns({1})},
+        {"dog\t5\ncat\t$1,234.5", "\"$1,234.5\" is not a number", CsvOptions().columns({1})},
+        {"12:00 21,5\n12:01 22,5", "by commas or by spaces", CsvOptions().columns({1})},
+        {"mass\n1.234,5\n999,25", "the comma may stand"},
+        {"mass\n1 234\n5 678", "the space may stand"},
+        {"0,1,2\n0.5,1.5,2.0", "the numbers that pandas gives to columns"},
+        {"\"cat\",,\n\"dog\",1,2", "may be a header or data", CsvOptions().labels(0)},
+        {"cat,?,?\ndog,1,2", "may be a header or data", CsvOptions().labels(0)},
+        {"#DIV/0!,#DIV/0!\n1,2", "may be a header or data"},
+        {"cat;1'234", "\"1'234\" is not a number", CsvOptions().columns({1})},
+        {"kind,cost\ncat,$5\nThe end", "line 3, column 2: the row has 1 cell"},
+        {"1;2\n#¡VALOR!;3", "line 2, column 1"},
+        {"1\t2\n###\t3", "line 2, column 1: \"###\""},
         {"a\n16777217.0", "line 2, column 1: \"16777217.0\" does not fit F32, which would round"},
         {std::string(400, '7') + ".5", "since it is too large", CsvOptions().dtype(F64)},
         {"1e39", "does not fit F32, since it is too large"},
@@ -173,6 +202,7 @@ TEST_CASE("csv: what is ambiguous or wrong is refused, with its place") {
                __FILE__, __LINE__);
     }
     CHECK_ERROR(IoError, load_csv("absent.csv"), "load_csv", "absent.csv", "cannot read");
+    CHECK_ERROR(IoError, load_csv("."), "load_csv");
     CHECK_ERROR(Error, parsed("1", CsvOptions().separator('"')), "load_csv", "separator");
     CHECK_ERROR(Error, parsed("1", CsvOptions().decimal(',').thousands(',')), "thousands");
 }
@@ -201,6 +231,8 @@ TEST_CASE("csv: numbers are rounded correctly, once, in any rounding mode") {
     for (int i = 0; i < 2000; ++i)
         cells.push_back(
             text(bits() >> bits() % 64, ".", bits() >> bits() % 64, "e", static_cast<int>(bits() % 620) - 340));
+    for (int i = 0; i < 500; ++i)
+        cells.push_back(text(bits() % 1000 >> bits() % 10, ".", bits() >> (20 + bits() % 44)));
     std::string file;
     std::vector<double> expected;
     for (const std::string& cell : cells) file += cell + "\n", expected.push_back(std::strtod(cell.c_str(), nullptr));
@@ -233,6 +265,7 @@ TEST_CASE("csv: a save gives back every value and name") {
                                {"1,5", " é "},
                                {"sep=;", "'a"},
                                {"1st", "2nd"},
+                               {"1,5", "2"},
                                {}}) {
         save_csv(path, tensor({{1, 234}, {5, 678}}), names);
         const auto [values, back] = load_csv(path);
@@ -245,7 +278,7 @@ TEST_CASE("csv: a save gives back every value and name") {
     for (double& value : doubles) value = detail::bit_cast<double>(bits() >> (bits() % 8 == 0 ? bits() % 64 : 0));
     for (float& value : floats) value = detail::bit_cast<float>(static_cast<std::uint32_t>(bits()));
     std::vector<Tensor> tables{Tensor::from(doubles, {1000, 3}), Tensor::from(floats, {3, 1000}).transpose(),
-                               tensor({{not_a_number}, {1}})};
+                               tensor({{not_a_number}, {1}}), tensor({{0, 1, 2}, {0.5, 1.5, 2.5}})};
     for (const DType dtype : all_dtypes) tables.push_back((cube().reshape(6, 4) * 5.3).dtype(dtype));
     for (const Tensor& x : tables) {
         save_csv(path, x);

@@ -50,6 +50,8 @@ TEST_CASE("a cache never moves what it holds, and its views keep their values") 
     CHECK_SAME(cache.keys(), token(1));
     cache.clear();
     CHECK_SAME(cache.append(three.f64(), three).keys, three);
+    const NoGrad scope;
+    CHECK_SAME(nn::KVCache(3).append(three, Var::leaf(three)).values, three);
 }
 
 TEST_CASE("rope keeps its digits in F32 at a late position") {

@@ -91,6 +91,14 @@ TEST_CASE("a scheduler follows its optimizer through moves, leaves copies alone,
     CHECK_ERROR(Error, of_replaced.state_dict(), "state_dict", "destroyed");
 }
 
+TEST_CASE("a plateau's metric may be a loss") {
+    optim::Adam adam = new_adam();
+    optim::ReduceLROnPlateau plateau(adam, optim::PlateauOptions().factor(0.5).patience(0));
+    plateau.step(tensor({1}));
+    plateau.step(Var::ones({1}));
+    CHECK(adam.lr() == 0.25);
+}
+
 TEST_CASE("schedulers refuse bad settings and states, and change nothing then") {
     optim::Adam adam = new_adam();
     CHECK_ERROR(Error, optim::StepLR(adam, 0), "StepLR", "step_size");

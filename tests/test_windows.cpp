@@ -110,6 +110,23 @@ TEST_CASE("interpolate and its gradient over several strips, pieces and tasks") 
     CHECK_SAME(nn::interpolate(labels, {124, 100}), repeated);
 }
 
+TEST_CASE("interpolate gives the same for channels that lie side by side") {
+    const Threads threads(3);
+    Inputs inputs;
+    const std::pair<Shape, Dims> cases[] = {
+        {{2, 21, 30, 40}, {33, 17}}, {{9, 7, 8}, {4, 15}}, {{2, 20, 30, 3}, {7, 5}}, {{3, 11, 19}, {25}}};
+    for (const auto& [shape, size] : cases)
+        for (const Interpolation mode :
+             {Interpolation::Nearest, size.rank() == 1 ? Interpolation::Linear : Interpolation::Bicubic}) {
+            const Var x = Var::leaf(inputs.reals(shape).f32()), view = x.movedim(-1, -1 - size.rank());
+            const Var y = nn::interpolate(view, size, mode), planar = nn::interpolate(view.contiguous(), size, mode);
+            const Tensor upstream = inputs.reals(y.shape()).f32();
+            CHECK(y.is_contiguous() == (shape[-1] == 3));
+            CHECK_CLOSE(y, planar, 1e-5);
+            CHECK_CLOSE(grad((y * upstream).sum(), {x})[0], grad((planar * upstream).sum(), {x})[0], 1e-5);
+        }
+}
+
 TEST_CASE("an infinity spoils only the outputs that depend on it") {
     for (const Int rows : {1, 20}) {
         const auto in_rows = [&](const std::vector<double>& values) {
@@ -147,12 +164,14 @@ TEST_CASE("the layers of windows") {
     const Tensor x = Inputs().whole({2, 4, 5, 7}, F32), signals = x.flatten(2);
     const PoolOptions options = PoolOptions().stride(2, 1).ceil_mode(true);
     CHECK_SAME(nn::MaxPool2d({3, 2})(x), x.max_pool2d({3, 2}, PoolOptions().stride(3, 2)));
+    CHECK_SAME(max_pool2d(x, {x.shape().size(), 2}), x.max_pool2d({4, 2}));
     CHECK_SAME((nn::MaxPool2d{3, 2}(x)), x.max_pool2d(3, 2));
     CHECK_SAME(nn::AvgPool2d({2, 3}, options)(Var::leaf(x)), x.avg_pool2d({2, 3}, options));
     CHECK_SAME(nn::MaxPool1d(3, options)(signals), signals.max_pool1d(3, 1));
     CHECK_SAME(nn::AvgPool1d(3, 2, 1)(signals), signals.avg_pool1d(3, 2, 1));
-    CHECK_CLOSE(nn::AdaptiveAvgPool1d(5)(signals), signals.avg_pool1d(7), 1e-6);
+    CHECK_CLOSE(nn::AdaptiveAvgPool1d({5})(signals), signals.avg_pool1d(7), 1e-6);
     CHECK_SAME(nn::Upsample(8)(x), nn::interpolate(x, {8, 8}));
+    CHECK_SAME(nn::Upsample({8})(signals), nn::interpolate(signals, 8));
     CHECK_SAME(nn::Upsample({3, 4})(x), nn::interpolate(x, {3, 4}));
     CHECK_SAME(nn::Upsample(ScaleFactor(2), Interpolation::Bicubic, true)(x),
                nn::interpolate(x, {10, 14}, Interpolation::Bicubic, true));

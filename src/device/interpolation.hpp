@@ -41,7 +41,7 @@ NABLA_LAZY Tensor picked(const Tensor& x, const Picks& picks, int axis) {
 
 template <class>
 bool Resize::eval_on_device(const Resizing& r, const Tensor& x, const Tensor& y) {
-    if (!r.only_copies() && !gpu::are_single(y)) return false;
+    if (r.channels_last || (!r.only_copies() && !gpu::are_single(y))) return false;
     if (shape_of(y).numel() == 0) return true;
     const auto along = [&](const Tensor& from, const ResizedAxis& resized, int axis) {
         return r.only_copies() ? gpu::picked(from, r.picks(resized), axis)

@@ -73,18 +73,29 @@ NABLA_LAZY void write_csv(const Path& path, const Tensor& x, const List<Text>& n
     const Tensor packed = readable(x, dtype);
     const FloatFormat<> format(float_type(dtype));
 
+    const auto add_element = [&](Message& text, Index i) {
+        if (dtype == DType::I64) text.add(elements<Index>(packed)[i]);
+        else if (dtype == DType::F64) add_float(text, bit_cast<std::uint64_t>(elements<double>(packed)[i]), format);
+        else add_float(text, bit_cast<std::uint32_t>(elements<float>(packed)[i]), format);
+        return std::string_view(text.c_str());
+    };
+    const auto says = [&](Index i, std::string_view part) {
+        Message text;
+        return i < shape.numel() && add_element(text, i).find(part) != std::string_view::npos;
+    };
+
     Output<> output(path);
     write_csv_header(output, names);
     for (Index i = 0; i < shape.numel(); ++i) {
         Message text;
-        if (dtype == DType::I64) text.add(elements<Index>(packed)[i]);
-        else if (dtype == DType::F64) add_float(text, bit_cast<std::uint64_t>(elements<double>(packed)[i]), format);
-        else add_float(text, bit_cast<std::uint32_t>(elements<float>(packed)[i]), format);
+        const std::string_view cell = add_element(text, i);
         // A file of rows such as 1,234 could be one column of thousands. One space shows that it is not.
-        const std::string_view cell = text.c_str();
         if (i == 1 && width == 2 && names.empty() && cell.size() == 3 &&
             cell.find_first_not_of("0123456789") == std::string_view::npos)
             output.write(" ");
+        // Above fractions, a row of 0,1,2 could be the header of pandas.
+        if (i == 0 && width > 2 && names.empty() && cell == "0" && says(1, "1") && !says(1, ".") && says(width, "."))
+            text.add(".0");
         output.write(text.add((i + 1) % width == 0 ? "\n" : ",").c_str());
     }
     output.commit();

@@ -2,7 +2,7 @@
 // A row that could be data is never passed over: it is read as data, where a bad cell is an error, or it is refused.
 #pragma once
 
-#include "csv_cells.hpp"
+#include "csv_number.hpp"
 #include "csv_options.hpp"
 #include "text_file.hpp"
 
@@ -19,9 +19,12 @@ struct CsvRow {
     Index numbers = 0;
     Index near_numbers = 0;     ///< text that starts as a number does, such as a date or "5 kg"
     std::uint64_t texts = 0;    ///< a bit for each column, modulo 64, with other text
+    std::uint64_t names = 0;    ///< those of them that `may_be_name`
+    Index fractions = 0;        ///< numbers with a decimal mark
     bool has_bare_cell = false; ///< one that is neither empty nor in quotes
-    bool has_comma_number = false;
-    bool counts_up = true;       ///< the cells after the first are 0, 1, 2 and so on
+    bool has_quoted_number = false;
+    bool has_amount = false;
+    bool counts_up = true;       ///< the cells are 0, 1, 2 and so on, from the second if the first is empty
     bool follows_gap = false;    ///< an empty row is right above it
     const char* above = nullptr; ///< the last comment between it and the row before
 };
@@ -83,7 +86,7 @@ public:
     NABLA_NOINLINE static CsvRow scan(Cursor& cursor, CsvCell* cells = nullptr, Index room = 0) {
         CsvRow row;
         row.start = cursor.at;
-        for (CsvCell cell; cursor.next(cell); ++row.cells) {
+        for (CsvCell cell; cursor.next_in_place(cell); ++row.cells) {
             if (row.cells == 0) row.first = cell;
             if (row.cells < room) cells[row.cells] = cell;
             if (!cell.text.empty()) row.used = row.cells + 1, ++row.filled;
@@ -99,13 +102,17 @@ public:
         CsvCell cell;
         for (Index column = 0; column < row.used && again.next(cell); ++column) {
             const Number number = number_in(cell);
-            row.counts_up = row.counts_up && (column == 0 || cell.text == Message().add(column - 1).c_str());
+            const Index count = column - row.first.text.empty();
+            row.counts_up = row.counts_up && (count < 0 || cell.text == Message().add(count).c_str());
             if (number.kind == Number::Kind::Empty) continue;
             row.has_bare_cell |= !cell.is_quoted;
-            row.has_comma_number |= number.kind == Number::Kind::Finite && number.mark == ',';
+            row.has_amount |= is_amount(cell.text);
+            row.has_quoted_number |= number.kind == Number::Kind::Finite && cell.is_quoted;
+            row.fractions += number.kind == Number::Kind::Finite && number.mark != 0;
+            const std::uint64_t bit = std::uint64_t{1} << column % 64;
             if (number.kind != Number::Kind::Other) ++row.numbers;
             else if (number.starts_with_digits) ++row.near_numbers;
-            else row.texts |= std::uint64_t{1} << column % 64;
+            else row.texts |= bit, row.names |= may_be_name(cell.text) ? bit : 0;
         }
         return row;
     }
@@ -171,16 +178,24 @@ private:
     struct Trial {
         char separator = 0;
         Index numbers = -1; ///< in the rows that it cuts, or -1 if those are too few
-        bool leaves_text = false, is_uneven = false;
+        int even_rows = 0;  ///< those that it cuts as it does the typical one
+        bool leaves_text = false, is_uneven = false, keeps_amounts = false;
+        bool has_words = false, has_quotes = false; ///< in the even rows
     };
 
     NABLA_COLD Trial try_separator(char separator) {
         top.separator = separator;
         sample();
-        Trial trial{separator, 0, typical.numbers < typical.filled, false};
+        Trial trial{separator, 0, 0, typical.numbers < typical.filled};
         int cut = 0;
         for (const CsvRow* row = rows_; row < rows_ + count_; ++row) {
             if (row->cells > 1) ++cut, trial.numbers += row->numbers;
+            if (row->used > 1 && row->cells == typical.cells) {
+                ++trial.even_rows;
+                trial.has_words |= row->texts != 0;
+                trial.has_quotes |= cursor_at(row->start).rest_of_line().find('"') != std::string_view::npos;
+            }
+            trial.keeps_amounts |= row->has_amount;
             trial.leaves_text |= row->near_numbers > 0 && row->texts == 0;
             trial.is_uneven |= row->cells != typical.cells && row->texts == 0;
         }
@@ -188,7 +203,8 @@ private:
         return trial;
     }
 
-    /// The mark that leaves the most numbers wins, and then the earliest: a comma beside semicolons is a decimal one.
+    /// The mark that leaves the most numbers wins, and then the earliest. But a comma also cuts numbers out of 1.234,5,
+    /// so beside tabs or semicolons it must make as good a table, and a better one if it may stand inside an amount.
     /// Spaces also stand in text and between thousands, so they win only where the others make no table of numbers.
     NABLA_COLD char find_separator() {
         const bool numbers_have_commas = decimal == ',' || settings.thousands == ',';
@@ -196,12 +212,20 @@ private:
         for (const char mark : {'\t', ';', ','}) {
             const Trial trial = try_separator(mark);
             if (trial.numbers <= best.numbers) continue;
-            const bool has_quotes = cursor_at(typical.start).rest_of_line().find('"') != std::string_view::npos;
-            if (mark != ',' || !numbers_have_commas || has_quotes) best = trial;
+            if (mark == ',' && trial.even_rows < best.even_rows + (best.keeps_amounts && best.even_rows > 0)) continue;
+            if (mark != ',' || !numbers_have_commas || trial.has_quotes || (trial.has_words && decimal != ','))
+                best = trial;
         }
         if (const Trial spaces = try_separator(' '); spaces.numbers >= 0 && settings.thousands != ' ') {
             const bool is_poor = best.leaves_text && (best.separator == ',' || best.is_uneven);
             if (best.separator == 0 ? spaces.numbers > 0 || count_ == 1 : is_poor && !spaces.leaves_text) return ' ';
+            if (best.separator == ',' && best.leaves_text && spaces.keeps_amounts &&
+                spaces.even_rows >= best.even_rows) {
+                if (spaces.numbers > best.numbers && typical.fractions > 1) return ' ';
+                if (spaces.numbers >= best.numbers && typical.fractions > 0)
+                    refuse(typical.start, 0, "the cells may be separated by commas or by spaces",
+                           "; pass separator(',') or separator(' ')");
+            }
         }
         return best.separator != 0 ? best.separator : numbers_have_commas ? ';' : ',';
     }
@@ -218,21 +242,27 @@ private:
                (settings.row_names == CsvChoice::Yes || has_row_names);
     }
 
-    /// Whether an empty row sets this one apart from a header, which the data follow at once.
-    bool stands_apart(int i) const {
-        if (i + 2 >= count_ || (rows_[i].numbers > 0 && (typical.texts & 1) != 0)) return false;
-        const CsvRow &header = rows_[i + 1], &data = rows_[i + 2];
-        return header.follows_gap && header.numbers + header.near_numbers == 0 && !data.follows_gap && data.numbers > 0;
+    /// Whether an empty row sets this one, and any like it below, apart from a header, which the data follow at once.
+    NABLA_COLD bool stands_apart(int i) const {
+        for (; i + 2 < count_ && has_word(rows_[i].first.text); ++i) {
+            if (rows_[i].numbers > 0 && (typical.texts & 1) != 0) return false;
+            const CsvRow &header = rows_[i + 1], &data = rows_[i + 2];
+            if (header.follows_gap && header.numbers + header.near_numbers == 0 && !data.follows_gap &&
+                data.numbers > 0)
+                return true;
+        }
+        return false;
     }
 
-    /// A title starts with a word, and has not the width of the table, or stands apart. Only above a header may it have
-    /// numbers, or other separators than spaces.
+    /// A title starts with a word, and has not the width of the table, or stands apart. Only above a header with
+    /// numbers below it may it have numbers, or other separators than spaces.
     NABLA_COLD int count_titles() const {
         int count = 0;
         while (count + 1 < count_ && has_word(rows_[count].first.text) &&
                (!has_table_width(rows_[count]) || stands_apart(count)))
             ++count;
-        if (rows_[count].numbers == 0 && has_table_width(rows_[count]) && settings.header != CsvChoice::No)
+        if (rows_[count].numbers == 0 && has_table_width(rows_[count]) && settings.header != CsvChoice::No &&
+            count + 1 < count_ && typical.numbers + typical.near_numbers > 0)
             return count;
         for (int i = 0; i < count; ++i) {
             const CsvRow& row = rows_[i];
@@ -243,26 +273,39 @@ private:
         return count;
     }
 
+    /// Whether only its quotes set the first row apart from the next. An amount has them for its comma, and a row of
+    /// data may have them everywhere if its numbers are missing.
+    bool is_quoted_as_header(const CsvRow& next) const {
+        const bool has_row_names = leading.first.text.empty() || is_one_name_short(leading);
+        for (const CsvRow* row = &next; row < rows_ + count_; ++row)
+            if (row->has_quoted_number && !has_row_names) return false;
+        return !leading.has_bare_cell && !leading.has_amount && leading.filled > 0 &&
+               leading.filled + leading.first.text.empty() >= std::min(leading.cells, typical.used) &&
+               next.has_bare_cell && typical.numbers > 0;
+    }
+
     NABLA_COLD void find_header() {
         const int titles = count_titles();
         leading = rows_[titles];
         const CsvRow* const next = titles + 1 < count_ ? &rows_[titles + 1] : nullptr;
-        const bool is_all_quoted =
-            next && !leading.has_bare_cell && !leading.has_comma_number && leading.filled > 0 && next->has_bare_cell;
+        const bool is_all_quoted = next && is_quoted_as_header(*next);
         const bool is_text = leading.numbers == 0 && leading.texts != 0;
-        const char* const remedy = "; pass header(true) or header(false)";
+        const bool is_lone_header =
+            is_text && !next &&
+            (!leading.has_bare_cell || (leading.near_numbers == 0 && leading.names == leading.texts));
+        const char* const remedy = "; pass header(true) or header(false), or for a title skip_lines";
         Cursor names = top;
         if (settings.header == CsvChoice::No ||
             (!is_text && !is_all_quoted && find_comment_names(names, typical.used))) {
             has_header = false;
-        } else if (settings.header == CsvChoice::Yes || asks_for_names() || is_all_quoted || (is_text && !next)) {
+        } else if (settings.header == CsvChoice::Yes || asks_for_names() || is_all_quoted || is_lone_header) {
             has_header = true;
         } else if (is_text) {
             // A header has text above what is not text, and names most columns.
             const Index unnamed =
                 typical.used - leading.filled - (leading.first.text.empty() || is_one_name_short(leading));
             has_header =
-                (leading.texts & ~typical.texts) != 0 && (unnamed < leading.filled || leading.cells < typical.used);
+                (leading.names & ~typical.texts) != 0 && (unnamed < leading.filled || leading.cells < typical.used);
             if (!has_header && leading.near_numbers == 0)
                 refuse(leading.start, 0, "this row may be a header or data", remedy);
         } else if (next && leading.first.text.empty() && leading.used > 1) {
@@ -271,26 +314,36 @@ private:
             has_header = leading.counts_up && rows_count_up;
             if (!has_header && (leading.counts_up ? leading.used > 2 : rows_count_up && titles + 2 < count_))
                 refuse(leading.start, 0, "this row may be a header of numbers, or data with an empty cell", remedy);
+        } else if (next && leading.counts_up && leading.used > 2 && next->fractions == leading.used) {
+            refuse(leading.start, 0, "this row may be data, or the numbers that pandas gives to columns", remedy);
         }
         lacks_first_name = has_header && is_one_name_short(leading);
-        if (!has_header && is_guessed_ && top.separator == ',') check_for_one_column(titles);
+        if (!has_header && is_guessed_) check_for_one_column(titles);
     }
 
-    /// `1,5` is two cells, or one with a decimal comma. It counts as two, unless every row is like it, and something
-    /// speaks for one: a single name above them, a zero behind a comma, or three digits behind each.
+    /// `1,5`, `1.234,5` and `1 234` are two cells, or one number. They count as two, unless every row is like them, and
+    /// something speaks for one: a single name above them, a zero behind a mark, or rows that are all like `1,234`.
     NABLA_COLD void check_for_one_column(int titles) const {
+        const bool is_comma = top.separator == ',';
         bool all_grouped = true, has_zero = false;
         for (int i = titles; i < count_; ++i) {
-            const std::string_view line = cursor_at(rows_[i].start).rest_of_line();
-            const Number number(line, ',', 0);
-            if (number.kind != Number::Kind::Finite || number.mark != ',') return;
-            const std::size_t zero = line.find(",0");
-            all_grouped &= number.may_be_grouped;
+            std::string_view line = cursor_at(rows_[i].start).rest_of_line();
+            line = line.substr(0, line.find_last_not_of(" \t") + 1);
+            bool is_number = false;
+            for (const char thousands : {'.', ',', ' ', '\''})
+                is_number |= Number(line, 0, thousands).kind == Number::Kind::Finite;
+            if (rows_[i].cells < 2 || !is_number) return;
+            const std::size_t zero = line.find(is_comma ? ",0" : " 0");
+            all_grouped &= is_comma && Number(line, ',', 0).may_be_grouped;
             has_zero |= zero != std::string_view::npos && zero + 2 < line.size() && is_digit(line[zero + 2]);
         }
         if (all_grouped || has_zero || (titles > 0 && rows_[titles - 1].cells == 1 && !leading.follows_gap))
-            refuse(leading.start, 0, "the comma may stand between two cells or inside one number",
-                   "; pass separator(','), decimal(',') or thousands(',')");
+            refuse(leading.start, 0,
+                   Message()
+                       .add("the ", is_comma ? "comma" : "space", " may stand between two cells or inside one number")
+                       .c_str(),
+                   is_comma ? "; pass separator(','), decimal(',') or thousands"
+                            : "; pass separator(' ') or thousands(' ')");
     }
 
     CsvRow rows_[sample_size];

@@ -26,17 +26,19 @@ private:
     using Cursor = CsvCursor<Lazy>;
     using Number = CsvNumber<Lazy>;
     using Kind = typename Number::Kind;
-    using Classes = bases::NameMap<std::conditional_t<true, Index, Lazy>>;
+    using Numbering = bases::NameMap<std::conditional_t<true, Index, Lazy>>;
 
     struct Column {
-        Index source;  ///< its position in the file
-        Index classes; ///< which of `classes_` it has, or -1
+        Index source;                                         ///< its position in the file
+        Index classes;                                        ///< which of `classes_` it has, or -1
+        bool has_short_number = false, has_last_zero = false; ///< as 999 and 1.200
     };
 
     /// The first cell with some decimal mark.
     struct Sighting {
         CsvCell cell;
         Index column = -1;
+        bool is_decimal = false; ///< some number has it where it cannot stand between thousands
     };
 
     /// Moves on to the next row of data, whose cells it leaves in `cells_`.
@@ -124,26 +126,34 @@ private:
         }
     }
 
+    /// It lasts until the next call.
+    NABLA_COLD std::string_view in_lower_case(std::string_view name) {
+        letters_.clear();
+        for (const char c : name) letters_.push_back(lower_case(c));
+        return {letters_.begin(), letters_.size()};
+    }
+
     /// The position of a column, or -1. A name in another case will do where there is no better.
-    NABLA_COLD Index find(const CsvColumn<Lazy>& column) const {
+    NABLA_COLD Index find(const CsvColumn<Lazy>& column) {
         const char* const place = layout_.leading.start;
+        if (!input_.ok()) return -1;
         if (!column.is_named) {
             if (column.position >= -width_ && column.position < width_)
                 return column.position + (column.position < 0 ? width_ : 0);
             return input_.refuse("column ", column.position, " is out of range for ", width_, " columns"), -1;
         }
         Message cause;
-        for (const bool is_strict : {true, false}) {
-            Index found = -1;
-            for (Index i = 0; i < to_index(names_.size()); ++i) {
-                const Text& name = names_.begin()[i];
-                if (is_strict ? name != column.name : !equals_in_any_case(name, column.name)) continue;
-                if (std::exchange(found, i) < 0) continue;
-                return layout_.refuse(place, i, cause.add("a second column is named ", Word::of(name)).c_str(),
-                                      "; choose it by position"),
-                       -1;
-            }
-            if (found >= 0) return found;
+        for (const bool ignores_case : {false, true}) {
+            const auto key = [&](std::string_view name) { return ignores_case ? in_lower_case(name) : name; };
+            Numbering& positions = positions_[ignores_case];
+            for (Index i = positions.empty() ? 0 : width_; i < to_index(names_.size()); ++i)
+                if (const auto [entry, is_new] = positions.emplace(key(names_[to_size(i)]), i); !is_new)
+                    entry->second = -1 - i;
+            const auto found = positions.find(key(column.name));
+            if (found == positions.end()) continue;
+            if (found->second >= 0) return found->second;
+            cause.add("a second column is named ", Word::of(column.name));
+            return layout_.refuse(place, -1 - found->second, cause.c_str(), "; choose it by position"), -1;
         }
         cause.add("line ", layout_.file.line_of(place), ": no column is named ", Word::of(column.name));
         for (const Text& name : names_) cause.add(&name == names_.begin() ? "; there are " : ", ", Word::of(name));
@@ -158,17 +168,26 @@ private:
         columns_.reserve(settings_.columns.empty() ? to_size(width_) : settings_.columns.size());
         for (const CsvColumn<Lazy>& column : settings_.columns) columns_.push_back({find(column), -1});
         for (Index i = skips_first; i < width_ && settings_.columns.empty(); ++i) columns_.push_back({i, -1});
+        if (!input_.ok() || (!settings_.labels.empty() && !choose_labels())) return false;
+        for (const Column& column : columns_)
+            if (!names_.empty()) names.push_back(names_[to_size(column.source)]);
+        return true;
+    }
+
+    /// Gives each column of labels its classes, and adds it if it is not chosen yet.
+    NABLA_COLD bool choose_labels() {
+        constexpr Index unchosen = -2;
+        const Workspace<Index> classes(width_);
+        std::fill_n(classes.data(), width_, unchosen);
+        for (const Column& column : columns_) classes[column.source] = -1;
         for (const CsvColumn<Lazy>& label : settings_.labels) {
-            const Column labelled{find(label), to_index(classes_.size())};
-            bool is_chosen = false;
-            for (Column& column : columns_)
-                if (column.source == labelled.source) column = labelled, is_chosen = true;
-            if (!is_chosen) columns_.push_back(labelled);
+            const Index source = find(label);
+            if (source < 0) return false;
+            if (std::exchange(classes[source], to_index(classes_.size())) == unchosen) columns_.push_back({source, -1});
             classes_.push_back({});
         }
-        for (const Column& column : columns_)
-            if (input_.ok() && !names_.empty()) names.push_back(names_[to_size(column.source)]);
-        return input_.ok();
+        for (Column& column : columns_) column.classes = classes[column.source];
+        return true;
     }
 
     bool is_unlabelled(const CsvCell& cell) const {
@@ -193,7 +212,7 @@ private:
         }
     }
 
-    NABLA_NOINLINE Number class_in(const CsvCell& cell, const Classes& classes) {
+    NABLA_NOINLINE Number class_in(const CsvCell& cell, const Numbering& classes) {
         if (is_unlabelled(cell)) return Number("nan", 0, 0);
         return Number(Message().add(classes.find(text_in(cell))->second).c_str(), 0, 0);
     }
@@ -201,7 +220,7 @@ private:
     NABLA_NOINLINE bool read_values(char* element) {
         const Index size = size_of(settings_.dtype);
         for (Cursor cursor = layout_.cursor_at(data_); next_row(cursor);)
-            for (const Column& column : columns_) {
+            for (Column& column : columns_) {
                 const CsvCell& cell = cells_[column.source];
                 const Number number =
                     column.classes < 0 ? layout_.number_in(cell) : class_in(cell, classes_[to_size(column.classes)]);
@@ -209,7 +228,12 @@ private:
                 if (number.mark != 0) {
                     Sighting& sighting = number.mark == ',' ? comma_ : point_;
                     if (sighting.column < 0) sighting = {cell, column.source};
-                    has_sure_comma_ |= number.mark == ',' && !number.may_be_grouped;
+                    sighting.is_decimal |= !number.may_be_grouped;
+                    column.has_last_zero |= cell.text.back() == '0';
+                } else {
+                    column.has_short_number |= number.starts_with_digits &&
+                                               cell.text.size() <= 3U + number.is_negative &&
+                                               number.magnitude.bits != 0;
                 }
                 std::uint64_t bits = 0;
                 if (const char* const misfit =
@@ -264,26 +288,39 @@ private:
     NABLA_COLD bool refuse_text(const CsvCell& cell, Index column, const Number& number) const {
         const char* remedy = "; for text, pass labels or missing, or choose other columns";
         if (number.starts_with_digits &&
-            cell.text.find_first_not_of("0123456789.,' \xc2\xa0\xe2\x80\xaf", 1) == Text::npos)
+            cell.text.find_first_not_of("0123456789.,' \xc2\xa0\xe2\x80\xaf\x99", 1) == Text::npos)
             remedy = "; if it has marks between thousands, pass thousands and decimal";
-        else if (!layout_.has_header && layout_.file.line_of(cell.text.data()) == layout_.file.line_of(data_))
-            remedy = "; for a header pass header(true), for a title skip_lines, and for text labels or columns";
+        else if (layout_.file.line_of(cell.text.data()) == layout_.file.line_of(data_))
+            remedy = layout_.has_header
+                         ? "; for text pass labels, missing or columns, and for a title skip_lines"
+                         : "; for a header pass header(true), for a title skip_lines, and for text labels or columns";
         return layout_.refuse(cell, column, " is not a number", remedy);
     }
 
-    /// Either mark has been read as a decimal one. That was right only if the file has no other, and if it is the
-    /// comma, some number shows that it is not between thousands.
-    void check_marks() const {
-        if (layout_.decimal != 0 || comma_.column < 0) return;
-        if (point_.column >= 0) {
+    /// Whether the file looks as if it came from a country that writes a thousand as 1.000. A program that writes 1.200
+    /// with a decimal point would not write 999 without one.
+    bool may_group_with_points() const {
+        bool may = layout_.top.separator == ';' || layout_.typical.has_amount;
+        for (const Column& column : columns_) may |= column.has_short_number && column.has_last_zero;
+        return may;
+    }
+
+    /// Either mark has been read as a decimal one. That was right only if the file has no other, and if the mark is in
+    /// doubt, some number shows that it is not between thousands.
+    NABLA_COLD void check_marks() const {
+        if (layout_.decimal != 0) return;
+        if (point_.column >= 0 && comma_.column >= 0) {
             Message cause;
             cause.add(" has a point, but ", Word::of(comma_.cell.text), " in line ",
                       layout_.file.line_of(comma_.cell.text.data()), " has a comma");
             layout_.refuse(point_.cell, point_.column, cause.c_str(),
                            "; if one stands between thousands, pass thousands");
-        } else if (!has_sure_comma_) {
+        } else if (comma_.column >= 0 && !comma_.is_decimal) {
             layout_.refuse(comma_.cell, comma_.column, " may have a decimal comma, or one between thousands",
                            "; pass decimal(',') or thousands(',')");
+        } else if (point_.column >= 0 && !point_.is_decimal && may_group_with_points()) {
+            layout_.refuse(point_.cell, point_.column, " may have a decimal point, or one between thousands",
+                           "; pass decimal('.') or thousands('.')");
         }
     }
 
@@ -297,9 +334,10 @@ private:
     List<char> letters_;
     List<Text> names_; ///< of all columns of the file
     List<Column> columns_;
-    List<Classes> classes_;
+    List<Numbering> classes_;
+    Numbering positions_[2]; ///< of the names as they are, and in lower case; -1 - i if a second one is at i
     Sighting point_, comma_;
-    bool has_row_names_ = false, has_sure_comma_ = false;
+    bool has_row_names_ = false;
 };
 
 } // namespace nabla::detail

@@ -18,6 +18,18 @@ inline int top_bit(std::uint64_t number) {
     return static_cast<int>(bit_cast<std::uint64_t>(static_cast<double>(static_cast<Index>(number))) >> 52) - 1023;
 }
 
+/// `digits` over 10^`places`, for digits from 1 to 2^53 and at most 13 places. Two divisions give 64 bits of it.
+inline BinaryNumber short_number(std::uint64_t digits, int places) {
+    const int shift = 63 - top_bit(digits);
+    if (places == 0) return {digits << shift, -shift, false};
+    std::uint64_t fives = 5;
+    for (int i = 1; i < places; ++i) fives *= 5;
+    const std::uint64_t high = (digits << shift) / fives;
+    const int zeros = 52 - top_bit(high >> 11);
+    const std::uint64_t rest = (digits << shift) % fives << zeros;
+    return {high << zeros | rest / fives, -shift - zeros - places, rest % fives != 0};
+}
+
 /// A whole number of many digits, with the short multiplication and division of Knuth's "Seminumerical Algorithms".
 template <class = void>
 class LongNumber {
@@ -97,7 +109,7 @@ struct FloatFormat {
         if (number.bits == 0 || dropped > 64) return 0;
         const std::uint64_t kept = number.bits >> 1 >> (dropped - 1), rest = number.bits << (64 - dropped);
         is_exact = rest == 0 && !number.has_more;
-        const bool up = rest > half || (rest == half && (number.has_more || kept % 2 == 1));
+        const bool up = (rest | (kept & 1) | number.has_more) > half; // without a branch, which would be unpredictable
         // The leading one, and any carry out of the rounding, add themselves to the exponent.
         return std::min((static_cast<std::uint64_t>(std::max(field - 1, 0)) << fraction_bits) + kept + up, infinite);
     }

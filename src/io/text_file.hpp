@@ -11,6 +11,8 @@ public:
     /// UTF-8 in memory is read where it is.
     NABLA_NOINLINE TextFile(Input& input, const char* expected) : input_(input) {
         if (!input.memory()) {
+            // A folder may claim any size, and fails only when it is read.
+            if (char first = 0; input.size() > 0 && !input.read(0, &first, 1)) return;
             bytes_ = Workspace<char>(input.size());
             if (!input.read(0, bytes_.data(), input.size())) return;
         }

@@ -28,6 +28,12 @@ NABLA_LAZY Var fan_in_parameter(const Shape& shape, Index fan_in, Random& random
     return uniform_parameter(shape, 1 / std::sqrt(static_cast<double>(fan_in)), random);
 }
 
+NABLA_LAZY Dims listed_extents(std::initializer_list<Integer> extents) {
+    Dims dims;
+    for (const Integer extent : extents) dims.push_back(extent);
+    return dims;
+}
+
 inline void require_positive(const char* what, Index size) {
     if (size < 1) fail<ShapeError>(what, " must be positive, not ", size);
 }

@@ -2,7 +2,9 @@
 #pragma once
 
 #include "../kernels/conv/resampling.hpp"
-#include "../ops/define.hpp"
+#include "../ops/conversion.hpp"
+#include "../ops/shapes.hpp"
+#include "initialization.hpp"
 #include "module.hpp"
 
 namespace nabla {
@@ -32,6 +34,7 @@ struct Resizing {
     Attribute<bool> align_corners;
     ResizedAxis y, x;
     Attribute<bool> is_transposed; ///< it then leads from the output's gradient to the input's
+    Attribute<bool> channels_last; ///< one more axis follows those that are resized
 
     bool is_nearest() const { return Interpolation(mode) <= Interpolation::NearestExact; }
     /// It then keeps any dtype, as a map of class numbers needs.
@@ -118,28 +121,34 @@ struct Resize : Linear<1> {
     using Attributes = Resizing;
 
     NABLA_LAZY static Spec infer(const Resizing& r, const Tensor& x) {
-        const Dims wide = shape_of(x).with(-1, r.is_transposed ? r.x.input : r.x.output);
-        return {r.axes == 1 ? wide : wide.with(-2, r.is_transposed ? r.y.input : r.y.output),
+        const int last = r.channels_last ? -2 : -1;
+        const Dims wide = shape_of(x).with(last, r.is_transposed ? r.x.input : r.x.output);
+        return {r.axes == 1 ? wide : wide.with(last - 1, r.is_transposed ? r.y.input : r.y.output),
                 r.only_copies() ? body(x).dtype : float_type(body(x).dtype)};
     }
 
     NABLA_LAZY static void eval(const Resizing& r, const Tensor& x, const Tensor& y) {
         const Shape& shape = shape_of(y);
         if (shape.numel() == 0) return;
-        const Index planes = extent_of(shape, 0, shape.rank() - static_cast<int>(r.axes));
+        const Index planes = extent_of(shape, 0, shape.rank() - static_cast<int>(r.axes) - r.channels_last);
+        const Index channels = r.channels_last ? shape[-1] : 1;
         const DType dtype = has_long_sums(r) ? DType::F64 : body(y).dtype;
         const Tensor input = dense(x, dtype), result = dtype == body(y).dtype ? y : uninitialized(shape, dtype);
         if (r.only_copies()) {
-            const Index size = size_of(dtype);
+            const Index size = channels * size_of(dtype);
             const auto pick = size == 1   ? pick_from_planes<1>
                               : size == 2 ? pick_from_planes<2>
                               : size == 4 ? pick_from_planes<4>
-                                          : pick_from_planes<8>;
-            return pick(elements<char>(input), elements<char>(y), planes, r.picks(r.y), r.picks(r.x));
+                              : size == 8 ? pick_from_planes<8>
+                                          : pick_from_planes<0>;
+            return pick(elements<char>(input), elements<char>(y), planes, size, r.picks(r.y), r.picks(r.x));
         }
         with_float_type(dtype, [&](auto type) {
             using T = decltype(type);
-            resample_planes<T>(elements<T>(input), elements<T>(result), planes, r.matrix<T>(r.y), r.matrix<T>(r.x));
+            const SparseMatrix<T> down = r.matrix<T>(r.y), across = r.matrix<T>(r.x);
+            if (r.channels_last)
+                resample_pixels<T>(elements<T>(input), elements<T>(result), planes, channels, down, across);
+            else resample_planes<T>(elements<T>(input), elements<T>(result), planes, down, across);
         });
         if (dtype != body(y).dtype) overwrite(y, result);
     }
@@ -153,7 +162,8 @@ struct Resize : Linear<1> {
 private:
     /// The gradient of a great enlargement adds more terms in a row than F32 can.
     static bool has_long_sums(const Resizing& r) {
-        return r.is_transposed && std::max(r.y.output / r.y.input, r.x.output / r.x.input) > 1024;
+        const Index down = divide_up(r.y.output, r.y.input), across = divide_up(r.x.output, r.x.input);
+        return r.is_transposed && (r.channels_last ? down * across : std::max(down, across)) > 1024;
     }
 };
 NABLA_PRIMITIVE(Resize);
@@ -178,13 +188,27 @@ NABLA_LAZY Resizing resizing(const Shape& input, const Dims& size, const ScaleFa
     if (input.rank() != 3 && input.rank() != 4)
         fail<ShapeError>("the input must be (N, C, L) or (N, C, H, W), or (C, H, W) with a size of {height, width}");
     if (size.rank() != 1 && size.rank() != 2) fail<ShapeError>("the size cannot be ", size);
-    Resizing r{input.rank() == 4 || size.rank() == 2 ? 2 : 1, mode, align_corners, {}, {}, false};
+    Resizing r{input.rank() == 4 || size.rank() == 2 ? 2 : 1, mode, align_corners, {}, {}, false, false};
     if (!r.is_nearest() && (mode == Interpolation::Linear) != (r.axes == 1))
         fail<ShapeError>("Linear resizes one axis, and Bilinear and Bicubic two; this call resizes ", r.axes);
     if (r.is_nearest() && align_corners) fail<Error>("align_corners is only for Linear, Bilinear and Bicubic");
     if (r.axes == 2) r.y = resized_axis(input[-2], size[0], factors ? &factors->height : nullptr);
     r.x = resized_axis(input[-1], size[-1], factors ? &factors->width : nullptr);
     return r;
+}
+
+/// Where the channels of a pixel lie side by side in memory, sorting them into planes can cost more than the resizing.
+/// Eight or more stay side by side, as in PyTorch. Fewer are sorted afterwards if the result is much the smaller.
+template <class X>
+X resized(Resizing r, const X& x) {
+    const Body& b = body(x);
+    const Index axis = -1 - r.axes, channels = b.shape[axis], pixels = r.y.input * r.x.input;
+    const bool is_many = channels >= 8, shrinks = pixels / 8 >= r.y.output * r.x.output;
+    r.channels_last = (is_many || shrinks) && channels > 1 && b.strides[axis] == 1 && b.strides[-1] == channels &&
+                      std::max(pixels, r.y.output * r.x.output) >> 31 == 0 && device_of(x).is_cpu();
+    if (!r.channels_last) return apply<Resize>(r, x);
+    const X y = apply<Resize>(r, x.movedim(axis, -1)).movedim(-1, axis);
+    return is_many ? y : y.contiguous();
 }
 
 } // namespace detail
@@ -200,7 +224,7 @@ template <class X>
 [[nodiscard]] detail::Joint<X> interpolate(const X& x, const Dims& size, Interpolation mode = Interpolation::Nearest,
                                            Flag align_corners = false) {
     const detail::Call call("interpolate", x);
-    return detail::apply<detail::Resize>(detail::resizing(detail::shape_of(x), size, nullptr, mode, align_corners), x);
+    return detail::resized(detail::resizing(detail::shape_of(x), size, nullptr, mode, align_corners), x);
 }
 
 /// `Factor` is deduced, so that braces always mean a size.
@@ -208,7 +232,7 @@ template <class X, class Factor, detail::Require<std::is_same_v<Factor, ScaleFac
 [[nodiscard]] detail::Joint<X> interpolate(const X& x, const Factor& factor,
                                            Interpolation mode = Interpolation::Nearest, Flag align_corners = false) {
     const detail::Call call("interpolate", x);
-    return detail::apply<detail::Resize>(detail::resizing(detail::shape_of(x), 0, &factor, mode, align_corners), x);
+    return detail::resized(detail::resizing(detail::shape_of(x), 0, &factor, mode, align_corners), x);
 }
 
 /// `interpolate` as a layer.
@@ -216,6 +240,8 @@ class Upsample : public detail::Layer<Upsample> {
 public:
     explicit Upsample(const Dims& size, Interpolation mode = Interpolation::Nearest, Flag align_corners = false)
         : size_(size), mode_(mode), align_corners_(align_corners) {}
+    // Without this, `Upsample({8})` could also mean a copy of `Upsample(8)`.
+    NABLA_LAZY explicit Upsample(std::initializer_list<Integer> size) : Upsample(detail::listed_extents(size)) {}
     template <class Factor, detail::Require<std::is_same_v<Factor, ScaleFactor>> = 0>
     explicit Upsample(const Factor& factor, Interpolation mode = Interpolation::Nearest, Flag align_corners = false)
         : factor_(factor), has_factor_(true), mode_(mode), align_corners_(align_corners) {}

@@ -56,7 +56,7 @@ public:
     /// Adds keys (..., tokens, depth) and values (..., tokens, width). It copies only these.
     nn::KeysAndValues append(const Var& new_keys, const Var& new_values) {
         const Call call("KVCache::append", new_keys, new_values);
-        if (new_keys.requires_grad() || new_values.requires_grad())
+        if (is_recording && (new_keys.requires_grad() || new_values.requires_grad()))
             fail<Error>("a cache passes no gradient on; decode under NoGrad, or append detach() of each");
         const Tensor &k = value_of(new_keys), &v = value_of(new_values);
         if (k.rank() < 2 || v.rank() < 2 || shape_of(k)[-2] != shape_of(v)[-2])

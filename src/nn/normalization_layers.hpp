@@ -18,12 +18,6 @@ NABLA_LAZY Var norm_weight(const Dims& shape, double eps) {
     return Var::ones(shape);
 }
 
-NABLA_LAZY Dims listed_extents(std::initializer_list<Integer> extents) {
-    Dims dims;
-    for (const Integer extent : extents) dims.push_back(extent);
-    return dims;
-}
-
 namespace bases {
 
 /// Ioffe and Szegedy, "Batch normalization", 2015. A channel has `Rank` axes; with one, it may also have none.

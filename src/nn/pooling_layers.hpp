@@ -72,6 +72,8 @@ public:
         if (size.rank() != 1 && size.rank() != Rank) fail<ShapeError>("the size cannot be ", size);
         for (const Index extent : size) require_positive("the size", extent);
     }
+    // Without this, `({8})` could also mean a copy of the layer that `(8)` makes.
+    explicit AdaptivePoolLayer(std::initializer_list<Integer> size) : AdaptivePoolLayer(listed_extents(size)) {}
 
     template <class X>
     [[nodiscard]] Joint<X> forward(const X& x) const {

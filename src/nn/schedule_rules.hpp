@@ -187,6 +187,11 @@ struct PlateauRule : ScheduleRule {
             fail<Error>("the factor must be in [0, 1), and no other option negative");
     }
 
+    template <class X>
+    For<double, X> next_lr(const Progress& now, const X& metric) {
+        return next_lr(now, metric.item());
+    }
+
     /// A metric that is not finite is no improvement.
     NABLA_LAZY double next_lr(const Progress& now, double metric) {
         const double margin = maximize ? threshold : -threshold;

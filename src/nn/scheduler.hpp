@@ -68,7 +68,7 @@ public:
         rule.check();
         Optimizer::require_rate(initial);
         move_to(saved.count("last_epoch"), rate, rule);
-        initial_lr_ = initial;
+        initial_lr_ = Scheduled::link_in(link_).initial_lr = initial;
     }
 
 protected:

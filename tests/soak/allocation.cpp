@@ -118,6 +118,29 @@ TEST_CASE("optimizers") {
     sweep_optimizer<optim::LBFGS>("LBFGS");
 }
 
+/// An optimizer's first scheduler, or with `loads` the state of a later one.
+struct Scheduling : Training<optim::SGD> {
+    std::optional<optim::OneCycleLR> scheduler;
+    TensorMap saved;
+
+    explicit Scheduling(bool loads) : Training(0) {
+        if (!loads) return;
+        saved = scheduler.emplace(optimizer, 0.5, 10).state_dict();
+        scheduler->step();
+    }
+    void run() override {
+        if (saved.empty()) scheduler.emplace(optimizer, 0.5, 10);
+        else scheduler->load_state_dict(saved);
+    }
+    Snapshot state() const override {
+        return Snapshot::of(optimizer.state_dict(), scheduler ? scheduler->state_dict() : TensorMap());
+    }
+};
+
+TEST_CASE("a scheduler") {
+    for (const bool loads : {false, true}) sweep<Scheduling>("OneCycleLR", loads);
+}
+
 TEST_CASE("a training step") { sweep<WholeStep<optim::SGD>>("SGD", 0); }
 
 /// One call on a model, which must keep all of it: buffers, streams and gradients too.
@@ -165,6 +188,30 @@ TEST_CASE("calls that change a model") {
     sweep<ModelCall>(
         "backward through all layers", +[](ModelCall& c) { (c.loss = c.model.loss(0)).backward(true); },
         +[](ModelCall& c) { c.loss.backward(true); });
+}
+
+/// One call on a cache, of which a view is alive.
+struct CacheCall : Trial {
+    using Function = void (*)(nn::KVCache&, const Tensor&);
+    nn::KVCache cache{8};
+    Tensor tokens = Random(0).normal({2, 3, 4}), held;
+    Function function;
+
+    CacheCall(bool is_empty, Function call) : function(call) {
+        if (!is_empty) held = cache.append(tokens, -tokens).keys;
+    }
+    void run() override { function(cache, tokens); }
+    Snapshot state() const override { return Snapshot::of(cache.keys(), cache.values(), held); }
+};
+
+TEST_CASE("a KVCache") {
+    for (const bool is_empty : {true, false})
+        sweep<CacheCall>(
+            "append", is_empty, +[](nn::KVCache& cache, const Tensor& x) { cache.append(x, x); });
+    sweep<CacheCall>(
+        "truncate", false, +[](nn::KVCache& cache, const Tensor&) { cache.truncate(1); });
+    sweep<CacheCall>(
+        "copy", false, +[](nn::KVCache& cache, const Tensor&) { cache = nn::KVCache(cache); });
 }
 
 // Operations
@@ -320,6 +367,11 @@ TEST_CASE("loaders") {
     sweep_load("load_npz, compressed", [] { return load_npz("tests/data/compressed.npz")["zeros"][0]; });
     sweep_load("load_npz, with strings", [] { return load_npz("tests/data/mixed.npz"); });
     sweep_load("load_safetensors, in shards", [] { return load_safetensors("tests/data/shards.index.json"); });
+    const std::string table = "Gr\xf6\xdf"
+                              "e;\"a \"\"b\"\"\";kind\n1,5;2;dog\n3;4;cat\n";
+    sweep_load("load_csv", [&] {
+        return loaded(try_load_csv(table.data(), table.size(), CsvOptions().columns({1, 0}).labels("Kind"))).values;
+    });
     if (is_quick) return;
     SWEEP_LOADER(load_npz, "compressed.npz")
     SWEEP_LOADER(load_npz, "types.npz")
@@ -353,6 +405,12 @@ TEST_CASE("savers") {
     for (const bool replaces : {false, true}) {
         sweep<Save>(
             "save_npy", replaces, +[](const std::string& to, const TensorMap& x) { save_npy(to, x["a"]); });
+        sweep<Save>(
+            "save_npz", replaces, +[](const std::string& to, const TensorMap& x) { save_npz(to, x); });
+        sweep<Save>(
+            "save_csv", replaces, +[](const std::string& to, const TensorMap& x) {
+                save_csv(to, x["a"], {"x", "y", "z"});
+            });
         sweep<Save>(
             "save_safetensors", replaces, +[](const std::string& to, const TensorMap& x) {
                 save_safetensors(to, x, {{"format", "pt"}});

@@ -204,27 +204,53 @@ void resample_planes(const T* input, T* output, Index planes, const SparseMatrix
     resample_by_elements(input, output, planes, down, across);
 }
 
+/// The same for images of shape (height, width, channels). A pixel is a run of elements, so nothing is transposed: the
+/// pixels of an image are the rows that one matrix multiplies, the Kronecker product of the two.
+template <class T>
+void resample_pixels(const T* input, T* output, Index images, Index channels, const SparseMatrix<T>& down,
+                     const SparseMatrix<T>& across) {
+    SparseMatrix<T> both(down.rows * across.rows, down.columns * across.columns, down.size() * across.size());
+    Index size = both.starts[0] = 0;
+    for (Index row = 0, pixel = 0; row < down.rows; ++row)
+        for (Index column = 0; column < across.rows; ++column, both.starts[++pixel] = size)
+            for (const auto *y = down.row(row), *const y_end = down.row(row + 1); y != y_end; ++y)
+                for (const auto *x = across.row(column), *const x_end = across.row(column + 1); x != x_end; ++x)
+                    both.entries[size++] = {static_cast<std::int32_t>(y->column * across.columns + x->column),
+                                            y->weight * x->weight};
+    parallel_ranges(images * both.rows, channels * divide_up(size, 2 * both.rows), [&](Index begin, Index end) {
+        while (begin < end) {
+            const Index first = begin % both.rows, count = std::min(end - begin, both.rows - first);
+            multiply_band(both, {first, count, 0, both.columns}, input + begin / both.rows * both.columns * channels,
+                          output + begin * channels, channels, 1);
+            begin += count;
+        }
+    });
+}
+
 /// The input element that each output along an axis copies.
 struct Picks {
     Index inputs, outputs;
     Workspace<std::int32_t> sources;
 };
 
-/// The same where each output is a copy of one input, for elements of any dtype with this size.
+/// The same where each output is a copy of one input, for elements or pixels of `size` bytes. `Size` is that too,
+/// or 0 if it is not known to the compiler.
 template <std::size_t Size>
-void pick_from_planes(const char* input, char* output, Index planes, const Picks& down, const Picks& across) {
-    parallel_ranges(planes * down.outputs, 2 * across.outputs, [&](Index begin, Index end) {
-        const std::size_t count = to_size(across.outputs), bytes = count * Size;
+void pick_from_planes(const char* input, char* output, Index planes, Index size, const Picks& down,
+                      const Picks& across) {
+    parallel_ranges(planes * down.outputs, (2 + size / 16) * across.outputs, [&](Index begin, Index end) {
+        const std::size_t step = Size != 0 ? Size : to_size(size), count = to_size(across.outputs),
+                          bytes = count * step;
         const std::int32_t* const sources = across.sources.data();
         const char* previous = nullptr;
         char* to = output + to_size(begin) * bytes;
         for (Index plane = begin / down.outputs, row = begin % down.outputs; begin < end; ++begin, to += bytes) {
-            const char* const from = input + to_size((plane * down.inputs + down.sources[row]) * across.inputs) * Size;
+            const char* const from = input + to_size((plane * down.inputs + down.sources[row]) * across.inputs) * step;
             if (std::exchange(previous, from) == from) {
                 std::memcpy(to, to - bytes, bytes);
             } else {
                 const auto copy = [&](std::size_t i) {
-                    std::memcpy(to + i * Size, from + static_cast<std::size_t>(sources[i]) * Size, Size);
+                    std::memcpy(to + i * step, from + static_cast<std::size_t>(sources[i]) * step, step);
                 };
                 std::size_t i = 0;
                 for (; i + 4 <= count; i += 4) {

@@ -75,7 +75,7 @@ template <class X>
 }
 
 template <class X, std::size_t N, detail::Require<N == 2> = 0>
-[[nodiscard]] detail::Joint<X> max_pool2d(const X& x, const std::int64_t (&kernel)[N]) {
+[[nodiscard]] detail::Joint<X> max_pool2d(const X& x, const Integer (&kernel)[N]) {
     return x.max_pool2d(kernel);
 }
 
@@ -110,7 +110,7 @@ template <class X>
 }
 
 template <class X, std::size_t N, detail::Require<N == 2> = 0>
-[[nodiscard]] detail::Joint<X> avg_pool2d(const X& x, const std::int64_t (&kernel)[N]) {
+[[nodiscard]] detail::Joint<X> avg_pool2d(const X& x, const Integer (&kernel)[N]) {
     return x.avg_pool2d(kernel);
 }
 

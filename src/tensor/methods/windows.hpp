@@ -41,8 +41,8 @@ public:
     [[nodiscard]] Self max_pool2d(Integer kernel) const { return max_pool2d(kernel, kernel); }
     [[nodiscard]] Self max_pool2d(Integer kernel, Integer stride, Integer padding = 0) const;
     template <std::size_t N, Require<N == 2> = 0>
-    [[nodiscard]] Self max_pool2d(const Index (&kernel)[N]) const {
-        return max_pool2d({kernel[0], kernel[1]}, {});
+    [[nodiscard]] Self max_pool2d(const Integer (&kernel)[N]) const {
+        return max_pool2d({kernel[0].value, kernel[1].value}, {});
     }
     [[nodiscard]] Self max_pool2d(const Dims& kernel, const PoolOptions& options) const;
     [[nodiscard]] Self max_pool1d(Integer kernel) const { return max_pool1d(kernel, kernel); }
@@ -51,8 +51,8 @@ public:
     [[nodiscard]] Self avg_pool2d(Integer kernel) const { return avg_pool2d(kernel, kernel); }
     [[nodiscard]] Self avg_pool2d(Integer kernel, Integer stride, Integer padding = 0) const;
     template <std::size_t N, Require<N == 2> = 0>
-    [[nodiscard]] Self avg_pool2d(const Index (&kernel)[N]) const {
-        return avg_pool2d({kernel[0], kernel[1]}, {});
+    [[nodiscard]] Self avg_pool2d(const Integer (&kernel)[N]) const {
+        return avg_pool2d({kernel[0].value, kernel[1].value}, {});
     }
     [[nodiscard]] Self avg_pool2d(const Dims& kernel, const PoolOptions& options) const;
     [[nodiscard]] Self avg_pool1d(Integer kernel) const { return avg_pool1d(kernel, kernel); }

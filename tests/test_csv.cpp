@@ -266,6 +266,7 @@ TEST_CASE("csv: a save gives back every value and name") {
                                {"sep=;", "'a"},
                                {"1st", "2nd"},
                                {"1,5", "2"},
+                               {"−2z", "\5"},
                                {}}) {
         save_csv(path, tensor({{1, 234}, {5, 678}}), names);
         const auto [values, back] = load_csv(path);

@@ -47,10 +47,12 @@ NABLA_LAZY void add_float(Message& text, std::uint64_t bits, const FloatFormat<>
 /// Names that are all plain words go without quotes. Otherwise all are quoted, which also marks numbers as names.
 NABLA_LAZY void write_csv_header(Output<>& output, const List<Text>& names) {
     bool is_plain = true;
-    for (const std::string_view name : names)
-        is_plain = is_plain && !needs_apostrophe(name) && !is_mark(name[0]) && !is_digit(name[0]) &&
+    for (const std::string_view name : names) {
+        const CsvNumber<> number(name, 0, 0);
+        is_plain = is_plain && !needs_apostrophe(name) && may_be_name(name) && !is_mark(name[0]) &&
                    name.find_first_of(",;=\" \t\r\n\xef") == std::string_view::npos &&
-                   CsvNumber<>(name, 0, 0).kind == CsvNumber<>::Kind::Other;
+                   number.kind == CsvNumber<>::Kind::Other && !number.starts_with_digits;
+    }
     for (const Text& name : names) {
         output.write(is_plain ? "" : needs_apostrophe(name) ? "\"'" : "\"");
         for (const char& c : name) output.write(c == '"' ? "\"\"" : std::string_view(&c, 1));

@@ -8262,6 +8262,13 @@ struct Histogram {
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Histogram) NABLA_TAG_COPIES(Histogram) NABLA_TAG_DESTRUCTOR(Histogram)) };
 
 namespace detail {
+
+/// Tensor or Var, for several `q` of `quantile`: one of those, braces or a vector.
+template <class Q>
+using Levels =
+    std::conditional_t<std::is_same_v<Q, std::initializer_list<double>> || std::is_same_v<Q, std::vector<double>>,
+                       Tensor, Q>;
+
 namespace bases {
 
 template <class Self>
@@ -8296,6 +8303,11 @@ public:
     [[nodiscard]] NABLA_TAG Self median(const Axes& axes, Flag keep_dims = false) const;
     [[nodiscard]] NABLA_TAG Self quantile(double q) const;
     [[nodiscard]] NABLA_TAG Self quantile(double q, const Axes& axes, Flag keep_dims = false) const;
+    /// Several at once, along a new first axis.
+    template <class Q = std::initializer_list<double>>
+    [[nodiscard]] NABLA_TAG Joint<Self, Levels<Q>> quantile(const Q& q) const;
+    template <class Q = std::initializer_list<double>>
+    [[nodiscard]] NABLA_TAG Joint<Self, Levels<Q>> quantile(const Q& q, const Axes& axes, Flag keep_dims = false) const;
     [[nodiscard]] NABLA_TAG Self sum_axis0() const { return sum(0); }
 
     // Scans.
@@ -8446,8 +8458,8 @@ public:
     [[nodiscard]] NABLA_TAG Self max_pool2d(Integer kernel) const { return max_pool2d(kernel, kernel); }
     [[nodiscard]] NABLA_TAG Self max_pool2d(Integer kernel, Integer stride, Integer padding = 0) const;
     template <std::size_t N, Require<N == 2> = 0>
-    [[nodiscard]] NABLA_TAG Self max_pool2d(const Index (&kernel)[N]) const {
-        return max_pool2d({kernel[0], kernel[1]}, {});
+    [[nodiscard]] NABLA_TAG Self max_pool2d(const Integer (&kernel)[N]) const {
+        return max_pool2d({kernel[0].value, kernel[1].value}, {});
     }
     [[nodiscard]] NABLA_TAG Self max_pool2d(const Dims& kernel, const PoolOptions& options) const;
     [[nodiscard]] NABLA_TAG Self max_pool1d(Integer kernel) const { return max_pool1d(kernel, kernel); }
@@ -8456,8 +8468,8 @@ public:
     [[nodiscard]] NABLA_TAG Self avg_pool2d(Integer kernel) const { return avg_pool2d(kernel, kernel); }
     [[nodiscard]] NABLA_TAG Self avg_pool2d(Integer kernel, Integer stride, Integer padding = 0) const;
     template <std::size_t N, Require<N == 2> = 0>
-    [[nodiscard]] NABLA_TAG Self avg_pool2d(const Index (&kernel)[N]) const {
-        return avg_pool2d({kernel[0], kernel[1]}, {});
+    [[nodiscard]] NABLA_TAG Self avg_pool2d(const Integer (&kernel)[N]) const {
+        return avg_pool2d({kernel[0].value, kernel[1].value}, {});
     }
     [[nodiscard]] NABLA_TAG Self avg_pool2d(const Dims& kernel, const PoolOptions& options) const;
     [[nodiscard]] NABLA_TAG Self avg_pool1d(Integer kernel) const { return avg_pool1d(kernel, kernel); }
@@ -8683,7 +8695,7 @@ struct alignas(alignment) Body {
     Owners owners;
     DType dtype;
     bool contiguous = true;
-    bool borrowed = false; ///< the elements belong to the user, and are never written
+    bool borrowed = false; ///< the elements are never written: they belong to the user, or overlap each other
     Body* base = nullptr;
     char* data;
     Shape shape;
@@ -8988,7 +9000,12 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Inputs) NABLA_TAG_COPIES(Inputs) NABLA
 
 /// Describes an output before it exists. The default is for an output that is not wanted, and stays undefined.
 struct Spec {
-    enum class Memory : std::uint8_t { Omitted, New, View };
+    enum class Memory : std::uint8_t {
+        Omitted,
+        New,
+        View,
+        OverlappingView, ///< it shows some elements more than once, so its `eval` must mark it as never to be written
+    };
 
     NABLA_TAG Spec() {} // NOLINT(modernize-use-equals-default): GCC would first clear all of it with a slow string instruction
 
@@ -13132,10 +13149,16 @@ private:
     Tensor* input_;
     Tensor* loser_;
 };
+#endif
 
+NABLA_LAZY NABLA_TAG NABLA_INLINE Tensor view(const Tensor& source, const Spec& spec) {
+    return view(source, spec.shape, spec.strides, spec.offset);
+}
+
+#ifndef NABLA_DECLARATIONS_ONLY
 NABLA_LAZY NABLA_TAG NABLA_INLINE Tensor make_output(const Spec& spec, const Inputs& inputs) {
     if (spec.memory == Spec::Memory::Omitted) return {};
-    if (spec.memory == Spec::Memory::View) return view(inputs[0], spec.shape, spec.strides, spec.offset);
+    if (spec.memory != Spec::Memory::New) return view(inputs[0], spec);
     return uninitialized(spec.shape, spec.dtype, spec.device.value_or(device_of_inputs(inputs)));
 }
 #endif
@@ -13430,7 +13453,7 @@ template <class T>
 NABLA_TAG void add_extents(Dims& extents, const std::vector<T>* values) {
     const std::size_t size = values ? values->size() : 0;
     extents.push_back(to_index(size));
-    if constexpr (vector_depth < T >> 0) add_extents(extents, size > 0 ? values->data() : nullptr);
+    if constexpr (vector_depth<T> != 0) add_extents(extents, size > 0 ? values->data() : nullptr);
 }
 
 /// This comes before any allocation, since the first vectors may promise far more numbers than there are.
@@ -13438,14 +13461,14 @@ template <class T>
 NABLA_TAG void require_even(const std::vector<T>& values, const Shape& shape, int depth = 0) {
     if (to_index(values.size()) != shape[depth])
         fail<ShapeError>("the vectors are ragged at depth ", depth, "; the first ones give shape ", shape);
-    if constexpr (vector_depth < T >> 0)
+    if constexpr (vector_depth<T> != 0)
         for (const T& inner : values) require_even(inner, shape, depth + 1);
 }
 
 /// Writes the numbers from `to` on, and returns where they end.
 template <class T>
 NABLA_TAG char* write_numbers(char* to, DType dtype, const std::vector<T>& values) {
-    if constexpr (vector_depth < T >> 0) {
+    if constexpr (vector_depth<T> != 0) {
         for (const T& inner : values) to = write_numbers(to, dtype, inner);
     } else {
         static_assert(std::is_arithmetic_v<T>, "a tensor holds numbers; stack joins tensors");
@@ -19275,6 +19298,22 @@ struct Copysign : Elementwise<2, Typing::Float, Keep::Both, 2> {
 #endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Copysign) NABLA_TAG_COPIES(Copysign) NABLA_TAG_DESTRUCTOR(Copysign)) };
 
+/// The operands are x, what stands for NaN, and what for infinity. That takes a minus along.
+struct NanToNum : Elementwise<3, Typing::Float, Keep::Inputs, 2> {
+    static constexpr OpNames names{89, "nan_to_num"};
+    NABLA_GLSL("is_finite(x) ? x : is_nan(x) ? y : is_less(0, x) ? z : -z");
+#ifndef NABLA_DECLARATIONS_ONLY
+    template <class V>
+    NABLA_TAG NABLA_INLINE static V forward(const V& x, const V& nan, const V& posinf) {
+        return V::select(x.is_finite(), x, V::select(x.is_nan(), nan, V::select(x > 0, posinf, -posinf)));
+    }
+    template <class X>
+    NABLA_TAG static X gradient(Saved<X>& s) {
+        return where(s.x.isfinite(), std::move(s.upstream), 0);
+    }
+#endif
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(NanToNum) NABLA_TAG_COPIES(NanToNum) NABLA_TAG_DESTRUCTOR(NanToNum)) };
+
 /// Bounds that are tensors get the gradient where they are picked.
 struct ClampByTensors : Clamp {
     using SameValuesAs = Clamp;
@@ -19308,14 +19347,13 @@ NABLA_TAG Self Operations<Self>::nan_to_num(Scalar nan, std::optional<Scalar> po
     const Call call("nan_to_num", self());
     const DType dtype = body(self()).dtype;
     if (!is_float(dtype)) return self();
-    const double infinite = positive_infinity<double>();
     const double largest = dtype == DType::F64   ? 0x1.fffffffffffffp1023
                            : dtype == DType::F32 ? 0x1.fffffep127
                            : dtype == DType::F16 ? 65504
                                                  : 0x1.fep127;
-    Self result = where(isnan(), nan, self());
-    result = where(eq(infinite), posinf ? *posinf : largest, std::move(result));
-    return where(eq(-infinite), neginf ? *neginf : -largest, std::move(result));
+    Self result = elementwise<op::NanToNum, Self>(self(), nan, posinf ? *posinf : largest).dtype(dtype);
+    if (!posinf && !neginf) return result;
+    return where(eq(-positive_infinity<double>()), neginf ? *neginf : -largest, std::move(result));
 }
 
 } // namespace nabla::detail
@@ -24480,6 +24518,53 @@ NABLA_TAG Self ReductionMethods<Self>::cumsum(Axis axis) const {
 // Regular parts of a tensor: slices and diagonals. `Extract` takes a part out, and `Embed` puts one into a larger
 // tensor.
 
+// ---- src/ops/in_place.hpp ----
+// Changing a part of a tensor in place while the tape runs.
+//
+// `apply` reuses no input of a recorded operation, since the tape may want its value. But n changes to small parts
+// would then copy the whole n times, and the rules of such changes read no value.
+
+namespace nabla::detail {
+
+/// Makes the node first and runs the operation off the tape. So an error leaves the first input as it was.
+NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE NABLA_NOINLINE Var record_then_apply(const Primitive& primitive, Bytes attributes, Inputs inputs,
+                                                const char* name)
+#ifdef NABLA_DECLARATIONS_ONLY
+;
+#else
+{
+    // A tracer must hear of the node together with the operation, and the node of a small value notes its elements.
+    if (Tracer::current || shape_of(inputs[0]).numel() <= Preview::capacity || !should_record(inputs))
+        return results_of<Var>(primitive, attributes, inputs, name);
+    Var result;
+    Tensor output = inputs[0]; // for now, it only tells the node its shape, dtype and device
+    Application a{primitive, attributes, inputs, &output, name};
+    a.handle = &result;
+    if (Node* const node = add_node(a)) node->begin()->value.close();
+    output.close();
+    apply(a);
+    Access::own_value(result) = std::move(output);
+    return result;
+}
+#endif
+NABLA_COMPILED_ONCE(Var record_then_apply(const Primitive&, Bytes, Inputs, const char*));
+
+/// `apply_as` for a linear primitive whose output is `whole` with a part changed. If nobody else sees the memory of
+/// `whole`, the output takes it over.
+template <class P, class X, class... Others>
+NABLA_TAG Joint<X> apply_in_place(const char* name, const typename P::Attributes& attributes, X&& whole,
+                        const Others&... others) {
+    static_assert(P::keep == Keep::Nothing && P::reusable_inputs == 1 && sizeof...(Others) + 1 == P::inputs);
+    if constexpr (is_var<X>) {
+        const Operand operands[] = {std::forward<X>(whole), others...};
+        return record_then_apply(primitive_of<P, Var>(), {&attributes, sizeof attributes}, {operands, P::inputs}, name);
+    } else {
+        return apply_as<P>(name, attributes, std::forward<X>(whole), others...);
+    }
+}
+
+} // namespace nabla::detail
+
 namespace nabla::detail {
 
 /// Some of a tensor's elements, of which strides can make a view.
@@ -24508,10 +24593,7 @@ struct Part {
     }
 
     /// For an `eval` to write through.
-    NABLA_LAZY NABLA_TAG Tensor view_in(const Tensor& whole) const {
-        const Spec spec = spec_in(whole);
-        return view(whole, spec.shape, spec.strides, spec.offset);
-    }
+    NABLA_LAZY NABLA_TAG Tensor view_in(const Tensor& whole) const { return view(whole, spec_in(whole)); }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Part) NABLA_TAG_COPIES(Part) NABLA_TAG_DESTRUCTOR(Part)) };
 
 NABLA_TAG inline Part slice_part(Index axis, Index start, Index count, Index step = 1) {
@@ -24556,7 +24638,7 @@ NABLA_PRIMITIVE(AddToPart);
 
 template <class>
 NABLA_TAG Var Extract::gradient(const Part& part, Step& step) {
-    return apply<AddToPart>(part, step.take_total(0), step.upstream);
+    return apply_in_place<AddToPart>(AddToPart::name, part, step.take_total(0), step.upstream);
 }
 #endif
 
@@ -25377,11 +25459,18 @@ NABLA_TAG Tensor IndexMethods<Self>::one_hot(Integer classes, DType dtype) const
 namespace nabla::detail {
 namespace op {
 
+/// An unsigned number beyond I64 counts as a float, which would make for a puzzling error.
+NABLA_LAZY NABLA_TAG void refuse_huge_numbers(const Operand* operands) {
+    for (int i = 0; operands && i < 2; ++i)
+        if (!operands[i].tensor && operands[i].number.as<double>() >= 0x1p63)
+            fail<DTypeError>("the number does not fit I64; cast it to std::int64_t, which keeps its bits");
+}
+
 struct Bitwise : Elementwise<2, Typing::Bits>, OftenOnMasks {
-    NABLA_TAG static void check(const Operand*, DType result) {
-        if (is_float(result))
-            fail<DTypeError>(
-                "it takes Bool and integers, not floats; compare first, in parentheses: (a > 0) & (b > 0)");
+    NABLA_TAG static void check(const Operand* operands, DType result) {
+        if (!is_float(result)) return;
+        refuse_huge_numbers(operands);
+        fail<DTypeError>("it takes Bool and integers, not floats; compare first, in parentheses: (a > 0) & (b > 0)");
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Bitwise) NABLA_TAG_COPIES(Bitwise) NABLA_TAG_DESTRUCTOR(Bitwise)) };
 
@@ -25420,7 +25509,8 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(BitwiseXor) NABLA_TAG_COPIES(BitwiseXo
 
 /// As in PyTorch, a count that is negative or too large shifts every bit out.
 struct Shift : Elementwise<2, Typing::Bits> {
-    NABLA_TAG static void check(const Operand*, DType result) {
+    NABLA_TAG static void check(const Operand* operands, DType result) {
+        if (is_float(result)) refuse_huge_numbers(operands);
         if (category(result) != 1) fail<DTypeError>("it takes integers, not ", is_float(result) ? "floats" : "Bool");
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Shift) NABLA_TAG_COPIES(Shift) NABLA_TAG_DESTRUCTOR(Shift)) };
@@ -26456,7 +26546,10 @@ NABLA_TAG Joint<Self, Weights> ReductionMethods<Self>::bincount(const Weights& w
             fail<ShapeError>("the numbers must be finite, and none negative");
         count = NABLA_STD::min(convert<Index>(highest), max_index - 1) + 1;
     }
-    return totals_by_bin(numbers, weights, NABLA_STD::max(count, min_length.value));
+    // However many bins there are, one may get nearly all weights, and F32 would round the later ones away.
+    const DType dtype = compute_type(body(weights).dtype);
+    return totals_by_bin(numbers, is_float(dtype) ? weights.f64() : weights, NABLA_STD::max(count, min_length.value))
+        .dtype(dtype);
 }
 
 template <class Self>
@@ -28290,6 +28383,7 @@ namespace nabla::detail::NABLA_ISA::fourier {
 NABLA_TAG NABLA_INLINE Index place_of(Index point, const Index* order, Index width) {
     return order ? order[point] : 2 * point * width;
 }
+#endif
 
 /// Signals of `size` numbers each, one behind the other. The numbers are pairs, or else real parts alone.
 template <class T>
@@ -28299,6 +28393,7 @@ struct Rows {
     bool is_real;
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Rows) NABLA_TAG_COPIES(Rows) NABLA_TAG_DESTRUCTOR(Rows)) };
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Transposing a square of numbers puts each row in a lane. Lanes that are left over repeat the last row. The last
 /// square is filled up with zeros, so the bundle has room for as many further points as it has lanes.
 struct LoadRows {
@@ -28314,7 +28409,10 @@ struct LoadRows {
                 square[i] = V::load(rows.data + NABLA_STD::min<Index>(i, rows.count - 1) * rows.size + at, numbers);
             V::transpose(square);
             NABLA_UNROLL
-            for (int i = 0; i < V::width; ++i, bundle += step) square[i].store(bundle);
+            for (int i = 0; i < V::width; ++i, bundle += step) {
+                square[i].store(bundle);
+                if (rows.is_real) V(0).store(bundle + V::width);
+            }
         }
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(LoadRows) NABLA_TAG_COPIES(LoadRows) NABLA_TAG_DESTRUCTOR(LoadRows)) };
@@ -28419,6 +28517,25 @@ struct Blend {
         }
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Blend) NABLA_TAG_COPIES(Blend) NABLA_TAG_DESTRUCTOR(Blend)) };
+
+/// Of the points k and n - k, for an odd n, takes the one that stands first, and gives the other its conjugate. With
+/// `as_hartley` each of the two then becomes a real number: its real part less its imaginary part.
+struct Mirror {
+    template <class V, class T>
+    NABLA_TAG NABLA_INLINE static void run(T* bundle, const Index* order, Index n, bool as_hartley) {
+        for (Index k = 1; 2 * k < n; ++k) {
+            const Index low = place_of(k, order, V::width), high = place_of(n - k, order, V::width);
+            T *const known = bundle + NABLA_STD::min(low, high), *const image = bundle + NABLA_STD::max(low, high);
+            const Complex<V> z = load_point<V>(known);
+            if (as_hartley) {
+                store_point(known, Complex<V>{z.re - z.im, 0});
+                store_point(image, Complex<V>{z.re + z.im, 0});
+            } else if (high < low) { // the upper half of a spectrum is left out anyway
+                store_point(image, z.conjugate());
+            }
+        }
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Mirror) NABLA_TAG_COPIES(Mirror) NABLA_TAG_DESTRUCTOR(Mirror)) };
 #endif
 
 } // namespace nabla::detail::NABLA_ISA::fourier
@@ -28476,13 +28593,19 @@ NABLA_TAG NABLA_INLINE void butterfly(Complex<V>* z) {
     } else {
         // Cosines weigh the sums of opposite points, and sines their differences. That gives two results at once.
         constexpr int half = Radix / 2;
-        // The cosines and sines of the multiples of a third, a fifth and a seventh of a turn.
-        constexpr Complex<double> turns[3][3] = {
+        // The cosines and sines of the multiples of a third, a fifth, a seventh and an eleventh of a turn.
+        constexpr Complex<double> all_turns[4][5] = {
             {{-0.5, 0.8660254037844386}},
             {{0.30901699437494745, 0.9510565162951535}, {-0.8090169943749475, 0.5877852522924731}},
             {{0.6234898018587335, 0.7818314824680298},
              {-0.2225209339563144, 0.9749279121818236},
-             {-0.9009688679024191, 0.4338837391175581}}};
+             {-0.9009688679024191, 0.4338837391175581}},
+            {{0.8412535328311812, 0.5406408174555976},
+             {0.41541501300188644, 0.9096319953545183},
+             {-0.14231483827328514, 0.9898214418809327},
+             {-0.6548607339452851, 0.7557495743542583},
+             {-0.9594929736144974, 0.28173255684142967}}};
+        const Complex<double>* const turns = all_turns[Radix == 11 ? 3 : half - 1];
         Complex<V> sums[to_size(half)], gaps[to_size(half)];
         NABLA_UNROLL
         for (int j = 0; j < half; ++j) {
@@ -28492,12 +28615,11 @@ NABLA_TAG NABLA_INLINE void butterfly(Complex<V>* z) {
         }
         NABLA_UNROLL
         for (int q = 1; q <= half; ++q) {
-            Complex<V> even = first.plus(sums[0], turns[half - 1][q - 1].re),
-                       odd = gaps[0] * V(turns[half - 1][q - 1].im);
+            Complex<V> even = first.plus(sums[0], turns[q - 1].re), odd = gaps[0] * V(turns[q - 1].im);
             NABLA_UNROLL
             for (int j = 1; j < half; ++j) {
                 const int angle = (j + 1) * q % Radix;
-                const Complex<double> turn = turns[half - 1][(angle > half ? Radix - angle : angle) - 1];
+                const Complex<double> turn = turns[(angle > half ? Radix - angle : angle) - 1];
                 even = even.plus(sums[j], turn.re);
                 odd = odd.plus(gaps[j], angle > half ? -turn.im : turn.im);
             }
@@ -28511,6 +28633,8 @@ NABLA_TAG NABLA_INLINE void butterfly(Complex<V>* z) {
 struct RunStage {
     template <class V, class T>
     NABLA_TAG NABLA_INLINE static void run(const Stage* stage, const Complex<T>* roots, T* begin, T* end, T* spare) {
+        if constexpr (V::width > 1) // without vectors it would not be worth its code
+            if (stage->radix == 11) return run_unrolled<11, V>(*stage, roots, begin, end);
         switch (stage->radix) {
         case 2: return run_unrolled<2, V>(*stage, roots, begin, end);
         case 3: return run_unrolled<3, V>(*stage, roots, begin, end);
@@ -28607,6 +28731,7 @@ inline constexpr int max_radix = 127;
 /// The radix of the first stage for a length above 1, or 0 if all its prime factors are too large.
 NABLA_TAG inline Index first_radix(Index length) {
     if (length % 4 == 0) return length % 8 != 0 || length % 32 == 16 ? 4 : 8; // 4 by 4 is better than 8 by 2
+    if (length % 5 == 0) return 5; // before 3, so that the blocks fit the first cache sooner
     for (Index radix = 3; radix <= max_radix && radix <= length; radix += 2)
         if (length % radix == 0) return radix;
     return length % 2 == 0 ? 2 : 0;
@@ -28653,6 +28778,17 @@ public:
     NABLA_TAG const Index* order() const { return order_.data(); }
 
     NABLA_TAG void run(T* bundle) const { run_block(0, bundle, length_ * point_, bundle + length_ * point_); }
+
+    /// For real signals of an odd length, whose results k and -k are conjugates. This computes only the one that stands
+    /// first, and so skips the upper half of the blocks that a stage leaves. Its first block is a real signal again.
+    NABLA_TAG void run_real(T* bundle) const {
+        T* const spare = bundle + length_ * point_;
+        for (int i = 0; i < stage_count_; ++i) {
+            const Index radix = stages_[i].radix, part = stages_[i].span * point_;
+            widest_call<RunStage, T>(&stages_[i], roots_.data(), bundle, bundle + radix * part, spare);
+            for (Index block = 1; 2 * block < radix; ++block) run_block(i + 1, bundle + block * part, part, spare);
+        }
+    }
 
 private:
     static constexpr Index most_stages = 28; ///< of any length that fits in memory
@@ -28770,7 +28906,7 @@ namespace nabla::detail::NABLA_ISA::fourier {
 enum class Method : std::uint8_t {
     Direct,    ///< complex, and smooth
     Halved,    ///< real, smooth and even: every two samples count as one complex point
-    Widened,   ///< real, smooth and odd: the samples get imaginary parts of 0
+    Mirrored,  ///< real, smooth and odd: half of the bins are computed, and the others are their mirror images
     Bluestein, ///< any other length
 };
 
@@ -28810,16 +28946,17 @@ public:
         // Bluestein's method transforms twice, so its weights take the scale. An inverse blend gives half of its due.
         if (method_ == Method::Bluestein) scale = 1;
         else if (method_ == Method::Halved && problem.is_inverse) scale *= 2;
+        const bool is_inverse = problem.is_inverse && method_ != Method::Mirrored; // see run_mirrored
         const bool are_few = 3 * count <= lanes_ && length_ >= 8 * lanes_;
         if constexpr (has_vectors)
             if (lanes_ > 1 && (are_few || 2 * length_ * lanes_ * Index{sizeof(T)} > most_bundle_bytes)) {
-                folded_ = FoldedPlan<T>(length_, problem.is_inverse, scale, roots_, lanes_);
+                folded_ = FoldedPlan<T>(length_, is_inverse, scale, roots_, lanes_);
                 is_folded_ = true;
                 lanes_ = 1;
                 bundle_size_ = round_up(2 * length_ + 2, 16);
                 return;
             }
-        bundled_ = BundlePlan<T>(length_, problem.is_inverse, roots_, lanes_);
+        bundled_ = BundlePlan<T>(length_, is_inverse, roots_, lanes_);
         bundle_size_ = bundled_.size();
         store_scale_ = static_cast<T>(scale);
     }
@@ -28834,7 +28971,6 @@ public:
         const Index size = bundles_size() + (is_folded() ? folded_.scratch_size(crew.size()) : 0);
         const Workspace<T> scratch(team.size() * size);
         if (method_ == Method::Halved) prepare_halving();
-        else if (method_ == Method::Widened) prepare_widening();
         else if (method_ == Method::Bluestein) prepare_bluestein(scratch.data(), crew);
         team.run([&](Index task, int worker) {
             for (Index first = task * chunk, last = NABLA_STD::min(count_, first + chunk); first < last; first += lanes_)
@@ -28848,7 +28984,7 @@ private:
 
     NABLA_TAG static Method method_for(const FourierProblem& problem) {
         if (!is_smooth(problem.n)) return Method::Bluestein;
-        return !problem.is_real ? Method::Direct : problem.n % 2 == 0 ? Method::Halved : Method::Widened;
+        return !problem.is_real ? Method::Direct : problem.n % 2 == 0 ? Method::Halved : Method::Mirrored;
     }
 
     /// With the even samples as real parts and the odd ones as imaginary parts, bin k of the signal is a blend of
@@ -28865,12 +29001,6 @@ private:
 
     /// A bin and its mirror image together give twice the real part of what the bin gives alone.
     NABLA_TAG double multiplicity(Index input) const { return problem_.is_to_real() && !problem_.is_own_image(input) ? 2 : 1; }
-
-    NABLA_TAG void prepare_widening() {
-        if (!problem_.is_inverse) return;
-        before_ = Weights(problem_.inputs());
-        for (Index j = 0; j < problem_.inputs(); ++j) before_[j] = rounded<T>({multiplicity(j), 0});
-    }
 
     /// Since j k is ((j + k)^2 - j^2 - k^2) / 2, the transform is a correlation with the chirp exp(-pi i t^2 / n),
     /// between two multiplications by its conjugate. And a correlation is two transforms of any length that is long
@@ -28916,14 +29046,14 @@ private:
         const bool is_halved = method_ == Method::Halved, is_inverse = problem_.is_inverse;
         const Index point = 2 * lanes_, inputs = problem_.inputs();
 
-        const Index filled = problem_.is_from_real() ? 0 : inputs;
-        if (!is_halved) clear(bundle + filled * point, (length_ - filled) * point);
+        if (method_ == Method::Bluestein) clear(bundle + inputs * point, (length_ - inputs) * point);
         load({from, count, problem_.input_size(), problem_.is_from_real() && !is_halved}, bundle);
         if (problem_.is_to_real()) make_real_bins_real(bundle, in_turn);
         if (is_halved && is_inverse) sweep<Blend>(bundle, in_turn, middle_.data(), length_);
-        if (before_.data()) sweep<Weigh>(bundle, in_turn, before_.data(), inputs, in_place);
+        if (method_ == Method::Bluestein) sweep<Weigh>(bundle, in_turn, before_.data(), inputs, in_place);
 
-        transform(bundle, scratch, crew);
+        if (method_ == Method::Mirrored) run_mirrored(bundle, crew);
+        else transform(bundle, scratch, crew);
 
         if (is_halved && !is_inverse) {
             std::memcpy(bundle + length_ * point, bundle, to_size(point) * sizeof(T)); // the transform is periodic
@@ -28936,6 +29066,15 @@ private:
         }
         if (problem_.is_from_real()) make_real_bins_real(bundle, order());
         store(bundle, {to, count, problem_.output_size(), problem_.is_to_real() && !is_halved});
+    }
+
+    /// The inverse is a forward transform too, because the Hartley transform is real, and is its own inverse. See
+    /// Bracewell, "Discrete Hartley Transform" (1983).
+    NABLA_TAG void run_mirrored(T* bundle, const Team& crew) const {
+        if (problem_.is_inverse) sweep<Mirror>(bundle, static_cast<const Index*>(nullptr), length_, true);
+        if (is_folded()) transform(bundle, bundle, crew);
+        else bundled_.run_real(bundle);
+        sweep<Mirror>(bundle, order(), length_, problem_.is_inverse);
     }
 
     /// In an input their imaginary parts do not count, and in an output they would be rounding errors.
@@ -28998,6 +29137,7 @@ NABLA_TAG_COPIES(Transform) NABLA_TAG_DESTRUCTOR(Transform) };
 
 // ---- src/ops/repetition.hpp ----
 // Elements that come again, or come round: tile, repeat_interleave, roll, and padding with a tensor's own elements.
+// Each copies even where a view would do, so that it never depends on an argument whether wrapped memory shows through.
 
 // ---- src/ops/joining.hpp ----
 // concat and stack.
@@ -29136,11 +29276,11 @@ template <class X>
 NABLA_TAG X repeat_blocks(const X& x, int axis, int first_in_block, Index count) {
     const Shape& shape = shape_of(x);
     if (count < 0) fail<ShapeError>("a count cannot be ", count);
-    if (count == 1) return x;
     if (product_overflows(shape[axis], count)) fail<ShapeError>("the repeated extent overflows 64 bits");
     const Index blocks = extent_of(shape, 0, first_in_block), length = extent_of(shape, first_in_block, shape.rank());
     return x.reshape(blocks, 1, length)
         .broadcast_to({blocks, count, length})
+        .clone()
         .reshape(shape.with(axis, shape[axis] * count));
 }
 
@@ -29151,8 +29291,8 @@ NABLA_TAG Self ShapeMethods<Self>::tile(const Dims& counts) const {
     Self result = reshape(shape_of(self()).padded(rank));
     // The last axis goes first, so that the largest copy has the longest runs.
     for (int back = 1; back <= counts.rank(); ++back)
-        result = repeat_blocks(result, rank - back, rank - back, counts[-back]);
-    return result;
+        if (counts[-back] != 1) result = repeat_blocks(result, rank - back, rank - back, counts[-back]);
+    return shape_of(result).numel() == shape_of(self()).numel() ? result.clone() : result;
 }
 
 template <class Self>
@@ -29225,9 +29365,8 @@ NABLA_TAG Self ShapeMethods<Self>::repeat_interleave(const Counts& counts) const
 template <class Self>
 NABLA_TAG Self ShapeMethods<Self>::roll(Integer shift, Axis axis) const {
     const Call call("roll", self());
-    if (is_scalar_along(self(), axis)) return self();
-    const Index extent = shape_of(self())[axis];
-    if (extent == 0 || shift % extent == 0) return self();
+    const Index extent = is_scalar_along(self(), axis) ? 1 : shape_of(self())[axis];
+    if (extent == 0 || shift % extent == 0) return this->clone();
     const Index wrapped = shift % extent + (shift < 0 ? extent : 0), rest = extent - wrapped;
     return join("roll", List<Self>{narrow(axis, rest, wrapped), narrow(axis, 0, rest)}, axis, false);
 }
@@ -29246,7 +29385,7 @@ NABLA_TAG Self ShapeMethods<Self>::roll(const Integers& shifts, const Axes& axes
     Self result = self();
     const Index* axis = axes.begin();
     for (const Integer shift : shifts) result = result.roll(shift, *axis++);
-    return result;
+    return axes.size() == 0 ? result.clone() : result;
 }
 
 template <class Self>
@@ -29299,11 +29438,6 @@ struct SlidingWindows {
         return {whole, x.shape.with(axis, count()).inserted(-1, width),
                 x.strides.with(axis, count() > 1 ? stride * step : stride).inserted(-1, stride), first * stride};
     }
-
-    NABLA_LAZY NABLA_TAG Tensor view_in(const Tensor& whole, Index first, Index width) const {
-        const Spec spec = spec_in(whole, first, width);
-        return view(whole, spec.shape, spec.strides, spec.offset);
-    }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(SlidingWindows) NABLA_TAG_COPIES(SlidingWindows) NABLA_TAG_DESTRUCTOR(SlidingWindows)) };
 
 struct Unfold : Linear<1> {
@@ -29312,18 +29446,14 @@ struct Unfold : Linear<1> {
     using Attributes = SlidingWindows;
 
 #ifndef NABLA_DECLARATIONS_ONLY
-    /// A write to a window would show in those that overlap it. So `eval` makes such a view, and marks it as borrowed:
-    /// that and all views of it are never written.
     NABLA_LAZY NABLA_TAG static Spec infer(const SlidingWindows& windows, const Tensor& x) {
         Spec spec = windows.spec_in(x, 0, windows.size);
-        if (windows.step < windows.size && windows.count() > 1) spec.memory = Spec::Memory::Omitted;
+        if (windows.step < windows.size && windows.count() > 1) spec.memory = Spec::Memory::OverlappingView;
         return spec;
     }
 
-    NABLA_LAZY NABLA_TAG static void eval(const SlidingWindows& windows, const Tensor& x, Tensor& y) {
-        y = windows.view_in(x, 0, windows.size);
-        Access::body(y)->borrowed = true;
-    }
+    /// A write to a window would show in those that overlap it. What is borrowed is never written, nor are its views.
+    NABLA_LAZY NABLA_TAG static void eval(const SlidingWindows&, const Tensor&, Tensor& y) { Access::body(y)->borrowed = true; }
 
     NABLA_LAZY NABLA_TAG static Var gradient(const SlidingWindows& windows, Step& step);
 #endif
@@ -29354,7 +29484,7 @@ struct OverlapAdd : Linear<1> {
                 map_into<op::Add>(place, place, x.select(axis, i).movedim(-1, axis));
             } else {
                 const Index width = NABLA_STD::min(step, size - i * step);
-                const Tensor place = windows.view_in(total, i * step, width);
+                const Tensor place = view(total, windows.spec_in(total, i * step, width));
                 map_into<op::Add>(place, place, x.narrow(-1, i * step, width));
             }
         }
@@ -29558,6 +29688,29 @@ NABLA_TAG Joint<Self, W> SignalMethods<Self>::stft(Integer n, Integer hop, const
     return frames.mul(fitted_window(window, n, body(self()).dtype)).rfft().transpose(-3, -2);
 }
 
+/// Takes each sample's sum of squared weights, and refuses one that is only rounding error. It has no output.
+struct RequireCoverage : Discrete<1> {
+    static constexpr const char* name = "require_coverage";
+
+#ifndef NABLA_DECLARATIONS_ONLY
+    NABLA_LAZY NABLA_TAG static Spec infer(Attributes, const Tensor&) { return {}; }
+
+    NABLA_LAZY NABLA_TAG static void eval(Attributes, const Tensor& coverage, const Tensor&) {
+        const Tensor sums = dense(coverage, DType::F64);
+        const double *const first = elements<double>(sums), *const last = first + shape_of(sums).numel();
+        double largest = 0;
+        for (const double* sum = first; sum != last; ++sum)
+            if (*sum > largest && is_finite_number(*sum)) largest = *sum;
+        const double noise = largest * (body(coverage).dtype == DType::F64 ? 0x1p-104 : 0x1p-46); // epsilon squared
+        for (const double* sum = first; sum != last; ++sum)
+            if (*sum <= noise)
+                fail<ShapeError>("every window is 0 at sample ", sum - first,
+                                 ", which so cannot be recovered; use a shorter hop, or another window");
+    }
+#endif
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(RequireCoverage) NABLA_TAG_COPIES(RequireCoverage) NABLA_TAG_DESTRUCTOR(RequireCoverage)) };
+NABLA_PRIMITIVE(RequireCoverage);
+
 /// The least-squares estimate of Griffin and Lim, "Signal Estimation from Modified Short-Time Fourier Transform"
 /// (1984): the frames are windowed once more and added up, and each sample is divided by the sum of its squared
 /// weights.
@@ -29579,7 +29732,9 @@ NABLA_TAG Joint<X, W> inverse_stft(const X& spectra, Index n, Index hop, const W
         const SlidingWindows windows{shape_of(parts).rank() - 2, extent, n, hop};
         return apply<OverlapAdd>(windows, parts).narrow(-1, n / 2, NABLA_STD::min(length, extent - n / 2));
     };
-    return with_extent(overlapped(pieces).div(overlapped(weights.square().broadcast_to({frames, n}))), -1, length);
+    const W coverage = overlapped(weights.square().broadcast_to({frames, n}));
+    apply<RequireCoverage>({}, coverage);
+    return with_extent(overlapped(pieces).div(coverage), -1, length);
 }
 
 template <class Self>
@@ -29845,10 +30000,7 @@ struct Region {
         return {whole, extents, strides, offset};
     }
 
-    NABLA_LAZY NABLA_TAG Tensor view_in(const Tensor& whole) const {
-        const Spec spec = spec_in(whole);
-        return view(whole, spec.shape, spec.strides, spec.offset);
-    }
+    NABLA_LAZY NABLA_TAG Tensor view_in(const Tensor& whole) const { return view(whole, spec_in(whole)); }
 
     /// `dims`, which belong to the axes of the view, with `others` in the place of the picked ones.
     NABLA_LAZY NABLA_TAG NABLA_NOINLINE Dims replacing(const Dims& dims, const Dims& others) const {
@@ -29976,7 +30128,8 @@ NABLA_PRIMITIVE(AddToRegion);
 
 template <class>
 NABLA_TAG Var Pick::gradient(const Region& region, Step& step) {
-    return apply<AddToRegion>(region, step.take_total(0), step.upstream, step.constant_input(1));
+    return apply_in_place<AddToRegion>(AddToRegion::name, region, step.take_total(0), step.upstream,
+                                       step.constant_input(1));
 }
 #endif
 
@@ -30312,7 +30465,7 @@ NABLA_LAZY NABLA_TAG NABLA_NOINLINE Region region_of(Call& call, const Shape& sh
         ellipses += item.kind == Kind::Ellipsis ? 1 : 0;
     }
     if (ellipses > 1) fail<ShapeError>("there can be only one ellipsis");
-    if (named > shape.rank()) fail<ShapeError>("the indices name ", named, " axes, and the tensor has ", shape.rank());
+    if (named > shape.rank()) fail<ShapeError>("there are too many indices: they need a tensor of rank ", named);
 
     Region region;
     const auto add_axis = [&](Index axis, Index step, Index extent) {
@@ -30443,7 +30596,7 @@ NABLA_TAG void write_part(X& target, const Subscripts& subscripts, X values) {
             target = where(lined_up, value, std::move(target));
         } else {
             const X part = where(lined_up, value, apply<Pick>(region, target, Tensor()));
-            target = apply_as<Put>("set", region, std::move(target), part, Tensor());
+            target = apply_in_place<Put>("set", region, std::move(target), part, Tensor());
         }
         return;
     }
@@ -30456,7 +30609,7 @@ NABLA_TAG void write_part(X& target, const Subscripts& subscripts, X values) {
                          choice.shape);
     if (const Shape flat = region.shape_for(choice.positions); flat != choice.shape)
         source = source.broadcast_to(choice.shape).reshape(flat);
-    target = apply_as<Put>("set", region, std::move(target), source, choice.positions);
+    target = apply_in_place<Put>("set", region, std::move(target), source, choice.positions);
 }
 
 /// A number in the dtype of the tensor that `set` writes it to.
@@ -30685,6 +30838,17 @@ template <class X>
 
 template <class X>
 [[nodiscard]] NABLA_TAG detail::Joint<X> quantile(const X& x, double q, const Axes& axes, Flag keep_dims = false) {
+    return x.quantile(q, axes, keep_dims);
+}
+
+template <class X, class Q = std::initializer_list<double>>
+[[nodiscard]] NABLA_TAG detail::Joint<X, detail::Levels<Q>> quantile(const X& x, const Q& q) {
+    return x.quantile(q);
+}
+
+template <class X, class Q = std::initializer_list<double>>
+[[nodiscard]] NABLA_TAG detail::Joint<X, detail::Levels<Q>> quantile(const X& x, const Q& q, const Axes& axes,
+                                                           Flag keep_dims = false) {
     return x.quantile(q, axes, keep_dims);
 }
 
@@ -31189,7 +31353,7 @@ template <class X>
 }
 
 template <class X, std::size_t N, detail::Require<N == 2> = 0>
-[[nodiscard]] NABLA_TAG detail::Joint<X> max_pool2d(const X& x, const std::int64_t (&kernel)[N]) {
+[[nodiscard]] NABLA_TAG detail::Joint<X> max_pool2d(const X& x, const Integer (&kernel)[N]) {
     return x.max_pool2d(kernel);
 }
 
@@ -31224,7 +31388,7 @@ template <class X>
 }
 
 template <class X, std::size_t N, detail::Require<N == 2> = 0>
-[[nodiscard]] NABLA_TAG detail::Joint<X> avg_pool2d(const X& x, const std::int64_t (&kernel)[N]) {
+[[nodiscard]] NABLA_TAG detail::Joint<X> avg_pool2d(const X& x, const Integer (&kernel)[N]) {
     return x.avg_pool2d(kernel);
 }
 
@@ -31494,6 +31658,7 @@ NABLA_ELEMENTWISE_OPS(NABLA_X)
 NABLA_X(relu_backward, ReluBackward)
 NABLA_X(clamp, ClampByTensors)
 NABLA_X(lerp, Lerp)
+NABLA_X(nan_to_num, NanToNum)
 #undef NABLA_X
 
 } // namespace detail
@@ -32722,12 +32887,23 @@ NABLA_TAG X part_way(const X& a, const X& b, const X& share) {
     return where(is_finite, a + share * where(is_finite, span, 0), a * (1 - share) + where(share.eq(0), 0, b) * share);
 }
 
+/// Where quantile `q` stands among sorted elements whose last position is `last`.
+NABLA_TAG inline double quantile_place(double q, Index last) {
+    if (is_not_a_number(q) || q < 0 || q > 1) fail<Error>("q must be from 0 to 1");
+    return q * static_cast<double>(last);
+}
+
+/// The F64 `values` of each row in the dtype of the result, or NaN if the row has one.
+template <class Rows, class X>
+NABLA_TAG X as_quantiles(const Rows& rows, const X& values) {
+    return where(value_of(rows).max(1, true).isnan(), quiet_nan<double>(), values).dtype(float_type(body(rows).dtype));
+}
+
 /// Only the one or two elements that it needs are selected from each row.
 template <class X>
 NABLA_TAG X quantile_over(const X& x, double q, const Reduction& reduction) {
-    if (is_not_a_number(q) || q < 0 || q > 1) fail<Error>("q must be from 0 to 1");
+    const double place = quantile_place(q, reduction.count() - 1), share = place - NABLA_STD::floor(place);
     if (reduction.count() == 0) return mean_over(x, reduction);
-    const double place = q * static_cast<double>(reduction.count() - 1), share = place - NABLA_STD::floor(place);
     const Index below = NABLA_STD::min(static_cast<Index>(place), reduction.count() - 1);
     const X rows = reduction.as_rows(x);
     const Tensor positions = apply<SortPositions>({1, {below, below + (share == 0 ? 1 : 2)}, false}, rows);
@@ -32735,9 +32911,7 @@ NABLA_TAG X quantile_over(const X& x, double q, const Reduction& reduction) {
     const X value = share == 0 || share == 0.5 ? ends.mean(1, true)
                                                : part_way<X>(ends.narrow(1, 0, 1), ends.narrow(1, 1, 1),
                                                              filled({}, share, DType::F64, device_of(x)));
-    return where(rows.max(1, true).isnan(), quiet_nan<double>(), value)
-        .dtype(float_type(body(x).dtype))
-        .reshape(reduction.output());
+    return as_quantiles(rows, value).reshape(reduction.output());
 }
 
 template <class Self>
@@ -32750,6 +32924,63 @@ template <class Self>
 NABLA_TAG Self ReductionMethods<Self>::quantile(double q, const Axes& axes, Flag keep_dims) const {
     const Call call("quantile", self());
     return quantile_over(self(), q, Reduction(shape_of(self()), axes, keep_dims));
+}
+
+/// Checks each `q`, and gives the position at or before its place.
+struct QuantilePositions : Discrete<1> {
+    static constexpr const char* name = "quantile_positions";
+    struct Attributes {
+        Index last;
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Attributes) NABLA_TAG_COPIES(Attributes) NABLA_TAG_DESTRUCTOR(Attributes)) };
+
+#ifndef NABLA_DECLARATIONS_ONLY
+    NABLA_LAZY NABLA_TAG static Spec infer(Attributes, const Tensor& q) { return {shape_of(q), DType::I64}; }
+
+    NABLA_LAZY NABLA_TAG static void eval(Attributes a, const Tensor& q, const Tensor& y) {
+        const Tensor levels = dense(q, DType::F64);
+        for (Index i = 0; i < shape_of(q).numel(); ++i)
+            elements<Index>(y)[i] = static_cast<Index>(quantile_place(elements<double>(levels)[i], a.last));
+    }
+#endif
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(QuantilePositions) NABLA_TAG_COPIES(QuantilePositions) NABLA_TAG_DESTRUCTOR(QuantilePositions)) };
+NABLA_PRIMITIVE(QuantilePositions);
+
+/// One sort serves every `q`.
+template <class X, class Q>
+NABLA_TAG Joint<X, Levels<Q>> quantiles_over(const X& x, const Q& q, const Reduction& reduction) {
+    if constexpr (!is_array<Q>) {
+        return quantiles_over(x, Tensor::from(std::data(q), q.size()), reduction);
+    } else {
+        if (shape_of(q).rank() > 1) fail<ShapeError>("q must be a number or a vector");
+        const Index last = reduction.count() - 1, count = shape_of(q).numel();
+        Shape shape = reduction.output();
+        if (reduction.axes().form == ReducedAxes::Form::Single) shape = count;
+        else if (shape_of(q).rank() == 1) shape = shape.inserted(0, count);
+        const Q levels = q.flatten().f64().on(device_of(x));
+        const Tensor below = apply<QuantilePositions>({last}, levels);
+        if (last < 0) return mean_over(x, reduction).broadcast_to(shape).clone();
+        const X rows = reduction.as_rows(x);
+        const Tensor order = rows.argsort();
+        const auto at = [&](const Tensor& places) { return rows.gather(order.take(places, 1), 1).f64(); };
+        const auto values = part_way<Joint<X, Q>>(at(below), at((below + 1).minimum(last)), levels * last - below);
+        return as_quantiles(rows, values).transpose().contiguous().reshape(shape);
+    }
+}
+
+template <class Self>
+template <class Q>
+NABLA_TAG Joint<Self, Levels<Q>> ReductionMethods<Self>::quantile(const Q& q) const {
+    Call call("quantile", self());
+    if constexpr (is_array<Q>) call.add(q);
+    return quantiles_over(self(), q, Reduction(shape_of(self())));
+}
+
+template <class Self>
+template <class Q>
+NABLA_TAG Joint<Self, Levels<Q>> ReductionMethods<Self>::quantile(const Q& q, const Axes& axes, Flag keep_dims) const {
+    Call call("quantile", self());
+    if constexpr (is_array<Q>) call.add(q);
+    return quantiles_over(self(), q, Reduction(shape_of(self()), axes, keep_dims));
 }
 
 template <class Self>
@@ -37861,19 +38092,6 @@ NABLA_TAG Outcome singular_values_batch(MatrixBatch batch, const T* a, T* s) {
 
 namespace nabla::detail {
 
-#ifndef NABLA_DECLARATIONS_ONLY
-/// The first input, with the derivatives of the second, which is the same but for rounding. So a result has the same
-/// bits on the tape and off it.
-struct WithDerivativesOf : Linear<2> {
-    static constexpr const char* name = "with_derivatives_of";
-    NABLA_LAZY NABLA_TAG static Spec infer(Attributes, const Tensor& x, const Tensor&) {
-        return {x, shape_of(x), body(x).strides};
-    }
-    NABLA_LAZY NABLA_TAG static void gradient(Attributes, Step& step) { step.give(1, std::move(step.upstream)); }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(WithDerivativesOf) NABLA_TAG_COPIES(WithDerivativesOf) NABLA_TAG_DESTRUCTOR(WithDerivativesOf)) };
-NABLA_PRIMITIVE(WithDerivativesOf);
-#endif
-
 struct Eigenvalues : Fused<1> {
     static constexpr const char* name = "eigvalsh";
 
@@ -37886,7 +38104,7 @@ struct Eigenvalues : Fused<1> {
 
     NABLA_LAZY NABLA_TAG static Var formula(Attributes, const Var& a) {
         const Call call(name, a);
-        return apply_as<WithDerivativesOf>(name, {}, value_of(a).eigvalsh(), a.eigh().values);
+        return a.eigh().values;
     }
 #endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Eigenvalues) NABLA_TAG_COPIES(Eigenvalues) NABLA_TAG_DESTRUCTOR(Eigenvalues)) };
@@ -37906,7 +38124,7 @@ struct SingularValues : Fused<1> {
 
     NABLA_LAZY NABLA_TAG static Var formula(Attributes, const Var& a) {
         const Call call(name, a);
-        return apply_as<WithDerivativesOf>(name, {}, value_of(a).svdvals(), a.svd().s);
+        return a.svd().s;
     }
 #endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(SingularValues) NABLA_TAG_COPIES(SingularValues) NABLA_TAG_DESTRUCTOR(SingularValues)) };
@@ -38334,6 +38552,8 @@ private:
         // f may lose digits inside, as log(1 + x) does near 0. That shows as a tiny miss which the rule cannot explain.
         const double rule_error = NABLA_STD::abs(b.slope - a.slope - gap * (a.curvature + b.curvature) / 2) +
                                   NABLA_STD::abs(gap * (a.curvature - b.curvature));
+        // But where f is flat at both ends, it may have a tiny step between them.
+        if (rule_error >= NABLA_STD::abs(a.slope) + NABLA_STD::abs(b.slope)) return false;
         return miss <= 1024 * epsilon * (1 + size) && miss > 8 * rule_error * NABLA_STD::abs(gap);
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ClosePairs) NABLA_TAG_COPIES(ClosePairs) NABLA_TAG_DESTRUCTOR(ClosePairs)) };
@@ -38533,8 +38753,8 @@ NABLA_TAG Self LinearAlgebra<Self>::matrix_power(Integer exponent) const {
     return power;
 }
 
-/// Scaling and squaring: exp(A) is exp(A / 2^s), squared s times, and for a small matrix a rational function is as good
-/// as the exponential (Higham, "The scaling and squaring method for the matrix exponential revisited", 2005).
+/// Scaling and squaring: exp(A) is exp(A / 2^s), squared s times, and for a small matrix a few terms of the series do
+/// (Moler and Van Loan, "Nineteen dubious ways to compute the exponential of a matrix", 1978).
 struct MatrixExponential : Nonlinear<1, Keep::Inputs> {
     static constexpr const char* name = "matrix_exp";
 
@@ -38562,9 +38782,8 @@ struct MatrixExponential : Nonlinear<1, Keep::Inputs> {
                 if (count > most) most = count;
             }
         });
-        Tensor result = pade_approximant(scaled, body(y).dtype == DType::F64 ? 9 : 5);
-        for (Index done = 0; done < most; ++done) result = where(halvings.gt(done), result.matmul(result), result);
-        overwrite(y, finite_result(result, body(y).dtype));
+        const Tensor excess = taylor_excess(scaled, body(y).dtype == DType::F64 ? 20 : 12);
+        overwrite(y, finite_result(squared(excess, halvings, most), body(y).dtype));
     }
 
     /// The exponential of [A^T, G; 0, A^T] has the gradient in its upper right block (Mathias, "A chain rule for matrix
@@ -38580,8 +38799,8 @@ struct MatrixExponential : Nonlinear<1, Keep::Inputs> {
 #endif
 
 private:
-    /// Up to this size, the approximant of degree 5 is right in F32, and that of degree 9 in F64.
-    static constexpr double largest_size = 1.8;
+    /// Up to this size, the series of degree 12 is right in F32, and that of degree 20 in F64.
+    static constexpr double largest_size = 1.25;
 
     /// A number r such that the norm of A^k is at most r^k for all high k. It can be far below the norm of A, which
     /// would call for needless squarings, each with its loss of accuracy (Al-Mohy and Higham, "A new scaling and
@@ -38604,19 +38823,34 @@ private:
         return third > fourth ? third : fourth;
     }
 
-    /// p(-A)^-1 p(A), for the polynomial p of an odd degree that makes this closest to exp(A) near 0.
-    NABLA_LAZY NABLA_TAG static Tensor pade_approximant(const Tensor& a, int degree) {
-        const Tensor square = a.matmul(a);
-        Tensor power = square, even = Tensor::eye(shape_of(a)[-1], body(a).dtype), odd = even * 0.5;
-        double coefficient = 0.5;
-        for (int k = 2; k <= degree; ++k) {
-            coefficient *= (degree - k + 1.0) / (k * (2 * degree - k + 1));
-            if (k > 2 && k % 2 == 0) power = power.matmul(square);
-            Tensor& sum = k % 2 == 0 ? even : odd;
-            sum = power * coefficient + sum;
+    /// exp(A) - I by its Taylor series, up to a degree that is a multiple of 4. Horner's rule in A^4 takes few products
+    /// (Paterson and Stockmeyer, "On the number of nonscalar multiplications necessary to evaluate polynomials", 1973).
+    /// A Pade approximant would take a solve instead, whose pivoting spoils triangular and badly scaled matrices.
+    NABLA_LAZY NABLA_TAG static Tensor taylor_excess(const Tensor& a, int degree) {
+        const Tensor square = a.matmul(a), powers[] = {a, square, square.matmul(a), square.matmul(square)};
+        double factorial = 1;
+        for (int k = 2; k <= degree; ++k) factorial *= k;
+        Tensor sum = a.zeros_like();
+        for (int k = degree; k > 0; factorial /= k--) {
+            if (k < degree && k % 4 == 0) sum = sum.matmul(powers[3]);
+            sum += powers[(k - 1) % 4] * (1 / factorial);
         }
-        odd = a.matmul(odd);
-        return (even - odd).solve(even + odd);
+        return sum;
+    }
+
+    /// I + excess, with each matrix squared as often as its count says. If A has rates of very different sizes, the
+    /// slow ones would vanish in that sum. So each 1 of the diagonal is kept apart, until its entry has decayed to
+    /// half.
+    NABLA_LAZY NABLA_TAG static Tensor squared(Tensor excess, const Tensor& counts, Index most) {
+        Tensor ones = excess.diagonal().ones_like();
+        for (Index done = 0; done < most; ++done) {
+            const Tensor joining = where(excess.diagonal().lt(-0.5), ones, 0);
+            ones -= joining;
+            excess += joining.diag_embed();
+            const Tensor cross_terms = (ones.unsqueeze(-1) + ones.unsqueeze(-2)) * excess;
+            excess = where(counts.gt(done), excess.matmul(excess) + cross_terms, excess);
+        }
+        return excess + ones.diag_embed();
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MatrixExponential) NABLA_TAG_COPIES(MatrixExponential) NABLA_TAG_DESTRUCTOR(MatrixExponential)) };
 NABLA_PRIMITIVE(MatrixExponential);
@@ -38996,10 +39230,9 @@ template <class X>
     return a.svdvals();
 }
 
-template <class X>
-[[nodiscard]] NABLA_TAG Polar<detail::Joint<X>> polar(const X& a) {
-    return a.polar();
-}
+// One template for both would be ambiguous beside std::polar.
+NABLA_LAZY [[nodiscard]] NABLA_TAG Polar<Tensor> polar(const Tensor& a) { return a.polar(); }
+NABLA_LAZY [[nodiscard]] NABLA_TAG Polar<Var> polar(const Var& a) { return a.polar(); }
 
 template <class X>
 [[nodiscard]] NABLA_TAG detail::Joint<X> matrix_power(const X& a, Integer exponent) {
@@ -41974,6 +42207,12 @@ NABLA_LAZY NABLA_TAG Var fan_in_parameter(const Shape& shape, Index fan_in, Rand
     return uniform_parameter(shape, 1 / NABLA_STD::sqrt(static_cast<double>(fan_in)), random);
 }
 
+NABLA_LAZY NABLA_TAG Dims listed_extents(std::initializer_list<Integer> extents) {
+    Dims dims;
+    for (const Integer extent : extents) dims.push_back(extent);
+    return dims;
+}
+
 NABLA_TAG inline void require_positive(const char* what, Index size) {
     if (size < 1) fail<ShapeError>(what, " must be positive, not ", size);
 }
@@ -42203,6 +42442,29 @@ NABLA_TAG void resample_planes(const T* input, T* output, Index planes, const Sp
             return resample_in_vectors(input, output, planes, down, across);
     resample_by_elements(input, output, planes, down, across);
 }
+
+/// The same for images of shape (height, width, channels). A pixel is a run of elements, so nothing is transposed: the
+/// pixels of an image are the rows that one matrix multiplies, the Kronecker product of the two.
+template <class T>
+NABLA_TAG void resample_pixels(const T* input, T* output, Index images, Index channels, const SparseMatrix<T>& down,
+                     const SparseMatrix<T>& across) {
+    SparseMatrix<T> both(down.rows * across.rows, down.columns * across.columns, down.size() * across.size());
+    Index size = both.starts[0] = 0;
+    for (Index row = 0, pixel = 0; row < down.rows; ++row)
+        for (Index column = 0; column < across.rows; ++column, both.starts[++pixel] = size)
+            for (const auto *y = down.row(row), *const y_end = down.row(row + 1); y != y_end; ++y)
+                for (const auto *x = across.row(column), *const x_end = across.row(column + 1); x != x_end; ++x)
+                    both.entries[size++] = {static_cast<std::int32_t>(y->column * across.columns + x->column),
+                                            y->weight * x->weight};
+    parallel_ranges(images * both.rows, channels * divide_up(size, 2 * both.rows), [&](Index begin, Index end) {
+        while (begin < end) {
+            const Index first = begin % both.rows, count = NABLA_STD::min(end - begin, both.rows - first);
+            multiply_band(both, {first, count, 0, both.columns}, input + begin / both.rows * both.columns * channels,
+                          output + begin * channels, channels, 1);
+            begin += count;
+        }
+    });
+}
 #endif
 
 /// The input element that each output along an axis copies.
@@ -42212,21 +42474,24 @@ struct Picks {
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Picks) NABLA_TAG_COPIES(Picks) NABLA_TAG_DESTRUCTOR(Picks)) };
 
 #ifndef NABLA_DECLARATIONS_ONLY
-/// The same where each output is a copy of one input, for elements of any dtype with this size.
+/// The same where each output is a copy of one input, for elements or pixels of `size` bytes. `Size` is that too,
+/// or 0 if it is not known to the compiler.
 template <std::size_t Size>
-NABLA_TAG void pick_from_planes(const char* input, char* output, Index planes, const Picks& down, const Picks& across) {
-    parallel_ranges(planes * down.outputs, 2 * across.outputs, [&](Index begin, Index end) {
-        const std::size_t count = to_size(across.outputs), bytes = count * Size;
+NABLA_TAG void pick_from_planes(const char* input, char* output, Index planes, Index size, const Picks& down,
+                      const Picks& across) {
+    parallel_ranges(planes * down.outputs, (2 + size / 16) * across.outputs, [&](Index begin, Index end) {
+        const std::size_t step = Size != 0 ? Size : to_size(size), count = to_size(across.outputs),
+                          bytes = count * step;
         const std::int32_t* const sources = across.sources.data();
         const char* previous = nullptr;
         char* to = output + to_size(begin) * bytes;
         for (Index plane = begin / down.outputs, row = begin % down.outputs; begin < end; ++begin, to += bytes) {
-            const char* const from = input + to_size((plane * down.inputs + down.sources[row]) * across.inputs) * Size;
+            const char* const from = input + to_size((plane * down.inputs + down.sources[row]) * across.inputs) * step;
             if (NABLA_STD::exchange(previous, from) == from) {
                 std::memcpy(to, to - bytes, bytes);
             } else {
                 const auto copy = [&](std::size_t i) {
-                    std::memcpy(to + i * Size, from + static_cast<std::size_t>(sources[i]) * Size, Size);
+                    std::memcpy(to + i * step, from + static_cast<std::size_t>(sources[i]) * step, step);
                 };
                 std::size_t i = 0;
                 for (; i + 4 <= count; i += 4) {
@@ -42273,6 +42538,7 @@ struct Resizing {
     Attribute<bool> align_corners;
     ResizedAxis y, x;
     Attribute<bool> is_transposed; ///< it then leads from the output's gradient to the input's
+    Attribute<bool> channels_last; ///< one more axis follows those that are resized
 
     NABLA_TAG bool is_nearest() const { return Interpolation(mode) <= Interpolation::NearestExact; }
     /// It then keeps any dtype, as a map of class numbers needs.
@@ -42360,28 +42626,34 @@ struct Resize : Linear<1> {
 
 #ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static Spec infer(const Resizing& r, const Tensor& x) {
-        const Dims wide = shape_of(x).with(-1, r.is_transposed ? r.x.input : r.x.output);
-        return {r.axes == 1 ? wide : wide.with(-2, r.is_transposed ? r.y.input : r.y.output),
+        const int last = r.channels_last ? -2 : -1;
+        const Dims wide = shape_of(x).with(last, r.is_transposed ? r.x.input : r.x.output);
+        return {r.axes == 1 ? wide : wide.with(last - 1, r.is_transposed ? r.y.input : r.y.output),
                 r.only_copies() ? body(x).dtype : float_type(body(x).dtype)};
     }
 
     NABLA_LAZY NABLA_TAG static void eval(const Resizing& r, const Tensor& x, const Tensor& y) {
         const Shape& shape = shape_of(y);
         if (shape.numel() == 0) return;
-        const Index planes = extent_of(shape, 0, shape.rank() - static_cast<int>(r.axes));
+        const Index planes = extent_of(shape, 0, shape.rank() - static_cast<int>(r.axes) - r.channels_last);
+        const Index channels = r.channels_last ? shape[-1] : 1;
         const DType dtype = has_long_sums(r) ? DType::F64 : body(y).dtype;
         const Tensor input = dense(x, dtype), result = dtype == body(y).dtype ? y : uninitialized(shape, dtype);
         if (r.only_copies()) {
-            const Index size = size_of(dtype);
+            const Index size = channels * size_of(dtype);
             const auto pick = size == 1   ? pick_from_planes<1>
                               : size == 2 ? pick_from_planes<2>
                               : size == 4 ? pick_from_planes<4>
-                                          : pick_from_planes<8>;
-            return pick(elements<char>(input), elements<char>(y), planes, r.picks(r.y), r.picks(r.x));
+                              : size == 8 ? pick_from_planes<8>
+                                          : pick_from_planes<0>;
+            return pick(elements<char>(input), elements<char>(y), planes, size, r.picks(r.y), r.picks(r.x));
         }
         with_float_type(dtype, [&](auto type) {
             using T = decltype(type);
-            resample_planes<T>(elements<T>(input), elements<T>(result), planes, r.matrix<T>(r.y), r.matrix<T>(r.x));
+            const SparseMatrix<T> down = r.matrix<T>(r.y), across = r.matrix<T>(r.x);
+            if (r.channels_last)
+                resample_pixels<T>(elements<T>(input), elements<T>(result), planes, channels, down, across);
+            else resample_planes<T>(elements<T>(input), elements<T>(result), planes, down, across);
         });
         if (dtype != body(y).dtype) overwrite(y, result);
     }
@@ -42396,7 +42668,8 @@ struct Resize : Linear<1> {
 private:
     /// The gradient of a great enlargement adds more terms in a row than F32 can.
     NABLA_TAG static bool has_long_sums(const Resizing& r) {
-        return r.is_transposed && NABLA_STD::max(r.y.output / r.y.input, r.x.output / r.x.input) > 1024;
+        const Index down = divide_up(r.y.output, r.y.input), across = divide_up(r.x.output, r.x.input);
+        return r.is_transposed && (r.channels_last ? down * across : NABLA_STD::max(down, across)) > 1024;
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Resize) NABLA_TAG_COPIES(Resize) NABLA_TAG_DESTRUCTOR(Resize)) };
 NABLA_PRIMITIVE(Resize);
@@ -42421,13 +42694,27 @@ NABLA_LAZY NABLA_TAG Resizing resizing(const Shape& input, const Dims& size, con
     if (input.rank() != 3 && input.rank() != 4)
         fail<ShapeError>("the input must be (N, C, L) or (N, C, H, W), or (C, H, W) with a size of {height, width}");
     if (size.rank() != 1 && size.rank() != 2) fail<ShapeError>("the size cannot be ", size);
-    Resizing r{input.rank() == 4 || size.rank() == 2 ? 2 : 1, mode, align_corners, {}, {}, false};
+    Resizing r{input.rank() == 4 || size.rank() == 2 ? 2 : 1, mode, align_corners, {}, {}, false, false};
     if (!r.is_nearest() && (mode == Interpolation::Linear) != (r.axes == 1))
         fail<ShapeError>("Linear resizes one axis, and Bilinear and Bicubic two; this call resizes ", r.axes);
     if (r.is_nearest() && align_corners) fail<Error>("align_corners is only for Linear, Bilinear and Bicubic");
     if (r.axes == 2) r.y = resized_axis(input[-2], size[0], factors ? &factors->height : nullptr);
     r.x = resized_axis(input[-1], size[-1], factors ? &factors->width : nullptr);
     return r;
+}
+
+/// Where the channels of a pixel lie side by side in memory, sorting them into planes can cost more than the resizing.
+/// Eight or more stay side by side, as in PyTorch. Fewer are sorted afterwards if the result is much the smaller.
+template <class X>
+NABLA_TAG X resized(Resizing r, const X& x) {
+    const Body& b = body(x);
+    const Index axis = -1 - r.axes, channels = b.shape[axis], pixels = r.y.input * r.x.input;
+    const bool is_many = channels >= 8, shrinks = pixels / 8 >= r.y.output * r.x.output;
+    r.channels_last = (is_many || shrinks) && channels > 1 && b.strides[axis] == 1 && b.strides[-1] == channels &&
+                      NABLA_STD::max(pixels, r.y.output * r.x.output) >> 31 == 0 && device_of(x).is_cpu();
+    if (!r.channels_last) return apply<Resize>(r, x);
+    const X y = apply<Resize>(r, x.movedim(axis, -1)).movedim(-1, axis);
+    return is_many ? y : y.contiguous();
 }
 
 } // namespace detail
@@ -42443,7 +42730,7 @@ template <class X>
 [[nodiscard]] NABLA_TAG detail::Joint<X> interpolate(const X& x, const Dims& size, Interpolation mode = Interpolation::Nearest,
                                            Flag align_corners = false) {
     const detail::Call call("interpolate", x);
-    return detail::apply<detail::Resize>(detail::resizing(detail::shape_of(x), size, nullptr, mode, align_corners), x);
+    return detail::resized(detail::resizing(detail::shape_of(x), size, nullptr, mode, align_corners), x);
 }
 
 /// `Factor` is deduced, so that braces always mean a size.
@@ -42451,7 +42738,7 @@ template <class X, class Factor, detail::Require<std::is_same_v<Factor, ScaleFac
 [[nodiscard]] NABLA_TAG detail::Joint<X> interpolate(const X& x, const Factor& factor,
                                            Interpolation mode = Interpolation::Nearest, Flag align_corners = false) {
     const detail::Call call("interpolate", x);
-    return detail::apply<detail::Resize>(detail::resizing(detail::shape_of(x), 0, &factor, mode, align_corners), x);
+    return detail::resized(detail::resizing(detail::shape_of(x), 0, &factor, mode, align_corners), x);
 }
 
 /// `interpolate` as a layer.
@@ -42459,6 +42746,8 @@ class Upsample : public detail::Layer<Upsample> {
 public:
     NABLA_TAG explicit Upsample(const Dims& size, Interpolation mode = Interpolation::Nearest, Flag align_corners = false)
         : size_(size), mode_(mode), align_corners_(align_corners) {}
+    // Without this, `Upsample({8})` could also mean a copy of `Upsample(8)`.
+    NABLA_LAZY NABLA_TAG explicit Upsample(std::initializer_list<Integer> size) : Upsample(detail::listed_extents(size)) {}
     template <class Factor, detail::Require<std::is_same_v<Factor, ScaleFactor>> = 0>
     NABLA_TAG explicit Upsample(const Factor& factor, Interpolation mode = Interpolation::Nearest, Flag align_corners = false)
         : factor_(factor), has_factor_(true), mode_(mode), align_corners_(align_corners) {}
@@ -42536,7 +42825,7 @@ public:
     /// Adds keys (..., tokens, depth) and values (..., tokens, width). It copies only these.
     NABLA_TAG nn::KeysAndValues append(const Var& new_keys, const Var& new_values) {
         const Call call("KVCache::append", new_keys, new_values);
-        if (new_keys.requires_grad() || new_values.requires_grad())
+        if (is_recording && (new_keys.requires_grad() || new_values.requires_grad()))
             fail<Error>("a cache passes no gradient on; decode under NoGrad, or append detach() of each");
         const Tensor &k = value_of(new_keys), &v = value_of(new_values);
         if (k.rank() < 2 || v.rank() < 2 || shape_of(k)[-2] != shape_of(v)[-2])
@@ -44217,12 +44506,6 @@ NABLA_LAZY NABLA_TAG Var norm_weight(const Dims& shape, double eps) {
     return Var::ones(shape);
 }
 
-NABLA_LAZY NABLA_TAG Dims listed_extents(std::initializer_list<Integer> extents) {
-    Dims dims;
-    for (const Integer extent : extents) dims.push_back(extent);
-    return dims;
-}
-
 namespace bases {
 
 /// Ioffe and Szegedy, "Batch normalization", 2015. A channel has `Rank` axes; with one, it may also have none.
@@ -44458,6 +44741,8 @@ public:
         if (size.rank() != 1 && size.rank() != Rank) fail<ShapeError>("the size cannot be ", size);
         for (const Index extent : size) require_positive("the size", extent);
     }
+    // Without this, `({8})` could also mean a copy of the layer that `(8)` makes.
+    NABLA_TAG explicit AdaptivePoolLayer(std::initializer_list<Integer> size) : AdaptivePoolLayer(listed_extents(size)) {}
 
     template <class X>
     [[nodiscard]] NABLA_TAG Joint<X> forward(const X& x) const {
@@ -45141,7 +45426,7 @@ public:
         rule.check();
         Optimizer::require_rate(initial);
         move_to(saved.count("last_epoch"), rate, rule);
-        initial_lr_ = initial;
+        initial_lr_ = Scheduled::link_in(link_).initial_lr = initial;
     }
 
 protected:
@@ -45384,6 +45669,11 @@ struct PlateauRule : ScheduleRule {
     NABLA_LAZY NABLA_TAG void check() const {
         if (!(factor >= 0 && factor < 1 && threshold >= 0 && min_lr >= 0 && eps >= 0 && patience >= 0 && cooldown >= 0))
             fail<Error>("the factor must be in [0, 1), and no other option negative");
+    }
+
+    template <class X>
+    NABLA_TAG For<double, X> next_lr(const Progress& now, const X& metric) {
+        return next_lr(now, metric.item());
     }
 
     /// A metric that is not finite is no improvement.
@@ -46840,7 +47130,7 @@ NABLA_LAZY NABLA_TAG Tensor picked(const Tensor& x, const Picks& picks, int axis
 #ifndef NABLA_DECLARATIONS_ONLY
 template <class>
 NABLA_TAG bool Resize::eval_on_device(const Resizing& r, const Tensor& x, const Tensor& y) {
-    if (!r.only_copies() && !gpu::are_single(y)) return false;
+    if (r.channels_last || (!r.only_copies() && !gpu::are_single(y))) return false;
     if (shape_of(y).numel() == 0) return true;
     const auto along = [&](const Tensor& from, const ResizedAxis& resized, int axis) {
         return r.only_copies() ? gpu::picked(from, r.picks(resized), axis)
@@ -47479,8 +47769,180 @@ NABLA_TAG bool DropElements::eval_on_device(Attributes a, const Tensor& x, const
 // Working out from the first rows of a CSV file what separates its cells, and which rows are a title or the header.
 // A row that could be data is never passed over: it is read as data, where a bad cell is an error, or it is refused.
 
+// ---- src/io/csv_number.hpp ----
+// The number that a cell of a CSV file says.
+
 // ---- src/io/csv_cells.hpp ----
-// Cutting the text of a CSV file into cells (RFC 4180, but with any separator), and what a cell may say.
+// Cutting the text of a CSV file into cells (RFC 4180, but with any separator), and what their text may be.
+
+namespace nabla::detail {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+NABLA_TAG inline bool is_digit(char c) { return c >= '0' && c <= '9'; }
+NABLA_TAG inline char lower_case(char c) { return c >= 'A' && c <= 'Z' ? static_cast<char>(c + 32) : c; }
+
+/// Whether a character can separate cells, or start a comment.
+NABLA_TAG inline bool is_mark(char c) {
+    const bool is_letter = lower_case(c) >= 'a' && lower_case(c) <= 'z';
+    return c == '\t' || (c >= ' ' && c <= '~' && c != '"' && !is_digit(c) && !is_letter);
+}
+
+NABLA_LAZY NABLA_TAG NABLA_NOINLINE bool equals_in_any_case(std::string_view a, std::string_view b) {
+    if (a.size() != b.size()) return false;
+    for (std::size_t i = 0; i < a.size(); ++i)
+        if (lower_case(a[i]) != lower_case(b[i])) return false;
+    return true;
+}
+
+/// Whether it has `length` letters in a row. No number has two, however it is mistyped or separated.
+NABLA_LAZY NABLA_TAG NABLA_COLD bool has_word(std::string_view text, int length = 2) {
+    int letters = 0;
+    for (const char c : text) {
+        const auto byte = static_cast<unsigned char>(lower_case(c));
+        if (byte >= 0x80 && byte < 0xc0) continue; // the rest of a character
+        letters = (byte >= 'a' && byte <= 'z') || byte >= 0xc0 ? letters + 1 : 0;
+        if (letters == length) return true;
+    }
+    return false;
+}
+
+/// Whether it may be one number with a comma inside, as 1,5 and $1,234.50 and 12,5% are.
+NABLA_LAZY NABLA_TAG NABLA_COLD bool is_amount(std::string_view text) {
+    const std::size_t comma = text.find(',', 1);
+    return comma != std::string_view::npos && comma + 1 < text.size() && is_digit(text[comma - 1]) &&
+           is_digit(text[comma + 1]) && text[0] != '\'' && !has_word(text);
+}
+
+/// Whether a spreadsheet's error is #N/A, in one of its languages. The `code` follows the #.
+NABLA_LAZY NABLA_TAG NABLA_COLD bool means_not_available(std::string_view code) {
+    return code == "N/A" || code == "NA" || code == "NV" || code == "N/D" || code == "N/B" || code == "I/T" ||
+           code == "\xd0\x9d/\xd0\x94";
+}
+
+/// Whether text can name a column. A ? or a #DIV/0! rather stands for a value that is missing.
+NABLA_LAZY NABLA_TAG NABLA_COLD bool may_be_name(std::string_view text) {
+    return text == "#" || (has_word(text, 1) && (text[0] != '#' || !std::strchr("!?", text.back())));
+}
+
+/// Whether a name is saved behind an apostrophe: a spreadsheet would take it for a formula or a separator's hint, or a
+/// reader for a number or for no name. Apostrophes that it already has do not count, so taking one off gives it back.
+NABLA_LAZY NABLA_TAG NABLA_COLD bool needs_apostrophe(std::string_view name) {
+    const std::size_t first = name.find_first_not_of('\'');
+    return first == std::string_view::npos || std::strchr("=+-@\t\r", name[first]) ||
+           equals_in_any_case(name.substr(first, 4), "sep=") ||
+           (name.find(',') != std::string_view::npos && !has_word(name));
+}
+
+struct CsvCell {
+    std::string_view text; ///< without the blanks or quotes around it; a quote inside quotes is still doubled
+    bool is_quoted = false;
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CsvCell) NABLA_TAG_COPIES(CsvCell) NABLA_TAG_DESTRUCTOR(CsvCell)) };
+
+/// What is wrong with a quote.
+struct CsvFault {
+    const char* cause = nullptr;
+    const char* place = nullptr;
+    Index column = 0;
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CsvFault) NABLA_TAG_COPIES(CsvFault) NABLA_TAG_DESTRUCTOR(CsvFault)) };
+
+template <class = void>
+struct CsvCursor {
+    const char* at;
+    const char* end;
+    char separator; ///< a space stands for runs of blanks
+    char comment;
+    bool row_has_ended = false;
+    Index column = 0;    ///< of the next cell
+    CsvFault fault = {}; ///< the first that it has passed
+
+    NABLA_TAG bool is_blank(char c) const { return c == ' ' || (c == '\t' && separator != '\t'); }
+    NABLA_TAG bool at_line_end() const { return at == end || *at == '\n' || *at == '\r'; }
+    NABLA_TAG NABLA_COLD std::string_view rest_of_line() const {
+        CsvCursor line = *this;
+        while (!line.at_line_end()) ++line.at;
+        return {at, to_size(line.at - at)};
+    }
+    NABLA_TAG bool at_cell_end() const {
+        if (at == end || *at == separator) return true;
+        return static_cast<unsigned char>(*at) < ' ' && (at_line_end() || (separator == ' ' && *at == '\t'));
+    }
+
+    NABLA_TAG void skip_blanks() {
+        while (at < end && is_blank(*at)) ++at;
+    }
+
+    NABLA_TAG NABLA_NOINLINE void skip_line() {
+        while (!at_line_end()) ++at;
+        if (at < end && *at++ == '\r' && at < end && *at == '\n') ++at;
+    }
+
+    /// At the start of a line. A spreadsheet's #N/A, #DIV/0! or ##### starts a row, in whatever language, and so does a
+    /// column named #.
+    NABLA_TAG NABLA_NOINLINE bool at_comment() {
+        skip_blanks();
+        if (at == end || *at != comment) return false;
+        if (comment != '#') return true;
+        CsvCursor next = *this;
+        while (next.at < end && *next.at == '#') ++next.at;
+        if (next.at < end && *next.at == separator && separator != ' ' && (separator != '\t' || next.at - at > 2))
+            return false;
+        const auto is_of_code = [](char c) { return lower_case(c) != c || c == '/' || c == '0' || (c & 0x80) != 0; };
+        while (next.at < end && is_of_code(*next.at)) ++next.at;
+        const std::string_view code(at + 1, to_size(next.at - at - 1));
+        const bool exclaims =
+            code.size() >= 3 && code[0] != '#' && next.at < end && (*next.at == '!' || *next.at == '?');
+        next.at += exclaims;
+        if (separator != ' ') next.skip_blanks();
+        return !((exclaims || means_not_available(code)) && next.at_cell_end());
+    }
+
+    /// Gives false once after the last cell of a row, and has then moved to the next line.
+    NABLA_TAG NABLA_NOINLINE bool next(CsvCell& cell) { return next_in_place(cell); }
+
+    /// The same for the one loop that sees every cell.
+    NABLA_TAG NABLA_INLINE bool next_in_place(CsvCell& cell) {
+        if (NABLA_STD::exchange(row_has_ended, false)) return skip_line(), column = 0, false;
+        skip_blanks();
+        cell = {};
+        if (at == end || *at != '"' || !take_quoted(cell)) {
+            const char* const first = at;
+            CsvCursor rest = *this; // which the compiler can keep in registers
+            while (!rest.at_cell_end()) ++rest.at;
+            const char* last = at = rest.at;
+            while (last > first && is_blank(last[-1])) --last;
+            cell.text = {first, to_size(last - first)};
+        }
+        if (separator == ' ') skip_blanks();
+        row_has_ended = at_line_end();
+        if (!row_has_ended && separator != ' ') ++at;
+        ++column;
+        return true;
+    }
+
+private:
+    NABLA_TAG bool note_fault(const char* cause) {
+        if (!fault.cause) fault = {cause, at, column};
+        return false;
+    }
+
+    /// If it fails, the cell counts as one without quotes, so that a search for the layout can go on.
+    NABLA_TAG NABLA_NOINLINE bool take_quoted(CsvCell& cell) {
+        CsvCursor rest = *this;
+        for (++rest.at; rest.at < end && (*rest.at != '"' || (rest.at + 1 < end && rest.at[1] == '"'));)
+            rest.at += *rest.at == '"' ? 2 : 1;
+        if (rest.at == end) return note_fault("a quote is never closed");
+        const std::string_view inside(at + 1, to_size(rest.at++ - at - 1));
+        if (separator != ' ') rest.skip_blanks();
+        if (!rest.at_cell_end())
+            return note_fault("a quote is open, and the next one does not end a cell; double a quote inside quotes");
+        cell = {inside, true};
+        at = rest.at;
+        return true;
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CsvCursor) NABLA_TAG_COPIES(CsvCursor) NABLA_TAG_DESTRUCTOR(CsvCursor)) };
+#endif
+
+} // namespace nabla::detail
 
 // ---- src/io/numerals.hpp ----
 // Between decimal digits and the bits of a number, in exact integer arithmetic, so that no locale, rounding mode or
@@ -47499,6 +47961,18 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(BinaryNumber) NABLA_TAG_COPIES(BinaryN
 /// The position of the highest bit that is set, in a number from 1 to 2^53. A double holds it in its exponent.
 NABLA_TAG inline int top_bit(std::uint64_t number) {
     return static_cast<int>(bit_cast<std::uint64_t>(static_cast<double>(static_cast<Index>(number))) >> 52) - 1023;
+}
+
+/// `digits` over 10^`places`, for digits from 1 to 2^53 and at most 13 places. Two divisions give 64 bits of it.
+NABLA_TAG inline BinaryNumber short_number(std::uint64_t digits, int places) {
+    const int shift = 63 - top_bit(digits);
+    if (places == 0) return {digits << shift, -shift, false};
+    std::uint64_t fives = 5;
+    for (int i = 1; i < places; ++i) fives *= 5;
+    const std::uint64_t high = (digits << shift) / fives;
+    const int zeros = 52 - top_bit(high >> 11);
+    const std::uint64_t rest = (digits << shift) % fives << zeros;
+    return {high << zeros | rest / fives, -shift - zeros - places, rest % fives != 0};
 }
 
 /// A whole number of many digits, with the short multiplication and division of Knuth's "Seminumerical Algorithms".
@@ -47580,7 +48054,7 @@ struct FloatFormat {
         if (number.bits == 0 || dropped > 64) return 0;
         const std::uint64_t kept = number.bits >> 1 >> (dropped - 1), rest = number.bits << (64 - dropped);
         is_exact = rest == 0 && !number.has_more;
-        const bool up = rest > half || (rest == half && (number.has_more || kept % 2 == 1));
+        const bool up = (rest | (kept & 1) | number.has_more) > half; // without a branch, which would be unpredictable
         // The leading one, and any carry out of the rounding, add themselves to the exponent.
         return NABLA_STD::min((static_cast<std::uint64_t>(NABLA_STD::max(field - 1, 0)) << fraction_bits) + kept + up, infinite);
     }
@@ -47618,144 +48092,6 @@ NABLA_TAG_COPIES(FloatFormat) NABLA_TAG_DESTRUCTOR(FloatFormat) };
 namespace nabla::detail {
 
 #ifndef NABLA_DECLARATIONS_ONLY
-NABLA_TAG inline bool is_digit(char c) { return c >= '0' && c <= '9'; }
-NABLA_TAG inline char lower_case(char c) { return c >= 'A' && c <= 'Z' ? static_cast<char>(c + 32) : c; }
-
-/// Whether a character can separate cells, or start a comment.
-NABLA_TAG inline bool is_mark(char c) {
-    const bool is_letter = lower_case(c) >= 'a' && lower_case(c) <= 'z';
-    return c == '\t' || (c >= ' ' && c <= '~' && c != '"' && !is_digit(c) && !is_letter);
-}
-
-NABLA_LAZY NABLA_TAG NABLA_NOINLINE bool equals_in_any_case(std::string_view a, std::string_view b) {
-    if (a.size() != b.size()) return false;
-    for (std::size_t i = 0; i < a.size(); ++i)
-        if (lower_case(a[i]) != lower_case(b[i])) return false;
-    return true;
-}
-
-/// Whether it has two letters in a row, which no number has, however it is mistyped or separated.
-NABLA_LAZY NABLA_TAG NABLA_COLD bool has_word(std::string_view text) {
-    int letters = 0;
-    for (const char c : text) {
-        const auto byte = static_cast<unsigned char>(lower_case(c));
-        if (byte >= 0x80 && byte < 0xc0) continue; // the rest of a character
-        letters = (byte >= 'a' && byte <= 'z') || byte >= 0xc0 ? letters + 1 : 0;
-        if (letters == 2) return true;
-    }
-    return false;
-}
-
-/// Whether a name is saved behind an apostrophe: a spreadsheet would take it for a formula or a separator's hint, or a
-/// reader for a number or for no name. Apostrophes that it already has do not count, so taking one off gives it back.
-NABLA_LAZY NABLA_TAG NABLA_COLD bool needs_apostrophe(std::string_view name) {
-    const std::size_t first = name.find_first_not_of('\'');
-    return first == std::string_view::npos || std::strchr("=+-@\t\r", name[first]) ||
-           equals_in_any_case(name.substr(first, 4), "sep=") ||
-           (name.find(',') != std::string_view::npos && !has_word(name));
-}
-
-struct CsvCell {
-    std::string_view text; ///< without the blanks or quotes around it; a quote inside quotes is still doubled
-    bool is_quoted = false;
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CsvCell) NABLA_TAG_COPIES(CsvCell) NABLA_TAG_DESTRUCTOR(CsvCell)) };
-
-/// What is wrong with a quote.
-struct CsvFault {
-    const char* cause = nullptr;
-    const char* place = nullptr;
-    Index column = 0;
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CsvFault) NABLA_TAG_COPIES(CsvFault) NABLA_TAG_DESTRUCTOR(CsvFault)) };
-
-template <class = void>
-struct CsvCursor {
-    const char* at;
-    const char* end;
-    char separator; ///< a space stands for runs of blanks
-    char comment;
-    bool row_has_ended = false;
-    Index column = 0;    ///< of the next cell
-    CsvFault fault = {}; ///< the first that it has passed
-
-    NABLA_TAG bool is_blank(char c) const { return c == ' ' || (c == '\t' && separator != '\t'); }
-    NABLA_TAG bool at_line_end() const { return at == end || *at == '\n' || *at == '\r'; }
-    NABLA_TAG NABLA_COLD std::string_view rest_of_line() const {
-        CsvCursor line = *this;
-        while (!line.at_line_end()) ++line.at;
-        return {at, to_size(line.at - at)};
-    }
-    NABLA_TAG bool at_cell_end() const {
-        if (at == end || *at == separator) return true;
-        return static_cast<unsigned char>(*at) < ' ' && (at_line_end() || (separator == ' ' && *at == '\t'));
-    }
-
-    NABLA_TAG void skip_blanks() {
-        while (at < end && is_blank(*at)) ++at;
-    }
-
-    NABLA_TAG NABLA_NOINLINE void skip_line() {
-        while (!at_line_end()) ++at;
-        if (at < end && *at++ == '\r' && at < end && *at == '\n') ++at;
-    }
-
-    /// At the start of a line. A spreadsheet's #N/A, #DIV/0! or ##### starts a row, and so does a column named #.
-    NABLA_TAG NABLA_NOINLINE bool at_comment() {
-        skip_blanks();
-        if (at == end || *at != comment) return false;
-        if (comment != '#') return true;
-        CsvCursor next = *this;
-        while (next.at < end && *next.at == '#') ++next.at;
-        if (next.at < end && *next.at == separator && separator != ' ' && separator != '\t') return false;
-        while (next.at < end && (lower_case(*next.at) != *next.at || *next.at == '/' || *next.at == '0')) ++next.at;
-        const std::string_view code(at + 1, to_size(next.at - at - 1));
-        const bool exclaims =
-            code.size() >= 3 && code[0] != '#' && next.at < end && (*next.at == '!' || *next.at == '?');
-        next.at += exclaims;
-        return !((exclaims || code == "N/A" || code == "NV") && next.at_cell_end());
-    }
-
-    /// Gives false once after the last cell of a row, and has then moved to the next line.
-    NABLA_TAG NABLA_NOINLINE bool next(CsvCell& cell) {
-        if (NABLA_STD::exchange(row_has_ended, false)) return skip_line(), column = 0, false;
-        skip_blanks();
-        cell = {};
-        if (at == end || *at != '"' || !take_quoted(cell)) {
-            const char* const first = at;
-            CsvCursor rest = *this; // which the compiler can keep in registers
-            while (!rest.at_cell_end()) ++rest.at;
-            const char* last = at = rest.at;
-            while (last > first && is_blank(last[-1])) --last;
-            cell.text = {first, to_size(last - first)};
-        }
-        if (separator == ' ') skip_blanks();
-        row_has_ended = at_line_end();
-        if (!row_has_ended && separator != ' ') ++at;
-        ++column;
-        return true;
-    }
-
-private:
-    NABLA_TAG bool note_fault(const char* cause) {
-        if (!fault.cause) fault = {cause, at, column};
-        return false;
-    }
-
-    /// If it fails, the cell counts as one without quotes, so that a search for the layout can go on.
-    NABLA_TAG bool take_quoted(CsvCell& cell) {
-        CsvCursor rest = *this;
-        for (++rest.at; rest.at < end && (*rest.at != '"' || (rest.at + 1 < end && rest.at[1] == '"'));)
-            rest.at += *rest.at == '"' ? 2 : 1;
-        if (rest.at == end) return note_fault("a quote is never closed");
-        const std::string_view inside(at + 1, to_size(rest.at++ - at - 1));
-        if (separator != ' ') rest.skip_blanks();
-        if (!rest.at_cell_end())
-            return note_fault("a quote is open, and the next one does not end a cell; double a quote inside quotes");
-        cell = {inside, true};
-        at = rest.at;
-        return true;
-    }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CsvCursor) NABLA_TAG_COPIES(CsvCursor) NABLA_TAG_DESTRUCTOR(CsvCursor)) };
-
 template <class = void>
 class CsvNumber {
 public:
@@ -47771,6 +48107,38 @@ public:
 
     /// Without a `decimal`, either mark will do.
     NABLA_TAG NABLA_NOINLINE CsvNumber(std::string_view text, char decimal, char thousands) : rest_(text) {
+        if (!read_short(decimal)) read_any(decimal, thousands);
+    }
+
+private:
+    /// Most cells are a few digits, perhaps with a minus and a decimal mark. It changes nothing for any other.
+    NABLA_TAG NABLA_INLINE bool read_short(char decimal) {
+        if (rest_.empty() || rest_.size() > 15) return false;
+        const char *const first = rest_.data() + (rest_[0] == '-'), *const end = rest_.data() + rest_.size();
+        const char* at = first;
+        std::uint64_t digits = 0;
+        const auto take_digits = [&] {
+            const char* const start = at;
+            for (; at < end && is_digit(*at); ++at) digits = 10 * digits + static_cast<std::uint64_t>(*at - '0');
+            return static_cast<int>(at - start);
+        };
+        const int before_mark = take_digits();
+        const char found = at < end && is_decimal_mark(*at, decimal) ? *at++ : '\0';
+        const int places = take_digits();
+        if (at < end || before_mark == 0 || (found != 0 && places == 0)) return false;
+        kind = Kind::Finite;
+        starts_with_digits = true;
+        is_negative = rest_[0] == '-';
+        mark = found;
+        may_be_grouped = places == 3 && before_mark <= 3 && *first != '0';
+        for (at = end - places; at < end; ++at) is_whole &= *at == '0';
+        if (digits != 0) magnitude = short_number(digits, places);
+        return true;
+    }
+
+    NABLA_TAG static bool is_decimal_mark(char c, char decimal) { return decimal != 0 ? c == decimal : c == '.' || c == ','; }
+
+    NABLA_TAG NABLA_NOINLINE void read_any(char decimal, char thousands) {
         while (!rest_.empty() && rest_.back() == ' ') rest_.remove_suffix(1);
         while (skip(" ")) continue;
         if (rest_.empty()) {
@@ -47785,16 +48153,16 @@ public:
         else if (!starts_with_digits) read_name(whole, unsigned_part);
     }
 
-private:
     NABLA_TAG bool skip(std::string_view start) {
         if (rest_.size() < start.size() || std::memcmp(rest_.data(), start.data(), start.size()) != 0) return false;
         rest_.remove_prefix(start.size());
         return true;
     }
 
-    /// A space also stands for the two that do not break.
+    /// A space also stands for the two that do not break, and an apostrophe for the curly one.
     NABLA_TAG NABLA_COLD bool skip_thousands(char thousands) {
-        return skip({&thousands, 1}) || (thousands == ' ' && (skip("\xc2\xa0") || skip("\xe2\x80\xaf")));
+        return skip({&thousands, 1}) || (thousands == ' ' && (skip("\xc2\xa0") || skip("\xe2\x80\xaf"))) ||
+               (thousands == '\'' && skip("\xe2\x80\x99"));
     }
 
     NABLA_TAG NABLA_INLINE bool read_digits(char decimal, char thousands) {
@@ -47827,7 +48195,7 @@ private:
                 is_grouped = true;
                 continue;
             }
-            if (rest_.empty() || (decimal != 0 ? rest_[0] != decimal : rest_[0] != '.' && rest_[0] != ',')) break;
+            if (rest_.empty() || !is_decimal_mark(rest_[0], decimal)) break;
             mark = rest_[0];
             before_mark = run;
             rest_.remove_prefix(1);
@@ -47865,11 +48233,13 @@ private:
         if (is_true) magnitude = {std::uint64_t{1} << 63, -63, false};
         if (equals_in_any_case(unsigned_part, "inf") || equals_in_any_case(unsigned_part, "infinity"))
             kind = Kind::Infinite;
-        if (equals_in_any_case(unsigned_part, "nan") || equals_in_any_case(whole, "n/a") ||
-            equals_in_any_case(whole, "null"))
+        if (equals_in_any_case(unsigned_part, "nan") || unsigned_part == "nan(ind)" ||
+            equals_in_any_case(whole, "n/a") || equals_in_any_case(whole, "null"))
             kind = Kind::Missing;
-        for (const char* const name : {"NA", "#N/A", "#NV", "<NA>", "None"}) // but not Na, which is sodium
-            if (whole == name) kind = Kind::Missing;
+        // Na is sodium.
+        if (whole == "NA" || whole == "<NA>" || whole == "None" ||
+            (whole[0] == '#' && means_not_available(whole.substr(1))))
+            kind = Kind::Missing;
     }
 
     std::string_view rest_;
@@ -48465,6 +48835,8 @@ public:
     /// UTF-8 in memory is read where it is.
     NABLA_TAG NABLA_NOINLINE TextFile(Input& input, const char* expected) : input_(input) {
         if (!input.memory()) {
+            // A folder may claim any size, and fails only when it is read.
+            if (char first = 0; input.size() > 0 && !input.read(0, &first, 1)) return;
             bytes_ = Workspace<char>(input.size());
             if (!input.read(0, bytes_.data(), input.size())) return;
         }
@@ -48570,9 +48942,12 @@ struct CsvRow {
     Index numbers = 0;
     Index near_numbers = 0;     ///< text that starts as a number does, such as a date or "5 kg"
     std::uint64_t texts = 0;    ///< a bit for each column, modulo 64, with other text
+    std::uint64_t names = 0;    ///< those of them that `may_be_name`
+    Index fractions = 0;        ///< numbers with a decimal mark
     bool has_bare_cell = false; ///< one that is neither empty nor in quotes
-    bool has_comma_number = false;
-    bool counts_up = true;       ///< the cells after the first are 0, 1, 2 and so on
+    bool has_quoted_number = false;
+    bool has_amount = false;
+    bool counts_up = true;       ///< the cells are 0, 1, 2 and so on, from the second if the first is empty
     bool follows_gap = false;    ///< an empty row is right above it
     const char* above = nullptr; ///< the last comment between it and the row before
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CsvRow) NABLA_TAG_COPIES(CsvRow) NABLA_TAG_DESTRUCTOR(CsvRow)) };
@@ -48634,7 +49009,7 @@ public:
     NABLA_TAG NABLA_NOINLINE static CsvRow scan(Cursor& cursor, CsvCell* cells = nullptr, Index room = 0) {
         CsvRow row;
         row.start = cursor.at;
-        for (CsvCell cell; cursor.next(cell); ++row.cells) {
+        for (CsvCell cell; cursor.next_in_place(cell); ++row.cells) {
             if (row.cells == 0) row.first = cell;
             if (row.cells < room) cells[row.cells] = cell;
             if (!cell.text.empty()) row.used = row.cells + 1, ++row.filled;
@@ -48650,13 +49025,17 @@ public:
         CsvCell cell;
         for (Index column = 0; column < row.used && again.next(cell); ++column) {
             const Number number = number_in(cell);
-            row.counts_up = row.counts_up && (column == 0 || cell.text == Message().add(column - 1).c_str());
+            const Index count = column - row.first.text.empty();
+            row.counts_up = row.counts_up && (count < 0 || cell.text == Message().add(count).c_str());
             if (number.kind == Number::Kind::Empty) continue;
             row.has_bare_cell |= !cell.is_quoted;
-            row.has_comma_number |= number.kind == Number::Kind::Finite && number.mark == ',';
+            row.has_amount |= is_amount(cell.text);
+            row.has_quoted_number |= number.kind == Number::Kind::Finite && cell.is_quoted;
+            row.fractions += number.kind == Number::Kind::Finite && number.mark != 0;
+            const std::uint64_t bit = std::uint64_t{1} << column % 64;
             if (number.kind != Number::Kind::Other) ++row.numbers;
             else if (number.starts_with_digits) ++row.near_numbers;
-            else row.texts |= std::uint64_t{1} << column % 64;
+            else row.texts |= bit, row.names |= may_be_name(cell.text) ? bit : 0;
         }
         return row;
     }
@@ -48722,16 +49101,24 @@ private:
     struct Trial {
         char separator = 0;
         Index numbers = -1; ///< in the rows that it cuts, or -1 if those are too few
-        bool leaves_text = false, is_uneven = false;
+        int even_rows = 0;  ///< those that it cuts as it does the typical one
+        bool leaves_text = false, is_uneven = false, keeps_amounts = false;
+        bool has_words = false, has_quotes = false; ///< in the even rows
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Trial) NABLA_TAG_COPIES(Trial) NABLA_TAG_DESTRUCTOR(Trial)) };
 
     NABLA_TAG NABLA_COLD Trial try_separator(char separator) {
         top.separator = separator;
         sample();
-        Trial trial{separator, 0, typical.numbers < typical.filled, false};
+        Trial trial{separator, 0, 0, typical.numbers < typical.filled};
         int cut = 0;
         for (const CsvRow* row = rows_; row < rows_ + count_; ++row) {
             if (row->cells > 1) ++cut, trial.numbers += row->numbers;
+            if (row->used > 1 && row->cells == typical.cells) {
+                ++trial.even_rows;
+                trial.has_words |= row->texts != 0;
+                trial.has_quotes |= cursor_at(row->start).rest_of_line().find('"') != std::string_view::npos;
+            }
+            trial.keeps_amounts |= row->has_amount;
             trial.leaves_text |= row->near_numbers > 0 && row->texts == 0;
             trial.is_uneven |= row->cells != typical.cells && row->texts == 0;
         }
@@ -48739,7 +49126,8 @@ private:
         return trial;
     }
 
-    /// The mark that leaves the most numbers wins, and then the earliest: a comma beside semicolons is a decimal one.
+    /// The mark that leaves the most numbers wins, and then the earliest. But a comma also cuts numbers out of 1.234,5,
+    /// so beside tabs or semicolons it must make as good a table, and a better one if it may stand inside an amount.
     /// Spaces also stand in text and between thousands, so they win only where the others make no table of numbers.
     NABLA_TAG NABLA_COLD char find_separator() {
         const bool numbers_have_commas = decimal == ',' || settings.thousands == ',';
@@ -48747,12 +49135,20 @@ private:
         for (const char mark : {'\t', ';', ','}) {
             const Trial trial = try_separator(mark);
             if (trial.numbers <= best.numbers) continue;
-            const bool has_quotes = cursor_at(typical.start).rest_of_line().find('"') != std::string_view::npos;
-            if (mark != ',' || !numbers_have_commas || has_quotes) best = trial;
+            if (mark == ',' && trial.even_rows < best.even_rows + (best.keeps_amounts && best.even_rows > 0)) continue;
+            if (mark != ',' || !numbers_have_commas || trial.has_quotes || (trial.has_words && decimal != ','))
+                best = trial;
         }
         if (const Trial spaces = try_separator(' '); spaces.numbers >= 0 && settings.thousands != ' ') {
             const bool is_poor = best.leaves_text && (best.separator == ',' || best.is_uneven);
             if (best.separator == 0 ? spaces.numbers > 0 || count_ == 1 : is_poor && !spaces.leaves_text) return ' ';
+            if (best.separator == ',' && best.leaves_text && spaces.keeps_amounts &&
+                spaces.even_rows >= best.even_rows) {
+                if (spaces.numbers > best.numbers && typical.fractions > 1) return ' ';
+                if (spaces.numbers >= best.numbers && typical.fractions > 0)
+                    refuse(typical.start, 0, "the cells may be separated by commas or by spaces",
+                           "; pass separator(',') or separator(' ')");
+            }
         }
         return best.separator != 0 ? best.separator : numbers_have_commas ? ';' : ',';
     }
@@ -48769,21 +49165,27 @@ private:
                (settings.row_names == CsvChoice::Yes || has_row_names);
     }
 
-    /// Whether an empty row sets this one apart from a header, which the data follow at once.
-    NABLA_TAG bool stands_apart(int i) const {
-        if (i + 2 >= count_ || (rows_[i].numbers > 0 && (typical.texts & 1) != 0)) return false;
-        const CsvRow &header = rows_[i + 1], &data = rows_[i + 2];
-        return header.follows_gap && header.numbers + header.near_numbers == 0 && !data.follows_gap && data.numbers > 0;
+    /// Whether an empty row sets this one, and any like it below, apart from a header, which the data follow at once.
+    NABLA_TAG NABLA_COLD bool stands_apart(int i) const {
+        for (; i + 2 < count_ && has_word(rows_[i].first.text); ++i) {
+            if (rows_[i].numbers > 0 && (typical.texts & 1) != 0) return false;
+            const CsvRow &header = rows_[i + 1], &data = rows_[i + 2];
+            if (header.follows_gap && header.numbers + header.near_numbers == 0 && !data.follows_gap &&
+                data.numbers > 0)
+                return true;
+        }
+        return false;
     }
 
-    /// A title starts with a word, and has not the width of the table, or stands apart. Only above a header may it have
-    /// numbers, or other separators than spaces.
+    /// A title starts with a word, and has not the width of the table, or stands apart. Only above a header with
+    /// numbers below it may it have numbers, or other separators than spaces.
     NABLA_TAG NABLA_COLD int count_titles() const {
         int count = 0;
         while (count + 1 < count_ && has_word(rows_[count].first.text) &&
                (!has_table_width(rows_[count]) || stands_apart(count)))
             ++count;
-        if (rows_[count].numbers == 0 && has_table_width(rows_[count]) && settings.header != CsvChoice::No)
+        if (rows_[count].numbers == 0 && has_table_width(rows_[count]) && settings.header != CsvChoice::No &&
+            count + 1 < count_ && typical.numbers + typical.near_numbers > 0)
             return count;
         for (int i = 0; i < count; ++i) {
             const CsvRow& row = rows_[i];
@@ -48794,26 +49196,39 @@ private:
         return count;
     }
 
+    /// Whether only its quotes set the first row apart from the next. An amount has them for its comma, and a row of
+    /// data may have them everywhere if its numbers are missing.
+    NABLA_TAG bool is_quoted_as_header(const CsvRow& next) const {
+        const bool has_row_names = leading.first.text.empty() || is_one_name_short(leading);
+        for (const CsvRow* row = &next; row < rows_ + count_; ++row)
+            if (row->has_quoted_number && !has_row_names) return false;
+        return !leading.has_bare_cell && !leading.has_amount && leading.filled > 0 &&
+               leading.filled + leading.first.text.empty() >= NABLA_STD::min(leading.cells, typical.used) &&
+               next.has_bare_cell && typical.numbers > 0;
+    }
+
     NABLA_TAG NABLA_COLD void find_header() {
         const int titles = count_titles();
         leading = rows_[titles];
         const CsvRow* const next = titles + 1 < count_ ? &rows_[titles + 1] : nullptr;
-        const bool is_all_quoted =
-            next && !leading.has_bare_cell && !leading.has_comma_number && leading.filled > 0 && next->has_bare_cell;
+        const bool is_all_quoted = next && is_quoted_as_header(*next);
         const bool is_text = leading.numbers == 0 && leading.texts != 0;
-        const char* const remedy = "; pass header(true) or header(false)";
+        const bool is_lone_header =
+            is_text && !next &&
+            (!leading.has_bare_cell || (leading.near_numbers == 0 && leading.names == leading.texts));
+        const char* const remedy = "; pass header(true) or header(false), or for a title skip_lines";
         Cursor names = top;
         if (settings.header == CsvChoice::No ||
             (!is_text && !is_all_quoted && find_comment_names(names, typical.used))) {
             has_header = false;
-        } else if (settings.header == CsvChoice::Yes || asks_for_names() || is_all_quoted || (is_text && !next)) {
+        } else if (settings.header == CsvChoice::Yes || asks_for_names() || is_all_quoted || is_lone_header) {
             has_header = true;
         } else if (is_text) {
             // A header has text above what is not text, and names most columns.
             const Index unnamed =
                 typical.used - leading.filled - (leading.first.text.empty() || is_one_name_short(leading));
             has_header =
-                (leading.texts & ~typical.texts) != 0 && (unnamed < leading.filled || leading.cells < typical.used);
+                (leading.names & ~typical.texts) != 0 && (unnamed < leading.filled || leading.cells < typical.used);
             if (!has_header && leading.near_numbers == 0)
                 refuse(leading.start, 0, "this row may be a header or data", remedy);
         } else if (next && leading.first.text.empty() && leading.used > 1) {
@@ -48822,26 +49237,36 @@ private:
             has_header = leading.counts_up && rows_count_up;
             if (!has_header && (leading.counts_up ? leading.used > 2 : rows_count_up && titles + 2 < count_))
                 refuse(leading.start, 0, "this row may be a header of numbers, or data with an empty cell", remedy);
+        } else if (next && leading.counts_up && leading.used > 2 && next->fractions == leading.used) {
+            refuse(leading.start, 0, "this row may be data, or the numbers that pandas gives to columns", remedy);
         }
         lacks_first_name = has_header && is_one_name_short(leading);
-        if (!has_header && is_guessed_ && top.separator == ',') check_for_one_column(titles);
+        if (!has_header && is_guessed_) check_for_one_column(titles);
     }
 
-    /// `1,5` is two cells, or one with a decimal comma. It counts as two, unless every row is like it, and something
-    /// speaks for one: a single name above them, a zero behind a comma, or three digits behind each.
+    /// `1,5`, `1.234,5` and `1 234` are two cells, or one number. They count as two, unless every row is like them, and
+    /// something speaks for one: a single name above them, a zero behind a mark, or rows that are all like `1,234`.
     NABLA_TAG NABLA_COLD void check_for_one_column(int titles) const {
+        const bool is_comma = top.separator == ',';
         bool all_grouped = true, has_zero = false;
         for (int i = titles; i < count_; ++i) {
-            const std::string_view line = cursor_at(rows_[i].start).rest_of_line();
-            const Number number(line, ',', 0);
-            if (number.kind != Number::Kind::Finite || number.mark != ',') return;
-            const std::size_t zero = line.find(",0");
-            all_grouped &= number.may_be_grouped;
+            std::string_view line = cursor_at(rows_[i].start).rest_of_line();
+            line = line.substr(0, line.find_last_not_of(" \t") + 1);
+            bool is_number = false;
+            for (const char thousands : {'.', ',', ' ', '\''})
+                is_number |= Number(line, 0, thousands).kind == Number::Kind::Finite;
+            if (rows_[i].cells < 2 || !is_number) return;
+            const std::size_t zero = line.find(is_comma ? ",0" : " 0");
+            all_grouped &= is_comma && Number(line, ',', 0).may_be_grouped;
             has_zero |= zero != std::string_view::npos && zero + 2 < line.size() && is_digit(line[zero + 2]);
         }
         if (all_grouped || has_zero || (titles > 0 && rows_[titles - 1].cells == 1 && !leading.follows_gap))
-            refuse(leading.start, 0, "the comma may stand between two cells or inside one number",
-                   "; pass separator(','), decimal(',') or thousands(',')");
+            refuse(leading.start, 0,
+                   Message()
+                       .add("the ", is_comma ? "comma" : "space", " may stand between two cells or inside one number")
+                       .c_str(),
+                   is_comma ? "; pass separator(','), decimal(',') or thousands"
+                            : "; pass separator(' ') or thousands(' ')");
     }
 
     CsvRow rows_[sample_size];
@@ -48875,17 +49300,19 @@ private:
     using Cursor = CsvCursor<Lazy>;
     using Number = CsvNumber<Lazy>;
     using Kind = typename Number::Kind;
-    using Classes = bases::NameMap<std::conditional_t<true, Index, Lazy>>;
+    using Numbering = bases::NameMap<std::conditional_t<true, Index, Lazy>>;
 
     struct Column {
-        Index source;  ///< its position in the file
-        Index classes; ///< which of `classes_` it has, or -1
+        Index source;                                         ///< its position in the file
+        Index classes;                                        ///< which of `classes_` it has, or -1
+        bool has_short_number = false, has_last_zero = false; ///< as 999 and 1.200
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Column) NABLA_TAG_COPIES(Column) NABLA_TAG_DESTRUCTOR(Column)) };
 
     /// The first cell with some decimal mark.
     struct Sighting {
         CsvCell cell;
         Index column = -1;
+        bool is_decimal = false; ///< some number has it where it cannot stand between thousands
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Sighting) NABLA_TAG_COPIES(Sighting) NABLA_TAG_DESTRUCTOR(Sighting)) };
 
     /// Moves on to the next row of data, whose cells it leaves in `cells_`.
@@ -48973,26 +49400,34 @@ private:
         }
     }
 
+    /// It lasts until the next call.
+    NABLA_TAG NABLA_COLD std::string_view in_lower_case(std::string_view name) {
+        letters_.clear();
+        for (const char c : name) letters_.push_back(lower_case(c));
+        return {letters_.begin(), letters_.size()};
+    }
+
     /// The position of a column, or -1. A name in another case will do where there is no better.
-    NABLA_TAG NABLA_COLD Index find(const CsvColumn<Lazy>& column) const {
+    NABLA_TAG NABLA_COLD Index find(const CsvColumn<Lazy>& column) {
         const char* const place = layout_.leading.start;
+        if (!input_.ok()) return -1;
         if (!column.is_named) {
             if (column.position >= -width_ && column.position < width_)
                 return column.position + (column.position < 0 ? width_ : 0);
             return input_.refuse("column ", column.position, " is out of range for ", width_, " columns"), -1;
         }
         Message cause;
-        for (const bool is_strict : {true, false}) {
-            Index found = -1;
-            for (Index i = 0; i < to_index(names_.size()); ++i) {
-                const Text& name = names_.begin()[i];
-                if (is_strict ? name != column.name : !equals_in_any_case(name, column.name)) continue;
-                if (NABLA_STD::exchange(found, i) < 0) continue;
-                return layout_.refuse(place, i, cause.add("a second column is named ", Word::of(name)).c_str(),
-                                      "; choose it by position"),
-                       -1;
-            }
-            if (found >= 0) return found;
+        for (const bool ignores_case : {false, true}) {
+            const auto key = [&](std::string_view name) { return ignores_case ? in_lower_case(name) : name; };
+            Numbering& positions = positions_[ignores_case];
+            for (Index i = positions.empty() ? 0 : width_; i < to_index(names_.size()); ++i)
+                if (const auto [entry, is_new] = positions.emplace(key(names_[to_size(i)]), i); !is_new)
+                    entry->second = -1 - i;
+            const auto found = positions.find(key(column.name));
+            if (found == positions.end()) continue;
+            if (found->second >= 0) return found->second;
+            cause.add("a second column is named ", Word::of(column.name));
+            return layout_.refuse(place, -1 - found->second, cause.c_str(), "; choose it by position"), -1;
         }
         cause.add("line ", layout_.file.line_of(place), ": no column is named ", Word::of(column.name));
         for (const Text& name : names_) cause.add(&name == names_.begin() ? "; there are " : ", ", Word::of(name));
@@ -49007,17 +49442,26 @@ private:
         columns_.reserve(settings_.columns.empty() ? to_size(width_) : settings_.columns.size());
         for (const CsvColumn<Lazy>& column : settings_.columns) columns_.push_back({find(column), -1});
         for (Index i = skips_first; i < width_ && settings_.columns.empty(); ++i) columns_.push_back({i, -1});
+        if (!input_.ok() || (!settings_.labels.empty() && !choose_labels())) return false;
+        for (const Column& column : columns_)
+            if (!names_.empty()) names.push_back(names_[to_size(column.source)]);
+        return true;
+    }
+
+    /// Gives each column of labels its classes, and adds it if it is not chosen yet.
+    NABLA_TAG NABLA_COLD bool choose_labels() {
+        constexpr Index unchosen = -2;
+        const Workspace<Index> classes(width_);
+        NABLA_STD::fill_n(classes.data(), width_, unchosen);
+        for (const Column& column : columns_) classes[column.source] = -1;
         for (const CsvColumn<Lazy>& label : settings_.labels) {
-            const Column labelled{find(label), to_index(classes_.size())};
-            bool is_chosen = false;
-            for (Column& column : columns_)
-                if (column.source == labelled.source) column = labelled, is_chosen = true;
-            if (!is_chosen) columns_.push_back(labelled);
+            const Index source = find(label);
+            if (source < 0) return false;
+            if (NABLA_STD::exchange(classes[source], to_index(classes_.size())) == unchosen) columns_.push_back({source, -1});
             classes_.push_back({});
         }
-        for (const Column& column : columns_)
-            if (input_.ok() && !names_.empty()) names.push_back(names_[to_size(column.source)]);
-        return input_.ok();
+        for (Column& column : columns_) column.classes = classes[column.source];
+        return true;
     }
 
     NABLA_TAG bool is_unlabelled(const CsvCell& cell) const {
@@ -49042,7 +49486,7 @@ private:
         }
     }
 
-    NABLA_TAG NABLA_NOINLINE Number class_in(const CsvCell& cell, const Classes& classes) {
+    NABLA_TAG NABLA_NOINLINE Number class_in(const CsvCell& cell, const Numbering& classes) {
         if (is_unlabelled(cell)) return Number("nan", 0, 0);
         return Number(Message().add(classes.find(text_in(cell))->second).c_str(), 0, 0);
     }
@@ -49050,7 +49494,7 @@ private:
     NABLA_TAG NABLA_NOINLINE bool read_values(char* element) {
         const Index size = size_of(settings_.dtype);
         for (Cursor cursor = layout_.cursor_at(data_); next_row(cursor);)
-            for (const Column& column : columns_) {
+            for (Column& column : columns_) {
                 const CsvCell& cell = cells_[column.source];
                 const Number number =
                     column.classes < 0 ? layout_.number_in(cell) : class_in(cell, classes_[to_size(column.classes)]);
@@ -49058,7 +49502,12 @@ private:
                 if (number.mark != 0) {
                     Sighting& sighting = number.mark == ',' ? comma_ : point_;
                     if (sighting.column < 0) sighting = {cell, column.source};
-                    has_sure_comma_ |= number.mark == ',' && !number.may_be_grouped;
+                    sighting.is_decimal |= !number.may_be_grouped;
+                    column.has_last_zero |= cell.text.back() == '0';
+                } else {
+                    column.has_short_number |= number.starts_with_digits &&
+                                               cell.text.size() <= 3U + number.is_negative &&
+                                               number.magnitude.bits != 0;
                 }
                 std::uint64_t bits = 0;
                 if (const char* const misfit =
@@ -49113,26 +49562,39 @@ private:
     NABLA_TAG NABLA_COLD bool refuse_text(const CsvCell& cell, Index column, const Number& number) const {
         const char* remedy = "; for text, pass labels or missing, or choose other columns";
         if (number.starts_with_digits &&
-            cell.text.find_first_not_of("0123456789.,' \xc2\xa0\xe2\x80\xaf", 1) == Text::npos)
+            cell.text.find_first_not_of("0123456789.,' \xc2\xa0\xe2\x80\xaf\x99", 1) == Text::npos)
             remedy = "; if it has marks between thousands, pass thousands and decimal";
-        else if (!layout_.has_header && layout_.file.line_of(cell.text.data()) == layout_.file.line_of(data_))
-            remedy = "; for a header pass header(true), for a title skip_lines, and for text labels or columns";
+        else if (layout_.file.line_of(cell.text.data()) == layout_.file.line_of(data_))
+            remedy = layout_.has_header
+                         ? "; for text pass labels, missing or columns, and for a title skip_lines"
+                         : "; for a header pass header(true), for a title skip_lines, and for text labels or columns";
         return layout_.refuse(cell, column, " is not a number", remedy);
     }
 
-    /// Either mark has been read as a decimal one. That was right only if the file has no other, and if it is the
-    /// comma, some number shows that it is not between thousands.
-    NABLA_TAG void check_marks() const {
-        if (layout_.decimal != 0 || comma_.column < 0) return;
-        if (point_.column >= 0) {
+    /// Whether the file looks as if it came from a country that writes a thousand as 1.000. A program that writes 1.200
+    /// with a decimal point would not write 999 without one.
+    NABLA_TAG bool may_group_with_points() const {
+        bool may = layout_.top.separator == ';' || layout_.typical.has_amount;
+        for (const Column& column : columns_) may |= column.has_short_number && column.has_last_zero;
+        return may;
+    }
+
+    /// Either mark has been read as a decimal one. That was right only if the file has no other, and if the mark is in
+    /// doubt, some number shows that it is not between thousands.
+    NABLA_TAG NABLA_COLD void check_marks() const {
+        if (layout_.decimal != 0) return;
+        if (point_.column >= 0 && comma_.column >= 0) {
             Message cause;
             cause.add(" has a point, but ", Word::of(comma_.cell.text), " in line ",
                       layout_.file.line_of(comma_.cell.text.data()), " has a comma");
             layout_.refuse(point_.cell, point_.column, cause.c_str(),
                            "; if one stands between thousands, pass thousands");
-        } else if (!has_sure_comma_) {
+        } else if (comma_.column >= 0 && !comma_.is_decimal) {
             layout_.refuse(comma_.cell, comma_.column, " may have a decimal comma, or one between thousands",
                            "; pass decimal(',') or thousands(',')");
+        } else if (point_.column >= 0 && !point_.is_decimal && may_group_with_points()) {
+            layout_.refuse(point_.cell, point_.column, " may have a decimal point, or one between thousands",
+                           "; pass decimal('.') or thousands('.')");
         }
     }
 
@@ -49146,9 +49608,10 @@ private:
     List<char> letters_;
     List<Text> names_; ///< of all columns of the file
     List<Column> columns_;
-    List<Classes> classes_;
+    List<Numbering> classes_;
+    Numbering positions_[2]; ///< of the names as they are, and in lower case; -1 - i if a second one is at i
     Sighting point_, comma_;
-    bool has_row_names_ = false, has_sure_comma_ = false;
+    bool has_row_names_ = false;
 NABLA_TAG_COPIES(CsvReader) NABLA_TAG_DESTRUCTOR(CsvReader) };
 #endif
 
@@ -49694,10 +50157,12 @@ NABLA_LAZY NABLA_TAG void add_float(Message& text, std::uint64_t bits, const Flo
 /// Names that are all plain words go without quotes. Otherwise all are quoted, which also marks numbers as names.
 NABLA_LAZY NABLA_TAG void write_csv_header(Output<>& output, const List<Text>& names) {
     bool is_plain = true;
-    for (const std::string_view name : names)
-        is_plain = is_plain && !needs_apostrophe(name) && !is_mark(name[0]) && !is_digit(name[0]) &&
+    for (const std::string_view name : names) {
+        const CsvNumber<> number(name, 0, 0);
+        is_plain = is_plain && !needs_apostrophe(name) && may_be_name(name) && !is_mark(name[0]) &&
                    name.find_first_of(",;=\" \t\r\n\xef") == std::string_view::npos &&
-                   CsvNumber<>(name, 0, 0).kind == CsvNumber<>::Kind::Other;
+                   number.kind == CsvNumber<>::Kind::Other && !number.starts_with_digits;
+    }
     for (const Text& name : names) {
         output.write(is_plain ? "" : needs_apostrophe(name) ? "\"'" : "\"");
         for (const char& c : name) output.write(c == '"' ? "\"\"" : std::string_view(&c, 1));
@@ -49725,18 +50190,29 @@ NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE void write_csv(const Path& path, const Tens
     const Tensor packed = readable(x, dtype);
     const FloatFormat<> format(float_type(dtype));
 
+    const auto add_element = [&](Message& text, Index i) {
+        if (dtype == DType::I64) text.add(elements<Index>(packed)[i]);
+        else if (dtype == DType::F64) add_float(text, bit_cast<std::uint64_t>(elements<double>(packed)[i]), format);
+        else add_float(text, bit_cast<std::uint32_t>(elements<float>(packed)[i]), format);
+        return std::string_view(text.c_str());
+    };
+    const auto says = [&](Index i, std::string_view part) {
+        Message text;
+        return i < shape.numel() && add_element(text, i).find(part) != std::string_view::npos;
+    };
+
     Output<> output(path);
     write_csv_header(output, names);
     for (Index i = 0; i < shape.numel(); ++i) {
         Message text;
-        if (dtype == DType::I64) text.add(elements<Index>(packed)[i]);
-        else if (dtype == DType::F64) add_float(text, bit_cast<std::uint64_t>(elements<double>(packed)[i]), format);
-        else add_float(text, bit_cast<std::uint32_t>(elements<float>(packed)[i]), format);
+        const std::string_view cell = add_element(text, i);
         // A file of rows such as 1,234 could be one column of thousands. One space shows that it is not.
-        const std::string_view cell = text.c_str();
         if (i == 1 && width == 2 && names.empty() && cell.size() == 3 &&
             cell.find_first_not_of("0123456789") == std::string_view::npos)
             output.write(" ");
+        // Above fractions, a row of 0,1,2 could be the header of pandas.
+        if (i == 0 && width > 2 && names.empty() && cell == "0" && says(1, "1") && !says(1, ".") && says(width, "."))
+            text.add(".0");
         output.write(text.add((i + 1) % width == 0 ? "\n" : ",").c_str());
     }
     output.commit();

@@ -68,6 +68,7 @@
 #include "ops/functions/signals.hpp"
 #include "ops/functions/windows.hpp"
 #include "ops/gated_activations.hpp"
+#include "ops/in_place.hpp"
 #include "ops/indexing.hpp"
 #include "ops/joining.hpp"
 #include "ops/logic.hpp"

@@ -20,8 +20,8 @@ void check_bins(const Tensor& pairs, const Tensor& spectrum, double tolerance) {
             long double re = 0, im = 0;
             const double* x = values.data() + 2 * row * n;
             for (Int j = 0; j < n; ++j, x += 2) {
-                const double angle =
-                    2 * std::acos(-1.0) * (static_cast<double>((j * k + n / 2) % n - n / 2) / static_cast<double>(n));
+                const Int steps = (j * k + n / 2) % n - n / 2;
+                const double angle = 2 * std::acos(-1.0) * (static_cast<double>(steps) / static_cast<double>(n));
                 re += x[0] * std::cos(angle) + x[1] * std::sin(angle);
                 im += x[1] * std::cos(angle) - x[0] * std::sin(angle);
             }

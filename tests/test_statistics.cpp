@@ -13,14 +13,15 @@ Tensor stable_order(const Tensor& x, bool descending) {
     const std::vector<double> values = values_of(x);
     std::vector<std::size_t> order(values.size());
     std::iota(order.begin(), order.end(), 0);
-    std::stable_sort(order.begin(), order.end(), [&](std::size_t i, std::size_t j) {
+    std::sort(order.begin(), order.end(), [&](std::size_t i, std::size_t j) {
         const double a = values[descending ? j : i], b = values[descending ? i : j];
-        return a < b || (std::isnan(b) && !std::isnan(a));
+        const bool is_tie = a == b || (std::isnan(a) && std::isnan(b));
+        return is_tie ? i < j : a < b || std::isnan(b);
     });
     return Tensor::from(order);
 }
 
-TEST_CASE("long rows sort and select as std::stable_sort does, however their values are spread") {
+TEST_CASE("long rows sort and select as a stable sort by comparisons does, however their values are spread") {
     Inputs random;
     for (const Int length : {25, 300, 5001}) {
         const Tensor even = random.reals({length}), tied = random.whole({length});

@@ -18,6 +18,7 @@ esac
 case $file in
 src/*) set -- "$@" -DNABLA_VULKAN ;;
 *tests/kernels.cpp | tests/*kernel* | tests/programs/xsimd_* | tests/portability/vectors.cpp) ;;
+tests/fuzz/parsers.cpp | tests/programs/real_time.cpp) set -- "$@" -DNABLA_NO_SIMD ;;
 *tests/vulkan/*) set -- "$@" -DNABLA_NO_SIMD -DNABLA_VULKAN ;;
 examples/mpi/*) set -- "$@" -DNABLA_SEPARATE -DOMPI_SKIP_MPICXX -isystem "$(mpicc --showme:incdirs | cut -d ' ' -f 1)" ;;
 *) set -- "$@" -DNABLA_SEPARATE ;;

@@ -105,9 +105,11 @@ using CsvTable = detail::bases::BasicCsvTable<>;
 
 } // namespace nabla
 
+// NOLINTBEGIN(bugprone-std-namespace-modification): structured bindings ask for just these
 template <class Lazy>
 struct std::tuple_size<nabla::detail::bases::BasicCsvTable<Lazy>> : std::integral_constant<std::size_t, 2> {};
 
 template <std::size_t I, class Lazy>
 struct std::tuple_element<I, nabla::detail::bases::BasicCsvTable<Lazy>>
     : std::conditional<I == 0, nabla::Tensor, nabla::List<nabla::detail::Text>> {};
+// NOLINTEND(bugprone-std-namespace-modification)

@@ -97,7 +97,7 @@ private:
 
     Input& input_;
     Workspace<char> bytes_;
-    std::string_view text_ = "";
+    std::string_view text_ = ""; // NOLINT(readability-redundant-string-init): its data is never null
     bool is_big_endian_ = false;
 };
 

@@ -34,7 +34,7 @@ struct PolarFactor : Nonlinear<4, Keep::Both> {
 
         const Diagonalized p{symmetric_part(u.transpose().matmul(step.input(0))), s, step.constant_input(3)};
         const Var within = u.transpose().matmul(step.upstream);
-        const Var of_rotation = u.matmul(p.solve_lyapunov(within, -1) * 2);
+        Var of_rotation = u.matmul(p.solve_lyapunov(within, -1) * 2);
         if (m == n) return of_rotation;
         const Tensor twice_identity = (Tensor::eye(n, s.dtype()) * 2).on(device_of(s));
         return of_rotation + (step.upstream - u.matmul(within)).matmul(p.solve_lyapunov(twice_identity));

@@ -5,9 +5,7 @@
 #include "elementwise_list.hpp"
 #include "methods/windows.hpp"
 
-namespace nabla {
-
-namespace detail {
+namespace nabla::detail {
 
 template <class Op, class Result, class... Operands>
 Result elementwise(Operands&&... operands);
@@ -121,5 +119,4 @@ public:
 
 using bases::Operations;
 
-} // namespace detail
-} // namespace nabla
+} // namespace nabla::detail

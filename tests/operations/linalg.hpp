@@ -165,7 +165,7 @@ inline Array power_of(const Array& a, Int exponent) {
 inline Array exponential(const Array& a) {
     const Array one = identity(a.shape[0], a.shape[0]);
     Array sum = one;
-    for (double k = 24; k > 0; --k) sum = one + times(a, sum) / (8 * k);
+    for (int k = 24; k > 0; --k) sum = one + times(a, sum) / (8.0 * k);
     for (int i = 0; i < 3; ++i) sum = times(sum, sum);
     return sum;
 }

@@ -3,8 +3,7 @@
 
 #include "reductions.hpp"
 
-namespace nabla {
-namespace detail {
+namespace nabla::detail {
 namespace bases {
 
 template <class Self>
@@ -53,5 +52,4 @@ protected:
 
 using bases::SignalMethods;
 
-} // namespace detail
-} // namespace nabla
+} // namespace nabla::detail

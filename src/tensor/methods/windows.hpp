@@ -4,8 +4,7 @@
 #include "../conv_options.hpp"
 #include "signals.hpp"
 
-namespace nabla {
-namespace detail {
+namespace nabla::detail {
 namespace bases {
 
 template <class Self>
@@ -76,5 +75,4 @@ protected:
 
 using bases::WindowMethods;
 
-} // namespace detail
-} // namespace nabla
+} // namespace nabla::detail

@@ -1,4 +1,4 @@
-// The error bounds that docs/api.md states, over the whole range of each function.
+// The error bounds that docs/operations.md states, over the whole range of each function.
 #include "nablatensor.hpp"
 
 #include "operations/elementwise.hpp"

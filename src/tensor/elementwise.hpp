@@ -45,7 +45,7 @@ public:
         for (const DType lower : {ranks_[1], ranks_[2]})
             if (category(lower) > category(common)) common = lower;
         if (typing == Typing::Signed && common == DType::Bool)
-            fail<DTypeError>("Bool has no negative values; convert it with dtype(), or use eq or ne");
+            fail<DTypeError>("Bool has no negative values; convert it with dtype(), or use == or !=");
         if (typing == Typing::Comparison) {
             // F32 would round the integers, and call 2^24 + 1 equal to 2^24.
             const bool has_float_tensor = is_float(ranks_[0]) || is_float(ranks_[1]);

@@ -1,4 +1,4 @@
-// exp, log, sin and their relatives on vectors. docs/api.md gives their error bounds.
+// exp, log, sin and their relatives on vectors. docs/operations.md gives their error bounds.
 //
 // Most bring their argument into a short range, in steps that are exact (Cody and Waite, "Software Manual for the
 // Elementary Functions", 1980), and evaluate a polynomial there. Unless that is a Taylor series, it was fitted for the

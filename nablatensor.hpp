@@ -500,7 +500,6 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(numeric_limits) NABLA_TAG_COPIES(numer
 #if defined(NABLA_SEPARATE) || defined(NABLA_IMPLEMENTATION)
 namespace nabla::detail {
 
-#ifndef NABLA_DECLARATIONS_ONLY
 template <char... Initials>
 struct Macros {};
 
@@ -520,18 +519,13 @@ using MacrosInForce = Macros<
     '.'>;
 
 bool one_file_must_define_NABLA_IMPLEMENTATION_with_the_same(MacrosInForce);
-#endif
 
 #ifdef NABLA_IMPLEMENTATION
 // NOLINTNEXTLINE(misc-definitions-in-headers)
-#ifndef NABLA_DECLARATIONS_ONLY
 bool one_file_must_define_NABLA_IMPLEMENTATION_with_the_same(MacrosInForce) { return true; }
-#endif
 #else
 // A static constructor, since --gc-sections would drop any other reference.
-#ifndef NABLA_DECLARATIONS_ONLY
 [[maybe_unused]] static const bool has_implementation = one_file_must_define_NABLA_IMPLEMENTATION_with_the_same({});
-#endif
 #endif
 
 } // namespace nabla::detail
@@ -7779,6 +7773,10 @@ public:
     /// Whether the only element is other than 0, for `if (x)`.
     NABLA_TAG explicit operator bool() const;
     [[nodiscard]] NABLA_TAG double at(const Dims& position) const;
+    template <class... Integers, Require<(is_integer<Integers> && ...)> = 0>
+    [[nodiscard]] NABLA_TAG double at(Integer first, Integer second, Integers... rest) const {
+        return at(Dims(first.value, second.value, rest...));
+    }
     template <class T = float>
     [[nodiscard]] NABLA_TAG std::vector<T> to_vector() const;
     template <class T = float>
@@ -8115,6 +8113,10 @@ public:
     [[nodiscard]] NABLA_TAG Self transpose() const { return transpose(-2, -1); }
     [[nodiscard]] NABLA_TAG Self transpose(Axis a, Axis b) const;
     [[nodiscard]] NABLA_TAG Self permute(const Axes& order) const;
+    template <class... Integers, Require<(is_integer<Integers> && ...)> = 0>
+    [[nodiscard]] NABLA_TAG Self permute(Integer first, Integer second, Integers... rest) const {
+        return permute(Axes(first.value, second.value, rest...));
+    }
     [[nodiscard]] NABLA_TAG Self movedim(Axis source, Axis destination) const;
     [[nodiscard]] NABLA_TAG Self broadcast_to(const Shape& target) const;
     [[nodiscard]] NABLA_TAG Self flip(Axis axis) const;
@@ -8330,8 +8332,10 @@ public:
 
     [[nodiscard]] NABLA_TAG Tensor argmax(DType dtype = DType::F32) const;
     [[nodiscard]] NABLA_TAG Tensor argmax(Axis axis, DType dtype = DType::F32) const;
+    [[nodiscard]] NABLA_TAG Tensor argmax(Axis axis, Flag keep_dims, DType dtype = DType::F32) const;
     [[nodiscard]] NABLA_TAG Tensor argmin(DType dtype = DType::F32) const;
     [[nodiscard]] NABLA_TAG Tensor argmin(Axis axis, DType dtype = DType::F32) const;
+    [[nodiscard]] NABLA_TAG Tensor argmin(Axis axis, Flag keep_dims, DType dtype = DType::F32) const;
     [[nodiscard]] NABLA_TAG Sorted<Self> sort(Axis axis = -1, Flag descending = false) const;
     [[nodiscard]] NABLA_TAG Sorted<Self> topk(Integer k, Axis axis = -1, Flag largest = true) const;
     [[nodiscard]] NABLA_TAG Tensor argsort(Axis axis = -1, Flag descending = false) const;
@@ -8745,7 +8749,8 @@ public:
     [[nodiscard]] NABLA_TAG static Tensor zeros(const Shape& shape, DType dtype = DType::F32);
     [[nodiscard]] NABLA_TAG static Tensor ones(const Shape& shape, DType dtype = DType::F32);
     [[nodiscard]] NABLA_TAG static Tensor full(const Shape& shape, Scalar value, DType dtype = DType::F32);
-    [[nodiscard]] NABLA_TAG static Tensor eye(Integer n, DType dtype = DType::F32);
+    [[nodiscard]] NABLA_TAG static Tensor eye(Integer n, DType dtype = DType::F32) { return eye(n, n, dtype); }
+    [[nodiscard]] NABLA_TAG static Tensor eye(Integer rows, Integer columns, DType dtype = DType::F32);
     [[nodiscard]] NABLA_TAG static Tensor arange(Scalar start, Scalar stop, Scalar step = 1, DType dtype = DType::F32);
     [[nodiscard]] NABLA_TAG static Tensor arange(Scalar start, Scalar stop, DType dtype);
     [[nodiscard]] NABLA_TAG static Tensor arange(Scalar stop, DType dtype = DType::F32);
@@ -11943,10 +11948,8 @@ NABLA_TAG pid_t process_id() noexcept __asm__("getpid");
 /// that loads the library are noted at once, before they can pin themselves. A set that the system does not tell is
 /// empty.
 inline cpu_set_t main_cores_at_start, loader_cores;
-#ifndef NABLA_DECLARATIONS_ONLY
 inline const int noted_main = sched_getaffinity(process_id(), sizeof(cpu_set_t), &main_cores_at_start);
 inline const int noted_loader = sched_getaffinity(0, sizeof(cpu_set_t), &loader_cores);
-#endif
 
 /// Those, and the present ones of the main and the calling thread. Other threads do not count, since a
 /// library may have moved its own outside of what `taskset` allowed.
@@ -13594,11 +13597,11 @@ NABLA_TAG inline Tensor Tensor::ones(const Shape& shape, DType dtype) {
     return full(shape, 1, dtype);
 }
 
-NABLA_TAG inline Tensor Tensor::eye(Integer n, DType dtype) {
+NABLA_TAG inline Tensor Tensor::eye(Integer rows, Integer columns, DType dtype) {
     const detail::Call call("eye");
-    Tensor result = zeros({n.value, n.value}, dtype);
-    for (detail::Index i = 0; i < detail::shape_of(result).numel(); i += n + 1)
-        detail::store_number(detail::elements<char>(result) + i * detail::size_of(dtype), dtype, 1);
+    Tensor result = zeros({rows.value, columns.value}, dtype);
+    for (detail::Index i = 0; i < NABLA_STD::min(rows.value, columns.value); ++i)
+        detail::store_number(detail::elements<char>(result) + (i * columns + i) * detail::size_of(dtype), dtype, 1);
     return result;
 }
 
@@ -14143,7 +14146,7 @@ public:
         for (const DType lower : {ranks_[1], ranks_[2]})
             if (category(lower) > category(common)) common = lower;
         if (typing == Typing::Signed && common == DType::Bool)
-            fail<DTypeError>("Bool has no negative values; convert it with dtype(), or use eq or ne");
+            fail<DTypeError>("Bool has no negative values; convert it with dtype(), or use == or !=");
         if (typing == Typing::Comparison) {
             // F32 would round the integers, and call 2^24 + 1 equal to 2^24.
             const bool has_float_tensor = is_float(ranks_[0]) || is_float(ranks_[1]);
@@ -17640,7 +17643,7 @@ template <class Function>
 // erf and the normal distribution on vectors.
 
 // ---- src/kernels/simd/transcendental.hpp ----
-// exp, log, sin and their relatives on vectors. docs/api.md gives their error bounds.
+// exp, log, sin and their relatives on vectors. docs/operations.md gives their error bounds.
 //
 // Most bring their argument into a short range, in steps that are exact (Cody and Waite, "Software Manual for the
 // Elementary Functions", 1980), and evaluate a polynomial there. Unless that is a Taylor series, it was fitted for the
@@ -25752,6 +25755,11 @@ template <class X>
     return std::forward<X>(x).neg();
 }
 
+template <class X>
+[[nodiscard]] NABLA_TAG detail::Joint<X> operator+(X&& x) {
+    return std::forward<X>(x);
+}
+
 #define NABLA_X(symbol, assignment, Struct)                                                                            \
     template <class A, class B>                                                                                        \
     [[nodiscard]] NABLA_TAG detail::Mixed<A, B> operator symbol(A&& a, B&& b) {                                                  \
@@ -26106,8 +26114,20 @@ NABLA_TAG Tensor ReductionMethods<Self>::argmax(Axis axis, DType dtype) const {
 }
 
 template <class Self>
+NABLA_TAG Tensor ReductionMethods<Self>::argmax(Axis axis, Flag keep_dims, DType dtype) const {
+    const Tensor positions = argmax(axis, dtype);
+    return keep_dims && shape_of(self()).rank() > 0 ? positions.unsqueeze(axis) : positions;
+}
+
+template <class Self>
 NABLA_TAG Tensor ReductionMethods<Self>::argmin(Axis axis, DType dtype) const {
     return apply<Argmin>({axis, dtype}, self());
+}
+
+template <class Self>
+NABLA_TAG Tensor ReductionMethods<Self>::argmin(Axis axis, Flag keep_dims, DType dtype) const {
+    const Tensor positions = argmin(axis, dtype);
+    return keep_dims && shape_of(self()).rank() > 0 ? positions.unsqueeze(axis) : positions;
 }
 
 template <class Self>
@@ -30898,6 +30918,11 @@ template <class X>
 }
 
 template <class X>
+[[nodiscard]] NABLA_TAG detail::For<Tensor, X> argmax(const X& x, Axis axis, Flag keep_dims, DType dtype = DType::F32) {
+    return x.argmax(axis, keep_dims, dtype);
+}
+
+template <class X>
 [[nodiscard]] NABLA_TAG detail::For<Tensor, X> argmin(const X& x, DType dtype = DType::F32) {
     return x.argmin(dtype);
 }
@@ -30905,6 +30930,11 @@ template <class X>
 template <class X>
 [[nodiscard]] NABLA_TAG detail::For<Tensor, X> argmin(const X& x, Axis axis, DType dtype = DType::F32) {
     return x.argmin(axis, dtype);
+}
+
+template <class X>
+[[nodiscard]] NABLA_TAG detail::For<Tensor, X> argmin(const X& x, Axis axis, Flag keep_dims, DType dtype = DType::F32) {
+    return x.argmin(axis, keep_dims, dtype);
 }
 
 template <class X>
@@ -31037,6 +31067,11 @@ template <class X>
 template <class X>
 [[nodiscard]] NABLA_TAG detail::Joint<X> permute(const X& x, const Axes& order) {
     return x.permute(order);
+}
+
+template <class X, class... Integers, detail::Require<(detail::is_integer<Integers> && ...)> = 0>
+[[nodiscard]] NABLA_TAG detail::Joint<X> permute(const X& x, Integer first, Integer second, Integers... rest) {
+    return x.permute(first, second, rest...);
 }
 
 template <class X>
@@ -48331,6 +48366,7 @@ struct BasicCsvTable {
     [[nodiscard]] NABLA_TAG Tensor column(std::string_view name) const {
         for (std::size_t i = 0; i < names.size(); ++i)
             if (names[i] == name) return values.select(1, i);
+        if (names.empty()) fail<Error>("column: the file has no header, so nothing is named \"", name, "\"");
         fail<Error>("column: none of the table's ", names.size(), " names is \"", name, "\"");
     }
 

@@ -231,10 +231,10 @@ TEST_CASE("table: checkpoint") { for_each_case(check_checkpoint); }
 TEST_CASE("table: a recording can be replayed on other values") { for_each_case(check_replay); }
 
 TEST_CASE("table: every public operation has a row, and every row an operation") {
-    // These give no tensor, are private or are another spelling of `neg`, and `name` is the parameter of a macro.
+    // These give no tensor, are private or are a sign in front of a tensor, and `name` is the parameter of a macro.
     std::istringstream others("shape strides rank numel device is_contiguous broadcast_strides item at to_vector "
                               "to_vector2d data copy_to to_string allclose attn_mask key_padding_mask clip_grad_norm "
-                              "self expiring name operator- size bool begin end row_count batches");
+                              "self expiring name operator- operator+ size bool begin end row_count batches");
     Names listed;
     for (std::string name; others >> name;) listed.insert(name);
     for (const Row& row : all_rows()) listed.insert(row.name);

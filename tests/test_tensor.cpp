@@ -29,6 +29,9 @@ TEST_CASE("filled tensors and ranges") {
         const double seven = dtype == Bool ? 1 : 7;
         CHECK_SAME(Tensor::full({3, 3001}, 7, dtype), tabulate({3, 3001}, [&](const Dims&) { return seven; }));
         CHECK_SAME(Tensor::eye(2, dtype), tensor({{1, 0}, {0, 1}}));
+        CHECK_SAME(Tensor::eye(2, 3, dtype), tensor({{1, 0, 0}, {0, 1, 0}}));
+        CHECK_SAME(Tensor::eye(3, 1, dtype), tensor({{1}, {0}, {0}}));
+        CHECK(Tensor::eye(2, 3, dtype).at(1, -2) == 1);
         CHECK_SAME(zeros_like(Tensor::ones({2}, dtype)), tensor({0, 0}));
         CHECK_SAME(ones_like(Tensor::zeros({}, dtype)), tensor(1));
         CHECK(Tensor::ones_like(Tensor::zeros({0}, dtype)).dtype() == dtype);
@@ -271,7 +274,9 @@ TEST_CASE("tensors print as in NumPy") {
          " [1078 1079 1080 ... 1086 1087 1088]\n [1089 1090 1091 ... 1097 1098 1099]]"}};
     for (const auto& item : cases) {
         CHECK(item.first.to_string() == item.second);
-        CHECK(text(Var(item.first)) == item.second);
+        std::ostringstream stream;
+        stream << Var(item.first);
+        CHECK(stream.str() == item.second);
     }
 }
 

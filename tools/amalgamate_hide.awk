@@ -51,7 +51,10 @@ function declared_name(code,    name) {
     if (sub(/^(struct|class|union|enum class) /, "", code) || (code ~ /^using [A-Za-z_0-9]+ =/ && sub(/^using /, "", code)))
         return match(code, /^[A-Za-z_0-9]+/) ? substr(code, 1, RLENGTH) : ""
     if (code ~ /^(enum|using|static_assert|extern|[A-Z_0-9]+\(|[^(=]*\(\*)/) return ""
-    if ((name = function_head(code)) == "" && match(name = code, /[[{=;]/)) name = substr(code, 1, RSTART - 1)
+    if ((name = function_head(code)) == "" && match(code, /[[{=;]/)) {
+        if (code ~ /\(/ && code !~ /constexpr/) return "" # initializing this variable may have an effect
+        name = substr(code, 1, RSTART - 1)
+    }
     while (gsub(/<[^<>]*>/, "", name)) continue
     sub(/ *$/, "", name)
     sub(/.*[ \n*&]/, "", name)

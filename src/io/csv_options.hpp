@@ -83,6 +83,7 @@ struct BasicCsvTable {
     [[nodiscard]] Tensor column(std::string_view name) const {
         for (std::size_t i = 0; i < names.size(); ++i)
             if (names[i] == name) return values.select(1, i);
+        if (names.empty()) fail<Error>("column: the file has no header, so nothing is named \"", name, "\"");
         fail<Error>("column: none of the table's ", names.size(), " names is \"", name, "\"");
     }
 

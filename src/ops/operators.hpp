@@ -63,6 +63,11 @@ template <class X>
     return std::forward<X>(x).neg();
 }
 
+template <class X>
+[[nodiscard]] detail::Joint<X> operator+(X&& x) {
+    return std::forward<X>(x);
+}
+
 #define NABLA_X(symbol, assignment, Struct)                                                                            \
     template <class A, class B>                                                                                        \
     [[nodiscard]] detail::Mixed<A, B> operator symbol(A&& a, B&& b) {                                                  \

@@ -92,8 +92,20 @@ Tensor ReductionMethods<Self>::argmax(Axis axis, DType dtype) const {
 }
 
 template <class Self>
+Tensor ReductionMethods<Self>::argmax(Axis axis, Flag keep_dims, DType dtype) const {
+    const Tensor positions = argmax(axis, dtype);
+    return keep_dims && shape_of(self()).rank() > 0 ? positions.unsqueeze(axis) : positions;
+}
+
+template <class Self>
 Tensor ReductionMethods<Self>::argmin(Axis axis, DType dtype) const {
     return apply<Argmin>({axis, dtype}, self());
+}
+
+template <class Self>
+Tensor ReductionMethods<Self>::argmin(Axis axis, Flag keep_dims, DType dtype) const {
+    const Tensor positions = argmin(axis, dtype);
+    return keep_dims && shape_of(self()).rank() > 0 ? positions.unsqueeze(axis) : positions;
 }
 
 template <class Self>

@@ -90,11 +90,11 @@ inline Tensor Tensor::ones(const Shape& shape, DType dtype) {
     return full(shape, 1, dtype);
 }
 
-inline Tensor Tensor::eye(Integer n, DType dtype) {
+inline Tensor Tensor::eye(Integer rows, Integer columns, DType dtype) {
     const detail::Call call("eye");
-    Tensor result = zeros({n.value, n.value}, dtype);
-    for (detail::Index i = 0; i < detail::shape_of(result).numel(); i += n + 1)
-        detail::store_number(detail::elements<char>(result) + i * detail::size_of(dtype), dtype, 1);
+    Tensor result = zeros({rows.value, columns.value}, dtype);
+    for (detail::Index i = 0; i < std::min(rows.value, columns.value); ++i)
+        detail::store_number(detail::elements<char>(result) + (i * columns + i) * detail::size_of(dtype), dtype, 1);
     return result;
 }
 

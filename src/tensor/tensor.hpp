@@ -80,7 +80,8 @@ public:
     [[nodiscard]] static Tensor zeros(const Shape& shape, DType dtype = DType::F32);
     [[nodiscard]] static Tensor ones(const Shape& shape, DType dtype = DType::F32);
     [[nodiscard]] static Tensor full(const Shape& shape, Scalar value, DType dtype = DType::F32);
-    [[nodiscard]] static Tensor eye(Integer n, DType dtype = DType::F32);
+    [[nodiscard]] static Tensor eye(Integer n, DType dtype = DType::F32) { return eye(n, n, dtype); }
+    [[nodiscard]] static Tensor eye(Integer rows, Integer columns, DType dtype = DType::F32);
     [[nodiscard]] static Tensor arange(Scalar start, Scalar stop, Scalar step = 1, DType dtype = DType::F32);
     [[nodiscard]] static Tensor arange(Scalar start, Scalar stop, DType dtype);
     [[nodiscard]] static Tensor arange(Scalar stop, DType dtype = DType::F32);

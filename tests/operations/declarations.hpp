@@ -37,7 +37,8 @@ inline void add_headers(const std::string& path, Names& paths) {
 /// The name of the function whose declaration is on this line at this indentation, or "". The definition of a member
 /// outside its class declares nothing.
 inline std::string declared_name(const std::string& line, std::size_t indentation) {
-    const std::size_t end = line.find('(');
+    std::size_t end = line.find('(');
+    if (line.find("sizeof...(") < end) end = line.find('(', end + 1);
     if (end == std::string::npos || line.find_first_not_of(' ') != indentation) return "";
     if (line[indentation] == '#' || line.find("//") < end || line.find('=') < end) return "";
     const std::size_t start = line.find_last_of(" &*:<", end) + 1;

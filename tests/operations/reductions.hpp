@@ -151,6 +151,8 @@ inline std::vector<Row> reduction_rows() {
         ROW(log_softmax, log_softmax(x, s[0]), log_probabilities(x, s[0]), one_axis, Gives::Float),
 
         ROW(argmax, argmax(x, s[0]), reduced(place_of_max, x, s), filled_axis, Gives::Single),
+        ROW(argmax, argmax(x, s[0], true), kept(place_of_max, x, s), filled_axis, Gives::Single),
+        ROW(argmin, argmin(x, s[0], true, I64), kept(place_of_min, x, s), filled_axis, Gives::Positions),
         ROW(argmin, argmin(x, s[0], I64), reduced(place_of_min, x, s), filled_axis, Gives::Positions),
         ROW(max_axis_backward, max_axis_backward(x, y, s[0]), placed_at_maximum(x, y, s[0]),
             "(b,3,n) (b,n) [1] | whole(5,4) (4) [0]", Gives::Extreme),

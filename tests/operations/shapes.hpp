@@ -114,6 +114,7 @@ inline std::vector<Row> shape_rows() {
         ROW(permute, permute(x, s), permuted(x, s), "(b,m,n) [1,-1,0] | (2,3,2,3) [2,0,3,1]", Gives::Same),
         ROW(movedim, movedim(x, s[0], s[1]), permuted(x, {s[2], s[3], s[4]}),
             "(b,m,n) [0,-1,1,2,0] | (2,3,4) [2,0,2,0,1]", Gives::Same),
+        ROW(permute, permute(+x, 2, 0, 1), permuted(x, Axes(2, 0, 1)), "(2,3,4)", Gives::Same),
         ROW(broadcast_to, broadcast_to(x, s), EACH(s, x[i]), "(3,1) [2,3,4] | () [3] | (1,2) [0,2]", Gives::Same),
         ROW(broadcast_tensors, broadcast_tensors(x, y).second, EACH(common_shape(x.shape, y.shape), y[i]), "(m,1) (n)",
             Gives::Same),

@@ -3,7 +3,7 @@
 #
 # Usage of each: [CXX=compiler] [CXXFLAGS=-O2] tests/packaging/CHECK.sh XSIMD_INCLUDE_DIR LIBRARY_OBJECT
 # Run it from the repository root. The object is that of `make library`.
-set -euo pipefail
+set -Eeuo pipefail
 
 xsimd=$(realpath "${1:?the folder that holds xsimd/}/xsimd")
 LIBRARY_OBJECT=$(realpath "${2:?the compiled library}")

@@ -12,7 +12,7 @@ ln -s "$LIBRARY_OBJECT" nabla.o
 link nabla.o
 for mistake in '' 'nabla.o -DNABLA_NO_HEAP' 'nabla.o -DNABLA_NO_IO'; do
     # shellcheck disable=SC2086 # It holds several words.
-    if link $mistake; then exit 1; fi
+    if link $mistake; then echo "it links with '$mistake'" >&2 && exit 1; fi
     grep -q one_file_must_define_NABLA_IMPLEMENTATION_with_the_same errors
 done
 echo "separate: ok"

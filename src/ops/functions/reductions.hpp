@@ -113,6 +113,11 @@ template <class X>
 }
 
 template <class X>
+[[nodiscard]] detail::For<Tensor, X> argmax(const X& x, Axis axis, Flag keep_dims, DType dtype = DType::F32) {
+    return x.argmax(axis, keep_dims, dtype);
+}
+
+template <class X>
 [[nodiscard]] detail::For<Tensor, X> argmin(const X& x, DType dtype = DType::F32) {
     return x.argmin(dtype);
 }
@@ -120,6 +125,11 @@ template <class X>
 template <class X>
 [[nodiscard]] detail::For<Tensor, X> argmin(const X& x, Axis axis, DType dtype = DType::F32) {
     return x.argmin(axis, dtype);
+}
+
+template <class X>
+[[nodiscard]] detail::For<Tensor, X> argmin(const X& x, Axis axis, Flag keep_dims, DType dtype = DType::F32) {
+    return x.argmin(axis, keep_dims, dtype);
 }
 
 template <class X>

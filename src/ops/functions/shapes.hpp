@@ -56,6 +56,11 @@ template <class X>
     return x.permute(order);
 }
 
+template <class X, class... Integers, detail::Require<(detail::is_integer<Integers> && ...)> = 0>
+[[nodiscard]] detail::Joint<X> permute(const X& x, Integer first, Integer second, Integers... rest) {
+    return x.permute(first, second, rest...);
+}
+
 template <class X>
 [[nodiscard]] detail::Joint<X> movedim(const X& x, Axis source, Axis destination) {
     return x.movedim(source, destination);

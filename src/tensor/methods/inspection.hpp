@@ -70,6 +70,10 @@ public:
     /// Whether the only element is other than 0, for `if (x)`.
     explicit operator bool() const;
     [[nodiscard]] double at(const Dims& position) const;
+    template <class... Integers, Require<(is_integer<Integers> && ...)> = 0>
+    [[nodiscard]] double at(Integer first, Integer second, Integers... rest) const {
+        return at(Dims(first.value, second.value, rest...));
+    }
     template <class T = float>
     [[nodiscard]] std::vector<T> to_vector() const;
     template <class T = float>

@@ -91,8 +91,10 @@ public:
 
     [[nodiscard]] Tensor argmax(DType dtype = DType::F32) const;
     [[nodiscard]] Tensor argmax(Axis axis, DType dtype = DType::F32) const;
+    [[nodiscard]] Tensor argmax(Axis axis, Flag keep_dims, DType dtype = DType::F32) const;
     [[nodiscard]] Tensor argmin(DType dtype = DType::F32) const;
     [[nodiscard]] Tensor argmin(Axis axis, DType dtype = DType::F32) const;
+    [[nodiscard]] Tensor argmin(Axis axis, Flag keep_dims, DType dtype = DType::F32) const;
     [[nodiscard]] Sorted<Self> sort(Axis axis = -1, Flag descending = false) const;
     [[nodiscard]] Sorted<Self> topk(Integer k, Axis axis = -1, Flag largest = true) const;
     [[nodiscard]] Tensor argsort(Axis axis = -1, Flag descending = false) const;

@@ -42,6 +42,10 @@ public:
     [[nodiscard]] Self transpose() const { return transpose(-2, -1); }
     [[nodiscard]] Self transpose(Axis a, Axis b) const;
     [[nodiscard]] Self permute(const Axes& order) const;
+    template <class... Integers, Require<(is_integer<Integers> && ...)> = 0>
+    [[nodiscard]] Self permute(Integer first, Integer second, Integers... rest) const {
+        return permute(Axes(first.value, second.value, rest...));
+    }
     [[nodiscard]] Self movedim(Axis source, Axis destination) const;
     [[nodiscard]] Self broadcast_to(const Shape& target) const;
     [[nodiscard]] Self flip(Axis axis) const;

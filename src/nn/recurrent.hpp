@@ -2,6 +2,7 @@
 // representations using RNN encoder-decoder", 2014), with PyTorch's order of gates.
 #pragma once
 
+#include "../ops/joining.hpp"
 #include "../ops/math.hpp"
 #include "linear.hpp"
 #include "simple_layers.hpp"

@@ -42299,6 +42299,13 @@ struct SparseMatrix {
     NABLA_TAG Index size() const { return starts[rows]; }
     NABLA_TAG const Entry* row(Index number) const { return entries.data() + starts[number]; }
 
+    /// Whether each row has two entries, as when a linear mode shrinks.
+    NABLA_TAG bool has_pairs() const {
+        for (Index i = 0; i <= rows; ++i)
+            if (starts[i] != 2 * i) return false;
+        return true;
+    }
+
     /// A counting sort by column.
     NABLA_TAG SparseMatrix transposed() const {
         SparseMatrix result(columns, rows, size());
@@ -42432,15 +42439,20 @@ NABLA_TAG void resample_in_vectors(const T* input, T* output, Index planes, cons
 
 /// Adds the share of `Count` rows of a plane to one row of the result. Two at a time read `across` half as often.
 template <int Count, class T, class Entry>
-NABLA_TAG void add_resampled_rows(const T* plane, const Entry* rows, const SparseMatrix<T>& across, T* to, bool is_first) {
-    const T *const upper = plane + rows[0].column * across.columns, *const lower =
-                                                                        plane + rows[Count - 1].column * across.columns;
+NABLA_TAG void add_resampled_rows(const T* plane, const Entry* rows, const SparseMatrix<T>& across, bool has_pairs, T* to,
+                        bool is_first) {
+    const T* const upper = plane + rows[0].column * across.columns;
+    const T* const lower = plane + rows[Count - 1].column * across.columns;
     const T upper_weight = rows[0].weight, lower_weight = rows[Count - 1].weight;
     const auto term = [&](const Entry& entry) {
         const T value = upper_weight * upper[entry.column];
         return entry.weight * (Count == 1 ? value : value + lower_weight * lower[entry.column]);
     };
     const Entry* entry = across.row(0);
+    if (has_pairs && is_first) {
+        for (T* const end = to + across.rows; to != end; ++to, entry += 2) *to = term(entry[0]) + term(entry[1]);
+        return;
+    }
     for (Index i = 0; i < across.rows; ++i) {
         T sum = is_first ? 0 : to[i];
         const Entry* const end = across.row(i + 1);
@@ -42455,15 +42467,21 @@ NABLA_TAG void add_resampled_rows(const T* plane, const Entry* rows, const Spars
 template <class T>
 NABLA_TAG void resample_by_elements(const T* input, T* output, Index planes, const SparseMatrix<T>& down,
                           const SparseMatrix<T>& across) {
+    const bool has_pairs = across.has_pairs();
     parallel_ranges(planes * down.rows, 8 * across.size(), [&](Index begin, Index end) {
-        for (Index line = begin; line < end; ++line) {
-            const T* const plane = input + line / down.rows * down.columns * across.columns;
-            const auto *const first = down.row(line % down.rows), *const last = down.row(line % down.rows + 1);
+        const T* plane = input + begin / down.rows * down.columns * across.columns;
+        for (Index line = begin, row = begin % down.rows; line < end; ++line) {
+            const auto *const first = down.row(row), *const last = down.row(row + 1);
             T* const to = output + line * across.rows;
             if (first == last) fill_with_zeros(to, across.rows);
             const auto* rows = first;
-            for (; last - rows >= 2; rows += 2) add_resampled_rows<2>(plane, rows, across, to, rows == first);
-            if (rows != last) add_resampled_rows<1>(plane, rows, across, to, rows == first);
+            for (; last - rows >= 2; rows += 2)
+                add_resampled_rows<2>(plane, rows, across, has_pairs, to, rows == first);
+            if (rows != last) add_resampled_rows<1>(plane, rows, across, has_pairs, to, rows == first);
+            if (++row == down.rows) {
+                row = 0;
+                plane += down.columns * across.columns;
+            }
         }
     });
 }
@@ -42472,9 +42490,12 @@ NABLA_TAG void resample_by_elements(const T* input, T* output, Index planes, con
 template <class T>
 NABLA_TAG void resample_planes(const T* input, T* output, Index planes, const SparseMatrix<T>& down,
                      const SparseMatrix<T>& across) {
-    if constexpr (has_vectors)
-        if (uses_vectors<T>() && planes * NABLA_STD::min(down.rows, down.columns) >= 4 && across.columns <= 6 * across.size())
+    if constexpr (has_vectors) {
+        // Transposing moves every column, also those that no entry reads.
+        const bool reads_few = across.columns > (across.has_pairs() ? 2 : 6) * across.size();
+        if (uses_vectors<T>() && planes * NABLA_STD::min(down.rows, down.columns) >= 4 && !reads_few)
             return resample_in_vectors(input, output, planes, down, across);
+    }
     resample_by_elements(input, output, planes, down, across);
 }
 

@@ -23,6 +23,7 @@ Job prepare(const Case& row) {
     const Var input = Var::leaf(x), output = nabla::nn::interpolate(input, size, mode);
     return job_of([=] {
         input.zero_grad();
+        output.zero_grad(); // a result that is held would add up its gradients too
         output.backward(upstream, /*retain_graph=*/true);
         return input.grad();
     });

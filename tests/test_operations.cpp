@@ -250,11 +250,15 @@ TEST_CASE("table: every public operation has a row, and every row an operation")
 
 TEST_CASE("table: some row applies each primitive") {
     Recording recording;
-    for (const Row& row : all_rows())
-        for (const Case& test : cases_of(row))
-            for (const int order : {1, 2})
-                if (test.is_as_written())
-                    recording.of([&] { return results_of(function_of(test), vars_of(test, draw(test, F64)), order); });
+    for (const Row& row : all_rows()) {
+        for (const Case& test : cases_of(row)) {
+            if (!test.is_as_written()) continue;
+            for (const int order : {0, 1, 2}) { // some kernels serve only where no gradient is wanted
+                const List<Var> inputs = vars_of(test, draw(test, F64), order == 0 ? 0 : every_input);
+                recording.of([&] { return results_of(function_of(test), inputs, order); });
+            }
+        }
+    }
     std::multiset<std::string> applied = recording.primitive_names();
     std::string missed, templates, left_over;
     std::size_t template_count = 0;

@@ -51,6 +51,8 @@ struct LaneByLane {
         EXPECT_LANES(x.round(), std::nearbyint(a[i]));
         EXPECT_LANES(x.at_least(y), a[i] < b[i] ? b[i] : a[i]);
         EXPECT_LANES(x.at_most(y), a[i] > b[i] ? b[i] : a[i]);
+        EXPECT_LANES(x.at_least_number(-1.5), a[i] < T{-1.5} ? T{-1.5} : a[i]);
+        EXPECT_LANES(x.at_most_number(2), a[i] > 2 ? 2 : a[i]);
         EXPECT_MASK(x == y, a[i] == b[i]);
         EXPECT_MASK(x != y, a[i] != b[i]);
         EXPECT_MASK(x < y || x > 2, a[i] < b[i] || a[i] > 2);

@@ -19,13 +19,13 @@ NABLA_INLINE V erf(const V& x) {
         return std::erf(x.value);
     } else if constexpr (is_single<V>) {
         // tanh(atanh(erf(x)) / 2) is close to a ratio of short polynomials.
-        const V a = x.at_least(-4.1).at_most(4.1), z = a * a;
+        const V a = x.at_least_number(-4.1).at_most_number(4.1), z = a * a;
         return tanh_doubled(a * polynomial(z, 1.1283792, 0.32019642, 0.034170792, 0.0028426162) /
                             polynomial(z, 4, 1.1951667, 0.20172761, 0.02665794, 0.00044594583));
     } else {
         // From 0.65 to 6, where erf reaches 1, erfc(a) e^(a^2) is a polynomial in (a - 3) / (a + 3): mpmath's
         // chebyfit, within 4e-17.
-        const V a = x.abs().at_most(6);
+        const V a = x.abs().at_most_number(6);
         const V z = -(a * a);
         const V scaled_tail =
             polynomial((a - 3) / (a + 3), 0.17900115118138996, -0.3262335600430371, 0.24560380171233276,

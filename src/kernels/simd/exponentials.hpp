@@ -12,7 +12,7 @@ NABLA_INLINE V exp2(const V& x) {
     if constexpr (V::width == 1) {
         return std::exp2(x.value);
     } else {
-        const V bounded = x.at_least(is_single<V> ? -152 : -1077).at_most(Limits<V>::max_exponent);
+        const V bounded = x.at_least_number(is_single<V> ? -152 : -1077).at_most_number(Limits<V>::max_exponent);
         const V n = Nearest<V>(bounded, 1).value();
         const V fraction = small_expm1(((bounded - n).fenced() * ln_2).fenced());
         const Nearest<V> half(n, 0.5), other_half(n - half.value(), 1); // as in exp
@@ -46,7 +46,7 @@ NABLA_INLINE V log10(const V& x) {
 /// (e^a + sign e^-a) / 2 for a >= 0. It starts from e^a / 8, which is in range a little longer than the result.
 template <class V>
 NABLA_INLINE V mean_of_exponentials(const V& a, double sign) {
-    const Exponential<V> e(a.at_most(is_single<V> ? 89.9 : 710.9));
+    const Exponential<V> e(a.at_most_number(is_single<V> ? 89.9 : 710.9));
     const V eighth = e.times((e.n.biased - 3).shifted_into_exponent());
     return V::fma(eighth, 4, V(sign / 16) / eighth);
 }

@@ -13,6 +13,7 @@ struct Portable : Layer<T> {
     static constexpr int width = NABLA_VECTOR_BYTES / sizeof(T);
     static constexpr int registers = NABLA_VECTOR_BYTES == 64 ? 32 : 16;
     static constexpr bool has_fma = false, has_masked_store = false, has_avx2_floats = false;
+    static constexpr bool stores_four_flags = false, has_number_limits = false;
 
     NABLA_INLINE static Batch load_into(const T* from, Index lane, Index count) {
         if (count == width) return Layer<T>::load(from);
@@ -83,19 +84,80 @@ struct Instructions : Portable<T> {
 #if defined(__aarch64__) || defined(_M_ARM64)
     static constexpr int registers = 32;
     static constexpr bool has_fma = true;
-    NABLA_INLINE static Batch fma(const Batch& a, const Batch& b, const Batch& c) {
-        if constexpr (sizeof(T) == 4) return vfmaq_f32(c, a, b);
-        else return vfmaq_f64(c, a, b);
-    }
+    NABLA_INLINE static Batch fma(const Batch& a, const Batch& b, const Batch& c) { NABLA_RETURN_NEON(vfmaq, c, a, b); }
     // On NEON, xsimd only estimates these two for floats: quotients are not rounded right, and the root of infinity is
     // NaN.
-    NABLA_INLINE static Batch divide(const Batch& a, const Batch& b) {
-        if constexpr (sizeof(T) == 4) return vdivq_f32(a, b);
-        else return vdivq_f64(a, b);
+    NABLA_INLINE static Batch divide(const Batch& a, const Batch& b) { NABLA_RETURN_NEON(vdivq, a, b); }
+    NABLA_INLINE static Batch sqrt(const Batch& x) { NABLA_RETURN_NEON(vsqrtq, x); }
+
+    static constexpr bool can_round = true;
+    NABLA_INLINE static Batch round(const Batch& x) { NABLA_RETURN_NEON(vrndnq, x); }
+    NABLA_INLINE static Batch floor(const Batch& x) { NABLA_RETURN_NEON(vrndmq, x); }
+    NABLA_INLINE static Batch ceil(const Batch& x) { NABLA_RETURN_NEON(vrndpq, x); }
+
+    /// These give NaN if either is, so they cannot stand for `max` and `min`.
+    static constexpr bool has_number_limits = true;
+    NABLA_INLINE static Batch number_max(const Batch& a, const Batch& b) { NABLA_RETURN_NEON(vmaxq, a, b); }
+    NABLA_INLINE static Batch number_min(const Batch& a, const Batch& b) { NABLA_RETURN_NEON(vminq, a, b); }
+
+    // NEON has no load under a mask. These read one piece for each bit of the count, straight into the vector.
+    NABLA_INLINE static Batch load_first(const T* from, Index count) {
+        if (count == width) return Layer<T>::load(from);
+        if constexpr (sizeof(T) == 4) {
+            const float32x2_t zeros = vdup_n_f32(0);
+            if (count < 2) return vcombine_f32(count == 1 ? vld1_lane_f32(from, zeros, 0) : zeros, zeros);
+            return vcombine_f32(vld1_f32(from), count == 3 ? vld1_lane_f32(from + 2, zeros, 0) : zeros);
+        } else {
+            const float64x1_t zero = vdup_n_f64(0);
+            return vcombine_f64(count == 1 ? vld1_f64(from) : zero, zero);
+        }
     }
-    NABLA_INLINE static Batch sqrt(const Batch& x) {
-        if constexpr (sizeof(T) == 4) return vsqrtq_f32(x);
-        else return vsqrtq_f64(x);
+    NABLA_INLINE static Batch load_into(const T* from, Index lane, Index count) {
+        const Batch first = load_first(from, count);
+        if (lane == 0) return first;
+        // A lookup moves the bytes up. Those below `lane` get places outside of the table, which give 0.
+        const uint8x16_t in_order = vcombine_u8(vcreate_u8(0x0706050403020100), vcreate_u8(0x0f0e0d0c0b0a0908));
+        const uint8x16_t places = vsubq_u8(in_order, vdupq_n_u8(static_cast<std::uint8_t>(lane * (16 / width))));
+        if constexpr (sizeof(T) == 4) return vreinterpretq_f32_u8(vqtbl1q_u8(vreinterpretq_u8_f32(first), places));
+        else return vreinterpretq_f64_u8(vqtbl1q_u8(vreinterpretq_u8_f64(first), places));
+    }
+
+    // A flag is all ones or all zeros, so it stays a flag when it is widened with its sign, or narrowed.
+    NABLA_INLINE static Flags load_flags(const bool* from) {
+        std::uint32_t word = 0;
+        std::memcpy(&word, from, width);
+        const uint8x8_t bytes = vcreate_u8(word);
+        const int32x4_t flags = vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u8(vtst_u8(bytes, bytes)))));
+        if constexpr (sizeof(T) == 4) return Flags(vreinterpretq_u32_s32(flags));
+        else return Flags(vreinterpretq_u64_s64(vmovl_s32(vget_low_s32(flags))));
+    }
+    NABLA_INLINE static void store_flags(bool* to, const Flags& flags) {
+        const uint32x4_t words = words_of(flags);
+        const uint8x16_t bytes = bytes_of(sizeof(T) == 4 ? words : vuzp1q_u32(words, words), words, words, words);
+        const std::uint32_t first = vgetq_lane_u32(vreinterpretq_u32_u8(bytes), 0);
+        std::memcpy(to, &first, width);
+    }
+    static constexpr bool stores_four_flags = sizeof(T) == 4;
+    NABLA_INLINE static void store_four_flags(bool* to, const Flags& a, const Flags& b, const Flags& c,
+                                              const Flags& d) {
+        vst1q_u8(reinterpret_cast<std::uint8_t*>(to), bytes_of(words_of(a), words_of(b), words_of(c), words_of(d)));
+    }
+    /// One step in pairs is quicker than a maximum across all lanes.
+    NABLA_INLINE static bool any(const Flags& flags) {
+        const uint32x4_t words = words_of(flags);
+        return vgetq_lane_u64(vreinterpretq_u64_u32(vpmaxq_u32(words, words)), 0) != 0;
+    }
+
+private:
+    NABLA_INLINE static uint32x4_t words_of(const Flags& flags) {
+        if constexpr (sizeof(T) == 4) return uint32x4_t(flags);
+        else return vreinterpretq_u32_u64(uint64x2_t(flags));
+    }
+    /// A 0 or a 1 for each of sixteen flags.
+    NABLA_INLINE static uint8x16_t bytes_of(uint32x4_t a, uint32x4_t b, uint32x4_t c, uint32x4_t d) {
+        const uint16x8_t low = vuzp1q_u16(vreinterpretq_u16_u32(a), vreinterpretq_u16_u32(b));
+        const uint16x8_t high = vuzp1q_u16(vreinterpretq_u16_u32(c), vreinterpretq_u16_u32(d));
+        return vshrq_n_u8(vuzp1q_u8(vreinterpretq_u8_u16(low), vreinterpretq_u8_u16(high)), 7);
     }
 #elif defined(__ARM_NEON)                  // 32-bit NEON has nothing but those estimates
     NABLA_INLINE static Batch divide(const Batch& a, const Batch& b) {
@@ -210,7 +272,7 @@ struct Instructions : Portable<T> {
     }
 
     // Two shortcuts that only eight floats have.
-    static constexpr bool has_avx2_floats = sizeof(T) == 4;
+    static constexpr bool has_avx2_floats = sizeof(T) == 4, stores_four_flags = has_avx2_floats;
     NABLA_INLINE static void store_four_flags(bool* to, const Flags& a, const Flags& b, const Flags& c,
                                               const Flags& d) {
         const __m256i bytes = _mm256_abs_epi8(

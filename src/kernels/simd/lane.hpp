@@ -112,6 +112,9 @@ struct Lane {
     /// A NaN stays, and a limit of NaN does nothing.
     NABLA_INLINE Lane at_least(Lane limit) const { return value < limit.value ? limit : *this; }
     NABLA_INLINE Lane at_most(Lane limit) const { return value > limit.value ? limit : *this; }
+    /// The same, but a limit of NaN may give NaN, and of two zeros either may win. That is less work for NEON.
+    NABLA_INLINE Lane at_least_number(Lane limit) const { return at_least(limit); }
+    NABLA_INLINE Lane at_most_number(Lane limit) const { return at_most(limit); }
 
     /// Folds the lanes in pairs with `combine(a, b)`. If that is commutative, every lane gets the result.
     template <class Combine>

@@ -65,6 +65,11 @@
     if constexpr (sizeof(T) == 4) return NABLA_MM(name##_ps)(__VA_ARGS__);                                             \
     else return NABLA_MM(name##_pd)(__VA_ARGS__)
 
+// The same for AArch64: `vmaxq` may be `vmaxq_f32`.
+#define NABLA_RETURN_NEON(name, ...)                                                                                   \
+    if constexpr (sizeof(T) == 4) return name##_f32(__VA_ARGS__);                                                      \
+    else return name##_f64(__VA_ARGS__)
+
 #if defined(__GNUC__) && !defined(__clang__)
 #pragma GCC diagnostic push // GCC 12 warns of the deliberately undefined operands in its own AVX-512 intrinsics.
 #pragma GCC diagnostic ignored "-Wuninitialized"
@@ -87,6 +92,7 @@
 #endif
 
 #undef NABLA_MM
+#undef NABLA_RETURN_NEON
 #undef NABLA_RETURN_X86
 #undef NABLA_SIMD
 #undef NABLA_VECTOR_BYTES

@@ -116,7 +116,8 @@ NABLA_INLINE V exp(const V& x, const Rest&... rest) {
     } else {
         const bool is_moderate = !V::any(x.abs() > (is_single<V> ? 64 : 640));
         const Exponential<V> e(
-            is_moderate ? x : x.at_least(is_single<V> ? -104 : -746).at_most(is_single<V> ? 88.9 : 709.9), rest...);
+            is_moderate ? x : x.at_least_number(is_single<V> ? -104 : -746).at_most_number(is_single<V> ? 88.9 : 709.9),
+            rest...);
         if (is_moderate) return e.times(e.n.power_of_two());
         // 2^n comes in two factors, since alone it may be out of range when the result is not.
         const Nearest<V> half(e.n.value(), 0.5), other_half(e.n.value() - half.value(), 1);
@@ -130,7 +131,7 @@ NABLA_INLINE V exp_of_negative(const V& x) {
     if constexpr (V::width == 1) {
         return std::exp(x.value);
     } else {
-        const Exponential<V> e(x.at_least(is_single<V> ? -88 : -709));
+        const Exponential<V> e(x.at_least_number(is_single<V> ? -88 : -709));
         return e.times(e.n.power_of_two());
     }
 }
@@ -140,7 +141,7 @@ NABLA_INLINE V expm1(const V& x) {
     if constexpr (V::width == 1) {
         return std::expm1(x.value);
     } else {
-        const Exponential<V> e(x.at_least(-40).at_most(is_single<V> ? 88.9 : 709.9));
+        const Exponential<V> e(x.at_least_number(-40).at_most_number(is_single<V> ? 88.9 : 709.9));
         const V scale = (e.n.biased - 1).shifted_into_exponent(); // half of 2^n, which may be out of range
         const V half = V::fma(e.fraction, scale, (scale - 0.5).fenced()).fenced();
         return V::select(x.abs() < 0x1p-60, x, half + half);
@@ -222,12 +223,12 @@ NABLA_INLINE V tanh(const V& x) {
     if constexpr (V::width == 1) {
         return std::tanh(x.value);
     } else if constexpr (is_single<V>) {
-        const V a = x.at_least(-9.5).at_most(9.5), z = a * a;
+        const V a = x.at_least_number(-9.5).at_most_number(9.5), z = a * a;
         return tanh_doubled(a * polynomial(z, 1, 0.029748748, 0.00011370689) /
                             polynomial(z, 4, 0.45232818, 0.0048156697, 4.869505e-06));
     } else {
         // By the addition theorem, from the tanh of a small remainder and tanh(n ln(2) / 2) = (2^n - 1) / (2^n + 1).
-        const V a = x.at_least(-20).at_most(20);
+        const V a = x.at_least_number(-20).at_most_number(20);
         const Nearest<V> n(a, 2 / ln_2);
         const V r = reduced(a, n.value(), ln_2 / 2); // one piece will do, since tanh flattens faster than n grows
         const V of_rest = r * polynomial(r * r, 1, -0.33333333333332477, 0.13333333332779357, -0.05396825277451961,

@@ -59,7 +59,7 @@ struct Vec {
     NABLA_SIMD static Mask load_mask(const bool* from) { return Native::load_flags(from); }
     NABLA_SIMD static void store_mask(bool* to, const Mask& mask) { Native::store_flags(to, mask.lanes); }
     NABLA_SIMD static void store_four_masks(bool* to, const Mask* masks) {
-        if constexpr (Native::has_avx2_floats) {
+        if constexpr (Native::stores_four_flags) {
             Native::store_four_flags(to, masks[0].lanes, masks[1].lanes, masks[2].lanes, masks[3].lanes);
         } else {
             NABLA_UNROLL
@@ -108,6 +108,14 @@ struct Vec {
     }
     NABLA_SIMD Vec at_least(const Vec& limit) const { return Native::max(limit.lanes, lanes); }
     NABLA_SIMD Vec at_most(const Vec& limit) const { return Native::min(limit.lanes, lanes); }
+    NABLA_SIMD Vec at_least_number(const Vec& limit) const {
+        if constexpr (Native::has_number_limits) return Native::number_max(limit.lanes, lanes);
+        else return Native::max(limit.lanes, lanes);
+    }
+    NABLA_SIMD Vec at_most_number(const Vec& limit) const {
+        if constexpr (Native::has_number_limits) return Native::number_min(limit.lanes, lanes);
+        else return Native::min(limit.lanes, lanes);
+    }
     NABLA_SIMD Vec fenced() const { return Native::fenced(lanes); }
 
     /// Without an instruction for it, adding `whole` does the rounding: the sum has no bits left for a fraction.

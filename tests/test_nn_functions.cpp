@@ -163,6 +163,29 @@ TEST_CASE("attention across tiles, layouts, masks and broadcast batches") {
     CHECK_ERROR(DTypeError, nn::attention(q, k, v, added.dtype(I32)), "attention", "Bool", "I32");
 }
 
+TEST_CASE("attention under masks of every layout") {
+    Inputs inputs;
+    const Function masked = OF(nn::attention(x[0], x[1], x[2], x[3]));
+    for (const Int queries : {1, 35}) {
+        const Int keys = 103;
+        const Tensor q = inputs.reals({2, queries, 2}), k = inputs.reals({keys, 2}), v = inputs.reals({keys, 1});
+        const Tensor numbers = inputs.reals({2, queries, keys}).f32(), flags = numbers.gt(-0.3);
+        for (const Tensor& mask : {numbers, flags}) {
+            const Function plain =
+                mask.dtype() == Bool ? OF(plain_attention(x, where(x[3], 0, -1e4))) : OF(plain_attention(x, x[3]));
+            for (const Tensor& layout :
+                 {mask, mask.narrow(1, 0, 1), mask.transpose().clone().transpose(), mask.flip(1), mask.flip(2)})
+                check_against(masked, plain, {q, k, v, layout});
+        }
+        // A hidden key may hold anything, and a hidden query gives zeros.
+        const Tensor is_real = Tensor::arange(0, keys).ne(97), asks = Tensor::arange(0, queries).ne(33).unsqueeze(1);
+        const Tensor spoiled = where(is_real.unsqueeze(1), k, not_a_number), y = nn::attention(q, k, v, is_real);
+        CHECK_SAME(nn::attention(q, spoiled, v, is_real), y);
+        CHECK_SAME(nn::attention(q, spoiled, v, where(asks, is_real, false)), where(asks, y, 0));
+        CHECK_SAME(nn::attention(q, k, v, asks), where(asks, nn::attention(q, k, v), 0));
+    }
+}
+
 TEST_CASE("a query that sees no key gives zeros, and gets and sends no gradient") {
     const Tensor q = tensor({{1}, {2}}, F64), k = tensor({{3}}, F64), v = tensor({{4, 5}}, F64);
     for (const Function function :

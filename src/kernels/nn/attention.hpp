@@ -4,6 +4,7 @@
 #pragma once
 
 #include "../gemm/gemm.hpp"
+#include "attention_masks.hpp"
 #include "attention_scores.hpp"
 
 namespace nabla::detail::NABLA_ISA {
@@ -72,7 +73,7 @@ public:
         gemm_batched<T>({q.first, k.first.transposed(), first, scale}, batch, q.strides, k.strides);
         parallel_ranges(batch.numel(), 8 * keys(), [&](Index begin, Index end) {
             for (Index item = begin; item < end; ++item)
-                apply_masks(rows_of(scores.data(), item, 1, keys()), item, 0, 0);
+                apply_masks(rows_of(scores.data(), item, 1, keys()), false, item, 0, 0);
             simd_call<RowWeightsKernel, T>(rows_of(scores.data(), begin, end - begin, keys()));
         });
         Strides steps;
@@ -155,20 +156,18 @@ private:
         return rows_of<const T>(to, 0, rows.columns, lanes);
     }
 
-    /// `scores` has a row for each query from `query` on, and a column for each key from `key` on.
-    NABLA_NOINLINE void apply_masks(const MatrixView<T>& scores, Index item, Index query, Index key) const {
-        const auto apply = [&](const auto& masks, const auto& function) {
-            const auto mask = masks.at(item, batch).block(query, key, scores.rows, scores.columns);
-            for (Index i = 0; i < scores.rows; ++i)
-                for (Index j = 0; j < scores.columns; ++j) scores(i, j) = function(scores(i, j), mask(i, j));
+    /// `scores` begins at this query and key. It has a row for each query, or in a tile a row for each key.
+    NABLA_NOINLINE void apply_masks(const MatrixView<T>& scores, bool is_tile, Index item, Index query,
+                                    Index key) const {
+        const auto apply = [&](const auto& masks) {
+            if (masks.first.data == nullptr) return;
+            const auto mask = masks.at(item, batch);
+            costly_call<MaskScoresKernel, T>(scores,
+                                             is_tile ? mask.transposed().block(key, query, scores.rows, scores.columns)
+                                                     : mask.block(query, key, scores.rows, scores.columns));
         };
-        if (added.first.data != nullptr) apply(added, [](T score, T bias) { return score + bias; });
-        if (allowed.first.data == nullptr) return;
-        apply(allowed, [hidden = -positive_infinity<T>()](T score, const bool& is_allowed) {
-            // A branch would be mispredicted under an irregular mask.
-            const T choices[] = {hidden, score};
-            return choices[Lane<T>::load_mask(&is_allowed)];
-        });
+        apply(added);
+        apply(allowed);
     }
 
     /// Calls `function(tile, first_key)` for the masked scores of a block. Both passes get the same bits.
@@ -180,7 +179,7 @@ private:
             const MatrixView<T> padded = rows_of(scratch.scores, 0, std::min(tile_keys, last - key), asking.columns);
             multiply({block.k.block(key, 0, padded.rows, depth()), asking, padded, scale}, scratch);
             const MatrixView<T> scores = padded.block(0, 0, padded.rows, block.q.rows);
-            apply_masks(scores.transposed(), block.item, block.first, key);
+            apply_masks(scores, true, block.item, block.first, key);
             function(ScoreTile<T>{scores, reach(block.first) - key}, key);
         }
     }

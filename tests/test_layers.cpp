@@ -45,6 +45,7 @@ void compare(const TensorMap& references, const std::string& name, nn::Module& l
 
 Vars all_of(const nn::RNNResult<nn::LSTMState>& result) { return {result.output, result.state.h, result.state.c}; }
 Vars all_of(const nn::RNNResult<Var>& result) { return {result.output, result.state}; }
+Vars all_of(const nn::LSTMState& state) { return {state.h, state.c}; }
 Vars all_of(const Var& result) { return {result}; }
 
 TEST_CASE("layers give PyTorch's values, gradients and statistics") {
@@ -140,6 +141,47 @@ TEST_CASE("Dropout draws afresh at each call in training, and not otherwise") {
     CHECK(!allclose(gru(x).output, gru(x).output));
     gru.eval();
     CHECK_SAME(gru(x).output, gru(x).output);
+}
+
+/// The layer gives under NoGrad, by its kernel, what it gives on the tape, where it is compared with PyTorch.
+template <class Layer, class... Arguments>
+void check_without_tape(Layer layer, DType dtype, const Arguments&... arguments) {
+    if (dtype == F64) layer.f64();
+    const Vars expected = all_of(layer(arguments...));
+    const NoGrad inference;
+    const Vars actual = all_of(layer(arguments...));
+    for (std::size_t i = 0; i < actual.size(); ++i) {
+        CHECK(actual[i].dtype() == expected[i].dtype());
+        CHECK_CLOSE(actual[i], expected[i], dtype == F64 ? 1e-13 : 1e-5);
+    }
+}
+
+TEST_CASE("recurrent layers give the same without the tape") {
+    Random random(7);
+    const nn::RNNOptions deep = nn::RNNOptions().num_layers(2).bidirectional().batch_first();
+    for (const DType dtype : {F32, F64}) {
+        for (const Int size : {1, 19}) {
+            const auto draw = [&](const Shape& shape) { return Var(random.normal(shape, dtype) * 3); };
+            const Var x = draw({5, 3, 2}), h = draw({4, 5, size}), c = draw({4, 5, size});
+            check_without_tape(nn::LSTM(2, size, random, deep), dtype, x, nn::LSTMState{h, c});
+            check_without_tape(nn::GRU(2, size, random, deep), dtype, x, h);
+            check_without_tape(nn::LSTM(2, size, random, nn::RNNOptions().bias(false)), dtype, x[0]);
+            check_without_tape(nn::GRU(2, size, random), dtype, x.flip(0));
+            check_without_tape(nn::GRU(2, size, random), dtype, x.narrow(1, 0, 0));
+            check_without_tape(nn::LSTM(2, size, random), dtype, x.dtype(F16));
+            check_without_tape(nn::LSTMCell(2, size, random), dtype, x[0][0], nn::LSTMState{h[0][0], c[0][0]});
+            check_without_tape(nn::LSTMCell(2, size, random), dtype, x[0],
+                               nn::LSTMState{{}, c.select(1, 0).narrow(0, 0, 3)});
+            check_without_tape(nn::GRUCell(2, size, random, false), dtype, x[0], h[0].narrow(0, 1, 3));
+        }
+    }
+    const Threads threads(3);
+    check_without_tape(nn::LSTM(2, 33, random), F32, Var(random.normal({2, 300, 2})));
+
+    nn::GRUCell cell(2, 3, random);
+    cell.bias_hh = Var::zeros(8);
+    const NoGrad inference;
+    CHECK_ERROR(ShapeError, cell(Tensor::ones({2})), "GRUCell", "bias must have shape (9)");
 }
 
 TEST_CASE("each clone of a dropout draws masks of its own, the same in every run, and leaves the original's alone") {

@@ -2,9 +2,7 @@
 // representations using RNN encoder-decoder", 2014), with PyTorch's order of gates.
 #pragma once
 
-#include "../ops/joining.hpp"
-#include "../ops/math.hpp"
-#include "linear.hpp"
+#include "recurrent_sweep.hpp"
 #include "simple_layers.hpp"
 
 namespace nabla {
@@ -60,8 +58,6 @@ struct RNNResult {
 
 namespace detail {
 
-// A cell's `step` is given the projections of the input and of the last output, and updates the parts of the state.
-
 struct LstmCell {
     using State = nn::LSTMState;
     static constexpr const char* name = "LSTM";
@@ -72,13 +68,6 @@ struct LstmCell {
     template <class S>
     static auto& part(S& state, int which) {
         return which == 0 ? state.h : state.c;
-    }
-
-    template <class X>
-    static void step(const X& from_input, X from_hidden, X* state) {
-        const List<X> gate = (std::move(from_hidden) + from_input).split(shape_of(state[0])[-1], -1);
-        state[1] = gate[1].sigmoid() * state[1] + gate[0].sigmoid() * gate[2].tanh();
-        state[0] = gate[3].sigmoid() * state[1].tanh();
     }
 };
 
@@ -93,28 +82,32 @@ struct GruCell {
     static S& part(S& state, int) {
         return state;
     }
-
-    template <class X>
-    static void step(const X& from_input, const X& from_hidden, X* state) {
-        const Index size = shape_of(state[0])[-1];
-        const List<X> input = from_input.split(size, -1), hidden = from_hidden.split(size, -1);
-        const X reset = (input[0] + hidden[0]).sigmoid(), update = (input[1] + hidden[1]).sigmoid();
-        const X candidate = (input[2] + reset * hidden[2]).tanh();
-        state[0] = (1 - update) * candidate + update * state[0];
-    }
 };
 
-/// A state of this shape for the input `x`, with zeros for the parts that are not given.
+/// The `h` and `c` of a state, as RecurrentSweep takes them. Those that are not given are zeros, and a GRU has no `c`.
 template <class Cell>
-typename Cell::State completed_state(typename Cell::State state, const Shape& shape, const Var& x, const Var& weight) {
-    for (int i = 0; i < Cell::parts; ++i) {
-        Var& part = Cell::part(state, i);
-        if (!part.defined()) part = filled(shape, 0, float_type(weight.dtype()), device_of(x));
-        if (shape_of(part) != shape) fail<ShapeError>("the state must be ", shape, ", not ", shape_of(part));
-        require_one_device(x, part);
+class NABLA_TAG FirstState : Pinned {
+public:
+    /// The state must have this shape, and be on the device of the input `x`.
+    FirstState(const typename Cell::State& state, const Shape& shape, const Var& x, const Var& weight) {
+        for (int i = 0; i < Cell::parts; ++i) {
+            const Var& part = Cell::part(state, i);
+            if (!part.defined()) {
+                own_[i] = filled(shape, 0, float_type(weight.dtype()), device_of(x));
+                continue;
+            }
+            if (shape_of(part) != shape) fail<ShapeError>("the state must be ", shape, ", not ", shape_of(part));
+            require_one_device(x, part);
+            parts_[i] = &part;
+        }
     }
-    return state;
-}
+
+    const Var& operator[](int i) const { return *parts_[i]; }
+
+private:
+    Var own_[2];
+    const Var* parts_[2] = {&own_[0], &own_[1]};
+};
 
 namespace bases {
 
@@ -148,11 +141,11 @@ public:
         const Index in = weight_ih.shape()[1], hidden = weight_hh.shape()[1];
         if ((shape.rank() != 1 && shape.rank() != 2) || shape[-1] != in)
             fail<ShapeError>("the input must be (N, ", in, ") or (", in, ")");
-        State state = completed_state<Cell>(previous, shape.with(-1, hidden), input, weight_hh);
-        Var parts[Cell::parts];
-        for (int i = 0; i < Cell::parts; ++i) parts[i] = std::move(Cell::part(state, i));
-        Cell::step(nn::linear(input, weight_ih, bias_ih), nn::linear(parts[0], weight_hh, bias_hh), parts);
-        for (int i = 0; i < Cell::parts; ++i) Cell::part(state, i) = std::move(parts[i]);
+        const FirstState<Cell> first(previous, shape.with(-1, hidden), input, weight_hh);
+        auto results =
+            apply<RecurrentSweep>({Sweep::OneStep}, input, weight_ih, weight_hh, first[0], first[1], bias_ih, bias_hh);
+        State state{};
+        for (int i = 0; i < Cell::parts; ++i) Cell::part(state, i) = std::move(results[to_size(i)]);
         return state;
     }
 
@@ -195,22 +188,16 @@ public:
                              ") or (length, ", in_, "), with a length above 0");
         Var x = swaps_axes ? input.transpose(0, 1) : input;
         const Shape state_shape = shape_of(x).with(0, options_.layers_ * directions()).with(-1, hidden_);
-        const State first = completed_state<Cell>(state, state_shape, x, passes_[0].weight_hh);
-        List<Var> last[Cell::parts];
-        for (Index layer = 0; layer < options_.layers_; ++layer) {
-            if (layer > 0) x = dropout_.forward(x);
-            List<Var> outputs;
-            for (Index direction = 0; direction < directions(); ++direction) {
-                const Index number = layer * directions() + direction;
-                Var parts[Cell::parts];
-                for (int i = 0; i < Cell::parts; ++i) parts[i] = Cell::part(first, i)[number];
-                outputs.push_back(sweep(passes_[to_size(number)], x, direction == 1, parts));
-                for (int i = 0; i < Cell::parts; ++i) last[i].push_back(std::move(parts[i]));
-            }
-            x = directions() == 1 ? outputs[0] : concat(outputs, -1);
+        const FirstState<Cell> first(state, state_shape, x, passes_[0].weight_hh);
+        nn::RNNResult<State> result{};
+        if (passes_.size() == 1) { // nothing to take apart or to join
+            std::array<Var, 3> results = sweep(0, x, first[0], first[1]);
+            for (int i = 0; i < Cell::parts; ++i) Cell::part(result.state, i) = std::move(results[to_size(i)]);
+            x = std::move(results[2]);
+        } else {
+            x = sweep_all(std::move(x), first, result.state);
         }
-        nn::RNNResult<State> result{swaps_axes ? x.transpose(0, 1) : x, {}};
-        for (int i = 0; i < Cell::parts; ++i) Cell::part(result.state, i) = stack(last[i], 0);
+        result.output = swaps_axes ? x.transpose(0, 1) : std::move(x);
         return result;
     }
 
@@ -241,20 +228,31 @@ private:
 
     Index directions() const { return options_.both_ways_ ? 2 : 1; }
 
-    /// One product projects the whole input. The gradient of each step's row is added to that of the whole in place,
-    /// so the backward pass too takes time in proportion to the length.
-    static Var sweep(const Weights& weights, const Var& x, bool backwards, Var* state) {
-        const Var projected = nn::linear(x, weights.weight_ih, weights.bias_ih);
-        const Index length = shape_of(x)[0];
-        List<Var> outputs;
-        outputs.reserve(to_size(length));
-        for (Index t = 0; t < length; ++t) {
-            Cell::step(projected[backwards ? length - 1 - t : t],
-                       nn::linear(state[0], weights.weight_hh, weights.bias_hh), state);
-            outputs.push_back(state[0]);
+    /// The outputs of RecurrentSweep for one of the `passes_`.
+    std::array<Var, 3> sweep(Index number, const Var& x, const Var& h, const Var& c) const {
+        const Weights& w = passes_[to_size(number)];
+        const Sweep way = options_.both_ways_ && number % 2 == 1 ? Sweep::Backwards : Sweep::Forwards;
+        return apply<RecurrentSweep>({way}, x, w.weight_ih, w.weight_hh, h, c, w.bias_ih, w.bias_hh);
+    }
+
+    /// Gives the last layer's output, and sets `last` to the state of every pass.
+    Var sweep_all(Var x, const FirstState<Cell>& first, State& last) const {
+        List<Var> states[Cell::parts];
+        for (Index layer = 0; layer < options_.layers_; ++layer) {
+            if (layer > 0) x = dropout_.forward(x);
+            List<Var> outputs;
+            for (Index direction = 0; direction < directions(); ++direction) {
+                const Index number = layer * directions() + direction;
+                Var parts[2];
+                for (int i = 0; i < Cell::parts; ++i) parts[i] = first[i].narrow(0, number, 1);
+                std::array<Var, 3> results = sweep(number, x, parts[0], parts[1]);
+                for (int i = 0; i < Cell::parts; ++i) states[i].push_back(std::move(results[to_size(i)]));
+                outputs.push_back(std::move(results[2]));
+            }
+            x = directions() == 1 ? outputs[0] : concat(outputs, -1);
         }
-        if (backwards) std::reverse(outputs.begin(), outputs.end());
-        return stack(outputs, 0);
+        for (int i = 0; i < Cell::parts; ++i) Cell::part(last, i) = concat(states[i], 0);
+        return x;
     }
 
     nn::RNNOptions options_;

@@ -106,6 +106,29 @@ X dropped(const X& x) {
     return nn::dropout(x, 0.25, random);
 }
 
+/// The next `c` of an LSTM without biases.
+inline Array lstm_memory(const Array& gates, const Array& c) {
+    return tabulated(c.shape, [&](const Dims& i) {
+        const auto gate = [&](Int number) { return gates[i.with(-1, number * c.shape[-1] + i[-1])]; };
+        return c[i] / (1 + std::exp(-gate(1))) + std::tanh(gate(2)) / (1 + std::exp(-gate(0)));
+    });
+}
+
+/// The same from the layer, with each input divided by 4.
+inline Var lstm_step(const Var& x, const Var& weight_ih, const Var& weight_hh, const Var& h, const Var& c) {
+    Random random(0);
+    nn::LSTMCell cell(1, 1, random, false);
+    cell.weight_ih = weight_ih * 0.25;
+    cell.weight_hh = weight_hh * 0.25;
+    return cell(x * 0.25, {h * 0.25, c * 0.25}).c;
+}
+
+template <class X>
+X stepped(const X& x, const X& y, const X& z, const X& u, const X& v) {
+    if constexpr (std::is_same_v<X, Var>) return lstm_step(x, y, z, u, v);
+    else return lstm_step(x, y, z, u, v).value();
+}
+
 #define NN(name, call, reference, cases) ROW(name, call, reference, cases, Gives::Float, many_roundings)
 
 inline std::vector<Row> nn_rows() {
@@ -114,6 +137,9 @@ inline std::vector<Row> nn_rows() {
            "(m,k) (n,k) (n) | (7) (9,7) (9) | (2,3,7) (9,7) (9) | (70,7) (9,7) (9) | (3,1) (1,1) (1)"),
         ROW(linear, nn::linear(x, y), times(x, transposed(y)), "(m,k) (n,k) | (3) (2,3) | (2,2,3) (2,3)",
             Gives::Arithmetic),
+        // Layers have no rows, but the recurrent ones have a primitive, which runs where no gradient is wanted.
+        NN(linear, stepped(x, y, z, u, v), lstm_memory((times(x, transposed(y)) + times(u, transposed(z))) / 16, v / 4),
+           "whole(m,2) whole(12,2) whole(12,3) whole(m,3) whole(m,3)"),
 
         NN(layer_norm, nn::layer_norm(x, y, z), standardized(x, last_axes(y.rank())) * y + z,
            "(m,k) (k) (k) | (2,2,3) (2,3) (2,3) | (19) (19) (19)"),

@@ -100,7 +100,39 @@ Job decoder_step(const Decoder& model) {
     });
 }
 
-Job prepare(const Case& row) { return row.decoder.layers > 0 ? decoder_step(row.decoder) : resnet18(); }
+Job padded_attention() {
+    const Tensor q = random_tensor(attended, 1), k = random_tensor(attended, 2), v = random_tensor(attended, 3);
+    const Tensor mask = Tensor::arange(0, attended[2]).lt(unpadded).reshape(1, 1, 1, -1).on(device());
+    return job_of([=] { return nn::attention(q, k, v, mask); });
+}
+
+Job lstm_step() {
+    Initializer initializer;
+    Random random(0);
+    const auto lstm = std::make_shared<nn::LSTM>(lstm_inputs, lstm_units, random);
+    TensorMap weights;
+    weights["weight_ih_l0"] = draw(initializer, {4 * lstm_units, lstm_inputs});
+    weights["weight_hh_l0"] = draw(initializer, {4 * lstm_units, lstm_units});
+    weights["bias_ih_l0"] = draw(initializer, {4 * lstm_units});
+    weights["bias_hh_l0"] = draw(initializer, {4 * lstm_units});
+    lstm->on(device());
+    lstm->load_state_dict(weights);
+    const Var x = random_tensor({1, 1, lstm_inputs}, 1);
+    const nn::LSTMState state{random_tensor({1, 1, lstm_units}, 2), random_tensor({1, 1, lstm_units}, 3)};
+    return job_of([=] {
+        const NoGrad inference;
+        return Tensor(lstm->forward(x, state).output.value());
+    });
+}
+
+Job prepare(const Case& row) {
+    switch (row.model) {
+    case Model::Decoder: return decoder_step(row.decoder);
+    case Model::PaddedAttention: return padded_attention();
+    case Model::LstmStep: return lstm_step();
+    default: return resnet18();
+    }
+}
 
 } // namespace
 

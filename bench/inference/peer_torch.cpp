@@ -2,12 +2,14 @@
 #include "cases.hpp"
 
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/batch_norm.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/conv2d.h>
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/layer_norm.h>
 #include <ATen/ops/linear.h>
+#include <ATen/ops/lstm_cell.h>
 #include <ATen/ops/max_pool2d.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
 
@@ -112,7 +114,31 @@ Job decoder_step(const Decoder& model) {
     });
 }
 
-Job prepare(const Case& row) { return row.decoder.layers > 0 ? decoder_step(row.decoder) : resnet18(); }
+Job padded_attention() {
+    const Tensor q = random_tensor(attended, 1), k = random_tensor(attended, 2), v = random_tensor(attended, 3);
+    const Tensor mask = at::arange(attended[2]).lt(unpadded).view({1, 1, 1, -1});
+    return job_of([=] { return at::scaled_dot_product_attention(q, k, v, mask); });
+}
+
+/// For one step the cell is faster than the layer.
+Job lstm_step() {
+    Initializer initializer;
+    const Tensor weight_ih = draw(initializer, {4 * lstm_units, lstm_inputs});
+    const Tensor weight_hh = draw(initializer, {4 * lstm_units, lstm_units});
+    const Tensor bias_ih = draw(initializer, {4 * lstm_units}), bias_hh = draw(initializer, {4 * lstm_units});
+    const Tensor x = random_tensor({1, lstm_inputs}, 1);
+    const std::vector<Tensor> state = {random_tensor({1, lstm_units}, 2), random_tensor({1, lstm_units}, 3)};
+    return job_of([=] { return std::get<0>(at::lstm_cell(x, state, weight_ih, weight_hh, bias_ih, bias_hh)); });
+}
+
+Job prepare(const Case& row) {
+    switch (row.model) {
+    case Model::Decoder: return decoder_step(row.decoder);
+    case Model::PaddedAttention: return padded_attention();
+    case Model::LstmStep: return lstm_step();
+    default: return resnet18();
+    }
+}
 
 } // namespace
 

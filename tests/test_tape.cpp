@@ -373,6 +373,22 @@ TEST_CASE("a chain of a million operations needs no stack") {
     release_cached_memory();
 }
 
+TEST_CASE("a tape that is long enough to be prefetched gives each leaf its gradient") {
+    constexpr int links = 700;
+    const Var x = Var::ones({5});
+    std::vector<Var> leaves;
+    Var y = x;
+    for (int i = 0; i < links; ++i) {
+        leaves.push_back(Var::leaf(tensor(i)));
+        static_cast<void>(y * y); // a node that is gone by the time of the pass
+        y = y + leaves.back() * x * tensor(2);
+    }
+    CHECK(grad(y.sum(), {leaves[links / 2]})[0].item() == 10);
+    y.sum().backward();
+    CHECK(x.grad().at(4) == 1 + links * (links - 1));
+    CHECK(std::all_of(leaves.begin(), leaves.end(), [](const Var& leaf) { return leaf.grad().item() == 10; }));
+}
+
 TEST_CASE("a node that is used twice is visited once") {
     const Var x = Var::leaf(tensor(1));
     Var y = x;

@@ -154,6 +154,7 @@ TEST_CASE("Adam takes PyTorch's steps") {
 }
 
 TEST_CASE("a network learns, and its warmed-up step asks the system for nothing") {
+    release_cached_memory(); // or what earlier tests left is found idle halfway
     Trainer trainer;
     const double first = trainer.step();
     trainer.step();
@@ -168,6 +169,7 @@ TEST_CASE("a network learns, and its warmed-up step asks the system for nothing"
 }
 
 TEST_CASE("each kind of model trains to the same bits on any number of threads, and once warm without the system") {
+    release_cached_memory();
     using Model = std::pair<nn::Sequential, Tensor>; // and its input, large enough to be shared among threads
     Model (*const models[])(Random&) = {
         [](Random& r) -> Model {

@@ -22,12 +22,13 @@ NABLA_LAZY NABLA_NOINLINE Schedule backpropagate(const Var& root, const Var& see
     Node* const start = Access::node(root);
     if (!requires_grad(start)) return pass;
     pass.search_from(start, targets, stops);
-    pass.gradients[0] = seed.dtype(arithmetic_type(start->dtype)).on(start->device);
+    *pass.gradients.begin() = seed.dtype(arithmetic_type(start->dtype)).on(start->device);
 
     for (; !pass.order.empty(); pass.order.pop_back()) {
-        const std::size_t number = pass.order.back();
+        if (ends_long_tape(*start)) pass.prefetch_for_rules();
+        const std::size_t number = pass.order.end()[-1];
         Node& node = *pass.nodes[number];
-        Visit& visit = pass.visits[number];
+        Visit& visit = pass.visits.begin()[number];
         if (!visit.leads_to_target && (graph != Graph::Free || node.is_spent.load())) continue;
         SavedValues<> saved(node, graph == Graph::Free);
 
@@ -36,7 +37,8 @@ NABLA_LAZY NABLA_NOINLINE Schedule backpropagate(const Var& root, const Var& see
         bool has_gradient = false;
         for (int i = 0; i < node.primitive->differentiable_outputs; ++i) has_gradient |= gradient[i].defined();
         if (visit.leads_to_target && has_gradient) {
-            if (!targets && !visit.is_target && gradient->defined()) visit.preview.add(value_of(*gradient));
+            if (!targets && !visit.is_target && node.shape.numel() <= Preview::capacity && gradient->defined())
+                visit.preview.add(value_of(*gradient));
             Step step(node, graph, visit.is_target ? *gradient : std::move(*gradient), pass);
             const Override<const char*> naming(CallSite::current->differentiated, node.name);
             node.primitive->gradient(step);

@@ -5,6 +5,12 @@
 
 namespace nabla::detail {
 
+/// Makes a gradient one that `node.grad` can be added to.
+NABLA_LAZY NABLA_NOINLINE void prepare_to_add(Tensor& gradient, const Node& node) {
+    const AllocateFrom allocator(node.home);
+    if (!is_writable(gradient)) gradient = copy_of(gradient, node.dtype);
+}
+
 /// All that can fail, such as a copy into the node's arena, comes first. So an error leaves every node as it was.
 NABLA_LAZY void deposit(Schedule& pass) {
     const auto gradient_for = [&](std::size_t number) {
@@ -17,19 +23,18 @@ NABLA_LAZY void deposit(Schedule& pass) {
         Node& node = *pass.nodes[number];
         *gradient = storable_in(*gradient, node);
         const Locked locked(node.lock);
-        const AllocateFrom allocator(node.home);
-        if (node.grad.defined() && !is_writable(*gradient)) *gradient = copy_of(*gradient, node.dtype);
+        if (node.grad.defined()) prepare_to_add(*gradient, node);
     }
     for (std::size_t number = 0; number < pass.nodes.size(); ++number) {
         Node& node = *pass.nodes[number];
         Tensor* const gradient = gradient_for(number);
-        if (!gradient && node.shape.numel() > Preview::capacity) continue;
+        if (!gradient && pass.visits.begin()[number].preview.state == Preview::State::Empty) continue;
         const Locked locked(node.lock);
         node.gradient_preview.add(pass.visits.begin()[number].preview);
         if (!gradient) continue;
         const AllocateFrom allocator(node.home);
         if (node.grad.defined()) {
-            if (!is_writable(*gradient)) *gradient = copy_of(*gradient, node.dtype); // another thread came in between
+            prepare_to_add(*gradient, node); // in case another thread came in between
             map_into<op::Add>(*gradient, *gradient, node.grad);
         }
         // The last handle may have been one that a rule held.

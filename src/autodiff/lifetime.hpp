@@ -2,7 +2,7 @@
 // scope.
 #pragma once
 
-#include "node.hpp"
+#include "prefetch.hpp"
 
 namespace nabla::detail {
 
@@ -47,8 +47,9 @@ NABLA_LAZY NABLA_NOINLINE void release(Node* node) {
     node->next = std::exchange(dying, node);
     if (is_emptying) return;
     const Override<bool> emptying(is_emptying, true);
-    while (dying) {
+    for (const bool is_long = ends_long_tape(*node); dying;) {
         Node* const dead = std::exchange(dying, dying->next);
+        if (is_long) prefetch_node(earlier_node(*dead));
         release_edges(dead, dead->edge_count);
         destroy(dead);
     }
@@ -89,6 +90,7 @@ NABLA_COMPILED_ONCE(void release_handle(Node*));
 /// A node for `value`, with one handle, and room for `extra_bytes` behind it.
 NABLA_LAZY NABLA_NOINLINE Node* new_node(const Tensor& value, Index extra_bytes = 0) {
     Node* const node = create<Node>(extra_bytes);
+    note_earlier_node(*node);
     node->release_handle = release_handle<>;
     node->shape = shape_of(value);
     node->dtype = body(value).dtype;

@@ -49,6 +49,9 @@ struct Node : Ownership, Annotations {
     bool requires_grad = true;
     int edge_count = 0;
     Index depth = 0; ///< the length of the longest path to a leaf
+#ifndef NABLA_NO_HEAP
+    const Node* earlier = nullptr; ///< only for prefetch.hpp, since it may be gone
+#endif
 
     bool is_leaf() const { return !primitive; }
 

@@ -22,7 +22,7 @@ public:
 
     /// Returns whether the node is new.
     NABLA_NOINLINE bool add(const Node* node) {
-        if (2 * size() >= table_.size()) grow();
+        if (size() == 0 || 2 * size() >= capacity_) grow(); // one that was moved from is empty, and has no table
         std::size_t* const entry = slot(node);
         if (*entry != absent) return false;
         nodes_.push_back(const_cast<Node*>(node));
@@ -30,28 +30,33 @@ public:
         return true;
     }
 
+    /// Where the search for a node begins, in a set that is not empty.
+    const std::size_t* first_slot(const Node* node) const {
+        const auto hash = (reinterpret_cast<std::uintptr_t>(node) * 0x9E3779B97F4A7C15ULL) >> 32;
+        return table_.data() + (static_cast<std::size_t>(hash) & (capacity_ - 1));
+    }
+
 private:
     /// The entry that holds the node's number, or the empty one where that belongs.
     std::size_t* slot(const Node* node) const {
-        auto at = static_cast<std::size_t>((reinterpret_cast<std::uintptr_t>(node) * 0x9E3779B97F4A7C15ULL) >> 32);
-        for (;; ++at) {
-            const std::size_t* const entry = table_.begin() + (at & (table_.size() - 1));
-            if (*entry == absent || (*this)[*entry] == node) return const_cast<std::size_t*>(entry);
-        }
+        const std::size_t* entry = first_slot(node);
+        while (*entry != absent && (*this)[*entry] != node)
+            if (++entry == table_.data() + capacity_) entry = table_.data();
+        return const_cast<std::size_t*>(entry);
     }
 
     NABLA_NOINLINE void grow() {
         const std::size_t capacity = std::max<std::size_t>(4 * size(), 32);
         nodes_.reserve(capacity / 2);
-        List<std::size_t> larger;
-        larger.reserve(capacity);
-        while (larger.size() < capacity) larger.push_back(absent);
-        table_ = std::move(larger);
+        table_ = Workspace<std::size_t>(static_cast<Index>(capacity));
+        capacity_ = capacity;
+        for (std::size_t i = 0; i < capacity; ++i) table_.data()[i] = absent;
         for (std::size_t number = 0; number < size(); ++number) *slot((*this)[number]) = number;
     }
 
     List<Node*> nodes_;
-    List<std::size_t> table_;
+    Workspace<std::size_t> table_;
+    std::size_t capacity_ = 0; ///< of the table; a power of two
 };
 
 } // namespace nabla::detail

@@ -29,17 +29,18 @@ public:
         NodeSet target_nodes;
         Index lowest_depth = targets ? max_index : 0; // no node that is as shallow as this can lead to a target
         for (std::size_t i = 0; targets && i < targets->size(); ++i) {
-            const Node* const node = Access::node((*targets)[i]);
+            const Node* const node = Access::node(targets->begin()[i]);
             if (requires_grad(node) && target_nodes.add(node)) lowest_depth = std::min(lowest_depth, node->depth);
         }
 
         // A depth-first search. The stack is our own, since a graph may be a million nodes deep.
         List<std::size_t> stack;
+        const bool is_long = ends_long_tape(*root);
         const auto enter = [&](Node* node) {
             if (!requires_grad(node) || !nodes.add(node)) return;
+            if (is_long) prefetch(earlier_node(*node));
             stack.push_back(visits.size());
-            visits.push_back({});
-            visits.back().first_gradient = gradients.size();
+            visits.push_back({gradients.size()});
             for (int i = node->is_leaf() ? 1 : node->primitive->differentiable_outputs; i > 0; --i)
                 gradients.push_back({});
         };
@@ -47,9 +48,9 @@ public:
         visits.reserve(usual_size);
         gradients.reserve(usual_size);
         for (enter(root); !stack.empty();) {
-            const std::size_t number = stack.back();
+            const std::size_t number = stack.end()[-1];
             Node& node = *nodes[number];
-            Visit& visit = visits[number];
+            Visit& visit = visits.begin()[number];
             const bool goes_on = node.depth > lowest_depth && !(stops && stops->contains(&node));
             if (goes_on && node.is_freed) refuse_freed_graph(node);
             if (goes_on && visit.next_edge < node.edge_count) {
@@ -60,6 +61,7 @@ public:
             for (int i = 0; i < visit.next_edge; ++i) visit.leads_to_target |= wants(node.begin()[i].target());
             if (visit.leads_to_target && node.is_spent.load()) refuse_second_pass(node); // before more is freed
             if (goes_on && !node.is_leaf()) order.push_back(number);
+            if (is_long) prefetch(coming(stack, 8));
             stack.pop_back();
         }
     }
@@ -75,7 +77,35 @@ public:
     Var* gradients_of(std::size_t number) { return gradients.begin() + visits.begin()[number].first_gradient; }
     Var* gradients_of(const Node* node) { return gradients_of(nodes.number_of(node)); }
 
+    /// Fetches what the next rules will read. It takes three stages, since each tells where the next one is: the node,
+    /// the headers of its values, and their elements.
+    NABLA_COLD void prefetch_for_rules() const {
+        prefetch(coming(order, 8));
+        for (std::size_t distance = 2; distance <= 4; distance += 2) {
+            Node* const node = coming(order, distance);
+            if (!node || !node->lock.try_lock()) return; // another thread may be freeing the values
+            const bool has_headers = distance == 2;
+            prefetch_value(node->value, has_headers);
+            for (const Edge& edge : *node) {
+                prefetch_value(edge.value, has_headers);
+                if (!has_headers) prefetch(edge.node);
+            }
+            node->lock.unlock();
+        }
+    }
+
 private:
+    /// A node, and the entry that holds its number.
+    NABLA_NOINLINE void prefetch(const Node* node) const {
+        prefetch_node(node);
+        prefetch_block(nodes.first_slot(node), 1);
+    }
+
+    /// The node that stands so far from the end of a list, if any.
+    Node* coming(const List<std::size_t>& numbers, std::size_t distance) const {
+        return distance <= numbers.size() ? nodes[*(numbers.end() - distance)] : nullptr;
+    }
+
     static constexpr std::size_t usual_size =
         is_compact ? 0 : 16; ///< a small graph would spend much of its time growing the lists
 

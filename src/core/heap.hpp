@@ -12,14 +12,28 @@ namespace nabla::detail {
 
 struct Heap {};
 
+inline void prefetch_block(const void*, std::size_t) {}
+
 #else
+
+/// Asks the processor to fetch a block that will be needed soon. It reads nothing, so the block need not exist any
+/// more. Beyond the first lines, the processor sees the pattern by itself.
+NABLA_NOINLINE inline void prefetch_block([[maybe_unused]] const void* block, [[maybe_unused]] std::size_t bytes) {
+#ifdef __GNUC__
+    const auto start = reinterpret_cast<std::uintptr_t>(block);
+    for (std::size_t offset = 0; block && offset < std::min<std::size_t>(bytes, 2048); offset += alignment) {
+        __builtin_prefetch(reinterpret_cast<const void*>(start + offset), 0, 2); // into the second cache
+        __asm__ volatile(""); // or GCC drops the call, as having no effect
+    }
+#endif
+}
 
 /// A cache up to this size is emptied only on request, or when memory runs out.
 inline constexpr std::size_t always_kept_bytes = 16 << 20;
 
 /// Whether a cache is too large to keep. A repeated step needs about its own peak; far more is left from other work.
 constexpr bool is_excessive(std::size_t cached, std::size_t peak) {
-    return cached > always_kept_bytes && cached / 2 > std::min<std::size_t>(peak, 512 << 20);
+    return cached > always_kept_bytes && cached / 2 > peak;
 }
 
 class alignas(alignment) Heap {
@@ -45,7 +59,7 @@ public:
     void unlock() { lock_.unlock(); }
 
     /// With the lock held. Null if the cache has no such block.
-    void* take(std::size_t bytes) {
+    NABLA_INLINE void* take(std::size_t bytes) {
         if (returned_.load()) collect_returned();
         if (bytes > largest_small) return take_large(bytes);
         const SizeClass size = size_class(bytes);
@@ -53,6 +67,7 @@ public:
         if (!block) return nullptr;
         small_[size.number] = block->next;
         small_cached_ -= size.bytes;
+        if (small_cached_.load() > 1 << 20) prefetch_block(block->next, size.bytes); // it may have lain there for long
         count_taken(size.bytes);
         mark_usable(block, bytes, size.bytes);
         return block;
@@ -61,8 +76,12 @@ public:
     /// With the lock held. Puts memory for such a block into the cache, unless the system refuses.
     void grow(std::size_t bytes, bool with_spare_room) {
         if (bytes > largest_small) return slabs_.grow(bytes, with_spare_room);
-        if (void* const block = take_from_system(size_class(bytes).bytes)) keep(block, bytes);
-        fresh_bytes_ += size_class(bytes).bytes;
+        const SizeClass size = size_class(bytes);
+        void* const block = take_from_system(size.bytes);
+        if (!block) return;
+        keep(block, size);
+        fresh_bytes_ += size.bytes;
+        ++small_blocks_;
     }
 
     /// With the lock held. True once for every few MiB that did not come from the cache, so never in a warmed-up step.
@@ -75,14 +94,16 @@ public:
     /// Any thread may call this, without the lock. Only the owner goes on to empty the cache, since another thread may
     /// be a real-time one.
     void give_back(void* block, std::size_t bytes, bool is_owner) {
-        const std::size_t size = size_of(block, bytes);
+        const SizeClass size = size_of(block, bytes);
         if (is_owner && try_lock()) {
-            keep(block, bytes);
-            count_live(-static_cast<std::ptrdiff_t>(size));
+            const std::size_t unused = cached();
+            keep(block, size);
+            count_live(-static_cast<std::ptrdiff_t>(size.bytes));
+            if (unused + size.bytes > always_kept_bytes) review_cache(unused);
+            else idle_frees_ = 0;
             unlock();
-            release_if_excessive();
         } else {
-            stack_up(block, bytes, size);
+            stack_up(block, bytes, size.bytes);
         }
     }
 
@@ -93,11 +114,8 @@ public:
     /// Any thread may call this, without the lock. A heap that is in use at this very moment is left as it is.
     NABLA_COLD void release_cached() {
         if (!try_lock()) return;
-        collect_returned();
-        for (Freed*& list : small_)
-            while (list) give_back_to_system(std::exchange(list, list->next));
-        small_cached_.store(0);
-        slabs_.release_cached();
+        empty_cache();
+        idle_releases_ = 0;
         unlock();
     }
 
@@ -112,7 +130,7 @@ public:
 private:
     struct Freed {
         Freed* next;
-        std::size_t bytes; ///< as they were asked for
+        std::size_t bytes; ///< of a block that another thread has freed, as they were asked for
     };
     struct SizeClass {
         std::size_t number;
@@ -127,8 +145,9 @@ private:
         return {8 * shift + (last_line >> shift), (((last_line >> shift) + 1) << shift) * alignment};
     }
 
-    static std::size_t size_of(const void* block, std::size_t bytes) {
-        return bytes > largest_small ? Slabs::size_of(block) : size_class(bytes).bytes;
+    /// A large block has a size, but no class.
+    static SizeClass size_of(const void* block, std::size_t bytes) {
+        return bytes > largest_small ? SizeClass{0, Slabs::size_of(block)} : size_class(bytes);
     }
 
     /// Small changes are gathered first, or all threads would compete for the shared count at every block.
@@ -143,21 +162,45 @@ private:
         peak_.store(std::max(peak_.load(), shared_live_->load() + unshared_live()));
     }
 
-    void* take_large(std::size_t bytes) {
+    NABLA_NOINLINE void* take_large(std::size_t bytes) {
         const std::size_t cached_before = slabs_.cached();
         void* const block = slabs_.take(bytes);
         if (!block) return nullptr;
         fresh_bytes_ += Slabs::size_of(block) - (cached_before - slabs_.cached());
         count_taken(Slabs::size_of(block));
+        if (!is_idle(cached())) idle_frees_ = 0; // the owner may not be the one that frees this block
         return block;
     }
 
-    void keep(void* block, std::size_t bytes) {
-        if (bytes > largest_small) return slabs_.give_back(block);
-        const SizeClass size = size_class(bytes);
+    void keep(void* block, SizeClass size) {
+        if (size.bytes > largest_small) return slabs_.give_back(block);
         mark_usable(block, sizeof(Freed), size.bytes);
-        small_[size.number] = new (block) Freed{small_[size.number], bytes};
+        small_[size.number] = new (block) Freed{small_[size.number], size.bytes};
         small_cached_ += size.bytes;
+    }
+
+    /// Whether a large cache holds more than is live. At the height of a repeated step, it does not.
+    bool is_idle(std::size_t unused) const {
+        return unused > always_kept_bytes && static_cast<std::ptrdiff_t>(unused) > shared_live_->load();
+    }
+
+    /// Empties a cache that is excessive, or that has been idle for long. Freed blocks are the clock. Dropping a tape
+    /// and building the next frees a few for each small block, so those are allowed on top. A step may also have a long
+    /// stretch of small work, so the wait grows each time that it runs out.
+    NABLA_COLD void review_cache(std::size_t unused) {
+        idle_frees_ = is_idle(unused) ? idle_frees_ + 1 : 0;
+        const bool has_waited = idle_frees_ > (std::size_t{10'000} << (2 * idle_releases_)) + 4 * small_blocks_;
+        if (has_waited && idle_releases_ < 5) ++idle_releases_;
+        if (has_waited || is_excessive(cached(), peak())) empty_cache();
+    }
+
+    NABLA_COLD void empty_cache() {
+        collect_returned();
+        for (Freed*& list : small_)
+            for (; list; --small_blocks_) give_back_to_system(std::exchange(list, list->next));
+        slabs_.release_cached();
+        if (small_cached_.load() > always_kept_bytes / 4) trim_system_heap();
+        small_cached_.store(0);
     }
 
     NABLA_NOINLINE void stack_up(void* block, std::size_t bytes, std::size_t size) {
@@ -169,11 +212,12 @@ private:
         }
     }
 
-    NABLA_NOINLINE void collect_returned() {
+    NABLA_COLD void collect_returned() {
         for (Freed* next = returned_.exchange(nullptr); next;) {
             Freed* const block = std::exchange(next, next->next);
-            returned_bytes_ -= size_of(block, block->bytes);
-            keep(block, block->bytes);
+            const SizeClass size = size_of(block, block->bytes);
+            returned_bytes_ -= size.bytes;
+            keep(block, size);
         }
     }
 
@@ -185,8 +229,11 @@ private:
     Gauge<std::ptrdiff_t> unshared_live_{0};
     Gauge<std::ptrdiff_t> peak_{0};
     Gauge<std::size_t> small_cached_{0};
-    std::size_t fresh_bytes_ = 0; ///< new small blocks, and pages of slabs that were not in memory
-    Freed* small_[56] = {};       ///< by size class, up to that of `largest_small`
+    std::size_t fresh_bytes_ = 0;  ///< new small blocks, and pages of slabs that were not in memory
+    std::size_t small_blocks_ = 0; ///< live and cached
+    std::size_t idle_frees_ = 0;   ///< since the cache was last seen not to be idle
+    int idle_releases_ = 0;        ///< how often the wait has run out
+    Freed* small_[56] = {};        ///< by size class, up to that of `largest_small`
     Slabs slabs_;
 };
 

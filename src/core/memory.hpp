@@ -34,9 +34,7 @@ class Block {
 public:
     Block() = default;
 
-    explicit Block(Index count, Index element_size = 1)
-        : data_(take(count, element_size)), bytes_(to_size(count * element_size)), origin_(Origin::current()),
-          give_back_(give_back<>) {}
+    explicit Block(Index count, Index element_size = 1) : Block(take(count, element_size)) {}
 
     Block(Block&& other) noexcept
         : data_(std::exchange(other.data_, nullptr)), bytes_(other.bytes_), origin_(other.origin_),
@@ -60,7 +58,10 @@ public:
     Arena* arena() const { return origin_.arena(); }
 
 private:
-    NABLA_LAZY static void* take(Index count, Index element_size);
+    Block(void* data, std::size_t bytes, Origin origin)
+        : data_(data), bytes_(bytes), origin_(origin), give_back_(give_back<>) {}
+
+    NABLA_LAZY NABLA_NOINLINE static Block take(Index count, Index element_size);
     NABLA_LAZY static void give_back(Origin origin, void* data, std::size_t bytes);
 
     void* data_ = nullptr;
@@ -70,17 +71,18 @@ private:
 };
 
 template <class>
-NABLA_NOINLINE void* Block::take(Index count, Index element_size) {
-    if (count == 0) return nullptr;
+Block Block::take(Index count, Index element_size) {
+    if (count == 0) return {nullptr, 0, Origin::current()};
     if (count < 0 || count > max_block_bytes || count * element_size > max_block_bytes)
         fail<MemoryError>("cannot allocate ", count, " elements of ", element_size, " bytes");
     const std::size_t bytes = to_size(count * element_size);
 #ifdef NABLA_BEFORE_ALLOCATION // the name of a function, with which tests/soak makes memory run out here
     NABLA_BEFORE_ALLOCATION();
 #endif
-    return current_arena ? current_arena->take(bytes) : take_from_heap(bytes);
+    void* const data = current_arena ? current_arena->take(bytes) : take_from_heap(bytes);
+    return {data, bytes, Origin::current()};
 }
-NABLA_COMPILED_ONCE(void* Block::take(Index, Index));
+NABLA_COMPILED_ONCE(Block Block::take(Index, Index));
 
 template <class>
 NABLA_NOINLINE void Block::give_back(Origin origin, void* data, std::size_t bytes) {

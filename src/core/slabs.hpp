@@ -10,6 +10,9 @@
 #ifdef __linux__
 #include <sys/mman.h>
 #endif
+#if defined(__GLIBC__) && !defined(__UCLIBC__)
+#include <malloc.h>
+#endif
 
 #if defined(__has_feature)
 #if __has_feature(address_sanitizer)
@@ -37,6 +40,13 @@ inline void mark_usable([[maybe_unused]] void* block, [[maybe_unused]] std::size
 #ifdef NABLA_ASAN
     __asan_poison_memory_region(block, bytes);
     __asan_unpoison_memory_region(block, usable);
+#endif
+}
+
+/// Hands the pages of freed small blocks to the system. By itself, glibc keeps all that lie below a block in use.
+inline void trim_system_heap() {
+#if defined(__GLIBC__) && !defined(__UCLIBC__)
+    malloc_trim(0);
 #endif
 }
 

@@ -134,31 +134,30 @@ NABLA_COLD inline void release_idle_caches() {
     });
 }
 
-/// Null if the heap has no such block.
-inline void* take_and_unlock(Heap& heap, std::size_t bytes) {
-    void* const block = heap.take(bytes);
-    const bool has_grown = heap.note_growth();
-    heap.unlock();
-    if (has_grown) release_idle_caches();
-    return block;
-}
-
-NABLA_COLD inline void* grow_heap_and_take(std::size_t bytes) {
-    if (bytes > Heap::largest_small) release_idle_caches();
-    for (const bool is_first_try : {true, false}) {
-        Heap& heap = lock_own_heap();
-        heap.grow(bytes, is_first_try);
-        if (void* const block = take_and_unlock(heap, bytes)) return block;
-        release_cached_of_all_heaps();
-    }
-    fail<MemoryError>("out of memory: the system refused ", bytes, " bytes with ", stats_of_all_heaps().live,
-                      " in use");
+/// Adds memory for such a block to this thread's heap, and leaves that locked. If the system refuses, it is asked once
+/// more, for no more than is needed and with all caches emptied.
+NABLA_COLD inline Heap& grow_own_heap(std::size_t bytes, int refusals) {
+    if (refusals > 0) release_cached_of_all_heaps();
+    else if (bytes > Heap::largest_small) release_idle_caches();
+    if (refusals > 1)
+        fail<MemoryError>("out of memory: the system refused ", bytes, " bytes with ", stats_of_all_heaps().live,
+                          " in use");
+    Heap& heap = lock_own_heap();
+    heap.grow(bytes, refusals == 0);
+    return heap;
 }
 
 /// Afterwards `current_heap` is the heap that the block came from.
-inline void* take_from_heap(std::size_t bytes) {
-    void* const block = take_and_unlock(lock_own_heap(), bytes);
-    return block ? block : grow_heap_and_take(bytes);
+NABLA_INLINE void* take_from_heap(std::size_t bytes) {
+    Heap* heap = &lock_own_heap();
+    for (int refusals = 0;; ++refusals) {
+        void* const block = heap->take(bytes);
+        const bool has_grown = heap->note_growth();
+        heap->unlock();
+        if (has_grown) release_idle_caches();
+        if (block) return block;
+        heap = &grow_own_heap(bytes, refusals);
+    }
 }
 
 inline void give_back_to_heap(Heap& origin, void* block, std::size_t bytes) {

@@ -302,6 +302,72 @@ void check_little_is_wasted() {
     EXPECT(memory_stats().live + memory_stats().cached == held);
 }
 
+/// Frees this many blocks.
+void work_on_little(std::size_t frees) {
+    while (frees-- > 0) static_cast<void>(detail::Block(100));
+}
+
+/// `pieces` tensors take 64 MiB together. A small one that is made after them stays, as the result of such work would.
+void check_dropped_memory_goes_back(std::int64_t pieces) {
+    const auto resident = [] {
+        std::size_t pages = 0;
+        std::ifstream("/proc/self/statm") >> pages >> pages;
+        return pages * static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+    };
+    release_cached_memory();
+    const std::size_t before = resident();
+    std::vector<Tensor> dropped(static_cast<std::size_t>(pieces));
+    for (Tensor& x : dropped) x = Tensor::zeros({(16 << 20) / pieces});
+    const Tensor kept = Tensor::ones({4000});
+    dropped.clear();
+    work_on_little(5'000);
+    EXPECT(memory_stats().cached >= 64 * mebibyte);
+    work_on_little(5'100 + 4 * static_cast<std::size_t>(pieces));
+    EXPECT(memory_stats().cached < mebibyte);
+#ifdef __GLIBC__
+    EXPECT(__asan_init || resident() < before + 16 * mebibyte);
+#else
+    static_cast<void>(before);
+#endif
+}
+
+/// After `warm_ups`, the step asks the system for nothing, and all of its memory stays in the cache.
+template <class Step>
+void check_loop_keeps_its_cache(int warm_ups, int repeats, const Step& step) {
+    release_cached_memory();
+    for (int i = 0; i < warm_ups; ++i) step();
+    const auto state = [] { return std::tuple(system_allocations, system_frees, memory_stats().cached); };
+    const auto warm = state();
+    EXPECT(memory_stats().cached > 16 * mebibyte);
+    for (int i = 0; i < repeats; ++i) {
+        step();
+        EXPECT(state() == warm);
+    }
+}
+
+void check_loops_keep_their_caches() {
+    if (sizeof(void*) == 8) check_loop_keeps_its_cache(1, 2, [] { const detail::Block untouched(1100, mebibyte); });
+
+    // The waits are 10,000, 40,000 and 160,000 frees.
+    check_loop_keeps_its_cache(3, 4, [] {
+        static_cast<void>(detail::Block(20, mebibyte));
+        work_on_little(50'000);
+    });
+
+    // The owner sees its cache only when it is full again.
+    check_loop_keeps_its_cache(1, 30, [] {
+        std::thread([gift = detail::Block(20, mebibyte)]() mutable { gift = {}; }).join();
+        work_on_little(1'000);
+    });
+
+    const Var w = Var::ones({4});
+    check_loop_keeps_its_cache(2, 2, [&] {
+        Var y = w;
+        for (int i = 0; i < 40'000; ++i) y = y * w;
+        y.sum().backward();
+    });
+}
+
 } // namespace
 
 void* operator new(std::size_t bytes, std::align_val_t alignment, const std::nothrow_t&) noexcept {
@@ -334,6 +400,8 @@ int main() {
     });
     check_memory_of_threads();
     check_little_is_wasted();
+    for (const std::int64_t pieces : {2, 4096}) check_dropped_memory_goes_back(pieces);
+    check_loops_keep_their_caches();
     return failures == 0 ? 0 : 1;
 }
 

@@ -106,6 +106,7 @@ TEST_CASE_TEMPLATE("gemm: few rows or few columns", T, float, double) {
     for (Index rows = 1; rows <= 13; ++rows) check_plain_and_random_layouts<T>(random, {rows, 515 + rows, 200 + rows});
     for (const Index columns : {2, 12, 13}) check_plain_and_random_layouts<T>(random, {203, columns, 600});
     check_plain_and_random_layouts<T>(random, {70, 530, 70}); // several blocks of b for one packed `a`
+    for (const Index columns : {70, 144}) check_plain_and_random_layouts<T>(random, {50, columns, 100}); // b in place
     for (const Index rows : {16, 17, 33}) check_plain_and_random_layouts<T>(random, {rows, 1030 + rows, 70});
 }
 
@@ -136,18 +137,20 @@ struct Simulated {
 
 TEST_CASE_TEMPLATE("gemm: the tiles of AVX-512, on any machine", T, float, double) {
     std::minstd_rand random(10);
-    for (Index rows = 1; rows <= 15; ++rows) {
-        for (Index columns = 1; columns <= (rows == 1 ? 260 : 130); ++columns) {
-            Matrix<T> a(rows, 3, any_layout(random)), b(3, columns), bias(1, columns);
+    for (const Index rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 49}) {
+        for (Index columns = 1; columns <= (rows == 1 ? 260 : 130); columns += rows > 15 ? 5 : 1) {
+            Matrix<T> a(rows, 3, any_layout(random)), b(3, columns), bias(1, columns), row_bias(rows, 1);
             Matrix<T> c(rows, columns, Layout::padded_rows);
-            for (Matrix<T>* input : {&a, &b, &bias}) input->fill_whole(random);
+            for (Matrix<T>* input : {&a, &b, &bias, &row_bias}) input->fill_whole(random);
             const bool accumulate = random() % 2;
             if (accumulate) c.fill_whole(random);
             Matrix<T> expected(rows, columns, Layout::padded_rows);
             std::copy(c.memory.begin(), c.memory.end(), expected.memory.begin());
-            const BlockProduct<T> product{a.view.as_const(), b.view.as_const(), c.view, 2, accumulate, bias.view.data};
+            BlockProduct<T> product{a.view.as_const(), b.view.as_const(), c.view, 2, accumulate, bias.view.data};
+            if (random() % 2) product.row_bias = row_bias.view.data;
             multiply_tiles(tile_kernels_of<Simulated<T, 64, 32>>(), untyped(product), not_packed);
-            multiply_plainly<T>({product.a, product.b, expected.view, 2, accumulate, bias.view.data});
+            product.c = expected.view;
+            multiply_plainly(product);
             REQUIRE(same_values(c.memory, expected.memory));
         }
     }

@@ -44,9 +44,11 @@ inline std::vector<Case> cases() {
     for (const int n : {96, 1000}) all.push_back(product(64, 2, {n, n, n}));
     all.insert(all.end(), {
                               // Odd sizes
+                              product(32, 1, {6, 6, 6}),
                               product(32, 1, {7, 7, 7}),
                               product(32, 1, {33, 33, 33}),
                               product(32, 1, {97, 131, 67}),
+                              product(32, 1, {100, 100, 100}),
                               product(32, 2, {509, 257, 383}),
                               product(64, 1, {23, 19, 29}),
                               product(64, 1, {257, 257, 257}),

@@ -146,12 +146,23 @@ NABLA_LAZY NABLA_NOINLINE void multiply_single(const ProductKernels& kernels, co
     multiply_batch(kernels, single);
 }
 
+/// The kernel for tiny products has AVX2 at most. Where that needs two passes, tiles of AVX-512 need one.
+template <class T>
+NABLA_INLINE bool fits_one_wide_vector([[maybe_unused]] const UntypedProduct& tiny) {
+#ifdef NABLA_DISPATCH_WIDE
+    if constexpr (std::is_same_v<T, double>)
+        return tiny.c.columns > 4 && tiny.c.rows > 4 && tiny.c.rows <= 64 && tiny.b.column_stride == 1 &&
+               cpu_vector_bits() == 512;
+#endif
+    return false;
+}
+
 /// Finds the kernels for T. A tiny product takes so few cycles that it would notice even that, and skips the table.
 template <class T>
 NABLA_NOINLINE void multiply_as(const UntypedProduct& product) {
     if constexpr (has_simd<T>) {
         const bool has_few_rows = product.c.rows > 0 && product.c.rows <= 128 && product.c.column_stride == 1;
-        if (has_few_rows && MultiplyByTiny::suits(product) && uses_vectors<T>())
+        if (has_few_rows && MultiplyByTiny::suits(product) && uses_vectors<T>() && !fits_one_wide_vector<T>(product))
             return vector_call<MultiplyByTiny, T>(&product);
     }
     multiply_single(product_kernels<T>(), product);

@@ -32,6 +32,8 @@ private:
     /// split into `Chains` independent sums.
     template <class V, int Rows, int Columns, int Chains, class T = typename V::Element>
     NABLA_INLINE static void dots(const UntypedProduct& product, Index row, Index column) {
+        row = opaque(row); // or else GCC keeps running addresses for each row, in far more code
+        column = opaque(column);
         const T *const a = &typed<T>(product.a)(row, 0), *const b = &typed<T>(product.b)(0, column);
         const Index a_stride = product.a.row_stride, b_stride = product.b.column_stride, depth = product.depth();
         constexpr int count = Rows * Columns;
@@ -57,7 +59,10 @@ private:
             NABLA_UNROLL
             for (int chain = 0; chain < Chains; ++chain) add_terms(chain, k + chain * V::width, WholeSpan<V>{});
         }
-        for (; k < depth; k += V::width) add_terms(0, k, PartialSpan<V>{std::min<Index>(V::width, depth - k)});
+        for (k = opaque(k); k < depth; k = opaque(k + V::width)) {
+            add_terms(0, k, PartialSpan<V>{Chains == 1 ? depth - k : std::min<Index>(V::width, depth - k)});
+            if (Chains == 1) break;
+        }
 
         NABLA_UNROLL
         for (int i = 0; i < (Chains - 1) * count; ++i) sums[i % count] = sums[i % count] + sums[count + i];
@@ -118,11 +123,15 @@ private:
     template <class V, int Rows, int Terms, class T>
     NABLA_INLINE static void add_terms(const BlockProduct<T>& product, Index row, Index first, Index column) {
         V weights[to_size(Rows * Terms)];
+        Index in_a = opaque(row) * product.a.row_stride + opaque(first) * product.a.column_stride;
         NABLA_UNROLL
-        for (int i = 0; i < Rows * Terms; ++i)
-            weights[i] = V(product.alpha) * V(product.a(row + i / Terms, first + i % Terms));
-        const T* const b = product.b.data + first * product.b.row_stride;
-        T* const c = &product.c(row, 0);
+        for (int k = 0; k < Terms; ++k, in_a = opaque(in_a + product.a.column_stride)) {
+            NABLA_UNROLL
+            for (int i = 0; i < Rows; ++i)
+                weights[i * Terms + k] = V(product.alpha) * V(product.a.data[in_a + i * product.a.row_stride]);
+        }
+        const T* const b = opaque(product.b.data + first * product.b.row_stride);
+        T* const c = opaque(&product.c(row, 0));
         const auto add_vector = [&](Index j, auto span) NABLA_INLINE_LAMBDA {
             V sums[to_size(Rows)];
             NABLA_UNROLL

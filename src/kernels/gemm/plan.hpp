@@ -90,6 +90,14 @@ private:
         return matrix.rows * std::abs(matrix.row_stride) <= elements_in(small_operand_bytes);
     }
 
+    /// Whether tiles of AVX-512 read b fast enough where it lies that this many rows would not repay packing it. From
+    /// the L2 cache they do only if no vector straddles two cache lines.
+    bool is_near(const MatrixView<const Untyped>& b, Index rows) const {
+        const Index bytes = (b.row_stride & (kernels_.cache_line - 1)) == 0 ? 128 << 10 : 32 << 10;
+        return tiling_.width == kernels_.cache_line && rows <= 128 &&
+               b.rows * std::abs(b.row_stride) <= elements_in(bytes);
+    }
+
     bool is_large(const MatrixView<const Untyped>& matrix) const {
         return matrix.rows * matrix.columns > elements_in(large_operand_bytes);
     }
@@ -144,12 +152,13 @@ private:
         const bool few_rows = a.rows <= (is_large(b) ? 2 : 4) * tiling_.rows;
         const bool one_panel = b.columns <= tiling_.panel_width();
         const bool b_is_like_packed = one_panel && std::abs(b.row_stride) <= 2 * tiling_.panel_width();
-        pack_b_ = b.column_stride != 1 || !(few_rows || b_is_like_packed || is_small(b));
+        const bool b_is_near = is_small(b) || is_near(b, a.rows);
+        pack_b_ = b.column_stride != 1 || !(few_rows || b_is_like_packed || b_is_near);
         // A strip whose columns lie far apart takes a cache line for each, again for every panel.
         pack_a_ = tiling_.width > 1 && std::abs(a.column_stride) > 64 && !is_small(a.transposed());
 
         // With few rows the time goes into reading b, which is fastest along a few whole rows at once.
-        const bool streams_b = !pack_b_ && !is_small(b) && std::abs(b.row_stride) > 8 * kernels_.cache_line;
+        const bool streams_b = !pack_b_ && !b_is_near && std::abs(b.row_stride) > 8 * kernels_.cache_line;
         depth_ = even_piece(a.columns, streams_b ? (is_large(b) ? 16 : 32) : tiling_.depth, 16);
         const Index widest = streams_b ? elements_in(4096) : tiling_.block_width();
         block_columns_ = even_piece(b.columns, widest, tiling_.panel_width());

@@ -12,13 +12,11 @@ inline constexpr Index not_packed = -1;
 struct TileKernels {
     using Kernel = void (*)(const UntypedProduct*, const TileStrip*);
 
-    static constexpr int low_rows = 4;    ///< of a low tile, for the last rows of c
     static constexpr int row_vectors = 8; ///< that a lone row needs to keep the multipliers busy
 
     Tiling tiling;
-    Kernel panel = nullptr, low_panel = nullptr;
-    Kernel two_vectors = nullptr, low_two_vectors = nullptr;
-    Kernel one_vector = nullptr;
+    Kernel panel = nullptr;
+    Kernel narrow[3] = {};     ///< of one, two and three vectors, as far as that is less than a panel
     Kernel lone_row = nullptr; ///< stays null without SIMD
 };
 
@@ -31,21 +29,17 @@ void kernel_entry(Arguments... arguments) {
 template <class V>
 constexpr TileKernels tile_kernels_of() {
     constexpr Tiling tiling = tiling_of<V>();
-    constexpr int rows = tiling.rows, vectors = tiling.vectors, low_rows = TileKernels::low_rows;
-    TileKernels kernels{tiling};
-    // Each shape of tile costs a kilobyte or two of code. So with AVX-512, which has many, F64 has no low tiles, and
-    // computes a few rows twice instead.
-    if constexpr (rows > low_rows && (sizeof(V) < 64 || std::is_same_v<typename V::Element, float>)) {
-        kernels.panel = kernel_entry<MultiplyStrip<rows, vectors, low_rows + 1>, V>;
-        kernels.two_vectors = kernel_entry<MultiplyStrip<rows, 2, low_rows + 1>, V>;
-        kernels.low_panel = kernel_entry<MultiplyStrip<low_rows, vectors>, V>;
-        kernels.low_two_vectors = kernel_entry<MultiplyStrip<low_rows, 2>, V>;
-    } else {
-        kernels.panel = kernels.low_panel = kernel_entry<MultiplyStrip<rows, vectors>, V>;
-        kernels.two_vectors = kernels.low_two_vectors = kernel_entry<MultiplyStrip<rows, 2>, V>;
+    constexpr int rows = tiling.rows, vectors = tiling.vectors, low_rows = 4;
+    TileKernels kernels{tiling, kernel_entry<MultiplyStrip<rows, vectors, low_rows>, V>};
+    // A tile of one vector waits for each multiply-add to finish, so a lower one would be no faster, and with AVX-512
+    // two more rows are nearly free.
+    if constexpr (V::width == 1) kernels.narrow[0] = kernels.panel;
+    else if constexpr (has_cheap_masks<V>) kernels.narrow[0] = kernel_entry<MultiplyStrip<rows + 2, 1, rows>, V>;
+    else kernels.narrow[0] = kernel_entry<MultiplyStrip<rows, 1>, V>;
+    if constexpr (vectors == 4) {
+        kernels.narrow[1] = kernel_entry<MultiplyStrip<rows, 2, low_rows>, V>;
+        kernels.narrow[2] = kernel_entry<MultiplyStrip<rows, 3, low_rows>, V>;
     }
-    // A tile of one vector waits for each multiply-add to finish, so a lower one would be no faster.
-    kernels.one_vector = kernel_entry<MultiplyStrip<rows, (V::width > 1 ? 1 : vectors)>, V>;
     if constexpr (V::width > 1) kernels.lone_row = kernel_entry<MultiplyStrip<1, TileKernels::row_vectors>, V>;
     return kernels;
 }
@@ -63,31 +57,30 @@ NABLA_LAZY NABLA_NOINLINE void multiply_tiles(const TileKernels& kernels, const 
     if (height == 1 && panels_adjoin && kernels.lone_row) {
         for (Index column = 0; column < width; column += TileKernels::row_vectors * lanes) {
             const TileStrip strip{0, 1, column, width, column, 0};
-            (width - column > lanes ? kernels.lone_row : kernels.one_vector)(&product, &strip);
+            (width - column > lanes ? kernels.lone_row : kernels.narrow[0])(&product, &strip);
         }
         return;
     }
 
-    // A last panel with fewer vectors than the others is covered by a tile of one vector, one of two, or both.
+    // Narrow tiles cover a last panel that has fewer vectors than the others.
     Index rest = width & (panel_width - 1); // the width of a panel is a power of two
     if (rest > panel_width - lanes) rest = 0;
-    const Index edge = width - rest, edge_in_b = panels_adjoin ? edge : edge / panel_width * panel_stride;
-    const Index in_one_vector = rest <= lanes ? rest : rest > 2 * lanes ? lanes : 0, middle = edge + in_one_vector;
-    constexpr Index low_rows = TileKernels::low_rows;
+    // A tile of one vector is slow, so five vectors are cut into three and two, if b has no gap between them.
+    const bool is_five = rest > 0 && rest <= lanes && rest < width && panels_adjoin && kernels.narrow[2];
+    const Index middle = width - rest - (is_five ? lanes : 0), edge = middle - (is_five ? 3 * lanes : 0);
+    const Index middle_in_b = panels_adjoin ? middle : middle / panel_width * panel_stride;
+    const TileKernels::Kernel last = kernels.narrow[width - middle > 2 * lanes ? 2 : width - middle > lanes ? 1 : 0];
+    // A strip is whole tiles of every height, and so low that its rows of `a` stay in the cache for the narrow tiles.
+    constexpr Index strip_rows = 24;
     for (Index row = 0, rows = 0; row < height; row += rows) {
-        // The last two strips share what would leave one of them half empty.
-        const Index left = height - row;
-        rows =
-            left <= 2 * low_rows && left > kernels.tiling.rows ? low_rows : std::min<Index>(left, kernels.tiling.rows);
+        rows = height - row < 2 * strip_rows ? height - row : strip_rows;
         const auto multiply = [&](TileKernels::Kernel kernel, Index column, Index end, Index in_b) {
             const TileStrip strip{row, rows, column, end, in_b, panel_stride};
             kernel(&product, &strip);
         };
-        if (edge > 0) multiply(rows > low_rows ? kernels.panel : kernels.low_panel, 0, edge, 0);
-        if (middle > edge) multiply(kernels.one_vector, edge, middle, edge_in_b);
-        if (width > middle)
-            multiply(rows > low_rows ? kernels.two_vectors : kernels.low_two_vectors, middle, width,
-                     edge_in_b + in_one_vector);
+        if (edge > 0) multiply(kernels.panel, 0, edge, 0);
+        if (is_five) multiply(kernels.narrow[2], edge, middle, edge);
+        if (width > middle) multiply(last, middle, width, middle_in_b);
     }
 }
 

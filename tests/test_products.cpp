@@ -29,6 +29,68 @@ TEST_CASE("a product does not read what its buffer last held") {
             }
 }
 
+namespace integer_products {
+
+/// Checks two batches of matrices against sums that wrap around in 64 bits, and then in the result's dtype.
+void check_product(const Tensor& a, const Tensor& b) {
+    const Tensor c = a.matmul(b);
+    const Int items = c.shape()[0], rows = c.shape()[1], columns = c.shape()[2], depth = a.shape()[2];
+    const auto left = a.broadcast_to({items, rows, depth}).to_vector<Int>();
+    const auto right = b.broadcast_to({items, depth, columns}).to_vector<Int>();
+    std::vector<Int> expected;
+    for (Int row = 0; row < items * rows; ++row)
+        for (Int column = 0; column < columns; ++column) {
+            const Int* const across = left.data() + row * depth;
+            const Int* const down = right.data() + row / rows * depth * columns + column;
+            std::uint64_t sum = 0;
+            for (Int k = 0; k < depth; ++k)
+                sum += static_cast<std::uint64_t>(across[k]) * static_cast<std::uint64_t>(down[k * columns]);
+            expected.push_back(static_cast<Int>(sum));
+        }
+    INFO(a.dtype(), " ", a.shape(), " times ", b.dtype(), " ", b.shape());
+    CHECK(c.to_vector<Int>() == Tensor::from(expected).dtype(c.dtype()).to_vector<Int>());
+}
+
+/// From -2^bits to below 2^bits. Near the ends, where the sums of a row are largest, unless `is_spread`.
+Tensor draw(const Shape& shape, int bits, DType dtype, bool is_spread, std::mt19937_64& random) {
+    std::vector<Int> values;
+    const std::uint64_t largest = (std::uint64_t{1} << bits) - 1;
+    for (Int i = 0; i < shape.numel(); ++i) {
+        const auto magnitude = static_cast<Int>(is_spread ? random() & largest : largest - random() % 2);
+        values.push_back((is_spread ? random() % 2 == 0 : i < shape.numel() / 3) ? ~magnitude : magnitude);
+    }
+    return Tensor::from(values, shape).dtype(dtype);
+}
+
+TEST_CASE("integer products are exact on both sides of what F32 and F64 can sum") {
+    std::mt19937_64 random(1);
+    // 128 terms take 7 bits, which leaves 17 in F32 and 46 in F64.
+    const int widths[][2] = {{8, 9}, {9, 9}, {23, 23}, {23, 24}, {31, 31}, {2, 63}, {63, 1}, {46, 47}, {63, 63}};
+    for (const auto& bits : widths)
+        for (const bool is_spread : {false, true}) {
+            const DType dtype = is_spread && bits[0] <= 31 && bits[1] <= 31 ? I32 : I64;
+            check_product(draw({1, 90, 128}, bits[0], dtype, is_spread, random),
+                          draw({1, 91, 128}, bits[1], dtype, is_spread, random).transpose());
+        }
+}
+
+TEST_CASE("integer products wrap around in every dtype") {
+    std::mt19937_64 random(2);
+    for (const DType left : {I8, U8, Bool, I32})
+        for (const DType right : {I8, U8, Bool})
+            for (const Int depth : {256, 1100})
+                check_product(draw({2, 12, depth}, left == I8 ? 7 : 8, left, false, random),
+                              draw({1, depth, 11}, right == I8 ? 7 : 8, right, false, random));
+    const Tensor sparse = draw({1, 40, 40}, 3, I64, true, random) == 0, wide = draw({1, 40, 40}, 20, I64, true, random);
+    check_product(sparse, sparse);
+    check_product(wide.broadcast_to({3, 40, 40}), wide);
+    const Tensor bytes = Tensor::full({70, 70}, 3, U8);
+    CHECK_SAME(bytes.matmul(bytes[0]), Tensor::full({70}, 70 * 9 % 256, U8));
+    CHECK_SAME(bytes[0].matmul(bytes), Tensor::full({70}, 70 * 9 % 256, U8));
+}
+
+} // namespace integer_products
+
 TEST_CASE("einsum widens its sums, and refuses equations that do not fit") {
     const Tensor a = Tensor::ones({2, 3, 4}), v = Tensor::ones({3});
     CHECK_SAME(einsum("i,i", tensor({100, 100}, I8), tensor({2, 1})), tensor(300));

@@ -376,12 +376,12 @@ template <class Iterator>
 NABLA_TAG void swap_ranges(Iterator first, Iterator last, Iterator other) {
     for (; first != last; ++first, ++other) own::swap(*first, *other);
 }
-#endif
 
 template <class Iterator>
 NABLA_TAG void reverse(Iterator first, Iterator last) {
     for (; last - first > 1; ++first) own::swap(*first, *--last);
 }
+#endif
 
 template <class Iterator, class Count, class T>
 NABLA_TAG Iterator fill_n(Iterator first, Count count, T value) {
@@ -2062,6 +2062,9 @@ NABLA_TAG_CONSTRUCTOR(FreeRuns) NABLA_TAG_COPIES(FreeRuns) NABLA_TAG_DESTRUCTOR(
 #ifdef __linux__
 #include <sys/mman.h>
 #endif
+#if defined(__GLIBC__) && !defined(__UCLIBC__)
+#include <malloc.h>
+#endif
 
 #if defined(__has_feature)
 #if __has_feature(address_sanitizer)
@@ -2089,6 +2092,13 @@ NABLA_TAG inline void mark_usable([[maybe_unused]] void* block, [[maybe_unused]]
 #ifdef NABLA_ASAN
     __asan_poison_memory_region(block, bytes);
     __asan_unpoison_memory_region(block, usable);
+#endif
+}
+
+/// Hands the pages of freed small blocks to the system. By itself, glibc keeps all that lie below a block in use.
+NABLA_TAG inline void trim_system_heap() {
+#if defined(__GLIBC__) && !defined(__UCLIBC__)
+    malloc_trim(0);
 #endif
 }
 
@@ -2212,14 +2222,28 @@ namespace nabla::detail {
 
 struct Heap {};
 
+NABLA_TAG inline void prefetch_block(const void*, std::size_t) {}
+
 #else
+
+/// Asks the processor to fetch a block that will be needed soon. It reads nothing, so the block need not exist any
+/// more. Beyond the first lines, the processor sees the pattern by itself.
+NABLA_TAG NABLA_NOINLINE inline void prefetch_block([[maybe_unused]] const void* block, [[maybe_unused]] std::size_t bytes) {
+#ifdef __GNUC__
+    const auto start = reinterpret_cast<std::uintptr_t>(block);
+    for (std::size_t offset = 0; block && offset < NABLA_STD::min<std::size_t>(bytes, 2048); offset += alignment) {
+        __builtin_prefetch(reinterpret_cast<const void*>(start + offset), 0, 2); // into the second cache
+        __asm__ volatile(""); // or GCC drops the call, as having no effect
+    }
+#endif
+}
 
 /// A cache up to this size is emptied only on request, or when memory runs out.
 inline constexpr std::size_t always_kept_bytes = 16 << 20;
 
 /// Whether a cache is too large to keep. A repeated step needs about its own peak; far more is left from other work.
 NABLA_TAG constexpr bool is_excessive(std::size_t cached, std::size_t peak) {
-    return cached > always_kept_bytes && cached / 2 > NABLA_STD::min<std::size_t>(peak, 512 << 20);
+    return cached > always_kept_bytes && cached / 2 > peak;
 }
 
 class alignas(alignment) Heap {
@@ -2245,7 +2269,7 @@ public:
     NABLA_TAG void unlock() { lock_.unlock(); }
 
     /// With the lock held. Null if the cache has no such block.
-    NABLA_TAG void* take(std::size_t bytes) {
+    NABLA_TAG NABLA_INLINE void* take(std::size_t bytes) {
         if (returned_.load()) collect_returned();
         if (bytes > largest_small) return take_large(bytes);
         const SizeClass size = size_class(bytes);
@@ -2253,6 +2277,7 @@ public:
         if (!block) return nullptr;
         small_[size.number] = block->next;
         small_cached_ -= size.bytes;
+        if (small_cached_.load() > 1 << 20) prefetch_block(block->next, size.bytes); // it may have lain there for long
         count_taken(size.bytes);
         mark_usable(block, bytes, size.bytes);
         return block;
@@ -2261,8 +2286,12 @@ public:
     /// With the lock held. Puts memory for such a block into the cache, unless the system refuses.
     NABLA_TAG void grow(std::size_t bytes, bool with_spare_room) {
         if (bytes > largest_small) return slabs_.grow(bytes, with_spare_room);
-        if (void* const block = take_from_system(size_class(bytes).bytes)) keep(block, bytes);
-        fresh_bytes_ += size_class(bytes).bytes;
+        const SizeClass size = size_class(bytes);
+        void* const block = take_from_system(size.bytes);
+        if (!block) return;
+        keep(block, size);
+        fresh_bytes_ += size.bytes;
+        ++small_blocks_;
     }
 
     /// With the lock held. True once for every few MiB that did not come from the cache, so never in a warmed-up step.
@@ -2275,14 +2304,16 @@ public:
     /// Any thread may call this, without the lock. Only the owner goes on to empty the cache, since another thread may
     /// be a real-time one.
     NABLA_TAG void give_back(void* block, std::size_t bytes, bool is_owner) {
-        const std::size_t size = size_of(block, bytes);
+        const SizeClass size = size_of(block, bytes);
         if (is_owner && try_lock()) {
-            keep(block, bytes);
-            count_live(-static_cast<std::ptrdiff_t>(size));
+            const std::size_t unused = cached();
+            keep(block, size);
+            count_live(-static_cast<std::ptrdiff_t>(size.bytes));
+            if (unused + size.bytes > always_kept_bytes) review_cache(unused);
+            else idle_frees_ = 0;
             unlock();
-            release_if_excessive();
         } else {
-            stack_up(block, bytes, size);
+            stack_up(block, bytes, size.bytes);
         }
     }
 
@@ -2293,11 +2324,8 @@ public:
     /// Any thread may call this, without the lock. A heap that is in use at this very moment is left as it is.
     NABLA_TAG NABLA_COLD void release_cached() {
         if (!try_lock()) return;
-        collect_returned();
-        for (Freed*& list : small_)
-            while (list) give_back_to_system(NABLA_STD::exchange(list, list->next));
-        small_cached_.store(0);
-        slabs_.release_cached();
+        empty_cache();
+        idle_releases_ = 0;
         unlock();
     }
 
@@ -2312,7 +2340,7 @@ public:
 private:
     struct Freed {
         Freed* next;
-        std::size_t bytes; ///< as they were asked for
+        std::size_t bytes; ///< of a block that another thread has freed, as they were asked for
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Freed) NABLA_TAG_COPIES(Freed) NABLA_TAG_DESTRUCTOR(Freed)) };
     struct SizeClass {
         std::size_t number;
@@ -2327,8 +2355,9 @@ private:
         return {8 * shift + (last_line >> shift), (((last_line >> shift) + 1) << shift) * alignment};
     }
 
-    NABLA_TAG static std::size_t size_of(const void* block, std::size_t bytes) {
-        return bytes > largest_small ? Slabs::size_of(block) : size_class(bytes).bytes;
+    /// A large block has a size, but no class.
+    NABLA_TAG static SizeClass size_of(const void* block, std::size_t bytes) {
+        return bytes > largest_small ? SizeClass{0, Slabs::size_of(block)} : size_class(bytes);
     }
 
     /// Small changes are gathered first, or all threads would compete for the shared count at every block.
@@ -2343,21 +2372,45 @@ private:
         peak_.store(NABLA_STD::max(peak_.load(), shared_live_->load() + unshared_live()));
     }
 
-    NABLA_TAG void* take_large(std::size_t bytes) {
+    NABLA_TAG NABLA_NOINLINE void* take_large(std::size_t bytes) {
         const std::size_t cached_before = slabs_.cached();
         void* const block = slabs_.take(bytes);
         if (!block) return nullptr;
         fresh_bytes_ += Slabs::size_of(block) - (cached_before - slabs_.cached());
         count_taken(Slabs::size_of(block));
+        if (!is_idle(cached())) idle_frees_ = 0; // the owner may not be the one that frees this block
         return block;
     }
 
-    NABLA_TAG void keep(void* block, std::size_t bytes) {
-        if (bytes > largest_small) return slabs_.give_back(block);
-        const SizeClass size = size_class(bytes);
+    NABLA_TAG void keep(void* block, SizeClass size) {
+        if (size.bytes > largest_small) return slabs_.give_back(block);
         mark_usable(block, sizeof(Freed), size.bytes);
-        small_[size.number] = new (block) Freed{small_[size.number], bytes};
+        small_[size.number] = new (block) Freed{small_[size.number], size.bytes};
         small_cached_ += size.bytes;
+    }
+
+    /// Whether a large cache holds more than is live. At the height of a repeated step, it does not.
+    NABLA_TAG bool is_idle(std::size_t unused) const {
+        return unused > always_kept_bytes && static_cast<std::ptrdiff_t>(unused) > shared_live_->load();
+    }
+
+    /// Empties a cache that is excessive, or that has been idle for long. Freed blocks are the clock. Dropping a tape
+    /// and building the next frees a few for each small block, so those are allowed on top. A step may also have a long
+    /// stretch of small work, so the wait grows each time that it runs out.
+    NABLA_TAG NABLA_COLD void review_cache(std::size_t unused) {
+        idle_frees_ = is_idle(unused) ? idle_frees_ + 1 : 0;
+        const bool has_waited = idle_frees_ > (std::size_t{10'000} << (2 * idle_releases_)) + 4 * small_blocks_;
+        if (has_waited && idle_releases_ < 5) ++idle_releases_;
+        if (has_waited || is_excessive(cached(), peak())) empty_cache();
+    }
+
+    NABLA_TAG NABLA_COLD void empty_cache() {
+        collect_returned();
+        for (Freed*& list : small_)
+            for (; list; --small_blocks_) give_back_to_system(NABLA_STD::exchange(list, list->next));
+        slabs_.release_cached();
+        if (small_cached_.load() > always_kept_bytes / 4) trim_system_heap();
+        small_cached_.store(0);
     }
 
     NABLA_TAG NABLA_NOINLINE void stack_up(void* block, std::size_t bytes, std::size_t size) {
@@ -2369,11 +2422,12 @@ private:
         }
     }
 
-    NABLA_TAG NABLA_NOINLINE void collect_returned() {
+    NABLA_TAG NABLA_COLD void collect_returned() {
         for (Freed* next = returned_.exchange(nullptr); next;) {
             Freed* const block = NABLA_STD::exchange(next, next->next);
-            returned_bytes_ -= size_of(block, block->bytes);
-            keep(block, block->bytes);
+            const SizeClass size = size_of(block, block->bytes);
+            returned_bytes_ -= size.bytes;
+            keep(block, size);
         }
     }
 
@@ -2385,8 +2439,11 @@ private:
     Gauge<std::ptrdiff_t> unshared_live_{0};
     Gauge<std::ptrdiff_t> peak_{0};
     Gauge<std::size_t> small_cached_{0};
-    std::size_t fresh_bytes_ = 0; ///< new small blocks, and pages of slabs that were not in memory
-    Freed* small_[56] = {};       ///< by size class, up to that of `largest_small`
+    std::size_t fresh_bytes_ = 0;  ///< new small blocks, and pages of slabs that were not in memory
+    std::size_t small_blocks_ = 0; ///< live and cached
+    std::size_t idle_frees_ = 0;   ///< since the cache was last seen not to be idle
+    int idle_releases_ = 0;        ///< how often the wait has run out
+    Freed* small_[56] = {};        ///< by size class, up to that of `largest_small`
     Slabs slabs_;
 NABLA_TAG_CONSTRUCTOR(Heap) NABLA_TAG_COPIES(Heap) NABLA_TAG_DESTRUCTOR(Heap) };
 
@@ -2529,31 +2586,30 @@ NABLA_TAG NABLA_COLD inline void release_idle_caches() {
     });
 }
 
-/// Null if the heap has no such block.
-NABLA_TAG inline void* take_and_unlock(Heap& heap, std::size_t bytes) {
-    void* const block = heap.take(bytes);
-    const bool has_grown = heap.note_growth();
-    heap.unlock();
-    if (has_grown) release_idle_caches();
-    return block;
-}
-
-NABLA_TAG NABLA_COLD inline void* grow_heap_and_take(std::size_t bytes) {
-    if (bytes > Heap::largest_small) release_idle_caches();
-    for (const bool is_first_try : {true, false}) {
-        Heap& heap = lock_own_heap();
-        heap.grow(bytes, is_first_try);
-        if (void* const block = take_and_unlock(heap, bytes)) return block;
-        release_cached_of_all_heaps();
-    }
-    fail<MemoryError>("out of memory: the system refused ", bytes, " bytes with ", stats_of_all_heaps().live,
-                      " in use");
+/// Adds memory for such a block to this thread's heap, and leaves that locked. If the system refuses, it is asked once
+/// more, for no more than is needed and with all caches emptied.
+NABLA_TAG NABLA_COLD inline Heap& grow_own_heap(std::size_t bytes, int refusals) {
+    if (refusals > 0) release_cached_of_all_heaps();
+    else if (bytes > Heap::largest_small) release_idle_caches();
+    if (refusals > 1)
+        fail<MemoryError>("out of memory: the system refused ", bytes, " bytes with ", stats_of_all_heaps().live,
+                          " in use");
+    Heap& heap = lock_own_heap();
+    heap.grow(bytes, refusals == 0);
+    return heap;
 }
 
 /// Afterwards `current_heap` is the heap that the block came from.
-NABLA_TAG inline void* take_from_heap(std::size_t bytes) {
-    void* const block = take_and_unlock(lock_own_heap(), bytes);
-    return block ? block : grow_heap_and_take(bytes);
+NABLA_TAG NABLA_INLINE void* take_from_heap(std::size_t bytes) {
+    Heap* heap = &lock_own_heap();
+    for (int refusals = 0;; ++refusals) {
+        void* const block = heap->take(bytes);
+        const bool has_grown = heap->note_growth();
+        heap->unlock();
+        if (has_grown) release_idle_caches();
+        if (block) return block;
+        heap = &grow_own_heap(bytes, refusals);
+    }
 }
 
 NABLA_TAG inline void give_back_to_heap(Heap& origin, void* block, std::size_t bytes) {
@@ -2600,9 +2656,7 @@ class Block {
 public:
     NABLA_TAG Block() = default;
 
-    NABLA_TAG explicit Block(Index count, Index element_size = 1)
-        : data_(take(count, element_size)), bytes_(to_size(count * element_size)), origin_(Origin::current()),
-          give_back_(give_back<>) {}
+    NABLA_TAG explicit Block(Index count, Index element_size = 1) : Block(take(count, element_size)) {}
 
     NABLA_TAG Block(Block&& other) noexcept
         : data_(NABLA_STD::exchange(other.data_, nullptr)), bytes_(other.bytes_), origin_(other.origin_),
@@ -2626,7 +2680,10 @@ public:
     NABLA_TAG Arena* arena() const { return origin_.arena(); }
 
 private:
-    NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE static void* take(Index count, Index element_size);
+    NABLA_TAG Block(void* data, std::size_t bytes, Origin origin)
+        : data_(data), bytes_(bytes), origin_(origin), give_back_(give_back<>) {}
+
+    NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE NABLA_NOINLINE static Block take(Index count, Index element_size);
     NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE static void give_back(Origin origin, void* data, std::size_t bytes);
 
     void* data_ = nullptr;
@@ -2637,18 +2694,19 @@ private:
 
 #ifndef NABLA_DECLARATIONS_ONLY
 template <class>
-NABLA_TAG_UNLESS_SEPARATE NABLA_NOINLINE void* Block::take(Index count, Index element_size) {
-    if (count == 0) return nullptr;
+NABLA_TAG_UNLESS_SEPARATE Block Block::take(Index count, Index element_size) {
+    if (count == 0) return {nullptr, 0, Origin::current()};
     if (count < 0 || count > max_block_bytes || count * element_size > max_block_bytes)
         fail<MemoryError>("cannot allocate ", count, " elements of ", element_size, " bytes");
     const std::size_t bytes = to_size(count * element_size);
 #ifdef NABLA_BEFORE_ALLOCATION // the name of a function, with which tests/soak makes memory run out here
     NABLA_BEFORE_ALLOCATION();
 #endif
-    return current_arena ? current_arena->take(bytes) : take_from_heap(bytes);
+    void* const data = current_arena ? current_arena->take(bytes) : take_from_heap(bytes);
+    return {data, bytes, Origin::current()};
 }
 #endif
-NABLA_COMPILED_ONCE(void* Block::take(Index, Index));
+NABLA_COMPILED_ONCE(Block Block::take(Index, Index));
 
 #ifndef NABLA_DECLARATIONS_ONLY
 template <class>
@@ -9361,6 +9419,9 @@ struct Lane {
     /// A NaN stays, and a limit of NaN does nothing.
     NABLA_TAG NABLA_INLINE Lane at_least(Lane limit) const { return value < limit.value ? limit : *this; }
     NABLA_TAG NABLA_INLINE Lane at_most(Lane limit) const { return value > limit.value ? limit : *this; }
+    /// The same, but a limit of NaN may give NaN, and of two zeros either may win. That is less work for NEON.
+    NABLA_TAG NABLA_INLINE Lane at_least_number(Lane limit) const { return at_least(limit); }
+    NABLA_TAG NABLA_INLINE Lane at_most_number(Lane limit) const { return at_most(limit); }
 
     /// Folds the lanes in pairs with `combine(a, b)`. If that is commutative, every lane gets the result.
     template <class Combine>
@@ -9658,6 +9719,11 @@ using __mmask64 = unsigned long long;
     if constexpr (sizeof(T) == 4) return NABLA_MM(name##_ps)(__VA_ARGS__);                                             \
     else return NABLA_MM(name##_pd)(__VA_ARGS__)
 
+// The same for AArch64: `vmaxq` may be `vmaxq_f32`.
+#define NABLA_RETURN_NEON(name, ...)                                                                                   \
+    if constexpr (sizeof(T) == 4) return name##_f32(__VA_ARGS__);                                                      \
+    else return name##_f64(__VA_ARGS__)
+
 #if defined(__GNUC__) && !defined(__clang__)
 #pragma GCC diagnostic push // GCC 12 warns of the deliberately undefined operands in its own AVX-512 intrinsics.
 #pragma GCC diagnostic ignored "-Wuninitialized"
@@ -9834,6 +9900,7 @@ struct Portable : Layer<T> {
     static constexpr int width = NABLA_VECTOR_BYTES / sizeof(T);
     static constexpr int registers = NABLA_VECTOR_BYTES == 64 ? 32 : 16;
     static constexpr bool has_fma = false, has_masked_store = false, has_avx2_floats = false;
+    static constexpr bool stores_four_flags = false, has_number_limits = false;
 
     NABLA_TAG NABLA_INLINE static Batch load_into(const T* from, Index lane, Index count) {
         if (count == width) return Layer<T>::load(from);
@@ -9904,19 +9971,80 @@ struct Instructions : Portable<T> {
 #if defined(__aarch64__) || defined(_M_ARM64)
     static constexpr int registers = 32;
     static constexpr bool has_fma = true;
-    NABLA_TAG NABLA_INLINE static Batch fma(const Batch& a, const Batch& b, const Batch& c) {
-        if constexpr (sizeof(T) == 4) return vfmaq_f32(c, a, b);
-        else return vfmaq_f64(c, a, b);
-    }
+    NABLA_TAG NABLA_INLINE static Batch fma(const Batch& a, const Batch& b, const Batch& c) { NABLA_RETURN_NEON(vfmaq, c, a, b); }
     // On NEON, xsimd only estimates these two for floats: quotients are not rounded right, and the root of infinity is
     // NaN.
-    NABLA_TAG NABLA_INLINE static Batch divide(const Batch& a, const Batch& b) {
-        if constexpr (sizeof(T) == 4) return vdivq_f32(a, b);
-        else return vdivq_f64(a, b);
+    NABLA_TAG NABLA_INLINE static Batch divide(const Batch& a, const Batch& b) { NABLA_RETURN_NEON(vdivq, a, b); }
+    NABLA_TAG NABLA_INLINE static Batch sqrt(const Batch& x) { NABLA_RETURN_NEON(vsqrtq, x); }
+
+    static constexpr bool can_round = true;
+    NABLA_TAG NABLA_INLINE static Batch round(const Batch& x) { NABLA_RETURN_NEON(vrndnq, x); }
+    NABLA_TAG NABLA_INLINE static Batch floor(const Batch& x) { NABLA_RETURN_NEON(vrndmq, x); }
+    NABLA_TAG NABLA_INLINE static Batch ceil(const Batch& x) { NABLA_RETURN_NEON(vrndpq, x); }
+
+    /// These give NaN if either is, so they cannot stand for `max` and `min`.
+    static constexpr bool has_number_limits = true;
+    NABLA_TAG NABLA_INLINE static Batch number_max(const Batch& a, const Batch& b) { NABLA_RETURN_NEON(vmaxq, a, b); }
+    NABLA_TAG NABLA_INLINE static Batch number_min(const Batch& a, const Batch& b) { NABLA_RETURN_NEON(vminq, a, b); }
+
+    // NEON has no load under a mask. These read one piece for each bit of the count, straight into the vector.
+    NABLA_TAG NABLA_INLINE static Batch load_first(const T* from, Index count) {
+        if (count == width) return Layer<T>::load(from);
+        if constexpr (sizeof(T) == 4) {
+            const float32x2_t zeros = vdup_n_f32(0);
+            if (count < 2) return vcombine_f32(count == 1 ? vld1_lane_f32(from, zeros, 0) : zeros, zeros);
+            return vcombine_f32(vld1_f32(from), count == 3 ? vld1_lane_f32(from + 2, zeros, 0) : zeros);
+        } else {
+            const float64x1_t zero = vdup_n_f64(0);
+            return vcombine_f64(count == 1 ? vld1_f64(from) : zero, zero);
+        }
     }
-    NABLA_TAG NABLA_INLINE static Batch sqrt(const Batch& x) {
-        if constexpr (sizeof(T) == 4) return vsqrtq_f32(x);
-        else return vsqrtq_f64(x);
+    NABLA_TAG NABLA_INLINE static Batch load_into(const T* from, Index lane, Index count) {
+        const Batch first = load_first(from, count);
+        if (lane == 0) return first;
+        // A lookup moves the bytes up. Those below `lane` get places outside of the table, which give 0.
+        const uint8x16_t in_order = vcombine_u8(vcreate_u8(0x0706050403020100), vcreate_u8(0x0f0e0d0c0b0a0908));
+        const uint8x16_t places = vsubq_u8(in_order, vdupq_n_u8(static_cast<std::uint8_t>(lane * (16 / width))));
+        if constexpr (sizeof(T) == 4) return vreinterpretq_f32_u8(vqtbl1q_u8(vreinterpretq_u8_f32(first), places));
+        else return vreinterpretq_f64_u8(vqtbl1q_u8(vreinterpretq_u8_f64(first), places));
+    }
+
+    // A flag is all ones or all zeros, so it stays a flag when it is widened with its sign, or narrowed.
+    NABLA_TAG NABLA_INLINE static Flags load_flags(const bool* from) {
+        std::uint32_t word = 0;
+        std::memcpy(&word, from, width);
+        const uint8x8_t bytes = vcreate_u8(word);
+        const int32x4_t flags = vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u8(vtst_u8(bytes, bytes)))));
+        if constexpr (sizeof(T) == 4) return Flags(vreinterpretq_u32_s32(flags));
+        else return Flags(vreinterpretq_u64_s64(vmovl_s32(vget_low_s32(flags))));
+    }
+    NABLA_TAG NABLA_INLINE static void store_flags(bool* to, const Flags& flags) {
+        const uint32x4_t words = words_of(flags);
+        const uint8x16_t bytes = bytes_of(sizeof(T) == 4 ? words : vuzp1q_u32(words, words), words, words, words);
+        const std::uint32_t first = vgetq_lane_u32(vreinterpretq_u32_u8(bytes), 0);
+        std::memcpy(to, &first, width);
+    }
+    static constexpr bool stores_four_flags = sizeof(T) == 4;
+    NABLA_TAG NABLA_INLINE static void store_four_flags(bool* to, const Flags& a, const Flags& b, const Flags& c,
+                                              const Flags& d) {
+        vst1q_u8(reinterpret_cast<std::uint8_t*>(to), bytes_of(words_of(a), words_of(b), words_of(c), words_of(d)));
+    }
+    /// One step in pairs is quicker than a maximum across all lanes.
+    NABLA_TAG NABLA_INLINE static bool any(const Flags& flags) {
+        const uint32x4_t words = words_of(flags);
+        return vgetq_lane_u64(vreinterpretq_u64_u32(vpmaxq_u32(words, words)), 0) != 0;
+    }
+
+private:
+    NABLA_TAG NABLA_INLINE static uint32x4_t words_of(const Flags& flags) {
+        if constexpr (sizeof(T) == 4) return uint32x4_t(flags);
+        else return vreinterpretq_u32_u64(uint64x2_t(flags));
+    }
+    /// A 0 or a 1 for each of sixteen flags.
+    NABLA_TAG NABLA_INLINE static uint8x16_t bytes_of(uint32x4_t a, uint32x4_t b, uint32x4_t c, uint32x4_t d) {
+        const uint16x8_t low = vuzp1q_u16(vreinterpretq_u16_u32(a), vreinterpretq_u16_u32(b));
+        const uint16x8_t high = vuzp1q_u16(vreinterpretq_u16_u32(c), vreinterpretq_u16_u32(d));
+        return vshrq_n_u8(vuzp1q_u8(vreinterpretq_u8_u16(low), vreinterpretq_u8_u16(high)), 7);
     }
 #elif defined(__ARM_NEON)                  // 32-bit NEON has nothing but those estimates
     NABLA_TAG NABLA_INLINE static Batch divide(const Batch& a, const Batch& b) {
@@ -10031,7 +10159,7 @@ struct Instructions : Portable<T> {
     }
 
     // Two shortcuts that only eight floats have.
-    static constexpr bool has_avx2_floats = sizeof(T) == 4;
+    static constexpr bool has_avx2_floats = sizeof(T) == 4, stores_four_flags = has_avx2_floats;
     NABLA_TAG NABLA_INLINE static void store_four_flags(bool* to, const Flags& a, const Flags& b, const Flags& c,
                                               const Flags& d) {
         const __m256i bytes = _mm256_abs_epi8(
@@ -10113,7 +10241,7 @@ struct Vec {
     NABLA_TAG NABLA_SIMD static Mask load_mask(const bool* from) { return Native::load_flags(from); }
     NABLA_TAG NABLA_SIMD static void store_mask(bool* to, const Mask& mask) { Native::store_flags(to, mask.lanes); }
     NABLA_TAG NABLA_SIMD static void store_four_masks(bool* to, const Mask* masks) {
-        if constexpr (Native::has_avx2_floats) {
+        if constexpr (Native::stores_four_flags) {
             Native::store_four_flags(to, masks[0].lanes, masks[1].lanes, masks[2].lanes, masks[3].lanes);
         } else {
             NABLA_UNROLL
@@ -10162,6 +10290,14 @@ struct Vec {
     }
     NABLA_TAG NABLA_SIMD Vec at_least(const Vec& limit) const { return Native::max(limit.lanes, lanes); }
     NABLA_TAG NABLA_SIMD Vec at_most(const Vec& limit) const { return Native::min(limit.lanes, lanes); }
+    NABLA_TAG NABLA_SIMD Vec at_least_number(const Vec& limit) const {
+        if constexpr (Native::has_number_limits) return Native::number_max(limit.lanes, lanes);
+        else return Native::max(limit.lanes, lanes);
+    }
+    NABLA_TAG NABLA_SIMD Vec at_most_number(const Vec& limit) const {
+        if constexpr (Native::has_number_limits) return Native::number_min(limit.lanes, lanes);
+        else return Native::min(limit.lanes, lanes);
+    }
     NABLA_TAG NABLA_SIMD Vec fenced() const { return Native::fenced(lanes); }
 
     /// Without an instruction for it, adding `whole` does the rounding: the sum has no bits left for a fraction.
@@ -10299,6 +10435,7 @@ NABLA_TAG_DESTRUCTOR(Vec) };
 #endif
 
 #undef NABLA_MM
+#undef NABLA_RETURN_NEON
 #undef NABLA_RETURN_X86
 #undef NABLA_SIMD
 #undef NABLA_VECTOR_BYTES
@@ -10671,6 +10808,11 @@ using NABLA_TARGET::Vec;
     if constexpr (sizeof(T) == 4) return NABLA_MM(name##_ps)(__VA_ARGS__);                                             \
     else return NABLA_MM(name##_pd)(__VA_ARGS__)
 
+// The same for AArch64: `vmaxq` may be `vmaxq_f32`.
+#define NABLA_RETURN_NEON(name, ...)                                                                                   \
+    if constexpr (sizeof(T) == 4) return name##_f32(__VA_ARGS__);                                                      \
+    else return name##_f64(__VA_ARGS__)
+
 #if defined(__GNUC__) && !defined(__clang__)
 #pragma GCC diagnostic push // GCC 12 warns of the deliberately undefined operands in its own AVX-512 intrinsics.
 #pragma GCC diagnostic ignored "-Wuninitialized"
@@ -10847,6 +10989,7 @@ struct Portable : Layer<T> {
     static constexpr int width = NABLA_VECTOR_BYTES / sizeof(T);
     static constexpr int registers = NABLA_VECTOR_BYTES == 64 ? 32 : 16;
     static constexpr bool has_fma = false, has_masked_store = false, has_avx2_floats = false;
+    static constexpr bool stores_four_flags = false, has_number_limits = false;
 
     NABLA_TAG NABLA_INLINE static Batch load_into(const T* from, Index lane, Index count) {
         if (count == width) return Layer<T>::load(from);
@@ -10917,19 +11060,80 @@ struct Instructions : Portable<T> {
 #if defined(__aarch64__) || defined(_M_ARM64)
     static constexpr int registers = 32;
     static constexpr bool has_fma = true;
-    NABLA_TAG NABLA_INLINE static Batch fma(const Batch& a, const Batch& b, const Batch& c) {
-        if constexpr (sizeof(T) == 4) return vfmaq_f32(c, a, b);
-        else return vfmaq_f64(c, a, b);
-    }
+    NABLA_TAG NABLA_INLINE static Batch fma(const Batch& a, const Batch& b, const Batch& c) { NABLA_RETURN_NEON(vfmaq, c, a, b); }
     // On NEON, xsimd only estimates these two for floats: quotients are not rounded right, and the root of infinity is
     // NaN.
-    NABLA_TAG NABLA_INLINE static Batch divide(const Batch& a, const Batch& b) {
-        if constexpr (sizeof(T) == 4) return vdivq_f32(a, b);
-        else return vdivq_f64(a, b);
+    NABLA_TAG NABLA_INLINE static Batch divide(const Batch& a, const Batch& b) { NABLA_RETURN_NEON(vdivq, a, b); }
+    NABLA_TAG NABLA_INLINE static Batch sqrt(const Batch& x) { NABLA_RETURN_NEON(vsqrtq, x); }
+
+    static constexpr bool can_round = true;
+    NABLA_TAG NABLA_INLINE static Batch round(const Batch& x) { NABLA_RETURN_NEON(vrndnq, x); }
+    NABLA_TAG NABLA_INLINE static Batch floor(const Batch& x) { NABLA_RETURN_NEON(vrndmq, x); }
+    NABLA_TAG NABLA_INLINE static Batch ceil(const Batch& x) { NABLA_RETURN_NEON(vrndpq, x); }
+
+    /// These give NaN if either is, so they cannot stand for `max` and `min`.
+    static constexpr bool has_number_limits = true;
+    NABLA_TAG NABLA_INLINE static Batch number_max(const Batch& a, const Batch& b) { NABLA_RETURN_NEON(vmaxq, a, b); }
+    NABLA_TAG NABLA_INLINE static Batch number_min(const Batch& a, const Batch& b) { NABLA_RETURN_NEON(vminq, a, b); }
+
+    // NEON has no load under a mask. These read one piece for each bit of the count, straight into the vector.
+    NABLA_TAG NABLA_INLINE static Batch load_first(const T* from, Index count) {
+        if (count == width) return Layer<T>::load(from);
+        if constexpr (sizeof(T) == 4) {
+            const float32x2_t zeros = vdup_n_f32(0);
+            if (count < 2) return vcombine_f32(count == 1 ? vld1_lane_f32(from, zeros, 0) : zeros, zeros);
+            return vcombine_f32(vld1_f32(from), count == 3 ? vld1_lane_f32(from + 2, zeros, 0) : zeros);
+        } else {
+            const float64x1_t zero = vdup_n_f64(0);
+            return vcombine_f64(count == 1 ? vld1_f64(from) : zero, zero);
+        }
     }
-    NABLA_TAG NABLA_INLINE static Batch sqrt(const Batch& x) {
-        if constexpr (sizeof(T) == 4) return vsqrtq_f32(x);
-        else return vsqrtq_f64(x);
+    NABLA_TAG NABLA_INLINE static Batch load_into(const T* from, Index lane, Index count) {
+        const Batch first = load_first(from, count);
+        if (lane == 0) return first;
+        // A lookup moves the bytes up. Those below `lane` get places outside of the table, which give 0.
+        const uint8x16_t in_order = vcombine_u8(vcreate_u8(0x0706050403020100), vcreate_u8(0x0f0e0d0c0b0a0908));
+        const uint8x16_t places = vsubq_u8(in_order, vdupq_n_u8(static_cast<std::uint8_t>(lane * (16 / width))));
+        if constexpr (sizeof(T) == 4) return vreinterpretq_f32_u8(vqtbl1q_u8(vreinterpretq_u8_f32(first), places));
+        else return vreinterpretq_f64_u8(vqtbl1q_u8(vreinterpretq_u8_f64(first), places));
+    }
+
+    // A flag is all ones or all zeros, so it stays a flag when it is widened with its sign, or narrowed.
+    NABLA_TAG NABLA_INLINE static Flags load_flags(const bool* from) {
+        std::uint32_t word = 0;
+        std::memcpy(&word, from, width);
+        const uint8x8_t bytes = vcreate_u8(word);
+        const int32x4_t flags = vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u8(vtst_u8(bytes, bytes)))));
+        if constexpr (sizeof(T) == 4) return Flags(vreinterpretq_u32_s32(flags));
+        else return Flags(vreinterpretq_u64_s64(vmovl_s32(vget_low_s32(flags))));
+    }
+    NABLA_TAG NABLA_INLINE static void store_flags(bool* to, const Flags& flags) {
+        const uint32x4_t words = words_of(flags);
+        const uint8x16_t bytes = bytes_of(sizeof(T) == 4 ? words : vuzp1q_u32(words, words), words, words, words);
+        const std::uint32_t first = vgetq_lane_u32(vreinterpretq_u32_u8(bytes), 0);
+        std::memcpy(to, &first, width);
+    }
+    static constexpr bool stores_four_flags = sizeof(T) == 4;
+    NABLA_TAG NABLA_INLINE static void store_four_flags(bool* to, const Flags& a, const Flags& b, const Flags& c,
+                                              const Flags& d) {
+        vst1q_u8(reinterpret_cast<std::uint8_t*>(to), bytes_of(words_of(a), words_of(b), words_of(c), words_of(d)));
+    }
+    /// One step in pairs is quicker than a maximum across all lanes.
+    NABLA_TAG NABLA_INLINE static bool any(const Flags& flags) {
+        const uint32x4_t words = words_of(flags);
+        return vgetq_lane_u64(vreinterpretq_u64_u32(vpmaxq_u32(words, words)), 0) != 0;
+    }
+
+private:
+    NABLA_TAG NABLA_INLINE static uint32x4_t words_of(const Flags& flags) {
+        if constexpr (sizeof(T) == 4) return uint32x4_t(flags);
+        else return vreinterpretq_u32_u64(uint64x2_t(flags));
+    }
+    /// A 0 or a 1 for each of sixteen flags.
+    NABLA_TAG NABLA_INLINE static uint8x16_t bytes_of(uint32x4_t a, uint32x4_t b, uint32x4_t c, uint32x4_t d) {
+        const uint16x8_t low = vuzp1q_u16(vreinterpretq_u16_u32(a), vreinterpretq_u16_u32(b));
+        const uint16x8_t high = vuzp1q_u16(vreinterpretq_u16_u32(c), vreinterpretq_u16_u32(d));
+        return vshrq_n_u8(vuzp1q_u8(vreinterpretq_u8_u16(low), vreinterpretq_u8_u16(high)), 7);
     }
 #elif defined(__ARM_NEON)                  // 32-bit NEON has nothing but those estimates
     NABLA_TAG NABLA_INLINE static Batch divide(const Batch& a, const Batch& b) {
@@ -11044,7 +11248,7 @@ struct Instructions : Portable<T> {
     }
 
     // Two shortcuts that only eight floats have.
-    static constexpr bool has_avx2_floats = sizeof(T) == 4;
+    static constexpr bool has_avx2_floats = sizeof(T) == 4, stores_four_flags = has_avx2_floats;
     NABLA_TAG NABLA_INLINE static void store_four_flags(bool* to, const Flags& a, const Flags& b, const Flags& c,
                                               const Flags& d) {
         const __m256i bytes = _mm256_abs_epi8(
@@ -11126,7 +11330,7 @@ struct Vec {
     NABLA_TAG NABLA_SIMD static Mask load_mask(const bool* from) { return Native::load_flags(from); }
     NABLA_TAG NABLA_SIMD static void store_mask(bool* to, const Mask& mask) { Native::store_flags(to, mask.lanes); }
     NABLA_TAG NABLA_SIMD static void store_four_masks(bool* to, const Mask* masks) {
-        if constexpr (Native::has_avx2_floats) {
+        if constexpr (Native::stores_four_flags) {
             Native::store_four_flags(to, masks[0].lanes, masks[1].lanes, masks[2].lanes, masks[3].lanes);
         } else {
             NABLA_UNROLL
@@ -11175,6 +11379,14 @@ struct Vec {
     }
     NABLA_TAG NABLA_SIMD Vec at_least(const Vec& limit) const { return Native::max(limit.lanes, lanes); }
     NABLA_TAG NABLA_SIMD Vec at_most(const Vec& limit) const { return Native::min(limit.lanes, lanes); }
+    NABLA_TAG NABLA_SIMD Vec at_least_number(const Vec& limit) const {
+        if constexpr (Native::has_number_limits) return Native::number_max(limit.lanes, lanes);
+        else return Native::max(limit.lanes, lanes);
+    }
+    NABLA_TAG NABLA_SIMD Vec at_most_number(const Vec& limit) const {
+        if constexpr (Native::has_number_limits) return Native::number_min(limit.lanes, lanes);
+        else return Native::min(limit.lanes, lanes);
+    }
     NABLA_TAG NABLA_SIMD Vec fenced() const { return Native::fenced(lanes); }
 
     /// Without an instruction for it, adding `whole` does the rounding: the sum has no bits left for a fraction.
@@ -11312,6 +11524,7 @@ NABLA_TAG_DESTRUCTOR(Vec) };
 #endif
 
 #undef NABLA_MM
+#undef NABLA_RETURN_NEON
 #undef NABLA_RETURN_X86
 #undef NABLA_SIMD
 #undef NABLA_VECTOR_BYTES
@@ -15557,7 +15770,7 @@ public:
 
     /// Returns whether the node is new.
     NABLA_TAG NABLA_NOINLINE bool add(const Node* node) {
-        if (2 * size() >= table_.size()) grow();
+        if (size() == 0 || 2 * size() >= capacity_) grow(); // one that was moved from is empty, and has no table
         std::size_t* const entry = slot(node);
         if (*entry != absent) return false;
         nodes_.push_back(const_cast<Node*>(node));
@@ -15565,28 +15778,33 @@ public:
         return true;
     }
 
+    /// Where the search for a node begins, in a set that is not empty.
+    NABLA_TAG const std::size_t* first_slot(const Node* node) const {
+        const auto hash = (reinterpret_cast<std::uintptr_t>(node) * 0x9E3779B97F4A7C15ULL) >> 32;
+        return table_.data() + (static_cast<std::size_t>(hash) & (capacity_ - 1));
+    }
+
 private:
     /// The entry that holds the node's number, or the empty one where that belongs.
     NABLA_TAG std::size_t* slot(const Node* node) const {
-        auto at = static_cast<std::size_t>((reinterpret_cast<std::uintptr_t>(node) * 0x9E3779B97F4A7C15ULL) >> 32);
-        for (;; ++at) {
-            const std::size_t* const entry = table_.begin() + (at & (table_.size() - 1));
-            if (*entry == absent || (*this)[*entry] == node) return const_cast<std::size_t*>(entry);
-        }
+        const std::size_t* entry = first_slot(node);
+        while (*entry != absent && (*this)[*entry] != node)
+            if (++entry == table_.data() + capacity_) entry = table_.data();
+        return const_cast<std::size_t*>(entry);
     }
 
     NABLA_TAG NABLA_NOINLINE void grow() {
         const std::size_t capacity = NABLA_STD::max<std::size_t>(4 * size(), 32);
         nodes_.reserve(capacity / 2);
-        List<std::size_t> larger;
-        larger.reserve(capacity);
-        while (larger.size() < capacity) larger.push_back(absent);
-        table_ = std::move(larger);
+        table_ = Workspace<std::size_t>(static_cast<Index>(capacity));
+        capacity_ = capacity;
+        for (std::size_t i = 0; i < capacity; ++i) table_.data()[i] = absent;
         for (std::size_t number = 0; number < size(); ++number) *slot((*this)[number]) = number;
     }
 
     List<Node*> nodes_;
-    List<std::size_t> table_;
+    Workspace<std::size_t> table_;
+    std::size_t capacity_ = 0; ///< of the table; a power of two
 NABLA_TAG_CONSTRUCTOR(NodeSet) NABLA_TAG_COPIES(NodeSet) NABLA_TAG_DESTRUCTOR(NodeSet) };
 
 } // namespace nabla::detail
@@ -15686,6 +15904,9 @@ struct Node : Ownership, Annotations {
     bool requires_grad = true;
     int edge_count = 0;
     Index depth = 0; ///< the length of the longest path to a leaf
+#ifndef NABLA_NO_HEAP
+    const Node* earlier = nullptr; ///< only for prefetch.hpp, since it may be gone
+#endif
 
     NABLA_TAG bool is_leaf() const { return !primitive; }
 
@@ -15768,6 +15989,56 @@ private:
 // Making and freeing nodes. They are counted, so a graph dies with its last handle, or at the end of its AutoDiff
 // scope.
 
+// ---- src/autodiff/prefetch.hpp ----
+// Fetching nodes before a walk needs them. None of this changes a result, or is needed to understand differentiation.
+//
+// A long tape does not fit the processor's caches, so a walk along its edges would wait for memory at every node.
+// Instead, a node notes one that was made a little earlier, which the walk is likely to reach soon (the jump pointers
+// of Luk and Mowry, "Compiler-based prefetching for recursive data structures", 1996).
+
+namespace nabla::detail {
+
+NABLA_TAG inline void prefetch_node(const Node* node) { prefetch_block(node, sizeof(Node) + 2 * sizeof(Edge)); }
+
+#ifdef NABLA_NO_HEAP
+
+NABLA_TAG inline bool ends_long_tape(const Node&) { return false; }
+#ifndef NABLA_DECLARATIONS_ONLY
+NABLA_TAG inline void note_earlier_node(Node&) {}
+#endif
+NABLA_TAG inline const Node* earlier_node(const Node&) { return nullptr; }
+
+#else
+
+/// A shorter tape is still in the caches, and prefetching would only cost time.
+NABLA_TAG inline bool ends_long_tape(const Node& node) { return node.depth > 512; }
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// The last nodes that this thread has made, in a ring.
+struct LatestNodes {
+    const Node* ring[8];
+    std::size_t count;
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(LatestNodes) NABLA_TAG_COPIES(LatestNodes) NABLA_TAG_DESTRUCTOR(LatestNodes)) };
+inline NABLA_THREAD_LOCAL LatestNodes latest_nodes = {};
+
+NABLA_TAG inline void note_earlier_node(Node& node) {
+    node.earlier = NABLA_STD::exchange(latest_nodes.ring[latest_nodes.count++ % std::size(latest_nodes.ring)], &node);
+}
+#endif
+
+NABLA_TAG inline const Node* earlier_node(const Node& node) { return node.earlier; }
+
+#endif
+
+/// The header of a tensor or, once that has arrived, its elements. For their size the usual dtype is guess enough.
+NABLA_TAG NABLA_NOINLINE inline void prefetch_value(const Tensor& x, bool has_header) {
+    if (!x.defined()) return;
+    if (has_header) prefetch_block(body(x).data, static_cast<std::size_t>(body(x).shape.numel()) * sizeof(float));
+    else prefetch_block(&body(x), sizeof(Body));
+}
+
+} // namespace nabla::detail
+
 namespace nabla::detail {
 
 /// That of the innermost AutoDiff scope on this thread.
@@ -15815,8 +16086,9 @@ NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE NABLA_NOINLINE void release(Node* node)
     node->next = NABLA_STD::exchange(dying, node);
     if (is_emptying) return;
     const Override<bool> emptying(is_emptying, true);
-    while (dying) {
+    for (const bool is_long = ends_long_tape(*node); dying;) {
         Node* const dead = NABLA_STD::exchange(dying, dying->next);
+        if (is_long) prefetch_node(earlier_node(*dead));
         release_edges(dead, dead->edge_count);
         destroy(dead);
     }
@@ -15867,6 +16139,7 @@ NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE NABLA_NOINLINE Node* new_node(const Tensor&
 #else
 {
     Node* const node = create<Node>(extra_bytes);
+    note_earlier_node(*node);
     node->release_handle = release_handle<>;
     node->shape = shape_of(value);
     node->dtype = body(value).dtype;
@@ -16154,17 +16427,18 @@ public:
         NodeSet target_nodes;
         Index lowest_depth = targets ? max_index : 0; // no node that is as shallow as this can lead to a target
         for (std::size_t i = 0; targets && i < targets->size(); ++i) {
-            const Node* const node = Access::node((*targets)[i]);
+            const Node* const node = Access::node(targets->begin()[i]);
             if (requires_grad(node) && target_nodes.add(node)) lowest_depth = NABLA_STD::min(lowest_depth, node->depth);
         }
 
         // A depth-first search. The stack is our own, since a graph may be a million nodes deep.
         List<std::size_t> stack;
+        const bool is_long = ends_long_tape(*root);
         const auto enter = [&](Node* node) {
             if (!requires_grad(node) || !nodes.add(node)) return;
+            if (is_long) prefetch(earlier_node(*node));
             stack.push_back(visits.size());
-            visits.push_back({});
-            visits.back().first_gradient = gradients.size();
+            visits.push_back({gradients.size()});
             for (int i = node->is_leaf() ? 1 : node->primitive->differentiable_outputs; i > 0; --i)
                 gradients.push_back({});
         };
@@ -16172,9 +16446,9 @@ public:
         visits.reserve(usual_size);
         gradients.reserve(usual_size);
         for (enter(root); !stack.empty();) {
-            const std::size_t number = stack.back();
+            const std::size_t number = stack.end()[-1];
             Node& node = *nodes[number];
-            Visit& visit = visits[number];
+            Visit& visit = visits.begin()[number];
             const bool goes_on = node.depth > lowest_depth && !(stops && stops->contains(&node));
             if (goes_on && node.is_freed) refuse_freed_graph(node);
             if (goes_on && visit.next_edge < node.edge_count) {
@@ -16185,6 +16459,7 @@ public:
             for (int i = 0; i < visit.next_edge; ++i) visit.leads_to_target |= wants(node.begin()[i].target());
             if (visit.leads_to_target && node.is_spent.load()) refuse_second_pass(node); // before more is freed
             if (goes_on && !node.is_leaf()) order.push_back(number);
+            if (is_long) prefetch(coming(stack, 8));
             stack.pop_back();
         }
     }
@@ -16200,7 +16475,35 @@ public:
     NABLA_TAG Var* gradients_of(std::size_t number) { return gradients.begin() + visits.begin()[number].first_gradient; }
     NABLA_TAG Var* gradients_of(const Node* node) { return gradients_of(nodes.number_of(node)); }
 
+    /// Fetches what the next rules will read. It takes three stages, since each tells where the next one is: the node,
+    /// the headers of its values, and their elements.
+    NABLA_TAG NABLA_COLD void prefetch_for_rules() const {
+        prefetch(coming(order, 8));
+        for (std::size_t distance = 2; distance <= 4; distance += 2) {
+            Node* const node = coming(order, distance);
+            if (!node || !node->lock.try_lock()) return; // another thread may be freeing the values
+            const bool has_headers = distance == 2;
+            prefetch_value(node->value, has_headers);
+            for (const Edge& edge : *node) {
+                prefetch_value(edge.value, has_headers);
+                if (!has_headers) prefetch(edge.node);
+            }
+            node->lock.unlock();
+        }
+    }
+
 private:
+    /// A node, and the entry that holds its number.
+    NABLA_TAG NABLA_NOINLINE void prefetch(const Node* node) const {
+        prefetch_node(node);
+        prefetch_block(nodes.first_slot(node), 1);
+    }
+
+    /// The node that stands so far from the end of a list, if any.
+    NABLA_TAG Node* coming(const List<std::size_t>& numbers, std::size_t distance) const {
+        return distance <= numbers.size() ? nodes[*(numbers.end() - distance)] : nullptr;
+    }
+
     static constexpr std::size_t usual_size =
         is_compact ? 0 : 16; ///< a small graph would spend much of its time growing the lists
 
@@ -16215,6 +16518,12 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Schedule) NABLA_TAG_COPIES(Schedule) N
 namespace nabla::detail {
 
 #ifndef NABLA_DECLARATIONS_ONLY
+/// Makes a gradient one that `node.grad` can be added to.
+NABLA_LAZY NABLA_TAG NABLA_NOINLINE void prepare_to_add(Tensor& gradient, const Node& node) {
+    const AllocateFrom allocator(node.home);
+    if (!is_writable(gradient)) gradient = copy_of(gradient, node.dtype);
+}
+
 /// All that can fail, such as a copy into the node's arena, comes first. So an error leaves every node as it was.
 NABLA_LAZY NABLA_TAG void deposit(Schedule& pass) {
     const auto gradient_for = [&](std::size_t number) {
@@ -16227,19 +16536,18 @@ NABLA_LAZY NABLA_TAG void deposit(Schedule& pass) {
         Node& node = *pass.nodes[number];
         *gradient = storable_in(*gradient, node);
         const Locked locked(node.lock);
-        const AllocateFrom allocator(node.home);
-        if (node.grad.defined() && !is_writable(*gradient)) *gradient = copy_of(*gradient, node.dtype);
+        if (node.grad.defined()) prepare_to_add(*gradient, node);
     }
     for (std::size_t number = 0; number < pass.nodes.size(); ++number) {
         Node& node = *pass.nodes[number];
         Tensor* const gradient = gradient_for(number);
-        if (!gradient && node.shape.numel() > Preview::capacity) continue;
+        if (!gradient && pass.visits.begin()[number].preview.state == Preview::State::Empty) continue;
         const Locked locked(node.lock);
         node.gradient_preview.add(pass.visits.begin()[number].preview);
         if (!gradient) continue;
         const AllocateFrom allocator(node.home);
         if (node.grad.defined()) {
-            if (!is_writable(*gradient)) *gradient = copy_of(*gradient, node.dtype); // another thread came in between
+            prepare_to_add(*gradient, node); // in case another thread came in between
             map_into<op::Add>(*gradient, *gradient, node.grad);
         }
         // The last handle may have been one that a rule held.
@@ -16514,12 +16822,13 @@ NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE NABLA_NOINLINE Schedule backpropagate(const
     Node* const start = Access::node(root);
     if (!requires_grad(start)) return pass;
     pass.search_from(start, targets, stops);
-    pass.gradients[0] = seed.dtype(arithmetic_type(start->dtype)).on(start->device);
+    *pass.gradients.begin() = seed.dtype(arithmetic_type(start->dtype)).on(start->device);
 
     for (; !pass.order.empty(); pass.order.pop_back()) {
-        const std::size_t number = pass.order.back();
+        if (ends_long_tape(*start)) pass.prefetch_for_rules();
+        const std::size_t number = pass.order.end()[-1];
         Node& node = *pass.nodes[number];
-        Visit& visit = pass.visits[number];
+        Visit& visit = pass.visits.begin()[number];
         if (!visit.leads_to_target && (graph != Graph::Free || node.is_spent.load())) continue;
         SavedValues<> saved(node, graph == Graph::Free);
 
@@ -16528,7 +16837,8 @@ NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE NABLA_NOINLINE Schedule backpropagate(const
         bool has_gradient = false;
         for (int i = 0; i < node.primitive->differentiable_outputs; ++i) has_gradient |= gradient[i].defined();
         if (visit.leads_to_target && has_gradient) {
-            if (!targets && !visit.is_target && gradient->defined()) visit.preview.add(value_of(*gradient));
+            if (!targets && !visit.is_target && node.shape.numel() <= Preview::capacity && gradient->defined())
+                visit.preview.add(value_of(*gradient));
             Step step(node, graph, visit.is_target ? *gradient : std::move(*gradient), pass);
             const Override<const char*> naming(CallSite::current->differentiated, node.name);
             node.primitive->gradient(step);
@@ -17758,7 +18068,8 @@ NABLA_TAG NABLA_INLINE V exp(const V& x, const Rest&... rest) {
     } else {
         const bool is_moderate = !V::any(x.abs() > (is_single<V> ? 64 : 640));
         const Exponential<V> e(
-            is_moderate ? x : x.at_least(is_single<V> ? -104 : -746).at_most(is_single<V> ? 88.9 : 709.9), rest...);
+            is_moderate ? x : x.at_least_number(is_single<V> ? -104 : -746).at_most_number(is_single<V> ? 88.9 : 709.9),
+            rest...);
         if (is_moderate) return e.times(e.n.power_of_two());
         // 2^n comes in two factors, since alone it may be out of range when the result is not.
         const Nearest<V> half(e.n.value(), 0.5), other_half(e.n.value() - half.value(), 1);
@@ -17772,7 +18083,7 @@ NABLA_TAG NABLA_INLINE V exp_of_negative(const V& x) {
     if constexpr (V::width == 1) {
         return NABLA_STD::exp(x.value);
     } else {
-        const Exponential<V> e(x.at_least(is_single<V> ? -88 : -709));
+        const Exponential<V> e(x.at_least_number(is_single<V> ? -88 : -709));
         return e.times(e.n.power_of_two());
     }
 }
@@ -17782,7 +18093,7 @@ NABLA_TAG NABLA_INLINE V expm1(const V& x) {
     if constexpr (V::width == 1) {
         return NABLA_STD::expm1(x.value);
     } else {
-        const Exponential<V> e(x.at_least(-40).at_most(is_single<V> ? 88.9 : 709.9));
+        const Exponential<V> e(x.at_least_number(-40).at_most_number(is_single<V> ? 88.9 : 709.9));
         const V scale = (e.n.biased - 1).shifted_into_exponent(); // half of 2^n, which may be out of range
         const V half = V::fma(e.fraction, scale, (scale - 0.5).fenced()).fenced();
         return V::select(x.abs() < 0x1p-60, x, half + half);
@@ -17864,12 +18175,12 @@ NABLA_TAG NABLA_INLINE V tanh(const V& x) {
     if constexpr (V::width == 1) {
         return NABLA_STD::tanh(x.value);
     } else if constexpr (is_single<V>) {
-        const V a = x.at_least(-9.5).at_most(9.5), z = a * a;
+        const V a = x.at_least_number(-9.5).at_most_number(9.5), z = a * a;
         return tanh_doubled(a * polynomial(z, 1, 0.029748748, 0.00011370689) /
                             polynomial(z, 4, 0.45232818, 0.0048156697, 4.869505e-06));
     } else {
         // By the addition theorem, from the tanh of a small remainder and tanh(n ln(2) / 2) = (2^n - 1) / (2^n + 1).
-        const V a = x.at_least(-20).at_most(20);
+        const V a = x.at_least_number(-20).at_most_number(20);
         const Nearest<V> n(a, 2 / ln_2);
         const V r = reduced(a, n.value(), ln_2 / 2); // one piece will do, since tanh flattens faster than n grows
         const V of_rest = r * polynomial(r * r, 1, -0.33333333333332477, 0.13333333332779357, -0.05396825277451961,
@@ -17966,13 +18277,13 @@ NABLA_TAG NABLA_INLINE V erf(const V& x) {
         return NABLA_STD::erf(x.value);
     } else if constexpr (is_single<V>) {
         // tanh(atanh(erf(x)) / 2) is close to a ratio of short polynomials.
-        const V a = x.at_least(-4.1).at_most(4.1), z = a * a;
+        const V a = x.at_least_number(-4.1).at_most_number(4.1), z = a * a;
         return tanh_doubled(a * polynomial(z, 1.1283792, 0.32019642, 0.034170792, 0.0028426162) /
                             polynomial(z, 4, 1.1951667, 0.20172761, 0.02665794, 0.00044594583));
     } else {
         // From 0.65 to 6, where erf reaches 1, erfc(a) e^(a^2) is a polynomial in (a - 3) / (a + 3): mpmath's
         // chebyfit, within 4e-17.
-        const V a = x.abs().at_most(6);
+        const V a = x.abs().at_most_number(6);
         const V z = -(a * a);
         const V scaled_tail =
             polynomial((a - 3) / (a + 3), 0.17900115118138996, -0.3262335600430371, 0.24560380171233276,
@@ -19453,7 +19764,7 @@ struct ExtremeReducer : SumReducer {
     /// A third of the work, but the result is unspecified if there is a NaN.
     template <class V>
     NABLA_TAG NABLA_INLINE static V combine_numbers(const V& a, const V& b) {
-        return Largest ? b.at_least(a) : b.at_most(a);
+        return Largest ? b.at_least_number(a) : b.at_most_number(a);
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ExtremeReducer) NABLA_TAG_COPIES(ExtremeReducer) NABLA_TAG_DESTRUCTOR(ExtremeReducer)) };
 
@@ -20679,6 +20990,7 @@ template <class T>
 NABLA_TAG constexpr Index padded_stride(Index columns) {
     return padded_stride(columns, cache_line<T>);
 }
+#endif
 
 /// Asks the cache for the element `offset` away. That element need not exist, so its address is formed as an integer.
 template <class T>
@@ -20689,6 +21001,7 @@ NABLA_TAG NABLA_INLINE void prefetch([[maybe_unused]] const T* from, [[maybe_unu
 #endif
 }
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// For a vector that is loaded once and used several times. Otherwise GCC loads it again for each use.
 template <class V>
 NABLA_TAG NABLA_INLINE V in_register(const V& value) {
@@ -20787,6 +21100,11 @@ NABLA_TAG NABLA_INLINE UntypedProduct untyped(const BlockProduct<T>& product) {
 /// With AVX-512 a load or store of some lanes costs what one of all lanes does, so edges need no code of their own.
 template <class V>
 inline constexpr bool has_cheap_masks = sizeof(V) == 64;
+
+/// An address on AArch64 has no room for both an index and an offset. GCC's choice of counters then costs an addition
+/// or two for each load, unless the pointer that the loads share, and their indices, are `opaque`.
+template <class V>
+inline constexpr bool has_simple_addresses = sizeof(V) == 16 && V::registers == 32;
 
 /// Stores the first `count` lanes of each value at `place(i)`. A masked store takes a dozen cycles on AMD's AVX2 cores,
 /// and NEON has none, so there the lanes go in pieces, one for each bit of the count.
@@ -21049,6 +21367,8 @@ private:
     /// split into `Chains` independent sums.
     template <class V, int Rows, int Columns, int Chains, class T = typename V::Element>
     NABLA_TAG NABLA_INLINE static void dots(const UntypedProduct& product, Index row, Index column) {
+        row = opaque(row); // or else GCC keeps running addresses for each row, in far more code
+        column = opaque(column);
         const T *const a = &typed<T>(product.a)(row, 0), *const b = &typed<T>(product.b)(0, column);
         const Index a_stride = product.a.row_stride, b_stride = product.b.column_stride, depth = product.depth();
         constexpr int count = Rows * Columns;
@@ -21074,7 +21394,10 @@ private:
             NABLA_UNROLL
             for (int chain = 0; chain < Chains; ++chain) add_terms(chain, k + chain * V::width, WholeSpan<V>{});
         }
-        for (; k < depth; k += V::width) add_terms(0, k, PartialSpan<V>{NABLA_STD::min<Index>(V::width, depth - k)});
+        for (k = opaque(k); k < depth; k = opaque(k + V::width)) {
+            add_terms(0, k, PartialSpan<V>{Chains == 1 ? depth - k : NABLA_STD::min<Index>(V::width, depth - k)});
+            if (Chains == 1) break;
+        }
 
         NABLA_UNROLL
         for (int i = 0; i < (Chains - 1) * count; ++i) sums[i % count] = sums[i % count] + sums[count + i];
@@ -21135,11 +21458,15 @@ private:
     template <class V, int Rows, int Terms, class T>
     NABLA_TAG NABLA_INLINE static void add_terms(const BlockProduct<T>& product, Index row, Index first, Index column) {
         V weights[to_size(Rows * Terms)];
+        Index in_a = opaque(row) * product.a.row_stride + opaque(first) * product.a.column_stride;
         NABLA_UNROLL
-        for (int i = 0; i < Rows * Terms; ++i)
-            weights[i] = V(product.alpha) * V(product.a(row + i / Terms, first + i % Terms));
-        const T* const b = product.b.data + first * product.b.row_stride;
-        T* const c = &product.c(row, 0);
+        for (int k = 0; k < Terms; ++k, in_a = opaque(in_a + product.a.column_stride)) {
+            NABLA_UNROLL
+            for (int i = 0; i < Rows; ++i)
+                weights[i * Terms + k] = V(product.alpha) * V(product.a.data[in_a + i * product.a.row_stride]);
+        }
+        const T* const b = opaque(product.b.data + first * product.b.row_stride);
+        T* const c = opaque(&product.c(row, 0));
         const auto add_vector = [&](Index j, auto span) NABLA_INLINE_LAMBDA {
             V sums[to_size(Rows)];
             NABLA_UNROLL
@@ -21222,7 +21549,13 @@ private:
             const Index columns = from.columns - column;
             // The hardware cannot foresee a jump to the next columns.
             const Index ahead = columns >= 2 * V::width ? V::width * from.column_stride : 0;
-            for (Index row = 0; row < from.rows; row += V::width) {
+            Index row = 0;
+            // NEON's squares are so small that asking whether each of their rows exists would double the work.
+            if constexpr (has_simple_addresses<V>)
+                for (; columns >= V::width && row + V::width <= from.rows; row += V::width)
+                    transpose_square<V>(&from(row, column), from.column_stride, ahead, to + row * to_stride + column,
+                                        to_stride);
+            for (; row < from.rows; row += V::width) {
                 const Index rows = NABLA_STD::min<Index>(V::width, from.rows - row);
                 const T* source = from.data + column * from.column_stride + row;
                 V square[V::width];
@@ -21239,6 +21572,19 @@ private:
                     if (i < rows) square[i].store(target + i * to_stride);
             }
         }
+    }
+
+    template <class V, class T>
+    NABLA_TAG NABLA_INLINE static void transpose_square(const T* from, Index from_stride, Index ahead, T* to, Index to_stride) {
+        V square[V::width];
+        NABLA_UNROLL
+        for (int i = 0; i < V::width; ++i) {
+            square[i] = V::load(from + i * from_stride);
+            prefetch(from + i * from_stride, ahead);
+        }
+        V::transpose(square);
+        NABLA_UNROLL
+        for (int i = 0; i < V::width; ++i) square[i].store(to + i * to_stride);
     }
 
     template <class T>
@@ -21269,33 +21615,22 @@ struct TileStrip {
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TileStrip) NABLA_TAG_COPIES(TileStrip) NABLA_TAG_DESTRUCTOR(TileStrip)) };
 
 /// The micro-kernel, for a strip of tiles that are `Rows` high and `Vectors` wide. A tile that is a little smaller
-/// needs no code of its own: for each missing row the last one is computed again, and the last vector moves left to end
-/// at the last column, so that it overlaps its neighbour. Only a lone vector needs a mask. The first `LeastRows`
-/// rows are sure to exist.
-template <int Rows, int Vectors, int LeastRows = 1>
+/// needs no code of its own: for each missing row the last one is summed again, and the last vector moves left to end
+/// at the last column, so that it overlaps its neighbour. Only a lone vector needs a mask. A tile of `LowRows` rows or
+/// fewer has a shorter inner loop, and shares all the rest.
+template <int Rows, int Vectors, int LowRows = Rows>
 class MultiplyStrip {
 public:
     template <class V, class T = typename V::Element>
     NABLA_TAG NABLA_INLINE static void run(const UntypedProduct* product, const TileStrip* strip) {
-        constexpr Index tile_width = Vectors * V::width;
-        constexpr bool is_wide = Vectors == tiling_of<V>().vectors;
-        const T* const a = product->a.data.as<T>() + strip->row * product->a.row_stride;
-        T* const c = product->c.data.as<T>() + strip->row * product->c.row_stride;
-        const T* panel = product->b.data.as<T>() + strip->panel;
-        Tile<V> tile{strip->column, 0, strip->rows};
+        Index row = strip->row, left = strip->rows;
         do {
-            tile.columns = NABLA_STD::min(tile_width, strip->end - tile.column);
-            if constexpr (V::width > 1 && is_wide)
-                if (product->depth() >= 128) prefetch_for_later(*product, tile, a, c);
-            V sums[to_size(Rows * Vectors)];
-            sum(*product, tile, a, panel, sums);
-            scale_and_add_biases(*product, tile, strip->row, sums);
-            store(*product, tile, c, sums);
-            if constexpr (!is_wide) return;
-            tile.column += tile_width;
-            if (tile.column >= strip->end) return;
-            panel += strip->panel_stride;
-        } while (true);
+            // The last two tiles share what would leave one of them half empty.
+            const Index height = opaque(NABLA_STD::min<Index>(left, left > Rows && left <= 2 * LowRows ? LowRows : Rows));
+            multiply_across<V>(*product, *strip, row, Rows == 1 ? 1 : height);
+            row += height;
+            left -= height;
+        } while (Rows > 1 && left > 0);
     }
 
 private:
@@ -21303,17 +21638,26 @@ private:
     struct Tile {
         Index column, columns, height;
 
-        /// Where each row starts.
-        template <class Pointer>
-        NABLA_TAG NABLA_INLINE void find_rows(Pointer first, Index stride, Pointer* rows) const {
-            rows[0] = first;
+        /// How far row i is from the first. A missing row stands in the place of the last.
+        NABLA_TAG NABLA_INLINE Index down(int i, Index stride) const {
+            return i == 0 ? 0 : NABLA_STD::min<Index>(i, opaque(height - 1)) * stride;
+        }
+
+        /// Calls `visit(i, start)` for each row that exists.
+        template <class Visit>
+        NABLA_TAG NABLA_INLINE void for_rows(T* start, Index stride, const Visit& visit) const {
+            const Index rows = opaque(height); // or else GCC copies the code that follows for each height
             NABLA_UNROLL
-            for (int i = 1; i < Rows; ++i) rows[i] = rows[i - 1] + (i < LeastRows || i < height ? stride : 0);
+            for (int i = 0; i < Rows; ++i) {
+                visit(i, start);
+                if (i + 1 == rows) break;
+                start = opaque(start + stride);
+            }
         }
 
         /// Where vector j starts in its row.
         NABLA_TAG NABLA_INLINE Index across(int j) const {
-            if (Rows == 1) return NABLA_STD::min<Index>(j * V::width, columns - V::width);
+            if (Rows == 1 && j > 0 && j < Vectors - 1) return NABLA_STD::min<Index>(j * V::width, columns - V::width);
             return j < Vectors - 1 || Vectors == 1 ? j * V::width : columns - V::width;
         }
 
@@ -21322,6 +21666,35 @@ private:
         }
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Tile) NABLA_TAG_COPIES(Tile) NABLA_TAG_DESTRUCTOR(Tile)) };
 
+    /// Only the widest tiles stand side by side. The others cover what is left of c beside them.
+    template <class V, class T = typename V::Element>
+    NABLA_TAG NABLA_INLINE static void multiply_across(const UntypedProduct& product, const TileStrip& strip, Index row,
+                                             Index height) {
+        constexpr Index tile_width = Vectors * V::width;
+        constexpr bool is_wide = Vectors == tiling_of<V>().vectors;
+        const T* const a = product.a.data.as<T>() + row * product.a.row_stride;
+        T* const c = product.c.data.as<T>() + row * product.c.row_stride;
+        const T* panel = product.b.data.as<T>() + strip.panel;
+        Tile<V> tile{strip.column, 0, height};
+        do {
+            tile.columns = NABLA_STD::min(tile_width, strip.end - tile.column);
+            if constexpr (V::width > 1 && is_wide)
+                if (product.depth() >= 128) prefetch_for_later(product, tile, a, c);
+            V sums[to_size(Rows * Vectors)];
+            const V zero = has_cheap_masks<V> ? in_register(V(0)) : V(0); // or else GCC clears the sums in three places
+            NABLA_UNROLL
+            for (int i = 0; i < Rows * Vectors; ++i) sums[i] = zero;
+            if (LowRows == Rows || height <= LowRows) sum<LowRows, 1>(product, tile, a, panel, sums);
+            else if constexpr (LowRows < Rows) sum<Rows, LowRows + 1>(product, tile, a, panel, sums);
+            scale_and_add_biases(product, tile, row, sums);
+            store(product, tile, c, sums);
+            if constexpr (!is_wide) return;
+            tile.column += tile_width;
+            if (tile.column >= strip.end) return;
+            panel += strip.panel_stride;
+        } while (true);
+    }
+
     /// While a deep tile is summed, there is time to fetch its place in c, and a piece of the next strip of `a`.
     template <class V, class T>
     NABLA_TAG NABLA_INLINE static void prefetch_for_later(const UntypedProduct& product, const Tile<V>& tile, const T* a,
@@ -21329,36 +21702,43 @@ private:
         constexpr Index tile_width = Vectors * V::width;
         const Index a_stride = product.a.row_stride, c_stride = product.c.row_stride;
         Index in_a = Rows * a_stride + tile.column, in_c = tile.column;
-        NABLA_UNROLL
-        for (int i = 0; i < Rows; ++i, in_a += a_stride, in_c += c_stride) {
+        for (Index left = tile.height; left > 0; --left, in_a += a_stride, in_c += c_stride) {
             NABLA_UNROLL
             for (Index j = 0; j < tile_width; j += cache_line<T>) prefetch(c, in_c + tile_width - 1 - j);
             prefetch(a, in_a);
         }
     }
 
-    template <class V, class T>
+    /// Sums `Height` rows, of which the first `Least` are sure to exist.
+    template <int Height, int Least, class V, class T>
     NABLA_TAG NABLA_INLINE static void sum(const UntypedProduct& product, const Tile<V>& tile, const T* a, const T* panel,
                                  V* sums) {
+        Index a_rows[to_size(Height)];
         NABLA_UNROLL
-        for (int i = 0; i < Rows * Vectors; ++i) sums[i] = V(0);
-        Index a_rows[to_size(Rows)];
-        tile.find_rows(Index{0}, product.a.row_stride, a_rows);
+        for (int i = 0; i < Height; ++i)
+            a_rows[i] = i < Least ? i * product.a.row_stride : tile.down(i, product.a.row_stride);
+        if constexpr (has_simple_addresses<V>) {
+            NABLA_UNROLL
+            for (int i = 0; i < Height; ++i) a_rows[i] = opaque(a_rows[i]);
+        }
         Index in_a = 0, in_b = 0;
         const auto add_term = [&]() NABLA_INLINE_LAMBDA {
+            const T* const b = has_simple_addresses<V> ? opaque(panel + in_b) : panel + in_b;
             V b_row[to_size(Vectors)];
             NABLA_UNROLL
             for (int j = 0; j < Vectors; ++j) {
-                b_row[j] = tile.load(panel + in_b, j);
+                b_row[j] = tile.load(b, j);
                 if constexpr (Rows > 1) b_row[j] = in_register(b_row[j]);
             }
+            // With one vector, GCC would spend an addition on the address of each row.
+            const T* const a_column = Vectors == 1 || has_simple_addresses<V> ? opaque(a + in_a) : a + in_a;
             NABLA_UNROLL
-            for (int i = 0; i < Rows; ++i) {
+            for (int i = 0; i < Height; ++i) {
 #if defined(__aarch64__) && defined(__GNUC__)
                 // GCC would load all the factors first, and spill sums to make room. It moves nothing across this.
-                if (Rows * Vectors + Rows + Vectors > V::registers && i == Rows / 2) __asm__ __volatile__("");
+                if (Rows * Vectors + Height + Vectors > V::registers && i == Height / 2) __asm__ __volatile__("");
 #endif
-                const V factor((a + in_a)[a_rows[i]]);
+                const V factor(a_column[a_rows[i]]);
                 NABLA_UNROLL
                 for (int j = 0; j < Vectors; ++j)
                     sums[i * Vectors + j] = V::fma(factor, b_row[j], sums[i * Vectors + j]);
@@ -21368,7 +21748,7 @@ private:
         };
         // With 16 registers a step is so short that counting it shows, above all on a core that runs a second thread.
         constexpr Tiling tiling = tiling_of<V>();
-        if constexpr (V::width > 1 && V::registers == 16 && Rows == tiling.rows && Vectors == tiling.vectors) {
+        if constexpr (V::width > 1 && V::registers == 16 && Height == tiling.rows && Vectors == tiling.vectors) {
 #ifdef __GNUC__
 #pragma GCC unroll 4
 #endif
@@ -21383,33 +21763,53 @@ private:
                                                   V* sums) {
         if (product.alpha != 1 || product.column_bias) {
             const V alpha(static_cast<T>(product.alpha));
+            V biases[to_size(Vectors)];
             NABLA_UNROLL
-            for (int j = 0; j < Vectors; ++j) {
-                const V bias = product.column_bias ? tile.load(product.column_bias.as<T>() + tile.column, j) : V(0);
+            for (int j = 0; j < Vectors; ++j) biases[j] = V(0);
+            if (const T* const first = product.column_bias.as<T>()) {
                 NABLA_UNROLL
-                for (int i = j; i < Rows * Vectors; i += Vectors) sums[i] = V::fma(alpha, sums[i], bias);
+                for (int j = 0; j < Vectors; ++j) biases[j] = tile.load(first + tile.column, j);
             }
+            NABLA_UNROLL
+            for (int i = 0; i < Rows * Vectors; ++i) sums[i] = V::fma(alpha, sums[i], biases[i % Vectors]);
         }
         if (!product.row_bias) return;
-        const T* biases[to_size(Rows)];
-        tile.find_rows(product.row_bias.as<const T>() + row, 1, biases);
-        NABLA_UNROLL
-        for (int i = 0; i < Rows * Vectors; ++i) sums[i] = sums[i] + V(*biases[i / Vectors]);
+        tile.for_rows(product.row_bias.as<T>() + row, 1, [&](int i, const T* bias) NABLA_INLINE_LAMBDA {
+            NABLA_UNROLL
+            for (int j = 0; j < Vectors; ++j) sums[i * Vectors + j] = sums[i * Vectors + j] + V(*bias);
+        });
     }
 
     /// All the old elements are read before any is overwritten, so what is computed twice gets the same value twice.
     template <class V, class T>
     NABLA_TAG NABLA_INLINE static void store(const UntypedProduct& product, const Tile<V>& tile, T* c, V* sums) {
-        T* rows[to_size(Rows)];
-        tile.find_rows(c + tile.column, product.c.row_stride, rows);
+        const Index stride = product.c.row_stride;
+        c += tile.column;
         if (product.accumulate) {
-            NABLA_UNROLL
-            for (int i = 0; i < Rows * Vectors; ++i) sums[i] = sums[i] + tile.load(rows[i / Vectors], i % Vectors);
+            tile.for_rows(c, stride, [&](int i, const T* row) NABLA_INLINE_LAMBDA {
+                NABLA_UNROLL
+                for (int j = 0; j < Vectors; ++j) sums[i * Vectors + j] = sums[i * Vectors + j] + tile.load(row, j);
+            });
         }
-        const auto place = [&](int i) NABLA_INLINE_LAMBDA { return rows[i / Vectors] + tile.across(i % Vectors); };
-        if constexpr (Vectors == 1) return store_lanes<Rows>(sums, tile.columns, place);
-        NABLA_UNROLL
-        for (int i = 0; i < Rows * Vectors; ++i) sums[i].store(place(i));
+        if constexpr (Vectors == 1 && !has_cheap_masks<V>) {
+            // From the bottom up, so that the last row overwrites the missing ones.
+            V upwards[to_size(Rows)];
+            T* rows[to_size(Rows)];
+            NABLA_UNROLL
+            for (int i = 0; i < Rows; ++i) {
+                upwards[Rows - 1 - i] = sums[i];
+                rows[Rows - 1 - i] = opaque(c + tile.down(i, stride));
+            }
+            store_lanes<Rows>(upwards, tile.columns, [&](int i) NABLA_INLINE_LAMBDA { return rows[i]; });
+        } else {
+            tile.for_rows(c, stride, [&](int i, T* row) NABLA_INLINE_LAMBDA {
+                NABLA_UNROLL
+                for (int j = 0; j < Vectors; ++j) {
+                    if constexpr (Vectors == 1) sums[i].store(row, tile.columns);
+                    else sums[i * Vectors + j].store(row + tile.across(j));
+                }
+            });
+        }
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MultiplyStrip) NABLA_TAG_COPIES(MultiplyStrip) NABLA_TAG_DESTRUCTOR(MultiplyStrip)) };
 #endif
@@ -21426,13 +21826,11 @@ inline constexpr Index not_packed = -1;
 struct TileKernels {
     using Kernel = void (*)(const UntypedProduct*, const TileStrip*);
 
-    static constexpr int low_rows = 4;    ///< of a low tile, for the last rows of c
     static constexpr int row_vectors = 8; ///< that a lone row needs to keep the multipliers busy
 
     Tiling tiling;
-    Kernel panel = nullptr, low_panel = nullptr;
-    Kernel two_vectors = nullptr, low_two_vectors = nullptr;
-    Kernel one_vector = nullptr;
+    Kernel panel = nullptr;
+    Kernel narrow[3] = {};     ///< of one, two and three vectors, as far as that is less than a panel
     Kernel lone_row = nullptr; ///< stays null without SIMD
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TileKernels) NABLA_TAG_COPIES(TileKernels) NABLA_TAG_DESTRUCTOR(TileKernels)) };
 
@@ -21445,21 +21843,17 @@ NABLA_TAG void kernel_entry(Arguments... arguments) {
 template <class V>
 NABLA_TAG constexpr TileKernels tile_kernels_of() {
     constexpr Tiling tiling = tiling_of<V>();
-    constexpr int rows = tiling.rows, vectors = tiling.vectors, low_rows = TileKernels::low_rows;
-    TileKernels kernels{tiling};
-    // Each shape of tile costs a kilobyte or two of code. So with AVX-512, which has many, F64 has no low tiles, and
-    // computes a few rows twice instead.
-    if constexpr (rows > low_rows && (sizeof(V) < 64 || std::is_same_v<typename V::Element, float>)) {
-        kernels.panel = kernel_entry<MultiplyStrip<rows, vectors, low_rows + 1>, V>;
-        kernels.two_vectors = kernel_entry<MultiplyStrip<rows, 2, low_rows + 1>, V>;
-        kernels.low_panel = kernel_entry<MultiplyStrip<low_rows, vectors>, V>;
-        kernels.low_two_vectors = kernel_entry<MultiplyStrip<low_rows, 2>, V>;
-    } else {
-        kernels.panel = kernels.low_panel = kernel_entry<MultiplyStrip<rows, vectors>, V>;
-        kernels.two_vectors = kernels.low_two_vectors = kernel_entry<MultiplyStrip<rows, 2>, V>;
+    constexpr int rows = tiling.rows, vectors = tiling.vectors, low_rows = 4;
+    TileKernels kernels{tiling, kernel_entry<MultiplyStrip<rows, vectors, low_rows>, V>};
+    // A tile of one vector waits for each multiply-add to finish, so a lower one would be no faster, and with AVX-512
+    // two more rows are nearly free.
+    if constexpr (V::width == 1) kernels.narrow[0] = kernels.panel;
+    else if constexpr (has_cheap_masks<V>) kernels.narrow[0] = kernel_entry<MultiplyStrip<rows + 2, 1, rows>, V>;
+    else kernels.narrow[0] = kernel_entry<MultiplyStrip<rows, 1>, V>;
+    if constexpr (vectors == 4) {
+        kernels.narrow[1] = kernel_entry<MultiplyStrip<rows, 2, low_rows>, V>;
+        kernels.narrow[2] = kernel_entry<MultiplyStrip<rows, 3, low_rows>, V>;
     }
-    // A tile of one vector waits for each multiply-add to finish, so a lower one would be no faster.
-    kernels.one_vector = kernel_entry<MultiplyStrip<rows, (V::width > 1 ? 1 : vectors)>, V>;
     if constexpr (V::width > 1) kernels.lone_row = kernel_entry<MultiplyStrip<1, TileKernels::row_vectors>, V>;
     return kernels;
 }
@@ -21477,31 +21871,30 @@ NABLA_LAZY NABLA_TAG NABLA_NOINLINE void multiply_tiles(const TileKernels& kerne
     if (height == 1 && panels_adjoin && kernels.lone_row) {
         for (Index column = 0; column < width; column += TileKernels::row_vectors * lanes) {
             const TileStrip strip{0, 1, column, width, column, 0};
-            (width - column > lanes ? kernels.lone_row : kernels.one_vector)(&product, &strip);
+            (width - column > lanes ? kernels.lone_row : kernels.narrow[0])(&product, &strip);
         }
         return;
     }
 
-    // A last panel with fewer vectors than the others is covered by a tile of one vector, one of two, or both.
+    // Narrow tiles cover a last panel that has fewer vectors than the others.
     Index rest = width & (panel_width - 1); // the width of a panel is a power of two
     if (rest > panel_width - lanes) rest = 0;
-    const Index edge = width - rest, edge_in_b = panels_adjoin ? edge : edge / panel_width * panel_stride;
-    const Index in_one_vector = rest <= lanes ? rest : rest > 2 * lanes ? lanes : 0, middle = edge + in_one_vector;
-    constexpr Index low_rows = TileKernels::low_rows;
+    // A tile of one vector is slow, so five vectors are cut into three and two, if b has no gap between them.
+    const bool is_five = rest > 0 && rest <= lanes && rest < width && panels_adjoin && kernels.narrow[2];
+    const Index middle = width - rest - (is_five ? lanes : 0), edge = middle - (is_five ? 3 * lanes : 0);
+    const Index middle_in_b = panels_adjoin ? middle : middle / panel_width * panel_stride;
+    const TileKernels::Kernel last = kernels.narrow[width - middle > 2 * lanes ? 2 : width - middle > lanes ? 1 : 0];
+    // A strip is whole tiles of every height, and so low that its rows of `a` stay in the cache for the narrow tiles.
+    constexpr Index strip_rows = 24;
     for (Index row = 0, rows = 0; row < height; row += rows) {
-        // The last two strips share what would leave one of them half empty.
-        const Index left = height - row;
-        rows =
-            left <= 2 * low_rows && left > kernels.tiling.rows ? low_rows : NABLA_STD::min<Index>(left, kernels.tiling.rows);
+        rows = height - row < 2 * strip_rows ? height - row : strip_rows;
         const auto multiply = [&](TileKernels::Kernel kernel, Index column, Index end, Index in_b) {
             const TileStrip strip{row, rows, column, end, in_b, panel_stride};
             kernel(&product, &strip);
         };
-        if (edge > 0) multiply(rows > low_rows ? kernels.panel : kernels.low_panel, 0, edge, 0);
-        if (middle > edge) multiply(kernels.one_vector, edge, middle, edge_in_b);
-        if (width > middle)
-            multiply(rows > low_rows ? kernels.two_vectors : kernels.low_two_vectors, middle, width,
-                     edge_in_b + in_one_vector);
+        if (edge > 0) multiply(kernels.panel, 0, edge, 0);
+        if (is_five) multiply(kernels.narrow[2], edge, middle, edge);
+        if (width > middle) multiply(last, middle, width, middle_in_b);
     }
 }
 #endif
@@ -21758,6 +22151,14 @@ private:
         return matrix.rows * NABLA_STD::abs(matrix.row_stride) <= elements_in(small_operand_bytes);
     }
 
+    /// Whether tiles of AVX-512 read b fast enough where it lies that this many rows would not repay packing it. From
+    /// the L2 cache they do only if no vector straddles two cache lines.
+    NABLA_TAG bool is_near(const MatrixView<const Untyped>& b, Index rows) const {
+        const Index bytes = (b.row_stride & (kernels_.cache_line - 1)) == 0 ? 128 << 10 : 32 << 10;
+        return tiling_.width == kernels_.cache_line && rows <= 128 &&
+               b.rows * NABLA_STD::abs(b.row_stride) <= elements_in(bytes);
+    }
+
     NABLA_TAG bool is_large(const MatrixView<const Untyped>& matrix) const {
         return matrix.rows * matrix.columns > elements_in(large_operand_bytes);
     }
@@ -21812,12 +22213,13 @@ private:
         const bool few_rows = a.rows <= (is_large(b) ? 2 : 4) * tiling_.rows;
         const bool one_panel = b.columns <= tiling_.panel_width();
         const bool b_is_like_packed = one_panel && NABLA_STD::abs(b.row_stride) <= 2 * tiling_.panel_width();
-        pack_b_ = b.column_stride != 1 || !(few_rows || b_is_like_packed || is_small(b));
+        const bool b_is_near = is_small(b) || is_near(b, a.rows);
+        pack_b_ = b.column_stride != 1 || !(few_rows || b_is_like_packed || b_is_near);
         // A strip whose columns lie far apart takes a cache line for each, again for every panel.
         pack_a_ = tiling_.width > 1 && NABLA_STD::abs(a.column_stride) > 64 && !is_small(a.transposed());
 
         // With few rows the time goes into reading b, which is fastest along a few whole rows at once.
-        const bool streams_b = !pack_b_ && !is_small(b) && NABLA_STD::abs(b.row_stride) > 8 * kernels_.cache_line;
+        const bool streams_b = !pack_b_ && !b_is_near && NABLA_STD::abs(b.row_stride) > 8 * kernels_.cache_line;
         depth_ = even_piece(a.columns, streams_b ? (is_large(b) ? 16 : 32) : tiling_.depth, 16);
         const Index widest = streams_b ? elements_in(4096) : tiling_.block_width();
         block_columns_ = even_piece(b.columns, widest, tiling_.panel_width());
@@ -22788,6 +23190,10 @@ private:
             for (int j = 0; j < Vectors; ++j) b_row[j] = in_register(V::load(b + j * V::width));
             NABLA_UNROLL
             for (int i = 0; i < rows; ++i) {
+#if defined(__aarch64__) && defined(__GNUC__)
+                // GCC would load all the factors first, and spill sums to make room. It moves nothing across this.
+                if (rows * Vectors + rows + Vectors > V::registers && i == rows / 2) __asm__ __volatile__("");
+#endif
                 const V factor(strip.a[i][Indirect ? term : in_a]);
                 NABLA_UNROLL
                 for (int j = 0; j < Vectors; ++j)
@@ -23211,12 +23617,23 @@ NABLA_LAZY NABLA_TAG NABLA_NOINLINE void multiply_single(const ProductKernels& k
     multiply_batch(kernels, single);
 }
 
+/// The kernel for tiny products has AVX2 at most. Where that needs two passes, tiles of AVX-512 need one.
+template <class T>
+NABLA_TAG NABLA_INLINE bool fits_one_wide_vector([[maybe_unused]] const UntypedProduct& tiny) {
+#ifdef NABLA_DISPATCH_WIDE
+    if constexpr (std::is_same_v<T, double>)
+        return tiny.c.columns > 4 && tiny.c.rows > 4 && tiny.c.rows <= 64 && tiny.b.column_stride == 1 &&
+               cpu_vector_bits() == 512;
+#endif
+    return false;
+}
+
 /// Finds the kernels for T. A tiny product takes so few cycles that it would notice even that, and skips the table.
 template <class T>
 NABLA_TAG NABLA_NOINLINE void multiply_as(const UntypedProduct& product) {
     if constexpr (has_simd<T>) {
         const bool has_few_rows = product.c.rows > 0 && product.c.rows <= 128 && product.c.column_stride == 1;
-        if (has_few_rows && MultiplyByTiny::suits(product) && uses_vectors<T>())
+        if (has_few_rows && MultiplyByTiny::suits(product) && uses_vectors<T>() && !fits_one_wide_vector<T>(product))
             return vector_call<MultiplyByTiny, T>(&product);
     }
     multiply_single(product_kernels<T>(), product);
@@ -24046,46 +24463,142 @@ NABLA_TAG inline void require_bias(const Tensor& bias, Index outputs) {
 }
 
 #ifndef NABLA_DECLARATIONS_ONLY
-/// For integers, which wrap around. `c` is contiguous.
-NABLA_LAZY NABLA_TAG void multiply_integers(const Tensor& a, const Tensor& b, const Tensor& c, const Shape& batch,
-                                  const Strides& a_strides, const Strides& b_strides) {
-    auto* row = elements<std::uint64_t>(c);
-    NABLA_STD::fill_n(row, shape_of(c).numel(), 0);
-    for (Index item = 0; item < batch.numel(); ++item) {
-        auto left = factor_of<std::uint64_t>(a, true);
-        auto right = factor_of<std::uint64_t>(b, false);
-        left.data += strided_offset(item, batch, a_strides);
-        right.data += strided_offset(item, batch, b_strides);
+/// The product of the first matrices of `a` and `b`, into the first of `c`. All are F32, all F64 or all I64.
+NABLA_LAZY NABLA_TAG NABLA_NOINLINE UntypedProduct product_of(const Tensor& a, const Tensor& b, char* bias, const Tensor& c) {
+    const Index size = body(a).dtype == DType::F32 ? 4 : 8;
+    // These are not const, or GCC would copy them through memory, which takes as long as a tiny product.
+    MatrixView<const char> left = factor_of<char>(a, true), right = factor_of<char>(b, false);
+    return {{{body(a).data, size}, left.rows, left.columns, left.row_stride, left.column_stride},
+            {{body(b).data, size}, right.rows, right.columns, right.row_stride, right.column_stride},
+            {{elements<char>(c), size}, left.rows, right.columns, right.columns, 1},
+            1,
+            false,
+            {bias, size},
+            {nullptr, size}};
+}
+
+/// For integers, which wrap around. The c matrices are contiguous and follow each other.
+NABLA_LAZY NABLA_TAG void multiply_integers(const UntypedProduct& first, const Shape& batch, const Strides& a_strides,
+                                  const Strides& b_strides) {
+    auto* row = first.c.data.as<std::uint64_t>();
+    NABLA_STD::fill_n(row, batch.numel() * first.c.rows * first.c.columns, 0);
+    for (Index item = 0; item < batch.numel() && first.depth() > 0; ++item) {
+        const Index in_a = strided_offset(item, batch, a_strides), in_b = strided_offset(item, batch, b_strides);
+        auto left = typed<const std::uint64_t>(first.a), right = typed<const std::uint64_t>(first.b);
+        left.data += in_a;
+        right.data += in_b;
         for (Index i = 0; i < left.rows; ++i, row += right.columns)
             for (Index k = 0; k < left.columns; ++k)
                 for (Index j = 0; j < right.columns; ++j) row[j] += left(i, k) * right(k, j);
     }
 }
 
-/// The product of the first matrices of `a` and `b`, into the first of `c`.
-template <class T>
-NABLA_TAG NABLA_INLINE Product<T> product_of(const Tensor& a, const Tensor& b, const T* bias, const Tensor& c) {
-    Product<T> product{factor_of<T>(a, true), factor_of<T>(b, false), {}, 1, false, bias};
-    product.c = {elements<T>(c), product.a.rows, product.b.columns, product.b.columns, 1};
-    return product;
+/// c = a b + bias by NumPy's rules, for any dtypes. `bias` has one value for each column, or is undefined.
+NABLA_LAZY NABLA_TAG NABLA_NOINLINE void multiply(const Tensor& a, const Tensor& b, const Tensor& bias, const Tensor& c);
+#endif
+
+/// The least n for which `value` is below 2^n.
+NABLA_TAG inline int bit_length(std::uint64_t value) {
+    int bits = 0;
+    for (; value != 0; value >>= 1) ++bits;
+    return bits;
 }
 
-/// c = a b + bias by NumPy's rules, for any dtypes. `bias` has one value for each column, or is undefined.
-NABLA_LAZY NABLA_TAG NABLA_NOINLINE void multiply(const Tensor& a, const Tensor& b, const Tensor& bias, const Tensor& c) {
+/// An n for which no element of the integer tensor `x` is beyond ±2^n.
+NABLA_LAZY NABLA_TAG NABLA_NOINLINE int magnitude_bits(const Tensor& x) {
+    const DType dtype = body(x).dtype;
+    if (size_of(dtype) == 1) return dtype == DType::Bool ? 1 : dtype == DType::I8 ? 7 : 8;
+    const Tensor wide = dense(x, DType::I64);
+    const Index* const values = reinterpret_cast<const Index*>(body(wide).data);
+    Index seen = 1;
+    for (Index i = 0; i < shape_of(x).numel(); ++i) seen |= values[i] < 0 ? ~values[i] : values[i];
+    return bit_length(static_cast<std::uint64_t>(seen));
+}
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// `count` bits of each element, from bit `first` on. The limb that reaches the last of all `bits` keeps the sign.
+NABLA_LAZY NABLA_TAG NABLA_NOINLINE Tensor limb_of(const Tensor& x, int bits, int first, int count) {
+    if (bits <= count) return x;
+    Tensor limb = copy_of(x, DType::I64);
+    Index* const values = reinterpret_cast<Index*>(body(limb).data);
+    const Index mask = first + count < bits ? (Index{1} << count) - 1 : -1;
+    for (Index i = 0, end = shape_of(x).numel(); i < end; ++i) values[i] = (values[i] >> first) & mask;
+    return limb;
+}
+
+/// The plain loop reads such a factor where it lies, and a copy could take far more memory.
+NABLA_TAG inline bool is_broadcast_i64(const Tensor& x) {
+    return body(x).dtype == DType::I64 && shape_of(x).numel() > owner_of(x).shape.numel();
+}
+
+/// Multiplies integers with the kernels for floats, which are exact as long as no sum outgrows their digits. Factors
+/// that are too wide for that are cut into limbs, as in long multiplication (Ozaki et al., "Error-free transformations
+/// of matrix multiplication by using fast routines of matrix multiplication and its applications", 2012).
+/// Returns false, having done nothing, where converting would take longer than the plain loop.
+NABLA_LAZY NABLA_TAG bool multiply_integers_as_floats(const Tensor& a, const Tensor& b, const Tensor& c) {
+    const Index depth = shape_of(a).end()[-1], count = shape_of(c).numel(), result_bits = 8 * size_of(body(c).dtype);
+    // What converting costs, in steps of the plain loop. That loop must convert factors of one byte too.
+    const auto size = [](const Tensor& x) { return static_cast<double>(shape_of(x).numel()); };
+    const double cost = 1024 + 4 * (size(c) + (result_bits > 8 ? size(a) + size(b) : 0));
+    const double terms = size(c) * static_cast<double>(depth);
+    if (terms < cost || depth > Index{1} << 32 || is_broadcast_i64(a) || is_broadcast_i64(b)) return false;
+
+    const int a_bits = magnitude_bits(a), b_bits = magnitude_bits(b);
+    const int sum_bits = bit_length(static_cast<std::uint64_t>(depth - 1)), room = 53 - sum_bits;
+    // A narrow factor stays whole, and leaves the rest of the room to the other.
+    const int a_limb = NABLA_STD::min(a_bits, NABLA_STD::max(room / 2, room - b_bits)), b_limb = room - a_limb;
+    if (a_bits + b_bits > room && 8 * terms < static_cast<double>(result_bits) * cost) return false;
+
+    const Tensor part = uninitialized(shape_of(c), a_bits + b_bits + sum_bits <= 24 ? DType::F32 : DType::F64);
+    Tensor total;
+    for (int i = 0; i < a_bits; i += a_limb) {
+        const Tensor left = limb_of(a, a_bits, i, a_limb);
+        for (int j = 0; j < b_bits && i + j < result_bits; j += b_limb) { // higher bits would wrap around to nothing
+            multiply(left, limb_of(b, b_bits, j, b_limb), {}, part);
+            Tensor sum = copy_of(part, DType::I64);
+            if (total.defined()) {
+                auto* const to = reinterpret_cast<std::uint64_t*>(body(sum).data);
+                const auto* const earlier = reinterpret_cast<const std::uint64_t*>(body(total).data);
+                for (Index k = 0; k < count; ++k) to[k] = earlier[k] + (to[k] << (i + j));
+            }
+            total = std::move(sum);
+        }
+    }
+    overwrite(c, total);
+    return true;
+}
+
+template <class>
+NABLA_TAG NABLA_NOINLINE void multiply(const Tensor& a, const Tensor& b, const Tensor& bias, const Tensor& c) {
     if (shape_of(c).numel() == 0) return;
     const DType dtype = compute_type(body(c).dtype);
+    if constexpr (has_vectors)
+        if (dtype == DType::I64 && multiply_integers_as_floats(a, b, c)) return;
     const Tensor left = cast(a, dtype), right = cast(b, dtype), biases = bias.defined() ? dense(bias, dtype) : bias;
     const Shape batch = common_batch(a, b);
     const Strides lefts = batch_strides(left, batch), rights = batch_strides(right, batch);
+    const Tensor widened = body(c).dtype == dtype ? Tensor() : uninitialized(shape_of(c), dtype);
+    ProductBatch products{product_of(left, right, or_null<char>(biases), widened.defined() ? widened : c),
+                          batch.numel(),
+                          batch.rank(),
+                          batch.begin(),
+                          lefts.begin(),
+                          rights.begin()};
+    const UntypedProduct& first = products.first;
     if (dtype == DType::I64) {
-        const Tensor wide = body(c).dtype == dtype ? c : uninitialized(shape_of(c), dtype);
-        multiply_integers(left, right, wide, batch, lefts, rights);
-        if (body(c).dtype != dtype) overwrite(c, wide);
-        return;
+        multiply_integers(first, batch, lefts, rights);
+    } else if constexpr (is_compact) {
+        with_float_type(dtype, [&](auto type) {
+            using T = decltype(type);
+            gemm_batched<T>({typed<const T>(first.a), typed<const T>(first.b), typed<T>(first.c), 1, false,
+                             first.column_bias.as<T>()},
+                            batch, lefts, rights);
+        });
+    } else {
+        products.join_items();
+        multiply_batch(dtype == DType::F32 ? product_kernels<float>() : product_kernels<double>(), products);
     }
-    with_float_type(dtype, [&](auto type) {
-        gemm_batched(product_of(left, right, or_null<const decltype(type)>(biases), c), batch, lefts, rights);
-    });
+    if (widened.defined()) overwrite(c, widened);
 }
 #endif
 
@@ -24095,32 +24608,47 @@ NABLA_LAZY NABLA_TAG NABLA_NOINLINE Var stacked_rows(const Var& x) {
     return shape.rank() == 2 ? x : x.reshape(extent_of(shape, 0, shape.rank() - 1), shape.end()[-1]);
 }
 
+#ifndef NABLA_DECLARATIONS_ONLY
+/// The shape and dtype of a b, by NumPy's rules.
+NABLA_LAZY NABLA_TAG NABLA_NOINLINE Spec product_spec(const Tensor& a, const Tensor& b) {
+    const Shape &left = shape_of(a), &right = shape_of(b);
+    if (left.rank() == 0 || right.rank() == 0) fail<ShapeError>("a number has no rows or columns; use *");
+    const Index width = left.end()[-1], depth = right.end()[right.rank() == 1 ? -1 : -2];
+    if (width != depth) fail<ShapeError>("the inner extents, ", width, " and ", depth, ", differ");
+    Dims extents = left.rank() > 2 || right.rank() > 2 ? Dims(common_batch(a, b)) : Dims();
+    if (left.rank() > 1) extents.push_back(left.end()[-2]);
+    if (right.rank() > 1) extents.push_back(right.end()[-1]);
+    return {extents, arithmetic_type(promote(body(a).dtype, body(b).dtype))};
+}
+#endif
+
 struct Matmul : Bilinear<2> {
     static constexpr const char* name = "matmul";
 
 #ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static Spec infer(Attributes, const Tensor& a, const Tensor& b) {
+        // A tiny product would notice the general rules, and where b is square even the cost of checking a new shape.
         const Shape &left = shape_of(a), &right = shape_of(b);
-        if (left.rank() == 0 || right.rank() == 0) fail<ShapeError>("a number has no rows or columns; use *");
-        const Index width = left.end()[-1], depth = right.end()[right.rank() == 1 ? -1 : -2];
-        if (width != depth) fail<ShapeError>("the inner extents, ", width, " and ", depth, ", differ");
-        const DType dtype = arithmetic_type(promote(body(a).dtype, body(b).dtype));
-        // A square b leaves the shape as it is, and a tiny product notices the cost of checking a new one.
-        if (right.rank() == 2 && right.end()[-1] == depth) return {left, dtype};
-        Dims extents = left.rank() > 2 || right.rank() > 2 ? Dims(common_batch(a, b)) : Dims();
-        if (left.rank() > 1) extents.push_back(left.end()[-2]);
-        if (right.rank() > 1) extents.push_back(right.end()[-1]);
-        return {extents, dtype};
+        if (!is_compact && left.rank() > 0 && right.rank() == 2 && body(a).dtype == body(b).dtype) {
+            const Index depth = right.begin()[0], columns = right.begin()[1];
+            const DType dtype = arithmetic_type(body(a).dtype);
+            if (left.end()[-1] == depth && columns == depth) return {left, dtype};
+            if (left.end()[-1] == depth && left.rank() == 2) return {Shape(left.begin()[0], columns), dtype};
+        }
+        return product_spec(a, b);
     }
 
     NABLA_LAZY NABLA_TAG static void eval(Attributes, const Tensor& a, const Tensor& b, const Tensor& c) {
         // Most calls have nothing to convert or broadcast, and for tiny matrices preparing for that is most of the
         // work.
-        const Body &x = body(a), &y = body(b);
-        if (is_compact || x.shape.rank() > 2 || y.shape.rank() > 2 || x.dtype != y.dtype) return multiply(a, b, {}, c);
-        if (x.dtype == DType::F32) gemm(product_of<float>(a, b, nullptr, c));
-        else if (x.dtype == DType::F64) gemm(product_of<double>(a, b, nullptr, c));
-        else multiply(a, b, {}, c);
+        if constexpr (!is_compact) {
+            const Body &x = body(a), &y = body(b);
+            if (x.shape.rank() <= 2 && y.shape.rank() <= 2 && x.dtype == y.dtype) {
+                if (x.dtype == DType::F32) return multiply_as<float>(product_of(a, b, nullptr, c));
+                if (x.dtype == DType::F64) return multiply_as<double>(product_of(a, b, nullptr, c));
+            }
+        }
+        multiply(a, b, {}, c);
     }
     NABLA_LAZY NABLA_TAG static bool eval_on_device(Attributes, const Tensor& a, const Tensor& b, const Tensor& c);
 
@@ -27722,7 +28250,7 @@ NABLA_TAG NABLA_INLINE V exp2(const V& x) {
     if constexpr (V::width == 1) {
         return std::exp2(x.value);
     } else {
-        const V bounded = x.at_least(is_single<V> ? -152 : -1077).at_most(Limits<V>::max_exponent);
+        const V bounded = x.at_least_number(is_single<V> ? -152 : -1077).at_most_number(Limits<V>::max_exponent);
         const V n = Nearest<V>(bounded, 1).value();
         const V fraction = small_expm1(((bounded - n).fenced() * ln_2).fenced());
         const Nearest<V> half(n, 0.5), other_half(n - half.value(), 1); // as in exp
@@ -27756,7 +28284,7 @@ NABLA_TAG NABLA_INLINE V log10(const V& x) {
 /// (e^a + sign e^-a) / 2 for a >= 0. It starts from e^a / 8, which is in range a little longer than the result.
 template <class V>
 NABLA_TAG NABLA_INLINE V mean_of_exponentials(const V& a, double sign) {
-    const Exponential<V> e(a.at_most(is_single<V> ? 89.9 : 710.9));
+    const Exponential<V> e(a.at_most_number(is_single<V> ? 89.9 : 710.9));
     const V eighth = e.times((e.n.biased - 3).shifted_into_exponent());
     return V::fma(eighth, 4, V(sign / 16) / eighth);
 }
@@ -40094,6 +40622,110 @@ NABLA_TAG_COPIES(AdamW) NABLA_TAG_DESTRUCTOR(AdamW) };
 // "FlashAttention", 2022). The forward pass keeps two numbers for each query; the backward pass computes the tiles
 // again.
 
+// ---- src/kernels/nn/attention_masks.hpp ----
+// Masks on the scores of attention.
+
+namespace nabla::detail::NABLA_ISA {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// Adds a float mask to the scores, or sets those where a Bool mask is false to minus infinity, whatever they were.
+struct MaskScoresKernel {
+    /// The two have one shape, and the scores have contiguous rows. If there are several, they are padded to whole
+    /// vectors.
+    template <class V, class T, class Entry>
+    NABLA_TAG NABLA_INLINE static void run(MatrixView<T> scores, MatrixView<const Entry> mask) {
+        const V hidden = -positive_infinity<T>();
+        if (mask.column_stride == 0) return by_rows(scores, mask, hidden);
+        if constexpr (V::width > 1) {
+            if (mask.column_stride == 1) return by_vectors(scores, mask, hidden);
+            if (mask.row_stride == 1 && mask.rows >= V::width) return by_squares(scores, mask, hidden);
+        }
+        for (Index i = 0; i < scores.rows; ++i) {
+            for (Index j = 0; j < scores.columns; ++j) {
+                if constexpr (is_bool<Entry>) {
+                    // A branch would be mispredicted under an irregular mask.
+                    const T choices[] = {hidden.first_lane(), scores(i, j)};
+                    scores(i, j) = choices[Lane<T>::load_mask(&mask(i, j))];
+                } else {
+                    scores(i, j) += mask(i, j);
+                }
+            }
+        }
+    }
+
+private:
+    template <class Entry>
+    static constexpr bool is_bool = std::is_same_v<Entry, bool>;
+
+    /// One entry serves a whole row, as when the same keys are padding for all queries.
+    template <class V, class T, class Entry>
+    NABLA_TAG NABLA_INLINE static void by_rows(const MatrixView<T>& scores, const MatrixView<const Entry>& mask,
+                                     const V& hidden) {
+        for (Index i = 0; i < scores.rows; ++i) {
+            T* const row = &scores(i, 0);
+            if constexpr (is_bool<Entry>) {
+                if (Lane<T>::load_mask(&mask(i, 0))) continue;
+                for_vectors<V>(scores.columns,
+                               [&](Index j, auto span) NABLA_INLINE_LAMBDA { span.store(row + j, hidden); });
+            } else {
+                const V bias = mask(i, 0);
+                for_vectors<V>(scores.columns, [&](Index j, auto span) NABLA_INLINE_LAMBDA {
+                    span.store(row + j, span.load(row + j) + bias);
+                });
+            }
+        }
+    }
+
+    /// The mask has contiguous rows too.
+    template <class V, class T, class Entry>
+    NABLA_TAG NABLA_INLINE static void by_vectors(const MatrixView<T>& scores, const MatrixView<const Entry>& mask,
+                                        const V& hidden) {
+        for (Index i = 0; i < scores.rows; ++i) {
+            T* const row = &scores(i, 0);
+            const Entry* const entries = &mask(i, 0);
+            for_vectors<V>(scores.columns, [&](Index j, auto span) NABLA_INLINE_LAMBDA {
+                if constexpr (is_bool<Entry>)
+                    span.store(row + j, V::select(span.load(entries + j), span.load(row + j), hidden));
+                else span.store(row + j, span.load(row + j) + span.load(entries + j));
+            });
+        }
+    }
+
+    /// The mask has contiguous columns, so squares of it are transposed in registers. There a Bool becomes a number
+    /// that is 0 where it is true, so that 0 leaves a score alone in both kinds of mask.
+    template <class V, class T, class Entry>
+    NABLA_TAG NABLA_INLINE static void by_squares(const MatrixView<T>& scores, const MatrixView<const Entry>& mask,
+                                        const V& hidden) {
+        for (Index j = 0; j < scores.columns; j += V::width) {
+            const Index columns = scores.columns - j;
+            for (Index done = 0; done < scores.rows; done += V::width) {
+                const Index first = NABLA_STD::min(done, scores.rows - V::width); // the last square overlaps the one before
+                V square[to_size(V::width)];
+                const Entry* const entries = &mask(first, j);
+                NABLA_UNROLL
+                for (int k = 0; k < V::width; ++k) {
+                    if (k >= columns) square[k] = 0;
+                    else if constexpr (is_bool<Entry>)
+                        square[k] = V::select(V::load_mask(entries + k * mask.column_stride), 0, 1);
+                    else square[k] = V::load(entries + k * mask.column_stride);
+                }
+                V::transpose(square);
+                T* const corner = &scores(first, j);
+                NABLA_UNROLL
+                for (int k = 0; k < V::width; ++k) {
+                    if (k < done - first) continue;
+                    T* const at = corner + k * scores.row_stride;
+                    if constexpr (is_bool<Entry>) V::select(square[k] == 0, V::load(at), hidden).store(at);
+                    else (V::load(at) + square[k]).store(at);
+                }
+            }
+        }
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MaskScoresKernel) NABLA_TAG_COPIES(MaskScoresKernel) NABLA_TAG_DESTRUCTOR(MaskScoresKernel)) };
+#endif
+
+} // namespace nabla::detail::NABLA_ISA
+
 // ---- src/kernels/nn/attention_scores.hpp ----
 // What attention does between its matrix products: the softmax of the scores, and its gradient.
 
@@ -40393,7 +41025,7 @@ public:
         gemm_batched<T>({q.first, k.first.transposed(), first, scale}, batch, q.strides, k.strides);
         parallel_ranges(batch.numel(), 8 * keys(), [&](Index begin, Index end) {
             for (Index item = begin; item < end; ++item)
-                apply_masks(rows_of(scores.data(), item, 1, keys()), item, 0, 0);
+                apply_masks(rows_of(scores.data(), item, 1, keys()), false, item, 0, 0);
             simd_call<RowWeightsKernel, T>(rows_of(scores.data(), begin, end - begin, keys()));
         });
         Strides steps;
@@ -40476,20 +41108,18 @@ private:
         return rows_of<const T>(to, 0, rows.columns, lanes);
     }
 
-    /// `scores` has a row for each query from `query` on, and a column for each key from `key` on.
-    NABLA_TAG NABLA_NOINLINE void apply_masks(const MatrixView<T>& scores, Index item, Index query, Index key) const {
-        const auto apply = [&](const auto& masks, const auto& function) {
-            const auto mask = masks.at(item, batch).block(query, key, scores.rows, scores.columns);
-            for (Index i = 0; i < scores.rows; ++i)
-                for (Index j = 0; j < scores.columns; ++j) scores(i, j) = function(scores(i, j), mask(i, j));
+    /// `scores` begins at this query and key. It has a row for each query, or in a tile a row for each key.
+    NABLA_TAG NABLA_NOINLINE void apply_masks(const MatrixView<T>& scores, bool is_tile, Index item, Index query,
+                                    Index key) const {
+        const auto apply = [&](const auto& masks) {
+            if (masks.first.data == nullptr) return;
+            const auto mask = masks.at(item, batch);
+            costly_call<MaskScoresKernel, T>(scores,
+                                             is_tile ? mask.transposed().block(key, query, scores.rows, scores.columns)
+                                                     : mask.block(query, key, scores.rows, scores.columns));
         };
-        if (added.first.data != nullptr) apply(added, [](T score, T bias) { return score + bias; });
-        if (allowed.first.data == nullptr) return;
-        apply(allowed, [hidden = -positive_infinity<T>()](T score, const bool& is_allowed) {
-            // A branch would be mispredicted under an irregular mask.
-            const T choices[] = {hidden, score};
-            return choices[Lane<T>::load_mask(&is_allowed)];
-        });
+        apply(added);
+        apply(allowed);
     }
 
     /// Calls `function(tile, first_key)` for the masked scores of a block. Both passes get the same bits.
@@ -40501,7 +41131,7 @@ private:
             const MatrixView<T> padded = rows_of(scratch.scores, 0, NABLA_STD::min(tile_keys, last - key), asking.columns);
             multiply({block.k.block(key, 0, padded.rows, depth()), asking, padded, scale}, scratch);
             const MatrixView<T> scores = padded.block(0, 0, padded.rows, block.q.rows);
-            apply_masks(scores.transposed(), block.item, block.first, key);
+            apply_masks(scores, true, block.item, block.first, key);
             function(ScoreTile<T>{scores, reach(block.first) - key}, key);
         }
     }
@@ -44830,6 +45460,191 @@ using AdaptiveAvgPool2d = detail::bases::AdaptivePoolLayer<2>;
 // LSTM (Hochreiter and Schmidhuber, "Long short-term memory", 1997) and GRU (Cho et al., "Learning phrase
 // representations using RNN encoder-decoder", 2014), with PyTorch's order of gates.
 
+// ---- src/nn/recurrent_sweep.hpp ----
+// One layer of an LSTM or a GRU in one direction, or one step of it, as a single operation. In a small layer the twenty
+// operations of a step would take longer to set up than to compute.
+
+// ---- src/kernels/nn/recurrent.hpp ----
+// The gates of the LSTM and the GRU. Each product is rounded by itself, as it is in the formulas of
+// nn/recurrent_sweep.hpp.
+
+namespace nabla::detail::NABLA_ISA {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// One step of a batch. All are contiguous, with a row for each item.
+template <class T>
+struct GateRows {
+    Index size;                        ///< of a row of the state
+    const T *from_input, *from_hidden; ///< the projections, with `size` columns for each gate
+    const T* carried;                  ///< the last `c` of an LSTM, or the last `h` of a GRU
+    T *h, *c;                          ///< the next state; `c` may be `carried`
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(GateRows) NABLA_TAG_COPIES(GateRows) NABLA_TAG_DESTRUCTOR(GateRows)) };
+
+struct LstmGatesKernel {
+    template <class V, class T>
+    NABLA_TAG NABLA_INLINE static void run(const GateRows<T>* step, Index begin, Index end) {
+        const GateRows<T> s = *step;
+        for (Index row = begin; row < end; ++row) {
+            for_vectors_compactly<V>(s.size, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+                const auto gate = [&](Index number) NABLA_INLINE_LAMBDA {
+                    const Index at = (4 * row + number) * s.size + i;
+                    return (span.load(s.from_hidden + at) + span.load(s.from_input + at)).fenced();
+                };
+                const Index at = row * s.size + i;
+                const V kept = vec::sigmoid(gate(1)).fenced() * span.load(s.carried + at);
+                const V added = vec::sigmoid(gate(0)).fenced() * vec::tanh(gate(2)).fenced();
+                const V c = (kept.fenced() + added.fenced()).fenced();
+                span.store(s.c + at, c);
+                span.store(s.h + at, vec::sigmoid(gate(3)).fenced() * vec::tanh(c).fenced());
+            });
+        }
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(LstmGatesKernel) NABLA_TAG_COPIES(LstmGatesKernel) NABLA_TAG_DESTRUCTOR(LstmGatesKernel)) };
+
+struct GruGatesKernel {
+    template <class V, class T>
+    NABLA_TAG NABLA_INLINE static void run(const GateRows<T>* step, Index begin, Index end) {
+        const GateRows<T> s = *step;
+        for (Index row = begin; row < end; ++row) {
+            for_vectors_compactly<V>(s.size, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+                const auto gate = [&](const T* projection, Index number) NABLA_INLINE_LAMBDA {
+                    return span.load(projection + (3 * row + number) * s.size + i);
+                };
+                const V reset = vec::sigmoid((gate(s.from_input, 0) + gate(s.from_hidden, 0)).fenced()).fenced();
+                const V update = vec::sigmoid((gate(s.from_input, 1) + gate(s.from_hidden, 1)).fenced()).fenced();
+                const V recalled = (reset * gate(s.from_hidden, 2)).fenced();
+                const V candidate = vec::tanh((gate(s.from_input, 2) + recalled).fenced()).fenced();
+                const Index at = row * s.size + i;
+                const V added = (V(1) - update).fenced() * candidate, kept = update * span.load(s.carried + at);
+                span.store(s.h + at, added.fenced() + kept.fenced());
+            });
+        }
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(GruGatesKernel) NABLA_TAG_COPIES(GruGatesKernel) NABLA_TAG_DESTRUCTOR(GruGatesKernel)) };
+#endif
+
+} // namespace nabla::detail::NABLA_ISA
+
+namespace nabla::detail {
+
+enum class Sweep : std::uint8_t { OneStep, Forwards, Backwards };
+
+/// It is an LSTM if the state has a `c`, and else a GRU. It gives the last `h` and `c`, and the `h` of every step. The
+/// state is shaped like `x` but for its last axis. In a sequence the first axis of `x` is time, and that of the state
+/// is 1.
+struct RecurrentSweep : Fused<7> {
+    static constexpr const char* name = "recurrent_sweep";
+    static constexpr int optional_inputs = 3;
+    static constexpr int outputs = 3;
+    struct Attributes {
+        Attribute<Sweep> sweep;
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Attributes) NABLA_TAG_COPIES(Attributes) NABLA_TAG_DESTRUCTOR(Attributes)) };
+
+#ifndef NABLA_DECLARATIONS_ONLY
+    /// Weights of the wrong shape are left to the formula, whose operations report them.
+    NABLA_LAZY NABLA_TAG static bool has_kernel(Attributes, const Tensor& x, const Tensor& weight_ih, const Tensor& weight_hh,
+                                      const Tensor& h, const Tensor& c, const Tensor& bias_ih, const Tensor& bias_hh) {
+        if (!weight_ih.defined() || !weight_hh.defined() || !device_of(x).is_cpu()) return false;
+        const DType dtype = body(x).dtype;
+        for (const Tensor* const input : {&weight_ih, &weight_hh, &h, &c, &bias_ih, &bias_hh})
+            if (!is_plain_matrix(*input, dtype)) return false;
+        const Index size = shape_of(h).end()[-1], width = (c.defined() ? 4 : 3) * size;
+        const auto has_shape = [&](const Tensor& input, int rank, Index last) {
+            if (!input.defined()) return true;
+            const Shape& shape = shape_of(input);
+            return shape.rank() == rank && *shape.begin() == width && shape.end()[-1] == last;
+        };
+        return has_shape(weight_ih, 2, shape_of(x).end()[-1]) && has_shape(weight_hh, 2, size) &&
+               has_shape(bias_ih, 1, width) && has_shape(bias_hh, 1, width) && body(h).contiguous &&
+               (!c.defined() || body(c).contiguous);
+    }
+
+    NABLA_LAZY NABLA_TAG static std::array<Spec, 3> infer(Attributes a, const Tensor& x, const Tensor&, const Tensor&,
+                                                const Tensor& h, const Tensor& c, const Tensor&, const Tensor&) {
+        const Shape& state = shape_of(h);
+        const DType dtype = body(h).dtype;
+        return {Spec(state, dtype), c.defined() ? Spec(state, dtype) : Spec(),
+                a.sweep == Sweep::OneStep ? Spec() : Spec(state.with(0, shape_of(x)[0]), dtype)};
+    }
+
+    NABLA_LAZY NABLA_TAG static void eval(Attributes a, const Tensor& x, const Tensor& weight_ih, const Tensor& weight_hh,
+                                const Tensor& h, const Tensor& c, const Tensor& bias_ih, const Tensor& bias_hh,
+                                const Tensor& last_h, const Tensor& last_c, const Tensor& every_h) {
+        const Index size = shape_of(weight_hh)[1], width = shape_of(weight_hh)[0], count = shape_of(h).numel();
+        const Index rows = count / size, length = every_h.defined() ? shape_of(x)[0] : 1;
+        const Tensor projected = nn::linear(x, weight_ih, bias_ih);
+        with_float_type(body(h).dtype, [&](auto type) {
+            using T = decltype(type);
+            const Workspace<T> from_hidden(rows * width);
+            T* const results = elements<T>(every_h.defined() ? every_h : last_h);
+            const T *old_h = elements<T>(h), *old_c = or_null<T>(c);
+            for (Index done = 0; done < length; ++done) {
+                const Index t = a.sweep == Sweep::Backwards ? length - 1 - done : done;
+                gemm<T>({{old_h, rows, size, size, 1},
+                         matrix_of<const T>(weight_hh).transposed(),
+                         {from_hidden.data(), rows, width, width, 1},
+                         1,
+                         false,
+                         or_null<T>(bias_hh)});
+                const T* const from_input = elements<T>(projected) + t * rows * width;
+                const GateRows<T> step{size,
+                                       from_input,
+                                       from_hidden.data(),
+                                       old_c ? old_c : old_h,
+                                       results + t * count,
+                                       or_null<T>(last_c)};
+                parallel_ranges(rows, 8 * width, [&](Index begin, Index end) {
+                    if (step.c) costly_call<LstmGatesKernel, T>(&step, begin, end);
+                    else costly_call<GruGatesKernel, T>(&step, begin, end);
+                });
+                old_h = step.h;
+                old_c = step.c;
+            }
+            if (every_h.defined()) std::copy_n(old_h, count, elements<T>(last_h));
+        });
+    }
+
+    /// One product projects the whole input. The gradient of each step's row is added to that of the whole in place,
+    /// so the backward pass too takes time in proportion to the length.
+    NABLA_LAZY NABLA_TAG static std::array<Var, 3> formula(Attributes a, const Var& x, const Var& weight_ih, const Var& weight_hh,
+                                                 Var h, Var c, const Var& bias_ih, const Var& bias_hh) {
+        const Var projected = nn::linear(x, weight_ih, bias_ih);
+        const auto advance = [&](const Var& from_input) {
+            Var from_hidden = nn::linear(h, weight_hh, bias_hh);
+            const Index size = shape_of(h)[-1];
+            if (c.defined()) {
+                const List<Var> gate = (std::move(from_hidden) + from_input).split(size, -1);
+                c = gate[1].sigmoid() * c + gate[0].sigmoid() * gate[2].tanh();
+                h = gate[3].sigmoid() * c.tanh();
+            } else {
+                const List<Var> input = from_input.split(size, -1), hidden = from_hidden.split(size, -1);
+                const Var reset = (input[0] + hidden[0]).sigmoid(), update = (input[1] + hidden[1]).sigmoid();
+                const Var candidate = (input[2] + reset * hidden[2]).tanh();
+                h = (1 - update) * candidate + update * h;
+            }
+        };
+        if (a.sweep == Sweep::OneStep) {
+            advance(projected);
+            return {std::move(h), std::move(c), Var()};
+        }
+        h = h[0];
+        if (c.defined()) c = c[0];
+        const Index length = shape_of(x)[0];
+        List<Var> every_h;
+        every_h.reserve(to_size(length));
+        for (Index done = 0; done < length; ++done) {
+            advance(projected[a.sweep == Sweep::Backwards ? length - 1 - done : done]);
+            every_h.push_back(h);
+        }
+        if (a.sweep == Sweep::Backwards) NABLA_STD::reverse(every_h.begin(), every_h.end());
+        return {h.unsqueeze(0), c.defined() ? c.unsqueeze(0) : Var(), stack(every_h, 0)};
+    }
+#endif
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(RecurrentSweep) NABLA_TAG_COPIES(RecurrentSweep) NABLA_TAG_DESTRUCTOR(RecurrentSweep)) };
+NABLA_PRIMITIVE(RecurrentSweep);
+
+} // namespace nabla::detail
+
 // ---- src/nn/simple_layers.hpp ----
 // Layers without parameters. They give a Tensor for a Tensor, and a Var for a Var.
 
@@ -44994,8 +45809,6 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(RNNResult) NABLA_TAG_COPIES(RNNResult)
 
 namespace detail {
 
-// A cell's `step` is given the projections of the input and of the last output, and updates the parts of the state.
-
 struct LstmCell {
     using State = nn::LSTMState;
     static constexpr const char* name = "LSTM";
@@ -45006,13 +45819,6 @@ struct LstmCell {
     template <class S>
     NABLA_TAG static auto& part(S& state, int which) {
         return which == 0 ? state.h : state.c;
-    }
-
-    template <class X>
-    NABLA_TAG static void step(const X& from_input, X from_hidden, X* state) {
-        const List<X> gate = (std::move(from_hidden) + from_input).split(shape_of(state[0])[-1], -1);
-        state[1] = gate[1].sigmoid() * state[1] + gate[0].sigmoid() * gate[2].tanh();
-        state[0] = gate[3].sigmoid() * state[1].tanh();
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(LstmCell) NABLA_TAG_COPIES(LstmCell) NABLA_TAG_DESTRUCTOR(LstmCell)) };
 
@@ -45027,28 +45833,32 @@ struct GruCell {
     NABLA_TAG static S& part(S& state, int) {
         return state;
     }
-
-    template <class X>
-    NABLA_TAG static void step(const X& from_input, const X& from_hidden, X* state) {
-        const Index size = shape_of(state[0])[-1];
-        const List<X> input = from_input.split(size, -1), hidden = from_hidden.split(size, -1);
-        const X reset = (input[0] + hidden[0]).sigmoid(), update = (input[1] + hidden[1]).sigmoid();
-        const X candidate = (input[2] + reset * hidden[2]).tanh();
-        state[0] = (1 - update) * candidate + update * state[0];
-    }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(GruCell) NABLA_TAG_COPIES(GruCell) NABLA_TAG_DESTRUCTOR(GruCell)) };
 
-/// A state of this shape for the input `x`, with zeros for the parts that are not given.
+/// The `h` and `c` of a state, as RecurrentSweep takes them. Those that are not given are zeros, and a GRU has no `c`.
 template <class Cell>
-NABLA_TAG typename Cell::State completed_state(typename Cell::State state, const Shape& shape, const Var& x, const Var& weight) {
-    for (int i = 0; i < Cell::parts; ++i) {
-        Var& part = Cell::part(state, i);
-        if (!part.defined()) part = filled(shape, 0, float_type(weight.dtype()), device_of(x));
-        if (shape_of(part) != shape) fail<ShapeError>("the state must be ", shape, ", not ", shape_of(part));
-        require_one_device(x, part);
+class NABLA_TAG FirstState : Pinned {
+public:
+    /// The state must have this shape, and be on the device of the input `x`.
+    NABLA_TAG FirstState(const typename Cell::State& state, const Shape& shape, const Var& x, const Var& weight) {
+        for (int i = 0; i < Cell::parts; ++i) {
+            const Var& part = Cell::part(state, i);
+            if (!part.defined()) {
+                own_[i] = filled(shape, 0, float_type(weight.dtype()), device_of(x));
+                continue;
+            }
+            if (shape_of(part) != shape) fail<ShapeError>("the state must be ", shape, ", not ", shape_of(part));
+            require_one_device(x, part);
+            parts_[i] = &part;
+        }
     }
-    return state;
-}
+
+    NABLA_TAG const Var& operator[](int i) const { return *parts_[i]; }
+
+private:
+    Var own_[2];
+    const Var* parts_[2] = {&own_[0], &own_[1]};
+NABLA_TAG_COPIES(FirstState) NABLA_TAG_DESTRUCTOR(FirstState) };
 
 namespace bases {
 
@@ -45082,11 +45892,11 @@ public:
         const Index in = weight_ih.shape()[1], hidden = weight_hh.shape()[1];
         if ((shape.rank() != 1 && shape.rank() != 2) || shape[-1] != in)
             fail<ShapeError>("the input must be (N, ", in, ") or (", in, ")");
-        State state = completed_state<Cell>(previous, shape.with(-1, hidden), input, weight_hh);
-        Var parts[Cell::parts];
-        for (int i = 0; i < Cell::parts; ++i) parts[i] = std::move(Cell::part(state, i));
-        Cell::step(nn::linear(input, weight_ih, bias_ih), nn::linear(parts[0], weight_hh, bias_hh), parts);
-        for (int i = 0; i < Cell::parts; ++i) Cell::part(state, i) = std::move(parts[i]);
+        const FirstState<Cell> first(previous, shape.with(-1, hidden), input, weight_hh);
+        auto results =
+            apply<RecurrentSweep>({Sweep::OneStep}, input, weight_ih, weight_hh, first[0], first[1], bias_ih, bias_hh);
+        State state{};
+        for (int i = 0; i < Cell::parts; ++i) Cell::part(state, i) = std::move(results[to_size(i)]);
         return state;
     }
 
@@ -45129,22 +45939,16 @@ public:
                              ") or (length, ", in_, "), with a length above 0");
         Var x = swaps_axes ? input.transpose(0, 1) : input;
         const Shape state_shape = shape_of(x).with(0, options_.layers_ * directions()).with(-1, hidden_);
-        const State first = completed_state<Cell>(state, state_shape, x, passes_[0].weight_hh);
-        List<Var> last[Cell::parts];
-        for (Index layer = 0; layer < options_.layers_; ++layer) {
-            if (layer > 0) x = dropout_.forward(x);
-            List<Var> outputs;
-            for (Index direction = 0; direction < directions(); ++direction) {
-                const Index number = layer * directions() + direction;
-                Var parts[Cell::parts];
-                for (int i = 0; i < Cell::parts; ++i) parts[i] = Cell::part(first, i)[number];
-                outputs.push_back(sweep(passes_[to_size(number)], x, direction == 1, parts));
-                for (int i = 0; i < Cell::parts; ++i) last[i].push_back(std::move(parts[i]));
-            }
-            x = directions() == 1 ? outputs[0] : concat(outputs, -1);
+        const FirstState<Cell> first(state, state_shape, x, passes_[0].weight_hh);
+        nn::RNNResult<State> result{};
+        if (passes_.size() == 1) { // nothing to take apart or to join
+            std::array<Var, 3> results = sweep(0, x, first[0], first[1]);
+            for (int i = 0; i < Cell::parts; ++i) Cell::part(result.state, i) = std::move(results[to_size(i)]);
+            x = std::move(results[2]);
+        } else {
+            x = sweep_all(std::move(x), first, result.state);
         }
-        nn::RNNResult<State> result{swaps_axes ? x.transpose(0, 1) : x, {}};
-        for (int i = 0; i < Cell::parts; ++i) Cell::part(result.state, i) = stack(last[i], 0);
+        result.output = swaps_axes ? x.transpose(0, 1) : std::move(x);
         return result;
     }
 
@@ -45175,20 +45979,31 @@ private:
 
     NABLA_TAG Index directions() const { return options_.both_ways_ ? 2 : 1; }
 
-    /// One product projects the whole input. The gradient of each step's row is added to that of the whole in place,
-    /// so the backward pass too takes time in proportion to the length.
-    NABLA_TAG static Var sweep(const Weights& weights, const Var& x, bool backwards, Var* state) {
-        const Var projected = nn::linear(x, weights.weight_ih, weights.bias_ih);
-        const Index length = shape_of(x)[0];
-        List<Var> outputs;
-        outputs.reserve(to_size(length));
-        for (Index t = 0; t < length; ++t) {
-            Cell::step(projected[backwards ? length - 1 - t : t],
-                       nn::linear(state[0], weights.weight_hh, weights.bias_hh), state);
-            outputs.push_back(state[0]);
+    /// The outputs of RecurrentSweep for one of the `passes_`.
+    NABLA_TAG std::array<Var, 3> sweep(Index number, const Var& x, const Var& h, const Var& c) const {
+        const Weights& w = passes_[to_size(number)];
+        const Sweep way = options_.both_ways_ && number % 2 == 1 ? Sweep::Backwards : Sweep::Forwards;
+        return apply<RecurrentSweep>({way}, x, w.weight_ih, w.weight_hh, h, c, w.bias_ih, w.bias_hh);
+    }
+
+    /// Gives the last layer's output, and sets `last` to the state of every pass.
+    NABLA_TAG Var sweep_all(Var x, const FirstState<Cell>& first, State& last) const {
+        List<Var> states[Cell::parts];
+        for (Index layer = 0; layer < options_.layers_; ++layer) {
+            if (layer > 0) x = dropout_.forward(x);
+            List<Var> outputs;
+            for (Index direction = 0; direction < directions(); ++direction) {
+                const Index number = layer * directions() + direction;
+                Var parts[2];
+                for (int i = 0; i < Cell::parts; ++i) parts[i] = first[i].narrow(0, number, 1);
+                std::array<Var, 3> results = sweep(number, x, parts[0], parts[1]);
+                for (int i = 0; i < Cell::parts; ++i) states[i].push_back(std::move(results[to_size(i)]));
+                outputs.push_back(std::move(results[2]));
+            }
+            x = directions() == 1 ? outputs[0] : concat(outputs, -1);
         }
-        if (backwards) NABLA_STD::reverse(outputs.begin(), outputs.end());
-        return stack(outputs, 0);
+        for (int i = 0; i < Cell::parts; ++i) Cell::part(last, i) = concat(states[i], 0);
+        return x;
     }
 
     nn::RNNOptions options_;

@@ -35,6 +35,7 @@
 #include "autodiff/node.hpp"
 #include "autodiff/node_set.hpp"
 #include "autodiff/ownership.hpp"
+#include "autodiff/prefetch.hpp"
 #include "autodiff/record.hpp"
 #include "autodiff/saved_values.hpp"
 #include "autodiff/schedule.hpp"

@@ -118,6 +118,10 @@ private:
             for (int j = 0; j < Vectors; ++j) b_row[j] = in_register(V::load(b + j * V::width));
             NABLA_UNROLL
             for (int i = 0; i < rows; ++i) {
+#if defined(__aarch64__) && defined(__GNUC__)
+                // GCC would load all the factors first, and spill sums to make room. It moves nothing across this.
+                if (rows * Vectors + rows + Vectors > V::registers && i == rows / 2) __asm__ __volatile__("");
+#endif
                 const V factor(strip.a[i][Indirect ? term : in_a]);
                 NABLA_UNROLL
                 for (int j = 0; j < Vectors; ++j)

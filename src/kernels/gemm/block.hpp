@@ -123,6 +123,11 @@ NABLA_INLINE UntypedProduct untyped(const BlockProduct<T>& product) {
 template <class V>
 inline constexpr bool has_cheap_masks = sizeof(V) == 64;
 
+/// An address on AArch64 has no room for both an index and an offset. GCC's choice of counters then costs an addition
+/// or two for each load, unless the pointer that the loads share, and their indices, are `opaque`.
+template <class V>
+inline constexpr bool has_simple_addresses = sizeof(V) == 16 && V::registers == 32;
+
 /// Stores the first `count` lanes of each value at `place(i)`. A masked store takes a dozen cycles on AMD's AVX2 cores,
 /// and NEON has none, so there the lanes go in pieces, one for each bit of the count.
 template <int Values, class V, class Place>

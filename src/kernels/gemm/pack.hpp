@@ -57,7 +57,13 @@ private:
             const Index columns = from.columns - column;
             // The hardware cannot foresee a jump to the next columns.
             const Index ahead = columns >= 2 * V::width ? V::width * from.column_stride : 0;
-            for (Index row = 0; row < from.rows; row += V::width) {
+            Index row = 0;
+            // NEON's squares are so small that asking whether each of their rows exists would double the work.
+            if constexpr (has_simple_addresses<V>)
+                for (; columns >= V::width && row + V::width <= from.rows; row += V::width)
+                    transpose_square<V>(&from(row, column), from.column_stride, ahead, to + row * to_stride + column,
+                                        to_stride);
+            for (; row < from.rows; row += V::width) {
                 const Index rows = std::min<Index>(V::width, from.rows - row);
                 const T* source = from.data + column * from.column_stride + row;
                 V square[V::width];
@@ -74,6 +80,19 @@ private:
                     if (i < rows) square[i].store(target + i * to_stride);
             }
         }
+    }
+
+    template <class V, class T>
+    NABLA_INLINE static void transpose_square(const T* from, Index from_stride, Index ahead, T* to, Index to_stride) {
+        V square[V::width];
+        NABLA_UNROLL
+        for (int i = 0; i < V::width; ++i) {
+            square[i] = V::load(from + i * from_stride);
+            prefetch(from + i * from_stride, ahead);
+        }
+        V::transpose(square);
+        NABLA_UNROLL
+        for (int i = 0; i < V::width; ++i) square[i].store(to + i * to_stride);
     }
 
     template <class T>

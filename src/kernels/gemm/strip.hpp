@@ -116,16 +116,21 @@ private:
         NABLA_UNROLL
         for (int i = 0; i < Height; ++i)
             a_rows[i] = i < Least ? i * product.a.row_stride : tile.down(i, product.a.row_stride);
+        if constexpr (has_simple_addresses<V>) {
+            NABLA_UNROLL
+            for (int i = 0; i < Height; ++i) a_rows[i] = opaque(a_rows[i]);
+        }
         Index in_a = 0, in_b = 0;
         const auto add_term = [&]() NABLA_INLINE_LAMBDA {
+            const T* const b = has_simple_addresses<V> ? opaque(panel + in_b) : panel + in_b;
             V b_row[to_size(Vectors)];
             NABLA_UNROLL
             for (int j = 0; j < Vectors; ++j) {
-                b_row[j] = tile.load(panel + in_b, j);
+                b_row[j] = tile.load(b, j);
                 if constexpr (Rows > 1) b_row[j] = in_register(b_row[j]);
             }
             // With one vector, GCC would spend an addition on the address of each row.
-            const T* const a_column = Vectors == 1 ? opaque(a + in_a) : a + in_a;
+            const T* const a_column = Vectors == 1 || has_simple_addresses<V> ? opaque(a + in_a) : a + in_a;
             NABLA_UNROLL
             for (int i = 0; i < Height; ++i) {
 #if defined(__aarch64__) && defined(__GNUC__)

@@ -85,7 +85,7 @@ struct ExtremeReducer : SumReducer {
     /// A third of the work, but the result is unspecified if there is a NaN.
     template <class V>
     NABLA_INLINE static V combine_numbers(const V& a, const V& b) {
-        return Largest ? b.at_least(a) : b.at_most(a);
+        return Largest ? b.at_least_number(a) : b.at_most_number(a);
     }
 };
 

@@ -9397,6 +9397,11 @@ struct Lane {
         if constexpr (is_integer<T>) return true;
         else return is_finite_number(value);
     }
+    /// So does this.
+    NABLA_TAG NABLA_INLINE Mask is_infinite() const {
+        if constexpr (is_integer<T>) return false;
+        else return magnitude_bits(value) == infinity_bits<T>();
+    }
 
     NABLA_TAG NABLA_INLINE static Lane select(Mask mask, Lane if_true, Lane if_false) { return mask ? if_true : if_false; }
     NABLA_TAG NABLA_INLINE static bool any(Mask mask) { return mask; }
@@ -10271,6 +10276,9 @@ struct Vec {
     NABLA_TAG NABLA_SIMD Mask is_finite() const {
         const Vec exponent_bits = positive_infinity<T>();
         return from_bits(bits() & exponent_bits.bits()) < exponent_bits;
+    }
+    NABLA_TAG NABLA_SIMD Mask is_infinite() const {
+        return !is_finite() && from_bits((bits() & (whole - 1)) | Vec(1).bits()) == Vec(1); // NaN has a fraction
     }
 
     NABLA_TAG NABLA_SIMD static Vec select(const Mask& mask, const Vec& if_true, const Vec& if_false) {
@@ -11360,6 +11368,9 @@ struct Vec {
     NABLA_TAG NABLA_SIMD Mask is_finite() const {
         const Vec exponent_bits = positive_infinity<T>();
         return from_bits(bits() & exponent_bits.bits()) < exponent_bits;
+    }
+    NABLA_TAG NABLA_SIMD Mask is_infinite() const {
+        return !is_finite() && from_bits((bits() & (whole - 1)) | Vec(1).bits()) == Vec(1); // NaN has a fraction
     }
 
     NABLA_TAG NABLA_SIMD static Vec select(const Mask& mask, const Vec& if_true, const Vec& if_false) {
@@ -18877,7 +18888,7 @@ struct IsInf : Elementwise<1, Typing::Comparison> {
 #ifndef NABLA_DECLARATIONS_ONLY
     template <class V>
     NABLA_TAG NABLA_INLINE static typename V::Mask forward(const V& x) {
-        return !(x.is_finite() || x.is_nan());
+        return x.is_infinite();
     }
 #endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(IsInf) NABLA_TAG_COPIES(IsInf) NABLA_TAG_DESTRUCTOR(IsInf)) };
@@ -19619,7 +19630,7 @@ struct NanToNum : Elementwise<3, Typing::Float, Keep::Inputs, 2> {
 #ifndef NABLA_DECLARATIONS_ONLY
     template <class V>
     NABLA_TAG NABLA_INLINE static V forward(const V& x, const V& nan, const V& posinf) {
-        return V::select(x.is_finite(), x, V::select(x.is_nan(), nan, V::select(x > 0, posinf, -posinf)));
+        return V::select(x.is_finite(), x, V::select(x.is_infinite(), V::select(x > 0, posinf, -posinf), nan));
     }
     template <class X>
     NABLA_TAG static X gradient(Saved<X>& s) {

@@ -43,7 +43,7 @@ struct NanToNum : Elementwise<3, Typing::Float, Keep::Inputs, 2> {
     NABLA_GLSL("is_finite(x) ? x : is_nan(x) ? y : is_less(0, x) ? z : -z");
     template <class V>
     NABLA_INLINE static V forward(const V& x, const V& nan, const V& posinf) {
-        return V::select(x.is_finite(), x, V::select(x.is_nan(), nan, V::select(x > 0, posinf, -posinf)));
+        return V::select(x.is_finite(), x, V::select(x.is_infinite(), V::select(x > 0, posinf, -posinf), nan));
     }
     template <class X>
     static X gradient(Saved<X>& s) {

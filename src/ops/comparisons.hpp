@@ -83,7 +83,7 @@ struct IsInf : Elementwise<1, Typing::Comparison> {
     NABLA_GLSL("float(is_infinite(x))");
     template <class V>
     NABLA_INLINE static typename V::Mask forward(const V& x) {
-        return !(x.is_finite() || x.is_nan());
+        return x.is_infinite();
     }
 };
 

@@ -201,7 +201,9 @@ void check_matrix_functions(DType dtype) {
     const Var sine = close.matrix_function([](const Var& w) { return w.sin(); });
     check("close eigenvalues", grad((sine * swap).sum(), {close})[0] / std::cos(1), {0, 1, 1, 0});
     check("matrix_exp", tensor({-1e20, 1}, dtype).diag_embed().matrix_exp(), {0, 0, 0, std::exp(1)});
-    check("nan_to_num", (tensor({0, 1, -1, 4}, dtype) / tensor({0, 0, 0, 2})).nan_to_num(5, 6, 7), {5, 6, 7, 2});
+    const Tensor quotients = tensor({0, 1, -1, 4}, dtype) / tensor({0, 0, 0, 2});
+    check("nan_to_num", quotients.nan_to_num(5, 6, 7), {5, 6, 7, 2});
+    check("isinf", quotients.isinf(), {0, 1, 1, 0});
 }
 
 /// With q of zeros a query weighs alike all the keys that it sees, so the output is the mean of their values.

@@ -129,7 +129,7 @@ struct Scheduling : Training<optim::SGD> {
         scheduler->step();
     }
     void run() override {
-        if (saved.empty()) scheduler.emplace(optimizer, 0.5, 10);
+        if (saved.empty() || !scheduler) scheduler.emplace(optimizer, 0.5, 10);
         else scheduler->load_state_dict(saved);
     }
     Snapshot state() const override {

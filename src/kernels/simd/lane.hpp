@@ -90,6 +90,11 @@ struct Lane {
         if constexpr (is_integer<T>) return true;
         else return is_finite_number(value);
     }
+    /// So does this.
+    NABLA_INLINE Mask is_infinite() const {
+        if constexpr (is_integer<T>) return false;
+        else return magnitude_bits(value) == infinity_bits<T>();
+    }
 
     NABLA_INLINE static Lane select(Mask mask, Lane if_true, Lane if_false) { return mask ? if_true : if_false; }
     NABLA_INLINE static bool any(Mask mask) { return mask; }

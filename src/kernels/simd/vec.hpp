@@ -90,6 +90,9 @@ struct Vec {
         const Vec exponent_bits = positive_infinity<T>();
         return from_bits(bits() & exponent_bits.bits()) < exponent_bits;
     }
+    NABLA_SIMD Mask is_infinite() const {
+        return !is_finite() && from_bits((bits() & (whole - 1)) | Vec(1).bits()) == Vec(1); // NaN has a fraction
+    }
 
     NABLA_SIMD static Vec select(const Mask& mask, const Vec& if_true, const Vec& if_false) {
         return Native::select(mask.lanes, if_true.lanes, if_false.lanes);

@@ -83,7 +83,7 @@ bool move_tile(const Tile* tiles, Index rows, Index columns, IndexedAxis axis) {
         } else {
             const Tile ends[] = {{reinterpret_cast<char*>(own), 0, plain.column_stride},
                                  {reinterpret_cast<char*>(picked), 0, indexed.column_stride}};
-            copy_tile<T, T>(ends[Scatters], ends[!Scatters], 1, columns);
+            copy_tile<T>(ends[Scatters], ends[!Scatters], 1, columns);
         }
     }
     return true;

@@ -1,13 +1,19 @@
 # Included by the Makefile. Each folder of bench/ is a group: its cases.hpp lists the rows, nabla.cpp does them with our
-# header, and each peer_*.cpp with another library.
+# header, and each peer_*.cpp with another library. peer_torch.cpp is linked twice, to libtorch with MKL and to
+# libtorch with OpenBLAS.
 
 OPENBLAS_VERSION = 0.3.34
 TORCH_VERSION = 2.10.0
+ONNXRUNTIME_VERSION = 1.24.2
+JAX_VERSION = 0.10.2
 EIGEN_VERSION = 5.0.1
 # pocketfft has no package of its own. That of MLX installs its header, and nothing else of it is used.
 MLX_VERSION = 0.31.1
 OPENBLAS_DIR ?= $(BUILD)/openblas
 TORCH_DIR ?= $(BUILD)/torch
+TORCH_OPENBLAS_DIR ?= $(BUILD)/torch_openblas
+ONNXRUNTIME_DIR ?= $(BUILD)/onnxruntime
+JAX_DIR ?= $(BUILD)/jax
 EIGEN_DIR ?= $(BUILD)/eigen
 POCKETFFT_DIR ?= $(BUILD)/pocketfft
 
@@ -15,21 +21,25 @@ IS_X86 := $(filter x86_64 amd64,$(shell uname -m))
 ifneq ($(DEVICE),cpu)
 # The peers and the ceiling stay on the CPU. Linear algebra and Fourier transforms have no shaders.
 BENCH_GROUPS ?= matmul elementwise convolution training inference
-BENCH_BUILDS ?= native
 endif
 BENCH_GROUPS ?= $(patsubst bench/%/cases.hpp,%,$(wildcard bench/*/cases.hpp))
-# Our builds. The first is compared with the peers; run.py says which are compared with each other.
-BENCH_BUILDS ?= native $(if $(IS_X86),avx2) plain no_xsimd
-BENCH_PEERS ?= *
+# Our builds, of plain, no_xsimd, avx2 and native. The first is compared with the peers; report.py says which are
+# compared with each other.
+BENCH_BUILDS ?= plain
+BENCH_PEERS ?= torch torch_openblas openblas onnxruntime jax eigen pocketfft
 flags_native = $(if $(IS_X86),-march=native,-mcpu=native)
 flags_avx2 = -mavx2 -mfma
 flags_no_xsimd = -DNABLA_NO_XSIMD
 
 BENCH = $(BUILD)/bench
-CONTENDERS = $(foreach group,$(BENCH_GROUPS),$(addprefix $(BENCH)/$(group)/,$(BENCH_BUILDS) $(if $(BASELINE),baseline)) \
-    $(patsubst %.cpp,$(BUILD)/%,$(wildcard $(BENCH_PEERS:%=bench/$(group)/peer_%.cpp))))
+peers_in = $(foreach peer,$(BENCH_PEERS),$(if $(wildcard bench/$(1)/peer_$(peer:torch_openblas=torch).cpp),peer_$(peer)))
+CONTENDERS = $(foreach group,$(BENCH_GROUPS), \
+    $(addprefix $(BENCH)/$(group)/,$(BENCH_BUILDS) $(if $(BASELINE),baseline) $(call peers_in,$(group))))
 OPENBLAS_HEADER = $(OPENBLAS_DIR)/include/cblas.h
 TORCH_HEADER = $(TORCH_DIR)/include/ATen/ATen.h
+TORCH_OPENBLAS_HEADER = $(TORCH_OPENBLAS_DIR)/include/ATen/ATen.h
+ONNXRUNTIME_HEADER = $(ONNXRUNTIME_DIR)/include/onnxruntime/core/session/onnxruntime_cxx_api.h
+JAX_INSTALLED = $(JAX_DIR)/installed-$(JAX_VERSION)
 EIGEN_HEADER = $(EIGEN_DIR)/include/eigen3/Eigen/Dense
 POCKETFFT_HEADER = $(POCKETFFT_DIR)/include/mlx/3rdparty/pocketfft.h
 
@@ -44,10 +54,8 @@ link_from = -L$(1)/lib -Wl,-rpath,$(abspath $(1))/lib
 
 .PHONY: bench bench-programs footprint
 
-# The two variables would override OpenBLAS's own choice of kernel and block sizes.
-bench: bench-programs ## Race peers from conda-forge, and BASELINE=old.hpp; BENCH_GROUPS=matmul picks a group
-	@env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE BENCH_DEVICE=$(DEVICE) python3 -B bench/run.py $(BENCH)/ceiling $(CONTENDERS) \
-	    --chart $(BENCH)/speed.svg $(ARGS)
+bench: bench-programs ## Race the peers, and BASELINE=old.hpp; BENCH_GROUPS=matmul picks a group
+	@BENCH_DEVICE=$(DEVICE) python3 -B bench/run.py $(BENCH)/ceiling $(CONTENDERS) --output $(BENCH) $(ARGS)
 
 bench-programs: $(BENCH)/ceiling $(CONTENDERS)
 
@@ -59,7 +67,19 @@ $(OPENBLAS_HEADER):
 	@$(call install_peer,OPENBLAS_DIR,openblas=$(OPENBLAS_VERSION)=*pthreads*)
 
 $(TORCH_HEADER):
-	@$(call install_peer,TORCH_DIR,libtorch=$(TORCH_VERSION)=cpu*)
+	@$(call install_peer,TORCH_DIR,libtorch=$(TORCH_VERSION)=cpu_mkl*)
+
+# Only with OpenMP does OpenBLAS keep to the number of threads that libtorch is given.
+$(TORCH_OPENBLAS_HEADER):
+	@$(call install_peer,TORCH_OPENBLAS_DIR,libtorch=$(TORCH_VERSION)=cpu_generic*,'libopenblas=$(OPENBLAS_VERSION)=*openmp*')
+
+$(ONNXRUNTIME_HEADER):
+	@$(call install_peer,ONNXRUNTIME_DIR,onnxruntime-cpp=$(ONNXRUNTIME_VERSION)=*cpu)
+
+$(JAX_INSTALLED):
+	python3 -m venv $(JAX_DIR)
+	$(JAX_DIR)/bin/pip install --quiet --disable-pip-version-check jax==$(JAX_VERSION)
+	@touch $@
 
 $(EIGEN_HEADER):
 	@$(call install_peer,EIGEN_DIR,eigen=$(EIGEN_VERSION))
@@ -98,10 +118,27 @@ $(BENCH)/%/peer_openblas: bench/%/peer_openblas.cpp | $(OPENBLAS_HEADER)
 	@mkdir -p $(@D)
 	$(compile_peer) -isystem $(OPENBLAS_DIR)/include $< $(call link_from,$(OPENBLAS_DIR)) -lopenblas -o $@
 
-$(BENCH)/%/peer_torch: bench/%/peer_torch.cpp | $(TORCH_HEADER)
+# The two builds of libtorch have the same headers, but for two switches that our sources do not reach.
+.PRECIOUS: $(BENCH)/%/peer_torch.o
+$(BENCH)/%/peer_torch.o: bench/%/peer_torch.cpp | $(TORCH_HEADER)
 	@mkdir -p $(@D)
-	$(compile_peer) -isystem $(TORCH_DIR)/include -isystem $(TORCH_DIR)/include/torch/csrc/api/include $< \
-	    $(call link_from,$(TORCH_DIR)) -ltorch_cpu -lc10 -o $@
+	$(compile_peer) -isystem $(TORCH_DIR)/include -isystem $(TORCH_DIR)/include/torch/csrc/api/include -c $< -o $@
+
+$(BENCH)/%/peer_torch: $(BENCH)/%/peer_torch.o
+	$(CXX) -pthread $< $(call link_from,$(TORCH_DIR)) -ltorch_cpu -lc10 -o $@
+
+$(BENCH)/%/peer_torch_openblas: $(BENCH)/%/peer_torch.o | $(TORCH_OPENBLAS_HEADER)
+	$(CXX) -pthread $< $(call link_from,$(TORCH_OPENBLAS_DIR)) -ltorch_cpu -lc10 -o $@
+
+# The next two only set their library to work, so optimizing them would gain nothing.
+$(BENCH)/%/peer_onnxruntime: bench/%/peer_onnxruntime.cpp | $(ONNXRUNTIME_HEADER)
+	@mkdir -p $(@D)
+	$(compile_peer) -O1 -isystem $(dir $(ONNXRUNTIME_HEADER)) $< $(call link_from,$(ONNXRUNTIME_DIR)) -lonnxruntime -o $@
+
+$(BENCH)/%/peer_jax: bench/%/peer_jax.cpp $(JAX_INSTALLED)
+	@mkdir -p $(@D)
+	$(compile_peer) -O0 -DJAX_VERSION='"$(JAX_VERSION)"' -DPYTHON='"$(abspath $(JAX_DIR))/bin/python"' \
+	    -DBENCH_FOLDER='"$(abspath bench)"' $< -o $@
 
 $(BENCH)/%/peer_eigen: bench/%/peer_eigen.cpp | $(EIGEN_HEADER)
 	@mkdir -p $(@D)

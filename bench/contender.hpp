@@ -120,13 +120,20 @@ inline void obey(const std::function<Job(std::istream&)>& prepare) {
     }
 }
 
-/// The body of a contender's `main`. `prepare(const Case&)` gives a Job, and sets the number of threads.
-template <class Case, class Prepare>
-int serve(const std::string& description, const std::vector<Case>& cases, Prepare prepare) {
+/// What a contender says before its first command.
+template <class Case>
+void introduce(const std::string& description, const std::vector<Case>& cases) {
     std::printf("%s\n%zu\n", description.c_str(), cases.size());
     for (const Row& row : cases)
         std::printf("%d %d %g %g %g %d %s\n", row.threads, row.is_f64 ? 1 : 0, row.flops, row.bytes, row.tolerance,
                     row.compares_memory ? 1 : 0, row.name.c_str());
+    std::fflush(stdout);
+}
+
+/// The body of a contender's `main`. `prepare(const Case&)` gives a Job, and sets the number of threads.
+template <class Case, class Prepare>
+int serve(const std::string& description, const std::vector<Case>& cases, Prepare prepare) {
+    introduce(description, cases);
     obey([&](std::istream& input) {
         std::size_t index = 0;
         input >> index;

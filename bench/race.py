@@ -1,7 +1,8 @@
 """Times contenders against each other on a machine whose speed drifts.
 
 They take turns in short slices, so a drift hits all of them alike, and a comparison is the median of the ratios within
-each round. Whoever is not on turn is stopped, since idle threads of OpenMP, OpenBLAS and NablaTensor all spin.
+each round. Whoever is not on turn is stopped, since idle threads of OpenMP, OpenBLAS and NablaTensor all spin. A peer
+that is far behind the fastest leaves the race early.
 """
 
 import math
@@ -13,7 +14,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 SLICE_SECONDS = 0.01
-LEAST_ROUNDS = 5
+LONG_SECONDS = 0.05  # a call that takes this long needs no warming up
+# These would override OpenBLAS's own choice of kernel and block sizes.
+ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
+UNRATED_PEER = "eigen"  # the summary is given both without and with it
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,9 @@ class Contender:
         self.path = path
         self.name = path.name.removeprefix("peer_")
         self.is_peer = path.name.startswith("peer_")
-        self.process = subprocess.Popen([path], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self.process = subprocess.Popen(
+            [path], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=ENVIRONMENT
+        )
         self.description = self._read()
         lines = [self._read().split(maxsplit=6) for _ in range(int(self._read()))]
         self.rows = [
@@ -64,12 +70,17 @@ class Contender:
         self._pause()
         return answers[-1]
 
-    def calls_per_slice(self) -> int:
-        """Finding out warms the caches and the allocator."""
-        calls = 1
-        while (seconds := float(self.ask("time 1", f"time {calls}"))) * calls < SLICE_SECONDS / 8:
-            calls *= 8
-        return math.ceil(SLICE_SECONDS / seconds)
+    def prepare(self, row: Row) -> bool:
+        """Whether the program does this row. One that was built from older cases may not know it."""
+        return row in self.rows and self.ask(f"prepare {self.rows.index(row)}") == "1"
+
+    def rough_seconds(self) -> float:
+        """Per call. Finding out warms the caches and the allocator."""
+        seconds, calls = float(self.ask("time 1")), 1
+        if seconds < LONG_SECONDS:
+            while (seconds := float(self.ask(f"time {calls}"))) * calls < SLICE_SECONDS / 8:
+                calls *= 8
+        return seconds
 
     def time_slice(self, calls: int) -> float:
         """Seconds per call. Unless one call fills the slice, a few go first to wake the threads and refill caches."""
@@ -82,23 +93,33 @@ class Contender:
 
 
 class Race:
-    """Once it has taken `enough_seconds`, a race ends as soon as it has a median."""
+    """A race of long calls ends early: after five rounds if it took `enough_seconds`, after three if thrice that."""
 
     def __init__(self, contenders: list[Contender], rounds: int, enough_seconds: float) -> None:
-        calls = {who: who.calls_per_slice() for who in contenders}
-        self.times: dict[Contender, list[float]] = {who: [] for who in contenders}
-        spent = 0.0
-        for number in range(rounds):
-            if spent > enough_seconds and number >= LEAST_ROUNDS and number % 2 == 1:
+        rough = {who: who.rough_seconds() for who in contenders}
+        calls = {who: math.ceil(SLICE_SECONDS / seconds) for who, seconds in rough.items()}
+        self.times = {
+            who: [seconds if seconds >= LONG_SECONDS else who.time_slice(calls[who])] for who, seconds in rough.items()
+        }
+        for done in range(1, rounds):
+            spent = sum(sum(times) * calls[who] for who, times in self.times.items())
+            if done >= 3 and done % 2 == 1 and spent > enough_seconds * (3 if done == 3 else 1):
                 break
+            contenders = [who for who in contenders if not self._is_far_behind(who, 4 if done == 1 else 1.6)]
             # The order alternates, so that nobody always runs on what the same rival left in the caches.
-            for who in contenders if number % 2 == 0 else reversed(contenders):
+            for who in contenders if done % 2 == 0 else reversed(contenders):
                 self.times[who].append(who.time_slice(calls[who]))
-                spent += self.times[who][-1] * calls[who]
+
+    def _is_far_behind(self, who: Contender, factor: float) -> bool:
+        """Whether a peer's best turn took `factor` times as long as another's worst."""
+        rivals = [times for rival, times in self.times.items() if rival.is_peer and rival.name != UNRATED_PEER]
+        return who.is_peer and any(min(self.times[who]) > factor * max(times) for times in rivals)
 
     def seconds(self, who: Contender) -> float:
         return statistics.median(self.times[who])
 
     def speed_over(self, who: Contender, rival: Contender) -> float:
         """Above 1 when `who` is the faster."""
+        if len(self.times[who]) != len(self.times[rival]):  # one left early
+            return self.seconds(rival) / self.seconds(who)
         return statistics.median(theirs / ours for ours, theirs in zip(self.times[who], self.times[rival]))

@@ -2,23 +2,17 @@
 
 import argparse
 import re
-import statistics
 import time
-from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from chart import draw_chart
 from race import Contender, Race, Row
+from report import PAIRS, Result, duration, report, save
 
 CEILING_FLOPS = 1e6  # in one call of ceiling.cpp
 LONGEST_SECONDS = 2  # a slower row, as on a Vulkan driver that runs on the CPU, is checked but not raced
-SHOWN_ONLY = "linalg/peer_eigen"  # linear algebra is rated against LAPACK and libtorch
-OVER_PEER = "Over the fastest peer"
-PAIRS = [("plain", "avx2"), ("no_xsimd", "plain"), ("plain", "baseline")]  # of our builds, compared where both run
-
-# Ratios of speeds: by what is compared, then by group, then by row.
-Ratios = dict[str, dict[str, dict[str, float]]]
+MEMORY_PEER = "torch"  # JAX's peak would be that of its compiler
 
 
 def result_of(who: Contender) -> list[float]:
@@ -26,18 +20,13 @@ def result_of(who: Contender) -> list[float]:
 
 
 def require_agreement(row: Row, results: dict[Contender, list[float]]) -> None:
-    reference = list(results)[-1]
+    reference = next(iter(results))
     size, *expected = results[reference]
     bound = row.tolerance * max(map(abs, expected))
     for who, (count, *values) in results.items():
         if count != size or not all(abs(a - b) <= bound for a, b in zip(values, expected)):
             error = max(abs(a - b) for a, b in zip(values, expected))
             raise SystemExit(f"{row.name}: {who.name} and {reference.name} differ by {error:.3g}, above {bound:.3g}")
-
-
-def duration(seconds: float) -> str:
-    unit, size = next((u, s) for u, s in (("ms", 1e-3), ("µs", 1e-6), ("ns", 1e-9)) if seconds >= s or u == "ns")
-    return f"{seconds / size:.{0 if seconds >= 100 * size else 1 if seconds >= 10 * size else 2}f} {unit}"
 
 
 def share_of_ceiling(row: Row, speed_over_ceiling: float, seconds: float) -> str:
@@ -47,64 +36,55 @@ def share_of_ceiling(row: Row, speed_over_ceiling: float, seconds: float) -> str
     return f"{row.bytes / seconds / 1e9:.1f} GB/s, {speed_over_ceiling / row.threads:.0%}"
 
 
-def peak_memory(index: int, who: Contender) -> str:
+def peak_memory(row: Row, who: Contender) -> str:
     """In a new process, since the system remembers only one peak for each."""
     with closing(Contender(who.path)) as fresh:
-        return f"{who.name} {float(fresh.ask(f'memory {index}')) / 2**20:.1f}"
+        return f"{who.name} {float(fresh.ask(f'memory {who.rows.index(row)}')) / 2**20:.1f}"
 
 
-def note(ratios: Ratios, comparison: str, group: str, row: Row, ratio: float) -> None:
-    """Rows named "family: ..." are summed up apart from the rest of their group."""
-    family, _, name = row.name.rpartition(": ")
-    ratios[comparison].setdefault(f"{group}, {family}" if family else group, {})[name] = ratio
-
-
-def measure(index: int, everyone: list[Contender], ceiling: Contender, rounds: int, ratios: Ratios) -> list[str]:
-    """Races one row, and returns its cells: none if our contender declines it."""
+def measure(row: Row, everyone: list[Contender], ceiling: Contender, rounds: int) -> Result | None:
+    """Races one row, unless our contender declines it."""
     ours = everyone[0]
-    group, row = ours.path.parent.name, ours.rows[index]
-    if ours.ask(f"prepare {index}") != "1":
-        return []
-    able = [ours, *(who for who in everyone[1:] if who.ask(f"prepare {index}") == "1")]
+    if not ours.prepare(row):
+        return None
+    able = [ours, *(who for who in everyone[1:] if who.prepare(row))]
     started = time.monotonic()
     results = {ours: result_of(ours)}
     is_too_slow = time.monotonic() - started > LONGEST_SECONDS
     require_agreement(row, results | {who: result_of(who) for who in able[1:]})
+    hides_threads = row.threads > 1 and "threads" not in row.name
+    result = Result(ours.path.parent.name, row.name + f", {row.threads} threads" * hides_threads)
     if is_too_slow:
-        return [row.name, f"over {LONGEST_SECONDS} s", *[""] * (len(everyone) + 1)]
+        result.remark = f"over {LONGEST_SECONDS} s"
+        return result
     has_ceiling = bool(row.flops or row.bytes) and ceiling.ask(f"prepare {0 if row.flops else int(row.bytes)}") == "1"
     race = Race(able + [ceiling] * has_ceiling, rounds, enough_seconds=0.15 * rounds)
 
-    cells = [row.name, *(duration(race.seconds(who)) if who in able else "" for who in everyone)]
-    over_peers = [race.speed_over(ours, who) for who in able if who.is_peer and not who.path.match(SHOWN_ONLY)]
-    if over_peers:
-        note(ratios, OVER_PEER, group, row, min(over_peers))
-    cells.append(f"{min(over_peers):.2f}x" if over_peers else "")
-    cells.append(share_of_ceiling(row, race.speed_over(ours, ceiling), race.seconds(ours)) if has_ceiling else "")
+    named = {who.name: who for who in able}
+    result.seconds = {name: race.seconds(who) for name, who in named.items()}
+    result.over_peers = {who.name: race.speed_over(ours, who) for who in able if who.is_peer}
+    result.over_builds = {
+        f"{a} over {b}": race.speed_over(named[a], named[b]) for a, b in PAIRS if a in named and b in named
+    }
+    if has_ceiling:
+        result.remark = share_of_ceiling(row, race.speed_over(ours, ceiling), race.seconds(ours))
     if row.compares_memory:
-        cells[-1] = ", ".join(peak_memory(index, who) for who in able if who is ours or who.is_peer)
-    builds = {who.name: who for who in able}
-    for first, second in PAIRS:
-        if first in builds and second in builds:
-            note(ratios, f"{first} over {second}", group, row, race.speed_over(builds[first], builds[second]))
-    return cells
+        result.remark = ", ".join(peak_memory(row, who) for who in able if who is ours or who.name == MEMORY_PEER)
+    return result
 
 
-def run_group(paths: list[Path], arguments: argparse.Namespace, ratios: Ratios) -> None:
+def run_group(paths: list[Path], arguments: argparse.Namespace) -> Iterator[Result]:
     with ExitStack() as stack:
         ceiling, *everyone = (stack.enter_context(closing(Contender(path))) for path in [arguments.ceiling, *paths])
         everyone.sort(key=lambda who: who.is_peer)
-        for who in everyone:
-            if who.name == "baseline" and who.rows != everyone[0].rows:
-                raise SystemExit(f"{who.path} was built from other cases: give BASELINE that version's header")
-        picked = [i for i, row in enumerate(everyone[0].rows) if re.search(arguments.rows, row.name)]
+        picked = [row for row in everyone[0].rows if re.search(arguments.rows, row.name)]
         if not picked:
             return
         print(f"\n### {paths[0].parent.name}\n")
         print(*(f"- {who.name}: {who.description}" for who in everyone), "", sep="\n")
-        last_title = "Peak memory in MiB" if everyone[0].rows[0].compares_memory else "Share of the ceiling"
+        last_title = "Peak memory in MiB" if picked[0].compares_memory else "Share of the ceiling"
         titles = ["Row", *(who.name for who in everyone), "/ peer", last_title]
-        widths = [max(len(everyone[0].rows[i].name) for i in picked), *(9 for _ in everyone), 7, 20]
+        widths = [max(len(row.name) for row in picked), *(max(9, len(who.name)) for who in everyone), 7, 20]
 
         def print_line(cells: list[str]) -> None:
             padded = [cells[0].ljust(widths[0]), *(cell.rjust(width) for cell, width in zip(cells[1:], widths[1:]))]
@@ -112,17 +92,12 @@ def run_group(paths: list[Path], arguments: argparse.Namespace, ratios: Ratios) 
 
         print_line(titles)
         print_line(["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
-        for index in picked:
-            if cells := measure(index, everyone, ceiling, arguments.rounds, ratios):
-                print_line(cells)
-
-
-def print_summary(ratios: Ratios) -> None:
-    for comparison, groups in ratios.items():
-        print(f"\n### {comparison}\n\n| Group | Rows | Geometric mean | Worst row |\n|---|--:|--:|---|")
-        for group, rows in groups.items():
-            mean, worst = statistics.geometric_mean(rows.values()), min(rows, key=rows.__getitem__)
-            print(f"| {group} | {len(rows)} | {mean:.2f}x | {rows[worst]:.2f}x, {worst} |")
+        for row in picked:
+            if result := measure(row, everyone, ceiling, arguments.rounds):
+                times = (duration(result.seconds[who.name]) if who.name in result.seconds else "" for who in everyone)
+                ratio = result.over_fastest(with_eigen=False)
+                print_line([result.row, *times, f"{ratio:.2f}x" if ratio else "", result.remark])
+                yield result
 
 
 def main() -> None:
@@ -130,16 +105,17 @@ def main() -> None:
     parser.add_argument("ceiling", type=Path)
     parser.add_argument("contenders", type=Path, nargs="+", help="GROUP/NAME; a group's first build of ours is rated")
     parser.add_argument("--rows", default="", help="a regular expression that picks rows by name")
-    parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--chart", type=Path, help="an SVG file to write")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--output", type=Path, help="a folder for results.json, report.md and speed.svg")
     arguments = parser.parse_args()
 
-    ratios: Ratios = defaultdict(dict)
+    results: list[Result] = []
     for folder in dict.fromkeys(path.parent for path in arguments.contenders):
-        run_group([path for path in arguments.contenders if path.parent == folder], arguments, ratios)
-    print_summary(ratios)
-    if arguments.chart and OVER_PEER in ratios:
-        arguments.chart.write_text(draw_chart(ratios[OVER_PEER]))
+        for result in run_group([path for path in arguments.contenders if path.parent == folder], arguments):
+            results.append(result)
+            if arguments.output:  # after each row, so that a run that is cut short loses nothing
+                save(results, arguments.output)
+    report(results, arguments.output)
 
 
 if __name__ == "__main__":

@@ -20,9 +20,9 @@ struct Case : Row, Size {
 
 inline std::vector<Case> cases() {
     const Size sizes[] = {
-        {4},          {8},          {16},         {32},           {64}, {100}, {256}, {512}, {1024}, // square
-        {200, 20},    {4096, 32},   {2000, 200},                                                     // tall
-        {3, 3, 4096}, {4, 4, 4096}, {8, 8, 2048}, {16, 16, 1024},                                    // batches
+        {4},          {8},          {16},         {32},           {64}, {100}, {256}, {500}, {512}, {1024}, // square
+        {200, 20},    {4096, 32},   {2000, 200},                                                            // tall
+        {3, 3, 4096}, {4, 4, 4096}, {8, 8, 2048}, {16, 16, 1024},                                           // batches
     };
 
     const struct {
@@ -39,6 +39,7 @@ inline std::vector<Case> cases() {
                 is_f64 ? std::numeric_limits<double>::epsilon() : std::numeric_limits<float>::epsilon();
             for (const Size& size : sizes) {
                 if (size.rows != size.columns && call != Call::qr && call != Call::svd) continue;
+                if (size.rows == 500 && call != Call::eigh) continue; // 512 says as much of the others
                 const Sizes shape =
                     size.count > 1 ? Sizes{size.count, size.rows, size.columns} : Sizes{size.rows, size.columns};
                 const std::string name = title + std::string(is_f64 ? " F64 " : " F32 ") + to_text(shape);

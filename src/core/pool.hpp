@@ -62,19 +62,26 @@ private:
 #endif
 };
 
-/// Where threads wait for a condition on atomic variables. They spin for a moment, and then sleep.
+/// Where threads wait for an atomic variable to change. They spin for a moment, and then sleep.
 class Event {
 public:
-    template <class Condition>
-    void wait(Condition condition) {
-        if (spin_until(condition)) return;
+    /// The spinning bridges the gaps between the operations of a step: waking a sleeper takes longer.
+    NABLA_NOINLINE void wait_while(const std::atomic<int>& variable, int value) {
+        using Clock = std::chrono::steady_clock;
+        Clock::time_point deadline;
+        for (int turn = 1; variable == value; ++turn) {
+            relax();
+            if (turn == 32) deadline = Clock::now() + std::chrono::microseconds(200);
+            else if (turn % 32 == 0 && Clock::now() > deadline) break;
+        }
+        if (variable != value) return;
         std::unique_lock<std::mutex> guard(sleep_.mutex);
         ++sleepers_;
-        wake_.wait(guard, condition);
+        while (variable == value) wake_.wait(guard);
         --sleepers_;
     }
 
-    /// To be called after the condition has become true.
+    /// To be called after the variable has changed.
     void notify() {
         if (sleepers_ > 0) wake_sleepers();
     }
@@ -83,19 +90,6 @@ private:
     NABLA_COLD void wake_sleepers() {
         const std::lock_guard<std::mutex> guard(sleep_.mutex);
         wake_.notify_all();
-    }
-
-    /// Gives up after a time that bridges the gaps between the operations of a step: waking a sleeper takes longer.
-    template <class Condition>
-    static bool spin_until(Condition condition) {
-        using Clock = std::chrono::steady_clock;
-        Clock::time_point deadline;
-        for (int turn = 1; !condition(); ++turn) {
-            relax();
-            if (turn == 32) deadline = Clock::now() + std::chrono::microseconds(200);
-            else if (turn % 32 == 0 && Clock::now() > deadline) return false;
-        }
-        return true;
     }
 
     /// Leaves the core to its other hardware thread for a moment.
@@ -133,8 +127,7 @@ public:
         inside_.store(0, std::memory_order_release);
         announce();
         take_tasks(0);
-        inside_ += closed;
-        finished_.wait([this] { return inside_ == closed; });
+        for (int inside = inside_ += closed; inside != closed; inside = inside_) finished_.wait_while(inside_, inside);
     }
 
 private:
@@ -172,9 +165,9 @@ private:
     }
 
     void work(int worker) {
-        unsigned seen = 0;
+        int seen = 0;
         while (!stopping_) {
-            news_.wait([&] { return announcements_ != seen || stopping_; });
+            news_.wait_while(announcements_, seen);
             seen = announcements_;
             int inside = inside_;
             while (inside < closed && !inside_.compare_exchange_weak(inside, inside + 1)) {
@@ -197,7 +190,7 @@ private:
     // All that a worker needs to start stands together, so that one transfer between caches brings it.
     Job job_{};
     std::atomic<int> inside_{closed};
-    std::atomic<unsigned> announcements_{0};
+    std::atomic<int> announcements_{0}; ///< it may wrap around
     std::atomic<bool> stopping_{false};
     FloatMode float_mode_;
     Event news_;     ///< of a job, or of the end of the pool
@@ -209,6 +202,8 @@ private:
 /// Not destroyed at exit, when other static destructors may still compute. `pool_busy` guards it.
 inline Pool* pool = nullptr;
 inline std::atomic<bool> pool_busy{false};
+
+NABLA_COLD inline void start_pool() { pool = new (std::nothrow) Pool; }
 
 NABLA_COLD inline int default_thread_count() {
     const char* const text = std::getenv("NABLA_NUM_THREADS");
@@ -245,7 +240,7 @@ bool run_on_pool(const Job& job) {
     });
 #endif
     if (pool_busy.exchange(true)) return false;
-    if (!pool) pool = new (std::nothrow) Pool;
+    if (!pool) start_pool();
     const bool ran = pool != nullptr;
     if (ran) pool->run(job);
     pool_busy = false;

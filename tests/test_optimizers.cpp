@@ -154,6 +154,20 @@ TEST_CASE("every way to update a parameter writes in place, though the loss is s
     }
 }
 
+TEST_CASE("so many parameters that they are prefetched each take their own step, if they have a gradient") {
+    List<Var> parameters;
+    for (int i = 0; i < 300; ++i) parameters.push_back(Var::ones({i % 7}));
+    optim::SGD sgd(parameters, 1);
+    for (std::size_t i = 0; i < parameters.size(); ++i)
+        if (i % 3 != 0) (parameters[i] * i).sum().backward();
+    sgd.step();
+    sgd.zero_grad();
+    for (std::size_t i = 0; i < parameters.size(); ++i) {
+        CHECK_SAME(parameters[i], parameters[i].ones_like() - (i % 3 != 0 ? i : 0));
+        CHECK(!parameters[i].has_grad());
+    }
+}
+
 TEST_CASE("optimizers refuse bad settings") {
     const Var w = Var::ones({1});
     CHECK_ERROR(Error, optim::SGD({w}, 0.1, -1), "SGD", "momentum");

@@ -40,13 +40,6 @@ struct Preview {
     State state = State::Empty;
 };
 
-struct Annotations {
-    const char* name = "leaf"; ///< of the operation
-    Tensor label;              ///< the text that `Var::named` set
-    Preview value_preview;
-    Preview gradient_preview; ///< the sum of all gradients that reached the node and are not in its `grad`
-};
-
 /// A copy of a user's text, with a terminating zero.
 NABLA_LAZY Tensor copy_text(std::string_view text) {
     Tensor copy = uninitialized(text.size() + 1, DType::U8);

@@ -20,6 +20,7 @@ NABLA_LAZY void deposit(Schedule& pass) {
     for (std::size_t number = 0; number < pass.nodes.size(); ++number) {
         Tensor* const gradient = gradient_for(number);
         if (!gradient) continue;
+        if (ends_long_tape(*pass.nodes[0])) pass.prefetch_for_deposit(number);
         Node& node = *pass.nodes[number];
         *gradient = storable_in(*gradient, node);
         const Locked locked(node.lock);
@@ -28,10 +29,13 @@ NABLA_LAZY void deposit(Schedule& pass) {
     for (std::size_t number = 0; number < pass.nodes.size(); ++number) {
         Node& node = *pass.nodes[number];
         Tensor* const gradient = gradient_for(number);
-        if (!gradient && pass.visits.begin()[number].preview.state == Preview::State::Empty) continue;
+        const Preview& preview = pass.visits.begin()[number].preview; // only a node that is no target has one
+        if (!gradient && preview.state == Preview::State::Empty) continue;
         const Locked locked(node.lock);
-        node.gradient_preview.add(pass.visits.begin()[number].preview);
-        if (!gradient) continue;
+        if (!gradient) {
+            node.gradient_preview.add(preview);
+            continue;
+        }
         const AllocateFrom allocator(node.home);
         if (node.grad.defined()) {
             prepare_to_add(*gradient, node); // in case another thread came in between

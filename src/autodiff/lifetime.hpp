@@ -36,7 +36,7 @@ NABLA_LAZY void release_edges(Node* node, int count);
 NABLA_LAZY NABLA_NOINLINE void release(Node* node) {
     static NABLA_THREAD_LOCAL Node* dying = nullptr;
     static NABLA_THREAD_LOCAL bool is_emptying = false;
-    if ((node->references -= 1) > 0) return;
+    if (add_to_count(node->references, -1) > 0) return;
     if (node->recording) {
         {
             const Locked locked(node->recording->lock);
@@ -67,14 +67,14 @@ void release_edges(Node* node, int count) {
     node->closure.close();
 }
 
-inline void add_handle(Node* node) {
-    if ((node->handles += 1) == 1) node->references += 1;
+NABLA_NOINLINE inline void add_handle(Node* node) {
+    if (add_to_count(node->handles, 1) == 1) add_to_count(node->references, 1);
 }
 
 /// Once no Var points to a node, nobody can ask for its gradient or replace its rule, so only what the rule reads
 /// stays. A leaf's value goes too, unless `to_dot` shows it: the edges that need it have their own handles to it.
 NABLA_LAZY NABLA_NOINLINE void release_handle(Node* node) {
-    if ((node->handles -= 1) > 0) return;
+    if (add_to_count(node->handles, -1) > 0) return;
     {
         const Locked locked(node->lock);
         if (node->grad.defined()) node->gradient_preview.add(node->grad);

@@ -35,23 +35,30 @@ struct Edge {
     Node* target() const { return was_frozen ? nullptr : node; }
 };
 
-struct Node : Ownership, Annotations {
+/// What every walk reads stands in one cache line, from `Ownership::home` to `depth`.
+struct Node : Ownership {
     Node() = default;
 
-    const Primitive* primitive = nullptr; ///< null for a leaf
-    Tensor closure;                       ///< a rule that the user wrote (custom.hpp)
-
-    Tensor value; ///< a leaf's current value, or an operation's output if its rule reads that
-    Tensor grad;  ///< the sum of what `backward` has left here
-    Shape shape;  ///< these three describe the value and the gradient, even where neither is kept
-    DType dtype = DType::F32;
+    DType dtype = DType::F32; ///< with `device` and `shape`, it describes the value and the gradient, kept or not
     Device device;
     bool requires_grad = true;
     int edge_count = 0;
-    Index depth = 0; ///< the length of the longest path to a leaf
+    const Primitive* primitive = nullptr; ///< null for a leaf
+    Tensor value;                         ///< a leaf's current value, or an operation's output if its rule reads that
+    Tensor grad;                          ///< the sum of what `backward` has left here
+    Index depth = 0;                      ///< the length of the longest path to a leaf
+
+    Shape shape;
+    Tensor closure; ///< a rule that the user wrote (custom.hpp)
 #ifndef NABLA_NO_HEAP
     const Node* earlier = nullptr; ///< only for prefetch.hpp, since it may be gone
 #endif
+
+    // These are only for errors and for `to_dot`.
+    const char* name = "leaf"; ///< of the operation
+    Tensor label;              ///< the text that `Var::named` set
+    Preview value_preview;
+    Preview gradient_preview; ///< the sum of all gradients that reached the node and are not in its `grad`
 
     bool is_leaf() const { return !primitive; }
 

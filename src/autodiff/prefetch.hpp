@@ -9,6 +9,16 @@
 
 namespace nabla::detail {
 
+/// The cache line at this address, which need not exist.
+NABLA_INLINE void prefetch_line([[maybe_unused]] const void* address) {
+#if defined(__GNUC__) && !defined(NABLA_NO_HEAP)
+    __builtin_prefetch(address);
+#endif
+}
+
+/// What a walk reads of a node that it only passes, such as a leaf: all from `home` to the end of the shape.
+NABLA_INLINE void prefetch_outline(const Node& node) { prefetch_block(&node.home, 3 * alignment); }
+
 inline void prefetch_node(const Node* node) { prefetch_block(node, sizeof(Node) + 2 * sizeof(Edge)); }
 
 #ifdef NABLA_NO_HEAP

@@ -33,7 +33,7 @@ NABLA_LAZY void add_edge(Node& node, const Operand& input, bool is_read) {
     ++node.edge_count;
     if (input.tensor) edge.value = *input.tensor;
     if (input.node) {
-        input.node->references += 1;
+        add_to_count(input.node->references, 1);
         edge.was_frozen = !input.node->requires_grad;
         node.depth = std::max(node.depth, input.node->depth + 1);
     } else if (!input.tensor) {
@@ -66,8 +66,8 @@ NABLA_LAZY NABLA_NOINLINE Node* add_node(const Application& a) {
     const auto is_omitted = [](const Operand& x) { return x.tensor && !x.node && !x.tensor->defined(); };
     while (is_omitted(a.inputs.operands[shown - 1])) --shown;
     for (int i = 0; i < shown; ++i) add_edge(node, a.inputs.operands[i], rule_reads(a, i));
-    for (int i = shown; i < a.inputs.count; ++i) add_hidden_edge(node, a.inputs[i]);
-    for (int i = 1; i < primitive.outputs; ++i) add_hidden_edge(node, a.outputs[i]);
+    for (int i = shown; i < edges; ++i)
+        add_hidden_edge(node, i < a.inputs.count ? a.inputs[i] : a.outputs[i - a.inputs.count + 1]);
     if (a.attributes.size > 0) std::memcpy(node.attributes(), a.attributes.data, a.attributes.size);
 
     if (primitive.keep == Keep::Output || primitive.keep == Keep::Both) node.value = output;

@@ -40,7 +40,13 @@ public:
     void keep_shapes_of_constants() {
         bool has_constant = false;
         for (const Edge& edge : node_) has_constant |= is_constant(edge);
-        if (!frees_ || !has_constant) return;
+        if (frees_ && has_constant) replace_constants();
+    }
+
+private:
+    static bool is_constant(const Edge& edge) { return !edge.node && edge.kind == Edge::Kind::Input; }
+
+    NABLA_COLD void replace_constants() {
         const AllocateFrom allocator(node_.block.arena());
         const Locked locked(node_.lock);
         if (node_.running_rules > 1) return;
@@ -52,9 +58,6 @@ public:
         }
         keeps_shapes_ = true;
     }
-
-private:
-    static bool is_constant(const Edge& edge) { return !edge.node && edge.kind == Edge::Kind::Input; }
 
     Node& node_;
     bool frees_;

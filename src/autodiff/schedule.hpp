@@ -38,7 +38,7 @@ public:
         const bool is_long = ends_long_tape(*root);
         const auto enter = [&](Node* node) {
             if (!requires_grad(node) || !nodes.add(node)) return;
-            if (is_long) prefetch(earlier_node(*node));
+            if (is_long) prefetch_node(earlier_node(*node));
             stack.push_back(visits.size());
             visits.push_back({gradients.size()});
             for (int i = node->is_leaf() ? 1 : node->primitive->differentiable_outputs; i > 0; --i)
@@ -61,7 +61,7 @@ public:
             for (int i = 0; i < visit.next_edge; ++i) visit.leads_to_target |= wants(node.begin()[i].target());
             if (visit.leads_to_target && node.is_spent.load()) refuse_second_pass(node); // before more is freed
             if (goes_on && !node.is_leaf()) order.push_back(number);
-            if (is_long) prefetch(coming(stack, 8));
+            if (is_long && !node.is_leaf()) prefetch_nodes(stack);
             stack.pop_back();
         }
     }
@@ -80,25 +80,36 @@ public:
     /// Fetches what the next rules will read. It takes three stages, since each tells where the next one is: the node,
     /// the headers of its values, and their elements.
     NABLA_COLD void prefetch_for_rules() const {
-        prefetch(coming(order, 8));
+        prefetch_nodes(order);
         for (std::size_t distance = 2; distance <= 4; distance += 2) {
             Node* const node = coming(order, distance);
             if (!node || !node->lock.try_lock()) return; // another thread may be freeing the values
             const bool has_headers = distance == 2;
             prefetch_value(node->value, has_headers);
-            for (const Edge& edge : *node) {
-                prefetch_value(edge.value, has_headers);
-                if (!has_headers) prefetch(edge.node);
-            }
+            for (const Edge& edge : *node) prefetch_value(edge.value, has_headers);
             node->lock.unlock();
         }
     }
 
+    /// Fetches what `deposit` will read of a node a little after this one.
+    NABLA_COLD void prefetch_for_deposit(std::size_t number) {
+        number += 8;
+        if (number >= nodes.size() || !visits.begin()[number].is_target) return;
+        prefetch_outline(*nodes[number]);
+        prefetch_value(Access::own_value(*gradients_of(number)), false);
+    }
+
 private:
-    /// A node, and the entry that holds its number.
-    NABLA_NOINLINE void prefetch(const Node* node) const {
-        prefetch_node(node);
-        prefetch_block(nodes.first_slot(node), 1);
+    /// A node near the end of a list; and of a nearer one, the inputs and the entries that hold their numbers.
+    NABLA_COLD void prefetch_nodes(const List<std::size_t>& numbers) const {
+        prefetch_node(coming(numbers, 8));
+        Node* const node = coming(numbers, 4);
+        if (!node) return;
+        for (const Edge& edge : *node) {
+            if (!edge.node) continue;
+            prefetch_outline(*edge.node);
+            prefetch_line(nodes.first_slot(edge.node));
+        }
     }
 
     /// The node that stands so far from the end of a list, if any.

@@ -85,7 +85,7 @@ public:
     }
     Var(Var&& other) noexcept : value_(std::move(other.value_)), node_(std::exchange(other.node_, nullptr)) {}
     Var& operator=(const Var& other) & { return *this = Var(other); } // NOLINT(*-assign*)
-    Var& operator=(Var&& other) & noexcept {
+    NABLA_NOINLINE Var& operator=(Var&& other) & noexcept {
         Var previous(std::move(other));
         std::swap(value_, previous.value_);
         std::swap(node_, previous.node_);

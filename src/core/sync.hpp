@@ -18,6 +18,10 @@
 #include <pthread.h>
 #define NABLA_FORK
 #endif
+#if defined(__GLIBC__) && __has_include(<sys/single_threaded.h>)
+#include <sys/single_threaded.h>
+#define NABLA_COUNTS_THREADS
+#endif
 #endif
 
 namespace nabla::detail {
@@ -72,6 +76,16 @@ private:
     std::atomic<T> value_;
 };
 
+/// Whether the process is known to have no other thread. Then locks and counts need no atomic instructions, which take
+/// a quarter of the time of small operations. Only this thread could start another, so the answer cannot go stale.
+inline bool is_only_thread() {
+#ifdef NABLA_COUNTS_THREADS
+    return __libc_single_threaded != 0;
+#else
+    return false;
+#endif
+}
+
 /// Lets other threads run: for so long, or with 0 only those that are ready.
 NABLA_LAZY void pause_thread(int microseconds);
 
@@ -99,8 +113,13 @@ NABLA_COLD void wait_until(Condition condition) {
 /// It spins only for a moment, and then sleeps.
 class SpinLock {
 public:
-    bool try_lock() { return !held_.exchange(true, std::memory_order_acquire); }
-    void lock() {
+    bool try_lock() {
+        if (!is_only_thread()) return !held_.exchange(true, std::memory_order_acquire);
+        if (held_.load(std::memory_order_relaxed)) return false;
+        held_.store(true, std::memory_order_relaxed);
+        return true;
+    }
+    NABLA_NOINLINE void lock() {
         if (!try_lock()) wait_until([this] { return try_lock(); });
     }
     void unlock() { held_.store(false, std::memory_order_release); }
@@ -110,6 +129,18 @@ private:
 };
 
 #endif
+
+/// Adds to a count that threads may share, and gives the sum.
+inline int add_to_count(Atomic<int>& count, int step) {
+#ifndef NABLA_NO_THREADS
+    if (is_only_thread()) {
+        const int sum = count.load(std::memory_order_relaxed) + step;
+        count.store(sum, std::memory_order_relaxed);
+        return sum;
+    }
+#endif
+    return count += step;
+}
 
 class Locked : Pinned {
 public:
@@ -123,11 +154,17 @@ private:
 /// How many owners an object has, starting from one.
 class Owners {
 public:
-    void add() { count_ += 1; }
+#ifdef NABLA_COUNTS_THREADS
+    NABLA_NOINLINE // every copy of a tensor would otherwise hold both ways to count
+#endif
+        void
+        add() {
+        add_to_count(count_, 1);
+    }
     bool is_one() const { return count_.load() == 1; }
 
     /// True for the last owner. A sole owner has nobody to race with, and is spared the atomic write.
-    bool remove() { return is_one() || (count_ -= 1) == 0; }
+    bool remove() { return is_one() || add_to_count(count_, -1) == 0; }
 
 private:
     Atomic<int> count_{1};

@@ -165,7 +165,10 @@ public:
     }
 
     void zero_grad() {
-        for (const Var& parameter : parameters_) parameter.zero_grad();
+        for (std::size_t i = 0; i < parameters_.size(); ++i) {
+            prefetch_leaf(i);
+            parameters_[i].zero_grad();
+        }
     }
 
 protected:
@@ -195,6 +198,15 @@ protected:
 
     Node& leaf(std::size_t i) const { return *Access::node(parameters_[i]); }
 
+    /// Thousands of small parameters do not fit the caches, and a loop over them would wait for memory at each. So at
+    /// parameter i it fetches the node that is two `lead`s ahead. Gives false if there is none, or no need.
+    bool prefetch_leaf(std::size_t i) const {
+        if (is_compact || parameters_.size() < 256 || i + 2 * lead >= parameters_.size()) return false;
+        prefetch_line(&leaf(i + 2 * lead).value);
+        return true;
+    }
+    static constexpr std::size_t lead = 8;
+
     List<Var> parameters_;
     double lr_;
 };
@@ -210,10 +222,15 @@ public:
     void step() {
         const Call call("step");
         static_cast<void>(Team::most_workers()); // a bad NABLA_NUM_THREADS must not fail halfway
-        for (std::size_t i = 0; i < states_.size(); ++i) prepare(leaf(i), states_[i]);
-        for (std::size_t i = 0; i < states_.size(); ++i)
+        for (std::size_t i = 0; i < states_.size(); ++i) {
+            prefetch_tensors(i, false);
+            prepare(leaf(i), states_[i]);
+        }
+        for (std::size_t i = 0; i < states_.size(); ++i) {
+            prefetch_tensors(i, true);
             if (const Node& node = leaf(i); node.grad.defined())
                 update_elements(method_, node.value, node.grad, states_[i].arrays, lr_, ++states_[i].steps);
+        }
     }
 
     /// Adam's momentum is `beta1`.
@@ -285,6 +302,25 @@ private:
 
     static Message key(std::size_t parameter, const char* name) {
         return Message().add("state.", parameter, ".", name);
+    }
+
+    /// For the parameter that is one `lead` after i, fetches the first line of each header, and perhaps the elements.
+    /// Those mostly stand right behind the header.
+    void prefetch_tensors(std::size_t i, bool with_elements) const {
+        if (!prefetch_leaf(i)) return;
+        const Node& node = leaf(i + lead);
+        if (!node.grad.defined()) return;
+        if (with_elements) prefetch_block(&leaf(i + 2 * lead).shape, sizeof(Shape));
+        const auto fetch = [&](const Tensor& x) {
+            if (!x.defined()) return;
+            prefetch_line(&body(x));
+            if (with_elements) prefetch_block(&body(x) + 1, to_size(node.shape.numel() * size_of(node.dtype)));
+        };
+        fetch(node.value);
+        for (const Tensor& array : states_[i + lead].arrays) fetch(array);
+        if (!with_elements) return;
+        fetch(node.grad);
+        prefetch_line(&body(node.value).strides); // the count of the elements stands just before these
     }
 
     /// Makes all that the update writes private and contiguous, without changing a value.

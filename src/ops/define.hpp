@@ -195,8 +195,9 @@ NABLA_INLINE Several<X, Count> results_here(const Primitive& primitive, Bytes at
         Application a{primitive, attributes, inputs, first_of(values), name};
         apply_to_vars(a, first_of(results));
         if constexpr (Count > 1) {
+            if (!a.node || primitive.differentiable_outputs == 1) return results;
             const Var operation = results[0]; // holds the node while its outputs get nodes of their own
-            for (int i = 0; a.node && primitive.differentiable_outputs > 1 && i < primitive.differentiable_outputs; ++i)
+            for (int i = 0; i < primitive.differentiable_outputs; ++i)
                 results[to_size(i)] = select_output(*a.node, i, value_of(results[to_size(i)]));
         }
     } else {

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "../../core/parallel.hpp"
-#include "../simd/dispatch.hpp"
+#include "../reduce/row_sums.hpp"
+#include "lookahead.hpp"
 
 namespace nabla::detail {
 
@@ -61,8 +62,10 @@ struct AdamKernel {
         const V eps = rates.eps, decay = rates.weight_decay;
         const V kept = rates.decoupled ? 1 - rates.lr * rates.weight_decay : 1;
         const bool adds_decay = !rates.decoupled && rates.weight_decay != 0;
+        const Lookahead<V> ahead(end - begin);
         for_vectors<V>(end - begin, [&](Index position, auto span) NABLA_INLINE_LAMBDA {
             const Index i = begin + position;
+            ahead.fetch(arrays.parameters + i, arrays.gradients + i, arrays.means + i, arrays.mean_squares + i);
             const V parameter = span.load(arrays.parameters + i);
             V gradient = span.load(arrays.gradients + i);
             if (adds_decay) gradient = V::fma(decay, parameter, gradient);
@@ -78,8 +81,8 @@ struct AdamKernel {
 
 template <class T>
 void adam_update(const AdamArrays<T>& arrays, Index count, const AdamRates& rates, const AdamCorrections& corrections) {
-    parallel_ranges(count, 4,
-                    [&](Index begin, Index end) { simd_call<AdamKernel, T>(arrays, rates, corrections, begin, end); });
+    parallel_ranges(
+        count, 4, [&](Index begin, Index end) { costly_call<AdamKernel, T>(arrays, rates, corrections, begin, end); });
 }
 
 } // namespace NABLA_ISA

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "../../core/parallel.hpp"
-#include "../simd/dispatch.hpp"
+#include "lookahead.hpp"
 
 namespace nabla::detail {
 
@@ -35,8 +35,10 @@ struct RmspropKernel {
         const V decay = rates.weight_decay, momentum = rates.momentum;
         // Averages are kept from decaying to subnormal numbers, as in adam.hpp.
         const V smallest = std::numeric_limits<T>::min() * 1024, smallest_square = rates.eps >= 1e-9 ? smallest : 0;
+        const Lookahead<V> ahead(end - begin);
         for_vectors<V>(end - begin, [&](Index position, auto span) NABLA_INLINE_LAMBDA {
             const Index i = begin + position;
+            ahead.fetch(arrays.parameters + i, arrays.gradients + i, arrays.mean_squares + i);
             const V parameter = span.load(arrays.parameters + i);
             V gradient = span.load(arrays.gradients + i);
             if (rates.weight_decay != 0) gradient = V::fma(decay, parameter, gradient);

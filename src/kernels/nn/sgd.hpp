@@ -3,7 +3,7 @@
 #pragma once
 
 #include "../../core/parallel.hpp"
-#include "../simd/dispatch.hpp"
+#include "lookahead.hpp"
 
 namespace nabla::detail {
 
@@ -23,11 +23,14 @@ struct SgdKernel {
         const V rate = -rates.lr, momentum = rates.momentum, share = 1 - rates.dampening, decay = rates.weight_decay;
         // Where the gradient stays zero the velocity decays to subnormal numbers, on which processors crawl.
         const V smallest = std::numeric_limits<T>::min() * 1024;
+        const Lookahead<V> ahead(count);
         for_vectors<V>(count, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+            ahead.fetch(parameters + i, gradients + i);
             const V parameter = span.load(parameters + i);
             V direction = span.load(gradients + i);
             if (rates.weight_decay != 0) direction = V::fma(decay, parameter, direction);
             if (velocities) {
+                ahead.fetch(velocities + i);
                 const V velocity = V::fma(momentum, span.load(velocities + i), share * direction);
                 span.store(velocities + i, V::select(velocity.abs() < smallest, 0, velocity));
                 direction = rates.nesterov ? V::fma(momentum, velocity, direction) : velocity;

@@ -124,6 +124,36 @@ TEST_CASE("cross_entropy gives PyTorch's values") {
     CHECK_ERROR(DTypeError, nn::cross_entropy(logits, tensor({0, 0.5})), "cross_entropy", "whole");
 }
 
+TEST_CASE("a gradient takes over the memory of an input that nobody else sees, and only then") {
+    Random random(3);
+    const Tensor start = random.normal({37, 53}), weights = random.normal({53, 53}),
+                 labels = Tensor::arange(0, 37, I64);
+    for (int rule = 0; rule < 3; ++rule) {
+        CAPTURE(rule);
+        Tensor expected[2];
+        for (const int way : {0, 1, 2}) { // the graph is retained, the input is held, or neither
+            const Var x = Var::leaf(start), w = Var::leaf(weights);
+            const float *input_at = nullptr, *gradient_at = nullptr;
+            Var input = custom_op("watch", {x}, start * 2, [&](const Var& upstream, const List<Var>&, const Var&) {
+                gradient_at = upstream.data();
+                return upstream;
+            });
+            input = input + 1; // the rule above keeps its output, and this one does not
+            input_at = input.data();
+            const Var loss = rule == 0   ? nn::linear(input, w).square().sum()
+                             : rule == 1 ? nn::cross_entropy(input, labels)
+                                         : nn::mse_loss(input, start);
+            if (way != 1) input = Var();
+            loss.backward(way == 0);
+            CHECK((gradient_at == input_at) == (way == 2));
+            if (way == 1) CHECK_SAME(input, start * 2 + 1);
+            if (way == 0) expected[0] = x.grad(), expected[1] = w.grad();
+            CHECK_SAME(x.grad(), expected[0]);
+            if (rule == 0) CHECK_SAME(w.grad(), expected[1]);
+        }
+    }
+}
+
 TEST_CASE("Adam takes PyTorch's steps") {
     for (const DType dtype : {F32, F64}) {
         const Tensor start = tensor({1, -2, 0.5}, dtype);

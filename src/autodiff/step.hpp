@@ -62,6 +62,17 @@ public:
         return handle_to(node.value, graph == Graph::Extend && node.value.defined() ? &node : nullptr);
     }
 
+    /// `input`, for a rule that will not ask for it again. If the tape is about to free the value, it lets go now, so
+    /// that a gradient can take over the memory.
+    NABLA_LAZY NABLA_NOINLINE Var take_input(int i) {
+        Var result = input(i);
+        const Locked locked(node.lock);
+        const bool is_last_use = graph == Graph::Free && node.running_rules == 1;
+        // A constant must still tell `to_dot` its shape, and a shader may not write where it reads.
+        if (is_last_use && edge(i).node && node.device.is_cpu()) node.begin()[i].value.close();
+        return result;
+    }
+
     /// One of the primitive's constant inputs, or of its further outputs. They are always kept.
     const Tensor& constant_input(int i) const { return edge(i).value; }
     const Tensor& saved_output(int i) const {

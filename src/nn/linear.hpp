@@ -39,6 +39,7 @@ NABLA_LAZY NABLA_NOINLINE void multiply_plain(const Tensor& a, bool transpose_a,
 struct FullyConnectedBackward : Fused<3> {
     static constexpr const char* name = "linear_backward";
     static constexpr int optional_inputs = 2;
+    static constexpr int reusable_inputs = 1 << 1; ///< `x` has been read when its gradient is written
     static constexpr int outputs = 3;
     struct Attributes {
         bool of_x, of_weights, of_bias;
@@ -106,7 +107,7 @@ struct FullyConnected : Bilinear<3> {
 
     NABLA_LAZY static void gradient(Attributes, Step& step) {
         step.give_each(apply<FullyConnectedBackward>({step.needs(0), step.needs(1), step.needs(2)}, step.upstream,
-                                                     step.input(0), step.input(1)));
+                                                     step.take_input(0), step.input(1)));
     }
 };
 NABLA_PRIMITIVE(FullyConnected);

@@ -95,6 +95,7 @@ void for_labelled_rows(const Tensor& logits, const Tensor& labels, const Tensor&
 struct CrossEntropyBackward : Fused<5> {
     static constexpr const char* name = "cross_entropy_backward";
     static constexpr int constant_inputs = 3;
+    static constexpr int reusable_inputs = 1 << 1; ///< the logits, which are often the largest tensor of a step
 
     NABLA_LAZY static Spec infer(Attributes, const Tensor&, const Tensor& logits, const Tensor&, const Tensor&,
                                  const Tensor&) {
@@ -154,7 +155,7 @@ struct CrossEntropy : Nonlinear<3, Keep::Inputs> {
                                           const Tensor& loss, const Tensor&);
 
     NABLA_LAZY static Var gradient(Attributes, Step& step) {
-        return apply<CrossEntropyBackward>({}, step.upstream, step.input(0), step.constant_input(1),
+        return apply<CrossEntropyBackward>({}, step.upstream, step.take_input(0), step.constant_input(1),
                                            step.constant_input(2), step.saved_output(1));
     }
 };
@@ -205,7 +206,8 @@ struct MeanSquaredError : Nonlinear<2, Keep::Inputs> {
     NABLA_LAZY static bool eval_on_device(Attributes, const Tensor& x, const Tensor& targets, const Tensor& loss);
 
     NABLA_LAZY static void gradient(Attributes, Step& step) {
-        Var errors = step.input(0).dtype(step.output_dtype()) - step.input(1).dtype(step.output_dtype());
+        Var errors = step.take_input(0).dtype(step.output_dtype());
+        errors = std::move(errors) - step.input(1).dtype(step.output_dtype());
         const double factor = 2 / static_cast<double>(shape_of(errors).numel());
         errors = std::move(errors) * (std::move(step.upstream) * factor);
         if (step.needs(1)) step.give(1, -errors);

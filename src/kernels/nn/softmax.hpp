@@ -179,7 +179,7 @@ struct CrossEntropyKernel {
     }
 };
 
-/// dx = scale * (softmax - one_hot)
+/// dx = scale * (softmax - one_hot). It may be written over the logits.
 struct CrossEntropyBackwardKernel {
     template <class V, class T>
     NABLA_INLINE static void run(LabelledRows<T> rows, T scale, T* gradients, Index begin, Index end) {
@@ -192,13 +192,14 @@ struct CrossEntropyBackwardKernel {
             }
             const T largest = rows.normalizers[row].first, others = rows.normalizers[row].second;
             const T factor = scale / (1 + others);
+            const Index label = rows.labels[row];
+            const bool is_largest = x[label] == largest;
             for_vectors_compactly<V>(rows.classes, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
                 span.store(dx + i, vec::exp_of_negative(span.padded(span.load(x + i) - largest, 0)) * factor);
             });
             // The probability of the largest may be so close to 1 that subtracting 1 would leave nothing.
-            const Index label = rows.labels[row];
             const T choices[] = {dx[label] - scale, 0 - others * factor}; // a branch would often be mispredicted
-            dx[label] = choices[x[label] == largest];
+            dx[label] = choices[is_largest];
         }
     }
 };

@@ -94,7 +94,6 @@ struct AttentionBackward : Fused<7> {
         for (int i = 0; i < 3; ++i) {
             if (!a.wants[i]) continue;
             sums[i] = i > 0 && parts > 1 ? uninitialized({parts, shape_of(*results[i]).numel()}, dtype) : *results[i];
-            std::memset(elements<char>(sums[i]), 0, to_size(shape_of(sums[i]).numel() * size_of(dtype)));
         }
         const Tensor rows = body(upstream).strides[-1] == 1 ? cast(upstream, dtype) : copy_of(upstream, dtype);
         AttentionInputs{q, k, v, mask}.with_kernel(a, output, normalizers, [&](const auto& kernel, auto type) {

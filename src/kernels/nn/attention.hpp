@@ -22,7 +22,7 @@ struct NABLA_TAG StackedMatrices {
     }
 };
 
-/// Contiguous, and zero at first; null for those that nobody wants. Those of the keys and values come in `parts`
+/// Contiguous; null for those that nobody wants. Those of the keys and values come in `parts`
 /// copies, to be added up, so that several threads can work on one item.
 template <class T>
 struct AttentionGradients {
@@ -57,6 +57,9 @@ public:
         run_tasks(to.parts * batch.numel(), 3 * divide_up(blocks, to.parts), true,
                   [&](Index task, const Scratch& scratch) {
                       const Index item = task % batch.numel();
+                      // Cleared by the task that adds to them, so they are in its cache.
+                      if (to.k) std::fill_n(to.k + task * keys() * depth(), keys() * depth(), T{0});
+                      if (to.v) std::fill_n(to.v + task * keys() * width(), keys() * width(), T{0});
                       for (Index number = task / batch.numel(); number < blocks; number += to.parts) {
                           const QueryBlock block = block_of(item, number);
                           backward_block(block, upstream.at(item, batch).block(block.first, 0, block.q.rows, width()),
@@ -202,6 +205,7 @@ private:
     void backward_block(const QueryBlock& block, const MatrixView<const T>& upstream, Index copy,
                         const AttentionGradients<T>& to, const Scratch& scratch) const {
         const Index rows = block.q.rows, at = block.item * queries() + block.first;
+        if (to.q) std::fill_n(to.q + at * depth(), rows * depth(), T{0});
         FinishedSoftmax<T> softmax{};
         LeadingKeys<T> leaders{};
         simd_call<RecallSoftmaxKernel, T>(static_cast<const Pair<T>*>(normalizers + at),

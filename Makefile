@@ -210,6 +210,6 @@ $(BUILD)/examples/fashion: private LDLIBS += -lz
 $(BUILD)/docs/%: $(BUILD)/docs/%.cpp $(LIBRARY) $(DEPS)
 	$(call compile,-O0) -Wno-unused $(if $(shell grep 'define NABLA_' $<),,$(WITH_LIBRARY)) $< $(LDFLAGS) -o $@
 
--include bench/bench.mk bench/neon.mk tools/install.mk examples/embedded/embedded.mk examples/mpi/mpi.mk
+-include bench/bench.mk bench/growth.mk bench/neon.mk tools/install.mk examples/embedded/embedded.mk examples/mpi/mpi.mk
 -include tests/portability/portability.mk tests/soak/soak.mk tests/fuzz/fuzz.mk
 -include $(wildcard $(addprefix $(BUILD)/,*.d demo/*.d tests/*.d tests/vulkan/*.d tests/programs/*.d examples/*.d))

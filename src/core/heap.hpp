@@ -61,15 +61,14 @@ public:
     /// With the lock held. Null if the cache has no such block.
     NABLA_INLINE void* take(std::size_t bytes) {
         if (returned_.load()) collect_returned();
-        if (bytes > largest_small) return take_large(bytes);
-        const SizeClass size = size_class(bytes);
-        Freed* const block = small_[size.number];
-        if (!block) return nullptr;
-        small_[size.number] = block->next;
-        small_cached_ -= size.bytes;
-        if (small_cached_.load() > 1 << 20) prefetch_block(block->next, size.bytes); // it may have lain there for long
-        count_taken(size.bytes);
-        mark_usable(block, bytes, size.bytes);
+        return bytes > largest_small ? take_large(bytes) : take_small(bytes);
+    }
+
+    /// The quick way to most blocks, for the owner and without the lock. Null if `take` is needed.
+    NABLA_INLINE void* take_if_ready(std::size_t bytes) {
+        if (!try_lock()) return nullptr;
+        void* const block = take_small(bytes);
+        unlock();
         return block;
     }
 
@@ -79,7 +78,7 @@ public:
         const SizeClass size = size_class(bytes);
         void* const block = take_from_system(size.bytes);
         if (!block) return;
-        keep(block, size);
+        keep_small(block, size);
         fresh_bytes_ += size.bytes;
         ++small_blocks_;
     }
@@ -93,18 +92,13 @@ public:
 
     /// Any thread may call this, without the lock. Only the owner goes on to empty the cache, since another thread may
     /// be a real-time one.
-    void give_back(void* block, std::size_t bytes, bool is_owner) {
-        const SizeClass size = size_of(block, bytes);
-        if (is_owner && try_lock()) {
-            const std::size_t unused = cached();
-            keep(block, size);
-            count_live(-static_cast<std::ptrdiff_t>(size.bytes));
-            if (unused + size.bytes > always_kept_bytes) review_cache(unused);
-            else idle_frees_ = 0;
-            unlock();
-        } else {
-            stack_up(block, bytes, size.bytes);
-        }
+    NABLA_INLINE void give_back(void* block, std::size_t bytes, bool is_owner) {
+        if (!is_owner || !try_lock()) return stack_up(block, bytes);
+        if (bytes > largest_small) return give_back_large(block);
+        const SizeClass size = size_class(bytes);
+        const std::size_t unused = cached();
+        keep_small(block, size);
+        finish_giving_back(size.bytes, unused);
     }
 
     void release_if_excessive() {
@@ -140,8 +134,8 @@ private:
     /// Every multiple of 64 up to 1 KiB, then eight sizes for each doubling: at most an eighth is wasted.
     static SizeClass size_class(std::size_t bytes) {
         const std::size_t last_line = (bytes - 1) / alignment;
-        std::size_t shift = 0;
-        while ((last_line >> shift) >= 16) ++shift;
+        if (last_line < 16) return {last_line, (last_line + 1) * alignment};
+        const std::size_t shift = floor_log2(last_line) - 3;
         return {8 * shift + (last_line >> shift), (((last_line >> shift) + 1) << shift) * alignment};
     }
 
@@ -153,13 +147,27 @@ private:
     /// Small changes are gathered first, or all threads would compete for the shared count at every block.
     void count_live(std::ptrdiff_t change) {
         std::ptrdiff_t unshared = unshared_live() + change;
-        if (std::abs(unshared) > std::ptrdiff_t{largest_small}) *shared_live_ += std::exchange(unshared, 0);
+        if (static_cast<std::size_t>(unshared) + largest_small > 2 * largest_small) // beyond it, in either direction
+            *shared_live_ += std::exchange(unshared, 0);
         unshared_live_.store(unshared);
     }
 
     void count_taken(std::size_t size) {
         count_live(static_cast<std::ptrdiff_t>(size));
         peak_.store(std::max(peak_.load(), shared_live_->load() + unshared_live()));
+    }
+
+    NABLA_INLINE void* take_small(std::size_t bytes) {
+        const SizeClass size = size_class(bytes);
+        Freed* const block = small_[size.number];
+        if (!block) return nullptr;
+        small_[size.number] = block->next;
+        const std::size_t unused = small_cached_.load() - size.bytes;
+        small_cached_.store(unused);
+        count_taken(size.bytes);
+        if (unused > 1 << 20) prefetch_block(block->next, size.bytes); // it may have lain there for long
+        mark_usable(block, bytes, size.bytes);
+        return block;
     }
 
     NABLA_NOINLINE void* take_large(std::size_t bytes) {
@@ -172,8 +180,21 @@ private:
         return block;
     }
 
-    void keep(void* block, SizeClass size) {
-        if (size.bytes > largest_small) return slabs_.give_back(block);
+    NABLA_NOINLINE void give_back_large(void* block) {
+        const std::size_t size = Slabs::size_of(block), unused = cached();
+        slabs_.give_back(block);
+        finish_giving_back(size, unused);
+    }
+
+    /// Counts the block and unlocks. `unused` is what the cache held without it.
+    NABLA_INLINE void finish_giving_back(std::size_t size, std::size_t unused) {
+        count_live(-static_cast<std::ptrdiff_t>(size));
+        if (unused + size > always_kept_bytes) return review_cache_and_unlock(unused);
+        idle_frees_ = 0;
+        unlock();
+    }
+
+    void keep_small(void* block, SizeClass size) {
         mark_usable(block, sizeof(Freed), size.bytes);
         small_[size.number] = new (block) Freed{small_[size.number], size.bytes};
         small_cached_ += size.bytes;
@@ -187,11 +208,12 @@ private:
     /// Empties a cache that is excessive, or that has been idle for long. Freed blocks are the clock. Dropping a tape
     /// and building the next frees a few for each small block, so those are allowed on top. A step may also have a long
     /// stretch of small work, so the wait grows each time that it runs out.
-    NABLA_COLD void review_cache(std::size_t unused) {
+    NABLA_COLD void review_cache_and_unlock(std::size_t unused) {
         idle_frees_ = is_idle(unused) ? idle_frees_ + 1 : 0;
         const bool has_waited = idle_frees_ > (std::size_t{10'000} << (2 * idle_releases_)) + 4 * small_blocks_;
         if (has_waited && idle_releases_ < 5) ++idle_releases_;
         if (has_waited || is_excessive(cached(), peak())) empty_cache();
+        unlock();
     }
 
     NABLA_COLD void empty_cache() {
@@ -203,7 +225,8 @@ private:
         small_cached_.store(0);
     }
 
-    NABLA_NOINLINE void stack_up(void* block, std::size_t bytes, std::size_t size) {
+    NABLA_NOINLINE void stack_up(void* block, std::size_t bytes) {
+        const std::size_t size = size_of(block, bytes).bytes;
         *shared_live_ -= static_cast<std::ptrdiff_t>(size);
         returned_bytes_ += size;
         mark_usable(block, sizeof(Freed), std::max(bytes, sizeof(Freed)));
@@ -217,7 +240,8 @@ private:
             Freed* const block = std::exchange(next, next->next);
             const SizeClass size = size_of(block, block->bytes);
             returned_bytes_ -= size.bytes;
-            keep(block, size);
+            if (size.bytes > largest_small) slabs_.give_back(block);
+            else keep_small(block, size);
         }
     }
 

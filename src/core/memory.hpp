@@ -20,6 +20,12 @@ public:
         return origin;
     }
 
+    static Origin of(Heap* heap) {
+        Origin origin;
+        origin.address_ = reinterpret_cast<std::uintptr_t>(heap) + heap_mark;
+        return origin;
+    }
+
     Arena* arena() const { return address_ & heap_mark ? nullptr : reinterpret_cast<Arena*>(address_); }
     Heap* heap() const { return address_ & heap_mark ? reinterpret_cast<Heap*>(address_ - heap_mark) : nullptr; }
 
@@ -62,6 +68,10 @@ private:
         : data_(data), bytes_(bytes), origin_(origin), give_back_(give_back<>) {}
 
     NABLA_LAZY NABLA_NOINLINE static Block take(Index count, Index element_size);
+    NABLA_LAZY NABLA_INLINE static Block take_any(Index count, Index element_size);
+    NABLA_LAZY NABLA_COLD static Block take_out_of_line(Index count, Index element_size) {
+        return take_any(count, element_size);
+    }
     NABLA_LAZY static void give_back(Origin origin, void* data, std::size_t bytes);
 
     void* data_ = nullptr;
@@ -71,16 +81,32 @@ private:
 };
 
 template <class>
-Block Block::take(Index count, Index element_size) {
+Block Block::take_any(Index count, Index element_size) {
     if (count == 0) return {nullptr, 0, Origin::current()};
     if (count < 0 || count > max_block_bytes || count * element_size > max_block_bytes)
         fail<MemoryError>("cannot allocate ", count, " elements of ", element_size, " bytes");
     const std::size_t bytes = to_size(count * element_size);
-#ifdef NABLA_BEFORE_ALLOCATION // the name of a function, with which tests/soak makes memory run out here
-    NABLA_BEFORE_ALLOCATION();
-#endif
     void* const data = current_arena ? current_arena->take(bytes) : take_from_heap(bytes);
     return {data, bytes, Origin::current()};
+}
+
+template <class>
+Block Block::take(Index count, Index element_size) {
+#ifdef NABLA_BEFORE_ALLOCATION // the name of a function, with which tests/soak makes memory run out here
+    if (count > 0) NABLA_BEFORE_ALLOCATION();
+#endif
+#ifdef NABLA_NO_HEAP
+    return take_any(count, element_size);
+#else
+    // Most blocks are small and lie ready in this thread's heap. They are spared what all the other cases need.
+    constexpr Index most = Heap::largest_small;
+    Heap* const heap = current_heap;
+    if (count > 0 && count <= most && count * element_size <= most && heap && !current_arena) {
+        const std::size_t bytes = to_size(count * element_size);
+        if (void* const data = heap->take_if_ready(bytes)) return {data, bytes, Origin::of(heap)};
+    }
+    return take_out_of_line(count, element_size);
+#endif
 }
 NABLA_COMPILED_ONCE(Block Block::take(Index, Index));
 

@@ -6,6 +6,17 @@
 
 namespace nabla::detail {
 
+/// Of a number above zero.
+inline std::size_t floor_log2(std::size_t number) {
+#ifdef __GNUC__
+    return static_cast<std::size_t>(63 ^ __builtin_clzll(number));
+#else
+    std::size_t log2 = 0;
+    while (number >>= 1) ++log2;
+    return log2;
+#endif
+}
+
 /// `Self` derives from this.
 template <class Self>
 struct SlabRun {
@@ -77,15 +88,7 @@ public:
     }
 
 private:
-    static std::size_t size_class(std::size_t bytes) {
-#ifdef __GNUC__
-        return static_cast<std::size_t>(63 - __builtin_clzll(bytes | 1));
-#else
-        std::size_t log2 = 0;
-        while (bytes >>= 1) ++log2;
-        return log2;
-#endif
-    }
+    static std::size_t size_class(std::size_t bytes) { return floor_log2(bytes | 1); }
 
     R* lists_[8 * sizeof(std::size_t)] = {};
 };

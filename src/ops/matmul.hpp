@@ -261,10 +261,17 @@ private:
 };
 NABLA_PRIMITIVE(Matmul);
 
+/// Small products are compared with a BLAS, whose calls cost next to nothing.
+NABLA_LAZY NABLA_NOINLINE Tensor matmul_of_tensors(const Tensor& a, const Tensor& b) {
+    return is_plain_call(a, b) ? apply_plainly<Matmul>(a, b) : apply<Matmul>({}, a, b);
+}
+NABLA_COMPILED_ONCE(Tensor matmul_of_tensors(const Tensor&, const Tensor&));
+
 template <class Self>
 template <class Other>
 Joint<Self, Other> LinearAlgebra<Self>::matmul(const Other& other) const {
-    return apply<Matmul>({}, self(), other);
+    if constexpr (has_vectors && !is_var<Joint<Self, Other>>) return matmul_of_tensors(self(), other);
+    else return apply<Matmul>({}, self(), other);
 }
 
 template <class Self>

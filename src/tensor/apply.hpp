@@ -107,4 +107,20 @@ NABLA_LAZY NABLA_NOINLINE void apply(Application& a) {
 }
 NABLA_COMPILED_ONCE(void apply(Application&));
 
+/// Whether `apply` would only check these inputs, allocate and compute: they are on the CPU, and no tracer listens.
+inline bool is_plain_call(const Tensor& a, const Tensor& b) { return !Tracer::current && common_device(a, b).is_cpu(); }
+
+/// What is left of `apply` in that case, for a primitive P with no attributes and one new output. It saves a third of
+/// the cost of a call, but is compiled again for each P.
+template <class P>
+NABLA_INLINE Tensor apply_plainly(const Tensor& a, const Tensor& b) {
+    Call call(P::name);
+    call.check(a);
+    call.check(b);
+    const Spec spec = P::infer({}, a, b);
+    Tensor output = uninitialized(spec.shape, spec.dtype);
+    P::eval({}, a, b, output);
+    return output;
+}
+
 } // namespace nabla::detail

@@ -127,20 +127,30 @@ NABLA_LAZY NABLA_NOINLINE void multiply_batch(const ProductKernels& kernels, Pro
     }
 }
 
+/// For a small b whose rows are not contiguous.
+NABLA_LAZY NABLA_NOINLINE void pack_and_multiply(const ProductKernels& kernels, UntypedProduct product) {
+    const Index lanes = kernels.tiles.tiling.width, stride = (product.b.columns + lanes - 1) & -lanes;
+    const UntypedWorkspace rows(product.depth() * stride, kernels.element_size);
+    product.b = kernels.pack(product.b, stride, rows.data());
+    multiply_tiles(kernels.tiles, product, not_packed);
+}
+
 /// Planning would cost a small product more than it could save, so that goes straight to a kernel.
 NABLA_LAZY NABLA_NOINLINE void multiply_single(const ProductKernels& kernels, const UntypedProduct& product) {
     const MatrixView<const Untyped>&a = product.a, &b = product.b;
     const Index rows = a.rows, depth = a.columns, columns = b.columns;
-    if (product.c.column_stride == 1 && std::min(depth, columns) > 0 && rows <= 128) {
-        if (kernels.dots && a.column_stride == 1 && b.row_stride == 1 && depth <= 256) {
+    const auto is_at_most = [](Index extent, Index most) { return extent > 0 && extent <= most; };
+    if (product.c.column_stride == 1 && rows <= 128 && is_at_most(depth, 256) && is_at_most(columns, 256)) {
+        const bool is_small = columns > 1 && depth <= 64 && std::max<Index>(rows, 64) * depth * columns <= 64 * 64 * 64;
+        if (is_small && b.column_stride == 1) return multiply_tiles(kernels.tiles, product, not_packed);
+        if (kernels.dots && a.column_stride == 1 && b.row_stride == 1) {
             if (columns == 1) return kernels.dots(&product);
-            if (rows == 1 && columns <= 128) {
+            if (rows == 1) {
                 const UntypedProduct transposed = product.transposed();
                 return kernels.dots(&transposed);
             }
+            if (is_small && std::min(rows, columns) >= 8) return pack_and_multiply(kernels, product);
         }
-        if (columns > 1 && b.column_stride == 1 && rows <= 64 && std::max(depth, columns) <= 64)
-            return multiply_tiles(kernels.tiles, product, not_packed);
     }
     ProductBatch single{product};
     multiply_batch(kernels, single);

@@ -6,36 +6,53 @@
 
 namespace nabla::detail::NABLA_ISA {
 
+#ifdef NABLA_DISPATCH_WIDE
+inline constexpr bool has_two_widths = true;
+#else
+inline constexpr bool has_two_widths = false;
+#endif
+
 /// Each element of c is a dot product. The rows of `a` and the columns of b are contiguous; c has any strides.
 struct MultiplyDots {
     /// Tasks start at multiples of this, so that the cut does not decide which code sums a row.
     static constexpr int rows = 8;
 
+    /// Three columns at once share the loads of `a`. To keep programs small, F64 leaves that to AVX2 where it has both.
     template <class V>
+    static constexpr bool joins_columns = V::width > 1 && (V::width != 8 || sizeof(V) < 64 || !has_two_widths);
+
+    template <class V, class T = typename V::Element>
     NABLA_INLINE static void run(const UntypedProduct* product) {
-        const Index columns = product->c.columns;
-        Index row = 0;
-        for (; row + rows <= product->c.rows; row += rows) {
-            Index column = 0;
-            // Three columns at once share the loads of `a`, but leave registers for only half of the rows.
-            if constexpr (V::width > 1)
-                for (; column + 3 <= columns; column += 3)
-                    for (Index i = row; i < row + rows; i += rows / 2) dots<V, rows / 2, 3, 1>(*product, i, column);
-            for (; column < columns; ++column) dots<V, rows, 1, 1>(*product, row, column);
+        for (Index row = 0, height = 0; row < product->c.rows; row += height) {
+            height = std::min<Index>(rows, product->c.rows - row);
+            if (height == 2) height = 1;
+            for (Index column = 0, width = 0; column < product->c.columns; column += width) {
+                width = joins_columns<V> && height == rows && product->c.columns - column >= 3 ? 3 : 1;
+                const Index piece = width > 1 ? rows / 2 : height; // three columns leave registers for half of the rows
+                Index i = row;
+                do {
+                    T totals[to_size(round_up(rows / 2 * 3, V::width))];
+                    if (height == 1) dots<V, 1, 1, 4>(*product, i, 1, column, totals);
+                    else if (width == 1) dots<V, rows, 1, 1>(*product, i, height, column, totals);
+                    else dots<V, rows / 2, 3, 1>(*product, i, rows / 2, column, totals);
+                    for (Index j = 0; j < width; ++j) store<V>(*product, i, piece, column + j, totals + j * piece);
+                } while (joins_columns<V> && (i += piece) < row + height);
+            }
         }
-        for (; row < product->c.rows; ++row)
-            for (Index column = 0; column < columns; ++column) dots<V, 1, 1, 4>(*product, row, column);
     }
 
 private:
     /// `Rows` rows against `Columns` columns. Each addition to a lone sum would wait for the one before, so that is
-    /// split into `Chains` independent sums.
-    template <class V, int Rows, int Columns, int Chains, class T = typename V::Element>
-    NABLA_INLINE static void dots(const UntypedProduct& product, Index row, Index column) {
+    /// split into `Chains` independent sums. The last of `height` rows stands in for the missing ones. The totals
+    /// come column by column.
+    template <class V, int Rows, int Columns, int Chains, class T>
+    NABLA_INLINE static void dots(const UntypedProduct& product, Index row, Index height, Index column, T* totals) {
         row = opaque(row); // or else GCC keeps running addresses for each row, in far more code
         column = opaque(column);
-        const T *const a = &typed<T>(product.a)(row, 0), *const b = &typed<T>(product.b)(0, column);
-        const Index a_stride = product.a.row_stride, b_stride = product.b.column_stride, depth = product.depth();
+        const T *a[to_size(Rows)] = {&typed<T>(product.a)(row, 0)}, *const b = &typed<T>(product.b)(0, column);
+        NABLA_UNROLL
+        for (int i = 1; i < Rows; ++i) a[i] = opaque(a[i - 1] + (i < height ? product.a.row_stride : 0));
+        const Index b_stride = product.b.column_stride, depth = product.depth();
         constexpr int count = Rows * Columns;
         V sums[to_size(Chains * count)];
         NABLA_UNROLL
@@ -46,7 +63,7 @@ private:
             for (int j = 0; j < Columns; ++j) factors[j] = in_register(span.load(b + j * b_stride + k));
             NABLA_UNROLL
             for (int i = 0; i < Rows; ++i) {
-                V terms = span.load(a + i * a_stride + k);
+                V terms = span.load(a[i] + k);
                 if constexpr (Columns > 1) terms = in_register(terms);
                 V* const row_sums = sums + chain * count + i;
                 NABLA_UNROLL
@@ -66,7 +83,6 @@ private:
 
         NABLA_UNROLL
         for (int i = 0; i < (Chains - 1) * count; ++i) sums[i % count] = sums[i % count] + sums[count + i];
-        T totals[to_size(round_up(count, V::width))]; // column by column
         NABLA_UNROLL
         for (int first = 0; first < count; first += V::width) {
             V square[V::width];
@@ -75,25 +91,30 @@ private:
             if constexpr (count == 1) totals[0] = square[0].sum();
             else V::sums(square).store(totals + first);
         }
-        for (int j = 0; j < Columns; ++j) store<V, Rows>(product, row, column + j, totals + j * Rows);
     }
 
-    /// Scales `Rows` totals, adds the biases, and stores them in a column of c.
-    template <class V, int Rows, class T>
-    NABLA_INLINE static void store(const UntypedProduct& product, Index row, Index column, const T* totals) {
+    /// Scales `count` totals, adds the biases, and stores them in a column of c.
+    template <class V, class T>
+    NABLA_INLINE static void store(const UntypedProduct& product, Index row, Index count, Index column,
+                                   const T* totals) {
+        const Index stride = product.c.row_stride;
         T* const c = &typed<T>(product.c)(row, column);
+        const T alpha = static_cast<T>(product.alpha);
         const T bias = product.column_bias ? product.column_bias.as<T>()[column] : T{0};
-        const auto store_vector = [&](const auto& alpha, Index i, Index stride) NABLA_INLINE_LAMBDA {
-            using U = std::decay_t<decltype(alpha)>;
-            U value = U::fma(alpha, U::load(totals + i), U(bias));
-            if (product.row_bias) value = value + U::load(product.row_bias.as<T>() + row + i);
-            if (product.accumulate) value = value + U::load(c + i * stride);
-            value.store(c + i * stride);
+        const auto store_at = [&](Index i, Index in_c, auto span) NABLA_INLINE_LAMBDA {
+            using U = decltype(span.load(totals));
+            U value = U::fma(U(alpha), U::load(totals + i), U(bias));
+            if (product.row_bias) value = value + span.load(product.row_bias.as<T>() + row + i);
+            if (product.accumulate) value = value + span.load(c + in_c);
+            span.store(c + in_c, value);
         };
-        if (V::width > 1 && Rows % V::width == 0 && product.c.row_stride == 1)
-            for (Index i = 0; i < Rows; i += V::width) store_vector(V(product.alpha), i, 1);
-        else
-            for (Index i = 0; i < Rows; ++i) store_vector(Lane<T>(product.alpha), i, product.c.row_stride);
+        if (V::width > 1 && count == rows && stride == 1) {
+            if constexpr (V::width > rows) store_at(0, 0, PartialSpan<V>{rows});
+            else
+                for (Index i = 0; i < rows; i += V::width) store_at(i, i, WholeSpan<V>{});
+        } else {
+            for (Index i = 0; i < count; ++i) store_at(i, i * stride, WholeSpan<Lane<T>>{});
+        }
     }
 };
 

@@ -34,13 +34,20 @@ void narrow_kernel_entry(Arguments... arguments) {
     else enter_with<Kernel, V>(arguments...);
 }
 
+/// Where the widest vectors take one column at a time, narrower ones that take three are faster for that many.
+template <class V>
+void wide_or_joined_dots(const UntypedProduct* product) {
+    if (product->c.columns < 3) kernel_entry<MultiplyDots, V>(product);
+    else narrow_kernel_entry<MultiplyDots, V>(product);
+}
+
 template <class V, class T = typename V::Element>
 constexpr ProductKernels product_kernels_of() {
     ProductKernels kernels{tile_kernels_of<V>(), sizeof(T), cache_line<T>, narrow_kernel_entry<PackPanels, V>};
     // A build with SIMD meets few processors that lack its instructions, and gives those only the tiles.
     if constexpr (V::width > 1 || !has_simd<T>) {
-        if constexpr (std::is_same_v<T, float>) kernels.dots = kernel_entry<MultiplyDots, V>;
-        else kernels.dots = narrow_kernel_entry<MultiplyDots, V>;
+        if constexpr (V::width == 1 || MultiplyDots::joins_columns<V>) kernels.dots = kernel_entry<MultiplyDots, V>;
+        else kernels.dots = wide_or_joined_dots<V>;
         kernels.combine_rows = narrow_kernel_entry<CombineRows, V>;
     }
     if constexpr (V::width > 1) kernels.tiny = narrow_kernel_entry<MultiplyByTiny, V>;

@@ -58,11 +58,10 @@ private:
             // The hardware cannot foresee a jump to the next columns.
             const Index ahead = columns >= 2 * V::width ? V::width * from.column_stride : 0;
             Index row = 0;
-            // NEON's squares are so small that asking whether each of their rows exists would double the work.
-            if constexpr (has_simple_addresses<V>)
-                for (; columns >= V::width && row + V::width <= from.rows; row += V::width)
-                    transpose_square<V>(&from(row, column), from.column_stride, ahead, to + row * to_stride + column,
-                                        to_stride);
+            // Asking whether each row of a square exists would double the work.
+            for (; columns >= V::width && row + V::width <= from.rows; row += V::width)
+                transpose_square<V>(&from(row, column), from.column_stride, ahead, to + row * to_stride + column,
+                                    to_stride);
             for (; row < from.rows; row += V::width) {
                 const Index rows = std::min<Index>(V::width, from.rows - row);
                 const T* source = from.data + column * from.column_stride + row;
@@ -70,14 +69,16 @@ private:
                 NABLA_UNROLL
                 for (int i = 0; i < V::width; ++i) {
                     square[i] = V::load(source, rows);
-                    prefetch(source + ahead);
-                    source += i + 1 < columns ? from.column_stride : 0;
+                    source = opaque(source + (i + 1 < opaque(columns) ? from.column_stride : 0));
                 }
                 V::transpose(square);
-                T* const target = to + row * to_stride + column;
+                T* target = to + row * to_stride + column;
                 NABLA_UNROLL
-                for (int i = 0; i < V::width; ++i)
-                    if (i < rows) square[i].store(target + i * to_stride);
+                for (int i = 0; i < V::width; ++i) {
+                    square[i].store(target);
+                    if (i + 1 == rows) break;
+                    target = opaque(target + to_stride);
+                }
             }
         }
     }
@@ -87,12 +88,16 @@ private:
         V square[V::width];
         NABLA_UNROLL
         for (int i = 0; i < V::width; ++i) {
-            square[i] = V::load(from + i * from_stride);
-            prefetch(from + i * from_stride, ahead);
+            square[i] = V::load(from);
+            prefetch(from, ahead);
+            if (i + 1 < V::width) from = opaque(from + from_stride);
         }
         V::transpose(square);
         NABLA_UNROLL
-        for (int i = 0; i < V::width; ++i) square[i].store(to + i * to_stride);
+        for (int i = 0; i < V::width; ++i) {
+            square[i].store(to);
+            if (i + 1 < V::width) to = opaque(to + to_stride);
+        }
     }
 
     template <class T>

@@ -90,12 +90,20 @@ private:
         return matrix.rows * std::abs(matrix.row_stride) <= elements_in(small_operand_bytes);
     }
 
-    /// Whether tiles of AVX-512 read b fast enough where it lies that this many rows would not repay packing it. From
-    /// the L2 cache they do only if no vector straddles two cache lines.
-    bool is_near(const MatrixView<const Untyped>& b, Index rows) const {
-        const Index bytes = (b.row_stride & (kernels_.cache_line - 1)) == 0 ? 128 << 10 : 32 << 10;
-        return tiling_.width == kernels_.cache_line && rows <= 128 &&
-               b.rows * std::abs(b.row_stride) <= elements_in(bytes);
+    /// With AVX-512, a tile uses all of each cache line of b that it reads.
+    bool reads_whole_lines() const { return tiling_.width == kernels_.cache_line; }
+
+    /// Its address may not decide anything, or the bits of a sum would depend on it.
+    bool has_aligned_rows(const MatrixView<const Untyped>& matrix) const {
+        return (matrix.row_stride & (kernels_.cache_line - 1)) == 0;
+    }
+
+    /// Up to how many rows of `a` tiles read b where it lies, since packing would cost more than it saves. What slows
+    /// those of AVX-512 most is a vector that straddles two cache lines.
+    Index most_rows_in_place(const MatrixView<const Untyped>& b) const {
+        if (!reads_whole_lines()) return (is_large(b) ? 2 : 4) * tiling_.rows;
+        if (has_aligned_rows(b)) return is_large(b) ? 128 : 256;
+        return b.rows * std::abs(b.row_stride) <= elements_in(32 << 10) ? 128 : 3 * tiling_.rows;
     }
 
     bool is_large(const MatrixView<const Untyped>& matrix) const {
@@ -112,6 +120,12 @@ private:
     /// Whether combining the rows of b beats tiles, which it does where they would be mostly empty or wait for memory.
     bool suits_rows(Index rows, const MatrixView<const Untyped>& b) const {
         if (!kernels_.combine_rows || b.column_stride != 1) return false;
+        if (reads_whole_lines()) {
+            // Tiles have the wider vectors, which count as long as b comes from a near cache and in whole lines.
+            const bool is_near = has_aligned_rows(b) ? b.rows * b.columns <= elements_in(1 << 20)
+                                                     : b.columns <= TileKernels::row_vectors * tiling_.width;
+            if (rows > 1 || is_near) return false;
+        }
         if (rows == 1) return b.columns > tiling_.panel_width() && (tiling_.width == 1 || !is_small(b));
         return tiling_.width > 1 && b.columns >= 32 * tiling_.width && rows <= (is_large(b) ? 16 : 3);
     }
@@ -149,18 +163,23 @@ private:
     }
 
     void plan_tiles(const MatrixView<const Untyped>& a, const MatrixView<const Untyped>& b) {
-        const bool few_rows = a.rows <= (is_large(b) ? 2 : 4) * tiling_.rows;
-        const bool one_panel = b.columns <= tiling_.panel_width();
-        const bool b_is_like_packed = one_panel && std::abs(b.row_stride) <= 2 * tiling_.panel_width();
-        const bool b_is_near = is_small(b) || is_near(b, a.rows);
-        pack_b_ = b.column_stride != 1 || !(few_rows || b_is_like_packed || b_is_near);
+        const Index b_stride = std::abs(b.row_stride);
+        const bool b_is_like_packed = b.columns <= tiling_.panel_width() && b_stride <= 2 * tiling_.panel_width();
+        pack_b_ = b.column_stride != 1 || !(a.rows <= most_rows_in_place(b) || b_is_like_packed || is_small(b));
         // A strip whose columns lie far apart takes a cache line for each, again for every panel.
         pack_a_ = tiling_.width > 1 && std::abs(a.column_stride) > 64 && !is_small(a.transposed());
 
-        // With few rows the time goes into reading b, which is fastest along a few whole rows at once.
-        const bool streams_b = !pack_b_ && !b_is_near && std::abs(b.row_stride) > 8 * kernels_.cache_line;
-        depth_ = even_piece(a.columns, streams_b ? (is_large(b) ? 16 : 32) : tiling_.depth, 16);
-        const Index widest = streams_b ? elements_in(4096) : tiling_.block_width();
+        // A b that is not packed comes fastest along a few whole rows at once, which the hardware sees as streams.
+        Index deepest = tiling_.depth;
+        if (!pack_b_ && !is_small(b) && b_stride > 8 * kernels_.cache_line) {
+            if (!reads_whole_lines()) deepest = is_large(b) ? 16 : 32;
+            else if (is_large(b) && a.rows <= 3 * tiling_.rows) deepest = 32;
+            else deepest = std::max<Index>(32, elements_in(256 << 10) / b_stride);
+        }
+        depth_ = even_piece(a.columns, deepest, 16);
+        // A shallow block may be wider, so that c too is written in long rows.
+        Index widest = tiling_.block_width();
+        for (Index depth = 2 * depth_; depth <= tiling_.depth && widest < elements_in(4096); depth *= 2) widest *= 2;
         block_columns_ = even_piece(b.columns, widest, tiling_.panel_width());
         // Transposing `a` costs more than copying b, so a task uses it for several blocks of b. If there is little of b
         // to copy, fewer rows keep it in the L2 cache.

@@ -18,6 +18,13 @@ struct TileKernels {
     Kernel panel = nullptr;
     Kernel narrow[3] = {};     ///< of one, two and three vectors, as far as that is less than a panel
     Kernel lone_row = nullptr; ///< stays null without SIMD
+
+    /// The narrowest tiles that cover so many columns, which are at most a panel.
+    Kernel for_width(Index columns) const {
+        const Index lanes = tiling.width;
+        if (columns > tiling.panel_width() - lanes) return panel;
+        return narrow[columns > 2 * lanes ? 2 : columns > lanes ? 1 : 0];
+    }
 };
 
 /// A plain function that runs a kernel on V, for a table to point to.
@@ -44,12 +51,8 @@ constexpr TileKernels tile_kernels_of() {
     return kernels;
 }
 
-/// Computes a product in tiles. `a` has any strides; b and c have contiguous rows. The panels of b, each as wide as a
-/// tile, start `panel_stride` elements apart, so b may be packed or in place.
-///
-/// Every element of c sums its terms in order, whatever the shape of its tile, so cutting c changes no bits.
-NABLA_LAZY NABLA_NOINLINE void multiply_tiles(const TileKernels& kernels, const UntypedProduct& product,
-                                              Index panel_stride) {
+NABLA_LAZY NABLA_NOINLINE void multiply_panels(const TileKernels& kernels, const UntypedProduct& product,
+                                               Index panel_stride) {
     const Index height = product.c.rows, width = product.c.columns;
     const Index lanes = kernels.tiling.width, panel_width = kernels.tiling.panel_width();
     if (panel_stride == not_packed) panel_stride = panel_width;
@@ -69,7 +72,7 @@ NABLA_LAZY NABLA_NOINLINE void multiply_tiles(const TileKernels& kernels, const 
     const bool is_five = rest > 0 && rest <= lanes && rest < width && panels_adjoin && kernels.narrow[2];
     const Index middle = width - rest - (is_five ? lanes : 0), edge = middle - (is_five ? 3 * lanes : 0);
     const Index middle_in_b = panels_adjoin ? middle : middle / panel_width * panel_stride;
-    const TileKernels::Kernel last = kernels.narrow[width - middle > 2 * lanes ? 2 : width - middle > lanes ? 1 : 0];
+    const TileKernels::Kernel last = kernels.for_width(width - middle);
     // A strip is whole tiles of every height, and so low that its rows of `a` stay in the cache for the narrow tiles.
     constexpr Index strip_rows = 24;
     for (Index row = 0, rows = 0; row < height; row += rows) {
@@ -82,6 +85,19 @@ NABLA_LAZY NABLA_NOINLINE void multiply_tiles(const TileKernels& kernels, const 
         if (is_five) multiply(kernels.narrow[2], edge, middle, edge);
         if (width > middle) multiply(last, middle, width, middle_in_b);
     }
+}
+
+/// Computes a product in tiles. `a` has any strides; b and c have contiguous rows. The panels of b, each as wide as a
+/// tile, start `panel_stride` elements apart, so b may be packed or in place.
+///
+/// Every element of c sums its terms in order, whatever the shape of its tile, so cutting c changes no bits.
+NABLA_LAZY NABLA_NOINLINE void multiply_tiles(const TileKernels& kernels, const UntypedProduct& product,
+                                              Index panel_stride) {
+    const Index height = product.c.rows, width = product.c.columns;
+    if (height <= 1 || width <= 0 || width > kernels.tiling.panel_width())
+        return multiply_panels(kernels, product, panel_stride);
+    const TileStrip strip{0, height, 0, width, 0, 0};
+    kernels.for_width(width)(&product, &strip);
 }
 
 } // namespace nabla::detail::NABLA_ISA

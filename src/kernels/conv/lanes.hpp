@@ -64,15 +64,23 @@ private:
             NABLA_UNROLL
             for (int i = 0; i < V::width; ++i) {
                 square[i] = span.load(source);
-                source += i + 1 < lanes ? stride : 0;
+                source = opaque(source + (i + 1 < lanes ? stride : 0));
             }
             V::transpose(square);
+            T* target = to + column * step;
             NABLA_UNROLL
-            for (int i = 0; i < V::width; ++i)
-                if (i < pixels) square[i].store(to + (column + i) * step);
+            for (int i = 0; i < V::width; ++i) {
+                square[i].store(target);
+                if (i + 1 == pixels) break;
+                target = opaque(target + step);
+            }
         };
         const Index pixels = std::min<Index>(count, V::width);
-        if (V::width == 1 || (!has_cheap_masks<V> && count >= V::width && planes >= V::width))
+        if (has_cheap_masks<V> && planes >= V::width)
+            for_overlapping_vectors<V>(count, [&](Index column) NABLA_INLINE_LAMBDA {
+                transpose(column, PartialSpan<V>{pixels}, V::width, opaque(pixels));
+            });
+        else if (V::width == 1 || (!has_cheap_masks<V> && count >= V::width && planes >= V::width))
             for_overlapping_vectors<V>(count, [&](Index column) NABLA_INLINE_LAMBDA {
                 transpose(column, WholeSpan<V>{}, V::width, V::width);
             });
@@ -106,22 +114,24 @@ struct ScatterLanes {
                     NABLA_UNROLL
                     for (int i = 0; i < V::width; ++i) {
                         square[i] = V::load(pixel) + shift;
-                        pixel += i + 1 < pixels ? window.pixel_stride : 0;
+                        pixel = opaque(pixel + (i + 1 < pixels ? window.pixel_stride : 0));
                     }
                     V sum = square[0];
                     NABLA_UNROLL
                     for (int i = 1; i < V::width; ++i) sum = sum + square[i];
                     total = total + sum;
                     V::transpose(square);
+                    T* place = to + column;
                     NABLA_UNROLL
                     for (int i = 0; i < V::width; ++i) {
-                        if (i >= outputs) break;
-                        if (!has_cheap_masks<V> && pixels == V::width) square[i].store(to + i * planes.stride + column);
-                        else span.store(to + i * planes.stride + column, square[i]);
+                        if (!has_cheap_masks<V> && pixels == V::width) square[i].store(place);
+                        else span.store(place, square[i]);
+                        if (i + 1 == outputs) break;
+                        place = opaque(place + planes.stride);
                     }
                 };
                 const Index pixels = std::min<Index>(count, V::width);
-                if (V::width == 1 || (!has_cheap_masks<V> && count >= V::width && lanes == V::width))
+                if (V::width == 1 || (count >= V::width && lanes == V::width))
                     for_overlapping_vectors<V>(count, [&](Index column) NABLA_INLINE_LAMBDA {
                         transpose(column, WholeSpan<V>{}, V::width, V::width);
                     });

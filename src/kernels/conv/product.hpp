@@ -35,17 +35,34 @@ struct RowProduct {
 /// The most terms of a sum that go by at once. A strip of `a` this deep stays in the L1 cache, and b in the L2.
 inline constexpr Index conv_depth = 160;
 
-/// Only with `Indirect` may b have offsets.
-template <bool Indirect>
+/// To be called before each row of a tile's step. On AArch64, GCC would load all the factors first, and spill sums to
+/// make room. It moves nothing across this.
+template <class V, int Rows, int Vectors>
+NABLA_INLINE void split_loads([[maybe_unused]] int row) {
+#if defined(__aarch64__) && defined(__GNUC__)
+    if (Rows * Vectors + Rows + Vectors > V::registers && row == Rows / 2) __asm__ __volatile__("");
+#endif
+}
+
+/// Only with `Indirect` may b have offsets. `InFours` is for columns that are a multiple of four vectors, and needs 32
+/// registers.
+template <bool Indirect, bool InFours = false>
 struct MultiplyRows {
     /// Filters come in fours more often than in sixes. SSE2 needs a register for each product too.
     template <class V>
-    static constexpr int tile_rows = V::registers / 4;
+    static constexpr int tile_rows = InFours ? 6 : V::registers / 4;
     template <class V>
-    static constexpr int tile_vectors = V::width == 1 || (sizeof(V) == 16 && V::registers == 16) ? 2 : 3;
+    static constexpr int tile_vectors = InFours                                                    ? 4
+                                        : V::width == 1 || (sizeof(V) == 16 && V::registers == 16) ? 2
+                                                                                                   : 3;
 
     template <class V, class T = typename V::Element>
     NABLA_INLINE static void run(const RowProduct* pointer) {
+        if constexpr (has_cheap_masks<V> && !InFours) {
+            const Index vectors = divide_up(pointer->columns, V::width);
+            if (vectors % 4 == 0 && vectors <= 8 && pointer->rows >= 24)
+                return enter<MultiplyRows<Indirect, true>, V>(pointer);
+        }
         RowProduct product = *pointer;
         const Index depth = product.depth <= conv_depth ? product.depth : even_piece(product.depth, conv_depth, 4);
         for (Index left = product.depth;; product.accumulate = true) {
@@ -73,8 +90,9 @@ private:
     NABLA_INLINE static void multiply_block(const RowProduct& product) {
         // A tile of one vector has too few sums to keep the multipliers busy, so four vectors are cut into two pairs.
         constexpr int most = tile_vectors<V>;
-        const Index vectors = divide_up(product.columns, V::width), rest = vectors % most;
-        const Index pairs = most == 2 || vectors == 1 ? 0 : (3 - rest) % 3;
+        const Index vectors = divide_up(product.columns, V::width), rest = InFours ? 0 : vectors % most;
+        constexpr bool has_pairs = most == 3 && sizeof(T) == 4;
+        const Index pairs = !has_pairs || vectors == 1 ? 0 : (3 - rest) % 3;
         const Index wide_end = (vectors - (pairs > 0 ? 2 * pairs : rest)) * V::width;
         for (Index row = 0; row < product.rows; row += tile_rows<V>) {
             Strip<V> strip;
@@ -90,9 +108,10 @@ private:
             if (Indirect && V::width > 1 && product.a_is_cold) prefetch_rows<V>(product, row + tile_rows<V>);
             Index column = 0;
             for (; column < wide_end; column += most * V::width) multiply_tile<V, most>(product, strip, column);
-            if constexpr (most == 3)
+            if constexpr (has_pairs)
                 for (Index i = 0; i < pairs; ++i, column += 2 * V::width) multiply_tile<V, 2>(product, strip, column);
-            if (column < product.columns) multiply_tile<V, 1>(product, strip, column);
+            if constexpr (!InFours)
+                for (; column < product.columns; column += V::width) multiply_tile<V, 1>(product, strip, column);
         }
     }
 
@@ -110,7 +129,9 @@ private:
         for (int i = 0; i < rows * Vectors; ++i) sums[i] = Indirect ? V(strip.bias[i / Vectors]) : V(0);
 
         const T* panel = opaque(product.b.data.as<T>() + column);
-        Index k = 0, in_a = 0;
+        const Index a_step = Indirect ? 1 : product.a_step, b_step = product.b.stride;
+        const Index end = opaque(product.depth * a_step);
+        Index k = 0;
         const auto add_term = [&](Index term) NABLA_INLINE_LAMBDA {
             const T* const b = Indirect ? opaque(panel + product.b.offsets[term]) : panel;
             V b_row[to_size(Vectors)];
@@ -118,31 +139,24 @@ private:
             for (int j = 0; j < Vectors; ++j) b_row[j] = in_register(V::load(b + j * V::width));
             NABLA_UNROLL
             for (int i = 0; i < rows; ++i) {
-#if defined(__aarch64__) && defined(__GNUC__)
-                // GCC would load all the factors first, and spill sums to make room. It moves nothing across this.
-                if (rows * Vectors + rows + Vectors > V::registers && i == rows / 2) __asm__ __volatile__("");
-#endif
-                const V factor(strip.a[i][Indirect ? term : in_a]);
+                split_loads<V, rows, Vectors>(i);
+                const V factor(strip.a[i][term]);
                 NABLA_UNROLL
                 for (int j = 0; j < Vectors; ++j)
                     sums[i * Vectors + j] = V::fma(factor, b_row[j], sums[i * Vectors + j]);
             }
-            if constexpr (!Indirect) {
-                in_a += product.a_step;
-                panel += product.b.stride;
-            }
+            if constexpr (!Indirect) panel += b_step;
         };
-        const Index depth = product.depth;
         if constexpr (Indirect && V::width > 1 && V::registers == 16 && Vectors == tile_vectors<V> && sizeof(T) == 4) {
             // With 16 registers a step is so short that reading the table and counting show. Unrolling wins some back.
 #ifdef __GNUC__
 #pragma GCC unroll 4
 #endif
             do add_term(k++);
-            while (k < depth);
+            while (k < end);
         } else {
-            do add_term(k++);
-            while (k < depth);
+            do add_term(k);
+            while ((k += a_step) < end);
         }
 
         const Index columns = product.columns - column;
@@ -152,16 +166,16 @@ private:
             for (int i = 0; i < rows * Vectors; ++i) sums[i].store(edge + i * V::width);
             return store_edge<V>(product, strip, edge, Vectors * V::width, column);
         }
-        if (product.accumulate) {
-            NABLA_UNROLL
-            for (int i = 0; i < rows * Vectors; ++i) {
-                T* const c = strip.c[i / Vectors] + column + i % Vectors * V::width;
-                (sums[i] + V::load(c)).store(c);
+        NABLA_UNROLL
+        for (int i = 0; i < rows; ++i) {
+            T* const c = opaque(strip.c[i] + column);
+            V* const row = sums + i * Vectors;
+            if (opaque(product.accumulate)) {
+                NABLA_UNROLL
+                for (int j = 0; j < Vectors; ++j) row[j] = row[j] + V::load(c + j * V::width);
             }
-        } else {
             NABLA_UNROLL
-            for (int i = 0; i < rows * Vectors; ++i)
-                sums[i].store(strip.c[i / Vectors] + column + i % Vectors * V::width);
+            for (int j = 0; j < Vectors; ++j) row[j].store(c + j * V::width);
         }
     }
 
@@ -181,7 +195,20 @@ private:
 /// No extent is zero. With `Indirect`, b has offsets and the rows of `a` are contiguous; without, there is no bias.
 template <bool Indirect = false>
 void multiply_rows(const RowProduct& product) {
-    call_for_size<MultiplyRows<Indirect>>(product.c.data.element_size(), &product);
+    const Index element_size = product.c.data.element_size();
+    if (!has_vectors || !Indirect || product.rows <= 64 || product.depth < 64)
+        return call_for_size<MultiplyRows<Indirect>>(element_size, &product);
+    // So many strips read b that it should stay in the L1 cache, a panel at a time. A panel is whole tiles of any
+    // instruction set, and the last takes in a remainder that would be a tile of one vector.
+    constexpr Index width = 48;
+    RowProduct panel = product;
+    for (Index left = product.columns; left > 0; left -= panel.columns) {
+        panel.columns = left <= width + 16 ? left : width;
+        call_for_size<MultiplyRows<Indirect>>(element_size, &std::as_const(panel));
+        panel.b.data += panel.columns;
+        panel.c.data += panel.columns;
+        panel.a_is_cold = false;
+    }
 }
 
 } // namespace nabla::detail::NABLA_ISA

@@ -7,7 +7,6 @@
 // spread the rounding error of each tap to its neighbours, so that one is always computed directly.
 #pragma once
 
-#include "product.hpp"
 #include "winograd_stage.hpp"
 
 namespace nabla::detail::NABLA_ISA {
@@ -37,12 +36,12 @@ public:
         const Operands operands{input, weights, bias, output, reversed};
         // Transformed weights are kept for all blocks only if they take little more memory than the images do.
         const Index depth = pieces(g_) * channels_, images = g_.batch * (input_size(g_) + output_size(g_));
-        const PixelBlocks short_blocks = blocks_of(std::clamp<Index>(4096 / (depth + filters_), 32, 128));
+        const PixelBlocks short_blocks = blocks_of(std::clamp<Index>(4096 / (depth + filters_), 48, 128));
         if (short_blocks.count() > 2 && points * depth * filters_ <= 2 * images)
-            return forward_by_blocks(operands, Plan(*this, short_blocks, 128, 96));
+            return forward_by_blocks(operands, Plan(*this, short_blocks, 128, 64));
         // Otherwise each block transforms them again, which only a long block repays.
         const PixelBlocks long_blocks = blocks_of(std::clamp<Index>(32768 / depth, 64, 128));
-        return forward_by_filters(operands, Plan(*this, long_blocks, 64, 48));
+        return forward_by_filters(operands, Plan(*this, long_blocks, 64, 64));
     }
 
 private:
@@ -63,11 +62,12 @@ private:
         Index chunks, shares, stage_size, work;
 
         Plan(const WinogradConvolution& c, const PixelBlocks& tiles, Index most_channels, Index most_filters)
-            : blocks(tiles), in(tiles.largest().size(), c.pitch(c.channels_, most_channels), c.type_),
-              out(tiles.largest().size(), c.pitch(c.filters_, most_filters), c.type_),
-              weights(in.pitch, out.pitch, c.type_), chunks(pieces(c.g_) * divide_up(c.channels_, in.pitch)),
-              shares(divide_up(c.filters_, out.pitch)), stage_size(Stage::size_for(c.g_, c.type_, tiles.largest())),
-              work(points * product_work(tiles.largest().size(), out.pitch, in.pitch)) {}
+            : blocks(tiles),
+              in(MultiplyPoints::covered(tiles.largest().size()), c.pitch(c.channels_, most_channels), c.type_),
+              out(MultiplyPoints::covered(tiles.largest().size()), c.pitch(c.filters_, most_filters), c.type_),
+              weights(in.columns, out.columns, c.type_), chunks(pieces(c.g_) * divide_up(c.channels_, in.columns)),
+              shares(divide_up(c.filters_, out.columns)), stage_size(Stage::size_for(c.g_, c.type_, tiles.largest())),
+              work(points * product_work(tiles.largest().size(), out.columns, in.columns)) {}
     };
 
     Index pitch(Index count, Index most) const { return round_up(even_piece(count, most, 1), type_.line); }
@@ -100,6 +100,7 @@ private:
         const Index filter_stride = (reversed ? 1 : g.in_channels) * taps;
         const Index channel_stride = (reversed ? g.out_channels : 1) * taps;
         for (Index filter = 0; filter < g.out_channels; ++filter) {
+            prefetch(weights, (filter + 16) * filter_stride);
             T least = 0, most = 0;
             bool has_fraction = false, is_safe = false;
             for (Index channel = 0; channel < g.in_channels && !is_safe; ++channel) {
@@ -118,10 +119,13 @@ private:
 
     NABLA_NOINLINE FilterPiece chunk(const Plan& plan, Index number) const {
         const Index piece = number % pieces(g_), across = g_.x.kernel / 2;
-        return {PlaneRange::nth(number / pieces(g_), plan.in.pitch, channels_), piece / across * 2, piece % across * 2};
+        return {PlaneRange::nth(number / pieces(g_), plan.in.columns, channels_), piece / across * 2,
+                piece % across * 2};
     }
 
-    PlaneRange share(const Plan& plan, Index number) const { return PlaneRange::nth(number, plan.out.pitch, filters_); }
+    PlaneRange share(const Plan& plan, Index number) const {
+        return PlaneRange::nth(number, plan.out.columns, filters_);
+    }
 
     PixelBlocks blocks_of(Index tiles) const {
         return {g_.batch, divide_up(g_.y.output, Stage::step), divide_up(g_.x.output, Stage::step), tiles};
@@ -129,9 +133,9 @@ private:
 
     /// Transforms all weights first. Then each task does a block.
     bool forward_by_blocks(const Operands& operands, const Plan& plan) const {
-        const Index products = plan.shares * plan.chunks;
-        const UntypedWorkspace weights(products * plan.weights.size(), type_.size);
-        const Team preparers(products, plan.weights.size()), team(plan.blocks.count(), products * plan.work);
+        const Index count = plan.shares * plan.chunks;
+        const UntypedWorkspace weights(count * plan.weights.size(), type_.size);
+        const Team preparers(count, plan.weights.size()), team(plan.blocks.count(), count * plan.work);
         const TeamScratch stages(team.size() < preparers.size() ? preparers : team, type_.size, plan.stage_size);
         const TeamScratch scratch(team, type_.size, plan.chunks * plan.in.size(), plan.out.size());
         preparers.run([&](Index task, int worker) {
@@ -148,9 +152,16 @@ private:
             for (Index i = 0; i < plan.chunks; ++i)
                 stage.load_input(operands.input, tiles, chunk(plan, i), plan.in.at(in, i));
             for (Index j = 0; j < plan.shares; ++j) {
-                for (Index i = 0; i < plan.chunks; ++i)
-                    multiply(plan.in.at(in, i), plan.weights.at(weights.data(), j * plan.chunks + i), sums,
-                             tiles.size(), share(plan, j).count, chunk(plan, i), i > 0, {});
+                for (Index i = 0; i < plan.chunks; ++i) {
+                    const FilterPiece piece = chunk(plan, i);
+                    PointProducts products =
+                        products_of(plan.in.at(in, i), plan.weights.at(weights.data(), j * plan.chunks + i), sums,
+                                    tiles.size(), share(plan, j).count, piece, i > 0);
+                    if (i + 1 == plan.chunks) products.first = stage.output_of(operands.output, tiles, share(plan, j));
+                    if (j + 1 == plan.shares && piece.top + piece.left == 0 && task + 1 < plan.blocks.count())
+                        products.second = stage.input_of(operands.input, plan.blocks[task + 1], piece.channels);
+                    call_for_size<MultiplyPoints>(type_.size, &products);
+                }
                 total += stage.store_output(sums, tiles, share(plan, j), operands.bias, operands.output);
             }
             return total;
@@ -179,8 +190,13 @@ private:
                     const auto next = stage.weights_of(operands.weights, operands.reversed,
                                                        chunk(plan, (i + 1) % plan.chunks).channels,
                                                        share(plan, task + (i + 1) / plan.chunks));
-                    multiply(plan.in.at(in.data(), i), weights, sums, tiles.size(), filters.count, chunk(plan, i),
-                             i > 0, next);
+                    PointProducts products = products_of(plan.in.at(in.data(), i), weights, sums, tiles.size(),
+                                                         filters.count, chunk(plan, i), i > 0);
+                    const Index half = next.rows / 2;
+                    products.first = {next.data, half, next.columns, next.row_stride};
+                    products.second = {next.data + half * next.row_stride, next.rows - half, next.columns,
+                                       next.row_stride};
+                    call_for_size<MultiplyPoints>(type_.size, &products);
                 }
                 return stage.store_output(sums, tiles, filters, operands.bias, operands.output);
             });
@@ -197,29 +213,12 @@ private:
         return are_finite(totals.data(), team.size());
     }
 
-    /// c = a * b at every point. Meanwhile memory has little to do, so it fetches `next`.
-    void multiply(const Matrices& a, const Matrices& b, const Matrices& c, Index rows, Index columns,
-                  const FilterPiece& piece, bool accumulate, const MatrixView<const Untyped>& next) const {
-        RowProduct product{rows,
-                           round_up(columns, type_.lanes),
-                           piece.channels.count,
-                           {a.data, a.pitch},
-                           1,
-                           {b.data, b.pitch},
-                           {c.data, c.pitch},
-                           accumulate};
-        const Index lines = divide_up(next.rows * divide_up(next.columns, type_.line), points);
-        for (Index point = 0, row = 0, column = 0; point < points; ++point) {
-            for (Index i = 0; i < lines && row < next.rows; ++i) {
-                prefetch((next.data + (row * next.row_stride + column)).as<char>());
-                column = column + type_.line < next.columns ? column + type_.line : 0;
-                row += column == 0 ? 1 : 0;
-            }
-            if (!piece.is_zero_at(point / Matrices::side, point % Matrices::side)) multiply_rows(product);
-            product.a.data += a.stride;
-            product.b.data += b.stride;
-            product.c.data += c.stride;
-        }
+    NABLA_NOINLINE static PointProducts products_of(const Matrices& a, const Matrices& b, const Matrices& c, Index rows,
+                                                    Index columns, const FilterPiece& piece, bool accumulate) {
+        unsigned wanted = 0;
+        for (Index point = 0; point < points; ++point)
+            if (!piece.is_zero_at(point / Matrices::side, point % Matrices::side)) wanted |= 1U << point;
+        return {a, b, c, rows, columns, piece.channels.count, wanted, accumulate, {}, {}};
     }
 
     const ConvGeometry& g_;

@@ -3,33 +3,9 @@
 #pragma once
 
 #include "lanes.hpp"
-#include "winograd_tile.hpp"
+#include "winograd_product.hpp"
 
 namespace nabla::detail::NABLA_ISA {
-
-/// A matrix for each point of a tile.
-struct PointMatrices {
-    static constexpr Index side = InputTransform::outputs, points = side * side;
-
-    Index pitch, stride;
-    UntypedPointer data = nullptr;
-
-    PointMatrices(Index rows, Index columns, const ElementType& type)
-        : pitch(columns), stride(type.padded(rows * columns)) {}
-    Index size() const { return points * stride; }
-
-    /// The `number`th of those that follow each other from `first` on.
-    PointMatrices at(UntypedPointer first, Index number = 0) const {
-        PointMatrices placed = *this;
-        placed.data = first + number * size();
-        return placed;
-    }
-
-    /// The rows from `row` on as tiles, `across` of them side by side.
-    TileGrid tiles(Index row, Index column, Index across = 0) const {
-        return {data + (row * pitch + column), side * stride, stride, across * pitch, pitch};
-    }
-};
 
 /// Some of the channels, or of the filters.
 struct PlaneRange {
@@ -82,6 +58,11 @@ public:
                        transform_tiles<InputTransform>(tiles_of(window), target, tiles.rows, tiles.columns,
                                                        planes.count);
                    });
+        // The product may read a few more rows, where a stale subnormal number would slow it.
+        const Index extra = (MultiplyPoints::covered(tiles.size()) - tiles.size()) * line_;
+        for (Index point = 0; extra > 0 && point < Matrices::points; ++point)
+            for (Index panel = 0; panel < to.columns / line_; ++panel)
+                fill_with_zeros(to.tiles(tiles.size(), panel).data + point * to.stride, extra);
     }
 
     /// Returns a sum of the outputs, which is finite only if they all are.
@@ -118,7 +99,7 @@ public:
                     gather_runs(block.data + (j * block.row_stride + i * taps_), lanes, block.row_stride,
                                 channels * taps_, memory_, line_);
                 clear_shared_taps(piece, staged, channels);
-                transform_tiles<FilterTransform>(staged, to.tiles(i, j), 1, channels, lanes);
+                transform_tiles<FilterTransform>(staged, to.tiles(i, j / line_), 1, channels, lanes);
             }
         }
     }
@@ -130,6 +111,16 @@ public:
         const PlaneRange rows = reversed ? channels : filters, columns = reversed ? filters : channels;
         const Index pitch = (reversed ? g_.out_channels : g_.in_channels) * taps_;
         return {weights + rows.first * pitch + columns.first * taps_, rows.count, columns.count * taps_, pitch, 1};
+    }
+
+    NABLA_NOINLINE Upcoming input_of(UntypedPointer input, const PixelBlock& tiles, PlaneRange channels) const {
+        const Index extent = g_.y.kernel + step - 1;
+        return part_of(input, g_.in_channels, g_.y.input, g_.x.input, tiles, channels,
+                       window_of(tiles, extent, g_.y.pad, g_.x.pad));
+    }
+
+    Upcoming output_of(UntypedPointer output, const PixelBlock& tiles, PlaneRange filters) const {
+        return part_of(output, g_.out_channels, g_.y.output, g_.x.output, tiles, filters, window_of(tiles, step));
     }
 
 private:
@@ -144,6 +135,18 @@ private:
 
     TileGrid tiles_of(const LaneWindow& window) const {
         return {window.data, window.row_stride, line_, step * window.row_stride, step * line_};
+    }
+
+    /// The memory under a window. A piece of a long row is left to the processor, which sees that it is a stream.
+    NABLA_NOINLINE static Upcoming part_of(UntypedPointer images, Index planes, Index height, Index width,
+                                           const PixelBlock& tiles, PlaneRange range, const LaneWindow& window) {
+        const Index plane = height * width;
+        const UntypedPointer first = images + (tiles.image * planes + range.first) * plane;
+        const Index top = std::clamp<Index>(window.top, 0, height);
+        const Index rows = std::clamp<Index>(window.top + window.rows, top, height) - top;
+        if (window.columns < width - 2) return {};
+        if (rows == height) return {first, tiles.images, range.count * plane, planes * plane};
+        return {first + top * width, range.count, rows * width, plane};
     }
 
     static void clear_shared_taps(const FilterPiece& piece, const TileGrid& staged, Index channels) {
@@ -163,7 +166,7 @@ private:
             for (Index j = 0; j < range.count; j += line_)
                 body(Planes{images + ((tiles.image + i) * planes + range.first + j) * height * width,
                             std::min(line_, range.count - j), height * width, height, width},
-                     range.first + j, matrices.tiles(i * tiles.rows * tiles.columns, j, tiles.columns));
+                     range.first + j, matrices.tiles(i * tiles.rows * tiles.columns, j / line_, tiles.columns));
     }
 
     const ConvGeometry& g_;

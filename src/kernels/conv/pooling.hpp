@@ -30,7 +30,7 @@ struct PoolPlan {
           holds_windows(margin <= x.input), planes_per_task(divide_up(work_per_task, 2 * y.input * x.input)),
           team(divide_up(planes, planes_per_task), work_per_task) {
         if (!holds_windows) margin = 0;
-        scratch_size = round_up(y.output * (x.input + 2 * margin), 16);
+        scratch_size = round_up(y.output * (x.input + 2 * margin), 16) + (has_vectors ? 32 : 0); // two vectors more
     }
 };
 
@@ -73,6 +73,13 @@ struct PoolKernel {
                 reduce_rows_into<Reducer, V>(line + margin, plane + rows.first * x.input, rows.last - rows.first,
                                              x.input, x.input);
             }
+            if constexpr (V::width > 1) {
+                if (plan->holds_windows && x.stride <= 2 && x.output > 1) {
+                    for (Index row = 0; row < y.output; ++row)
+                        reduce_along<V>(scratch + row * padded + margin - x.pad, x, divisor, result + row * x.output);
+                    continue;
+                }
+            }
             // Where windows are close together, reducing at every position beats picking out the wanted ones first.
             const bool everywhere = plan->holds_windows && x.output * V::width > padded;
             if (everywhere) {
@@ -93,6 +100,25 @@ struct PoolKernel {
                 }
             }
         }
+    }
+
+private:
+    /// A vector of windows at a time, for a stride of 1 or 2. It reads up to two vectors past the end of the line.
+    template <class V, class T>
+    NABLA_INLINE static void reduce_along(const T* line, const WindowAxis& x, T divisor, T* result) {
+        for_vectors_compactly<V>(x.output, [&](Index column, auto span) NABLA_INLINE_LAMBDA {
+            const auto reduced = [&](const T* first) NABLA_INLINE_LAMBDA {
+                V total = V::load(first);
+                for (Index tap = 1; tap < x.kernel; ++tap) total = Reducer::combine(total, V::load(first + tap));
+                return total;
+            };
+            V total = reduced(line + column * x.stride);
+            if (x.stride == 2) {
+                V next = reduced(line + 2 * column + V::width);
+                V::unzip(total, next);
+            }
+            span.store(result + column, divisor == 1 ? total : total / divisor);
+        });
     }
 };
 

@@ -125,6 +125,13 @@ const ConvGeometry larger_geometries[] = {
     {37, 9, 5, 1, window(3, 1), window(7, 1)},                  // pointwise on small images
     {19, 70, 150, 1, window(16, 1), window(17, 1)},             // pointwise with the weight gradient in parts
     {2, 22, 4, 2, window(12, 3, 1, 2), window(17, 4, 1, 1, 2)}, // gradients in reverse
+    {2, 3, 6, 3, window(150, 7, 1, 3), window(45, 4, 1, 9)},    // planar, in several blocks
+    {1, 2, 2, 2, window(131, 9, 2, 20), window(93, 3, 2, 2)},   // with strides, and blocks in the padding
+    {3, 70, 70, 70, window(15, 5, 1, 2), window(15, 6, 1, 2)},  // in bundles
+    {2, 12, 3, 1, window(24, 3, 1, 1), window(200, 2)},         // with the channels in chunks
+    {2, 2, 2, 2, window(2, 2), window(9001, 3, 2, 1, 3)},       // on a folded row
+    {1, 9, 40, 1, window(7, 3, 1, 1), window(7, 3, 1, 1)},      // tiles of four vectors
+    {1, 8, 128, 1, window(11, 3), window(21, 3, 2)},            // and several panels
     {2, 2, 2, 1, window(3, 2, 1 << 30, 1 << 30), window(3, 2, 1, 1 << 30, Index{1} << 31)},
 };
 
@@ -136,6 +143,7 @@ const ConvGeometry winograd_geometries[] = {
     {1, 29, 16, 1, window(2, 3, 1, 1), window(290, 3, 1, 1)}, // pieces of a row
     {2, 31, 30, 1, window(12, 5, 1, 2), window(11, 5, 1, 1)}, // filters in four pieces
     {1, 31, 32, 1, window(10, 3, 1, 1), window(15, 7, 1, 3)}, // and in three
+    {1, 64, 112, 1, window(6, 3, 1, 1), window(11, 3, 1, 1)}, // tiles reach past the last row
 };
 
 /// Those, and one for each other method.
@@ -144,6 +152,7 @@ std::vector<ConvGeometry> geometries_of_every_method() {
         {2, 3, 9, 1, window(12, 3, 2, 1), window(21, 4, 2, 3)},     // direct
         {2, 22, 4, 2, window(12, 3, 1, 2), window(17, 4, 1, 1, 2)}, // gradients in reverse
         {2, 19, 19, 19, window(11, 3, 2, 1), window(18, 3, 1, 1)},  // depthwise
+        {2, 3, 3, 3, window(15, 3, 1, 1), window(30, 5, 2, 1)},     // planar
         {1, 30, 20, 1, window(9, 1), window(13, 1)},                // pointwise
     };
     geometries.insert(geometries.end(), std::begin(winograd_geometries), std::end(winograd_geometries));

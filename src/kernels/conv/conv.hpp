@@ -8,6 +8,7 @@
 #include "compact.hpp"
 #include "depthwise.hpp"
 #include "direct.hpp"
+#include "planar.hpp"
 #include "pointwise.hpp"
 #include "reversed.hpp"
 #include "winograd.hpp"
@@ -54,6 +55,9 @@ void conv_forward(const ConvGeometry& g, const T* input, const T* weights, const
     }
     if constexpr (is_compact) return convolve_compactly(g, input, weights, bias, output);
     const ElementType type = ElementType::of<T>();
+    if constexpr (has_planar_method<T>)
+        if (PlanarConvolution<T>::suits(g, type.lanes))
+            return PlanarConvolution<T>(g, type.lanes).forward(input, weights, bias, output);
     if (DepthwiseConvolution<>::suits(g)) return DepthwiseConvolution<>(g, type).forward(input, weights, bias, output);
     if constexpr (has_vectors) {
         if (PointwiseConvolution<>::suits(g))
@@ -77,6 +81,10 @@ void conv_backward_input(const ConvGeometry& g, const T* upstream, const T* weig
         return;
     }
     const ElementType type = ElementType::of<T>();
+    if constexpr (has_planar_method<T>)
+        if (PlanarConvolution<T>::suits_reversed(g, type.lanes) && are_finite(weights, weight_count(g)))
+            return PlanarConvolution<T>(reversed_convolution(g), type.lanes, &g)
+                .forward(upstream, weights, nullptr, gradient);
     if (DepthwiseConvolution<>::suits(g) && are_finite(weights, weight_count(g)))
         return DepthwiseConvolution<>::backward_input(g, type, upstream, weights, gradient);
     if constexpr (has_vectors) {
@@ -101,6 +109,10 @@ void conv_backward_weights(const ConvGeometry& g, const T* input, const T* upstr
         return;
     }
     const ElementType type = ElementType::of<T>();
+    if constexpr (has_planar_method<T>)
+        if (PlanarConvolution<T>::suits(g, type.lanes, true) &&
+            PlanarConvolution<T>(g, type.lanes).backward_weights(input, upstream, gradient))
+            return;
     if (DepthwiseConvolution<>::suits(g))
         return DepthwiseConvolution<>(g, type).backward_weights(input, upstream, gradient);
     if constexpr (has_vectors) {

@@ -1,5 +1,6 @@
 // Convolutions in which every channel has one filter of its own. Nothing is shared between channels, so a patch matrix
-// would cost more to build than to use. Instead each lane of a vector does one channel (lanes.hpp).
+// would cost more to build than to use. Instead each lane of a vector does one channel (lanes.hpp). That fills
+// the vectors however small the planes are; large ones in F32 go to planar.hpp.
 #pragma once
 
 #include "lanes.hpp"

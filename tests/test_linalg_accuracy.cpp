@@ -21,10 +21,14 @@ enum class Kind {
     ScaledColumns,
     NearOverflow,
     NearUnderflow,
+    Glued,
+    Geometric,
+    Diagonal,
 };
-constexpr const char* kind_names[] = {"random",         "zero",          "Hilbert",       "Kahan",     "Wilkinson",
-                                      "clustered",      "repeated",      "rank one",      "half rank", "scaled rows",
-                                      "scaled columns", "near overflow", "near underflow"};
+constexpr const char* kind_names[] = {"random",         "zero",        "Hilbert",        "Kahan",
+                                      "Wilkinson",      "clustered",   "repeated",       "rank one",
+                                      "half rank",      "scaled rows", "scaled columns", "near overflow",
+                                      "near underflow", "glued",       "geometric",      "diagonal"};
 constexpr int kind_count = static_cast<int>(std::size(kind_names));
 
 double real(Int value) { return static_cast<double>(value); }
@@ -49,6 +53,10 @@ public:
         case Kind::Hilbert: return 1 / (Tensor::arange(1, m + 1, F64).unsqueeze(1) + Tensor::arange(0, n, F64));
         case Kind::Kahan: return symmetric ? kahan(m, n).transpose() : kahan(m, n);
         case Kind::Wilkinson: return wilkinson(m, n);
+        case Kind::Glued: return glued(m, n);
+        case Kind::Diagonal: return inputs_.reals({m, n}).tril().triu();
+        case Kind::Geometric:
+            return from_spectrum([](double i, double size, double epsilon) { return std::pow(epsilon, i / size); });
         case Kind::Clustered:
             return from_spectrum(
                 [](double i, double size, double epsilon) { return (i < size / 2 ? 1 : -0.5) + 4 * i * epsilon; });
@@ -92,6 +100,15 @@ private:
         return tabulate({m, n}, [&](const Dims& at) {
             if (at[0] == at[1]) return std::abs(real(at[0]) - real(std::min(m, n) - 1) / 2);
             return std::abs(at[0] - at[1]) == 1 ? 1.0 : 0.0;
+        });
+    }
+
+    /// Copies of one Wilkinson matrix that barely touch, so that each eigenvalue becomes a tight cluster.
+    Tensor glued(Int m, Int n) const {
+        return tabulate({m, n}, [&](const Dims& at) {
+            if (at[0] == at[1]) return std::abs(real(at[0] % 11 - 5));
+            if (std::abs(at[0] - at[1]) > 1) return 0.0;
+            return std::max(at[0], at[1]) % 11 == 0 ? std::sqrt(epsilon_of(dtype_)) : 1.0;
         });
     }
 
@@ -161,6 +178,10 @@ private:
         check_small(what, q.f64().transpose().matmul(q) - Tensor::eye(q.shape()[-1]), tensor(1.0, F64));
     }
 
+    void check_values(const char* what, const Tensor& alone, const Tensor& with_vectors, const Tensor& a) const {
+        check_small(what, unscaled(alone.unsqueeze(-2)) - unscaled(with_vectors.unsqueeze(-2)), norm1(unscaled(a)));
+    }
+
     void check_structure(const char* what, const Tensor& violations) const {
         INFO(text(what, " of ", dtype_, " ", shape_, ", ", kind_names[static_cast<int>(kinds_[0])], " first"));
         CHECK(violations.any().item() == 0);
@@ -189,6 +210,7 @@ private:
         check_product("U S V^T", (u * unscaled(s.unsqueeze(-2))).matmul(v.transpose()), a);
         check_orthonormal("U", u);
         check_orthonormal("V", v);
+        check_values("svdvals", a.svdvals(), s, a);
         check_structure("s", steps(s).gt(0).any() + s.lt(0).any());
     }
 
@@ -196,6 +218,7 @@ private:
         const auto [values, vectors] = a.eigh();
         check_product("V D V^T", (vectors * unscaled(values.unsqueeze(-2))).matmul(vectors.transpose()), a);
         check_orthonormal("eigenvectors", vectors);
+        check_values("eigvalsh", a.eigvalsh(), values, a);
         check_structure("eigenvalues", steps(values).lt(0));
     }
 
@@ -312,7 +335,7 @@ TEST_CASE("linalg accuracy: every kind of matrix, alone") {
 
 TEST_CASE("linalg accuracy: batches that mix the kinds") {
     for (const Shape& shape : {Shape(27, 1, 1), Shape(27, 2, 2), Shape(27, 3, 3), Shape(27, 7, 4), Shape(27, 4, 7),
-                               Shape(13, 8, 8), Shape(13, 11, 11), Shape(13, 34, 34)})
+                               Shape(kind_count, 8, 8), Shape(kind_count, 11, 11), Shape(kind_count, 34, 34)})
         check_both_dtypes(shape, all_kinds());
 }
 
@@ -333,13 +356,30 @@ TEST_CASE("linalg accuracy: around the limits of the path across SIMD lanes") {
 }
 
 TEST_CASE("linalg accuracy: around the sizes of blocks") {
-    for (const Int n : {31, 47, 48, 49, 63, 64, 65, 95, 96, 97, 127, 128, 129})
+    for (const Int n : {31, 40, 41, 47, 48, 49, 63, 64, 65, 95, 96, 97, 127, 128, 129})
         check_both_dtypes({n, n}, {Kind::Random});
     for (const Shape& shape : {Shape(63, 130), Shape(64, 127), Shape(64, 128), Shape(130, 63), Shape(170, 140),
                                Shape(100, 8), Shape(100, 9), Shape(300, 33), Shape(33, 300)})
         check_both_dtypes(shape, {Kind::Random});
-    for (const Kind kind : {Kind::Hilbert, Kind::Wilkinson, Kind::Clustered, Kind::HalfRank, Kind::ScaledRows})
+    for (const Kind kind :
+         {Kind::Hilbert, Kind::Wilkinson, Kind::Clustered, Kind::HalfRank, Kind::ScaledRows, Kind::Glued})
         check_both_dtypes({133, 133}, {kind});
+}
+
+TEST_CASE("linalg accuracy: the known spectrum of second differences") {
+    // Its halves are alike, and have the same eigenvalues if n is even. With 251, they need more than one block.
+    for (const Int n : {96, 251}) {
+        const Tensor a =
+            tabulate({n, n}, [](const Dims& at) { return at[0] == at[1] ? 2 : -int{std::abs(at[0] - at[1]) == 1}; });
+        const Tensor exact = 2 - 2 * (Tensor::arange(1, n + 1, F64) * (std::acos(-1.0) / real(n + 1))).cos();
+        for (const DType dtype : {F32, F64}) {
+            INFO(text(dtype, " ", n));
+            const double unit = 4 * epsilon_of(dtype);
+            CHECK((a.dtype(dtype).eigh().values - exact).abs().max().item() < 8 * unit);
+            CHECK((a.dtype(dtype).eigvalsh() - exact).abs().max().item() < 30 * unit);
+            CHECK((a.dtype(dtype).svd().s.flip(0) - exact).abs().max().item() < 30 * unit);
+        }
+    }
 }
 
 TEST_CASE("linalg accuracy: every eigenvalue of a graded positive definite matrix") {

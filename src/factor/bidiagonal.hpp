@@ -1,74 +1,32 @@
-// The two stages of qr_iteration.hpp for the right singular vectors of a square matrix, by way of its bidiagonal form
-// (Golub and Kahan, "Calculating the singular values and pseudo-inverse of a matrix", 1965). The reflectors and
+// The reduction and the QR step of band.hpp for the right singular vectors of a square matrix, by way of its bidiagonal
+// form (Golub and Kahan, "Calculating the singular values and pseudo-inverse of a matrix", 1965). The reflectors and
 // rotations on the left side are not kept.
 #pragma once
 
-#include "qr_iteration.hpp"
+#include "band.hpp"
 
 namespace nabla::detail::NABLA_ISA {
-
-/// The reflection of a matrix from the left by u and from the right by v, which is a -= u yᵀ + z vᵀ.
-template <class T>
-struct TwoSidedReflection {
-    T *u, *y, *z, *v;
-};
-
-/// One pass over the rows from k on and the columns after k. It applies `last`, and forms three vectors of `next`,
-/// whose u and tau are known: y = tau aᵀ u; in v, row k of a - u yᵀ; and z = a v.
-struct UpdateAndMultiply {
-    template <class V, class T>
-    NABLA_INLINE static void run(const Columns<T>* matrix, Index k, const TwoSidedReflection<T>* last_reflection,
-                                 const TwoSidedReflection<T>* next_reflection, T tau) {
-        constexpr int count = columns_per_pass<V>;
-        const Columns<T> a = *matrix;
-        const TwoSidedReflection<T> last = *last_reflection, next = *next_reflection;
-        const Index top = register_start<V>(k);
-        for (Index i = top; i < a.rows; i += V::width) V(0).store(next.z + i);
-        for (Index j = (k + 1) & -Index{count}; j < a.rows; j += count) {
-            V sums[to_size(count)], y_j[to_size(count)], v_j[to_size(count)];
-            NABLA_UNROLL
-            for (int c = 0; c < count; ++c) sums[c] = 0, y_j[c] = last.y[j + c], v_j[c] = last.v[j + c];
-            for (Index i = top; i < a.rows; i += V::width) {
-                const V u_i = -V::load(last.u + i), z_i = -V::load(last.z + i), next_u = V::load(next.u + i);
-                NABLA_UNROLL
-                for (int c = 0; c < count; ++c) {
-                    const V x = V::fma(u_i, y_j[c], V::fma(z_i, v_j[c], V::load(&a(i, j + c))));
-                    x.store(&a(i, j + c));
-                    sums[c] = V::fma(x, next_u, sums[c]);
-                }
-            }
-            NABLA_UNROLL
-            for (int c = 0; c < count; ++c) {
-                const T y = next.y[j + c] = tau * sums[c].sum();
-                v_j[c] = next.v[j + c] = j + c > k ? a(k, j + c) - y : 0;
-            }
-            for (Index i = top; i < a.rows; i += V::width) { // these columns are still in the cache
-                V total = V::load(next.z + i);
-                NABLA_UNROLL
-                for (int c = 0; c < count; ++c) total = V::fma(V::load(&a(i, j + c)), v_j[c], total);
-                total.store(next.z + i);
-            }
-        }
-    }
-};
 
 /// Step k reflects from the left to clear column k below the diagonal, and from the right to clear row k after its
 /// off-diagonal entry. Applying the two is put off until the next step, so that each step passes over the matrix once.
 /// That works because v is, but for its first element and a factor, the row that the left reflector leaves (Van Zee,
 /// van de Geijn, Quintana-Ortí and Elizondo, "Families of algorithms for reducing a matrix to condensed form", 2012).
 template <class T>
-void bidiagonalize(const BandReduction<T>& reduction) {
+NABLA_COLD void bidiagonalize(const BandReduction<T>& reduction) {
     const Columns<T>&a = reduction.matrix, &work = reduction.work;
     const Index n = a.rows;
-    TwoSidedReflection<T> last{work.column(0), work.column(4), work.column(1), reduction.reflectors.column(0)};
-    TwoSidedReflection<T> next{work.column(2), work.column(4), work.column(3), nullptr};
+    ReductionPass<T> pass{a,
+                          BandKind::bidiagonal,
+                          {work.column(0), work.column(4), work.column(1), reduction.reflectors.column(0)},
+                          {work.column(2), work.column(4), work.column(3), nullptr}};
+    TwoSidedReflection<T>&last = pass.last, &next = pass.next;
     for (Index k = 0; k < n; ++k) {
         combine_vectors<T>(next.u, 1, a.column(k), -last.v[k], last.z, -last.y[k], last.u, k, n);
         const T left_tau = reduction.reflector_from(next.u, k, reduction.band.diagonal[k]);
         if (k + 1 == n) break;
 
         next.v = reduction.reflectors.column(k + 1);
-        simd_call<UpdateAndMultiply, T>(&a, k, &last, &next, left_tau);
+        update_and_multiply(pass, k, left_tau);
         const T alpha = next.v[k + 1];
         const T tau = reduction.tau[k + 1] = reduction.reflector_from(next.v, k + 1, reduction.band.off_diagonal[k]);
 
@@ -89,11 +47,11 @@ NABLA_INLINE Givens<T> rotation_onto_axis(T x, T y, T& length) {
     return {x / length, y / length};
 }
 
-/// A `Band::Step`. It has the effect of a tridiagonal QR step on BᵀB, but rotates B itself: each rotation of two
-/// columns leaves a bulge below the band, and a rotation of two rows moves that above the band again, one column
-/// further on.
+/// One QR step, for the singular values alone. It has the effect of a tridiagonal QR step on BᵀB, but rotates B itself:
+/// each rotation of two columns leaves a bulge below the band, and a rotation of two rows moves that above the band
+/// again, one column further on.
 template <class T>
-Index bidiagonal_qr_step(const Band<T>& band, Index first, Index last, Givens<T>* rotations) {
+void bidiagonal_qr_step(const Band<T>& band, Index first, Index last) {
     T *const d = band.diagonal, *const e = band.off_diagonal;
     for (Index row = first; row < last; ++row) {
         if (std::abs(d[row]) > band.negligible) continue;
@@ -104,7 +62,7 @@ Index bidiagonal_qr_step(const Band<T>& band, Index first, Index last, Givens<T>
             stray = -left.sine * e[k];
             e[k] *= left.cosine;
         }
-        return first;
+        return;
     }
 
     // The shift is the square of the smaller singular value of the last 2 x 2 block.
@@ -116,7 +74,7 @@ Index bidiagonal_qr_step(const Band<T>& band, Index first, Index last, Givens<T>
     Index k = first;
     do {
         const T length = std::sqrt(x * x + bulge * bulge);
-        const Givens<T> right = *rotations++ = {x / length, bulge / length};
+        const Givens<T> right{x / length, bulge / length};
         if (k > first) e[k - 1] = length;
         // The left rotation is found from `length` times the column that the right one leaves, so it need not wait.
         T scaled = 0;
@@ -131,7 +89,6 @@ Index bidiagonal_qr_step(const Band<T>& band, Index first, Index last, Givens<T>
     d[k] = above;
     e[k - 1] = x;
     e[k] = off;
-    return k;
 }
 
 } // namespace nabla::detail::NABLA_ISA

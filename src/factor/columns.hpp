@@ -97,9 +97,16 @@ NABLA_NOINLINE void copy_rows_to_columns(const T* from, Index from_stride, Index
 template <class From, class To>
 NABLA_NOINLINE void copy_rows(const From* from, Index from_stride, Index rows, Index columns, To* to, Index to_stride) {
     for (Index i = 0; i < rows; ++i, from += from_stride, to += to_stride) {
-        if constexpr (std::is_same_v<From, To>) std::copy_n(from, columns, to);
-        else
-            for (Index j = 0; j < columns; ++j) to[j] = static_cast<To>(from[j]);
+        if constexpr (std::is_same_v<From, To>) {
+            std::copy_n(from, columns, to);
+        } else {
+            Index j = 0;
+            for (; has_vectors && j + 4 <= columns; j += 4) { // which compilers turn into vector instructions
+                NABLA_UNROLL
+                for (int k = 0; k < 4; ++k) to[j + k] = static_cast<To>(from[j + k]);
+            }
+            for (; j < columns; ++j) to[j] = static_cast<To>(from[j]);
+        }
     }
 }
 

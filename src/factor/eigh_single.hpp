@@ -2,7 +2,6 @@
 #pragma once
 
 #include "svd_single.hpp"
-#include "tridiagonal.hpp"
 
 namespace nabla::detail::NABLA_ISA {
 
@@ -11,19 +10,38 @@ namespace nabla::detail::NABLA_ISA {
 template <class T>
 NABLA_COLD Fault eigh_from_approximation(const Columns<T>& a, T largest, T* values, const Columns<T>& vectors) {
     const Index n = a.rows;
-    approximate_basis(a, largest, tridiagonalize<T>, tridiagonal_qr_step<Precise<T>>, vectors);
+    approximate_basis(a, largest, BandKind::tridiagonal, tridiagonalize<T>, vectors);
 
-    // a = Vᵀ (a V). That is symmetric, so only the blocks that reach the upper triangle are computed. Read row by row,
-    // that is the lower triangle which the sweeps use.
-    const OwnedColumns<T> half(n, n);
-    multiply_columns(a, false, vectors, half);
-    for (Index first = 0, last = 0; first < n; first = last) {
-        last = std::min(n, first + std::max<Index>(round_up(n / 4, 64), 64));
-        multiply_columns(vectors.slice(0, last), true, half.slice(first, last), a.top(last).slice(first, last));
+    // In that basis the matrix is Vᵀ a V = Λ + Vᵀ R, with the residuals R = a V - V Λ.
+    const OwnedColumns<T> residuals(n, n);
+    multiply_columns(a, false, vectors, residuals);
+    for (Index j = 0; j < n; ++j) {
+        T *const r = residuals.column(j), *const v = vectors.column(j);
+        values[j] = dot(v, r, 0, n) / dot(v, v, 0, n);
+        combine_vectors<T>(r, 1, r, -values[j], v, 0, v, 0, n);
     }
 
-    const T negligible = std::max(largest, spread_of_diagonal(a).largest) * orthogonality_tolerance<T>(n);
-    for (int sweeps = 1; sweep_one_matrix(a.data, vectors.data, n, a.stride, negligible); ++sweeps)
+    // No entry in a column of Vᵀ R exceeds the length of its residual. So where that is negligible, they all pass
+    // Jacobi's test, and need not be computed. Of the others only the upper triangle is. Read row by row, that is the
+    // lower triangle which the sweeps use.
+    const T negligible = std::max(largest, spread_of(values, n).largest) * orthogonality_tolerance<T>(n);
+    bool is_diagonal = true;
+    for (Index first = 0, last = 0; first < n; first = last) {
+        last = std::min(n, first + 48);
+        bool is_known = false;
+        for (Index j = first; j < last; ++j) {
+            if (dot(residuals.column(j), residuals.column(j), 0, n) <= negligible * negligible) {
+                std::memset(a.column(j), 0, to_size(j) * sizeof(T));
+            } else {
+                if (!std::exchange(is_known, true))
+                    multiply_columns(vectors.slice(0, last), true, residuals.slice(j, last),
+                                     a.top(last).slice(j, last));
+                is_diagonal = is_diagonal && spread_of(a.column(j), j).largest <= negligible;
+            }
+            a(j, j) = values[j];
+        }
+    }
+    for (int sweeps = 1; !is_diagonal && sweep_one_matrix(a.data, vectors.data, n, a.stride, negligible); ++sweeps)
         if (sweeps == most_sweeps) return Fault::NoConvergence;
     for (Index j = 0; j < n; ++j) values[j] = a(j, j);
     return Fault::None;

@@ -60,15 +60,12 @@ struct OneSidedSweep {
 
     /// Visits the pairs whose second column is from `first` up to `last`. `dots` is scratch memory for their products.
     NABLA_NOINLINE void visit_block(Index first, Index last, const Columns<T>& dots) {
-        multiply_columns(a.slice(0, last), true, a.slice(first, last), dots.top(last).slice(0, last - first));
-        constexpr Index tile = 16; // so many columns stay in the cache while the block passes them
-        for (Index start = 0; start < last; start += tile) {
-            for (Index q = first; q < last; ++q) {
-                const T* const products = dots.column(q - first);
-                const T bound = tolerance * norms[q];
-                for (Index p = start; p < std::min(start + tile, q); ++p)
-                    if (std::abs(products[p]) > norms[p] * bound) rotate(p, q);
-            }
+        multiply_columns(a.slice(first, last), true, a.slice(0, last), dots.top(last - first).slice(0, last));
+        for (Index p = 0; p < last; ++p) { // the block stays in the cache while the other columns pass it
+            const T* const products = dots.column(p);
+            const T bound = tolerance * norms[p];
+            for (Index q = std::max(first, p + 1); q < last; ++q)
+                if (std::abs(products[q - first]) > norms[q] * bound) rotate(p, q);
         }
     }
 };
@@ -78,7 +75,7 @@ struct OneSidedSweep {
 template <class T>
 NABLA_COLD bool orthogonalize_columns(const Columns<T>& a, const Columns<T>& v, T* norms, T negligible) {
     const Index n = a.columns, block = std::min<Index>(n, 64);
-    const OwnedColumns<T> dots(n, block);
+    const OwnedColumns<T> dots(block, n);
     const T tolerance = orthogonality_tolerance<T>(n);
     for (int sweeps = 0; sweeps < most_sweeps; ++sweeps) {
         OneSidedSweep<T> sweep{a, v, norms, tolerance, negligible};

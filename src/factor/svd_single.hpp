@@ -8,6 +8,7 @@
 #pragma once
 
 #include "bidiagonal.hpp"
+#include "divide_and_conquer.hpp"
 #include "one_sided.hpp"
 
 namespace nabla::detail::NABLA_ISA {
@@ -69,7 +70,7 @@ NABLA_COLD bool finish_by_jacobi(const Columns<T>& y, const Columns<T>& v, Noise
 template <class T>
 NABLA_COLD bool svd_from_approximation(const Columns<T>& x, T largest, Noise<T> noise, const SvdFactors<T>& to) {
     const OwnedColumns<T> v(x.rows, x.rows);
-    approximate_basis(x, largest, bidiagonalize<T>, bidiagonal_qr_step<Precise<T>>, v);
+    approximate_basis(x, largest, BandKind::bidiagonal, bidiagonalize<T>, v);
     const OwnedColumns<T> y(x.rows, x.rows);
     multiply_columns(x, false, v, y);
     return finish_by_jacobi(y, v, noise, to);
@@ -97,7 +98,8 @@ NABLA_COLD bool svd_of_graded_triangle(const Columns<T>& factored, const SvdFact
     const OwnedColumns<T> v(n, n), y(n, n);
     T* const tau = to.s; // which is not needed yet
     householder_qr(r, tau);
-    form_q(r, tau, v);
+    for (Index j = 0; j < n; ++j) v(j, j) = 1;
+    apply_q(r, tau, v);
     copy_triangle(r, y, true);
     return finish_by_jacobi(y, v, noise, to);
 }

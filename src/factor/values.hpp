@@ -1,8 +1,8 @@
 // Eigenvalues and singular values without their vectors.
 //
-// Small matrices take Jacobi's sweeps, and gather no rotations. For a large one, the QR steps that would give Jacobi's
-// method its start leave the values on the diagonal, each within rounding of the largest. That is all that most
-// matrices determine. A graded one determines more, and takes the whole method.
+// Small matrices take Jacobi's sweeps, and gather no rotations. For a large one, QR steps on its band leave the values
+// on the diagonal, each within rounding of the largest. That is all that most matrices determine. A graded one
+// determines more, and takes the whole method.
 #pragma once
 
 #include "eigh_single.hpp"
@@ -22,29 +22,16 @@ struct WithoutVectors {
 /// largest magnitude in `a`, and not 0. False if the QR steps do not converge.
 template <bool IsSymmetric, class T>
 NABLA_COLD bool values_by_qr_steps(const Columns<T>& a, T largest, int exponent, T* values) {
-    const Index n = a.rows, padded = round_up(n, 4);
-    const OwnedColumns<T> memory(n, padded + n + 6);
-    const OwnedColumns<Precise<T>> diagonals(2 * n, 1);
-    BandReduction<T> reduction{memory.slice(0, n),
-                               memory.slice(padded, padded + n),
-                               memory.slice(padded + n, padded + n + 5),
-                               memory.column(padded + n + 5),
-                               {diagonals.data, diagonals.data + n, 0}};
+    const Index n = a.rows;
     const int scale = std::ilogb(largest); // a power of two changes no digit
-    scale_vector(memory.data, std::ldexp(T{1}, -scale), a.data, 0, a.stride * n);
-    if constexpr (IsSymmetric) tridiagonalize(reduction);
-    else bidiagonalize(reduction);
-
-    Band<Precise<T>>& band = reduction.band;
-    band.negligible = JacobiRange<T>::epsilon / 2 * spread_of(diagonals.data, 2 * n).largest;
-    const Workspace<Givens<Precise<T>>> rotations(n);
-    for (Index last = n - 1, steps = 0;; ++steps) {
-        const Index first = find_unreduced_rows(band, last);
-        if (last == 0) break;
-        if (steps == 10 * n) return false;
+    const BandReduction<T> reduction(a, std::ldexp(T{1}, -scale), IsSymmetric ? tridiagonalize<T> : bidiagonalize<T>);
+    const Band<Precise<T>>& band = reduction.band;
+    const Workspace<Givens<Precise<T>>> rotations(IsSymmetric ? n : 0);
+    const auto step = [&](Index first, Index last) {
         if constexpr (IsSymmetric) tridiagonal_qr_step(band, first, last, rotations.data());
-        else bidiagonal_qr_step(band, first, last, rotations.data());
-    }
+        else bidiagonal_qr_step(band, first, last);
+    };
+    if (!band.diagonalize(n, step)) return false;
     for (Index j = 0; j < n && !IsSymmetric; ++j) band.diagonal[j] = std::abs(band.diagonal[j]);
     const Workspace<Index> order = order_by<Precise<T>>(band.diagonal, n, IsSymmetric ? -1 : 1);
     for (Index j = 0; j < n; ++j) values[j] = std::ldexp(static_cast<T>(band.diagonal[order[j]]), exponent + scale);

@@ -1,0 +1,48 @@
+// The start of Jacobi's method, by itself. The sweeps would mend a poor one, so only the time would show it.
+#include "support.hpp"
+
+namespace band_kernel {
+
+using namespace nabla::detail;
+using namespace support;
+
+/// The largest entry off the diagonal of Vᵀ A V, relative to the largest on it, and the largest of Vᵀ V - I.
+template <class T>
+void check_start(const Tensor& matrix, BandKind kind) {
+    const Index n = matrix.shape()[0];
+    const Tensor rounded = matrix.dtype(std::is_same_v<T, float> ? F32 : F64).f64();
+    const OwnedColumns<T> a(n, n), basis(n, n);
+    for (Index i = 0; i < n; ++i)
+        for (Index j = 0; j < n; ++j) a(i, j) = static_cast<T>(rounded.at({i, j}));
+    approximate_basis<T>(a, static_cast<T>(rounded.abs().max().item()), kind,
+                         kind == BandKind::tridiagonal ? tridiagonalize<T> : bidiagonalize<T>, basis);
+
+    const Tensor v = tabulate({n, n}, [&](const Dims&at) { return basis(at[0], at[1]); }), image = rounded.matmul(v);
+    const Tensor turned = (kind == BandKind::tridiagonal ? v : image).transpose().matmul(image).abs();
+    const double bound = 40 * double{std::numeric_limits<T>::epsilon()};
+    CHECK(turned.triu(1).max().item() <= bound * turned.max().item());
+    CHECK((v.transpose().matmul(v) - Tensor::eye(n, F64)).abs().max().item() <= bound);
+}
+
+TEST_CASE("band kernels: divide and conquer leaves only rounding errors to the sweeps") {
+    for (const Int n : {13, 41, 90}) {
+        const Tensor noise = support::Inputs().reals({n, n}), positions = Tensor::arange(0, n, F64);
+        const Tensor beside = Tensor::ones({n, n}, F64).triu(1).tril(1), identity = Tensor::eye(n, F64);
+        const Tensor low_rank = noise.narrow(1, 0, n / 3),
+                     grades = (positions * (-15.0 / static_cast<double>(n))).exp();
+        int number = 0;
+        for (const Tensor& half :
+             {noise, beside, identity, identity + 1e-7 * noise, identity * positions.cos() + 1e-9 * beside,
+              identity * (positions - static_cast<double>(n - 1) / 2).abs() / 2 + beside,
+              low_rank.matmul(low_rank.transpose()), noise * grades * grades.unsqueeze(1)}) {
+            INFO(text("matrix ", number, " of size ", n));
+            for (const BandKind kind : {BandKind::tridiagonal, BandKind::bidiagonal}) {
+                check_start<float>(half + half.transpose(), kind);
+                check_start<double>(half + half.transpose(), kind);
+            }
+            ++number;
+        }
+    }
+}
+
+} // namespace band_kernel

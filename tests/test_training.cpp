@@ -126,7 +126,7 @@ TEST_CASE("cross_entropy gives PyTorch's values") {
 
 TEST_CASE("a gradient takes over the memory of an input that nobody else sees, and only then") {
     Random random(3);
-    const Tensor start = random.normal({37, 53}), weights = random.normal({53, 53}),
+    const Tensor start = random.normal({37, 43}), weights = random.normal({43, 43}),
                  labels = Tensor::arange(0, 37, I64);
     for (int rule = 0; rule < 3; ++rule) {
         CAPTURE(rule);
@@ -147,10 +147,12 @@ TEST_CASE("a gradient takes over the memory of an input that nobody else sees, a
             loss.backward(way == 0);
             CHECK((gradient_at == input_at) == (way == 2));
             if (way == 1) CHECK_SAME(input, start * 2 + 1);
-            if (way == 0) expected[0] = x.grad(), expected[1] = w.grad();
+            if (way == 0) expected[0] = x.grad();
+            if (way == 0) expected[1] = w.grad();
             CHECK_SAME(x.grad(), expected[0]);
             if (rule == 0) CHECK_SAME(w.grad(), expected[1]);
         }
+        if (rule == 1) CHECK_CLOSE(expected[0] * 37, (start * 2).softmax() - Tensor::eye(43).narrow(0, 0, 37), 1e-6);
     }
 }
 

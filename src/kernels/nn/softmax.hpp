@@ -183,24 +183,41 @@ struct CrossEntropyKernel {
 struct CrossEntropyBackwardKernel {
     template <class V, class T>
     NABLA_INLINE static void run(LabelledRows<T> rows, T scale, T* gradients, Index begin, Index end) {
-        for (Index row = begin; row < end; ++row) {
-            const T* const x = rows.logits + row * rows.classes;
-            T* const dx = gradients + row * rows.classes;
-            if (rows.labels[row] < 0) {
-                std::fill_n(dx, rows.classes, T{0});
-                continue;
-            }
-            const T largest = rows.normalizers[row].first, others = rows.normalizers[row].second;
-            const T factor = scale / (1 + others);
-            const Index label = rows.labels[row];
-            const bool is_largest = x[label] == largest;
-            for_vectors_compactly<V>(rows.classes, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
-                span.store(dx + i, vec::exp_of_negative(span.padded(span.load(x + i) - largest, 0)) * factor);
-            });
-            // The probability of the largest may be so close to 1 that subtracting 1 would leave nothing.
-            const T choices[] = {dx[label] - scale, 0 - others * factor}; // a branch would often be mispredicted
-            dx[label] = choices[is_largest];
+        // With AVX-512 a row ends in a masked store, for which a load of the next row would have to wait. So short rows
+        // are staged, in whole vectors.
+        constexpr Index room = sizeof(V) == 64 ? 512 : 0;
+        T staged[to_size(room + V::width)];
+        const bool stages = room > 0 && rows.classes < 48 && rows.classes % V::width != 0;
+        const Index batch = stages ? room / rows.classes : 1;
+        for (Index first = begin; first < end; first += batch) {
+            const Index count = std::min(batch, end - first);
+            T* const place = gradients + first * rows.classes;
+            for (Index i = 0; i < count; ++i)
+                write_row<V>(rows, first + i, scale, (stages ? staged : place) + i * rows.classes, stages);
+            if (stages) std::copy_n(staged, count * rows.classes, place);
         }
+    }
+
+private:
+    template <class V, class T>
+    NABLA_INLINE static void write_row(const LabelledRows<T>& rows, Index row, T scale, T* dx, bool may_spill) {
+        const Index label = rows.labels[row];
+        if (label < 0) {
+            std::fill_n(dx, rows.classes, T{0});
+            return;
+        }
+        const T* const x = rows.logits + row * rows.classes;
+        const T largest = rows.normalizers[row].first, others = rows.normalizers[row].second;
+        const T factor = scale / (1 + others);
+        const bool is_largest = x[label] == largest;
+        for_vectors_compactly<V>(rows.classes, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+            const V share = vec::exp_of_negative(span.padded(span.load(x + i) - largest, 0)) * factor;
+            if (may_spill) share.store(dx + i);
+            else span.store(dx + i, share);
+        });
+        // The probability of the largest may be so close to 1 that subtracting 1 would leave nothing.
+        const T choices[] = {dx[label] - scale, 0 - others * factor}; // a branch would often be mispredicted
+        dx[label] = choices[is_largest];
     }
 };
 

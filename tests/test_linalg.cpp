@@ -269,6 +269,38 @@ TEST_CASE("linalg: NaN and Inf are refused") {
             }
 }
 
+TEST_CASE("linalg: a fault is found in every band and panel of a large matrix") {
+    for (const DType dtype : {F32, F64}) {
+        const Tensor good = dominant({150, 150}).dtype(dtype);
+        for (const Int row : {1, 21, 22, 85, 86, 149}) {
+            INFO(text(dtype, " ", row));
+            const std::string pivot = text("pivot ", row);
+            Tensor a = good;
+            a.set({row, row}, -1);
+            CHECK_ERROR(LinalgError, a.cholesky(), "not positive definite", pivot.c_str());
+            for (const double bad : {not_a_number, inf}) {
+                a = good;
+                a.set({row, row / 2}, bad);
+                CHECK_ERROR(LinalgError, a.cholesky(), "NaN or Inf");
+                CHECK_ERROR(LinalgError, a.inv(), "NaN or Inf");
+                CHECK_SAME(a.transpose().cholesky(), good.cholesky());
+            }
+            CHECK_ERROR(LinalgError, (good * Tensor::arange(150).ne(row)).inv(), "singular", pivot.c_str());
+        }
+    }
+}
+
+TEST_CASE("linalg: whole numbers stay exact, though their reciprocals are not") {
+    for (const DType dtype : {F32, F64})
+        for (const Int n : {18, 101}) {
+            INFO(text(dtype, " ", n));
+            const Tensor whole = (Inputs().reals({n, n}) * 5).round().dtype(dtype);
+            const Tensor l = whole.tril(-1) + Tensor::eye(n, dtype) * (Tensor::arange(n) + 41);
+            CHECK_SAME(l.matmul(l.transpose()).cholesky(), l);
+            CHECK_SAME(l.solve_triangular(l.matmul(whole), Triangle::Lower), whole);
+        }
+}
+
 TEST_CASE("linalg: a result that does not fit is an error") {
     const Tensor huge = Tensor::full({2, 2}, 3e38);
     const Tensor tiny = Tensor::eye(2) * 1e-40;

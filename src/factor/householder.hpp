@@ -7,7 +7,8 @@
 namespace nabla::detail::NABLA_ISA {
 
 inline constexpr Index reflectors_per_block = 32;
-/// A block repays its preparation only if it is applied to this many columns, of this many rows.
+/// A block repays its preparation only if it is applied to this many columns, of this many rows. Against the
+/// widest groups it takes twice as many.
 inline constexpr Index least_size_for_block = 64;
 
 /// c = alpha a b, or with `accumulate` c += alpha a b. The rows of b and c are contiguous, `columns` long and the given
@@ -88,7 +89,8 @@ private:
 };
 
 /// The reflectors in the columns of one matrix, to be applied to the columns of others that have as many rows.
-template <class T>
+/// `IsWidest` adds a kernel for AVX-512, which is worth its code where the reflectors are most of the work.
+template <class T, bool IsWidest = false>
 class Reflectors {
 public:
     Reflectors(const Columns<T>& vectors, const T* tau)
@@ -99,7 +101,8 @@ public:
         const Index count = last - first;
         if (c.columns == 0) return;
         if constexpr (!is_compact) {
-            if (count > 2 * reflectors_per_group && std::min(c.columns, c.rows - first) >= least_size_for_block)
+            if (count > 2 * reflectors_per_group &&
+                std::min(c.columns, c.rows - first) >= (IsWidest ? 2 : 1) * least_size_for_block)
                 return BlockReflector<T>(vectors_, tau_, first, count, reflection).apply(c);
         }
         const Index size = uses_vectors<T>() ? reflectors_per_group : 1; // groups pay only with SIMD
@@ -107,12 +110,18 @@ public:
             const Index now = std::min(size, count - done);
             const Index k = reflection == Reflection::q ? last - done - now : first + done;
             if (size == 1) reflect(vectors_.column(k), tau_[k], k, c);
+            else if (IsWidest && c.rows - k > 2 * cache_line<T>) reflect_widest(k, now, reflection, c);
             else if constexpr (has_simd<T>)
                 vector_call<ReflectGroup, T>(&vectors_, tau_, k, now, reflection, &c, scratch_.data());
         }
     }
 
 private:
+    void reflect_widest(Index first, Index count, Reflection reflection, const Columns<T>& c) const {
+        if constexpr (IsWidest && has_simd<T>)
+            call_on_widest_vectors<ReflectGroup, T>(&vectors_, tau_, first, count, reflection, &c, scratch_.data());
+    }
+
     Columns<T> vectors_;
     const T* tau_;
     Workspace<T> scratch_;
@@ -123,9 +132,9 @@ private:
 ///
 /// Reflector k clears column k below the diagonal, and then applies to all later columns. Those of its own group get it
 /// at once, those of its block with the whole group, and the rest with the whole block.
-template <class T>
+template <class T, bool IsWidest = false>
 NABLA_NOINLINE void householder_qr(const Columns<T>& a, T* tau) {
-    const Reflectors<T> reflectors(a, tau);
+    const Reflectors<T, IsWidest> reflectors(a, tau);
     const Index count = std::min(a.rows, a.columns);
     for (Index block = 0; block < count; block += reflectors_per_block) {
         const Index block_end = std::min(count, block + reflectors_per_block);
@@ -174,17 +183,28 @@ NABLA_NOINLINE void apply_q(const Columns<T>& vectors, const T* tau, const Colum
     }
 }
 
-/// Writes the first columns of Q to q, which holds zeros, and has at least as many columns as there are reflectors.
-/// This is `apply_q` on the identity, but for the columns before a reflector's own, which that reflector cannot change.
+/// Makes some columns of q those of the identity.
 template <class T>
+NABLA_COLD void set_to_identity(const Columns<T>& q, Index begin, Index end) {
+    for (Index j = begin; j < end; ++j) {
+        std::fill_n(q.column(j), q.stride, T{0});
+        q(j, j) = 1;
+    }
+}
+
+/// Writes the first columns of Q to q, which has at least as many columns as there are reflectors. This is `apply_q` on
+/// the identity, but for the columns before a reflector's own, which that reflector cannot change. The reflectors are
+/// used up from the last, so q may overwrite them if it starts a group of columns after they do.
+template <class T, bool IsWidest = false>
 NABLA_NOINLINE void form_q(const Columns<T>& vectors, const T* tau, const Columns<T>& q) {
-    for (Index j = 0; j < q.columns; ++j) q(j, j) = 1;
-    const Reflectors<T> reflectors(vectors, tau);
+    set_to_identity(q, vectors.columns, q.columns);
+    const Reflectors<T, IsWidest> reflectors(vectors, tau);
     for (Index end = vectors.columns, block = 0; end > 0; end = block) {
         block = (end - 1) / reflectors_per_block * reflectors_per_block;
         reflectors.apply(block, end, Reflection::q, q.slice(end, q.columns));
         for (Index group_end = end, group = 0; group_end > block; group_end = group) {
             group = (group_end - 1) / reflectors_per_group * reflectors_per_group;
+            set_to_identity(q, group, group_end);
             reflectors.apply(group, group_end, Reflection::q, q.slice(group, end));
         }
     }

@@ -13,6 +13,16 @@
 
 namespace nabla::detail::NABLA_ISA {
 
+/// `copy_rows_to_columns` with AVX-512 too, for the factorizations that are over so soon that their copies show.
+template <class T>
+NABLA_NOINLINE void transpose_widest(const T* from, Index from_stride, Index rows, Index columns, T* to,
+                                     Index to_stride) {
+    // Squares that overlap waste too much of a small matrix.
+    const auto suits = [](Index extent) { return extent % cache_line<T> == 0 || extent > 3 * cache_line<T>; };
+    if (suits(rows) && suits(columns)) widest_call<CopyTransposed, T>(from, from_stride, rows, columns, to, to_stride);
+    else copy_rows_to_columns(from, from_stride, rows, columns, to, to_stride);
+}
+
 /// A matrix whose entries are vectors, row by row.
 template <class V>
 struct LaneMatrix {

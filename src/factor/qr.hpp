@@ -7,7 +7,7 @@
 
 namespace nabla::detail::NABLA_ISA {
 
-inline constexpr LaneLimits qr_lane_limits{24, 6};
+inline constexpr LaneLimits qr_lane_limits{24, 7};
 
 struct QrLanes {
     template <class V, class T>
@@ -64,35 +64,58 @@ T column_scale(T square) {
     return square < least_safe_square<T> ? least_safe_square<T> : 1;
 }
 
+/// Writes `from` row by row, or with `is_upper` its upper triangle and zeros. A large matrix goes a few rows at a time.
+/// Zeroing those first brings them into the cache, far faster than the transposition would.
+template <class T>
+NABLA_NOINLINE void store_in_bands(const Columns<T>& from, bool is_upper, T* to) {
+    const Index n = from.columns, band = from.rows * n > 4096 ? 32 : from.rows;
+    for (Index first = 0; first < from.rows; first += band) {
+        const Index rows = std::min(band, from.rows - first), left = is_upper ? first : 0;
+        T* const target = to + first * n;
+        if (band < from.rows) std::fill_n(target, rows * n, T{0});
+        transpose_widest<T>(&from(first, left), from.stride, n - left, rows, target + left, n);
+        for (Index i = 1; is_upper && i < rows; ++i) std::fill_n(target + i * n + left, i, T{0});
+    }
+}
+
 /// q is rows x k, and r is k x columns.
 template <class T>
 Outcome qr_matrix(const T* a, Index rows, Index columns, T* q, T* r, Index k) {
-    const Index count = std::min(rows, columns);
-    const OwnedColumns<T> memory(rows, columns + k + 1);
-    const Columns<T> factors = memory.slice(0, columns), basis = memory.slice(columns, columns + k);
-    T* const tau = memory.column(columns + k);
-    load_columns(a, factors);
+    // Q will take the place of the reflectors, which halves what the cache must hold.
+    const Index count = std::min(rows, columns), width = std::max(columns, k + reflectors_per_group);
+    const Index stride = rows > 128 ? padded_stride<T>(rows) : round_up(rows, column_padding<T>);
+    const Workspace<T> memory(width * stride + 2 * columns);
+    const Columns<T> factors{memory.data(), rows, columns, stride};
+    T *const tau = factors.column(width), *const scales = tau + columns;
 
-    // Q does not depend on the scale of a column, and the column of R is simply scaled back.
-    const Workspace<T> scales(columns);
-    for (Index j = 0; j < columns; ++j) {
-        T* const column = factors.column(j);
-        scales[j] = column_scale(dot(column, column, 0, rows));
-        if (scales[j] == 1) continue;
-        if (!all_finite(column, rows)) return {Fault::NonFinite};
-        scale_vector(column, 1 / scales[j], column, 0, rows);
+    constexpr Index band = 32;
+    for (Index first = 0; first < columns; first += band) {
+        const Index end = std::min(columns, first + band);
+        std::fill(factors.column(first), factors.column(end), T{0});
+        transpose_widest(a + first, columns, rows, end - first, factors.column(first), stride);
+        // Q does not depend on the scale of a column, and the column of R is simply scaled back.
+        for (Index j = first; j < end; ++j) {
+            T* const column = factors.column(j);
+            scales[j] = column_scale(dot(column, column, 0, rows));
+            if (scales[j] == 1) continue;
+            if (!all_finite(column, rows)) return {Fault::NonFinite};
+            scale_vector(column, 1 / scales[j], column, 0, rows);
+        }
     }
-    householder_qr(factors, tau);
-    form_q(factors.slice(0, count), tau, basis);
-    store_columns(basis, q);
+    householder_qr<T, has_vectors>(factors, tau);
 
+    store_in_bands(factors.top(count), true, r);
+    std::fill(r + count * columns, r + k * columns, T{0});
     for (Index j = 0; j < columns; ++j) {
-        if (scales[j] == 1) continue;
-        scale_vector(factors.column(j), scales[j], factors.column(j), 0, rows);
-        if (!all_finite(factors.column(j), std::min(j + 1, count))) return {Fault::Overflow};
+        for (Index i = 0; scales[j] != 1 && i < std::min(j + 1, count); ++i) {
+            r[i * columns + j] *= scales[j];
+            if (!is_finite_number(r[i * columns + j])) return {Fault::Overflow};
+        }
     }
-    store_columns(factors.top(count), r);
-    for (Index i = 1; i < k; ++i) std::fill_n(r + i * columns, std::min(i, columns), T{0});
+
+    const Columns<T> basis = factors.slice(reflectors_per_group, reflectors_per_group + k);
+    form_q<T, has_vectors>(factors.slice(0, count), tau, basis);
+    store_in_bands(basis, false, q);
     return {};
 }
 

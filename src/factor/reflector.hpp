@@ -31,7 +31,7 @@ NABLA_NOINLINE T make_reflector(T* x, Index k, Index length, T negligible_square
         below = dot(x, x, k + 1, length);
     }
     // Beta takes the opposite sign of alpha, so that alpha - beta does not cancel.
-    const T alpha = x[k], beta = -std::copysign(std::sqrt(alpha * alpha + below), alpha);
+    const T alpha = x[k], beta = -std::copysign(square_root(alpha * alpha + below), alpha);
     scale_vector(x, 1 / (alpha - beta), x, k + 1, length);
     x[k] = beta * unscale;
     return (beta - alpha) / beta;

@@ -44,10 +44,18 @@ struct LargestAboveDiagonal {
     NABLA_INLINE static void run(const T* u, Index n, Index stride, T* largest) {
         for (Index j = 0; j < n; j += V::width) {
             V so_far(0);
-            for (Index i = 0; i < j; ++i) so_far = larger(so_far, V::load(u + i * stride + j).abs());
             for (Index i = j; i < std::min(n, j + V::width) - 1; ++i)
                 so_far = larger(so_far, V::select(V::first(i - j + 1), V(0), V::load(u + i * stride + j).abs()));
             so_far.store(largest + j);
+        }
+        // The rest lies to the right of those squares on the diagonal, and is read along its rows.
+        for (Index i = 0; i + V::width < n; i += V::width) {
+            for (Index j = i + V::width; j < n; j += V::width) {
+                V so_far = V::load(largest + j);
+                NABLA_UNROLL
+                for (int k = 0; k < V::width; ++k) so_far = larger(so_far, V::load(u + (i + k) * stride + j).abs());
+                so_far.store(largest + j);
+            }
         }
     }
 };
@@ -142,7 +150,7 @@ Outcome solve_batch(MatrixBatch batch, const T* a, const T* b, T* x, Index right
         group.call<SolveLanes, T>(a_lanes, n, x_lanes, right_sides, is_done);
         group.unpack(x_lanes, n * right_sides, x);
     };
-    return factor_batch<T>(batch.count, lu_lane_limits.lanes_for<T>(batch.count, std::max(n, right_sides)),
+    return factor_batch<T>(batch.count, lu_lane_limits<T>.template lanes_for<T>(batch.count, std::max(n, right_sides)),
                            n * (n + right_sides), n * n * (n + right_sides), in_lanes, general);
 }
 

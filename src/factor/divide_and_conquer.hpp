@@ -29,10 +29,10 @@ struct BandHalves {
     OwnedColumns<T> numbers;
     Workspace<Index> indices;
     SecularEquation<T> equation;
-    T* z;           ///< for each column; the caller of `join` fills it in
-    Index* rows;    ///< likewise for each column
-    Index* columns; ///< for each pole of the equation; they are grouped by their rows
-    Index ends[3];  ///< of those groups
+    T* z;            ///< for each column; the caller of `join` fills it in
+    Index* rows;     ///< likewise for each column
+    Index* columns;  ///< for each pole of the equation; they are grouped by their rows
+    Index ends[3]{}; ///< of those groups
 
     NABLA_COLD BandHalves(const Band<T>& whole, Index n, BandKind band_kind, T epsilon)
         : band(whole), kind(band_kind), numbers(n, 6 + std::min(n, largest_undivided)),
@@ -44,7 +44,7 @@ struct BandHalves {
                                    numbers.column(3),
                                    numbers.column(4),
                                    epsilon / 16},
-          z(numbers.column(5)), rows(&indices[n]), columns(&indices[2 * n]), ends{} {}
+          z(numbers.column(5)), rows(&indices[n]), columns(&indices[2 * n]) {}
 
     /// Where `solve_undivided` leaves its vectors.
     Columns<T> small_basis(Index size) const {

@@ -36,8 +36,8 @@ NABLA_LAZY void deposit(Schedule& pass) {
             node.gradient_preview.add(preview);
             continue;
         }
-        const AllocateFrom allocator(node.home);
         if (node.grad.defined()) {
+            const AllocateFrom allocator(node.home);
             prepare_to_add(*gradient, node); // in case another thread came in between
             map_into<op::Add>(*gradient, *gradient, node.grad);
         }

@@ -92,7 +92,7 @@ public:
     }
 
     /// Fetches what `deposit` will read of a node a little after this one.
-    NABLA_COLD void prefetch_for_deposit(std::size_t number) {
+    void prefetch_for_deposit(std::size_t number) {
         number += 8;
         if (number >= nodes.size() || !visits.begin()[number].is_target) return;
         prefetch_outline(*nodes[number]);

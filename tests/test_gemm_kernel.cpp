@@ -110,6 +110,7 @@ TEST_CASE_TEMPLATE("gemm: few rows or few columns", T, float, double) {
     for (const Index rows : {16, 17, 33}) check_plain_and_random_layouts<T>(random, {rows, 1030 + rows, 70});
     // Rows of whole cache lines stay in place for more rows of `a`, in blocks of several depths.
     for (const Index rows : {1, 19, 129}) check_plain_and_random_layouts<T>(random, {rows, 1040, 100});
+    for (const Index depth : {64, 65, 256}) check_plain_and_random_layouts<T>(random, {9, 16, depth}); // with no plan
     // Dot products, with every number of rows left over.
     for (Index rows = 1; rows <= 17; ++rows)
         for (const Index columns : {1, 2, 4}) check_plain_and_random_layouts<T>(random, {rows, columns, 70 + rows});

@@ -87,7 +87,7 @@ struct BlockProduct {
 
     Index depth() const { return a.columns; }
 
-    BlockProduct transposed() const {
+    NABLA_NOINLINE BlockProduct transposed() const {
         return {b.transposed(), a.transposed(), c.transposed(), alpha, accumulate, row_bias, column_bias};
     }
 

@@ -128,7 +128,7 @@ NABLA_LAZY NABLA_NOINLINE void multiply_batch(const ProductKernels& kernels, Pro
 }
 
 /// For a small b whose rows are not contiguous.
-NABLA_LAZY NABLA_NOINLINE void pack_and_multiply(const ProductKernels& kernels, UntypedProduct product) {
+NABLA_LAZY void pack_and_multiply(const ProductKernels& kernels, UntypedProduct& product) {
     const Index lanes = kernels.tiles.tiling.width, stride = (product.b.columns + lanes - 1) & -lanes;
     const UntypedWorkspace rows(product.depth() * stride, kernels.element_size);
     product.b = kernels.pack(product.b, stride, rows.data());
@@ -140,8 +140,11 @@ NABLA_LAZY NABLA_NOINLINE void multiply_single(const ProductKernels& kernels, co
     const MatrixView<const Untyped>&a = product.a, &b = product.b;
     const Index rows = a.rows, depth = a.columns, columns = b.columns;
     const auto is_at_most = [](Index extent, Index most) { return extent > 0 && extent <= most; };
+    bool packs = false;
     if (product.c.column_stride == 1 && rows <= 128 && is_at_most(depth, 256) && is_at_most(columns, 256)) {
-        const bool is_small = columns > 1 && depth <= 64 && std::max<Index>(rows, 64) * depth * columns <= 64 * 64 * 64;
+        // Long sums for a few columns are better off as dot products, which the plan knows about.
+        const bool is_small =
+            columns >= (depth <= 64 ? 2 : 16) && std::max<Index>(rows, 64) * depth * columns <= 64 * 64 * 64;
         if (is_small && b.column_stride == 1) return multiply_tiles(kernels.tiles, product, not_packed);
         if (kernels.dots && a.column_stride == 1 && b.row_stride == 1) {
             if (columns == 1) return kernels.dots(&product);
@@ -149,11 +152,12 @@ NABLA_LAZY NABLA_NOINLINE void multiply_single(const ProductKernels& kernels, co
                 const UntypedProduct transposed = product.transposed();
                 return kernels.dots(&transposed);
             }
-            if (is_small && std::min(rows, columns) >= 8) return pack_and_multiply(kernels, product);
+            packs = is_small && std::min(rows, columns) >= 8;
         }
     }
     ProductBatch single{product};
-    multiply_batch(kernels, single);
+    if (packs) pack_and_multiply(kernels, single.first);
+    else multiply_batch(kernels, single);
 }
 
 /// The kernel for tiny products has AVX2 at most. Where that needs two passes, tiles of AVX-512 need one.

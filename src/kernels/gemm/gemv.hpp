@@ -34,7 +34,7 @@ struct MultiplyDots {
                     T totals[to_size(round_up(rows / 2 * 3, V::width))];
                     if (height == 1) dots<V, 1, 1, 4>(*product, i, 1, column, totals);
                     else if (width == 1) dots<V, rows, 1, 1>(*product, i, height, column, totals);
-                    else dots<V, rows / 2, 3, 1>(*product, i, rows / 2, column, totals);
+                    else if constexpr (joins_columns<V>) dots<V, rows / 2, 3, 1>(*product, i, rows / 2, column, totals);
                     for (Index j = 0; j < width; ++j) store<V>(*product, i, piece, column + j, totals + j * piece);
                 } while (joins_columns<V> && (i += piece) < row + height);
             }

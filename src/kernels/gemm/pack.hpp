@@ -18,8 +18,15 @@ struct PackPanels {
         const bool is_tiny = from.rows * from.columns <= 2 * V::width;
         for (Index column = 0; column < from.columns; column += panel_width, to += from.rows * panel_width) {
             const auto panel = from.block(0, column, from.rows, std::min(panel_width, from.columns - column));
-            if (V::width > 1 && from.row_stride == 1 && !is_tiny) transpose_squares<V>(panel, panel_width, to);
-            else copy_elements(panel, panel_width, to);
+            if (V::width == 1 || from.row_stride != 1 || is_tiny) {
+                copy_elements(panel, panel_width, to);
+                continue;
+            }
+            // A square fills only a part of each cache line that it writes. The lines of a band stay near for the next.
+            constexpr Index band = 128;
+            for (Index row = 0; row < from.rows; row += band)
+                transpose_squares<V>(panel.block(row, 0, std::min(band, from.rows - row), panel.columns), panel_width,
+                                     to + row * panel_width);
         }
     }
 
@@ -55,27 +62,16 @@ private:
     NABLA_INLINE static void transpose_squares(const MatrixView<const T>& from, Index to_stride, T* to) {
         for (Index column = 0; column < from.columns; column += V::width) {
             const Index columns = from.columns - column;
-            // The hardware cannot foresee a jump to the next columns.
-            const Index ahead = columns >= 2 * V::width ? V::width * from.column_stride : 0;
-            Index row = 0;
-            // Asking whether each row of a square exists would double the work.
-            for (; columns >= V::width && row + V::width <= from.rows; row += V::width)
-                transpose_square<V>(&from(row, column), from.column_stride, ahead, to + row * to_stride + column,
-                                    to_stride);
-            for (; row < from.rows; row += V::width) {
+            for (Index row = 0; row < from.rows; row += V::width) {
                 const Index rows = std::min<Index>(V::width, from.rows - row);
-                const T* source = from.data + column * from.column_stride + row;
                 V square[V::width];
-                NABLA_UNROLL
-                for (int i = 0; i < V::width; ++i) {
-                    square[i] = V::load(source, rows);
-                    source = opaque(source + (i + 1 < opaque(columns) ? from.column_stride : 0));
-                }
+                load_square(&from(row, column), rows, columns, from.column_stride, square);
                 V::transpose(square);
                 T* target = to + row * to_stride + column;
                 NABLA_UNROLL
                 for (int i = 0; i < V::width; ++i) {
                     square[i].store(target);
+                    prefetch(target, cache_line<T>);
                     if (i + 1 == rows) break;
                     target = opaque(target + to_stride);
                 }
@@ -83,20 +79,24 @@ private:
         }
     }
 
+    /// A vector for each column. The last of `columns` stands in for those that are missing.
     template <class V, class T>
-    NABLA_INLINE static void transpose_square(const T* from, Index from_stride, Index ahead, T* to, Index to_stride) {
-        V square[V::width];
-        NABLA_UNROLL
-        for (int i = 0; i < V::width; ++i) {
-            square[i] = V::load(from);
-            prefetch(from, ahead);
-            if (i + 1 < V::width) from = opaque(from + from_stride);
+    NABLA_INLINE static void load_square(const T* from, Index rows, Index columns, Index stride, V* square) {
+        if (rows == V::width && columns >= V::width) {
+            // The hardware cannot foresee a jump to the next columns.
+            const Index ahead = columns >= 2 * V::width ? V::width * stride : 0;
+            NABLA_UNROLL
+            for (int i = 0; i < V::width; ++i) {
+                square[i] = V::load(from);
+                prefetch(from, ahead);
+                if (i + 1 < V::width) from = opaque(from + stride);
+            }
+            return;
         }
-        V::transpose(square);
         NABLA_UNROLL
         for (int i = 0; i < V::width; ++i) {
-            square[i].store(to);
-            if (i + 1 < V::width) to = opaque(to + to_stride);
+            square[i] = V::load(from, rows);
+            from = opaque(from + (i + 1 < opaque(columns) ? stride : 0));
         }
     }
 

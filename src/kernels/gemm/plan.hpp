@@ -213,8 +213,9 @@ private:
         while (task_work() >= 2 * work_per_task && tasks * products < 4 * workers) {
             // A core may be slow or late, so long tasks are cut even when the shares are equal.
             if (tasks * products % workers == 0 && task_work() < 512 * work_per_task) return;
-            // Tasks one above the other would each pack the same part of b.
-            const bool prefers_columns = transposed_ ? task_columns > 2 * task_rows : 2 * task_columns > task_rows;
+            // Tasks one above the other would each pack the same part of b, and those side by side that of `a`.
+            const bool prefers_columns =
+                transposed_ || pack_a_ ? task_columns > 2 * task_rows : 2 * task_columns > task_rows;
             if (task_columns > column_unit && (prefers_columns || task_rows <= row_unit))
                 task_columns = round_up(divide_up(columns, ++across), column_unit);
             else if (task_rows > row_unit) task_rows = round_up(divide_up(rows, ++down), row_unit);

@@ -103,8 +103,10 @@ private:
         Index in_a = Rows * a_stride + tile.column, in_c = tile.column;
         for (Index left = tile.height; left > 0; --left, in_a += a_stride, in_c += c_stride) {
             NABLA_UNROLL
-            for (Index j = 0; j < tile_width; j += cache_line<T>) prefetch(c, in_c + tile_width - 1 - j);
-            prefetch(a, in_a);
+            for (Index j = 0; j < tile_width; j += cache_line<T>) {
+                prefetch(c, in_c + tile_width - 1 - j);
+                prefetch(a, in_a + j);
+            }
         }
     }
 

@@ -132,6 +132,9 @@ const ConvGeometry larger_geometries[] = {
     {2, 2, 2, 2, window(2, 2), window(9001, 3, 2, 1, 3)},       // on a folded row
     {1, 9, 40, 1, window(7, 3, 1, 1), window(7, 3, 1, 1)},      // tiles of four vectors
     {1, 8, 128, 1, window(11, 3), window(21, 3, 2)},            // and several panels
+    {2, 50, 9, 1, window(23, 3, 2), window(27, 3, 2)},          // sums that grow in scratch memory
+    {3, 21, 37, 1, window(7, 1), window(7, 1)},                 // pointwise with the weights transposed once
+    {1, 390, 5, 1, window(7, 1), window(7, 1)},                 // or on copies of the planes
     {2, 2, 2, 1, window(3, 2, 1 << 30, 1 << 30), window(3, 2, 1, 1 << 30, Index{1} << 31)},
 };
 

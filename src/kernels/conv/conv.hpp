@@ -60,7 +60,7 @@ void conv_forward(const ConvGeometry& g, const T* input, const T* weights, const
             return PlanarConvolution<T>(g, type.lanes).forward(input, weights, bias, output);
     if (DepthwiseConvolution<>::suits(g)) return DepthwiseConvolution<>(g, type).forward(input, weights, bias, output);
     if constexpr (has_vectors) {
-        if (PointwiseConvolution<>::suits(g))
+        if (PointwiseConvolution<>::suits(g, g.in_channels, type))
             return PointwiseConvolution<>(g, product_kernels<T>()).forward(input, weights, bias, output);
         if (WinogradConvolution<>::suits(g, weights)) {
             if (WinogradConvolution<>(g, type).forward(input, weights, bias, output)) return;
@@ -88,7 +88,7 @@ void conv_backward_input(const ConvGeometry& g, const T* upstream, const T* weig
     if (DepthwiseConvolution<>::suits(g) && are_finite(weights, weight_count(g)))
         return DepthwiseConvolution<>::backward_input(g, type, upstream, weights, gradient);
     if constexpr (has_vectors) {
-        if (PointwiseConvolution<>::suits(g))
+        if (PointwiseConvolution<>::suits(g, g.out_channels, type))
             return PointwiseConvolution<>(g, product_kernels<T>()).backward_input(upstream, weights, gradient);
         const ConvGeometry reversed = reversed_convolution(g);
         if (g.y.stride == 1 && g.x.stride == 1 && WinogradConvolution<>::suits(reversed, weights, true)) {

@@ -49,34 +49,45 @@ public:
         const Index share =
             even_piece(filters_, slices > 1 ? most_filters : std::clamp<Index>(filters_ / 2, 64, 128), 8);
         const Index shares = divide_up(filters_, share), pitch = type_.padded(block_size_);
+        // Sums grow in scratch memory if they are not in the output's order, or if many chunks would add to rows that
+        // end within a vector.
+        const bool is_staged =
+            blocks_.largest().images > 1 || (channels_ > 3 * chunk_ && block_size_ % type_.lanes != 0);
         const Team team(slices * shares, product_work(share, block_size_, depth_));
-        const TeamScratch scratch(team, type_.size, chunk_ * channel_size_,
-                                  blocks_.largest().images > 1 ? share * pitch : 0);
+        const TeamScratch scratch(team, type_.size, chunk_ * channel_size_, is_staged ? share * pitch : 0);
         const TeamScratch tables(team, sizeof(Index), chunk_ * taps_);
         team.run([&](Index task, int worker) {
             Index* const offsets = tables(worker, 0).as<Index>();
-            const PatchLayout layout(g_, blocks_[task / shares / g_.groups], type_);
+            const Index number = task / shares / g_.groups;
+            const PatchLayout layout(g_, blocks_[number], type_);
             const PixelBlock& block = layout.block;
             const Index group = task / shares % g_.groups, first = task % shares * share;
             const Index filter = group * filters_ + first, filters = std::min(share, filters_ - first);
             const UntypedPointer result = output + output_at(block, filter);
-            const UntypedPointer mixed =
-                scratch(worker, 1); // the pixels of several images are not in the output's order
+            const UntypedPointer stage = scratch(worker, 1);
             const RowStarts patches{scratch(worker, 0), 0, offsets};
-            const RowStarts sums = block.images > 1 ? RowStarts{mixed, pitch} : RowStarts{result, pixels_};
+            const RowStarts sums = is_staged ? RowStarts{stage, pitch} : RowStarts{result, pixels_};
+            const Index columns = is_staged ? round_up(block.size(), type_.lanes) : block.size();
             const UntypedPointer own_bias = bias ? bias + filter : nullptr;
-            const bool is_deep = chunk_ < channels_;
             layout.write_offsets(chunk_, offsets);
             for (Index channel = 0; channel < channels_; channel += chunk_) {
                 const Index count = std::min(chunk_, channels_ - channel);
                 unfold_patches(layout, input + input_at(block, group, channel), count, scratch(worker, 0));
                 const RowStarts a{weights + filter * depth_ + channel * taps_, depth_};
-                multiply_rows<true>(
-                    {filters, block.size(), count * taps_, a, 1, patches, sums, channel > 0, own_bias, is_deep});
+                // Of the next chunk, fetch the weights or the image, whichever is larger.
+                const Index next = std::min(chunk_, channels_ - channel - count);
+                const bool has_more_weights = next > 0 && filters * taps_ > block.size() * g_.y.stride * g_.x.stride;
+                const Upcoming upcoming =
+                    has_more_weights
+                        ? Upcoming(a.data + count * taps_, filters, next * taps_, depth_)
+                        : input_of(input, number + (next > 0 ? 0 : 1), group, (channel + count) % channels_);
+                multiply_rows<true>({filters, columns, count * taps_, a, 1, patches, sums, channel > 0, own_bias},
+                                    upcoming);
             }
-            for (Index i = 0; block.images > 1 && i < block.images; ++i)
-                copy_runs(mixed + i * block.columns, {pitch, layout.pitch}, result + i * g_.out_channels * pixels_,
-                          {pixels_, block.columns}, filters, block.rows, block.columns, pixels_);
+            const Index runs = block.images > 1 ? block.rows : 1, length = block.size() / block.images / runs;
+            for (Index i = 0; is_staged && i < block.images; ++i)
+                copy_runs(stage + i * block.columns, {pitch, layout.pitch}, result + i * g_.out_channels * pixels_,
+                          {pixels_, length}, filters, runs, length, runs * length);
         });
     }
 
@@ -93,10 +104,11 @@ public:
             Index* const offsets = tables(worker, 0).as<Index>();
             const Index group = task / shares % g_.groups, begin = task % shares * share;
             const Index end = std::min(channels_, begin + share);
+            const Index first_block = task / shares / g_.groups * blocks_.per_image();
             const UntypedPointer copies = scratch(worker, 0), packed = scratch(worker, 1),
                                  band_weights = scratch(worker, 2);
             for (Index number = 0; number < blocks_.per_image(); ++number) {
-                const PatchLayout layout(g_, blocks_[task / shares / g_.groups * blocks_.per_image() + number], type_);
+                const PatchLayout layout(g_, blocks_[first_block + number], type_);
                 const PixelBlock& block = layout.block;
                 layout.write_offsets(chunk_, offsets);
                 pack_upstream(upstream + output_at(block, group * filters_), block, packed, pitch);
@@ -106,11 +118,19 @@ public:
                     for (Index filter = 0; filter < filters_; filter += band) {
                         // The product walks down these weights, whose rows would otherwise compete for a cache set.
                         const Index filters = std::min(band, filters_ - filter);
-                        copy_runs(weights + (group * filters_ + filter) * depth_ + channel * taps_, {depth_, 0},
-                                  band_weights, {band_pitch, 0}, filters, 1, rows, band_pitch);
+                        const UntypedPointer own_weights =
+                            weights + (group * filters_ + filter) * depth_ + channel * taps_;
+                        copy_runs(own_weights, {depth_, 0}, band_weights, {band_pitch, 0}, filters, 1, rows,
+                                  band_pitch);
                         const RowStarts a{band_weights, 1}, b{packed + filter * pitch, pitch};
                         const RowStarts patches{copies, 0, offsets};
-                        multiply_rows({rows, block.size(), filters, a, band_pitch, b, patches, true});
+                        // Next come the weights of another band or chunk, or else another block of upstream.
+                        const bool is_last = filter + filters == filters_;
+                        const Index next = is_last ? count * taps_ - filter * depth_ : filters * depth_;
+                        multiply_rows({rows, block.size(), filters, a, band_pitch, b, patches, true},
+                                      is_last && channel + count == end
+                                          ? upstream_of(upstream, first_block + number + 1, group * filters_, filters_)
+                                          : Upcoming(own_weights + next, filters, rows, depth_));
                     }
                     const UntypedPointer planes = gradient + input_at(block, group, channel);
                     for (Index i = 0; number == 0 && i < block.images; ++i)
@@ -142,6 +162,7 @@ public:
                 const Index columns = round_up(filters, type_.lanes);
                 const UntypedPointer copies = scratch(worker, 0), transposed = scratch(worker, 1);
                 const UntypedPointer sums = scratch(worker, 2);
+                const UntypedPointer result = parts.sum(part).data + (filter * depth_ + channel * taps_);
                 for (Index term = 0; term < parts.terms(part); ++term) {
                     const PatchLayout layout(g_, blocks_[parts.first_term(part) + term], type_);
                     layout.write_offsets(count, offsets);
@@ -149,11 +170,12 @@ public:
                     pack_upstream_transposed(upstream + output_at(layout.block, filter), layout.block, filters,
                                              transposed, pitch);
                     const RowStarts patches{copies, 0, offsets}, b{transposed, pitch};
-                    multiply_rows(
-                        {count * taps_, columns, layout.block.size(), patches, 1, b, {sums, pitch}, term > 0});
+                    multiply_rows({count * taps_, columns, layout.block.size(), patches, 1, b, {sums, pitch}, term > 0},
+                                  term + 1 < parts.terms(part)
+                                      ? upstream_of(upstream, parts.first_term(part) + term + 1, filter, filters)
+                                      : Upcoming(result, filters, count * taps_, depth_));
                 }
-                scatter_runs(sums, pitch, parts.sum(part).data + (filter * depth_ + channel * taps_), filters, depth_,
-                             count * taps_);
+                scatter_runs(sums, pitch, result, filters, depth_, count * taps_);
             });
         };
         const Index additions = divide_up(block_size_, conv_depth);
@@ -179,6 +201,25 @@ private:
 
     Index output_at(const PixelBlock& block, Index filter) const {
         return (block.image * g_.out_channels + filter) * pixels_ + block.top * g_.x.output + block.left;
+    }
+
+    /// Where a block reads a chunk, if there is such a block and it has whole rows.
+    NABLA_NOINLINE Upcoming input_of(UntypedPointer input, Index number, Index group, Index channel) const {
+        if (!has_vectors || number >= blocks_.count() || blocks_.largest().columns < g_.x.output) return {};
+        const PixelBlock block = blocks_[number];
+        const Index top = block.top * g_.y.stride - g_.y.pad;
+        return rows_of_planes(input + input_at(block, group, channel), block.images, g_.in_channels,
+                              std::min(chunk_, channels_ - channel), g_.y.input, g_.x.input, top,
+                              (block.rows - 1) * g_.y.stride + (g_.y.kernel - 1) * g_.y.dilation + 1);
+    }
+
+    /// Where some planes of a block lie, if there is such a block.
+    NABLA_NOINLINE Upcoming upstream_of(UntypedPointer upstream, Index number, Index filter, Index filters) const {
+        if (!has_vectors || number >= blocks_.count()) return {};
+        const PixelBlock block = blocks_[number];
+        const UntypedPointer first = upstream + output_at(block, filter);
+        if (block.images == 1) return {first, filters, block.size(), pixels_};
+        return {first, block.images, filters * pixels_, output_size(g_)};
     }
 
     static void copy_runs(UntypedPointer from, CopyRuns::Steps from_steps, UntypedPointer to, CopyRuns::Steps to_steps,

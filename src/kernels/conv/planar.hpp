@@ -142,7 +142,7 @@ private:
     Index block_work() const { return bundle_ * block_size() * filters_ * (channels_ * taps_ / 16 + 1); }
     Index output_at(Index slice, Index block) const { return slice * filters_ * pixels_ + block * block_size(); }
 
-    Index rows_of_block() const {
+    NABLA_NOINLINE Index rows_of_block() const {
         const Index row_size =
             std::min<Index>(channels_, 4) * round_up(row_length_, lanes_) * g_.y.stride * g_.x.stride;
         const Index most = std::max<Index>(window_budget / (row_size * rows), 1);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../gemm/gemm.hpp"
-#include "geometry.hpp"
+#include "lanes.hpp"
 
 namespace nabla::detail::NABLA_ISA {
 
@@ -22,6 +22,14 @@ public:
         return is_pointwise(g) && g.groups == 1 && (g.batch == 1 || g.y.input * g.x.input >= 16);
     }
 
+    /// The same for a product that sums over `depth` planes. Many short planes are better copied (direct.hpp) if almost
+    /// every vector of them would straddle two cache lines.
+    static bool suits(const ConvGeometry& g, Index depth, const ElementType& type) {
+        const Index pixels = g.y.input * g.x.input;
+        const bool straddles = type.lanes == type.line && pixels % type.line != 0;
+        return suits(g) && !(straddles && depth >= 384 && pixels >= 32 && pixels < 100);
+    }
+
     PointwiseConvolution(const ConvGeometry& g, const ProductKernels& kernels)
         : kernels_(kernels), batch_(g.batch), channels_(g.in_channels), filters_(g.out_channels),
           pixels_(g.y.input * g.x.input) {}
@@ -31,7 +39,13 @@ public:
     }
 
     void backward_input(UntypedPointer upstream, UntypedPointer weights, UntypedPointer gradient) const {
-        multiply_images({weights, channels_, filters_, 1, channels_}, upstream, nullptr, gradient);
+        if (batch_ == 1 || pixels_ > 256 || filters_ < 32)
+            return multiply_images({weights, channels_, filters_, 1, channels_}, upstream, nullptr, gradient);
+        // Each image's product would transpose the weights again, which a small image does not repay.
+        const Index pitch = padded_stride(filters_, 64 / weights.element_size());
+        const UntypedWorkspace transposed(channels_ * pitch, weights.element_size());
+        gather_runs(weights, filters_, channels_, channels_, transposed.data(), pitch);
+        multiply_images({transposed.data(), channels_, filters_, pitch, 1}, upstream, nullptr, gradient);
     }
 
     /// Returns false, with nothing done, if an image is too little work to keep the threads busy.

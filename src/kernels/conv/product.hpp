@@ -3,7 +3,7 @@
 // Algorithm", 2019).
 #pragma once
 
-#include "blocks.hpp"
+#include "upcoming.hpp"
 
 namespace nabla::detail::NABLA_ISA {
 
@@ -29,11 +29,35 @@ struct RowProduct {
     RowStarts c;
     bool accumulate;
     UntypedPointer bias = nullptr;
-    bool a_is_cold = false; ///< whether its rows are contiguous, far apart, and probably not in the cache
+    Upcoming* upcoming = nullptr; ///< `multiply_rows` sets this,
+    Index panels = 1;             ///< and how many products are left to fetch it
 };
 
 /// The most terms of a sum that go by at once. A strip of `a` this deep stays in the L1 cache, and b in the L2.
 inline constexpr Index conv_depth = 160;
+
+/// The sums of a tile that reaches past the end of c.
+template <class T>
+struct TileEdge {
+    const T* sums;
+    T* const* c;
+    Index rows, pitch, column, columns;
+    bool accumulate;
+};
+
+struct StoreEdge {
+    template <class V, class T>
+    NABLA_INLINE static void run(const TileEdge<T>* pointer) {
+        const TileEdge<T> tile = *pointer;
+        for (Index i = 0; i < tile.rows; ++i) {
+            T* const c = tile.c[i] + tile.column;
+            for_vectors<V>(tile.columns, [&](Index j, auto span) NABLA_INLINE_LAMBDA {
+                const V sum = V::load(tile.sums + i * tile.pitch + j);
+                span.store(c + j, tile.accumulate ? sum + span.load(c + j) : sum);
+            });
+        }
+    }
+};
 
 /// To be called before each row of a tile's step. On AArch64, GCC would load all the factors first, and spill sums to
 /// make room. It moves nothing across this.
@@ -52,9 +76,9 @@ struct MultiplyRows {
     template <class V>
     static constexpr int tile_rows = InFours ? 6 : V::registers / 4;
     template <class V>
-    static constexpr int tile_vectors = InFours                                                    ? 4
-                                        : V::width == 1 || (sizeof(V) == 16 && V::registers == 16) ? 2
-                                                                                                   : 3;
+    static constexpr bool is_narrow = V::width == 1 || (sizeof(V) == 16 && V::registers == 16);
+    template <class V>
+    static constexpr int tile_vectors = InFours ? 4 : 3 - int{is_narrow<V>};
 
     template <class V, class T = typename V::Element>
     NABLA_INLINE static void run(const RowProduct* pointer) {
@@ -64,6 +88,10 @@ struct MultiplyRows {
                 return enter<MultiplyRows<Indirect, true>, V>(pointer);
         }
         RowProduct product = *pointer;
+        if constexpr (V::width > 1)
+            product.upcoming->spread_over(product.panels * divide_up(product.rows, tile_rows<V>) *
+                                          divide_up(product.columns, tile_vectors<V> * V::width) *
+                                          divide_up(product.depth, InFours ? pause_depth : conv_depth));
         const Index depth = product.depth <= conv_depth ? product.depth : even_piece(product.depth, conv_depth, 4);
         for (Index left = product.depth;; product.accumulate = true) {
             product.depth = std::min(depth, left);
@@ -77,6 +105,8 @@ struct MultiplyRows {
     }
 
 private:
+    static constexpr Index pause_depth = 32;
+
     /// The rows of `a` and of c for a row of tiles. Past the last row, that one is repeated.
     template <class V, class T = typename V::Element>
     struct Strip {
@@ -105,7 +135,6 @@ private:
                 if constexpr (Indirect)
                     strip.bias[i] = product.bias && !product.accumulate ? product.bias.as<T>()[own] : 0;
             }
-            if (Indirect && V::width > 1 && product.a_is_cold) prefetch_rows<V>(product, row + tile_rows<V>);
             Index column = 0;
             for (; column < wide_end; column += most * V::width) multiply_tile<V, most>(product, strip, column);
             if constexpr (has_pairs)
@@ -115,15 +144,10 @@ private:
         }
     }
 
-    template <class V, class T = typename V::Element>
-    NABLA_INLINE static void prefetch_rows(const RowProduct& product, Index first) {
-        for (Index row = first; row < std::min(first + tile_rows<V>, product.rows); ++row)
-            for (Index k = 0; k < product.depth; k += cache_line<T>) prefetch(product.a.row<T>(row) + k);
-    }
-
     template <class V, int Vectors, class T = typename V::Element>
     NABLA_INLINE static void multiply_tile(const RowProduct& product, const Strip<V>& strip, Index column) {
         constexpr int rows = tile_rows<V>;
+        if (V::width > 1 && !InFours) product.upcoming->fetch_some();
         V sums[to_size(rows * Vectors)];
         NABLA_UNROLL
         for (int i = 0; i < rows * Vectors; ++i) sums[i] = Indirect ? V(strip.bias[i / Vectors]) : V(0);
@@ -154,17 +178,28 @@ private:
 #endif
             do add_term(k++);
             while (k < end);
+        } else if constexpr (InFours) {
+            // These tiles may be few and long, and have registers to spare.
+            do {
+                product.upcoming->fetch_some();
+                const Index pause = std::min(end, k + pause_depth * a_step);
+                do add_term(k);
+                while ((k += a_step) < pause);
+            } while (k < end);
         } else {
             do add_term(k);
             while ((k += a_step) < end);
         }
 
-        const Index columns = product.columns - column;
-        if (V::width == 1 || strip.rows < rows || columns < Vectors * V::width) {
+        constexpr Index pitch = Vectors * V::width;
+        const Index columns = std::min(pitch, product.columns - column);
+        if (V::width == 1 || strip.rows < rows || columns < pitch) {
             alignas(sizeof(V)) T edge[to_size(rows * Vectors * V::width)];
             NABLA_UNROLL
             for (int i = 0; i < rows * Vectors; ++i) sums[i].store(edge + i * V::width);
-            return store_edge<V>(product, strip, edge, Vectors * V::width, column);
+            const TileEdge<T> tile{edge, strip.c, strip.rows, pitch, column, columns, product.accumulate};
+            if constexpr (V::width == 1) return StoreEdge::run<V>(&tile);
+            else return enter<StoreEdge, V>(&tile);
         }
         NABLA_UNROLL
         for (int i = 0; i < rows; ++i) {
@@ -178,36 +213,24 @@ private:
             for (int j = 0; j < Vectors; ++j) row[j].store(c + j * V::width);
         }
     }
-
-    template <class V, class T>
-    NABLA_INLINE static void store_edge(const RowProduct& product, const Strip<V>& strip, const T* sums, Index pitch,
-                                        Index column) {
-        for (Index i = 0; i < strip.rows; ++i) {
-            T* const c = strip.c[i] + column;
-            for_vectors<V>(std::min(pitch, product.columns - column), [&](Index j, auto span) NABLA_INLINE_LAMBDA {
-                const V sum = V::load(sums + i * pitch + j);
-                span.store(c + j, product.accumulate ? sum + span.load(c + j) : sum);
-            });
-        }
-    }
 };
 
 /// No extent is zero. With `Indirect`, b has offsets and the rows of `a` are contiguous; without, there is no bias.
 template <bool Indirect = false>
-void multiply_rows(const RowProduct& product) {
+void multiply_rows(RowProduct product, Upcoming upcoming) {
+    product.upcoming = &upcoming;
     const Index element_size = product.c.data.element_size();
     if (!has_vectors || !Indirect || product.rows <= 64 || product.depth < 64)
-        return call_for_size<MultiplyRows<Indirect>>(element_size, &product);
+        return call_for_size<MultiplyRows<Indirect>>(element_size, &std::as_const(product));
     // So many strips read b that it should stay in the L1 cache, a panel at a time. A panel is whole tiles of any
     // instruction set, and the last takes in a remainder that would be a tile of one vector.
     constexpr Index width = 48;
-    RowProduct panel = product;
-    for (Index left = product.columns; left > 0; left -= panel.columns) {
-        panel.columns = left <= width + 16 ? left : width;
-        call_for_size<MultiplyRows<Indirect>>(element_size, &std::as_const(panel));
-        panel.b.data += panel.columns;
-        panel.c.data += panel.columns;
-        panel.a_is_cold = false;
+    for (Index left = product.columns; left > 0; left -= product.columns) {
+        product.panels = std::max<Index>(left / width, 1);
+        product.columns = left <= width + 16 ? left : width;
+        call_for_size<MultiplyRows<Indirect>>(element_size, &std::as_const(product));
+        product.b.data += product.columns;
+        product.c.data += product.columns;
     }
 }
 

@@ -33,34 +33,6 @@ struct PointMatrices {
     }
 };
 
-/// Runs of memory that are needed after a product, during which memory has little to do. But it takes only a few
-/// requests at once, and the processor waits if there are more, so they are spread over the whole product.
-class Upcoming {
-public:
-    Upcoming() = default;
-    Upcoming(UntypedPointer first, Index runs, Index length, Index stride)
-        : data_(first.as<char>()), length_(length * first.element_size()), stride_(stride * first.element_size()),
-          runs_(runs) {}
-
-    /// Plans to be done after so many calls of `fetch_some`.
-    void spread_over(Index calls) {
-        step_ = 64 * std::min<Index>(divide_up(runs_ * divide_up(length_, 64), calls), 12);
-    }
-
-    NABLA_INLINE void fetch_some() {
-        if (run_ == runs_) return;
-        const Index end = std::min(length_, done_ + step_);
-        for (Index at = done_; at < end; at += 64) prefetch(data_, run_ * stride_ + at);
-        done_ = end < length_ ? end : 0;
-        run_ += end < length_ ? 0 : 1;
-    }
-
-private:
-    const char* data_ = nullptr;
-    Index length_ = 0, stride_ = 0, step_ = 0, done_ = 0; ///< in bytes
-    Index runs_ = 0, run_ = 0;
-};
-
 /// c = a * b + (accumulate ? c : 0), at the points whose bits are set.
 struct PointProducts {
     PointMatrices a, b, c;

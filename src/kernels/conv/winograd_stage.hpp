@@ -138,15 +138,11 @@ private:
     }
 
     /// The memory under a window. A piece of a long row is left to the processor, which sees that it is a stream.
-    NABLA_NOINLINE static Upcoming part_of(UntypedPointer images, Index planes, Index height, Index width,
-                                           const PixelBlock& tiles, PlaneRange range, const LaneWindow& window) {
-        const Index plane = height * width;
-        const UntypedPointer first = images + (tiles.image * planes + range.first) * plane;
-        const Index top = std::clamp<Index>(window.top, 0, height);
-        const Index rows = std::clamp<Index>(window.top + window.rows, top, height) - top;
+    static Upcoming part_of(UntypedPointer images, Index planes, Index height, Index width, const PixelBlock& tiles,
+                            PlaneRange range, const LaneWindow& window) {
         if (window.columns < width - 2) return {};
-        if (rows == height) return {first, tiles.images, range.count * plane, planes * plane};
-        return {first + top * width, range.count, rows * width, plane};
+        return rows_of_planes(images + (tiles.image * planes + range.first) * height * width, tiles.images, planes,
+                              range.count, height, width, window.top, window.rows);
     }
 
     static void clear_shared_taps(const FilterPiece& piece, const TileGrid& staged, Index channels) {

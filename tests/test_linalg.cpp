@@ -301,6 +301,17 @@ TEST_CASE("linalg: whole numbers stay exact, though their reciprocals are not") 
         }
 }
 
+TEST_CASE("linalg: qr of a matrix that is large enough for blocks of reflectors") {
+    for (const Shape& shape : {Shape(201, 166), Shape(166, 201)})
+        for (const QrMode mode : {QrMode::Reduced, QrMode::Full}) {
+            const Tensor a = Inputs().reals(shape);
+            const auto [q, r] = a.qr(mode);
+            CHECK_CLOSE(q.matmul(r), a, 1e-13);
+            CHECK_CLOSE(q.transpose().matmul(q), Tensor::eye(q.shape()[1], F64), 1e-13);
+            CHECK_SAME(r, r.triu());
+        }
+}
+
 TEST_CASE("linalg: a result that does not fit is an error") {
     const Tensor huge = Tensor::full({2, 2}, 3e38);
     const Tensor tiny = Tensor::eye(2) * 1e-40;

@@ -110,16 +110,19 @@ public:
             const Index now = std::min(size, count - done);
             const Index k = reflection == Reflection::q ? last - done - now : first + done;
             if (size == 1) reflect(vectors_.column(k), tau_[k], k, c);
-            else if (IsWidest && c.rows - k > 2 * cache_line<T>) reflect_widest(k, now, reflection, c);
-            else if constexpr (has_simd<T>)
-                vector_call<ReflectGroup, T>(&vectors_, tau_, k, now, reflection, &c, scratch_.data());
+            else if constexpr (has_simd<T>) apply_group(k, now, reflection, c);
         }
     }
 
 private:
-    void reflect_widest(Index first, Index count, Reflection reflection, const Columns<T>& c) const {
-        if constexpr (IsWidest && has_simd<T>)
-            call_on_widest_vectors<ReflectGroup, T>(&vectors_, tau_, first, count, reflection, &c, scratch_.data());
+    NABLA_INLINE void apply_group(Index first, Index count, Reflection reflection, const Columns<T>& c) const {
+        T* const scratch = scratch_.data();
+#ifdef NABLA_DISPATCH_WIDE
+        if constexpr (IsWidest)
+            if (c.rows - first > 2 * cache_line<T> && cpu_vector_bits() == 512)
+                return enter<ReflectGroup, WideVec<T>>(&vectors_, tau_, first, count, reflection, &c, scratch);
+#endif
+        vector_call<ReflectGroup, T>(&vectors_, tau_, first, count, reflection, &c, scratch);
     }
 
     Columns<T> vectors_;
@@ -185,11 +188,9 @@ NABLA_NOINLINE void apply_q(const Columns<T>& vectors, const T* tau, const Colum
 
 /// Makes some columns of q those of the identity.
 template <class T>
-NABLA_COLD void set_to_identity(const Columns<T>& q, Index begin, Index end) {
-    for (Index j = begin; j < end; ++j) {
-        std::fill_n(q.column(j), q.stride, T{0});
-        q(j, j) = 1;
-    }
+void set_to_identity(const Columns<T>& q, Index begin, Index end) {
+    std::fill(q.column(begin), q.column(end), T{0});
+    for (Index j = begin; j < end; ++j) q(j, j) = 1;
 }
 
 /// Writes the first columns of Q to q, which has at least as many columns as there are reflectors. This is `apply_q` on

@@ -204,7 +204,7 @@ void eliminate_panel(const MatrixView<T>& a, Index first, Index* order) {
             const Columns<T> copy{memory.data(), rows, columns, stride};
             for (Index j = 0; j < columns; ++j) std::fill_n(&copy(padded - step, j), step, T{0});
             transpose_widest<T>(&a(first, first), a.row_stride, rows, columns, copy.data, stride);
-            call_on_widest_vectors<EliminateTallPanel, T>(&a, first, order, &copy);
+            vector_call<EliminateTallPanel, T>(&a, first, order, &copy);
             return transpose_widest<T>(copy.data, stride, columns, rows, &a(first, first), a.row_stride);
         }
     }

@@ -11,16 +11,6 @@
 
 namespace nabla::detail::NABLA_ISA {
 
-/// `widest_call` for a caller that has already asked `uses_vectors`.
-template <class Kernel, class T, class... Arguments>
-NABLA_INLINE auto call_on_widest_vectors(Arguments... arguments) {
-#ifdef NABLA_DISPATCH_WIDE
-    if constexpr (has_simd<T>)
-        if (cpu_vector_bits() == 512) return enter<Kernel, WideVec<T>>(arguments...);
-#endif
-    return vector_call<Kernel, T>(arguments...);
-}
-
 /// The position at which the register that holds element `position` starts.
 template <class V>
 NABLA_INLINE Index register_start(Index position) {
@@ -36,7 +26,7 @@ NABLA_INLINE V larger(const V& so_far, const V& next) {
 /// For a number that is not negative. std::sqrt would still be ready to set errno, and to save all registers for that.
 template <class T>
 NABLA_INLINE T square_root(T number) {
-#if defined(NABLA_VECTORS) && defined(__SSE2__)
+#if defined(NABLA_VECTORS) && defined(__SSE2__) && !defined(__wasm__)
     if constexpr (std::is_same_v<T, float>) return _mm_cvtss_f32(_mm_sqrt_ss(_mm_set1_ps(number)));
     else return _mm_cvtsd_f64(_mm_sqrt_sd(_mm_set1_pd(number), _mm_set1_pd(number)));
 #else

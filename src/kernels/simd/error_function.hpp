@@ -20,8 +20,8 @@ NABLA_INLINE V erf(const V& x) {
     } else if constexpr (is_single<V>) {
         // tanh(atanh(erf(x)) / 2) is close to a ratio of short polynomials.
         const V a = x.at_least_number(-4.1).at_most_number(4.1), z = a * a;
-        return tanh_doubled(a * polynomial(z, 1.1283792, 0.32019642, 0.034170792, 0.0028426162) /
-                            polynomial(z, 4, 1.1951667, 0.20172761, 0.02665794, 0.00044594583));
+        return tanh_doubled(V::fma(a * z, polynomial(z, 0.2837667, 0.030283075, 0.002519203), a),
+                            polynomial(z, 0.8862269, 0.2647972, 0.044694107, 0.0059062457, 9.8802295e-05));
     } else {
         // From 0.65 to 6, where erf reaches 1, erfc(a) e^(a^2) is a polynomial in (a - 3) / (a + 3): mpmath's
         // chebyfit, within 4e-17.

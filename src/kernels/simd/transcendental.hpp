@@ -29,6 +29,15 @@ NABLA_INLINE V quiet_nan() {
     return detail::quiet_nan<typename V::Element>();
 }
 
+/// Tells the compiler that a case is rare, so that it keeps the constants of the usual one in registers.
+NABLA_INLINE bool rarely(bool condition) {
+#ifdef __GNUC__
+    return __builtin_expect(static_cast<long>(condition), 0) != 0;
+#else
+    return condition;
+#endif
+}
+
 /// The greater; NaN if either is.
 template <class V>
 NABLA_INLINE V maximum(const V& a, const V& b) {
@@ -158,7 +167,7 @@ struct Logarithm {
     NABLA_INLINE explicit Logarithm(const V& x) {
         V significand = x.significand();
         n = x.exponent();
-        if (V::any(!(x >= Limits<V>::min() && x <= Limits<V>::max()))) {
+        if (rarely(V::any(!(x >= Limits<V>::min() && x <= Limits<V>::max())))) {
             const auto is_subnormal = x < Limits<V>::min();
             const V normal = V::select(is_subnormal, x * 0x1p54, x);
             significand = normal.significand();
@@ -210,12 +219,12 @@ NABLA_INLINE V log1p(const V& x) {
     }
 }
 
-/// tanh(2a) from tanh(a) / 2. The curve is flat where it reaches 1, so a rough argument gives a smooth result, which
-/// never passes 1.
+/// tanh(2a), where 2 tanh(a) = p / q. The curve is flat where it reaches 1, so a rough argument gives a smooth result.
+/// The divisor is p^2 / 4 + q^2, written so that it is never less than the dividend: the result never passes 1.
 template <class V>
-NABLA_INLINE V tanh_doubled(const V& half) {
-    const V kept = half.fenced();
-    return kept / V::fma(kept, kept, 0.25).fenced();
+NABLA_INLINE V tanh_doubled(const V& p, const V& q) {
+    const V product = (p * q).fenced(), gap = V::fma(p.abs(), -0.5, q).fenced();
+    return product / V::fma(gap, gap, product.abs()).fenced();
 }
 
 template <class V>
@@ -224,8 +233,8 @@ NABLA_INLINE V tanh(const V& x) {
         return std::tanh(x.value);
     } else if constexpr (is_single<V>) {
         const V a = x.at_least_number(-9.5).at_most_number(9.5), z = a * a;
-        return tanh_doubled(a * polynomial(z, 1, 0.029748748, 0.00011370689) /
-                            polynomial(z, 4, 0.45232818, 0.0048156697, 4.869505e-06));
+        return tanh_doubled(V::fma(a * z, polynomial(z, 0.029748748, 0.00011370689), a),
+                            polynomial(z, 1, 0.113082045, 0.00120391742, 1.21737625e-06));
     } else {
         // By the addition theorem, from the tanh of a small remainder and tanh(n ln(2) / 2) = (2^n - 1) / (2^n + 1).
         const V a = x.at_least_number(-20).at_most_number(20);
@@ -261,7 +270,7 @@ NABLA_INLINE V alternate_terms([[maybe_unused]] const V& z) {
     else return V::fma(alternate_terms<First + 2, Last>(z), z, coefficient);
 }
 
-/// x = quarters * pi/2 + r, with the sine and the cosine of r by their Taylor series.
+/// x = quarters * pi/2 + r, with the sine and the cosine of r.
 template <class V>
 struct ReducedAngle {
     Nearest<V> quarters;
@@ -271,18 +280,31 @@ struct ReducedAngle {
     NABLA_INLINE explicit ReducedAngle(const V& x) : quarters(x, 0.6366197723675814) {
         const V n = quarters.value();
         V r;
-        if constexpr (is_single<V>) r = reduced(x, n, 0x1.92p0, 0x1.fb4p-12, 0x1.444p-24, 0x1.68cp-39, 0x1.1a6264p-54);
-        else r = reduced(x, n, 0x1.921fb544p0, 0x1.0b4611a6p-34, 0x1.3198a2ep-69, 0x1.b839a252049c1p-104);
-        const V z = -r * r;
-        sine = V::fma(alternate_terms < 3, is_single<V> ? 9 : 17 > (z), z * r, r);
-        cosine = alternate_terms < 0, is_single<V> ? 10 : 16 > (z);
+        if constexpr (!is_single<V>)
+            r = reduced(x, n, 0x1.921fb544p0, 0x1.0b4611a6p-34, 0x1.3198a2ep-69, 0x1.b839a252049c1p-104);
+        else if constexpr (V::has_fma) // whose products are exact with pieces of any length
+            r = reduced(x, n, 0x1.921fb4p0, 0x1.4442dp-24, 0x1.84698ap-48);
+        else r = reduced(x, n, 0x1.92p0, 0x1.fb4p-12, 0x1.444p-24, 0x1.68cp-39, 0x1.1a6264p-54);
+        const V z = r * r;
+        V higher_terms;
+        if constexpr (is_single<V>) {
+            higher_terms = polynomial(z, -0.16666654, 0.008332151, -0.00019513929);
+            cosine = polynomial(z, 1, -0.5, 0.041666646, -0.0013887302, 2.443162e-05);
+        } else {
+            higher_terms = -alternate_terms<3, 17>(-z);
+            cosine = alternate_terms<0, 16>(-z);
+        }
+        sine = V::fma(V::fma(z, higher_terms, 0).fenced(), r, r); // adding 0 lets the sine of -0 keep its sign
     }
 
     /// Where the quarters have more bits than the pieces allow, a scalar function takes over.
     template <class Function>
     NABLA_INLINE static V unless_too_large(const V& x, const V& result, const Function& by_library) {
-        const auto too_large = x.abs() > (is_single<V> ? 12000 : 1000000);
-        return V::any(too_large) ? V::select(too_large, each_lane(x, x, by_library), result) : result;
+        using T = typename V::Element;
+        constexpr T limit = is_single<V> ? 12000 : 1000000;
+        if (!rarely(V::any(x.abs() > limit))) return result;
+        return each_lane(x, result,
+                         [&](T angle, T value) { return std::abs(angle) > limit ? by_library(angle, angle) : value; });
     }
 };
 
@@ -296,9 +318,8 @@ NABLA_INLINE V shifted_sin(const V& x) {
         const ReducedAngle<V> angle(x);
         // It is in the lowest two bits, once the 1 has filled up the bias.
         const V quadrant = angle.quarters.biased + (1 + Quarters);
-        V result =
+        const V result =
             V::select(V(1).negated_by_bit(quadrant, 0) < 0, angle.cosine, angle.sine).negated_by_bit(quadrant, 1);
-        if constexpr (Quarters == 0) result = V::select(x == 0, x, result); // keeps the sign of -0
         return ReducedAngle<V>::unless_too_large(x, result, by_library);
     }
 }

@@ -15,7 +15,7 @@ NABLA_INLINE V tan(const V& x) {
         const ReducedAngle<V> angle(x);
         const auto is_even = V(1).negated_by_bit(angle.quarters.biased, 0) < 0; // the bias is odd
         const V ratio = V::select(is_even, angle.sine, -angle.cosine) / V::select(is_even, angle.cosine, angle.sine);
-        return ReducedAngle<V>::unless_too_large(x, V::select(x == 0, x, ratio), by_library);
+        return ReducedAngle<V>::unless_too_large(x, ratio, by_library);
     }
 }
 

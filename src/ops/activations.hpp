@@ -54,7 +54,7 @@ struct TanhBackward : Elementwise<3, Typing::Float, Keep::Inputs, 2> {
     }
 };
 
-struct Tanh : Elementwise<1, Typing::Float, Keep::Both, 6> {
+struct Tanh : Elementwise<1, Typing::Float, Keep::Both, 6>, OftenHot {
     static constexpr OpNames names{25, "tanh", "Tanh", {"Tanh"}};
     NABLA_GLSL("hyperbolic_tangent(x)");
     template <class V>
@@ -84,7 +84,7 @@ struct SigmoidBackward : Elementwise<3, Typing::Float, Keep::Inputs, 2> {
     }
 };
 
-struct Sigmoid : Elementwise<1, Typing::Float, Keep::Both, 6> {
+struct Sigmoid : Elementwise<1, Typing::Float, Keep::Both, 6>, OftenHot {
     static constexpr OpNames names{26, "sigmoid", "Sigmoid", {"Sigmoid"}};
     NABLA_GLSL("sigmoid(x)");
     template <class V>
@@ -113,7 +113,7 @@ struct SiluBackward : Elementwise<2, Typing::Float, Keep::Inputs, 8> {
     }
 };
 
-struct Silu : Elementwise<1, Typing::Float, Keep::Inputs, 6> {
+struct Silu : Elementwise<1, Typing::Float, Keep::Inputs, 6>, OftenHot {
     static constexpr OpNames names{28, "silu", "Swish"};
     NABLA_GLSL("x * sigmoid(x)");
     template <class V>
@@ -140,7 +140,7 @@ struct Softplus : Elementwise<1, Typing::Float, Keep::Inputs, 12> {
     }
 };
 
-struct GeluBackward : Elementwise<2, Typing::Float, Keep::Inputs, 14> {
+struct GeluBackward : Elementwise<2, Typing::Float, Keep::Inputs, 14>, OftenHot {
     static constexpr OpNames names{48, "gelu_backward"};
     NABLA_GLSL("x * (y * 0.39894228 * exponential(-0.5 * y * y) + normal_distribution(y))");
     template <class V>
@@ -156,7 +156,7 @@ struct GeluBackward : Elementwise<2, Typing::Float, Keep::Inputs, 14> {
 };
 
 /// x times the normal distribution function (Hendrycks and Gimpel, "Gaussian error linear units", 2016).
-struct Gelu : Elementwise<1, Typing::Float, Keep::Inputs, 8> {
+struct Gelu : Elementwise<1, Typing::Float, Keep::Inputs, 8>, OftenHot {
     static constexpr OpNames names{30, "gelu", "Gelu"};
     NABLA_GLSL("x * normal_distribution(x)");
     template <class V>
@@ -198,7 +198,7 @@ struct GeluTanhBackward : Elementwise<2, Typing::Float, Keep::Inputs, 10>, GeluG
     }
 };
 
-struct GeluTanh : Elementwise<1, Typing::Float, Keep::Inputs, 8> {
+struct GeluTanh : Elementwise<1, Typing::Float, Keep::Inputs, 8>, OftenHot {
     static constexpr OpNames names{31, "gelu_tanh"};
     NABLA_GLSL("x * sigmoid(x * (gelu_linear + gelu_cubic * x * x))");
     template <class V>

@@ -99,7 +99,16 @@ void eval_on_masks(const Application& a) {
 template <class Op, class X>
 constexpr MapOp make_map_op() {
     using Kernel = std::conditional_t<std::is_void_v<typename Op::SameValuesAs>, Op, typename Op::SameValuesAs>;
-    MapOp op{{Op::names.name, infer_map<>, eval_map<>}, Op::arity, Op::cost, Op::typing, {}, {}, {}, Op::check, {}};
+    MapOp op{{Op::names.name, infer_map<>, eval_map<>},
+             Op::arity,
+             Op::cost,
+             Op::typing,
+             std::is_base_of_v<OftenBroadcast, Op>,
+             {},
+             {},
+             {},
+             Op::check,
+             {}};
     op.keep = Op::keep;
     op.reusable_inputs = (1 << Op::arity) - 1;
     if constexpr (Op::typing != Typing::Bits) {

@@ -45,7 +45,7 @@ struct Rsqrt : Elementwise<1, Typing::Float, Keep::Output, 4> {
     }
 };
 
-struct Exp : Elementwise<1, Typing::Float, Keep::Output, 4> {
+struct Exp : Elementwise<1, Typing::Float, Keep::Output, 4>, OftenHot {
     static constexpr OpNames names{18, "exp", "Exp", {"Exp"}};
     NABLA_GLSL("exponential(x)");
     template <class V>
@@ -71,7 +71,7 @@ struct Expm1 : Elementwise<1, Typing::Float, Keep::Inputs, 4> {
     }
 };
 
-struct Log : Elementwise<1, Typing::Float, Keep::Inputs, 6> {
+struct Log : Elementwise<1, Typing::Float, Keep::Inputs, 6>, OftenHot {
     static constexpr OpNames names{20, "log", "Log", {"Log"}};
     NABLA_GLSL("logarithm(x)");
     template <class V>
@@ -97,7 +97,7 @@ struct Log1p : Elementwise<1, Typing::Float, Keep::Inputs, 8> {
     }
 };
 
-struct Sin : Elementwise<1, Typing::Float, Keep::Inputs, 8> {
+struct Sin : Elementwise<1, Typing::Float, Keep::Inputs, 8>, OftenHot {
     static constexpr OpNames names{22, "sin", "Sin", {"Sin"}};
     NABLA_GLSL("shifted_sine(x, 0)");
     template <class V>
@@ -110,7 +110,7 @@ struct Sin : Elementwise<1, Typing::Float, Keep::Inputs, 8> {
     }
 };
 
-struct Cos : Elementwise<1, Typing::Float, Keep::Inputs, 8> {
+struct Cos : Elementwise<1, Typing::Float, Keep::Inputs, 8>, OftenHot {
     static constexpr OpNames names{23, "cos", "Cos", {"Cos"}};
     NABLA_GLSL("shifted_sine(x, 1)");
     template <class V>
@@ -123,7 +123,7 @@ struct Cos : Elementwise<1, Typing::Float, Keep::Inputs, 8> {
     }
 };
 
-struct Erf : Elementwise<1, Typing::Float, Keep::Inputs, 8> {
+struct Erf : Elementwise<1, Typing::Float, Keep::Inputs, 8>, OftenHot {
     static constexpr OpNames names{24, "erf", "Erf", {"Erf"}};
     NABLA_GLSL("erf(x)");
     static constexpr double two_over_root_pi = 1.1283791670955126;

@@ -15,6 +15,7 @@ struct MapOp : Primitive {
     int arity;
     int cost;
     Typing typing;
+    bool is_often_broadcast;
     MapKernel f32;
     MapKernel f64;
     MapKernel i64;
@@ -153,7 +154,7 @@ NABLA_LAZY NABLA_NOINLINE void eval_any_map(const Application& a, const MapTypes
     if (op.check) op.check(a.inputs.operands, types.result);
     const DType dtype = types.compute;
     const MapKernel kernel = dtype == DType::F32 ? op.f32 : dtype == DType::F64 ? op.f64 : op.i64;
-    const MapTask task{kernel, dtype, op.typing, op.arity, op.cost};
+    const MapTask task{kernel, dtype, op.typing, op.arity, op.cost, op.is_often_broadcast};
 
     const Body& output = body(a.outputs[0]);
     StoredNumber numbers[max_arity];

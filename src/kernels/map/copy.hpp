@@ -13,9 +13,10 @@ struct ShortRowsKernel {
         const Tile to = *target, from = *source;
         if (from.column_stride == 0)
             for (Index row = 0; row < rows; ++row) {
-                const V element = *from.row<T>(row);
-                for_vectors<V>(columns, [&](Index i, auto span)
-                                            NABLA_INLINE_LAMBDA { span.store(to.row<T>(row) + i, element); });
+                const T element = *from.row<T>(row);
+                Index done = 0;
+                for (; done + V::width <= columns; done += V::width) V(element).store(to.row<T>(row) + done);
+                for (; done < columns; ++done) to.row<T>(row)[done] = element;
             }
         else
             for (Index row = 0; row < rows; ++row)
@@ -97,9 +98,11 @@ NABLA_LAZY void copy_array(const Shape& shape, const View& to, const View& from)
     Index tile_size = work_per_task;
     const bool is_transposed = grid.face_transposed(1);
     if (is_transposed) {
-        // Both arrays pass through the cache in whole lines only if the tiles are small, and if possible square.
-        tile_size = 2048;
-        tile_columns = std::max<Index>(32, tile_size / grid.rows());
+        // Both arrays pass through the cache in whole lines only if the tiles are small. Within that, long rows let the
+        // processor fetch the target ahead.
+        const bool is_wide = has_vectors && grid.rows() >= 16 && grid.columns() >= 64;
+        tile_size = is_wide ? 8192 : 2048;
+        tile_columns = std::max<Index>(is_wide ? 256 : 32, tile_size / grid.rows());
     }
     if constexpr (has_vectors) {
         const bool is_plain = to.dtype == from.dtype && grid.column_stride(0) == 1;

@@ -1,6 +1,7 @@
 // Elementwise kernels. Each operation brings one loop, over a row of contiguous elements of one type.
 #pragma once
 
+#include "../gemm/block.hpp"
 #include "../simd/dispatch.hpp"
 #include "grid.hpp"
 
@@ -36,6 +37,9 @@ struct OftenBroadcast {};
 /// A base of the costly operations in which few programs spend their time. They get no copy for AVX-512.
 struct SeldomHot {};
 
+/// A base of those in which many do. They get one in F64 too.
+struct OftenHot {};
+
 /// Computes either the first row or all of them, and returns whether it did all.
 using MapKernel = bool (*)(const MapRun&);
 
@@ -46,6 +50,7 @@ struct MapTask {
     Typing typing;
     int arity;
     int cost;
+    bool is_often_broadcast;
 
     /// What the kernel wants of the output (0) and of the inputs (1 and up).
     DType dtype_of(int array) const {
@@ -95,7 +100,8 @@ struct MapLoop {
             const MapRun all = *work;
             auto* output = static_cast<float*>(all.output);
             const auto *x = static_cast<const float*>(all.inputs[0]), *y = static_cast<const float*>(all.inputs[1]);
-            if (all.rows > 1 && all.masks[0] != 0 && all.masks[1] == 0 && all.count <= 16 * V::width)
+            if (all.rows > 1 && all.masks[0] != 0 && all.masks[1] == 0 && all.count >= V::width &&
+                all.count <= 16 * V::width)
                 return with_column<V>(all, output, x, y);
             for (Index rows_left = all.rows;; output += all.row_strides[0]) {
                 one_row<V>(all, output, x, y, nullptr);
@@ -143,7 +149,13 @@ private:
             const Index rest = count & (V::width - 1);
             alignas(V) Output last[to_size(V::width)];
             for (Index end = count - rest;; end = V::width, output = last) {
-                for (Index i = 0; i < end; i += V::width) body(i, WholeSpan<V>{});
+                for (Index i = 0; i < end; i += V::width) {
+                    if constexpr (sizeof(V) == 64) { // so much arithmetic keeps the processor from looking far ahead
+                        prefetch(x.at(i), 16 * V::width);
+                        prefetch(output + i, 16 * V::width);
+                    }
+                    body(i, WholeSpan<V>{});
+                }
                 if (rest == 0) return;
                 if (output == last) break;
                 x.move_to_tail(end, rest, first_spare);
@@ -158,11 +170,13 @@ private:
     template <class V>
     NABLA_INLINE static bool with_column(const MapRun& run, float* output, const float* x, const float* y) {
         const Index output_stride = run.row_strides[0], x_stride = run.row_strides[1], y_stride = run.row_strides[2];
+        const Index last_start = run.count - V::width;
         for (Index row = 0; row < run.rows; ++row, output += output_stride, x += x_stride, y += y_stride) {
             const V number = *y;
-            for_vectors<V>(run.count, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
-                span.store(output + i, Op::forward(span.load(x + i), number));
-            });
+            // The last vector overlaps the one before. It is computed first, since the output may be an input.
+            const V last = Op::forward(V::load(x + last_start), number);
+            for (Index i = 0; i < last_start; i += V::width) Op::forward(V::load(x + i), number).store(output + i);
+            last.store(output + last_start);
         }
         return true;
     }
@@ -204,8 +218,9 @@ private:
 
 template <class Op, int Arity, class T>
 bool map_kernel(const MapRun& work) {
-    // AVX-512 speeds up arithmetic and not memory, so it is worth another copy only of the costly F32 loops.
-    if constexpr (std::is_same_v<T, float> && Op::cost >= 4 && !std::is_base_of_v<SeldomHot, Op>)
+    // AVX-512 speeds up arithmetic and not memory, so it is worth another copy only of the costly loops.
+    if constexpr (std::is_base_of_v<OftenHot, Op> ||
+                  (std::is_same_v<T, float> && Op::cost >= 4 && !std::is_base_of_v<SeldomHot, Op>))
         return widest_call<MapLoop<Op, Arity>, T>(&work);
     else return simd_call<MapLoop<Op, Arity>, T>(&work);
 }

@@ -15,6 +15,14 @@ struct MapRoute {
     bool overruns = false;    ///< its rows are copied up to the end of a vector, and the next overwrites the excess
 };
 
+/// From this many columns on, it does not pay to write out a second operand that has one number for each row.
+NABLA_INLINE Index narrowest_with_column([[maybe_unused]] const MapTask& task) {
+#ifdef NABLA_VECTORS
+    if (task.is_often_broadcast && task.dtype == DType::F32) return Vec<float>::width; // see MapLoop::with_column
+#endif
+    return 16;
+}
+
 /// Starting a short row costs more than the row, so short rows are joined into one. An input that repeats a row or a
 /// column is then written out, which for a row pays only if the same buffer serves many tiles.
 inline bool joins_rows(const Grid& grid, const View* views, const MapTask& task, Index capacity) {
@@ -23,7 +31,8 @@ inline bool joins_rows(const Grid& grid, const View* views, const MapTask& task,
         if (grid.row_stride(i) == 0)
             joins &= grid.column_stride(i) == 0 || grid.rows() * grid.columns() >= 8 * capacity;
         else if (grid.column_stride(i) == 0)
-            joins &= grid.columns() < 16 && views[i].dtype == task.dtype_of(i) && is_float(views[i].dtype);
+            joins &= grid.columns() < (i == 2 ? narrowest_with_column(task) : 16) &&
+                     views[i].dtype == task.dtype_of(i) && is_float(views[i].dtype);
         else joins &= grid.column_stride(i) == 1 && grid.row_stride(i) == grid.columns();
     }
     return joins;

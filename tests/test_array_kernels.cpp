@@ -138,6 +138,51 @@ TEST_CASE("reductions and softmax down columns of every short width") {
     }
 }
 
+TEST_CASE("many rows of every length about those at which the kernels change") {
+    Inputs inputs;
+    for (const Int length : {1, 2, 3, 7, 8, 9, 15, 16, 17, 23, 24, 25, 32, 33, 63, 64, 65, 131, 1024, 2049})
+        for (const Int rows : {7, 8, 16, 17, 35}) {
+            if (length > 1000 && rows > 7) continue;
+            Tensor x = inputs.whole({rows, length}, F32, -9, 9);
+            x.set({1, length - 1}, 30);
+            x.set({2, 0}, 30);
+            INFO(text(x.shape()));
+            const Tensor exact = x.f64(), weight = inputs.whole({length}, F32), bias = inputs.whole({length}, F32);
+            const Tensor logs = exact - exact.exp().sum(1, true).log(), deviations = exact - exact.mean(1, true);
+            CHECK_CLOSE(x.log_softmax(1), logs, 1e-6);
+            CHECK_CLOSE(x.softmax(1), logs.exp(), 1e-6);
+            CHECK_CLOSE(nn::layer_norm(x, weight, bias),
+                        deviations / (deviations.square().mean(1, true) + 1e-5).sqrt() * weight + bias, 1e-6);
+            // A row's results do not depend on where it stands.
+            CHECK_SAME(x.flip(0).softmax(1).flip(0), x.softmax(1));
+            CHECK_SAME(nn::layer_norm(x.flip(0), weight, bias).flip(0), nn::layer_norm(x, weight, bias));
+
+            for (Int row = 3; row < 7; ++row) x.set({row, (length - 1) * (row - 3) / 3}, not_a_number);
+            const std::vector<double> xs = x.to_vector<double>();
+            const Tensor first_max = tabulate({rows, 1}, [&](const Dims& i) {
+                const double* const row = xs.data() + i[0] * length;
+                Int best = 0;
+                for (Int k = 0; k < length; ++k)
+                    if (row[k] > row[best] || std::isnan(row[k])) best = k;
+                return best;
+            });
+            CHECK_SAME(x.argmax(1), first_max.squeeze(1));
+            CHECK_SAME((-x).argmin(1), first_max.squeeze(1));
+            CHECK_SAME(x.max(1, true), x.gather(first_max, 1));
+            CHECK_SAME(-(-x).min(1, true), x.gather(first_max, 1));
+            CHECK_SAME(x.softmax(1).sum(1).isnan(), x.sum(1).isnan());
+        }
+}
+
+TEST_CASE("a lone thread gives the same results in both of its directions") {
+    const int threads = num_threads();
+    set_num_threads(1);
+    const Tensor x = Tensor::arange(0, 70001, F32);
+    const Tensor sums[] = {x + x, x + x};
+    set_num_threads(threads);
+    for (const Tensor& sum : sums) CHECK(holds(sum, Tensor::arange(0, 140002, 2, F32).to_vector<double>()));
+}
+
 TEST_CASE("infinities and zeros are not taken for NaN by max") {
     Tensor x = Tensor::zeros({100});
     x.set({3}, -inf);

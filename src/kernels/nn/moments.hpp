@@ -65,17 +65,37 @@ NABLA_COLD Measurement<T> scaled_measurement(T centre, double residue, double va
             (Lane<double>(variance) / scale / scale).value};
 }
 
+/// What follows from the sums of a group's offsets from some centre, and of their squares.
+template <class T>
+struct GroupSpread {
+    double residue; ///< how far the mean is from that centre
+    double variance;
+
+    NABLA_INLINE GroupSpread(const Pair<double>& sums, double size, bool is_centred)
+        : residue(is_centred ? sums.first / size : 0), variance(std::max(sums.second / size - residue * residue, 0.0)) {
+    }
+
+    /// Otherwise the variance has lost digits, and needs a better centre.
+    NABLA_INLINE bool is_well_centred() const { return 2 * residue * residue <= variance; }
+    /// Whether the squares may have been rounded to 0.
+    NABLA_INLINE bool is_tiny(double eps) const {
+        return variance + eps < static_cast<double>(std::numeric_limits<T>::min() / std::numeric_limits<T>::epsilon());
+    }
+    NABLA_INLINE Moments<T> moments(T centre, double eps) const {
+        return {centre, static_cast<T>(residue), static_cast<T>(1 / std::sqrt(variance + eps)), 1};
+    }
+};
+
 /// The corrected two-pass algorithm (Chan, Golub and LeVeque, "Algorithms for computing the sample variance", 1983).
 /// Its first pass needs only come near the mean, so it reads one run of several, and a lone run is taken to centre on
-/// 0, unless that proves to be far off. If the squares overflow or vanish, all runs again on elements scaled by a power
-/// of two.
+/// 0, unless that is known or proves to be far off. If the squares overflow or vanish, all runs again on elements
+/// scaled by a power of two.
 template <class V, class T>
-NABLA_INLINE Measurement<T> measure(const T* x, const Groups& groups, Index group, bool is_centred, double eps) {
-    using Limits = std::numeric_limits<T>;
+NABLA_INLINE Measurement<T> measure(const T* x, const Groups& groups, Index group, bool is_centred, double eps,
+                                    bool is_far_off = false) {
     constexpr double rescue = sizeof(T) == 4 ? 0x1p80 : 0x1p600;
-    constexpr auto least = static_cast<double>(Limits::min() / Limits::epsilon());
     const auto size = static_cast<double>(groups.size());
-    Groups sample{groups.runs > 1 ? 1 : 0, groups.count, groups.length};
+    Groups sample{groups.runs > 1 || is_far_off ? 1 : 0, groups.count, groups.length};
     for (double scale = 1;;) {
         const V factor = scale;
         const auto scaled = [&](Index at, auto span) NABLA_INLINE_LAMBDA {
@@ -84,23 +104,21 @@ NABLA_INLINE Measurement<T> measure(const T* x, const Groups& groups, Index grou
         const auto centre = static_cast<T>(is_centred && sample.runs > 0 ? sum_group<V>(sample, group, scaled).first /
                                                                                static_cast<double>(sample.size())
                                                                          : 0);
-        const auto [sum, squares] = sum_group<V>(groups, group, [&](Index at, auto span) NABLA_INLINE_LAMBDA {
+        const Pair<double> sums = sum_group<V>(groups, group, [&](Index at, auto span) NABLA_INLINE_LAMBDA {
             const V offset = V::fma(span.load(x + at), factor, -centre).fenced();
             return Pair<V>{offset, offset * offset};
         });
-        const double residue = is_centred ? sum / size : 0;
-        const double variance = std::max(squares / size - residue * residue, 0.0);
-        if (sample.runs < groups.runs && !(2 * residue * residue <= variance)) {
+        const GroupSpread<T> spread(sums, size, is_centred);
+        if (sample.runs < groups.runs && !spread.is_well_centred()) {
             sample = groups;
         } else if (scale != 1) {
-            return scaled_measurement(centre, residue, variance, scale, eps);
-        } else if (!is_finite_number(squares)) {
+            return scaled_measurement(centre, spread.residue, spread.variance, scale, eps);
+        } else if (!is_finite_number(sums.second)) {
             scale = 1 / rescue;
-        } else if (variance + eps < least &&
-                   std::abs(centre) < 1) { // larger elements are all equal, and might overflow
+        } else if (spread.is_tiny(eps) && std::abs(centre) < 1) { // larger elements are all equal, and might overflow
             scale = rescue;
         } else {
-            return {{centre, static_cast<T>(residue), static_cast<T>(1 / std::sqrt(variance + eps)), 1}, variance};
+            return {spread.moments(centre, eps), spread.variance};
         }
     }
 }

@@ -28,20 +28,81 @@ struct NormalizeKernel {
     /// `biases` may be null.
     template <class V, class T>
     NABLA_INLINE static void run(NormalizeArrays<T> in, const T* biases, double eps, T* y, Index begin, Index end) {
-        const Groups rows{1, in.groups.count, in.groups.length};
-        const Index batch = rows_in_step<V>(rows.length);
-        for (Index row = begin, measured = begin; row < end; ++row) {
-            if (measured == row)
-                for (; measured < std::min(row + batch, end); ++measured)
-                    in.moments[measured] = measure<V>(in.x, rows, measured, in.kind != Normalization::Rms, eps).moments;
-            const Moments<T> moments = in.moments[row];
-            const Index at = row * rows.length;
-            for_vectors<V>(rows.length, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
-                span.store(y + at + i, V::fma(moments.standardize(span.load(in.x + at + i)),
-                                              in.weights ? span.load(in.weights + i) : V(1),
-                                              biases ? span.load(biases + i) : V(0)));
-            });
+        const Index length = in.groups.length;
+        const Index batch = std::min<Index>(rows_in_step<V>(length), V::width);
+        for (Index first = begin; first < end; first += batch) {
+            const Index count = std::min(batch, end - first);
+            measure_rows<V>(in, first, count, eps, y);
+            for (Index row = first; row < first + count; ++row) {
+                const Moments<T> moments = in.moments[row];
+                const T* const x = in.x + row * length;
+                if (is_common<V> && in.weights && biases && moments.centre == 0 && moments.scale == 1)
+                    store_vectors<V>(y + row * length, length, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+                        const V standard = (span.load(x + i) - moments.residue) * moments.inverse_deviation;
+                        return V::fma(standard, span.load(in.weights + i), span.load(biases + i));
+                    });
+                else
+                    store_vectors<V>(y + row * length, length, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+                        return V::fma(moments.standardize(span.load(x + i)),
+                                      in.weights ? span.load(in.weights + i) : V(1),
+                                      biases ? span.load(biases + i) : V(0));
+                    });
+            }
         }
+    }
+
+private:
+    /// Only these are worth the code of the shortcuts.
+    template <class V>
+    static constexpr bool is_common = V::width > 1 && vec::is_single<V>;
+
+    /// Rows that are no longer than one block of a sum make the first attempt of `measure` together.
+    template <class V, class T>
+    NABLA_INLINE static void measure_rows(const NormalizeArrays<T>& in, Index first, Index count, double eps,
+                                          const T* y) {
+        const Groups rows{1, in.groups.count, in.groups.length};
+        const bool is_centred = in.kind != Normalization::Rms,
+                   is_short = is_common<V> && rows.length <= vectors_in_block * V::width;
+        T sums[to_size(V::width)] = {}, squares[to_size(V::width)] = {};
+        if constexpr (is_common<V>)
+            if (is_short)
+                sum_rows<V>(in.x + first * rows.length, y + first * rows.length, count, rows.length, sums, squares);
+        for (Index i = 0; i < count; ++i) {
+            if (is_short) {
+                const GroupSpread<T> spread({static_cast<double>(sums[i]), static_cast<double>(squares[i])},
+                                            static_cast<double>(rows.length), is_centred);
+                in.moments[first + i] = spread.moments(0, eps);
+                if (spread.is_well_centred() && is_finite_number(squares[i]) && !spread.is_tiny(eps)) continue;
+            }
+            in.moments[first + i] = measure<V>(in.x, rows, first + i, is_centred, eps, is_short).moments;
+        }
+    }
+
+    /// The lanes of all these sums are folded at once, and meanwhile the cache fetches the output `y`.
+    template <class V, class T>
+    NABLA_INLINE static void sum_rows(const T* x, const T* y, Index count, Index length, T* sums, T* squares) {
+        V sums_in_lanes[to_size(V::width)], squares_in_lanes[to_size(V::width)];
+        NABLA_UNROLL
+        for (int row = 0; row < V::width; ++row) sums_in_lanes[row] = squares_in_lanes[row] = 0;
+        for (Index row = 0; row < count; ++row, x += length, y += length) {
+            Pair<V> even{0, 0}, odd{0, 0};
+            const auto add = [&](Pair<V>& totals, const V& loaded) NABLA_INLINE_LAMBDA {
+                const V values = in_register(loaded);
+                totals = {totals.first + values, V::fma(values, values, totals.second)};
+            };
+            Index done = 0;
+            for (; done + 2 * V::width <= length; done += 2 * V::width) {
+                prefetch_vectors<V, 2>(y, done);
+                add(even, V::load(x + done));
+                add(odd, V::load(x + done + V::width));
+            }
+            for_vectors<V>(
+                length, [&](Index i, auto span) NABLA_INLINE_LAMBDA { add(even, span.load(x + i)); }, done);
+            sums_in_lanes[row] = even.first + odd.first;
+            squares_in_lanes[row] = even.second + odd.second;
+        }
+        V::sums(sums_in_lanes).store(sums);
+        V::sums(squares_in_lanes).store(squares);
     }
 };
 

@@ -7,9 +7,11 @@ namespace nabla::detail::NABLA_ISA {
 
 /// The sum of e^(x - largest) over a row, less the 1 that the largest itself brings. With that 1 in it, the sum would
 /// round away the small terms, which are all that there is to the logarithm of a probability near 1.
+/// The search for the largest does little but wait for memory, so this pass fetches the row that is `ahead` for it.
 template <class V, class T>
-NABLA_INLINE T sum_of_other_powers(const T* x, Index length, T largest) {
+NABLA_INLINE T sum_of_other_powers(const T* x, Index length, T largest, Index ahead) {
     const auto [smaller, ties] = sum_pairs<V, true>(length, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+        prefetch_vectors<V>(x + i, ahead);
         const V shifted = span.padded(span.load(x + i) - largest, 0);
         return Pair<V>{V::select(shifted == 0, 0, vec::exp_of_negative(shifted)), V::select(shifted == 0, 1, 0)};
     });
@@ -27,8 +29,8 @@ struct SoftmaxKernel {
             for (Index row = 0; row < count; ++row)
                 largest[row] = reduce_run<LooseMaxReducer, V>(x + row * length, length);
             for (Index row = 0, at = 0; row < count; ++row, at += length)
-                totals[row] = logarithm ? sum_of_other_powers<V>(x + at, length, largest[row])
-                                        : store_powers<V>(x + at, y + at, length, largest[row]);
+                totals[row] = logarithm ? sum_of_other_powers<V>(x + at, length, largest[row], batch * length)
+                                        : store_powers<V>(x + at, y + at, length, largest[row], batch * length);
             if (logarithm)
                 for_vectors_compactly<V>(count, [&](Index row, auto span) NABLA_INLINE_LAMBDA {
                     span.store(totals + row, vec::log1p(span.load(totals + row)));
@@ -42,9 +44,10 @@ struct SoftmaxKernel {
 private:
     /// Gives their sum.
     template <class V, class T>
-    NABLA_INLINE static T store_powers(const T* x, T* y, Index length, T largest) {
+    NABLA_INLINE static T store_powers(const T* x, T* y, Index length, T largest, Index ahead) {
         const V shift = largest;
         return static_cast<T>(sum_terms<V, !vec::is_single<V>>(length, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+            prefetch_vectors<V>(x + i, ahead);
             const V power = vec::exp_of_negative(span.padded(span.load(x + i) - shift, 0));
             span.store(y + i, power);
             return power;
@@ -56,12 +59,38 @@ private:
     NABLA_INLINE static void finish(const T* x, T* y, Index length, T largest, T total, bool logarithm) {
         const V factor = logarithm ? total : 1 / total;
         if (logarithm)
-            for_vectors<V>(length, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
-                span.store(y + i, (span.load(x + i) - largest).fenced() - factor);
+            store_vectors<V>(y, length, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+                return (span.load(x + i) - largest).fenced() - factor;
             });
         else
-            for_vectors<V>(length, [&](Index i, auto span)
-                                       NABLA_INLINE_LAMBDA { span.store(y + i, span.load(y + i) * factor); });
+            store_vectors<V>(y, length,
+                             [&](Index i, auto span) NABLA_INLINE_LAMBDA { return span.load(y + i) * factor; });
+    }
+};
+
+/// SoftmaxKernel for short rows.
+struct ShortSoftmaxKernel {
+    template <class V, class T>
+    NABLA_INLINE static void run(const T* x, T* y, Index rows, Index length, bool logarithm) {
+        for_rows_in_lanes<V, true>(x, y, rows, length, [&](Index, Index, V* columns) NABLA_INLINE_LAMBDA {
+            V largest = columns[0], total = 0, other_total = 0, ties = 0;
+            for (Index i = 1; i < length; ++i) largest = LooseMaxReducer::combine(largest, columns[i]);
+            for (Index i = 0; i < length; ++i) {
+                const V shifted = (columns[i] - largest).fenced();
+                V power = vec::exp_of_negative(shifted);
+                columns[i] = logarithm ? shifted : power;
+                if (logarithm) { // as in sum_of_other_powers
+                    ties = ties + V::select(shifted == 0, 1, 0);
+                    power = V::select(shifted == 0, 0, power);
+                }
+                const V sum = total + power; // two totals take turns, and so round less
+                total = other_total;
+                other_total = sum;
+            }
+            total = total + other_total;
+            const V factor = logarithm ? vec::log1p(total + (ties - 1).fenced()) : V(1) / total;
+            for (Index i = 0; i < length; ++i) columns[i] = logarithm ? columns[i] - factor : columns[i] * factor;
+        });
     }
 };
 
@@ -136,12 +165,17 @@ inline bool softmax_takes(const AxisSplit& split) {
     return split.inner == 1 || (has_vectors && split.inner >= 8 && split.length <= 2 * column_block);
 }
 
+/// `y` must not overlap `x`.
 template <class T>
 void softmax_axis(const T* x, T* y, const AxisSplit& split, bool logarithm) {
     const Index length = split.length;
     if (split.inner == 1)
         return parallel_ranges(split.outer, length * 8, [&](Index begin, Index end) {
-            costly_call<SoftmaxKernel, T>(x + begin * length, y + begin * length, end - begin, length, logarithm);
+            const Index at = begin * length;
+            if constexpr (has_vectors && std::is_same_v<T, float>)
+                if (are_short_rows<T>(split.outer, length))
+                    return widest_lanes_call<ShortSoftmaxKernel, T>(x + at, y + at, end - begin, length, logarithm);
+            widest_call<SoftmaxKernel, T>(x + at, y + at, end - begin, length, logarithm);
         });
     if constexpr (has_vectors)
         for_column_strips(split, [&](Index at, ColumnStrip strip) {
@@ -166,7 +200,7 @@ struct CrossEntropyKernel {
             if (rows.labels[row] < 0) continue;
             const T* const x = rows.logits + row * rows.classes;
             const T largest = reduce_run<LooseMaxReducer, V>(x, rows.classes);
-            losses[row] = sum_of_other_powers<V>(x, rows.classes, largest);
+            losses[row] = sum_of_other_powers<V>(x, rows.classes, largest, rows.classes);
             rows.normalizers[row] = {largest, losses[row]};
         }
         for_vectors_compactly<V>(end - begin, [&](Index i, auto span) NABLA_INLINE_LAMBDA {

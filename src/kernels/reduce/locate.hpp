@@ -1,9 +1,14 @@
 // Where the extremes along the middle axis of a contiguous (outer, length, inner) array stand.
 #pragma once
 
-#include "reduce.hpp"
+#include "row_sums.hpp"
 
 namespace nabla::detail::NABLA_ISA {
+
+template <class V>
+NABLA_INLINE typename V::Mask hits(const V& values, const V& extreme) {
+    return values == extreme || values.is_nan();
+}
 
 /// Finds where each of `extremes`, or a NaN, first stands along the axis. Lanes hold positions as numbers of type T, so
 /// these count from the start of a short stretch.
@@ -19,19 +24,20 @@ struct FirstHitKernel {
     }
 
 private:
-    template <class V>
-    NABLA_INLINE static typename V::Mask hits(const V& values, const V& extreme) {
-        return values == extreme || values.is_nan();
-    }
-
     template <class V, class T>
     NABLA_INLINE static Index in_run(const T* x, Index length, T extreme) {
         constexpr Index stretch = 4 * V::width;
         Index first = 0;
+        // Only a row whose extreme is NaN holds any.
+        const bool has_nan = Lane<T>(extreme).is_nan();
         for (; first + stretch < length; first += stretch) {
-            const auto hit = [&](int i)
-                                 NABLA_INLINE_LAMBDA { return hits<V>(V::load(x + first + i * V::width), extreme); };
-            if (V::any((hit(0) || hit(1)) || (hit(2) || hit(3)))) break;
+            const auto any_of_four = [&](const auto& test) NABLA_INLINE_LAMBDA {
+                const auto hit = [&](int i) NABLA_INLINE_LAMBDA { return test(V::load(x + first + i * V::width)); };
+                return V::any((hit(0) || hit(1)) || (hit(2) || hit(3)));
+            };
+            if (has_nan ? any_of_four([](const V& values) NABLA_INLINE_LAMBDA { return values.is_nan(); })
+                        : any_of_four([&](const V& values) NABLA_INLINE_LAMBDA { return values == extreme; }))
+                break;
         }
         // No branch depends on the data from here on, since it would be mispredicted in every short row.
         const Index count = std::min(stretch, length - first);
@@ -46,24 +52,45 @@ private:
     /// Goes backwards, so that the first hit is written last.
     template <class V, class T>
     NABLA_INLINE static void in_columns(const T* x, const AxisSplit& split, const T* extremes, Index* positions) {
-        constexpr Index stretch = 32;
+        constexpr Index stretch = 1024, strip = V::width == 1 ? 16 : 512;
+        const Index rows_at_once = split.inner <= V::width ? stretch : 8; // as many streams as a prefetcher follows
+        alignas(V) T found[strip];
         std::fill_n(positions, split.inner, 0);
-        for (Index first = (split.length - 1) / stretch * stretch; first >= 0; first -= stretch) {
-            const Index rows = std::min(stretch, split.length - first);
-            for_vectors<V>(split.inner, [&](Index column, auto span) NABLA_INLINE_LAMBDA {
-                const V extreme = span.load(extremes + column);
-                V found = -1, here = static_cast<int>(rows - 1);
-                for (Index row = first + rows - 1; row >= first; --row, here = here - 1)
-                    found = V::select(hits(span.load(x + row * split.inner + column), extreme), here, found);
-                T offsets[to_size(V::width)];
-                found.store(offsets);
-                for (Index lane = 0; lane < std::min<Index>(V::width, split.inner - column); ++lane) {
-                    const auto offset = static_cast<Index>(offsets[lane]);
-                    Index& position = positions[column + lane];
-                    position += offset < 0 ? 0 : first + offset - position;
-                }
-            });
+        for (Index column = 0; column < split.inner; column += strip) {
+            const Index width = std::min(strip, split.inner - column);
+            for (Index first = (split.length - 1) / stretch * stretch; first >= 0; first -= stretch) {
+                for (Index i = 0; i < width; i += V::width) V(-1).store(found + i);
+                for (Index last = std::min(stretch, split.length - first) - 1; last >= 0; last -= rows_at_once)
+                    for_vectors<V>(width, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+                        const V extreme = span.load(extremes + column + i);
+                        V offset = V::load(found + i), here = static_cast<int>(last);
+                        const T* const top = x + first * split.inner + column + i;
+                        for (Index row = last; row > std::max<Index>(last - rows_at_once, -1); --row, here = here - 1)
+                            offset = V::select(hits(span.load(top + row * split.inner), extreme), here, offset);
+                        offset.store(found + i);
+                    });
+                for (Index i = 0; i < width; ++i)
+                    if (found[i] >= 0) positions[column + i] = first + static_cast<Index>(found[i]);
+            }
         }
+    }
+};
+
+/// Finds the extremes of short rows, and where they stand.
+template <class Reducer>
+struct ShortLocateKernel {
+    template <class V, class T>
+    NABLA_INLINE static void run(const T* x, Index* positions, Index rows, Index length) {
+        const auto locate = [&](Index row, Index count, const V* columns) NABLA_INLINE_LAMBDA {
+            V extreme = columns[0], offset = 0, here = static_cast<int>(length - 1);
+            for (Index i = 1; i < length; ++i) extreme = Reducer::combine(extreme, columns[i]);
+            for (Index i = length - 1; i >= 0; --i, here = here - 1)
+                offset = V::select(hits(columns[i], extreme), here, offset);
+            T found[to_size(V::width)];
+            offset.store(found);
+            for (Index i = 0; i < count; ++i) positions[row + i] = static_cast<Index>(found[i]);
+        };
+        for_rows_in_lanes<V, false, T>(x, nullptr, rows, length, locate);
     }
 };
 
@@ -90,10 +117,16 @@ void locate_compactly(const T* x, Index* positions, const AxisSplit& split) {
 template <class Reducer, class T>
 void locate_extremes(const T* x, Index* positions, const AxisSplit& split) {
     if constexpr (is_compact) return locate_compactly<Reducer>(x, positions, split);
+    if constexpr (has_vectors && std::is_same_v<T, float>)
+        if (split.inner == 1 && are_short_rows<T>(split.outer, split.length))
+            return parallel_ranges(split.outer, split.length * 2, [&](Index begin, Index end) {
+                vector_call<ShortLocateKernel<Reducer>, T>(x + begin * split.length, positions + begin, end - begin,
+                                                           split.length);
+            });
     const Workspace<T> extremes(split.outer * split.inner);
     reduce_axis<Reducer>(x, extremes.data(), split);
     parallel_ranges(split.outer, split.length * split.inner, [&](Index begin, Index end) {
-        simd_call<FirstHitKernel, T>(x, extremes.data(), positions, split, begin, end);
+        costly_call<FirstHitKernel, T>(x, extremes.data(), positions, split, begin, end);
     });
 }
 

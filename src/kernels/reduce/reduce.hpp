@@ -3,7 +3,9 @@
 
 #include "../../core/memory.hpp"
 #include "../../core/parallel.hpp"
+#include "../gemm/block.hpp"
 #include "../simd/transcendental.hpp"
+#include "short_rows.hpp"
 
 namespace nabla::detail {
 
@@ -112,9 +114,44 @@ inline constexpr Index row_block = 256;
 #endif
 inline constexpr Index column_block = 64;
 
+/// Asks the cache for `Count` vectors, which start `ahead` elements after `x`.
+template <class V, int Count = 1, class T>
+NABLA_INLINE void prefetch_vectors([[maybe_unused]] const T* x, [[maybe_unused]] Index ahead) {
+    if constexpr (V::width > 1) {
+        NABLA_UNROLL
+        for (Index i = 0; i < Index{Count} * V::width; i += cache_line<T>) prefetch(x, ahead + i);
+    }
+}
+
 template <class Reducer, class V>
 NABLA_INLINE V lifted(const V& x, const V& centre) {
     return Reducer::lift(Reducer::is_centred ? (x - centre).fenced() : x);
+}
+
+/// The extreme of at least four vectors' worth of elements. It returns false if it may have passed over a NaN.
+template <class Reducer, class V, class T>
+NABLA_INLINE bool find_extreme_number(const T* x, Index count, T& extreme) {
+    const auto combine = [](const V& a, const V& b) NABLA_INLINE_LAMBDA { return Reducer::combine_numbers(a, b); };
+    const V start = *x;
+    V totals[4] = {start, start, start, start}; // independent, to hide the latency of `combine`
+    // A sum of products notices a NaN in two vectors at once. It also raises false alarms, which only cost time.
+    V alarms[2] = {0, 0};
+    const auto take_in = [&](const T* from) NABLA_INLINE_LAMBDA {
+        NABLA_UNROLL
+        for (int i = 0; i < 2; ++i) {
+            const V a = in_register(V::load(from + 2 * i * V::width));
+            const V b = in_register(V::load(from + (2 * i + 1) * V::width));
+            totals[2 * i] = combine(totals[2 * i], a);
+            totals[2 * i + 1] = combine(totals[2 * i + 1], b);
+            if constexpr (Reducer::watches_for_nan) alarms[i] = V::fma(a, b, alarms[i]);
+        }
+    };
+    // Meeting an element twice does no harm. So the ends overlap the middle, whose vectors straddle no cache lines.
+    take_in(x);
+    for (Index i = 4 * V::width - lane_of<V>(x); i + 4 * V::width < count; i += 4 * V::width) take_in(x + i);
+    take_in(x + count - 4 * V::width);
+    extreme = combine(combine(totals[0], totals[1]), combine(totals[2], totals[3])).folded(combine).first_lane();
+    return !Reducer::watches_for_nan || !V::any(alarms[0].is_nan() || alarms[1].is_nan());
 }
 
 template <class Reducer, class V, bool MayBeLong = true, class T>
@@ -122,24 +159,18 @@ NABLA_INLINE T reduce_run(const T* x, Index count, T centre = 0) {
     const V identity = Reducer::template identity<T>();
     V total = identity;
     Index done = 0;
-    // Without vectors only sums and products get several totals, which also keep their rounding errors small.
-    if (MayBeLong && (V::width > 1 || !Reducer::selects) && count >= 4 * V::width) {
-        V totals[4] = {identity, identity, identity, identity}; // independent, to hide the latency of `combine`
-        // A sum of products notices a NaN in two vectors at once. It also raises false alarms, which only cost time.
-        constexpr bool has_alarms = Reducer::watches_for_nan && V::width > 1;
-        V alarms[2] = {0, 0};
+    if constexpr (MayBeLong && Reducer::selects && V::width > 1) {
+        if (T extreme; count >= 4 * V::width && find_extreme_number<Reducer, V>(x, count, extreme)) return extreme;
+    } else if (MayBeLong && !Reducer::selects && count >= 4 * V::width) {
+        // Several totals hide the latency of `combine`, and also keep its rounding errors small.
+        V totals[4] = {identity, identity, identity, identity};
         for (; done + 4 * V::width <= count; done += 4 * V::width) {
-            V terms[4];
+            prefetch_vectors<V, 4>(x + done, 4096 / sizeof(T)); // the processor's own prefetcher stops at each page
             NABLA_UNROLL
-            for (int i = 0; i < 4; ++i) {
-                terms[i] = lifted<Reducer, V>(V::load(x + done + i * V::width), centre);
-                if constexpr (has_alarms) totals[i] = Reducer::combine_numbers(totals[i], terms[i]);
-                else totals[i] = Reducer::combine(totals[i], terms[i]);
-                if (has_alarms && i % 2 == 1) alarms[i / 2] = V::fma(terms[i - 1], terms[i], alarms[i / 2]);
-            }
+            for (int i = 0; i < 4; ++i)
+                totals[i] = Reducer::combine(totals[i], lifted<Reducer, V>(V::load(x + done + i * V::width), centre));
         }
-        if (has_alarms && V::any(alarms[0].is_nan() || alarms[1].is_nan())) done = 0;
-        else total = Reducer::combine(Reducer::combine(totals[0], totals[1]), Reducer::combine(totals[2], totals[3]));
+        total = Reducer::combine(Reducer::combine(totals[0], totals[1]), Reducer::combine(totals[2], totals[3]));
     }
     for_vectors<V>(count - done, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
         total = Reducer::combine(total, span.padded(lifted<Reducer, V>(span.load(x + done + i), centre), identity));
@@ -235,7 +266,10 @@ struct ReduceLoop {
         auto* const result = static_cast<T*>(pass.result);
         const Index length = pass.split.length, inner = pass.split.inner;
         auto [task, end, outer, block, column] = *tasks;
-        if constexpr (V::width > 1) {
+        if constexpr (V::width > 1 && Reducer::selects && vec::is_single<V>) {
+            if (inner == 1 && are_short_rows<T>(end - task, length))
+                return in_lanes<V>(x + task * length, result + task, end - task, length);
+        } else if constexpr (V::width > 1) {
             if (inner == 1 && length <= 3) return short_runs<Lane<T>>(x, centres, result, length, task, end);
             if (inner == 1 && length < 4 * V::width) return short_runs<V>(x, centres, result, length, task, end);
         }
@@ -262,6 +296,16 @@ struct ReduceLoop {
     }
 
 private:
+    template <class V, class T>
+    NABLA_INLINE static void in_lanes(const T* x, T* result, Index rows, Index length) {
+        const auto reduce = [&](Index row, Index count, const V* columns) NABLA_INLINE_LAMBDA {
+            V total = columns[0];
+            for (Index i = 1; i < length; ++i) total = Reducer::combine(total, columns[i]);
+            AnySpan<V>{count}.store(result + row, total);
+        };
+        for_rows_in_lanes<V, false>(x, result, rows, length, reduce);
+    }
+
     /// Rows so short that counting blocks would be most of the work. In the shortest, even a vector does not pay.
     template <class V, class T>
     NABLA_INLINE static void short_runs(const T* x, const T* centres, T* result, Index length, Index row, Index end) {
@@ -275,7 +319,9 @@ using ReduceTaskKernel = void (*)(const ReducePass&, const ReduceTasks&);
 
 template <class Reducer, class T>
 void reduce_tasks(const ReducePass& pass, const ReduceTasks& tasks) {
-    simd_call<ReduceLoop<Reducer>, T>(&pass, &tasks);
+    // Sums wait for memory, but the search for NaN makes extremes wait for arithmetic.
+    if constexpr (Reducer::selects && std::is_same_v<T, float>) widest_call<ReduceLoop<Reducer>, T>(&pass, &tasks);
+    else simd_call<ReduceLoop<Reducer>, T>(&pass, &tasks);
 }
 
 /// What the one driver of all reductions needs to know of a reducer and an element type.

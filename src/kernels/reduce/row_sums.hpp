@@ -28,11 +28,13 @@ NABLA_INLINE Index rows_in_step(Index length) {
     return std::clamp<Index>(2048 / length, 1, most_rows_in_step<V>);
 }
 
+inline constexpr Index vectors_in_block = 128;
+
 /// Two sums over 0 to `count` of the Pair<V> that `terms(position, span)` gives. Short blocks are added up in double,
 /// so the error does not grow with the length. Terms that `AreCostly` are compiled once, and not again for the tail.
 template <class V, bool AreCostly = false, class Terms>
 NABLA_INLINE Pair<double> sum_pairs(Index count, const Terms& terms) {
-    constexpr Index block = 128 * V::width;
+    constexpr Index block = vectors_in_block * V::width;
     Pair<double> totals{0, 0};
     for (Index start = 0; start < count; start += block) {
         Pair<V> next{0, 0}, last{0, 0}; // these take turns, so that an addition need not wait for the one before

@@ -134,6 +134,16 @@ NABLA_INLINE auto widest_call(Arguments... arguments) {
     return simd_call<Kernel, T>(arguments...);
 }
 
+/// `widest_call` for a caller that has already asked `uses_vectors`.
+template <class Kernel, class T, class... Arguments>
+NABLA_INLINE auto widest_lanes_call(Arguments... arguments) {
+#ifdef NABLA_DISPATCH_WIDE
+    if constexpr (has_simd<T>)
+        if (cpu_vector_bits() == 512) return enter<Kernel, WideVec<T>>(arguments...);
+#endif
+    return vector_call<Kernel, T>(arguments...);
+}
+
 /// The instruction set that `simd_call` uses on this CPU.
 inline const char* simd_name() {
 #if defined(NABLA_DISPATCH)

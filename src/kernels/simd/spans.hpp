@@ -83,4 +83,28 @@ NABLA_INLINE void for_vectors_compactly(Index count, const Body& body) {
         for (Index position = 0; position < count; position += V::width) body(position, AnySpan<V>{count - position});
 }
 
+/// The lane in which an aligned vector would hold this element.
+template <class V>
+NABLA_INLINE Index lane_of(const typename V::Element* element) {
+    return static_cast<Index>(reinterpret_cast<std::uintptr_t>(element) / sizeof *element % V::width);
+}
+
+/// Fills `to` with `value(position, span)`, which may read `to` there. The first and the last vector overlap the
+/// others, so that those are aligned and none needs a mask. A store under a mask is slow on some processors, and on
+/// others it delays the loads of the row that follows.
+template <class V, class Value>
+NABLA_INLINE void store_vectors(typename V::Element* to, Index count, const Value& value) {
+    if constexpr (V::width == 1) {
+        for (Index i = 0; i < count; ++i) value(i, WholeSpan<V>{}).store(to + i);
+    } else if (count < V::width) {
+        PartialSpan<V>{count}.store(to, value(0, PartialSpan<V>{count}));
+    } else {
+        const V first = value(0, WholeSpan<V>{}), last = value(count - V::width, WholeSpan<V>{});
+        for (Index i = V::width - lane_of<V>(to); i < count - V::width; i += V::width)
+            value(i, WholeSpan<V>{}).store(to + i);
+        first.store(to);
+        last.store(to + count - V::width);
+    }
+}
+
 } // namespace nabla::detail::NABLA_ISA

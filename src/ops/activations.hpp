@@ -113,7 +113,7 @@ struct SiluBackward : Elementwise<2, Typing::Float, Keep::Inputs, 8> {
     }
 };
 
-struct Silu : Elementwise<1, Typing::Float, Keep::Inputs, 6>, OftenHot {
+struct Silu : Elementwise<1, Typing::Float, Keep::Inputs, 6> {
     static constexpr OpNames names{28, "silu", "Swish"};
     NABLA_GLSL("x * sigmoid(x)");
     template <class V>
@@ -140,7 +140,7 @@ struct Softplus : Elementwise<1, Typing::Float, Keep::Inputs, 12> {
     }
 };
 
-struct GeluBackward : Elementwise<2, Typing::Float, Keep::Inputs, 14>, OftenHot {
+struct GeluBackward : Elementwise<2, Typing::Float, Keep::Inputs, 14> {
     static constexpr OpNames names{48, "gelu_backward"};
     NABLA_GLSL("x * (y * 0.39894228 * exponential(-0.5 * y * y) + normal_distribution(y))");
     template <class V>
@@ -156,7 +156,7 @@ struct GeluBackward : Elementwise<2, Typing::Float, Keep::Inputs, 14>, OftenHot 
 };
 
 /// x times the normal distribution function (Hendrycks and Gimpel, "Gaussian error linear units", 2016).
-struct Gelu : Elementwise<1, Typing::Float, Keep::Inputs, 8>, OftenHot {
+struct Gelu : Elementwise<1, Typing::Float, Keep::Inputs, 8> {
     static constexpr OpNames names{30, "gelu", "Gelu"};
     NABLA_GLSL("x * normal_distribution(x)");
     template <class V>
@@ -198,7 +198,7 @@ struct GeluTanhBackward : Elementwise<2, Typing::Float, Keep::Inputs, 10>, GeluG
     }
 };
 
-struct GeluTanh : Elementwise<1, Typing::Float, Keep::Inputs, 8>, OftenHot {
+struct GeluTanh : Elementwise<1, Typing::Float, Keep::Inputs, 8> {
     static constexpr OpNames names{31, "gelu_tanh"};
     NABLA_GLSL("x * sigmoid(x * (gelu_linear + gelu_cubic * x * x))");
     template <class V>

@@ -123,7 +123,7 @@ struct Cos : Elementwise<1, Typing::Float, Keep::Inputs, 8>, OftenHot {
     }
 };
 
-struct Erf : Elementwise<1, Typing::Float, Keep::Inputs, 8>, OftenHot {
+struct Erf : Elementwise<1, Typing::Float, Keep::Inputs, 8> {
     static constexpr OpNames names{24, "erf", "Erf", {"Erf"}};
     NABLA_GLSL("erf(x)");
     static constexpr double two_over_root_pi = 1.1283791670955126;

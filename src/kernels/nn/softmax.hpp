@@ -175,7 +175,7 @@ void softmax_axis(const T* x, T* y, const AxisSplit& split, bool logarithm) {
             if constexpr (has_vectors && std::is_same_v<T, float>)
                 if (are_short_rows<T>(split.outer, length))
                     return widest_lanes_call<ShortSoftmaxKernel, T>(x + at, y + at, end - begin, length, logarithm);
-            widest_call<SoftmaxKernel, T>(x + at, y + at, end - begin, length, logarithm);
+            costly_call<SoftmaxKernel, T>(x + at, y + at, end - begin, length, logarithm);
         });
     if constexpr (has_vectors)
         for_column_strips(split, [&](Index at, ColumnStrip strip) {

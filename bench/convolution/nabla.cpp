@@ -20,6 +20,7 @@ Job prepare(const Case& row) {
     const auto gradients = [=] {
         input.zero_grad();
         weights.zero_grad();
+        output.zero_grad(); // a Var that is held gets a gradient too, and the peers add to none
         output.backward(upstream, /*retain_graph=*/true);
     };
     return {gradients, [=] {

@@ -17,10 +17,16 @@ namespace nabla::detail::NABLA_ISA {
 template <class T>
 NABLA_NOINLINE void transpose_widest(const T* from, Index from_stride, Index rows, Index columns, T* to,
                                      Index to_stride) {
-    // Squares that overlap waste too much of a small matrix.
-    const auto suits = [](Index extent) { return extent % cache_line<T> == 0 || extent > 3 * cache_line<T>; };
-    if (suits(rows) && suits(columns)) widest_call<CopyTransposed, T>(from, from_stride, rows, columns, to, to_stride);
-    else copy_rows_to_columns(from, from_stride, rows, columns, to, to_stride);
+    // Squares that overlap waste too much of a small matrix, so what sticks out of whole ones is copied apart.
+    const auto in_squares = [](Index extent) { return extent > 3 * cache_line<T> ? extent : extent & -cache_line<T>; };
+    const Index height = in_squares(rows), width = in_squares(columns);
+    if (std::min(height, width) == 0 || std::max(rows - height, columns - width) > 3)
+        return copy_rows_to_columns(from, from_stride, rows, columns, to, to_stride);
+    widest_call<CopyTransposed, T>(from, from_stride, height, width, to, to_stride);
+    for (Index i = height; i < rows; ++i)
+        for (Index j = 0; j < columns; ++j) to[j * to_stride + i] = from[i * from_stride + j];
+    for (Index j = width; j < columns; ++j)
+        for (Index i = 0; i < height; ++i) to[j * to_stride + i] = from[i * from_stride + j];
 }
 
 /// A matrix whose entries are vectors, row by row.

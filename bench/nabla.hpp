@@ -8,6 +8,14 @@
 
 #include <sstream>
 
+// A BASELINE header may lack this variable of ours, and then gets a stand-in.
+namespace bench::stand_ins {
+inline bool last_pass_went_back;
+}
+namespace nabla::detail {
+using namespace bench::stand_ins;
+}
+
 namespace bench {
 
 inline nabla::Device device() {
@@ -28,10 +36,15 @@ inline nabla::Tensor random_tensor(const Sizes& sizes, unsigned seed, bool is_f6
 
 inline Values values_of(const nabla::Tensor& x) { return x.to_vector<double>(); }
 
-/// For a function that returns a Tensor.
+/// For a function that returns a Tensor. Our passes over memory alternate in direction, which would let a call find its
+/// operands in the cache only because the benchmark repeats it. So every call starts forwards.
 template <class Compute>
 Job job_of(const Compute& compute) {
-    return {[=] { static_cast<void>(compute()); }, [=] { return values_of(compute()); }};
+    const auto run = [=] {
+        nabla::detail::last_pass_went_back = true;
+        static_cast<void>(compute());
+    };
+    return {run, [=] { return values_of(compute()); }};
 }
 
 template <class Case>

@@ -49,15 +49,16 @@ private:
     int size_;
 };
 
+/// What one pass over memory touched last is still in the cache, so a lone thread starts the next pass at that end.
+inline NABLA_THREAD_LOCAL bool last_pass_went_back = false;
+
 /// Cuts 0 to `count` into ranges that are each worth a task, and shares them out.
 NABLA_NOINLINE inline void run_ranges(Index count, Index work_of_each, Callback<Index, Index> function) {
     const Index length = divide_up(work_per_task, std::max<Index>(work_of_each, 1));
     const Index tasks = divide_up(count, length);
     const Team team(tasks, work_per_task);
-    // What one pass touched last is still in the cache, so a lone thread starts the next pass at that end.
-    static NABLA_THREAD_LOCAL bool turns_back = false;
-    turns_back = !turns_back && team.size() == 1;
-    team.run([&, last = turns_back ? tasks - 1 : 0](Index task, int) {
+    last_pass_went_back = !last_pass_went_back && team.size() == 1;
+    team.run([&, last = last_pass_went_back ? tasks - 1 : 0](Index task, int) {
         const Index begin = std::abs(last - task) * length;
         function(begin, std::min(count, begin + length));
     });

@@ -107,10 +107,12 @@ TEST_CASE_TEMPLATE("gemm: few rows or few columns", T, float, double) {
     for (const Index columns : {2, 12, 13}) check_plain_and_random_layouts<T>(random, {203, columns, 600});
     check_plain_and_random_layouts<T>(random, {70, 530, 70}); // several blocks of b for one packed `a`
     for (const Index columns : {70, 144}) check_plain_and_random_layouts<T>(random, {50, columns, 100}); // b in place
-    for (const Index rows : {16, 17, 33}) check_plain_and_random_layouts<T>(random, {rows, 1030 + rows, 70});
+    for (const Index rows : {16, 17, 36, 37}) check_plain_and_random_layouts<T>(random, {rows, 1030 + rows, 70});
     // Rows of whole cache lines stay in place for more rows of `a`, in blocks of several depths.
     for (const Index rows : {1, 19, 129}) check_plain_and_random_layouts<T>(random, {rows, 1040, 100});
     for (const Index depth : {64, 65, 256}) check_plain_and_random_layouts<T>(random, {9, 16, depth}); // with no plan
+    for (const Index columns : {17, 65, 66, 67, 68, 69, 129}) // the last few columns may become dot products
+        for (const Index rows : {16, 67}) check_plain_and_random_layouts<T>(random, {rows, columns, 131});
     // Dot products, with every number of rows left over.
     for (Index rows = 1; rows <= 17; ++rows)
         for (const Index columns : {1, 2, 4}) check_plain_and_random_layouts<T>(random, {rows, columns, 70 + rows});
@@ -248,9 +250,9 @@ TEST_CASE_TEMPLATE("gemm_batched: broadcast, reversed and adjoining items", T, f
 TEST_CASE_TEMPLATE("gemm: the same bits on any number of threads", T, float, double) {
     const support::Threads restore(1);
     std::minstd_rand random(6);
-    const Extents sizes[] = {{203, 301, 600}, {1, 700, 900},   {901, 1, 700}, {10, 20, 50000},
-                             {1, 1, 900000},  {7, 1001, 300},  {901, 4, 300}, {19, 1001, 300},
-                             {50001, 3, 3},   {97, 2048, 200}, {905, 2, 300}, {906, 1, 700}};
+    const Extents sizes[] = {{203, 301, 600}, {1, 700, 900}, {901, 1, 700},   {10, 20, 50000}, {1, 1, 900000},
+                             {7, 1001, 300},  {901, 4, 300}, {19, 1001, 300}, {50001, 3, 3},   {97, 2048, 200},
+                             {905, 2, 300},   {906, 1, 700}, {203, 65, 230}};
     for (const Extents size : sizes) {
         for (const Layout b_layout : {Layout::rows, Layout::columns}) {
             Matrix<T> a(size.rows, size.depth), b(size.depth, size.columns, b_layout), bias(1, size.columns);

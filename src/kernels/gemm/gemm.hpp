@@ -109,6 +109,11 @@ NABLA_LAZY NABLA_NOINLINE void multiply_batch(const ProductKernels& kernels, Pro
             multiply_tiles(kernels.tiles, first, not_packed);
         return;
     }
+    if (const Index stray = batch.items == 1 ? stray_columns(kernels, first) : 0) {
+        first.b.columns = first.c.columns -= stray;
+        ProductBatch last{first.block(0, first.c.columns, first.c.rows, stray)};
+        multiply_batch(kernels, last);
+    }
     const ProductPlan plan(kernels, first, batch.items);
     if (first.depth() > plan.part_depth) {
         for (Index item = 0; item < batch.items; ++item) {

@@ -29,6 +29,19 @@ NABLA_NOINLINE inline Index even_piece(Index count, Index most, Index unit) {
     return count <= most ? count : round_up(divide_up(count, divide_up(count, most)), unit);
 }
 
+/// A few columns past the last whole panel would cost the tiles a whole vector. This is how many are better off in a
+/// product of their own, for which the plan takes dot products. Those read `a` once more, so it must not be large. The
+/// product of a matrix with its transpose has none, and so stays exactly symmetric.
+inline Index stray_columns(const ProductKernels& kernels, const UntypedProduct& product) {
+    const Tiling& tiling = kernels.tiles.tiling;
+    const Index columns = product.c.columns, stray = columns & (tiling.panel_width() - 1);
+    const Index of_a = product.a.rows * product.depth();
+    const bool are_few = 4 * stray <= tiling.width && stray < columns && columns < 6 * tiling.panel_width();
+    const bool are_long = product.a.rows >= 16 && product.depth() >= 16 * (stray + 1) && of_a >= 2048;
+    const bool is_by_rows = product.a.column_stride == 1 && product.b.column_stride == 1;
+    return are_few && are_long && is_by_rows && of_a * kernels.element_size <= large_operand_bytes ? stray : 0;
+}
+
 class ProductPlan {
 public:
     Index task_rows = 0, task_columns = 0, tasks = 1; ///< how c is cut
@@ -103,7 +116,8 @@ private:
     Index most_rows_in_place(const MatrixView<const Untyped>& b) const {
         if (!reads_whole_lines()) return (is_large(b) ? 2 : 4) * tiling_.rows;
         if (has_aligned_rows(b)) return is_large(b) ? 128 : 256;
-        return b.rows * std::abs(b.row_stride) <= elements_in(32 << 10) ? 128 : 3 * tiling_.rows;
+        if (b.rows * std::abs(b.row_stride) <= elements_in(32 << 10)) return 128;
+        return (b.columns > elements_in(long_row_bytes) ? 6 : 3) * tiling_.rows;
     }
 
     bool is_large(const MatrixView<const Untyped>& matrix) const {
@@ -173,8 +187,8 @@ private:
         Index deepest = tiling_.depth;
         if (!pack_b_ && !is_small(b) && b_stride > 8 * kernels_.cache_line) {
             if (!reads_whole_lines()) deepest = is_large(b) ? 16 : 32;
-            else if (is_large(b) && a.rows <= 3 * tiling_.rows) deepest = 32;
-            else deepest = std::max<Index>(32, elements_in(256 << 10) / b_stride);
+            else if (is_large(b) && a.rows <= 2 * tiling_.rows) deepest = 32;
+            else deepest = std::max<Index>(64, elements_in(256 << 10) / b_stride);
         }
         depth_ = even_piece(a.columns, deepest, 16);
         // A shallow block may be wider, so that c too is written in long rows.

@@ -6,6 +6,9 @@
 
 namespace nabla::detail::NABLA_ISA {
 
+/// With AVX-512, tiles prefetch the rows of a b that lie further apart than this.
+inline constexpr Index long_row_bytes = 384;
+
 /// Some rows of c, from one column to another.
 struct TileStrip {
     Index row, rows, column, end;
@@ -122,6 +125,11 @@ private:
             NABLA_UNROLL
             for (int i = 0; i < Height; ++i) a_rows[i] = opaque(a_rows[i]);
         }
+        // The hardware does not follow the long strides of a b that is not packed, and a vector that straddles two
+        // cache lines is slow unless both are near. So the widest tiles ask for b a few rows ahead.
+        constexpr bool prefetches = has_cheap_masks<V> && Vectors == tiling_of<V>().vectors;
+        constexpr Index rows_ahead = 4, long_stride = long_row_bytes / sizeof(T);
+        const Index ahead = prefetches ? rows_ahead * product.b.row_stride : 0;
         Index in_a = 0, in_b = 0;
         const auto add_term = [&]() NABLA_INLINE_LAMBDA {
             const T* const b = has_simple_addresses<V> ? opaque(panel + in_b) : panel + in_b;
@@ -130,6 +138,10 @@ private:
             for (int j = 0; j < Vectors; ++j) {
                 b_row[j] = tile.load(b, j);
                 if constexpr (Rows > 1) b_row[j] = in_register(b_row[j]);
+            }
+            if (prefetches && ahead > rows_ahead * long_stride) {
+                NABLA_UNROLL
+                for (int j = 0; j < Vectors; ++j) prefetch(b, ahead + j * V::width + V::width - 1);
             }
             // With one vector, GCC would spend an addition on the address of each row.
             const T* const a_column = Vectors == 1 || has_simple_addresses<V> ? opaque(a + in_a) : a + in_a;

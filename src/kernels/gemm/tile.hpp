@@ -94,8 +94,9 @@ NABLA_LAZY NABLA_NOINLINE void multiply_panels(const TileKernels& kernels, const
 NABLA_LAZY NABLA_NOINLINE void multiply_tiles(const TileKernels& kernels, const UntypedProduct& product,
                                               Index panel_stride) {
     const Index height = product.c.rows, width = product.c.columns;
-    if (height <= 1 || width <= 0 || width > kernels.tiling.panel_width())
-        return multiply_panels(kernels, product, panel_stride);
+    // The kernel for a lone row would load each of two vectors four times.
+    const Index widest = height > 1 ? kernels.tiling.panel_width() : 2 * kernels.tiling.width;
+    if (height <= 0 || width <= 0 || width > widest) return multiply_panels(kernels, product, panel_stride);
     const TileStrip strip{0, height, 0, width, 0, 0};
     kernels.for_width(width)(&product, &strip);
 }

@@ -5,6 +5,7 @@
 #include "elementwise.hpp"
 #include "linalg.hpp"
 #include "nn.hpp"
+#include "quantized.hpp"
 #include "signals.hpp"
 #include "statistics.hpp"
 #include "windows.hpp"
@@ -17,7 +18,7 @@ namespace operations {
 inline std::vector<Row> all_rows() {
     std::vector<Row> rows;
     for (const auto family : {elementwise_rows, reduction_rows, statistics_rows, shape_rows, indexing_rows,
-                              product_rows, window_rows, signal_rows, linalg_rows, nn_rows})
+                              product_rows, window_rows, signal_rows, linalg_rows, nn_rows, quantized_rows})
         for (const Row& row : family()) rows.push_back(row);
     return rows;
 }

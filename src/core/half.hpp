@@ -17,7 +17,8 @@ NABLA_NOINLINE inline std::uint16_t nearest_float16(double value, int fraction_b
 
     std::uint32_t result = 0;
     if (magnitude > wide_infinity) {
-        result = infinity | (1U << (fraction_bits - 1));
+        // A NaN becomes a quiet one and keeps its first digits, as it does in the processors' own conversions.
+        result = static_cast<std::uint32_t>((magnitude | hidden_one / 2) >> (52 - fraction_bits)) & 0x7FFFU;
     } else if (dropped <= 53) {
         const std::uint64_t significand = (magnitude & (hidden_one - 1)) | hidden_one;
         const std::uint64_t nearly_half = (std::uint64_t{1} << (dropped - 1)) - 1 + ((significand >> dropped) & 1);
@@ -36,10 +37,22 @@ struct Float16 {
     static constexpr int bias = (1 << (14 - FractionBits)) - 1;
     static constexpr std::uint32_t infinity = (0x7FFFU >> FractionBits) << FractionBits;
 
-    /// A double does not pass through float, which would round it twice.
-    static Float16 nearest(double value) { return {nearest_float16(value, FractionBits)}; }
+    Float16() = default;
+    Float16(float value) : Float16(nearest(value)) {}
+    template <class Number, Require<std::is_arithmetic_v<Number>> = 0>
+    Float16(Number value) : Float16(nearest(static_cast<double>(value))) {}
+    operator float() const { return widened(); }
 
-    /// Whole tensors are converted from float, so the usual case, a result with all of its digits, needs no call.
+    static constexpr Float16 from_bits(std::uint16_t pattern) {
+        Float16 result{};
+        result.bits = pattern;
+        return result;
+    }
+
+    /// A double does not pass through float, which would round it twice.
+    static Float16 nearest(double value) { return from_bits(nearest_float16(value, FractionBits)); }
+
+    /// Without vectors whole tensors pass through here, so the usual case, a result with all its digits, needs no call.
     static Float16 nearest(float value) {
         constexpr int dropped = 23 - FractionBits;
         const auto wide = bit_cast<std::uint32_t>(value);
@@ -50,7 +63,7 @@ struct Float16 {
         if (is_subnormal || magnitude >= rebias + (infinity << dropped)) return nearest(static_cast<double>(value));
         const std::uint32_t rebiased = std::max(magnitude, rebias) - rebias;
         const std::uint32_t rounded = (rebiased + (1U << (dropped - 1)) - 1 + ((rebiased >> dropped) & 1)) >> dropped;
-        return {static_cast<std::uint16_t>(rounded | ((wide >> 16) & 0x8000U))};
+        return from_bits(static_cast<std::uint16_t>(rounded | ((wide >> 16) & 0x8000U)));
     }
 
     float widened() const {
@@ -76,3 +89,12 @@ template <class T>
 inline constexpr bool is_float16 = std::is_same_v<T, Half> || std::is_same_v<T, BFloat16>;
 
 } // namespace nabla::detail
+
+namespace nabla {
+
+/// The elements of F16 and BF16 tensors. Each is made from any number, by rounding to the nearest, and converts to
+/// float, in which all arithmetic on it happens. `bits` and `from_bits` give and take its 16 bits.
+using detail::BFloat16;
+using detail::Half;
+
+} // namespace nabla

@@ -22,10 +22,11 @@ NABLA_INLINE CpuidLeaf read_cpuid(unsigned number) {
 /// An instruction set is usable if the processor has it, and the operating system saves its registers when it switches
 /// threads (Intel 64 and IA-32 Architectures Software Developer's Manual, volume 1, chapters 14 and 15).
 NABLA_COLD inline int find_vector_bits() {
-    constexpr unsigned fma_xgetbv_avx = 1U << 12 | 1U << 27 | 1U << 28, avx2 = 1U << 5, avx512f = 1U << 16;
+    constexpr unsigned fma_xgetbv_avx_f16c = 1U << 12 | 1U << 27 | 1U << 28 | 1U << 29, avx2 = 1U << 5,
+                       avx512f = 1U << 16;
     constexpr unsigned avx_registers = 0x06, avx512_registers = 0xe6;
     int bits = 128;
-    if (read_cpuid(0).eax >= 7 && (read_cpuid(1).ecx & fma_xgetbv_avx) == fma_xgetbv_avx) {
+    if (read_cpuid(0).eax >= 7 && (read_cpuid(1).ecx & fma_xgetbv_avx_f16c) == fma_xgetbv_avx_f16c) {
         const unsigned features = read_cpuid(7).ebx;
         unsigned saved = 0;
         __asm__ volatile("xgetbv" : "=a"(saved) : "c"(0) : "edx");

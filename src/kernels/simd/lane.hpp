@@ -2,6 +2,7 @@
 // of a vector: vec.hpp has the same interface.
 #pragma once
 
+#include "../../core/half.hpp"
 #include "../../core/special_values.hpp"
 #include "isa.hpp"
 
@@ -52,6 +53,17 @@ struct Lane {
     NABLA_INLINE static Lane load(const T* from, Index count) { return count > 0 ? *from : T{0}; }
     NABLA_INLINE void store(T* to, Index count) const {
         if (count > 0) *to = value;
+    }
+
+    /// Lanes of F32 widen 16-bit floats as they load them, and round to the nearest as they store them. No processor
+    /// has a mask for that, so a part of a vector is slow.
+    template <int Fraction>
+    NABLA_INLINE static Lane load(const Float16<Fraction>* from, Index count = 1) {
+        return count > 0 ? from->widened() : 0.0F;
+    }
+    template <int Fraction>
+    NABLA_INLINE void store(Float16<Fraction>* to, Index count = 1) const {
+        if (count > 0) *to = Float16<Fraction>::nearest(value);
     }
 
     /// Passes by the caches where it can. `to` is aligned to a whole vector, and `finish_streams` must follow.

@@ -11,6 +11,14 @@ struct WholeSpan {
     using T = typename V::Element;
     NABLA_INLINE V load(const T* from) const { return V::load(from); }
     NABLA_INLINE void store(T* to, const V& value) const { value.store(to); }
+    template <int Fraction>
+    NABLA_INLINE V load(const Float16<Fraction>* from) const {
+        return V::load(from);
+    }
+    template <int Fraction>
+    NABLA_INLINE void store(Float16<Fraction>* to, const V& value) const {
+        value.store(to);
+    }
     template <class Masked = V>
     NABLA_INLINE typename Masked::Mask load(const bool* from) const {
         return Masked::load_mask(from);
@@ -32,6 +40,14 @@ struct PartialSpan {
     NABLA_INLINE void store(T* to, const V& value) const {
         if constexpr (sizeof(V) == 32) store_in_pieces(to, value, count); // AVX's masked stores are slow on AMD
         else value.store(to, count);
+    }
+    template <int Fraction>
+    NABLA_INLINE V load(const Float16<Fraction>* from) const {
+        return V::load(from, count);
+    }
+    template <int Fraction>
+    NABLA_INLINE void store(Float16<Fraction>* to, const V& value) const {
+        value.store(to, count);
     }
     template <class Masked = V>
     NABLA_INLINE typename Masked::Mask load(const bool* from) const {

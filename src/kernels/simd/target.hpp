@@ -85,6 +85,8 @@
 #endif
 
 #include "instructions.hpp"
+
+#include "float16.hpp"
 #include "vec.hpp"
 
 #if defined(__GNUC__) && !defined(__clang__)

@@ -53,6 +53,27 @@ struct Vec {
         if constexpr (Native::has_masked_store) Native::store_first(to, lanes, count);
         else store_in_pieces(to, *this, count);
     }
+
+    template <int Fraction>
+    NABLA_SIMD static Vec load(const Float16<Fraction>* from) {
+        return Float16Lanes<T>::load(from);
+    }
+    template <int Fraction>
+    NABLA_SIMD static Vec load(const Float16<Fraction>* from, Index count) {
+        if (count == width) return load(from);
+        Float16<Fraction> padded[to_size(width)] = {};
+        copy_fewer_than<width>(padded, from, count);
+        return load(padded);
+    }
+    template <int Fraction>
+    NABLA_SIMD void store(Float16<Fraction>* to) const {
+        Float16Lanes<T>::store(to, lanes);
+    }
+    template <int Fraction>
+    NABLA_SIMD void store(Float16<Fraction>* to, Index count) const {
+        store_in_pieces(to, *this, count);
+    }
+
     NABLA_SIMD void stream(T* to) const { Native::stream(to, lanes); }
     NABLA_SIMD static void finish_streams() { Native::finish_streams(); }
 

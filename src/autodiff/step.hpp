@@ -24,7 +24,7 @@ NABLA_LAZY NABLA_NOINLINE Var sum_to(const Var& gradient, const Shape& shape) {
     const Shape padded = shape.padded(wide.rank());
     Axes repeated;
     for (int axis = 0; axis < wide.rank(); ++axis)
-        if (padded[axis] != wide[axis]) repeated.push_back(axis);
+        if (padded.begin()[axis] != wide.begin()[axis]) repeated.push_back(axis);
     Var total = repeated.rank() == 0 ? gradient : gradient.sum(repeated, shape.rank() == wide.rank());
     return shape_of(total) == shape ? std::move(total) : total.reshape(shape);
 }

@@ -75,7 +75,7 @@ private:
         return start;
     }
 
-    static Index number_in(std::string_view text) {
+    NABLA_COLD static Index number_in(std::string_view text) {
         Index number = 0;
         std::from_chars(text.data(), text.data() + text.size(), number);
         return number;

@@ -164,7 +164,7 @@ private:
         }
     }
 
-    void work(int worker) {
+    NABLA_COLD void work(int worker) {
         int seen = 0;
         while (!stopping_) {
             news_.wait_while(announcements_, seen);

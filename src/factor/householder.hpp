@@ -158,7 +158,7 @@ NABLA_NOINLINE void householder_qr(const Columns<T>& a, T* tau) {
 /// into one that Jacobi's method likes. `a` is not wide, and its column j ends up from what was column `origins[j]`.
 /// `squares` is scratch memory for one number a column.
 template <class T>
-NABLA_NOINLINE void pivoted_qr(const Columns<T>& a, T* tau, Index* origins, T* squares) {
+NABLA_COLD void pivoted_qr(const Columns<T>& a, T* tau, Index* origins, T* squares) {
     for (Index j = 0; j < a.columns; ++j) {
         origins[j] = j;
         squares[j] = dot(a.column(j), a.column(j), 0, a.rows);

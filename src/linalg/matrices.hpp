@@ -13,7 +13,7 @@ namespace nabla::detail {
 
 NABLA_NOINLINE inline Spec matrix_for_each(const Tensor& a) { return {shape_of(a), float_type(body(a).dtype)}; }
 
-NABLA_NOINLINE inline Spec array_for_each(const Tensor& a, std::initializer_list<Index> own_extents) {
+NABLA_COLD inline Spec array_for_each(const Tensor& a, std::initializer_list<Index> own_extents) {
     Dims extents = batch_axes(shape_of(a));
     for (const Index extent : own_extents) extents.push_back(extent);
     return {extents, float_type(body(a).dtype)};
@@ -47,7 +47,7 @@ struct Sides {
 template <class = void>
 class Matrices {
 public:
-    Matrices(const Tensor& x, DType dtype) : body_(&body(x)) {
+    NABLA_NOINLINE Matrices(const Tensor& x, DType dtype) : body_(&body(x)) {
         if (body_->dtype == dtype && body_->contiguous) return;
         copy_ = copy_of(x, dtype);
         body_ = &body(copy_);

@@ -47,7 +47,7 @@ struct Halving {
     const void* context;
     Tensor (*reduce_chunk)(const void* context, const Tensor& values, const Chunk& chunk);
 
-    NABLA_NOINLINE void run_whole(const Tensor& y, const Reduction& reduction) const {
+    NABLA_COLD void run_whole(const Tensor& y, const Reduction& reduction) const {
         if (!needs_chunks(x, reduction)) return overwrite(y, reduce_chunk(context, x, {reduction}));
         run(reshaped(y, reduction.keeping().output()), {reduction.keeping()});
     }
@@ -73,11 +73,10 @@ private:
     /// The axis with the longest stride, so that a chunk lies together in memory; or -1. Cutting a reduced axis takes
     /// room for more results, so it has to wait until those are few.
     NABLA_COLD int axis_to_halve(const Reduction& reduction, Index results) const {
-        const Shape& extents = reduction.input();
-        const Strides& strides = body(x).strides;
-        if (extents.numel() <= chunk_size(reduction)) return -1;
+        const Index *const extents = reduction.input().begin(), *const strides = body(x).strides.begin();
+        if (reduction.input().numel() <= chunk_size(reduction)) return -1;
         int best = -1;
-        for (int axis = 0; axis < extents.rank(); ++axis) {
+        for (int axis = 0; axis < reduction.input().rank(); ++axis) {
             if (extents[axis] == 1 || (reduction.reduces(axis) && results > chunk_size(reduction) / 16)) continue;
             if (best < 0 || std::abs(strides[axis]) > std::abs(strides[best])) best = axis;
         }

@@ -102,7 +102,7 @@ NABLA_LAZY NABLA_NOINLINE int magnitude_bits(const Tensor& x) {
 }
 
 /// `count` bits of each element, from bit `first` on. The limb that reaches the last of all `bits` keeps the sign.
-NABLA_LAZY NABLA_NOINLINE Tensor limb_of(const Tensor& x, int bits, int first, int count) {
+NABLA_LAZY NABLA_COLD Tensor limb_of(const Tensor& x, int bits, int first, int count) {
     if (bits <= count) return x;
     Tensor limb = copy_of(x, DType::I64);
     Index* const values = reinterpret_cast<Index*>(body(limb).data);
@@ -120,7 +120,7 @@ inline bool is_broadcast_i64(const Tensor& x) {
 /// that are too wide for that are cut into limbs, as in long multiplication (Ozaki et al., "Error-free transformations
 /// of matrix multiplication by using fast routines of matrix multiplication and its applications", 2012).
 /// Returns false, having done nothing, where converting would take longer than the plain loop.
-NABLA_LAZY bool multiply_integers_as_floats(const Tensor& a, const Tensor& b, const Tensor& c) {
+NABLA_LAZY NABLA_COLD bool multiply_integers_as_floats(const Tensor& a, const Tensor& b, const Tensor& c) {
     const Index depth = shape_of(a).end()[-1], count = shape_of(c).numel(), result_bits = 8 * size_of(body(c).dtype);
     // What converting costs, in steps of the plain loop. That loop must convert factors of one byte too.
     const auto size = [](const Tensor& x) { return static_cast<double>(shape_of(x).numel()); };
@@ -250,7 +250,7 @@ struct Matmul : Bilinear<2> {
     }
 
 private:
-    NABLA_LAZY NABLA_NOINLINE static void add_axis(std::initializer_list<Var*> vectors, int axis) {
+    NABLA_LAZY NABLA_COLD static void add_axis(std::initializer_list<Var*> vectors, int axis) {
         for (Var* const x : vectors)
             if (x->defined()) *x = x->unsqueeze(axis);
     }

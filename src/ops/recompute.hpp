@@ -14,7 +14,7 @@ NABLA_COLD void recompute(const Tensor& results, const Tensor& x, const Reductio
     const Shape kept = reduction.keeping().output();
     Dims extents;
     for (int axis = 0; axis < kept.rank(); ++axis)
-        extents.push_back(reduction.reduces(axis) ? reduction.input()[axis] : 1);
+        extents.push_back(reduction.reduces(axis) ? reduction.input().begin()[axis] : 1);
     const View source = view_of(x);
     const TileCopy read = tile_reader(DType::F64, source.dtype);
     constexpr Index capacity = is_compact ? 16 : 256;

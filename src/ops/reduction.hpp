@@ -49,7 +49,7 @@ public:
     Index whole_size() const { return whole_size_; }
 
     /// The same, with the reduced axes kept as extents of 1, so that its result broadcasts against the input.
-    Reduction keeping() const {
+    NABLA_NOINLINE Reduction keeping() const {
         Reduction result = *this;
         result.axes_ = axes_.keeping();
         return result;
@@ -59,7 +59,7 @@ public:
         if (axes_.form == Form::Single) return 1;
         Dims extents;
         for (int axis = 0; axis < input_.rank(); ++axis)
-            if (!reduces(axis) || axes_.form == Form::Kept) extents.push_back(reduces(axis) ? 1 : input_[axis]);
+            if (!reduces(axis) || axes_.form == Form::Kept) extents.push_back(reduces(axis) ? 1 : input_.begin()[axis]);
         return extents;
     }
 
@@ -140,6 +140,12 @@ NABLA_LAZY NABLA_COLD Axes memory_order(const Body& x) {
 
 using ReduceKernel = void (*)(const Tensor& x, const Tensor& result, const AxisSplit& split, const Tensor& centres);
 
+/// Fills `y` from results whose axes are all kept, and stand in this order.
+NABLA_LAZY NABLA_COLD void store_permuted(const Tensor& y, const Reduction& reduction, const Axes& order,
+                                          const Tensor& results) {
+    overwrite(permuted(reshaped(y, reduction.keeping().output()), order), results);
+}
+
 /// Fills `y`, which is contiguous and has the dtype to compute in. Each run of neighbouring reduced axes is one pass of
 /// a kernel: of `first`, which is given the `centres`, and then of `next`.
 NABLA_LAZY NABLA_NOINLINE void reduce_with(ReduceKernel first, ReduceKernel next, const Tensor& x,
@@ -173,7 +179,7 @@ NABLA_LAZY NABLA_NOINLINE void reduce_with(ReduceKernel first, ReduceKernel next
         if (is_last) break;
         end = skip_kept(begin);
     }
-    if (is_permuted) overwrite(permuted(reshaped(y, reduction.keeping().output()), order), partial);
+    if (is_permuted) store_permuted(y, reduction, order, partial);
 }
 
 template <class Reducer>

@@ -15,12 +15,12 @@ NABLA_NOINLINE inline bool find_strides(const Body& x, const Shape& target, Stri
     Index stride = 1;
     Index left = 1; // of the current run
     for (int axis = target.rank() - 1; axis >= 0; --axis) {
-        const Index extent = target[axis];
+        const Index extent = target.begin()[axis];
         while (left % extent != 0) {
-            if (x.shape[--source] == 1) continue;
-            if (left == 1) stride = x.strides[source];
-            else if (x.strides[source] != stride * left) return false;
-            left *= x.shape[source];
+            if (x.shape.begin()[--source] == 1) continue;
+            if (left == 1) stride = x.strides.begin()[source];
+            else if (x.strides.begin()[source] != stride * left) return false;
+            left *= x.shape.begin()[source];
         }
         strides = strides.with(axis, stride);
         stride *= extent;

@@ -52,8 +52,8 @@ using ComputeParts = Callback<const PartialSums&>;
 
 /// Sums the terms from `begin` to `end`, at least one, into `total`, whose rows are contiguous. Each call of `compute`
 /// gets at most `most_parts` parts of `length` terms.
-NABLA_LAZY NABLA_NOINLINE void sum_in_parts(Index begin, Index end, Index length, Index most_parts,
-                                            const MatrixView<Untyped>& total, const ComputeParts& compute) {
+NABLA_LAZY NABLA_COLD void sum_in_parts(Index begin, Index end, Index length, Index most_parts,
+                                        const MatrixView<Untyped>& total, const ComputeParts& compute) {
     Index count = divide_up(end - begin, length);
     const bool halve = count > most_parts;
     if (halve) count = 2;

@@ -133,7 +133,7 @@ NABLA_LAZY NABLA_NOINLINE LineKernel direct_conversion(DType to, DType from) {
     case dtype_pair(D::I64, D::F64): return convert_line<Index, double>;
     case dtype_pair(D::Bool, D::F64): return convert_line<bool, double>;
 
-    case dtype_pair(D::I64, D::I8): return convert_line<Index, int8_t, true>;
+    case dtype_pair(D::I64, D::I8): return convert_line<Index, int8_t>;
     case dtype_pair(D::I64, D::U8): return convert_line<Index, uint8_t, true>;
     case dtype_pair(D::I64, D::I32): return convert_line<Index, int32_t>;
     case dtype_pair(D::I64, D::Bool): return convert_line<Index, BoolByte, true>;

@@ -8,6 +8,7 @@
 #endif
 
 #undef NABLA_ASAN
+#undef NABLA_ASKS_CPU
 #undef NABLA_ASK_FOR
 #undef NABLA_AVX2_FMA
 #undef NABLA_BINARY_OPS

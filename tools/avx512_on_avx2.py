@@ -16,6 +16,25 @@ from pathlib import Path
 TARGET = '"target-features"="+avx2,+fma,+bmi,+bmi2,+f16c,+popcnt,+lzcnt,+cx16"'
 
 
+def sums_of_products(extend_a: str, count: int, bits: int, lanes: int) -> list[str]:
+    """Multiplies `count` elements of %a and of the signed %b, and adds the neighbours of each of `lanes` into %sums."""
+    narrow, wide, result = f"<{count} x i{bits}>", f"<{count} x i32>", f"<{lanes} x i32>"
+    lines = [
+        f"%wide_a = {extend_a} {narrow} %a to {wide}",
+        f"%wide_b = sext {narrow} %b to {wide}",
+        f"%products = mul {wide} %wide_a, %wide_b",
+    ]
+    terms, total = count // lanes, "zeroinitializer"
+    for term in range(terms):
+        picks = ", ".join(f"i32 {lane * terms + term}" for lane in range(lanes))
+        lines += [
+            f"%term{term} = shufflevector {wide} %products, {wide} undef, {result} <{picks}>",
+            f"%sum{term} = add {result} {total}, %term{term}",
+        ]
+        total = f"%sum{term}"
+    return [*lines, f"%sums = bitcast {result} {total} to {result}"]
+
+
 def stand_in(name: str, declarations: set[str]) -> str:
     """The parameters and the body of a function that does what Intel's manual says of this intrinsic."""
     lanes, element, bits = (16, "float", 32) if ".ps." in name or ".d." in name else (8, "double", 64)
@@ -40,14 +59,47 @@ def stand_in(name: str, declarations: set[str]) -> str:
             ]
             result = f"%best{mode}"
         lines.append(f"%result = bitcast {vector} {result} to {vector}")
-    elif ".pslli." in name or ".psrli." in name:
+    elif re.search(r"\.(pslli|psrli|psrai)\.", name):
+        lanes, bits = (32, 16) if ".w." in name else (lanes, bits)
         vector = f"<{lanes} x i{bits}>"
+        shift = "shl" if ".pslli." in name else "lshr" if ".psrli." in name else "ashr"
         parameters = f"{vector} %a, i32 %count"
         lines = [
-            f"%wide = {'zext' if bits == 64 else 'bitcast'} i32 %count to i{bits}",
+            f"%wide = { {16: 'trunc', 32: 'bitcast', 64: 'zext'}[bits] } i32 %count to i{bits}",
             f"%first = insertelement {vector} undef, i{bits} %wide, i32 0",
             f"%counts = shufflevector {vector} %first, {vector} undef, <{lanes} x i32> zeroinitializer",
-            f"%result = {'shl' if '.pslli.' in name else 'lshr'} {vector} %a, %counts",
+            f"%result = {shift} {vector} %a, %counts",
+        ]
+    elif ".cvtps2dq." in name:
+        vector, parameters = "<16 x i32>", "<16 x float> %a, <16 x i32> %unused, i16 %mask, i32 %rounding"
+        declarations.add("declare <16 x float> @llvm.nearbyint.v16f32(<16 x float>)")
+        lines = [
+            "%rounded = call <16 x float> @llvm.nearbyint.v16f32(<16 x float> %a)",
+            "%result = fptosi <16 x float> %rounded to <16 x i32>",
+        ]
+    elif ".pmov.db." in name:
+        vector, parameters = "<16 x i8>", "<16 x i32> %a, <16 x i8> %unused, i16 %mask"
+        lines = ["%result = trunc <16 x i32> %a to <16 x i8>"]
+    elif ".pmaddw.d." in name:
+        vector, parameters = "<16 x i32>", "<32 x i16> %a, <32 x i16> %b"
+        lines = [*sums_of_products("sext", 32, 16, 16), "%result = bitcast <16 x i32> %sums to <16 x i32>"]
+    elif ".pmaddubs.w." in name:
+        vector, parameters = "<32 x i16>", "<64 x i8> %a, <64 x i8> %b"
+        declarations.add("declare <32 x i16> @llvm.sadd.sat.v32i16(<32 x i16>, <32 x i16>)")
+        lines = [
+            *sums_of_products("zext", 64, 8, 32),
+            *(f"%short{i} = trunc <32 x i32> %term{i} to <32 x i16>" for i in range(2)),
+            "%result = call <32 x i16> @llvm.sadd.sat.v32i16(<32 x i16> %short0, <32 x i16> %short1)",
+        ]
+    elif ".vpdpbusd" in name:
+        vector, parameters = "<8 x i64>", "<8 x i64> %first, <8 x i64> %second, <8 x i64> %third"
+        lines = [
+            "%a = bitcast <8 x i64> %first to <64 x i8>",
+            "%b = bitcast <8 x i64> %second to <64 x i8>",
+            "%start = bitcast <8 x i64> %third to <16 x i32>",
+            *sums_of_products("zext", 64, 8, 16),
+            "%total = add <16 x i32> %start, %sums",
+            "%result = bitcast <16 x i32> %total to <8 x i64>",
         ]
     else:
         sys.exit(f"avx512_on_avx2.py: there is no stand-in for the intrinsic {name}")
@@ -60,6 +112,8 @@ def lowered(code: str) -> str:
     code = re.sub(r'"target-cpu"="[^"]*"', '"target-cpu"="haswell"', code)
     # The library finds the processor's answer already there, and so never asks.
     code = re.sub(r"(known_vector_bits.* global i32) 0,", r"\1 512,", code)
+    code = re.sub(r"(known_byte_dots.* global i32) -1,", r"\1 512,", code)
+    code = re.sub(r'asm "vpdpbusd [^"]*", "[^"]*"(\(.*\)) #\d+.*', r"@llvm.x86.avx512.vpdpbusd\1", code)
     # `fenced` asks for a register of 512 bits.
     fence = r'(?:tail )?call (<16 x float>|<8 x double>) asm "", "=v,0[^"]*"\(\1 (.*?)\) #\d+.*'
     code = re.sub(fence, r"bitcast \1 \2 to \1", code)

@@ -17,7 +17,7 @@ esac
 # Outside src/ only a file's own code is at issue. NABLA_SEPARATE spares the kernels, where the file can do without them.
 case $file in
 src/*) set -- "$@" -DNABLA_VULKAN ;;
-*tests/kernels.cpp | tests/*kernel* | tests/programs/xsimd_* | tests/portability/vectors.cpp) ;;
+*tests/kernels.cpp | tests/*kernel* | tests/programs/xsimd_* | tests/portability/vectors.cpp | tests/portability/bytes.cpp) ;;
 tests/fuzz/parsers.cpp | tests/programs/real_time.cpp) set -- "$@" -DNABLA_NO_SIMD ;;
 *tests/vulkan/*) set -- "$@" -DNABLA_NO_SIMD -DNABLA_VULKAN ;;
 examples/mpi/*) set -- "$@" -DNABLA_SEPARATE -DOMPI_SKIP_MPICXX -isystem "$(mpicc --showme:incdirs | cut -d ' ' -f 1)" ;;
@@ -27,7 +27,7 @@ esac
 # A program uses few of the templates that it includes, and leaving the others unparsed saves a third of its time. But
 # they then see names that are declared after them, which xsimd and the joined tests cannot bear.
 case $file in
-src/* | */unit.cpp | */kernels.cpp | tests/test_* | tests/programs/xsimd_* | tests/portability/vectors.cpp) ;;
+src/* | */unit.cpp | */kernels.cpp | tests/test_* | tests/programs/xsimd_* | tests/portability/vectors.cpp | tests/portability/bytes.cpp) ;;
 *) set -- "$@" -fdelayed-template-parsing ;;
 esac
 

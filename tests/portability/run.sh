@@ -17,6 +17,7 @@ emscripten="em++ -sWASM_ASYNC_COMPILATION=0 -sNODERAWFS -sEXIT_RUNTIME $xsimd"
 
 # "small" and "whole" are check.cpp at -O0, "tuned" is all of it at -O2, and "suite" adds the unit tests to that.
 # "vectors" is vectors.cpp, which takes seconds.
+# "bytes" is bytes.cpp, which is run on each CPU=SET of the row, and must find that set to be the best.
 # A row fails unless the library names its instruction set, and for "vectors" its layer.
 # A row with no runner is only compiled.
 table="
@@ -30,6 +31,9 @@ no-xsimd-sse2 vectors tuned   env          sse2/compiler       g++ -std=c++17 $x
 no-xsimd-neon vectors suite   qemu-aarch64 arm64+neon/compiler aarch64-linux-gnu-g++ -std=c++17 -static
 no-xsimd-wasm vectors tuned   node         wasm/compiler       $emscripten -std=c++17 -DNABLA_NO_XSIMD -msimd128 $bare
 wide          vectors vectors env          avx512/xsimd        tools/avx512_on_avx2.py -std=c++17 $xsimd
+bytes-x86     bytes   bytes   qemu-x86_64  Nehalem=plain,max=vectors g++ -std=c++17
+bytes-wide    bytes   bytes   env          any=wide-dot        tools/avx512_on_avx2.py -std=c++17
+bytes-neon    bytes   bytes   qemu-aarch64 cortex-a72=vectors,cortex-a76=dot aarch64-linux-gnu-g++ -std=c++17 -static
 xsimd-13      whole   tuned   env          avx2+fma            g++ -std=c++17 $xsimd_13
 clang-14      small   tuned   env          sse2                clang++-14 -std=c++17 $xsimd -DNABLA_NO_DISPATCH -DNABLA_NO_HEAP $bare
 clang-14-20   small   tuned   env          sse2                clang++-14 -std=c++20 $xsimd -fms-extensions -include tests/portability/not_gnu.hpp
@@ -58,6 +62,11 @@ build_and_run() {
 }
 
 run_vectors() { build_and_run vectors "$set" -O0 tests/portability/vectors.cpp; }
+run_bytes() {
+    runner=- build_and_run bytes "" -O1 tests/portability/bytes.cpp || return
+    local pair
+    for pair in ${set//,/ }; do QEMU_CPU=${pair%=*} "$runner" "$BUILD/$name/bytes.exe" "${pair#*=}" || return; done
+}
 run_small() { build_and_run check "${set%/*}" -O0 -DSMALL tests/portability/check.cpp; }
 run_whole() { build_and_run check "${set%/*}" -O0 tests/portability/check.cpp; }
 run_tuned() { build_and_run check "${set%/*}" -O2 tests/portability/check.cpp; }

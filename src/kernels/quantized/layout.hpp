@@ -39,13 +39,6 @@ struct QuantizedLayout {
     Index scales_at(Index row, Index column) const { return row * groups() + column / group_columns * height_at(row); }
 };
 
-/// How many bytes, or with 4 bits how many nibbles, come before a code in its group.
-constexpr int place_in_group(int bits, int height, int width, int row, int column) {
-    if (width < QuantizedLayout::group_columns) return column * height + row;
-    if (bits == 8) return (column / 4 * height + row) * 4 + column % 4;
-    return (column / 8 * height + row) * 8 + column % 4 * 2 + column / 4 % 2;
-}
-
 /// A quantized matrix in someone else's memory.
 struct QuantizedMatrix : QuantizedLayout {
     const std::uint8_t* codes;
@@ -60,7 +53,7 @@ struct QuantizedMatrix : QuantizedLayout {
         if (width < group_columns) {
             std::memset(to, 0, group_columns);
             for (int i = 0; i < width; ++i) {
-                const int place = place_in_group(bits, height, width, in_panel, i);
+                const int place = i * height + in_panel;
                 to[i] =
                     static_cast<std::int8_t>(bits == 8 ? group[place] : (group[place / 2] >> place % 2 * 4 & 15) - 8);
             }

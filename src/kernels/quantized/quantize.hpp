@@ -21,7 +21,8 @@ struct WeightGroup {
 ///
 /// The usual scale gives the weight of largest magnitude the code -127, or -8 with 4 bits. Scales near that one round
 /// the other weights differently, and some of them better. So several are tried, as they would be stored. The one with
-/// the least squared error wins, but it counts against a scale if its largest error is above that of the usual one.
+/// the least squared error wins, but it counts heavily against a scale if its largest error is above that of the usual
+/// one.
 struct ChooseCodes {
     template <class V>
     NABLA_INLINE static void run(WeightGroup* group, int bits) {
@@ -68,7 +69,7 @@ private:
                 largest_error = largest_error.at_least(error.abs());
             }
             if (trial < 0) usual_error = largest_error;
-            V cost = V::select(largest_error > usual_error, squares * 2, squares);
+            V cost = squares + (largest_error - usual_error).at_least(0) * largest_error * 400;
             cost = V::select((code_of(-steps) * scale).is_finite(), cost, columns); // it may round up beyond all floats
             best = trial <= 0 ? scale : V::select(cost < least_cost, scale, best);
             least_cost = trial <= 0 ? cost : least_cost.at_most(cost);
@@ -99,16 +100,28 @@ NABLA_LAZY NABLA_NOINLINE void write_group(WeightGroup& group, int bits, int hei
                                            BFloat16* scales) {
     simd_call<ChooseCodes, float>(&group, bits);
     std::copy_n(group.scales, height, scales);
-    if (bits == 4) std::memset(codes, 0, to_size((height * width + 1) / 2));
-    for (int column = 0; column < width; ++column) {
-        const int first = place_in_group(bits, height, width, 0, column),
-                  step = place_in_group(bits, height, width, 1, 0);
-        for (int row = 0, place = first; row < height; ++row, place += step) {
+    if (width == QuantizedLayout::group_columns) {
+        for (int run = 0; run < bits; ++run) {
+            std::uint8_t words[QuantizedLayout::panel_rows][4];
+            for (int row = 0; row < QuantizedLayout::panel_rows; ++row) {
+                const auto code = [&](int column)
+                                      NABLA_INLINE_LAMBDA { return static_cast<int>(group.values[column][row]); };
+                NABLA_UNROLL
+                for (int i = 0; i < 4; ++i)
+                    words[row][i] = static_cast<std::uint8_t>(
+                        bits == 8 ? code(4 * run + i) : code(8 * run + i) + 8 + 16 * (code(8 * run + 4 + i) + 8));
+            }
+            std::memcpy(codes + run * height * 4, words, to_size(height * 4));
+        }
+        return;
+    }
+    for (int column = 0, place = 0; column < width; ++column)
+        for (int row = 0; row < height; ++row, ++place) {
             const int code = static_cast<int>(group.values[column][row]);
             if (bits == 8) codes[place] = static_cast<std::uint8_t>(code);
-            else codes[place >> 1] |= static_cast<std::uint8_t>((code + 8) << (place & 1) * 4);
+            else if (place % 2 == 0) codes[place / 2] = static_cast<std::uint8_t>(code + 8);
+            else codes[place / 2] |= static_cast<std::uint8_t>(16 * (code + 8));
         }
-    }
 }
 
 /// Fills the `code_bytes()` and `scale_count()` of the layout for `weights`, which may have any strides and any

@@ -5,6 +5,7 @@
 //   NABLA_XSIMD         the vectors are xsimd's; without it they are the compiler's own
 //   NABLA_DISPATCH      kernels are built for AVX2 although the flags are below it, and the CPU is checked at run time
 //   NABLA_DISPATCH_WIDE the same for AVX-512
+//   NABLA_ASKS_CPU      the CPU is asked at run time for its dot product of bytes
 //   NABLA_ISA           the kernels' namespace: files built with different flags must not share their symbols
 #pragma once
 
@@ -49,6 +50,11 @@
 #elif !defined(NABLA_NO_XSIMD)
 #pragma message("nablatensor: xsimd 13 or later is not on the include path, so the kernels are scalar and slow. "      \
                 "Install it, or define NABLA_NO_SIMD to accept that.")
+#endif
+
+#if defined(NABLA_VECTORS) && defined(__GNUC__) && !defined(NABLA_NO_DISPATCH) &&                                      \
+    (defined(__x86_64__) || (defined(__aarch64__) && defined(__linux__)))
+#define NABLA_ASKS_CPU
 #endif
 
 #endif

@@ -89,6 +89,8 @@
 #include "float16.hpp"
 #include "vec.hpp"
 
+#include "byte_vec.hpp"
+
 #if defined(__GNUC__) && !defined(__clang__)
 #pragma GCC diagnostic pop
 #endif

@@ -4,6 +4,7 @@
 // which is read once for each, into the namespace NABLA_TARGET. That name also tells the two layers apart.
 #pragma once
 
+#include "byte_lane.hpp"
 #include "lane.hpp"
 
 #ifdef NABLA_VECTORS

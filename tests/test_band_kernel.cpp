@@ -45,4 +45,23 @@ TEST_CASE("band kernels: divide and conquer leaves only rounding errors to the s
     }
 }
 
+TEST_CASE("band kernels: QR steps end on equal values that are coupled by a rounding error") {
+    constexpr double epsilon = std::numeric_limits<double>::epsilon();
+    for (const BandKind kind : {BandKind::tridiagonal, BandKind::bidiagonal}) {
+        for (const double value : {1.0, 1.0001, 1.4, 1.9, 2.5}) {
+            for (int quarters = 1; quarters < 40; ++quarters) {
+                const double off = quarters * epsilon / 4, split = kind == BandKind::tridiagonal ? 2 * off : off;
+                double diagonal[] = {value, value}, off_diagonal[] = {off, 0};
+                const Band<double> band{diagonal, off_diagonal, epsilon / 2};
+                Givens<double> rotations[2];
+                CHECK(band.diagonalize(2, [&](Index first, Index last) {
+                    if (kind == BandKind::tridiagonal) tridiagonal_qr_step(band, first, last, rotations);
+                    else bidiagonal_qr_step(band, first, last);
+                }));
+                CHECK(std::abs(std::abs(std::abs(diagonal[0]) - std::abs(diagonal[1])) - split) <= 4 * epsilon * value);
+            }
+        }
+    }
+}
+
 } // namespace band_kernel

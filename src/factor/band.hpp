@@ -138,14 +138,20 @@ struct Band {
     /// diagonal. Two or three steps for each value are usual; false if ten do not suffice.
     template <class Step>
     NABLA_NOINLINE bool diagonalize(Index size, const Step& step) const {
-        for (Index last = size - 1, steps = 0; steps <= 10 * size; ++steps) {
-            while (last > 0 && std::abs(off_diagonal[last - 1]) <= negligible) --last;
-            if (last == 0) return true;
-            Index first = last - 1;
-            while (first > 0 && std::abs(off_diagonal[first - 1]) > negligible) --first;
-            step(first, last);
+        for (Index last = size - 1, steps_left = 10 * size; last > 0;) {
+            Index first = last;
+            while (first > 0 && counts(first - 1)) --first;
+            if (first == last) --last;
+            else if (steps_left-- == 0) return false;
+            else step(first, last);
         }
-        return false;
+        return true;
+    }
+
+    /// Whether off-diagonal element k counts. One that is a rounding error of the diagonal beside it does not: it could
+    /// not move the shift, and the steps would exchange two equal rows for ever.
+    NABLA_INLINE bool counts(Index k) const {
+        return std::abs(off_diagonal[k]) > std::max(negligible, JacobiRange<T>::epsilon / 2 * std::abs(diagonal[k]));
     }
 };
 

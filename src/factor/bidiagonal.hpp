@@ -65,8 +65,13 @@ void bidiagonal_qr_step(const Band<T>& band, Index first, Index last) {
         return;
     }
 
-    // The shift is the square of the smaller singular value of the last 2 x 2 block.
+    // The shift is the square of the smaller singular value of the last 2 x 2 block. If that block's off-diagonal
+    // element moves it by no more than its rounding error, steps may achieve nothing, and none is needed.
     const T f = std::abs(d[last - 1]), g = e[last - 1], h = std::abs(d[last]);
+    if (std::abs(g) <= 3 * JacobiRange<T>::epsilon * h) {
+        e[last - 1] = 0;
+        return;
+    }
     const T smaller = 2 * f * h / (std::sqrt((f + h) * (f + h) + g * g) + std::sqrt((f - h) * (f - h) + g * g));
 
     // Rotation k turns (x, bulge) into (length, 0). `above` and `off` are d[k] and e[k] as the one before left them.

@@ -135,7 +135,8 @@ private:
                 step == 0 ? z[other] * z[other] : (gap > 0 ? sums.upper_slope : sums.lower_slope) * ratio * ratio;
             const T constant = f + weight / x.offset - other_weight / (gap - x.offset);
 
-            // That is a quadratic equation. Of the two formulas for its root, one does not cancel.
+            // That is a quadratic equation. Of the two formulas for its root, one does not cancel. Far from
+            // the root the constant can be 0; the infinite step that results is outside the interval.
             const T part = constant * gap + other_weight, linear = part + weight;
             const T radical = std::sqrt((part - weight) * (part - weight) + 4 * weight * other_weight);
             const T sum = linear + std::copysign(radical, linear);

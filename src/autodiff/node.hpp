@@ -49,7 +49,7 @@ struct Node : Ownership {
     Index depth = 0;                      ///< the length of the longest path to a leaf
 
     Shape shape;
-    Tensor closure; ///< a rule that the user wrote (custom.hpp)
+    Tensor closure; ///< a rule that the user wrote (custom.hpp), or what a leaf was quantized to (nn/quantization.hpp)
 #ifndef NABLA_NO_HEAP
     const Node* earlier = nullptr; ///< only for prefetch.hpp, since it may be gone
 #endif

@@ -29,8 +29,7 @@ NABLA_LAZY Tensor own_value(const MemberSlot& member) {
     const Body& x = body(value);
     if (member.role == Role::RandomState && x.dtype == DType::I64 && x.shape == Shape(2) && x.contiguous)
         return forked_stream(*member.node());
-    const bool is_unset = !x.borrowed && x.shape.numel() > 1 && owner_of(value).shape.numel() == 1; // see NoInit
-    return is_unset ? value : copy_of(value, x.dtype);
+    return is_unset(value) ? value : copy_of(value, x.dtype);
 }
 
 } // namespace detail
@@ -55,7 +54,9 @@ Model clone(const Model& model) {
             continue;
         }
         if (originals.add(from[i].node())) {
-            leaves.push_back(Var::leaf(own_value(from[i]), from[i].var->requires_grad()));
+            const QuantizedParameter* const parameter = quantized_parameter(*from[i].var);
+            leaves.push_back(parameter ? parameter->cloned()
+                                       : Var::leaf(own_value(from[i]), from[i].var->requires_grad()));
             Access::node(leaves.back())->is_member.store(true);
         }
         *to[i].var = leaves[originals.number_of(from[i].node())];

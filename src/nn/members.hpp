@@ -2,8 +2,7 @@
 // copied, and its members replaced, without leaving a pointer behind.
 #pragma once
 
-#include "../autodiff/var.hpp"
-#include "../core/text.hpp"
+#include "quantized_parameter.hpp"
 
 namespace nabla {
 
@@ -13,7 +12,8 @@ class Module;
 
 namespace detail {
 
-enum class Role : std::uint8_t { Parameter, Buffer, RandomState, Module };
+/// A parameter that is quantized gives way to three members of that role, one for each `tensor` behind its `var`.
+enum class Role : std::uint8_t { Parameter, Buffer, RandomState, Module, Quantized };
 
 /// One member of a module, with the way to it from the root. It lives on the stack, for the length of a visit.
 struct Member {
@@ -23,8 +23,7 @@ struct Member {
     nn::Module* module;
     Var* var;
     Tensor* tensor; ///< instead of `var`, for a buffer that never changes
-
-    const Tensor& value() const { return var ? value_of(*var) : *tensor; }
+    bool is_quantizable = false;
 
     /// Such as "layer1.0.weight".
     NABLA_NOINLINE Text path() const {
@@ -45,6 +44,12 @@ private:
         if (text) std::copy(name.begin(), name.end(), text + length);
         return length + name.size();
     }
+};
+
+struct MemberVisitor {
+    const void* closure;
+    void (*run)(const void*, const Member&);
+    void operator()(const Member& member) const { run(closure, member); }
 };
 
 /// A number as a name.
@@ -72,6 +77,11 @@ public:
     /// A parameter, which is a leaf. An undefined Var is left out.
     Members& operator()(std::string_view name, Var& parameter) {
         return leaf(name, detail::Role::Parameter, parameter);
+    }
+
+    /// A parameter that `Module::quantize` is to round. The module may use it only as the weights of `nn::linear`.
+    Members& quantizable(std::string_view name, Var& weight) {
+        return leaf(name, detail::Role::Parameter, weight, true);
     }
 
     /// A vector, List or array of members, which are called "name.0", "name.1" and so on.
@@ -104,17 +114,13 @@ public:
 private:
     friend class Module;
 
-    struct Visitor {
-        const void* closure;
-        void (*run)(const void*, const detail::Member&);
-        void operator()(const detail::Member& member) const { run(closure, member); }
-    };
+    Members(const detail::Member& parent, detail::MemberVisitor visitor) : parent_(parent), visitor_(visitor) {}
 
-    Members(const detail::Member& parent, Visitor visitor) : parent_(parent), visitor_(visitor) {}
-
-    NABLA_NOINLINE Members& leaf(std::string_view name, detail::Role role, Var& var) {
+    NABLA_NOINLINE Members& leaf(std::string_view name, detail::Role role, Var& var, bool is_quantizable = false) {
+        const detail::Member member{&parent_, name, role, nullptr, &var, nullptr, is_quantizable};
+        if (detail::QuantizedParameter* const parameter = detail::quantized_parameter(var))
+            parameter->name_parts(member, visitor_);
         if (!var.defined()) return *this;
-        const detail::Member member{&parent_, name, role, nullptr, &var, nullptr};
         if (!detail::Access::node(var) || !var.is_leaf())
             detail::fail<Error>("the member ", member.path().c_str(), " is not a leaf; make it with ",
                                 role == detail::Role::Parameter ? "Var::leaf" : "Var::constant");
@@ -124,7 +130,7 @@ private:
     }
 
     const detail::Member& parent_;
-    Visitor visitor_;
+    detail::MemberVisitor visitor_;
 };
 
 } // namespace nn

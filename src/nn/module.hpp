@@ -37,7 +37,7 @@ public:
     /// Names every member that holds state, as in `add("fc1", fc1)("fc2", fc2);`.
     virtual void members(Members& add) = 0;
 
-    /// In the order of `members`. A tied parameter comes once.
+    /// In the order of `members`. A tied parameter comes once, and a quantized one not at all.
     NABLA_LAZY [[nodiscard]] List<Var> parameters() const {
         List<Var> result;
         for_each_parameter([&](const detail::Member& member) { result.push_back(*member.var); });
@@ -91,17 +91,25 @@ public:
         });
     }
 
-    /// Integer buffers stay as they are.
+    /// Integer buffers and quantized weights stay as they are. The placeholders of NoInit still take no memory.
     NABLA_LAZY void dtype(DType target) {
         const detail::Call call("dtype");
         if (!detail::is_float(target)) detail::fail<DTypeError>("a module's dtype must be a float, not ", target);
         convert([target](const detail::MemberSlot& slot, const Tensor& x) {
-            return detail::is_float(x.dtype()) && x.dtype() != target ? slot.converted(x, target) : x;
+            using namespace detail;
+            if (!is_float(x.dtype()) || x.dtype() == target || slot.role == Role::Quantized) return x;
+            if (!is_unset(x)) return slot.converted(x, target);
+            const AllocateFrom allocator(slot.home());
+            return view(cast(view(x, {}, {}), target), shape_of(x), body(x).strides);
         });
     }
 
     NABLA_LAZY void f32() { dtype(DType::F32); }
     NABLA_LAZY void f64() { dtype(DType::F64); }
+
+    /// Rounds the weights of Linear, Embedding, attention and recurrent layers to 8 or 4 bits, and frees their floats.
+    /// They are constants from then on. Those that are quantized already keep their bits.
+    NABLA_LAZY void quantize(Integer bits);
 
     /// The parameters and buffers under PyTorch's names. It copies no element, and later training leaves it as it is.
     NABLA_LAZY [[nodiscard]] TensorMap state_dict(std::string_view prefix = "") const {
@@ -120,10 +128,15 @@ public:
         const detail::Call call("load_state_dict");
         List<detail::MemberSlot> all = state_members(prefix, false);
         TensorMap own, used;
-        for (const detail::MemberSlot& slot : all) own.emplace(slot.name, {});
+        for (const detail::MemberSlot& slot : all) {
+            own.emplace(slot.name, {});
+            // A quantized weight may also come as floats.
+            if (slot.role == detail::Role::Quantized) own.emplace(detail::owner_of_codes(slot.name), {});
+        }
         List<detail::Text> unused;
         for (const auto& [name, value] : map) {
-            if (extra == ExtraNames::Refuse || own.contains(name)) used.emplace(name, value);
+            if (extra == ExtraNames::Refuse || own.contains(name) || own.contains(detail::owner_of_codes(name)))
+                used.emplace(name, value);
             else if (name.starts_with(prefix)) unused.push_back(name);
         }
         detail::load_members(std::move(all), used, prefix);
@@ -223,8 +236,8 @@ private:
         for (std::size_t i = 0; i < all.size(); ++i) {
             all[i].value() = std::move(all[i].next);
             if (detail::Node* const leaf = all[i].node()) {
-                leaf->dtype = detail::body(leaf->value).dtype;
-                leaf->device = detail::device_of(leaf->value);
+                leaf->dtype = detail::body(all[i].value()).dtype;
+                leaf->device = detail::device_of(all[i].value());
                 leaf->grad = std::move(gradients[i]);
             }
         }

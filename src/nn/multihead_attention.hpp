@@ -97,7 +97,7 @@ public:
     }
 
     void name_members(Members& add) {
-        add("in_proj_weight", in_proj_weight)("in_proj_bias", in_proj_bias)("out_proj", out_proj);
+        add.quantizable("in_proj_weight", in_proj_weight)("in_proj_bias", in_proj_bias)("out_proj", out_proj);
     }
 
 private:
@@ -117,6 +117,14 @@ private:
         return is_batched ? scores.inserted(0, q[1 - length_axis]) : scores;
     }
 
+    /// By `count` rows of the packed weights.
+    NABLA_LAZY Var projected(const Var& x, std::int64_t first, std::int64_t count) const {
+        if (const detail::QuantizedParameter* const parameter = detail::quantized_parameter(in_proj_weight))
+            return parameter->linear(x, in_proj_bias, first, count);
+        const Var bias = in_proj_bias.defined() ? in_proj_bias.narrow(0, first, count) : Var();
+        return nn::linear(x, in_proj_weight.narrow(0, first, count), bias);
+    }
+
     /// The mask is that of `attention`.
     NABLA_LAZY Var attend(const Var& query, const Var& key, const Var& value, const Var& mask, Flag causal) const {
         using namespace detail;
@@ -124,9 +132,8 @@ private:
         // Takes (length, N, heads, size / heads) to (N, heads, length, size / heads), and so on.
         const bool length_leads = query.rank() == 3 && !batch_first_;
         const auto project = [&](const auto& x, Index part) {
-            const Var bias = in_proj_bias.defined() ? in_proj_bias.narrow(0, part * size, size) : Var();
-            const Var y = nn::linear(x, in_proj_weight.narrow(0, part * size, size), bias)
-                              .reshape(shape_of(x).with(-1, heads_).inserted(-1, size / heads_));
+            const Var y =
+                projected(x, part * size, size).reshape(shape_of(x).with(-1, heads_).inserted(-1, size / heads_));
             return length_leads ? y.permute({1, 2, 0, 3}) : y.transpose(-3, -2);
         };
         const Var queries = project(query, 0), keys = project(key, 1), values = project(value, 2);

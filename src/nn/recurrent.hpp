@@ -93,7 +93,8 @@ public:
         for (int i = 0; i < Cell::parts; ++i) {
             const Var& part = Cell::part(state, i);
             if (!part.defined()) {
-                own_[i] = filled(shape, 0, float_type(weight.dtype()), device_of(x));
+                const DType dtype = quantized_parameter(weight) ? x.dtype() : weight.dtype();
+                own_[i] = filled(shape, 0, float_type(dtype), device_of(x));
                 continue;
             }
             if (shape_of(part) != shape) fail<ShapeError>("the state must be ", shape, ", not ", shape_of(part));
@@ -154,7 +155,8 @@ public:
     }
 
     void name_members(nn::Members& add) {
-        add("weight_ih", weight_ih)("weight_hh", weight_hh)("bias_ih", bias_ih)("bias_hh", bias_hh);
+        add.quantizable("weight_ih", weight_ih)
+            .quantizable("weight_hh", weight_hh)("bias_ih", bias_ih)("bias_hh", bias_hh);
     }
 };
 
@@ -208,14 +210,13 @@ public:
     void name_members(nn::Members& add) {
         for (Index number = 0; number < static_cast<Index>(passes_.size()); ++number) {
             Weights& pass = passes_[to_size(number)];
-            const auto name = [&](const char* stem, Var& parameter) {
-                add(Message().add(stem, number / directions(), number % directions() ? "_reverse" : "").c_str(),
-                    parameter);
+            const auto name = [&](const char* stem) {
+                return Message().add(stem, number / directions(), number % directions() ? "_reverse" : "");
             };
-            name("weight_ih_l", pass.weight_ih);
-            name("weight_hh_l", pass.weight_hh);
-            name("bias_ih_l", pass.bias_ih);
-            name("bias_hh_l", pass.bias_hh);
+            add.quantizable(name("weight_ih_l").c_str(), pass.weight_ih);
+            add.quantizable(name("weight_hh_l").c_str(), pass.weight_hh);
+            add(name("bias_ih_l").c_str(), pass.bias_ih);
+            add(name("bias_hh_l").c_str(), pass.bias_hh);
         }
         add("dropout", dropout_);
     }

@@ -7,7 +7,7 @@
 #include "../ops/activations.hpp"
 #include "../ops/joining.hpp"
 #include "../ops/operators.hpp"
-#include "linear.hpp"
+#include "quantized_parameter.hpp"
 
 namespace nabla::detail {
 
@@ -24,7 +24,7 @@ struct RecurrentSweep : Fused<7> {
         Attribute<Sweep> sweep;
     };
 
-    /// Weights of the wrong shape are left to the formula, whose operations report them.
+    /// Quantized weights are undefined here, and left to the formula. So are wrong shapes, which its operations report.
     NABLA_LAZY static bool has_kernel(Attributes, const Tensor& x, const Tensor& weight_ih, const Tensor& weight_hh,
                                       const Tensor& h, const Tensor& c, const Tensor& bias_ih, const Tensor& bias_hh) {
         if (!weight_ih.defined() || !weight_hh.defined() || !device_of(x).is_cpu()) return false;

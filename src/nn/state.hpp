@@ -7,6 +7,16 @@
 
 namespace nabla::detail {
 
+/// Whether it is one element repeated, as a parameter is that was made under NoInit.
+inline bool is_unset(const Tensor& x) {
+    return !body(x).borrowed && shape_of(x).numel() > 1 && owner_of(x).shape.numel() == 1;
+}
+
+/// "weight" for "weight.codes", and any other name as it is.
+inline std::string_view owner_of_codes(const Text& name) {
+    return {name.data(), name.size() - (name.ends_with(".codes") ? 6 : 0)};
+}
+
 /// A parameter or buffer that outlives the visit which found it, and what it is about to become.
 struct MemberSlot {
     Text name;
@@ -16,7 +26,7 @@ struct MemberSlot {
     Tensor next = {};
 
     Node* node() const { return var ? Access::node(*var) : nullptr; }
-    Tensor& value() const { return var ? node()->value : *tensor; }
+    Tensor& value() const { return tensor ? *tensor : node()->value; }
     Arena* home() const { return var ? node()->home : owner_of(*tensor).block.arena(); }
 
     /// `source` in this dtype and in the member's memory. A buffer that is both already is shared, which no write can
@@ -95,13 +105,17 @@ NABLA_LAZY void require_match(const List<MemberSlot>& members, const TensorMap& 
             mismatches.add(Mismatches::Misshapen, name, " is ", shape, " for ", shape_of(slot.value()));
         }
     }
-    for (const auto& entry : map)
-        if (entry.first.starts_with(prefix) && !expected.contains(entry.first))
-            mismatches.add(Mismatches::Unexpected, entry.first.c_str());
+    for (const auto& entry : map) {
+        if (!entry.first.starts_with(prefix) || expected.contains(entry.first)) continue;
+        const char* const name = entry.first.c_str();
+        if (expected.contains(owner_of_codes(entry.first)))
+            fail<Error>(name, " is quantized; call quantize(bits) first");
+        mismatches.add(Mismatches::Unexpected, name);
+    }
     mismatches.raise_if_any();
 }
 
-NABLA_LAZY void load_members(List<MemberSlot> members, const TensorMap& map, std::string_view prefix) {
+NABLA_LAZY void assign_members(List<MemberSlot>& members, const TensorMap& map, std::string_view prefix) {
     require_match(members, map, prefix);
     for (MemberSlot& slot : members) {
         const auto found = map.find(slot.name);
@@ -119,6 +133,12 @@ NABLA_LAZY void load_members(List<MemberSlot> members, const TensorMap& map, std
         else assign(slot.value(), std::move(slot.next));
         if (slot.var) slot.node()->clones = 0;
     }
+}
+
+NABLA_LAZY void load_members(List<MemberSlot> members, const TensorMap& map, std::string_view prefix) {
+    for (const MemberSlot& slot : members)
+        if (slot.role == Role::Quantized) return quantized_parameter(*slot.var)->load(members, map, prefix);
+    assign_members(members, map, prefix);
 }
 
 } // namespace nabla::detail

@@ -78,11 +78,12 @@ public:
     }
 
     NABLA_LAZY [[nodiscard]] Var forward(const Var& x) const {
-        const detail::Call call("Linear", x, weight);
+        detail::Call call("Linear", x);
+        detail::add_weight(call, weight);
         return nn::linear(x, weight, bias);
     }
 
-    void name_members(Members& add) { add("weight", weight)("bias", bias); }
+    void name_members(Members& add) { add.quantizable("weight", weight)("bias", bias); }
 };
 
 using Conv1d = detail::bases::Convolution<1>;
@@ -105,11 +106,14 @@ public:
     /// One row for each id. Unlike in `take`, a negative id is an error: it is usually padding that was left in.
     NABLA_LAZY [[nodiscard]] Var forward(const Var& ids) const {
         using namespace detail;
-        const Call call("Embedding", ids, weight);
-        return take_in_range(weight, apply<CheckLabels>({shape_of(weight)[0], LabelKind::EmbeddingId}, ids)[0], 0);
+        Call call("Embedding", ids);
+        add_weight(call, weight);
+        const Tensor rows = apply<CheckLabels>({weight.size(0), LabelKind::EmbeddingId}, ids)[0];
+        const QuantizedParameter* const parameter = quantized_parameter(weight);
+        return parameter ? parameter->take(rows) : take_in_range(weight, rows, 0);
     }
 
-    void name_members(Members& add) { add("weight", weight); }
+    void name_members(Members& add) { add.quantizable("weight", weight); }
 };
 
 /// A leaky ReLU that learns its slope: one for all, or one for each channel along axis 1.

@@ -52,6 +52,9 @@ public:
     /// Undefined weights. Any use but `defined()` and assignment is an Error.
     Quantized() = default;
 
+    /// What `Module::quantize` has made of a layer's weight. It is undefined if that still holds floats.
+    [[nodiscard]] static Quantized of(const Var& weight);
+
     [[nodiscard]] bool defined() const { return codes_.defined(); }
     [[nodiscard]] Shape shape() const { return checked("shape").shape_; }
     [[nodiscard]] int bits() const { return checked("bits").bits_; }

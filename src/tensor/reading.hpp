@@ -11,9 +11,18 @@ const Body& checked_body(const char* name, const X& x) {
     return body(x);
 }
 
+/// A weight that a module has quantized has no value any more, but still a shape.
+template <class X>
+const Shape& checked_shape(const char* name, const X& x) {
+    if constexpr (is_var<X>) {
+        if (!x.defined() && Access::node(x) && x.is_leaf()) return Access::node(x)->shape;
+    }
+    return checked_body(name, x).shape;
+}
+
 template <class Self>
 Shape Inspection<Self>::shape() const {
-    return checked_body("shape", self()).shape;
+    return checked_shape("shape", self());
 }
 
 template <class Self>
@@ -23,18 +32,19 @@ Strides Inspection<Self>::strides() const {
 
 template <class Self>
 int Inspection<Self>::rank() const {
-    return checked_body("rank", self()).shape.rank();
+    return checked_shape("rank", self()).rank();
 }
 
 template <class Self>
 std::int64_t Inspection<Self>::numel() const {
-    return checked_body("numel", self()).shape.numel();
+    return checked_shape("numel", self()).numel();
 }
 
 template <class Self>
 std::int64_t Inspection<Self>::size(Axis axis) const {
-    const Call call("size", self());
-    return shape_of(self())[axis];
+    const Shape& extents = checked_shape("size", self());
+    const Call call("size", extents);
+    return extents[axis];
 }
 
 template <class Self>

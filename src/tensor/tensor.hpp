@@ -277,7 +277,7 @@ private:
 
     [[noreturn]] NABLA_COLD static void refuse_undefined() {
         fail<Error>("the tensor is undefined: it was closed, moved from or never set, or is a grad() that backward has "
-                    "not reached");
+                    "not reached, or a quantized weight, which only nn::linear and Quantized::of take");
     }
 
     DeviceCheck devices_;

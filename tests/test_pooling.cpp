@@ -77,6 +77,8 @@ TEST_CASE("pooling and its gradient, for rows of any length, with ties, NaN and 
         }
     }
     check_pooling(Tensor::full({2, 5, 20}, -inf), 3, 2, 1, true);
+    for (const bool is_max : {true, false}) // a few long windows
+        check_pooling(inputs.whole({2, 2, 43}, F32), {1, 40}, PoolOptions().stride(1), is_max);
 }
 
 TEST_CASE("pooling with any options") {

@@ -103,15 +103,6 @@ NABLA_NOINLINE void call_for_size(Index element_size, Arguments... arguments) {
     else simd_call<Kernel, double>(arguments...);
 }
 
-/// `widest_call` for a caller that knows the CPU to have vectors, so that no scalar copy is compiled.
-template <class Kernel, class T, class... Arguments>
-NABLA_INLINE void widest_vector_call(Arguments... arguments) {
-#ifdef NABLA_DISPATCH_WIDE
-    if (cpu_vector_bits() == 512) return enter<Kernel, WideVec<T>>(arguments...);
-#endif
-    vector_call<Kernel, T>(arguments...);
-}
-
 /// The lanes of the vectors that `call_for_size` uses.
 template <class T>
 Index vector_width() {

@@ -16,7 +16,7 @@
 namespace nabla::detail::NABLA_ISA {
 
 /// Whether any weight meets any output.
-inline bool has_products(const ConvGeometry& g) {
+NABLA_NOINLINE inline bool has_products(const ConvGeometry& g) {
     return g.batch > 0 && g.in_channels > 0 && g.out_channels > 0 && g.y.output * g.x.output > 0 &&
            g.y.kernel * g.x.kernel > 0;
 }
@@ -109,18 +109,18 @@ void conv_backward_weights(const ConvGeometry& g, const T* input, const T* upstr
         return;
     }
     const ElementType type = ElementType::of<T>();
+    if constexpr (has_vectors)
+        if (PointwiseConvolution<>::suits(g) &&
+            PointwiseConvolution<>(g, product_kernels<T>()).backward_weights(input, upstream, gradient))
+            return;
     if constexpr (has_planar_method<T>)
         if (PlanarConvolution<T>::suits(g, type.lanes, true) &&
             PlanarConvolution<T>(g, type.lanes).backward_weights(input, upstream, gradient))
             return;
     if (DepthwiseConvolution<>::suits(g))
         return DepthwiseConvolution<>(g, type).backward_weights(input, upstream, gradient);
-    if constexpr (has_vectors) {
-        if (PointwiseConvolution<>::suits(g) &&
-            PointwiseConvolution<>(g, product_kernels<T>()).backward_weights(input, upstream, gradient))
-            return;
+    if constexpr (has_vectors)
         if (backward_weights_in_reverse(g, input, upstream, gradient)) return;
-    }
     DirectConvolution<>(with_long_rows(g), type).backward_weights(input, upstream, gradient);
 }
 

@@ -59,8 +59,8 @@ struct SumWindows {
 NABLA_LAZY class DepthwiseConvolution {
 public:
     /// A window includes its padding and the pixels that a stride skips, so those must be modest.
-    static bool suits(const ConvGeometry& g) {
-        const Index reach_y = reach(g.y), reach_x = reach(g.x);
+    NABLA_NOINLINE static bool suits(const ConvGeometry& g) {
+        const Index reach_y = reach_of(g.y), reach_x = reach_of(g.x);
         return g.groups > 1 && g.in_channels == g.groups && g.out_channels == g.groups && g.y.stride <= 4 &&
                g.x.stride <= 4 && reach_y <= 64 && reach_x <= 1024 && g.y.input * g.x.input > 0;
     }
@@ -107,8 +107,8 @@ public:
 
     /// The gradient is a convolution of upstream, spread and padded with zeros, with the reversed filter. The weights
     /// must be finite, since an infinite one would turn those zeros into NaN.
-    static void backward_input(const ConvGeometry& g, const ElementType& type, UntypedPointer upstream,
-                               UntypedPointer weights, UntypedPointer gradient) {
+    NABLA_NOINLINE static void backward_input(const ConvGeometry& g, const ElementType& type, UntypedPointer upstream,
+                                              UntypedPointer weights, UntypedPointer gradient) {
         DepthwiseConvolution(reversed_convolution(g), type, g.y.stride, g.x.stride)
             .forward(upstream, weights, nullptr, gradient, true);
     }
@@ -138,14 +138,13 @@ public:
     }
 
 private:
-    static Index reach(const WindowAxis& axis) { return (axis.kernel - 1) * axis.dilation + 1; }
-    static Index extent(const WindowAxis& axis, Index outputs) { return (outputs - 1) * axis.stride + reach(axis); }
+    static Index extent(const WindowAxis& axis, Index outputs) { return (outputs - 1) * axis.stride + reach_of(axis); }
     static Index in_groups(Index count) { return round_up(count, WindowSums::group); }
     static void sum(const WindowSums& work) { call_for_size<SumWindows>(work.sums.element_size(), &work); }
 
     /// A window should stay in the L1 cache, unless it would then be mostly the rows that it shares with the next.
     Index block_pixels() const {
-        const Index shared_rows = (reach(g_.y) - 1) / g_.y.stride;
+        const Index shared_rows = (reach_of(g_.y) - 1) / g_.y.stride;
         return std::clamp<Index>(2 * shared_rows * g_.x.output, 400 / (g_.y.stride * g_.x.stride), 4096);
     }
 

@@ -210,7 +210,7 @@ private:
         const Index top = block.top * g_.y.stride - g_.y.pad;
         return rows_of_planes(input + input_at(block, group, channel), block.images, g_.in_channels,
                               std::min(chunk_, channels_ - channel), g_.y.input, g_.x.input, top,
-                              (block.rows - 1) * g_.y.stride + (g_.y.kernel - 1) * g_.y.dilation + 1);
+                              (block.rows - 1) * g_.y.stride + reach_of(g_.y));
     }
 
     /// Where some planes of a block lie, if there is such a block.

@@ -16,6 +16,9 @@ struct WindowAxis {
     Index dilation;
 };
 
+/// The positions from the first tap of a window to its last.
+inline Index reach_of(const WindowAxis& axis) { return (axis.kernel - 1) * axis.dilation + 1; }
+
 /// The input is (batch, in_channels, y.input, x.input), the weights (out_channels, in_channels / groups, y.kernel,
 /// x.kernel) and the output (batch, out_channels, y.output, x.output), all contiguous.
 struct ConvGeometry {

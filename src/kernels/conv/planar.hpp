@@ -4,6 +4,7 @@
 
 #include "depthwise.hpp"
 #include "planar_tile.hpp"
+#include "reversed.hpp"
 
 namespace nabla::detail::NABLA_ISA {
 
@@ -18,8 +19,12 @@ public:
     /// Whether this method applies, and is the fastest. With `for_weights`, the question is about their gradient.
     NABLA_NOINLINE static bool suits(const ConvGeometry& g, Index lanes, bool for_weights = false) {
         const Index filters = g.out_channels / g.groups, depth = g.in_channels / g.groups * g.y.kernel * g.x.kernel;
-        if (lanes == 1 || g.x.stride > 2 || g.y.stride > 2 || depth > 256 || reach(g.y) > 64 || reach(g.x) > 1024 ||
-            g.y.input * g.x.input == 0 || (g.y.output > 1 && g.x.output > 2048))
+        if (lanes == 1 || g.x.stride > 2 || g.y.stride > 2 || depth > 256 || reach_of(g.y) > 64 ||
+            reach_of(g.x) > 1024 || g.y.input * g.x.input == 0 || (g.y.output > 1 && g.x.output > 2048))
+            return false;
+        // Filters of one tap share no loads, so they do not repay the copy. In reverse, many channels fill the lanes.
+        if (for_weights ? 2 * g.in_channels > 3 * lanes * g.groups && weights_gain_in_reverse(g, lanes)
+                        : g.y.kernel * g.x.kernel == 1 && g.groups == 1)
             return false;
         // Rough costs of a vector of outputs, in tenths of a cycle. Taps that share their loads are cheap.
         const Index run = std::min(divide_up(g.y.kernel, g.y.stride), longest_run(g));
@@ -51,13 +56,13 @@ public:
           blocks_(divide_up(pixels_, block_size())), across_(divide_up(row_length_, lanes)), runs_(channels_ * taps_),
           tiles_(block_rows_ / rows * across_) {
         const Index phase_size =
-            round_up((is_folded() ? block_size() : g.x.output) + (reach(g.x) - 1) / g.x.stride, lanes);
+            round_up((is_folded() ? block_size() : g.x.output) + (reach_of(g.x) - 1) / g.x.stride, lanes);
         window_ = {g.y.input,
                    g.x.input,
                    original ? original->y.stride : 1,
                    original ? original->x.stride : 1,
                    g.x.stride,
-                   (is_folded() ? 0 : block_rows_ - 1) * g.y.stride + reach(g.y),
+                   (is_folded() ? 0 : block_rows_ - 1) * g.y.stride + reach_of(g.y),
                    phase_size,
                    g.x.stride * phase_size};
         bundle_ = blocks_ > 1 ? 1 : even_piece(g.groups, std::max<Index>(window_budget / group_size(), 1), 1);
@@ -85,9 +90,9 @@ public:
                 const Index number = unit % blocks_, group = unit / blocks_ % bundles_ * bundle_;
                 const Index slice = unit / blocks_ / bundles_ * g_.groups + group;
                 const PlanarBlock block = prepare(input, slice, number, window, unit == task * run);
-                widest_vector_call<ConvolvePlanes, T>(&block, window, weights + group * block.group_step,
-                                                      bias ? bias + group * filters_ : nullptr,
-                                                      output + output_at(slice, number));
+                widest_lanes_call<ConvolvePlanes, T>(&block, window, weights + group * block.group_step,
+                                                     bias ? bias + group * filters_ : nullptr,
+                                                     output + output_at(slice, number));
             }
         });
     }
@@ -102,8 +107,8 @@ public:
             const Team team(parts.count * bundles_, parts.terms(0) * block_work());
             const TeamScratch scratch(team, sizeof(T), window_size(), totals_size);
             team.run([&](Index task, int worker) {
-                T *const window = scratch(worker, 0).template as<T>(), *const totals =
-                                                                           scratch(worker, 1).template as<T>();
+                T* const window = scratch(worker, 0).template as<T>();
+                T* const totals = scratch(worker, 1).template as<T>();
                 const Index part = task / bundles_, group = task % bundles_ * bundle_;
                 fill_with_zeros(totals, totals_size);
                 for (Index i = 0, term = parts.first_term(part); i < parts.terms(part); ++i, ++term) {
@@ -114,12 +119,12 @@ public:
                     for (Index run = 0; run < shared_.run_count; run += chunk, block.next_lines = 0) {
                         block.runs = shared_.runs + run;
                         block.run_count = std::min(chunk, shared_.run_count - run);
-                        widest_vector_call<CorrelatePlanes, T>(&block, window, upstream + output_at(slice, number),
-                                                               totals);
+                        widest_lanes_call<CorrelatePlanes, T>(&block, window, upstream + output_at(slice, number),
+                                                              totals);
                     }
                 }
-                widest_vector_call<SumLanes, T>(totals, std::min(bundle_, g_.groups - group) * shared_.group_step,
-                                                parts.sum(part).data.template as<T>() + group * shared_.group_step);
+                widest_lanes_call<SumLanes, T>(totals, std::min(bundle_, g_.groups - group) * shared_.group_step,
+                                               parts.sum(part).data.template as<T>() + group * shared_.group_step);
             });
         };
         sum_blocks(g_.batch * blocks_, block_rows_ / rows * across_, bundles_, block_work(),
@@ -132,7 +137,6 @@ private:
     /// The elements of a window that should stay in the L1 cache.
     static constexpr Index window_budget = 4096;
 
-    static Index reach(const WindowAxis& axis) { return (axis.kernel - 1) * axis.dilation + 1; }
     static Index longest_run(const ConvGeometry& g) { return g.y.output > 1 && g.y.dilation == 1 ? 7 : 1; }
     bool is_folded() const { return g_.y.output == 1; }
     Index block_size() const { return block_rows_ * row_length_; }
@@ -162,7 +166,7 @@ private:
         // Rows of zeros stay from the block before, unless its padding lay elsewhere.
         if (is_first || (down > 0 && blocks_ > 1 && has_padding)) fill_with_zeros(window, window_size());
         input += slice * channels_ * plane_;
-        widest_vector_call<CopyWindow, T>(&window_, input, planes, top, number * right - g_.x.pad, window);
+        widest_lanes_call<CopyWindow, T>(&window_, input, planes, top, number * right - g_.x.pad, window);
 
         const Index read = blocks_ == 1 ? planes * plane_ : plane_ / blocks_;
         block.next_input = input + (number + 1) * read;

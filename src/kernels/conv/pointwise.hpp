@@ -7,7 +7,7 @@
 namespace nabla::detail::NABLA_ISA {
 
 /// Whether each output reads just the pixel at its own place.
-inline bool is_pointwise(const ConvGeometry& g) {
+NABLA_NOINLINE inline bool is_pointwise(const ConvGeometry& g) {
     const auto is_identity = [](const WindowAxis& axis) {
         return axis.kernel == 1 && axis.stride == 1 && axis.pad == 0 && axis.input == axis.output;
     };
@@ -24,7 +24,7 @@ public:
 
     /// The same for a product that sums over `depth` planes. Many short planes are better copied (direct.hpp) if almost
     /// every vector of them would straddle two cache lines.
-    static bool suits(const ConvGeometry& g, Index depth, const ElementType& type) {
+    NABLA_NOINLINE static bool suits(const ConvGeometry& g, Index depth, const ElementType& type) {
         const Index pixels = g.y.input * g.x.input;
         const bool straddles = type.lanes == type.line && pixels % type.line != 0;
         return suits(g) && !(straddles && depth >= 384 && pixels >= 32 && pixels < 100);
@@ -38,7 +38,7 @@ public:
         multiply_images({weights, filters_, channels_, channels_, 1}, input, bias, output);
     }
 
-    void backward_input(UntypedPointer upstream, UntypedPointer weights, UntypedPointer gradient) const {
+    NABLA_NOINLINE void backward_input(UntypedPointer upstream, UntypedPointer weights, UntypedPointer gradient) const {
         if (batch_ == 1 || pixels_ > 256 || filters_ < 32)
             return multiply_images({weights, channels_, filters_, 1, channels_}, upstream, nullptr, gradient);
         // Each image's product would transpose the weights again, which a small image does not repay.

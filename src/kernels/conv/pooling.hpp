@@ -74,7 +74,8 @@ struct PoolKernel {
                                              x.input, x.input);
             }
             if constexpr (V::width > 1) {
-                if (plan->holds_windows && x.stride <= 2 && x.output > 1) {
+                // A few long windows are summed faster, and more accurately, one at a time.
+                if (plan->holds_windows && x.stride <= 2 && x.output > 1 && x.kernel <= x.output * V::width) {
                     for (Index row = 0; row < y.output; ++row)
                         reduce_along<V>(scratch + row * padded + margin - x.pad, x, divisor, result + row * x.output);
                     continue;

@@ -118,16 +118,11 @@ private:
 
     template <class V, class T = typename V::Element>
     NABLA_INLINE static void multiply_block(const RowProduct& product) {
-        // A tile of one vector has too few sums to keep the multipliers busy, so four vectors are cut into two pairs.
         constexpr int most = tile_vectors<V>;
-        const Index vectors = divide_up(product.columns, V::width), rest = InFours ? 0 : vectors % most;
         constexpr bool has_pairs = most == 3 && sizeof(T) == 4;
-        const Index pairs = !has_pairs || vectors == 1 ? 0 : (3 - rest) % 3;
-        const Index wide_end = (vectors - (pairs > 0 ? 2 * pairs : rest)) * V::width;
         for (Index row = 0; row < product.rows; row += tile_rows<V>) {
             Strip<V> strip;
             strip.rows = std::min<Index>(tile_rows<V>, product.rows - row);
-            NABLA_UNROLL
             for (int i = 0; i < tile_rows<V>; ++i) {
                 const Index own = row + std::min<Index>(i, strip.rows - 1);
                 strip.a[i] = product.a.row<T>(own);
@@ -135,19 +130,22 @@ private:
                 if constexpr (Indirect)
                     strip.bias[i] = product.bias && !product.accumulate ? product.bias.as<T>()[own] : 0;
             }
-            Index column = 0;
-            for (; column < wide_end; column += most * V::width) multiply_tile<V, most>(product, strip, column);
-            if constexpr (has_pairs)
-                for (Index i = 0; i < pairs; ++i, column += 2 * V::width) multiply_tile<V, 2>(product, strip, column);
-            if constexpr (!InFours)
-                for (; column < product.columns; column += V::width) multiply_tile<V, 1>(product, strip, column);
+            for (Index column = 0; column < product.columns;) {
+                if (V::width > 1 && !InFours) product.upcoming->fetch_some();
+                // A tile of one vector has too few sums to keep the multipliers busy, so four are cut into two pairs.
+                const Index vectors = (product.columns - column + V::width - 1) / V::width;
+                if (InFours || (vectors >= most && !(has_pairs && vectors == 4)))
+                    column = multiply_tile<V, most>(product, strip, column);
+                else if (has_pairs && vectors > 1) column = multiply_tile<V, 2>(product, strip, column);
+                else column = multiply_tile<V, 1>(product, strip, column);
+            }
         }
     }
 
+    /// Returns the column after the tile.
     template <class V, int Vectors, class T = typename V::Element>
-    NABLA_INLINE static void multiply_tile(const RowProduct& product, const Strip<V>& strip, Index column) {
+    NABLA_INLINE static Index multiply_tile(const RowProduct& product, const Strip<V>& strip, Index column) {
         constexpr int rows = tile_rows<V>;
-        if (V::width > 1 && !InFours) product.upcoming->fetch_some();
         V sums[to_size(rows * Vectors)];
         NABLA_UNROLL
         for (int i = 0; i < rows * Vectors; ++i) sums[i] = Indirect ? V(strip.bias[i / Vectors]) : V(0);
@@ -198,8 +196,9 @@ private:
             NABLA_UNROLL
             for (int i = 0; i < rows * Vectors; ++i) sums[i].store(edge + i * V::width);
             const TileEdge<T> tile{edge, strip.c, strip.rows, pitch, column, columns, product.accumulate};
-            if constexpr (V::width == 1) return StoreEdge::run<V>(&tile);
-            else return enter<StoreEdge, V>(&tile);
+            if constexpr (V::width == 1) StoreEdge::run<V>(&tile);
+            else enter<StoreEdge, V>(&tile);
+            return column + pitch;
         }
         NABLA_UNROLL
         for (int i = 0; i < rows; ++i) {
@@ -212,6 +211,7 @@ private:
             NABLA_UNROLL
             for (int j = 0; j < Vectors; ++j) row[j].store(c + j * V::width);
         }
+        return column + pitch;
     }
 };
 

@@ -10,7 +10,7 @@
 namespace nabla::detail::NABLA_ISA {
 
 /// Every output must read some pixel of the input, and there must be enough of them to repay a copy of the weights.
-inline bool is_reversible(const ConvGeometry& g) {
+NABLA_NOINLINE inline bool is_reversible(const ConvGeometry& g) {
     const auto suits = [](const WindowAxis& axis) {
         return axis.stride == 1 && axis.pad <= (axis.kernel - 1) * axis.dilation &&
                axis.output <= axis.pad + axis.input && axis.input >= axis.dilation;
@@ -43,11 +43,14 @@ bool backward_input_in_reverse(const ConvGeometry& g, const T* upstream, const T
     return true;
 }
 
+/// The filters lie across the lanes, and two vectors of them keep the multipliers busy.
+inline bool weights_gain_in_reverse(const ConvGeometry& g, Index lanes) {
+    return is_reversible(g) && g.out_channels <= lanes * g.groups && g.in_channels > g.out_channels;
+}
+
 template <class T>
 bool backward_weights_in_reverse(const ConvGeometry& g, const T* input, const T* upstream, T* gradient) {
-    // The filters lie across the lanes, and two vectors of them keep the multipliers busy.
-    if (!is_reversible(g) || g.out_channels / g.groups > vector_width<T>() || g.in_channels <= g.out_channels)
-        return false;
+    if (!weights_gain_in_reverse(g, vector_width<T>())) return false;
     const Workspace<T> reversed(weight_count(g));
     DirectConvolution<>(reversed_convolution(g), ElementType::of<T>())
         .backward_weights(upstream, input, reversed.data());

@@ -18,12 +18,7 @@ public:
     /// With `reversed`, here and below, the geometry is a `reversed_convolution` and the weights are the original's.
     template <class T>
     static bool suits(const ConvGeometry& g, const T* weights, bool reversed = false) {
-        const auto fits = [](const WindowAxis& axis) {
-            return (axis.kernel == 3 || axis.kernel == 5 || axis.kernel == 7) && axis.stride == 1 &&
-                   axis.dilation == 1 && axis.input > 0;
-        };
-        return g.groups == 1 && fits(g.y) && fits(g.x) && is_faster(g, vector_width<T>()) &&
-               has_safe_filters(g, weights, reversed);
+        return is_faster(g, vector_width<T>()) && has_safe_filters(g, weights, reversed);
     }
 
     WinogradConvolution(const ConvGeometry& geometry, const ElementType& type)
@@ -75,8 +70,13 @@ private:
     /// How many 3x3 pieces a filter is cut into.
     static Index pieces(const ConvGeometry& g) { return (g.y.kernel / 2) * (g.x.kernel / 2); }
 
-    /// Compares the costs, counted in multiplications.
+    /// Whether this method applies and costs less, counted in multiplications.
     NABLA_NOINLINE static bool is_faster(const ConvGeometry& g, Index width) {
+        const auto fits = [](const WindowAxis& axis) {
+            return (axis.kernel == 3 || axis.kernel == 5 || axis.kernel == 7) && axis.stride == 1 &&
+                   axis.dilation == 1 && axis.input > 0;
+        };
+        if (g.groups != 1 || !fits(g.y) || !fits(g.x)) return false;
         const auto real = [](Index count) { return static_cast<double>(count); };
         const double channels = real(round_up(g.in_channels, width)), filters = real(round_up(g.out_channels, width));
         const double tiles = real(g.batch * divide_up(g.y.output, Stage::step) * divide_up(g.x.output, Stage::step));

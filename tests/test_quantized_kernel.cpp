@@ -94,6 +94,13 @@ TEST_CASE("dequantizing follows the layout, in a product too") {
             }
             multiply_dequantized({x.data(), 2, rows, 1, 2}, weights.matrix, y.data());
             CHECK(y == expected);
+
+            const std::vector<double> ones(to_size(columns), 1), bias(to_size(rows), 0.5);
+            std::vector<double> row_sums = bias, actual(bias.size(), 7);
+            for (std::size_t i = 0; i < values.size(); ++i) row_sums[i / to_size(columns)] += values[i];
+            multiply_dequantized({ones.data(), 1, columns, columns, 1}, weights.matrix, actual.data(), true,
+                                 bias.data());
+            CHECK(actual == row_sums);
         }
 }
 

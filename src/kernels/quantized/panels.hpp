@@ -13,7 +13,8 @@ namespace nabla::detail::NABLA_ISA {
 
 /// Some rows of x, which are called tokens here to tell them from the rows of the weights.
 struct TokenBlock {
-    static constexpr Index most_tokens = 64;
+    /// Each takes 128 bytes of stack, of which a machine without vectors may have little.
+    static constexpr Index most_tokens = has_vectors ? 64 : 8;
 
     Index first, tokens;
     RoundedGroup* groups; ///< the first group of each token, then the second, and so on

@@ -70,11 +70,10 @@ private:
 
     template <int Count>
     NABLA_INLINE static ByteLane dot_of(const void* a, const void* b) {
-        std::int8_t bytes[2][to_size(Count)];
-        std::memcpy(bytes[0], a, Count);
-        std::memcpy(bytes[1], b, Count);
+        const auto *const first = static_cast<const std::uint8_t*>(a), *const second =
+                                                                           static_cast<const std::uint8_t*>(b);
         std::int32_t sum = 0;
-        for (int i = 0; i < Count; ++i) sum += bytes[0][i] * bytes[1][i];
+        for (int i = 0; i < Count; ++i) sum += static_cast<std::int8_t>(first[i]) * static_cast<std::int8_t>(second[i]);
         return ByteLane(sum);
     }
 };

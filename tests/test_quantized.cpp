@@ -123,6 +123,9 @@ TEST_CASE("each kind of layer computes with its quantized weights") {
     for (const int size : {6, 16, 21}) // the parts of the packed weights may start anywhere in a panel
         check_layer(nn::MultiheadAttention(size, size == 16 ? 2 : 3, random), {5, 2, size}, 2,
                     [](const auto& layer, const Var& x) { return layer(x.narrow(0, 0, 2), x, x * 2); });
+    check_layer(nn::MultiheadAttention(6, 2, random), {3, 6}, 2, [](const auto& layer, const Var& x) {
+        return checkpoint([&layer](const Var& a) { return layer(a); }, x);
+    });
     check_layer(nn::LSTM(5, 7, random, nn::RNNOptions().num_layers(2).bidirectional()), {4, 2, 5}, 8, output);
     check_layer(nn::GRU(5, 7, random), {4, 5}, 2, output);
     check_layer(nn::GRUCell(5, 7, random), {2, 5}, 2, plain);

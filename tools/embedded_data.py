@@ -23,6 +23,20 @@ def fit(model: nn.Module, optimizer: torch.optim.Optimizer, inputs: Tensor, labe
             optimizer.step()
 
 
+def quantized(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The state with 8-bit weights, laid out as docs/narrow_weights.md says. The rows must be whole groups."""
+    result = {name: value for name, value in state.items() if value.dim() != 2}
+    for name in state.keys() - result.keys():
+        groups = state[name].unflatten(1, (-1, 32))
+        scales = (groups.abs().amax(2) / 127).bfloat16()
+        codes = (groups / scales.unsqueeze(2)).round().clamp(-128, 127).to(torch.int8).view(torch.uint8)
+        panels = codes.flatten(1).unflatten(1, (-1, 4)).split(16)
+        result[f"{name}.codes"] = torch.cat([panel.transpose(0, 1).flatten() for panel in panels])
+        result[f"{name}.scales"] = torch.cat([panel.T.flatten() for panel in scales.split(16)])
+        result[f"{name}.layout"] = torch.tensor([1, 8, *state[name].shape])
+    return result
+
+
 def main() -> None:
     torch.set_default_dtype(torch.float64)
     torch.manual_seed(0)
@@ -35,6 +49,7 @@ def main() -> None:
     model = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
     fit(model, torch.optim.AdamW(model.parameters(), 0.003, weight_decay=0.1), upright[TRAINING], labels[TRAINING], 50)
     save_file(model.float().state_dict(), f"{FOLDER}/weights.safetensors")
+    save_file(quantized(model.state_dict()), f"{FOLDER}/quantized.safetensors")
     model.double()
     logits = model(upright[TESTING])
 

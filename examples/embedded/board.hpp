@@ -5,8 +5,8 @@
 #include <cstdint>
 
 // From files.S.
-extern "C" const char weights_file[], samples_file[];
-extern "C" const std::uint32_t weights_size, samples_size;
+extern "C" const char weights_file[], quantized_file[], samples_file[];
+extern "C" const std::uint32_t weights_size, quantized_size, samples_size;
 
 namespace board {
 

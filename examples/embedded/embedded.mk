@@ -9,9 +9,10 @@ EMBEDDED_BOARD = $(EMBEDDED)/cortex_m4.o $(EMBEDDED)/files.o
 .PHONY: embedded
 .PRECIOUS: $(EMBEDDED)/%.o
 
-embedded: $(EMBEDDED)/classify.elf $(EMBEDDED)/fine_tune.elf ## Classify and train on an emulated Cortex-M4; see docs/embedded.md
+embedded: $(EMBEDDED)/classify.elf $(EMBEDDED)/fine_tune.elf $(EMBEDDED)/quantized.elf ## Classify and train on an emulated Cortex-M4; see docs/embedded.md
 	@examples/embedded/check.sh $(EMBEDDED)/classify.elf 48
 	@examples/embedded/check.sh $(EMBEDDED)/fine_tune.elf 96
+	@examples/embedded/check.sh $(EMBEDDED)/quantized.elf 96
 
 $(EMBEDDED)/%.elf: $(EMBEDDED)/%.o $(EMBEDDED_BOARD) examples/embedded/mps2.ld
 	$(CORTEX_M4) --specs=nano.specs -nostartfiles -T examples/embedded/mps2.ld -Wl,--gc-sections $(filter %.o,$^) -o $@

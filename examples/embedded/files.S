@@ -11,4 +11,5 @@
 
 .section .files, "a"
 embed weights, weights.safetensors
+embed quantized, quantized.safetensors
 embed samples, samples.safetensors

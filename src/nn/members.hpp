@@ -79,7 +79,7 @@ public:
         return leaf(name, detail::Role::Parameter, parameter);
     }
 
-    /// A parameter that `Module::quantize` is to round. The module may use it only as the weights of `nn::linear`.
+    /// A matrix that `Module::quantize` is to round. The module may use it only as the weights of `nn::linear`.
     Members& quantizable(std::string_view name, Var& weight) {
         return leaf(name, detail::Role::Parameter, weight, true);
     }

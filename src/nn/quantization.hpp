@@ -92,7 +92,12 @@ public:
         return part.rows == count ? y : y.narrow(-1, first - begin, count);
     }
 
-    Var take(const Tensor& ids) const override { return used().take(ids); }
+    Var take(const Tensor& ids) const override {
+        const Tensor& codes = QuantizedAccess::codes(used());
+        const Device device = require_one_device(ids, codes);
+        return apply<Dequantize>({leaf_.shape, weights.bits()}, codes, QuantizedAccess::scales(weights),
+                                 ids.on(device));
+    }
 
     void name_parts(const Member& whole, const MemberVisitor& visitor) override {
         visitor({&whole, "layout", Role::Quantized, nullptr, whole.var, &layout_});
@@ -150,7 +155,7 @@ void nn::Module::quantize(Integer bits) {
     NodeSet leaves;
     int earlier_bits = 0;
     visit([&](const Member& member) {
-        if (member.is_quantizable) leaves.add(Access::node(*member.var));
+        if (member.is_quantizable && member.var->rank() > 1) leaves.add(Access::node(*member.var));
         if (member.role == Role::Quantized && earlier_bits != bits)
             earlier_bits = quantized_parameter(*member.var)->weights.bits();
     });

@@ -23,6 +23,7 @@ public:
     virtual Var linear(const Var& x, const Var& bias) const = 0;
     /// Only `count` of its outputs, from `first` on.
     virtual Var linear(const Var& x, const Var& bias, Index first, Index count) const = 0;
+    /// The ids are what CheckLabels gives.
     virtual Var take(const Tensor& ids) const = 0;
 
     /// Names the codes, the scales and the layout as members of `whole`.

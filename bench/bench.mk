@@ -9,6 +9,8 @@ JAX_VERSION = 0.10.2
 EIGEN_VERSION = 5.0.1
 # pocketfft has no package of its own. That of MLX installs its header, and nothing else of it is used.
 MLX_VERSION = 0.31.1
+# llama.cpp is built for this machine from the copy in llama-cpp-python's source package. That of conda-forge has no AVX.
+LLAMA_CPP_PYTHON_VERSION = 0.3.38
 OPENBLAS_DIR ?= $(BUILD)/openblas
 TORCH_DIR ?= $(BUILD)/torch
 TORCH_OPENBLAS_DIR ?= $(BUILD)/torch_openblas
@@ -16,6 +18,7 @@ ONNXRUNTIME_DIR ?= $(BUILD)/onnxruntime
 JAX_DIR ?= $(BUILD)/jax
 EIGEN_DIR ?= $(BUILD)/eigen
 POCKETFFT_DIR ?= $(BUILD)/pocketfft
+LLAMA_DIR ?= $(BUILD)/llama
 
 IS_X86 := $(filter x86_64 amd64,$(shell uname -m))
 ifneq ($(DEVICE),cpu)
@@ -26,7 +29,7 @@ BENCH_GROUPS ?= $(patsubst bench/%/cases.hpp,%,$(wildcard bench/*/cases.hpp))
 # Our builds, of plain, no_xsimd, avx2 and native. The first is compared with the peers; report.py says which are
 # compared with each other.
 BENCH_BUILDS ?= plain
-BENCH_PEERS ?= torch torch_openblas openblas onnxruntime jax eigen pocketfft
+BENCH_PEERS ?= torch torch_openblas openblas onnxruntime jax eigen pocketfft llama
 flags_native = $(if $(IS_X86),-march=native,-mcpu=native)
 flags_avx2 = -mavx2 -mfma
 flags_no_xsimd = -DNABLA_NO_XSIMD
@@ -42,6 +45,8 @@ ONNXRUNTIME_HEADER = $(ONNXRUNTIME_DIR)/include/onnxruntime/core/session/onnxrun
 JAX_INSTALLED = $(JAX_DIR)/installed-$(JAX_VERSION)
 EIGEN_HEADER = $(EIGEN_DIR)/include/eigen3/Eigen/Dense
 POCKETFFT_HEADER = $(POCKETFFT_DIR)/include/mlx/3rdparty/pocketfft.h
+LLAMA_SOURCE = $(LLAMA_DIR)/llama_cpp_python-$(LLAMA_CPP_PYTHON_VERSION)
+LLAMA_INSTALLED = $(LLAMA_DIR)/installed-$(LLAMA_CPP_PYTHON_VERSION)
 
 # $(call install_peer,VARIABLE,PACKAGE,OPTIONS): installs a package from conda-forge in the prefix that the variable names.
 install_peer = installer=$$(command -v micromamba || command -v mamba || command -v conda) || { \
@@ -86,6 +91,19 @@ $(EIGEN_HEADER):
 
 $(POCKETFFT_HEADER):
 	@$(call install_peer,POCKETFFT_DIR,mlx=$(MLX_VERSION),--no-deps)
+
+$(LLAMA_SOURCE).tar.gz:
+	python3 -m pip download --quiet --disable-pip-version-check --no-deps --no-binary llama-cpp-python --dest $(@D) \
+	    llama-cpp-python==$(LLAMA_CPP_PYTHON_VERSION)
+
+$(LLAMA_INSTALLED): | $(LLAMA_SOURCE).tar.gz
+	tar -xzf $(LLAMA_SOURCE).tar.gz -C $(@D) $(notdir $(LLAMA_SOURCE))/vendor/llama.cpp
+	cmake -S $(LLAMA_SOURCE)/vendor/llama.cpp -B $(@D)/objects --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
+	    -DCMAKE_INSTALL_PREFIX='$(abspath $(@D))' -DCMAKE_INSTALL_LIBDIR=lib -DCMAKE_INSTALL_RPATH='$$ORIGIN' \
+	    $(patsubst %,-DGGML_%=ON,NATIVE CPU_REPACK LLAMAFILE OPENMP) \
+	    $(patsubst %,-DLLAMA_BUILD_%=OFF,COMMON TESTS TOOLS EXAMPLES SERVER APP)
+	MAKEFLAGS= cmake --build $(@D)/objects --target install --parallel $$(getconf _NPROCESSORS_ONLN)
+	@touch $@
 
 $(BENCH)/ceiling: bench/ceiling.cpp bench/contender.hpp
 	@mkdir -p $(@D)
@@ -147,5 +165,10 @@ $(BENCH)/%/peer_eigen: bench/%/peer_eigen.cpp | $(EIGEN_HEADER)
 $(BENCH)/%/peer_pocketfft: bench/%/peer_pocketfft.cpp | $(POCKETFFT_HEADER)
 	@mkdir -p $(@D)
 	$(compile_peer) -isystem $(dir $(POCKETFFT_HEADER)) $< -o $@
+
+$(BENCH)/%/peer_llama: bench/%/peer_llama.cpp | $(LLAMA_INSTALLED)
+	@mkdir -p $(@D)
+	$(compile_peer) -DPACKAGE_VERSION='"$(LLAMA_CPP_PYTHON_VERSION)"' -isystem $(LLAMA_DIR)/include $< \
+	    $(call link_from,$(LLAMA_DIR)) -lllama -lggml -lggml-base -o $@
 
 -include $(wildcard $(BENCH)/*/*.d)

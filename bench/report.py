@@ -19,6 +19,7 @@ PEER_TITLES = {
     "onnxruntime": "ONNX Runtime",
     "jax": "JAX",
     "eigen": "Eigen",
+    "llama": "llama.cpp",
 }
 
 # Ratios of speeds: by family, then by row.

@@ -2,17 +2,18 @@
 
 import argparse
 import re
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from race import Contender, Race, Row
+from race import ENVIRONMENT, Contender, Race, Row
 from report import PAIRS, Result, duration, report, save
 
 CEILING_FLOPS = 1e6  # in one call of ceiling.cpp
 LONGEST_SECONDS = 2  # a slower row, as on a Vulkan driver that runs on the CPU, is checked but not raced
-MEMORY_PEER = "torch"  # JAX's peak would be that of its compiler
+MEMORY_PEERS = ("torch", "llama")  # JAX's peak would be that of its compiler
 
 
 def result_of(who: Contender) -> list[float]:
@@ -69,12 +70,14 @@ def measure(row: Row, everyone: list[Contender], ceiling: Contender, rounds: int
     if has_ceiling:
         result.remark = share_of_ceiling(row, race.speed_over(ours, ceiling), race.seconds(ours))
     if row.compares_memory:
-        result.remark = ", ".join(peak_memory(row, who) for who in able if who is ours or who.name == MEMORY_PEER)
+        peaks = (peak_memory(row, who) for who in able if who is ours or who.name in MEMORY_PEERS)
+        result.remark = ", ".join(peaks)
     return result
 
 
 def run_group(paths: list[Path], arguments: argparse.Namespace) -> Iterator[Result]:
     with ExitStack() as stack:
+        ENVIRONMENT["TMPDIR"] = stack.enter_context(tempfile.TemporaryDirectory())  # contenders are killed, not ended
         ceiling, *everyone = (stack.enter_context(closing(Contender(path))) for path in [arguments.ceiling, *paths])
         everyone.sort(key=lambda who: who.is_peer)
         picked = [row for row in everyone[0].rows if re.search(arguments.rows, row.name)]
@@ -82,7 +85,9 @@ def run_group(paths: list[Path], arguments: argparse.Namespace) -> Iterator[Resu
             return
         print(f"\n### {paths[0].parent.name}\n")
         print(*(f"- {who.name}: {who.description}" for who in everyone), "", sep="\n")
-        last_title = "Peak memory in MiB" if picked[0].compares_memory else "Share of the ceiling"
+        remarks = {"Share of the ceiling"} if any(row.flops or row.bytes for row in picked) else set()
+        remarks |= {"Peak memory in MiB" for row in picked if row.compares_memory}
+        last_title = " / ".join(sorted(remarks))
         titles = ["Row", *(who.name for who in everyone), "/ peer", last_title]
         widths = [max(len(row.name) for row in picked), *(max(9, len(who.name)) for who in everyone), 7, 20]
 

@@ -1132,6 +1132,11 @@ struct WindowAxis {
     Index dilation;
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(WindowAxis) NABLA_TAG_COPIES(WindowAxis) NABLA_TAG_DESTRUCTOR(WindowAxis)) };
 
+#ifndef NABLA_DECLARATIONS_ONLY
+/// The positions from the first tap of a window to its last.
+NABLA_TAG inline Index reach_of(const WindowAxis& axis) { return (axis.kernel - 1) * axis.dilation + 1; }
+#endif
+
 /// The input is (batch, in_channels, y.input, x.input), the weights (out_channels, in_channels / groups, y.kernel,
 /// x.kernel) and the output (batch, out_channels, y.output, x.output), all contiguous.
 struct ConvGeometry {
@@ -1384,7 +1389,8 @@ NABLA_TAG NABLA_NOINLINE inline std::uint16_t nearest_float16(double value, int 
 
     std::uint32_t result = 0;
     if (magnitude > wide_infinity) {
-        result = infinity | (1U << (fraction_bits - 1));
+        // A NaN becomes a quiet one and keeps its first digits, as it does in the processors' own conversions.
+        result = static_cast<std::uint32_t>((magnitude | hidden_one / 2) >> (52 - fraction_bits)) & 0x7FFFU;
     } else if (dropped <= 53) {
         const std::uint64_t significand = (magnitude & (hidden_one - 1)) | hidden_one;
         const std::uint64_t nearly_half = (std::uint64_t{1} << (dropped - 1)) - 1 + ((significand >> dropped) & 1);
@@ -1403,10 +1409,22 @@ struct Float16 {
     static constexpr int bias = (1 << (14 - FractionBits)) - 1;
     static constexpr std::uint32_t infinity = (0x7FFFU >> FractionBits) << FractionBits;
 
-    /// A double does not pass through float, which would round it twice.
-    NABLA_TAG static Float16 nearest(double value) { return {nearest_float16(value, FractionBits)}; }
+    NABLA_TAG Float16() = default;
+    NABLA_TAG Float16(float value) : Float16(nearest(value)) {}
+    template <class Number, Require<std::is_arithmetic_v<Number>> = 0>
+    NABLA_TAG Float16(Number value) : Float16(nearest(static_cast<double>(value))) {}
+    NABLA_TAG operator float() const { return widened(); }
 
-    /// Whole tensors are converted from float, so the usual case, a result with all of its digits, needs no call.
+    NABLA_TAG static constexpr Float16 from_bits(std::uint16_t pattern) {
+        Float16 result{};
+        result.bits = pattern;
+        return result;
+    }
+
+    /// A double does not pass through float, which would round it twice.
+    NABLA_TAG static Float16 nearest(double value) { return from_bits(nearest_float16(value, FractionBits)); }
+
+    /// Without vectors whole tensors pass through here, so the usual case, a result with all its digits, needs no call.
     NABLA_TAG static Float16 nearest(float value) {
         constexpr int dropped = 23 - FractionBits;
         const auto wide = bit_cast<std::uint32_t>(value);
@@ -1417,7 +1435,7 @@ struct Float16 {
         if (is_subnormal || magnitude >= rebias + (infinity << dropped)) return nearest(static_cast<double>(value));
         const std::uint32_t rebiased = NABLA_STD::max(magnitude, rebias) - rebias;
         const std::uint32_t rounded = (rebiased + (1U << (dropped - 1)) - 1 + ((rebiased >> dropped) & 1)) >> dropped;
-        return {static_cast<std::uint16_t>(rounded | ((wide >> 16) & 0x8000U))};
+        return from_bits(static_cast<std::uint16_t>(rounded | ((wide >> 16) & 0x8000U)));
     }
 
     NABLA_TAG float widened() const {
@@ -1434,7 +1452,7 @@ struct Float16 {
             return bit_cast<float>(sign | ((magnitude << (23 - FractionBits)) + (rebias << 23)));
         }
     }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Float16) NABLA_TAG_COPIES(Float16) NABLA_TAG_DESTRUCTOR(Float16)) };
+NABLA_TAG_COPIES(Float16) NABLA_TAG_DESTRUCTOR(Float16) };
 
 using Half = Float16<10>;
 using BFloat16 = Float16<7>;
@@ -1443,6 +1461,15 @@ template <class T>
 inline constexpr bool is_float16 = std::is_same_v<T, Half> || std::is_same_v<T, BFloat16>;
 
 } // namespace nabla::detail
+
+namespace nabla {
+
+/// The elements of F16 and BF16 tensors. Each is made from any number, by rounding to the nearest, and converts to
+/// float, in which all arithmetic on it happens. `bits` and `from_bits` give and take its 16 bits.
+using detail::BFloat16;
+using detail::Half;
+
+} // namespace nabla
 
 // ---- src/core/special_values.hpp ----
 // Infinity and NaN, in a form that survives -ffast-math.
@@ -1707,6 +1734,10 @@ NABLA_TAG_COPIES(Scalar) NABLA_TAG_DESTRUCTOR(Scalar) };
 #include <pthread.h>
 #define NABLA_FORK
 #endif
+#if defined(__GLIBC__) && __has_include(<sys/single_threaded.h>)
+#include <sys/single_threaded.h>
+#define NABLA_COUNTS_THREADS
+#endif
 #endif
 
 namespace nabla::detail {
@@ -1761,6 +1792,16 @@ private:
     std::atomic<T> value_;
 NABLA_TAG_COPIES(Gauge) NABLA_TAG_DESTRUCTOR(Gauge) };
 
+/// Whether the process is known to have no other thread. Then locks and counts need no atomic instructions, which take
+/// a quarter of the time of small operations. Only this thread could start another, so the answer cannot go stale.
+NABLA_TAG inline bool is_only_thread() {
+#ifdef NABLA_COUNTS_THREADS
+    return __libc_single_threaded != 0;
+#else
+    return false;
+#endif
+}
+
 /// Lets other threads run: for so long, or with 0 only those that are ready.
 NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE void pause_thread(int microseconds);
 
@@ -1793,8 +1834,13 @@ NABLA_TAG NABLA_COLD void wait_until(Condition condition) {
 /// It spins only for a moment, and then sleeps.
 class SpinLock {
 public:
-    NABLA_TAG bool try_lock() { return !held_.exchange(true, std::memory_order_acquire); }
-    NABLA_TAG void lock() {
+    NABLA_TAG bool try_lock() {
+        if (!is_only_thread()) return !held_.exchange(true, std::memory_order_acquire);
+        if (held_.load(std::memory_order_relaxed)) return false;
+        held_.store(true, std::memory_order_relaxed);
+        return true;
+    }
+    NABLA_TAG NABLA_NOINLINE void lock() {
         if (!try_lock()) wait_until([this] { return try_lock(); });
     }
     NABLA_TAG void unlock() { held_.store(false, std::memory_order_release); }
@@ -1804,6 +1850,18 @@ private:
 NABLA_TAG_CONSTRUCTOR(SpinLock) NABLA_TAG_COPIES(SpinLock) NABLA_TAG_DESTRUCTOR(SpinLock) };
 
 #endif
+
+/// Adds to a count that threads may share, and gives the sum.
+NABLA_TAG inline int add_to_count(Atomic<int>& count, int step) {
+#ifndef NABLA_NO_THREADS
+    if (is_only_thread()) {
+        const int sum = count.load(std::memory_order_relaxed) + step;
+        count.store(sum, std::memory_order_relaxed);
+        return sum;
+    }
+#endif
+    return count += step;
+}
 
 class Locked : Pinned {
 public:
@@ -1817,11 +1875,17 @@ private:
 /// How many owners an object has, starting from one.
 class Owners {
 public:
-    NABLA_TAG void add() { count_ += 1; }
+#ifdef NABLA_COUNTS_THREADS
+    NABLA_TAG NABLA_NOINLINE // every copy of a tensor would otherwise hold both ways to count
+#endif
+        void
+        add() {
+        add_to_count(count_, 1);
+    }
     NABLA_TAG bool is_one() const { return count_.load() == 1; }
 
     /// True for the last owner. A sole owner has nobody to race with, and is spared the atomic write.
-    NABLA_TAG bool remove() { return is_one() || (count_ -= 1) == 0; }
+    NABLA_TAG bool remove() { return is_one() || add_to_count(count_, -1) == 0; }
 
 private:
     Atomic<int> count_{1};
@@ -1971,6 +2035,17 @@ private:
 
 namespace nabla::detail {
 
+/// Of a number above zero.
+NABLA_TAG inline std::size_t floor_log2(std::size_t number) {
+#ifdef __GNUC__
+    return static_cast<std::size_t>(63 ^ __builtin_clzll(number));
+#else
+    std::size_t log2 = 0;
+    while (number >>= 1) ++log2;
+    return log2;
+#endif
+}
+
 /// `Self` derives from this.
 template <class Self>
 struct SlabRun {
@@ -2042,15 +2117,7 @@ public:
     }
 
 private:
-    NABLA_TAG static std::size_t size_class(std::size_t bytes) {
-#ifdef __GNUC__
-        return static_cast<std::size_t>(63 - __builtin_clzll(bytes | 1));
-#else
-        std::size_t log2 = 0;
-        while (bytes >>= 1) ++log2;
-        return log2;
-#endif
-    }
+    NABLA_TAG static std::size_t size_class(std::size_t bytes) { return floor_log2(bytes | 1); }
 
     R* lists_[8 * sizeof(std::size_t)] = {};
 NABLA_TAG_CONSTRUCTOR(FreeRuns) NABLA_TAG_COPIES(FreeRuns) NABLA_TAG_DESTRUCTOR(FreeRuns) };
@@ -2271,15 +2338,14 @@ public:
     /// With the lock held. Null if the cache has no such block.
     NABLA_TAG NABLA_INLINE void* take(std::size_t bytes) {
         if (returned_.load()) collect_returned();
-        if (bytes > largest_small) return take_large(bytes);
-        const SizeClass size = size_class(bytes);
-        Freed* const block = small_[size.number];
-        if (!block) return nullptr;
-        small_[size.number] = block->next;
-        small_cached_ -= size.bytes;
-        if (small_cached_.load() > 1 << 20) prefetch_block(block->next, size.bytes); // it may have lain there for long
-        count_taken(size.bytes);
-        mark_usable(block, bytes, size.bytes);
+        return bytes > largest_small ? take_large(bytes) : take_small(bytes);
+    }
+
+    /// The quick way to most blocks, for the owner and without the lock. Null if `take` is needed.
+    NABLA_TAG NABLA_INLINE void* take_if_ready(std::size_t bytes) {
+        if (!try_lock()) return nullptr;
+        void* const block = take_small(bytes);
+        unlock();
         return block;
     }
 
@@ -2289,7 +2355,7 @@ public:
         const SizeClass size = size_class(bytes);
         void* const block = take_from_system(size.bytes);
         if (!block) return;
-        keep(block, size);
+        keep_small(block, size);
         fresh_bytes_ += size.bytes;
         ++small_blocks_;
     }
@@ -2303,18 +2369,13 @@ public:
 
     /// Any thread may call this, without the lock. Only the owner goes on to empty the cache, since another thread may
     /// be a real-time one.
-    NABLA_TAG void give_back(void* block, std::size_t bytes, bool is_owner) {
-        const SizeClass size = size_of(block, bytes);
-        if (is_owner && try_lock()) {
-            const std::size_t unused = cached();
-            keep(block, size);
-            count_live(-static_cast<std::ptrdiff_t>(size.bytes));
-            if (unused + size.bytes > always_kept_bytes) review_cache(unused);
-            else idle_frees_ = 0;
-            unlock();
-        } else {
-            stack_up(block, bytes, size.bytes);
-        }
+    NABLA_TAG NABLA_INLINE void give_back(void* block, std::size_t bytes, bool is_owner) {
+        if (!is_owner || !try_lock()) return stack_up(block, bytes);
+        if (bytes > largest_small) return give_back_large(block);
+        const SizeClass size = size_class(bytes);
+        const std::size_t unused = cached();
+        keep_small(block, size);
+        finish_giving_back(size.bytes, unused);
     }
 
     NABLA_TAG void release_if_excessive() {
@@ -2350,8 +2411,8 @@ private:
     /// Every multiple of 64 up to 1 KiB, then eight sizes for each doubling: at most an eighth is wasted.
     NABLA_TAG static SizeClass size_class(std::size_t bytes) {
         const std::size_t last_line = (bytes - 1) / alignment;
-        std::size_t shift = 0;
-        while ((last_line >> shift) >= 16) ++shift;
+        if (last_line < 16) return {last_line, (last_line + 1) * alignment};
+        const std::size_t shift = floor_log2(last_line) - 3;
         return {8 * shift + (last_line >> shift), (((last_line >> shift) + 1) << shift) * alignment};
     }
 
@@ -2363,13 +2424,27 @@ private:
     /// Small changes are gathered first, or all threads would compete for the shared count at every block.
     NABLA_TAG void count_live(std::ptrdiff_t change) {
         std::ptrdiff_t unshared = unshared_live() + change;
-        if (NABLA_STD::abs(unshared) > std::ptrdiff_t{largest_small}) *shared_live_ += NABLA_STD::exchange(unshared, 0);
+        if (static_cast<std::size_t>(unshared) + largest_small > 2 * largest_small) // beyond it, in either direction
+            *shared_live_ += NABLA_STD::exchange(unshared, 0);
         unshared_live_.store(unshared);
     }
 
     NABLA_TAG void count_taken(std::size_t size) {
         count_live(static_cast<std::ptrdiff_t>(size));
         peak_.store(NABLA_STD::max(peak_.load(), shared_live_->load() + unshared_live()));
+    }
+
+    NABLA_TAG NABLA_INLINE void* take_small(std::size_t bytes) {
+        const SizeClass size = size_class(bytes);
+        Freed* const block = small_[size.number];
+        if (!block) return nullptr;
+        small_[size.number] = block->next;
+        const std::size_t unused = small_cached_.load() - size.bytes;
+        small_cached_.store(unused);
+        count_taken(size.bytes);
+        if (unused > 1 << 20) prefetch_block(block->next, size.bytes); // it may have lain there for long
+        mark_usable(block, bytes, size.bytes);
+        return block;
     }
 
     NABLA_TAG NABLA_NOINLINE void* take_large(std::size_t bytes) {
@@ -2382,8 +2457,21 @@ private:
         return block;
     }
 
-    NABLA_TAG void keep(void* block, SizeClass size) {
-        if (size.bytes > largest_small) return slabs_.give_back(block);
+    NABLA_TAG NABLA_NOINLINE void give_back_large(void* block) {
+        const std::size_t size = Slabs::size_of(block), unused = cached();
+        slabs_.give_back(block);
+        finish_giving_back(size, unused);
+    }
+
+    /// Counts the block and unlocks. `unused` is what the cache held without it.
+    NABLA_TAG NABLA_INLINE void finish_giving_back(std::size_t size, std::size_t unused) {
+        count_live(-static_cast<std::ptrdiff_t>(size));
+        if (unused + size > always_kept_bytes) return review_cache_and_unlock(unused);
+        idle_frees_ = 0;
+        unlock();
+    }
+
+    NABLA_TAG void keep_small(void* block, SizeClass size) {
         mark_usable(block, sizeof(Freed), size.bytes);
         small_[size.number] = new (block) Freed{small_[size.number], size.bytes};
         small_cached_ += size.bytes;
@@ -2397,11 +2485,12 @@ private:
     /// Empties a cache that is excessive, or that has been idle for long. Freed blocks are the clock. Dropping a tape
     /// and building the next frees a few for each small block, so those are allowed on top. A step may also have a long
     /// stretch of small work, so the wait grows each time that it runs out.
-    NABLA_TAG NABLA_COLD void review_cache(std::size_t unused) {
+    NABLA_TAG NABLA_COLD void review_cache_and_unlock(std::size_t unused) {
         idle_frees_ = is_idle(unused) ? idle_frees_ + 1 : 0;
         const bool has_waited = idle_frees_ > (std::size_t{10'000} << (2 * idle_releases_)) + 4 * small_blocks_;
         if (has_waited && idle_releases_ < 5) ++idle_releases_;
         if (has_waited || is_excessive(cached(), peak())) empty_cache();
+        unlock();
     }
 
     NABLA_TAG NABLA_COLD void empty_cache() {
@@ -2413,7 +2502,8 @@ private:
         small_cached_.store(0);
     }
 
-    NABLA_TAG NABLA_NOINLINE void stack_up(void* block, std::size_t bytes, std::size_t size) {
+    NABLA_TAG NABLA_NOINLINE void stack_up(void* block, std::size_t bytes) {
+        const std::size_t size = size_of(block, bytes).bytes;
         *shared_live_ -= static_cast<std::ptrdiff_t>(size);
         returned_bytes_ += size;
         mark_usable(block, sizeof(Freed), NABLA_STD::max(bytes, sizeof(Freed)));
@@ -2427,7 +2517,8 @@ private:
             Freed* const block = NABLA_STD::exchange(next, next->next);
             const SizeClass size = size_of(block, block->bytes);
             returned_bytes_ -= size.bytes;
-            keep(block, size);
+            if (size.bytes > largest_small) slabs_.give_back(block);
+            else keep_small(block, size);
         }
     }
 
@@ -2466,10 +2557,10 @@ namespace detail {
 
 inline constexpr Heap* current_heap = nullptr;
 
-#ifndef NABLA_DECLARATIONS_ONLY
 NABLA_TAG inline void* take_from_heap(std::size_t bytes) {
     fail<MemoryError>("no memory for ", bytes, " bytes: with NABLA_NO_HEAP an Arena::Use must be in scope");
 }
+#ifndef NABLA_DECLARATIONS_ONLY
 NABLA_TAG inline void give_back_to_heap(Heap&, void*, std::size_t) {}
 #endif
 NABLA_TAG inline void release_cached_of_all_heaps() {}
@@ -2519,16 +2610,13 @@ NABLA_TAG NABLA_COLD inline void release_cached_of_all_heaps() {
 }
 
 #if !defined(NABLA_NO_THREADS) && (defined(NABLA_FORK) || defined(__WINPTHREADS_VERSION))
-#ifndef NABLA_DECLARATIONS_ONLY
 struct HeapKey {
     static inline pthread_once_t once = PTHREAD_ONCE_INIT;
     static inline pthread_key_t key{};
     static inline Atomic<bool> exists{false};
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(HeapKey) NABLA_TAG_COPIES(HeapKey) NABLA_TAG_DESTRUCTOR(HeapKey)) };
 #endif
-#endif
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// Sees to it that `current_heap` is free for another thread when this one ends.
 NABLA_TAG inline void disown_heap_at_thread_exit() {
 #if defined(NABLA_NO_THREADS)
@@ -2612,6 +2700,7 @@ NABLA_TAG NABLA_INLINE void* take_from_heap(std::size_t bytes) {
     }
 }
 
+#ifndef NABLA_DECLARATIONS_ONLY
 NABLA_TAG inline void give_back_to_heap(Heap& origin, void* block, std::size_t bytes) {
     origin.give_back(block, bytes, &origin == current_heap);
 }
@@ -2639,6 +2728,12 @@ public:
         Origin origin;
         origin.address_ = reinterpret_cast<std::uintptr_t>(current_arena);
         if (heap_mark && !current_arena) origin.address_ = reinterpret_cast<std::uintptr_t>(current_heap) + heap_mark;
+        return origin;
+    }
+
+    NABLA_TAG static Origin of(Heap* heap) {
+        Origin origin;
+        origin.address_ = reinterpret_cast<std::uintptr_t>(heap) + heap_mark;
         return origin;
     }
 
@@ -2684,6 +2779,10 @@ private:
         : data_(data), bytes_(bytes), origin_(origin), give_back_(give_back<>) {}
 
     NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE NABLA_NOINLINE static Block take(Index count, Index element_size);
+    NABLA_LAZY NABLA_TAG NABLA_INLINE static Block take_any(Index count, Index element_size);
+    NABLA_LAZY NABLA_TAG NABLA_COLD static Block take_out_of_line(Index count, Index element_size) {
+        return take_any(count, element_size);
+    }
     NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE static void give_back(Origin origin, void* data, std::size_t bytes);
 
     void* data_ = nullptr;
@@ -2692,18 +2791,34 @@ private:
     void (*give_back_)(Origin, void*, std::size_t) = nullptr; ///< a pointer, for the reason in flags.hpp
 };
 
-#ifndef NABLA_DECLARATIONS_ONLY
 template <class>
-NABLA_TAG_UNLESS_SEPARATE Block Block::take(Index count, Index element_size) {
+NABLA_TAG Block Block::take_any(Index count, Index element_size) {
     if (count == 0) return {nullptr, 0, Origin::current()};
     if (count < 0 || count > max_block_bytes || count * element_size > max_block_bytes)
         fail<MemoryError>("cannot allocate ", count, " elements of ", element_size, " bytes");
     const std::size_t bytes = to_size(count * element_size);
-#ifdef NABLA_BEFORE_ALLOCATION // the name of a function, with which tests/soak makes memory run out here
-    NABLA_BEFORE_ALLOCATION();
-#endif
     void* const data = current_arena ? current_arena->take(bytes) : take_from_heap(bytes);
     return {data, bytes, Origin::current()};
+}
+
+#ifndef NABLA_DECLARATIONS_ONLY
+template <class>
+NABLA_TAG_UNLESS_SEPARATE Block Block::take(Index count, Index element_size) {
+#ifdef NABLA_BEFORE_ALLOCATION // the name of a function, with which tests/soak makes memory run out here
+    if (count > 0) NABLA_BEFORE_ALLOCATION();
+#endif
+#ifdef NABLA_NO_HEAP
+    return take_any(count, element_size);
+#else
+    // Most blocks are small and lie ready in this thread's heap. They are spared what all the other cases need.
+    constexpr Index most = Heap::largest_small;
+    Heap* const heap = current_heap;
+    if (count > 0 && count <= most && count * element_size <= most && heap && !current_arena) {
+        const std::size_t bytes = to_size(count * element_size);
+        if (void* const data = heap->take_if_ready(bytes)) return {data, bytes, Origin::of(heap)};
+    }
+    return take_out_of_line(count, element_size);
+#endif
 }
 #endif
 NABLA_COMPILED_ONCE(Block Block::take(Index, Index));
@@ -9004,7 +9119,7 @@ private:
 
     [[noreturn]] NABLA_TAG NABLA_COLD static void refuse_undefined() {
         fail<Error>("the tensor is undefined: it was closed, moved from or never set, or is a grad() that backward has "
-                    "not reached");
+                    "not reached, or a quantized weight, which only nn::linear and Quantized::of take");
     }
 
     DeviceCheck devices_;
@@ -9182,7 +9297,7 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Application) NABLA_TAG_COPIES(Applicat
 // NABLA_INLINE or NABLA_INLINE_LAMBDA too, so that it lands inside the entry point and takes its instruction set.
 
 // ---- src/kernels/simd/cpu.hpp ----
-// Asks an x86-64 processor which vectors it has. `__builtin_cpu_supports` would link in 4.5 KB to do the same.
+// Asks the processor which vectors it has. On x86-64, `__builtin_cpu_supports` would link in 4.5 KB to do the same.
 
 // ---- src/kernels/simd/isa.hpp ----
 // Decides which vector instructions the kernels use, and through which layer, from the compiler's macros and the
@@ -9192,6 +9307,7 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Application) NABLA_TAG_COPIES(Applicat
 //   NABLA_XSIMD         the vectors are xsimd's; without it they are the compiler's own
 //   NABLA_DISPATCH      kernels are built for AVX2 although the flags are below it, and the CPU is checked at run time
 //   NABLA_DISPATCH_WIDE the same for AVX-512
+//   NABLA_ASKS_CPU      the CPU is asked at run time for its dot product of bytes
 //   NABLA_ISA           the kernels' namespace: files built with different flags must not share their symbols
 
 // MSVC's /arch:AVX2 includes FMA, and has no macro for it.
@@ -9235,6 +9351,11 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Application) NABLA_TAG_COPIES(Applicat
                 "Install it, or define NABLA_NO_SIMD to accept that.")
 #endif
 
+#if defined(NABLA_VECTORS) && defined(__GNUC__) && !defined(NABLA_NO_DISPATCH) &&                                      \
+    (defined(__x86_64__) || (defined(__aarch64__) && defined(__linux__)))
+#define NABLA_ASKS_CPU
+#endif
+
 #endif
 
 #if !defined(NABLA_VECTORS)
@@ -9264,8 +9385,10 @@ namespace NABLA_ISA {}
 using namespace NABLA_ISA;
 } // namespace nabla::detail
 
-#ifdef NABLA_DISPATCH_WIDE
+#ifdef NABLA_ASKS_CPU
 namespace nabla::detail::NABLA_ISA {
+
+#ifdef __x86_64__
 
 /// The bits of the CPU's widest vector that we use, or 0 until someone asks. It is smaller than a static with a guard.
 inline int known_vector_bits = 0;
@@ -9274,19 +9397,20 @@ struct CpuidLeaf {
     unsigned eax, ebx, ecx, edx;
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CpuidLeaf) NABLA_TAG_COPIES(CpuidLeaf) NABLA_TAG_DESTRUCTOR(CpuidLeaf)) };
 
-NABLA_TAG NABLA_INLINE CpuidLeaf read_cpuid(unsigned number) {
+NABLA_TAG NABLA_INLINE CpuidLeaf read_cpuid(unsigned number, unsigned part = 0) {
     CpuidLeaf leaf;
-    __asm__ volatile("cpuid" : "=a"(leaf.eax), "=b"(leaf.ebx), "=c"(leaf.ecx), "=d"(leaf.edx) : "a"(number), "c"(0));
+    __asm__ volatile("cpuid" : "=a"(leaf.eax), "=b"(leaf.ebx), "=c"(leaf.ecx), "=d"(leaf.edx) : "a"(number), "c"(part));
     return leaf;
 }
 
 /// An instruction set is usable if the processor has it, and the operating system saves its registers when it switches
 /// threads (Intel 64 and IA-32 Architectures Software Developer's Manual, volume 1, chapters 14 and 15).
 NABLA_TAG NABLA_COLD inline int find_vector_bits() {
-    constexpr unsigned fma_xgetbv_avx = 1U << 12 | 1U << 27 | 1U << 28, avx2 = 1U << 5, avx512f = 1U << 16;
+    constexpr unsigned fma_xgetbv_avx_f16c = 1U << 12 | 1U << 27 | 1U << 28 | 1U << 29, avx2 = 1U << 5,
+                       avx512f = 1U << 16;
     constexpr unsigned avx_registers = 0x06, avx512_registers = 0xe6;
     int bits = 128;
-    if (read_cpuid(0).eax >= 7 && (read_cpuid(1).ecx & fma_xgetbv_avx) == fma_xgetbv_avx) {
+    if (read_cpuid(0).eax >= 7 && (read_cpuid(1).ecx & fma_xgetbv_avx_f16c) == fma_xgetbv_avx_f16c) {
         const unsigned features = read_cpuid(7).ebx;
         unsigned saved = 0;
         __asm__ volatile("xgetbv" : "=a"(saved) : "c"(0) : "edx");
@@ -9301,6 +9425,46 @@ NABLA_TAG NABLA_INLINE int cpu_vector_bits() {
     const int bits = __atomic_load_n(&known_vector_bits, __ATOMIC_RELAXED);
     return bits != 0 ? bits : find_vector_bits();
 }
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// The sum of the widths in bits that have a dot product of bytes: 256 for AVX-VNNI, and 512 for AVX-512 VNNI. It is
+/// only asked of a processor with AVX2.
+NABLA_LAZY NABLA_TAG NABLA_COLD int find_byte_dots() {
+    constexpr unsigned avx512_vnni = 1U << 11, avx_vnni = 1U << 4;
+    const CpuidLeaf features = read_cpuid(7);
+    const bool has_narrow = features.eax >= 1 && (read_cpuid(7, 1).eax & avx_vnni) != 0;
+    return (has_narrow ? 256 : 0) + ((features.ecx & avx512_vnni) != 0 ? 512 : 0);
+}
+#endif
+
+#else
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// This is `getauxval`. Its header would bring in all the macros of <elf.h>.
+NABLA_TAG unsigned long read_auxiliary_vector(unsigned long entry) noexcept __asm__("getauxval");
+
+/// The numbers are in Linux's Documentation/arch/arm64/elf_hwcaps.rst and its <asm/hwcap.h>.
+NABLA_LAZY NABLA_TAG NABLA_COLD int find_byte_dots() {
+    constexpr unsigned long capabilities = 16, dot_product = 1UL << 20;
+    return (read_auxiliary_vector(capabilities) & dot_product) != 0 ? 128 : 0;
+}
+#endif
+
+#endif
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// It is -1 until someone asks.
+inline int known_byte_dots = -1;
+
+NABLA_LAZY NABLA_TAG NABLA_INLINE bool cpu_has_byte_dot(int vector_bits) {
+    int widths = __atomic_load_n(&known_byte_dots, __ATOMIC_RELAXED);
+    if (widths < 0) {
+        widths = find_byte_dots();
+        __atomic_store_n(&known_byte_dots, widths, __ATOMIC_RELAXED);
+    }
+    return (widths & vector_bits) != 0;
+}
+#endif
 
 } // namespace nabla::detail::NABLA_ISA
 #endif
@@ -9359,6 +9523,17 @@ struct Lane {
     NABLA_TAG NABLA_INLINE static Lane load(const T* from, Index count) { return count > 0 ? *from : T{0}; }
     NABLA_TAG NABLA_INLINE void store(T* to, Index count) const {
         if (count > 0) *to = value;
+    }
+
+    /// Lanes of F32 widen 16-bit floats as they load them, and round to the nearest as they store them. No processor
+    /// has a mask for that, so a part of a vector is slow.
+    template <int Fraction>
+    NABLA_TAG NABLA_INLINE static Lane load(const Float16<Fraction>* from, Index count = 1) {
+        return count > 0 ? from->widened() : 0.0F;
+    }
+    template <int Fraction>
+    NABLA_TAG NABLA_INLINE void store(Float16<Fraction>* to, Index count = 1) const {
+        if (count > 0) *to = Float16<Fraction>::nearest(value);
     }
 
     /// Passes by the caches where it can. `to` is aligned to a whole vector, and `finish_streams` must follow.
@@ -9478,6 +9653,14 @@ struct WholeSpan {
     using T = typename V::Element;
     NABLA_TAG NABLA_INLINE V load(const T* from) const { return V::load(from); }
     NABLA_TAG NABLA_INLINE void store(T* to, const V& value) const { value.store(to); }
+    template <int Fraction>
+    NABLA_TAG NABLA_INLINE V load(const Float16<Fraction>* from) const {
+        return V::load(from);
+    }
+    template <int Fraction>
+    NABLA_TAG NABLA_INLINE void store(Float16<Fraction>* to, const V& value) const {
+        value.store(to);
+    }
     template <class Masked = V>
     NABLA_TAG NABLA_INLINE typename Masked::Mask load(const bool* from) const {
         return Masked::load_mask(from);
@@ -9499,6 +9682,14 @@ struct PartialSpan {
     NABLA_TAG NABLA_INLINE void store(T* to, const V& value) const {
         if constexpr (sizeof(V) == 32) store_in_pieces(to, value, count); // AVX's masked stores are slow on AMD
         else value.store(to, count);
+    }
+    template <int Fraction>
+    NABLA_TAG NABLA_INLINE V load(const Float16<Fraction>* from) const {
+        return V::load(from, count);
+    }
+    template <int Fraction>
+    NABLA_TAG NABLA_INLINE void store(Float16<Fraction>* to, const V& value) const {
+        value.store(to, count);
     }
     template <class Masked = V>
     NABLA_TAG NABLA_INLINE typename Masked::Mask load(const bool* from) const {
@@ -9550,6 +9741,32 @@ NABLA_TAG NABLA_INLINE void for_vectors_compactly(Index count, const Body& body)
         for (Index position = 0; position < count; position += V::width) body(position, AnySpan<V>{count - position});
 }
 
+/// The lane in which an aligned vector would hold this element.
+template <class V>
+NABLA_TAG NABLA_INLINE Index lane_of(const typename V::Element* element) {
+    return static_cast<Index>(reinterpret_cast<std::uintptr_t>(element) / sizeof *element % V::width);
+}
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// Fills `to` with `value(position, span)`, which may read `to` there. The first and the last vector overlap the
+/// others, so that those are aligned and none needs a mask. A store under a mask is slow on some processors, and on
+/// others it delays the loads of the row that follows.
+template <class V, class Value>
+NABLA_TAG NABLA_INLINE void store_vectors(typename V::Element* to, Index count, const Value& value) {
+    if constexpr (V::width == 1) {
+        for (Index i = 0; i < count; ++i) value(i, WholeSpan<V>{}).store(to + i);
+    } else if (count < V::width) {
+        PartialSpan<V>{count}.store(to, value(0, PartialSpan<V>{count}));
+    } else {
+        const V first = value(0, WholeSpan<V>{}), last = value(count - V::width, WholeSpan<V>{});
+        for (Index i = V::width - lane_of<V>(to); i < count - V::width; i += V::width)
+            value(i, WholeSpan<V>{}).store(to + i);
+        first.store(to);
+        last.store(to + count - V::width);
+    }
+}
+#endif
+
 } // namespace nabla::detail::NABLA_ISA
 
 // ---- src/kernels/simd/vectors.hpp ----
@@ -9557,6 +9774,85 @@ NABLA_TAG NABLA_INLINE void for_vectors_compactly(Index count, const Body& body)
 //
 // The instruction set of a function cannot depend on a template parameter. So both come from one source, target.hpp,
 // which is read once for each, into the namespace NABLA_TARGET. That name also tells the two layers apart.
+
+// ---- src/kernels/simd/byte_lane.hpp ----
+// A vector of one 32-bit integer, which may also be read as four bytes. It serves where there are no instructions for
+// dot products of bytes, and states what kernels may ask of such a vector: byte_vec.hpp has the same interface.
+
+namespace nabla::detail::NABLA_ISA {
+
+struct ByteLane {
+    using Floats = Lane<float>; ///< with as many lanes
+    static constexpr int width = 1;
+    static constexpr int registers = 16;
+
+    /// x86 multiplies unsigned bytes by signed ones, and ARM signed by signed. So the first factor of `dot` is unsigned
+    /// if this is 128, and signed if it is 0. `^` with it adds it to a signed byte.
+    static constexpr int dot_offset = 0;
+    /// The same for `dot_32<8>`.
+    static constexpr int dot_32_offset = 0;
+
+    std::uint32_t lanes;
+
+    NABLA_TAG ByteLane() = default;
+    /// The same number in every lane.
+    NABLA_TAG NABLA_INLINE explicit ByteLane(std::int32_t number) : lanes(static_cast<std::uint32_t>(number)) {}
+
+    /// Four bytes for each lane, with no alignment.
+    NABLA_TAG NABLA_INLINE static ByteLane load(const void* from) {
+        ByteLane result;
+        std::memcpy(&result.lanes, from, 4);
+        return result;
+    }
+    NABLA_TAG NABLA_INLINE void store(void* to) const { std::memcpy(to, &lanes, 4); }
+    /// The same four bytes in every lane.
+    NABLA_TAG NABLA_INLINE static ByteLane broadcast(const void* from) { return load(from); }
+    /// The lowest byte of each lane.
+    NABLA_TAG NABLA_INLINE void store_bytes(void* to) const {
+        *static_cast<std::uint8_t*>(to) = static_cast<std::uint8_t>(lanes);
+    }
+
+    /// All arithmetic wraps around, that of the dot products too.
+    NABLA_TAG NABLA_INLINE ByteLane operator+(ByteLane other) const { return of(lanes + other.lanes); }
+    NABLA_TAG NABLA_INLINE ByteLane operator-(ByteLane other) const { return of(lanes - other.lanes); }
+    NABLA_TAG NABLA_INLINE ByteLane operator*(ByteLane other) const { return of(lanes * other.lanes); }
+    NABLA_TAG NABLA_INLINE ByteLane operator&(ByteLane other) const { return of(lanes & other.lanes); }
+    NABLA_TAG NABLA_INLINE ByteLane operator^(ByteLane other) const { return of(lanes ^ other.lanes); }
+
+    /// Of each byte, as a number from 0 to 15.
+    NABLA_TAG NABLA_INLINE ByteLane low_nibbles() const { return of(lanes & 0x0F0F0F0FU); }
+    NABLA_TAG NABLA_INLINE ByteLane high_nibbles() const { return of(lanes >> 4).low_nibbles(); }
+
+    NABLA_TAG NABLA_INLINE Floats to_floats() const { return static_cast<std::int32_t>(lanes); }
+    /// Of numbers that an int32_t can hold. Halves go to the even neighbour.
+    NABLA_TAG NABLA_INLINE static ByteLane rounded(Floats x) { return ByteLane(static_cast<std::int32_t>(x.round().value)); }
+    NABLA_TAG NABLA_INLINE static Floats load_floats(const BFloat16* from) { return from->widened(); }
+
+    /// Adds to each lane of `sums` the four products of its bytes in `a` and b. It is exact for all bytes. Those of b
+    /// are signed.
+    NABLA_TAG NABLA_INLINE static ByteLane dot(ByteLane sums, ByteLane a, ByteLane b) { return sums + dot_of<4>(&a, &b); }
+
+    /// `dot` of eight vectors `a`, each with the next four of the 32 bytes at b. No byte of b may be -128, and if
+    /// `Bits` is 4, those of `a` are from 0 to 15. That saves work on processors without a dot product instruction.
+    template <int Bits>
+    NABLA_TAG NABLA_INLINE static ByteLane dot_32(ByteLane sums, const ByteLane* a, const std::int8_t* b) {
+        return sums + dot_of<32>(a, b);
+    }
+
+private:
+    NABLA_TAG NABLA_INLINE static ByteLane of(std::uint32_t bits) { return ByteLane(static_cast<std::int32_t>(bits)); }
+
+    template <int Count>
+    NABLA_TAG NABLA_INLINE static ByteLane dot_of(const void* a, const void* b) {
+        const auto *const first = static_cast<const std::uint8_t*>(a), *const second =
+                                                                           static_cast<const std::uint8_t*>(b);
+        std::int32_t sum = 0;
+        for (int i = 0; i < Count; ++i) sum += static_cast<std::int8_t>(first[i]) * static_cast<std::int8_t>(second[i]);
+        return ByteLane(sum);
+    }
+NABLA_TAG_COPIES(ByteLane) NABLA_TAG_DESTRUCTOR(ByteLane) };
+
+} // namespace nabla::detail::NABLA_ISA
 
 #ifdef NABLA_VECTORS
 
@@ -10184,6 +10480,142 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Instructions) NABLA_TAG_COPIES(Instruc
 
 #endif
 
+// ---- src/kernels/simd/float16.hpp ----
+// Loads 16-bit floats as a vector of F32, and stores one as them. The results are those of core/half.hpp, also where
+// the caller flushes subnormal numbers to zero. target.hpp reads this file once for each instruction set.
+#ifdef NABLA_TARGET
+
+namespace nabla::detail::NABLA_ISA::NABLA_TARGET {
+
+/// T is float. As a parameter, it keeps all of this from being compiled unless it is used.
+template <class T>
+class Float16Lanes {
+    using Native = Instructions<T>;
+    using Batch = typename Native::Batch;
+    using Bits = typename Native::Bits;
+    static constexpr int width = Native::width;
+    static constexpr std::uint32_t sign = 0x80000000U, infinity = 0x7F800000U, quiet = 0x00400000U;
+
+public:
+    /// A BF16 is the upper half of a float.
+    NABLA_TAG NABLA_INLINE static Batch load(const BFloat16* from) { return load_upper_halves(from); }
+    NABLA_TAG NABLA_INLINE static void store(BFloat16* to, const Batch& x) {
+        const Bits bits = Native::to_bits(x), rounded = bits + 0x7FFFU + ((bits >> 16) & 1U);
+        store_upper_halves(to, if_below(bits & ~sign, infinity + 1, rounded, bits | quiet));
+    }
+
+#if defined(__AVX512F__)
+    NABLA_TAG NABLA_INLINE static Batch load(const Half* from) {
+        return _mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
+    }
+    NABLA_TAG NABLA_INLINE static void store(Half* to, const Batch& x) {
+        _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_maskz_cvtps_ph(0xFFFF, x, 0));
+    }
+#elif defined(__AVX2__) && defined(__FMA__) && defined(__GNUC__)
+    // Processors with AVX2 and FMA have F16C too. Spelled out, its two instructions need no flag of their own.
+    NABLA_TAG NABLA_INLINE static Batch load(const Half* from) {
+        __m256 result;
+        __asm__("vcvtph2ps {%1, %0|%0, %1}" : "=x"(result) : "m"(*reinterpret_cast<const __m128i_u*>(from)));
+        return result;
+    }
+    NABLA_TAG NABLA_INLINE static void store(Half* to, const Batch& x) {
+        __m128i result;
+        __asm__("vcvtps2ph {$0, %1, %0|%0, %1, 0}" : "=x"(result) : "x"(typename Native::Register(x)));
+        _mm_storeu_si128(reinterpret_cast<__m128i*>(to), result);
+    }
+#elif defined(NABLA_AVX2_FMA)
+    NABLA_TAG NABLA_INLINE static Batch load(const Half* from) {
+        return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+    }
+    NABLA_TAG NABLA_INLINE static void store(Half* to, const Batch& x) {
+        _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(x, 0));
+    }
+#elif defined(__aarch64__)
+    NABLA_TAG NABLA_INLINE static Batch load(const Half* from) {
+        return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(&from->bits)));
+    }
+    NABLA_TAG NABLA_INLINE static void store(Half* to, const Batch& x) {
+        vst1_u16(&to->bits, vreinterpret_u16_f16(vcvt_f16_f32(x)));
+    }
+#else
+    NABLA_TAG NABLA_INLINE static Batch load(const Half* from) {
+        const Bits bits = Native::to_bits(load_upper_halves(from)), normal = ((bits & ~sign) >> 3) + rebias;
+        // A subnormal number is read with a leading one, which is then taken away.
+        const Batch subnormal = Native::from_bits(normal + (1U << 23)) - Native::broadcast(0x1p-14F);
+        const Bits finite = if_below(normal, least_normal, Native::to_bits(subnormal) & ~sign, normal);
+        return Native::from_bits(if_below(normal, too_large, finite, normal | infinity) | (bits & sign));
+    }
+    NABLA_TAG NABLA_INLINE static void store(Half* to, const Batch& x) {
+        const Bits bits = Native::to_bits(x), magnitude = bits & ~sign;
+        const Bits normal = (magnitude - rebias + 0xFFFU + ((bits >> 13) & 1U)) << 3;
+        // The last digit of a half is worth the smallest F16, so adding one does the rounding.
+        const Bits subnormal = Native::to_bits(Native::from_bits(magnitude) + Native::broadcast(0.5F)) << 16;
+        const Bits payload = if_below(magnitude, infinity + 1, bits & 0U, (bits | quiet) << 3);
+        const Bits finite = if_below(magnitude, least_normal, subnormal, normal);
+        store_upper_halves(to, if_below(magnitude, too_large, finite, (payload & ~sign) | 0x7C000000U) | (bits & sign));
+    }
+#endif
+
+private:
+    /// In the bits of a float: what its exponent has more than that of an F16, and the limits of normal F16 numbers.
+    static constexpr std::uint32_t rebias = 112U << 23, least_normal = 113U << 23, too_large = 143U << 23;
+
+    /// For an `x` below 2^31. Floats are not compared, since -ffast-math would take it that they are no NaN.
+    NABLA_TAG NABLA_INLINE static Bits if_below(const Bits& x, std::uint32_t limit, const Bits& then, const Bits& otherwise) {
+        return then ^ ((then ^ otherwise) & (((x - limit) >> 31) - 1U));
+    }
+
+    template <class Stored>
+    NABLA_TAG NABLA_INLINE static Batch load_upper_halves(const Stored* from) {
+#if defined(__AVX512F__)
+        const __m512i words = _mm512_cvtepu16_epi32(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
+        return _mm512_castsi512_ps(_mm512_slli_epi32(words, 16));
+#elif defined(__AVX2__)
+        // One shuffle of bytes does it, once the load has put all eight numbers in both halves of the vector.
+        const __m256i twice = _mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+        const __m256i order = _mm256_setr_epi16(-1, 0x100, -1, 0x302, -1, 0x504, -1, 0x706, //
+                                                -1, 0x908, -1, 0xB0A, -1, 0xD0C, -1, 0xF0E);
+        return _mm256_castsi256_ps(_mm256_shuffle_epi8(twice, order));
+#elif (defined(__SSE2__) || defined(_M_X64)) && !defined(__AVX__)
+        const __m128i halves = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(from));
+        return _mm_castsi128_ps(_mm_unpacklo_epi16(_mm_setzero_si128(), halves));
+#elif defined(__ARM_NEON)
+        return vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(&from->bits), 16));
+#else
+        T numbers[to_size(width)];
+        for (int i = 0; i < width; ++i) numbers[i] = bit_cast<T>(std::uint32_t{from[i].bits} << 16);
+        return Native::load(numbers);
+#endif
+    }
+
+    template <class Stored>
+    NABLA_TAG NABLA_INLINE static void store_upper_halves(Stored* to, const Bits& bits) {
+        const Batch x = Native::from_bits(bits);
+#if defined(__AVX512F__)
+        const __m512i words = _mm512_srli_epi32(_mm512_castps_si512(x), 16);
+        _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_maskz_cvtepi32_epi16(0xFFFF, words));
+#elif defined(__AVX2__)
+        const __m256i words = _mm256_srai_epi32(_mm256_castps_si256(x), 16);
+        _mm_storeu_si128(reinterpret_cast<__m128i*>(to),
+                         _mm_packs_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
+#elif (defined(__SSE2__) || defined(_M_X64)) && !defined(__AVX__)
+        const __m128i words = _mm_srai_epi32(_mm_castps_si128(x), 16);
+        _mm_storel_epi64(reinterpret_cast<__m128i*>(to), _mm_packs_epi32(words, words));
+#elif defined(__ARM_NEON)
+        vst1_u16(&to->bits, vshrn_n_u32(vreinterpretq_u32_f32(x), 16));
+#else
+        T numbers[to_size(width)];
+        Native::store(numbers, x);
+        for (int i = 0; i < width; ++i)
+            to[i].bits = static_cast<std::uint16_t>(bit_cast<std::uint32_t>(numbers[i]) >> 16);
+#endif
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Float16Lanes) NABLA_TAG_COPIES(Float16Lanes) NABLA_TAG_DESTRUCTOR(Float16Lanes)) };
+
+} // namespace nabla::detail::NABLA_ISA::NABLA_TARGET
+
+#endif
+
 // ---- src/kernels/simd/vec.hpp ----
 // The vector of every width and both layers. lane.hpp has the same interface, and explains it.
 // target.hpp reads this file once for each instruction set.
@@ -10240,6 +10672,27 @@ struct Vec {
         if constexpr (Native::has_masked_store) Native::store_first(to, lanes, count);
         else store_in_pieces(to, *this, count);
     }
+
+    template <int Fraction>
+    NABLA_TAG NABLA_SIMD static Vec load(const Float16<Fraction>* from) {
+        return Float16Lanes<T>::load(from);
+    }
+    template <int Fraction>
+    NABLA_TAG NABLA_SIMD static Vec load(const Float16<Fraction>* from, Index count) {
+        if (count == width) return load(from);
+        Float16<Fraction> padded[to_size(width)] = {};
+        copy_fewer_than<width>(padded, from, count);
+        return load(padded);
+    }
+    template <int Fraction>
+    NABLA_TAG NABLA_SIMD void store(Float16<Fraction>* to) const {
+        Float16Lanes<T>::store(to, lanes);
+    }
+    template <int Fraction>
+    NABLA_TAG NABLA_SIMD void store(Float16<Fraction>* to, Index count) const {
+        store_in_pieces(to, *this, count);
+    }
+
     NABLA_TAG NABLA_SIMD void stream(T* to) const { Native::stream(to, lanes); }
     NABLA_TAG NABLA_SIMD static void finish_streams() { Native::finish_streams(); }
 
@@ -10435,6 +10888,293 @@ private:
 NABLA_TAG_DESTRUCTOR(Vec) };
 
 } // namespace nabla::detail::NABLA_ISA::NABLA_TARGET
+
+#endif
+
+// ---- src/kernels/simd/byte_vec.hpp ----
+// Vectors of bytes for AVX2, AVX-512 and AArch64. byte_lane.hpp has the same interface, and explains it. `HasDot` says
+// whether they may use the dot product instruction: `vpdpbusd` of VNNI, or `sdot`. That is spelled out in assembly,
+// since its intrinsic exists only under flags for it, or in a header that is slow to read.
+// target.hpp reads this file once for each instruction set.
+#ifdef NABLA_TARGET
+
+namespace nabla::detail::NABLA_ISA::NABLA_TARGET {
+
+#if defined(__AVX2__)
+
+#ifdef __AVX512F__
+#define NABLA_MM_WHOLE(name) _mm512_##name##_si512
+#else
+#define NABLA_MM_WHOLE(name) _mm256_##name##_si256
+#endif
+
+template <bool HasDot, class V = Vec<float>>
+struct Bytes {
+    using Floats = V;
+    using Register = decltype(NABLA_MM_WHOLE(setzero)());
+    static constexpr int width = V::width;
+    static constexpr int registers = V::registers;
+    static constexpr int dot_offset = 128;
+    static constexpr int dot_32_offset = HasDot || width == 16 ? 128 : 0;
+
+    Register lanes;
+
+    // The copy constructor is written out for the reason given in vec.hpp.
+    // NOLINTBEGIN(modernize-use-equals-default)
+    NABLA_TAG Bytes() = default;
+    NABLA_TAG NABLA_SIMD Bytes(const Register& from) : lanes(from) {}
+    NABLA_TAG NABLA_SIMD Bytes(const Bytes& other) : lanes(other.lanes) {}
+    NABLA_TAG NABLA_SIMD Bytes& operator=(const Bytes& other) {
+        lanes = other.lanes;
+        return *this;
+    }
+    // NOLINTEND(modernize-use-equals-default)
+    NABLA_TAG NABLA_SIMD explicit Bytes(std::int32_t number) : lanes(NABLA_MM(set1_epi32)(number)) {}
+
+    NABLA_TAG NABLA_SIMD static Bytes load(const void* from) { return NABLA_MM_WHOLE(loadu)(static_cast<const Register*>(from)); }
+    NABLA_TAG NABLA_SIMD void store(void* to) const { NABLA_MM_WHOLE(storeu)(static_cast<Register*>(to), lanes); }
+    NABLA_TAG NABLA_SIMD static Bytes broadcast(const void* from) { return Bytes(static_cast<int>(ByteLane::load(from).lanes)); }
+
+    NABLA_TAG NABLA_SIMD Bytes operator+(const Bytes& other) const { return NABLA_MM(add_epi32)(lanes, other.lanes); }
+    NABLA_TAG NABLA_SIMD Bytes operator-(const Bytes& other) const { return NABLA_MM(sub_epi32)(lanes, other.lanes); }
+    NABLA_TAG NABLA_SIMD Bytes operator*(const Bytes& other) const { return NABLA_MM(mullo_epi32)(lanes, other.lanes); }
+#ifdef __AVX512F__
+    NABLA_TAG NABLA_SIMD Bytes operator&(const Bytes& other) const { return _mm512_and_si512(lanes, other.lanes); }
+    NABLA_TAG NABLA_SIMD Bytes operator^(const Bytes& other) const { return _mm512_xor_si512(lanes, other.lanes); }
+#else
+    NABLA_TAG NABLA_SIMD Bytes operator&(const Bytes& other) const { return _mm256_and_si256(lanes, other.lanes); }
+    NABLA_TAG NABLA_SIMD Bytes operator^(const Bytes& other) const { return _mm256_xor_si256(lanes, other.lanes); }
+#endif
+    NABLA_TAG NABLA_SIMD Bytes low_nibbles() const { return *this & Bytes(0x0F0F0F0F); }
+    NABLA_TAG NABLA_SIMD Bytes high_nibbles() const { return Bytes(NABLA_MM(srli_epi32)(lanes, 4)).low_nibbles(); }
+
+    NABLA_TAG NABLA_SIMD V to_floats() const { return typename V::Batch(NABLA_MM(cvtepi32_ps)(lanes)); }
+    NABLA_TAG NABLA_SIMD static Bytes rounded(const V& x) { return NABLA_MM(cvtps_epi32)(x.lanes); }
+
+#ifdef __AVX512F__
+    NABLA_TAG NABLA_SIMD void store_bytes(void* to) const {
+        _mm_storeu_si128(static_cast<__m128i*>(to), _mm512_cvtepi32_epi8(lanes));
+    }
+    NABLA_TAG NABLA_SIMD static V load_floats(const BFloat16* from) {
+        const Register widened = _mm512_cvtepu16_epi32(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
+        return typename V::Batch(_mm512_castsi512_ps(_mm512_slli_epi32(widened, 16)));
+    }
+#else
+    NABLA_TAG NABLA_SIMD void store_bytes(void* to) const {
+        const Register halves = _mm256_shuffle_epi8(lanes, _mm256_set1_epi32(0x0C080400));
+        _mm_storel_epi64(static_cast<__m128i*>(to),
+                         _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
+    }
+    NABLA_TAG NABLA_SIMD static V load_floats(const BFloat16* from) {
+        const Register widened = _mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+        return typename V::Batch(_mm256_castsi256_ps(_mm256_slli_epi32(widened, 16)));
+    }
+#endif
+
+    NABLA_TAG NABLA_SIMD static Bytes dot(const Bytes& sums, const Bytes& a, const Bytes& b) {
+        Register result = sums.lanes;
+        if constexpr (HasDot) {
+#if defined(__GNUC__) && defined(__AVX512F__)
+            __asm__("vpdpbusd {%2, %1, %0|%0, %1, %2}" : "+v"(result) : "v"(a.lanes), "v"(b.lanes));
+#elif defined(__GNUC__)
+            __asm__("%{vex%} vpdpbusd {%2, %1, %0|%0, %1, %2}" : "+x"(result) : "x"(a.lanes), "x"(b.lanes));
+#endif
+        } else {
+#if !defined(__AVX512F__) || defined(__AVX512BW__)
+            // `vpmaddubsw` would saturate, so the even and the odd bytes are widened to 16 bits.
+            const Register even = NABLA_MM(madd_epi16)((a & Bytes(0x00FF00FF)).lanes,
+                                                       NABLA_MM(srai_epi16)(NABLA_MM(slli_epi16)(b.lanes, 8), 8));
+            const Register odd =
+                NABLA_MM(madd_epi16)(NABLA_MM(srli_epi16)(a.lanes, 8), NABLA_MM(srai_epi16)(b.lanes, 8));
+            result = NABLA_MM(add_epi32)(result, NABLA_MM(add_epi32)(even, odd));
+#endif
+        }
+        return result;
+    }
+
+    template <int Bits>
+    NABLA_TAG NABLA_SIMD static Bytes dot_32(const Bytes& sums, const Bytes* a, const std::int8_t* b) {
+        Bytes result = sums;
+#if !defined(__AVX512F__) || defined(__AVX512BW__)
+        if constexpr (!HasDot && Bits == 4) {
+            // 16 products of at most 15 * 127 fit in 16 bits.
+            Register pairs = NABLA_MM(maddubs_epi16)(a[0].lanes, broadcast(b).lanes);
+            NABLA_UNROLL
+            for (int i = 1; i < 8; ++i)
+                pairs = in_order(
+                    NABLA_MM(add_epi16)(pairs, NABLA_MM(maddubs_epi16)(a[i].lanes, broadcast(b + 4 * i).lanes)));
+            return result + NABLA_MM(madd_epi16)(pairs, NABLA_MM(set1_epi16)(1));
+        }
+#endif
+        NABLA_UNROLL
+        for (int i = 0; i < 8; ++i) {
+            const Bytes factors = broadcast(b + 4 * i);
+            if constexpr (dot_32_offset != 0) {
+                result = dot(result, a[i], factors);
+            } else {
+#ifndef __AVX512F__
+                // The sign moves from `a` to b. Two products of at most 128 * 127 fit in 16 bits.
+                const Register pairs =
+                    _mm256_maddubs_epi16(_mm256_abs_epi8(a[i].lanes), _mm256_sign_epi8(factors.lanes, a[i].lanes));
+                result = in_order(_mm256_add_epi32(result.lanes, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
+#endif
+            }
+        }
+        return result;
+    }
+
+private:
+    /// Or else GCC forms all terms of a sum before it adds any, and runs out of registers.
+    NABLA_TAG NABLA_INLINE static Register in_order(const Register& sum) {
+        Register result = sum;
+#if defined(__GNUC__) && !defined(__clang__)
+        __asm__("" : "+v"(result));
+#endif
+        return result;
+    }
+NABLA_TAG_DESTRUCTOR(Bytes) };
+
+#undef NABLA_MM_WHOLE
+
+#elif defined(__aarch64__) || defined(_M_ARM64)
+
+// Under flags below ARMv8.2 the assembler refuses `sdot`, so it is given as a number: the registers of the sums and of
+// the two factors go in at bits 0, 5 and 16 (Arm Architecture Reference Manual for A-profile, "SDOT").
+#define NABLA_SDOT(opcode, sums, a, b)                                                                                 \
+    __asm__(".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\n"           \
+            ".set .Lnabla_v\\n, \\n\n.endr\n"                                                                          \
+            ".inst %c3 + .Lnabla_%0 + (.Lnabla_%1 << 5) + (.Lnabla_%2 << 16)"                                          \
+            : "+w"(sums)                                                                                               \
+            : "w"(a), "w"(b), "n"(opcode))
+
+template <bool HasDot, class V = Vec<float>>
+struct Bytes {
+    using Floats = V;
+    static constexpr int width = 4;
+    static constexpr int registers = 32;
+    static constexpr int dot_offset = 0;
+    static constexpr int dot_32_offset = 0;
+
+    uint32x4_t lanes;
+
+    Bytes() = default;
+    NABLA_SIMD Bytes(const uint32x4_t& from) : lanes(from) {}
+    NABLA_SIMD explicit Bytes(std::int32_t number) : lanes(vdupq_n_u32(static_cast<std::uint32_t>(number))) {}
+
+    NABLA_SIMD static Bytes load(const void* from) {
+        return vreinterpretq_u32_u8(vld1q_u8(static_cast<const std::uint8_t*>(from)));
+    }
+    NABLA_SIMD void store(void* to) const { vst1q_u8(static_cast<std::uint8_t*>(to), vreinterpretq_u8_u32(lanes)); }
+    NABLA_SIMD static Bytes broadcast(const void* from) { return vdupq_n_u32(ByteLane::load(from).lanes); }
+    NABLA_SIMD void store_bytes(void* to) const {
+        const uint16x4_t shorts = vmovn_u32(lanes);
+        const std::uint32_t bytes = vget_lane_u32(vreinterpret_u32_u8(vmovn_u16(vcombine_u16(shorts, shorts))), 0);
+        std::memcpy(to, &bytes, 4);
+    }
+
+    NABLA_SIMD Bytes operator+(const Bytes& other) const { return vaddq_u32(lanes, other.lanes); }
+    NABLA_SIMD Bytes operator-(const Bytes& other) const { return vsubq_u32(lanes, other.lanes); }
+    NABLA_SIMD Bytes operator*(const Bytes& other) const { return vmulq_u32(lanes, other.lanes); }
+    NABLA_SIMD Bytes operator&(const Bytes& other) const { return vandq_u32(lanes, other.lanes); }
+    NABLA_SIMD Bytes operator^(const Bytes& other) const { return veorq_u32(lanes, other.lanes); }
+    NABLA_SIMD Bytes low_nibbles() const { return *this & Bytes(0x0F0F0F0F); }
+    NABLA_SIMD Bytes high_nibbles() const { return vreinterpretq_u32_u8(vshrq_n_u8(vreinterpretq_u8_u32(lanes), 4)); }
+
+    NABLA_SIMD V to_floats() const { return typename V::Batch(vcvtq_f32_s32(numbers())); }
+    NABLA_SIMD static Bytes rounded(const V& x) { return of(vcvtnq_s32_f32(x.lanes)); }
+    NABLA_SIMD static V load_floats(const BFloat16* from) {
+        const uint16x4_t bits = vld1_u16(reinterpret_cast<const std::uint16_t*>(from));
+        return typename V::Batch(vreinterpretq_f32_u32(vshll_n_u16(bits, 16)));
+    }
+
+    NABLA_SIMD static Bytes dot(const Bytes& sums, const Bytes& a, const Bytes& b) {
+        Bytes result = sums;
+        if constexpr (HasDot) {
+#if defined(__ARM_FEATURE_DOTPROD)
+            result = of(vdotq_s32(result.numbers(), a.bytes(), b.bytes()));
+#elif defined(NABLA_ASKS_CPU)
+            NABLA_SDOT(0x4E809400, result.lanes, a.lanes, b.lanes);
+#endif
+        } else {
+            const int16x8_t low = vmull_s8(vget_low_s8(a.bytes()), vget_low_s8(b.bytes()));
+            result = result + of(vpaddq_s32(vpaddlq_s16(low), vpaddlq_s16(vmull_high_s8(a.bytes(), b.bytes()))));
+        }
+        return result;
+    }
+
+    template <int Bits>
+    NABLA_SIMD static Bytes dot_32(const Bytes& sums, const Bytes* a, const std::int8_t* b) {
+        if constexpr (HasDot) {
+            return dot_16(dot_16(sums, a, load(b)), a + 4, load(b + 16));
+        } else {
+            // So many products fit in 16 bits. Each half of `a` gives two sums for each of two lanes.
+            constexpr int run = Bits == 4 ? 8 : 2;
+            int32x4_t low = vdupq_n_s32(0), high = low;
+            NABLA_UNROLL
+            for (int first = 0; first < 8; first += run) {
+                int16x8_t short_low = vdupq_n_s16(0), short_high = short_low;
+                NABLA_UNROLL
+                for (int i = first; i < first + run; ++i) {
+                    const int8x16_t x = a[i].bytes(), y = broadcast(b + 4 * i).bytes();
+                    short_low = i == first ? vmull_s8(vget_low_s8(x), vget_low_s8(y))
+                                           : vmlal_s8(short_low, vget_low_s8(x), vget_low_s8(y));
+                    short_high = i == first ? vmull_high_s8(x, y) : vmlal_high_s8(short_high, x, y);
+                }
+                low = first == 0 ? vpaddlq_s16(short_low) : vpadalq_s16(low, short_low);
+                high = first == 0 ? vpaddlq_s16(short_high) : vpadalq_s16(high, short_high);
+            }
+            return sums + of(vpaddq_s32(low, high));
+        }
+    }
+
+NABLA_TAG private:
+    NABLA_INLINE static Bytes of(const int32x4_t& numbers) { return vreinterpretq_u32_s32(numbers); }
+    NABLA_INLINE int32x4_t numbers() const { return vreinterpretq_s32_u32(lanes); }
+    NABLA_INLINE int8x16_t bytes() const { return vreinterpretq_s8_u32(lanes); }
+
+    /// Each of four vectors with one lane of b.
+    template <int Which = 0>
+    NABLA_INLINE static Bytes dot_16(Bytes sums, const Bytes* a, const Bytes& b) {
+#if defined(__ARM_FEATURE_DOTPROD)
+        sums = of(vdotq_laneq_s32(sums.numbers(), a[Which].bytes(), b.bytes(), Which));
+#elif defined(NABLA_ASKS_CPU)
+        NABLA_SDOT(0x4F80E000 + (Which % 2 << 21) + (Which / 2 << 11), sums.lanes, a[Which].lanes, b.lanes);
+#endif
+        if constexpr (Which == 3) return sums;
+        else return dot_16<Which + 1>(sums, a, b);
+    }
+};
+
+#undef NABLA_SDOT
+
+#else
+
+template <bool HasDot>
+using Bytes = ByteLane;
+
+#endif
+
+} // namespace nabla::detail::NABLA_ISA::NABLA_TARGET
+
+namespace nabla::detail::NABLA_ISA {
+
+#ifdef NABLA_TARGET_IS_WIDE
+#ifndef NABLA_DECLARATIONS_ONLY
+using WideByteVec = NABLA_TARGET::Bytes<true>;
+#endif
+#elif defined(__AVX512F__) && !defined(__AVX512BW__)
+#ifndef NABLA_DECLARATIONS_ONLY
+template <bool HasDot>
+using ByteVec = std::conditional_t<HasDot, NABLA_TARGET::Bytes<true>, ByteLane>;
+#endif
+#else
+#ifndef NABLA_DECLARATIONS_ONLY
+template <bool HasDot>
+using ByteVec = NABLA_TARGET::Bytes<HasDot>;
+#endif
+#endif
+
+} // namespace nabla::detail::NABLA_ISA
 
 #endif
 
@@ -11276,6 +12016,142 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Instructions) NABLA_TAG_COPIES(Instruc
 
 #endif
 
+// ---- src/kernels/simd/float16.hpp ----
+// Loads 16-bit floats as a vector of F32, and stores one as them. The results are those of core/half.hpp, also where
+// the caller flushes subnormal numbers to zero. target.hpp reads this file once for each instruction set.
+#ifdef NABLA_TARGET
+
+namespace nabla::detail::NABLA_ISA::NABLA_TARGET {
+
+/// T is float. As a parameter, it keeps all of this from being compiled unless it is used.
+template <class T>
+class Float16Lanes {
+    using Native = Instructions<T>;
+    using Batch = typename Native::Batch;
+    using Bits = typename Native::Bits;
+    static constexpr int width = Native::width;
+    static constexpr std::uint32_t sign = 0x80000000U, infinity = 0x7F800000U, quiet = 0x00400000U;
+
+public:
+    /// A BF16 is the upper half of a float.
+    NABLA_TAG NABLA_INLINE static Batch load(const BFloat16* from) { return load_upper_halves(from); }
+    NABLA_TAG NABLA_INLINE static void store(BFloat16* to, const Batch& x) {
+        const Bits bits = Native::to_bits(x), rounded = bits + 0x7FFFU + ((bits >> 16) & 1U);
+        store_upper_halves(to, if_below(bits & ~sign, infinity + 1, rounded, bits | quiet));
+    }
+
+#if defined(__AVX512F__)
+    NABLA_TAG NABLA_INLINE static Batch load(const Half* from) {
+        return _mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
+    }
+    NABLA_TAG NABLA_INLINE static void store(Half* to, const Batch& x) {
+        _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_maskz_cvtps_ph(0xFFFF, x, 0));
+    }
+#elif defined(__AVX2__) && defined(__FMA__) && defined(__GNUC__)
+    // Processors with AVX2 and FMA have F16C too. Spelled out, its two instructions need no flag of their own.
+    NABLA_TAG NABLA_INLINE static Batch load(const Half* from) {
+        __m256 result;
+        __asm__("vcvtph2ps {%1, %0|%0, %1}" : "=x"(result) : "m"(*reinterpret_cast<const __m128i_u*>(from)));
+        return result;
+    }
+    NABLA_TAG NABLA_INLINE static void store(Half* to, const Batch& x) {
+        __m128i result;
+        __asm__("vcvtps2ph {$0, %1, %0|%0, %1, 0}" : "=x"(result) : "x"(typename Native::Register(x)));
+        _mm_storeu_si128(reinterpret_cast<__m128i*>(to), result);
+    }
+#elif defined(NABLA_AVX2_FMA)
+    NABLA_TAG NABLA_INLINE static Batch load(const Half* from) {
+        return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+    }
+    NABLA_TAG NABLA_INLINE static void store(Half* to, const Batch& x) {
+        _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(x, 0));
+    }
+#elif defined(__aarch64__)
+    NABLA_TAG NABLA_INLINE static Batch load(const Half* from) {
+        return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(&from->bits)));
+    }
+    NABLA_TAG NABLA_INLINE static void store(Half* to, const Batch& x) {
+        vst1_u16(&to->bits, vreinterpret_u16_f16(vcvt_f16_f32(x)));
+    }
+#else
+    NABLA_TAG NABLA_INLINE static Batch load(const Half* from) {
+        const Bits bits = Native::to_bits(load_upper_halves(from)), normal = ((bits & ~sign) >> 3) + rebias;
+        // A subnormal number is read with a leading one, which is then taken away.
+        const Batch subnormal = Native::from_bits(normal + (1U << 23)) - Native::broadcast(0x1p-14F);
+        const Bits finite = if_below(normal, least_normal, Native::to_bits(subnormal) & ~sign, normal);
+        return Native::from_bits(if_below(normal, too_large, finite, normal | infinity) | (bits & sign));
+    }
+    NABLA_TAG NABLA_INLINE static void store(Half* to, const Batch& x) {
+        const Bits bits = Native::to_bits(x), magnitude = bits & ~sign;
+        const Bits normal = (magnitude - rebias + 0xFFFU + ((bits >> 13) & 1U)) << 3;
+        // The last digit of a half is worth the smallest F16, so adding one does the rounding.
+        const Bits subnormal = Native::to_bits(Native::from_bits(magnitude) + Native::broadcast(0.5F)) << 16;
+        const Bits payload = if_below(magnitude, infinity + 1, bits & 0U, (bits | quiet) << 3);
+        const Bits finite = if_below(magnitude, least_normal, subnormal, normal);
+        store_upper_halves(to, if_below(magnitude, too_large, finite, (payload & ~sign) | 0x7C000000U) | (bits & sign));
+    }
+#endif
+
+private:
+    /// In the bits of a float: what its exponent has more than that of an F16, and the limits of normal F16 numbers.
+    static constexpr std::uint32_t rebias = 112U << 23, least_normal = 113U << 23, too_large = 143U << 23;
+
+    /// For an `x` below 2^31. Floats are not compared, since -ffast-math would take it that they are no NaN.
+    NABLA_TAG NABLA_INLINE static Bits if_below(const Bits& x, std::uint32_t limit, const Bits& then, const Bits& otherwise) {
+        return then ^ ((then ^ otherwise) & (((x - limit) >> 31) - 1U));
+    }
+
+    template <class Stored>
+    NABLA_TAG NABLA_INLINE static Batch load_upper_halves(const Stored* from) {
+#if defined(__AVX512F__)
+        const __m512i words = _mm512_cvtepu16_epi32(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
+        return _mm512_castsi512_ps(_mm512_slli_epi32(words, 16));
+#elif defined(__AVX2__)
+        // One shuffle of bytes does it, once the load has put all eight numbers in both halves of the vector.
+        const __m256i twice = _mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+        const __m256i order = _mm256_setr_epi16(-1, 0x100, -1, 0x302, -1, 0x504, -1, 0x706, //
+                                                -1, 0x908, -1, 0xB0A, -1, 0xD0C, -1, 0xF0E);
+        return _mm256_castsi256_ps(_mm256_shuffle_epi8(twice, order));
+#elif (defined(__SSE2__) || defined(_M_X64)) && !defined(__AVX__)
+        const __m128i halves = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(from));
+        return _mm_castsi128_ps(_mm_unpacklo_epi16(_mm_setzero_si128(), halves));
+#elif defined(__ARM_NEON)
+        return vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(&from->bits), 16));
+#else
+        T numbers[to_size(width)];
+        for (int i = 0; i < width; ++i) numbers[i] = bit_cast<T>(std::uint32_t{from[i].bits} << 16);
+        return Native::load(numbers);
+#endif
+    }
+
+    template <class Stored>
+    NABLA_TAG NABLA_INLINE static void store_upper_halves(Stored* to, const Bits& bits) {
+        const Batch x = Native::from_bits(bits);
+#if defined(__AVX512F__)
+        const __m512i words = _mm512_srli_epi32(_mm512_castps_si512(x), 16);
+        _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_maskz_cvtepi32_epi16(0xFFFF, words));
+#elif defined(__AVX2__)
+        const __m256i words = _mm256_srai_epi32(_mm256_castps_si256(x), 16);
+        _mm_storeu_si128(reinterpret_cast<__m128i*>(to),
+                         _mm_packs_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
+#elif (defined(__SSE2__) || defined(_M_X64)) && !defined(__AVX__)
+        const __m128i words = _mm_srai_epi32(_mm_castps_si128(x), 16);
+        _mm_storel_epi64(reinterpret_cast<__m128i*>(to), _mm_packs_epi32(words, words));
+#elif defined(__ARM_NEON)
+        vst1_u16(&to->bits, vshrn_n_u32(vreinterpretq_u32_f32(x), 16));
+#else
+        T numbers[to_size(width)];
+        Native::store(numbers, x);
+        for (int i = 0; i < width; ++i)
+            to[i].bits = static_cast<std::uint16_t>(bit_cast<std::uint32_t>(numbers[i]) >> 16);
+#endif
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Float16Lanes) NABLA_TAG_COPIES(Float16Lanes) NABLA_TAG_DESTRUCTOR(Float16Lanes)) };
+
+} // namespace nabla::detail::NABLA_ISA::NABLA_TARGET
+
+#endif
+
 // ---- src/kernels/simd/vec.hpp ----
 // The vector of every width and both layers. lane.hpp has the same interface, and explains it.
 // target.hpp reads this file once for each instruction set.
@@ -11332,6 +12208,27 @@ struct Vec {
         if constexpr (Native::has_masked_store) Native::store_first(to, lanes, count);
         else store_in_pieces(to, *this, count);
     }
+
+    template <int Fraction>
+    NABLA_TAG NABLA_SIMD static Vec load(const Float16<Fraction>* from) {
+        return Float16Lanes<T>::load(from);
+    }
+    template <int Fraction>
+    NABLA_TAG NABLA_SIMD static Vec load(const Float16<Fraction>* from, Index count) {
+        if (count == width) return load(from);
+        Float16<Fraction> padded[to_size(width)] = {};
+        copy_fewer_than<width>(padded, from, count);
+        return load(padded);
+    }
+    template <int Fraction>
+    NABLA_TAG NABLA_SIMD void store(Float16<Fraction>* to) const {
+        Float16Lanes<T>::store(to, lanes);
+    }
+    template <int Fraction>
+    NABLA_TAG NABLA_SIMD void store(Float16<Fraction>* to, Index count) const {
+        store_in_pieces(to, *this, count);
+    }
+
     NABLA_TAG NABLA_SIMD void stream(T* to) const { Native::stream(to, lanes); }
     NABLA_TAG NABLA_SIMD static void finish_streams() { Native::finish_streams(); }
 
@@ -11527,6 +12424,293 @@ private:
 NABLA_TAG_DESTRUCTOR(Vec) };
 
 } // namespace nabla::detail::NABLA_ISA::NABLA_TARGET
+
+#endif
+
+// ---- src/kernels/simd/byte_vec.hpp ----
+// Vectors of bytes for AVX2, AVX-512 and AArch64. byte_lane.hpp has the same interface, and explains it. `HasDot` says
+// whether they may use the dot product instruction: `vpdpbusd` of VNNI, or `sdot`. That is spelled out in assembly,
+// since its intrinsic exists only under flags for it, or in a header that is slow to read.
+// target.hpp reads this file once for each instruction set.
+#ifdef NABLA_TARGET
+
+namespace nabla::detail::NABLA_ISA::NABLA_TARGET {
+
+#if defined(__AVX2__)
+
+#ifdef __AVX512F__
+#define NABLA_MM_WHOLE(name) _mm512_##name##_si512
+#else
+#define NABLA_MM_WHOLE(name) _mm256_##name##_si256
+#endif
+
+template <bool HasDot, class V = Vec<float>>
+struct Bytes {
+    using Floats = V;
+    using Register = decltype(NABLA_MM_WHOLE(setzero)());
+    static constexpr int width = V::width;
+    static constexpr int registers = V::registers;
+    static constexpr int dot_offset = 128;
+    static constexpr int dot_32_offset = HasDot || width == 16 ? 128 : 0;
+
+    Register lanes;
+
+    // The copy constructor is written out for the reason given in vec.hpp.
+    // NOLINTBEGIN(modernize-use-equals-default)
+    NABLA_TAG Bytes() = default;
+    NABLA_TAG NABLA_SIMD Bytes(const Register& from) : lanes(from) {}
+    NABLA_TAG NABLA_SIMD Bytes(const Bytes& other) : lanes(other.lanes) {}
+    NABLA_TAG NABLA_SIMD Bytes& operator=(const Bytes& other) {
+        lanes = other.lanes;
+        return *this;
+    }
+    // NOLINTEND(modernize-use-equals-default)
+    NABLA_TAG NABLA_SIMD explicit Bytes(std::int32_t number) : lanes(NABLA_MM(set1_epi32)(number)) {}
+
+    NABLA_TAG NABLA_SIMD static Bytes load(const void* from) { return NABLA_MM_WHOLE(loadu)(static_cast<const Register*>(from)); }
+    NABLA_TAG NABLA_SIMD void store(void* to) const { NABLA_MM_WHOLE(storeu)(static_cast<Register*>(to), lanes); }
+    NABLA_TAG NABLA_SIMD static Bytes broadcast(const void* from) { return Bytes(static_cast<int>(ByteLane::load(from).lanes)); }
+
+    NABLA_TAG NABLA_SIMD Bytes operator+(const Bytes& other) const { return NABLA_MM(add_epi32)(lanes, other.lanes); }
+    NABLA_TAG NABLA_SIMD Bytes operator-(const Bytes& other) const { return NABLA_MM(sub_epi32)(lanes, other.lanes); }
+    NABLA_TAG NABLA_SIMD Bytes operator*(const Bytes& other) const { return NABLA_MM(mullo_epi32)(lanes, other.lanes); }
+#ifdef __AVX512F__
+    NABLA_TAG NABLA_SIMD Bytes operator&(const Bytes& other) const { return _mm512_and_si512(lanes, other.lanes); }
+    NABLA_TAG NABLA_SIMD Bytes operator^(const Bytes& other) const { return _mm512_xor_si512(lanes, other.lanes); }
+#else
+    NABLA_TAG NABLA_SIMD Bytes operator&(const Bytes& other) const { return _mm256_and_si256(lanes, other.lanes); }
+    NABLA_TAG NABLA_SIMD Bytes operator^(const Bytes& other) const { return _mm256_xor_si256(lanes, other.lanes); }
+#endif
+    NABLA_TAG NABLA_SIMD Bytes low_nibbles() const { return *this & Bytes(0x0F0F0F0F); }
+    NABLA_TAG NABLA_SIMD Bytes high_nibbles() const { return Bytes(NABLA_MM(srli_epi32)(lanes, 4)).low_nibbles(); }
+
+    NABLA_TAG NABLA_SIMD V to_floats() const { return typename V::Batch(NABLA_MM(cvtepi32_ps)(lanes)); }
+    NABLA_TAG NABLA_SIMD static Bytes rounded(const V& x) { return NABLA_MM(cvtps_epi32)(x.lanes); }
+
+#ifdef __AVX512F__
+    NABLA_TAG NABLA_SIMD void store_bytes(void* to) const {
+        _mm_storeu_si128(static_cast<__m128i*>(to), _mm512_cvtepi32_epi8(lanes));
+    }
+    NABLA_TAG NABLA_SIMD static V load_floats(const BFloat16* from) {
+        const Register widened = _mm512_cvtepu16_epi32(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
+        return typename V::Batch(_mm512_castsi512_ps(_mm512_slli_epi32(widened, 16)));
+    }
+#else
+    NABLA_TAG NABLA_SIMD void store_bytes(void* to) const {
+        const Register halves = _mm256_shuffle_epi8(lanes, _mm256_set1_epi32(0x0C080400));
+        _mm_storel_epi64(static_cast<__m128i*>(to),
+                         _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
+    }
+    NABLA_TAG NABLA_SIMD static V load_floats(const BFloat16* from) {
+        const Register widened = _mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+        return typename V::Batch(_mm256_castsi256_ps(_mm256_slli_epi32(widened, 16)));
+    }
+#endif
+
+    NABLA_TAG NABLA_SIMD static Bytes dot(const Bytes& sums, const Bytes& a, const Bytes& b) {
+        Register result = sums.lanes;
+        if constexpr (HasDot) {
+#if defined(__GNUC__) && defined(__AVX512F__)
+            __asm__("vpdpbusd {%2, %1, %0|%0, %1, %2}" : "+v"(result) : "v"(a.lanes), "v"(b.lanes));
+#elif defined(__GNUC__)
+            __asm__("%{vex%} vpdpbusd {%2, %1, %0|%0, %1, %2}" : "+x"(result) : "x"(a.lanes), "x"(b.lanes));
+#endif
+        } else {
+#if !defined(__AVX512F__) || defined(__AVX512BW__)
+            // `vpmaddubsw` would saturate, so the even and the odd bytes are widened to 16 bits.
+            const Register even = NABLA_MM(madd_epi16)((a & Bytes(0x00FF00FF)).lanes,
+                                                       NABLA_MM(srai_epi16)(NABLA_MM(slli_epi16)(b.lanes, 8), 8));
+            const Register odd =
+                NABLA_MM(madd_epi16)(NABLA_MM(srli_epi16)(a.lanes, 8), NABLA_MM(srai_epi16)(b.lanes, 8));
+            result = NABLA_MM(add_epi32)(result, NABLA_MM(add_epi32)(even, odd));
+#endif
+        }
+        return result;
+    }
+
+    template <int Bits>
+    NABLA_TAG NABLA_SIMD static Bytes dot_32(const Bytes& sums, const Bytes* a, const std::int8_t* b) {
+        Bytes result = sums;
+#if !defined(__AVX512F__) || defined(__AVX512BW__)
+        if constexpr (!HasDot && Bits == 4) {
+            // 16 products of at most 15 * 127 fit in 16 bits.
+            Register pairs = NABLA_MM(maddubs_epi16)(a[0].lanes, broadcast(b).lanes);
+            NABLA_UNROLL
+            for (int i = 1; i < 8; ++i)
+                pairs = in_order(
+                    NABLA_MM(add_epi16)(pairs, NABLA_MM(maddubs_epi16)(a[i].lanes, broadcast(b + 4 * i).lanes)));
+            return result + NABLA_MM(madd_epi16)(pairs, NABLA_MM(set1_epi16)(1));
+        }
+#endif
+        NABLA_UNROLL
+        for (int i = 0; i < 8; ++i) {
+            const Bytes factors = broadcast(b + 4 * i);
+            if constexpr (dot_32_offset != 0) {
+                result = dot(result, a[i], factors);
+            } else {
+#ifndef __AVX512F__
+                // The sign moves from `a` to b. Two products of at most 128 * 127 fit in 16 bits.
+                const Register pairs =
+                    _mm256_maddubs_epi16(_mm256_abs_epi8(a[i].lanes), _mm256_sign_epi8(factors.lanes, a[i].lanes));
+                result = in_order(_mm256_add_epi32(result.lanes, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
+#endif
+            }
+        }
+        return result;
+    }
+
+private:
+    /// Or else GCC forms all terms of a sum before it adds any, and runs out of registers.
+    NABLA_TAG NABLA_INLINE static Register in_order(const Register& sum) {
+        Register result = sum;
+#if defined(__GNUC__) && !defined(__clang__)
+        __asm__("" : "+v"(result));
+#endif
+        return result;
+    }
+NABLA_TAG_DESTRUCTOR(Bytes) };
+
+#undef NABLA_MM_WHOLE
+
+#elif defined(__aarch64__) || defined(_M_ARM64)
+
+// Under flags below ARMv8.2 the assembler refuses `sdot`, so it is given as a number: the registers of the sums and of
+// the two factors go in at bits 0, 5 and 16 (Arm Architecture Reference Manual for A-profile, "SDOT").
+#define NABLA_SDOT(opcode, sums, a, b)                                                                                 \
+    __asm__(".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\n"           \
+            ".set .Lnabla_v\\n, \\n\n.endr\n"                                                                          \
+            ".inst %c3 + .Lnabla_%0 + (.Lnabla_%1 << 5) + (.Lnabla_%2 << 16)"                                          \
+            : "+w"(sums)                                                                                               \
+            : "w"(a), "w"(b), "n"(opcode))
+
+template <bool HasDot, class V = Vec<float>>
+struct Bytes {
+    using Floats = V;
+    static constexpr int width = 4;
+    static constexpr int registers = 32;
+    static constexpr int dot_offset = 0;
+    static constexpr int dot_32_offset = 0;
+
+    uint32x4_t lanes;
+
+    Bytes() = default;
+    NABLA_SIMD Bytes(const uint32x4_t& from) : lanes(from) {}
+    NABLA_SIMD explicit Bytes(std::int32_t number) : lanes(vdupq_n_u32(static_cast<std::uint32_t>(number))) {}
+
+    NABLA_SIMD static Bytes load(const void* from) {
+        return vreinterpretq_u32_u8(vld1q_u8(static_cast<const std::uint8_t*>(from)));
+    }
+    NABLA_SIMD void store(void* to) const { vst1q_u8(static_cast<std::uint8_t*>(to), vreinterpretq_u8_u32(lanes)); }
+    NABLA_SIMD static Bytes broadcast(const void* from) { return vdupq_n_u32(ByteLane::load(from).lanes); }
+    NABLA_SIMD void store_bytes(void* to) const {
+        const uint16x4_t shorts = vmovn_u32(lanes);
+        const std::uint32_t bytes = vget_lane_u32(vreinterpret_u32_u8(vmovn_u16(vcombine_u16(shorts, shorts))), 0);
+        std::memcpy(to, &bytes, 4);
+    }
+
+    NABLA_SIMD Bytes operator+(const Bytes& other) const { return vaddq_u32(lanes, other.lanes); }
+    NABLA_SIMD Bytes operator-(const Bytes& other) const { return vsubq_u32(lanes, other.lanes); }
+    NABLA_SIMD Bytes operator*(const Bytes& other) const { return vmulq_u32(lanes, other.lanes); }
+    NABLA_SIMD Bytes operator&(const Bytes& other) const { return vandq_u32(lanes, other.lanes); }
+    NABLA_SIMD Bytes operator^(const Bytes& other) const { return veorq_u32(lanes, other.lanes); }
+    NABLA_SIMD Bytes low_nibbles() const { return *this & Bytes(0x0F0F0F0F); }
+    NABLA_SIMD Bytes high_nibbles() const { return vreinterpretq_u32_u8(vshrq_n_u8(vreinterpretq_u8_u32(lanes), 4)); }
+
+    NABLA_SIMD V to_floats() const { return typename V::Batch(vcvtq_f32_s32(numbers())); }
+    NABLA_SIMD static Bytes rounded(const V& x) { return of(vcvtnq_s32_f32(x.lanes)); }
+    NABLA_SIMD static V load_floats(const BFloat16* from) {
+        const uint16x4_t bits = vld1_u16(reinterpret_cast<const std::uint16_t*>(from));
+        return typename V::Batch(vreinterpretq_f32_u32(vshll_n_u16(bits, 16)));
+    }
+
+    NABLA_SIMD static Bytes dot(const Bytes& sums, const Bytes& a, const Bytes& b) {
+        Bytes result = sums;
+        if constexpr (HasDot) {
+#if defined(__ARM_FEATURE_DOTPROD)
+            result = of(vdotq_s32(result.numbers(), a.bytes(), b.bytes()));
+#elif defined(NABLA_ASKS_CPU)
+            NABLA_SDOT(0x4E809400, result.lanes, a.lanes, b.lanes);
+#endif
+        } else {
+            const int16x8_t low = vmull_s8(vget_low_s8(a.bytes()), vget_low_s8(b.bytes()));
+            result = result + of(vpaddq_s32(vpaddlq_s16(low), vpaddlq_s16(vmull_high_s8(a.bytes(), b.bytes()))));
+        }
+        return result;
+    }
+
+    template <int Bits>
+    NABLA_SIMD static Bytes dot_32(const Bytes& sums, const Bytes* a, const std::int8_t* b) {
+        if constexpr (HasDot) {
+            return dot_16(dot_16(sums, a, load(b)), a + 4, load(b + 16));
+        } else {
+            // So many products fit in 16 bits. Each half of `a` gives two sums for each of two lanes.
+            constexpr int run = Bits == 4 ? 8 : 2;
+            int32x4_t low = vdupq_n_s32(0), high = low;
+            NABLA_UNROLL
+            for (int first = 0; first < 8; first += run) {
+                int16x8_t short_low = vdupq_n_s16(0), short_high = short_low;
+                NABLA_UNROLL
+                for (int i = first; i < first + run; ++i) {
+                    const int8x16_t x = a[i].bytes(), y = broadcast(b + 4 * i).bytes();
+                    short_low = i == first ? vmull_s8(vget_low_s8(x), vget_low_s8(y))
+                                           : vmlal_s8(short_low, vget_low_s8(x), vget_low_s8(y));
+                    short_high = i == first ? vmull_high_s8(x, y) : vmlal_high_s8(short_high, x, y);
+                }
+                low = first == 0 ? vpaddlq_s16(short_low) : vpadalq_s16(low, short_low);
+                high = first == 0 ? vpaddlq_s16(short_high) : vpadalq_s16(high, short_high);
+            }
+            return sums + of(vpaddq_s32(low, high));
+        }
+    }
+
+NABLA_TAG private:
+    NABLA_INLINE static Bytes of(const int32x4_t& numbers) { return vreinterpretq_u32_s32(numbers); }
+    NABLA_INLINE int32x4_t numbers() const { return vreinterpretq_s32_u32(lanes); }
+    NABLA_INLINE int8x16_t bytes() const { return vreinterpretq_s8_u32(lanes); }
+
+    /// Each of four vectors with one lane of b.
+    template <int Which = 0>
+    NABLA_INLINE static Bytes dot_16(Bytes sums, const Bytes* a, const Bytes& b) {
+#if defined(__ARM_FEATURE_DOTPROD)
+        sums = of(vdotq_laneq_s32(sums.numbers(), a[Which].bytes(), b.bytes(), Which));
+#elif defined(NABLA_ASKS_CPU)
+        NABLA_SDOT(0x4F80E000 + (Which % 2 << 21) + (Which / 2 << 11), sums.lanes, a[Which].lanes, b.lanes);
+#endif
+        if constexpr (Which == 3) return sums;
+        else return dot_16<Which + 1>(sums, a, b);
+    }
+};
+
+#undef NABLA_SDOT
+
+#else
+
+template <bool HasDot>
+using Bytes = ByteLane;
+
+#endif
+
+} // namespace nabla::detail::NABLA_ISA::NABLA_TARGET
+
+namespace nabla::detail::NABLA_ISA {
+
+#ifdef NABLA_TARGET_IS_WIDE
+#ifndef NABLA_DECLARATIONS_ONLY
+using WideByteVec = NABLA_TARGET::Bytes<true>;
+#endif
+#elif defined(__AVX512F__) && !defined(__AVX512BW__)
+#ifndef NABLA_DECLARATIONS_ONLY
+template <bool HasDot>
+using ByteVec = std::conditional_t<HasDot, NABLA_TARGET::Bytes<true>, ByteLane>;
+#endif
+#else
+#ifndef NABLA_DECLARATIONS_ONLY
+template <bool HasDot>
+using ByteVec = NABLA_TARGET::Bytes<HasDot>;
+#endif
+#endif
+
+} // namespace nabla::detail::NABLA_ISA
 
 #endif
 
@@ -11955,7 +13139,6 @@ NABLA_TAG NABLA_INLINE auto simd_call(Arguments... arguments) {
     return vector_call<Kernel, T>(arguments...);
 }
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// `simd_call` that also offers AVX-512. That compiles the kernel once more, so it is for those whose speed is set by
 /// arithmetic, and not by memory.
 template <class Kernel, class T, class... Arguments>
@@ -11965,6 +13148,17 @@ NABLA_TAG NABLA_INLINE auto widest_call(Arguments... arguments) {
         if (cpu_vector_bits() == 512) return enter<Kernel, WideVec<T>>(arguments...);
 #endif
     return simd_call<Kernel, T>(arguments...);
+}
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// `widest_call` for a caller that has already asked `uses_vectors`.
+template <class Kernel, class T, class... Arguments>
+NABLA_TAG NABLA_INLINE auto widest_lanes_call(Arguments... arguments) {
+#ifdef NABLA_DISPATCH_WIDE
+    if constexpr (has_simd<T>)
+        if (cpu_vector_bits() == 512) return enter<Kernel, WideVec<T>>(arguments...);
+#endif
+    return vector_call<Kernel, T>(arguments...);
 }
 
 /// The instruction set that `simd_call` uses on this CPU.
@@ -12127,7 +13321,7 @@ private:
         return start;
     }
 
-    NABLA_TAG static Index number_in(std::string_view text) {
+    NABLA_TAG NABLA_COLD static Index number_in(std::string_view text) {
         Index number = 0;
         NABLA_STD::from_chars(text.data(), text.data() + text.size(), number);
         return number;
@@ -12298,19 +13492,26 @@ private:
 #endif
 NABLA_TAG_CONSTRUCTOR(FloatMode) NABLA_TAG_COPIES(FloatMode) NABLA_TAG_DESTRUCTOR(FloatMode) };
 
-/// Where threads wait for a condition on atomic variables. They spin for a moment, and then sleep.
+/// Where threads wait for an atomic variable to change. They spin for a moment, and then sleep.
 class Event {
 public:
-    template <class Condition>
-    NABLA_TAG void wait(Condition condition) {
-        if (spin_until(condition)) return;
+    /// The spinning bridges the gaps between the operations of a step: waking a sleeper takes longer.
+    NABLA_TAG NABLA_NOINLINE void wait_while(const std::atomic<int>& variable, int value) {
+        using Clock = std::chrono::steady_clock;
+        Clock::time_point deadline;
+        for (int turn = 1; variable == value; ++turn) {
+            relax();
+            if (turn == 32) deadline = Clock::now() + std::chrono::microseconds(200);
+            else if (turn % 32 == 0 && Clock::now() > deadline) break;
+        }
+        if (variable != value) return;
         std::unique_lock<std::mutex> guard(sleep_.mutex);
         ++sleepers_;
-        wake_.wait(guard, condition);
+        while (variable == value) wake_.wait(guard);
         --sleepers_;
     }
 
-    /// To be called after the condition has become true.
+    /// To be called after the variable has changed.
     NABLA_TAG void notify() {
         if (sleepers_ > 0) wake_sleepers();
     }
@@ -12319,19 +13520,6 @@ private:
     NABLA_TAG NABLA_COLD void wake_sleepers() {
         const std::lock_guard<std::mutex> guard(sleep_.mutex);
         wake_.notify_all();
-    }
-
-    /// Gives up after a time that bridges the gaps between the operations of a step: waking a sleeper takes longer.
-    template <class Condition>
-    NABLA_TAG static bool spin_until(Condition condition) {
-        using Clock = std::chrono::steady_clock;
-        Clock::time_point deadline;
-        for (int turn = 1; !condition(); ++turn) {
-            relax();
-            if (turn == 32) deadline = Clock::now() + std::chrono::microseconds(200);
-            else if (turn % 32 == 0 && Clock::now() > deadline) return false;
-        }
-        return true;
     }
 
     /// Leaves the core to its other hardware thread for a moment.
@@ -12369,8 +13557,7 @@ public:
         inside_.store(0, std::memory_order_release);
         announce();
         take_tasks(0);
-        inside_ += closed;
-        finished_.wait([this] { return inside_ == closed; });
+        for (int inside = inside_ += closed; inside != closed; inside = inside_) finished_.wait_while(inside_, inside);
     }
 
 private:
@@ -12407,10 +13594,10 @@ private:
         }
     }
 
-    NABLA_TAG void work(int worker) {
-        unsigned seen = 0;
+    NABLA_TAG NABLA_COLD void work(int worker) {
+        int seen = 0;
         while (!stopping_) {
-            news_.wait([&] { return announcements_ != seen || stopping_; });
+            news_.wait_while(announcements_, seen);
             seen = announcements_;
             int inside = inside_;
             while (inside < closed && !inside_.compare_exchange_weak(inside, inside + 1)) {
@@ -12433,7 +13620,7 @@ private:
     // All that a worker needs to start stands together, so that one transfer between caches brings it.
     Job job_{};
     std::atomic<int> inside_{closed};
-    std::atomic<unsigned> announcements_{0};
+    std::atomic<int> announcements_{0}; ///< it may wrap around
     std::atomic<bool> stopping_{false};
     FloatMode float_mode_;
     Event news_;     ///< of a job, or of the end of the pool
@@ -12446,6 +13633,8 @@ NABLA_TAG_CONSTRUCTOR(Pool) };
 inline Pool* pool = nullptr;
 #ifndef NABLA_DECLARATIONS_ONLY
 inline std::atomic<bool> pool_busy{false};
+
+NABLA_TAG NABLA_COLD inline void start_pool() { pool = new (std::nothrow) Pool; }
 
 NABLA_TAG NABLA_COLD inline int default_thread_count() {
     const char* const text = std::getenv("NABLA_NUM_THREADS");
@@ -12497,7 +13686,7 @@ NABLA_TAG_UNLESS_SEPARATE bool run_on_pool(const Job& job)
     });
 #endif
     if (pool_busy.exchange(true)) return false;
-    if (!pool) pool = new (std::nothrow) Pool;
+    if (!pool) start_pool();
     const bool ran = pool != nullptr;
     if (ran) pool->run(job);
     pool_busy = false;
@@ -12572,11 +13761,18 @@ private:
     int size_;
 NABLA_TAG_COPIES(Team) NABLA_TAG_DESTRUCTOR(Team) };
 
+/// What one pass over memory touched last is still in the cache, so a lone thread starts the next pass at that end.
+inline NABLA_THREAD_LOCAL bool last_pass_went_back = false;
+
 /// Cuts 0 to `count` into ranges that are each worth a task, and shares them out.
 NABLA_TAG NABLA_NOINLINE inline void run_ranges(Index count, Index work_of_each, Callback<Index, Index> function) {
     const Index length = divide_up(work_per_task, NABLA_STD::max<Index>(work_of_each, 1));
-    Team(divide_up(count, length), work_per_task).run([&](Index task, int) {
-        function(task * length, NABLA_STD::min(count, (task + 1) * length));
+    const Index tasks = divide_up(count, length);
+    const Team team(tasks, work_per_task);
+    last_pass_went_back = !last_pass_went_back && team.size() == 1;
+    team.run([&, last = last_pass_went_back ? tasks - 1 : 0](Index task, int) {
+        const Index begin = NABLA_STD::abs(last - task) * length;
+        function(begin, NABLA_STD::min(count, begin + length));
     });
 }
 
@@ -12789,107 +13985,135 @@ NABLA_TAG NABLA_INLINE std::ptrdiff_t fill_chunks(T* to, T element, std::ptrdiff
     return done;
 }
 
-/// With `InChunks`, contiguous rows get a vectorized loop as well.
-template <class To, class From, bool InChunks = false>
+/// A tile is small, and 64-bit counters would double the size of these loops on a 32-bit machine.
+using TileIndex = std::ptrdiff_t;
+
+template <class T>
 NABLA_TAG NABLA_NOINLINE void copy_tile(const Tile& to, const Tile& from, Index rows, Index columns) {
-    // A tile is small, and 64-bit counters would double the size of these functions on a 32-bit machine.
-    using Small = std::ptrdiff_t;
-    const auto to_step = static_cast<Small>(to.column_stride), to_row = static_cast<Small>(to.row_stride);
-    const auto from_step = static_cast<Small>(from.column_stride), from_row = static_cast<Small>(from.row_stride);
-    const auto height = static_cast<Small>(rows), width = static_cast<Small>(columns);
-    To* const first_target = to.row<To>(0);
-    const From* const first_source = from.row<From>(0);
-    for (Small row = 0; row < height; ++row) {
-        To* const target = first_target + row * to_row;
-        const From* const source = first_source + row * from_row;
-        Small done = 0;
-        if constexpr (has_vectors && std::is_same_v<To, From>) {
+    const auto to_step = static_cast<TileIndex>(to.column_stride), to_row = static_cast<TileIndex>(to.row_stride);
+    const auto from_step = static_cast<TileIndex>(from.column_stride),
+               from_row = static_cast<TileIndex>(from.row_stride);
+    const auto height = static_cast<TileIndex>(rows), width = static_cast<TileIndex>(columns);
+    T* const first_target = to.row<T>(0);
+    const T* const first_source = from.row<T>(0);
+    for (TileIndex row = 0; row < height; ++row) {
+        T* const target = first_target + row * to_row;
+        const T* const source = first_source + row * from_row;
+        TileIndex done = 0;
+        if constexpr (has_vectors) {
             if (to_step == 1 && from_step == 1 && width >= 16) {
-                std::memcpy(target, source, to_size(width) * sizeof(To));
+                std::memcpy(target, source, to_size(width) * sizeof(T));
                 continue;
             }
             if (to_step == 1 && from_step == 0) done = fill_chunks(target, *source, width);
-        } else if constexpr (has_vectors && InChunks) {
-            if (to_step == 1 && from_step == 1) done = convert_chunks(target, source, width);
         }
-        for (; done < width; ++done) target[done * to_step] = convert<To>(source[done * from_step]);
+        for (; done < width; ++done) target[done * to_step] = source[done * from_step];
     }
+}
+
+/// The loop that copies elements of this many bytes as they are.
+NABLA_LAZY NABLA_TAG TileKernel plain_copy(Index size) {
+    if (size == 4) return copy_tile<RawElement<4>>;
+    if (size == 8) return copy_tile<RawElement<8>>;
+    return size == 2 ? copy_tile<RawElement<2>> : copy_tile<RawElement<1>>;
+}
+
+/// There are many conversions, so each does only one line of a tile, and they share the loop over the lines.
+using LineKernel = void (*)(void* to, TileIndex to_step, const void* from, TileIndex from_step, TileIndex count);
+
+/// With `InChunks`, contiguous lines get a vectorized loop as well.
+template <class To, class From, bool InChunks = false>
+NABLA_TAG NABLA_NOINLINE void convert_line(void* to, TileIndex to_step, const void* from, TileIndex from_step, TileIndex count) {
+    To* const target = static_cast<To*>(to);
+    const From* const source = static_cast<const From*>(from);
+    TileIndex done = 0;
+    if constexpr (has_vectors && InChunks)
+        if (to_step == 1 && from_step == 1) done = convert_chunks(target, source, count);
+    for (; done < count; ++done) target[done * to_step] = convert<To>(source[done * from_step]);
 }
 
 NABLA_TAG constexpr int dtype_pair(DType to, DType from) { return 9 * static_cast<int>(to) + static_cast<int>(from); }
 
 /// The loop for a pair of dtypes, or null if it has none.
-NABLA_LAZY NABLA_TAG NABLA_NOINLINE TileKernel direct_copy(DType to, DType from) {
+NABLA_LAZY NABLA_TAG NABLA_NOINLINE LineKernel direct_conversion(DType to, DType from) {
     using D = DType;
     using std::int32_t, std::int8_t, std::uint8_t;
     switch (dtype_pair(to, from)) {
-    case dtype_pair(D::I8, D::I8):
-    case dtype_pair(D::U8, D::U8): return copy_tile<RawElement<1>, RawElement<1>>;
-    case dtype_pair(D::F16, D::F16):
-    case dtype_pair(D::BF16, D::BF16): return copy_tile<RawElement<2>, RawElement<2>>;
-    case dtype_pair(D::F32, D::F32):
-    case dtype_pair(D::I32, D::I32): return copy_tile<RawElement<4>, RawElement<4>>;
-    case dtype_pair(D::F64, D::F64):
-    case dtype_pair(D::I64, D::I64): return copy_tile<RawElement<8>, RawElement<8>>;
     case dtype_pair(D::U8, D::Bool):
-    case dtype_pair(D::Bool, D::Bool): return copy_tile<uint8_t, BoolByte, true>;
+    case dtype_pair(D::Bool, D::Bool): return convert_line<uint8_t, BoolByte, true>;
 
-    case dtype_pair(D::F32, D::F64): return copy_tile<float, double, true>;
-    case dtype_pair(D::F32, D::F16): return copy_tile<float, Half>;
-    case dtype_pair(D::F32, D::BF16): return copy_tile<float, BFloat16>;
-    case dtype_pair(D::F32, D::I8): return copy_tile<float, int8_t, true>;
-    case dtype_pair(D::F32, D::U8): return copy_tile<float, uint8_t, true>;
-    case dtype_pair(D::F32, D::I32): return copy_tile<float, int32_t, true>;
-    case dtype_pair(D::F32, D::I64): return copy_tile<float, Index>;
-    case dtype_pair(D::F32, D::Bool): return copy_tile<float, BoolByte, true>;
+    case dtype_pair(D::F32, D::F64): return convert_line<float, double, true>;
+    case dtype_pair(D::F32, D::F16): return convert_line<float, Half>;
+    case dtype_pair(D::F32, D::BF16): return convert_line<float, BFloat16>;
+    case dtype_pair(D::F32, D::I8): return convert_line<float, int8_t, true>;
+    case dtype_pair(D::F32, D::U8): return convert_line<float, uint8_t, true>;
+    case dtype_pair(D::F32, D::I32): return convert_line<float, int32_t, true>;
+    case dtype_pair(D::F32, D::I64): return convert_line<float, Index>;
+    case dtype_pair(D::F32, D::Bool): return convert_line<float, BoolByte, true>;
 
-    case dtype_pair(D::F64, D::F32): return copy_tile<double, float, true>;
-    case dtype_pair(D::F16, D::F32): return copy_tile<Half, float>;
-    case dtype_pair(D::BF16, D::F32): return copy_tile<BFloat16, float>;
-    case dtype_pair(D::U8, D::F32): return copy_tile<uint8_t, float, true>;
-    case dtype_pair(D::I32, D::F32): return copy_tile<int32_t, float>;
-    case dtype_pair(D::I64, D::F32): return copy_tile<Index, float>;
-    case dtype_pair(D::Bool, D::F32): return copy_tile<bool, float, true>;
+    case dtype_pair(D::F64, D::F32): return convert_line<double, float, true>;
+    case dtype_pair(D::F16, D::F32): return convert_line<Half, float>;
+    case dtype_pair(D::BF16, D::F32): return convert_line<BFloat16, float>;
+    case dtype_pair(D::U8, D::F32): return convert_line<uint8_t, float, true>;
+    case dtype_pair(D::I32, D::F32): return convert_line<int32_t, float>;
+    case dtype_pair(D::I64, D::F32): return convert_line<Index, float>;
+    case dtype_pair(D::Bool, D::F32): return convert_line<bool, float, true>;
 
-    case dtype_pair(D::F16, D::F64): return copy_tile<Half, double>;
-    case dtype_pair(D::BF16, D::F64): return copy_tile<BFloat16, double>;
-    case dtype_pair(D::I8, D::F64): return copy_tile<int8_t, double>;
-    case dtype_pair(D::U8, D::F64): return copy_tile<uint8_t, double>;
-    case dtype_pair(D::I32, D::F64): return copy_tile<int32_t, double>;
-    case dtype_pair(D::I64, D::F64): return copy_tile<Index, double>;
-    case dtype_pair(D::Bool, D::F64): return copy_tile<bool, double>;
+    case dtype_pair(D::F16, D::F64): return convert_line<Half, double>;
+    case dtype_pair(D::BF16, D::F64): return convert_line<BFloat16, double>;
+    case dtype_pair(D::I8, D::F64): return convert_line<int8_t, double>;
+    case dtype_pair(D::U8, D::F64): return convert_line<uint8_t, double>;
+    case dtype_pair(D::I32, D::F64): return convert_line<int32_t, double>;
+    case dtype_pair(D::I64, D::F64): return convert_line<Index, double>;
+    case dtype_pair(D::Bool, D::F64): return convert_line<bool, double>;
 
-    case dtype_pair(D::I64, D::I8): return copy_tile<Index, int8_t, true>;
-    case dtype_pair(D::I64, D::U8): return copy_tile<Index, uint8_t, true>;
-    case dtype_pair(D::I64, D::I32): return copy_tile<Index, int32_t>;
-    case dtype_pair(D::I64, D::Bool): return copy_tile<Index, BoolByte, true>;
+    case dtype_pair(D::I64, D::I8): return convert_line<Index, int8_t>;
+    case dtype_pair(D::I64, D::U8): return convert_line<Index, uint8_t, true>;
+    case dtype_pair(D::I64, D::I32): return convert_line<Index, int32_t>;
+    case dtype_pair(D::I64, D::Bool): return convert_line<Index, BoolByte, true>;
 
-    case dtype_pair(D::F64, D::I64): return copy_tile<double, Index>;
+    case dtype_pair(D::F64, D::I64): return convert_line<double, Index>;
     case dtype_pair(D::I8, D::I64):
-    case dtype_pair(D::U8, D::I64): return copy_tile<uint8_t, Index>; // both keep the lowest byte
-    case dtype_pair(D::I32, D::I64): return copy_tile<int32_t, Index>;
-    case dtype_pair(D::Bool, D::I64): return copy_tile<bool, Index>;
+    case dtype_pair(D::U8, D::I64): return convert_line<uint8_t, Index>; // both keep the lowest byte
+    case dtype_pair(D::I32, D::I64): return convert_line<int32_t, Index>;
+    case dtype_pair(D::Bool, D::I64): return convert_line<bool, Index>;
     default: return nullptr;
     }
 }
 
 /// Copies tiles of one dtype to tiles of another.
 struct TileCopy {
-    TileKernel kernel; ///< null if the pair has no loop of its own
+    TileKernel kernel; ///< null if the elements must be converted
     DType to_dtype, from_dtype;
 
     NABLA_LAZY NABLA_TAG void operator()(const Tile& to, const Tile& from, Index rows, Index columns) const {
         if (kernel) kernel(to, from, rows, columns);
-        else through_buffer(to, from, rows, columns);
+        else convert_tile(to, from, rows, columns);
     }
 
 private:
+    NABLA_LAZY NABLA_TAG NABLA_NOINLINE void convert_tile(const Tile& to, const Tile& from, Index rows, Index columns) const {
+        const LineKernel conversion = direct_conversion(to_dtype, from_dtype);
+        if (!conversion) return through_buffer(to, from, rows, columns);
+        // A very short row is not worth a call, so then the lines run down the columns.
+        const bool down = !is_compact && columns < 8 && rows > columns;
+        const auto along = [&](const Tile& x) { return static_cast<TileIndex>(down ? x.row_stride : x.column_stride); };
+        const auto across = [&](const Tile& x) {
+            return static_cast<TileIndex>(down ? x.column_stride : x.row_stride);
+        };
+        const auto lines = static_cast<TileIndex>(down ? columns : rows),
+                   count = static_cast<TileIndex>(down ? rows : columns);
+        const TileIndex to_line = across(to) * static_cast<TileIndex>(size_of(to_dtype));
+        const TileIndex from_line = across(from) * static_cast<TileIndex>(size_of(from_dtype));
+        for (TileIndex line = 0; line < lines; ++line)
+            conversion(to.data + line * to_line, along(to), from.data + line * from_line, along(from), count);
+    }
+
     /// The buffer's dtype is one on the way to the target that does not change the result.
-    NABLA_LAZY NABLA_TAG NABLA_NOINLINE void through_buffer(const Tile& to, const Tile& from, Index rows, Index columns) const {
+    NABLA_LAZY NABLA_TAG NABLA_COLD void through_buffer(const Tile& to, const Tile& from, Index rows, Index columns) const {
         const bool fits_f32 = is_float(from_dtype) || (size_of(from_dtype) == 1 && is_float(to_dtype));
         const DType wider = from_dtype == compute_type(from_dtype) ? DType::F64 : fits_f32 ? DType::F32 : DType::I64;
-        const TileKernel widen = direct_copy(wider, from_dtype);
-        const TileCopy finish{direct_copy(to_dtype, wider), to_dtype, wider};
+        const TileCopy widen{nullptr, wider, from_dtype}, finish{nullptr, to_dtype, wider};
         constexpr int capacity = is_compact ? 8 : 256;
         alignas(8) char buffer[8 * capacity];
         const int width = static_cast<int>(NABLA_STD::clamp<Index>(columns, 1, capacity)), height = capacity / width;
@@ -12905,10 +14129,10 @@ private:
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TileCopy) NABLA_TAG_COPIES(TileCopy) NABLA_TAG_DESTRUCTOR(TileCopy)) };
 
 /// The routine that reads elements of dtype `from` as `to`. A number that is no dtype counts as Bool, as elsewhere.
-NABLA_LAZY NABLA_TAG TileCopy tile_reader(DType to, DType from) {
+NABLA_LAZY NABLA_TAG NABLA_NOINLINE TileCopy tile_reader(DType to, DType from) {
     to = NABLA_STD::min(to, DType::Bool);
     from = NABLA_STD::min(from, DType::Bool);
-    return {direct_copy(to, from), to, from};
+    return {to == from && to != DType::Bool ? plain_copy(size_of(to)) : nullptr, to, from};
 }
 #endif
 
@@ -12925,9 +14149,10 @@ struct ShortRowsKernel {
         const Tile to = *target, from = *source;
         if (from.column_stride == 0)
             for (Index row = 0; row < rows; ++row) {
-                const V element = *from.row<T>(row);
-                for_vectors<V>(columns, [&](Index i, auto span)
-                                            NABLA_INLINE_LAMBDA { span.store(to.row<T>(row) + i, element); });
+                const T element = *from.row<T>(row);
+                Index done = 0;
+                for (; done + V::width <= columns; done += V::width) V(element).store(to.row<T>(row) + done);
+                for (; done < columns; ++done) to.row<T>(row)[done] = element;
             }
         else
             for (Index row = 0; row < rows; ++row)
@@ -13009,9 +14234,11 @@ NABLA_LAZY NABLA_TAG void copy_array(const Shape& shape, const View& to, const V
     Index tile_size = work_per_task;
     const bool is_transposed = grid.face_transposed(1);
     if (is_transposed) {
-        // Both arrays pass through the cache in whole lines only if the tiles are small, and if possible square.
-        tile_size = 2048;
-        tile_columns = NABLA_STD::max<Index>(32, tile_size / grid.rows());
+        // Both arrays pass through the cache in whole lines only if the tiles are small. Within that, long rows let the
+        // processor fetch the target ahead.
+        const bool is_wide = has_vectors && grid.rows() >= 16 && grid.columns() >= 64;
+        tile_size = is_wide ? 8192 : 2048;
+        tile_columns = NABLA_STD::max<Index>(is_wide ? 256 : 32, tile_size / grid.rows());
     }
     if constexpr (has_vectors) {
         const bool is_plain = to.dtype == from.dtype && grid.column_stride(0) == 1;
@@ -13432,6 +14659,24 @@ NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE NABLA_NOINLINE void apply(Application& a)
 #endif
 NABLA_COMPILED_ONCE(void apply(Application&));
 
+#ifndef NABLA_DECLARATIONS_ONLY
+/// Whether `apply` would only check these inputs, allocate and compute: they are on the CPU, and no tracer listens.
+NABLA_TAG inline bool is_plain_call(const Tensor& a, const Tensor& b) { return !Tracer::current && common_device(a, b).is_cpu(); }
+
+/// What is left of `apply` in that case, for a primitive P with no attributes and one new output. It saves a third of
+/// the cost of a call, but is compiled again for each P.
+template <class P>
+NABLA_TAG NABLA_INLINE Tensor apply_plainly(const Tensor& a, const Tensor& b) {
+    Call call(P::name);
+    call.check(a);
+    call.check(b);
+    const Spec spec = P::infer({}, a, b);
+    Tensor output = uninitialized(spec.shape, spec.dtype);
+    P::eval({}, a, b, output);
+    return output;
+}
+#endif
+
 } // namespace nabla::detail
 
 // ---- src/tensor/creation.hpp ----
@@ -13451,9 +14696,18 @@ NABLA_TAG const Body& checked_body(const char* name, const X& x) {
     return body(x);
 }
 
+/// A weight that a module has quantized has no value any more, but still a shape.
+template <class X>
+NABLA_TAG const Shape& checked_shape(const char* name, const X& x) {
+    if constexpr (is_var<X>) {
+        if (!x.defined() && Access::node(x) && x.is_leaf()) return Access::node(x)->shape;
+    }
+    return checked_body(name, x).shape;
+}
+
 template <class Self>
 NABLA_TAG Shape Inspection<Self>::shape() const {
-    return checked_body("shape", self()).shape;
+    return checked_shape("shape", self());
 }
 
 template <class Self>
@@ -13463,18 +14717,19 @@ NABLA_TAG Strides Inspection<Self>::strides() const {
 
 template <class Self>
 NABLA_TAG int Inspection<Self>::rank() const {
-    return checked_body("rank", self()).shape.rank();
+    return checked_shape("rank", self()).rank();
 }
 
 template <class Self>
 NABLA_TAG std::int64_t Inspection<Self>::numel() const {
-    return checked_body("numel", self()).shape.numel();
+    return checked_shape("numel", self()).numel();
 }
 
 template <class Self>
 NABLA_TAG std::int64_t Inspection<Self>::size(Axis axis) const {
-    const Call call("size", self());
-    return shape_of(self())[axis];
+    const Shape& extents = checked_shape("size", self());
+    const Call call("size", extents);
+    return extents[axis];
 }
 
 template <class Self>
@@ -13989,6 +15244,278 @@ NABLA_TAG Tensor detail::Inspection<Self>::full_like(Scalar value) const {
 // ---- src/kernels/map/map.hpp ----
 // Elementwise kernels. Each operation brings one loop, over a row of contiguous elements of one type.
 
+// ---- src/kernels/gemm/block.hpp ----
+// What the kernels of a matrix product share: the description of their work, and the tiles of each instruction set.
+
+// ---- src/kernels/gemm/matrix_view.hpp ----
+// A matrix in someone else's memory.
+
+// ---- src/kernels/gemm/untyped.hpp ----
+// Pointers and scratch memory whose element type is known only at run time. Planning, blocking and threading only
+// compute addresses, so with these they are compiled once for F32 and F64. The kernels give them their type back.
+
+namespace nabla::detail {
+
+/// Stands for the element type in `MatrixView<Untyped>` and its like.
+struct Untyped;
+
+/// Arithmetic counts elements, as with a `T*`. It does not remember whether they were const.
+class UntypedPointer {
+public:
+    NABLA_TAG UntypedPointer() = default;
+    NABLA_TAG UntypedPointer(std::nullptr_t) {}
+    NABLA_TAG UntypedPointer(void* address, Index element_size) : address_(address), element_size_(element_size) {}
+
+    template <class T, Require<std::is_floating_point_v<T>> = 0>
+    NABLA_TAG UntypedPointer(const T* pointer) : UntypedPointer(const_cast<T*>(pointer), sizeof(T)) {}
+
+    template <class T>
+    NABLA_TAG T* as() const {
+        return static_cast<T*>(address_);
+    }
+
+    NABLA_TAG Index element_size() const { return element_size_; }
+    NABLA_TAG explicit operator bool() const { return address_ != nullptr; }
+
+    NABLA_TAG UntypedPointer operator+(Index count) const { return {as<char>() + count * element_size_, element_size_}; }
+    NABLA_TAG void operator+=(Index count) { address_ = as<char>() + count * element_size_; }
+
+private:
+    void* address_ = nullptr;
+    Index element_size_ = 0;
+NABLA_TAG_COPIES(UntypedPointer) NABLA_TAG_DESTRUCTOR(UntypedPointer) };
+
+#ifndef NABLA_DECLARATIONS_ONLY
+NABLA_TAG inline void fill_with_zeros(UntypedPointer first, Index count) {
+    if (count > 0) std::memset(first.as<void>(), 0, to_size(count * first.element_size()));
+}
+
+NABLA_TAG inline void copy_element(UntypedPointer from, UntypedPointer to) {
+    if (from.element_size() == sizeof(float)) *to.as<float>() = *from.as<float>();
+    else *to.as<double>() = *from.as<double>();
+}
+#endif
+
+template <class T>
+using PointerTo = std::conditional_t<std::is_same_v<const T, const Untyped>, UntypedPointer, T*>;
+
+#ifndef NABLA_DECLARATIONS_ONLY
+class UntypedWorkspace {
+public:
+    NABLA_TAG NABLA_NOINLINE UntypedWorkspace(Index count, Index element_size)
+        : block_(count, element_size), element_size_(element_size) {}
+
+    NABLA_TAG UntypedPointer data() const { return {block_.data(), element_size_}; }
+
+private:
+    Block block_;
+    Index element_size_;
+NABLA_TAG_COPIES(UntypedWorkspace) NABLA_TAG_DESTRUCTOR(UntypedWorkspace) };
+#endif
+
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+/// Strides count elements, and may be zero or negative.
+template <class T>
+struct MatrixView {
+    PointerTo<T> data;
+    Index rows;
+    Index columns;
+    Index row_stride;
+    Index column_stride;
+
+    NABLA_TAG T& operator()(Index row, Index column) const { return data[row * row_stride + column * column_stride]; }
+
+    NABLA_TAG MatrixView transposed() const { return {data, columns, rows, column_stride, row_stride}; }
+
+    NABLA_TAG MatrixView block(Index row, Index column, Index height, Index width) const {
+        return {data + row * row_stride + column * column_stride, height, width, row_stride, column_stride};
+    }
+
+    NABLA_TAG MatrixView<const T> as_const() const { return {data, rows, columns, row_stride, column_stride}; }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MatrixView) NABLA_TAG_COPIES(MatrixView) NABLA_TAG_DESTRUCTOR(MatrixView)) };
+
+#ifndef NABLA_DECLARATIONS_ONLY
+template <class T>
+NABLA_TAG NABLA_INLINE MatrixView<std::conditional_t<std::is_const_v<T>, const Untyped, Untyped>>
+untyped(const MatrixView<T>& matrix) {
+    return {matrix.data, matrix.rows, matrix.columns, matrix.row_stride, matrix.column_stride};
+}
+
+/// The way back from `untyped`.
+template <class T, class From>
+NABLA_TAG NABLA_INLINE MatrixView<T> typed(const MatrixView<From>& matrix) {
+    return {matrix.data.template as<T>(), matrix.rows, matrix.columns, matrix.row_stride, matrix.column_stride};
+}
+#endif
+
+} // namespace nabla::detail
+
+namespace nabla::detail::NABLA_ISA {
+
+/// The elements in a cache line.
+template <class T>
+inline constexpr Index cache_line = 64 / sizeof(T);
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// A row stride for `columns` elements: an odd number of cache lines, so that rows do not compete for a cache set.
+/// `line` is the elements in a cache line, which are a power of two.
+NABLA_TAG constexpr Index padded_stride(Index columns, Index line) { return ((columns + line - 1) & -line) | line; }
+
+template <class T>
+NABLA_TAG constexpr Index padded_stride(Index columns) {
+    return padded_stride(columns, cache_line<T>);
+}
+#endif
+
+/// Asks the cache for the element `offset` away. That element need not exist, so its address is formed as an integer.
+template <class T>
+NABLA_TAG NABLA_INLINE void prefetch([[maybe_unused]] const T* from, [[maybe_unused]] Index offset = 0) {
+#ifdef __GNUC__
+    __builtin_prefetch(
+        reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(from) + to_size(offset) * sizeof(T)));
+#endif
+}
+
+/// For a vector that is loaded once and used several times. Otherwise GCC loads it again for each use.
+template <class V>
+NABLA_TAG NABLA_INLINE V in_register(const V& value) {
+    if constexpr (V::width > 1) return value.fenced();
+    else return value;
+}
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// The same pointer or integer, but the compiler cannot know that. Otherwise GCC works out every address of an unrolled
+/// loop in advance and keeps them all in memory, which can double the instructions.
+template <class Value>
+NABLA_TAG NABLA_INLINE Value opaque(Value value) {
+#ifdef __GNUC__
+    __asm__("" : "+r"(value));
+#endif
+    return value;
+}
+#endif
+
+/// A tile is the piece of c that a micro-kernel keeps in registers, and a panel the columns of b that it reads.
+struct Tiling {
+    int width;   ///< of a vector
+    int rows;    ///< of a tile
+    int vectors; ///< in each row of a tile
+    int depth;   ///< the most terms that a tile sums before it is stored
+    int panels;  ///< in a packed block of b, which should fill about half of the L2 cache
+
+    NABLA_TAG constexpr Index panel_width() const { return vectors * width; }
+    NABLA_TAG constexpr Index block_width() const { return panels * panel_width(); }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Tiling) NABLA_TAG_COPIES(Tiling) NABLA_TAG_DESTRUCTOR(Tiling)) };
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// A tile needs rows * vectors registers for its sums, `vectors` for a row of b and one for an element of a.
+template <class V>
+NABLA_TAG constexpr Tiling tiling_of() {
+    constexpr auto bytes = V::width * sizeof(typename V::Element);
+    if (V::width == 1) return {V::width, 4, 2, 256, 16};      // no SIMD
+    if (bytes == 64) return {V::width, 6, 4, 512, 4};         // AVX-512
+    if (V::registers == 32) return {V::width, 6, 4, 256, 16}; // NEON
+    if (bytes == 32) return {V::width, 6, 2, 256, 16};        // AVX, AVX2
+    return {V::width, 4, 2, 256, 16};                         // SSE2, which needs a register for each product too
+}
+
+struct GetTiling {
+    template <class V>
+    NABLA_TAG NABLA_INLINE static Tiling run() {
+        return tiling_of<V>();
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(GetTiling) NABLA_TAG_COPIES(GetTiling) NABLA_TAG_DESTRUCTOR(GetTiling)) };
+#endif
+
+/// c = (accumulate ? c : 0) + alpha * a * b + the biases, which are contiguous or null.
+template <class T>
+struct BlockProduct {
+    MatrixView<const T> a, b;
+    MatrixView<T> c;
+    std::conditional_t<std::is_same_v<T, Untyped>, double, T> alpha = 1;
+    bool accumulate = false;
+    PointerTo<const T> column_bias = nullptr;
+    PointerTo<const T> row_bias = nullptr;
+
+    NABLA_TAG Index depth() const { return a.columns; }
+
+    NABLA_TAG NABLA_NOINLINE BlockProduct transposed() const {
+        return {b.transposed(), a.transposed(), c.transposed(), alpha, accumulate, row_bias, column_bias};
+    }
+
+    /// The product for one block of c.
+    NABLA_TAG NABLA_NOINLINE BlockProduct block(Index row, Index column, Index height, Index width) const {
+        return {a.block(row, 0, height, depth()),
+                b.block(0, column, depth(), width),
+                c.block(row, column, height, width),
+                alpha,
+                accumulate,
+                column_bias ? column_bias + column : nullptr,
+                row_bias ? row_bias + row : nullptr};
+    }
+
+    /// Some terms of every sum. Those after the first are added to c.
+    NABLA_TAG NABLA_NOINLINE BlockProduct terms(Index first, Index count) const {
+        return {
+            a.block(0, first, a.rows, count),  b.block(first, 0, count, b.columns), c, alpha, accumulate || first > 0,
+            first > 0 ? nullptr : column_bias, first > 0 ? nullptr : row_bias};
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(BlockProduct) NABLA_TAG_COPIES(BlockProduct) NABLA_TAG_DESTRUCTOR(BlockProduct)) };
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// What the planner works on, and hands to the kernels.
+using UntypedProduct = BlockProduct<Untyped>;
+
+template <class T>
+NABLA_TAG NABLA_INLINE UntypedProduct untyped(const BlockProduct<T>& product) {
+    return {untyped(product.a), untyped(product.b),  untyped(product.c), product.alpha,
+            product.accumulate, product.column_bias, product.row_bias};
+}
+
+/// With AVX-512 a load or store of some lanes costs what one of all lanes does, so edges need no code of their own.
+template <class V>
+inline constexpr bool has_cheap_masks = sizeof(V) == 64;
+
+/// An address on AArch64 has no room for both an index and an offset. GCC's choice of counters then costs an addition
+/// or two for each load, unless the pointer that the loads share, and their indices, are `opaque`.
+template <class V>
+inline constexpr bool has_simple_addresses = sizeof(V) == 16 && V::registers == 32;
+
+/// Stores the first `count` lanes of each value at `place(i)`. A masked store takes a dozen cycles on AMD's AVX2 cores,
+/// and NEON has none, so there the lanes go in pieces, one for each bit of the count.
+template <int Values, class V, class Place>
+NABLA_TAG NABLA_INLINE void store_lanes(const V* values, Index count, const Place& place) {
+    using T = typename V::Element;
+    if constexpr (has_cheap_masks<V>) {
+        NABLA_UNROLL
+        for (int i = 0; i < Values; ++i) values[i].store(place(i), count);
+        return;
+    }
+    if (V::width == 1 || count == V::width) {
+        NABLA_UNROLL
+        for (int i = 0; i < Values; ++i) values[i].store(place(i));
+        return;
+    }
+    T lanes[to_size(Values * V::width)];
+    NABLA_UNROLL
+    for (int i = 0; i < Values; ++i) values[i].store(lanes + i * V::width);
+    NABLA_UNROLL
+    for (int bit = 0; bit < 4; ++bit) {
+        const int piece = 1 << bit;
+        if (piece >= V::width || (count & piece) == 0) continue;
+        const Index first = count & (V::width - 2 * piece);
+        NABLA_UNROLL
+        for (int i = 0; i < Values; ++i)
+            std::memcpy(place(i) + first, lanes + i * V::width + first, to_size(piece) * sizeof(T));
+    }
+}
+#endif
+
+} // namespace nabla::detail::NABLA_ISA
+
 namespace nabla::detail {
 
 inline constexpr int max_arity = 3;
@@ -14021,6 +15548,9 @@ struct OftenBroadcast {};
 /// A base of the costly operations in which few programs spend their time. They get no copy for AVX-512.
 struct SeldomHot {};
 
+/// A base of those in which many do. They get one in F64 too.
+struct OftenHot {};
+
 /// Computes either the first row or all of them, and returns whether it did all.
 using MapKernel = bool (*)(const MapRun&);
 
@@ -14032,6 +15562,7 @@ struct MapTask {
     Typing typing;
     int arity;
     int cost;
+    bool is_often_broadcast;
 
     /// What the kernel wants of the output (0) and of the inputs (1 and up).
     NABLA_TAG DType dtype_of(int array) const {
@@ -14083,7 +15614,8 @@ struct MapLoop {
             const MapRun all = *work;
             auto* output = static_cast<float*>(all.output);
             const auto *x = static_cast<const float*>(all.inputs[0]), *y = static_cast<const float*>(all.inputs[1]);
-            if (all.rows > 1 && all.masks[0] != 0 && all.masks[1] == 0 && all.count <= 16 * V::width)
+            if (all.rows > 1 && all.masks[0] != 0 && all.masks[1] == 0 && all.count >= V::width &&
+                all.count <= 16 * V::width)
                 return with_column<V>(all, output, x, y);
             for (Index rows_left = all.rows;; output += all.row_strides[0]) {
                 one_row<V>(all, output, x, y, nullptr);
@@ -14131,7 +15663,13 @@ private:
             const Index rest = count & (V::width - 1);
             alignas(V) Output last[to_size(V::width)];
             for (Index end = count - rest;; end = V::width, output = last) {
-                for (Index i = 0; i < end; i += V::width) body(i, WholeSpan<V>{});
+                for (Index i = 0; i < end; i += V::width) {
+                    if constexpr (sizeof(V) == 64) { // so much arithmetic keeps the processor from looking far ahead
+                        prefetch(x.at(i), 16 * V::width);
+                        prefetch(output + i, 16 * V::width);
+                    }
+                    body(i, WholeSpan<V>{});
+                }
                 if (rest == 0) return;
                 if (output == last) break;
                 x.move_to_tail(end, rest, first_spare);
@@ -14146,11 +15684,13 @@ private:
     template <class V>
     NABLA_TAG NABLA_INLINE static bool with_column(const MapRun& run, float* output, const float* x, const float* y) {
         const Index output_stride = run.row_strides[0], x_stride = run.row_strides[1], y_stride = run.row_strides[2];
+        const Index last_start = run.count - V::width;
         for (Index row = 0; row < run.rows; ++row, output += output_stride, x += x_stride, y += y_stride) {
             const V number = *y;
-            for_vectors<V>(run.count, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
-                span.store(output + i, Op::forward(span.load(x + i), number));
-            });
+            // The last vector overlaps the one before. It is computed first, since the output may be an input.
+            const V last = Op::forward(V::load(x + last_start), number);
+            for (Index i = 0; i < last_start; i += V::width) Op::forward(V::load(x + i), number).store(output + i);
+            last.store(output + last_start);
         }
         return true;
     }
@@ -14192,8 +15732,9 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MapLoop) NABLA_TAG_COPIES(MapLoop) NAB
 
 template <class Op, int Arity, class T>
 NABLA_TAG bool map_kernel(const MapRun& work) {
-    // AVX-512 speeds up arithmetic and not memory, so it is worth another copy only of the costly F32 loops.
-    if constexpr (std::is_same_v<T, float> && Op::cost >= 4 && !std::is_base_of_v<SeldomHot, Op>)
+    // AVX-512 speeds up arithmetic and not memory, so it is worth another copy only of the costly loops.
+    if constexpr (std::is_base_of_v<OftenHot, Op> ||
+                  (std::is_same_v<T, float> && Op::cost >= 4 && !std::is_base_of_v<SeldomHot, Op>))
         return widest_call<MapLoop<Op, Arity>, T>(&work);
     else return simd_call<MapLoop<Op, Arity>, T>(&work);
 }
@@ -14253,6 +15794,14 @@ struct MapRoute {
     bool overruns = false;    ///< its rows are copied up to the end of a vector, and the next overwrites the excess
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MapRoute) NABLA_TAG_COPIES(MapRoute) NABLA_TAG_DESTRUCTOR(MapRoute)) };
 
+/// From this many columns on, it does not pay to write out a second operand that has one number for each row.
+NABLA_TAG NABLA_INLINE Index narrowest_with_column([[maybe_unused]] const MapTask& task) {
+#ifdef NABLA_VECTORS
+    if (task.is_often_broadcast && task.dtype == DType::F32) return Vec<float>::width; // see MapLoop::with_column
+#endif
+    return 16;
+}
+
 /// Starting a short row costs more than the row, so short rows are joined into one. An input that repeats a row or a
 /// column is then written out, which for a row pays only if the same buffer serves many tiles.
 NABLA_TAG inline bool joins_rows(const Grid& grid, const View* views, const MapTask& task, Index capacity) {
@@ -14261,7 +15810,8 @@ NABLA_TAG inline bool joins_rows(const Grid& grid, const View* views, const MapT
         if (grid.row_stride(i) == 0)
             joins &= grid.column_stride(i) == 0 || grid.rows() * grid.columns() >= 8 * capacity;
         else if (grid.column_stride(i) == 0)
-            joins &= grid.columns() < 16 && views[i].dtype == task.dtype_of(i) && is_float(views[i].dtype);
+            joins &= grid.columns() < (i == 2 ? narrowest_with_column(task) : 16) &&
+                     views[i].dtype == task.dtype_of(i) && is_float(views[i].dtype);
         else joins &= grid.column_stride(i) == 1 && grid.row_stride(i) == grid.columns();
     }
     return joins;
@@ -14338,6 +15888,7 @@ struct MapOp : Primitive {
     int arity;
     int cost;
     Typing typing;
+    bool is_often_broadcast;
     MapKernel f32;
     MapKernel f64;
     MapKernel i64;
@@ -14481,7 +16032,7 @@ NABLA_LAZY NABLA_TAG NABLA_NOINLINE void eval_any_map(const Application& a, cons
     if (op.check) op.check(a.inputs.operands, types.result);
     const DType dtype = types.compute;
     const MapKernel kernel = dtype == DType::F32 ? op.f32 : dtype == DType::F64 ? op.f64 : op.i64;
-    const MapTask task{kernel, dtype, op.typing, op.arity, op.cost};
+    const MapTask task{kernel, dtype, op.typing, op.arity, op.cost, op.is_often_broadcast};
 
     const Body& output = body(a.outputs[0]);
     StoredNumber numbers[max_arity];
@@ -15729,13 +17280,6 @@ struct Preview {
     State state = State::Empty;
 NABLA_TAG_COPIES(Preview) NABLA_TAG_DESTRUCTOR(Preview) };
 
-struct Annotations {
-    const char* name = "leaf"; ///< of the operation
-    Tensor label;              ///< the text that `Var::named` set
-    Preview value_preview;
-    Preview gradient_preview; ///< the sum of all gradients that reached the node and are not in its `grad`
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Annotations) NABLA_TAG_COPIES(Annotations) NABLA_TAG_DESTRUCTOR(Annotations)) };
-
 /// A copy of a user's text, with a terminating zero.
 NABLA_LAZY NABLA_TAG Tensor copy_text(std::string_view text) {
     Tensor copy = uninitialized(text.size() + 1, DType::U8);
@@ -15856,24 +17400,24 @@ struct Ownership {
     NABLA_TAG Ownership() = default;
 
     Block block;
-    Arena* home = nullptr;     ///< where the gradient and a leaf's later values are allocated; null for the heap
-    Atomic<int> handles{1};    ///< the Vars that point to the node
-    Atomic<int> references{1}; ///< the edges and GradFns that do, and one more for all the Vars together
     void (*release_handle)(Node*) = nullptr; ///< a pointer, for the reason in core/flags.hpp
-
     Recording* recording = nullptr;
     Node* next = nullptr;  ///< in the recording; after death, in the queue of `release`
     Node** link = nullptr; ///< what points to this node in the recording
 
+    Arena* home = nullptr;     ///< where the gradient and a leaf's later values are allocated; null for the heap
+    Atomic<int> handles{1};    ///< the Vars that point to the node
+    Atomic<int> references{1}; ///< the edges and GradFns that do, and one more for all the Vars together
+
     SpinLock lock;                   ///< guards `grad`, `running_rules`, and dropping values and edges
     bool is_freed = false;           ///< its AutoDiff scope has ended, and taken its edges away
-    Atomic<bool> is_spent{false};    ///< `backward` has freed the values that its rule needs; the edges stay
     std::uint16_t running_rules = 0; ///< how many passes, on any thread, are running its rule just now
+    Gauge<bool> is_spent{false};     ///< `backward` has freed the values that its rule needs; the edges stay
 
     // What modules note about their leaves.
     Atomic<bool> is_member{false}; ///< a module has named it as a parameter or buffer
-    bool may_borrow = false;       ///< it was made under NoInit, so `load_state_dict` may leave it in the user's memory
     std::uint16_t clones = 0;      ///< of a dropout's random stream since its last draw, so that each gets another seed
+    bool may_borrow = false;       ///< it was made under NoInit, so `load_state_dict` may leave it in the user's memory
 NABLA_TAG_COPIES(Ownership) NABLA_TAG_DESTRUCTOR(Ownership) };
 
 } // namespace nabla::detail
@@ -15901,23 +17445,30 @@ struct Edge {
     NABLA_TAG Node* target() const { return was_frozen ? nullptr : node; }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Edge) NABLA_TAG_COPIES(Edge) NABLA_TAG_DESTRUCTOR(Edge)) };
 
-struct Node : Ownership, Annotations {
+/// What every walk reads stands in one cache line, from `Ownership::home` to `depth`.
+struct Node : Ownership {
     NABLA_TAG Node() = default;
 
-    const Primitive* primitive = nullptr; ///< null for a leaf
-    Tensor closure;                       ///< a rule that the user wrote (custom.hpp)
-
-    Tensor value; ///< a leaf's current value, or an operation's output if its rule reads that
-    Tensor grad;  ///< the sum of what `backward` has left here
-    Shape shape;  ///< these three describe the value and the gradient, even where neither is kept
-    DType dtype = DType::F32;
+    DType dtype = DType::F32; ///< with `device` and `shape`, it describes the value and the gradient, kept or not
     Device device;
     bool requires_grad = true;
     int edge_count = 0;
-    Index depth = 0; ///< the length of the longest path to a leaf
+    const Primitive* primitive = nullptr; ///< null for a leaf
+    Tensor value;                         ///< a leaf's current value, or an operation's output if its rule reads that
+    Tensor grad;                          ///< the sum of what `backward` has left here
+    Index depth = 0;                      ///< the length of the longest path to a leaf
+
+    Shape shape;
+    Tensor closure; ///< a rule that the user wrote (custom.hpp), or what a leaf was quantized to (nn/quantization.hpp)
 #ifndef NABLA_NO_HEAP
     const Node* earlier = nullptr; ///< only for prefetch.hpp, since it may be gone
 #endif
+
+    // These are only for errors and for `to_dot`.
+    const char* name = "leaf"; ///< of the operation
+    Tensor label;              ///< the text that `Var::named` set
+    Preview value_preview;
+    Preview gradient_preview; ///< the sum of all gradients that reached the node and are not in its `grad`
 
     NABLA_TAG bool is_leaf() const { return !primitive; }
 
@@ -15969,7 +17520,13 @@ public:
     NABLA_TAG void keep_shapes_of_constants() {
         bool has_constant = false;
         for (const Edge& edge : node_) has_constant |= is_constant(edge);
-        if (!frees_ || !has_constant) return;
+        if (frees_ && has_constant) replace_constants();
+    }
+
+private:
+    NABLA_TAG static bool is_constant(const Edge& edge) { return !edge.node && edge.kind == Edge::Kind::Input; }
+
+    NABLA_TAG NABLA_COLD void replace_constants() {
         const AllocateFrom allocator(node_.block.arena());
         const Locked locked(node_.lock);
         if (node_.running_rules > 1) return;
@@ -15981,9 +17538,6 @@ public:
         }
         keeps_shapes_ = true;
     }
-
-private:
-    NABLA_TAG static bool is_constant(const Edge& edge) { return !edge.node && edge.kind == Edge::Kind::Input; }
 
     Node& node_;
     bool frees_;
@@ -16008,6 +17562,16 @@ private:
 // of Luk and Mowry, "Compiler-based prefetching for recursive data structures", 1996).
 
 namespace nabla::detail {
+
+/// The cache line at this address, which need not exist.
+NABLA_TAG NABLA_INLINE void prefetch_line([[maybe_unused]] const void* address) {
+#if defined(__GNUC__) && !defined(NABLA_NO_HEAP)
+    __builtin_prefetch(address);
+#endif
+}
+
+/// What a walk reads of a node that it only passes, such as a leaf: all from `home` to the end of the shape.
+NABLA_TAG NABLA_INLINE void prefetch_outline(const Node& node) { prefetch_block(&node.home, 3 * alignment); }
 
 NABLA_TAG inline void prefetch_node(const Node* node) { prefetch_block(node, sizeof(Node) + 2 * sizeof(Edge)); }
 
@@ -16086,7 +17650,7 @@ NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE NABLA_NOINLINE void release(Node* node)
 {
     static NABLA_THREAD_LOCAL Node* dying = nullptr;
     static NABLA_THREAD_LOCAL bool is_emptying = false;
-    if ((node->references -= 1) > 0) return;
+    if (add_to_count(node->references, -1) > 0) return;
     if (node->recording) {
         {
             const Locked locked(node->recording->lock);
@@ -16118,8 +17682,8 @@ NABLA_TAG void release_edges(Node* node, int count) {
     node->closure.close();
 }
 
-NABLA_TAG inline void add_handle(Node* node) {
-    if ((node->handles += 1) == 1) node->references += 1;
+NABLA_TAG NABLA_NOINLINE inline void add_handle(Node* node) {
+    if (add_to_count(node->handles, 1) == 1) add_to_count(node->references, 1);
 }
 
 /// Once no Var points to a node, nobody can ask for its gradient or replace its rule, so only what the rule reads
@@ -16129,7 +17693,7 @@ NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE NABLA_NOINLINE void release_handle(Node* no
 ;
 #else
 {
-    if ((node->handles -= 1) > 0) return;
+    if (add_to_count(node->handles, -1) > 0) return;
     {
         const Locked locked(node->lock);
         if (node->grad.defined()) node->gradient_preview.add(node->grad);
@@ -16261,7 +17825,7 @@ public:
     }
     NABLA_TAG Var(Var&& other) noexcept : value_(std::move(other.value_)), node_(NABLA_STD::exchange(other.node_, nullptr)) {}
     NABLA_TAG Var& operator=(const Var& other) & { return *this = Var(other); } // NOLINT(*-assign*)
-    NABLA_TAG Var& operator=(Var&& other) & noexcept {
+    NABLA_TAG NABLA_NOINLINE Var& operator=(Var&& other) & noexcept {
         Var previous(std::move(other));
         NABLA_STD::swap(value_, previous.value_);
         NABLA_STD::swap(node_, previous.node_);
@@ -16447,7 +18011,7 @@ public:
         const bool is_long = ends_long_tape(*root);
         const auto enter = [&](Node* node) {
             if (!requires_grad(node) || !nodes.add(node)) return;
-            if (is_long) prefetch(earlier_node(*node));
+            if (is_long) prefetch_node(earlier_node(*node));
             stack.push_back(visits.size());
             visits.push_back({gradients.size()});
             for (int i = node->is_leaf() ? 1 : node->primitive->differentiable_outputs; i > 0; --i)
@@ -16470,7 +18034,7 @@ public:
             for (int i = 0; i < visit.next_edge; ++i) visit.leads_to_target |= wants(node.begin()[i].target());
             if (visit.leads_to_target && node.is_spent.load()) refuse_second_pass(node); // before more is freed
             if (goes_on && !node.is_leaf()) order.push_back(number);
-            if (is_long) prefetch(coming(stack, 8));
+            if (is_long && !node.is_leaf()) prefetch_nodes(stack);
             stack.pop_back();
         }
     }
@@ -16489,25 +18053,36 @@ public:
     /// Fetches what the next rules will read. It takes three stages, since each tells where the next one is: the node,
     /// the headers of its values, and their elements.
     NABLA_TAG NABLA_COLD void prefetch_for_rules() const {
-        prefetch(coming(order, 8));
+        prefetch_nodes(order);
         for (std::size_t distance = 2; distance <= 4; distance += 2) {
             Node* const node = coming(order, distance);
             if (!node || !node->lock.try_lock()) return; // another thread may be freeing the values
             const bool has_headers = distance == 2;
             prefetch_value(node->value, has_headers);
-            for (const Edge& edge : *node) {
-                prefetch_value(edge.value, has_headers);
-                if (!has_headers) prefetch(edge.node);
-            }
+            for (const Edge& edge : *node) prefetch_value(edge.value, has_headers);
             node->lock.unlock();
         }
     }
 
+    /// Fetches what `deposit` will read of a node a little after this one.
+    NABLA_TAG void prefetch_for_deposit(std::size_t number) {
+        number += 8;
+        if (number >= nodes.size() || !visits.begin()[number].is_target) return;
+        prefetch_outline(*nodes[number]);
+        prefetch_value(Access::own_value(*gradients_of(number)), false);
+    }
+
 private:
-    /// A node, and the entry that holds its number.
-    NABLA_TAG NABLA_NOINLINE void prefetch(const Node* node) const {
-        prefetch_node(node);
-        prefetch_block(nodes.first_slot(node), 1);
+    /// A node near the end of a list; and of a nearer one, the inputs and the entries that hold their numbers.
+    NABLA_TAG NABLA_COLD void prefetch_nodes(const List<std::size_t>& numbers) const {
+        prefetch_node(coming(numbers, 8));
+        Node* const node = coming(numbers, 4);
+        if (!node) return;
+        for (const Edge& edge : *node) {
+            if (!edge.node) continue;
+            prefetch_outline(*edge.node);
+            prefetch_line(nodes.first_slot(edge.node));
+        }
     }
 
     /// The node that stands so far from the end of a list, if any.
@@ -16544,6 +18119,7 @@ NABLA_LAZY NABLA_TAG void deposit(Schedule& pass) {
     for (std::size_t number = 0; number < pass.nodes.size(); ++number) {
         Tensor* const gradient = gradient_for(number);
         if (!gradient) continue;
+        if (ends_long_tape(*pass.nodes[0])) pass.prefetch_for_deposit(number);
         Node& node = *pass.nodes[number];
         *gradient = storable_in(*gradient, node);
         const Locked locked(node.lock);
@@ -16552,12 +18128,15 @@ NABLA_LAZY NABLA_TAG void deposit(Schedule& pass) {
     for (std::size_t number = 0; number < pass.nodes.size(); ++number) {
         Node& node = *pass.nodes[number];
         Tensor* const gradient = gradient_for(number);
-        if (!gradient && pass.visits.begin()[number].preview.state == Preview::State::Empty) continue;
+        const Preview& preview = pass.visits.begin()[number].preview; // only a node that is no target has one
+        if (!gradient && preview.state == Preview::State::Empty) continue;
         const Locked locked(node.lock);
-        node.gradient_preview.add(pass.visits.begin()[number].preview);
-        if (!gradient) continue;
-        const AllocateFrom allocator(node.home);
+        if (!gradient) {
+            node.gradient_preview.add(preview);
+            continue;
+        }
         if (node.grad.defined()) {
+            const AllocateFrom allocator(node.home);
             prepare_to_add(*gradient, node); // in case another thread came in between
             map_into<op::Add>(*gradient, *gradient, node.grad);
         }
@@ -16613,7 +18192,7 @@ NABLA_LAZY NABLA_TAG void add_edge(Node& node, const Operand& input, bool is_rea
     ++node.edge_count;
     if (input.tensor) edge.value = *input.tensor;
     if (input.node) {
-        input.node->references += 1;
+        add_to_count(input.node->references, 1);
         edge.was_frozen = !input.node->requires_grad;
         node.depth = NABLA_STD::max(node.depth, input.node->depth + 1);
     } else if (!input.tensor) {
@@ -16646,8 +18225,8 @@ NABLA_LAZY NABLA_TAG NABLA_NOINLINE Node* add_node(const Application& a) {
     const auto is_omitted = [](const Operand& x) { return x.tensor && !x.node && !x.tensor->defined(); };
     while (is_omitted(a.inputs.operands[shown - 1])) --shown;
     for (int i = 0; i < shown; ++i) add_edge(node, a.inputs.operands[i], rule_reads(a, i));
-    for (int i = shown; i < a.inputs.count; ++i) add_hidden_edge(node, a.inputs[i]);
-    for (int i = 1; i < primitive.outputs; ++i) add_hidden_edge(node, a.outputs[i]);
+    for (int i = shown; i < edges; ++i)
+        add_hidden_edge(node, i < a.inputs.count ? a.inputs[i] : a.outputs[i - a.inputs.count + 1]);
     if (a.attributes.size > 0) std::memcpy(node.attributes(), a.attributes.data, a.attributes.size);
 
     if (primitive.keep == Keep::Output || primitive.keep == Keep::Both) node.value = output;
@@ -16696,7 +18275,7 @@ NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE NABLA_NOINLINE Var sum_to(const Var& gradie
     const Shape padded = shape.padded(wide.rank());
     Axes repeated;
     for (int axis = 0; axis < wide.rank(); ++axis)
-        if (padded[axis] != wide[axis]) repeated.push_back(axis);
+        if (padded.begin()[axis] != wide.begin()[axis]) repeated.push_back(axis);
     Var total = repeated.rank() == 0 ? gradient : gradient.sum(repeated, shape.rank() == wide.rank());
     return shape_of(total) == shape ? std::move(total) : total.reshape(shape);
 }
@@ -16733,6 +18312,17 @@ public:
     }
     NABLA_LAZY NABLA_TAG NABLA_NOINLINE Var output() const {
         return handle_to(node.value, graph == Graph::Extend && node.value.defined() ? &node : nullptr);
+    }
+
+    /// `input`, for a rule that will not ask for it again. If the tape is about to free the value, it lets go now, so
+    /// that a gradient can take over the memory.
+    NABLA_LAZY NABLA_TAG NABLA_NOINLINE Var take_input(int i) {
+        Var result = input(i);
+        const Locked locked(node.lock);
+        const bool is_last_use = graph == Graph::Free && node.running_rules == 1;
+        // A constant must still tell `to_dot` its shape, and a shader may not write where it reads.
+        if (is_last_use && edge(i).node && node.device.is_cpu()) node.begin()[i].value.close();
+        return result;
     }
 
     /// One of the primitive's constant inputs, or of its further outputs. They are always kept.
@@ -17992,6 +19582,15 @@ NABLA_TAG NABLA_INLINE V quiet_nan() {
     return detail::quiet_nan<typename V::Element>();
 }
 
+/// Tells the compiler that a case is rare, so that it keeps the constants of the usual one in registers.
+NABLA_TAG NABLA_INLINE bool rarely(bool condition) {
+#ifdef __GNUC__
+    return __builtin_expect(static_cast<long>(condition), 0) != 0;
+#else
+    return condition;
+#endif
+}
+
 /// The greater; NaN if either is.
 template <class V>
 NABLA_TAG NABLA_INLINE V maximum(const V& a, const V& b) {
@@ -18121,7 +19720,7 @@ struct Logarithm {
     NABLA_TAG NABLA_INLINE explicit Logarithm(const V& x) {
         V significand = x.significand();
         n = x.exponent();
-        if (V::any(!(x >= Limits<V>::min() && x <= Limits<V>::max()))) {
+        if (rarely(V::any(!(x >= Limits<V>::min() && x <= Limits<V>::max())))) {
             const auto is_subnormal = x < Limits<V>::min();
             const V normal = V::select(is_subnormal, x * 0x1p54, x);
             significand = normal.significand();
@@ -18173,12 +19772,12 @@ NABLA_TAG NABLA_INLINE V log1p(const V& x) {
     }
 }
 
-/// tanh(2a) from tanh(a) / 2. The curve is flat where it reaches 1, so a rough argument gives a smooth result, which
-/// never passes 1.
+/// tanh(2a), where 2 tanh(a) = p / q. The curve is flat where it reaches 1, so a rough argument gives a smooth result.
+/// The divisor is p^2 / 4 + q^2, written so that it is never less than the dividend: the result never passes 1.
 template <class V>
-NABLA_TAG NABLA_INLINE V tanh_doubled(const V& half) {
-    const V kept = half.fenced();
-    return kept / V::fma(kept, kept, 0.25).fenced();
+NABLA_TAG NABLA_INLINE V tanh_doubled(const V& p, const V& q) {
+    const V product = (p * q).fenced(), gap = V::fma(p.abs(), -0.5, q).fenced();
+    return product / V::fma(gap, gap, product.abs()).fenced();
 }
 
 template <class V>
@@ -18187,8 +19786,8 @@ NABLA_TAG NABLA_INLINE V tanh(const V& x) {
         return NABLA_STD::tanh(x.value);
     } else if constexpr (is_single<V>) {
         const V a = x.at_least_number(-9.5).at_most_number(9.5), z = a * a;
-        return tanh_doubled(a * polynomial(z, 1, 0.029748748, 0.00011370689) /
-                            polynomial(z, 4, 0.45232818, 0.0048156697, 4.869505e-06));
+        return tanh_doubled(V::fma(a * z, polynomial(z, 0.029748748, 0.00011370689), a),
+                            polynomial(z, 1, 0.113082045, 0.00120391742, 1.21737625e-06));
     } else {
         // By the addition theorem, from the tanh of a small remainder and tanh(n ln(2) / 2) = (2^n - 1) / (2^n + 1).
         const V a = x.at_least_number(-20).at_most_number(20);
@@ -18226,7 +19825,7 @@ NABLA_TAG NABLA_INLINE V alternate_terms([[maybe_unused]] const V& z) {
     else return V::fma(alternate_terms<First + 2, Last>(z), z, coefficient);
 }
 
-/// x = quarters * pi/2 + r, with the sine and the cosine of r by their Taylor series.
+/// x = quarters * pi/2 + r, with the sine and the cosine of r.
 template <class V>
 struct ReducedAngle {
     Nearest<V> quarters;
@@ -18236,18 +19835,31 @@ struct ReducedAngle {
     NABLA_TAG NABLA_INLINE explicit ReducedAngle(const V& x) : quarters(x, 0.6366197723675814) {
         const V n = quarters.value();
         V r;
-        if constexpr (is_single<V>) r = reduced(x, n, 0x1.92p0, 0x1.fb4p-12, 0x1.444p-24, 0x1.68cp-39, 0x1.1a6264p-54);
-        else r = reduced(x, n, 0x1.921fb544p0, 0x1.0b4611a6p-34, 0x1.3198a2ep-69, 0x1.b839a252049c1p-104);
-        const V z = -r * r;
-        sine = V::fma(alternate_terms < 3, is_single<V> ? 9 : 17 > (z), z * r, r);
-        cosine = alternate_terms < 0, is_single<V> ? 10 : 16 > (z);
+        if constexpr (!is_single<V>)
+            r = reduced(x, n, 0x1.921fb544p0, 0x1.0b4611a6p-34, 0x1.3198a2ep-69, 0x1.b839a252049c1p-104);
+        else if constexpr (V::has_fma) // whose products are exact with pieces of any length
+            r = reduced(x, n, 0x1.921fb4p0, 0x1.4442dp-24, 0x1.84698ap-48);
+        else r = reduced(x, n, 0x1.92p0, 0x1.fb4p-12, 0x1.444p-24, 0x1.68cp-39, 0x1.1a6264p-54);
+        const V z = r * r;
+        V higher_terms;
+        if constexpr (is_single<V>) {
+            higher_terms = polynomial(z, -0.16666654, 0.008332151, -0.00019513929);
+            cosine = polynomial(z, 1, -0.5, 0.041666646, -0.0013887302, 2.443162e-05);
+        } else {
+            higher_terms = -alternate_terms<3, 17>(-z);
+            cosine = alternate_terms<0, 16>(-z);
+        }
+        sine = V::fma(V::fma(z, higher_terms, 0).fenced(), r, r); // adding 0 lets the sine of -0 keep its sign
     }
 
     /// Where the quarters have more bits than the pieces allow, a scalar function takes over.
     template <class Function>
     NABLA_TAG NABLA_INLINE static V unless_too_large(const V& x, const V& result, const Function& by_library) {
-        const auto too_large = x.abs() > (is_single<V> ? 12000 : 1000000);
-        return V::any(too_large) ? V::select(too_large, each_lane(x, x, by_library), result) : result;
+        using T = typename V::Element;
+        constexpr T limit = is_single<V> ? 12000 : 1000000;
+        if (!rarely(V::any(x.abs() > limit))) return result;
+        return each_lane(x, result,
+                         [&](T angle, T value) { return NABLA_STD::abs(angle) > limit ? by_library(angle, angle) : value; });
     }
 NABLA_TAG_COPIES(ReducedAngle) NABLA_TAG_DESTRUCTOR(ReducedAngle) };
 
@@ -18262,9 +19874,8 @@ NABLA_TAG NABLA_INLINE V shifted_sin(const V& x) {
         const ReducedAngle<V> angle(x);
         // It is in the lowest two bits, once the 1 has filled up the bias.
         const V quadrant = angle.quarters.biased + (1 + Quarters);
-        V result =
+        const V result =
             V::select(V(1).negated_by_bit(quadrant, 0) < 0, angle.cosine, angle.sine).negated_by_bit(quadrant, 1);
-        if constexpr (Quarters == 0) result = V::select(x == 0, x, result); // keeps the sign of -0
         return ReducedAngle<V>::unless_too_large(x, result, by_library);
     }
 }
@@ -18289,8 +19900,8 @@ NABLA_TAG NABLA_INLINE V erf(const V& x) {
     } else if constexpr (is_single<V>) {
         // tanh(atanh(erf(x)) / 2) is close to a ratio of short polynomials.
         const V a = x.at_least_number(-4.1).at_most_number(4.1), z = a * a;
-        return tanh_doubled(a * polynomial(z, 1.1283792, 0.32019642, 0.034170792, 0.0028426162) /
-                            polynomial(z, 4, 1.1951667, 0.20172761, 0.02665794, 0.00044594583));
+        return tanh_doubled(V::fma(a * z, polynomial(z, 0.2837667, 0.030283075, 0.002519203), a),
+                            polynomial(z, 0.8862269, 0.2647972, 0.044694107, 0.0059062457, 9.8802295e-05));
     } else {
         // From 0.65 to 6, where erf reaches 1, erfc(a) e^(a^2) is a polynomial in (a - 3) / (a + 3): mpmath's
         // chebyfit, within 4e-17.
@@ -18575,8 +20186,9 @@ NABLA_TAG NABLA_INLINE Several<X, Count> results_here(const Primitive& primitive
         Application a{primitive, attributes, inputs, first_of(values), name};
         apply_to_vars(a, first_of(results));
         if constexpr (Count > 1) {
+            if (!a.node || primitive.differentiable_outputs == 1) return results;
             const Var operation = results[0]; // holds the node while its outputs get nodes of their own
-            for (int i = 0; a.node && primitive.differentiable_outputs > 1 && i < primitive.differentiable_outputs; ++i)
+            for (int i = 0; i < primitive.differentiable_outputs; ++i)
                 results[to_size(i)] = select_output(*a.node, i, value_of(results[to_size(i)]));
         }
     } else {
@@ -18729,7 +20341,16 @@ NABLA_TAG void eval_on_masks(const Application& a) {
 template <class Op, class X>
 NABLA_TAG constexpr MapOp make_map_op() {
     using Kernel = std::conditional_t<std::is_void_v<typename Op::SameValuesAs>, Op, typename Op::SameValuesAs>;
-    MapOp op{{Op::names.name, infer_map<>, eval_map<>}, Op::arity, Op::cost, Op::typing, {}, {}, {}, Op::check, {}};
+    MapOp op{{Op::names.name, infer_map<>, eval_map<>},
+             Op::arity,
+             Op::cost,
+             Op::typing,
+             std::is_base_of_v<OftenBroadcast, Op>,
+             {},
+             {},
+             {},
+             Op::check,
+             {}};
     op.keep = Op::keep;
     op.reusable_inputs = (1 << Op::arity) - 1;
     if constexpr (Op::typing != Typing::Bits) {
@@ -19011,7 +20632,7 @@ struct TanhBackward : Elementwise<3, Typing::Float, Keep::Inputs, 2> {
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TanhBackward) NABLA_TAG_COPIES(TanhBackward) NABLA_TAG_DESTRUCTOR(TanhBackward)) };
 #endif
 
-struct Tanh : Elementwise<1, Typing::Float, Keep::Both, 6> {
+struct Tanh : Elementwise<1, Typing::Float, Keep::Both, 6>, OftenHot {
     static constexpr OpNames names{25, "tanh", "Tanh", {"Tanh"}};
     NABLA_GLSL("hyperbolic_tangent(x)");
 #ifndef NABLA_DECLARATIONS_ONLY
@@ -19045,7 +20666,7 @@ struct SigmoidBackward : Elementwise<3, Typing::Float, Keep::Inputs, 2> {
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(SigmoidBackward) NABLA_TAG_COPIES(SigmoidBackward) NABLA_TAG_DESTRUCTOR(SigmoidBackward)) };
 #endif
 
-struct Sigmoid : Elementwise<1, Typing::Float, Keep::Both, 6> {
+struct Sigmoid : Elementwise<1, Typing::Float, Keep::Both, 6>, OftenHot {
     static constexpr OpNames names{26, "sigmoid", "Sigmoid", {"Sigmoid"}};
     NABLA_GLSL("sigmoid(x)");
 #ifndef NABLA_DECLARATIONS_ONLY
@@ -19693,6 +21314,60 @@ NABLA_TAG Self Operations<Self>::nan_to_num(Scalar nan, std::optional<Scalar> po
 // ---- src/kernels/reduce/reduce.hpp ----
 // Reductions and scans along the middle axis of a contiguous (outer, length, inner) array.
 
+// ---- src/kernels/reduce/short_rows.hpp ----
+// A short row leaves most of a vector idle, and folding the lanes costs more than the row itself. So several rows are
+// transposed: each gets a lane, and is then treated as if it were a column.
+
+namespace nabla::detail::NABLA_ISA {
+
+inline constexpr Index longest_short_row = 24;
+
+/// Whether that pays. A kernel that rounds asks this of the whole array, so that equal rows give equal results.
+template <class T>
+NABLA_TAG NABLA_INLINE bool are_short_rows(Index rows, Index length) {
+    return uses_vectors<T>() && rows >= 8 && length <= longest_short_row;
+}
+
+/// Calls `body(row, count, columns)` for `count` rows at a time. Lane i of `columns[j]` is element j of row `row + i`.
+/// If `Writes`, what the body leaves in the columns goes to `y`, which must not overlap `x`.
+template <class V, bool Writes, class T, class Body>
+NABLA_TAG NABLA_INLINE void for_rows_in_lanes(const T* x, [[maybe_unused]] T* y, Index rows, Index length, const Body& body) {
+    V columns[to_size(longest_short_row + V::width)], square[to_size(V::width)];
+    T padded[to_size((longest_short_row + 1) * V::width)];
+    const Index last_square = (length - 1) & -V::width;
+    for (Index row = 0; row < rows; row += V::width) {
+        // Whole vectors are moved, which reach into the rows that follow. Where none do, a padded copy stands in.
+        const Index count = NABLA_STD::min<Index>(V::width, rows - row);
+        const bool is_near_end = (rows - row - V::width) * length < V::width - 1;
+        if (is_near_end)
+            NABLA_STD::fill_n(std::copy_n(x + row * length, count * length, padded), (V::width - count) * length + V::width,
+                        T{0});
+        const T* const from = is_near_end ? padded : x + row * length;
+        for (Index first = 0; first <= last_square; first += V::width) {
+            NABLA_UNROLL
+            for (int i = 0; i < V::width; ++i) square[i] = V::load(from + i * length + first);
+            V::transpose(square);
+            NABLA_UNROLL
+            for (int i = 0; i < V::width; ++i) columns[first + i] = square[i];
+        }
+        body(row, count, columns);
+        if constexpr (Writes) {
+            // The ends of the rows go first, so that what spills into the next row is overwritten.
+            T* const to = is_near_end ? padded : y + row * length;
+            for (Index first = last_square; first >= 0; first -= V::width) {
+                NABLA_UNROLL
+                for (int i = 0; i < V::width; ++i) square[i] = columns[first + i];
+                V::transpose(square);
+                NABLA_UNROLL
+                for (int i = 0; i < V::width; ++i) square[i].store(to + i * length + first);
+            }
+            if (is_near_end) std::copy_n(padded, count * length, y + row * length);
+        }
+    }
+}
+
+} // namespace nabla::detail::NABLA_ISA
+
 namespace nabla::detail {
 
 /// Any contiguous array, seen from one of its axes.
@@ -19804,9 +21479,44 @@ inline constexpr Index row_block = 256;
 #endif
 inline constexpr Index column_block = 64;
 
+/// Asks the cache for `Count` vectors, which start `ahead` elements after `x`.
+template <class V, int Count = 1, class T>
+NABLA_TAG NABLA_INLINE void prefetch_vectors([[maybe_unused]] const T* x, [[maybe_unused]] Index ahead) {
+    if constexpr (V::width > 1) {
+        NABLA_UNROLL
+        for (Index i = 0; i < Index{Count} * V::width; i += cache_line<T>) prefetch(x, ahead + i);
+    }
+}
+
 template <class Reducer, class V>
 NABLA_TAG NABLA_INLINE V lifted(const V& x, const V& centre) {
     return Reducer::lift(Reducer::is_centred ? (x - centre).fenced() : x);
+}
+
+/// The extreme of at least four vectors' worth of elements. It returns false if it may have passed over a NaN.
+template <class Reducer, class V, class T>
+NABLA_TAG NABLA_INLINE bool find_extreme_number(const T* x, Index count, T& extreme) {
+    const auto combine = [](const V& a, const V& b) NABLA_INLINE_LAMBDA { return Reducer::combine_numbers(a, b); };
+    const V start = *x;
+    V totals[4] = {start, start, start, start}; // independent, to hide the latency of `combine`
+    // A sum of products notices a NaN in two vectors at once. It also raises false alarms, which only cost time.
+    V alarms[2] = {0, 0};
+    const auto take_in = [&](const T* from) NABLA_INLINE_LAMBDA {
+        NABLA_UNROLL
+        for (int i = 0; i < 2; ++i) {
+            const V a = in_register(V::load(from + 2 * i * V::width));
+            const V b = in_register(V::load(from + (2 * i + 1) * V::width));
+            totals[2 * i] = combine(totals[2 * i], a);
+            totals[2 * i + 1] = combine(totals[2 * i + 1], b);
+            if constexpr (Reducer::watches_for_nan) alarms[i] = V::fma(a, b, alarms[i]);
+        }
+    };
+    // Meeting an element twice does no harm. So the ends overlap the middle, whose vectors straddle no cache lines.
+    take_in(x);
+    for (Index i = 4 * V::width - lane_of<V>(x); i + 4 * V::width < count; i += 4 * V::width) take_in(x + i);
+    take_in(x + count - 4 * V::width);
+    extreme = combine(combine(totals[0], totals[1]), combine(totals[2], totals[3])).folded(combine).first_lane();
+    return !Reducer::watches_for_nan || !V::any(alarms[0].is_nan() || alarms[1].is_nan());
 }
 
 template <class Reducer, class V, bool MayBeLong = true, class T>
@@ -19814,24 +21524,18 @@ NABLA_TAG NABLA_INLINE T reduce_run(const T* x, Index count, T centre = 0) {
     const V identity = Reducer::template identity<T>();
     V total = identity;
     Index done = 0;
-    // Without vectors only sums and products get several totals, which also keep their rounding errors small.
-    if (MayBeLong && (V::width > 1 || !Reducer::selects) && count >= 4 * V::width) {
-        V totals[4] = {identity, identity, identity, identity}; // independent, to hide the latency of `combine`
-        // A sum of products notices a NaN in two vectors at once. It also raises false alarms, which only cost time.
-        constexpr bool has_alarms = Reducer::watches_for_nan && V::width > 1;
-        V alarms[2] = {0, 0};
+    if constexpr (MayBeLong && Reducer::selects && V::width > 1) {
+        if (T extreme; count >= 4 * V::width && find_extreme_number<Reducer, V>(x, count, extreme)) return extreme;
+    } else if (MayBeLong && !Reducer::selects && count >= 4 * V::width) {
+        // Several totals hide the latency of `combine`, and also keep its rounding errors small.
+        V totals[4] = {identity, identity, identity, identity};
         for (; done + 4 * V::width <= count; done += 4 * V::width) {
-            V terms[4];
+            prefetch_vectors<V, 4>(x + done, 4096 / sizeof(T)); // the processor's own prefetcher stops at each page
             NABLA_UNROLL
-            for (int i = 0; i < 4; ++i) {
-                terms[i] = lifted<Reducer, V>(V::load(x + done + i * V::width), centre);
-                if constexpr (has_alarms) totals[i] = Reducer::combine_numbers(totals[i], terms[i]);
-                else totals[i] = Reducer::combine(totals[i], terms[i]);
-                if (has_alarms && i % 2 == 1) alarms[i / 2] = V::fma(terms[i - 1], terms[i], alarms[i / 2]);
-            }
+            for (int i = 0; i < 4; ++i)
+                totals[i] = Reducer::combine(totals[i], lifted<Reducer, V>(V::load(x + done + i * V::width), centre));
         }
-        if (has_alarms && V::any(alarms[0].is_nan() || alarms[1].is_nan())) done = 0;
-        else total = Reducer::combine(Reducer::combine(totals[0], totals[1]), Reducer::combine(totals[2], totals[3]));
+        total = Reducer::combine(Reducer::combine(totals[0], totals[1]), Reducer::combine(totals[2], totals[3]));
     }
     for_vectors<V>(count - done, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
         total = Reducer::combine(total, span.padded(lifted<Reducer, V>(span.load(x + done + i), centre), identity));
@@ -19927,7 +21631,10 @@ struct ReduceLoop {
         auto* const result = static_cast<T*>(pass.result);
         const Index length = pass.split.length, inner = pass.split.inner;
         auto [task, end, outer, block, column] = *tasks;
-        if constexpr (V::width > 1) {
+        if constexpr (V::width > 1 && Reducer::selects && vec::is_single<V>) {
+            if (inner == 1 && are_short_rows<T>(end - task, length))
+                return in_lanes<V>(x + task * length, result + task, end - task, length);
+        } else if constexpr (V::width > 1) {
             if (inner == 1 && length <= 3) return short_runs<Lane<T>>(x, centres, result, length, task, end);
             if (inner == 1 && length < 4 * V::width) return short_runs<V>(x, centres, result, length, task, end);
         }
@@ -19954,6 +21661,16 @@ struct ReduceLoop {
     }
 
 private:
+    template <class V, class T>
+    NABLA_TAG NABLA_INLINE static void in_lanes(const T* x, T* result, Index rows, Index length) {
+        const auto reduce = [&](Index row, Index count, const V* columns) NABLA_INLINE_LAMBDA {
+            V total = columns[0];
+            for (Index i = 1; i < length; ++i) total = Reducer::combine(total, columns[i]);
+            AnySpan<V>{count}.store(result + row, total);
+        };
+        for_rows_in_lanes<V, false>(x, result, rows, length, reduce);
+    }
+
     /// Rows so short that counting blocks would be most of the work. In the shortest, even a vector does not pay.
     template <class V, class T>
     NABLA_TAG NABLA_INLINE static void short_runs(const T* x, const T* centres, T* result, Index length, Index row, Index end) {
@@ -19967,7 +21684,9 @@ using ReduceTaskKernel = void (*)(const ReducePass&, const ReduceTasks&);
 
 template <class Reducer, class T>
 NABLA_TAG void reduce_tasks(const ReducePass& pass, const ReduceTasks& tasks) {
-    simd_call<ReduceLoop<Reducer>, T>(&pass, &tasks);
+    // Sums wait for memory, but the search for NaN makes extremes wait for arithmetic.
+    if constexpr (Reducer::selects && std::is_same_v<T, float>) widest_call<ReduceLoop<Reducer>, T>(&pass, &tasks);
+    else simd_call<ReduceLoop<Reducer>, T>(&pass, &tasks);
 }
 
 /// What the one driver of all reductions needs to know of a reducer and an element type.
@@ -20081,12 +21800,12 @@ NABLA_TAG NABLA_NOINLINE inline bool find_strides(const Body& x, const Shape& ta
     Index stride = 1;
     Index left = 1; // of the current run
     for (int axis = target.rank() - 1; axis >= 0; --axis) {
-        const Index extent = target[axis];
+        const Index extent = target.begin()[axis];
         while (left % extent != 0) {
-            if (x.shape[--source] == 1) continue;
-            if (left == 1) stride = x.strides[source];
-            else if (x.strides[source] != stride * left) return false;
-            left *= x.shape[source];
+            if (x.shape.begin()[--source] == 1) continue;
+            if (left == 1) stride = x.strides.begin()[source];
+            else if (x.strides.begin()[source] != stride * left) return false;
+            left *= x.shape.begin()[source];
         }
         strides = strides.with(axis, stride);
         stride *= extent;
@@ -20400,7 +22119,7 @@ public:
     NABLA_TAG Index whole_size() const { return whole_size_; }
 
     /// The same, with the reduced axes kept as extents of 1, so that its result broadcasts against the input.
-    NABLA_TAG Reduction keeping() const {
+    NABLA_TAG NABLA_NOINLINE Reduction keeping() const {
         Reduction result = *this;
         result.axes_ = axes_.keeping();
         return result;
@@ -20410,7 +22129,7 @@ public:
         if (axes_.form == Form::Single) return 1;
         Dims extents;
         for (int axis = 0; axis < input_.rank(); ++axis)
-            if (!reduces(axis) || axes_.form == Form::Kept) extents.push_back(reduces(axis) ? 1 : input_[axis]);
+            if (!reduces(axis) || axes_.form == Form::Kept) extents.push_back(reduces(axis) ? 1 : input_.begin()[axis]);
         return extents;
     }
 
@@ -20493,6 +22212,12 @@ NABLA_LAZY NABLA_TAG NABLA_COLD Axes memory_order(const Body& x) {
 
 using ReduceKernel = void (*)(const Tensor& x, const Tensor& result, const AxisSplit& split, const Tensor& centres);
 
+/// Fills `y` from results whose axes are all kept, and stand in this order.
+NABLA_LAZY NABLA_TAG NABLA_COLD void store_permuted(const Tensor& y, const Reduction& reduction, const Axes& order,
+                                          const Tensor& results) {
+    overwrite(permuted(reshaped(y, reduction.keeping().output()), order), results);
+}
+
 /// Fills `y`, which is contiguous and has the dtype to compute in. Each run of neighbouring reduced axes is one pass of
 /// a kernel: of `first`, which is given the `centres`, and then of `next`.
 NABLA_LAZY NABLA_TAG NABLA_NOINLINE void reduce_with(ReduceKernel first, ReduceKernel next, const Tensor& x,
@@ -20526,7 +22251,7 @@ NABLA_LAZY NABLA_TAG NABLA_NOINLINE void reduce_with(ReduceKernel first, ReduceK
         if (is_last) break;
         end = skip_kept(begin);
     }
-    if (is_permuted) overwrite(permuted(reshaped(y, reduction.keeping().output()), order), partial);
+    if (is_permuted) store_permuted(y, reduction, order, partial);
 }
 
 template <class Reducer>
@@ -20581,7 +22306,7 @@ struct Halving {
     const void* context;
     Tensor (*reduce_chunk)(const void* context, const Tensor& values, const Chunk& chunk);
 
-    NABLA_TAG NABLA_NOINLINE void run_whole(const Tensor& y, const Reduction& reduction) const {
+    NABLA_TAG NABLA_COLD void run_whole(const Tensor& y, const Reduction& reduction) const {
         if (!needs_chunks(x, reduction)) return overwrite(y, reduce_chunk(context, x, {reduction}));
         run(reshaped(y, reduction.keeping().output()), {reduction.keeping()});
     }
@@ -20607,11 +22332,10 @@ private:
     /// The axis with the longest stride, so that a chunk lies together in memory; or -1. Cutting a reduced axis takes
     /// room for more results, so it has to wait until those are few.
     NABLA_TAG NABLA_COLD int axis_to_halve(const Reduction& reduction, Index results) const {
-        const Shape& extents = reduction.input();
-        const Strides& strides = body(x).strides;
-        if (extents.numel() <= chunk_size(reduction)) return -1;
+        const Index *const extents = reduction.input().begin(), *const strides = body(x).strides.begin();
+        if (reduction.input().numel() <= chunk_size(reduction)) return -1;
         int best = -1;
-        for (int axis = 0; axis < extents.rank(); ++axis) {
+        for (int axis = 0; axis < reduction.input().rank(); ++axis) {
             if (extents[axis] == 1 || (reduction.reduces(axis) && results > chunk_size(reduction) / 16)) continue;
             if (best < 0 || NABLA_STD::abs(strides[axis]) > NABLA_STD::abs(strides[best])) best = axis;
         }
@@ -20877,278 +22601,6 @@ NABLA_TAG Self Inspection<Self>::clone() const {
 // ---- src/kernels/gemm/compact.hpp ----
 // The matrix product of compact builds: a dot product for each element, with no plan and no workspace.
 
-// ---- src/kernels/gemm/block.hpp ----
-// What the kernels of a matrix product share: the description of their work, and the tiles of each instruction set.
-
-// ---- src/kernels/gemm/matrix_view.hpp ----
-// A matrix in someone else's memory.
-
-// ---- src/kernels/gemm/untyped.hpp ----
-// Pointers and scratch memory whose element type is known only at run time. Planning, blocking and threading only
-// compute addresses, so with these they are compiled once for F32 and F64. The kernels give them their type back.
-
-namespace nabla::detail {
-
-/// Stands for the element type in `MatrixView<Untyped>` and its like.
-struct Untyped;
-
-/// Arithmetic counts elements, as with a `T*`. It does not remember whether they were const.
-class UntypedPointer {
-public:
-    NABLA_TAG UntypedPointer() = default;
-    NABLA_TAG UntypedPointer(std::nullptr_t) {}
-    NABLA_TAG UntypedPointer(void* address, Index element_size) : address_(address), element_size_(element_size) {}
-
-    template <class T, Require<std::is_floating_point_v<T>> = 0>
-    NABLA_TAG UntypedPointer(const T* pointer) : UntypedPointer(const_cast<T*>(pointer), sizeof(T)) {}
-
-    template <class T>
-    NABLA_TAG T* as() const {
-        return static_cast<T*>(address_);
-    }
-
-    NABLA_TAG Index element_size() const { return element_size_; }
-    NABLA_TAG explicit operator bool() const { return address_ != nullptr; }
-
-    NABLA_TAG UntypedPointer operator+(Index count) const { return {as<char>() + count * element_size_, element_size_}; }
-    NABLA_TAG void operator+=(Index count) { address_ = as<char>() + count * element_size_; }
-
-private:
-    void* address_ = nullptr;
-    Index element_size_ = 0;
-NABLA_TAG_COPIES(UntypedPointer) NABLA_TAG_DESTRUCTOR(UntypedPointer) };
-
-#ifndef NABLA_DECLARATIONS_ONLY
-NABLA_TAG inline void fill_with_zeros(UntypedPointer first, Index count) {
-    if (count > 0) std::memset(first.as<void>(), 0, to_size(count * first.element_size()));
-}
-
-NABLA_TAG inline void copy_element(UntypedPointer from, UntypedPointer to) {
-    if (from.element_size() == sizeof(float)) *to.as<float>() = *from.as<float>();
-    else *to.as<double>() = *from.as<double>();
-}
-#endif
-
-template <class T>
-using PointerTo = std::conditional_t<std::is_same_v<const T, const Untyped>, UntypedPointer, T*>;
-
-#ifndef NABLA_DECLARATIONS_ONLY
-class UntypedWorkspace {
-public:
-    NABLA_TAG NABLA_NOINLINE UntypedWorkspace(Index count, Index element_size)
-        : block_(count, element_size), element_size_(element_size) {}
-
-    NABLA_TAG UntypedPointer data() const { return {block_.data(), element_size_}; }
-
-private:
-    Block block_;
-    Index element_size_;
-NABLA_TAG_COPIES(UntypedWorkspace) NABLA_TAG_DESTRUCTOR(UntypedWorkspace) };
-#endif
-
-} // namespace nabla::detail
-
-namespace nabla::detail {
-
-/// Strides count elements, and may be zero or negative.
-template <class T>
-struct MatrixView {
-    PointerTo<T> data;
-    Index rows;
-    Index columns;
-    Index row_stride;
-    Index column_stride;
-
-    NABLA_TAG T& operator()(Index row, Index column) const { return data[row * row_stride + column * column_stride]; }
-
-    NABLA_TAG MatrixView transposed() const { return {data, columns, rows, column_stride, row_stride}; }
-
-    NABLA_TAG MatrixView block(Index row, Index column, Index height, Index width) const {
-        return {data + row * row_stride + column * column_stride, height, width, row_stride, column_stride};
-    }
-
-    NABLA_TAG MatrixView<const T> as_const() const { return {data, rows, columns, row_stride, column_stride}; }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MatrixView) NABLA_TAG_COPIES(MatrixView) NABLA_TAG_DESTRUCTOR(MatrixView)) };
-
-#ifndef NABLA_DECLARATIONS_ONLY
-template <class T>
-NABLA_TAG NABLA_INLINE MatrixView<std::conditional_t<std::is_const_v<T>, const Untyped, Untyped>>
-untyped(const MatrixView<T>& matrix) {
-    return {matrix.data, matrix.rows, matrix.columns, matrix.row_stride, matrix.column_stride};
-}
-
-/// The way back from `untyped`.
-template <class T, class From>
-NABLA_TAG NABLA_INLINE MatrixView<T> typed(const MatrixView<From>& matrix) {
-    return {matrix.data.template as<T>(), matrix.rows, matrix.columns, matrix.row_stride, matrix.column_stride};
-}
-#endif
-
-} // namespace nabla::detail
-
-namespace nabla::detail::NABLA_ISA {
-
-#ifndef NABLA_DECLARATIONS_ONLY
-/// The elements in a cache line.
-template <class T>
-inline constexpr Index cache_line = 64 / sizeof(T);
-
-/// A row stride for `columns` elements: an odd number of cache lines, so that rows do not compete for a cache set.
-/// `line` is the elements in a cache line, which are a power of two.
-NABLA_TAG constexpr Index padded_stride(Index columns, Index line) { return ((columns + line - 1) & -line) | line; }
-
-template <class T>
-NABLA_TAG constexpr Index padded_stride(Index columns) {
-    return padded_stride(columns, cache_line<T>);
-}
-#endif
-
-/// Asks the cache for the element `offset` away. That element need not exist, so its address is formed as an integer.
-template <class T>
-NABLA_TAG NABLA_INLINE void prefetch([[maybe_unused]] const T* from, [[maybe_unused]] Index offset = 0) {
-#ifdef __GNUC__
-    __builtin_prefetch(
-        reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(from) + to_size(offset) * sizeof(T)));
-#endif
-}
-
-#ifndef NABLA_DECLARATIONS_ONLY
-/// For a vector that is loaded once and used several times. Otherwise GCC loads it again for each use.
-template <class V>
-NABLA_TAG NABLA_INLINE V in_register(const V& value) {
-    if constexpr (V::width > 1) return value.fenced();
-    else return value;
-}
-
-/// The same pointer or integer, but the compiler cannot know that. Otherwise GCC works out every address of an unrolled
-/// loop in advance and keeps them all in memory, which can double the instructions.
-template <class Value>
-NABLA_TAG NABLA_INLINE Value opaque(Value value) {
-#ifdef __GNUC__
-    __asm__("" : "+r"(value));
-#endif
-    return value;
-}
-#endif
-
-/// A tile is the piece of c that a micro-kernel keeps in registers, and a panel the columns of b that it reads.
-struct Tiling {
-    int width;   ///< of a vector
-    int rows;    ///< of a tile
-    int vectors; ///< in each row of a tile
-    int depth;   ///< the most terms that a tile sums before it is stored
-    int panels;  ///< in a packed block of b, which should fill about half of the L2 cache
-
-    NABLA_TAG constexpr Index panel_width() const { return vectors * width; }
-    NABLA_TAG constexpr Index block_width() const { return panels * panel_width(); }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Tiling) NABLA_TAG_COPIES(Tiling) NABLA_TAG_DESTRUCTOR(Tiling)) };
-
-#ifndef NABLA_DECLARATIONS_ONLY
-/// A tile needs rows * vectors registers for its sums, `vectors` for a row of b and one for an element of a.
-template <class V>
-NABLA_TAG constexpr Tiling tiling_of() {
-    constexpr auto bytes = V::width * sizeof(typename V::Element);
-    if (V::width == 1) return {V::width, 4, 2, 256, 16};      // no SIMD
-    if (bytes == 64) return {V::width, 6, 4, 512, 4};         // AVX-512
-    if (V::registers == 32) return {V::width, 6, 4, 256, 16}; // NEON
-    if (bytes == 32) return {V::width, 6, 2, 256, 16};        // AVX, AVX2
-    return {V::width, 4, 2, 256, 16};                         // SSE2, which needs a register for each product too
-}
-
-struct GetTiling {
-    template <class V>
-    NABLA_TAG NABLA_INLINE static Tiling run() {
-        return tiling_of<V>();
-    }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(GetTiling) NABLA_TAG_COPIES(GetTiling) NABLA_TAG_DESTRUCTOR(GetTiling)) };
-#endif
-
-/// c = (accumulate ? c : 0) + alpha * a * b + the biases, which are contiguous or null.
-template <class T>
-struct BlockProduct {
-    MatrixView<const T> a, b;
-    MatrixView<T> c;
-    std::conditional_t<std::is_same_v<T, Untyped>, double, T> alpha = 1;
-    bool accumulate = false;
-    PointerTo<const T> column_bias = nullptr;
-    PointerTo<const T> row_bias = nullptr;
-
-    NABLA_TAG Index depth() const { return a.columns; }
-
-    NABLA_TAG BlockProduct transposed() const {
-        return {b.transposed(), a.transposed(), c.transposed(), alpha, accumulate, row_bias, column_bias};
-    }
-
-    /// The product for one block of c.
-    NABLA_TAG NABLA_NOINLINE BlockProduct block(Index row, Index column, Index height, Index width) const {
-        return {a.block(row, 0, height, depth()),
-                b.block(0, column, depth(), width),
-                c.block(row, column, height, width),
-                alpha,
-                accumulate,
-                column_bias ? column_bias + column : nullptr,
-                row_bias ? row_bias + row : nullptr};
-    }
-
-    /// Some terms of every sum. Those after the first are added to c.
-    NABLA_TAG NABLA_NOINLINE BlockProduct terms(Index first, Index count) const {
-        return {
-            a.block(0, first, a.rows, count),  b.block(first, 0, count, b.columns), c, alpha, accumulate || first > 0,
-            first > 0 ? nullptr : column_bias, first > 0 ? nullptr : row_bias};
-    }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(BlockProduct) NABLA_TAG_COPIES(BlockProduct) NABLA_TAG_DESTRUCTOR(BlockProduct)) };
-
-#ifndef NABLA_DECLARATIONS_ONLY
-/// What the planner works on, and hands to the kernels.
-using UntypedProduct = BlockProduct<Untyped>;
-
-template <class T>
-NABLA_TAG NABLA_INLINE UntypedProduct untyped(const BlockProduct<T>& product) {
-    return {untyped(product.a), untyped(product.b),  untyped(product.c), product.alpha,
-            product.accumulate, product.column_bias, product.row_bias};
-}
-
-/// With AVX-512 a load or store of some lanes costs what one of all lanes does, so edges need no code of their own.
-template <class V>
-inline constexpr bool has_cheap_masks = sizeof(V) == 64;
-
-/// An address on AArch64 has no room for both an index and an offset. GCC's choice of counters then costs an addition
-/// or two for each load, unless the pointer that the loads share, and their indices, are `opaque`.
-template <class V>
-inline constexpr bool has_simple_addresses = sizeof(V) == 16 && V::registers == 32;
-
-/// Stores the first `count` lanes of each value at `place(i)`. A masked store takes a dozen cycles on AMD's AVX2 cores,
-/// and NEON has none, so there the lanes go in pieces, one for each bit of the count.
-template <int Values, class V, class Place>
-NABLA_TAG NABLA_INLINE void store_lanes(const V* values, Index count, const Place& place) {
-    using T = typename V::Element;
-    if constexpr (has_cheap_masks<V>) {
-        NABLA_UNROLL
-        for (int i = 0; i < Values; ++i) values[i].store(place(i), count);
-        return;
-    }
-    if (V::width == 1 || count == V::width) {
-        NABLA_UNROLL
-        for (int i = 0; i < Values; ++i) values[i].store(place(i));
-        return;
-    }
-    T lanes[to_size(Values * V::width)];
-    NABLA_UNROLL
-    for (int i = 0; i < Values; ++i) values[i].store(lanes + i * V::width);
-    NABLA_UNROLL
-    for (int bit = 0; bit < 4; ++bit) {
-        const int piece = 1 << bit;
-        if (piece >= V::width || (count & piece) == 0) continue;
-        const Index first = count & (V::width - 2 * piece);
-        NABLA_UNROLL
-        for (int i = 0; i < Values; ++i)
-            std::memcpy(place(i) + first, lanes + i * V::width + first, to_size(piece) * sizeof(T));
-    }
-}
-#endif
-
-} // namespace nabla::detail::NABLA_ISA
-
 namespace nabla::detail::NABLA_ISA {
 
 #ifndef NABLA_DECLARATIONS_ONLY
@@ -21255,7 +22707,8 @@ NABLA_TAG void convolve_compactly(const ConvGeometry& g, const T* input, const T
 
 // ---- src/kernels/conv/depthwise.hpp ----
 // Convolutions in which every channel has one filter of its own. Nothing is shared between channels, so a patch matrix
-// would cost more to build than to use. Instead each lane of a vector does one channel (lanes.hpp).
+// would cost more to build than to use. Instead each lane of a vector does one channel (lanes.hpp). That fills
+// the vectors however small the planes are; large ones in F32 go to planar.hpp.
 
 // ---- src/kernels/conv/lanes.hpp ----
 // Moves a window of several planes into scratch memory with the planes side by side, so that a vector holds one pixel
@@ -21316,8 +22769,8 @@ using ComputeParts = Callback<const PartialSums&>;
 
 /// Sums the terms from `begin` to `end`, at least one, into `total`, whose rows are contiguous. Each call of `compute`
 /// gets at most `most_parts` parts of `length` terms.
-NABLA_LAZY NABLA_TAG NABLA_NOINLINE void sum_in_parts(Index begin, Index end, Index length, Index most_parts,
-                                            const MatrixView<Untyped>& total, const ComputeParts& compute) {
+NABLA_LAZY NABLA_TAG NABLA_COLD void sum_in_parts(Index begin, Index end, Index length, Index most_parts,
+                                        const MatrixView<Untyped>& total, const ComputeParts& compute) {
     Index count = divide_up(end - begin, length);
     const bool halve = count > most_parts;
     if (halve) count = 2;
@@ -21351,37 +22804,58 @@ NABLA_LAZY NABLA_TAG NABLA_NOINLINE void sum_in_parts(Index begin, Index end, In
 
 namespace nabla::detail::NABLA_ISA {
 
+#ifdef NABLA_DISPATCH_WIDE
+#ifndef NABLA_DECLARATIONS_ONLY
+inline constexpr bool has_two_widths = true;
+#endif
+#else
+#ifndef NABLA_DECLARATIONS_ONLY
+inline constexpr bool has_two_widths = false;
+#endif
+#endif
+
 #ifndef NABLA_DECLARATIONS_ONLY
 /// Each element of c is a dot product. The rows of `a` and the columns of b are contiguous; c has any strides.
 struct MultiplyDots {
     /// Tasks start at multiples of this, so that the cut does not decide which code sums a row.
     static constexpr int rows = 8;
 
+    /// Three columns at once share the loads of `a`. To keep programs small, F64 leaves that to AVX2 where it has both.
     template <class V>
+    static constexpr bool joins_columns = V::width > 1 && (V::width != 8 || sizeof(V) < 64 || !has_two_widths);
+
+    template <class V, class T = typename V::Element>
     NABLA_TAG NABLA_INLINE static void run(const UntypedProduct* product) {
-        const Index columns = product->c.columns;
-        Index row = 0;
-        for (; row + rows <= product->c.rows; row += rows) {
-            Index column = 0;
-            // Three columns at once share the loads of `a`, but leave registers for only half of the rows.
-            if constexpr (V::width > 1)
-                for (; column + 3 <= columns; column += 3)
-                    for (Index i = row; i < row + rows; i += rows / 2) dots<V, rows / 2, 3, 1>(*product, i, column);
-            for (; column < columns; ++column) dots<V, rows, 1, 1>(*product, row, column);
+        for (Index row = 0, height = 0; row < product->c.rows; row += height) {
+            height = NABLA_STD::min<Index>(rows, product->c.rows - row);
+            if (height == 2) height = 1;
+            for (Index column = 0, width = 0; column < product->c.columns; column += width) {
+                width = joins_columns<V> && height == rows && product->c.columns - column >= 3 ? 3 : 1;
+                const Index piece = width > 1 ? rows / 2 : height; // three columns leave registers for half of the rows
+                Index i = row;
+                do {
+                    T totals[to_size(round_up(rows / 2 * 3, V::width))];
+                    if (height == 1) dots<V, 1, 1, 4>(*product, i, 1, column, totals);
+                    else if (width == 1) dots<V, rows, 1, 1>(*product, i, height, column, totals);
+                    else if constexpr (joins_columns<V>) dots<V, rows / 2, 3, 1>(*product, i, rows / 2, column, totals);
+                    for (Index j = 0; j < width; ++j) store<V>(*product, i, piece, column + j, totals + j * piece);
+                } while (joins_columns<V> && (i += piece) < row + height);
+            }
         }
-        for (; row < product->c.rows; ++row)
-            for (Index column = 0; column < columns; ++column) dots<V, 1, 1, 4>(*product, row, column);
     }
 
 private:
     /// `Rows` rows against `Columns` columns. Each addition to a lone sum would wait for the one before, so that is
-    /// split into `Chains` independent sums.
-    template <class V, int Rows, int Columns, int Chains, class T = typename V::Element>
-    NABLA_TAG NABLA_INLINE static void dots(const UntypedProduct& product, Index row, Index column) {
+    /// split into `Chains` independent sums. The last of `height` rows stands in for the missing ones. The totals
+    /// come column by column.
+    template <class V, int Rows, int Columns, int Chains, class T>
+    NABLA_TAG NABLA_INLINE static void dots(const UntypedProduct& product, Index row, Index height, Index column, T* totals) {
         row = opaque(row); // or else GCC keeps running addresses for each row, in far more code
         column = opaque(column);
-        const T *const a = &typed<T>(product.a)(row, 0), *const b = &typed<T>(product.b)(0, column);
-        const Index a_stride = product.a.row_stride, b_stride = product.b.column_stride, depth = product.depth();
+        const T *a[to_size(Rows)] = {&typed<T>(product.a)(row, 0)}, *const b = &typed<T>(product.b)(0, column);
+        NABLA_UNROLL
+        for (int i = 1; i < Rows; ++i) a[i] = opaque(a[i - 1] + (i < height ? product.a.row_stride : 0));
+        const Index b_stride = product.b.column_stride, depth = product.depth();
         constexpr int count = Rows * Columns;
         V sums[to_size(Chains * count)];
         NABLA_UNROLL
@@ -21392,7 +22866,7 @@ private:
             for (int j = 0; j < Columns; ++j) factors[j] = in_register(span.load(b + j * b_stride + k));
             NABLA_UNROLL
             for (int i = 0; i < Rows; ++i) {
-                V terms = span.load(a + i * a_stride + k);
+                V terms = span.load(a[i] + k);
                 if constexpr (Columns > 1) terms = in_register(terms);
                 V* const row_sums = sums + chain * count + i;
                 NABLA_UNROLL
@@ -21412,7 +22886,6 @@ private:
 
         NABLA_UNROLL
         for (int i = 0; i < (Chains - 1) * count; ++i) sums[i % count] = sums[i % count] + sums[count + i];
-        T totals[to_size(round_up(count, V::width))]; // column by column
         NABLA_UNROLL
         for (int first = 0; first < count; first += V::width) {
             V square[V::width];
@@ -21421,25 +22894,30 @@ private:
             if constexpr (count == 1) totals[0] = square[0].sum();
             else V::sums(square).store(totals + first);
         }
-        for (int j = 0; j < Columns; ++j) store<V, Rows>(product, row, column + j, totals + j * Rows);
     }
 
-    /// Scales `Rows` totals, adds the biases, and stores them in a column of c.
-    template <class V, int Rows, class T>
-    NABLA_TAG NABLA_INLINE static void store(const UntypedProduct& product, Index row, Index column, const T* totals) {
+    /// Scales `count` totals, adds the biases, and stores them in a column of c.
+    template <class V, class T>
+    NABLA_TAG NABLA_INLINE static void store(const UntypedProduct& product, Index row, Index count, Index column,
+                                   const T* totals) {
+        const Index stride = product.c.row_stride;
         T* const c = &typed<T>(product.c)(row, column);
+        const T alpha = static_cast<T>(product.alpha);
         const T bias = product.column_bias ? product.column_bias.as<T>()[column] : T{0};
-        const auto store_vector = [&](const auto& alpha, Index i, Index stride) NABLA_INLINE_LAMBDA {
-            using U = std::decay_t<decltype(alpha)>;
-            U value = U::fma(alpha, U::load(totals + i), U(bias));
-            if (product.row_bias) value = value + U::load(product.row_bias.as<T>() + row + i);
-            if (product.accumulate) value = value + U::load(c + i * stride);
-            value.store(c + i * stride);
+        const auto store_at = [&](Index i, Index in_c, auto span) NABLA_INLINE_LAMBDA {
+            using U = decltype(span.load(totals));
+            U value = U::fma(U(alpha), U::load(totals + i), U(bias));
+            if (product.row_bias) value = value + span.load(product.row_bias.as<T>() + row + i);
+            if (product.accumulate) value = value + span.load(c + in_c);
+            span.store(c + in_c, value);
         };
-        if (V::width > 1 && Rows % V::width == 0 && product.c.row_stride == 1)
-            for (Index i = 0; i < Rows; i += V::width) store_vector(V(product.alpha), i, 1);
-        else
-            for (Index i = 0; i < Rows; ++i) store_vector(Lane<T>(product.alpha), i, product.c.row_stride);
+        if (V::width > 1 && count == rows && stride == 1) {
+            if constexpr (V::width > rows) store_at(0, 0, PartialSpan<V>{rows});
+            else
+                for (Index i = 0; i < rows; i += V::width) store_at(i, i, WholeSpan<V>{});
+        } else {
+            for (Index i = 0; i < count; ++i) store_at(i, i * stride, WholeSpan<Lane<T>>{});
+        }
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MultiplyDots) NABLA_TAG_COPIES(MultiplyDots) NABLA_TAG_DESTRUCTOR(MultiplyDots)) };
 
@@ -21521,8 +22999,15 @@ struct PackPanels {
         const bool is_tiny = from.rows * from.columns <= 2 * V::width;
         for (Index column = 0; column < from.columns; column += panel_width, to += from.rows * panel_width) {
             const auto panel = from.block(0, column, from.rows, NABLA_STD::min(panel_width, from.columns - column));
-            if (V::width > 1 && from.row_stride == 1 && !is_tiny) transpose_squares<V>(panel, panel_width, to);
-            else copy_elements(panel, panel_width, to);
+            if (V::width == 1 || from.row_stride != 1 || is_tiny) {
+                copy_elements(panel, panel_width, to);
+                continue;
+            }
+            // A square fills only a part of each cache line that it writes. The lines of a band stay near for the next.
+            constexpr Index band = 128;
+            for (Index row = 0; row < from.rows; row += band)
+                transpose_squares<V>(panel.block(row, 0, NABLA_STD::min(band, from.rows - row), panel.columns), panel_width,
+                                     to + row * panel_width);
         }
     }
 
@@ -21558,44 +23043,42 @@ private:
     NABLA_TAG NABLA_INLINE static void transpose_squares(const MatrixView<const T>& from, Index to_stride, T* to) {
         for (Index column = 0; column < from.columns; column += V::width) {
             const Index columns = from.columns - column;
-            // The hardware cannot foresee a jump to the next columns.
-            const Index ahead = columns >= 2 * V::width ? V::width * from.column_stride : 0;
-            Index row = 0;
-            // NEON's squares are so small that asking whether each of their rows exists would double the work.
-            if constexpr (has_simple_addresses<V>)
-                for (; columns >= V::width && row + V::width <= from.rows; row += V::width)
-                    transpose_square<V>(&from(row, column), from.column_stride, ahead, to + row * to_stride + column,
-                                        to_stride);
-            for (; row < from.rows; row += V::width) {
+            for (Index row = 0; row < from.rows; row += V::width) {
                 const Index rows = NABLA_STD::min<Index>(V::width, from.rows - row);
-                const T* source = from.data + column * from.column_stride + row;
                 V square[V::width];
+                load_square(&from(row, column), rows, columns, from.column_stride, square);
+                V::transpose(square);
+                T* target = to + row * to_stride + column;
                 NABLA_UNROLL
                 for (int i = 0; i < V::width; ++i) {
-                    square[i] = V::load(source, rows);
-                    prefetch(source + ahead);
-                    source += i + 1 < columns ? from.column_stride : 0;
+                    square[i].store(target);
+                    prefetch(target, cache_line<T>);
+                    if (i + 1 == rows) break;
+                    target = opaque(target + to_stride);
                 }
-                V::transpose(square);
-                T* const target = to + row * to_stride + column;
-                NABLA_UNROLL
-                for (int i = 0; i < V::width; ++i)
-                    if (i < rows) square[i].store(target + i * to_stride);
             }
         }
     }
 
+    /// A vector for each column. The last of `columns` stands in for those that are missing.
     template <class V, class T>
-    NABLA_TAG NABLA_INLINE static void transpose_square(const T* from, Index from_stride, Index ahead, T* to, Index to_stride) {
-        V square[V::width];
+    NABLA_TAG NABLA_INLINE static void load_square(const T* from, Index rows, Index columns, Index stride, V* square) {
+        if (rows == V::width && columns >= V::width) {
+            // The hardware cannot foresee a jump to the next columns.
+            const Index ahead = columns >= 2 * V::width ? V::width * stride : 0;
+            NABLA_UNROLL
+            for (int i = 0; i < V::width; ++i) {
+                square[i] = V::load(from);
+                prefetch(from, ahead);
+                if (i + 1 < V::width) from = opaque(from + stride);
+            }
+            return;
+        }
         NABLA_UNROLL
         for (int i = 0; i < V::width; ++i) {
-            square[i] = V::load(from + i * from_stride);
-            prefetch(from + i * from_stride, ahead);
+            square[i] = V::load(from, rows);
+            from = opaque(from + (i + 1 < opaque(columns) ? stride : 0));
         }
-        V::transpose(square);
-        NABLA_UNROLL
-        for (int i = 0; i < V::width; ++i) square[i].store(to + i * to_stride);
     }
 
     template <class T>
@@ -21618,6 +23101,9 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(PackPanels) NABLA_TAG_COPIES(PackPanel
 namespace nabla::detail::NABLA_ISA {
 
 #ifndef NABLA_DECLARATIONS_ONLY
+/// With AVX-512, tiles prefetch the rows of a b that lie further apart than this.
+inline constexpr Index long_row_bytes = 384;
+
 /// Some rows of c, from one column to another.
 struct TileStrip {
     Index row, rows, column, end;
@@ -21715,8 +23201,10 @@ private:
         Index in_a = Rows * a_stride + tile.column, in_c = tile.column;
         for (Index left = tile.height; left > 0; --left, in_a += a_stride, in_c += c_stride) {
             NABLA_UNROLL
-            for (Index j = 0; j < tile_width; j += cache_line<T>) prefetch(c, in_c + tile_width - 1 - j);
-            prefetch(a, in_a);
+            for (Index j = 0; j < tile_width; j += cache_line<T>) {
+                prefetch(c, in_c + tile_width - 1 - j);
+                prefetch(a, in_a + j);
+            }
         }
     }
 
@@ -21732,6 +23220,11 @@ private:
             NABLA_UNROLL
             for (int i = 0; i < Height; ++i) a_rows[i] = opaque(a_rows[i]);
         }
+        // The hardware does not follow the long strides of a b that is not packed, and a vector that straddles two
+        // cache lines is slow unless both are near. So the widest tiles ask for b a few rows ahead.
+        constexpr bool prefetches = has_cheap_masks<V> && Vectors == tiling_of<V>().vectors;
+        constexpr Index rows_ahead = 4, long_stride = long_row_bytes / sizeof(T);
+        const Index ahead = prefetches ? rows_ahead * product.b.row_stride : 0;
         Index in_a = 0, in_b = 0;
         const auto add_term = [&]() NABLA_INLINE_LAMBDA {
             const T* const b = has_simple_addresses<V> ? opaque(panel + in_b) : panel + in_b;
@@ -21740,6 +23233,10 @@ private:
             for (int j = 0; j < Vectors; ++j) {
                 b_row[j] = tile.load(b, j);
                 if constexpr (Rows > 1) b_row[j] = in_register(b_row[j]);
+            }
+            if (prefetches && ahead > rows_ahead * long_stride) {
+                NABLA_UNROLL
+                for (int j = 0; j < Vectors; ++j) prefetch(b, ahead + j * V::width + V::width - 1);
             }
             // With one vector, GCC would spend an addition on the address of each row.
             const T* const a_column = Vectors == 1 || has_simple_addresses<V> ? opaque(a + in_a) : a + in_a;
@@ -21843,6 +23340,13 @@ struct TileKernels {
     Kernel panel = nullptr;
     Kernel narrow[3] = {};     ///< of one, two and three vectors, as far as that is less than a panel
     Kernel lone_row = nullptr; ///< stays null without SIMD
+
+    /// The narrowest tiles that cover so many columns, which are at most a panel.
+    NABLA_TAG Kernel for_width(Index columns) const {
+        const Index lanes = tiling.width;
+        if (columns > tiling.panel_width() - lanes) return panel;
+        return narrow[columns > 2 * lanes ? 2 : columns > lanes ? 1 : 0];
+    }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TileKernels) NABLA_TAG_COPIES(TileKernels) NABLA_TAG_DESTRUCTOR(TileKernels)) };
 
 /// A plain function that runs a kernel on V, for a table to point to.
@@ -21869,12 +23373,8 @@ NABLA_TAG constexpr TileKernels tile_kernels_of() {
     return kernels;
 }
 
-/// Computes a product in tiles. `a` has any strides; b and c have contiguous rows. The panels of b, each as wide as a
-/// tile, start `panel_stride` elements apart, so b may be packed or in place.
-///
-/// Every element of c sums its terms in order, whatever the shape of its tile, so cutting c changes no bits.
-NABLA_LAZY NABLA_TAG NABLA_NOINLINE void multiply_tiles(const TileKernels& kernels, const UntypedProduct& product,
-                                              Index panel_stride) {
+NABLA_LAZY NABLA_TAG NABLA_NOINLINE void multiply_panels(const TileKernels& kernels, const UntypedProduct& product,
+                                               Index panel_stride) {
     const Index height = product.c.rows, width = product.c.columns;
     const Index lanes = kernels.tiling.width, panel_width = kernels.tiling.panel_width();
     if (panel_stride == not_packed) panel_stride = panel_width;
@@ -21894,7 +23394,7 @@ NABLA_LAZY NABLA_TAG NABLA_NOINLINE void multiply_tiles(const TileKernels& kerne
     const bool is_five = rest > 0 && rest <= lanes && rest < width && panels_adjoin && kernels.narrow[2];
     const Index middle = width - rest - (is_five ? lanes : 0), edge = middle - (is_five ? 3 * lanes : 0);
     const Index middle_in_b = panels_adjoin ? middle : middle / panel_width * panel_stride;
-    const TileKernels::Kernel last = kernels.narrow[width - middle > 2 * lanes ? 2 : width - middle > lanes ? 1 : 0];
+    const TileKernels::Kernel last = kernels.for_width(width - middle);
     // A strip is whole tiles of every height, and so low that its rows of `a` stay in the cache for the narrow tiles.
     constexpr Index strip_rows = 24;
     for (Index row = 0, rows = 0; row < height; row += rows) {
@@ -21907,6 +23407,20 @@ NABLA_LAZY NABLA_TAG NABLA_NOINLINE void multiply_tiles(const TileKernels& kerne
         if (is_five) multiply(kernels.narrow[2], edge, middle, edge);
         if (width > middle) multiply(last, middle, width, middle_in_b);
     }
+}
+
+/// Computes a product in tiles. `a` has any strides; b and c have contiguous rows. The panels of b, each as wide as a
+/// tile, start `panel_stride` elements apart, so b may be packed or in place.
+///
+/// Every element of c sums its terms in order, whatever the shape of its tile, so cutting c changes no bits.
+NABLA_LAZY NABLA_TAG NABLA_NOINLINE void multiply_tiles(const TileKernels& kernels, const UntypedProduct& product,
+                                              Index panel_stride) {
+    const Index height = product.c.rows, width = product.c.columns;
+    // The kernel for a lone row would load each of two vectors four times.
+    const Index widest = height > 1 ? kernels.tiling.panel_width() : 2 * kernels.tiling.width;
+    if (height <= 0 || width <= 0 || width > widest) return multiply_panels(kernels, product, panel_stride);
+    const TileStrip strip{0, height, 0, width, 0, 0};
+    kernels.for_width(width)(&product, &strip);
 }
 #endif
 
@@ -22019,13 +23533,20 @@ NABLA_TAG void narrow_kernel_entry(Arguments... arguments) {
     else enter_with<Kernel, V>(arguments...);
 }
 
+/// Where the widest vectors take one column at a time, narrower ones that take three are faster for that many.
+template <class V>
+NABLA_TAG void wide_or_joined_dots(const UntypedProduct* product) {
+    if (product->c.columns < 3) kernel_entry<MultiplyDots, V>(product);
+    else narrow_kernel_entry<MultiplyDots, V>(product);
+}
+
 template <class V, class T = typename V::Element>
 NABLA_TAG constexpr ProductKernels product_kernels_of() {
     ProductKernels kernels{tile_kernels_of<V>(), sizeof(T), cache_line<T>, narrow_kernel_entry<PackPanels, V>};
     // A build with SIMD meets few processors that lack its instructions, and gives those only the tiles.
     if constexpr (V::width > 1 || !has_simd<T>) {
-        if constexpr (std::is_same_v<T, float>) kernels.dots = kernel_entry<MultiplyDots, V>;
-        else kernels.dots = narrow_kernel_entry<MultiplyDots, V>;
+        if constexpr (V::width == 1 || MultiplyDots::joins_columns<V>) kernels.dots = kernel_entry<MultiplyDots, V>;
+        else kernels.dots = wide_or_joined_dots<V>;
         kernels.combine_rows = narrow_kernel_entry<CombineRows, V>;
     }
     if constexpr (V::width > 1) kernels.tiny = narrow_kernel_entry<MultiplyByTiny, V>;
@@ -22101,6 +23622,19 @@ NABLA_TAG NABLA_NOINLINE inline Index even_piece(Index count, Index most, Index 
     return count <= most ? count : round_up(divide_up(count, divide_up(count, most)), unit);
 }
 
+/// A few columns past the last whole panel would cost the tiles a whole vector. This is how many are better off in a
+/// product of their own, for which the plan takes dot products. Those read `a` once more, so it must not be large. The
+/// product of a matrix with its transpose has none, and so stays exactly symmetric.
+NABLA_TAG inline Index stray_columns(const ProductKernels& kernels, const UntypedProduct& product) {
+    const Tiling& tiling = kernels.tiles.tiling;
+    const Index columns = product.c.columns, stray = columns & (tiling.panel_width() - 1);
+    const Index of_a = product.a.rows * product.depth();
+    const bool are_few = 4 * stray <= tiling.width && stray < columns && columns < 6 * tiling.panel_width();
+    const bool are_long = product.a.rows >= 16 && product.depth() >= 16 * (stray + 1) && of_a >= 2048;
+    const bool is_by_rows = product.a.column_stride == 1 && product.b.column_stride == 1;
+    return are_few && are_long && is_by_rows && of_a * kernels.element_size <= large_operand_bytes ? stray : 0;
+}
+
 class ProductPlan {
 public:
     Index task_rows = 0, task_columns = 0, tasks = 1; ///< how c is cut
@@ -22162,12 +23696,21 @@ private:
         return matrix.rows * NABLA_STD::abs(matrix.row_stride) <= elements_in(small_operand_bytes);
     }
 
-    /// Whether tiles of AVX-512 read b fast enough where it lies that this many rows would not repay packing it. From
-    /// the L2 cache they do only if no vector straddles two cache lines.
-    NABLA_TAG bool is_near(const MatrixView<const Untyped>& b, Index rows) const {
-        const Index bytes = (b.row_stride & (kernels_.cache_line - 1)) == 0 ? 128 << 10 : 32 << 10;
-        return tiling_.width == kernels_.cache_line && rows <= 128 &&
-               b.rows * NABLA_STD::abs(b.row_stride) <= elements_in(bytes);
+    /// With AVX-512, a tile uses all of each cache line of b that it reads.
+    NABLA_TAG bool reads_whole_lines() const { return tiling_.width == kernels_.cache_line; }
+
+    /// Its address may not decide anything, or the bits of a sum would depend on it.
+    NABLA_TAG bool has_aligned_rows(const MatrixView<const Untyped>& matrix) const {
+        return (matrix.row_stride & (kernels_.cache_line - 1)) == 0;
+    }
+
+    /// Up to how many rows of `a` tiles read b where it lies, since packing would cost more than it saves. What slows
+    /// those of AVX-512 most is a vector that straddles two cache lines.
+    NABLA_TAG Index most_rows_in_place(const MatrixView<const Untyped>& b) const {
+        if (!reads_whole_lines()) return (is_large(b) ? 2 : 4) * tiling_.rows;
+        if (has_aligned_rows(b)) return is_large(b) ? 128 : 256;
+        if (b.rows * NABLA_STD::abs(b.row_stride) <= elements_in(32 << 10)) return 128;
+        return (b.columns > elements_in(long_row_bytes) ? 6 : 3) * tiling_.rows;
     }
 
     NABLA_TAG bool is_large(const MatrixView<const Untyped>& matrix) const {
@@ -22184,6 +23727,12 @@ private:
     /// Whether combining the rows of b beats tiles, which it does where they would be mostly empty or wait for memory.
     NABLA_TAG bool suits_rows(Index rows, const MatrixView<const Untyped>& b) const {
         if (!kernels_.combine_rows || b.column_stride != 1) return false;
+        if (reads_whole_lines()) {
+            // Tiles have the wider vectors, which count as long as b comes from a near cache and in whole lines.
+            const bool is_near = has_aligned_rows(b) ? b.rows * b.columns <= elements_in(1 << 20)
+                                                     : b.columns <= TileKernels::row_vectors * tiling_.width;
+            if (rows > 1 || is_near) return false;
+        }
         if (rows == 1) return b.columns > tiling_.panel_width() && (tiling_.width == 1 || !is_small(b));
         return tiling_.width > 1 && b.columns >= 32 * tiling_.width && rows <= (is_large(b) ? 16 : 3);
     }
@@ -22221,18 +23770,23 @@ private:
     }
 
     NABLA_TAG void plan_tiles(const MatrixView<const Untyped>& a, const MatrixView<const Untyped>& b) {
-        const bool few_rows = a.rows <= (is_large(b) ? 2 : 4) * tiling_.rows;
-        const bool one_panel = b.columns <= tiling_.panel_width();
-        const bool b_is_like_packed = one_panel && NABLA_STD::abs(b.row_stride) <= 2 * tiling_.panel_width();
-        const bool b_is_near = is_small(b) || is_near(b, a.rows);
-        pack_b_ = b.column_stride != 1 || !(few_rows || b_is_like_packed || b_is_near);
+        const Index b_stride = NABLA_STD::abs(b.row_stride);
+        const bool b_is_like_packed = b.columns <= tiling_.panel_width() && b_stride <= 2 * tiling_.panel_width();
+        pack_b_ = b.column_stride != 1 || !(a.rows <= most_rows_in_place(b) || b_is_like_packed || is_small(b));
         // A strip whose columns lie far apart takes a cache line for each, again for every panel.
         pack_a_ = tiling_.width > 1 && NABLA_STD::abs(a.column_stride) > 64 && !is_small(a.transposed());
 
-        // With few rows the time goes into reading b, which is fastest along a few whole rows at once.
-        const bool streams_b = !pack_b_ && !b_is_near && NABLA_STD::abs(b.row_stride) > 8 * kernels_.cache_line;
-        depth_ = even_piece(a.columns, streams_b ? (is_large(b) ? 16 : 32) : tiling_.depth, 16);
-        const Index widest = streams_b ? elements_in(4096) : tiling_.block_width();
+        // A b that is not packed comes fastest along a few whole rows at once, which the hardware sees as streams.
+        Index deepest = tiling_.depth;
+        if (!pack_b_ && !is_small(b) && b_stride > 8 * kernels_.cache_line) {
+            if (!reads_whole_lines()) deepest = is_large(b) ? 16 : 32;
+            else if (is_large(b) && a.rows <= 2 * tiling_.rows) deepest = 32;
+            else deepest = NABLA_STD::max<Index>(64, elements_in(256 << 10) / b_stride);
+        }
+        depth_ = even_piece(a.columns, deepest, 16);
+        // A shallow block may be wider, so that c too is written in long rows.
+        Index widest = tiling_.block_width();
+        for (Index depth = 2 * depth_; depth <= tiling_.depth && widest < elements_in(4096); depth *= 2) widest *= 2;
         block_columns_ = even_piece(b.columns, widest, tiling_.panel_width());
         // Transposing `a` costs more than copying b, so a task uses it for several blocks of b. If there is little of b
         // to copy, fewer rows keep it in the L2 cache.
@@ -22266,8 +23820,9 @@ private:
         while (task_work() >= 2 * work_per_task && tasks * products < 4 * workers) {
             // A core may be slow or late, so long tasks are cut even when the shares are equal.
             if (tasks * products % workers == 0 && task_work() < 512 * work_per_task) return;
-            // Tasks one above the other would each pack the same part of b.
-            const bool prefers_columns = transposed_ ? task_columns > 2 * task_rows : 2 * task_columns > task_rows;
+            // Tasks one above the other would each pack the same part of b, and those side by side that of `a`.
+            const bool prefers_columns =
+                transposed_ || pack_a_ ? task_columns > 2 * task_rows : 2 * task_columns > task_rows;
             if (task_columns > column_unit && (prefers_columns || task_rows <= row_unit))
                 task_columns = round_up(divide_up(columns, ++across), column_unit);
             else if (task_rows > row_unit) task_rows = round_up(divide_up(rows, ++down), row_unit);
@@ -22530,15 +24085,23 @@ private:
             NABLA_UNROLL
             for (int i = 0; i < V::width; ++i) {
                 square[i] = span.load(source);
-                source += i + 1 < lanes ? stride : 0;
+                source = opaque(source + (i + 1 < lanes ? stride : 0));
             }
             V::transpose(square);
+            T* target = to + column * step;
             NABLA_UNROLL
-            for (int i = 0; i < V::width; ++i)
-                if (i < pixels) square[i].store(to + (column + i) * step);
+            for (int i = 0; i < V::width; ++i) {
+                square[i].store(target);
+                if (i + 1 == pixels) break;
+                target = opaque(target + step);
+            }
         };
         const Index pixels = NABLA_STD::min<Index>(count, V::width);
-        if (V::width == 1 || (!has_cheap_masks<V> && count >= V::width && planes >= V::width))
+        if (has_cheap_masks<V> && planes >= V::width)
+            for_overlapping_vectors<V>(count, [&](Index column) NABLA_INLINE_LAMBDA {
+                transpose(column, PartialSpan<V>{pixels}, V::width, opaque(pixels));
+            });
+        else if (V::width == 1 || (!has_cheap_masks<V> && count >= V::width && planes >= V::width))
             for_overlapping_vectors<V>(count, [&](Index column) NABLA_INLINE_LAMBDA {
                 transpose(column, WholeSpan<V>{}, V::width, V::width);
             });
@@ -22572,22 +24135,24 @@ struct ScatterLanes {
                     NABLA_UNROLL
                     for (int i = 0; i < V::width; ++i) {
                         square[i] = V::load(pixel) + shift;
-                        pixel += i + 1 < pixels ? window.pixel_stride : 0;
+                        pixel = opaque(pixel + (i + 1 < pixels ? window.pixel_stride : 0));
                     }
                     V sum = square[0];
                     NABLA_UNROLL
                     for (int i = 1; i < V::width; ++i) sum = sum + square[i];
                     total = total + sum;
                     V::transpose(square);
+                    T* place = to + column;
                     NABLA_UNROLL
                     for (int i = 0; i < V::width; ++i) {
-                        if (i >= outputs) break;
-                        if (!has_cheap_masks<V> && pixels == V::width) square[i].store(to + i * planes.stride + column);
-                        else span.store(to + i * planes.stride + column, square[i]);
+                        if (!has_cheap_masks<V> && pixels == V::width) square[i].store(place);
+                        else span.store(place, square[i]);
+                        if (i + 1 == outputs) break;
+                        place = opaque(place + planes.stride);
                     }
                 };
                 const Index pixels = NABLA_STD::min<Index>(count, V::width);
-                if (V::width == 1 || (!has_cheap_masks<V> && count >= V::width && lanes == V::width))
+                if (V::width == 1 || (count >= V::width && lanes == V::width))
                     for_overlapping_vectors<V>(count, [&](Index column) NABLA_INLINE_LAMBDA {
                         transpose(column, WholeSpan<V>{}, V::width, V::width);
                     });
@@ -22681,8 +24246,8 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(SumWindows) NABLA_TAG_COPIES(SumWindow
 NABLA_LAZY class DepthwiseConvolution {
 public:
     /// A window includes its padding and the pixels that a stride skips, so those must be modest.
-    NABLA_TAG static bool suits(const ConvGeometry& g) {
-        const Index reach_y = reach(g.y), reach_x = reach(g.x);
+    NABLA_TAG NABLA_NOINLINE static bool suits(const ConvGeometry& g) {
+        const Index reach_y = reach_of(g.y), reach_x = reach_of(g.x);
         return g.groups > 1 && g.in_channels == g.groups && g.out_channels == g.groups && g.y.stride <= 4 &&
                g.x.stride <= 4 && reach_y <= 64 && reach_x <= 1024 && g.y.input * g.x.input > 0;
     }
@@ -22729,8 +24294,8 @@ public:
 
     /// The gradient is a convolution of upstream, spread and padded with zeros, with the reversed filter. The weights
     /// must be finite, since an infinite one would turn those zeros into NaN.
-    NABLA_TAG static void backward_input(const ConvGeometry& g, const ElementType& type, UntypedPointer upstream,
-                               UntypedPointer weights, UntypedPointer gradient) {
+    NABLA_TAG NABLA_NOINLINE static void backward_input(const ConvGeometry& g, const ElementType& type, UntypedPointer upstream,
+                                              UntypedPointer weights, UntypedPointer gradient) {
         DepthwiseConvolution(reversed_convolution(g), type, g.y.stride, g.x.stride)
             .forward(upstream, weights, nullptr, gradient, true);
     }
@@ -22760,14 +24325,13 @@ public:
     }
 
 private:
-    NABLA_TAG static Index reach(const WindowAxis& axis) { return (axis.kernel - 1) * axis.dilation + 1; }
-    NABLA_TAG static Index extent(const WindowAxis& axis, Index outputs) { return (outputs - 1) * axis.stride + reach(axis); }
+    NABLA_TAG static Index extent(const WindowAxis& axis, Index outputs) { return (outputs - 1) * axis.stride + reach_of(axis); }
     NABLA_TAG static Index in_groups(Index count) { return round_up(count, WindowSums::group); }
     NABLA_TAG static void sum(const WindowSums& work) { call_for_size<SumWindows>(work.sums.element_size(), &work); }
 
     /// A window should stay in the L1 cache, unless it would then be mostly the rows that it shares with the next.
     NABLA_TAG Index block_pixels() const {
-        const Index shared_rows = (reach(g_.y) - 1) / g_.y.stride;
+        const Index shared_rows = (reach_of(g_.y) - 1) / g_.y.stride;
         return NABLA_STD::clamp<Index>(2 * shared_rows * g_.x.output, 400 / (g_.y.stride * g_.x.stride), 4096);
     }
 
@@ -23087,6 +24651,58 @@ NABLA_TAG void fold_patches(const PatchLayout& layout, UntypedPointer copies, In
 // operand starts, so the rows of a patch matrix can overlap in memory (compare Dukhan, "The Indirect Convolution
 // Algorithm", 2019).
 
+// ---- src/kernels/conv/upcoming.hpp ----
+// Fetches the operands of the next product into the cache while this one runs.
+
+namespace nabla::detail::NABLA_ISA {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// Runs of memory that are needed after a product, during which memory has little to do. But it takes only a few
+/// requests at once, and the processor waits if there are more, so they are spread over the whole product.
+class Upcoming {
+public:
+    NABLA_TAG Upcoming() = default;
+    NABLA_TAG Upcoming(UntypedPointer first, Index runs, Index length, Index stride)
+        : data_(first.as<char>()), length_(length * first.element_size()), stride_(stride * first.element_size()),
+          runs_(runs) {}
+
+    /// Plans to be done after so many calls of `fetch_some`, as far as that is possible.
+    NABLA_TAG NABLA_NOINLINE void spread_over(Index calls) {
+        lines_ = NABLA_STD::min<Index>(divide_up(runs_ * divide_up(length_, 64), calls), 16);
+    }
+
+    NABLA_TAG NABLA_INLINE void fetch_some() {
+        if (runs_ == 0) return;
+        Index done = done_;
+        for (Index i = 0; i < lines_; ++i) {
+            prefetch(data_, start_ + done);
+            if ((done += 64) < length_) continue;
+            done = 0;
+            start_ += stride_;
+            if (--runs_ == 0) break;
+        }
+        done_ = done;
+    }
+
+private:
+    const char* data_ = nullptr;
+    Index length_ = 0, stride_ = 0, start_ = 0, done_ = 0; ///< in bytes
+    Index runs_ = 0, lines_ = 0;
+NABLA_TAG_COPIES(Upcoming) NABLA_TAG_DESTRUCTOR(Upcoming) };
+
+/// Some rows of `count` planes that follow each other, in images that have `planes` planes. The rows may reach into the
+/// padding, and are all of them if there are several images.
+NABLA_LAZY NABLA_TAG NABLA_NOINLINE Upcoming rows_of_planes(UntypedPointer first, Index images, Index planes, Index count,
+                                                  Index height, Index width, Index top, Index rows) {
+    const Inside inside(top, 1, rows, height);
+    if (inside.size() == 0) return {};
+    if (images > 1) return {first, images, count * height * width, planes * height * width};
+    return {first + (top + inside.begin) * width, count, inside.size() * width, height * width};
+}
+#endif
+
+} // namespace nabla::detail::NABLA_ISA
+
 namespace nabla::detail::NABLA_ISA {
 
 #ifndef NABLA_DECLARATIONS_ONLY
@@ -23112,24 +24728,69 @@ struct RowProduct {
     RowStarts c;
     bool accumulate;
     UntypedPointer bias = nullptr;
-    bool a_is_cold = false; ///< whether its rows are contiguous, far apart, and probably not in the cache
+    Upcoming* upcoming = nullptr; ///< `multiply_rows` sets this,
+    Index panels = 1;             ///< and how many products are left to fetch it
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(RowProduct) NABLA_TAG_COPIES(RowProduct) NABLA_TAG_DESTRUCTOR(RowProduct)) };
 
 /// The most terms of a sum that go by at once. A strip of `a` this deep stays in the L1 cache, and b in the L2.
 inline constexpr Index conv_depth = 160;
 
-/// Only with `Indirect` may b have offsets.
-template <bool Indirect>
+/// The sums of a tile that reaches past the end of c.
+template <class T>
+struct TileEdge {
+    const T* sums;
+    T* const* c;
+    Index rows, pitch, column, columns;
+    bool accumulate;
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TileEdge) NABLA_TAG_COPIES(TileEdge) NABLA_TAG_DESTRUCTOR(TileEdge)) };
+
+struct StoreEdge {
+    template <class V, class T>
+    NABLA_TAG NABLA_INLINE static void run(const TileEdge<T>* pointer) {
+        const TileEdge<T> tile = *pointer;
+        for (Index i = 0; i < tile.rows; ++i) {
+            T* const c = tile.c[i] + tile.column;
+            for_vectors<V>(tile.columns, [&](Index j, auto span) NABLA_INLINE_LAMBDA {
+                const V sum = V::load(tile.sums + i * tile.pitch + j);
+                span.store(c + j, tile.accumulate ? sum + span.load(c + j) : sum);
+            });
+        }
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(StoreEdge) NABLA_TAG_COPIES(StoreEdge) NABLA_TAG_DESTRUCTOR(StoreEdge)) };
+
+/// To be called before each row of a tile's step. On AArch64, GCC would load all the factors first, and spill sums to
+/// make room. It moves nothing across this.
+template <class V, int Rows, int Vectors>
+NABLA_TAG NABLA_INLINE void split_loads([[maybe_unused]] int row) {
+#if defined(__aarch64__) && defined(__GNUC__)
+    if (Rows * Vectors + Rows + Vectors > V::registers && row == Rows / 2) __asm__ __volatile__("");
+#endif
+}
+
+/// Only with `Indirect` may b have offsets. `InFours` is for columns that are a multiple of four vectors, and needs 32
+/// registers.
+template <bool Indirect, bool InFours = false>
 struct MultiplyRows {
     /// Filters come in fours more often than in sixes. SSE2 needs a register for each product too.
     template <class V>
-    static constexpr int tile_rows = V::registers / 4;
+    static constexpr int tile_rows = InFours ? 6 : V::registers / 4;
     template <class V>
-    static constexpr int tile_vectors = V::width == 1 || (sizeof(V) == 16 && V::registers == 16) ? 2 : 3;
+    static constexpr bool is_narrow = V::width == 1 || (sizeof(V) == 16 && V::registers == 16);
+    template <class V>
+    static constexpr int tile_vectors = InFours ? 4 : 3 - int{is_narrow<V>};
 
     template <class V, class T = typename V::Element>
     NABLA_TAG NABLA_INLINE static void run(const RowProduct* pointer) {
+        if constexpr (has_cheap_masks<V> && !InFours) {
+            const Index vectors = divide_up(pointer->columns, V::width);
+            if (vectors % 4 == 0 && vectors <= 8 && pointer->rows >= 24)
+                return enter<MultiplyRows<Indirect, true>, V>(pointer);
+        }
         RowProduct product = *pointer;
+        if constexpr (V::width > 1)
+            product.upcoming->spread_over(product.panels * divide_up(product.rows, tile_rows<V>) *
+                                          divide_up(product.columns, tile_vectors<V> * V::width) *
+                                          divide_up(product.depth, InFours ? pause_depth : conv_depth));
         const Index depth = product.depth <= conv_depth ? product.depth : even_piece(product.depth, conv_depth, 4);
         for (Index left = product.depth;; product.accumulate = true) {
             product.depth = NABLA_STD::min(depth, left);
@@ -23143,6 +24804,8 @@ struct MultiplyRows {
     }
 
 private:
+    static constexpr Index pause_depth = 32;
+
     /// The rows of `a` and of c for a row of tiles. Past the last row, that one is repeated.
     template <class V, class T = typename V::Element>
     struct Strip {
@@ -23154,15 +24817,11 @@ private:
 
     template <class V, class T = typename V::Element>
     NABLA_TAG NABLA_INLINE static void multiply_block(const RowProduct& product) {
-        // A tile of one vector has too few sums to keep the multipliers busy, so four vectors are cut into two pairs.
         constexpr int most = tile_vectors<V>;
-        const Index vectors = divide_up(product.columns, V::width), rest = vectors % most;
-        const Index pairs = most == 2 || vectors == 1 ? 0 : (3 - rest) % 3;
-        const Index wide_end = (vectors - (pairs > 0 ? 2 * pairs : rest)) * V::width;
+        constexpr bool has_pairs = most == 3 && sizeof(T) == 4;
         for (Index row = 0; row < product.rows; row += tile_rows<V>) {
             Strip<V> strip;
             strip.rows = NABLA_STD::min<Index>(tile_rows<V>, product.rows - row);
-            NABLA_UNROLL
             for (int i = 0; i < tile_rows<V>; ++i) {
                 const Index own = row + NABLA_STD::min<Index>(i, strip.rows - 1);
                 strip.a[i] = product.a.row<T>(own);
@@ -23170,30 +24829,30 @@ private:
                 if constexpr (Indirect)
                     strip.bias[i] = product.bias && !product.accumulate ? product.bias.as<T>()[own] : 0;
             }
-            if (Indirect && V::width > 1 && product.a_is_cold) prefetch_rows<V>(product, row + tile_rows<V>);
-            Index column = 0;
-            for (; column < wide_end; column += most * V::width) multiply_tile<V, most>(product, strip, column);
-            if constexpr (most == 3)
-                for (Index i = 0; i < pairs; ++i, column += 2 * V::width) multiply_tile<V, 2>(product, strip, column);
-            if (column < product.columns) multiply_tile<V, 1>(product, strip, column);
+            for (Index column = 0; column < product.columns;) {
+                if (V::width > 1 && !InFours) product.upcoming->fetch_some();
+                // A tile of one vector has too few sums to keep the multipliers busy, so four are cut into two pairs.
+                const Index vectors = (product.columns - column + V::width - 1) / V::width;
+                if (InFours || (vectors >= most && !(has_pairs && vectors == 4)))
+                    column = multiply_tile<V, most>(product, strip, column);
+                else if (has_pairs && vectors > 1) column = multiply_tile<V, 2>(product, strip, column);
+                else column = multiply_tile<V, 1>(product, strip, column);
+            }
         }
     }
 
-    template <class V, class T = typename V::Element>
-    NABLA_TAG NABLA_INLINE static void prefetch_rows(const RowProduct& product, Index first) {
-        for (Index row = first; row < NABLA_STD::min(first + tile_rows<V>, product.rows); ++row)
-            for (Index k = 0; k < product.depth; k += cache_line<T>) prefetch(product.a.row<T>(row) + k);
-    }
-
+    /// Returns the column after the tile.
     template <class V, int Vectors, class T = typename V::Element>
-    NABLA_TAG NABLA_INLINE static void multiply_tile(const RowProduct& product, const Strip<V>& strip, Index column) {
+    NABLA_TAG NABLA_INLINE static Index multiply_tile(const RowProduct& product, const Strip<V>& strip, Index column) {
         constexpr int rows = tile_rows<V>;
         V sums[to_size(rows * Vectors)];
         NABLA_UNROLL
         for (int i = 0; i < rows * Vectors; ++i) sums[i] = Indirect ? V(strip.bias[i / Vectors]) : V(0);
 
         const T* panel = opaque(product.b.data.as<T>() + column);
-        Index k = 0, in_a = 0;
+        const Index a_step = Indirect ? 1 : product.a_step, b_step = product.b.stride;
+        const Index end = opaque(product.depth * a_step);
+        Index k = 0;
         const auto add_term = [&](Index term) NABLA_INLINE_LAMBDA {
             const T* const b = Indirect ? opaque(panel + product.b.offsets[term]) : panel;
             V b_row[to_size(Vectors)];
@@ -23201,70 +24860,77 @@ private:
             for (int j = 0; j < Vectors; ++j) b_row[j] = in_register(V::load(b + j * V::width));
             NABLA_UNROLL
             for (int i = 0; i < rows; ++i) {
-#if defined(__aarch64__) && defined(__GNUC__)
-                // GCC would load all the factors first, and spill sums to make room. It moves nothing across this.
-                if (rows * Vectors + rows + Vectors > V::registers && i == rows / 2) __asm__ __volatile__("");
-#endif
-                const V factor(strip.a[i][Indirect ? term : in_a]);
+                split_loads<V, rows, Vectors>(i);
+                const V factor(strip.a[i][term]);
                 NABLA_UNROLL
                 for (int j = 0; j < Vectors; ++j)
                     sums[i * Vectors + j] = V::fma(factor, b_row[j], sums[i * Vectors + j]);
             }
-            if constexpr (!Indirect) {
-                in_a += product.a_step;
-                panel += product.b.stride;
-            }
+            if constexpr (!Indirect) panel += b_step;
         };
-        const Index depth = product.depth;
         if constexpr (Indirect && V::width > 1 && V::registers == 16 && Vectors == tile_vectors<V> && sizeof(T) == 4) {
             // With 16 registers a step is so short that reading the table and counting show. Unrolling wins some back.
 #ifdef __GNUC__
 #pragma GCC unroll 4
 #endif
             do add_term(k++);
-            while (k < depth);
+            while (k < end);
+        } else if constexpr (InFours) {
+            // These tiles may be few and long, and have registers to spare.
+            do {
+                product.upcoming->fetch_some();
+                const Index pause = NABLA_STD::min(end, k + pause_depth * a_step);
+                do add_term(k);
+                while ((k += a_step) < pause);
+            } while (k < end);
         } else {
-            do add_term(k++);
-            while (k < depth);
+            do add_term(k);
+            while ((k += a_step) < end);
         }
 
-        const Index columns = product.columns - column;
-        if (V::width == 1 || strip.rows < rows || columns < Vectors * V::width) {
+        constexpr Index pitch = Vectors * V::width;
+        const Index columns = NABLA_STD::min(pitch, product.columns - column);
+        if (V::width == 1 || strip.rows < rows || columns < pitch) {
             alignas(sizeof(V)) T edge[to_size(rows * Vectors * V::width)];
             NABLA_UNROLL
             for (int i = 0; i < rows * Vectors; ++i) sums[i].store(edge + i * V::width);
-            return store_edge<V>(product, strip, edge, Vectors * V::width, column);
+            const TileEdge<T> tile{edge, strip.c, strip.rows, pitch, column, columns, product.accumulate};
+            if constexpr (V::width == 1) StoreEdge::run<V>(&tile);
+            else enter<StoreEdge, V>(&tile);
+            return column + pitch;
         }
-        if (product.accumulate) {
-            NABLA_UNROLL
-            for (int i = 0; i < rows * Vectors; ++i) {
-                T* const c = strip.c[i / Vectors] + column + i % Vectors * V::width;
-                (sums[i] + V::load(c)).store(c);
+        NABLA_UNROLL
+        for (int i = 0; i < rows; ++i) {
+            T* const c = opaque(strip.c[i] + column);
+            V* const row = sums + i * Vectors;
+            if (opaque(product.accumulate)) {
+                NABLA_UNROLL
+                for (int j = 0; j < Vectors; ++j) row[j] = row[j] + V::load(c + j * V::width);
             }
-        } else {
             NABLA_UNROLL
-            for (int i = 0; i < rows * Vectors; ++i)
-                sums[i].store(strip.c[i / Vectors] + column + i % Vectors * V::width);
+            for (int j = 0; j < Vectors; ++j) row[j].store(c + j * V::width);
         }
-    }
-
-    template <class V, class T>
-    NABLA_TAG NABLA_INLINE static void store_edge(const RowProduct& product, const Strip<V>& strip, const T* sums, Index pitch,
-                                        Index column) {
-        for (Index i = 0; i < strip.rows; ++i) {
-            T* const c = strip.c[i] + column;
-            for_vectors<V>(NABLA_STD::min(pitch, product.columns - column), [&](Index j, auto span) NABLA_INLINE_LAMBDA {
-                const V sum = V::load(sums + i * pitch + j);
-                span.store(c + j, product.accumulate ? sum + span.load(c + j) : sum);
-            });
-        }
+        return column + pitch;
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MultiplyRows) NABLA_TAG_COPIES(MultiplyRows) NABLA_TAG_DESTRUCTOR(MultiplyRows)) };
 
 /// No extent is zero. With `Indirect`, b has offsets and the rows of `a` are contiguous; without, there is no bias.
 template <bool Indirect = false>
-NABLA_TAG void multiply_rows(const RowProduct& product) {
-    call_for_size<MultiplyRows<Indirect>>(product.c.data.element_size(), &product);
+NABLA_TAG void multiply_rows(RowProduct product, Upcoming upcoming) {
+    product.upcoming = &upcoming;
+    const Index element_size = product.c.data.element_size();
+    if (!has_vectors || !Indirect || product.rows <= 64 || product.depth < 64)
+        return call_for_size<MultiplyRows<Indirect>>(element_size, &std::as_const(product));
+    // So many strips read b that it should stay in the L1 cache, a panel at a time. A panel is whole tiles of any
+    // instruction set, and the last takes in a remainder that would be a tile of one vector.
+    constexpr Index width = 48;
+    for (Index left = product.columns; left > 0; left -= product.columns) {
+        product.panels = NABLA_STD::max<Index>(left / width, 1);
+        product.columns = left <= width + 16 ? left : width;
+        call_for_size<MultiplyRows<Indirect>>(element_size, &std::as_const(product));
+        product.b.data += product.columns;
+        product.c.data += product.columns;
+    }
 }
 #endif
 
@@ -23313,34 +24979,45 @@ public:
         const Index share =
             even_piece(filters_, slices > 1 ? most_filters : NABLA_STD::clamp<Index>(filters_ / 2, 64, 128), 8);
         const Index shares = divide_up(filters_, share), pitch = type_.padded(block_size_);
+        // Sums grow in scratch memory if they are not in the output's order, or if many chunks would add to rows that
+        // end within a vector.
+        const bool is_staged =
+            blocks_.largest().images > 1 || (channels_ > 3 * chunk_ && block_size_ % type_.lanes != 0);
         const Team team(slices * shares, product_work(share, block_size_, depth_));
-        const TeamScratch scratch(team, type_.size, chunk_ * channel_size_,
-                                  blocks_.largest().images > 1 ? share * pitch : 0);
+        const TeamScratch scratch(team, type_.size, chunk_ * channel_size_, is_staged ? share * pitch : 0);
         const TeamScratch tables(team, sizeof(Index), chunk_ * taps_);
         team.run([&](Index task, int worker) {
             Index* const offsets = tables(worker, 0).as<Index>();
-            const PatchLayout layout(g_, blocks_[task / shares / g_.groups], type_);
+            const Index number = task / shares / g_.groups;
+            const PatchLayout layout(g_, blocks_[number], type_);
             const PixelBlock& block = layout.block;
             const Index group = task / shares % g_.groups, first = task % shares * share;
             const Index filter = group * filters_ + first, filters = NABLA_STD::min(share, filters_ - first);
             const UntypedPointer result = output + output_at(block, filter);
-            const UntypedPointer mixed =
-                scratch(worker, 1); // the pixels of several images are not in the output's order
+            const UntypedPointer stage = scratch(worker, 1);
             const RowStarts patches{scratch(worker, 0), 0, offsets};
-            const RowStarts sums = block.images > 1 ? RowStarts{mixed, pitch} : RowStarts{result, pixels_};
+            const RowStarts sums = is_staged ? RowStarts{stage, pitch} : RowStarts{result, pixels_};
+            const Index columns = is_staged ? round_up(block.size(), type_.lanes) : block.size();
             const UntypedPointer own_bias = bias ? bias + filter : nullptr;
-            const bool is_deep = chunk_ < channels_;
             layout.write_offsets(chunk_, offsets);
             for (Index channel = 0; channel < channels_; channel += chunk_) {
                 const Index count = NABLA_STD::min(chunk_, channels_ - channel);
                 unfold_patches(layout, input + input_at(block, group, channel), count, scratch(worker, 0));
                 const RowStarts a{weights + filter * depth_ + channel * taps_, depth_};
-                multiply_rows<true>(
-                    {filters, block.size(), count * taps_, a, 1, patches, sums, channel > 0, own_bias, is_deep});
+                // Of the next chunk, fetch the weights or the image, whichever is larger.
+                const Index next = NABLA_STD::min(chunk_, channels_ - channel - count);
+                const bool has_more_weights = next > 0 && filters * taps_ > block.size() * g_.y.stride * g_.x.stride;
+                const Upcoming upcoming =
+                    has_more_weights
+                        ? Upcoming(a.data + count * taps_, filters, next * taps_, depth_)
+                        : input_of(input, number + (next > 0 ? 0 : 1), group, (channel + count) % channels_);
+                multiply_rows<true>({filters, columns, count * taps_, a, 1, patches, sums, channel > 0, own_bias},
+                                    upcoming);
             }
-            for (Index i = 0; block.images > 1 && i < block.images; ++i)
-                copy_runs(mixed + i * block.columns, {pitch, layout.pitch}, result + i * g_.out_channels * pixels_,
-                          {pixels_, block.columns}, filters, block.rows, block.columns, pixels_);
+            const Index runs = block.images > 1 ? block.rows : 1, length = block.size() / block.images / runs;
+            for (Index i = 0; is_staged && i < block.images; ++i)
+                copy_runs(stage + i * block.columns, {pitch, layout.pitch}, result + i * g_.out_channels * pixels_,
+                          {pixels_, length}, filters, runs, length, runs * length);
         });
     }
 
@@ -23357,10 +25034,11 @@ public:
             Index* const offsets = tables(worker, 0).as<Index>();
             const Index group = task / shares % g_.groups, begin = task % shares * share;
             const Index end = NABLA_STD::min(channels_, begin + share);
+            const Index first_block = task / shares / g_.groups * blocks_.per_image();
             const UntypedPointer copies = scratch(worker, 0), packed = scratch(worker, 1),
                                  band_weights = scratch(worker, 2);
             for (Index number = 0; number < blocks_.per_image(); ++number) {
-                const PatchLayout layout(g_, blocks_[task / shares / g_.groups * blocks_.per_image() + number], type_);
+                const PatchLayout layout(g_, blocks_[first_block + number], type_);
                 const PixelBlock& block = layout.block;
                 layout.write_offsets(chunk_, offsets);
                 pack_upstream(upstream + output_at(block, group * filters_), block, packed, pitch);
@@ -23370,11 +25048,19 @@ public:
                     for (Index filter = 0; filter < filters_; filter += band) {
                         // The product walks down these weights, whose rows would otherwise compete for a cache set.
                         const Index filters = NABLA_STD::min(band, filters_ - filter);
-                        copy_runs(weights + (group * filters_ + filter) * depth_ + channel * taps_, {depth_, 0},
-                                  band_weights, {band_pitch, 0}, filters, 1, rows, band_pitch);
+                        const UntypedPointer own_weights =
+                            weights + (group * filters_ + filter) * depth_ + channel * taps_;
+                        copy_runs(own_weights, {depth_, 0}, band_weights, {band_pitch, 0}, filters, 1, rows,
+                                  band_pitch);
                         const RowStarts a{band_weights, 1}, b{packed + filter * pitch, pitch};
                         const RowStarts patches{copies, 0, offsets};
-                        multiply_rows({rows, block.size(), filters, a, band_pitch, b, patches, true});
+                        // Next come the weights of another band or chunk, or else another block of upstream.
+                        const bool is_last = filter + filters == filters_;
+                        const Index next = is_last ? count * taps_ - filter * depth_ : filters * depth_;
+                        multiply_rows({rows, block.size(), filters, a, band_pitch, b, patches, true},
+                                      is_last && channel + count == end
+                                          ? upstream_of(upstream, first_block + number + 1, group * filters_, filters_)
+                                          : Upcoming(own_weights + next, filters, rows, depth_));
                     }
                     const UntypedPointer planes = gradient + input_at(block, group, channel);
                     for (Index i = 0; number == 0 && i < block.images; ++i)
@@ -23406,6 +25092,7 @@ public:
                 const Index columns = round_up(filters, type_.lanes);
                 const UntypedPointer copies = scratch(worker, 0), transposed = scratch(worker, 1);
                 const UntypedPointer sums = scratch(worker, 2);
+                const UntypedPointer result = parts.sum(part).data + (filter * depth_ + channel * taps_);
                 for (Index term = 0; term < parts.terms(part); ++term) {
                     const PatchLayout layout(g_, blocks_[parts.first_term(part) + term], type_);
                     layout.write_offsets(count, offsets);
@@ -23413,11 +25100,12 @@ public:
                     pack_upstream_transposed(upstream + output_at(layout.block, filter), layout.block, filters,
                                              transposed, pitch);
                     const RowStarts patches{copies, 0, offsets}, b{transposed, pitch};
-                    multiply_rows(
-                        {count * taps_, columns, layout.block.size(), patches, 1, b, {sums, pitch}, term > 0});
+                    multiply_rows({count * taps_, columns, layout.block.size(), patches, 1, b, {sums, pitch}, term > 0},
+                                  term + 1 < parts.terms(part)
+                                      ? upstream_of(upstream, parts.first_term(part) + term + 1, filter, filters)
+                                      : Upcoming(result, filters, count * taps_, depth_));
                 }
-                scatter_runs(sums, pitch, parts.sum(part).data + (filter * depth_ + channel * taps_), filters, depth_,
-                             count * taps_);
+                scatter_runs(sums, pitch, result, filters, depth_, count * taps_);
             });
         };
         const Index additions = divide_up(block_size_, conv_depth);
@@ -23443,6 +25131,25 @@ private:
 
     NABLA_TAG Index output_at(const PixelBlock& block, Index filter) const {
         return (block.image * g_.out_channels + filter) * pixels_ + block.top * g_.x.output + block.left;
+    }
+
+    /// Where a block reads a chunk, if there is such a block and it has whole rows.
+    NABLA_TAG NABLA_NOINLINE Upcoming input_of(UntypedPointer input, Index number, Index group, Index channel) const {
+        if (!has_vectors || number >= blocks_.count() || blocks_.largest().columns < g_.x.output) return {};
+        const PixelBlock block = blocks_[number];
+        const Index top = block.top * g_.y.stride - g_.y.pad;
+        return rows_of_planes(input + input_at(block, group, channel), block.images, g_.in_channels,
+                              NABLA_STD::min(chunk_, channels_ - channel), g_.y.input, g_.x.input, top,
+                              (block.rows - 1) * g_.y.stride + reach_of(g_.y));
+    }
+
+    /// Where some planes of a block lie, if there is such a block.
+    NABLA_TAG NABLA_NOINLINE Upcoming upstream_of(UntypedPointer upstream, Index number, Index filter, Index filters) const {
+        if (!has_vectors || number >= blocks_.count()) return {};
+        const PixelBlock block = blocks_[number];
+        const UntypedPointer first = upstream + output_at(block, filter);
+        if (block.images == 1) return {first, filters, block.size(), pixels_};
+        return {first, block.images, filters * pixels_, output_size(g_)};
     }
 
     NABLA_TAG static void copy_runs(UntypedPointer from, CopyRuns::Steps from_steps, UntypedPointer to, CopyRuns::Steps to_steps,
@@ -23477,6 +25184,523 @@ private:
     PixelBlocks blocks_;
     Index block_size_, channel_size_; ///< of the largest block
 NABLA_TAG_COPIES(DirectConvolution) NABLA_TAG_DESTRUCTOR(DirectConvolution) };
+#endif
+
+} // namespace nabla::detail::NABLA_ISA
+
+// ---- src/kernels/conv/planar.hpp ----
+// Convolutions with so few filters in a group that a patch matrix would cost more to build than to use, depthwise ones
+// above all. Each plane is convolved as it lies, from one padded copy. This method is for F32 on vectors only.
+
+// ---- src/kernels/conv/planar_tile.hpp ----
+// The kernels of planar.hpp. A vector holds neighbouring pixels of a row, and a tile is a stack of such vectors.
+
+namespace nabla::detail::NABLA_ISA {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// Taps of one column of a filter, each a stride below the one before. A vector of the image that one of them needs for
+/// a row of a tile, the next needs for the row above, so it is loaded once for all of them.
+struct TapRun {
+    Index place;  ///< of the first tap, in the window
+    Index weight; ///< and in the filter
+    Index taps;   ///< 1, 2, 3, 5 or 7
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TapRun) NABLA_TAG_COPIES(TapRun) NABLA_TAG_DESTRUCTOR(TapRun)) };
+
+/// The vectors of a tile.
+inline constexpr int planar_rows = 8;
+
+/// A copy of a rectangle of some planes, with the padding written out. With a stride of 2, each of its rows has the
+/// even columns and then the odd ones.
+struct PaddedWindow {
+    Index height, width;      ///< of the planes
+    Index spread_y, spread_x; ///< they are read as if their rows and columns were this far apart, with zeros between
+    Index stride, rows, phase_size, pitch;
+
+    NABLA_TAG NABLA_INLINE Index plane_size() const { return rows * pitch; }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(PaddedWindow) NABLA_TAG_COPIES(PaddedWindow) NABLA_TAG_DESTRUCTOR(PaddedWindow)) };
+
+/// Fills a window, except for the rows that are all zeros.
+struct CopyWindow {
+    template <class V, class T>
+    NABLA_TAG NABLA_INLINE static void run(const PaddedWindow* pointer, const T* planes, Index count, Index top, Index left,
+                                 T* copies) {
+        const PaddedWindow window = *pointer;
+        const Index width = window.width, step = window.spread_y * window.pitch;
+        const Inside inside(-top, window.spread_y, window.height, window.rows);
+        if (inside.size() == 0) return;
+        planes += inside.begin * width;
+        copies += (inside.begin * window.spread_y - top) * window.pitch;
+        for (Index column = 0; column < window.phase_size; column += V::width) {
+            const auto each_row = [&](const auto& copy) NABLA_INLINE_LAMBDA {
+                for (Index plane = 0; plane < count; ++plane) {
+                    const T* const from = planes + plane * window.height * width;
+                    T* const to = copies + plane * window.plane_size() + column;
+                    for (Index i = 0; i < inside.size(); ++i) copy(from + i * width, to + i * step);
+                }
+            };
+            if (window.stride == 2) {
+                const ClippedVector<V> low(left + 2 * column, width), high(left + 2 * column + V::width, width);
+                each_row([&](const T* from, T* to) NABLA_INLINE_LAMBDA {
+                    V evens = low.load(from), odds = high.load(from);
+                    V::unzip(evens, odds);
+                    evens.store(to);
+                    odds.store(to + window.phase_size);
+                });
+            } else if (window.spread_x == 2) {
+                const Index odd = (left + column) & 1;
+                const ClippedVector<V> source((left + column + odd) / 2, width);
+                each_row([&](const T* from, T* to) NABLA_INLINE_LAMBDA {
+                    V evens = odd ? V(0) : source.load(from), odds = odd ? source.load(from) : V(0);
+                    V::zip(evens, odds);
+                    evens.store(to);
+                });
+            } else {
+                const ClippedVector<V> source(left + column, width);
+                each_row([&](const T* from, T* to) NABLA_INLINE_LAMBDA { source.load(from).store(to); });
+            }
+        }
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CopyWindow) NABLA_TAG_COPIES(CopyWindow) NABLA_TAG_DESTRUCTOR(CopyWindow)) };
+
+/// Calls `body(taps)` with the length of the run as a constant.
+template <class Body>
+NABLA_TAG NABLA_INLINE void with_taps_of(const TapRun& run, const Body& body) {
+    if (run.taps == 3) body(std::integral_constant<int, 3>());
+    else if (run.taps == 1) body(std::integral_constant<int, 1>());
+    else if (run.taps == 2) body(std::integral_constant<int, 2>());
+    else if (run.taps == 5) body(std::integral_constant<int, 5>());
+    else body(std::integral_constant<int, 7>());
+}
+
+/// Calls `body(row, tap, pixels)` for each row of a tile and each of `Taps` taps, with the pixels that they meet in.
+template <class V, int Taps, class T, class Body>
+NABLA_TAG NABLA_INLINE void for_rows_and_taps(const T* window, Index row_step, const Body& body) {
+    NABLA_UNROLL
+    for (int i = 0; i < planar_rows + Taps - 1; ++i) {
+        const V pixels = in_register(V::load(window));
+        if (i + 2 < planar_rows + Taps) window = opaque(window + row_step);
+        NABLA_UNROLL
+        for (int tap = 0; tap < Taps; ++tap)
+            if (i >= tap && i - tap < planar_rows) body(i - tap, tap, pixels);
+    }
+}
+
+/// Where a tile starts in the window and in the output's block, and the lanes that lie in the output's rows.
+struct PlanarTile {
+    Index in, out, lanes;
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(PlanarTile) NABLA_TAG_COPIES(PlanarTile) NABLA_TAG_DESTRUCTOR(PlanarTile)) };
+
+/// One block of the output, in each of some planes that follow each other.
+struct PlanarBlock {
+    const PlanarTile* tiles;
+    const TapRun* runs;
+    Index tile_count, run_count;
+    Index groups, filters;      ///< the planes are these filters of each of these groups
+    Index size;                 ///< the block's pixels
+    Index row_length, row_step; ///< from one row of a tile to the next, in the output and in the window
+    Index plane_step, window_step, group_step, filter_step, tap_step; ///< the last three are in the weights
+    const float* next_input;                                          ///< memory fetches this while the tiles work,
+    Index next_lines;                                                 ///< so many cache lines for each
+
+    /// Calls `body(plane, place in the window, place in the weights, tile)`.
+    template <class Body>
+    NABLA_TAG NABLA_INLINE void for_tiles(const Body& body) const {
+        constexpr Index line = cache_line<float>;
+        for (Index group = 0, plane = 0, ahead = 0; group < groups; ++group)
+            for (Index filter = 0; filter < filters; ++filter, ++plane)
+                for (const PlanarTile* tile = tiles; tile < tiles + tile_count; ++tile) {
+                    for (const Index end = ahead + next_lines * line; ahead < end; ahead += 2 * line) {
+                        prefetch(next_input, ahead);
+                        prefetch(next_input, ahead + line);
+                    }
+                    body(plane, group * window_step + tile->in, group * group_step + filter * filter_step, *tile);
+                }
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(PlanarBlock) NABLA_TAG_COPIES(PlanarBlock) NABLA_TAG_DESTRUCTOR(PlanarBlock)) };
+
+/// Stores are whole vectors wherever what they spoil is written later: the tiles of a band go from right to left, and
+/// bands and planes in order.
+struct ConvolvePlanes {
+    template <class V, class T>
+    NABLA_TAG NABLA_INLINE static void run(const PlanarBlock* block, const T* window, const T* weights, const T* bias,
+                                 T* output) {
+        const Index last = block->size == block->plane_step ? block->groups * block->filters - 1 : 0;
+        block->for_tiles([&](Index plane, Index in, Index filter, const PlanarTile& tile) NABLA_INLINE_LAMBDA {
+            V sums[planar_rows];
+            const V start = bias ? bias[plane] : 0;
+            NABLA_UNROLL
+            for (int i = 0; i < planar_rows; ++i) sums[i] = start;
+            add_products(*block, window + in, weights + filter, sums);
+
+            const Index room = (NABLA_STD::max<Index>(last - plane, 0) + 1) * block->size - tile.out,
+                        step = block->row_length;
+            T* to = output + plane * block->plane_step + tile.out;
+            if ((planar_rows - 1) * step + V::width <= room) {
+                NABLA_UNROLL
+                for (int i = 0; i < planar_rows; ++i) sums[i].store(to = opaque(to + (i > 0 ? step : 0)));
+                return;
+            }
+            T rows[planar_rows][to_size(V::width)];
+            NABLA_UNROLL
+            for (int i = 0; i < planar_rows; ++i) sums[i].store(rows[i]);
+            for (Index i = 0; i < planar_rows && i * step < room; ++i)
+                AnySpan<V>{room - i * step}.store(to + i * step, V::load(rows[i]));
+        });
+    }
+
+private:
+    template <class V, class T>
+    NABLA_TAG NABLA_INLINE static void add_products(const PlanarBlock& block, const T* window, const T* weights, V* sums) {
+        const Index tap_step = block.tap_step, row_step = block.row_step;
+        for (const TapRun *run = block.runs, *const end = run + block.run_count; run < end; ++run) {
+            with_taps_of(*run, [&](auto count) NABLA_INLINE_LAMBDA {
+                constexpr int taps = decltype(count)::value;
+                const T* const first = opaque(weights + run->weight);
+                V factors[to_size(taps)];
+                NABLA_UNROLL
+                for (int tap = 0; tap < taps; ++tap) factors[tap] = first[tap * tap_step];
+                for_rows_and_taps<V, taps>(window + run->place, row_step,
+                                           [&](int row, int tap, const V& pixels) NABLA_INLINE_LAMBDA {
+                                               sums[row] = V::fma(factors[tap], pixels, sums[row]);
+                                           });
+            });
+        }
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ConvolvePlanes) NABLA_TAG_COPIES(ConvolvePlanes) NABLA_TAG_DESTRUCTOR(ConvolvePlanes)) };
+
+/// Adds to the gradient of the weights, which has a vector for each. Lanes and rows past the end of upstream count as
+/// zeros, so an infinite pixel may make NaN of weights that it never meets.
+struct CorrelatePlanes {
+    template <class V, class T>
+    NABLA_TAG NABLA_INLINE static void run(const PlanarBlock* block, const T* window, const T* upstream, T* totals) {
+        block->for_tiles([&](Index plane, Index in, Index filter, const PlanarTile& tile) NABLA_INLINE_LAMBDA {
+            const T* const from = upstream + plane * block->plane_step;
+            const Index step = block->row_length, size = block->size, lanes = tile.lanes;
+            V factors[planar_rows];
+            Index at = tile.out;
+            NABLA_UNROLL
+            for (int i = 0; i < planar_rows; ++i) {
+                prefetch(from, at + block->plane_step);
+                if (at <= size - lanes) factors[i] = V::load(from + at, lanes);
+                else factors[i] = at < size ? V::load(from + at, size - at) : V(0);
+                at = opaque(at + step);
+            }
+            add_products(*block, window + in, factors, totals + filter * V::width);
+        });
+    }
+
+private:
+    template <class V, class T>
+    NABLA_TAG NABLA_INLINE static void add_products(const PlanarBlock& block, const T* window, const V* factors, T* totals) {
+        const Index tap_step = block.tap_step * V::width, row_step = block.row_step;
+        for (const TapRun *run = block.runs, *const end = run + block.run_count; run < end; ++run) {
+            with_taps_of(*run, [&](auto count) NABLA_INLINE_LAMBDA {
+                constexpr int taps = decltype(count)::value;
+                T* const first = opaque(totals + run->weight * V::width);
+                V sums[to_size(taps)];
+                NABLA_UNROLL
+                for (int tap = 0; tap < taps; ++tap) sums[tap] = V(0);
+                for_rows_and_taps<V, taps>(window + run->place, row_step,
+                                           [&](int row, int tap, const V& pixels) NABLA_INLINE_LAMBDA {
+                                               sums[tap] = V::fma(factors[row], pixels, sums[tap]);
+                                           });
+                NABLA_UNROLL
+                for (int tap = 0; tap < taps; ++tap)
+                    (V::load(first + tap * tap_step) + sums[tap]).store(first + tap * tap_step);
+            });
+        }
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CorrelatePlanes) NABLA_TAG_COPIES(CorrelatePlanes) NABLA_TAG_DESTRUCTOR(CorrelatePlanes)) };
+
+/// Sums across each of `count` vectors. They are read in whole squares.
+struct SumLanes {
+    template <class V, class T>
+    NABLA_TAG NABLA_INLINE static void run(const T* vectors, Index count, T* sums) {
+        for_vectors_compactly<V>(count, [&](Index first, auto span) NABLA_INLINE_LAMBDA {
+            V square[V::width];
+            NABLA_UNROLL
+            for (int i = 0; i < V::width; ++i) square[i] = V::load(vectors + (first + i) * V::width);
+            span.store(sums + first, V::sums(square));
+        });
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(SumLanes) NABLA_TAG_COPIES(SumLanes) NABLA_TAG_DESTRUCTOR(SumLanes)) };
+#endif
+
+} // namespace nabla::detail::NABLA_ISA
+
+// ---- src/kernels/conv/reversed.hpp ----
+// Without strides, input and output can change roles (`reversed_convolution`). The gradients then unfold upstream and
+// not the input, which is less work where there are few filters, and nothing has to be folded back.
+//
+// Upstream is padded with zeros on the way, which an infinity would turn into NaN. Each function returns false if that
+// might have happened, or if it would gain nothing; the gradient must then be computed in the usual direction.
+
+namespace nabla::detail::NABLA_ISA {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// Every output must read some pixel of the input, and there must be enough of them to repay a copy of the weights.
+NABLA_TAG NABLA_NOINLINE inline bool is_reversible(const ConvGeometry& g) {
+    const auto suits = [](const WindowAxis& axis) {
+        return axis.stride == 1 && axis.pad <= (axis.kernel - 1) * axis.dilation &&
+               axis.output <= axis.pad + axis.input && axis.input >= axis.dilation;
+    };
+    return suits(g.y) && suits(g.x) && g.y.kernel * g.x.kernel > 1 && g.batch * g.y.input * g.x.input >= 256;
+}
+
+/// Makes the weights of the reversed convolution from those of `g`. Returns false, with nothing done, unless they
+/// are all finite.
+template <class T>
+NABLA_TAG NABLA_NOINLINE bool reverse_weights(const ConvGeometry& g, const T* from, T* to) {
+    const Index channels = g.in_channels / g.groups, filters = g.out_channels / g.groups,
+                taps = g.y.kernel * g.x.kernel;
+    if (!are_finite(from, weight_count(g))) return false;
+    for (Index group = 0; group < g.groups; ++group, to += channels * filters * taps)
+        for (Index filter = 0; filter < filters; ++filter)
+            for (Index channel = 0; channel < channels; ++channel, from += taps)
+                std::reverse_copy(from, from + taps, to + (channel * filters + filter) * taps);
+    return true;
+}
+
+template <class T>
+NABLA_TAG bool backward_input_in_reverse(const ConvGeometry& g, const T* upstream, const T* weights, T* gradient) {
+    // The channels become the rows of the product's tiles, so a few of them and many filters would waste rows.
+    if (!is_reversible(g) || (g.in_channels / g.groups < 8 && g.in_channels < g.out_channels)) return false;
+    const Workspace<T> reversed(weight_count(g));
+    if (!reverse_weights(g, weights, reversed.data())) return false;
+    DirectConvolution<>(reversed_convolution(g), ElementType::of<T>())
+        .forward(upstream, reversed.data(), nullptr, gradient);
+    return true;
+}
+
+/// The filters lie across the lanes, and two vectors of them keep the multipliers busy.
+NABLA_TAG inline bool weights_gain_in_reverse(const ConvGeometry& g, Index lanes) {
+    return is_reversible(g) && g.out_channels <= lanes * g.groups && g.in_channels > g.out_channels;
+}
+
+template <class T>
+NABLA_TAG bool backward_weights_in_reverse(const ConvGeometry& g, const T* input, const T* upstream, T* gradient) {
+    if (!weights_gain_in_reverse(g, vector_width<T>())) return false;
+    const Workspace<T> reversed(weight_count(g));
+    DirectConvolution<>(reversed_convolution(g), ElementType::of<T>())
+        .backward_weights(upstream, input, reversed.data());
+    return reverse_weights<T>(reversed_convolution(g), reversed.data(), gradient);
+}
+#endif
+
+} // namespace nabla::detail::NABLA_ISA
+
+namespace nabla::detail::NABLA_ISA {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+template <class T>
+inline constexpr bool has_planar_method = has_simd<T>&& std::is_same_v<T, float>;
+
+/// A plane of the output is cut into blocks of whole rows; a lone row is folded into rows of one vector first. Groups
+/// with small planes are done in bundles. No extent is zero.
+template <class T>
+class PlanarConvolution {
+public:
+    /// Whether this method applies, and is the fastest. With `for_weights`, the question is about their gradient.
+    NABLA_TAG NABLA_NOINLINE static bool suits(const ConvGeometry& g, Index lanes, bool for_weights = false) {
+        const Index filters = g.out_channels / g.groups, depth = g.in_channels / g.groups * g.y.kernel * g.x.kernel;
+        if (lanes == 1 || g.x.stride > 2 || g.y.stride > 2 || depth > 256 || reach_of(g.y) > 64 ||
+            reach_of(g.x) > 1024 || g.y.input * g.x.input == 0 || (g.y.output > 1 && g.x.output > 2048))
+            return false;
+        // Filters of one tap share no loads, so they do not repay the copy. In reverse, many channels fill the lanes.
+        if (for_weights ? 2 * g.in_channels > 3 * lanes * g.groups && weights_gain_in_reverse(g, lanes)
+                        : g.y.kernel * g.x.kernel == 1 && g.groups == 1)
+            return false;
+        // Rough costs of a vector of outputs, in tenths of a cycle. Taps that share their loads are cheap.
+        const Index run = NABLA_STD::min(divide_up(g.y.kernel, g.y.stride), longest_run(g));
+        const Index term = run == 1 ? 22 : 4 + 12 / run;
+        const Index own = for_weights ? 80 + depth * term * 3 / 2 : 100 + depth * term;
+        // The other methods waste lanes or rows of their tiles where there are too few groups or filters.
+        Index other = depth * (5 * round_up(filters, lanes / 2) + 30) / filters;
+        if (DepthwiseConvolution<>::suits(g))
+            other = (220 + depth * 13) * round_up(g.groups, lanes) / g.groups * (for_weights ? 7 : 10) / 10;
+        else if (for_weights) other = (140 + depth * (filters > lanes ? 7 : 13)) * round_up(filters, lanes) / filters;
+        const Index covered = g.y.output == 1 ? round_up(g.x.output, rows * lanes)
+                                              : round_up(g.y.output, rows) * round_up(g.x.output, lanes);
+        return own * covered < other * g.y.output * g.x.output;
+    }
+
+    /// The same for the gradient of the input, whose geometry is the reverse of `g`.
+    NABLA_TAG static bool suits_reversed(const ConvGeometry& g, Index lanes) {
+        // Most products with a spread upstream are with zeros, which only one or two filters can afford.
+        const bool may_spread = g.out_channels <= 2 * g.groups;
+        return NABLA_STD::max(g.y.stride, g.x.stride) <= (may_spread ? 2 : 1) && suits(reversed_convolution(g), lanes);
+    }
+
+    /// With `original`, the geometry is its `reversed_convolution` and the weights are its own. They must be finite,
+    /// since an infinite one would make NaN of the zeros by which upstream is spread and padded.
+    NABLA_TAG NABLA_NOINLINE PlanarConvolution(const ConvGeometry& g, Index lanes, const ConvGeometry* original = nullptr)
+        : g_(g), lanes_(lanes), channels_(g.in_channels / g.groups), filters_(g.out_channels / g.groups),
+          taps_(g.y.kernel * g.x.kernel), pixels_(g.y.output * g.x.output), plane_(g.y.input * g.x.input),
+          row_length_(is_folded() ? lanes : g.x.output), block_rows_(rows_of_block()),
+          blocks_(divide_up(pixels_, block_size())), across_(divide_up(row_length_, lanes)), runs_(channels_ * taps_),
+          tiles_(block_rows_ / rows * across_) {
+        const Index phase_size =
+            round_up((is_folded() ? block_size() : g.x.output) + (reach_of(g.x) - 1) / g.x.stride, lanes);
+        window_ = {g.y.input,
+                   g.x.input,
+                   original ? original->y.stride : 1,
+                   original ? original->x.stride : 1,
+                   g.x.stride,
+                   (is_folded() ? 0 : block_rows_ - 1) * g.y.stride + reach_of(g.y),
+                   phase_size,
+                   g.x.stride * phase_size};
+        bundle_ = blocks_ > 1 ? 1 : even_piece(g.groups, NABLA_STD::max<Index>(window_budget / group_size(), 1), 1);
+        bundles_ = divide_up(g.groups, bundle_);
+
+        shared_.filters = filters_;
+        shared_.row_length = row_length_;
+        shared_.row_step = is_folded() ? lanes : g.y.stride * window_.pitch;
+        shared_.plane_step = pixels_;
+        shared_.window_step = group_size();
+        shared_.group_step = filters_ * channels_ * taps_;
+        shared_.filter_step = (original ? 1 : channels_) * taps_;
+        shared_.tap_step = (original ? -1 : 1) * g.y.stride * g.x.kernel;
+        write_tiles();
+        write_runs(original != nullptr);
+    }
+
+    NABLA_TAG NABLA_NOINLINE void forward(const T* input, const T* weights, const T* bias, T* output) const {
+        const Index units = g_.batch * bundles_ * blocks_, run = divide_up(2 * work_per_task, block_work());
+        const Team team(divide_up(units, run), run * block_work());
+        const TeamScratch scratch(team, sizeof(T), window_size());
+        team.run([&](Index task, int worker) {
+            T* const window = scratch(worker, 0).template as<T>();
+            for (Index unit = task * run; unit < NABLA_STD::min(units, (task + 1) * run); ++unit) {
+                const Index number = unit % blocks_, group = unit / blocks_ % bundles_ * bundle_;
+                const Index slice = unit / blocks_ / bundles_ * g_.groups + group;
+                const PlanarBlock block = prepare(input, slice, number, window, unit == task * run);
+                widest_lanes_call<ConvolvePlanes, T>(&block, window, weights + group * block.group_step,
+                                                     bias ? bias + group * filters_ : nullptr,
+                                                     output + output_at(slice, number));
+            }
+        });
+    }
+
+    /// Returns whether the gradient is finite. If not, it must be computed again by another method.
+    NABLA_TAG NABLA_NOINLINE bool backward_weights(const T* input, const T* upstream, T* gradient) const {
+        const Index totals_size = round_up(bundle_ * shared_.group_step, lanes_) * lanes_, count = weight_count(g_);
+        // So many channels at a time stay in the L1 cache for all filters.
+        const Index chunk = shared_.run_count / channels_ *
+                            even_piece(channels_, NABLA_STD::max<Index>(window_budget * 3 / 2 / window_.plane_size(), 1), 1);
+        const auto sum_parts = [&](const PartialSums& parts) {
+            const Team team(parts.count * bundles_, parts.terms(0) * block_work());
+            const TeamScratch scratch(team, sizeof(T), window_size(), totals_size);
+            team.run([&](Index task, int worker) {
+                T* const window = scratch(worker, 0).template as<T>();
+                T* const totals = scratch(worker, 1).template as<T>();
+                const Index part = task / bundles_, group = task % bundles_ * bundle_;
+                fill_with_zeros(totals, totals_size);
+                for (Index i = 0, term = parts.first_term(part); i < parts.terms(part); ++i, ++term) {
+                    const Index number = term % blocks_, slice = term / blocks_ * g_.groups + group;
+                    PlanarBlock block = prepare(input, slice, number, window, i == 0);
+                    if (blocks_ == 1 && i + 1 < parts.terms(part))
+                        block.next_input = input + (slice + g_.groups) * channels_ * plane_;
+                    for (Index run = 0; run < shared_.run_count; run += chunk, block.next_lines = 0) {
+                        block.runs = shared_.runs + run;
+                        block.run_count = NABLA_STD::min(chunk, shared_.run_count - run);
+                        widest_lanes_call<CorrelatePlanes, T>(&block, window, upstream + output_at(slice, number),
+                                                              totals);
+                    }
+                }
+                widest_lanes_call<SumLanes, T>(totals, NABLA_STD::min(bundle_, g_.groups - group) * shared_.group_step,
+                                               parts.sum(part).data.template as<T>() + group * shared_.group_step);
+            });
+        };
+        sum_blocks(g_.batch * blocks_, block_rows_ / rows * across_, bundles_, block_work(),
+                   {gradient, 1, count, count, 1}, sum_parts);
+        return are_finite(gradient, count);
+    }
+
+private:
+    static constexpr Index rows = planar_rows;
+    /// The elements of a window that should stay in the L1 cache.
+    static constexpr Index window_budget = 4096;
+
+    NABLA_TAG static Index longest_run(const ConvGeometry& g) { return g.y.output > 1 && g.y.dilation == 1 ? 7 : 1; }
+    NABLA_TAG bool is_folded() const { return g_.y.output == 1; }
+    NABLA_TAG Index block_size() const { return block_rows_ * row_length_; }
+    NABLA_TAG Index group_size() const { return channels_ * window_.plane_size(); }
+    /// Lanes past the end of the last row read one more vector.
+    NABLA_TAG Index window_size() const { return bundle_ * group_size() + lanes_; }
+    NABLA_TAG Index block_work() const { return bundle_ * block_size() * filters_ * (channels_ * taps_ / 16 + 1); }
+    NABLA_TAG Index output_at(Index slice, Index block) const { return slice * filters_ * pixels_ + block * block_size(); }
+
+    NABLA_TAG NABLA_NOINLINE Index rows_of_block() const {
+        const Index row_size =
+            NABLA_STD::min<Index>(channels_, 4) * round_up(row_length_, lanes_) * g_.y.stride * g_.x.stride;
+        const Index most = NABLA_STD::max<Index>(window_budget / (row_size * rows), 1);
+        return rows * even_piece(divide_up(pixels_, rows * row_length_), most, 1);
+    }
+
+    /// Fills the window for a block of the bundle that starts at `slice`, which counts the groups of all images.
+    NABLA_TAG NABLA_NOINLINE PlanarBlock prepare(const T* input, Index slice, Index number, T* window, bool is_first) const {
+        PlanarBlock block = shared_;
+        block.groups = NABLA_STD::min(bundle_, g_.groups - slice % g_.groups);
+        block.size = NABLA_STD::min(block_size(), pixels_ - number * block_size());
+        block.tile_count = divide_up(block.size, rows * row_length_) * across_;
+
+        const Index down = is_folded() ? 0 : block_rows_ * g_.y.stride, top = number * down - g_.y.pad;
+        const Index right = is_folded() ? block_size() * g_.x.stride : 0, planes = block.groups * channels_;
+        const bool has_padding = top < 0 || top + window_.rows > g_.y.input * window_.spread_y;
+        // Rows of zeros stay from the block before, unless its padding lay elsewhere.
+        if (is_first || (down > 0 && blocks_ > 1 && has_padding)) fill_with_zeros(window, window_size());
+        input += slice * channels_ * plane_;
+        widest_lanes_call<CopyWindow, T>(&window_, input, planes, top, number * right - g_.x.pad, window);
+
+        const Index read = blocks_ == 1 ? planes * plane_ : plane_ / blocks_;
+        block.next_input = input + (number + 1) * read;
+        block.next_lines = NABLA_STD::min<Index>(read / (cache_line<T> * block.groups * filters_ * block.tile_count), 32);
+        return block;
+    }
+
+    NABLA_TAG void write_tiles() {
+        PlanarTile* tile = tiles_.data();
+        shared_.tiles = tile;
+        for (Index row = 0; row < block_rows_; row += rows)
+            for (Index column = (across_ - 1) * lanes_; column >= 0; column -= lanes_)
+                *tile++ = {row * shared_.row_step + column, row * row_length_ + column,
+                           NABLA_STD::min(lanes_, row_length_ - column)};
+    }
+
+    /// Cuts each column of a filter into runs of about equal length.
+    NABLA_TAG void write_runs(bool reversed) {
+        const WindowAxis &y = g_.y, &x = g_.x;
+        Index count = 0;
+        for (Index phase = 0; phase < NABLA_STD::min(y.stride, y.kernel); ++phase) {
+            for (Index row = phase, taps = 0; row < y.kernel; row += taps * y.stride) {
+                taps = even_piece(divide_up(y.kernel - row, y.stride), longest_run(g_), 1);
+                if (taps == 4 || taps == 6) taps /= 2;
+                for (Index column = 0; column < x.kernel; ++column) {
+                    const Index right = column * x.dilation, tap = row * x.kernel + column;
+                    const Index in_row = right % x.stride * window_.phase_size + right / x.stride;
+                    runs_[count++] = {row * y.dilation * window_.pitch + in_row, reversed ? taps_ - 1 - tap : tap,
+                                      taps};
+                }
+            }
+        }
+        shared_.runs = runs_.data();
+        shared_.run_count = channels_ * count;
+        for (Index i = count; i < shared_.run_count; ++i) {
+            const TapRun& other = runs_[i - count];
+            runs_[i] = {other.place + window_.plane_size(), other.weight + (reversed ? filters_ : 1) * taps_,
+                        other.taps};
+        }
+    }
+
+    ConvGeometry g_;
+    Index lanes_, channels_, filters_, taps_, pixels_, plane_; ///< of a group
+    Index row_length_, block_rows_, blocks_, across_;          ///< the last counts the tiles of a band
+    Index bundle_ = 0, bundles_ = 0;
+    Workspace<TapRun> runs_;
+    Workspace<PlanarTile> tiles_;
+    PaddedWindow window_{};
+    PlanarBlock shared_{}; ///< what all blocks have in common
+NABLA_TAG_COPIES(PlanarConvolution) NABLA_TAG_DESTRUCTOR(PlanarConvolution) };
 #endif
 
 } // namespace nabla::detail::NABLA_ISA
@@ -23591,6 +25815,11 @@ NABLA_LAZY NABLA_TAG NABLA_NOINLINE void multiply_batch(const ProductKernels& ke
             multiply_tiles(kernels.tiles, first, not_packed);
         return;
     }
+    if (const Index stray = batch.items == 1 ? stray_columns(kernels, first) : 0) {
+        first.b.columns = first.c.columns -= stray;
+        ProductBatch last{first.block(0, first.c.columns, first.c.rows, stray)};
+        multiply_batch(kernels, last);
+    }
     const ProductPlan plan(kernels, first, batch.items);
     if (first.depth() > plan.part_depth) {
         for (Index item = 0; item < batch.items; ++item) {
@@ -23609,23 +25838,37 @@ NABLA_LAZY NABLA_TAG NABLA_NOINLINE void multiply_batch(const ProductKernels& ke
     }
 }
 
+/// For a small b whose rows are not contiguous.
+NABLA_LAZY NABLA_TAG void pack_and_multiply(const ProductKernels& kernels, UntypedProduct& product) {
+    const Index lanes = kernels.tiles.tiling.width, stride = (product.b.columns + lanes - 1) & -lanes;
+    const UntypedWorkspace rows(product.depth() * stride, kernels.element_size);
+    product.b = kernels.pack(product.b, stride, rows.data());
+    multiply_tiles(kernels.tiles, product, not_packed);
+}
+
 /// Planning would cost a small product more than it could save, so that goes straight to a kernel.
 NABLA_LAZY NABLA_TAG NABLA_NOINLINE void multiply_single(const ProductKernels& kernels, const UntypedProduct& product) {
     const MatrixView<const Untyped>&a = product.a, &b = product.b;
     const Index rows = a.rows, depth = a.columns, columns = b.columns;
-    if (product.c.column_stride == 1 && NABLA_STD::min(depth, columns) > 0 && rows <= 128) {
-        if (kernels.dots && a.column_stride == 1 && b.row_stride == 1 && depth <= 256) {
+    const auto is_at_most = [](Index extent, Index most) { return extent > 0 && extent <= most; };
+    bool packs = false;
+    if (product.c.column_stride == 1 && rows <= 128 && is_at_most(depth, 256) && is_at_most(columns, 256)) {
+        // Long sums for a few columns are better off as dot products, which the plan knows about.
+        const bool is_small =
+            columns >= (depth <= 64 ? 2 : 16) && NABLA_STD::max<Index>(rows, 64) * depth * columns <= 64 * 64 * 64;
+        if (is_small && b.column_stride == 1) return multiply_tiles(kernels.tiles, product, not_packed);
+        if (kernels.dots && a.column_stride == 1 && b.row_stride == 1) {
             if (columns == 1) return kernels.dots(&product);
-            if (rows == 1 && columns <= 128) {
+            if (rows == 1) {
                 const UntypedProduct transposed = product.transposed();
                 return kernels.dots(&transposed);
             }
+            packs = is_small && NABLA_STD::min(rows, columns) >= 8;
         }
-        if (columns > 1 && b.column_stride == 1 && rows <= 64 && NABLA_STD::max(depth, columns) <= 64)
-            return multiply_tiles(kernels.tiles, product, not_packed);
     }
     ProductBatch single{product};
-    multiply_batch(kernels, single);
+    if (packs) pack_and_multiply(kernels, single.first);
+    else multiply_batch(kernels, single);
 }
 
 /// The kernel for tiny products has AVX2 at most. Where that needs two passes, tiles of AVX-512 need one.
@@ -23677,7 +25920,7 @@ namespace nabla::detail::NABLA_ISA {
 
 #ifndef NABLA_DECLARATIONS_ONLY
 /// Whether each output reads just the pixel at its own place.
-NABLA_TAG inline bool is_pointwise(const ConvGeometry& g) {
+NABLA_TAG NABLA_NOINLINE inline bool is_pointwise(const ConvGeometry& g) {
     const auto is_identity = [](const WindowAxis& axis) {
         return axis.kernel == 1 && axis.stride == 1 && axis.pad == 0 && axis.input == axis.output;
     };
@@ -23692,6 +25935,14 @@ public:
         return is_pointwise(g) && g.groups == 1 && (g.batch == 1 || g.y.input * g.x.input >= 16);
     }
 
+    /// The same for a product that sums over `depth` planes. Many short planes are better copied (direct.hpp) if almost
+    /// every vector of them would straddle two cache lines.
+    NABLA_TAG NABLA_NOINLINE static bool suits(const ConvGeometry& g, Index depth, const ElementType& type) {
+        const Index pixels = g.y.input * g.x.input;
+        const bool straddles = type.lanes == type.line && pixels % type.line != 0;
+        return suits(g) && !(straddles && depth >= 384 && pixels >= 32 && pixels < 100);
+    }
+
     NABLA_TAG PointwiseConvolution(const ConvGeometry& g, const ProductKernels& kernels)
         : kernels_(kernels), batch_(g.batch), channels_(g.in_channels), filters_(g.out_channels),
           pixels_(g.y.input * g.x.input) {}
@@ -23700,8 +25951,14 @@ public:
         multiply_images({weights, filters_, channels_, channels_, 1}, input, bias, output);
     }
 
-    NABLA_TAG void backward_input(UntypedPointer upstream, UntypedPointer weights, UntypedPointer gradient) const {
-        multiply_images({weights, channels_, filters_, 1, channels_}, upstream, nullptr, gradient);
+    NABLA_TAG NABLA_NOINLINE void backward_input(UntypedPointer upstream, UntypedPointer weights, UntypedPointer gradient) const {
+        if (batch_ == 1 || pixels_ > 256 || filters_ < 32)
+            return multiply_images({weights, channels_, filters_, 1, channels_}, upstream, nullptr, gradient);
+        // Each image's product would transpose the weights again, which a small image does not repay.
+        const Index pitch = padded_stride(filters_, 64 / weights.element_size());
+        const UntypedWorkspace transposed(channels_ * pitch, weights.element_size());
+        gather_runs(weights, filters_, channels_, channels_, transposed.data(), pitch);
+        multiply_images({transposed.data(), channels_, filters_, pitch, 1}, upstream, nullptr, gradient);
     }
 
     /// Returns false, with nothing done, if an image is too little work to keep the threads busy.
@@ -23742,64 +25999,6 @@ NABLA_TAG_COPIES(PointwiseConvolution) NABLA_TAG_DESTRUCTOR(PointwiseConvolution
 
 } // namespace nabla::detail::NABLA_ISA
 
-// ---- src/kernels/conv/reversed.hpp ----
-// Without strides, input and output can change roles (`reversed_convolution`). The gradients then unfold upstream and
-// not the input, which is less work where there are few filters, and nothing has to be folded back.
-//
-// Upstream is padded with zeros on the way, which an infinity would turn into NaN. Each function returns false if that
-// might have happened, or if it would gain nothing; the gradient must then be computed in the usual direction.
-
-namespace nabla::detail::NABLA_ISA {
-
-#ifndef NABLA_DECLARATIONS_ONLY
-/// Every output must read some pixel of the input, and there must be enough of them to repay a copy of the weights.
-NABLA_TAG inline bool is_reversible(const ConvGeometry& g) {
-    const auto suits = [](const WindowAxis& axis) {
-        return axis.stride == 1 && axis.pad <= (axis.kernel - 1) * axis.dilation &&
-               axis.output <= axis.pad + axis.input && axis.input >= axis.dilation;
-    };
-    return suits(g.y) && suits(g.x) && g.y.kernel * g.x.kernel > 1 && g.batch * g.y.input * g.x.input >= 256;
-}
-
-/// Makes the weights of the reversed convolution from those of `g`. Returns false, with nothing done, unless they
-/// are all finite.
-template <class T>
-NABLA_TAG NABLA_NOINLINE bool reverse_weights(const ConvGeometry& g, const T* from, T* to) {
-    const Index channels = g.in_channels / g.groups, filters = g.out_channels / g.groups,
-                taps = g.y.kernel * g.x.kernel;
-    if (!are_finite(from, weight_count(g))) return false;
-    for (Index group = 0; group < g.groups; ++group, to += channels * filters * taps)
-        for (Index filter = 0; filter < filters; ++filter)
-            for (Index channel = 0; channel < channels; ++channel, from += taps)
-                std::reverse_copy(from, from + taps, to + (channel * filters + filter) * taps);
-    return true;
-}
-
-template <class T>
-NABLA_TAG bool backward_input_in_reverse(const ConvGeometry& g, const T* upstream, const T* weights, T* gradient) {
-    // The channels become the rows of the product's tiles, so a few of them and many filters would waste rows.
-    if (!is_reversible(g) || (g.in_channels / g.groups < 8 && g.in_channels < g.out_channels)) return false;
-    const Workspace<T> reversed(weight_count(g));
-    if (!reverse_weights(g, weights, reversed.data())) return false;
-    DirectConvolution<>(reversed_convolution(g), ElementType::of<T>())
-        .forward(upstream, reversed.data(), nullptr, gradient);
-    return true;
-}
-
-template <class T>
-NABLA_TAG bool backward_weights_in_reverse(const ConvGeometry& g, const T* input, const T* upstream, T* gradient) {
-    // The filters lie across the lanes, and two vectors of them keep the multipliers busy.
-    if (!is_reversible(g) || g.out_channels / g.groups > vector_width<T>() || g.in_channels <= g.out_channels)
-        return false;
-    const Workspace<T> reversed(weight_count(g));
-    DirectConvolution<>(reversed_convolution(g), ElementType::of<T>())
-        .backward_weights(upstream, input, reversed.data());
-    return reverse_weights<T>(reversed_convolution(g), reversed.data(), gradient);
-}
-#endif
-
-} // namespace nabla::detail::NABLA_ISA
-
 // ---- src/kernels/conv/winograd.hpp ----
 // Winograd's convolution without stride, for filters of 3, 5 or 7 taps a side. Once tiles and filters are transformed
 // (winograd_tile.hpp), the sum over the channels is a matrix product at each of a tile's 16 points:
@@ -23812,6 +26011,10 @@ NABLA_TAG bool backward_weights_in_reverse(const ConvGeometry& g, const T* input
 // ---- src/kernels/conv/winograd_stage.hpp ----
 // Carries images and filters from their planes to the points of Winograd's method, and back. On the way they pass
 // through a small stage, where a vector holds one pixel of several planes (lanes.hpp).
+
+// ---- src/kernels/conv/winograd_product.hpp ----
+// The products of Winograd's method, one at each point of a tile. They are small and many, so one kernel does all 16,
+// on matrices that are laid out for it.
 
 // ---- src/kernels/conv/winograd_tile.hpp ----
 // The transforms of Winograd's F(2x2, 3x3) (Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks", 2016).
@@ -23927,15 +26130,17 @@ NABLA_TAG void transform_tiles(const TileGrid& from, const TileGrid& to, Index r
 namespace nabla::detail::NABLA_ISA {
 
 #ifndef NABLA_DECLARATIONS_ONLY
-/// A matrix for each point of a tile.
+/// A matrix for each point of a tile. Each is cut into panels that are one cache line wide, so the rows of a panel are
+/// a constant apart.
 struct PointMatrices {
     static constexpr Index side = InputTransform::outputs, points = side * side;
 
-    Index pitch, stride;
+    Index columns, line, panel, stride;
     UntypedPointer data = nullptr;
 
-    NABLA_TAG PointMatrices(Index rows, Index columns, const ElementType& type)
-        : pitch(columns), stride(type.padded(rows * columns)) {}
+    /// The columns are whole cache lines.
+    NABLA_TAG PointMatrices(Index rows, Index width, const ElementType& type)
+        : columns(width), line(type.line), panel(type.padded(rows * line)), stride(type.padded(width / line * panel)) {}
     NABLA_TAG Index size() const { return points * stride; }
 
     /// The `number`th of those that follow each other from `first` on.
@@ -23945,12 +26150,132 @@ struct PointMatrices {
         return placed;
     }
 
-    /// The rows from `row` on as tiles, `across` of them side by side.
-    NABLA_TAG TileGrid tiles(Index row, Index column, Index across = 0) const {
-        return {data + (row * pitch + column), side * stride, stride, across * pitch, pitch};
+    /// The rows of a panel from `row` on as tiles, `across` of them side by side.
+    NABLA_TAG TileGrid tiles(Index row, Index number, Index across = 0) const {
+        return {data + (number * panel + row * line), side * stride, stride, across * line, line};
     }
 NABLA_TAG_COPIES(PointMatrices) NABLA_TAG_DESTRUCTOR(PointMatrices) };
 
+/// c = a * b + (accumulate ? c : 0), at the points whose bits are set.
+struct PointProducts {
+    PointMatrices a, b, c;
+    Index rows, columns, depth;
+    unsigned points;
+    bool accumulate;
+    Upcoming first, second; ///< for each half of the points
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(PointProducts) NABLA_TAG_COPIES(PointProducts) NABLA_TAG_DESTRUCTOR(PointProducts)) };
+
+/// Covers a strip of c that is `Vectors` wide with tiles of `Rows` rows, and as many of one row less as it takes to end
+/// at the last row.
+template <int Rows, int Vectors>
+struct MultiplyPanels {
+    template <class V, class T>
+    NABLA_TAG NABLA_INLINE static void run(const PointProducts* products, const T* a, const T* b, T* c, Upcoming* upcoming) {
+        for (Index left = products->rows; left > 0;) {
+            const Index rows = left % Rows == 0 ? Rows : Rows - 1;
+            if (rows == Rows) multiply_tile<V, Rows>(*products, a, b, c, *upcoming);
+            else multiply_tile<V, Rows - 1>(*products, a, b, c, *upcoming);
+            a += rows * cache_line<T>;
+            c += rows * cache_line<T>;
+            left -= rows;
+        }
+    }
+
+private:
+    template <class V, int Height, class T>
+    NABLA_TAG NABLA_INLINE static void multiply_tile(const PointProducts& products, const T* a, const T* b, T* c,
+                                           Upcoming& upcoming) {
+        constexpr Index line = cache_line<T>;
+        const auto across = [](int vector, Index panel) NABLA_INLINE_LAMBDA {
+            return vector * V::width / line * panel + vector * V::width % line;
+        };
+        V sums[to_size(Height * Vectors)];
+        NABLA_UNROLL
+        for (int i = 0; i < Height * Vectors; ++i) sums[i] = V(0);
+        const Index b_panel = products.b.panel;
+        Index left = products.depth;
+        do {
+            upcoming.fetch_some();
+            const T *column = a, *const end = a + NABLA_STD::min(left, line);
+            do {
+                V b_row[to_size(Vectors)];
+                NABLA_UNROLL
+                for (int j = 0; j < Vectors; ++j) b_row[j] = in_register(V::load(b + across(j, b_panel)));
+                NABLA_UNROLL
+                for (int i = 0; i < Height; ++i) {
+                    split_loads<V, Height, Vectors>(i);
+                    const V factor(column[i * line]);
+                    NABLA_UNROLL
+                    for (int j = 0; j < Vectors; ++j)
+                        sums[i * Vectors + j] = V::fma(factor, b_row[j], sums[i * Vectors + j]);
+                }
+                b += line;
+            } while (++column < end);
+            a += products.a.panel;
+            left -= line;
+        } while (left > 0);
+        const auto place = [&, panel = products.c.panel](int i)
+                               NABLA_INLINE_LAMBDA { return c + across(i % Vectors, panel) + i / Vectors * line; };
+        if (products.accumulate) {
+            NABLA_UNROLL
+            for (int i = 0; i < Height * Vectors; ++i) sums[i] = sums[i] + V::load(place(i));
+        }
+        NABLA_UNROLL
+        for (int i = 0; i < Height * Vectors; ++i) sums[i].store(place(i));
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MultiplyPanels) NABLA_TAG_COPIES(MultiplyPanels) NABLA_TAG_DESTRUCTOR(MultiplyPanels)) };
+
+struct MultiplyPoints {
+    static constexpr int wide_rows = 6, narrow_rows = 8;
+
+    /// The rows that tiles cover, which for a low matrix are more than it has. `a` and c need room for them.
+    NABLA_TAG static Index covered(Index rows) {
+        return NABLA_STD::max(
+            {rows, divide_up(rows, wide_rows) * (wide_rows - 1), divide_up(rows, narrow_rows) * (narrow_rows - 1)});
+    }
+
+    template <class V, class T = typename V::Element>
+    NABLA_TAG NABLA_INLINE static void run(PointProducts* products) {
+        if constexpr (V::width > 1) {
+            constexpr int most = V::registers / 8;
+            constexpr Index half = PointMatrices::points / 2;
+            const Index vectors = divide_up(products->columns, V::width);
+            const Index calls = (half - 1) * divide_up(vectors, most) * divide_up(products->rows, narrow_rows - 1) *
+                                divide_up(products->depth, cache_line<T>);
+            products->first.spread_over(calls);
+            products->second.spread_over(calls);
+            for (Index point = 0; point < PointMatrices::points; ++point) {
+                if ((products->points >> point & 1U) == 0) continue;
+                for (Index first = 0; first < vectors; first += most) {
+                    const Index panel = first * V::width / cache_line<T>, lane = first * V::width % cache_line<T>;
+                    const auto start = [&](const PointMatrices& m) NABLA_INLINE_LAMBDA {
+                        return m.data.as<T>() + point * m.stride + panel * m.panel + lane;
+                    };
+                    multiply_strip<V, most, T>(
+                        vectors - first, products, products->a.data.as<T>() + point * products->a.stride,
+                        start(products->b), start(products->c), point < half ? &products->first : &products->second);
+                }
+            }
+        }
+    }
+
+private:
+    template <class V, int Vectors, class T>
+    NABLA_TAG NABLA_INLINE static void multiply_strip(Index vectors, const PointProducts* products, const T* a, const T* b, T* c,
+                                            Upcoming* upcoming) {
+        if constexpr (Vectors > 1)
+            if (vectors < Vectors) return multiply_strip<V, Vectors - 1>(vectors, products, a, b, c, upcoming);
+        constexpr int rows = Vectors == V::registers / 8 ? wide_rows : narrow_rows;
+        enter<MultiplyPanels<rows, Vectors>, V>(products, a, b, c, upcoming);
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MultiplyPoints) NABLA_TAG_COPIES(MultiplyPoints) NABLA_TAG_DESTRUCTOR(MultiplyPoints)) };
+#endif
+
+} // namespace nabla::detail::NABLA_ISA
+
+namespace nabla::detail::NABLA_ISA {
+
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Some of the channels, or of the filters.
 struct PlaneRange {
     Index first, count;
@@ -24002,6 +26327,11 @@ public:
                        transform_tiles<InputTransform>(tiles_of(window), target, tiles.rows, tiles.columns,
                                                        planes.count);
                    });
+        // The product may read a few more rows, where a stale subnormal number would slow it.
+        const Index extra = (MultiplyPoints::covered(tiles.size()) - tiles.size()) * line_;
+        for (Index point = 0; extra > 0 && point < Matrices::points; ++point)
+            for (Index panel = 0; panel < to.columns / line_; ++panel)
+                fill_with_zeros(to.tiles(tiles.size(), panel).data + point * to.stride, extra);
     }
 
     /// Returns a sum of the outputs, which is finite only if they all are.
@@ -24038,7 +26368,7 @@ public:
                     gather_runs(block.data + (j * block.row_stride + i * taps_), lanes, block.row_stride,
                                 channels * taps_, memory_, line_);
                 clear_shared_taps(piece, staged, channels);
-                transform_tiles<FilterTransform>(staged, to.tiles(i, j), 1, channels, lanes);
+                transform_tiles<FilterTransform>(staged, to.tiles(i, j / line_), 1, channels, lanes);
             }
         }
     }
@@ -24050,6 +26380,16 @@ public:
         const PlaneRange rows = reversed ? channels : filters, columns = reversed ? filters : channels;
         const Index pitch = (reversed ? g_.out_channels : g_.in_channels) * taps_;
         return {weights + rows.first * pitch + columns.first * taps_, rows.count, columns.count * taps_, pitch, 1};
+    }
+
+    NABLA_TAG NABLA_NOINLINE Upcoming input_of(UntypedPointer input, const PixelBlock& tiles, PlaneRange channels) const {
+        const Index extent = g_.y.kernel + step - 1;
+        return part_of(input, g_.in_channels, g_.y.input, g_.x.input, tiles, channels,
+                       window_of(tiles, extent, g_.y.pad, g_.x.pad));
+    }
+
+    NABLA_TAG Upcoming output_of(UntypedPointer output, const PixelBlock& tiles, PlaneRange filters) const {
+        return part_of(output, g_.out_channels, g_.y.output, g_.x.output, tiles, filters, window_of(tiles, step));
     }
 
 private:
@@ -24064,6 +26404,14 @@ private:
 
     NABLA_TAG TileGrid tiles_of(const LaneWindow& window) const {
         return {window.data, window.row_stride, line_, step * window.row_stride, step * line_};
+    }
+
+    /// The memory under a window. A piece of a long row is left to the processor, which sees that it is a stream.
+    NABLA_TAG static Upcoming part_of(UntypedPointer images, Index planes, Index height, Index width, const PixelBlock& tiles,
+                            PlaneRange range, const LaneWindow& window) {
+        if (window.columns < width - 2) return {};
+        return rows_of_planes(images + (tiles.image * planes + range.first) * height * width, tiles.images, planes,
+                              range.count, height, width, window.top, window.rows);
     }
 
     NABLA_TAG static void clear_shared_taps(const FilterPiece& piece, const TileGrid& staged, Index channels) {
@@ -24083,7 +26431,7 @@ private:
             for (Index j = 0; j < range.count; j += line_)
                 body(Planes{images + ((tiles.image + i) * planes + range.first + j) * height * width,
                             NABLA_STD::min(line_, range.count - j), height * width, height, width},
-                     range.first + j, matrices.tiles(i * tiles.rows * tiles.columns, j, tiles.columns));
+                     range.first + j, matrices.tiles(i * tiles.rows * tiles.columns, j / line_, tiles.columns));
     }
 
     const ConvGeometry& g_;
@@ -24105,12 +26453,7 @@ public:
     /// With `reversed`, here and below, the geometry is a `reversed_convolution` and the weights are the original's.
     template <class T>
     NABLA_TAG static bool suits(const ConvGeometry& g, const T* weights, bool reversed = false) {
-        const auto fits = [](const WindowAxis& axis) {
-            return (axis.kernel == 3 || axis.kernel == 5 || axis.kernel == 7) && axis.stride == 1 &&
-                   axis.dilation == 1 && axis.input > 0;
-        };
-        return g.groups == 1 && fits(g.y) && fits(g.x) && is_faster(g, vector_width<T>()) &&
-               has_safe_filters(g, weights, reversed);
+        return is_faster(g, vector_width<T>()) && has_safe_filters(g, weights, reversed);
     }
 
     NABLA_TAG WinogradConvolution(const ConvGeometry& geometry, const ElementType& type)
@@ -24123,12 +26466,12 @@ public:
         const Operands operands{input, weights, bias, output, reversed};
         // Transformed weights are kept for all blocks only if they take little more memory than the images do.
         const Index depth = pieces(g_) * channels_, images = g_.batch * (input_size(g_) + output_size(g_));
-        const PixelBlocks short_blocks = blocks_of(NABLA_STD::clamp<Index>(4096 / (depth + filters_), 32, 128));
+        const PixelBlocks short_blocks = blocks_of(NABLA_STD::clamp<Index>(4096 / (depth + filters_), 48, 128));
         if (short_blocks.count() > 2 && points * depth * filters_ <= 2 * images)
-            return forward_by_blocks(operands, Plan(*this, short_blocks, 128, 96));
+            return forward_by_blocks(operands, Plan(*this, short_blocks, 128, 64));
         // Otherwise each block transforms them again, which only a long block repays.
         const PixelBlocks long_blocks = blocks_of(NABLA_STD::clamp<Index>(32768 / depth, 64, 128));
-        return forward_by_filters(operands, Plan(*this, long_blocks, 64, 48));
+        return forward_by_filters(operands, Plan(*this, long_blocks, 64, 64));
     }
 
 private:
@@ -24149,11 +26492,12 @@ private:
         Index chunks, shares, stage_size, work;
 
         NABLA_TAG Plan(const WinogradConvolution& c, const PixelBlocks& tiles, Index most_channels, Index most_filters)
-            : blocks(tiles), in(tiles.largest().size(), c.pitch(c.channels_, most_channels), c.type_),
-              out(tiles.largest().size(), c.pitch(c.filters_, most_filters), c.type_),
-              weights(in.pitch, out.pitch, c.type_), chunks(pieces(c.g_) * divide_up(c.channels_, in.pitch)),
-              shares(divide_up(c.filters_, out.pitch)), stage_size(Stage::size_for(c.g_, c.type_, tiles.largest())),
-              work(points * product_work(tiles.largest().size(), out.pitch, in.pitch)) {}
+            : blocks(tiles),
+              in(MultiplyPoints::covered(tiles.largest().size()), c.pitch(c.channels_, most_channels), c.type_),
+              out(MultiplyPoints::covered(tiles.largest().size()), c.pitch(c.filters_, most_filters), c.type_),
+              weights(in.columns, out.columns, c.type_), chunks(pieces(c.g_) * divide_up(c.channels_, in.columns)),
+              shares(divide_up(c.filters_, out.columns)), stage_size(Stage::size_for(c.g_, c.type_, tiles.largest())),
+              work(points * product_work(tiles.largest().size(), out.columns, in.columns)) {}
     NABLA_TAG_COPIES(Plan) NABLA_TAG_DESTRUCTOR(Plan) };
 
     NABLA_TAG Index pitch(Index count, Index most) const { return round_up(even_piece(count, most, 1), type_.line); }
@@ -24161,8 +26505,13 @@ private:
     /// How many 3x3 pieces a filter is cut into.
     NABLA_TAG static Index pieces(const ConvGeometry& g) { return (g.y.kernel / 2) * (g.x.kernel / 2); }
 
-    /// Compares the costs, counted in multiplications.
+    /// Whether this method applies and costs less, counted in multiplications.
     NABLA_TAG NABLA_NOINLINE static bool is_faster(const ConvGeometry& g, Index width) {
+        const auto fits = [](const WindowAxis& axis) {
+            return (axis.kernel == 3 || axis.kernel == 5 || axis.kernel == 7) && axis.stride == 1 &&
+                   axis.dilation == 1 && axis.input > 0;
+        };
+        if (g.groups != 1 || !fits(g.y) || !fits(g.x)) return false;
         const auto real = [](Index count) { return static_cast<double>(count); };
         const double channels = real(round_up(g.in_channels, width)), filters = real(round_up(g.out_channels, width));
         const double tiles = real(g.batch * divide_up(g.y.output, Stage::step) * divide_up(g.x.output, Stage::step));
@@ -24186,6 +26535,7 @@ private:
         const Index filter_stride = (reversed ? 1 : g.in_channels) * taps;
         const Index channel_stride = (reversed ? g.out_channels : 1) * taps;
         for (Index filter = 0; filter < g.out_channels; ++filter) {
+            prefetch(weights, (filter + 16) * filter_stride);
             T least = 0, most = 0;
             bool has_fraction = false, is_safe = false;
             for (Index channel = 0; channel < g.in_channels && !is_safe; ++channel) {
@@ -24204,10 +26554,13 @@ private:
 
     NABLA_TAG NABLA_NOINLINE FilterPiece chunk(const Plan& plan, Index number) const {
         const Index piece = number % pieces(g_), across = g_.x.kernel / 2;
-        return {PlaneRange::nth(number / pieces(g_), plan.in.pitch, channels_), piece / across * 2, piece % across * 2};
+        return {PlaneRange::nth(number / pieces(g_), plan.in.columns, channels_), piece / across * 2,
+                piece % across * 2};
     }
 
-    NABLA_TAG PlaneRange share(const Plan& plan, Index number) const { return PlaneRange::nth(number, plan.out.pitch, filters_); }
+    NABLA_TAG PlaneRange share(const Plan& plan, Index number) const {
+        return PlaneRange::nth(number, plan.out.columns, filters_);
+    }
 
     NABLA_TAG PixelBlocks blocks_of(Index tiles) const {
         return {g_.batch, divide_up(g_.y.output, Stage::step), divide_up(g_.x.output, Stage::step), tiles};
@@ -24215,9 +26568,9 @@ private:
 
     /// Transforms all weights first. Then each task does a block.
     NABLA_TAG bool forward_by_blocks(const Operands& operands, const Plan& plan) const {
-        const Index products = plan.shares * plan.chunks;
-        const UntypedWorkspace weights(products * plan.weights.size(), type_.size);
-        const Team preparers(products, plan.weights.size()), team(plan.blocks.count(), products * plan.work);
+        const Index count = plan.shares * plan.chunks;
+        const UntypedWorkspace weights(count * plan.weights.size(), type_.size);
+        const Team preparers(count, plan.weights.size()), team(plan.blocks.count(), count * plan.work);
         const TeamScratch stages(team.size() < preparers.size() ? preparers : team, type_.size, plan.stage_size);
         const TeamScratch scratch(team, type_.size, plan.chunks * plan.in.size(), plan.out.size());
         preparers.run([&](Index task, int worker) {
@@ -24234,9 +26587,16 @@ private:
             for (Index i = 0; i < plan.chunks; ++i)
                 stage.load_input(operands.input, tiles, chunk(plan, i), plan.in.at(in, i));
             for (Index j = 0; j < plan.shares; ++j) {
-                for (Index i = 0; i < plan.chunks; ++i)
-                    multiply(plan.in.at(in, i), plan.weights.at(weights.data(), j * plan.chunks + i), sums,
-                             tiles.size(), share(plan, j).count, chunk(plan, i), i > 0, {});
+                for (Index i = 0; i < plan.chunks; ++i) {
+                    const FilterPiece piece = chunk(plan, i);
+                    PointProducts products =
+                        products_of(plan.in.at(in, i), plan.weights.at(weights.data(), j * plan.chunks + i), sums,
+                                    tiles.size(), share(plan, j).count, piece, i > 0);
+                    if (i + 1 == plan.chunks) products.first = stage.output_of(operands.output, tiles, share(plan, j));
+                    if (j + 1 == plan.shares && piece.top + piece.left == 0 && task + 1 < plan.blocks.count())
+                        products.second = stage.input_of(operands.input, plan.blocks[task + 1], piece.channels);
+                    call_for_size<MultiplyPoints>(type_.size, &products);
+                }
                 total += stage.store_output(sums, tiles, share(plan, j), operands.bias, operands.output);
             }
             return total;
@@ -24265,8 +26625,13 @@ private:
                     const auto next = stage.weights_of(operands.weights, operands.reversed,
                                                        chunk(plan, (i + 1) % plan.chunks).channels,
                                                        share(plan, task + (i + 1) / plan.chunks));
-                    multiply(plan.in.at(in.data(), i), weights, sums, tiles.size(), filters.count, chunk(plan, i),
-                             i > 0, next);
+                    PointProducts products = products_of(plan.in.at(in.data(), i), weights, sums, tiles.size(),
+                                                         filters.count, chunk(plan, i), i > 0);
+                    const Index half = next.rows / 2;
+                    products.first = {next.data, half, next.columns, next.row_stride};
+                    products.second = {next.data + half * next.row_stride, next.rows - half, next.columns,
+                                       next.row_stride};
+                    call_for_size<MultiplyPoints>(type_.size, &products);
                 }
                 return stage.store_output(sums, tiles, filters, operands.bias, operands.output);
             });
@@ -24283,29 +26648,12 @@ private:
         return are_finite(totals.data(), team.size());
     }
 
-    /// c = a * b at every point. Meanwhile memory has little to do, so it fetches `next`.
-    NABLA_TAG void multiply(const Matrices& a, const Matrices& b, const Matrices& c, Index rows, Index columns,
-                  const FilterPiece& piece, bool accumulate, const MatrixView<const Untyped>& next) const {
-        RowProduct product{rows,
-                           round_up(columns, type_.lanes),
-                           piece.channels.count,
-                           {a.data, a.pitch},
-                           1,
-                           {b.data, b.pitch},
-                           {c.data, c.pitch},
-                           accumulate};
-        const Index lines = divide_up(next.rows * divide_up(next.columns, type_.line), points);
-        for (Index point = 0, row = 0, column = 0; point < points; ++point) {
-            for (Index i = 0; i < lines && row < next.rows; ++i) {
-                prefetch((next.data + (row * next.row_stride + column)).as<char>());
-                column = column + type_.line < next.columns ? column + type_.line : 0;
-                row += column == 0 ? 1 : 0;
-            }
-            if (!piece.is_zero_at(point / Matrices::side, point % Matrices::side)) multiply_rows(product);
-            product.a.data += a.stride;
-            product.b.data += b.stride;
-            product.c.data += c.stride;
-        }
+    NABLA_TAG NABLA_NOINLINE static PointProducts products_of(const Matrices& a, const Matrices& b, const Matrices& c, Index rows,
+                                                    Index columns, const FilterPiece& piece, bool accumulate) {
+        unsigned wanted = 0;
+        for (Index point = 0; point < points; ++point)
+            if (!piece.is_zero_at(point / Matrices::side, point % Matrices::side)) wanted |= 1U << point;
+        return {a, b, c, rows, columns, piece.channels.count, wanted, accumulate, {}, {}};
     }
 
     const ConvGeometry& g_;
@@ -24320,7 +26668,7 @@ namespace nabla::detail::NABLA_ISA {
 
 #ifndef NABLA_DECLARATIONS_ONLY
 /// Whether any weight meets any output.
-NABLA_TAG inline bool has_products(const ConvGeometry& g) {
+NABLA_TAG NABLA_NOINLINE inline bool has_products(const ConvGeometry& g) {
     return g.batch > 0 && g.in_channels > 0 && g.out_channels > 0 && g.y.output * g.x.output > 0 &&
            g.y.kernel * g.x.kernel > 0;
 }
@@ -24359,9 +26707,12 @@ NABLA_TAG void conv_forward(const ConvGeometry& g, const T* input, const T* weig
     }
     if constexpr (is_compact) return convolve_compactly(g, input, weights, bias, output);
     const ElementType type = ElementType::of<T>();
+    if constexpr (has_planar_method<T>)
+        if (PlanarConvolution<T>::suits(g, type.lanes))
+            return PlanarConvolution<T>(g, type.lanes).forward(input, weights, bias, output);
     if (DepthwiseConvolution<>::suits(g)) return DepthwiseConvolution<>(g, type).forward(input, weights, bias, output);
     if constexpr (has_vectors) {
-        if (PointwiseConvolution<>::suits(g))
+        if (PointwiseConvolution<>::suits(g, g.in_channels, type))
             return PointwiseConvolution<>(g, product_kernels<T>()).forward(input, weights, bias, output);
         if (WinogradConvolution<>::suits(g, weights)) {
             if (WinogradConvolution<>(g, type).forward(input, weights, bias, output)) return;
@@ -24382,10 +26733,14 @@ NABLA_TAG void conv_backward_input(const ConvGeometry& g, const T* upstream, con
         return;
     }
     const ElementType type = ElementType::of<T>();
+    if constexpr (has_planar_method<T>)
+        if (PlanarConvolution<T>::suits_reversed(g, type.lanes) && are_finite(weights, weight_count(g)))
+            return PlanarConvolution<T>(reversed_convolution(g), type.lanes, &g)
+                .forward(upstream, weights, nullptr, gradient);
     if (DepthwiseConvolution<>::suits(g) && are_finite(weights, weight_count(g)))
         return DepthwiseConvolution<>::backward_input(g, type, upstream, weights, gradient);
     if constexpr (has_vectors) {
-        if (PointwiseConvolution<>::suits(g))
+        if (PointwiseConvolution<>::suits(g, g.out_channels, type))
             return PointwiseConvolution<>(g, product_kernels<T>()).backward_input(upstream, weights, gradient);
         const ConvGeometry reversed = reversed_convolution(g);
         if (g.y.stride == 1 && g.x.stride == 1 && WinogradConvolution<>::suits(reversed, weights, true)) {
@@ -24406,14 +26761,18 @@ NABLA_TAG void conv_backward_weights(const ConvGeometry& g, const T* input, cons
         return;
     }
     const ElementType type = ElementType::of<T>();
-    if (DepthwiseConvolution<>::suits(g))
-        return DepthwiseConvolution<>(g, type).backward_weights(input, upstream, gradient);
-    if constexpr (has_vectors) {
+    if constexpr (has_vectors)
         if (PointwiseConvolution<>::suits(g) &&
             PointwiseConvolution<>(g, product_kernels<T>()).backward_weights(input, upstream, gradient))
             return;
+    if constexpr (has_planar_method<T>)
+        if (PlanarConvolution<T>::suits(g, type.lanes, true) &&
+            PlanarConvolution<T>(g, type.lanes).backward_weights(input, upstream, gradient))
+            return;
+    if (DepthwiseConvolution<>::suits(g))
+        return DepthwiseConvolution<>(g, type).backward_weights(input, upstream, gradient);
+    if constexpr (has_vectors)
         if (backward_weights_in_reverse(g, input, upstream, gradient)) return;
-    }
     DirectConvolution<>(with_long_rows(g), type).backward_weights(input, upstream, gradient);
 }
 #endif
@@ -24425,7 +26784,6 @@ NABLA_TAG void conv_backward_weights(const ConvGeometry& g, const T* input, cons
 
 namespace nabla::detail {
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// The last two axes of `x`, at its first position along the others.
 template <class T>
 NABLA_TAG NABLA_INLINE MatrixView<T> matrix_of(const Tensor& x) {
@@ -24435,6 +26793,7 @@ NABLA_TAG NABLA_INLINE MatrixView<T> matrix_of(const Tensor& x) {
     return {reinterpret_cast<T*>(b.data), extents[0], extents[1], strides[0], strides[1]};
 }
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// A vector counts as a row on the left of a product, and as a column on the right.
 template <class T>
 NABLA_TAG NABLA_INLINE MatrixView<const T> factor_of(const Tensor& x, bool is_left) {
@@ -24528,7 +26887,7 @@ NABLA_LAZY NABLA_TAG NABLA_NOINLINE int magnitude_bits(const Tensor& x) {
 
 #ifndef NABLA_DECLARATIONS_ONLY
 /// `count` bits of each element, from bit `first` on. The limb that reaches the last of all `bits` keeps the sign.
-NABLA_LAZY NABLA_TAG NABLA_NOINLINE Tensor limb_of(const Tensor& x, int bits, int first, int count) {
+NABLA_LAZY NABLA_TAG NABLA_COLD Tensor limb_of(const Tensor& x, int bits, int first, int count) {
     if (bits <= count) return x;
     Tensor limb = copy_of(x, DType::I64);
     Index* const values = reinterpret_cast<Index*>(body(limb).data);
@@ -24546,7 +26905,7 @@ NABLA_TAG inline bool is_broadcast_i64(const Tensor& x) {
 /// that are too wide for that are cut into limbs, as in long multiplication (Ozaki et al., "Error-free transformations
 /// of matrix multiplication by using fast routines of matrix multiplication and its applications", 2012).
 /// Returns false, having done nothing, where converting would take longer than the plain loop.
-NABLA_LAZY NABLA_TAG bool multiply_integers_as_floats(const Tensor& a, const Tensor& b, const Tensor& c) {
+NABLA_LAZY NABLA_TAG NABLA_COLD bool multiply_integers_as_floats(const Tensor& a, const Tensor& b, const Tensor& c) {
     const Index depth = shape_of(a).end()[-1], count = shape_of(c).numel(), result_bits = 8 * size_of(body(c).dtype);
     // What converting costs, in steps of the plain loop. That loop must convert factors of one byte too.
     const auto size = [](const Tensor& x) { return static_cast<double>(shape_of(x).numel()); };
@@ -24681,7 +27040,7 @@ struct Matmul : Bilinear<2> {
 #endif
 
 private:
-    NABLA_LAZY NABLA_TAG NABLA_NOINLINE static void add_axis(std::initializer_list<Var*> vectors, int axis) {
+    NABLA_LAZY NABLA_TAG NABLA_COLD static void add_axis(std::initializer_list<Var*> vectors, int axis) {
         for (Var* const x : vectors)
             if (x->defined()) *x = x->unsqueeze(axis);
     }
@@ -24692,10 +27051,22 @@ private:
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Matmul) NABLA_TAG_COPIES(Matmul) NABLA_TAG_DESTRUCTOR(Matmul)) };
 NABLA_PRIMITIVE(Matmul);
 
+/// Small products are compared with a BLAS, whose calls cost next to nothing.
+NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE NABLA_NOINLINE Tensor matmul_of_tensors(const Tensor& a, const Tensor& b)
+#ifdef NABLA_DECLARATIONS_ONLY
+;
+#else
+{
+    return is_plain_call(a, b) ? apply_plainly<Matmul>(a, b) : apply<Matmul>({}, a, b);
+}
+#endif
+NABLA_COMPILED_ONCE(Tensor matmul_of_tensors(const Tensor&, const Tensor&));
+
 template <class Self>
 template <class Other>
 NABLA_TAG Joint<Self, Other> LinearAlgebra<Self>::matmul(const Other& other) const {
-    return apply<Matmul>({}, self(), other);
+    if constexpr (has_vectors && !is_var<Joint<Self, Other>>) return matmul_of_tensors(self(), other);
+    else return apply<Matmul>({}, self(), other);
 }
 
 template <class Self>
@@ -25416,9 +27787,82 @@ NABLA_TAG Self ShapeMethods<Self>::trace() const {
 // ---- src/kernels/reduce/locate.hpp ----
 // Where the extremes along the middle axis of a contiguous (outer, length, inner) array stand.
 
+// ---- src/kernels/reduce/row_sums.hpp ----
+// Sums along a row of terms that a fused kernel computes on the way.
+
+namespace nabla::detail::NABLA_ISA {
+
+template <class T>
+struct Pair {
+    T first;
+    T second;
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Pair) NABLA_TAG_COPIES(Pair) NABLA_TAG_DESTRUCTOR(Pair)) };
+
+/// Enters a fused kernel whose speed is set by its arithmetic. Only F32 is used enough to be worth a copy for AVX-512.
+template <class Kernel, class T, class... Arguments>
+NABLA_TAG NABLA_INLINE void costly_call(Arguments... arguments) {
+    if constexpr (std::is_same_v<T, float>) widest_call<Kernel, T>(arguments...);
+    else simd_call<Kernel, T>(arguments...);
+}
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// In a short row each pass waits for the result of the one before. So a kernel takes a pass over several rows, which
+/// do not wait for one another, before it starts the next: as many as stay in the first-level cache.
+template <class V>
+inline constexpr std::size_t most_rows_in_step = V::width == 1 ? 1 : 16;
+
+template <class V>
+NABLA_TAG NABLA_INLINE Index rows_in_step(Index length) {
+    return NABLA_STD::clamp<Index>(2048 / length, 1, most_rows_in_step<V>);
+}
+#endif
+
+inline constexpr Index vectors_in_block = 128;
+
+/// Two sums over 0 to `count` of the Pair<V> that `terms(position, span)` gives. Short blocks are added up in double,
+/// so the error does not grow with the length. Terms that `AreCostly` are compiled once, and not again for the tail.
+template <class V, bool AreCostly = false, class Terms>
+NABLA_TAG NABLA_INLINE Pair<double> sum_pairs(Index count, const Terms& terms) {
+    constexpr Index block = vectors_in_block * V::width;
+    Pair<double> totals{0, 0};
+    for (Index start = 0; start < count; start += block) {
+        Pair<V> next{0, 0}, last{0, 0}; // these take turns, so that an addition need not wait for the one before
+        const auto add = [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+            const Pair<V> term = terms(start + i, span);
+            const Pair<V> sum{next.first + span.padded(term.first, 0), next.second + span.padded(term.second, 0)};
+            next = last;
+            last = sum;
+        };
+        if constexpr (AreCostly) for_vectors_compactly<V>(NABLA_STD::min(block, count - start), add);
+        else for_vectors<V>(NABLA_STD::min(block, count - start), add);
+        totals.first += static_cast<double>((next.first + last.first).sum());
+        totals.second += static_cast<double>((next.second + last.second).sum());
+    }
+    return totals;
+}
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// The same for one sum.
+template <class V, bool AreCostly = false, class Term>
+NABLA_TAG NABLA_INLINE double sum_terms(Index count, const Term& term) {
+    return sum_pairs<V, AreCostly>(count,
+                                   [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+                                       return Pair<V>{term(i, span), 0};
+                                   })
+        .first;
+}
+#endif
+
+} // namespace nabla::detail::NABLA_ISA
+
 namespace nabla::detail::NABLA_ISA {
 
 #ifndef NABLA_DECLARATIONS_ONLY
+template <class V>
+NABLA_TAG NABLA_INLINE typename V::Mask hits(const V& values, const V& extreme) {
+    return values == extreme || values.is_nan();
+}
+
 /// Finds where each of `extremes`, or a NaN, first stands along the axis. Lanes hold positions as numbers of type T, so
 /// these count from the start of a short stretch.
 struct FirstHitKernel {
@@ -25433,19 +27877,20 @@ struct FirstHitKernel {
     }
 
 private:
-    template <class V>
-    NABLA_TAG NABLA_INLINE static typename V::Mask hits(const V& values, const V& extreme) {
-        return values == extreme || values.is_nan();
-    }
-
     template <class V, class T>
     NABLA_TAG NABLA_INLINE static Index in_run(const T* x, Index length, T extreme) {
         constexpr Index stretch = 4 * V::width;
         Index first = 0;
+        // Only a row whose extreme is NaN holds any.
+        const bool has_nan = Lane<T>(extreme).is_nan();
         for (; first + stretch < length; first += stretch) {
-            const auto hit = [&](int i)
-                                 NABLA_INLINE_LAMBDA { return hits<V>(V::load(x + first + i * V::width), extreme); };
-            if (V::any((hit(0) || hit(1)) || (hit(2) || hit(3)))) break;
+            const auto any_of_four = [&](const auto& test) NABLA_INLINE_LAMBDA {
+                const auto hit = [&](int i) NABLA_INLINE_LAMBDA { return test(V::load(x + first + i * V::width)); };
+                return V::any((hit(0) || hit(1)) || (hit(2) || hit(3)));
+            };
+            if (has_nan ? any_of_four([](const V& values) NABLA_INLINE_LAMBDA { return values.is_nan(); })
+                        : any_of_four([&](const V& values) NABLA_INLINE_LAMBDA { return values == extreme; }))
+                break;
         }
         // No branch depends on the data from here on, since it would be mispredicted in every short row.
         const Index count = NABLA_STD::min(stretch, length - first);
@@ -25460,26 +27905,47 @@ private:
     /// Goes backwards, so that the first hit is written last.
     template <class V, class T>
     NABLA_TAG NABLA_INLINE static void in_columns(const T* x, const AxisSplit& split, const T* extremes, Index* positions) {
-        constexpr Index stretch = 32;
+        constexpr Index stretch = 1024, strip = V::width == 1 ? 16 : 512;
+        const Index rows_at_once = split.inner <= V::width ? stretch : 8; // as many streams as a prefetcher follows
+        alignas(V) T found[strip];
         NABLA_STD::fill_n(positions, split.inner, 0);
-        for (Index first = (split.length - 1) / stretch * stretch; first >= 0; first -= stretch) {
-            const Index rows = NABLA_STD::min(stretch, split.length - first);
-            for_vectors<V>(split.inner, [&](Index column, auto span) NABLA_INLINE_LAMBDA {
-                const V extreme = span.load(extremes + column);
-                V found = -1, here = static_cast<int>(rows - 1);
-                for (Index row = first + rows - 1; row >= first; --row, here = here - 1)
-                    found = V::select(hits(span.load(x + row * split.inner + column), extreme), here, found);
-                T offsets[to_size(V::width)];
-                found.store(offsets);
-                for (Index lane = 0; lane < NABLA_STD::min<Index>(V::width, split.inner - column); ++lane) {
-                    const auto offset = static_cast<Index>(offsets[lane]);
-                    Index& position = positions[column + lane];
-                    position += offset < 0 ? 0 : first + offset - position;
-                }
-            });
+        for (Index column = 0; column < split.inner; column += strip) {
+            const Index width = NABLA_STD::min(strip, split.inner - column);
+            for (Index first = (split.length - 1) / stretch * stretch; first >= 0; first -= stretch) {
+                for (Index i = 0; i < width; i += V::width) V(-1).store(found + i);
+                for (Index last = NABLA_STD::min(stretch, split.length - first) - 1; last >= 0; last -= rows_at_once)
+                    for_vectors<V>(width, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+                        const V extreme = span.load(extremes + column + i);
+                        V offset = V::load(found + i), here = static_cast<int>(last);
+                        const T* const top = x + first * split.inner + column + i;
+                        for (Index row = last; row > NABLA_STD::max<Index>(last - rows_at_once, -1); --row, here = here - 1)
+                            offset = V::select(hits(span.load(top + row * split.inner), extreme), here, offset);
+                        offset.store(found + i);
+                    });
+                for (Index i = 0; i < width; ++i)
+                    if (found[i] >= 0) positions[column + i] = first + static_cast<Index>(found[i]);
+            }
         }
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(FirstHitKernel) NABLA_TAG_COPIES(FirstHitKernel) NABLA_TAG_DESTRUCTOR(FirstHitKernel)) };
+
+/// Finds the extremes of short rows, and where they stand.
+template <class Reducer>
+struct ShortLocateKernel {
+    template <class V, class T>
+    NABLA_TAG NABLA_INLINE static void run(const T* x, Index* positions, Index rows, Index length) {
+        const auto locate = [&](Index row, Index count, const V* columns) NABLA_INLINE_LAMBDA {
+            V extreme = columns[0], offset = 0, here = static_cast<int>(length - 1);
+            for (Index i = 1; i < length; ++i) extreme = Reducer::combine(extreme, columns[i]);
+            for (Index i = length - 1; i >= 0; --i, here = here - 1)
+                offset = V::select(hits(columns[i], extreme), here, offset);
+            T found[to_size(V::width)];
+            offset.store(found);
+            for (Index i = 0; i < count; ++i) positions[row + i] = static_cast<Index>(found[i]);
+        };
+        for_rows_in_lanes<V, false, T>(x, nullptr, rows, length, locate);
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ShortLocateKernel) NABLA_TAG_COPIES(ShortLocateKernel) NABLA_TAG_DESTRUCTOR(ShortLocateKernel)) };
 
 /// Whether a later element takes the place of the extreme so far. Nothing takes that of a NaN.
 template <class Reducer, class T>
@@ -25504,10 +27970,16 @@ NABLA_TAG void locate_compactly(const T* x, Index* positions, const AxisSplit& s
 template <class Reducer, class T>
 NABLA_TAG void locate_extremes(const T* x, Index* positions, const AxisSplit& split) {
     if constexpr (is_compact) return locate_compactly<Reducer>(x, positions, split);
+    if constexpr (has_vectors && std::is_same_v<T, float>)
+        if (split.inner == 1 && are_short_rows<T>(split.outer, split.length))
+            return parallel_ranges(split.outer, split.length * 2, [&](Index begin, Index end) {
+                vector_call<ShortLocateKernel<Reducer>, T>(x + begin * split.length, positions + begin, end - begin,
+                                                           split.length);
+            });
     const Workspace<T> extremes(split.outer * split.inner);
     reduce_axis<Reducer>(x, extremes.data(), split);
     parallel_ranges(split.outer, split.length * split.inner, [&](Index begin, Index end) {
-        simd_call<FirstHitKernel, T>(x, extremes.data(), positions, split, begin, end);
+        costly_call<FirstHitKernel, T>(x, extremes.data(), positions, split, begin, end);
     });
 }
 #endif
@@ -25601,7 +28073,7 @@ NABLA_TAG bool move_tile(const Tile* tiles, Index rows, Index columns, IndexedAx
         } else {
             const Tile ends[] = {{reinterpret_cast<char*>(own), 0, plain.column_stride},
                                  {reinterpret_cast<char*>(picked), 0, indexed.column_stride}};
-            copy_tile<T, T>(ends[Scatters], ends[!Scatters], 1, columns);
+            copy_tile<T>(ends[Scatters], ends[!Scatters], 1, columns);
         }
     }
     return true;
@@ -26381,7 +28853,7 @@ NABLA_TAG NABLA_COLD void recompute(const Tensor& results, const Tensor& x, cons
     const Shape kept = reduction.keeping().output();
     Dims extents;
     for (int axis = 0; axis < kept.rank(); ++axis)
-        extents.push_back(reduction.reduces(axis) ? reduction.input()[axis] : 1);
+        extents.push_back(reduction.reduces(axis) ? reduction.input().begin()[axis] : 1);
     const View source = view_of(x);
     const TileCopy read = tile_reader(DType::F64, source.dtype);
     constexpr Index capacity = is_compact ? 16 : 256;
@@ -27257,7 +29729,7 @@ struct Rsqrt : Elementwise<1, Typing::Float, Keep::Output, 4> {
 #endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Rsqrt) NABLA_TAG_COPIES(Rsqrt) NABLA_TAG_DESTRUCTOR(Rsqrt)) };
 
-struct Exp : Elementwise<1, Typing::Float, Keep::Output, 4> {
+struct Exp : Elementwise<1, Typing::Float, Keep::Output, 4>, OftenHot {
     static constexpr OpNames names{18, "exp", "Exp", {"Exp"}};
     NABLA_GLSL("exponential(x)");
 #ifndef NABLA_DECLARATIONS_ONLY
@@ -27287,7 +29759,7 @@ struct Expm1 : Elementwise<1, Typing::Float, Keep::Inputs, 4> {
 #endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Expm1) NABLA_TAG_COPIES(Expm1) NABLA_TAG_DESTRUCTOR(Expm1)) };
 
-struct Log : Elementwise<1, Typing::Float, Keep::Inputs, 6> {
+struct Log : Elementwise<1, Typing::Float, Keep::Inputs, 6>, OftenHot {
     static constexpr OpNames names{20, "log", "Log", {"Log"}};
     NABLA_GLSL("logarithm(x)");
 #ifndef NABLA_DECLARATIONS_ONLY
@@ -27317,7 +29789,7 @@ struct Log1p : Elementwise<1, Typing::Float, Keep::Inputs, 8> {
 #endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Log1p) NABLA_TAG_COPIES(Log1p) NABLA_TAG_DESTRUCTOR(Log1p)) };
 
-struct Sin : Elementwise<1, Typing::Float, Keep::Inputs, 8> {
+struct Sin : Elementwise<1, Typing::Float, Keep::Inputs, 8>, OftenHot {
     static constexpr OpNames names{22, "sin", "Sin", {"Sin"}};
     NABLA_GLSL("shifted_sine(x, 0)");
 #ifndef NABLA_DECLARATIONS_ONLY
@@ -27332,7 +29804,7 @@ struct Sin : Elementwise<1, Typing::Float, Keep::Inputs, 8> {
 #endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Sin) NABLA_TAG_COPIES(Sin) NABLA_TAG_DESTRUCTOR(Sin)) };
 
-struct Cos : Elementwise<1, Typing::Float, Keep::Inputs, 8> {
+struct Cos : Elementwise<1, Typing::Float, Keep::Inputs, 8>, OftenHot {
     static constexpr OpNames names{23, "cos", "Cos", {"Cos"}};
     NABLA_GLSL("shifted_sine(x, 1)");
 #ifndef NABLA_DECLARATIONS_ONLY
@@ -28383,7 +30855,7 @@ NABLA_TAG NABLA_INLINE V tan(const V& x) {
         const ReducedAngle<V> angle(x);
         const auto is_even = V(1).negated_by_bit(angle.quarters.biased, 0) < 0; // the bias is odd
         const V ratio = V::select(is_even, angle.sine, -angle.cosine) / V::select(is_even, angle.cosine, angle.sine);
-        return ReducedAngle<V>::unless_too_large(x, V::select(x == 0, x, ratio), by_library);
+        return ReducedAngle<V>::unless_too_large(x, ratio, by_library);
     }
 }
 
@@ -32638,7 +35110,7 @@ struct PoolPlan {
           holds_windows(margin <= x.input), planes_per_task(divide_up(work_per_task, 2 * y.input * x.input)),
           team(divide_up(planes, planes_per_task), work_per_task) {
         if (!holds_windows) margin = 0;
-        scratch_size = round_up(y.output * (x.input + 2 * margin), 16);
+        scratch_size = round_up(y.output * (x.input + 2 * margin), 16) + (has_vectors ? 32 : 0); // two vectors more
     }
 NABLA_TAG_COPIES(PoolPlan) NABLA_TAG_DESTRUCTOR(PoolPlan) };
 #endif
@@ -32683,6 +35155,14 @@ struct PoolKernel {
                 reduce_rows_into<Reducer, V>(line + margin, plane + rows.first * x.input, rows.last - rows.first,
                                              x.input, x.input);
             }
+            if constexpr (V::width > 1) {
+                // A few long windows are summed faster, and more accurately, one at a time.
+                if (plan->holds_windows && x.stride <= 2 && x.output > 1 && x.kernel <= x.output * V::width) {
+                    for (Index row = 0; row < y.output; ++row)
+                        reduce_along<V>(scratch + row * padded + margin - x.pad, x, divisor, result + row * x.output);
+                    continue;
+                }
+            }
             // Where windows are close together, reducing at every position beats picking out the wanted ones first.
             const bool everywhere = plan->holds_windows && x.output * V::width > padded;
             if (everywhere) {
@@ -32703,6 +35183,25 @@ struct PoolKernel {
                 }
             }
         }
+    }
+
+private:
+    /// A vector of windows at a time, for a stride of 1 or 2. It reads up to two vectors past the end of the line.
+    template <class V, class T>
+    NABLA_TAG NABLA_INLINE static void reduce_along(const T* line, const WindowAxis& x, T divisor, T* result) {
+        for_vectors_compactly<V>(x.output, [&](Index column, auto span) NABLA_INLINE_LAMBDA {
+            const auto reduced = [&](const T* first) NABLA_INLINE_LAMBDA {
+                V total = V::load(first);
+                for (Index tap = 1; tap < x.kernel; ++tap) total = Reducer::combine(total, V::load(first + tap));
+                return total;
+            };
+            V total = reduced(line + column * x.stride);
+            if (x.stride == 2) {
+                V next = reduced(line + 2 * column + V::width);
+                V::unzip(total, next);
+            }
+            span.store(result + column, divisor == 1 ? total : total / divisor);
+        });
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(PoolKernel) NABLA_TAG_COPIES(PoolKernel) NABLA_TAG_DESTRUCTOR(PoolKernel)) };
 
@@ -33590,6 +36089,1106 @@ NABLA_TAG Joint<Self, Knots, Values> ReductionMethods<Self>::interp(const Knots&
 
 } // namespace nabla::detail
 
+// ---- src/ops/quantized.hpp ----
+// Weights of 8 or 4 bits. kernels/quantized/layout.hpp says how they lie in memory.
+
+// ---- src/ops/quantized_primitives.hpp ----
+// The primitives of `Quantized`. A quantized matrix reaches them as two constant inputs, its codes and its scales.
+
+// ---- src/kernels/quantized/dequantize.hpp ----
+// Turns codes and scales back into floats. That is exact: a code times a BF16 scale fits in a float.
+
+// ---- src/kernels/quantized/layout.hpp ----
+// How a quantized matrix lies in memory. Each weight is a small integer, its code, times the scale of its group.
+//
+// Rows come in panels of 16, and the last panel has those that are left. The columns of a row come in groups of 32, and
+// the last group has those that are left. Nothing is padded or aligned. In a panel of h rows:
+//   - `scales` has h values for each group in turn.
+//   - A whole group of `codes` is runs of h words of 4 bytes, a word for each row. With 8 bits, a word of run j has the
+//     columns from 4j on, as signed bytes. So a vector holds four columns of several rows, which is what the dot
+//     product instructions take (simd/bytes.hpp), and no sum across lanes is ever needed.
+//   - With 4 bits, a nibble holds the code plus 8. A word of run j has the columns from 8j on in its low nibbles, and
+//   those
+//     from 8j + 4 on in its high ones.
+//   - A last group that is short has h codes for each column in turn. Of two nibbles, the low one comes first.
+
+namespace nabla::detail {
+
+struct QuantizedLayout {
+    /// Files record it. Any change to the layout needs a new number.
+    static constexpr int version = 1;
+    static constexpr Index panel_rows = 16, group_columns = 32;
+
+    Index rows, columns;
+    int bits; ///< 8 or 4
+
+    NABLA_TAG Index panels() const { return divide_up(rows, panel_rows); }
+    NABLA_TAG Index groups() const { return divide_up(columns, group_columns); }
+    NABLA_TAG Index code_bytes() const { return bytes_of(rows * columns); }
+    NABLA_TAG Index scale_count() const { return rows * groups(); }
+
+    NABLA_TAG Index bytes_of(Index codes) const { return bits == 8 ? codes : (codes + 1) / 2; }
+    /// Of the panel that has this row, and of the group that starts at this column.
+    NABLA_TAG Index height_at(Index row) const { return NABLA_STD::min(panel_rows, rows - row / panel_rows * panel_rows); }
+    NABLA_TAG Index width_at(Index column) const { return NABLA_STD::min(group_columns, columns - column); }
+
+    /// Where the panel that starts at `row` has the group that starts at `column`.
+    NABLA_TAG Index codes_at(Index row, Index column) const { return bytes_of(row * columns + column * height_at(row)); }
+    NABLA_TAG Index scales_at(Index row, Index column) const { return row * groups() + column / group_columns * height_at(row); }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(QuantizedLayout) NABLA_TAG_COPIES(QuantizedLayout) NABLA_TAG_DESTRUCTOR(QuantizedLayout)) };
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// A quantized matrix in someone else's memory.
+struct QuantizedMatrix : QuantizedLayout {
+    const std::uint8_t* codes;
+    const BFloat16* scales;
+
+    /// The codes of one row in the group that starts at `column`, followed by zeros if that is short. Returns their
+    /// scale.
+    NABLA_LAZY NABLA_TAG float read_group(Index row, Index column, std::int8_t* to) const {
+        const int in_panel = static_cast<int>(row % panel_rows);
+        const int height = static_cast<int>(height_at(row)), width = static_cast<int>(width_at(column));
+        const std::uint8_t* const group = codes + codes_at(row - in_panel, column);
+        if (width < group_columns) {
+            std::memset(to, 0, group_columns);
+            for (int i = 0; i < width; ++i) {
+                const int place = i * height + in_panel;
+                to[i] =
+                    static_cast<std::int8_t>(bits == 8 ? group[place] : (group[place / 2] >> place % 2 * 4 & 15) - 8);
+            }
+        } else if (bits == 8) {
+            for (int run = 0; run < 8; ++run) std::memcpy(to + run * 4, group + (run * height + in_panel) * 4, 4);
+        } else {
+            for (int half = 0; half < 8; ++half) {
+                std::uint32_t word = 0;
+                std::memcpy(&word, group + (half / 2 * height + in_panel) * 4, 4);
+                // Takes 8 from each of four nibbles: adding 120 carries into no other byte, and the top bit is worth
+                // 128.
+                word = ((word >> half % 2 * 4 & 0x0F0F0F0FU) + 0x78787878U) ^ 0x80808080U;
+                std::memcpy(to + half * 4, &word, 4);
+            }
+        }
+        return scales[scales_at(row - in_panel, column) + in_panel].widened();
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(QuantizedMatrix) NABLA_TAG_COPIES(QuantizedMatrix) NABLA_TAG_DESTRUCTOR(QuantizedMatrix)) };
+#endif
+
+} // namespace nabla::detail
+
+namespace nabla::detail::NABLA_ISA {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// Writes the columns of one row from `begin`, where a group starts, to `end`. It starts no threads.
+template <class T>
+NABLA_TAG NABLA_NOINLINE void dequantize_row(const QuantizedMatrix& weights, Index row, Index begin, Index end, T* to) {
+    constexpr Index group = QuantizedLayout::group_columns;
+    for (Index column = begin; column < end; column += group) {
+        std::int8_t codes[group];
+        const T scale = weights.read_group(row, column, codes);
+        T last[group];
+        T* const values = end - column < group ? last : to + (column - begin);
+        // Adding 0 keeps a negative scale from making -0 of a zero.
+        for (int i = 0; i < group; ++i) values[i] = scale * codes[i] + T{0};
+        if (values == last) std::copy_n(last, end - column, to + (column - begin));
+    }
+}
+
+/// Fills the contiguous rows of `to` with the block of `weights` that starts at `row` and `column`, where a group
+/// starts.
+template <class T = float>
+NABLA_TAG void dequantize_block(const QuantizedMatrix& weights, Index row, Index column, const MatrixView<T>& to) {
+    if (to.columns == 0) return;
+    parallel_ranges(to.rows, 2 * to.columns, [&](Index begin, Index end) {
+        for (Index i = begin; i < end; ++i) dequantize_row(weights, row + i, column, column + to.columns, &to(i, 0));
+    });
+}
+
+/// y = x W + bias, or the same with W transposed, without rounding x. The first is the gradient of the input of
+/// `multiply_quantized`. `x` has any strides, `y` is contiguous, and `bias` is contiguous or null. The weights are
+/// widened a block at a time.
+template <class T>
+NABLA_TAG void multiply_dequantized(const MatrixView<const T>& x, const QuantizedMatrix& weights, T* y, bool transposed = false,
+                          const T* bias = nullptr) {
+    const Index outputs = transposed ? weights.rows : weights.columns;
+    const MatrixView<T> sums{y, x.rows, outputs, outputs, 1};
+    if (x.rows == 0 || outputs == 0) return;
+    if (x.columns == 0) return gemm<T>({x, {nullptr, 0, outputs, outputs, 1}, sums, 1, false, bias});
+    const Index height = NABLA_STD::min<Index>(weights.rows, is_compact ? 4 : 256);
+    const Index width = NABLA_STD::min<Index>(weights.columns, is_compact ? QuantizedLayout::group_columns : 512);
+    const Workspace<T> widened(height * width);
+    for (Index column = 0; column < weights.columns; column += width)
+        for (Index row = 0; row < weights.rows; row += height) {
+            const MatrixView<T> block{widened.data(), NABLA_STD::min(height, weights.rows - row),
+                                      NABLA_STD::min(width, weights.columns - column), width, 1};
+            dequantize_block(weights, row, column, block);
+            const MatrixView<const T> factor = (transposed ? block.transposed() : block).as_const();
+            const Index term = transposed ? column : row, output = transposed ? row : column;
+            gemm<T>({x.block(0, term, x.rows, factor.rows), factor, sums.block(0, output, x.rows, factor.columns), 1,
+                     term > 0, bias && term == 0 ? bias + output : nullptr});
+        }
+}
+#endif
+
+} // namespace nabla::detail::NABLA_ISA
+
+// ---- src/kernels/quantized/product.hpp ----
+// The product of floats with a quantized matrix. This file hands out the tasks.
+
+// ---- src/kernels/quantized/panels.hpp ----
+// The inner loops of a quantized product.
+//
+// One group of a few rows of weights is unpacked into registers, and stays there while all rows of x pass by. The sums
+// of floats wait in the cache meanwhile: a group has so many products that loading and storing them costs little. So
+// one kernel serves any number of rows of x, reads the weights in the order in which they lie, and needs no packing.
+
+// ---- src/kernels/quantized/activations.hpp ----
+// Rounds the other factor of a quantized product to 8 bits, so that the product can be summed in integers. Each group
+// of 32 has a scale of its own, so an outlier costs only its neighbours their digits.
+
+// ---- src/kernels/simd/bytes.hpp ----
+// Runs a kernel on the best instructions for dot products of bytes that the CPU has. It is written as in dispatch.hpp,
+// but against the interface of byte_lane.hpp:
+//
+//     template <class B> NABLA_INLINE static R run(pointers and scalars);
+
+namespace nabla::detail::NABLA_ISA {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// From the slowest to the fastest.
+enum class ByteSet {
+    Plain,
+    Vectors, ///< AVX2 or NEON; or AVX-512, if the flags ask for it
+    Dot,     ///< the same with VNNI, or with NEON's dot product
+    WideDot  ///< AVX-512 VNNI, if the flags are below AVX-512
+};
+#endif
+
+#ifndef NABLA_VECTORS
+#ifndef NABLA_DECLARATIONS_ONLY
+template <bool HasDot>
+using ByteVec = ByteLane;
+#endif
+#endif
+
+// Whether the flags promise the instruction of ByteSet::Dot, and whether the CPU is asked for it. The assemblers that
+// come with older compilers do not know AVX-VNNI.
+#if defined(NABLA_VECTORS) && defined(__GNUC__) &&                                                                     \
+    (defined(__AVX512VNNI__) || (defined(__AVXVNNI__) && !defined(__AVX512F__)) ||                                     \
+     (defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)))
+#ifndef NABLA_DECLARATIONS_ONLY
+inline constexpr bool flags_have_byte_dot = true, asks_for_byte_dot = false;
+#endif
+#elif defined(NABLA_ASKS_CPU) &&                                                                                       \
+    (defined(__aarch64__) || __GNUC__ >= 11 || (defined(__clang__) && __clang_major__ >= 13))
+#ifndef NABLA_DECLARATIONS_ONLY
+inline constexpr bool flags_have_byte_dot = false, asks_for_byte_dot = true;
+#endif
+#else
+#ifndef NABLA_DECLARATIONS_ONLY
+inline constexpr bool flags_have_byte_dot = false, asks_for_byte_dot = false;
+#endif
+#endif
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// Whether `byte_call_as` may be given `set`, in this build and on this CPU.
+NABLA_LAZY NABLA_TAG NABLA_INLINE bool has_byte_set(ByteSet set) {
+#ifdef NABLA_DISPATCH_WIDE
+    if (set == ByteSet::WideDot) return cpu_vector_bits() == 512 && cpu_has_byte_dot(512);
+#endif
+    if (set == ByteSet::Plain) return true;
+    if (set == ByteSet::WideDot || !uses_vectors<float>()) return false;
+    if (set == ByteSet::Vectors) return !flags_have_byte_dot && ByteVec<false>::width > 1;
+#ifdef NABLA_ASKS_CPU
+    if constexpr (asks_for_byte_dot) return cpu_has_byte_dot(32 * ByteVec<true>::width);
+#endif
+    return flags_have_byte_dot;
+}
+
+NABLA_LAZY NABLA_TAG NABLA_NOINLINE ByteSet best_byte_set() {
+    if (has_byte_set(ByteSet::WideDot)) return ByteSet::WideDot;
+    if (has_byte_set(ByteSet::Dot)) return ByteSet::Dot;
+    return has_byte_set(ByteSet::Vectors) ? ByteSet::Vectors : ByteSet::Plain;
+}
+
+/// Lets the entry points of dispatch.hpp, which know only floats, run a kernel on B.
+template <class Kernel, class B>
+struct OnBytes {
+    template <class V, class... Arguments>
+    NABLA_TAG NABLA_INLINE static auto run(Arguments... arguments) {
+        return Kernel::template run<B>(arguments...);
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(OnBytes) NABLA_TAG_COPIES(OnBytes) NABLA_TAG_DESTRUCTOR(OnBytes)) };
+
+/// `Kernel::run<B>(arguments...)`, with no check of the CPU. A kernel that runs on B calls another this way.
+template <class Kernel, class B, class... Arguments>
+NABLA_TAG NABLA_INLINE auto enter_bytes(Arguments... arguments) {
+    return enter_with<OnBytes<Kernel, B>, typename B::Floats>(arguments...);
+}
+
+template <class Kernel, class... Arguments>
+NABLA_TAG NABLA_INLINE auto byte_call_as([[maybe_unused]] ByteSet set, Arguments... arguments) {
+#ifdef NABLA_DISPATCH_WIDE
+    if (set == ByteSet::WideDot) return enter_bytes<Kernel, WideByteVec>(arguments...);
+#endif
+    if constexpr (flags_have_byte_dot || asks_for_byte_dot)
+        if (set == ByteSet::Dot) return enter_bytes<Kernel, ByteVec<true>>(arguments...);
+    if constexpr (!flags_have_byte_dot && has_vectors)
+        if (set == ByteSet::Vectors) return enter_bytes<Kernel, ByteVec<false>>(arguments...);
+    return enter_bytes<Kernel, ByteLane>(arguments...);
+}
+
+template <class Kernel, class... Arguments>
+NABLA_TAG NABLA_INLINE auto byte_call(Arguments... arguments) {
+    return byte_call_as<Kernel>(best_byte_set(), arguments...);
+}
+#endif
+
+} // namespace nabla::detail::NABLA_ISA
+
+namespace nabla::detail::NABLA_ISA {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+struct RoundedGroup {
+    std::int8_t codes[QuantizedLayout::group_columns]; ///< from -127 to 127, and 0 past the end of the row
+    float scale;                                       ///< NaN if a number of the group is not finite
+    /// Where a dot product with the codes starts. It cancels the offset that makes the codes of weights unsigned.
+    std::int32_t start;
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(RoundedGroup) NABLA_TAG_COPIES(RoundedGroup) NABLA_TAG_DESTRUCTOR(RoundedGroup)) };
+
+/// Rounds the group of one row of x that starts at `column`.
+template <class B>
+NABLA_TAG NABLA_INLINE void round_group(const MatrixView<const float>& x, Index row, Index column, int offset, RoundedGroup& to) {
+    using V = typename B::Floats;
+    constexpr int count = QuantizedLayout::group_columns;
+    const float* from = &x(row, column);
+    float gathered[count];
+    if (x.column_stride != 1 || x.columns - column < count) {
+        for (int i = 0; i < count; ++i) gathered[i] = column + i < x.columns ? from[i * x.column_stride] : 0;
+        from = gathered;
+    }
+    V most = V::load(from).abs();
+    auto is_finite = most.is_finite();
+    for (int i = V::width; i < count; i += V::width) {
+        const V magnitude = V::load(from + i).abs();
+        most = most.at_least_number(magnitude);
+        is_finite = is_finite && magnitude.is_finite();
+    }
+    const float largest = most.largest();
+    if (!V::all(is_finite) || largest == 0) {
+        to = {{}, V::all(is_finite) ? 0 : quiet_nan<float>(), 0};
+        return;
+    }
+    // The reciprocal of a tiny number would overflow.
+    const Lane<float> boost = largest < 0x1p-64F ? 0x1p64F : 1;
+    const V factor = (Lane<float>(127) / (boost * largest)).fenced().value;
+    B sum(0);
+    for (int i = 0; i < count; i += V::width) {
+        const B codes = B::rounded((V::load(from + i) * boost.value).fenced() * factor);
+        codes.store_bytes(to.codes + i);
+        sum = sum + codes;
+    }
+    to.scale = largest * (1.0F / 127);
+    to.start = -offset * static_cast<std::int32_t>(sum.to_floats().sum());
+}
+#endif
+
+} // namespace nabla::detail::NABLA_ISA
+
+// ---- src/kernels/quantized/padding.hpp ----
+// Lets the kernel for whole groups of a quantized matrix take those at its edges too.
+
+namespace nabla::detail {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// A group at the edge of a matrix, laid out like a whole one. The codes past the edge are of no account: those columns
+/// meet zeros, and the sums of those rows are dropped.
+struct PaddedGroup {
+    static constexpr int rows = QuantizedLayout::panel_rows, columns = QuantizedLayout::group_columns;
+
+    std::uint8_t codes[rows * columns];
+    BFloat16 scales[rows];
+
+    /// The loops have fixed lengths, so that compilers turn them into vector code.
+    NABLA_LAZY NABLA_TAG NABLA_NOINLINE void fill(const QuantizedMatrix& weights, Index row, Index column) {
+        const int height = static_cast<int>(weights.height_at(row)), width = static_cast<int>(weights.width_at(column));
+        const std::uint8_t* const from = weights.codes + weights.codes_at(row, column);
+        std::memset(scales, 0, sizeof scales);
+        std::copy_n(weights.scales + weights.scales_at(row, column), height, scales);
+        std::uint8_t stored[sizeof codes] = {};
+        std::memcpy(stored, from, to_size(weights.bytes_of(height * width)));
+        if (width == columns) {
+            for (int run = 0; run < weights.bits; ++run)
+                std::memcpy(codes + run * 4 * rows, stored + run * 4 * height, 4 * rows);
+        } else if (weights.bits == 8) {
+            for (int run = 0; run * 4 < width; ++run)
+                interleave(run, [&](int i, int lane) { return stored[(run * 4 + i) * height + lane]; });
+            std::memset(codes + round_up(width, 4) * rows, 0, to_size((columns - round_up(width, 4)) * rows));
+        } else {
+            std::uint8_t nibbles[sizeof codes];
+            for (int i = 0; i < rows * columns / 2; ++i) {
+                nibbles[2 * i] = stored[i] & 15;
+                nibbles[2 * i + 1] = stored[i] >> 4;
+            }
+            for (int run = 0; run < 4; ++run)
+                interleave(run, [&](int i, int lane) {
+                    const std::uint8_t* const low = nibbles + (run * 8 + i) * height;
+                    return static_cast<std::uint8_t>(low[lane] + 16 * (low + 4 * height)[lane]);
+                });
+        }
+    }
+
+private:
+    template <class Byte>
+    NABLA_TAG NABLA_INLINE void interleave(int run, const Byte& byte) {
+        std::uint8_t* const words = codes + run * 4 * rows;
+        for (int lane = 0; lane < rows; ++lane) {
+            NABLA_UNROLL
+            for (int i = 0; i < 4; ++i) words[4 * lane + i] = byte(i, lane);
+        }
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(PaddedGroup) NABLA_TAG_COPIES(PaddedGroup) NABLA_TAG_DESTRUCTOR(PaddedGroup)) };
+#endif
+
+} // namespace nabla::detail
+
+namespace nabla::detail::NABLA_ISA {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// Some rows of x, which are called tokens here to tell them from the rows of the weights.
+struct TokenBlock {
+    /// Each takes 128 bytes of stack, of which a machine without vectors may have little.
+    static constexpr Index most_tokens = has_vectors ? 64 : 8;
+
+    Index first, tokens;
+    RoundedGroup* groups; ///< the first group of each token, then the second, and so on
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TokenBlock) NABLA_TAG_COPIES(TokenBlock) NABLA_TAG_DESTRUCTOR(TokenBlock)) };
+
+/// What a dot product on B needs added to the codes of weights.
+template <class B>
+NABLA_TAG constexpr int code_offset(int bits) {
+    return bits == 4 ? 8 : B::dot_32_offset;
+}
+
+struct RoundTokens {
+    template <class B>
+    NABLA_TAG NABLA_INLINE static void run(const MatrixView<const float>* matrix, int bits, const TokenBlock* block, Index begin,
+                                 Index end) {
+        const MatrixView<const float> x = *matrix;
+        const Index tokens = block->tokens;
+        for (Index token = begin; token < end; ++token) {
+            RoundedGroup* const groups = block->groups + (token - block->first);
+            for (Index column = 0, i = 0; column < x.columns; column += QuantizedLayout::group_columns, i += tokens)
+                round_group<B>(x, token, column, code_offset<B>(bits), groups[i]);
+        }
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(RoundTokens) NABLA_TAG_COPIES(RoundTokens) NABLA_TAG_DESTRUCTOR(RoundTokens)) };
+
+/// Two panels are read side by side, since memory serves two streams faster than one.
+inline constexpr int rows_of_a_pass = 2 * QuantizedLayout::panel_rows;
+
+/// Fills in y for a block of tokens, and for the rows of the weights from `begin`, where a pass starts, to `end`.
+template <int Bits>
+struct MultiplyCodes {
+    template <class B>
+    NABLA_TAG NABLA_INLINE static void run(const QuantizedMatrix* weights, const TokenBlock* block, Index begin, Index end,
+                                 const float* bias, float* y) {
+        using V = typename B::Floats;
+        const Index rows = weights->rows, tokens = block->tokens;
+        for (Index row = begin; row < end; row += rows_of_a_pass) {
+            const int height = static_cast<int>(NABLA_STD::min<Index>(rows_of_a_pass, end - row));
+            alignas(64) float totals[TokenBlock::most_tokens * rows_of_a_pass];
+            // Without `opaque` this becomes a call of memset, which one token would notice.
+            for (Index i = 0; i < tokens * rows_of_a_pass; i += V::width) V(0).store(totals + opaque(i));
+            add_groups<B>(*weights, row, height, block->groups, tokens, totals);
+            for (Index token = 0; token < tokens; ++token) {
+                float* const to = y + (block->first + token) * rows + row;
+                for_vectors_compactly<V>(height, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+                    const V total = V::load(totals + token * rows_of_a_pass + i);
+                    span.store(to + i, bias ? total + span.load(bias + row + i) : total);
+                });
+            }
+        }
+    }
+
+private:
+    static constexpr int panel_rows = QuantizedLayout::panel_rows, group_columns = QuantizedLayout::group_columns;
+    static constexpr int run_bytes = 4 * panel_rows, group_bytes = Bits * run_bytes;
+    /// How far ahead of the reads each stream is prefetched.
+    static constexpr Index lookahead = 4096;
+
+    struct Group {
+        const std::uint8_t* codes;
+        const BFloat16* scales;
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Group) NABLA_TAG_COPIES(Group) NABLA_TAG_DESTRUCTOR(Group)) };
+
+    template <class B>
+    NABLA_TAG NABLA_INLINE static void add_groups(const QuantizedMatrix& weights, Index row, int height, const RoundedGroup* x,
+                                        Index tokens, float* totals) {
+        // Two vectors of rows share the loads of x, where there are registers for both.
+        constexpr int vectors = B::registers / 16;
+        const Index groups = weights.groups(), whole_groups = weights.columns / group_columns;
+        const Index panel_bytes = weights.columns * (group_bytes / group_columns);
+        const Group first{weights.codes + row / panel_rows * panel_bytes, weights.scales + row * groups};
+        for (Index group = 0; group < groups; ++group, x += tokens) {
+            // At the end of its panel, a stream goes on with the next but one.
+            const Index ahead = lookahead + (group * group_bytes + lookahead >= panel_bytes ? panel_bytes : 0);
+            Group panels[2];
+            PaddedGroup padded[2];
+            NABLA_UNROLL
+            for (int i = 0; i < 2; ++i) {
+                if (group < whole_groups && height >= (i + 1) * panel_rows) {
+                    panels[i] = {first.codes + i * panel_bytes + group * group_bytes,
+                                 first.scales + (i * groups + group) * panel_rows};
+                    NABLA_UNROLL
+                    for (int line = 0; line < group_bytes; line += 64) prefetch(panels[i].codes, ahead + line);
+                    prefetch(panels[i].scales, ahead / (group_bytes / panel_rows));
+                } else if (i == 0 || height > panel_rows) {
+                    padded[i].fill(weights, row + i * panel_rows, group * group_columns);
+                    panels[i] = {padded[i].codes, padded[i].scales};
+                } else {
+                    panels[i] = panels[0]; // there is no second, and these sums are dropped
+                }
+            }
+            if constexpr (B::width == panel_rows) {
+                add_group<B, 2>(panels[0], panels[1], 0, x, tokens, totals);
+            } else {
+                NABLA_UNROLL
+                for (int i = 0; i < 2; ++i)
+                    for (int lane = 0; lane < NABLA_STD::min(panel_rows, height - i * panel_rows); lane += vectors * B::width)
+                        add_group<B, vectors>(panels[i], panels[i], lane, x, tokens, totals + i * panel_rows + lane);
+            }
+        }
+    }
+
+    /// A second vector has the next rows, which are in the `second` panel if one vector spans the `first`.
+    template <class B, int Vectors>
+    NABLA_TAG NABLA_INLINE static void add_group(Group first, Group second, int first_lane, const RoundedGroup* x, Index tokens,
+                                       float* totals) {
+        using V = typename B::Floats;
+        B unpacked[to_size(Vectors)][8];
+        V row_scales[to_size(Vectors)];
+        NABLA_UNROLL
+        for (int i = 0; i < Vectors; ++i) {
+            const Group group = i == 0 ? first : second;
+            const int lane = first_lane + i * B::width % panel_rows;
+            row_scales[i] = B::load_floats(group.scales + lane);
+            NABLA_UNROLL
+            for (int run = 0; run < Bits; ++run) {
+                const B words = B::load(group.codes + run * run_bytes + 4 * lane);
+                if constexpr (Bits == 4) {
+                    unpacked[i][2 * run] = words.low_nibbles();
+                    unpacked[i][2 * run + 1] = words.high_nibbles();
+                } else {
+                    unpacked[i][run] = words ^ B(static_cast<std::int32_t>(B::dot_32_offset * 0x01010101U));
+                }
+            }
+        }
+        const RoundedGroup* const last = x + tokens;
+        do {
+            B sums[to_size(Vectors)];
+            NABLA_UNROLL
+            for (int i = 0; i < Vectors; ++i)
+                sums[i] = B::template dot_32<Bits>(B(code_offset<B>(Bits) != 0 ? x->start : 0), unpacked[i], x->codes);
+            const V scale = x->scale;
+            NABLA_UNROLL
+            for (int i = 0; i < Vectors; ++i) {
+                float* const total = totals + i * V::width;
+                V::fma(sums[i].to_floats(), (row_scales[i] * scale).fenced(), V::load(total)).store(total);
+            }
+            totals += rows_of_a_pass;
+        } while (++x != last);
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MultiplyCodes) NABLA_TAG_COPIES(MultiplyCodes) NABLA_TAG_DESTRUCTOR(MultiplyCodes)) };
+#endif
+
+} // namespace nabla::detail::NABLA_ISA
+
+namespace nabla::detail::NABLA_ISA {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// For compact builds, with no workspace.
+NABLA_LAZY NABLA_TAG void multiply_quantized_compactly(const MatrixView<const float>& x, const QuantizedMatrix& weights,
+                                             const float* bias, float* y) {
+    for (Index token = 0; token < x.rows; ++token, y += weights.rows) {
+        NABLA_STD::fill_n(y, weights.rows, 0.0F);
+        for (Index column = 0; column < weights.columns; column += QuantizedLayout::group_columns) {
+            RoundedGroup rounded;
+            round_group<ByteLane>(x, token, column, 0, rounded);
+            for (Index row = 0; row < weights.rows; ++row) {
+                std::int8_t codes[QuantizedLayout::group_columns];
+                const float scale = weights.read_group(row, column, codes) * rounded.scale;
+                std::int32_t sum = 0;
+                for (int i = 0; i < QuantizedLayout::group_columns; ++i) sum += codes[i] * rounded.codes[i];
+                y[row] += static_cast<float>(sum) * scale;
+            }
+        }
+        for (Index row = 0; bias && row < weights.rows; ++row) y[row] += bias[row];
+    }
+}
+
+/// `multiply_quantized` on the given instructions. All that have a fused multiply-add give the same bits.
+NABLA_LAZY NABLA_TAG void multiply_quantized_as(ByteSet set, const MatrixView<const float>& x, const QuantizedMatrix& weights,
+                                      const float* bias, float* y) {
+    if (x.rows == 0 || weights.rows == 0) return;
+    constexpr Index most_tokens = TokenBlock::most_tokens;
+    const Index groups = weights.groups();
+    const Workspace<RoundedGroup> rounded(x.rows * groups);
+    const auto block_of = [&](Index token) {
+        const Index first = token / most_tokens * most_tokens;
+        return TokenBlock{first, NABLA_STD::min(most_tokens, x.rows - first), rounded.data() + first * groups};
+    };
+    parallel_ranges(x.rows, 2 * x.columns, [&](Index begin, Index end) {
+        while (begin < end) {
+            const TokenBlock block = block_of(begin);
+            const Index last = NABLA_STD::min(end, block.first + block.tokens);
+            byte_call_as<RoundTokens>(set, &x, weights.bits, &block, begin, last);
+            begin = last;
+        }
+    });
+
+    // Reading a weight from memory takes about as long as eight products with it.
+    const Index pass_work = rows_of_a_pass * x.columns * divide_up(NABLA_STD::min(most_tokens, x.rows), 8);
+    const Index blocks = divide_up(x.rows, most_tokens), passes = divide_up(weights.rows, rows_of_a_pass);
+    // Each block is cut into even parts, the same number for each worker.
+    const Index workers = Team(blocks * passes, pass_work).size();
+    const Index parts =
+        workers == 1 ? 1 : NABLA_STD::min(passes, round_up(divide_up(passes * pass_work, 4 * work_per_task), workers));
+    Team(blocks * parts, workers == 1 ? 0 : 2 * work_per_task).run([&](Index task, int) {
+        const TokenBlock block = block_of(task / parts * most_tokens);
+        const Index part = task % parts, begin = passes * part / parts * rows_of_a_pass;
+        const Index end = NABLA_STD::min(weights.rows, passes * (part + 1) / parts * rows_of_a_pass);
+        if (weights.bits == 8) byte_call_as<MultiplyCodes<8>>(set, &weights, &block, begin, end, bias, y);
+        else byte_call_as<MultiplyCodes<4>>(set, &weights, &block, begin, end, bias, y);
+    });
+}
+
+/// y = x transpose(W) + bias, with x rounded as activations.hpp says. `x` has any strides, `bias` is contiguous or
+/// null, and `y` is contiguous. A row of x that is not finite gives a row of NaN.
+NABLA_LAZY NABLA_TAG void multiply_quantized(const MatrixView<const float>& x, const QuantizedMatrix& weights, const float* bias,
+                                   float* y) {
+    if constexpr (is_compact) multiply_quantized_compactly(x, weights, bias, y);
+    else multiply_quantized_as(best_byte_set(), x, weights, bias, y);
+}
+#endif
+
+} // namespace nabla::detail::NABLA_ISA
+
+// ---- src/kernels/quantized/quantize.hpp ----
+// Turns floats into codes and scales.
+//
+// Zero stays exactly zero. A group that holds a NaN or an infinity gets NaN as its scale, so all of it reads back as
+// NaN. No scale but 0 is below the smallest normal float, so weights under 1e-36 have fewer digits.
+
+namespace nabla::detail::NABLA_ISA {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// One group of one panel, column by column, so that each lane of a vector works on a row of its own.
+struct WeightGroup {
+    float values[QuantizedLayout::group_columns][QuantizedLayout::panel_rows];
+    BFloat16 scales[QuantizedLayout::panel_rows];
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(WeightGroup) NABLA_TAG_COPIES(WeightGroup) NABLA_TAG_DESTRUCTOR(WeightGroup)) };
+
+/// Finds the scales of a group, and replaces its values by their codes.
+///
+/// The usual scale gives the weight of largest magnitude the code -127, or -8 with 4 bits. Scales near that one round
+/// the other weights differently, and some of them better. So several are tried, as they would be stored. The one with
+/// the least squared error wins, but it counts heavily against a scale if its largest error is above that of the usual
+/// one.
+struct ChooseCodes {
+    template <class V>
+    NABLA_TAG NABLA_INLINE static void run(WeightGroup* group, int bits) {
+        for (int row = 0; row < QuantizedLayout::panel_rows; row += V::width) choose<V>(*group, row, bits);
+    }
+
+private:
+    static constexpr int columns = QuantizedLayout::group_columns, trials = 16;
+
+    /// What the largest weight is divided by. Whole numbers suit weights that already lie on a grid.
+    NABLA_TAG static float divisor(int bits, int trial) {
+        if (bits == 8) return static_cast<float>(128 - trial);
+        return trial < 14 ? 8.625F - 0.125F * static_cast<float>(trial) : static_cast<float>(20 - trial);
+    }
+
+    template <class V>
+    NABLA_TAG NABLA_INLINE static void choose(WeightGroup& group, int row, int bits) {
+        const float lowest = bits == 8 ? -128 : -8, smallest_scale = NABLA_STD::numeric_limits<float>::min();
+        const auto code_of = [&](const V& ratio)
+                                 NABLA_INLINE_LAMBDA { return ratio.at_least(lowest).at_most(-lowest - 1).round(); };
+        V least = 0, most = 0, is_spoiled = 0;
+        for (int i = 0; i < columns; ++i) {
+            const V value = V::load(&group.values[i][row]), finite = V::select(value.is_finite(), value, 0);
+            is_spoiled = V::select(value.is_finite(), is_spoiled, 1);
+            least = least.at_most(finite);
+            most = most.at_least(finite);
+            finite.store(&group.values[i][row]);
+        }
+        // Errors are measured in units of the largest weight, where their squares neither overflow nor vanish.
+        const V largest = most.at_least(-least), unit = largest.at_least(smallest_scale);
+        const V signed_unit = V::select(most > -least, -unit, unit);
+        V relative[columns];
+        for (int i = 0; i < columns; ++i) relative[i] = V::load(&group.values[i][row]) / signed_unit;
+
+        V best = 0, least_cost = 0, usual_error = 0;
+        for (int trial = -1; trial < trials; ++trial) { // the first turn only measures the usual scale
+            V scale = (unit / V(trial >= 0 ? divisor(bits, trial) : bits == 8 ? 127 : 8)).at_least(smallest_scale);
+            if (trial >= 0) scale = as_stored(scale);
+            const V step = scale / unit, steps = unit / scale;
+            V squares = 0, largest_error = 0;
+            for (int i = 0; i < columns; ++i) {
+                const V error = V::fma(code_of(relative[i] * steps), -step, relative[i]);
+                squares = V::fma(error, error, squares);
+                largest_error = largest_error.at_least(error.abs());
+            }
+            if (trial < 0) usual_error = largest_error;
+            V cost = squares + (largest_error - usual_error).at_least(0) * largest_error * 400;
+            cost = V::select((code_of(-steps) * scale).is_finite(), cost, columns); // it may round up beyond all floats
+            best = trial <= 0 ? scale : V::select(cost < least_cost, scale, best);
+            least_cost = trial <= 0 ? cost : least_cost.at_most(cost);
+        }
+
+        best = best.with_sign_of(signed_unit);
+        for (int i = 0; i < columns; ++i) code_of(V::load(&group.values[i][row]) / best).store(&group.values[i][row]);
+        float scales[to_size(V::width)];
+        V::select(is_spoiled > 0, quiet_nan<float>(), V::select(largest > 0, best, 0)).store(scales);
+        for (int i = 0; i < V::width; ++i) group.scales[row + i] = bit_cast<BFloat16>(upper_half(scales[i]));
+    }
+
+    NABLA_TAG static std::uint16_t upper_half(float value) {
+        return static_cast<std::uint16_t>(bit_cast<std::uint32_t>(value) >> 16);
+    }
+
+    /// Rounds finite numbers to BF16.
+    template <class V>
+    NABLA_TAG NABLA_INLINE static V as_stored(const V& scale) {
+        float lanes[to_size(V::width)];
+        scale.store(lanes);
+        for (float& lane : lanes) lane = bit_cast<float>((bit_cast<std::uint32_t>(lane) + 0x8000U) & 0xFFFF0000U);
+        return V::load(lanes);
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ChooseCodes) NABLA_TAG_COPIES(ChooseCodes) NABLA_TAG_DESTRUCTOR(ChooseCodes)) };
+
+NABLA_LAZY NABLA_TAG NABLA_NOINLINE void write_group(WeightGroup& group, int bits, int height, int width, std::uint8_t* codes,
+                                           BFloat16* scales) {
+    simd_call<ChooseCodes, float>(&group, bits);
+    std::copy_n(group.scales, height, scales);
+    if (width == QuantizedLayout::group_columns) {
+        for (int run = 0; run < bits; ++run) {
+            std::uint8_t words[QuantizedLayout::panel_rows][4];
+            for (int row = 0; row < QuantizedLayout::panel_rows; ++row) {
+                const auto code = [&](int column)
+                                      NABLA_INLINE_LAMBDA { return static_cast<int>(group.values[column][row]); };
+                NABLA_UNROLL
+                for (int i = 0; i < 4; ++i)
+                    words[row][i] = static_cast<std::uint8_t>(
+                        bits == 8 ? code(4 * run + i) : code(8 * run + i) + 8 + 16 * (code(8 * run + 4 + i) + 8));
+            }
+            std::memcpy(codes + run * height * 4, words, to_size(height * 4));
+        }
+        return;
+    }
+    for (int column = 0, place = 0; column < width; ++column)
+        for (int row = 0; row < height; ++row, ++place) {
+            const int code = static_cast<int>(group.values[column][row]);
+            if (bits == 8) codes[place] = static_cast<std::uint8_t>(code);
+            else if (place % 2 == 0) codes[place / 2] = static_cast<std::uint8_t>(code + 8);
+            else codes[place / 2] |= static_cast<std::uint8_t>(16 * (code + 8));
+        }
+}
+
+/// Fills the `code_bytes()` and `scale_count()` of the layout for `weights`, which may have any strides and any
+/// floating-point type. Rows that start at a multiple of 16 are laid out like a matrix of their own, so a large one can
+/// be done in parts.
+template <class T>
+NABLA_TAG void quantize_rows(const MatrixView<const T>& weights, int bits, std::uint8_t* codes, BFloat16* scales) {
+    const QuantizedLayout layout{weights.rows, weights.columns, bits};
+    const Index groups = layout.groups();
+    parallel_ranges(layout.panels() * groups, 32 * Index{sizeof(WeightGroup) / sizeof(float)},
+                    [&](Index begin, Index end) {
+                        for (Index unit = begin; unit < end; ++unit) {
+                            const Index row = unit / groups * QuantizedLayout::panel_rows;
+                            const Index column = unit % groups * QuantizedLayout::group_columns;
+                            const int height = static_cast<int>(layout.height_at(row)),
+                                      width = static_cast<int>(layout.width_at(column));
+                            WeightGroup group{};
+                            for (int i = 0; i < height; ++i)
+                                for (int j = 0; j < width; ++j) {
+                                    if constexpr (is_float16<T>)
+                                        group.values[j][i] = weights(row + i, column + j).widened();
+                                    else group.values[j][i] = static_cast<float>(weights(row + i, column + j));
+                                }
+                            write_group(group, bits, height, width, codes + layout.codes_at(row, column),
+                                        scales + layout.scales_at(row, column));
+                        }
+                    });
+}
+#endif
+
+} // namespace nabla::detail::NABLA_ISA
+
+namespace nabla::detail {
+
+/// The rest of a quantized matrix, as attributes.
+struct QuantizedExtents {
+    Index rows, columns, bits;
+
+    /// All axes but the last count as rows.
+    NABLA_TAG static QuantizedExtents of(const Shape& shape, Index bits) {
+        return {extent_of(shape, 0, shape.rank() - 1), shape[-1], bits};
+    }
+
+    NABLA_TAG QuantizedLayout layout() const { return {rows, columns, static_cast<int>(bits)}; }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(QuantizedExtents) NABLA_TAG_COPIES(QuantizedExtents) NABLA_TAG_DESTRUCTOR(QuantizedExtents)) };
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// Those inputs as the kernels take them. They are contiguous already, unless they are the placeholders of NoInit.
+struct DenseCodes {
+    Tensor codes, scales;
+    QuantizedMatrix matrix;
+
+    NABLA_LAZY NABLA_TAG DenseCodes(const QuantizedExtents& extents, const Tensor& given_codes, const Tensor& given_scales)
+        : codes(dense(given_codes, DType::U8)),
+          scales(dense(given_scales, DType::BF16)), matrix{extents.layout(), elements<std::uint8_t>(codes),
+                                                           elements<BFloat16>(scales)} {}
+NABLA_TAG_COPIES(DenseCodes) NABLA_TAG_DESTRUCTOR(DenseCodes) };
+
+/// `x` in this dtype, and so that `rows_of` can read it. It is copied only if need be.
+NABLA_LAZY NABLA_TAG Tensor in_rows(const Tensor& x, DType dtype) {
+    return shape_of(x).rank() == 2 ? cast(x, dtype) : dense(x, dtype);
+}
+#endif
+
+template <class T>
+NABLA_TAG MatrixView<T> rows_of(const Tensor& x) {
+    const Shape& shape = shape_of(x);
+    if (shape.rank() == 2) return matrix_of<T>(x);
+    return {elements<T>(x), extent_of(shape, 0, shape.rank() - 1), shape[-1], shape[-1], 1};
+}
+
+/// Gives the codes and the scales.
+struct Quantize : Discrete<1> {
+    static constexpr const char* name = "quantize";
+    static constexpr int outputs = 2;
+    struct Attributes {
+        Index bits;
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Attributes) NABLA_TAG_COPIES(Attributes) NABLA_TAG_DESTRUCTOR(Attributes)) };
+
+#ifndef NABLA_DECLARATIONS_ONLY
+    NABLA_LAZY NABLA_TAG static std::array<Spec, 2> infer(Attributes a, const Tensor& weights) {
+        if (shape_of(weights).rank() == 0) fail<ShapeError>("the weights need an axis to form groups along");
+        const QuantizedLayout layout = QuantizedExtents::of(shape_of(weights), a.bits).layout();
+        return {Spec(layout.code_bytes(), DType::U8), Spec(layout.scale_count(), DType::BF16)};
+    }
+
+    NABLA_LAZY NABLA_TAG static void eval(Attributes a, const Tensor& weights, const Tensor& codes, const Tensor& scales) {
+        const DType dtype = is_float(body(weights).dtype) ? body(weights).dtype : DType::F32;
+        const Tensor source = in_rows(weights, dtype);
+        const auto run = [&](auto type) {
+            quantize_rows(rows_of<const decltype(type)>(source), static_cast<int>(a.bits),
+                          elements<std::uint8_t>(codes), elements<BFloat16>(scales));
+        };
+        if (dtype == DType::F16) run(Half{});
+        else if (dtype == DType::BF16) run(BFloat16{});
+        else with_float_type(dtype, run);
+    }
+#endif
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Quantize) NABLA_TAG_COPIES(Quantize) NABLA_TAG_DESTRUCTOR(Quantize)) };
+NABLA_PRIMITIVE(Quantize);
+
+/// The weights as F32. With indices, which are what ResolveIndices gives, only those parts along axis 0.
+struct Dequantize : Discrete<3> {
+    static constexpr const char* name = "dequantize";
+    static constexpr int optional_inputs = 1;
+    struct Attributes {
+        Shape shape;
+        Index bits;
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Attributes) NABLA_TAG_COPIES(Attributes) NABLA_TAG_DESTRUCTOR(Attributes)) };
+
+#ifndef NABLA_DECLARATIONS_ONLY
+    NABLA_LAZY NABLA_TAG static Spec infer(const Attributes& a, const Tensor&, const Tensor&, const Tensor& indices) {
+        if (!indices.defined()) return {a.shape, DType::F32};
+        Dims extents = shape_of(indices);
+        for (int axis = 1; axis < a.shape.rank(); ++axis) extents.push_back(a.shape[axis]);
+        return {extents, DType::F32};
+    }
+
+    NABLA_LAZY NABLA_TAG static void eval(const Attributes& a, const Tensor& codes, const Tensor& scales, const Tensor& indices,
+                                const Tensor& y) {
+        if (shape_of(y).numel() == 0) return;
+        const DenseCodes weights(QuantizedExtents::of(a.shape, a.bits), codes, scales);
+        const Index columns = a.shape[-1], rows_of_a_part = extent_of(a.shape, 1, a.shape.rank() - 1);
+        const Index* const parts = or_null<Index>(indices);
+        float* const values = elements<float>(y);
+        parallel_ranges(shape_of(y).numel() / columns, 2 * columns, [&](Index begin, Index end) {
+            for (Index i = begin; i < end; ++i) {
+                const Index row = parts ? parts[i / rows_of_a_part] * rows_of_a_part + i % rows_of_a_part : i;
+                dequantize_row(weights.matrix, row, 0, columns, values + i * columns);
+            }
+        });
+    }
+#endif
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Dequantize) NABLA_TAG_COPIES(Dequantize) NABLA_TAG_DESTRUCTOR(Dequantize)) };
+NABLA_PRIMITIVE(Dequantize);
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// y = x W + bias, or the same with W transposed, without rounding x. The weights are widened a block at a time.
+template <class T>
+NABLA_TAG void multiply_widened(const MatrixView<const T>& x, const QuantizedMatrix& weights, bool transposed, const T* bias,
+                      const MatrixView<T>& y) {
+    if (y.rows == 0 || y.columns == 0) return;
+    if (x.columns == 0) return gemm<T>({x, {nullptr, 0, y.columns, y.columns, 1}, y, 1, false, bias});
+    const Index height = NABLA_STD::min<Index>(weights.rows, is_compact ? 4 : 128);
+    const Index width = NABLA_STD::min<Index>(weights.columns, is_compact ? QuantizedLayout::group_columns : 256);
+    const Workspace<float> floats(height * width);
+    const Workspace<T> widened(height * width);
+    for (Index row = 0; row < weights.rows; row += height)
+        for (Index column = 0; column < weights.columns; column += width) {
+            const Index rows = NABLA_STD::min(height, weights.rows - row);
+            const Index columns = NABLA_STD::min(width, weights.columns - column);
+            dequantize_block(weights, row, column, {floats.data(), rows, columns, columns, 1});
+            std::copy_n(floats.data(), rows * columns, widened.data());
+            const MatrixView<const T> block{widened.data(), rows, columns, columns, 1};
+            const MatrixView<const T> factor = transposed ? block.transposed() : block;
+            const Index depth = transposed ? column : row, first = transposed ? row : column;
+            gemm<T>({x.block(0, depth, x.rows, factor.rows), factor, y.block(0, first, y.rows, factor.columns), 1,
+                     depth > 0, bias && depth == 0 ? bias + first : nullptr});
+        }
+}
+#endif
+
+/// The product of `x` with a quantized matrix W, plus a bias.
+struct QuantizedProduct : Linear<4> {
+    static constexpr const char* name = "quantized_product";
+    static constexpr int optional_inputs = 1, constant_inputs = 2;
+
+    /// Each of the last two is the gradient of the other. Gradients are never rounded.
+    enum class Form : std::uint8_t {
+        Layer,      ///< x Wᵀ, where the CPU rounds x to 8 bits by groups, unless the result is F64
+        Transposed, ///< x Wᵀ
+        Plain,      ///< x W, which has no bias
+    };
+    struct Attributes {
+        QuantizedExtents weights;
+        Attribute<Form> form;
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Attributes) NABLA_TAG_COPIES(Attributes) NABLA_TAG_DESTRUCTOR(Attributes)) };
+
+#ifndef NABLA_DECLARATIONS_ONLY
+    NABLA_LAZY NABLA_TAG static Spec infer(const Attributes& a, const Tensor& x, const Tensor& bias, const Tensor&,
+                                 const Tensor&) {
+        const Index out = a.form == Form::Plain ? a.weights.columns : a.weights.rows;
+        require_bias(bias, out);
+        const DType dtype = bias.defined() ? promote(body(x).dtype, body(bias).dtype) : body(x).dtype;
+        return {shape_of(x).with(-1, out), float_type(dtype)};
+    }
+
+    NABLA_LAZY NABLA_TAG static void eval(const Attributes& a, const Tensor& x, const Tensor& bias, const Tensor& codes,
+                                const Tensor& scales, const Tensor& y) {
+        const DenseCodes weights(a.weights, codes, scales);
+        const DType dtype = body(y).dtype;
+        const Tensor input = in_rows(x, dtype), offsets = bias.defined() ? dense(bias, dtype) : Tensor();
+        if (dtype == DType::F32 && a.form == Form::Layer)
+            return multiply_quantized(rows_of<const float>(input), weights.matrix, or_null<float>(offsets),
+                                      elements<float>(y));
+        if (dtype == DType::F32 && a.form == Form::Plain)
+            return multiply_dequantized(rows_of<const float>(input), weights.matrix, elements<float>(y));
+        with_float_type(dtype, [&](auto type) {
+            using T = decltype(type);
+            multiply_widened<T>(rows_of<const T>(input), weights.matrix, a.form != Form::Plain, or_null<T>(offsets),
+                                rows_of<T>(y));
+        });
+    }
+
+    NABLA_LAZY NABLA_TAG static void gradient(const Attributes& a, Step& step) {
+        if (step.needs(1)) step.give(1, step.upstream);
+        if (!step.needs(0)) return;
+        const Form adjoint = a.form == Form::Plain ? Form::Transposed : Form::Plain;
+        step.give(0, apply<QuantizedProduct>({a.weights, adjoint}, step.upstream, Tensor(), step.constant_input(2),
+                                             step.constant_input(3)));
+    }
+#endif
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(QuantizedProduct) NABLA_TAG_COPIES(QuantizedProduct) NABLA_TAG_DESTRUCTOR(QuantizedProduct)) };
+NABLA_PRIMITIVE(QuantizedProduct);
+
+} // namespace nabla::detail
+
+namespace nabla {
+namespace detail {
+
+struct QuantizedAccess;
+
+/// A file has three entries for a quantized weight. "layout" is I64: the layout's version, the bits, and the extents.
+NABLA_LAZY NABLA_TAG Text entry_name(std::string_view prefix, std::string_view part) {
+    const Workspace<char> text(static_cast<Index>(prefix.size() + part.size()));
+    std::copy(part.begin(), part.end(), std::copy(prefix.begin(), prefix.end(), text.data()));
+    return std::string_view(text.data(), prefix.size() + part.size());
+}
+
+NABLA_LAZY NABLA_TAG Tensor layout_entry(const Shape& shape, int bits) {
+    Tensor entry = uninitialized(2 + shape.rank(), DType::I64);
+    Index* const numbers = elements<Index>(entry);
+    numbers[0] = QuantizedLayout::version;
+    numbers[1] = bits;
+    std::copy(shape.begin(), shape.end(), numbers + 2);
+    return entry;
+}
+
+/// An entry that must be there, with this dtype and one axis.
+NABLA_LAZY NABLA_TAG const Tensor& checked_entry(const TensorMap& map, const Text& name, DType dtype,
+                                       std::optional<Index> length = {}) {
+    const auto found = map.find(name);
+    if (found == map.end() || !found->second.defined()) fail<Error>(name.c_str(), " is missing");
+    const Body& entry = body(found->second);
+    if (entry.dtype != dtype) fail<DTypeError>(name.c_str(), " is ", entry.dtype, ", not ", dtype);
+    if (entry.shape.rank() != 1) fail<ShapeError>(name.c_str(), " is ", entry.shape, ", and must have one axis");
+    if (length && entry.shape[0] != *length)
+        fail<ShapeError>(name.c_str(), " is ", entry.shape, " for ", Shape(*length));
+    return found->second;
+}
+
+NABLA_TAG inline void require_bits(Index bits) {
+    if (bits != 8 && bits != 4) fail<Error>("the bits must be 8 or 4, not ", bits);
+}
+
+} // namespace detail
+
+/// Constant weights, each a small integer times the scale of its group, which is 32 neighbours along the last axis.
+/// `quantize` makes them, and `nn::linear` multiplies by them. Copies share their memory.
+class Quantized {
+public:
+    /// Undefined weights. Any use but `defined()` and assignment is an Error.
+    NABLA_TAG Quantized() = default;
+
+    /// What `Module::quantize` has made of a layer's weight. It is undefined if that still holds floats.
+    [[nodiscard]] NABLA_TAG static Quantized of(const Var& weight);
+
+    [[nodiscard]] NABLA_TAG bool defined() const { return codes_.defined(); }
+    [[nodiscard]] NABLA_TAG Shape shape() const { return checked("shape").shape_; }
+    [[nodiscard]] NABLA_TAG int bits() const { return checked("bits").bits_; }
+    [[nodiscard]] NABLA_TAG Device device() const { return detail::device_of(checked("device").codes_); }
+
+    /// Of the codes and the scales together.
+    [[nodiscard]] NABLA_TAG std::int64_t bytes() const {
+        return detail::shape_of(checked("bytes").codes_).numel() + 2 * detail::shape_of(scales_).numel();
+    }
+
+    NABLA_LAZY [[nodiscard]] NABLA_TAG Quantized on(Device target) const {
+        const detail::Call call("on", checked("on").shape_);
+        return {shape_, bits_, codes_.on(target), scales_.on(target)};
+    }
+
+    /// All the weights as F32, which holds them exactly.
+    NABLA_LAZY [[nodiscard]] NABLA_TAG Tensor dequantize() const {
+        const detail::Call call("dequantize", checked("dequantize").shape_);
+        return detail::apply<detail::Dequantize>({shape_, bits_}, codes_, scales_, Tensor());
+    }
+
+    /// `dequantize().take(indices)`, at the cost of the rows that are taken.
+    template <class Indices>
+    [[nodiscard]] NABLA_TAG detail::For<Tensor, Indices> take(const Indices& indices) const {
+        using namespace detail;
+        const Call call("take", checked("take").shape_, indices);
+        if (shape_.rank() == 1) return dequantize().take(indices);
+        require_one_device(codes_, indices);
+        return apply<Dequantize>({shape_, bits_}, codes_, scales_,
+                                 apply<ResolveIndices>({shape_, 0, device()}, indices));
+    }
+
+    /// The entries "codes", "scales" and "layout", each behind `prefix`. It copies no weight.
+    NABLA_LAZY [[nodiscard]] NABLA_TAG TensorMap state_dict(std::string_view prefix = "") const {
+        using namespace detail;
+        const Call call("state_dict", checked("state_dict").shape_);
+        return {{entry_name(prefix, "codes"), codes_},
+                {entry_name(prefix, "scales"), scales_},
+                {entry_name(prefix, "layout"), layout_entry(shape_, bits_)}};
+    }
+
+    /// The way back. It shares the map's memory, so weights that were loaded in place stay there.
+    NABLA_LAZY [[nodiscard]] NABLA_TAG static Quantized from_state_dict(const TensorMap& map, std::string_view prefix = "") {
+        using namespace detail;
+        const Call call("from_state_dict");
+        const Text name = entry_name(prefix, "layout");
+        const Tensor entry = readable(checked_entry(map, name, DType::I64), DType::I64);
+        const Index* const numbers = elements<Index>(entry);
+        const Index count = shape_of(entry).numel();
+        if (count > 0 && numbers[0] != QuantizedLayout::version)
+            fail<Error>(name.c_str(), " has version ", numbers[0], ", and this library reads version ",
+                        QuantizedLayout::version);
+        bool is_valid = count > 2 && count <= 2 + max_rank && (numbers[1] == 8 || numbers[1] == 4);
+        Dims extents;
+        for (Index i = 2, product = 2; is_valid && i < count; ++i) { // twice the count of weights must fit
+            is_valid = numbers[i] >= 0 && !product_overflows(product, numbers[i]);
+            if (is_valid && numbers[i] > 0) product *= numbers[i];
+            extents.push_back(numbers[i]);
+        }
+        if (!is_valid) fail<Error>(name.c_str(), " must hold the version, 8 or 4 bits, and a shape");
+        const QuantizedLayout layout = QuantizedExtents::of(extents, numbers[1]).layout();
+        const Tensor& codes = checked_entry(map, entry_name(prefix, "codes"), DType::U8, layout.code_bytes());
+        const Tensor& scales = checked_entry(map, entry_name(prefix, "scales"), DType::BF16, layout.scale_count());
+        require_one_device(codes, scales);
+        return {extents, layout.bits, dense(codes, DType::U8), dense(scales, DType::BF16)};
+    }
+
+    NABLA_TAG friend void describe(detail::Message& message, const Quantized& weights) {
+        if (!weights.defined()) message.add("Quantized(undefined)");
+        else
+            message.add("Quantized(shape ", weights.shape_, ", ", weights.bits_, " bits, ", weights.bytes(), " bytes)");
+    }
+
+#ifndef NABLA_NO_IO
+    NABLA_TAG friend std::ostream& operator<<(std::ostream& stream, const Quantized& weights) {
+        return detail::print(stream, weights);
+    }
+#endif
+
+private:
+    friend struct detail::QuantizedAccess;
+
+    NABLA_TAG Quantized(const Shape& shape, int bits, Tensor codes, Tensor scales)
+        : shape_(shape), bits_(bits), codes_(std::move(codes)), scales_(std::move(scales)) {}
+
+    NABLA_TAG const Quantized& checked(const char* name) const {
+        const detail::Call call(name);
+        if (!defined()) detail::fail<Error>("the quantized weights are undefined: they were moved from or never set");
+        return *this;
+    }
+
+    Shape shape_;
+    int bits_ = 0;
+    Tensor codes_, scales_;
+NABLA_TAG_COPIES(Quantized) NABLA_TAG_DESTRUCTOR(Quantized) };
+
+namespace detail {
+
+/// The library's way to the private parts of a Quantized.
+struct QuantizedAccess {
+    NABLA_TAG static Quantized make(const Shape& shape, Index bits, Tensor codes, Tensor scales) {
+        return {shape, static_cast<int>(bits), std::move(codes), std::move(scales)};
+    }
+    NABLA_TAG static const Shape& shape(const Quantized& weights, const char* call) { return weights.checked(call).shape_; }
+
+    template <class Q>
+    NABLA_TAG static auto& codes(Q& weights) {
+        return weights.codes_;
+    }
+    template <class Q>
+    NABLA_TAG static auto& scales(Q& weights) {
+        return weights.scales_;
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(QuantizedAccess) NABLA_TAG_COPIES(QuantizedAccess) NABLA_TAG_DESTRUCTOR(QuantizedAccess)) };
+
+} // namespace detail
+
+/// Rounds weights to 8 or 4 bits, plus 16 bits of scale for each group. No gradient passes through it.
+template <class X>
+[[nodiscard]] NABLA_TAG detail::For<Quantized, X> quantize(const X& weights, Integer bits) {
+    using namespace detail;
+    const Call call("quantize", weights);
+    require_bits(bits);
+    std::array<Tensor, 2> parts = apply<Quantize>({bits}, weights);
+    return QuantizedAccess::make(shape_of(weights), bits, std::move(parts[0]), std::move(parts[1]));
+}
+
+} // namespace nabla
+
 // ---- src/ops/scans.hpp ----
 // Running products, extremes and logarithms of sums, and differences of neighbours. The primitives work on the last
 // axis, in F64 or I64, so that rounding errors do not pile up along a long row of F32.
@@ -33794,80 +37393,16 @@ NABLA_TAG Self ReductionMethods<Self>::diff(Axis axis, Integer order) const {
 // ---- src/kernels/nn/softmax.hpp ----
 // softmax, log_softmax and cross-entropy of contiguous arrays.
 
-// ---- src/kernels/reduce/row_sums.hpp ----
-// Sums along a row of terms that a fused kernel computes on the way.
-
-namespace nabla::detail::NABLA_ISA {
-
-template <class T>
-struct Pair {
-    T first;
-    T second;
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Pair) NABLA_TAG_COPIES(Pair) NABLA_TAG_DESTRUCTOR(Pair)) };
-
-#ifndef NABLA_DECLARATIONS_ONLY
-/// Enters a fused kernel whose speed is set by its arithmetic. Only F32 is used enough to be worth a copy for AVX-512.
-template <class Kernel, class T, class... Arguments>
-NABLA_TAG NABLA_INLINE void costly_call(Arguments... arguments) {
-    if constexpr (std::is_same_v<T, float>) widest_call<Kernel, T>(arguments...);
-    else simd_call<Kernel, T>(arguments...);
-}
-
-/// In a short row each pass waits for the result of the one before. So a kernel takes a pass over several rows, which
-/// do not wait for one another, before it starts the next: as many as stay in the first-level cache.
-template <class V>
-inline constexpr std::size_t most_rows_in_step = V::width == 1 ? 1 : 16;
-
-template <class V>
-NABLA_TAG NABLA_INLINE Index rows_in_step(Index length) {
-    return NABLA_STD::clamp<Index>(2048 / length, 1, most_rows_in_step<V>);
-}
-#endif
-
-/// Two sums over 0 to `count` of the Pair<V> that `terms(position, span)` gives. Short blocks are added up in double,
-/// so the error does not grow with the length. Terms that `AreCostly` are compiled once, and not again for the tail.
-template <class V, bool AreCostly = false, class Terms>
-NABLA_TAG NABLA_INLINE Pair<double> sum_pairs(Index count, const Terms& terms) {
-    constexpr Index block = 128 * V::width;
-    Pair<double> totals{0, 0};
-    for (Index start = 0; start < count; start += block) {
-        Pair<V> next{0, 0}, last{0, 0}; // these take turns, so that an addition need not wait for the one before
-        const auto add = [&](Index i, auto span) NABLA_INLINE_LAMBDA {
-            const Pair<V> term = terms(start + i, span);
-            const Pair<V> sum{next.first + span.padded(term.first, 0), next.second + span.padded(term.second, 0)};
-            next = last;
-            last = sum;
-        };
-        if constexpr (AreCostly) for_vectors_compactly<V>(NABLA_STD::min(block, count - start), add);
-        else for_vectors<V>(NABLA_STD::min(block, count - start), add);
-        totals.first += static_cast<double>((next.first + last.first).sum());
-        totals.second += static_cast<double>((next.second + last.second).sum());
-    }
-    return totals;
-}
-
-#ifndef NABLA_DECLARATIONS_ONLY
-/// The same for one sum.
-template <class V, bool AreCostly = false, class Term>
-NABLA_TAG NABLA_INLINE double sum_terms(Index count, const Term& term) {
-    return sum_pairs<V, AreCostly>(count,
-                                   [&](Index i, auto span) NABLA_INLINE_LAMBDA {
-                                       return Pair<V>{term(i, span), 0};
-                                   })
-        .first;
-}
-#endif
-
-} // namespace nabla::detail::NABLA_ISA
-
 namespace nabla::detail::NABLA_ISA {
 
 #ifndef NABLA_DECLARATIONS_ONLY
 /// The sum of e^(x - largest) over a row, less the 1 that the largest itself brings. With that 1 in it, the sum would
 /// round away the small terms, which are all that there is to the logarithm of a probability near 1.
+/// The search for the largest does little but wait for memory, so this pass fetches the row that is `ahead` for it.
 template <class V, class T>
-NABLA_TAG NABLA_INLINE T sum_of_other_powers(const T* x, Index length, T largest) {
+NABLA_TAG NABLA_INLINE T sum_of_other_powers(const T* x, Index length, T largest, Index ahead) {
     const auto [smaller, ties] = sum_pairs<V, true>(length, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+        prefetch_vectors<V>(x + i, ahead);
         const V shifted = span.padded(span.load(x + i) - largest, 0);
         return Pair<V>{V::select(shifted == 0, 0, vec::exp_of_negative(shifted)), V::select(shifted == 0, 1, 0)};
     });
@@ -33885,8 +37420,8 @@ struct SoftmaxKernel {
             for (Index row = 0; row < count; ++row)
                 largest[row] = reduce_run<LooseMaxReducer, V>(x + row * length, length);
             for (Index row = 0, at = 0; row < count; ++row, at += length)
-                totals[row] = logarithm ? sum_of_other_powers<V>(x + at, length, largest[row])
-                                        : store_powers<V>(x + at, y + at, length, largest[row]);
+                totals[row] = logarithm ? sum_of_other_powers<V>(x + at, length, largest[row], batch * length)
+                                        : store_powers<V>(x + at, y + at, length, largest[row], batch * length);
             if (logarithm)
                 for_vectors_compactly<V>(count, [&](Index row, auto span) NABLA_INLINE_LAMBDA {
                     span.store(totals + row, vec::log1p(span.load(totals + row)));
@@ -33900,9 +37435,10 @@ struct SoftmaxKernel {
 private:
     /// Gives their sum.
     template <class V, class T>
-    NABLA_TAG NABLA_INLINE static T store_powers(const T* x, T* y, Index length, T largest) {
+    NABLA_TAG NABLA_INLINE static T store_powers(const T* x, T* y, Index length, T largest, Index ahead) {
         const V shift = largest;
         return static_cast<T>(sum_terms<V, !vec::is_single<V>>(length, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+            prefetch_vectors<V>(x + i, ahead);
             const V power = vec::exp_of_negative(span.padded(span.load(x + i) - shift, 0));
             span.store(y + i, power);
             return power;
@@ -33914,14 +37450,40 @@ private:
     NABLA_TAG NABLA_INLINE static void finish(const T* x, T* y, Index length, T largest, T total, bool logarithm) {
         const V factor = logarithm ? total : 1 / total;
         if (logarithm)
-            for_vectors<V>(length, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
-                span.store(y + i, (span.load(x + i) - largest).fenced() - factor);
+            store_vectors<V>(y, length, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+                return (span.load(x + i) - largest).fenced() - factor;
             });
         else
-            for_vectors<V>(length, [&](Index i, auto span)
-                                       NABLA_INLINE_LAMBDA { span.store(y + i, span.load(y + i) * factor); });
+            store_vectors<V>(y, length,
+                             [&](Index i, auto span) NABLA_INLINE_LAMBDA { return span.load(y + i) * factor; });
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(SoftmaxKernel) NABLA_TAG_COPIES(SoftmaxKernel) NABLA_TAG_DESTRUCTOR(SoftmaxKernel)) };
+
+/// SoftmaxKernel for short rows.
+struct ShortSoftmaxKernel {
+    template <class V, class T>
+    NABLA_TAG NABLA_INLINE static void run(const T* x, T* y, Index rows, Index length, bool logarithm) {
+        for_rows_in_lanes<V, true>(x, y, rows, length, [&](Index, Index, V* columns) NABLA_INLINE_LAMBDA {
+            V largest = columns[0], total = 0, other_total = 0, ties = 0;
+            for (Index i = 1; i < length; ++i) largest = LooseMaxReducer::combine(largest, columns[i]);
+            for (Index i = 0; i < length; ++i) {
+                const V shifted = (columns[i] - largest).fenced();
+                V power = vec::exp_of_negative(shifted);
+                columns[i] = logarithm ? shifted : power;
+                if (logarithm) { // as in sum_of_other_powers
+                    ties = ties + V::select(shifted == 0, 1, 0);
+                    power = V::select(shifted == 0, 0, power);
+                }
+                const V sum = total + power; // two totals take turns, and so round less
+                total = other_total;
+                other_total = sum;
+            }
+            total = total + other_total;
+            const V factor = logarithm ? vec::log1p(total + (ties - 1).fenced()) : V(1) / total;
+            for (Index i = 0; i < length; ++i) columns[i] = logarithm ? columns[i] - factor : columns[i] * factor;
+        });
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ShortSoftmaxKernel) NABLA_TAG_COPIES(ShortSoftmaxKernel) NABLA_TAG_DESTRUCTOR(ShortSoftmaxKernel)) };
 
 /// `width` columns of `length` rows, which are `stride` apart.
 struct ColumnStrip {
@@ -33994,12 +37556,17 @@ NABLA_TAG inline bool softmax_takes(const AxisSplit& split) {
     return split.inner == 1 || (has_vectors && split.inner >= 8 && split.length <= 2 * column_block);
 }
 
+/// `y` must not overlap `x`.
 template <class T>
 NABLA_TAG void softmax_axis(const T* x, T* y, const AxisSplit& split, bool logarithm) {
     const Index length = split.length;
     if (split.inner == 1)
         return parallel_ranges(split.outer, length * 8, [&](Index begin, Index end) {
-            costly_call<SoftmaxKernel, T>(x + begin * length, y + begin * length, end - begin, length, logarithm);
+            const Index at = begin * length;
+            if constexpr (has_vectors && std::is_same_v<T, float>)
+                if (are_short_rows<T>(split.outer, length))
+                    return widest_lanes_call<ShortSoftmaxKernel, T>(x + at, y + at, end - begin, length, logarithm);
+            costly_call<SoftmaxKernel, T>(x + at, y + at, end - begin, length, logarithm);
         });
     if constexpr (has_vectors)
         for_column_strips(split, [&](Index at, ColumnStrip strip) {
@@ -34024,7 +37591,7 @@ struct CrossEntropyKernel {
             if (rows.labels[row] < 0) continue;
             const T* const x = rows.logits + row * rows.classes;
             const T largest = reduce_run<LooseMaxReducer, V>(x, rows.classes);
-            losses[row] = sum_of_other_powers<V>(x, rows.classes, largest);
+            losses[row] = sum_of_other_powers<V>(x, rows.classes, largest, rows.classes);
             rows.normalizers[row] = {largest, losses[row]};
         }
         for_vectors_compactly<V>(end - begin, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
@@ -34037,27 +37604,45 @@ struct CrossEntropyKernel {
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CrossEntropyKernel) NABLA_TAG_COPIES(CrossEntropyKernel) NABLA_TAG_DESTRUCTOR(CrossEntropyKernel)) };
 
-/// dx = scale * (softmax - one_hot)
+/// dx = scale * (softmax - one_hot). It may be written over the logits.
 struct CrossEntropyBackwardKernel {
     template <class V, class T>
     NABLA_TAG NABLA_INLINE static void run(LabelledRows<T> rows, T scale, T* gradients, Index begin, Index end) {
-        for (Index row = begin; row < end; ++row) {
-            const T* const x = rows.logits + row * rows.classes;
-            T* const dx = gradients + row * rows.classes;
-            if (rows.labels[row] < 0) {
-                NABLA_STD::fill_n(dx, rows.classes, T{0});
-                continue;
-            }
-            const T largest = rows.normalizers[row].first, others = rows.normalizers[row].second;
-            const T factor = scale / (1 + others);
-            for_vectors_compactly<V>(rows.classes, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
-                span.store(dx + i, vec::exp_of_negative(span.padded(span.load(x + i) - largest, 0)) * factor);
-            });
-            // The probability of the largest may be so close to 1 that subtracting 1 would leave nothing.
-            const Index label = rows.labels[row];
-            const T choices[] = {dx[label] - scale, 0 - others * factor}; // a branch would often be mispredicted
-            dx[label] = choices[x[label] == largest];
+        // With AVX-512 a row ends in a masked store, for which a load of the next row would have to wait. So short rows
+        // are staged, in whole vectors.
+        constexpr Index room = sizeof(V) == 64 ? 512 : 0;
+        T staged[to_size(room + V::width)];
+        const bool stages = room > 0 && rows.classes < 48 && rows.classes % V::width != 0;
+        const Index batch = stages ? room / rows.classes : 1;
+        for (Index first = begin; first < end; first += batch) {
+            const Index count = NABLA_STD::min(batch, end - first);
+            T* const place = gradients + first * rows.classes;
+            for (Index i = 0; i < count; ++i)
+                write_row<V>(rows, first + i, scale, (stages ? staged : place) + i * rows.classes, stages);
+            if (stages) std::copy_n(staged, count * rows.classes, place);
         }
+    }
+
+private:
+    template <class V, class T>
+    NABLA_TAG NABLA_INLINE static void write_row(const LabelledRows<T>& rows, Index row, T scale, T* dx, bool may_spill) {
+        const Index label = rows.labels[row];
+        if (label < 0) {
+            NABLA_STD::fill_n(dx, rows.classes, T{0});
+            return;
+        }
+        const T* const x = rows.logits + row * rows.classes;
+        const T largest = rows.normalizers[row].first, others = rows.normalizers[row].second;
+        const T factor = scale / (1 + others);
+        const bool is_largest = x[label] == largest;
+        for_vectors_compactly<V>(rows.classes, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+            const V share = vec::exp_of_negative(span.padded(span.load(x + i) - largest, 0)) * factor;
+            if (may_spill) share.store(dx + i);
+            else span.store(dx + i, share);
+        });
+        // The probability of the largest may be so close to 1 that subtracting 1 would leave nothing.
+        const T choices[] = {dx[label] - scale, 0 - others * factor}; // a branch would often be mispredicted
+        dx[label] = choices[is_largest];
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CrossEntropyBackwardKernel) NABLA_TAG_COPIES(CrossEntropyBackwardKernel) NABLA_TAG_DESTRUCTOR(CrossEntropyBackwardKernel)) };
 #endif
@@ -34347,8 +37932,21 @@ NABLA_TAG NABLA_INLINE Index register_start(Index position) {
 /// The larger in each lane; `so_far` if `next` is NaN.
 template <class V>
 NABLA_TAG NABLA_INLINE V larger(const V& so_far, const V& next) {
-    return V::select(next > so_far, next, so_far);
+    return so_far.at_least(next);
 }
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// For a number that is not negative. std::sqrt would still be ready to set errno, and to save all registers for that.
+template <class T>
+NABLA_TAG NABLA_INLINE T square_root(T number) {
+#if defined(NABLA_VECTORS) && defined(__SSE2__) && !defined(__wasm__)
+    if constexpr (std::is_same_v<T, float>) return _mm_cvtss_f32(_mm_sqrt_ss(_mm_set1_ps(number)));
+    else return _mm_cvtsd_f64(_mm_sqrt_sd(_mm_set1_pd(number), _mm_set1_pd(number)));
+#else
+    return NABLA_STD::sqrt(number);
+#endif
+}
+#endif
 
 struct DotProduct {
     template <class V, class T>
@@ -34566,7 +38164,7 @@ namespace nabla::detail {
 #ifndef NABLA_DECLARATIONS_ONLY
 NABLA_TAG NABLA_NOINLINE inline Spec matrix_for_each(const Tensor& a) { return {shape_of(a), float_type(body(a).dtype)}; }
 
-NABLA_TAG NABLA_NOINLINE inline Spec array_for_each(const Tensor& a, std::initializer_list<Index> own_extents) {
+NABLA_TAG NABLA_COLD inline Spec array_for_each(const Tensor& a, std::initializer_list<Index> own_extents) {
     Dims extents = batch_axes(shape_of(a));
     for (const Index extent : own_extents) extents.push_back(extent);
     return {extents, float_type(body(a).dtype)};
@@ -34602,7 +38200,7 @@ NABLA_TAG_COPIES(Sides) NABLA_TAG_DESTRUCTOR(Sides) };
 template <class = void>
 class Matrices {
 public:
-    NABLA_TAG Matrices(const Tensor& x, DType dtype) : body_(&body(x)) {
+    NABLA_TAG NABLA_NOINLINE Matrices(const Tensor& x, DType dtype) : body_(&body(x)) {
         if (body_->dtype == dtype && body_->contiguous) return;
         copy_ = copy_of(x, dtype);
         body_ = &body(copy_);
@@ -34729,8 +38327,8 @@ NABLA_PRIMITIVE(BalancingExponents);
 // A = L L^T, and systems with such a matrix.
 
 // ---- src/factor/cholesky.hpp ----
-// The Cholesky factorization A = L Lᵀ, left-looking: each column subtracts what the columns before it account for.
-// See Golub and Van Loan, "Matrix Computations", section 4.2. `CholeskyLanes` is the plain algorithm.
+// The Cholesky factorization A = L Lᵀ. See Golub and Van Loan, "Matrix Computations", section 4.2. `CholeskyLanes` is
+// the plain algorithm. A large matrix goes a band of rows at a time, which follow by substitution from those above.
 
 // ---- src/factor/lanes.hpp ----
 // The driver that takes every factorization through a batch of matrices.
@@ -34839,9 +38437,16 @@ NABLA_TAG NABLA_NOINLINE void copy_rows_to_columns(const T* from, Index from_str
 template <class From, class To>
 NABLA_TAG NABLA_NOINLINE void copy_rows(const From* from, Index from_stride, Index rows, Index columns, To* to, Index to_stride) {
     for (Index i = 0; i < rows; ++i, from += from_stride, to += to_stride) {
-        if constexpr (std::is_same_v<From, To>) std::copy_n(from, columns, to);
-        else
-            for (Index j = 0; j < columns; ++j) to[j] = static_cast<To>(from[j]);
+        if constexpr (std::is_same_v<From, To>) {
+            std::copy_n(from, columns, to);
+        } else {
+            Index j = 0;
+            for (; has_vectors && j + 4 <= columns; j += 4) { // which compilers turn into vector instructions
+                NABLA_UNROLL
+                for (int k = 0; k < 4; ++k) to[j + k] = static_cast<To>(from[j + k]);
+            }
+            for (; j < columns; ++j) to[j] = static_cast<To>(from[j]);
+        }
     }
 }
 
@@ -34894,6 +38499,22 @@ NABLA_TAG NABLA_COLD bool triangle_is_finite(const MatrixView<const T>& a, bool 
 namespace nabla::detail::NABLA_ISA {
 
 #ifndef NABLA_DECLARATIONS_ONLY
+/// `copy_rows_to_columns` with AVX-512 too, for the factorizations that are over so soon that their copies show.
+template <class T>
+NABLA_TAG NABLA_NOINLINE void transpose_widest(const T* from, Index from_stride, Index rows, Index columns, T* to,
+                                     Index to_stride) {
+    // Squares that overlap waste too much of a small matrix, so what sticks out of whole ones is copied apart.
+    const auto in_squares = [](Index extent) { return extent > 3 * cache_line<T> ? extent : extent & -cache_line<T>; };
+    const Index height = in_squares(rows), width = in_squares(columns);
+    if (NABLA_STD::min(height, width) == 0 || NABLA_STD::max(rows - height, columns - width) > 3)
+        return copy_rows_to_columns(from, from_stride, rows, columns, to, to_stride);
+    widest_call<CopyTransposed, T>(from, from_stride, height, width, to, to_stride);
+    for (Index i = height; i < rows; ++i)
+        for (Index j = 0; j < columns; ++j) to[j * to_stride + i] = from[i * from_stride + j];
+    for (Index j = width; j < columns; ++j)
+        for (Index i = 0; i < height; ++i) to[j * to_stride + i] = from[i * from_stride + j];
+}
+
 /// A matrix whose entries are vectors, row by row.
 template <class V>
 struct LaneMatrix {
@@ -35058,7 +38679,7 @@ namespace nabla::detail::NABLA_ISA {
 inline constexpr Index most_rows_substituted = 64;
 #endif
 
-/// A unit diagonal is not read.
+/// The values on a unit diagonal are ignored.
 enum class Diagonal : std::uint8_t { unit, stored };
 
 #ifndef NABLA_DECLARATIONS_ONLY
@@ -35072,15 +38693,40 @@ NABLA_TAG NABLA_NOINLINE void subtract_product(const MatrixView<const T>& a, con
 /// Where a recursion cuts `count` in two: near the middle, at a multiple of `unit`, which is less than `count`.
 NABLA_TAG constexpr Index cut_point(Index count, Index unit) { return round_up(count / 2, unit); }
 
+/// Near the ends of the range, a reciprocal overflows or loses digits.
+template <class T>
+NABLA_TAG NABLA_INLINE bool has_reciprocal(T number) {
+    constexpr T least = NABLA_STD::numeric_limits<T>::min();
+    return NABLA_STD::abs(number) >= least && NABLA_STD::abs(number) <= 1 / least;
+}
+#endif
+
+/// x / divisor, for several x that share the divisor and its reciprocal. A division takes as long as dozens of
+/// multiply-adds. So this multiplies, and then corrects the product by its exact remainder, which restores the last
+/// digit (Markstein, "Computation of elementary functions on the IBM RISC System/6000 processor", 1990).
+template <class V, class T>
+NABLA_TAG NABLA_INLINE V quotient(const V& x, T divisor, T reciprocal) {
+    if constexpr (V::has_fma) {
+        const V estimate = (x * V(reciprocal)).fenced();
+        return V::fma(V::fma(estimate, V(-divisor), x).fenced(), V(reciprocal), estimate);
+    } else {
+        return x / V(divisor);
+    }
+}
+
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Solves lower * x = b in place, a tile of x in registers at a time. The rows of x are contiguous.
 struct SubstituteTiles {
     template <class V, class T>
     NABLA_TAG NABLA_INLINE static void run(const MatrixView<const T>* lower, Diagonal diagonal, const MatrixView<T>* x) {
-        constexpr int vectors = V::registers == 32 ? 4 : 2;
         Index column = 0;
+        if constexpr (V::registers == 32) {
+            for (; column + 4 * V::width <= x->columns; column += 4 * V::width)
+                solve_strip<V, 4>(*lower, diagonal, x->data + column, x->row_stride, WholeSpan<V>{});
+        }
         if constexpr (V::width > 1) {
-            for (; column + vectors * V::width <= x->columns; column += vectors * V::width)
-                solve_strip<V, vectors>(*lower, diagonal, x->data + column, x->row_stride, WholeSpan<V>{});
+            for (; column + 2 * V::width <= x->columns; column += 2 * V::width)
+                solve_strip<V, 2>(*lower, diagonal, x->data + column, x->row_stride, WholeSpan<V>{});
         }
         for (; column < x->columns; column += V::width)
             solve_strip<V, 1>(*lower, diagonal, x->data + column, x->row_stride,
@@ -35096,36 +38742,51 @@ private:
             const T* factors[rows];
             NABLA_UNROLL
             for (int i = 0; i < rows; ++i) {
-                const Index row = NABLA_STD::min(first + i, lower.rows - 1); // past the end, the last row again
-                factors[i] = &lower(row, 0);
+                factors[i] = &lower(NABLA_STD::min(first + i, lower.rows - 1), 0); // past the end, the last row again
                 NABLA_UNROLL
-                for (int j = 0; j < Vectors; ++j) tile[i][j] = span.load(x + row * stride + j * V::width);
+                for (int j = 0; j < Vectors; ++j) tile[i][j] = V(0);
             }
-            const auto eliminate = [&](Index k, const V* solved, int from_row) NABLA_INLINE_LAMBDA {
+            // The terms are summed before they are subtracted, which rounds less where they are small beside b.
+            V solved[to_size(Vectors)];
+            T* row = x;
+            Index k = 0;
+            for (; k < first; ++k, row += stride) {
                 NABLA_UNROLL
-                for (int i = from_row; i < rows; ++i) {
-                    const V factor(factors[i][k * lower.column_stride]);
-                    NABLA_UNROLL
-                    for (int j = 0; j < Vectors; ++j) tile[i][j] = V::fma(-factor, solved[j], tile[i][j]);
+                for (int j = 0; j < Vectors; ++j) solved[j] = in_register(span.load(row + j * V::width));
+                NABLA_UNROLL
+                for (int i = 0; i < rows; ++i)
+                    add_term<Vectors>(factors[i][k * lower.column_stride], solved, tile[i], tile[i]);
+            }
+            // The top row of the tile is finished, and the others move up.
+            for (const Index end = opaque(NABLA_STD::min(first + rows, lower.rows)); k < end; ++k, row += stride) {
+                NABLA_UNROLL
+                for (int j = 0; j < Vectors; ++j) solved[j] = span.load(row + j * V::width) - tile[0][j];
+                if (diagonal == Diagonal::stored) divide<Vectors>(solved, factors[0][k * lower.column_stride]);
+                NABLA_UNROLL
+                for (int j = 0; j < Vectors; ++j) span.store(row + j * V::width, solved[j]);
+                NABLA_UNROLL
+                for (int i = 1; i < rows; ++i) {
+                    add_term<Vectors>(factors[i][k * lower.column_stride], solved, tile[i], tile[i - 1]);
+                    factors[i - 1] = factors[i];
                 }
-            };
-            for (Index k = 0; k < first; ++k) {
-                V solved[to_size(Vectors)];
-                NABLA_UNROLL
-                for (int j = 0; j < Vectors; ++j) solved[j] = span.load(x + k * stride + j * V::width);
-                eliminate(k, solved, 0);
             }
+        }
+    }
+
+    template <int Vectors, class V, class T>
+    NABLA_TAG NABLA_INLINE static void add_term(T factor, const V* solved, const V* sums, V* new_sums) {
+        NABLA_UNROLL
+        for (int j = 0; j < Vectors; ++j) new_sums[j] = V::fma(V(factor), solved[j], sums[j]);
+    }
+
+    template <int Vectors, class V, class T>
+    NABLA_TAG NABLA_INLINE static void divide(V* row, T divisor) {
+        if (V::has_fma && has_reciprocal(divisor)) {
             NABLA_UNROLL
-            for (int i = 0; i < rows; ++i) {
-                const Index row = first + i;
-                if (row >= lower.rows) break;
-                NABLA_UNROLL
-                for (int j = 0; j < Vectors; ++j) {
-                    if (diagonal == Diagonal::stored) tile[i][j] = tile[i][j] / V(lower(row, row));
-                    span.store(x + row * stride + j * V::width, tile[i][j]);
-                }
-                eliminate(row, tile[i], i + 1);
-            }
+            for (int j = 0; j < Vectors; ++j) row[j] = quotient(row[j], divisor, 1 / divisor);
+        } else {
+            NABLA_UNROLL
+            for (int j = 0; j < Vectors; ++j) row[j] = row[j] / V(divisor);
         }
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(SubstituteTiles) NABLA_TAG_COPIES(SubstituteTiles) NABLA_TAG_DESTRUCTOR(SubstituteTiles)) };
@@ -35133,7 +38794,7 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(SubstituteTiles) NABLA_TAG_COPIES(Subs
 /// Solves lower * x = b in place. `lower` has any strides, and x contiguous rows.
 template <class T>
 NABLA_TAG void substitute_forward(const MatrixView<const T>& lower, Diagonal diagonal, const MatrixView<T>& x) {
-    if (lower.rows <= most_rows_substituted) return simd_call<SubstituteTiles, T>(&lower, diagonal, &x);
+    if (lower.rows <= most_rows_substituted) return widest_call<SubstituteTiles, T>(&lower, diagonal, &x);
     const Index top = cut_point(lower.rows, 16), bottom = lower.rows - top;
     const MatrixView<T> x_top = x.block(0, 0, top, x.columns), x_bottom = x.block(top, 0, bottom, x.columns);
     substitute_forward(lower.block(0, 0, top, top), diagonal, x_top);
@@ -35155,9 +38816,11 @@ NABLA_TAG void substitute_backward(const MatrixView<const T>& upper, Diagonal di
 namespace nabla::detail::NABLA_ISA {
 
 #ifndef NABLA_DECLARATIONS_ONLY
-inline constexpr LaneLimits cholesky_lane_limits{20, 15};
-/// The columns that one matrix product brings up to date.
-inline constexpr Index cholesky_panel_width = 32;
+template <class T>
+inline constexpr LaneLimits cholesky_lane_limits{sizeof(T) == 4 ? 26 : 20, 15};
+/// The rows of L that are found together. They are as many as the widest tile of a matrix product has columns.
+template <class T>
+inline constexpr Index cholesky_band_height = has_vectors ? 4 * cache_line<T> : 16;
 
 /// The input may be the output itself.
 struct CholeskyLanes {
@@ -35185,75 +38848,117 @@ struct CholeskyLanes {
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CholeskyLanes) NABLA_TAG_COPIES(CholeskyLanes) NABLA_TAG_DESTRUCTOR(CholeskyLanes)) };
 
-/// Factors a square whose columns are contiguous and padded to whole vectors, and zeroes what is above the diagonal.
-/// Returns the first pivot that is not a positive number, or n.
-struct CholeskyColumns {
+/// The rows that `CholeskyRows` takes at a time, at most.
+inline constexpr int cholesky_group = 4;
+
+/// Overwrites a square with Lᵀ, a group of rows at a time. Only its upper triangle counts. It has whole groups, and its
+/// rows are padded to whole vectors. `corners` is scratch memory for one more group. Returns the first pivot that is
+/// not a positive number, or n.
+struct CholeskyRows {
     template <class V, class T>
-    NABLA_TAG NABLA_INLINE static Index run(T* a, Index n, Index stride) {
-        for (Index j = 0; j < n; ++j) {
-            T* const column = a + j * stride;
-            const Index top = register_start<V>(j);
-            Index row = top;
-            if constexpr (V::width > 1) row = subtract_earlier_columns<V, 4>(a, stride, j, row, n);
-            subtract_earlier_columns<V, 1>(a, stride, j, row, n);
-            if (!is_finite_number(column[j]) || column[j] <= 0) return j;
-            const V root = V(column[j]).sqrt();
-            for (Index i = 0; i < top; i += V::width) V(0).store(column + i);
-            const V head = V::select(V::first(j + 1 - top), root, V::load(column + top) / root);
-            V::select(V::first(j - top), V(0), head).store(column + top);
-            for (Index i = top + V::width; i < n; i += V::width) (V::load(column + i) / root).store(column + i);
+    NABLA_TAG NABLA_INLINE static Index run(T* u, Index n, Index stride, T* corners) {
+        constexpr int rows = NABLA_STD::min(cholesky_group, V::width); // so the corner on their diagonal lies in one vector
+        for (Index first = 0; first < n; first += rows) {
+            const Index head = register_start<V>(first);
+            T *const group = u + first * stride, *const corner = corners + first * rows;
+            T reciprocals[to_size(rows)] = {};
+            for (Index column = head; column < n; column += V::width) {
+                V rest[to_size(rows)];
+                subtract_rows_above<rows>(u, stride, first, column, rest);
+                if (column == head) {
+                    NABLA_UNROLL
+                    for (int i = 0; i < rows; ++i) rest[i].store(group + i * stride + head);
+                    factor_corner<rows>(group + first, stride, corner, reciprocals);
+                }
+                const auto is_left = V::first(first + rows - column);
+                NABLA_UNROLL
+                for (int i = 0; i < rows; ++i) {
+                    const V solved = quotient(V::select(is_left, V(0), rest[i]), corner[i * rows + i], reciprocals[i]);
+                    solved.store(group + i * stride + column);
+                    NABLA_UNROLL
+                    for (int j = i + 1; j < rows; ++j) rest[j] = V::fma(-V(corner[i * rows + j]), solved, rest[j]);
+                }
+            }
+        }
+        // The corners come last, because loading a vector would have to wait for the small stores into it.
+        for (Index i = 0; i < n; ++i) {
+            const T root = corners[i * rows + (i & (rows - 1))];
+            if (!is_finite_number(root) || root <= 0) return i;
+            for (Index j = 0; j + V::width <= i; j += V::width) in_register(V(0)).store(u + i * stride + j);
+            std::memcpy(u + i * stride + (i & -rows), corners + i * rows, rows * sizeof(T));
         }
         return n;
     }
 
 private:
-    /// Subtracts from column j each column k before it, times its entry in row j. It starts at `row` and takes several
-    /// registers at a time while they reach into the first n rows. Returns the row at which it stopped.
-    template <class V, int Registers, class T>
-    NABLA_TAG NABLA_INLINE static Index subtract_earlier_columns(T* a, Index stride, Index j, Index row, Index n) {
-        for (; row + (Registers - 1) * V::width < n; row += Registers * V::width) {
-            V rest[to_size(Registers)];
+    /// One vector of each row of a group, less what the finished rows account for.
+    template <int Rows, class V, class T>
+    NABLA_TAG NABLA_INLINE static void subtract_rows_above(const T* row, Index stride, Index first, Index column, V* rest) {
+        NABLA_UNROLL
+        for (int i = 0; i < Rows; ++i) rest[i] = V(0);
+        for (Index k = 0; k < first; ++k, row += stride) {
+            const V above = in_register(V::load(row + column));
             NABLA_UNROLL
-            for (int i = 0; i < Registers; ++i) rest[i] = V::load(a + j * stride + row + i * V::width);
-            for (Index k = 0; k < j; ++k) {
-                const V factor(a[k * stride + j]);
-                NABLA_UNROLL
-                for (int i = 0; i < Registers; ++i)
-                    rest[i] = V::fma(-factor, V::load(a + k * stride + row + i * V::width), rest[i]);
-            }
-            NABLA_UNROLL
-            for (int i = 0; i < Registers; ++i) rest[i].store(a + j * stride + row + i * V::width);
+            for (int i = 0; i < Rows; ++i) rest[i] = V::fma(V(row[first + i]), above, rest[i]);
         }
-        return row;
+        NABLA_UNROLL
+        for (int i = 0; i < Rows; ++i) rest[i] = V::load(row + i * stride + column) - rest[i];
     }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CholeskyColumns) NABLA_TAG_COPIES(CholeskyColumns) NABLA_TAG_DESTRUCTOR(CholeskyColumns)) };
 
-/// Both matrices are contiguous, row by row. Each panel of columns is brought up to date by one matrix product. Its top
-/// square is then factored, and the rows below that follow by substitution.
+    /// Each pivot waits for the one before, and scalars make that wait shortest. A root takes the sign of its pivot.
+    template <int Rows, class T>
+    NABLA_TAG NABLA_INLINE static void factor_corner(const T* from, Index stride, T* corner, T* reciprocals) {
+        T u[to_size(Rows)][to_size(Rows)] = {};
+        NABLA_UNROLL
+        for (int i = 0; i < Rows; ++i) {
+            NABLA_UNROLL
+            for (int j = i; j < Rows; ++j) {
+                T rest = from[i * stride + j];
+                NABLA_UNROLL
+                for (int k = 0; k < i; ++k) rest -= u[k][i] * u[k][j];
+                u[i][j] = j == i ? square_root(NABLA_STD::abs(rest)) : (Lane<T>(rest) / u[i][i]).value;
+                corner[i * Rows + j] = j == i ? NABLA_STD::copysign(u[i][i], rest) : u[i][j];
+            }
+            reciprocals[i] = 1 / u[i][i];
+            NABLA_UNROLL
+            for (int j = 0; j < i; ++j) corner[i * Rows + j] = 0;
+        }
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CholeskyRows) NABLA_TAG_COPIES(CholeskyRows) NABLA_TAG_DESTRUCTOR(CholeskyRows)) };
+
+/// Both matrices are contiguous, row by row. A band is transposed, so that each of its rows has a lane of a vector.
 template <class T>
 NABLA_TAG Outcome cholesky_matrix(const MatrixView<const T>& a, const MatrixView<T>& l) {
-    const Index n = a.rows, stride = padded_stride<T>(n), most_columns = NABLA_STD::min(n, cholesky_panel_width);
-    const Workspace<T> memory(most_columns * stride);
-    if (n % cache_line<T> != 0) NABLA_STD::fill_n(memory.data(), most_columns * stride, T{0});
-    for (Index i = 0; i < n && n > most_columns; ++i) {
-        std::copy_n(&a(i, 0), i + 1, &l(i, 0));
-        NABLA_STD::fill_n(&l(i, i) + 1, n - i - 1, T{0});
-    }
-    for (Index first = 0; first < n; first += most_columns) {
-        const Index rows = n - first, columns = NABLA_STD::min(most_columns, rows);
-        const MatrixView<T> target = l.block(first, first, rows, columns);
-        const MatrixView<const T> known = l.block(first, 0, rows, first).as_const();
-        if (first > 0) subtract_product(known, known.block(0, 0, columns, first).transposed(), target);
+    // The first band has no rows above it to be solved against, so it is the one that may leave lanes empty.
+    constexpr Index band = cholesky_band_height<T>, strip = 16;
+    const Index n = a.rows, leftover = n % band;
+    Index height = NABLA_STD::min(n, leftover <= band / 2 ? band + leftover : leftover);
+    Index stride = round_up(height, column_padding<T>), padded = round_up(height, cholesky_group);
+    const Index size = NABLA_STD::max(padded * stride, n > height ? n * band : 0);
+    const Workspace<T> memory(size + cholesky_group * NABLA_STD::min(n + cholesky_group, 2 * band));
+    if (stride > height) NABLA_STD::fill_n(memory.data(), padded * stride, T{0});
+    for (Index i = height; i < padded; ++i) memory[i * stride + i] = 1;
 
-        const MatrixView<T> panel{memory.data(), rows, columns, 1, stride};
-        copy_rows_to_columns<T>(first > 0 ? target.data : a.data, n, rows, columns, panel.data, stride);
+    for (Index first = 0; first < n; first += height, height = padded = stride = band) {
+        const Index end = first + height;
+        const MatrixView<T> left{memory.data(), first, height, stride, 1};
+        const MatrixView<T> square = left.block(first, 0, height, height);
+        transpose_widest(&a(first, 0), n, height, end, left.data, stride);
+        if (first > 0) {
+            substitute_forward(l.block(0, 0, first, first).as_const(), Diagonal::stored, left);
+            // Only the upper triangle of the square is needed, and these strips cover little more.
+            for (Index row = 0; row < band; row += strip)
+                subtract_product(left.block(0, row, first, strip).transposed().as_const(),
+                                 left.block(0, row, first, band - row).as_const(),
+                                 square.block(row, row, strip, band - row));
+        }
         // NaN or Inf anywhere in a row reaches that row's pivot.
-        if (const Index pivot = simd_call<CholeskyColumns, T>(panel.data, columns, stride); pivot < columns)
+        const Index pivot = widest_call<CholeskyRows, T>(square.data, padded, stride, &memory[size]);
+        if (pivot < height)
             return {triangle_is_finite(a, true) ? Fault::NotPositiveDefinite : Fault::NonFinite, 0, first + pivot};
-        if (rows > columns)
-            substitute_forward(panel.block(0, 0, columns, columns).as_const(), Diagonal::stored,
-                               panel.block(columns, 0, rows - columns, columns).transposed());
-        copy_rows_to_columns<T>(panel.data, stride, columns, rows, target.data, n);
+        // Zeroing whole rows also brings them into the cache, far faster than the transposition would.
+        if (n > height) NABLA_STD::fill_n(&l(first, 0), height * n, T{0});
+        transpose_widest<T>(left.data, stride, end, height, &l(first, 0), n);
     }
     return {};
 }
@@ -35262,7 +38967,7 @@ NABLA_TAG Outcome cholesky_matrix(const MatrixView<const T>& a, const MatrixView
 template <class T>
 NABLA_TAG Outcome cholesky_batch(MatrixBatch batch, const T* a, T* l) {
     const Index n = batch.rows;
-    if (batch.count == 1 && n <= cholesky_lane_limits.lone) { // a lone matrix already lies as one lane does
+    if (batch.count == 1 && n <= cholesky_lane_limits<T>.lone) { // a lone matrix already lies as one lane does
         bool is_done = false;
         enter<CholeskyLanes, Lane<T>>(a, l, n, &is_done);
         if (is_done) return {};
@@ -35275,8 +38980,8 @@ NABLA_TAG Outcome cholesky_batch(MatrixBatch batch, const T* a, T* l) {
     const auto general = [=](Index item) {
         return cholesky_matrix(matrix_at(a, item, n, n), matrix_at(l, item, n, n));
     };
-    return factor_batch<T>(batch.count, cholesky_lane_limits.lanes_for<T>(batch.count, n), n * n, n * n * (n / 6 + 2),
-                           in_lanes, general);
+    return factor_batch<T>(batch.count, cholesky_lane_limits<T>.template lanes_for<T>(batch.count, n), n * n,
+                           n * n * (n / 6 + 2), in_lanes, general);
 }
 #endif
 
@@ -35295,10 +39000,12 @@ NABLA_TAG Outcome cholesky_batch(MatrixBatch batch, const T* a, T* l) {
 namespace nabla::detail::NABLA_ISA {
 
 #ifndef NABLA_DECLARATIONS_ONLY
-inline constexpr LaneLimits lu_lane_limits{16, 5};
+template <class T>
+inline constexpr LaneLimits lu_lane_limits{sizeof(T) == 4 ? 20 : 16, 7};
 /// The columns that are eliminated without a matrix product.
 template <class T>
 inline constexpr Index lu_panel_width = 16;
+inline constexpr Index most_rows_in_short_panel = 48;
 
 template <class V>
 NABLA_TAG NABLA_INLINE void swap_rows_where(const typename V::Mask& mask, const LaneMatrix<V>& a, Index upper, Index lower) {
@@ -35341,6 +39048,15 @@ struct LuLanes {
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(LuLanes) NABLA_TAG_COPIES(LuLanes) NABLA_TAG_DESTRUCTOR(LuLanes)) };
 
+template <class V, class T>
+NABLA_TAG NABLA_INLINE void swap_rows(T* x, T* y, Index length) {
+    for (Index j = 0; j < length; j += V::width) {
+        const V from_x = V::load(x + j), from_y = V::load(y + j);
+        from_y.store(x + j);
+        from_x.store(y + j);
+    }
+}
+
 /// Eliminates in the panel that starts at row and column `first`. A row of it is a few vectors, and one pass over the
 /// rows both updates them and finds the next pivot. Whole rows of `a` are swapped.
 struct EliminatePanel {
@@ -35367,12 +39083,9 @@ struct EliminatePanel {
             swap_rows<V>(&a(first + k, 0), &a(first + best.row, 0), a.columns);
             NABLA_STD::swap(order[first + k], order[first + best.row]);
 
-            // The reciprocal is faster to apply, but near the ends of the range it overflows or loses digits.
-            constexpr T least = NABLA_STD::numeric_limits<T>::min();
-            const bool has_reciprocal = NABLA_STD::abs(pivot) >= least && NABLA_STD::abs(pivot) <= 1 / least;
-            if (!has_reciprocal)
+            if (!has_reciprocal(pivot))
                 for (Index i = k + 1; i < rows; ++i) panel[i * stride + k] /= pivot;
-            const V reciprocal(has_reciprocal ? 1 / pivot : 1);
+            const V reciprocal(has_reciprocal(pivot) ? 1 / pivot : 1);
 
             const Index next = NABLA_STD::min<Index>(k + 1, width - 1);
             best = {k + 1};
@@ -35407,23 +39120,97 @@ private:
             magnitude = NABLA_STD::max(magnitude, without_sign);
         }
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Candidate) NABLA_TAG_COPIES(Candidate) NABLA_TAG_DESTRUCTOR(Candidate)) };
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(EliminatePanel) NABLA_TAG_COPIES(EliminatePanel) NABLA_TAG_DESTRUCTOR(EliminatePanel)) };
 
+/// The same on a copy of the panel whose columns are contiguous, and end in zeros. Each step takes longer to find and
+/// move its pivot, but then all lanes do useful work, which repays that in a tall panel.
+struct EliminateTallPanel {
     template <class V, class T>
-    NABLA_TAG NABLA_INLINE static void swap_rows(T* x, T* y, Index length) {
-        for (Index j = 0; j < length; j += V::width) {
-            const V from_x = V::load(x + j), from_y = V::load(y + j);
-            from_y.store(x + j);
-            from_x.store(y + j);
+    NABLA_TAG NABLA_INLINE static void run(const MatrixView<T>* matrix, Index first, Index* order, const Columns<T>* copy) {
+        const MatrixView<T> a = *matrix;
+        const Columns<T> panel = *copy;
+        V largest(0);
+        for (Index i = 0; i < panel.rows; i += V::width) largest = larger(largest, V::load(panel.data + i).abs());
+
+        for (Index k = 0; k < panel.columns; ++k) {
+            T* const column = panel.column(k);
+            const Index chosen = find_magnitude<V>(column, k, panel.rows, largest.largest());
+            const T pivot = column[chosen] == 0 ? 1 : column[chosen]; // then there are only zeros to eliminate
+            T u[lu_panel_width<T>];
+            for (Index j = 0; j < panel.columns; ++j) {
+                u[j] = panel(chosen, j);
+                panel(chosen, j) = panel(k, j);
+                panel(k, j) = u[j];
+            }
+            if (!has_reciprocal(pivot))
+                for (Index i = k + 1; i < panel.rows; ++i) column[i] /= pivot;
+            const V reciprocal(has_reciprocal(pivot) ? 1 / pivot : 1);
+
+            largest = V(0);
+            for (Index i = (k + 1) & -Index{2 * V::width}; i < panel.rows; i += 2 * V::width) {
+                V multipliers[2]; // negated, and zero in the rows that are finished
+                NABLA_UNROLL
+                for (int half = 0; half < 2; ++half) {
+                    T* const entries = column + i + half * V::width;
+                    const auto is_finished = V::first(NABLA_STD::max<Index>(0, k + 1 - i - half * V::width));
+                    const V old = V::load(entries), multiplier = old * reciprocal;
+                    V::select(is_finished, old, multiplier).store(entries);
+                    multipliers[half] = V::select(is_finished, V(0), -multiplier);
+                    if (k + 1 == panel.columns) continue;
+                    const V next = V::fma(multipliers[half], V(u[k + 1]), V::load(entries + panel.stride));
+                    next.store(entries + panel.stride);
+                    largest = larger(largest, V::select(is_finished, V(0), next.abs()));
+                }
+                for (Index j = k + 2; j < panel.columns; ++j) {
+                    T* const entries = &panel(i, j);
+                    const V factor(u[j]);
+                    V::fma(multipliers[0], factor, V::load(entries)).store(entries);
+                    V::fma(multipliers[1], factor, V::load(entries + V::width)).store(entries + V::width);
+                }
+            }
+            swap_rows<V>(&a(first + k, 0), &a(first + chosen, 0), a.columns);
+            NABLA_STD::swap(order[first + k], order[first + chosen]);
         }
     }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(EliminatePanel) NABLA_TAG_COPIES(EliminatePanel) NABLA_TAG_DESTRUCTOR(EliminatePanel)) };
+
+private:
+    /// The first entry from `begin` on that has this magnitude. Only NaN can hide it, and then any will do.
+    template <class V, class T>
+    NABLA_TAG NABLA_INLINE static Index find_magnitude(const T* column, Index begin, Index end, T magnitude) {
+        for (Index start = register_start<V>(begin); start < end; start += V::width) {
+            if (!V::any(V::load(column + start).abs() == V(magnitude))) continue;
+            for (Index i = NABLA_STD::max(start, begin); i < NABLA_STD::min(end, start + V::width); ++i)
+                if (NABLA_STD::abs(column[i]) == magnitude) return i;
+        }
+        return begin;
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(EliminateTallPanel) NABLA_TAG_COPIES(EliminateTallPanel) NABLA_TAG_DESTRUCTOR(EliminateTallPanel)) };
+
+template <class T>
+NABLA_TAG void eliminate_panel(const MatrixView<T>& a, Index first, Index* order) {
+    if constexpr (has_simd<T>) {
+        const Index rows = a.rows - first, columns = NABLA_STD::min(lu_panel_width<T>, a.columns - first);
+        if (rows > most_rows_in_short_panel && uses_vectors<T>()) {
+            constexpr Index step = 2 * cache_line<T>; // two of the widest vectors
+            const Index padded = round_up(rows, step), stride = padded_stride<T>(padded);
+            const Workspace<T> memory(columns * stride);
+            const Columns<T> copy{memory.data(), rows, columns, stride};
+            for (Index j = 0; j < columns; ++j) NABLA_STD::fill_n(&copy(padded - step, j), step, T{0});
+            transpose_widest<T>(&a(first, first), a.row_stride, rows, columns, copy.data, stride);
+            vector_call<EliminateTallPanel, T>(&a, first, order, &copy);
+            return transpose_widest<T>(copy.data, stride, columns, rows, &a(first, first), a.row_stride);
+        }
+    }
+    simd_call<EliminatePanel, T>(&a, first, order);
+}
 
 /// Factors `count` columns from number `first` on, which is on the diagonal, and updates none after them.
 template <class T>
 NABLA_TAG NABLA_NOINLINE void eliminate_columns(const MatrixView<T>& a, Index first, Index count, Index* order) {
-    if (count <= lu_panel_width<T>) return simd_call<EliminatePanel, T>(&a, first, order);
+    if (count <= lu_panel_width<T>) return eliminate_panel(a, first, order);
     const Index left = NABLA_STD::min(cut_point(count, lu_panel_width<T>), round_up(a.rows - first, lu_panel_width<T>));
-    const Index middle = first + left, right = count - left, finished = NABLA_STD::min(left, a.rows - first);
+    const Index middle = first + left, finished = NABLA_STD::min(left, a.rows - first);
+    const Index right = round_up(count - left, has_vectors ? cache_line<T> : 1); // whole vectors, into the padding
     eliminate_columns(a, first, left, order);
     const MatrixView<T> u = a.block(first, middle, finished, right);
     substitute_forward(a.block(first, first, finished, finished).as_const(), Diagonal::unit, u);
@@ -35440,6 +39227,8 @@ struct CopyToPanels {
         const MatrixView<T> to = *matrix;
         for (Index i = 0; i < to.rows; ++i, from += to.columns) {
             T* const row = &to(i, 0);
+            // Stores that miss the cache would wait for each other.
+            for (Index j = 0; has_vectors && j < to.columns; j += cache_line<T>) prefetch(row, j + to.row_stride);
             for_vectors<V>(to.columns,
                            [&](Index j, auto span) NABLA_INLINE_LAMBDA { span.load(from + j).store(row + j); });
             for (Index j = round_up(to.columns, V::width); j % lu_panel_width<T> != 0; j += V::width)
@@ -35489,8 +39278,8 @@ NABLA_TAG Outcome lu_batch(MatrixBatch batch, const T* a, T* packed, Index* pivo
             for (Index i = 0; i < rows; ++i)
                 pivots[(group.first + lane) * rows + i] = static_cast<Index>(order[i * group.width + lane]);
     };
-    return factor_batch<T>(batch.count, lu_lane_limits.lanes_for<T>(batch.count, NABLA_STD::max(rows, columns)), size + rows,
-                           size * rows, in_lanes, general);
+    return factor_batch<T>(batch.count, lu_lane_limits<T>.template lanes_for<T>(batch.count, NABLA_STD::max(rows, columns)),
+                           size + rows, size * rows, in_lanes, general);
 }
 #endif
 
@@ -35751,10 +39540,18 @@ struct LargestAboveDiagonal {
     NABLA_TAG NABLA_INLINE static void run(const T* u, Index n, Index stride, T* largest) {
         for (Index j = 0; j < n; j += V::width) {
             V so_far(0);
-            for (Index i = 0; i < j; ++i) so_far = larger(so_far, V::load(u + i * stride + j).abs());
             for (Index i = j; i < NABLA_STD::min(n, j + V::width) - 1; ++i)
                 so_far = larger(so_far, V::select(V::first(i - j + 1), V(0), V::load(u + i * stride + j).abs()));
             so_far.store(largest + j);
+        }
+        // The rest lies to the right of those squares on the diagonal, and is read along its rows.
+        for (Index i = 0; i + V::width < n; i += V::width) {
+            for (Index j = i + V::width; j < n; j += V::width) {
+                V so_far = V::load(largest + j);
+                NABLA_UNROLL
+                for (int k = 0; k < V::width; ++k) so_far = larger(so_far, V::load(u + (i + k) * stride + j).abs());
+                so_far.store(largest + j);
+            }
         }
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(LargestAboveDiagonal) NABLA_TAG_COPIES(LargestAboveDiagonal) NABLA_TAG_DESTRUCTOR(LargestAboveDiagonal)) };
@@ -35849,7 +39646,7 @@ NABLA_TAG Outcome solve_batch(MatrixBatch batch, const T* a, const T* b, T* x, I
         group.call<SolveLanes, T>(a_lanes, n, x_lanes, right_sides, is_done);
         group.unpack(x_lanes, n * right_sides, x);
     };
-    return factor_batch<T>(batch.count, lu_lane_limits.lanes_for<T>(batch.count, NABLA_STD::max(n, right_sides)),
+    return factor_batch<T>(batch.count, lu_lane_limits<T>.template lanes_for<T>(batch.count, NABLA_STD::max(n, right_sides)),
                            n * (n + right_sides), n * n * (n + right_sides), in_lanes, general);
 }
 #endif
@@ -36653,18 +40450,15 @@ NABLA_TAG Index lanes_for_sweeps(Index count, Index longer_side, Index shorter_s
 // from the right, Jacobi's rotations included, errs in each row by a rounding error of that row.
 
 // ---- src/factor/bidiagonal.hpp ----
-// The two stages of qr_iteration.hpp for the right singular vectors of a square matrix, by way of its bidiagonal form
-// (Golub and Kahan, "Calculating the singular values and pseudo-inverse of a matrix", 1965). The reflectors and
+// The reduction and the QR step of band.hpp for the right singular vectors of a square matrix, by way of its bidiagonal
+// form (Golub and Kahan, "Calculating the singular values and pseudo-inverse of a matrix", 1965). The reflectors and
 // rotations on the left side are not kept.
 
-// ---- src/factor/qr_iteration.hpp ----
-// Approximate eigenvectors or singular vectors, as a start for Jacobi's method. Only their orthogonality matters for
-// the answer; how good they are decides how much is left for Jacobi's sweeps to do.
-//
-// Both kinds are found in two stages (Golub and Van Loan, "Matrix Computations", sections 8.3 and 8.6). Reflectors
-// reduce the matrix to a band of two diagonals, and then QR steps, each a chain of plane rotations, shrink the second
-// diagonal to nothing. The product of the reflectors and the rotations is the basis. This file has what the two kinds
-// share; tridiagonal.hpp and bidiagonal.hpp have the reduction and the QR step of each.
+// ---- src/factor/band.hpp ----
+// The first stage on the way to approximate eigenvectors or singular vectors (Golub and Van Loan, "Matrix
+// Computations", sections 8.3 and 8.6). Reflectors reduce the matrix to a band of two diagonals. QR steps, each a chain
+// of plane rotations, can then shrink the second diagonal to nothing. This file has what the two kinds share;
+// tridiagonal.hpp and bidiagonal.hpp have the reduction and the QR step of each.
 
 // ---- src/factor/householder.hpp ----
 // Householder QR of one matrix, and products with its Q. The reflectors of reflector.hpp are applied in groups of four
@@ -36702,7 +40496,7 @@ NABLA_TAG NABLA_NOINLINE T make_reflector(T* x, Index k, Index length, T negligi
         below = dot(x, x, k + 1, length);
     }
     // Beta takes the opposite sign of alpha, so that alpha - beta does not cancel.
-    const T alpha = x[k], beta = -NABLA_STD::copysign(NABLA_STD::sqrt(alpha * alpha + below), alpha);
+    const T alpha = x[k], beta = -NABLA_STD::copysign(square_root(alpha * alpha + below), alpha);
     scale_vector(x, 1 / (alpha - beta), x, k + 1, length);
     x[k] = beta * unscale;
     return (beta - alpha) / beta;
@@ -36857,7 +40651,8 @@ namespace nabla::detail::NABLA_ISA {
 
 #ifndef NABLA_DECLARATIONS_ONLY
 inline constexpr Index reflectors_per_block = 32;
-/// A block repays its preparation only if it is applied to this many columns, of this many rows.
+/// A block repays its preparation only if it is applied to this many columns, of this many rows. Against the
+/// widest groups it takes twice as many.
 inline constexpr Index least_size_for_block = 64;
 
 /// c = alpha a b, or with `accumulate` c += alpha a b. The rows of b and c are contiguous, `columns` long and the given
@@ -36938,7 +40733,8 @@ private:
 NABLA_TAG_COPIES(BlockReflector) NABLA_TAG_DESTRUCTOR(BlockReflector) };
 
 /// The reflectors in the columns of one matrix, to be applied to the columns of others that have as many rows.
-template <class T>
+/// `IsWidest` adds a kernel for AVX-512, which is worth its code where the reflectors are most of the work.
+template <class T, bool IsWidest = false>
 class Reflectors {
 public:
     NABLA_TAG Reflectors(const Columns<T>& vectors, const T* tau)
@@ -36949,7 +40745,8 @@ public:
         const Index count = last - first;
         if (c.columns == 0) return;
         if constexpr (!is_compact) {
-            if (count > 2 * reflectors_per_group && NABLA_STD::min(c.columns, c.rows - first) >= least_size_for_block)
+            if (count > 2 * reflectors_per_group &&
+                NABLA_STD::min(c.columns, c.rows - first) >= (IsWidest ? 2 : 1) * least_size_for_block)
                 return BlockReflector<T>(vectors_, tau_, first, count, reflection).apply(c);
         }
         const Index size = uses_vectors<T>() ? reflectors_per_group : 1; // groups pay only with SIMD
@@ -36957,12 +40754,21 @@ public:
             const Index now = NABLA_STD::min(size, count - done);
             const Index k = reflection == Reflection::q ? last - done - now : first + done;
             if (size == 1) reflect(vectors_.column(k), tau_[k], k, c);
-            else if constexpr (has_simd<T>)
-                vector_call<ReflectGroup, T>(&vectors_, tau_, k, now, reflection, &c, scratch_.data());
+            else if constexpr (has_simd<T>) apply_group(k, now, reflection, c);
         }
     }
 
 private:
+    NABLA_TAG NABLA_INLINE void apply_group(Index first, Index count, Reflection reflection, const Columns<T>& c) const {
+        T* const scratch = scratch_.data();
+#ifdef NABLA_DISPATCH_WIDE
+        if constexpr (IsWidest)
+            if (c.rows - first > 2 * cache_line<T> && cpu_vector_bits() == 512)
+                return enter<ReflectGroup, WideVec<T>>(&vectors_, tau_, first, count, reflection, &c, scratch);
+#endif
+        vector_call<ReflectGroup, T>(&vectors_, tau_, first, count, reflection, &c, scratch);
+    }
+
     Columns<T> vectors_;
     const T* tau_;
     Workspace<T> scratch_;
@@ -36973,9 +40779,9 @@ NABLA_TAG_COPIES(Reflectors) NABLA_TAG_DESTRUCTOR(Reflectors) };
 ///
 /// Reflector k clears column k below the diagonal, and then applies to all later columns. Those of its own group get it
 /// at once, those of its block with the whole group, and the rest with the whole block.
-template <class T>
+template <class T, bool IsWidest = false>
 NABLA_TAG NABLA_NOINLINE void householder_qr(const Columns<T>& a, T* tau) {
-    const Reflectors<T> reflectors(a, tau);
+    const Reflectors<T, IsWidest> reflectors(a, tau);
     const Index count = NABLA_STD::min(a.rows, a.columns);
     for (Index block = 0; block < count; block += reflectors_per_block) {
         const Index block_end = NABLA_STD::min(count, block + reflectors_per_block);
@@ -36996,7 +40802,7 @@ NABLA_TAG NABLA_NOINLINE void householder_qr(const Columns<T>& a, T* tau) {
 /// into one that Jacobi's method likes. `a` is not wide, and its column j ends up from what was column `origins[j]`.
 /// `squares` is scratch memory for one number a column.
 template <class T>
-NABLA_TAG NABLA_NOINLINE void pivoted_qr(const Columns<T>& a, T* tau, Index* origins, T* squares) {
+NABLA_TAG NABLA_COLD void pivoted_qr(const Columns<T>& a, T* tau, Index* origins, T* squares) {
     for (Index j = 0; j < a.columns; ++j) {
         origins[j] = j;
         squares[j] = dot(a.column(j), a.column(j), 0, a.rows);
@@ -37024,17 +40830,26 @@ NABLA_TAG NABLA_NOINLINE void apply_q(const Columns<T>& vectors, const T* tau, c
     }
 }
 
-/// Writes the first columns of Q to q, which holds zeros, and has at least as many columns as there are reflectors.
-/// This is `apply_q` on the identity, but for the columns before a reflector's own, which that reflector cannot change.
+/// Makes some columns of q those of the identity.
 template <class T>
+NABLA_TAG void set_to_identity(const Columns<T>& q, Index begin, Index end) {
+    NABLA_STD::fill(q.column(begin), q.column(end), T{0});
+    for (Index j = begin; j < end; ++j) q(j, j) = 1;
+}
+
+/// Writes the first columns of Q to q, which has at least as many columns as there are reflectors. This is `apply_q` on
+/// the identity, but for the columns before a reflector's own, which that reflector cannot change. The reflectors are
+/// used up from the last, so q may overwrite them if it starts a group of columns after they do.
+template <class T, bool IsWidest = false>
 NABLA_TAG NABLA_NOINLINE void form_q(const Columns<T>& vectors, const T* tau, const Columns<T>& q) {
-    for (Index j = 0; j < q.columns; ++j) q(j, j) = 1;
-    const Reflectors<T> reflectors(vectors, tau);
+    set_to_identity(q, vectors.columns, q.columns);
+    const Reflectors<T, IsWidest> reflectors(vectors, tau);
     for (Index end = vectors.columns, block = 0; end > 0; end = block) {
         block = (end - 1) / reflectors_per_block * reflectors_per_block;
         reflectors.apply(block, end, Reflection::q, q.slice(end, q.columns));
         for (Index group_end = end, group = 0; group_end > block; group_end = group) {
             group = (group_end - 1) / reflectors_per_group * reflectors_per_group;
+            set_to_identity(q, group, group_end);
             reflectors.apply(group, group_end, Reflection::q, q.slice(group, end));
         }
     }
@@ -37154,8 +40969,9 @@ NABLA_TAG NABLA_NOINLINE Workspace<Index> order_by(const T* keys, Index count, T
 namespace nabla::detail::NABLA_ISA {
 
 #ifndef NABLA_DECLARATIONS_ONLY
-/// The type of the band. QR steps are scalar code, which is about as fast in F64 as in F32, so they are compiled for
-/// F64 alone. A machine without SIMD may have to emulate F64 in software, so there each type stays as it is.
+/// The type of the band. The work on it mostly waits for divisions, one after the other, and is about as fast in F64 as
+/// in F32, so it is compiled for F64 alone. A machine without SIMD may have to emulate F64 in software, so there each
+/// type stays as it is.
 template <class T>
 using Precise = std::conditional_t<has_vectors, double, T>;
 
@@ -37164,190 +40980,46 @@ using Precise = std::conditional_t<has_vectors, double, T>;
 template <class T>
 inline constexpr T negligible_square = two_to_the<T>(-2 * NABLA_STD::numeric_limits<T>::digits - 18);
 
-/// A reduction passes over this many columns at a time, so that it loads each of its vectors once for all of them.
-template <class V>
-inline constexpr int columns_per_pass = V::width == 1 ? 1 : 4;
-
-/// A Givens rotation, which takes (x, y) to (cosine x + sine y, cosine y - sine x).
-template <class T>
-struct Givens {
-    T cosine;
-    T sine;
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Givens) NABLA_TAG_COPIES(Givens) NABLA_TAG_DESTRUCTOR(Givens)) };
-
-/// The two diagonals that a reduction leaves.
-template <class T>
-struct Band {
-    T* diagonal;
-    T* off_diagonal; ///< element k couples k and k + 1, and the last is 0
-    T negligible;    ///< an off-diagonal element up to this counts as zero
-
-    /// One QR step on the rows from `first` to `last`, whose off-diagonal elements all count. It writes the rotation of
-    /// columns k and k + 1 to `rotations[k - first]`, for k from `first` up to the number that it returns.
-    using Step = Index (*)(const Band& band, Index first, Index last, Givens<T>* rotations);
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Band) NABLA_TAG_COPIES(Band) NABLA_TAG_DESTRUCTOR(Band)) };
-
-/// What a reduction works on. It starts with the matrix, and zeros in all the rest.
-template <class T>
-struct BandReduction {
-    Columns<T> matrix;     ///< square, and followed by columns of zeros up to a whole pass
-    Columns<T> reflectors; ///< stored as by `householder_qr`; the first is the identity
-    Columns<T> work;       ///< five columns
-    T* tau;
-    Band<Precise<T>> band;
-
-    /// Makes a reflector k from x and returns its tau. The element of the band that it leaves goes to `beta`, and the 1
-    /// of v is written out in its place.
-    NABLA_TAG NABLA_NOINLINE T reflector_from(T* x, Index k, Precise<T>& beta) const {
-        const T result = make_reflector(x, k, matrix.rows, negligible_square<T>);
-        beta = NABLA_STD::exchange(x[k], T{1});
-        return result;
-    }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(BandReduction) NABLA_TAG_COPIES(BandReduction) NABLA_TAG_DESTRUCTOR(BandReduction)) };
-
-/// The rotations of one QR step. Rotation k, from `first` up to `last`, mixes columns k and k + 1.
-template <class T>
-struct Chain {
-    Index first;
-    Index last;
-    const Givens<T>* rotations;
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Chain) NABLA_TAG_COPIES(Chain) NABLA_TAG_DESTRUCTOR(Chain)) };
-
-/// Applies chains of rotations to some rows of a matrix, in an order that suits the cache (after Van Zee, van de Geijn
-/// and Quintana-Ortí, "Restructuring the tridiagonal and bidiagonal QR algorithms for performance", 2014). All chains
-/// pass through a window of columns while it is in the cache. Each stays one column behind the one before it, so the
-/// result is that of applying them in turn.
-struct ApplyChains {
-    template <class V, class T>
-    NABLA_TAG NABLA_INLINE static void run(const Columns<T>* matrix, Index begin, Index end, const Chain<T>* chains,
-                                 Index count) {
-        constexpr int fewest = NABLA_STD::min<int>(column_padding<T> / V::width, 4); // registers that the padding allows
-        const Columns<T> a = *matrix;
-        const Index window = a.columns <= 96 ? a.columns + count : 64;
-        for (Index row = begin; row < end;) {
-            const bool has_four = fewest == 4 || end - row > (4 - fewest) * V::width;
-            for (Index start = 0; start < a.columns + count; start += window) {
-                for (Index k = 0; k < count; ++k) {
-                    const Index first = NABLA_STD::max(chains[k].first, start - k);
-                    const Index length = NABLA_STD::min(chains[k].last, start - k + window) - first;
-                    if (length <= 0) continue;
-                    const Givens<T>* const rotations = chains[k].rotations + (first - chains[k].first);
-                    if (has_four) apply<V, 4>(&a(row, first), a.stride, rotations, length);
-                    else apply<V, fewest>(&a(row, first), a.stride, rotations, length);
-                }
-            }
-            row += (has_four ? 4 : fewest) * V::width;
-        }
-    }
-
-private:
-    /// The second column of one rotation is the first of the next, and stays in registers.
-    template <class V, int Registers, class T>
-    NABLA_TAG NABLA_INLINE static void apply(T* column, Index stride, const Givens<T>* rotations, Index count) {
-        V x[to_size(Registers)];
-        NABLA_UNROLL
-        for (int j = 0; j < Registers; ++j) x[j] = V::load(column + j * V::width);
-        for (Index i = 0; i < count; ++i, column += stride) {
-            const V cosine = rotations[i].cosine, sine = rotations[i].sine;
-            NABLA_UNROLL
-            for (int j = 0; j < Registers; ++j) {
-                const V y = V::load(column + stride + j * V::width);
-                V::fma(cosine, x[j], sine * y).store(column + j * V::width);
-                x[j] = V::fma(-sine, x[j], cosine * y);
-            }
-        }
-        NABLA_UNROLL
-        for (int j = 0; j < Registers; ++j) x[j].store(column + j * V::width);
-    }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ApplyChains) NABLA_TAG_COPIES(ApplyChains) NABLA_TAG_DESTRUCTOR(ApplyChains)) };
-
-/// Finds the last stretch of rows, at or before `last`, whose off-diagonal elements all count. Returns its first row
-/// and moves `last` to its last, which is 0 if the matrix is diagonal.
-template <class T>
-NABLA_TAG NABLA_NOINLINE Index find_unreduced_rows(const Band<T>& band, Index& last) {
-    while (last > 0 && NABLA_STD::abs(band.off_diagonal[last - 1]) <= band.negligible) --last;
-    Index first = last;
-    while (first > 0 && NABLA_STD::abs(band.off_diagonal[first - 1]) > band.negligible) --first;
-    return first;
-}
-
-/// Takes QR steps until the band is diagonal, and rotates the columns of `basis` along, many chains at a time.
-template <class T>
-NABLA_TAG NABLA_NOINLINE void diagonalize_band(const Band<Precise<T>>& band, typename Band<Precise<T>>::Step step,
-                                     const Columns<T>& basis) {
-    const Index n = basis.columns, most_chains = NABLA_STD::min<Index>(n, 32);
-    const Workspace<Chain<T>> chains(most_chains);
-    const Workspace<Givens<T>> log(most_chains * n);
-    const Workspace<Givens<Precise<T>>> precise(std::is_same_v<T, Precise<T>> ? 0 : n);
-    // Two or three steps for each value are usual. Giving up costs only time, in Jacobi's sweeps.
-    for (Index last = n - 1, steps = 0; last > 0 && steps < 10 * n; steps += most_chains) {
-        Index count = 0, logged = 0;
-        for (; count < most_chains; ++count) {
-            const Index first = find_unreduced_rows(band, last);
-            if (last == 0) break;
-            Givens<T>* const rotations = &log[logged];
-            Index end = 0;
-            if constexpr (std::is_same_v<T, Precise<T>>) {
-                end = step(band, first, last, rotations);
-            } else {
-                end = step(band, first, last, precise.data());
-                for (Index k = 0; k < end - first; ++k)
-                    rotations[k] = {static_cast<T>(precise[k].cosine), static_cast<T>(precise[k].sine)};
-            }
-            chains[count] = {first, end, rotations};
-            logged += end - first;
-        }
-        constexpr Index strip = 4 * column_padding<T>; // the rows of one task
-        Team(divide_up(n, strip), logged * strip / 4).run([&](Index task, int) {
-            simd_call<ApplyChains, T>(&basis, task * strip, NABLA_STD::min(n, (task + 1) * strip), chains.data(), count);
-        });
-    }
-}
-
-/// Writes the approximate vectors of the square `a` to `basis`, which holds zeros. `largest` is the largest magnitude
-/// in `a`, and not 0.
-template <class T>
-NABLA_TAG NABLA_COLD void approximate_basis(const Columns<T>& a, T largest, void (*reduce)(const BandReduction<T>&),
-                                  typename Band<Precise<T>>::Step step, const Columns<T>& basis) {
-    const Index n = a.rows, padded = round_up(n, 4);
-    const OwnedColumns<T> memory(n, padded + n + 6);
-    const OwnedColumns<Precise<T>> diagonals(2 * n, 1);
-    BandReduction<T> reduction{memory.slice(0, n),
-                               memory.slice(padded, padded + n),
-                               memory.slice(padded + n, padded + n + 5),
-                               memory.column(padded + n + 5),
-                               {diagonals.data, diagonals.data + n, 0}};
-    scale_vector(memory.data, 1 / largest, a.data, 0, a.stride * n);
-    reduce(reduction);
-    form_q(reduction.reflectors, reduction.tau, basis);
-    reduction.band.negligible = JacobiRange<T>::epsilon / 2 * spread_of(diagonals.data, 2 * n).largest;
-    diagonalize_band(reduction.band, step, basis);
-}
-#endif
-
-} // namespace nabla::detail::NABLA_ISA
-
-namespace nabla::detail::NABLA_ISA {
-
-#ifndef NABLA_DECLARATIONS_ONLY
 /// The reflection of a matrix from the left by u and from the right by v, which is a -= u yᵀ + z vᵀ.
 template <class T>
 struct TwoSidedReflection {
     T *u, *y, *z, *v;
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TwoSidedReflection) NABLA_TAG_COPIES(TwoSidedReflection) NABLA_TAG_DESTRUCTOR(TwoSidedReflection)) };
 
-/// One pass over the rows from k on and the columns after k. It applies `last`, and forms three vectors of `next`,
-/// whose u and tau are known: y = tau aᵀ u; in v, row k of a - u yᵀ; and z = a v.
+enum class BandKind : std::uint8_t { tridiagonal, bidiagonal };
+
+/// What the one pass over the matrix in each step of a reduction works on.
+template <class T>
+struct ReductionPass {
+    Columns<T> matrix;
+    BandKind kind;
+    TwoSidedReflection<T> last, next;
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ReductionPass) NABLA_TAG_COPIES(ReductionPass) NABLA_TAG_DESTRUCTOR(ReductionPass)) };
+
+/// The pass of step k, through the columns after k. It applies `last`, and forms y = tau aᵀ u and z = a v for `next`.
+/// On the way to a bidiagonal form, it first writes row k of a - u yᵀ to v.
+///
+/// Of a symmetric matrix it visits the squares along the diagonal and what is below them. Only the latter goes into z,
+/// where it stands for its mirror image.
 struct UpdateAndMultiply {
     template <class V, class T>
-    NABLA_TAG NABLA_INLINE static void run(const Columns<T>* matrix, Index k, const TwoSidedReflection<T>* last_reflection,
-                                 const TwoSidedReflection<T>* next_reflection, T tau) {
-        constexpr int count = columns_per_pass<V>;
-        const Columns<T> a = *matrix;
-        const TwoSidedReflection<T> last = *last_reflection, next = *next_reflection;
-        const Index top = register_start<V>(k);
-        for (Index i = top; i < a.rows; i += V::width) V(0).store(next.z + i);
-        for (Index j = (k + 1) & -Index{count}; j < a.rows; j += count) {
+    NABLA_TAG NABLA_INLINE static void run(const ReductionPass<T>* pass, Index k, T tau) {
+        constexpr int count = V::width == 1 ? 1 : 4; // columns at a time, which share the loads of the vectors
+        constexpr Index square = NABLA_STD::max(V::width, count);
+        const Columns<T> a = pass->matrix;
+        const TwoSidedReflection<T> last = pass->last, next = pass->next;
+        const bool is_symmetric = pass->kind == BandKind::tridiagonal;
+        const Index start = register_start<V>(k);
+        for (Index i = start; i < a.rows; i += V::width) V(0).store(next.z + i);
+        // These registers may be wider than those that wrote the vectors, and reach rows that are finished.
+        const auto is_finished = V::first(k - start);
+        V::select(is_finished, 0, V::load(next.u + start)).store(next.u + start);
+        V::select(is_finished, 0, V::load(last.z + start)).store(last.z + start);
+        const Index first_group = (k + 1) & -Index{count}, last_group = (a.rows - 1) & -Index{count};
+        for (Index forwards = first_group; forwards <= last_group; forwards += count) {
+            // Every other step goes backwards, and so starts with the columns that are still in the cache.
+            const Index j = k % 2 == 0 ? forwards : first_group + last_group - forwards;
+            const Index top = is_symmetric ? j & -square : start;
             V sums[to_size(count)], y_j[to_size(count)], v_j[to_size(count)];
             NABLA_UNROLL
             for (int c = 0; c < count; ++c) sums[c] = 0, y_j[c] = last.y[j + c], v_j[c] = last.v[j + c];
@@ -37361,11 +41033,12 @@ struct UpdateAndMultiply {
                 }
             }
             NABLA_UNROLL
-            for (int c = 0; c < count; ++c) {
-                const T y = next.y[j + c] = tau * sums[c].sum();
-                v_j[c] = next.v[j + c] = j + c > k ? a(k, j + c) - y : 0;
-            }
-            for (Index i = top; i < a.rows; i += V::width) { // these columns are still in the cache
+            for (int c = 0; c < count; ++c) next.y[j + c] = tau * sums[c].sum();
+            if (!is_symmetric)
+                for (Index c = j; c < j + count; ++c) next.v[c] = c > k ? a(k, c) - next.y[c] : 0;
+            NABLA_UNROLL
+            for (int c = 0; c < count; ++c) v_j[c] = next.v[j + c];
+            for (Index i = is_symmetric ? top + square : top; i < a.rows; i += V::width) {
                 V total = V::load(next.z + i);
                 NABLA_UNROLL
                 for (int c = 0; c < count; ++c) total = V::fma(V::load(&a(i, j + c)), v_j[c], total);
@@ -37375,23 +41048,131 @@ struct UpdateAndMultiply {
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(UpdateAndMultiply) NABLA_TAG_COPIES(UpdateAndMultiply) NABLA_TAG_DESTRUCTOR(UpdateAndMultiply)) };
 
+template <class T>
+NABLA_TAG NABLA_NOINLINE void update_and_multiply(const ReductionPass<T>& pass, Index k, T tau) {
+    widest_call<UpdateAndMultiply, T>(&pass, k, tau);
+}
+
+/// A Givens rotation, which takes (x, y) to (cosine x + sine y, cosine y - sine x).
+template <class T>
+struct Givens {
+    T cosine;
+    T sine;
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Givens) NABLA_TAG_COPIES(Givens) NABLA_TAG_DESTRUCTOR(Givens)) };
+
+/// Applies rotation k, from `first` up to `last`, to columns k and k + 1. The second column of one rotation is the
+/// first of the next, and stays in registers.
+struct ApplyRotations {
+    template <class V, class T>
+    NABLA_TAG NABLA_INLINE static void run(const Columns<T>* matrix, const Givens<T>* rotations, Index first, Index last) {
+        constexpr int registers = V::width == 1 ? 1 : column_padding<T> / V::width;
+        const Columns<T> a = *matrix;
+        for (Index row = 0; row < a.rows; row += Index{registers} * V::width) {
+            T* column = &a(row, first);
+            V x[to_size(registers)];
+            NABLA_UNROLL
+            for (int j = 0; j < registers; ++j) x[j] = V::load(column + j * V::width);
+            for (Index k = first; k < last; ++k, column += a.stride) {
+                const V cosine = rotations[k].cosine, sine = rotations[k].sine;
+                NABLA_UNROLL
+                for (int j = 0; j < registers; ++j) {
+                    const V y = V::load(column + a.stride + j * V::width);
+                    V::fma(cosine, x[j], sine * y).store(column + j * V::width);
+                    x[j] = V::fma(-sine, x[j], cosine * y);
+                }
+            }
+            NABLA_UNROLL
+            for (int j = 0; j < registers; ++j) x[j].store(column + j * V::width);
+        }
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ApplyRotations) NABLA_TAG_COPIES(ApplyRotations) NABLA_TAG_DESTRUCTOR(ApplyRotations)) };
+
+/// The two diagonals that a reduction leaves.
+template <class T>
+struct Band {
+    T* diagonal;
+    T* off_diagonal; ///< element k couples k and k + 1, and the last is 0
+    T negligible;    ///< an off-diagonal element up to this counts as zero
+
+    /// Calls `step(first, last)` for a QR step on those rows, whose off-diagonal elements all count, until the band is
+    /// diagonal. Two or three steps for each value are usual; false if ten do not suffice.
+    template <class Step>
+    NABLA_TAG NABLA_NOINLINE bool diagonalize(Index size, const Step& step) const {
+        for (Index last = size - 1, steps_left = 10 * size; last > 0;) {
+            Index first = last;
+            while (first > 0 && counts(first - 1)) --first;
+            if (first == last) --last;
+            else if (steps_left-- == 0) return false;
+            else step(first, last);
+        }
+        return true;
+    }
+
+    /// Whether off-diagonal element k counts. One that is a rounding error of the diagonal beside it does not: it could
+    /// not move the shift, and the steps would exchange two equal rows for ever.
+    NABLA_TAG NABLA_INLINE bool counts(Index k) const {
+        return NABLA_STD::abs(off_diagonal[k]) > NABLA_STD::max(negligible, JacobiRange<T>::epsilon / 2 * NABLA_STD::abs(diagonal[k]));
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Band) NABLA_TAG_COPIES(Band) NABLA_TAG_DESTRUCTOR(Band)) };
+
+/// A square matrix on its way to a band.
+template <class T>
+class BandReduction {
+    OwnedColumns<T> memory_;
+    OwnedColumns<Precise<T>> diagonals_;
+
+public:
+    Columns<T> reflectors; ///< stored as by `householder_qr`; the first is the identity
+    Columns<T> work;       ///< five columns
+    T* tau;
+    Columns<T> matrix; ///< followed by columns of zeros up to a multiple of four
+    Band<Precise<T>> band;
+
+    /// Reduces a copy of `a` times `factor`, which brings its largest entry to about 1.
+    NABLA_TAG NABLA_COLD BandReduction(const Columns<T>& a, T factor, void (*reduce)(const BandReduction&))
+        : memory_(a.rows, round_up(a.rows, 4) + a.rows + 6), diagonals_(2 * a.rows, 1),
+          reflectors(memory_.slice(0, a.rows)), work(memory_.slice(a.rows, a.rows + 5)), tau(work.column(5)),
+          matrix(memory_.slice(a.rows + 6, 2 * a.rows + 6)), band{diagonals_.data, diagonals_.data + a.rows, 0} {
+        scale_vector(matrix.data, factor, a.data, 0, a.stride * a.rows);
+        reduce(*this);
+        band.negligible = JacobiRange<T>::epsilon / 2 * spread_of(diagonals_.data, 2 * a.rows).largest;
+    }
+
+    /// Makes a reflector k from x and returns its tau. The element of the band that it leaves goes to `beta`, and the 1
+    /// of v is written out in its place.
+    NABLA_TAG NABLA_NOINLINE T reflector_from(T* x, Index k, Precise<T>& beta) const {
+        const T result = make_reflector(x, k, matrix.rows, negligible_square<T>);
+        beta = NABLA_STD::exchange(x[k], T{1});
+        return result;
+    }
+NABLA_TAG_COPIES(BandReduction) NABLA_TAG_DESTRUCTOR(BandReduction) };
+#endif
+
+} // namespace nabla::detail::NABLA_ISA
+
+namespace nabla::detail::NABLA_ISA {
+
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Step k reflects from the left to clear column k below the diagonal, and from the right to clear row k after its
 /// off-diagonal entry. Applying the two is put off until the next step, so that each step passes over the matrix once.
 /// That works because v is, but for its first element and a factor, the row that the left reflector leaves (Van Zee,
 /// van de Geijn, Quintana-Ortí and Elizondo, "Families of algorithms for reducing a matrix to condensed form", 2012).
 template <class T>
-NABLA_TAG void bidiagonalize(const BandReduction<T>& reduction) {
+NABLA_TAG NABLA_COLD void bidiagonalize(const BandReduction<T>& reduction) {
     const Columns<T>&a = reduction.matrix, &work = reduction.work;
     const Index n = a.rows;
-    TwoSidedReflection<T> last{work.column(0), work.column(4), work.column(1), reduction.reflectors.column(0)};
-    TwoSidedReflection<T> next{work.column(2), work.column(4), work.column(3), nullptr};
+    ReductionPass<T> pass{a,
+                          BandKind::bidiagonal,
+                          {work.column(0), work.column(4), work.column(1), reduction.reflectors.column(0)},
+                          {work.column(2), work.column(4), work.column(3), nullptr}};
+    TwoSidedReflection<T>&last = pass.last, &next = pass.next;
     for (Index k = 0; k < n; ++k) {
         combine_vectors<T>(next.u, 1, a.column(k), -last.v[k], last.z, -last.y[k], last.u, k, n);
         const T left_tau = reduction.reflector_from(next.u, k, reduction.band.diagonal[k]);
         if (k + 1 == n) break;
 
         next.v = reduction.reflectors.column(k + 1);
-        simd_call<UpdateAndMultiply, T>(&a, k, &last, &next, left_tau);
+        update_and_multiply(pass, k, left_tau);
         const T alpha = next.v[k + 1];
         const T tau = reduction.tau[k + 1] = reduction.reflector_from(next.v, k + 1, reduction.band.off_diagonal[k]);
 
@@ -37412,11 +41193,11 @@ NABLA_TAG NABLA_INLINE Givens<T> rotation_onto_axis(T x, T y, T& length) {
     return {x / length, y / length};
 }
 
-/// A `Band::Step`. It has the effect of a tridiagonal QR step on BᵀB, but rotates B itself: each rotation of two
-/// columns leaves a bulge below the band, and a rotation of two rows moves that above the band again, one column
-/// further on.
+/// One QR step, for the singular values alone. It has the effect of a tridiagonal QR step on BᵀB, but rotates B itself:
+/// each rotation of two columns leaves a bulge below the band, and a rotation of two rows moves that above the band
+/// again, one column further on.
 template <class T>
-NABLA_TAG Index bidiagonal_qr_step(const Band<T>& band, Index first, Index last, Givens<T>* rotations) {
+NABLA_TAG void bidiagonal_qr_step(const Band<T>& band, Index first, Index last) {
     T *const d = band.diagonal, *const e = band.off_diagonal;
     for (Index row = first; row < last; ++row) {
         if (NABLA_STD::abs(d[row]) > band.negligible) continue;
@@ -37427,11 +41208,16 @@ NABLA_TAG Index bidiagonal_qr_step(const Band<T>& band, Index first, Index last,
             stray = -left.sine * e[k];
             e[k] *= left.cosine;
         }
-        return first;
+        return;
     }
 
-    // The shift is the square of the smaller singular value of the last 2 x 2 block.
+    // The shift is the square of the smaller singular value of the last 2 x 2 block. If that block's off-diagonal
+    // element moves it by no more than its rounding error, steps may achieve nothing, and none is needed.
     const T f = NABLA_STD::abs(d[last - 1]), g = e[last - 1], h = NABLA_STD::abs(d[last]);
+    if (NABLA_STD::abs(g) <= 3 * JacobiRange<T>::epsilon * h) {
+        e[last - 1] = 0;
+        return;
+    }
     const T smaller = 2 * f * h / (NABLA_STD::sqrt((f + h) * (f + h) + g * g) + NABLA_STD::sqrt((f - h) * (f - h) + g * g));
 
     // Rotation k turns (x, bulge) into (length, 0). `above` and `off` are d[k] and e[k] as the one before left them.
@@ -37439,7 +41225,7 @@ NABLA_TAG Index bidiagonal_qr_step(const Band<T>& band, Index first, Index last,
     Index k = first;
     do {
         const T length = NABLA_STD::sqrt(x * x + bulge * bulge);
-        const Givens<T> right = *rotations++ = {x / length, bulge / length};
+        const Givens<T> right{x / length, bulge / length};
         if (k > first) e[k - 1] = length;
         // The left rotation is found from `length` times the column that the right one leaves, so it need not wait.
         T scaled = 0;
@@ -37454,7 +41240,468 @@ NABLA_TAG Index bidiagonal_qr_step(const Band<T>& band, Index first, Index last,
     d[k] = above;
     e[k - 1] = x;
     e[k] = off;
-    return k;
+}
+#endif
+
+} // namespace nabla::detail::NABLA_ISA
+
+// ---- src/factor/divide_and_conquer.hpp ----
+// Approximate eigenvectors or singular vectors, as a start for Jacobi's method. Only their orthogonality matters for
+// the answer; how good they are decides how much is left for Jacobi's sweeps to do.
+//
+// Those of the band come from Cuppen's method ("A divide and conquer method for the symmetric tridiagonal
+// eigenproblem", 1981). A tridiagonal matrix is two independent halves plus w wᵀ, where w has two elements that are not
+// zero. So is BᵀB for a bidiagonal B, with the middle row of B as w. In the basis of the halves' vectors, that is the
+// D + z zᵀ of secular.hpp, and a matrix product with its vectors gives those of the whole.
+//
+// The halves of BᵀB have no negative value and w wᵀ only adds to them, so small values keep their digits. BᵀB itself is
+// formed only for small parts that are well conditioned.
+
+// ---- src/factor/secular.hpp ----
+// The eigenvalues and eigenvectors of D + z zᵀ, where D is diagonal. The values are the roots of the secular equation
+//
+//     f(x) = 1 + the sum of z[i]² / (d[i] - x) = 0,
+//
+// which has one between each two of its poles d[i], and one after the last. The vector of a root has the elements
+// z[i] / (d[i] - x) (Bunch, Nielsen and Sorensen, "Rank-one modification of the symmetric eigenproblem", 1978).
+
+namespace nabla::detail::NABLA_ISA {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// A number as its distance from the nearest pole. That way its distances from all the poles have full precision.
+template <class T>
+struct NearPole {
+    T pole;
+    T offset;
+
+    template <class V>
+    NABLA_TAG NABLA_INLINE V distance_to(const V& other_pole) const {
+        return (other_pole - pole).fenced() - offset;
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(NearPole) NABLA_TAG_COPIES(NearPole) NABLA_TAG_DESTRUCTOR(NearPole)) };
+
+/// The terms of f at one point, added up for the poles on each side of a boundary. So that they stay in range, the
+/// values come multiplied by the point's offset, and the slopes by its square.
+template <class T>
+struct SecularSums {
+    T lower, upper, lower_slope, upper_slope;
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(SecularSums) NABLA_TAG_COPIES(SecularSums) NABLA_TAG_DESTRUCTOR(SecularSums)) };
+
+/// Also writes the vector for that point, whose squares add up to the two slopes.
+struct SumSecularTerms {
+    template <class V, class T>
+    NABLA_TAG NABLA_INLINE static void run(const T* poles, const T* z, Index count, NearPole<T> x, T boundary, T* vector,
+                                 SecularSums<T>* sums) {
+        V lower = 0, upper = 0, lower_slope = 0, upper_slope = 0;
+        for (Index i = 0; i < count; i += V::width) {
+            const V pole = V::load(poles + i), z_i = V::load(z + i);
+            const V element = z_i * (V(x.offset) / x.distance_to(pole));
+            element.store(vector + i);
+            const V below = V::select(pole <= boundary, element, 0), above = element - below;
+            lower = V::fma(below, z_i, lower);
+            upper = V::fma(above, z_i, upper);
+            lower_slope = V::fma(below, below, lower_slope);
+            upper_slope = V::fma(above, above, upper_slope);
+        }
+        *sums = {lower.sum(), upper.sum(), lower_slope.sum(), upper_slope.sum()};
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(SumSecularTerms) NABLA_TAG_COPIES(SumSecularTerms) NABLA_TAG_DESTRUCTOR(SumSecularTerms)) };
+
+/// Multiplies each product by (root - its pole) / (`pole_before` - its pole), or by the numerator where that is 0.
+struct MultiplyByDistances {
+    template <class V, class T>
+    NABLA_TAG NABLA_INLINE static void run(const T* poles, Index count, NearPole<T> root, T pole_before, T* products) {
+        for (Index i = 0; i < count; i += V::width) {
+            const V pole = V::load(poles + i);
+            const V ratio = root.distance_to(pole) / V::select(pole == pole_before, -1, pole - pole_before);
+            (V::load(products + i) * ratio).store(products + i);
+        }
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MultiplyByDistances) NABLA_TAG_COPIES(MultiplyByDistances) NABLA_TAG_DESTRUCTOR(MultiplyByDistances)) };
+
+/// The poles are distinct and in any order, and no element of z is zero. All arrays are padded like columns.
+template <class T>
+struct SecularEquation {
+    Index count;
+    T* poles;
+    T* z;
+    Index* ascending;     ///< the places of the poles, from the smallest up
+    T *origins, *offsets; ///< the two parts of each root, in ascending order
+    T* vector;
+    T tolerance; ///< for the offset of a root, relative to itself
+
+    /// Finds the roots. Those have rounding errors, so the vectors of close ones would not be orthogonal. Therefore it
+    /// replaces z with the one for which they are exact, by Löwner's formula (Gu and Eisenstat, "A stable and efficient
+    /// algorithm for the rank-one modification of the symmetric eigenproblem", 1994).
+    NABLA_TAG NABLA_COLD void solve() const {
+        const Index padded = round_up(count, column_padding<T>);
+        for (Index i = count; i < padded; ++i) poles[i] = poles[ascending[0]] - 1, z[i] = 0;
+        for (Index j = 0; j < count; ++j) {
+            const NearPole<T> found = find_root(j);
+            origins[j] = found.pole;
+            offsets[j] = found.offset;
+        }
+        NABLA_STD::fill_n(vector, count, T{1});
+        for (Index j = 0; j < count; ++j)
+            simd_call<MultiplyByDistances, T>(poles, count, root(j), poles[ascending[j]], vector);
+        for (Index i = 0; i < count; ++i) z[i] = NABLA_STD::copysign(NABLA_STD::sqrt(vector[i]), z[i]);
+    }
+
+    /// Leaves the unit vector of root j in `vector`.
+    NABLA_TAG NABLA_NOINLINE void form_vector(Index j) const {
+        const SecularSums<T> sums = sums_at(root(j), 0);
+        scale_vector(vector, 1 / NABLA_STD::sqrt(sums.lower_slope + sums.upper_slope), vector, 0, count);
+    }
+
+private:
+    NABLA_TAG NearPole<T> root(Index j) const { return {origins[j], offsets[j]}; }
+
+    NABLA_TAG NABLA_NOINLINE SecularSums<T> sums_at(NearPole<T> x, T boundary) const {
+        SecularSums<T> sums;
+        simd_call<SumSecularTerms, T>(poles, z, count, x, boundary, vector, &sums);
+        return sums;
+    }
+
+    /// Each step solves a model of f that has only the two poles next to the root, with weights that give it the slopes
+    /// of f (the "middle way" of Li, "Solving secular equations stably and efficiently", 1993). About three steps do. A
+    /// step that would leave the interval that is known to hold the root halves it instead.
+    NABLA_TAG NABLA_NOINLINE NearPole<T> find_root(Index j) const {
+        const bool is_last = j + 1 == count;
+        Index own = ascending[j], other = ascending[is_last ? NABLA_STD::max<Index>(j - 1, 0) : j + 1];
+        const T boundary = poles[is_last ? other : own];
+        T gap = poles[other] - poles[own];
+        NearPole<T> x{poles[own], is_last ? dot(z, z, 0, count) : gap / 2};
+        T low = 0, high = 2 * x.offset;
+        for (int step = 0; step < 100; ++step) {
+            const SecularSums<T> sums = sums_at(x, boundary);
+            const T reciprocal = 1 / x.offset, f = 1 + (sums.lower + sums.upper) * reciprocal;
+            const T size = 1 + (NABLA_STD::abs(sums.lower) + NABLA_STD::abs(sums.upper)) * NABLA_STD::abs(reciprocal);
+            if (NABLA_STD::abs(f) <= NABLA_STD::numeric_limits<T>::epsilon() * size) break;
+            if (step == 0 && f < 0 && !is_last) { // the root is nearer to the upper pole
+                NABLA_STD::swap(own, other);
+                x = {poles[own], -x.offset};
+                gap = -gap;
+                high = 0;
+            }
+            (f < 0 ? low : high) = x.offset;
+
+            // The model is constant - weight / offset + other_weight / (gap - offset). The first, which may be far from
+            // the root, does better with the true weights of the two poles.
+            const T ratio = (gap - x.offset) * reciprocal;
+            const T weight = step == 0 ? z[own] * z[own] : gap > 0 ? sums.lower_slope : sums.upper_slope;
+            const T other_weight =
+                step == 0 ? z[other] * z[other] : (gap > 0 ? sums.upper_slope : sums.lower_slope) * ratio * ratio;
+            const T constant = f + weight / x.offset - other_weight / (gap - x.offset);
+
+            // That is a quadratic equation. Of the two formulas for its root, one does not cancel. Far from
+            // the root the constant can be 0; the infinite step that results is outside the interval.
+            const T part = constant * gap + other_weight, linear = part + weight;
+            const T radical = NABLA_STD::sqrt((part - weight) * (part - weight) + 4 * weight * other_weight);
+            const T sum = linear + NABLA_STD::copysign(radical, linear);
+            const T next = (sum > 0) != is_last ? 2 * weight * gap / sum : sum / (2 * constant);
+
+            const T change = (next - x.offset) * reciprocal; // whose square is about the error that is left
+            if (step > 0 && change * change <= tolerance) return {x.pole, next};
+            x.offset = low < next && next < high ? next : (low + high) / 2;
+        }
+        return x;
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(SecularEquation) NABLA_TAG_COPIES(SecularEquation) NABLA_TAG_DESTRUCTOR(SecularEquation)) };
+#endif
+
+} // namespace nabla::detail::NABLA_ISA
+
+// ---- src/factor/tridiagonal.hpp ----
+// The reduction and the QR step of band.hpp for the eigenvectors of a symmetric matrix, by way of its tridiagonal form.
+
+namespace nabla::detail::NABLA_ISA {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// Step k reflects from both sides, to clear column k below its off-diagonal entry. For a reflector v that is
+/// a -= v wᵀ + w vᵀ, where w = tau a v - (tau² / 2) (v·a v) v. The update is put off until the next step, so that one
+/// pass over the matrix both applies it and forms the product a u for the next reflector u.
+template <class T>
+NABLA_TAG NABLA_COLD void tridiagonalize(const BandReduction<T>& reduction) {
+    const Columns<T>& a = reduction.matrix;
+    const Index n = a.rows;
+    T *w = reduction.work.column(0), *next_w = reduction.work.column(1), *const mirrored = reduction.work.column(2);
+    for (Index k = 0; k < n; ++k) {
+        T* const v = reduction.reflectors.column(k);
+        reduction.band.diagonal[k] = a(k, k) - 2 * v[k] * w[k];
+        if (k + 1 == n) break;
+
+        T* const u = reduction.reflectors.column(k + 1);
+        combine_vectors<T>(u, 1, a.column(k), -w[k], v, -v[k], w, k + 1, n);
+        const T tau = reduction.tau[k + 1] = reduction.reflector_from(u, k + 1, reduction.band.off_diagonal[k]);
+        update_and_multiply<T>({a, BandKind::tridiagonal, {v, w, w, v}, {u, next_w, mirrored, u}}, k, tau);
+        const T along_u = -tau / 2 * (dot(next_w, u, k + 1, n) + tau * dot(mirrored, u, k + 1, n));
+        combine_vectors<T>(next_w, 1, next_w, tau, mirrored, along_u, u, k + 1, n);
+        NABLA_STD::swap(w, next_w);
+    }
+}
+
+/// One QR step: rotations make the matrix less a shift triangular, and then apply to its columns too. Rotation k goes
+/// to `rotations[k]`. It turns (p, e[k]) into (r, 0), where p is what the one before has left on the diagonal.
+///
+/// Written that way, each would wait for the square root and the division of the one before. So p and r are carried
+/// times the product of all earlier r. That makes p a leading minor, and both follow from products and sums alone
+/// (Sameh and Kuck, "A parallel QR algorithm for symmetric tridiagonal matrices", 1977).
+template <class T>
+NABLA_TAG NABLA_NOINLINE void tridiagonal_qr_step(const Band<T>& band, Index first, Index last, Givens<T>* rotations) {
+    T *const d = band.diagonal, *const e = band.off_diagonal;
+    // Wilkinson's shift is the eigenvalue of the last 2 x 2 block that is nearer to the last diagonal entry.
+    const T half_gap = (d[last - 1] - d[last]) / 2, corner = e[last - 1] * e[last - 1];
+    const T shift = d[last] - corner / (half_gap + NABLA_STD::copysign(NABLA_STD::sqrt(half_gap * half_gap + corner), half_gap));
+
+    constexpr T limit = two_to_the<T>(NABLA_STD::numeric_limits<T>::max_exponent / 4);
+    T pivot = d[first] - shift, pivot_before = 1, square = 1, length = 1, reciprocal = 1, sine = 0;
+    T diagonal = pivot; // entry k less the shift, after the rotations before k have applied from both sides
+    for (Index k = first; k < last; ++k) {
+        const T off = e[k], next_pivot = (d[k + 1] - shift) * pivot - off * off * pivot_before;
+        square = pivot * pivot + off * off * square;
+        const T height = off * NABLA_STD::exchange(length, NABLA_STD::sqrt(square));
+        if (k > first) e[k - 1] = sine * reciprocal * length;
+        reciprocal = 1 / length;
+        const T cosine = pivot * reciprocal, next_diagonal = cosine * (next_pivot * reciprocal);
+        sine = height * reciprocal;
+        rotations[k] = {cosine, sine};
+        d[k] = diagonal + (d[k + 1] - next_diagonal); // a rotation keeps the trace
+        diagonal = next_diagonal;
+        pivot_before = NABLA_STD::exchange(pivot, next_pivot);
+        if (square < 1 / limit || square > limit) { // start the product afresh
+            pivot *= reciprocal;
+            pivot_before = cosine;
+            square = length = reciprocal = 1;
+        }
+    }
+    e[last - 1] = sine * (pivot * reciprocal);
+    d[last] = diagonal + shift;
+}
+#endif
+
+} // namespace nabla::detail::NABLA_ISA
+
+namespace nabla::detail::NABLA_ISA {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// QR steps are faster up to this size.
+inline constexpr Index largest_undivided = 40;
+
+/// The part of the method that never touches the basis, and so serves both of its types.
+template <class T>
+struct BandHalves {
+    /// The rows in which a column of the basis is not zero, unless it takes no part in the equation.
+    static constexpr Index upper_rows = 0, all_rows = 1, lower_rows = 2, deflated = 3;
+
+    Band<T> band; ///< its diagonal turns into the eigenvalues, or the squares of the singular values
+    BandKind kind;
+    OwnedColumns<T> numbers;
+    Workspace<Index> indices;
+    SecularEquation<T> equation;
+    T* z;            ///< for each column; the caller of `join` fills it in
+    Index* rows;     ///< likewise for each column
+    Index* columns;  ///< for each pole of the equation; they are grouped by their rows
+    Index ends[3]{}; ///< of those groups
+
+    NABLA_TAG NABLA_COLD BandHalves(const Band<T>& whole, Index n, BandKind band_kind, T epsilon)
+        : band(whole), kind(band_kind), numbers(n, 6 + NABLA_STD::min(n, largest_undivided)),
+          indices(3 * n), equation{0,
+                                   numbers.column(0),
+                                   numbers.column(1),
+                                   indices.data(),
+                                   numbers.column(2),
+                                   numbers.column(3),
+                                   numbers.column(4),
+                                   epsilon / 16},
+          z(numbers.column(5)), rows(&indices[n]), columns(&indices[2 * n]) {}
+
+    /// Where `solve_undivided` leaves its vectors.
+    NABLA_TAG Columns<T> small_basis(Index size) const {
+        return {numbers.column(6), size, size, round_up(size, column_padding<T>)};
+    }
+
+    /// Takes w wᵀ out of the band, between the rows before `middle` and the rest, and writes the two elements of w.
+    NABLA_TAG NABLA_COLD void divide(Index middle, T* w) const {
+        T* const d = band.diagonal + middle - 1;
+        const T off = NABLA_STD::exchange(band.off_diagonal[middle - 1], T{0});
+        if (kind == BandKind::bidiagonal) {
+            w[0] = NABLA_STD::exchange(d[0], T{0});
+            w[1] = off;
+        } else {
+            w[0] = NABLA_STD::sqrt(NABLA_STD::abs(off));
+            w[1] = NABLA_STD::copysign(w[0], off);
+            d[0] -= NABLA_STD::abs(off);
+            d[1] -= NABLA_STD::abs(off);
+        }
+    }
+
+    /// Diagonalizes a small part by QR steps; if those give up, it only costs time, in Jacobi's sweeps. False, with
+    /// nothing done, for a bidiagonal part whose BᵀB would lose its small values.
+    NABLA_TAG NABLA_COLD bool solve_undivided(Index first, Index size) const {
+        Band<T> part{band.diagonal + first, band.off_diagonal + first, band.negligible};
+        T *const d = part.diagonal, *const e = part.off_diagonal;
+        const bool is_singular = d[size - 1] == 0; // as `divide` leaves an upper half
+        T scale = 0;
+        if (kind == BandKind::bidiagonal) {
+            // The recurrence estimates the smallest singular value but for that zero (Demmel and Kahan, "Accurate
+            // singular values of bidiagonal matrices", 1990).
+            T largest = band.negligible, smallest = NABLA_STD::numeric_limits<T>::max(), share = 1;
+            for (Index j = 0; j < size - Index{is_singular}; ++j) {
+                const T estimate = NABLA_STD::max(NABLA_STD::abs(d[j]) * share, band.negligible);
+                share = estimate / (estimate + NABLA_STD::abs(e[j]));
+                smallest = NABLA_STD::min(smallest, estimate);
+                largest = NABLA_STD::max(largest, NABLA_STD::abs(d[j]) + NABLA_STD::abs(e[j]));
+            }
+            constexpr T epsilon = JacobiRange<T>::epsilon;
+            constexpr T most_loss = two_to_the<T>(NABLA_STD::numeric_limits<T>::digits / 4);
+            // An error of `band.negligible` in B would change BᵀB by that times a singular value. Forming BᵀB errs by a
+            // rounding error of its largest entry. A moderate excess costs the sweeps only a few tiny rotations.
+            scale = largest * largest;
+            part.negligible = band.negligible * NABLA_STD::min(smallest, largest) / scale;
+            if (part.negligible < epsilon / most_loss && size > 1) return false;
+            part.negligible = NABLA_STD::max(part.negligible, epsilon / 8);
+            T above = 0;
+            for (Index j = 0; j < size; ++j) {
+                const T entry = d[j];
+                d[j] = (entry * entry + above * above) / scale;
+                above = NABLA_STD::exchange(e[j], entry * e[j] / scale);
+            }
+        }
+
+        const Columns<T> vectors = small_basis(size);
+        std::memset(vectors.data, 0, to_size(vectors.stride * size) * sizeof(T));
+        for (Index j = 0; j < size; ++j) vectors(j, j) = 1;
+        Givens<T> rotations[largest_undivided];
+        part.diagonalize(size, [&](Index top, Index bottom) {
+            tridiagonal_qr_step(part, top, bottom, rotations);
+            simd_call<ApplyRotations, T>(&vectors, rotations, top, bottom);
+        });
+        if (kind == BandKind::bidiagonal) {
+            for (Index j = 0; j < size; ++j) d[j] = NABLA_STD::abs(d[j]) * scale;
+            if (is_singular) *NABLA_STD::min_element(d, d + size) = 0;
+        }
+        return true;
+    }
+
+    /// Sets up and solves the equation for the `size` columns from `first` on, counted from there. Some are
+    /// eigenvectors already, and are left out, or deflated: those with a negligible z, and one of each two with nearly
+    /// equal values, after a rotation has moved its z to the other. `rotate` does that to the basis.
+    NABLA_TAG NABLA_COLD void join(Index first, Index upper_size, Index size, Callback<Index, Index, T, T> rotate) {
+        T* const d = band.diagonal + first;
+        const Workspace<Index> order = order_by<T>(d, size, -1);
+        T square = 0;
+        for (Index j = 0; j < size; ++j) square += z[j] * z[j];
+        const T length = NABLA_STD::sqrt(square), negligible = negligible_beside(square);
+        Index count = 0; // the columns that stay move to the front of `order`
+        for (Index i = 0; i < size; ++i) {
+            const Index q = order[i];
+            rows[q] = deflated;
+            if (NABLA_STD::abs(z[q]) * length <= negligible) continue;
+            rows[q] = q < upper_size ? upper_rows : lower_rows;
+            if (count > 0) {
+                const Index p = order[count - 1];
+                const T gap = d[q] - d[p], both = z[p] * z[p] + z[q] * z[q];
+                if (NABLA_STD::abs(gap * z[p] * z[q]) <= negligible_beside(d[q]) * both) {
+                    const T joined = NABLA_STD::sqrt(both), sine = z[p] / joined, shift = gap * sine * sine;
+                    rotate(p, q, z[q] / joined, sine);
+                    z[q] = joined;
+                    d[q] = NABLA_STD::max(d[p], d[q] - shift); // rounding must not take it to the pole before
+                    d[p] += shift;
+                    if (NABLA_STD::exchange(rows[p], deflated) != rows[q]) rows[q] = all_rows;
+                    --count;
+                }
+            }
+            order[count++] = q;
+        }
+
+        Index place = 0;
+        for (Index group = 0; group < 3; ends[group++] = place) {
+            for (Index i = 0; i < count; ++i) {
+                const Index j = order[i];
+                if (rows[j] != group) continue;
+                columns[place] = j;
+                equation.poles[place] = d[j];
+                equation.z[place] = z[j];
+                equation.ascending[i] = place++;
+            }
+        }
+        equation.count = count;
+        if (count > 0) equation.solve();
+    }
+
+private:
+    /// The error that D + z zᵀ may take where it is this large. In BᵀB, an error of B comes multiplied by B.
+    NABLA_TAG T negligible_beside(T value) const {
+        return kind == BandKind::bidiagonal ? band.negligible * NABLA_STD::sqrt(value) : band.negligible;
+    }
+NABLA_TAG_COPIES(BandHalves) NABLA_TAG_DESTRUCTOR(BandHalves) };
+
+/// Writes the vectors of the rows from `first` up to `last` to that square of `basis`, which holds zeros. `old` is
+/// scratch memory of the same size.
+template <class T>
+NABLA_TAG NABLA_COLD void divide_and_conquer(BandHalves<Precise<T>>& halves, Index first, Index last, const Columns<T>& basis,
+                                   const Columns<T>& old) {
+    using P = Precise<T>;
+    const Index size = last - first, upper_size = size < 32 ? size / 2 : (size + 8) / 16 * 8, stride = basis.stride;
+    const Columns<T> square{&basis(first, first), size, size, stride};
+    if (size <= largest_undivided && halves.solve_undivided(first, size))
+        return copy_columns(halves.small_basis(size), square);
+    P w[2];
+    halves.divide(first + upper_size, w);
+    divide_and_conquer(halves, first, first + upper_size, basis, old);
+    divide_and_conquer(halves, first + upper_size, last, basis, old);
+
+    for (Index j = 0; j < size; ++j) halves.z[j] = w[0] * square(upper_size - 1, j) + w[1] * square(upper_size, j);
+    halves.join(first, upper_size, size, [&](Index p, Index q, P cosine, P sine) {
+        const Index above = first % column_padding<T>; // zeros, up to the start of a register
+        rotate_vectors(square.column(p) - above, square.column(q) - above, above + size, static_cast<T>(cosine),
+                       static_cast<T>(sine));
+    });
+
+    // The new vectors will be the first columns. Deflated ones move out of their way, into the places of old ones.
+    const SecularEquation<P>& equation = halves.equation;
+    const Index count = equation.count;
+    P* const values = halves.band.diagonal + first;
+    for (Index i = 0, in_the_way = 0; i < count; ++i) {
+        const Index j = halves.columns[i];
+        std::copy_n(square.column(j), size, old.column(i));
+        if (j < count) continue;
+        while (halves.rows[in_the_way] != BandHalves<P>::deflated) ++in_the_way;
+        std::copy_n(square.column(in_the_way), size, square.column(j));
+        values[j] = values[in_the_way++];
+    }
+
+    constexpr Index block = 240;
+    const OwnedColumns<T> mix(count, NABLA_STD::min(count, block));
+    for (Index start = 0; start < count; start += block) {
+        const Index width = NABLA_STD::min(block, count - start);
+        for (Index j = 0; j < width; ++j) {
+            values[start + j] = equation.origins[start + j] + equation.offsets[start + j];
+            equation.form_vector(start + j);
+            copy_rows<P>(equation.vector, 0, 1, count, mix.column(j), 0);
+        }
+        // Each half of the rows is zero in about half of the old vectors.
+        for (int half = 0; half < 2; ++half) {
+            const Index top = half * upper_size, height = half == 0 ? upper_size : size - upper_size;
+            const Index skipped = half * halves.ends[0], depth = halves.ends[half + 1] - skipped;
+            multiply_columns<T>({&old(top, skipped), height, depth, old.stride}, false,
+                                {mix.data + skipped, depth, width, mix.stride},
+                                {&square(top, start), height, width, stride});
+        }
+    }
+}
+
+/// Writes the approximate vectors of the square `a` to `basis`, which holds zeros. `largest` is the largest magnitude
+/// in `a`, and not 0.
+template <class T>
+NABLA_TAG NABLA_COLD void approximate_basis(const Columns<T>& a, T largest, BandKind kind,
+                                  void (*reduce)(const BandReduction<T>&), const Columns<T>& basis) {
+    const BandReduction<T> reduction(a, 1 / largest, reduce);
+    {
+        BandHalves<Precise<T>> halves(reduction.band, a.rows, kind, JacobiRange<T>::epsilon);
+        divide_and_conquer(halves, 0, a.rows, basis, reduction.matrix);
+    }
+    apply_q(reduction.reflectors, reduction.tau, basis);
 }
 #endif
 
@@ -37521,15 +41768,12 @@ struct OneSidedSweep {
 
     /// Visits the pairs whose second column is from `first` up to `last`. `dots` is scratch memory for their products.
     NABLA_TAG NABLA_NOINLINE void visit_block(Index first, Index last, const Columns<T>& dots) {
-        multiply_columns(a.slice(0, last), true, a.slice(first, last), dots.top(last).slice(0, last - first));
-        constexpr Index tile = 16; // so many columns stay in the cache while the block passes them
-        for (Index start = 0; start < last; start += tile) {
-            for (Index q = first; q < last; ++q) {
-                const T* const products = dots.column(q - first);
-                const T bound = tolerance * norms[q];
-                for (Index p = start; p < NABLA_STD::min(start + tile, q); ++p)
-                    if (NABLA_STD::abs(products[p]) > norms[p] * bound) rotate(p, q);
-            }
+        multiply_columns(a.slice(first, last), true, a.slice(0, last), dots.top(last - first).slice(0, last));
+        for (Index p = 0; p < last; ++p) { // the block stays in the cache while the other columns pass it
+            const T* const products = dots.column(p);
+            const T bound = tolerance * norms[p];
+            for (Index q = NABLA_STD::max(first, p + 1); q < last; ++q)
+                if (NABLA_STD::abs(products[q - first]) > norms[q] * bound) rotate(p, q);
         }
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(OneSidedSweep) NABLA_TAG_COPIES(OneSidedSweep) NABLA_TAG_DESTRUCTOR(OneSidedSweep)) };
@@ -37539,7 +41783,7 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(OneSidedSweep) NABLA_TAG_COPIES(OneSid
 template <class T>
 NABLA_TAG NABLA_COLD bool orthogonalize_columns(const Columns<T>& a, const Columns<T>& v, T* norms, T negligible) {
     const Index n = a.columns, block = NABLA_STD::min<Index>(n, 64);
-    const OwnedColumns<T> dots(n, block);
+    const OwnedColumns<T> dots(block, n);
     const T tolerance = orthogonality_tolerance<T>(n);
     for (int sweeps = 0; sweeps < most_sweeps; ++sweeps) {
         OneSidedSweep<T> sweep{a, v, norms, tolerance, negligible};
@@ -37616,7 +41860,7 @@ NABLA_TAG NABLA_COLD bool finish_by_jacobi(const Columns<T>& y, const Columns<T>
 template <class T>
 NABLA_TAG NABLA_COLD bool svd_from_approximation(const Columns<T>& x, T largest, Noise<T> noise, const SvdFactors<T>& to) {
     const OwnedColumns<T> v(x.rows, x.rows);
-    approximate_basis(x, largest, bidiagonalize<T>, bidiagonal_qr_step<Precise<T>>, v);
+    approximate_basis(x, largest, BandKind::bidiagonal, bidiagonalize<T>, v);
     const OwnedColumns<T> y(x.rows, x.rows);
     multiply_columns(x, false, v, y);
     return finish_by_jacobi(y, v, noise, to);
@@ -37644,7 +41888,8 @@ NABLA_TAG NABLA_COLD bool svd_of_graded_triangle(const Columns<T>& factored, con
     const OwnedColumns<T> v(n, n), y(n, n);
     T* const tau = to.s; // which is not needed yet
     householder_qr(r, tau);
-    form_q(r, tau, v);
+    for (Index j = 0; j < n; ++j) v(j, j) = 1;
+    apply_q(r, tau, v);
     copy_triangle(r, y, true);
     return finish_by_jacobi(y, v, noise, to);
 }
@@ -38255,107 +42500,6 @@ NABLA_TAG std::conditional_t<is_var<Self>, Self, double> LinearAlgebra<Self>::de
 // ---- src/factor/eigh_single.hpp ----
 // The eigendecomposition of one symmetric matrix of any size.
 
-// ---- src/factor/tridiagonal.hpp ----
-// The two stages of qr_iteration.hpp for the eigenvectors of a symmetric matrix, by way of its tridiagonal form.
-
-namespace nabla::detail::NABLA_ISA {
-
-#ifndef NABLA_DECLARATIONS_ONLY
-/// a -= v wᵀ + w vᵀ and then product = a u, in one pass over the lower triangle from row and column `begin` on. The
-/// squares along the diagonal are updated whole, and an entry below them also stands for its mirror image.
-struct UpdateSymmetric {
-    template <class V, class T>
-    NABLA_TAG NABLA_INLINE static void run(const Columns<T>* matrix, Index begin, const T* v, const T* w, const T* u,
-                                 T* product) {
-        constexpr int count = columns_per_pass<V>;
-        constexpr Index square = NABLA_STD::max(V::width, count);
-        const Columns<T> a = *matrix;
-        for (Index i = begin & -square; i < a.rows; i += V::width) V(0).store(product + i);
-        for (Index j = begin & -Index{count}; j < a.rows; j += count) {
-            V sums[to_size(count)], v_j[to_size(count)], w_j[to_size(count)], u_j[to_size(count)];
-            NABLA_UNROLL
-            for (int c = 0; c < count; ++c) sums[c] = 0, v_j[c] = v[j + c], w_j[c] = w[j + c], u_j[c] = u[j + c];
-            const Index top = j & -square;
-            for (Index i = top; i < a.rows; i += V::width) {
-                const V v_i = -V::load(v + i), w_i = -V::load(w + i), u_i = i < top + square ? V(0) : V::load(u + i);
-                V total = V::load(product + i);
-                NABLA_UNROLL
-                for (int c = 0; c < count; ++c) {
-                    const V x = V::fma(v_i, w_j[c], V::fma(w_i, v_j[c], V::load(&a(i, j + c))));
-                    x.store(&a(i, j + c));
-                    total = V::fma(x, u_j[c], total);
-                    sums[c] = V::fma(x, u_i, sums[c]);
-                }
-                total.store(product + i);
-            }
-            if (top + square >= a.rows) continue;
-            NABLA_UNROLL
-            for (int c = 0; c < count; ++c) product[j + c] += sums[c].sum();
-        }
-    }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(UpdateSymmetric) NABLA_TAG_COPIES(UpdateSymmetric) NABLA_TAG_DESTRUCTOR(UpdateSymmetric)) };
-
-/// Step k reflects from both sides, to clear column k below its off-diagonal entry. For a reflector v that is
-/// a -= v wᵀ + w vᵀ, where w = tau a v - (tau² / 2) (v·a v) v. The update is put off until the next step, so that one
-/// pass over the matrix both applies it and forms the product a u for the next reflector u.
-template <class T>
-NABLA_TAG void tridiagonalize(const BandReduction<T>& reduction) {
-    const Columns<T>& a = reduction.matrix;
-    const Index n = a.rows;
-    T *w = reduction.work.column(0), *product = reduction.work.column(1);
-    for (Index k = 0; k < n; ++k) {
-        const T* const v = reduction.reflectors.column(k);
-        reduction.band.diagonal[k] = a(k, k) - 2 * v[k] * w[k];
-        if (k + 1 == n) break;
-
-        T* const u = reduction.reflectors.column(k + 1);
-        combine_vectors<T>(u, 1, a.column(k), -w[k], v, -v[k], w, k + 1, n);
-        const T tau = reduction.tau[k + 1] = reduction.reflector_from(u, k + 1, reduction.band.off_diagonal[k]);
-        simd_call<UpdateSymmetric, T>(&a, k + 1, v, w, u, product);
-        const T along_u = -tau * tau / 2 * dot(product, u, k + 1, n);
-        combine_vectors<T>(product, tau, product, along_u, u, 0, u, k + 1, n);
-        NABLA_STD::swap(w, product);
-    }
-}
-
-/// A `Band::Step`. The first rotation is that of a QR factorization of the matrix less a shift. It leaves a bulge, one
-/// entry outside the band, and each further rotation moves the bulge down a row, until it falls off the end.
-template <class T>
-NABLA_TAG Index tridiagonal_qr_step(const Band<T>& band, Index first, Index last, Givens<T>* rotations) {
-    T *const d = band.diagonal, *const e = band.off_diagonal;
-    // Wilkinson's shift is the eigenvalue of the last 2 x 2 block that is nearer to the last diagonal entry.
-    const T half_gap = (d[last - 1] - d[last]) / 2, corner = e[last - 1] * e[last - 1];
-    const T shift = d[last] - corner / (half_gap + NABLA_STD::copysign(NABLA_STD::sqrt(half_gap * half_gap + corner), half_gap));
-
-    // Rotation k turns (x, bulge) into (length, 0). `above` and `off` are d[k] and e[k] as the one before left them.
-    T x = d[first] - shift, bulge = e[first], above = d[first], off = e[first], square = x * x + bulge * bulge;
-    Index k = first;
-    do {
-        const T length = NABLA_STD::sqrt(square);
-        *rotations++ = {x / length, bulge / length};
-        if (k > first) e[k - 1] = length;
-        // Each rotation waits for the one before. These formulas divide by the square and not by the length, so that
-        // the processor can work on the division and the square root at the same time.
-        const T reciprocal = 1 / square;
-        const T mixed = (bulge * (d[k + 1] - above) + 2 * off * x) * reciprocal;
-        const T next = e[k + 1] * reciprocal * length;
-        d[k] = above + bulge * mixed;
-        above = d[k + 1] - bulge * mixed;
-        const T next_x = x * mixed - off;
-        off = x * next;
-        bulge *= next;
-        x = next_x;
-        square = x * x + bulge * bulge;
-    } while (++k < last && square > negligible_square<T>);
-    d[k] = above;
-    e[k - 1] = x;
-    e[k] = off;
-    return k;
-}
-#endif
-
-} // namespace nabla::detail::NABLA_ISA
-
 namespace nabla::detail::NABLA_ISA {
 
 #ifndef NABLA_DECLARATIONS_ONLY
@@ -38364,19 +42508,38 @@ namespace nabla::detail::NABLA_ISA {
 template <class T>
 NABLA_TAG NABLA_COLD Fault eigh_from_approximation(const Columns<T>& a, T largest, T* values, const Columns<T>& vectors) {
     const Index n = a.rows;
-    approximate_basis(a, largest, tridiagonalize<T>, tridiagonal_qr_step<Precise<T>>, vectors);
+    approximate_basis(a, largest, BandKind::tridiagonal, tridiagonalize<T>, vectors);
 
-    // a = Vᵀ (a V). That is symmetric, so only the blocks that reach the upper triangle are computed. Read row by row,
-    // that is the lower triangle which the sweeps use.
-    const OwnedColumns<T> half(n, n);
-    multiply_columns(a, false, vectors, half);
-    for (Index first = 0, last = 0; first < n; first = last) {
-        last = NABLA_STD::min(n, first + NABLA_STD::max<Index>(round_up(n / 4, 64), 64));
-        multiply_columns(vectors.slice(0, last), true, half.slice(first, last), a.top(last).slice(first, last));
+    // In that basis the matrix is Vᵀ a V = Λ + Vᵀ R, with the residuals R = a V - V Λ.
+    const OwnedColumns<T> residuals(n, n);
+    multiply_columns(a, false, vectors, residuals);
+    for (Index j = 0; j < n; ++j) {
+        T *const r = residuals.column(j), *const v = vectors.column(j);
+        values[j] = dot(v, r, 0, n) / dot(v, v, 0, n);
+        combine_vectors<T>(r, 1, r, -values[j], v, 0, v, 0, n);
     }
 
-    const T negligible = NABLA_STD::max(largest, spread_of_diagonal(a).largest) * orthogonality_tolerance<T>(n);
-    for (int sweeps = 1; sweep_one_matrix(a.data, vectors.data, n, a.stride, negligible); ++sweeps)
+    // No entry in a column of Vᵀ R exceeds the length of its residual. So where that is negligible, they all pass
+    // Jacobi's test, and need not be computed. Of the others only the upper triangle is. Read row by row, that is the
+    // lower triangle which the sweeps use.
+    const T negligible = NABLA_STD::max(largest, spread_of(values, n).largest) * orthogonality_tolerance<T>(n);
+    bool is_diagonal = true;
+    for (Index first = 0, last = 0; first < n; first = last) {
+        last = NABLA_STD::min(n, first + 48);
+        bool is_known = false;
+        for (Index j = first; j < last; ++j) {
+            if (dot(residuals.column(j), residuals.column(j), 0, n) <= negligible * negligible) {
+                std::memset(a.column(j), 0, to_size(j) * sizeof(T));
+            } else {
+                if (!NABLA_STD::exchange(is_known, true))
+                    multiply_columns(vectors.slice(0, last), true, residuals.slice(j, last),
+                                     a.top(last).slice(j, last));
+                is_diagonal = is_diagonal && spread_of(a.column(j), j).largest <= negligible;
+            }
+            a(j, j) = values[j];
+        }
+    }
+    for (int sweeps = 1; !is_diagonal && sweep_one_matrix(a.data, vectors.data, n, a.stride, negligible); ++sweeps)
         if (sweeps == most_sweeps) return Fault::NoConvergence;
     for (Index j = 0; j < n; ++j) values[j] = a(j, j);
     return Fault::None;
@@ -38534,9 +42697,9 @@ NABLA_TAG Eigh<Self> LinearAlgebra<Self>::eigh() const {
 // ---- src/factor/values.hpp ----
 // Eigenvalues and singular values without their vectors.
 //
-// Small matrices take Jacobi's sweeps, and gather no rotations. For a large one, the QR steps that would give Jacobi's
-// method its start leave the values on the diagonal, each within rounding of the largest. That is all that most
-// matrices determine. A graded one determines more, and takes the whole method.
+// Small matrices take Jacobi's sweeps, and gather no rotations. For a large one, QR steps on its band leave the values
+// on the diagonal, each within rounding of the largest. That is all that most matrices determine. A graded one
+// determines more, and takes the whole method.
 
 namespace nabla::detail::NABLA_ISA {
 
@@ -38553,29 +42716,16 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(WithoutVectors) NABLA_TAG_COPIES(Witho
 /// largest magnitude in `a`, and not 0. False if the QR steps do not converge.
 template <bool IsSymmetric, class T>
 NABLA_TAG NABLA_COLD bool values_by_qr_steps(const Columns<T>& a, T largest, int exponent, T* values) {
-    const Index n = a.rows, padded = round_up(n, 4);
-    const OwnedColumns<T> memory(n, padded + n + 6);
-    const OwnedColumns<Precise<T>> diagonals(2 * n, 1);
-    BandReduction<T> reduction{memory.slice(0, n),
-                               memory.slice(padded, padded + n),
-                               memory.slice(padded + n, padded + n + 5),
-                               memory.column(padded + n + 5),
-                               {diagonals.data, diagonals.data + n, 0}};
+    const Index n = a.rows;
     const int scale = NABLA_STD::ilogb(largest); // a power of two changes no digit
-    scale_vector(memory.data, NABLA_STD::ldexp(T{1}, -scale), a.data, 0, a.stride * n);
-    if constexpr (IsSymmetric) tridiagonalize(reduction);
-    else bidiagonalize(reduction);
-
-    Band<Precise<T>>& band = reduction.band;
-    band.negligible = JacobiRange<T>::epsilon / 2 * spread_of(diagonals.data, 2 * n).largest;
-    const Workspace<Givens<Precise<T>>> rotations(n);
-    for (Index last = n - 1, steps = 0;; ++steps) {
-        const Index first = find_unreduced_rows(band, last);
-        if (last == 0) break;
-        if (steps == 10 * n) return false;
+    const BandReduction<T> reduction(a, NABLA_STD::ldexp(T{1}, -scale), IsSymmetric ? tridiagonalize<T> : bidiagonalize<T>);
+    const Band<Precise<T>>& band = reduction.band;
+    const Workspace<Givens<Precise<T>>> rotations(IsSymmetric ? n : 0);
+    const auto step = [&](Index first, Index last) {
         if constexpr (IsSymmetric) tridiagonal_qr_step(band, first, last, rotations.data());
-        else bidiagonal_qr_step(band, first, last, rotations.data());
-    }
+        else bidiagonal_qr_step(band, first, last);
+    };
+    if (!band.diagonalize(n, step)) return false;
     for (Index j = 0; j < n && !IsSymmetric; ++j) band.diagonal[j] = NABLA_STD::abs(band.diagonal[j]);
     const Workspace<Index> order = order_by<Precise<T>>(band.diagonal, n, IsSymmetric ? -1 : 1);
     for (Index j = 0; j < n; ++j) values[j] = NABLA_STD::ldexp(static_cast<T>(band.diagonal[order[j]]), exponent + scale);
@@ -39446,7 +43596,7 @@ NABLA_TAG Self LinearAlgebra<Self>::matrix_exp() const {
 namespace nabla::detail::NABLA_ISA {
 
 #ifndef NABLA_DECLARATIONS_ONLY
-inline constexpr LaneLimits qr_lane_limits{24, 6};
+inline constexpr LaneLimits qr_lane_limits{24, 7};
 
 struct QrLanes {
     template <class V, class T>
@@ -39503,35 +43653,58 @@ NABLA_TAG T column_scale(T square) {
     return square < least_safe_square<T> ? least_safe_square<T> : 1;
 }
 
+/// Writes `from` row by row, or with `is_upper` its upper triangle and zeros. A large matrix goes a few rows at a time.
+/// Zeroing those first brings them into the cache, far faster than the transposition would.
+template <class T>
+NABLA_TAG NABLA_NOINLINE void store_in_bands(const Columns<T>& from, bool is_upper, T* to) {
+    const Index n = from.columns, band = from.rows * n > 4096 ? 32 : from.rows;
+    for (Index first = 0; first < from.rows; first += band) {
+        const Index rows = NABLA_STD::min(band, from.rows - first), left = is_upper ? first : 0;
+        T* const target = to + first * n;
+        if (band < from.rows) NABLA_STD::fill_n(target, rows * n, T{0});
+        transpose_widest<T>(&from(first, left), from.stride, n - left, rows, target + left, n);
+        for (Index i = 1; is_upper && i < rows; ++i) NABLA_STD::fill_n(target + i * n + left, i, T{0});
+    }
+}
+
 /// q is rows x k, and r is k x columns.
 template <class T>
 NABLA_TAG Outcome qr_matrix(const T* a, Index rows, Index columns, T* q, T* r, Index k) {
-    const Index count = NABLA_STD::min(rows, columns);
-    const OwnedColumns<T> memory(rows, columns + k + 1);
-    const Columns<T> factors = memory.slice(0, columns), basis = memory.slice(columns, columns + k);
-    T* const tau = memory.column(columns + k);
-    load_columns(a, factors);
+    // Q will take the place of the reflectors, which halves what the cache must hold.
+    const Index count = NABLA_STD::min(rows, columns), width = NABLA_STD::max(columns, k + reflectors_per_group);
+    const Index stride = rows > 128 ? padded_stride<T>(rows) : round_up(rows, column_padding<T>);
+    const Workspace<T> memory(width * stride + 2 * columns);
+    const Columns<T> factors{memory.data(), rows, columns, stride};
+    T *const tau = factors.column(width), *const scales = tau + columns;
 
-    // Q does not depend on the scale of a column, and the column of R is simply scaled back.
-    const Workspace<T> scales(columns);
-    for (Index j = 0; j < columns; ++j) {
-        T* const column = factors.column(j);
-        scales[j] = column_scale(dot(column, column, 0, rows));
-        if (scales[j] == 1) continue;
-        if (!all_finite(column, rows)) return {Fault::NonFinite};
-        scale_vector(column, 1 / scales[j], column, 0, rows);
+    constexpr Index band = 32;
+    for (Index first = 0; first < columns; first += band) {
+        const Index end = NABLA_STD::min(columns, first + band);
+        NABLA_STD::fill(factors.column(first), factors.column(end), T{0});
+        transpose_widest(a + first, columns, rows, end - first, factors.column(first), stride);
+        // Q does not depend on the scale of a column, and the column of R is simply scaled back.
+        for (Index j = first; j < end; ++j) {
+            T* const column = factors.column(j);
+            scales[j] = column_scale(dot(column, column, 0, rows));
+            if (scales[j] == 1) continue;
+            if (!all_finite(column, rows)) return {Fault::NonFinite};
+            scale_vector(column, 1 / scales[j], column, 0, rows);
+        }
     }
-    householder_qr(factors, tau);
-    form_q(factors.slice(0, count), tau, basis);
-    store_columns(basis, q);
+    householder_qr<T, has_vectors>(factors, tau);
 
+    store_in_bands(factors.top(count), true, r);
+    NABLA_STD::fill(r + count * columns, r + k * columns, T{0});
     for (Index j = 0; j < columns; ++j) {
-        if (scales[j] == 1) continue;
-        scale_vector(factors.column(j), scales[j], factors.column(j), 0, rows);
-        if (!all_finite(factors.column(j), NABLA_STD::min(j + 1, count))) return {Fault::Overflow};
+        for (Index i = 0; scales[j] != 1 && i < NABLA_STD::min(j + 1, count); ++i) {
+            r[i * columns + j] *= scales[j];
+            if (!is_finite_number(r[i * columns + j])) return {Fault::Overflow};
+        }
     }
-    store_columns(factors.top(count), r);
-    for (Index i = 1; i < k; ++i) NABLA_STD::fill_n(r + i * columns, NABLA_STD::min(i, columns), T{0});
+
+    const Columns<T> basis = factors.slice(reflectors_per_group, reflectors_per_group + k);
+    form_q<T, has_vectors>(factors.slice(0, count), tau, basis);
+    store_in_bands(basis, false, q);
     return {};
 }
 
@@ -39913,6 +44086,34 @@ NABLA_TAG Result<detail::Joint<X>> try_inv(const X& a) {
 // ---- src/kernels/nn/adam.hpp ----
 // One update of Adam (Kingma and Ba, "Adam: a method for stochastic optimization", 2015), in a single pass.
 
+// ---- src/kernels/nn/lookahead.hpp ----
+// Fetching the arrays of an optimizer before its kernel reaches them.
+
+namespace nabla::detail::NABLA_ISA {
+
+/// An update runs along several arrays at once, and those of a large model come from far away. The processor's own
+/// prefetcher stops at the end of every page.
+template <class V>
+class Lookahead {
+public:
+    using T = typename V::Element;
+
+    /// Short arrays would end before the distance is covered.
+    NABLA_TAG NABLA_INLINE explicit Lookahead(Index count) : distance_(count >= 4 * usual_distance ? usual_distance : 0) {}
+
+    /// Each array is given at the element that the kernel has reached.
+    template <class... Pointers>
+    NABLA_TAG NABLA_INLINE void fetch([[maybe_unused]] Pointers... arrays) const {
+        if constexpr (V::width > 1) (prefetch(arrays, distance_), ...);
+    }
+
+private:
+    static constexpr Index usual_distance = 2048 / sizeof(T);
+    Index distance_;
+NABLA_TAG_COPIES(Lookahead) NABLA_TAG_DESTRUCTOR(Lookahead) };
+
+} // namespace nabla::detail::NABLA_ISA
+
 namespace nabla::detail {
 
 struct AdamRates {
@@ -39970,8 +44171,10 @@ struct AdamKernel {
         const V eps = rates.eps, decay = rates.weight_decay;
         const V kept = rates.decoupled ? 1 - rates.lr * rates.weight_decay : 1;
         const bool adds_decay = !rates.decoupled && rates.weight_decay != 0;
+        const Lookahead<V> ahead(end - begin);
         for_vectors<V>(end - begin, [&](Index position, auto span) NABLA_INLINE_LAMBDA {
             const Index i = begin + position;
+            ahead.fetch(arrays.parameters + i, arrays.gradients + i, arrays.means + i, arrays.mean_squares + i);
             const V parameter = span.load(arrays.parameters + i);
             V gradient = span.load(arrays.gradients + i);
             if (adds_decay) gradient = V::fma(decay, parameter, gradient);
@@ -39987,8 +44190,8 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(AdamKernel) NABLA_TAG_COPIES(AdamKerne
 
 template <class T>
 NABLA_TAG void adam_update(const AdamArrays<T>& arrays, Index count, const AdamRates& rates, const AdamCorrections& corrections) {
-    parallel_ranges(count, 4,
-                    [&](Index begin, Index end) { simd_call<AdamKernel, T>(arrays, rates, corrections, begin, end); });
+    parallel_ranges(
+        count, 4, [&](Index begin, Index end) { costly_call<AdamKernel, T>(arrays, rates, corrections, begin, end); });
 }
 
 } // namespace NABLA_ISA
@@ -40004,6 +44207,226 @@ NABLA_TAG void adam_update(const AdamArrays<T>& arrays, Index count, const AdamR
 // How a module names what it holds. Nothing is stored: the module is asked afresh each time, so it can be moved or
 // copied, and its members replaced, without leaving a pointer behind.
 
+// ---- src/nn/quantized_parameter.hpp ----
+// What a weight becomes in `Module::quantize`.
+//
+// Its leaf gives up its value, and holds a QuantizedParameter instead. Every handle to the leaf sees that: tied
+// weights, copies of the layer, an optimizer. So the floats are freed at once, and whatever would still read them finds
+// an undefined tensor, which is an error. Layers reach the kernels through virtual functions, so a program that never
+// quantizes has none of them. quantization.hpp has the other side.
+
+// ---- src/nn/linear.hpp ----
+// The fully connected layer.
+
+namespace nabla {
+namespace detail {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// Whether `x`, which may be undefined, can be read in place as a matrix of `dtype` with all but its last axis for
+/// rows.
+NABLA_TAG inline bool is_plain_matrix(const Tensor& x, DType dtype) {
+    if (!x.defined()) return true;
+    const Body& b = body(x);
+    return b.dtype == dtype && dtype == float_type(dtype) && b.shape.numel() > 0 &&
+           (b.contiguous || b.shape.rank() == 2) && device_of(x).is_cpu();
+}
+
+/// c = a b + bias for such matrices, of which a and b may be read transposed. It goes straight to the kernel: in a
+/// small layer, the views and checks of `matmul` would take longer than the arithmetic.
+NABLA_LAZY NABLA_TAG NABLA_NOINLINE void multiply_plain(const Tensor& a, bool transpose_a, const Tensor& b, bool transpose_b,
+                                              const Tensor& c, const Tensor& bias = {}) {
+    with_float_type(body(c).dtype, [&](auto type) {
+        using T = decltype(type);
+        const auto as_matrix = [](const Tensor& x, bool transposed) {
+            const Index columns = shape_of(x).end()[-1];
+            const MatrixView<T> matrix =
+                shape_of(x).rank() == 2
+                    ? matrix_of<T>(x)
+                    : MatrixView<T>{elements<T>(x), shape_of(x).numel() / columns, columns, columns, 1};
+            return transposed ? matrix.transposed() : matrix;
+        };
+        gemm<T>({as_matrix(a, transpose_a).as_const(), as_matrix(b, transpose_b).as_const(), as_matrix(c, false), 1,
+                 false, or_null<T>(bias)});
+    });
+}
+
+/// The gradients of a fully connected layer's input, weights and bias, as far as they are wanted.
+struct FullyConnectedBackward : Fused<3> {
+    static constexpr const char* name = "linear_backward";
+    static constexpr int optional_inputs = 2;
+    static constexpr int reusable_inputs = 1 << 1; ///< `x` has been read when its gradient is written
+    static constexpr int outputs = 3;
+    struct Attributes {
+        bool of_x, of_weights, of_bias;
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Attributes) NABLA_TAG_COPIES(Attributes) NABLA_TAG_DESTRUCTOR(Attributes)) };
+
+    NABLA_LAZY NABLA_TAG static bool has_kernel(Attributes, const Tensor& upstream, const Tensor& x, const Tensor& weights) {
+        const DType dtype = body(upstream).dtype;
+        return body(upstream).contiguous && is_plain_matrix(upstream, dtype) && is_plain_matrix(x, dtype) &&
+               is_plain_matrix(weights, dtype);
+    }
+
+    NABLA_LAZY NABLA_TAG static std::array<Spec, 3> infer(Attributes wants, const Tensor& upstream, const Tensor& x,
+                                                const Tensor& weights) {
+        const Shape& y = shape_of(upstream);
+        const DType dtype = body(upstream).dtype;
+        return {wants.of_x ? Spec(y.with(-1, shape_of(weights)[1]), dtype) : Spec(),
+                wants.of_weights ? Spec({y[-1], shape_of(x)[-1]}, dtype) : Spec(),
+                wants.of_bias ? Spec(y[-1], dtype) : Spec()};
+    }
+
+    NABLA_LAZY NABLA_TAG static void eval(Attributes wants, const Tensor& upstream, const Tensor& x, const Tensor& weights,
+                                const Tensor& of_x, const Tensor& of_weights, const Tensor& of_bias) {
+        if (wants.of_bias) // first, while `upstream` is still in the cache
+            with_float_type(body(upstream).dtype, [&](auto type) {
+                using T = decltype(type);
+                const Index columns = shape_of(of_bias).numel();
+                reduce_axis<SumReducer>(elements<T>(upstream), elements<T>(of_bias),
+                                        {1, shape_of(upstream).numel() / columns, columns});
+            });
+        if (wants.of_weights) multiply_plain(upstream, true, x, false, of_weights);
+        if (wants.of_x) multiply_plain(upstream, false, weights, false, of_x);
+    }
+
+    NABLA_LAZY NABLA_TAG static std::array<Var, 3> formula(Attributes wants, const Var& upstream, const Var& x,
+                                                 const Var& weights) {
+        return {wants.of_x ? upstream.matmul(weights) : Var(),
+                wants.of_weights ? stacked_rows(upstream).transpose().matmul(stacked_rows(x)) : Var(),
+                wants.of_bias ? sum_to(upstream, shape_of(upstream)[-1]) : Var()};
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(FullyConnectedBackward) NABLA_TAG_COPIES(FullyConnectedBackward) NABLA_TAG_DESTRUCTOR(FullyConnectedBackward)) };
+NABLA_PRIMITIVE(FullyConnectedBackward);
+#endif
+
+struct FullyConnected : Bilinear<3> {
+    static constexpr const char* name = "linear";
+    static constexpr int optional_inputs = 1;
+
+#ifndef NABLA_DECLARATIONS_ONLY
+    NABLA_LAZY NABLA_TAG static Spec infer(Attributes, const Tensor& x, const Tensor& weights, const Tensor& bias) {
+        const Shape& w = shape_of(weights);
+        if (w.rank() != 2 || shape_of(x).rank() == 0 || shape_of(x)[-1] != w[1])
+            fail<ShapeError>("the input must be (..., in) and the weights (out, in)");
+        require_bias(bias, w[0]);
+        const DType dtype = arithmetic_type(promote(body(x).dtype, body(weights).dtype));
+        return {shape_of(x).with(-1, w[0]), bias.defined() ? float_type(promote(dtype, body(bias).dtype)) : dtype};
+    }
+
+    NABLA_LAZY NABLA_TAG static void eval(Attributes, const Tensor& x, const Tensor& weights, const Tensor& bias,
+                                const Tensor& y) {
+        const DType dtype = body(y).dtype;
+        if (is_plain_matrix(x, dtype) && is_plain_matrix(weights, dtype) && is_plain_matrix(bias, dtype))
+            multiply_plain(x, false, weights, true, y, bias);
+        else multiply(x, weights.transpose(), bias, y);
+    }
+    NABLA_LAZY NABLA_TAG static bool eval_on_device(Attributes, const Tensor& x, const Tensor& weights, const Tensor& bias,
+                                          const Tensor& y);
+
+    NABLA_LAZY NABLA_TAG static void gradient(Attributes, Step& step) {
+        step.give_each(apply<FullyConnectedBackward>({step.needs(0), step.needs(1), step.needs(2)}, step.upstream,
+                                                     step.take_input(0), step.input(1)));
+    }
+#endif
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(FullyConnected) NABLA_TAG_COPIES(FullyConnected) NABLA_TAG_DESTRUCTOR(FullyConnected)) };
+NABLA_PRIMITIVE(FullyConnected);
+
+} // namespace detail
+
+namespace nn {
+
+/// x weightsᵀ + bias, where the weights are (out, in). The bias may be left out, or undefined.
+template <class X, class W, class Bias = Tensor>
+[[nodiscard]] NABLA_TAG detail::Joint<X, W, Bias> linear(const X& x, const W& weights, const Bias& bias = {}) {
+    return detail::apply<detail::FullyConnected>({}, x, weights, bias);
+}
+
+} // namespace nn
+} // namespace nabla
+
+// ---- src/nn/quantized_linear.hpp ----
+// The fully connected layer with quantized weights.
+
+namespace nabla::nn {
+
+/// x weightsᵀ + bias, where the weights are (out, in). The CPU rounds x to 8 bits, by groups of 32 as the weights are,
+/// unless x or the bias is F64. Gradients go to x and the bias, and are those of the product without that rounding.
+template <class X, class Bias = Tensor>
+[[nodiscard]] NABLA_TAG detail::Joint<X, Bias> linear(const X& x, const Quantized& weights, const Bias& bias = {}) {
+    using namespace detail;
+    const Shape& w = QuantizedAccess::shape(weights, "linear");
+    const Call call("linear", x, w);
+    if (w.rank() != 2 || shape_of(x).rank() == 0 || shape_of(x)[-1] != w[1])
+        fail<ShapeError>("the input must be (..., in) and the weights (out, in)");
+    const Tensor& codes = QuantizedAccess::codes(weights);
+    require_one_device(x, codes, bias);
+    return apply_as<QuantizedProduct>("linear", {{w[0], w[1], weights.bits()}, QuantizedProduct::Form::Layer}, x, bias,
+                                      codes, QuantizedAccess::scales(weights));
+}
+
+} // namespace nabla::nn
+
+namespace nabla {
+namespace detail {
+
+struct Member;
+struct MemberSlot;
+struct MemberVisitor;
+
+class QuantizedParameter : Pinned {
+public:
+    Quantized weights;
+
+    virtual Var linear(const Var& x, const Var& bias) const = 0;
+    /// Only `count` of its outputs, from `first` on.
+    virtual Var linear(const Var& x, const Var& bias, Index first, Index count) const = 0;
+    /// The ids are what CheckLabels gives.
+    virtual Var take(const Tensor& ids) const = 0;
+
+    /// Names the codes, the scales and the layout as members of `whole`.
+    virtual void name_parts(const Member& whole, const MemberVisitor& visitor) = 0;
+    /// `load_members` for a module that has quantized parameters, such as this one.
+    virtual void load(List<MemberSlot>& members, const TensorMap& map, std::string_view prefix) const = 0;
+    /// A new leaf, with its own copy of the weights.
+    virtual Var cloned() const = 0;
+
+protected:
+    NABLA_TAG QuantizedParameter() = default;
+    NABLA_TAG ~QuantizedParameter() = default;
+};
+
+/// Null unless the weight is quantized.
+NABLA_TAG inline QuantizedParameter* quantized_parameter(const Var& weight) {
+    const Node* const leaf = Access::node(weight);
+    if (!leaf || !leaf->closure.defined() || !leaf->is_leaf()) return nullptr;
+    return reinterpret_cast<QuantizedParameter*>(body(leaf->closure).data);
+}
+
+/// `call.add(weight)` for a weight that may be quantized.
+NABLA_TAG inline void add_weight(Call& call, const Var& weight) {
+    if (quantized_parameter(weight)) call.add(Access::node(weight)->shape);
+    else call.add(weight);
+}
+
+} // namespace detail
+
+NABLA_TAG inline Quantized Quantized::of(const Var& weight) {
+    const detail::QuantizedParameter* const parameter = detail::quantized_parameter(weight);
+    return parameter ? parameter->weights : Quantized();
+}
+
+namespace nn {
+
+/// The weights of a layer, which may have been quantized since.
+template <class X, class Bias = Tensor>
+[[nodiscard]] NABLA_TAG detail::Joint<X, Var, Bias> linear(const X& x, const Var& weights, const Bias& bias = {}) {
+    if (const detail::QuantizedParameter* const parameter = detail::quantized_parameter(weights))
+        return parameter->linear(x, bias);
+    return linear<X, Var, Bias>(x, weights, bias);
+}
+
+} // namespace nn
+} // namespace nabla
+
 namespace nabla {
 
 namespace nn {
@@ -40012,7 +44435,8 @@ class Module;
 
 namespace detail {
 
-enum class Role : std::uint8_t { Parameter, Buffer, RandomState, Module };
+/// A parameter that is quantized gives way to three members of that role, one for each `tensor` behind its `var`.
+enum class Role : std::uint8_t { Parameter, Buffer, RandomState, Module, Quantized };
 
 /// One member of a module, with the way to it from the root. It lives on the stack, for the length of a visit.
 struct Member {
@@ -40022,8 +44446,7 @@ struct Member {
     nn::Module* module;
     Var* var;
     Tensor* tensor; ///< instead of `var`, for a buffer that never changes
-
-    NABLA_TAG const Tensor& value() const { return var ? value_of(*var) : *tensor; }
+    bool is_quantizable = false;
 
     /// Such as "layer1.0.weight".
     NABLA_TAG NABLA_NOINLINE Text path() const {
@@ -40045,6 +44468,12 @@ private:
         return length + name.size();
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Member) NABLA_TAG_COPIES(Member) NABLA_TAG_DESTRUCTOR(Member)) };
+
+struct MemberVisitor {
+    const void* closure;
+    void (*run)(const void*, const Member&);
+    NABLA_TAG void operator()(const Member& member) const { run(closure, member); }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MemberVisitor) NABLA_TAG_COPIES(MemberVisitor) NABLA_TAG_DESTRUCTOR(MemberVisitor)) };
 
 /// A number as a name.
 class Numeral {
@@ -40071,6 +44500,11 @@ public:
     /// A parameter, which is a leaf. An undefined Var is left out.
     NABLA_TAG Members& operator()(std::string_view name, Var& parameter) {
         return leaf(name, detail::Role::Parameter, parameter);
+    }
+
+    /// A matrix that `Module::quantize` is to round. The module may use it only as the weights of `nn::linear`.
+    NABLA_TAG Members& quantizable(std::string_view name, Var& weight) {
+        return leaf(name, detail::Role::Parameter, weight, true);
     }
 
     /// A vector, List or array of members, which are called "name.0", "name.1" and so on.
@@ -40103,17 +44537,13 @@ public:
 private:
     friend class Module;
 
-    struct Visitor {
-        const void* closure;
-        void (*run)(const void*, const detail::Member&);
-        NABLA_TAG void operator()(const detail::Member& member) const { run(closure, member); }
-    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Visitor) NABLA_TAG_COPIES(Visitor) NABLA_TAG_DESTRUCTOR(Visitor)) };
+    NABLA_TAG Members(const detail::Member& parent, detail::MemberVisitor visitor) : parent_(parent), visitor_(visitor) {}
 
-    NABLA_TAG Members(const detail::Member& parent, Visitor visitor) : parent_(parent), visitor_(visitor) {}
-
-    NABLA_TAG NABLA_NOINLINE Members& leaf(std::string_view name, detail::Role role, Var& var) {
+    NABLA_TAG NABLA_NOINLINE Members& leaf(std::string_view name, detail::Role role, Var& var, bool is_quantizable = false) {
+        const detail::Member member{&parent_, name, role, nullptr, &var, nullptr, is_quantizable};
+        if (detail::QuantizedParameter* const parameter = detail::quantized_parameter(var))
+            parameter->name_parts(member, visitor_);
         if (!var.defined()) return *this;
-        const detail::Member member{&parent_, name, role, nullptr, &var, nullptr};
         if (!detail::Access::node(var) || !var.is_leaf())
             detail::fail<Error>("the member ", member.path().c_str(), " is not a leaf; make it with ",
                                 role == detail::Role::Parameter ? "Var::leaf" : "Var::constant");
@@ -40123,13 +44553,23 @@ private:
     }
 
     const detail::Member& parent_;
-    Visitor visitor_;
+    detail::MemberVisitor visitor_;
 NABLA_TAG_COPIES(Members) NABLA_TAG_DESTRUCTOR(Members) };
 
 } // namespace nn
 } // namespace nabla
 
 namespace nabla::detail {
+
+/// Whether it is one element repeated, as a parameter is that was made under NoInit.
+NABLA_TAG inline bool is_unset(const Tensor& x) {
+    return !body(x).borrowed && shape_of(x).numel() > 1 && owner_of(x).shape.numel() == 1;
+}
+
+/// "weight" for "weight.codes", and any other name as it is.
+NABLA_TAG inline std::string_view owner_of_codes(const Text& name) {
+    return {name.data(), name.size() - (name.ends_with(".codes") ? 6 : 0)};
+}
 
 /// A parameter or buffer that outlives the visit which found it, and what it is about to become.
 struct MemberSlot {
@@ -40140,7 +44580,7 @@ struct MemberSlot {
     Tensor next = {};
 
     NABLA_TAG Node* node() const { return var ? Access::node(*var) : nullptr; }
-    NABLA_TAG Tensor& value() const { return var ? node()->value : *tensor; }
+    NABLA_TAG Tensor& value() const { return tensor ? *tensor : node()->value; }
     NABLA_TAG Arena* home() const { return var ? node()->home : owner_of(*tensor).block.arena(); }
 
     /// `source` in this dtype and in the member's memory. A buffer that is both already is shared, which no write can
@@ -40219,13 +44659,17 @@ NABLA_LAZY NABLA_TAG void require_match(const List<MemberSlot>& members, const T
             mismatches.add(Mismatches::Misshapen, name, " is ", shape, " for ", shape_of(slot.value()));
         }
     }
-    for (const auto& entry : map)
-        if (entry.first.starts_with(prefix) && !expected.contains(entry.first))
-            mismatches.add(Mismatches::Unexpected, entry.first.c_str());
+    for (const auto& entry : map) {
+        if (!entry.first.starts_with(prefix) || expected.contains(entry.first)) continue;
+        const char* const name = entry.first.c_str();
+        if (expected.contains(owner_of_codes(entry.first)))
+            fail<Error>(name, " is quantized; call quantize(bits) first");
+        mismatches.add(Mismatches::Unexpected, name);
+    }
     mismatches.raise_if_any();
 }
 
-NABLA_LAZY NABLA_TAG void load_members(List<MemberSlot> members, const TensorMap& map, std::string_view prefix) {
+NABLA_LAZY NABLA_TAG void assign_members(List<MemberSlot>& members, const TensorMap& map, std::string_view prefix) {
     require_match(members, map, prefix);
     for (MemberSlot& slot : members) {
         const auto found = map.find(slot.name);
@@ -40243,6 +44687,12 @@ NABLA_LAZY NABLA_TAG void load_members(List<MemberSlot> members, const TensorMap
         else assign(slot.value(), std::move(slot.next));
         if (slot.var) slot.node()->clones = 0;
     }
+}
+
+NABLA_LAZY NABLA_TAG void load_members(List<MemberSlot> members, const TensorMap& map, std::string_view prefix) {
+    for (const MemberSlot& slot : members)
+        if (slot.role == Role::Quantized) return quantized_parameter(*slot.var)->load(members, map, prefix);
+    assign_members(members, map, prefix);
 }
 
 } // namespace nabla::detail
@@ -40414,7 +44864,10 @@ public:
     }
 
     NABLA_TAG void zero_grad() {
-        for (const Var& parameter : parameters_) parameter.zero_grad();
+        for (std::size_t i = 0; i < parameters_.size(); ++i) {
+            prefetch_leaf(i);
+            parameters_[i].zero_grad();
+        }
     }
 
 protected:
@@ -40444,6 +44897,15 @@ protected:
 
     NABLA_TAG Node& leaf(std::size_t i) const { return *Access::node(parameters_[i]); }
 
+    /// Thousands of small parameters do not fit the caches, and a loop over them would wait for memory at each. So at
+    /// parameter i it fetches the node that is two `lead`s ahead. Gives false if there is none, or no need.
+    NABLA_TAG bool prefetch_leaf(std::size_t i) const {
+        if (is_compact || parameters_.size() < 256 || i + 2 * lead >= parameters_.size()) return false;
+        prefetch_line(&leaf(i + 2 * lead).value);
+        return true;
+    }
+    static constexpr std::size_t lead = 8;
+
     List<Var> parameters_;
     double lr_;
 NABLA_TAG_COPIES(Optimizer) NABLA_TAG_DESTRUCTOR(Optimizer) };
@@ -40459,10 +44921,15 @@ public:
     NABLA_TAG void step() {
         const Call call("step");
         static_cast<void>(Team::most_workers()); // a bad NABLA_NUM_THREADS must not fail halfway
-        for (std::size_t i = 0; i < states_.size(); ++i) prepare(leaf(i), states_[i]);
-        for (std::size_t i = 0; i < states_.size(); ++i)
+        for (std::size_t i = 0; i < states_.size(); ++i) {
+            prefetch_tensors(i, false);
+            prepare(leaf(i), states_[i]);
+        }
+        for (std::size_t i = 0; i < states_.size(); ++i) {
+            prefetch_tensors(i, true);
             if (const Node& node = leaf(i); node.grad.defined())
                 update_elements(method_, node.value, node.grad, states_[i].arrays, lr_, ++states_[i].steps);
+        }
     }
 
     /// Adam's momentum is `beta1`.
@@ -40534,6 +45001,25 @@ private:
 
     NABLA_TAG static Message key(std::size_t parameter, const char* name) {
         return Message().add("state.", parameter, ".", name);
+    }
+
+    /// For the parameter that is one `lead` after i, fetches the first line of each header, and perhaps the elements.
+    /// Those mostly stand right behind the header.
+    NABLA_TAG void prefetch_tensors(std::size_t i, bool with_elements) const {
+        if (!prefetch_leaf(i)) return;
+        const Node& node = leaf(i + lead);
+        if (!node.grad.defined()) return;
+        if (with_elements) prefetch_block(&leaf(i + 2 * lead).shape, sizeof(Shape));
+        const auto fetch = [&](const Tensor& x) {
+            if (!x.defined()) return;
+            prefetch_line(&body(x));
+            if (with_elements) prefetch_block(&body(x) + 1, to_size(node.shape.numel() * size_of(node.dtype)));
+        };
+        fetch(node.value);
+        for (const Tensor& array : states_[i + lead].arrays) fetch(array);
+        if (!with_elements) return;
+        fetch(node.grad);
+        prefetch_line(&body(node.value).strides); // the count of the elements stands just before these
     }
 
     /// Makes all that the update writes private and contiguous, without changing a value.
@@ -40985,7 +45471,7 @@ struct NABLA_TAG StackedMatrices {
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(StackedMatrices) NABLA_TAG_COPIES(StackedMatrices) NABLA_TAG_DESTRUCTOR(StackedMatrices)) };
 
-/// Contiguous, and zero at first; null for those that nobody wants. Those of the keys and values come in `parts`
+/// Contiguous; null for those that nobody wants. Those of the keys and values come in `parts`
 /// copies, to be added up, so that several threads can work on one item.
 template <class T>
 struct AttentionGradients {
@@ -41020,6 +45506,9 @@ public:
         run_tasks(to.parts * batch.numel(), 3 * divide_up(blocks, to.parts), true,
                   [&](Index task, const Scratch& scratch) {
                       const Index item = task % batch.numel();
+                      // Cleared by the task that adds to them, so they are in its cache.
+                      if (to.k) NABLA_STD::fill_n(to.k + task * keys() * depth(), keys() * depth(), T{0});
+                      if (to.v) NABLA_STD::fill_n(to.v + task * keys() * width(), keys() * width(), T{0});
                       for (Index number = task / batch.numel(); number < blocks; number += to.parts) {
                           const QueryBlock block = block_of(item, number);
                           backward_block(block, upstream.at(item, batch).block(block.first, 0, block.q.rows, width()),
@@ -41165,6 +45654,7 @@ private:
     NABLA_TAG void backward_block(const QueryBlock& block, const MatrixView<const T>& upstream, Index copy,
                         const AttentionGradients<T>& to, const Scratch& scratch) const {
         const Index rows = block.q.rows, at = block.item * queries() + block.first;
+        if (to.q) NABLA_STD::fill_n(to.q + at * depth(), rows * depth(), T{0});
         FinishedSoftmax<T> softmax{};
         LeadingKeys<T> leaders{};
         simd_call<RecallSoftmaxKernel, T>(static_cast<const Pair<T>*>(normalizers + at),
@@ -41282,7 +45772,6 @@ struct AttentionBackward : Fused<7> {
         for (int i = 0; i < 3; ++i) {
             if (!a.wants[i]) continue;
             sums[i] = i > 0 && parts > 1 ? uninitialized({parts, shape_of(*results[i]).numel()}, dtype) : *results[i];
-            std::memset(elements<char>(sums[i]), 0, to_size(shape_of(sums[i]).numel() * size_of(dtype)));
         }
         const Tensor rows = body(upstream).strides[-1] == 1 ? cast(upstream, dtype) : copy_of(upstream, dtype);
         AttentionInputs{q, k, v, mask}.with_kernel(a, output, normalizers, [&](const auto& kernel, auto type) {
@@ -41711,7 +46200,7 @@ public:
     /// Names every member that holds state, as in `add("fc1", fc1)("fc2", fc2);`.
     virtual void members(Members& add) = 0;
 
-    /// In the order of `members`. A tied parameter comes once.
+    /// In the order of `members`. A tied parameter comes once, and a quantized one not at all.
     NABLA_LAZY [[nodiscard]] NABLA_TAG List<Var> parameters() const {
         List<Var> result;
         for_each_parameter([&](const detail::Member& member) { result.push_back(*member.var); });
@@ -41765,17 +46254,25 @@ public:
         });
     }
 
-    /// Integer buffers stay as they are.
+    /// Integer buffers and quantized weights stay as they are. The placeholders of NoInit still take no memory.
     NABLA_LAZY NABLA_TAG void dtype(DType target) {
         const detail::Call call("dtype");
         if (!detail::is_float(target)) detail::fail<DTypeError>("a module's dtype must be a float, not ", target);
         convert([target](const detail::MemberSlot& slot, const Tensor& x) {
-            return detail::is_float(x.dtype()) && x.dtype() != target ? slot.converted(x, target) : x;
+            using namespace detail;
+            if (!is_float(x.dtype()) || x.dtype() == target || slot.role == Role::Quantized) return x;
+            if (!is_unset(x)) return slot.converted(x, target);
+            const AllocateFrom allocator(slot.home());
+            return view(cast(view(x, {}, {}), target), shape_of(x), body(x).strides);
         });
     }
 
     NABLA_LAZY NABLA_TAG void f32() { dtype(DType::F32); }
     NABLA_LAZY NABLA_TAG void f64() { dtype(DType::F64); }
+
+    /// Rounds the weights of Linear, Embedding, attention and recurrent layers to 8 or 4 bits, and frees their floats.
+    /// They are constants from then on. Those that are quantized already keep their bits.
+    NABLA_LAZY NABLA_TAG void quantize(Integer bits);
 
     /// The parameters and buffers under PyTorch's names. It copies no element, and later training leaves it as it is.
     NABLA_LAZY [[nodiscard]] NABLA_TAG TensorMap state_dict(std::string_view prefix = "") const {
@@ -41794,10 +46291,15 @@ public:
         const detail::Call call("load_state_dict");
         List<detail::MemberSlot> all = state_members(prefix, false);
         TensorMap own, used;
-        for (const detail::MemberSlot& slot : all) own.emplace(slot.name, {});
+        for (const detail::MemberSlot& slot : all) {
+            own.emplace(slot.name, {});
+            // A quantized weight may also come as floats.
+            if (slot.role == detail::Role::Quantized) own.emplace(detail::owner_of_codes(slot.name), {});
+        }
         List<detail::Text> unused;
         for (const auto& [name, value] : map) {
-            if (extra == ExtraNames::Refuse || own.contains(name)) used.emplace(name, value);
+            if (extra == ExtraNames::Refuse || own.contains(name) || own.contains(detail::owner_of_codes(name)))
+                used.emplace(name, value);
             else if (name.starts_with(prefix)) unused.push_back(name);
         }
         detail::load_members(std::move(all), used, prefix);
@@ -41897,8 +46399,8 @@ private:
         for (std::size_t i = 0; i < all.size(); ++i) {
             all[i].value() = std::move(all[i].next);
             if (detail::Node* const leaf = all[i].node()) {
-                leaf->dtype = detail::body(leaf->value).dtype;
-                leaf->device = detail::device_of(leaf->value);
+                leaf->dtype = detail::body(all[i].value()).dtype;
+                leaf->device = detail::device_of(all[i].value());
                 leaf->grad = std::move(gradients[i]);
             }
         }
@@ -41971,8 +46473,7 @@ NABLA_LAZY NABLA_TAG Tensor own_value(const MemberSlot& member) {
     const Body& x = body(value);
     if (member.role == Role::RandomState && x.dtype == DType::I64 && x.shape == Shape(2) && x.contiguous)
         return forked_stream(*member.node());
-    const bool is_unset = !x.borrowed && x.shape.numel() > 1 && owner_of(value).shape.numel() == 1; // see NoInit
-    return is_unset ? value : copy_of(value, x.dtype);
+    return is_unset(value) ? value : copy_of(value, x.dtype);
 }
 
 } // namespace detail
@@ -41997,7 +46498,9 @@ NABLA_TAG Model clone(const Model& model) {
             continue;
         }
         if (originals.add(from[i].node())) {
-            leaves.push_back(Var::leaf(own_value(from[i]), from[i].var->requires_grad()));
+            const QuantizedParameter* const parameter = quantized_parameter(*from[i].var);
+            leaves.push_back(parameter ? parameter->cloned()
+                                       : Var::leaf(own_value(from[i]), from[i].var->requires_grad()));
             Access::node(leaves.back())->is_member.store(true);
         }
         *to[i].var = leaves[originals.number_of(from[i].node())];
@@ -42266,6 +46769,7 @@ NABLA_TAG void for_labelled_rows(const Tensor& logits, const Tensor& labels, con
 struct CrossEntropyBackward : Fused<5> {
     static constexpr const char* name = "cross_entropy_backward";
     static constexpr int constant_inputs = 3;
+    static constexpr int reusable_inputs = 1 << 1; ///< the logits, which are often the largest tensor of a step
 
     NABLA_LAZY NABLA_TAG static Spec infer(Attributes, const Tensor&, const Tensor& logits, const Tensor&, const Tensor&,
                                  const Tensor&) {
@@ -42325,7 +46829,7 @@ struct CrossEntropy : Nonlinear<3, Keep::Inputs> {
                                           const Tensor& loss, const Tensor&);
 
     NABLA_LAZY NABLA_TAG static Var gradient(Attributes, Step& step) {
-        return apply<CrossEntropyBackward>({}, step.upstream, step.input(0), step.constant_input(1),
+        return apply<CrossEntropyBackward>({}, step.upstream, step.take_input(0), step.constant_input(1),
                                            step.constant_input(2), step.saved_output(1));
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CrossEntropy) NABLA_TAG_COPIES(CrossEntropy) NABLA_TAG_DESTRUCTOR(CrossEntropy)) };
@@ -42383,7 +46887,8 @@ struct MeanSquaredError : Nonlinear<2, Keep::Inputs> {
     NABLA_LAZY NABLA_TAG static bool eval_on_device(Attributes, const Tensor& x, const Tensor& targets, const Tensor& loss);
 
     NABLA_LAZY NABLA_TAG static void gradient(Attributes, Step& step) {
-        Var errors = step.input(0).dtype(step.output_dtype()) - step.input(1).dtype(step.output_dtype());
+        Var errors = step.take_input(0).dtype(step.output_dtype());
+        errors = std::move(errors) - step.input(1).dtype(step.output_dtype());
         const double factor = 2 / static_cast<double>(shape_of(errors).numel());
         errors = std::move(errors) * (std::move(step.upstream) * factor);
         if (step.needs(1)) step.give(1, -errors);
@@ -44033,133 +48538,6 @@ NABLA_TAG_COPIES(LBFGS) NABLA_TAG_DESTRUCTOR(LBFGS) };
 } // namespace optim
 } // namespace nabla
 
-// ---- src/nn/linear.hpp ----
-// The fully connected layer.
-
-namespace nabla {
-namespace detail {
-
-#ifndef NABLA_DECLARATIONS_ONLY
-/// Whether `x`, which may be undefined, can be read in place as a matrix of `dtype` with all but its last axis for
-/// rows.
-NABLA_TAG inline bool is_plain_matrix(const Tensor& x, DType dtype) {
-    if (!x.defined()) return true;
-    const Body& b = body(x);
-    return b.dtype == dtype && dtype == float_type(dtype) && b.shape.numel() > 0 &&
-           (b.contiguous || b.shape.rank() == 2) && device_of(x).is_cpu();
-}
-
-/// c = a b + bias for such matrices, of which a and b may be read transposed. It goes straight to the kernel: in a
-/// small layer, the views and checks of `matmul` would take longer than the arithmetic.
-NABLA_LAZY NABLA_TAG NABLA_NOINLINE void multiply_plain(const Tensor& a, bool transpose_a, const Tensor& b, bool transpose_b,
-                                              const Tensor& c, const Tensor& bias = {}) {
-    with_float_type(body(c).dtype, [&](auto type) {
-        using T = decltype(type);
-        const auto as_matrix = [](const Tensor& x, bool transposed) {
-            const Index columns = shape_of(x).end()[-1];
-            const MatrixView<T> matrix =
-                shape_of(x).rank() == 2
-                    ? matrix_of<T>(x)
-                    : MatrixView<T>{elements<T>(x), shape_of(x).numel() / columns, columns, columns, 1};
-            return transposed ? matrix.transposed() : matrix;
-        };
-        gemm<T>({as_matrix(a, transpose_a).as_const(), as_matrix(b, transpose_b).as_const(), as_matrix(c, false), 1,
-                 false, or_null<T>(bias)});
-    });
-}
-
-/// The gradients of a fully connected layer's input, weights and bias, as far as they are wanted.
-struct FullyConnectedBackward : Fused<3> {
-    static constexpr const char* name = "linear_backward";
-    static constexpr int optional_inputs = 2;
-    static constexpr int outputs = 3;
-    struct Attributes {
-        bool of_x, of_weights, of_bias;
-    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Attributes) NABLA_TAG_COPIES(Attributes) NABLA_TAG_DESTRUCTOR(Attributes)) };
-
-    NABLA_LAZY NABLA_TAG static bool has_kernel(Attributes, const Tensor& upstream, const Tensor& x, const Tensor& weights) {
-        const DType dtype = body(upstream).dtype;
-        return body(upstream).contiguous && is_plain_matrix(upstream, dtype) && is_plain_matrix(x, dtype) &&
-               is_plain_matrix(weights, dtype);
-    }
-
-    NABLA_LAZY NABLA_TAG static std::array<Spec, 3> infer(Attributes wants, const Tensor& upstream, const Tensor& x,
-                                                const Tensor& weights) {
-        const Shape& y = shape_of(upstream);
-        const DType dtype = body(upstream).dtype;
-        return {wants.of_x ? Spec(y.with(-1, shape_of(weights)[1]), dtype) : Spec(),
-                wants.of_weights ? Spec({y[-1], shape_of(x)[-1]}, dtype) : Spec(),
-                wants.of_bias ? Spec(y[-1], dtype) : Spec()};
-    }
-
-    NABLA_LAZY NABLA_TAG static void eval(Attributes wants, const Tensor& upstream, const Tensor& x, const Tensor& weights,
-                                const Tensor& of_x, const Tensor& of_weights, const Tensor& of_bias) {
-        if (wants.of_bias) // first, while `upstream` is still in the cache
-            with_float_type(body(upstream).dtype, [&](auto type) {
-                using T = decltype(type);
-                const Index columns = shape_of(of_bias).numel();
-                reduce_axis<SumReducer>(elements<T>(upstream), elements<T>(of_bias),
-                                        {1, shape_of(upstream).numel() / columns, columns});
-            });
-        if (wants.of_weights) multiply_plain(upstream, true, x, false, of_weights);
-        if (wants.of_x) multiply_plain(upstream, false, weights, false, of_x);
-    }
-
-    NABLA_LAZY NABLA_TAG static std::array<Var, 3> formula(Attributes wants, const Var& upstream, const Var& x,
-                                                 const Var& weights) {
-        return {wants.of_x ? upstream.matmul(weights) : Var(),
-                wants.of_weights ? stacked_rows(upstream).transpose().matmul(stacked_rows(x)) : Var(),
-                wants.of_bias ? sum_to(upstream, shape_of(upstream)[-1]) : Var()};
-    }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(FullyConnectedBackward) NABLA_TAG_COPIES(FullyConnectedBackward) NABLA_TAG_DESTRUCTOR(FullyConnectedBackward)) };
-NABLA_PRIMITIVE(FullyConnectedBackward);
-#endif
-
-struct FullyConnected : Bilinear<3> {
-    static constexpr const char* name = "linear";
-    static constexpr int optional_inputs = 1;
-
-#ifndef NABLA_DECLARATIONS_ONLY
-    NABLA_LAZY NABLA_TAG static Spec infer(Attributes, const Tensor& x, const Tensor& weights, const Tensor& bias) {
-        const Shape& w = shape_of(weights);
-        if (w.rank() != 2 || shape_of(x).rank() == 0 || shape_of(x)[-1] != w[1])
-            fail<ShapeError>("the input must be (..., in) and the weights (out, in)");
-        require_bias(bias, w[0]);
-        const DType dtype = arithmetic_type(promote(body(x).dtype, body(weights).dtype));
-        return {shape_of(x).with(-1, w[0]), bias.defined() ? float_type(promote(dtype, body(bias).dtype)) : dtype};
-    }
-
-    NABLA_LAZY NABLA_TAG static void eval(Attributes, const Tensor& x, const Tensor& weights, const Tensor& bias,
-                                const Tensor& y) {
-        const DType dtype = body(y).dtype;
-        if (is_plain_matrix(x, dtype) && is_plain_matrix(weights, dtype) && is_plain_matrix(bias, dtype))
-            multiply_plain(x, false, weights, true, y, bias);
-        else multiply(x, weights.transpose(), bias, y);
-    }
-    NABLA_LAZY NABLA_TAG static bool eval_on_device(Attributes, const Tensor& x, const Tensor& weights, const Tensor& bias,
-                                          const Tensor& y);
-
-    NABLA_LAZY NABLA_TAG static void gradient(Attributes, Step& step) {
-        step.give_each(apply<FullyConnectedBackward>({step.needs(0), step.needs(1), step.needs(2)}, step.upstream,
-                                                     step.input(0), step.input(1)));
-    }
-#endif
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(FullyConnected) NABLA_TAG_COPIES(FullyConnected) NABLA_TAG_DESTRUCTOR(FullyConnected)) };
-NABLA_PRIMITIVE(FullyConnected);
-
-} // namespace detail
-
-namespace nn {
-
-/// x weightsᵀ + bias, where the weights are (out, in). The bias may be left out, or undefined.
-template <class X, class W, class Bias = Tensor>
-[[nodiscard]] NABLA_TAG detail::Joint<X, W, Bias> linear(const X& x, const W& weights, const Bias& bias = {}) {
-    return detail::apply<detail::FullyConnected>({}, x, weights, bias);
-}
-
-} // namespace nn
-} // namespace nabla
-
 // ---- src/nn/multihead_attention.hpp ----
 // Multi-head attention (Vaswani et al., "Attention is all you need", 2017), with PyTorch's packed projections.
 
@@ -44235,11 +48613,12 @@ public:
     }
 
     NABLA_LAZY [[nodiscard]] NABLA_TAG Var forward(const Var& x) const {
-        const detail::Call call("Linear", x, weight);
+        detail::Call call("Linear", x);
+        detail::add_weight(call, weight);
         return nn::linear(x, weight, bias);
     }
 
-    NABLA_TAG void name_members(Members& add) { add("weight", weight)("bias", bias); }
+    NABLA_TAG void name_members(Members& add) { add.quantizable("weight", weight)("bias", bias); }
 NABLA_TAG_COPIES(Linear) };
 
 using Conv1d = detail::bases::Convolution<1>;
@@ -44262,11 +48641,14 @@ public:
     /// One row for each id. Unlike in `take`, a negative id is an error: it is usually padding that was left in.
     NABLA_LAZY [[nodiscard]] NABLA_TAG Var forward(const Var& ids) const {
         using namespace detail;
-        const Call call("Embedding", ids, weight);
-        return take_in_range(weight, apply<CheckLabels>({shape_of(weight)[0], LabelKind::EmbeddingId}, ids)[0], 0);
+        Call call("Embedding", ids);
+        add_weight(call, weight);
+        const Tensor rows = apply<CheckLabels>({weight.size(0), LabelKind::EmbeddingId}, ids)[0];
+        const QuantizedParameter* const parameter = quantized_parameter(weight);
+        return parameter ? parameter->take(rows) : take_in_range(weight, rows, 0);
     }
 
-    NABLA_TAG void name_members(Members& add) { add("weight", weight); }
+    NABLA_TAG void name_members(Members& add) { add.quantizable("weight", weight); }
 NABLA_TAG_COPIES(Embedding) };
 
 /// A leaky ReLU that learns its slope: one for all, or one for each channel along axis 1.
@@ -44384,7 +48766,7 @@ public:
     }
 
     NABLA_TAG void name_members(Members& add) {
-        add("in_proj_weight", in_proj_weight)("in_proj_bias", in_proj_bias)("out_proj", out_proj);
+        add.quantizable("in_proj_weight", in_proj_weight)("in_proj_bias", in_proj_bias)("out_proj", out_proj);
     }
 
 private:
@@ -44404,6 +48786,14 @@ private:
         return is_batched ? scores.inserted(0, q[1 - length_axis]) : scores;
     }
 
+    /// By `count` rows of the packed weights.
+    NABLA_LAZY NABLA_TAG Var projected(const Var& x, std::int64_t first, std::int64_t count) const {
+        if (const detail::QuantizedParameter* const parameter = detail::quantized_parameter(in_proj_weight))
+            return parameter->linear(x, in_proj_bias, first, count);
+        const Var bias = in_proj_bias.defined() ? in_proj_bias.narrow(0, first, count) : Var();
+        return nn::linear(x, in_proj_weight.narrow(0, first, count), bias);
+    }
+
     /// The mask is that of `attention`.
     NABLA_LAZY NABLA_TAG Var attend(const Var& query, const Var& key, const Var& value, const Var& mask, Flag causal) const {
         using namespace detail;
@@ -44411,9 +48801,8 @@ private:
         // Takes (length, N, heads, size / heads) to (N, heads, length, size / heads), and so on.
         const bool length_leads = query.rank() == 3 && !batch_first_;
         const auto project = [&](const auto& x, Index part) {
-            const Var bias = in_proj_bias.defined() ? in_proj_bias.narrow(0, part * size, size) : Var();
-            const Var y = nn::linear(x, in_proj_weight.narrow(0, part * size, size), bias)
-                              .reshape(shape_of(x).with(-1, heads_).inserted(-1, size / heads_));
+            const Var y =
+                projected(x, part * size, size).reshape(shape_of(x).with(-1, heads_).inserted(-1, size / heads_));
             return length_leads ? y.permute({1, 2, 0, 3}) : y.transpose(-3, -2);
         };
         const Var queries = project(query, 0), keys = project(key, 1), values = project(value, 2);
@@ -44510,17 +48899,37 @@ NABLA_TAG NABLA_COLD Measurement<T> scaled_measurement(T centre, double residue,
             (Lane<double>(variance) / scale / scale).value};
 }
 
+/// What follows from the sums of a group's offsets from some centre, and of their squares.
+template <class T>
+struct GroupSpread {
+    double residue; ///< how far the mean is from that centre
+    double variance;
+
+    NABLA_TAG NABLA_INLINE GroupSpread(const Pair<double>& sums, double size, bool is_centred)
+        : residue(is_centred ? sums.first / size : 0), variance(NABLA_STD::max(sums.second / size - residue * residue, 0.0)) {
+    }
+
+    /// Otherwise the variance has lost digits, and needs a better centre.
+    NABLA_TAG NABLA_INLINE bool is_well_centred() const { return 2 * residue * residue <= variance; }
+    /// Whether the squares may have been rounded to 0.
+    NABLA_TAG NABLA_INLINE bool is_tiny(double eps) const {
+        return variance + eps < static_cast<double>(NABLA_STD::numeric_limits<T>::min() / NABLA_STD::numeric_limits<T>::epsilon());
+    }
+    NABLA_TAG NABLA_INLINE Moments<T> moments(T centre, double eps) const {
+        return {centre, static_cast<T>(residue), static_cast<T>(1 / NABLA_STD::sqrt(variance + eps)), 1};
+    }
+NABLA_TAG_COPIES(GroupSpread) NABLA_TAG_DESTRUCTOR(GroupSpread) };
+
 /// The corrected two-pass algorithm (Chan, Golub and LeVeque, "Algorithms for computing the sample variance", 1983).
 /// Its first pass needs only come near the mean, so it reads one run of several, and a lone run is taken to centre on
-/// 0, unless that proves to be far off. If the squares overflow or vanish, all runs again on elements scaled by a power
-/// of two.
+/// 0, unless that is known or proves to be far off. If the squares overflow or vanish, all runs again on elements
+/// scaled by a power of two.
 template <class V, class T>
-NABLA_TAG NABLA_INLINE Measurement<T> measure(const T* x, const Groups& groups, Index group, bool is_centred, double eps) {
-    using Limits = NABLA_STD::numeric_limits<T>;
+NABLA_TAG NABLA_INLINE Measurement<T> measure(const T* x, const Groups& groups, Index group, bool is_centred, double eps,
+                                    bool is_far_off = false) {
     constexpr double rescue = sizeof(T) == 4 ? 0x1p80 : 0x1p600;
-    constexpr auto least = static_cast<double>(Limits::min() / Limits::epsilon());
     const auto size = static_cast<double>(groups.size());
-    Groups sample{groups.runs > 1 ? 1 : 0, groups.count, groups.length};
+    Groups sample{groups.runs > 1 || is_far_off ? 1 : 0, groups.count, groups.length};
     for (double scale = 1;;) {
         const V factor = scale;
         const auto scaled = [&](Index at, auto span) NABLA_INLINE_LAMBDA {
@@ -44529,23 +48938,21 @@ NABLA_TAG NABLA_INLINE Measurement<T> measure(const T* x, const Groups& groups, 
         const auto centre = static_cast<T>(is_centred && sample.runs > 0 ? sum_group<V>(sample, group, scaled).first /
                                                                                static_cast<double>(sample.size())
                                                                          : 0);
-        const auto [sum, squares] = sum_group<V>(groups, group, [&](Index at, auto span) NABLA_INLINE_LAMBDA {
+        const Pair<double> sums = sum_group<V>(groups, group, [&](Index at, auto span) NABLA_INLINE_LAMBDA {
             const V offset = V::fma(span.load(x + at), factor, -centre).fenced();
             return Pair<V>{offset, offset * offset};
         });
-        const double residue = is_centred ? sum / size : 0;
-        const double variance = NABLA_STD::max(squares / size - residue * residue, 0.0);
-        if (sample.runs < groups.runs && !(2 * residue * residue <= variance)) {
+        const GroupSpread<T> spread(sums, size, is_centred);
+        if (sample.runs < groups.runs && !spread.is_well_centred()) {
             sample = groups;
         } else if (scale != 1) {
-            return scaled_measurement(centre, residue, variance, scale, eps);
-        } else if (!is_finite_number(squares)) {
+            return scaled_measurement(centre, spread.residue, spread.variance, scale, eps);
+        } else if (!is_finite_number(sums.second)) {
             scale = 1 / rescue;
-        } else if (variance + eps < least &&
-                   NABLA_STD::abs(centre) < 1) { // larger elements are all equal, and might overflow
+        } else if (spread.is_tiny(eps) && NABLA_STD::abs(centre) < 1) { // larger elements are all equal, and might overflow
             scale = rescue;
         } else {
-            return {{centre, static_cast<T>(residue), static_cast<T>(1 / NABLA_STD::sqrt(variance + eps)), 1}, variance};
+            return {spread.moments(centre, eps), spread.variance};
         }
     }
 }
@@ -44673,20 +49080,81 @@ struct NormalizeKernel {
     /// `biases` may be null.
     template <class V, class T>
     NABLA_TAG NABLA_INLINE static void run(NormalizeArrays<T> in, const T* biases, double eps, T* y, Index begin, Index end) {
-        const Groups rows{1, in.groups.count, in.groups.length};
-        const Index batch = rows_in_step<V>(rows.length);
-        for (Index row = begin, measured = begin; row < end; ++row) {
-            if (measured == row)
-                for (; measured < NABLA_STD::min(row + batch, end); ++measured)
-                    in.moments[measured] = measure<V>(in.x, rows, measured, in.kind != Normalization::Rms, eps).moments;
-            const Moments<T> moments = in.moments[row];
-            const Index at = row * rows.length;
-            for_vectors<V>(rows.length, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
-                span.store(y + at + i, V::fma(moments.standardize(span.load(in.x + at + i)),
-                                              in.weights ? span.load(in.weights + i) : V(1),
-                                              biases ? span.load(biases + i) : V(0)));
-            });
+        const Index length = in.groups.length;
+        const Index batch = NABLA_STD::min<Index>(rows_in_step<V>(length), V::width);
+        for (Index first = begin; first < end; first += batch) {
+            const Index count = NABLA_STD::min(batch, end - first);
+            measure_rows<V>(in, first, count, eps, y);
+            for (Index row = first; row < first + count; ++row) {
+                const Moments<T> moments = in.moments[row];
+                const T* const x = in.x + row * length;
+                if (is_common<V> && in.weights && biases && moments.centre == 0 && moments.scale == 1)
+                    store_vectors<V>(y + row * length, length, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+                        const V standard = (span.load(x + i) - moments.residue) * moments.inverse_deviation;
+                        return V::fma(standard, span.load(in.weights + i), span.load(biases + i));
+                    });
+                else
+                    store_vectors<V>(y + row * length, length, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+                        return V::fma(moments.standardize(span.load(x + i)),
+                                      in.weights ? span.load(in.weights + i) : V(1),
+                                      biases ? span.load(biases + i) : V(0));
+                    });
+            }
         }
+    }
+
+private:
+    /// Only these are worth the code of the shortcuts.
+    template <class V>
+    static constexpr bool is_common = V::width > 1 && vec::is_single<V>;
+
+    /// Rows that are no longer than one block of a sum make the first attempt of `measure` together.
+    template <class V, class T>
+    NABLA_TAG NABLA_INLINE static void measure_rows(const NormalizeArrays<T>& in, Index first, Index count, double eps,
+                                          const T* y) {
+        const Groups rows{1, in.groups.count, in.groups.length};
+        const bool is_centred = in.kind != Normalization::Rms,
+                   is_short = is_common<V> && rows.length <= vectors_in_block * V::width;
+        T sums[to_size(V::width)] = {}, squares[to_size(V::width)] = {};
+        if constexpr (is_common<V>)
+            if (is_short)
+                sum_rows<V>(in.x + first * rows.length, y + first * rows.length, count, rows.length, sums, squares);
+        for (Index i = 0; i < count; ++i) {
+            if (is_short) {
+                const GroupSpread<T> spread({static_cast<double>(sums[i]), static_cast<double>(squares[i])},
+                                            static_cast<double>(rows.length), is_centred);
+                in.moments[first + i] = spread.moments(0, eps);
+                if (spread.is_well_centred() && is_finite_number(squares[i]) && !spread.is_tiny(eps)) continue;
+            }
+            in.moments[first + i] = measure<V>(in.x, rows, first + i, is_centred, eps, is_short).moments;
+        }
+    }
+
+    /// The lanes of all these sums are folded at once, and meanwhile the cache fetches the output `y`.
+    template <class V, class T>
+    NABLA_TAG NABLA_INLINE static void sum_rows(const T* x, const T* y, Index count, Index length, T* sums, T* squares) {
+        V sums_in_lanes[to_size(V::width)], squares_in_lanes[to_size(V::width)];
+        NABLA_UNROLL
+        for (int row = 0; row < V::width; ++row) sums_in_lanes[row] = squares_in_lanes[row] = 0;
+        for (Index row = 0; row < count; ++row, x += length, y += length) {
+            Pair<V> even{0, 0}, odd{0, 0};
+            const auto add = [&](Pair<V>& totals, const V& loaded) NABLA_INLINE_LAMBDA {
+                const V values = in_register(loaded);
+                totals = {totals.first + values, V::fma(values, values, totals.second)};
+            };
+            Index done = 0;
+            for (; done + 2 * V::width <= length; done += 2 * V::width) {
+                prefetch_vectors<V, 2>(y, done);
+                add(even, V::load(x + done));
+                add(odd, V::load(x + done + V::width));
+            }
+            for_vectors<V>(
+                length, [&](Index i, auto span) NABLA_INLINE_LAMBDA { add(even, span.load(x + i)); }, done);
+            sums_in_lanes[row] = even.first + odd.first;
+            squares_in_lanes[row] = even.second + odd.second;
+        }
+        V::sums(sums_in_lanes).store(sums);
+        V::sums(squares_in_lanes).store(squares);
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(NormalizeKernel) NABLA_TAG_COPIES(NormalizeKernel) NABLA_TAG_DESTRUCTOR(NormalizeKernel)) };
 
@@ -45467,6 +49935,177 @@ using AdaptiveAvgPool2d = detail::bases::AdaptivePoolLayer<2>;
 } // namespace nn
 } // namespace nabla
 
+// ---- src/nn/quantization.hpp ----
+// `Module::quantize`, and all that only a model with quantized weights needs. quantized_parameter.hpp has the idea.
+
+namespace nabla {
+namespace detail {
+
+/// `element` in every position, as in the placeholders of NoInit.
+NABLA_LAZY NABLA_TAG Tensor repeated_element(const Shape& shape, double element, DType dtype) {
+    return view(Tensor::full({}, element, dtype), shape, broadcast_strides({}, {}, shape));
+}
+
+/// A placeholder of NoInit stays one: it takes no memory, and gives NaN until weights are loaded.
+NABLA_LAZY NABLA_TAG Quantized quantize_parameter(const Tensor& value, Index bits) {
+    if (!is_unset(value) || is_finite_number(view(value, {}, {}).item())) return nabla::quantize(value, bits);
+    const QuantizedLayout layout = QuantizedExtents::of(shape_of(value), bits).layout();
+    const Tensor codes = repeated_element(layout.code_bytes(), 0, DType::U8);
+    const Tensor scales = repeated_element(layout.scale_count(), quiet_nan<double>(), DType::BF16);
+    return QuantizedAccess::make(shape_of(value), bits, codes, scales).on(device_of(value));
+}
+
+/// Leaves in `map` checked codes, scales and layout for the parameter `name`, if it has that in any form. Floats are
+/// quantized, unless the parameter `is_given` under another name already. Returns whether the map had it.
+NABLA_LAZY NABLA_TAG bool prepare_entries(TensorMap& map, const Text& name, const Node& leaf, int bits, bool is_given) {
+    const Text prefix = entry_name(name, ".");
+    const auto require_shape = [&](const Shape& shape) {
+        if (shape != leaf.shape) fail<ShapeError>(name.c_str(), " is ", shape, " for ", leaf.shape);
+    };
+    for (const char* const part : {"layout", "scales", "codes"}) {
+        if (!map.contains(entry_name(prefix, part))) continue;
+        const Quantized given = Quantized::from_state_dict(map, prefix);
+        require_shape(given.shape());
+        if (given.bits() != bits)
+            fail<DTypeError>(name.c_str(), " has ", given.bits(), " bits, and the module's has ", bits);
+        return true;
+    }
+    const auto found = map.find(name);
+    if (found == map.end() || !found->second.defined()) return false;
+    const Tensor floats = found->second;
+    require_shape(shape_of(floats));
+    if (!is_float(body(floats).dtype)) fail<DTypeError>(name.c_str(), " is ", body(floats).dtype, ", not a float");
+    map.erase(found);
+    if (is_given) return true;
+    Quantized rounded;
+    {
+        const AllocateFrom allocator(leaf.home);
+        rounded = quantize_parameter(floats, bits);
+    }
+    map.merge(rounded.state_dict(prefix));
+    return true;
+}
+
+template <class = void>
+class NABLA_TAG QuantizedLeaf final : public QuantizedParameter {
+public:
+    /// As the bytes of a tensor, for the `closure` of `leaf`.
+    NABLA_TAG static Tensor make(const Node& leaf, Quantized given) {
+        Tensor layout = layout_entry(leaf.shape, given.bits());
+        Tensor memory = uninitialized(sizeof(QuantizedLeaf), DType::U8);
+        new (body(memory).data) QuantizedLeaf(leaf, std::move(given), std::move(layout));
+        Access::body(memory)->on_release = [](Body* owner) {
+            reinterpret_cast<QuantizedLeaf*>(owner->data)->~QuantizedLeaf();
+        };
+        return memory;
+    }
+
+    /// Puts what `make` gave in the place of the floats. It cannot fail.
+    NABLA_TAG static void install(Node& leaf, Tensor made) {
+        leaf.closure = std::move(made);
+        leaf.value.close();
+        leaf.grad.close();
+        leaf.dtype = DType::U8;
+        leaf.requires_grad = false;
+    }
+
+    Var linear(const Var& x, const Var& bias) const override { return nn::linear(x, used(), bias); }
+
+    /// Whole panels are a matrix of their own, so few outputs are computed in vain.
+    Var linear(const Var& x, const Var& bias, Index first, Index count) const override {
+        const Shape& shape = leaf_.shape;
+        const QuantizedLayout all = QuantizedExtents::of(shape, weights.bits()).layout();
+        const Index begin = first - first % QuantizedLayout::panel_rows;
+        const Index end = NABLA_STD::min(round_up(first + count, QuantizedLayout::panel_rows), all.rows);
+        const QuantizedLayout part{end - begin, all.columns, all.bits};
+        const Quantized panels = QuantizedAccess::make(
+            shape.with(0, part.rows), all.bits,
+            QuantizedAccess::codes(used()).narrow(0, all.codes_at(begin, 0), part.code_bytes()),
+            QuantizedAccess::scales(weights).narrow(0, all.scales_at(begin, 0), part.scale_count()));
+        const Var y = nn::linear(x, panels, bias.defined() ? bias.narrow(0, begin, part.rows) : Var());
+        return part.rows == count ? y : y.narrow(-1, first - begin, count);
+    }
+
+    Var take(const Tensor& ids) const override {
+        const Tensor& codes = QuantizedAccess::codes(used());
+        const Device device = require_one_device(ids, codes);
+        return apply<Dequantize>({leaf_.shape, weights.bits()}, codes, QuantizedAccess::scales(weights),
+                                 ids.on(device));
+    }
+
+    void name_parts(const Member& whole, const MemberVisitor& visitor) override {
+        visitor({&whole, "layout", Role::Quantized, nullptr, whole.var, &layout_});
+        visitor({&whole, "scales", Role::Quantized, nullptr, whole.var, &QuantizedAccess::scales(weights)});
+        visitor({&whole, "codes", Role::Quantized, nullptr, whole.var, &QuantizedAccess::codes(weights)});
+    }
+
+    /// It goes backwards because, of the names of a tied weight, the last one counts.
+    void load(List<MemberSlot>& members, const TensorMap& map, std::string_view prefix) const override {
+        TensorMap prepared = map;
+        NodeSet given;
+        for (std::size_t i = members.size(); i-- > 0;) {
+            const MemberSlot& slot = members[i];
+            if (slot.role != Role::Quantized || !slot.name.ends_with(".codes")) continue;
+            const int bits = quantized_parameter(*slot.var)->weights.bits();
+            if (prepare_entries(prepared, owner_of_codes(slot.name), *slot.node(), bits, given.contains(slot.node())))
+                given.add(slot.node());
+        }
+        assign_members(members, prepared, prefix);
+    }
+
+    Var cloned() const override {
+        Quantized copy = weights;
+        for (Tensor* const part : {&QuantizedAccess::codes(copy), &QuantizedAccess::scales(copy)})
+            if (!is_unset(*part)) *part = copy_of(*part, body(*part).dtype);
+        Var result = Var::constant(repeated_element(leaf_.shape, 0, DType::U8));
+        Node& leaf = *Access::node(result);
+        leaf.device = leaf_.device;
+        install(leaf, make(leaf, std::move(copy)));
+        return result;
+    }
+
+private:
+    NABLA_TAG QuantizedLeaf(const Node& leaf, Quantized given, Tensor layout) : leaf_(leaf), layout_(std::move(layout)) {
+        weights = std::move(given);
+    }
+
+    NABLA_TAG const Quantized& used() const {
+        if (LeafObserver::current) LeafObserver::current->used(leaf_);
+        return weights;
+    }
+
+    const Node& leaf_; ///< which owns this object
+    Tensor layout_;
+NABLA_TAG_COPIES(QuantizedLeaf) };
+
+} // namespace detail
+
+/// All that can fail comes first.
+template <class>
+NABLA_TAG void nn::Module::quantize(Integer bits) {
+    using namespace detail;
+    const Call call("quantize");
+    require_bits(bits);
+    NodeSet leaves;
+    int earlier_bits = 0;
+    visit([&](const Member& member) {
+        if (member.is_quantizable && member.var->rank() > 1) leaves.add(Access::node(*member.var));
+        if (member.role == Role::Quantized && earlier_bits != bits)
+            earlier_bits = quantized_parameter(*member.var)->weights.bits();
+    });
+    if (leaves.size() == 0 && earlier_bits != 0 && earlier_bits != bits)
+        fail<Error>("the weights have ", earlier_bits, " bits already; for ", bits.value, ", start from the floats");
+    List<Tensor> made;
+    made.reserve(leaves.size());
+    for (std::size_t i = 0; i < leaves.size(); ++i) {
+        const AllocateFrom allocator(leaves[i]->home);
+        made.push_back(QuantizedLeaf<>::make(*leaves[i], quantize_parameter(leaves[i]->value, bits)));
+    }
+    for (std::size_t i = 0; i < leaves.size(); ++i) QuantizedLeaf<>::install(*leaves[i], std::move(made[i]));
+}
+
+} // namespace nabla
+
 // ---- src/nn/recurrent.hpp ----
 // LSTM (Hochreiter and Schmidhuber, "Long short-term memory", 1997) and GRU (Cho et al., "Learning phrase
 // representations using RNN encoder-decoder", 2014), with PyTorch's order of gates.
@@ -45552,7 +50191,7 @@ struct RecurrentSweep : Fused<7> {
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Attributes) NABLA_TAG_COPIES(Attributes) NABLA_TAG_DESTRUCTOR(Attributes)) };
 
 #ifndef NABLA_DECLARATIONS_ONLY
-    /// Weights of the wrong shape are left to the formula, whose operations report them.
+    /// Quantized weights are undefined here, and left to the formula. So are wrong shapes, which its operations report.
     NABLA_LAZY NABLA_TAG static bool has_kernel(Attributes, const Tensor& x, const Tensor& weight_ih, const Tensor& weight_hh,
                                       const Tensor& h, const Tensor& c, const Tensor& bias_ih, const Tensor& bias_hh) {
         if (!weight_ih.defined() || !weight_hh.defined() || !device_of(x).is_cpu()) return false;
@@ -45855,7 +50494,8 @@ public:
         for (int i = 0; i < Cell::parts; ++i) {
             const Var& part = Cell::part(state, i);
             if (!part.defined()) {
-                own_[i] = filled(shape, 0, float_type(weight.dtype()), device_of(x));
+                const DType dtype = quantized_parameter(weight) ? x.dtype() : weight.dtype();
+                own_[i] = filled(shape, 0, float_type(dtype), device_of(x));
                 continue;
             }
             if (shape_of(part) != shape) fail<ShapeError>("the state must be ", shape, ", not ", shape_of(part));
@@ -45916,7 +50556,8 @@ public:
     }
 
     NABLA_TAG void name_members(nn::Members& add) {
-        add("weight_ih", weight_ih)("weight_hh", weight_hh)("bias_ih", bias_ih)("bias_hh", bias_hh);
+        add.quantizable("weight_ih", weight_ih)
+            .quantizable("weight_hh", weight_hh)("bias_ih", bias_ih)("bias_hh", bias_hh);
     }
 NABLA_TAG_COPIES(RecurrentCell) };
 
@@ -45970,14 +50611,13 @@ public:
     NABLA_TAG void name_members(nn::Members& add) {
         for (Index number = 0; number < static_cast<Index>(passes_.size()); ++number) {
             Weights& pass = passes_[to_size(number)];
-            const auto name = [&](const char* stem, Var& parameter) {
-                add(Message().add(stem, number / directions(), number % directions() ? "_reverse" : "").c_str(),
-                    parameter);
+            const auto name = [&](const char* stem) {
+                return Message().add(stem, number / directions(), number % directions() ? "_reverse" : "");
             };
-            name("weight_ih_l", pass.weight_ih);
-            name("weight_hh_l", pass.weight_hh);
-            name("bias_ih_l", pass.bias_ih);
-            name("bias_hh_l", pass.bias_hh);
+            add.quantizable(name("weight_ih_l").c_str(), pass.weight_ih);
+            add.quantizable(name("weight_hh_l").c_str(), pass.weight_hh);
+            add(name("bias_ih_l").c_str(), pass.bias_ih);
+            add(name("bias_hh_l").c_str(), pass.bias_hh);
         }
         add("dropout", dropout_);
     }
@@ -46074,8 +50714,10 @@ struct RmspropKernel {
         const V decay = rates.weight_decay, momentum = rates.momentum;
         // Averages are kept from decaying to subnormal numbers, as in adam.hpp.
         const V smallest = NABLA_STD::numeric_limits<T>::min() * 1024, smallest_square = rates.eps >= 1e-9 ? smallest : 0;
+        const Lookahead<V> ahead(end - begin);
         for_vectors<V>(end - begin, [&](Index position, auto span) NABLA_INLINE_LAMBDA {
             const Index i = begin + position;
+            ahead.fetch(arrays.parameters + i, arrays.gradients + i, arrays.mean_squares + i);
             const V parameter = span.load(arrays.parameters + i);
             V gradient = span.load(arrays.gradients + i);
             if (rates.weight_decay != 0) gradient = V::fma(decay, parameter, gradient);
@@ -46920,11 +51562,14 @@ struct SgdKernel {
         const V rate = -rates.lr, momentum = rates.momentum, share = 1 - rates.dampening, decay = rates.weight_decay;
         // Where the gradient stays zero the velocity decays to subnormal numbers, on which processors crawl.
         const V smallest = NABLA_STD::numeric_limits<T>::min() * 1024;
+        const Lookahead<V> ahead(count);
         for_vectors<V>(count, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+            ahead.fetch(parameters + i, gradients + i);
             const V parameter = span.load(parameters + i);
             V direction = span.load(gradients + i);
             if (rates.weight_decay != 0) direction = V::fma(decay, parameter, direction);
             if (velocities) {
+                ahead.fetch(velocities + i);
                 const V velocity = V::fma(momentum, span.load(velocities + i), share * direction);
                 span.store(velocities + i, V::select(velocity.abs() < smallest, 0, velocity));
                 direction = rates.nesterov ? V::fma(momentum, velocity, direction) : velocity;
@@ -53451,6 +58096,7 @@ NABLA_TAG inline void shutdown() {
 #endif
 
 #undef NABLA_ASAN
+#undef NABLA_ASKS_CPU
 #undef NABLA_ASK_FOR
 #undef NABLA_AVX2_FMA
 #undef NABLA_BINARY_OPS
@@ -53467,6 +58113,7 @@ NABLA_TAG inline void shutdown() {
 #undef NABLA_FLAGS
 #undef NABLA_DEFINES_THREADS
 #undef NABLA_FORK
+#undef NABLA_COUNTS_THREADS
 #undef NABLA_GCC_ON_WINDOWS
 #undef NABLA_GLSL
 #undef NABLA_IF

@@ -206,8 +206,9 @@ TEST_CASE_TEMPLATE("conv: Winograd's method is accurate", T, float, double) {
         INFO("channels ", geometry.in_channels, " to ", geometry.out_channels);
         const Convolution<T> convolution = with_real_numbers<T>(5, geometry);
         const T* const weights = convolution.weights.data();
-        CHECK(WinogradConvolution<>::suits(geometry, weights) == (vector_width<T>() > 1));
-        CHECK(WinogradConvolution<>::suits(reversed_convolution(geometry), weights, true) == (vector_width<T>() > 1));
+        CHECK(WinogradConvolution<>::suits<T>(geometry, weights) == (vector_width<T>() > 1));
+        CHECK(WinogradConvolution<>::suits<T>(reversed_convolution(geometry), weights, true) ==
+              (vector_width<T>() > 1));
         check_close(convolution);
     }
 }

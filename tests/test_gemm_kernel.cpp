@@ -271,6 +271,72 @@ TEST_CASE_TEMPLATE("gemm: the same bits on any number of threads", T, float, dou
     }
 }
 
+/// A copy of a matrix in F16 or BF16, with the same strides; or the matrix itself for F32.
+struct Factor {
+    std::vector<std::uint16_t> memory;
+    MatrixView<const Untyped> view;
+
+    Factor(const Matrix<float>& from, nabla::DType dtype) : view(untyped(from.view.as_const())) {
+        if (dtype == nabla::DType::F32) return;
+        memory.resize(from.memory.size());
+        for (std::size_t i = 0; i < memory.size(); ++i)
+            memory[i] = dtype == nabla::DType::F16 ? Half(from.memory[i]).bits : BFloat16(from.memory[i]).bits;
+        view.data = {memory.data() + (from.view.data - from.memory.data()), dtype};
+    }
+};
+
+/// One factor or both are narrow.
+void check_narrow_product(std::minstd_rand& random, Extents size, Layout a_layout, Layout b_layout) {
+    const Layout c_layout = random() % 2 ? Layout::rows : any_layout(random, result_layout_count);
+    Matrix<float> a(size.rows, size.depth, a_layout), b(size.depth, size.columns, b_layout), bias(1, size.columns);
+    Matrix<float> c(size.rows, size.columns, c_layout), row_bias(size.rows, 1);
+    for (Matrix<float>* input : {&a, &b, &c, &bias, &row_bias}) input->fill_whole(random);
+    if (size.depth > 0 && random() % 4 == 0)
+        a.view(size.rows - 1, size.depth / 2) = b.view(size.depth * 3 / 4, 0) = std::numeric_limits<float>::infinity();
+    Product<float> product{a.view.as_const(), b.view.as_const(), c.view, random() % 2 ? 1 : -0.5F, random() % 3 == 0};
+    if (random() % 2) product.column_bias = bias.memory.data();
+    if (random() % 2) product.row_bias = row_bias.memory.data();
+    const std::vector<float> before = c.memory;
+    multiply_plainly(product);
+    const std::vector<float> expected = c.memory;
+    for (int mix = 1; mix <= 3; ++mix) {
+        const auto dtype = [&](int bit) { return nabla::DType(mix & bit ? 2 + random() % 2 : 0); };
+        const Factor left(a, dtype(1)), right(b, dtype(2));
+        UntypedProduct narrow = untyped(product);
+        narrow.a = left.view;
+        narrow.b = right.view;
+        std::copy(before.begin(), before.end(), c.memory.begin());
+        multiply_as<float>(narrow);
+        INFO(size.rows, " x ", size.columns, " x ", size.depth, ", layouts ", a_layout, b_layout, c_layout, ", ", mix);
+        REQUIRE(same_values(c.memory, expected));
+    }
+}
+
+TEST_CASE("gemm: F16 and BF16 factors") {
+    std::minstd_rand random(11);
+    const auto check = [&](Extents size) {
+        for (const Layout a : {Layout::rows, Layout::columns})
+            for (const Layout b : {Layout::rows, Layout::columns}) check_narrow_product(random, size, a, b);
+        check_narrow_product(random, size, any_layout(random), any_layout(random));
+    };
+    const auto up_to = [&](unsigned most) { return static_cast<Index>(1 + random() % most); };
+    for (Index depth = 0; depth <= 70; ++depth) check({up_to(6), up_to(40), depth});
+    for (Index rows = 1; rows <= 30; rows += 1 + rows / 6) check({rows, 20 + up_to(30), 350 + rows});
+    for (const Extents size : {Extents{70, 300, 40},
+                               {33, 130, 800},
+                               {70, 35, 600},
+                               {1, 1100, 40},
+                               {2, 4200, 19},
+                               {3, 30, 4200},
+                               {1, 1, 300000}})
+        check(size);
+    for (int a = 0; a < layout_count; ++a)
+        for (int b = 0; b < layout_count; ++b) check_narrow_product(random, {9, 35, 33}, Layout(a), Layout(b));
+    // F32 takes the same kernel for a large matrix.
+    for (const Index rows : {1, 5})
+        check_product<float>(random, {rows, 701, 403}, Layout::rows, Layout::columns, Layout::rows);
+}
+
 TEST_CASE("gemm: a small product needs little workspace") {
     std::minstd_rand random(7);
     std::vector<char> buffer(2048);

@@ -151,6 +151,9 @@ public:
         }
     }
 
+    template <int FractionBits>
+    Scalar(detail::Float16<FractionBits> value) : Scalar(value.widened()) {}
+
     /// The dtype that the number asks for when no tensor of its category decides: Bool, I64 or F32.
     DType dtype() const { return dtype_; }
 

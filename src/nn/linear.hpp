@@ -7,32 +7,36 @@
 namespace nabla {
 namespace detail {
 
-/// Whether `x`, which may be undefined, can be read in place as a matrix of `dtype` with all but its last axis for
-/// rows.
-inline bool is_plain_matrix(const Tensor& x, DType dtype) {
+/// Whether `x`, which may be undefined, can be a factor of a product in `dtype` as it lies, as a matrix with all but
+/// its last axis for rows.
+inline bool is_plain_factor(const Tensor& x, DType dtype) {
     if (!x.defined()) return true;
     const Body& b = body(x);
-    return b.dtype == dtype && dtype == float_type(dtype) && b.shape.numel() > 0 &&
-           (b.contiguous || b.shape.rank() == 2) && device_of(x).is_cpu();
+    return is_read_as(x, dtype) && is_float(dtype) && b.shape.numel() > 0 && (b.contiguous || b.shape.rank() == 2) &&
+           device_of(x).is_cpu();
+}
+
+/// The same, and it has that very dtype.
+inline bool is_plain_matrix(const Tensor& x, DType dtype) {
+    return !x.defined() || (body(x).dtype == dtype && is_plain_factor(x, dtype));
+}
+
+template <class Element>
+NABLA_INLINE MatrixView<Element> plain_matrix(const Tensor& x, bool transposed) {
+    const Index columns = shape_of(x).end()[-1], *const strides = body(x).strides.begin();
+    const MatrixView<Element> matrix =
+        shape_of(x).rank() == 2
+            ? MatrixView<Element>{pointer_to(x), *shape_of(x).begin(), columns, strides[0], strides[1]}
+            : MatrixView<Element>{pointer_to(x), shape_of(x).numel() / columns, columns, columns, 1};
+    return transposed ? matrix.transposed() : matrix;
 }
 
 /// c = a b + bias for such matrices, of which a and b may be read transposed. It goes straight to the kernel: in a
 /// small layer, the views and checks of `matmul` would take longer than the arithmetic.
 NABLA_LAZY NABLA_NOINLINE void multiply_plain(const Tensor& a, bool transpose_a, const Tensor& b, bool transpose_b,
                                               const Tensor& c, const Tensor& bias = {}) {
-    with_float_type(body(c).dtype, [&](auto type) {
-        using T = decltype(type);
-        const auto as_matrix = [](const Tensor& x, bool transposed) {
-            const Index columns = shape_of(x).end()[-1];
-            const MatrixView<T> matrix =
-                shape_of(x).rank() == 2
-                    ? matrix_of<T>(x)
-                    : MatrixView<T>{elements<T>(x), shape_of(x).numel() / columns, columns, columns, 1};
-            return transposed ? matrix.transposed() : matrix;
-        };
-        gemm<T>({as_matrix(a, transpose_a).as_const(), as_matrix(b, transpose_b).as_const(), as_matrix(c, false), 1,
-                 false, or_null<T>(bias)});
-    });
+    multiply_floats({plain_matrix<const Untyped>(a, transpose_a), plain_matrix<const Untyped>(b, transpose_b),
+                     plain_matrix<Untyped>(c, false), 1, false, bias.defined() ? pointer_to(bias) : nullptr});
 }
 
 /// The gradients of a fully connected layer's input, weights and bias, as far as they are wanted.
@@ -47,8 +51,8 @@ struct FullyConnectedBackward : Fused<3> {
 
     NABLA_LAZY static bool has_kernel(Attributes, const Tensor& upstream, const Tensor& x, const Tensor& weights) {
         const DType dtype = body(upstream).dtype;
-        return body(upstream).contiguous && is_plain_matrix(upstream, dtype) && is_plain_matrix(x, dtype) &&
-               is_plain_matrix(weights, dtype);
+        return body(upstream).contiguous && is_plain_matrix(upstream, dtype) && is_plain_factor(x, dtype) &&
+               is_plain_factor(weights, dtype);
     }
 
     NABLA_LAZY static std::array<Spec, 3> infer(Attributes wants, const Tensor& upstream, const Tensor& x,
@@ -98,7 +102,7 @@ struct FullyConnected : Bilinear<3> {
     NABLA_LAZY static void eval(Attributes, const Tensor& x, const Tensor& weights, const Tensor& bias,
                                 const Tensor& y) {
         const DType dtype = body(y).dtype;
-        if (is_plain_matrix(x, dtype) && is_plain_matrix(weights, dtype) && is_plain_matrix(bias, dtype))
+        if (is_plain_factor(x, dtype) && is_plain_factor(weights, dtype) && is_plain_matrix(bias, dtype))
             multiply_plain(x, false, weights, true, y, bias);
         else multiply(x, weights.transpose(), bias, y);
     }

@@ -29,8 +29,9 @@ struct RecurrentSweep : Fused<7> {
                                       const Tensor& h, const Tensor& c, const Tensor& bias_ih, const Tensor& bias_hh) {
         if (!weight_ih.defined() || !weight_hh.defined() || !device_of(x).is_cpu()) return false;
         const DType dtype = body(x).dtype;
-        for (const Tensor* const input : {&weight_ih, &weight_hh, &h, &c, &bias_ih, &bias_hh})
-            if (!is_plain_matrix(*input, dtype)) return false;
+        for (const Tensor* const input : {&weight_ih, &weight_hh, &bias_ih, &bias_hh})
+            if (!is_plain_factor(*input, dtype)) return false;
+        if (!is_plain_matrix(h, dtype) || !is_plain_matrix(c, dtype)) return false;
         const Index size = shape_of(h).end()[-1], width = (c.defined() ? 4 : 3) * size;
         const auto has_shape = [&](const Tensor& input, int rank, Index last) {
             if (!input.defined()) return true;
@@ -56,6 +57,7 @@ struct RecurrentSweep : Fused<7> {
         const Index size = shape_of(weight_hh)[1], width = shape_of(weight_hh)[0], count = shape_of(h).numel();
         const Index rows = count / size, length = every_h.defined() ? shape_of(x)[0] : 1;
         const Tensor projected = nn::linear(x, weight_ih, bias_ih);
+        const Tensor bias = bias_hh.defined() ? cast(bias_hh, body(h).dtype) : bias_hh;
         with_float_type(body(h).dtype, [&](auto type) {
             using T = decltype(type);
             const Workspace<T> from_hidden(rows * width);
@@ -63,12 +65,12 @@ struct RecurrentSweep : Fused<7> {
             const T *old_h = elements<T>(h), *old_c = or_null<T>(c);
             for (Index done = 0; done < length; ++done) {
                 const Index t = a.sweep == Sweep::Backwards ? length - 1 - done : done;
-                gemm<T>({{old_h, rows, size, size, 1},
-                         matrix_of<const T>(weight_hh).transposed(),
-                         {from_hidden.data(), rows, width, width, 1},
-                         1,
-                         false,
-                         or_null<T>(bias_hh)});
+                multiply_as<T>({{old_h, rows, size, size, 1},
+                                plain_matrix<const Untyped>(weight_hh, true),
+                                {from_hidden.data(), rows, width, width, 1},
+                                1,
+                                false,
+                                or_null<T>(bias)});
                 const T* const from_input = elements<T>(projected) + t * rows * width;
                 const GateRows<T> step{size,
                                        from_input,

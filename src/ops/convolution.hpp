@@ -49,15 +49,21 @@ struct Convolving : Bilinear<3> {
                      const Tensor& result) {
         if (a.shape.numel() == 0) return;
         const DType dtype = body(result).dtype;
-        const Tensor operands[] = {dense(first, dtype), dense(second, dtype),
-                                   bias.defined() ? dense(bias, dtype) : bias};
+        const auto operand = [&](const Tensor& x, bool is_weights) {
+            return dense(x, is_weights && is_read_as(x, dtype) ? body(x).dtype : dtype);
+        };
+        const Tensor left = operand(first, Computed == ConvRole::Input),
+                     right = operand(second, Computed == ConvRole::Output);
+        const Tensor biases = bias.defined() ? dense(bias, dtype) : bias;
         with_float_type(dtype, [&](auto type) {
             using T = decltype(type);
-            const T *const left = elements<T>(operands[0]), *const right = elements<T>(operands[1]);
+            const ConvGeometry& g = a.geometry;
             T* const out = elements<T>(result);
-            if constexpr (Computed == ConvRole::Input) conv_backward_input<T>(a.geometry, right, left, out);
-            else if constexpr (Computed == ConvRole::Weights) conv_backward_weights<T>(a.geometry, left, right, out);
-            else conv_forward<T>(a.geometry, left, right, or_null<T>(operands[2]), out);
+            if constexpr (Computed == ConvRole::Input)
+                conv_backward_input<T>(g, elements<T>(right), pointer_to(left), out);
+            else if constexpr (Computed == ConvRole::Weights)
+                conv_backward_weights<T>(g, elements<T>(left), elements<T>(right), out);
+            else conv_forward<T>(g, elements<T>(left), pointer_to(right), or_null<T>(biases), out);
         });
     }
     static bool eval_on_device(const Attributes& a, const Tensor& first, const Tensor& second, const Tensor& bias,

@@ -192,7 +192,8 @@ X einsum(std::string_view equation, List<Term<X>> terms) {
     for (Term<X>& term : terms) {
         Dims full;
         for (const Index label : term.labels) full.push_back(extents[label]);
-        term.value = term.value.dtype(dtype).broadcast_to(full);
+        if (!is_read_as(value_of(term.value), dtype)) term.value = term.value.dtype(dtype);
+        term.value = term.value.broadcast_to(full);
     }
     Term<X> result = product_of_terms(terms, label_set(output), extents);
     result.sum_all_but(label_set(output));

@@ -50,13 +50,20 @@ inline void require_bias(const Tensor& bias, Index outputs) {
         fail<ShapeError>("the bias must have shape (", outputs, "), not ", shape_of(bias));
 }
 
-/// The product of the first matrices of `a` and `b`, into the first of `c`. All are F32, all F64 or all I64.
+/// The first element of `x`, which is on the CPU.
+NABLA_INLINE UntypedPointer pointer_to(const Tensor& x) { return {body(x).data, body(x).dtype}; }
+
+/// Whether the kernels for `dtype` read `x` without a copy. Those for F32 read F16 and BF16 too.
+inline bool is_read_as(const Tensor& x, DType dtype) { return arithmetic_type(body(x).dtype) == dtype; }
+
+/// The product of the first matrices of `a` and `b`, into the first of `c`. That is F32, F64 or I64, and the others are
+/// read as such.
 NABLA_LAZY NABLA_NOINLINE UntypedProduct product_of(const Tensor& a, const Tensor& b, char* bias, const Tensor& c) {
-    const Index size = body(a).dtype == DType::F32 ? 4 : 8;
+    const Index size = body(c).dtype == DType::F32 ? 4 : 8;
     // These are not const, or GCC would copy them through memory, which takes as long as a tiny product.
     MatrixView<const char> left = factor_of<char>(a, true), right = factor_of<char>(b, false);
-    return {{{body(a).data, size}, left.rows, left.columns, left.row_stride, left.column_stride},
-            {{body(b).data, size}, right.rows, right.columns, right.row_stride, right.column_stride},
+    return {{pointer_to(a), left.rows, left.columns, left.row_stride, left.column_stride},
+            {pointer_to(b), right.rows, right.columns, right.row_stride, right.column_stride},
             {{elements<char>(c), size}, left.rows, right.columns, right.columns, 1},
             1,
             false,
@@ -159,7 +166,13 @@ NABLA_NOINLINE void multiply(const Tensor& a, const Tensor& b, const Tensor& bia
     const DType dtype = compute_type(body(c).dtype);
     if constexpr (has_vectors)
         if (dtype == DType::I64 && multiply_integers_as_floats(a, b, c)) return;
-    const Tensor left = cast(a, dtype), right = cast(b, dtype), biases = bias.defined() ? dense(bias, dtype) : bias;
+    // The kernel for tiny matrices takes no 16-bit floats, and is so much faster that a copy pays.
+    const bool is_tiny = has_vectors && shape_of(a).end()[-1] <= MultiplyByTiny::most &&
+                         factor_of<char>(b, false).columns <= MultiplyByTiny::most;
+    const auto factor = [&](const Tensor& x) {
+        return cast(x, is_read_as(x, dtype) && !is_tiny ? body(x).dtype : dtype);
+    };
+    const Tensor left = factor(a), right = factor(b), biases = bias.defined() ? dense(bias, dtype) : bias;
     const Shape batch = common_batch(a, b);
     const Strides lefts = batch_strides(left, batch), rights = batch_strides(right, batch);
     const Tensor widened = body(c).dtype == dtype ? Tensor() : uninitialized(shape_of(c), dtype);
@@ -173,12 +186,7 @@ NABLA_NOINLINE void multiply(const Tensor& a, const Tensor& b, const Tensor& bia
     if (dtype == DType::I64) {
         multiply_integers(first, batch, lefts, rights);
     } else if constexpr (is_compact) {
-        with_float_type(dtype, [&](auto type) {
-            using T = decltype(type);
-            gemm_batched<T>({typed<const T>(first.a), typed<const T>(first.b), typed<T>(first.c), 1, false,
-                             first.column_bias.as<T>()},
-                            batch, lefts, rights);
-        });
+        multiply_compactly(first, batch, lefts, rights);
     } else {
         products.join_items();
         multiply_batch(dtype == DType::F32 ? product_kernels<float>() : product_kernels<double>(), products);

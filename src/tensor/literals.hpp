@@ -70,7 +70,7 @@ char* write_numbers(char* to, DType dtype, const std::vector<T>& values) {
     if constexpr (vector_depth<T> != 0) {
         for (const T& inner : values) to = write_numbers(to, dtype, inner);
     } else {
-        static_assert(std::is_arithmetic_v<T>, "a tensor holds numbers; stack joins tensors");
+        static_assert(std::is_arithmetic_v<T> || is_float16<T>, "a tensor holds numbers; stack joins tensors");
         for (const T number : values) {
             if (dtype == DType::F32) *reinterpret_cast<float*>(to) = static_cast<float>(number);
             else store_number(to, dtype, number);

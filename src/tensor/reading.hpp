@@ -102,7 +102,7 @@ double Inspection<Self>::at(const Dims& position) const {
 /// Writes all elements of `x` as T through an iterator, which `prepare` returns once nothing else can fail.
 template <class T, class Prepare>
 void read_all(const Tensor& x, const Prepare& prepare) {
-    static_assert(std::is_arithmetic_v<T>, "a tensor holds numbers");
+    static_assert(std::is_arithmetic_v<T> || is_float16<T>, "a tensor holds numbers");
     const Index count = shape_of(x).numel();
     if constexpr (is_stored_as_is<T>) {
         const Tensor values = readable(x, dtype_of<T>());

@@ -95,6 +95,27 @@ NABLA_NOINLINE bool are_finite(const T* values, Index count) {
     return std::all_of(values, values + count, [](T value) { return is_finite_number(value); });
 }
 
+/// The same for weights, which may be narrow.
+template <class T>
+NABLA_NOINLINE bool has_finite_weights(const ConvGeometry& g, UntypedPointer weights) {
+    constexpr Index piece = 64;
+    T buffer[piece];
+    for (Index left = weight_count(g); left > 0; left -= piece) {
+        const Index count = std::min(piece, left);
+        if (!are_finite(read_line(weights + (left - count), count, buffer), count)) return false;
+    }
+    return true;
+}
+
+/// A block of weights with contiguous rows: where it lies or, if it is narrow, widened into rows that are `pitch`
+/// apart. That is a whole number of cache lines.
+NABLA_LAZY NABLA_INLINE MatrixView<const Untyped> read_block(const MatrixView<const Untyped>& weights, Index pitch,
+                                                             UntypedPointer buffer) {
+    if (!weights.data.is_narrow()) return weights;
+    widen_rows(weights, pitch, buffer.as<float>());
+    return {buffer, weights.rows, weights.columns, pitch, 1};
+}
+
 /// Runs a kernel for F32 or F64, whichever has elements of this size. Networks are rarely run in F64, so that gets no
 /// copy of the kernels for AVX-512, which would take a long time to compile.
 template <class Kernel, class... Arguments>

@@ -26,7 +26,7 @@ void copy_window(const ConvGeometry& g, const T* planes, std::size_t count, Inde
 }
 
 template <class T>
-void convolve_compactly(const ConvGeometry& g, const T* input, const T* weights, const T* bias, T* output) {
+void convolve_compactly(const ConvGeometry& g, const T* input, UntypedPointer weights, const T* bias, T* output) {
     const std::size_t filters = to_size(g.out_channels), filters_of_group = to_size(g.out_channels / g.groups);
     const std::size_t pixels = to_size(g.y.output * g.x.output);
     const Index depth = g.in_channels / g.groups * g.y.kernel * g.x.kernel;
@@ -37,10 +37,10 @@ void convolve_compactly(const ConvGeometry& g, const T* input, const T* weights,
             for (Index column = 0; column < g.x.output; ++column, ++pixel) {
                 copy_window(g, input + image * g.in_channels * g.y.input * g.x.input, to_size(g.in_channels),
                             row * g.y.stride - g.y.pad, column * g.x.stride - g.x.pad, window.data());
-                for (std::size_t i = 0; i < filters; ++i) {
+                UntypedPointer filter = weights;
+                for (std::size_t i = 0; i < filters; ++i, filter += depth) {
                     const T* const group = window.data() + i / filters_of_group * to_size(depth);
-                    pixel[i * pixels] =
-                        strided_dot(weights + i * to_size(depth), 1, group, 1, depth) + (bias ? bias[i] : 0);
+                    pixel[i * pixels] = untyped_dot<T>(filter, 1, group, 1, depth) + (bias ? bias[i] : 0);
                 }
             }
     }

@@ -44,9 +44,10 @@ void redo_non_finite(ConvGeometry g, T* results, Index size, const Compute& comp
     }
 }
 
-/// `bias` has one element for each output channel, or is null.
+/// `bias` has one element for each output channel, or is null. Here and below, F32 may have narrow weights, which are
+/// widened a block at a time.
 template <class T>
-void conv_forward(const ConvGeometry& g, const T* input, const T* weights, const T* bias, T* output) {
+void conv_forward(const ConvGeometry& g, const T* input, UntypedPointer weights, const T* bias, T* output) {
     if (!has_products(g)) {
         const Index pixels = g.y.output * g.x.output;
         for (Index plane = 0; pixels > 0 && plane < g.batch * g.out_channels; ++plane)
@@ -62,7 +63,7 @@ void conv_forward(const ConvGeometry& g, const T* input, const T* weights, const
     if constexpr (has_vectors) {
         if (PointwiseConvolution<>::suits(g, g.in_channels, type))
             return PointwiseConvolution<>(g, product_kernels<T>()).forward(input, weights, bias, output);
-        if (WinogradConvolution<>::suits(g, weights)) {
+        if (WinogradConvolution<>::suits<T>(g, weights)) {
             if (WinogradConvolution<>(g, type).forward(input, weights, bias, output)) return;
             return redo_non_finite(g, output, output_size(g), [&](const ConvGeometry& one, Index image, T* to) {
                 DirectConvolution<>(one, type).forward(input + image * input_size(g), weights, bias, to);
@@ -74,7 +75,7 @@ void conv_forward(const ConvGeometry& g, const T* input, const T* weights, const
 
 /// The gradient for the input, which is also the transposed convolution of `upstream`.
 template <class T>
-void conv_backward_input(const ConvGeometry& g, const T* upstream, const T* weights, T* gradient) {
+void conv_backward_input(const ConvGeometry& g, const T* upstream, UntypedPointer weights, T* gradient) {
     const Index size = g.batch * g.in_channels * g.y.input * g.x.input;
     if (size == 0 || !has_products(g)) {
         std::fill_n(gradient, size, T{0});
@@ -82,16 +83,16 @@ void conv_backward_input(const ConvGeometry& g, const T* upstream, const T* weig
     }
     const ElementType type = ElementType::of<T>();
     if constexpr (has_planar_method<T>)
-        if (PlanarConvolution<T>::suits_reversed(g, type.lanes) && are_finite(weights, weight_count(g)))
+        if (PlanarConvolution<T>::suits_reversed(g, type.lanes) && has_finite_weights<T>(g, weights))
             return PlanarConvolution<T>(reversed_convolution(g), type.lanes, &g)
                 .forward(upstream, weights, nullptr, gradient);
-    if (DepthwiseConvolution<>::suits(g) && are_finite(weights, weight_count(g)))
+    if (DepthwiseConvolution<>::suits(g) && has_finite_weights<T>(g, weights))
         return DepthwiseConvolution<>::backward_input(g, type, upstream, weights, gradient);
     if constexpr (has_vectors) {
         if (PointwiseConvolution<>::suits(g, g.out_channels, type))
             return PointwiseConvolution<>(g, product_kernels<T>()).backward_input(upstream, weights, gradient);
         const ConvGeometry reversed = reversed_convolution(g);
-        if (g.y.stride == 1 && g.x.stride == 1 && WinogradConvolution<>::suits(reversed, weights, true)) {
+        if (g.y.stride == 1 && g.x.stride == 1 && WinogradConvolution<>::suits<T>(reversed, weights, true)) {
             if (WinogradConvolution<>(reversed, type).forward(upstream, weights, nullptr, gradient, true)) return;
             return redo_non_finite(g, gradient, input_size(g), [&](const ConvGeometry& one, Index image, T* to) {
                 DirectConvolution<>(one, type).backward_input(upstream + image * output_size(g), weights, to);

@@ -82,10 +82,13 @@ public:
     NABLA_NOINLINE void forward(UntypedPointer input, UntypedPointer weights, UntypedPointer bias,
                                 UntypedPointer output, bool reversed = false) const {
         if (reversed) std::reverse(tap_places(), tap_places() + taps_);
-        const UntypedWorkspace filters(vectors_ * taps_ * width_, output.element_size());
-        for (Index channel = 0; channel < g_.groups; channel += width_)
-            gather_runs(weights + channel * taps_, lanes(channel), taps_, taps_, filters.data() + channel * taps_,
-                        width_);
+        const Index size = vectors_ * taps_ * width_;
+        const UntypedWorkspace filters(size + (weights.is_narrow() ? taps_ * width_ : 0), output.element_size());
+        for (Index channel = 0; channel < g_.groups; channel += width_) {
+            UntypedPointer own = weights + channel * taps_;
+            if (own.is_narrow()) own = read_line(own, lanes(channel) * taps_, filters.data().as<float>() + size);
+            gather_runs(own, lanes(channel), taps_, taps_, filters.data() + channel * taps_, width_);
+        }
 
         const Index units = g_.batch * vectors_ * blocks_.count(), run = divide_up(work_per_task, block_work());
         const Team team(divide_up(units, run), run * block_work());

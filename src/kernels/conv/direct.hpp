@@ -54,7 +54,9 @@ public:
         const bool is_staged =
             blocks_.largest().images > 1 || (channels_ > 3 * chunk_ && block_size_ % type_.lanes != 0);
         const Team team(slices * shares, product_work(share, block_size_, depth_));
-        const TeamScratch scratch(team, type_.size, chunk_ * channel_size_, is_staged ? share * pitch : 0);
+        const Index widened_pitch = weights.is_narrow() ? type_.padded(chunk_ * taps_) : 0;
+        const TeamScratch scratch(team, type_.size, chunk_ * channel_size_, is_staged ? share * pitch : 0,
+                                  share * widened_pitch);
         const TeamScratch tables(team, sizeof(Index), chunk_ * taps_);
         team.run([&](Index task, int worker) {
             Index* const offsets = tables(worker, 0).as<Index>();
@@ -73,13 +75,16 @@ public:
             for (Index channel = 0; channel < channels_; channel += chunk_) {
                 const Index count = std::min(chunk_, channels_ - channel);
                 unfold_patches(layout, input + input_at(block, group, channel), count, scratch(worker, 0));
-                const RowStarts a{weights + filter * depth_ + channel * taps_, depth_};
+                const UntypedPointer own_weights = weights + (filter * depth_ + channel * taps_);
+                const auto read =
+                    read_block({own_weights, filters, count * taps_, depth_, 1}, widened_pitch, scratch(worker, 2));
+                const RowStarts a{read.data, read.row_stride};
                 // Of the next chunk, fetch the weights or the image, whichever is larger.
                 const Index next = std::min(chunk_, channels_ - channel - count);
                 const bool has_more_weights = next > 0 && filters * taps_ > block.size() * g_.y.stride * g_.x.stride;
                 const Upcoming upcoming =
                     has_more_weights
-                        ? Upcoming(a.data + count * taps_, filters, next * taps_, depth_)
+                        ? Upcoming(own_weights + count * taps_, filters, next * taps_, depth_)
                         : input_of(input, number + (next > 0 ? 0 : 1), group, (channel + count) % channels_);
                 multiply_rows<true>({filters, columns, count * taps_, a, 1, patches, sums, channel > 0, own_bias},
                                     upcoming);
@@ -120,8 +125,11 @@ public:
                         const Index filters = std::min(band, filters_ - filter);
                         const UntypedPointer own_weights =
                             weights + (group * filters_ + filter) * depth_ + channel * taps_;
-                        copy_runs(own_weights, {depth_, 0}, band_weights, {band_pitch, 0}, filters, 1, rows,
-                                  band_pitch);
+                        if (weights.is_narrow())
+                            widen_rows({own_weights, filters, rows, depth_, 1}, band_pitch, band_weights.as<float>());
+                        else
+                            copy_runs(own_weights, {depth_, 0}, band_weights, {band_pitch, 0}, filters, 1, rows,
+                                      band_pitch);
                         const RowStarts a{band_weights, 1}, b{packed + filter * pitch, pitch};
                         const RowStarts patches{copies, 0, offsets};
                         // Next come the weights of another band or chunk, or else another block of upstream.

@@ -80,18 +80,22 @@ public:
         write_runs(original != nullptr);
     }
 
-    NABLA_NOINLINE void forward(const T* input, const T* weights, const T* bias, T* output) const {
+    NABLA_NOINLINE void forward(const T* input, UntypedPointer weights, const T* bias, T* output) const {
         const Index units = g_.batch * bundles_ * blocks_, run = divide_up(2 * work_per_task, block_work());
         const Team team(divide_up(units, run), run * block_work());
-        const TeamScratch scratch(team, sizeof(T), window_size());
+        const TeamScratch scratch(team, sizeof(T), window_size(),
+                                  weights.is_narrow() ? bundle_ * shared_.group_step : 0);
         team.run([&](Index task, int worker) {
             T* const window = scratch(worker, 0).template as<T>();
+            const T* filters = nullptr;
             for (Index unit = task * run; unit < std::min(units, (task + 1) * run); ++unit) {
                 const Index number = unit % blocks_, group = unit / blocks_ % bundles_ * bundle_;
                 const Index slice = unit / blocks_ / bundles_ * g_.groups + group;
                 const PlanarBlock block = prepare(input, slice, number, window, unit == task * run);
-                widest_lanes_call<ConvolvePlanes, T>(&block, window, weights + group * block.group_step,
-                                                     bias ? bias + group * filters_ : nullptr,
+                if (number == 0 || unit == task * run)
+                    filters = read_line(weights + group * block.group_step, block.groups * block.group_step,
+                                        scratch(worker, 1).template as<T>());
+                widest_lanes_call<ConvolvePlanes, T>(&block, window, filters, bias ? bias + group * filters_ : nullptr,
                                                      output + output_at(slice, number));
             }
         });

@@ -42,9 +42,10 @@ public:
         if (batch_ == 1 || pixels_ > 256 || filters_ < 32)
             return multiply_images({weights, channels_, filters_, 1, channels_}, upstream, nullptr, gradient);
         // Each image's product would transpose the weights again, which a small image does not repay.
-        const Index pitch = padded_stride(filters_, 64 / weights.element_size());
-        const UntypedWorkspace transposed(channels_ * pitch, weights.element_size());
-        gather_runs(weights, filters_, channels_, channels_, transposed.data(), pitch);
+        const Index pitch = padded_stride(filters_, kernels_.cache_line);
+        const UntypedWorkspace transposed(channels_ * pitch, kernels_.element_size);
+        if (weights.is_narrow()) kernels_.pack({weights, channels_, filters_, 1, channels_}, pitch, transposed.data());
+        else gather_runs(weights, filters_, channels_, channels_, transposed.data(), pitch);
         multiply_images({transposed.data(), channels_, filters_, pitch, 1}, upstream, nullptr, gradient);
     }
 

@@ -21,19 +21,22 @@ NABLA_NOINLINE inline bool is_reversible(const ConvGeometry& g) {
 /// Makes the weights of the reversed convolution from those of `g`. Returns false, with nothing done, unless they
 /// are all finite.
 template <class T>
-NABLA_NOINLINE bool reverse_weights(const ConvGeometry& g, const T* from, T* to) {
+NABLA_NOINLINE bool reverse_weights(const ConvGeometry& g, UntypedPointer weights, T* to) {
     const Index channels = g.in_channels / g.groups, filters = g.out_channels / g.groups,
                 taps = g.y.kernel * g.x.kernel;
-    if (!are_finite(from, weight_count(g))) return false;
+    if (!has_finite_weights<T>(g, weights)) return false;
+    const Workspace<T> widened(weights.is_narrow() ? channels * taps : 0);
     for (Index group = 0; group < g.groups; ++group, to += channels * filters * taps)
-        for (Index filter = 0; filter < filters; ++filter)
+        for (Index filter = 0; filter < filters; ++filter, weights += channels * taps) {
+            const T* from = read_line(weights, channels * taps, widened.data());
             for (Index channel = 0; channel < channels; ++channel, from += taps)
                 std::reverse_copy(from, from + taps, to + (channel * filters + filter) * taps);
+        }
     return true;
 }
 
 template <class T>
-bool backward_input_in_reverse(const ConvGeometry& g, const T* upstream, const T* weights, T* gradient) {
+bool backward_input_in_reverse(const ConvGeometry& g, const T* upstream, UntypedPointer weights, T* gradient) {
     // The channels become the rows of the product's tiles, so a few of them and many filters would waste rows.
     if (!is_reversible(g) || (g.in_channels / g.groups < 8 && g.in_channels < g.out_channels)) return false;
     const Workspace<T> reversed(weight_count(g));

@@ -17,8 +17,8 @@ public:
     /// Whether this method is faster than the direct one, and safe for these weights. The images have no say in it.
     /// With `reversed`, here and below, the geometry is a `reversed_convolution` and the weights are the original's.
     template <class T>
-    static bool suits(const ConvGeometry& g, const T* weights, bool reversed = false) {
-        return is_faster(g, vector_width<T>()) && has_safe_filters(g, weights, reversed);
+    static bool suits(const ConvGeometry& g, UntypedPointer weights, bool reversed = false) {
+        return is_faster(g, vector_width<T>()) && has_safe_filters<T>(g, weights, reversed);
     }
 
     WinogradConvolution(const ConvGeometry& geometry, const ElementType& type)
@@ -95,16 +95,18 @@ private:
     /// as in a count, a blur or a sum of squares. They also make quarters of whole numbers, whose sums stay exact a few
     /// bits further when they are formed directly. For learned filters the search ends within the first channel or two.
     template <class T>
-    NABLA_NOINLINE static bool has_safe_filters(const ConvGeometry& g, const T* weights, bool reversed) {
+    NABLA_NOINLINE static bool has_safe_filters(const ConvGeometry& g, UntypedPointer weights, bool reversed) {
         const Index taps = g.y.kernel * g.x.kernel;
         const Index filter_stride = (reversed ? 1 : g.in_channels) * taps;
         const Index channel_stride = (reversed ? g.out_channels : 1) * taps;
         for (Index filter = 0; filter < g.out_channels; ++filter) {
-            prefetch(weights, (filter + 16) * filter_stride);
+            prefetch(weights.as<char>(), (filter + 16) * filter_stride * weights.element_size());
             T least = 0, most = 0;
             bool has_fraction = false, is_safe = false;
             for (Index channel = 0; channel < g.in_channels && !is_safe; ++channel) {
-                const T* const plane = weights + filter * filter_stride + channel * channel_stride;
+                T widened[7 * 7];
+                const T* const plane =
+                    read_line(weights + (filter * filter_stride + channel * channel_stride), taps, widened);
                 for (Index tap = 0; tap < taps; ++tap) {
                     least = std::min(least, plane[tap]);
                     most = std::max(most, plane[tap]);

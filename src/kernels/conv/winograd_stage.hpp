@@ -46,7 +46,8 @@ public:
     static Index size_for(const ConvGeometry& g, const ElementType& type, const PixelBlock& tiles) {
         const WinogradStage stage(g, type, nullptr);
         const LaneWindow window = stage.window_of(tiles, Matrices::side);
-        return std::max(window.rows * window.row_stride, staged_channels * stage.taps_ * type.line);
+        // Narrow weights are widened into a second piece before they are staged.
+        return std::max(window.rows * window.row_stride, 2 * staged_channels * stage.taps_ * type.line);
     }
 
     NABLA_NOINLINE void load_input(UntypedPointer input, const PixelBlock& tiles, const FilterPiece& piece,
@@ -91,13 +92,14 @@ public:
             for (Index i = 0; i < piece.channels.count; i += staged_channels) {
                 const Index channels = std::min(staged_channels, piece.channels.count - i);
                 const Index lanes = std::min(line_, filters.count - j);
+                const MatrixView<const Untyped> own =
+                    read_block(reversed ? block.block(i, j * taps_, channels, lanes * taps_)
+                                        : block.block(j, i * taps_, lanes, channels * taps_),
+                               filter_size, memory_ + staged_channels * filter_size);
                 if (reversed)
-                    gather_lanes(
-                        {block.data + (i * block.row_stride + j * taps_), lanes, taps_, channels, block.row_stride},
-                        {memory_, 0, channels, 0, taps_, line_, filter_size});
-                else
-                    gather_runs(block.data + (j * block.row_stride + i * taps_), lanes, block.row_stride,
-                                channels * taps_, memory_, line_);
+                    gather_lanes({own.data, lanes, taps_, channels, own.row_stride},
+                                 {memory_, 0, channels, 0, taps_, line_, filter_size});
+                else gather_runs(own.data, lanes, own.row_stride, channels * taps_, memory_, line_);
                 clear_shared_taps(piece, staged, channels);
                 transform_tiles<FilterTransform>(staged, to.tiles(i, j / line_), 1, channels, lanes);
             }

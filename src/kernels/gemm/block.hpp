@@ -20,12 +20,19 @@ constexpr Index padded_stride(Index columns) {
 }
 
 /// Asks the cache for the element `offset` away. That element need not exist, so its address is formed as an integer.
-template <class T>
+template <int Locality = 3, class T>
 NABLA_INLINE void prefetch([[maybe_unused]] const T* from, [[maybe_unused]] Index offset = 0) {
 #ifdef __GNUC__
     __builtin_prefetch(
-        reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(from) + to_size(offset) * sizeof(T)));
+        reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(from) + to_size(offset) * sizeof(T)), 0,
+        Locality);
 #endif
+}
+
+/// The same for the L2 cache, which can wait for more lines at once.
+template <class T>
+NABLA_INLINE void prefetch_far(const T* from, Index offset) {
+    prefetch<2>(from, offset);
 }
 
 /// For a vector that is loaded once and used several times. Otherwise GCC loads it again for each use.
@@ -112,6 +119,10 @@ struct BlockProduct {
 
 /// What the planner works on, and hands to the kernels.
 using UntypedProduct = BlockProduct<Untyped>;
+
+inline bool has_narrow_factor(const UntypedProduct& product) {
+    return product.a.data.is_narrow() || product.b.data.is_narrow();
+}
 
 template <class T>
 NABLA_INLINE UntypedProduct untyped(const BlockProduct<T>& product) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../../core/shape.hpp"
-#include "block.hpp"
+#include "widen.hpp"
 
 namespace nabla::detail::NABLA_ISA {
 
@@ -28,34 +28,61 @@ NABLA_NOINLINE T strided_dot(const T* a, std::ptrdiff_t a_step, const T* b, std:
     return sum;
 }
 
+/// The same for F32 and 16-bit floats in any mix. Those are widened a few at a time.
+NABLA_LAZY NABLA_NOINLINE float widening_dot(UntypedPointer a, std::ptrdiff_t a_step, UntypedPointer b,
+                                             std::ptrdiff_t b_step, std::ptrdiff_t count) {
+    constexpr std::ptrdiff_t piece = 32;
+    float total = 0, wide_a[piece], wide_b[piece];
+    for (std::ptrdiff_t done = 0; done < count; done += piece) {
+        const std::ptrdiff_t length = std::min(piece, count - done);
+        const UntypedPointer x = a + done * a_step, y = b + done * b_step;
+        if (x.is_narrow()) widen_line(x, a_step, length, wide_a);
+        if (y.is_narrow()) widen_line(y, b_step, length, wide_b);
+        total += strided_dot(x.is_narrow() ? wide_a : x.as<float>(), x.is_narrow() ? 1 : a_step,
+                             y.is_narrow() ? wide_b : y.as<float>(), y.is_narrow() ? 1 : b_step, length);
+    }
+    return total;
+}
+
 template <class T>
-NABLA_NOINLINE void multiply_compactly(const BlockProduct<T>& product) {
+NABLA_INLINE T untyped_dot(UntypedPointer a, std::ptrdiff_t a_step, UntypedPointer b, std::ptrdiff_t b_step,
+                           Index count) {
+    if constexpr (std::is_same_v<T, float>)
+        if (a.is_narrow() || b.is_narrow())
+            return widening_dot(a, a_step, b, b_step, static_cast<std::ptrdiff_t>(count));
+    return strided_dot(a.as<T>(), a_step, b.as<T>(), b_step, count);
+}
+
+template <class T>
+NABLA_NOINLINE void multiply_compactly(const UntypedProduct& product) {
     const auto a_step = static_cast<std::ptrdiff_t>(product.a.column_stride);
     const auto b_step = static_cast<std::ptrdiff_t>(product.b.row_stride);
+    const auto alpha = static_cast<T>(product.alpha);
     for (Index row = 0; row < product.c.rows; ++row)
         for (Index column = 0; column < product.c.columns; ++column) {
             T value = 0;
             if (product.depth() > 0) // or else the operands may be null
-                value = product.alpha *
-                        strided_dot(&product.a(row, 0), a_step, &product.b(0, column), b_step, product.depth());
-            if (product.column_bias) value += product.column_bias[column];
-            if (product.row_bias) value += product.row_bias[row];
-            T& target = product.c(row, column);
+                value =
+                    alpha * untyped_dot<T>(product.a.data + row * product.a.row_stride, a_step,
+                                           product.b.data + column * product.b.column_stride, b_step, product.depth());
+            if (product.column_bias) value += product.column_bias.as<T>()[column];
+            if (product.row_bias) value += product.row_bias.as<T>()[row];
+            T& target = typed<T>(product.c)(row, column);
             target = product.accumulate ? target + value : value;
         }
 }
 
 /// For `gemm_batched`.
-template <class T>
-void multiply_compactly(const BlockProduct<T>& first, const Shape& batch, const Strides& a_strides,
-                        const Strides& b_strides) {
-    BlockProduct<T> product = first;
+NABLA_LAZY void multiply_compactly(const UntypedProduct& first, const Shape& batch, const Strides& a_strides,
+                                   const Strides& b_strides) {
+    UntypedProduct product = first;
     for (Index item = 0; item < batch.numel(); ++item, product.c.data += first.c.rows * first.c.columns) {
         if (first.depth() > 0) {
             product.a.data = first.a.data + strided_offset(item, batch, a_strides);
             product.b.data = first.b.data + strided_offset(item, batch, b_strides);
         }
-        multiply_compactly(product);
+        if (first.c.data.element_size() == sizeof(float)) multiply_compactly<float>(product);
+        else multiply_compactly<double>(product);
     }
 }
 

@@ -146,7 +146,8 @@ NABLA_LAZY NABLA_NOINLINE void multiply_single(const ProductKernels& kernels, co
     const Index rows = a.rows, depth = a.columns, columns = b.columns;
     const auto is_at_most = [](Index extent, Index most) { return extent > 0 && extent <= most; };
     bool packs = false;
-    if (product.c.column_stride == 1 && rows <= 128 && is_at_most(depth, 256) && is_at_most(columns, 256)) {
+    if (product.c.column_stride == 1 && rows <= 128 && is_at_most(depth, 256) && is_at_most(columns, 256) &&
+        !has_narrow_factor(product)) {
         // Long sums for a few columns are better off as dot products, which the plan knows about.
         const bool is_small =
             columns >= (depth <= 64 ? 2 : 16) && std::max<Index>(rows, 64) * depth * columns <= 64 * 64 * 64;
@@ -177,6 +178,7 @@ NABLA_INLINE bool fits_one_wide_vector([[maybe_unused]] const UntypedProduct& ti
 }
 
 /// Finds the kernels for T. A tiny product takes so few cycles that it would notice even that, and skips the table.
+/// With F32, `a` and b may be narrow.
 template <class T>
 NABLA_NOINLINE void multiply_as(const UntypedProduct& product) {
     if constexpr (has_simd<T>) {
@@ -184,13 +186,19 @@ NABLA_NOINLINE void multiply_as(const UntypedProduct& product) {
         if (has_few_rows && MultiplyByTiny::suits(product) && uses_vectors<T>() && !fits_one_wide_vector<T>(product))
             return vector_call<MultiplyByTiny, T>(&product);
     }
-    multiply_single(product_kernels<T>(), product);
+    if constexpr (is_compact) multiply_compactly<T>(product);
+    else multiply_single(product_kernels<T>(), product);
+}
+
+/// In F32 or F64, whichever c has.
+NABLA_LAZY NABLA_INLINE void multiply_floats(const UntypedProduct& product) {
+    if (product.c.data.element_size() == sizeof(float)) multiply_as<float>(product);
+    else multiply_as<double>(product);
 }
 
 template <class T>
 NABLA_INLINE void gemm(const Product<T>& product) {
-    if constexpr (is_compact) multiply_compactly(product);
-    else multiply_as<T>(untyped(product));
+    multiply_as<T>(untyped(product));
 }
 
 /// A product for each position in `batch`. The strides lead from one `a` or b to the next and may be zero or
@@ -198,7 +206,7 @@ NABLA_INLINE void gemm(const Product<T>& product) {
 template <class T>
 void gemm_batched(const Product<T>& first, const Shape& batch, const Strides& a_strides, const Strides& b_strides) {
     if constexpr (is_compact) {
-        multiply_compactly(first, batch, a_strides, b_strides);
+        multiply_compactly(untyped(first), batch, a_strides, b_strides);
     } else {
         ProductBatch products{untyped(first), batch.numel(),     batch.rank(),
                               batch.begin(),  a_strides.begin(), b_strides.begin()};

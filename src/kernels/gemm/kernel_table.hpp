@@ -5,8 +5,10 @@
 
 #include "gemv.hpp"
 #include "pack.hpp"
+#include "streamed.hpp"
 #include "tile.hpp"
 #include "tiny.hpp"
+#include "widen.hpp"
 
 namespace nabla::detail::NABLA_ISA {
 
@@ -18,10 +20,16 @@ struct ProductKernels {
     Index element_size, cache_line;
     void (*pack_panels)(const MatrixView<const Untyped>*, Index panel_width, void* to);
     Kernel dots = nullptr, combine_rows = nullptr, tiny = nullptr;
+    Kernel stream_dots = nullptr, stream_rows = nullptr; ///< only for F32; they alone read 16-bit floats in place
 
     /// Packs `from` at `to`. The view has the strides of the first panel, so it is true only if there is no other.
-    MatrixView<const Untyped> pack(const MatrixView<const Untyped>& from, Index panel_width, UntypedPointer to) const {
-        pack_panels(&from, panel_width, to.as<void>());
+    /// 16-bit floats become F32.
+    NABLA_LAZY NABLA_NOINLINE MatrixView<const Untyped> pack(const MatrixView<const Untyped>& from, Index panel_width,
+                                                             UntypedPointer to) const {
+        if (!from.data.is_narrow()) pack_panels(&from, panel_width, to.as<void>());
+        else if (!has_vectors || from.row_stride != 1 || from.column_stride == 1)
+            widen_rows(from, panel_width, to.as<float>());
+        else widen_columns(from, panel_width, to.as<float>(), pack_panels);
         return {to, from.rows, from.columns, panel_width, 1};
     }
 };
@@ -49,6 +57,10 @@ constexpr ProductKernels product_kernels_of() {
         if constexpr (V::width == 1 || MultiplyDots::joins_columns<V>) kernels.dots = kernel_entry<MultiplyDots, V>;
         else kernels.dots = wide_or_joined_dots<V>;
         kernels.combine_rows = narrow_kernel_entry<CombineRows, V>;
+        if constexpr (std::is_same_v<T, float>) {
+            kernels.stream_dots = kernel_entry<StreamDots, V>;
+            kernels.stream_rows = narrow_kernel_entry<StreamRows, V>;
+        }
     }
     if constexpr (V::width > 1) kernels.tiny = narrow_kernel_entry<MultiplyByTiny, V>;
     return kernels;

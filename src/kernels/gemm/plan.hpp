@@ -55,10 +55,10 @@ public:
         if (kernels.tiny && MultiplyByTiny::suits(product)) {
             method_ = Method::tiny;
         } else if (product.a.column_stride == 1 && columns <= rows &&
-                   suits_dots(columns, depth, tiling_.width * 3 / 4)) {
+                   suits_dots(product.a, columns, tiling_.width * 3 / 4)) {
             method_ = Method::dots;
         } else if (product.b.row_stride == 1 && (product.b.column_stride != 1 || columns == 1) &&
-                   suits_dots(rows, depth, std::max(4, tiling_.width * 3 / 2))) {
+                   suits_dots(product.b.transposed(), rows, std::max(4, tiling_.width * 3 / 2))) {
             method_ = Method::dots;
             transposed_ = true;
         } else {
@@ -126,14 +126,25 @@ private:
 
     /// Whether dot products beat tiles for this many vectors. Each ends in a sum across the lanes, which only a long
     /// one repays, and the more vectors there are, the fuller a tile would be.
-    bool suits_dots(Index vectors, Index depth, Index most_vectors) const {
+    bool suits_dots(const MatrixView<const Untyped>& matrix, Index vectors, Index most_vectors) const {
         if (!kernels_.dots) return false;
+        const Index depth = matrix.columns;
+        // Tiles would have to widen the matrix first, and to wait for memory meanwhile.
+        if (matrix.data.is_narrow() && vectors <= std::min(4 * tiling_.width, 28) && depth >= 12 * vectors) return true;
         return vectors == 1 ? depth > 1 : vectors <= most_vectors && depth >= 4 * vectors * std::max<Index>(vectors, 4);
+    }
+
+    /// Streams cost more to set up than the other dot products of F32. They pay where the matrix comes from far away,
+    /// unless those too read a page of their own for each row, and only once.
+    bool suits_streams(const MatrixView<const Untyped>& matrix, Index vectors) const {
+        return kernels_.stream_dots && matrix.rows >= 64 && matrix.columns >= 256 &&
+               matrix.rows * matrix.columns > elements_in(1 << 20) && (vectors > 1 || matrix.columns < 1024);
     }
 
     /// Whether combining the rows of b beats tiles, which it does where they would be mostly empty or wait for memory.
     bool suits_rows(Index rows, const MatrixView<const Untyped>& b) const {
         if (!kernels_.combine_rows || b.column_stride != 1) return false;
+        if (b.data.is_narrow()) return rows <= 4 && b.columns >= 8 * rows; // tiles would need it packed
         if (reads_whole_lines()) {
             // Tiles have the wider vectors, which count as long as b comes from a near cache and in whole lines.
             const bool is_near = has_aligned_rows(b) ? b.rows * b.columns <= elements_in(1 << 20)
@@ -162,11 +173,14 @@ private:
         task_columns = b.columns;
         depth_ = a.columns;
         if (method_ == Method::dots) {
-            pack_b_ = b.row_stride != 1;
+            pack_b_ = b.row_stride != 1 || b.data.is_narrow();
+            is_streamed_ = a.data.is_narrow() || suits_streams(a, b.columns);
             depth_ = even_piece(depth_, 256 * tiling_.width, 16);
             task_rows = even_piece(a.rows, 1024, MultiplyDots::rows);
         } else if (method_ == Method::tiles && suits_rows(a.rows, b)) {
             method_ = Method::rows;
+            pack_a_ = a.data.is_narrow();
+            is_streamed_ = b.data.is_narrow();
             depth_ = std::min<Index>(depth_, 1024);
             task_columns = even_piece(b.columns, elements_in(16384), tiling_.panel_width());
         } else if (method_ == Method::tiles) {
@@ -179,9 +193,13 @@ private:
     void plan_tiles(const MatrixView<const Untyped>& a, const MatrixView<const Untyped>& b) {
         const Index b_stride = std::abs(b.row_stride);
         const bool b_is_like_packed = b.columns <= tiling_.panel_width() && b_stride <= 2 * tiling_.panel_width();
-        pack_b_ = b.column_stride != 1 || !(a.rows <= most_rows_in_place(b) || b_is_like_packed || is_small(b));
+        pack_b_ = b.column_stride != 1 || b.data.is_narrow() ||
+                  !(a.rows <= most_rows_in_place(b) || b_is_like_packed || is_small(b));
         // A strip whose columns lie far apart takes a cache line for each, again for every panel.
         pack_a_ = tiling_.width > 1 && std::abs(a.column_stride) > 64 && !is_small(a.transposed());
+        // Contiguous rows of 16-bit floats are widened just before their tiles, so few that they stay in the L1 cache.
+        if (a.data.is_narrow() && a.column_stride == 1) strip_rows_ = 2 * tiling_.rows;
+        else if (a.data.is_narrow()) pack_a_ = true;
 
         // A b that is not packed comes fastest along a few whole rows at once, which the hardware sees as streams.
         Index deepest = tiling_.depth;
@@ -190,6 +208,10 @@ private:
             else if (is_large(b) && a.rows <= 2 * tiling_.rows) deepest = 32;
             else deepest = std::max<Index>(64, elements_in(256 << 10) / b_stride);
         }
+        if (b.data.is_narrow() && b.column_stride == 1 && a.rows <= 64) deepest = 64; // and so does one that is widened
+        // Longer rows are fetched and widened faster, and a b of few columns leaves room for them.
+        else if (strip_rows_ > 0 && pack_b_)
+            deepest = std::clamp<Index>(deepest * tiling_.block_width() / b.columns, deepest, 768);
         depth_ = even_piece(a.columns, deepest, 16);
         // A shallow block may be wider, so that c too is written in long rows.
         Index widest = tiling_.block_width();
@@ -250,7 +272,7 @@ private:
                 round_up(depth_ * round_up(std::min(columns, block_columns_), packed_width_), kernels_.cache_line);
         }
         packed_a_at_ = scratch;
-        if (pack_a_) scratch += rows * padded(depth_);
+        scratch += (pack_a_ ? rows : strip_rows_) * padded(depth_);
         transposed_c_at_ = scratch;
         if (transposed_ && method_ != Method::dots) scratch += rows * padded(columns);
     }
@@ -273,36 +295,44 @@ private:
     NABLA_NOINLINE void run_blocks(const UntypedProduct& task, UntypedPointer memory) const {
         for (Index first = 0; first < task.depth(); first += depth_) {
             UntypedProduct block = task.terms(first, std::min(depth_, task.depth() - first));
+            if (pack_a_) block.a = kernels_.pack(block.a, padded(depth_), memory + packed_a_at_);
             if (method_ == Method::tiles) {
                 run_tiles(block, memory);
             } else if (method_ == Method::rows) {
-                multiply_tiles(kernels_.tiles, block.terms(0, block.depth() % CombineRows::terms), not_packed);
-                kernels_.combine_rows(&block);
+                const Index left_over = is_streamed_ ? 0 : block.depth() % CombineRows::terms;
+                multiply_tiles(kernels_.tiles, block.terms(0, left_over), not_packed);
+                (is_streamed_ ? kernels_.stream_rows : kernels_.combine_rows)(&block);
             } else {
                 if (pack_b_) block.b = kernels_.pack(block.b.transposed(), padded(depth_), memory).transposed();
-                kernels_.dots(&block);
+                (is_streamed_ ? kernels_.stream_dots : kernels_.dots)(&block);
             }
         }
     }
 
-    void run_tiles(UntypedProduct& task, UntypedPointer memory) const {
-        if (pack_a_) task.a = kernels_.pack(task.a, padded(depth_), memory + packed_a_at_);
+    void run_tiles(const UntypedProduct& task, UntypedPointer memory) const {
+        const Index rows = task.c.rows, panel_stride = pack_b_ ? tiling_.panel_width() * task.depth() : not_packed;
         for (Index column = 0; column < task.c.columns; column += block_columns_) {
-            UntypedProduct block =
-                task.block(0, column, task.c.rows, std::min(block_columns_, task.c.columns - column));
+            UntypedProduct block = task.block(0, column, rows, std::min(block_columns_, task.c.columns - column));
             if (pack_b_) block.b = kernels_.pack(block.b, packed_width_, memory);
-            multiply_tiles(kernels_.tiles, block, pack_b_ ? tiling_.panel_width() * block.depth() : not_packed);
+            if (strip_rows_ == 0) multiply_tiles(kernels_.tiles, block, panel_stride);
+            for (Index row = 0; strip_rows_ > 0 && row < rows; row += strip_rows_) {
+                UntypedProduct strip = block.block(row, 0, std::min(strip_rows_, rows - row), block.c.columns);
+                strip.a = kernels_.pack(strip.a, padded(depth_), memory + packed_a_at_);
+                multiply_tiles(kernels_.tiles, strip, panel_stride);
+            }
         }
     }
 
     const ProductKernels& kernels_;
     Tiling tiling_;
-    Index depth_ = 0, block_columns_ = 0;         ///< of a block of b
-    Index packed_width_ = 0;                      ///< of a panel of the packed b
+    Index depth_ = 0, block_columns_ = 0; ///< of a block of b
+    Index packed_width_ = 0;              ///< of a panel of the packed b
+    Index strip_rows_ = 0;                ///< of a narrow `a` that are widened at a time, if it is not packed whole
     Index packed_a_at_ = 0, transposed_c_at_ = 0; ///< in the scratch memory
     Method method_ = Method::tiles;
     bool transposed_ = false; ///< the kernel computes the transpose of c, from the transposes of b and `a`
     bool pack_a_ = false, pack_b_ = false;
+    bool is_streamed_ = false; ///< rows and dots take the kernels of streamed.hpp
     bool is_one_call_ = false; ///< the tiles can take a whole task as it lies
 };
 

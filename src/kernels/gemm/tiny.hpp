@@ -13,7 +13,7 @@ struct MultiplyByTiny {
     NABLA_INLINE static bool suits(const UntypedProduct& product) {
         const auto is_tiny = [](Index extent) { return extent > 0 && extent <= most; };
         return is_tiny(product.depth()) && is_tiny(product.c.columns) && product.alpha == 1 && !product.accumulate &&
-               !product.row_bias;
+               !product.row_bias && !has_narrow_factor(product);
     }
 
     template <class V, class T = typename V::Element>

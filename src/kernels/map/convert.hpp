@@ -87,6 +87,17 @@ NABLA_LAZY TileKernel plain_copy(Index size) {
 /// There are many conversions, so each does only one line of a tile, and they share the loop over the lines.
 using LineKernel = void (*)(void* to, TileIndex to_step, const void* from, TileIndex from_step, TileIndex count);
 
+/// Between F32 and 16-bit floats. It converts the whole vectors of a contiguous line, and returns how many elements
+/// those were.
+struct ConvertFloat16 {
+    template <class V, class To, class From>
+    NABLA_INLINE static TileIndex run(To* to, const From* from, TileIndex count) {
+        TileIndex done = 0;
+        for (; done + V::width <= count; done += V::width) V::load(from + done).store(to + done);
+        return done;
+    }
+};
+
 /// With `InChunks`, contiguous lines get a vectorized loop as well.
 template <class To, class From, bool InChunks = false>
 NABLA_NOINLINE void convert_line(void* to, TileIndex to_step, const void* from, TileIndex from_step, TileIndex count) {
@@ -95,6 +106,9 @@ NABLA_NOINLINE void convert_line(void* to, TileIndex to_step, const void* from, 
     TileIndex done = 0;
     if constexpr (has_vectors && InChunks)
         if (to_step == 1 && from_step == 1) done = convert_chunks(target, source, count);
+    if constexpr (has_vectors && (is_float16<To> || is_float16<From>)&&sizeof(To) + sizeof(From) == 6)
+        if (to_step == 1 && from_step == 1 && uses_vectors<float>())
+            done = vector_call<ConvertFloat16, float>(target, source, count);
     for (; done < count; ++done) target[done * to_step] = convert<To>(source[done * from_step]);
 }
 

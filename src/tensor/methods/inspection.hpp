@@ -23,7 +23,8 @@ template <class X>
 inline constexpr bool is_array = is_var<X> || std::is_same_v<Plain<X>, Tensor>;
 
 template <class X>
-inline constexpr bool is_number = std::is_arithmetic_v<Plain<X>> || std::is_same_v<Plain<X>, Scalar>;
+inline constexpr bool is_number =
+    std::is_arithmetic_v<Plain<X>> || is_float16<Plain<X>> || std::is_same_v<Plain<X>, Scalar>;
 
 /// The result of an operation on these Tensors and Vars: a Var if any of them is one.
 template <class... Xs>

@@ -155,6 +155,7 @@ int wrong_products(const Multiply& multiply) {
         for (const Index rows : {0, 1, 15, 16, 23, 32, 48, 69})
             for (const Index columns : {0, 1, 7, 31, 32, 45, 96})
                 wrong += wrong_products(multiply, (rows + columns) % 4 + 1, rows, columns, bits);
+        for (const Index tokens : {1, 2, 4, 5}) wrong += wrong_products(multiply, tokens, 293, 40, bits);
         for (const Index tokens : {0, 64, 131}) wrong += wrong_products(multiply, tokens, 35, 70, bits);
         for (const float size : {1e-28F, 1e-12F, 1e12F, 1e33F})
             wrong += wrong_products(multiply, 3, 17, 64, bits, size);

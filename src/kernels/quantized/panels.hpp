@@ -40,10 +40,10 @@ struct RoundTokens {
     }
 };
 
-/// Two panels are read side by side, since memory serves two streams faster than one.
-inline constexpr int rows_of_a_pass = 2 * QuantizedLayout::panel_rows;
+/// The kernel takes panels two at a time.
+inline constexpr int rows_of_a_pair = 2 * QuantizedLayout::panel_rows;
 
-/// Fills in y for a block of tokens, and for the rows of the weights from `begin`, where a pass starts, to `end`.
+/// Fills in y for a block of tokens, and for the rows of the weights from `begin`, where a pair starts, to `end`.
 template <int Bits>
 struct MultiplyCodes {
     template <class B>
@@ -51,16 +51,21 @@ struct MultiplyCodes {
                                  const float* bias, float* y) {
         using V = typename B::Floats;
         const Index rows = weights->rows, tokens = block->tokens;
-        for (Index row = begin; row < end; row += rows_of_a_pass) {
-            const int height = static_cast<int>(std::min<Index>(rows_of_a_pass, end - row));
-            alignas(64) float totals[TokenBlock::most_tokens * rows_of_a_pass];
+        // Few tokens wait for memory, which serves eight streams faster than two. So their passes have four pairs.
+        const Index most_pairs = tokens <= std::min<Index>(4, TokenBlock::most_tokens / 4) ? 4 : 1;
+        for (Index row = begin, height = 0; row < end; row += height) {
+            const Index pairs_left = divide_up(end - row, rows_of_a_pair);
+            const Index pairs = std::min(most_pairs, pairs_left > most_pairs ? (pairs_left + 1) / 2 : pairs_left);
+            height = std::min(pairs * rows_of_a_pair, end - row);
+            alignas(64) float totals[TokenBlock::most_tokens * rows_of_a_pair]; // by pair, then token, then row
             // Without `opaque` this becomes a call of memset, which one token would notice.
-            for (Index i = 0; i < tokens * rows_of_a_pass; i += V::width) V(0).store(totals + opaque(i));
-            add_groups<B>(*weights, row, height, block->groups, tokens, totals);
+            for (Index i = 0; i < pairs * tokens * rows_of_a_pair; i += V::width) V(0).store(totals + opaque(i));
+            add_groups<B>(*weights, row, height, row == begin, row + height == end, block->groups, tokens, totals);
             for (Index token = 0; token < tokens; ++token) {
                 float* const to = y + (block->first + token) * rows + row;
                 for_vectors_compactly<V>(height, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
-                    const V total = V::load(totals + token * rows_of_a_pass + i);
+                    const V total =
+                        V::load(totals + (i / rows_of_a_pair * tokens + token) * rows_of_a_pair + i % rows_of_a_pair);
                     span.store(to + i, bias ? total + span.load(bias + row + i) : total);
                 });
             }
@@ -70,50 +75,68 @@ struct MultiplyCodes {
 private:
     static constexpr int panel_rows = QuantizedLayout::panel_rows, group_columns = QuantizedLayout::group_columns;
     static constexpr int run_bytes = 4 * panel_rows, group_bytes = Bits * run_bytes;
-    /// How far ahead of the reads each stream is prefetched.
-    static constexpr Index lookahead = 4096;
+    /// By how many groups the prefetches lead the reads.
+    static constexpr Index lookahead = 1024 / group_bytes;
 
     struct Group {
         const std::uint8_t* codes;
         const BFloat16* scales;
     };
 
+    /// One pass. Memory that belongs to another task is not prefetched, since another core may be about to read it.
     template <class B>
-    NABLA_INLINE static void add_groups(const QuantizedMatrix& weights, Index row, int height, const RoundedGroup* x,
-                                        Index tokens, float* totals) {
-        // Two vectors of rows share the loads of x, where there are registers for both.
-        constexpr int vectors = B::registers / 16;
+    NABLA_INLINE static void add_groups(const QuantizedMatrix& weights, Index row, Index height, bool is_first,
+                                        bool is_last, const RoundedGroup* x, Index tokens, float* totals) {
         const Index groups = weights.groups(), whole_groups = weights.columns / group_columns;
         const Index panel_bytes = weights.columns * (group_bytes / group_columns);
         const Group first{weights.codes + row / panel_rows * panel_bytes, weights.scales + row * groups};
-        for (Index group = 0; group < groups; ++group, x += tokens) {
-            // At the end of its panel, a stream goes on with the next but one.
-            const Index ahead = lookahead + (group * group_bytes + lookahead >= panel_bytes ? panel_bytes : 0);
-            Group panels[2];
-            PaddedGroup padded[2];
-            NABLA_UNROLL
-            for (int i = 0; i < 2; ++i) {
-                if (group < whole_groups && height >= (i + 1) * panel_rows) {
-                    panels[i] = {first.codes + i * panel_bytes + group * group_bytes,
-                                 first.scales + (i * groups + group) * panel_rows};
+        const Index panels = divide_up(height, panel_rows), ahead = std::min(groups, lookahead);
+        for (Index group = 0, fetched = is_first ? 0 : ahead; group < groups; ++group, x += tokens) {
+            for (; fetched <= group + ahead && (fetched < groups || !is_last); ++fetched) {
+                // At the end of its panel, a stream goes on in the next pass.
+                const Index skipped = fetched < groups ? 0 : panels;
+                const Index wanted = fetched < groups ? fetched : fetched - groups;
+                for (Index panel = skipped; panel < skipped + panels; ++panel) {
+                    prefetch(first.scales, (panel * groups + wanted) * panel_rows);
                     NABLA_UNROLL
-                    for (int line = 0; line < group_bytes; line += 64) prefetch(panels[i].codes, ahead + line);
-                    prefetch(panels[i].scales, ahead / (group_bytes / panel_rows));
-                } else if (i == 0 || height > panel_rows) {
-                    padded[i].fill(weights, row + i * panel_rows, group * group_columns);
-                    panels[i] = {padded[i].codes, padded[i].scales};
-                } else {
-                    panels[i] = panels[0]; // there is no second, and these sums are dropped
+                    for (int line = 0; line < group_bytes; line += 64)
+                        prefetch(first.codes, panel * panel_bytes + wanted * group_bytes + line);
                 }
             }
-            if constexpr (B::width == panel_rows) {
-                add_group<B, 2>(panels[0], panels[1], 0, x, tokens, totals);
-            } else {
+            Group next{first.codes + group * group_bytes, first.scales + group * panel_rows};
+            for (Index done = 0; done < height; done += rows_of_a_pair) {
+                Group pair[2];
+                PaddedGroup padded[2];
                 NABLA_UNROLL
-                for (int i = 0; i < 2; ++i)
-                    for (int lane = 0; lane < std::min(panel_rows, height - i * panel_rows); lane += vectors * B::width)
-                        add_group<B, vectors>(panels[i], panels[i], lane, x, tokens, totals + i * panel_rows + lane);
+                for (int i = 0; i < 2; ++i) {
+                    if (group < whole_groups && height - done >= (i + 1) * panel_rows) {
+                        pair[i] = next;
+                        next = {next.codes + panel_bytes, next.scales + groups * panel_rows};
+                    } else if (i == 0 || height - done > panel_rows) {
+                        padded[i].fill(weights, row + done + i * panel_rows, group * group_columns);
+                        pair[i] = {padded[i].codes, padded[i].scales};
+                    } else {
+                        pair[i] = pair[0]; // there is no second, and these sums are dropped
+                    }
+                }
+                add_pair<B>(pair, height - done, x, tokens, totals + done * tokens);
             }
+        }
+    }
+
+    template <class B>
+    NABLA_INLINE static void add_pair(const Group* pair, Index rows, const RoundedGroup* x, Index tokens,
+                                      float* totals) {
+        // Two vectors of rows share the loads of x, where there are registers for both.
+        constexpr int vectors = B::registers / 16;
+        if constexpr (B::width == panel_rows) {
+            add_group<B, 2>(pair[0], pair[1], 0, x, tokens, totals);
+        } else {
+            NABLA_UNROLL
+            for (int i = 0; i < 2; ++i)
+                for (int lane = 0; lane < std::min<Index>(panel_rows, rows - i * panel_rows);
+                     lane += vectors * B::width)
+                    add_group<B, vectors>(pair[i], pair[i], lane, x, tokens, totals + i * panel_rows + lane);
         }
     }
 
@@ -152,7 +175,7 @@ private:
                 float* const total = totals + i * V::width;
                 V::fma(sums[i].to_floats(), (row_scales[i] * scale).fenced(), V::load(total)).store(total);
             }
-            totals += rows_of_a_pass;
+            totals += rows_of_a_pair;
         } while (++x != last);
     }
 };

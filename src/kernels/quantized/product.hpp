@@ -47,16 +47,16 @@ NABLA_LAZY void multiply_quantized_as(ByteSet set, const MatrixView<const float>
     });
 
     // Reading a weight from memory takes about as long as eight products with it.
-    const Index pass_work = rows_of_a_pass * x.columns * divide_up(std::min(most_tokens, x.rows), 8);
-    const Index blocks = divide_up(x.rows, most_tokens), passes = divide_up(weights.rows, rows_of_a_pass);
-    // Each block is cut into even parts, the same number for each worker.
-    const Index workers = Team(blocks * passes, pass_work).size();
-    const Index parts =
-        workers == 1 ? 1 : std::min(passes, round_up(divide_up(passes * pass_work, 4 * work_per_task), workers));
+    const Index pair_work = rows_of_a_pair * x.columns * divide_up(std::min(most_tokens, x.rows), 8);
+    const Index blocks = divide_up(x.rows, most_tokens), pairs = divide_up(weights.rows, rows_of_a_pair);
+    // Each block is cut into even parts, the same number for each worker. A long part keeps more streams going.
+    const Index workers = Team(blocks * pairs, pair_work).size();
+    const Index long_parts = std::min(divide_up(pairs, 8), divide_up(pairs * pair_work, 4 * work_per_task));
+    const Index parts = workers == 1 ? 1 : std::min(pairs, round_up(long_parts, workers));
     Team(blocks * parts, workers == 1 ? 0 : 2 * work_per_task).run([&](Index task, int) {
         const TokenBlock block = block_of(task / parts * most_tokens);
-        const Index part = task % parts, begin = passes * part / parts * rows_of_a_pass;
-        const Index end = std::min(weights.rows, passes * (part + 1) / parts * rows_of_a_pass);
+        const Index part = task % parts, begin = pairs * part / parts * rows_of_a_pair;
+        const Index end = std::min(weights.rows, pairs * (part + 1) / parts * rows_of_a_pair);
         if (weights.bits == 8) byte_call_as<MultiplyCodes<8>>(set, &weights, &block, begin, end, bias, y);
         else byte_call_as<MultiplyCodes<4>>(set, &weights, &block, begin, end, bias, y);
     });

@@ -217,6 +217,94 @@ TEST_CASE("attention's memory is not quadratic, forward or backward") {
     CHECK_CLOSE(v.grad()[-1] * length, tensor({1, 1}), 1e-6);
 }
 
+TEST_CASE("attention of lone queries, for every size of a group of heads and across runs of keys") {
+    Inputs inputs;
+    for (const auto& [sharers, keys, depth, width] : {std::array<Int, 4>{1, 1, 16, 16},
+                                                      {1, 203, 32, 80},
+                                                      {2, 7, 16, 48},
+                                                      {3, 130, 64, 64},
+                                                      {5, 4500, 16, 16},
+                                                      {17, 9, 16, 32}}) {
+        const Tensor q = inputs.reals({2, sharers, 1, depth}, -3, 3), k = inputs.reals({2, 1, keys, depth}, -3, 3);
+        const Tensor v = inputs.reals({2, 1, keys, width}), bias = inputs.reals({sharers, 1, keys}).f32();
+        const Tensor late = Tensor::arange(0, keys).ge(keys * 2 / 3); // so whole runs are hidden
+        const Tensor narrow_q = q.f32(), narrow_k = k.f32(), narrow_v = v.f32();
+        const auto plain = [&](const Tensor& mask) { return plain_attention({q, k, v}, mask); };
+        CHECK_CLOSE(nn::attention(narrow_q, narrow_k, narrow_v, true), plain(tensor(0)), 1e-5);
+        CHECK_CLOSE(nn::attention(layouts(narrow_q)[1], narrow_k.flip(2), narrow_v.flip(2)), plain(tensor(0)), 1e-5);
+        CHECK_CLOSE(nn::attention(narrow_q, narrow_k, narrow_v, bias), plain(bias), 1e-5);
+        CHECK_CLOSE(nn::attention(narrow_q, where(late.unsqueeze(1), narrow_k, not_a_number), narrow_v, late),
+                    plain(where(late, 0, -1e4)), 1e-5);
+        const Tensor zeros = Tensor::zeros({2, sharers, 1, width});
+        CHECK_SAME(nn::attention(narrow_q, narrow_k, narrow_v, tensor(-inf)), zeros);
+        CHECK_SAME(nn::attention(narrow_q, where(late.unsqueeze(1), not_a_number, narrow_k), narrow_v),
+                   zeros + not_a_number);
+    }
+}
+
+TEST_CASE("attention on 16-bit floats gives what it gives on their widened copies, and so do its gradients") {
+    Inputs inputs;
+    const auto all = [](const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& mask) {
+        const List<Var> leaves{Var::leaf(q), Var::leaf(k), Var::leaf(v)};
+        const Var y = nn::attention(leaves[0], leaves[1], leaves[2], mask, true);
+        std::vector<Var> found = grad((y * y).sum(), leaves);
+        found.push_back(y);
+        return found;
+    };
+    for (const auto& [queries, depth, width] : {std::array<Int, 3>{1, 32, 16}, {1, 5, 19}, {35, 16, 32}, {3, 19, 5}})
+        for (const std::size_t layout : {0U, 1U, 3U}) {
+            const DType of_k = layout == 1 ? BF16 : F16, of_v = layout == 0 ? BF16 : F16;
+            const auto input = [&](const Shape& shape, DType dtype) {
+                return layouts(inputs.reals(shape, -4, 4).dtype(dtype))[layout]; // many queries rest on one key
+            };
+            const Tensor q = input({6, queries, depth}, depth == 16 ? F32 : of_v), mask = inputs.reals({110}).gt(-0.8);
+            const Tensor k = input({2, 120, depth}, of_k).narrow(1, 0, 110), v = input({2, 110, width}, of_v);
+            const std::vector<Var> actual = all(q, k, v, mask), expected = all(q.f32(), k.f32(), v.f32(), mask);
+            for (std::size_t i = 0; i < 4; ++i)
+                CHECK_CLOSE(actual[i].f32(), expected[i], actual[i].dtype() == F32 ? 1e-4 : 1e-2);
+            CHECK_CLOSE(nn::attention(q, v.narrow(2, 0, 1).broadcast_to(k.shape()), k),
+                        nn::attention(q.f64(), v.f64().narrow(2, 0, 1).broadcast_to(k.shape()), k), 1e-5);
+        }
+}
+
+/// The most bytes that `work` holds at once. The peak of `memory_stats` would be that of an earlier test.
+template <class Work>
+std::size_t peak_bytes(const Work& work) {
+    std::vector<char> buffer(8 << 20);
+    Arena arena(buffer.data(), buffer.size());
+    const Arena::Use use(arena);
+    work();
+    return arena.peak();
+}
+
+TEST_CASE("attention and take make no widened copy of 16-bit floats, forward or backward") {
+    for (const DType dtype : {F16, BF16}) {
+        const Tensor table = Tensor::ones({8192, 64}, dtype), heads = table.reshape(2, 4096, 64); // 1 MiB
+        nn::KVCache cache(5000);
+        const nn::KeysAndValues held = cache.append(heads, heads);
+        for (const Int queries : {1, 3}) {
+            const auto attend = [&] {
+                return nn::attention(Var::zeros({4, queries, 64}), held.keys, held.values, true);
+            };
+            CHECK(peak_bytes(attend) < 1U << 17);
+            CHECK(peak_bytes([&] { attend().sum().backward(); }) < 1U << 20);
+            const std::size_t before = memory_stats().live;
+            const Var y = attend();
+            CHECK(memory_stats().live - before < 1U << 14);
+            CHECK_CLOSE(y, Tensor::ones(y.shape()), 1e-6);
+        }
+        Random random(1);
+        nn::Embedding embedding(1, 1, random);
+        embedding.weight = table;
+        const Tensor ids = tensor({5, 8000, 5});
+        CHECK(peak_bytes([&] {
+                  const Var w = Var::ones({64});
+                  ((embedding(ids) + table.take(ids, 0)) * w).sum().backward();
+                  CHECK_SAME(w.grad(), Tensor::full({64}, 6));
+              }) < 1U << 14);
+    }
+}
+
 TEST_CASE("threads change no bit of the fused functions") {
     const Tensor input = Random(1).normal({300, 240}, F64), row = input[0];
     const auto compute = [&](int count) {
@@ -225,6 +313,7 @@ TEST_CASE("threads change no bit of the fused functions") {
         for (const Function function :
              {OF(nn::layer_norm(x[0], x[1], x[1]).softmax()), OF(nn::batch_norm(x[0], {}, {}, x[1], x[1], true)),
               OF(nn::cross_entropy(x[0], Tensor::ones({300}))),
+              OF(nn::attention(x[0].narrow(0, 0, 3).unsqueeze(1), x[0], x[0])),
               OF(nn::attention(x[0].narrow(1, 0, 4), x[0].narrow(1, 4, 4), x[0].narrow(1, 8, 4), true))})
             for (const Var& result : results(function, {input, row}, F32)) all.push_back(result.to_vector());
         return all;

@@ -19,13 +19,15 @@ struct AttentionSettings {
 struct AttentionInputs {
     const Tensor &q, &k, &v, &mask;
 
-    /// Calls `function(kernel, T{})`. Inputs of the right dtype are read in place, whatever their strides.
+    /// Calls `function(kernel, T{})`. Inputs of the right dtype, and 16-bit floats for F32, are read in place, whatever
+    /// their strides.
     template <class Function>
     void with_kernel(AttentionSettings a, const Tensor& output, const Tensor& normalizers,
                      const Function& function) const {
         const DType dtype = body(output).dtype;
         const Shape batch = batch_shape(shape_of(output));
-        const Tensor inputs[] = {cast(q, dtype), cast(k, dtype), cast(v, dtype)};
+        const auto readable = [&](const Tensor& x) { return is_read_as(x, dtype) ? x : cast(x, dtype); };
+        const Tensor inputs[] = {readable(q), readable(k), readable(v)};
         Tensor added, allowed;
         if (mask.defined()) {
             const Shape scores = shape_of(output).with(-1, shape_of(k)[-2]);
@@ -34,8 +36,8 @@ struct AttentionInputs {
         }
         with_float_type(dtype, [&](auto type) {
             using T = decltype(type);
-            function(TiledAttention<T>{batch, matrices<T>(inputs[0], batch), matrices<T>(inputs[1], batch),
-                                       matrices<T>(inputs[2], batch), matrices<T>(added, batch),
+            function(TiledAttention<T>{batch, floats(inputs[0], batch), floats(inputs[1], batch),
+                                       floats(inputs[2], batch), matrices<T>(added, batch),
                                        matrices<bool>(allowed, batch), a.causal, static_cast<T>(double{a.scale}),
                                        elements<T>(output), or_null<Pair<T>>(normalizers)},
                      type);
@@ -45,6 +47,11 @@ struct AttentionInputs {
     template <class T>
     NABLA_NOINLINE static StackedMatrices<T> matrices(const Tensor& x, const Shape& batch) {
         return x.defined() ? StackedMatrices<T>{matrix_of<const T>(x), batch_strides(x, batch)} : StackedMatrices<T>();
+    }
+
+    NABLA_LAZY NABLA_NOINLINE static StackedMatrices<Untyped> floats(const Tensor& x, const Shape& batch) {
+        const MatrixView<const char> m = matrix_of<const char>(x);
+        return {{pointer_to(x), m.rows, m.columns, m.row_stride, m.column_stride}, batch_strides(x, batch)};
     }
 };
 
@@ -120,8 +127,8 @@ struct AttentionBackward : Fused<7> {
     NABLA_LAZY NABLA_NOINLINE static std::array<Var, 4> all_gradients(Attributes a, const Var& upstream, const Var& q,
                                                                       const Var& k, const Var& v, const Var& mask) {
         const double hidden = -positive_infinity<double>(), scale = a.scale;
-        const Var queries = q.dtype(body(upstream).dtype), keys = k.dtype(body(upstream).dtype);
-        Var scores = masked_scores(queries.matmul(keys.transpose()) * scale, mask);
+        const Var queries = q.dtype(body(upstream).dtype);
+        Var scores = masked_scores(queries.matmul(k.transpose()) * scale, mask);
         if (a.causal) {
             const Shape pairs(shape_of(q)[-2], shape_of(k)[-2]);
             scores = where(filled(pairs, 1, DType::Bool, device_of(q)).tril(pairs[1] - pairs[0]), scores, hidden);
@@ -133,7 +140,7 @@ struct AttentionBackward : Fused<7> {
         const Var of_weights = where(value_of(weights).eq(0), 0, upstream.matmul(v.transpose()));
         const Var of_scores =
             apply<SoftmaxBackward>({-1, false}, of_weights, weights.broadcast_to(shape_of(of_weights)));
-        return {a.wants[0] ? of_scores.matmul(keys) * scale : Var(),
+        return {a.wants[0] ? of_scores.matmul(k) * scale : Var(),
                 a.wants[1] ? of_scores.transpose().matmul(queries) * scale : Var(),
                 a.wants[2] ? weights.transpose().matmul(upstream) : Var(), of_scores};
     }

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "../gemm/gemm.hpp"
+#include "attention_decoding.hpp"
 #include "attention_masks.hpp"
 #include "attention_scores.hpp"
 
@@ -37,7 +38,8 @@ template <class T>
 class TiledAttention {
 public:
     Shape batch;
-    StackedMatrices<T> q, k, v, added;
+    StackedMatrices<Untyped> q, k, v; ///< of T, or with F32 also of 16-bit floats
+    StackedMatrices<T> added;
     StackedMatrices<bool> allowed;
     bool causal = false;
     T scale = 1;                    ///< of the products of queries and keys
@@ -47,7 +49,7 @@ public:
     void forward() const {
         const Index blocks = divide_up(queries(), attention_queries);
         run_tasks(batch.numel() * blocks, 1, false, [&](Index task, const Scratch& scratch) {
-            forward_block(block_of(task / blocks, blocks - 1 - task % blocks), scratch); // the longest first
+            forward_block(block_of(task / blocks, blocks - 1 - task % blocks, scratch), scratch); // the longest first
         });
     }
 
@@ -61,7 +63,7 @@ public:
                       if (to.k) std::fill_n(to.k + task * keys() * depth(), keys() * depth(), T{0});
                       if (to.v) std::fill_n(to.v + task * keys() * width(), keys() * width(), T{0});
                       for (Index number = task / batch.numel(); number < blocks; number += to.parts) {
-                          const QueryBlock block = block_of(item, number);
+                          const QueryBlock block = block_of(item, number, scratch);
                           backward_block(block, upstream.at(item, batch).block(block.first, 0, block.q.rows, width()),
                                          task, to, scratch);
                       }
@@ -71,9 +73,15 @@ public:
     /// A lone query would leave all lanes but one empty, and its scores are few. So this is the plain formula, and
     /// keeps no normalizers. There must be a key.
     void forward_lone_queries() const {
+        if constexpr (has_simd<T> && std::is_same_v<T, float>) {
+            const Index sharers = key_sharers(), lanes = tiling().width;
+            if (uses_vectors<T>() && sharers <= KeyRun::most_queries && depth() % lanes == 0 && width() % lanes == 0 &&
+                k.first.column_stride == 1 && v.first.column_stride == 1)
+                return decode(sharers);
+        }
         const Workspace<T> scores(batch.numel() * keys());
         const MatrixView<T> first = rows_of(scores.data(), 0, 1, keys());
-        gemm_batched<T>({q.first, k.first.transposed(), first, scale}, batch, q.strides, k.strides);
+        multiply_stacks({q.first, k.first.transposed(), untyped(first), scale}, q.strides, k.strides);
         parallel_ranges(batch.numel(), 8 * keys(), [&](Index begin, Index end) {
             for (Index item = begin; item < end; ++item)
                 apply_masks(rows_of(scores.data(), item, 1, keys()), false, item, 0, 0);
@@ -81,7 +89,8 @@ public:
         });
         Strides steps;
         for (const Index step : contiguous_strides(batch)) steps.push_back(step * keys());
-        gemm_batched<T>({first.as_const(), v.first, rows_of(outputs, 0, 1, width())}, batch, steps, v.strides);
+        multiply_stacks({untyped(first.as_const()), v.first, untyped(rows_of(outputs, 0, 1, width()))}, steps,
+                        v.strides);
     }
 
 private:
@@ -91,12 +100,14 @@ private:
     /// Some queries of one item, and what they ask.
     struct QueryBlock {
         Index item, first;
-        MatrixView<const T> q, k, v;
+        MatrixView<const T> q;
+        MatrixView<const Untyped> k, v;
     };
 
     /// The last two are for the backward pass.
     struct Scratch {
-        T* factor; ///< of one product, if its rows are not contiguous
+        T* factor;    ///< of one product, if its rows are not contiguous
+        T *q, *k, *v; ///< the rows of one tile, if they have to be widened
         T* scores;
         T* q_columns;
         T* gradients;
@@ -112,9 +123,66 @@ private:
     /// How many keys a query sees.
     Index reach(Index query) const { return causal ? query + 1 + keys() - queries() : keys(); }
 
-    NABLA_NOINLINE QueryBlock block_of(Index item, Index number) const {
+    NABLA_NOINLINE QueryBlock block_of(Index item, Index number, const Scratch& scratch) const {
         const Index first = number * attention_queries, rows = std::min(attention_queries, queries() - first);
-        return {item, first, q.at(item, batch).block(first, 0, rows, depth()), k.at(item, batch), v.at(item, batch)};
+        return {item, first, read_rows(q.at(item, batch), first, rows, scratch.q), k.at(item, batch),
+                v.at(item, batch)};
+    }
+
+    /// Some rows as T: where they lie or, if they are narrow, in `buffer`.
+    NABLA_NOINLINE static MatrixView<const T> read_rows(const MatrixView<const Untyped>& matrix, Index first,
+                                                        Index count, T* buffer) {
+        const MatrixView<const Untyped> rows = matrix.block(first, 0, count, matrix.columns);
+        if (!rows.data.is_narrow()) return typed<const T>(rows);
+        return typed<const T>(product_kernels<T>().pack(rows, round_up(rows.columns, tiling().width), buffer));
+    }
+
+    /// The room that `read_rows` needs.
+    static Index room_to_read(const StackedMatrices<Untyped>& x, Index rows) {
+        return x.first.data.is_narrow() ? rows * round_up(x.first.columns, tiling().width) : 0;
+    }
+
+    void multiply_stacks(const UntypedProduct& first, const Strides& a_strides, const Strides& b_strides) const {
+        if constexpr (is_compact) {
+            multiply_compactly(first, batch, a_strides, b_strides);
+        } else {
+            ProductBatch products{first,         batch.numel(),     batch.rank(),
+                                  batch.begin(), a_strides.begin(), b_strides.begin()};
+            products.join_items();
+            multiply_batch(product_kernels<T>(), products);
+        }
+    }
+
+    /// How many items in a row have the same keys and values, as the query heads of a group do.
+    Index key_sharers() const { return batch.rank() > 0 && k.strides[-1] == 0 && v.strides[-1] == 0 ? batch[-1] : 1; }
+
+    /// Lone queries, `sharers` at a time. The keys are cut into runs, so that even one head can occupy several threads.
+    void decode(Index sharers) const {
+        const Index groups = batch.numel() / sharers;
+        const Index length = KeyRun::length_for(keys(), groups), runs = divide_up(keys(), length);
+        const Index stride = padded_stride<T>(length), room = sharers * (stride + depth());
+        // Keys and values come from main memory, so each costs far more than its arithmetic.
+        const Team team(groups * runs, 2 * length * (depth() + width()));
+        const Workspace<T> memory(team.size() * room + batch.numel() * runs * (width() + 2));
+        const RunSums all{memory.data() + team.size() * room, batch.numel(), runs, width()};
+        team.run([&](Index task, int worker) {
+            const Index item = task / runs * sharers, key = task % runs * length,
+                        count = std::min(length, keys() - key);
+            T *const own = memory.data() + worker * room, *const own_q = own + sharers * stride;
+            MatrixView<const Untyped> asking = q.at(item, batch);
+            asking.rows = sharers;
+            asking.row_stride = sharers > 1 ? q.strides[-1] : 0;
+            const KeyRun run{typed<const T>(product_kernels<T>().pack(asking, depth(), own_q)),
+                             k.at(item, batch).block(key, 0, count, depth()),
+                             v.at(item, batch).block(key, 0, count, width()),
+                             {own, sharers, count, stride, 1}};
+            widest_lanes_call<ScoreKeysKernel, T>(&run, scale);
+            for (Index i = 0; i < sharers && (added.first.data || allowed.first.data); ++i)
+                apply_masks(run.scores.block(i, 0, 1, count), false, item + i, 0, key);
+            widest_lanes_call<WeighValuesKernel, T>(&run, &all, item, task % runs);
+        });
+        parallel_ranges(batch.numel(), runs * (width() + 64),
+                        [&](Index begin, Index end) { vector_call<JoinRunsKernel, T>(&all, begin, end, outputs); });
     }
 
     /// Rows of a contiguous matrix.
@@ -130,16 +198,19 @@ private:
         const bool packs = q.first.column_stride != 1 || k.first.column_stride != 1 || v.first.column_stride != 1;
         const Index factor = packs ? std::max(rows, tile_keys) * round_up(across, tiling().panel_width()) : 0;
         const Index tile = tile_keys * lanes, half = tile + across * lanes;
-        const Index room = round_up(factor + (is_backward ? 2 : 1) * half, cache_line<T>);
+        const Index k_at = factor + room_to_read(q, rows), v_at = k_at + room_to_read(k, tile_keys);
+        const Index scores_at = v_at + room_to_read(v, tile_keys);
+        const Index room = round_up(scores_at + (is_backward ? 2 : 1) * half, cache_line<T>);
         const Index work = blocks_of_each * (product_work(lanes, keys(), depth() + width()) + 4 * lanes * keys() + 256);
         const Index run_length = divide_up(work_per_task, work);
         const Team team(divide_up(tasks, run_length), work * run_length);
         const Workspace<T> memory(team.size() * room);
         team.run([&](Index run, int worker) {
-            T *const own = memory.data() + worker * room, *const forward = own + factor;
+            T *const own = memory.data() + worker * room, *const forward = own + scores_at;
             T* const backward = is_backward ? forward + half : forward;
             for (Index task = run * run_length; task < std::min(tasks, (run + 1) * run_length); ++task)
-                function(task, Scratch{own, forward, forward + tile, backward, backward + tile});
+                function(task, Scratch{own, own + factor, own + k_at, own + v_at, forward, forward + tile, backward,
+                                       backward + tile});
         });
     }
 
@@ -173,17 +244,18 @@ private:
         apply(allowed);
     }
 
-    /// Calls `function(tile, first_key)` for the masked scores of a block. Both passes get the same bits.
+    /// Calls `function(tile, first_key, keys)` for the masked scores of a block. Both passes get the same bits.
     NABLA_NOINLINE void for_tiles(const QueryBlock& block, const Scratch& scratch,
-                                  Callback<const ScoreTile<T>&, Index> function) const {
+                                  Callback<const ScoreTile<T>&, Index, const MatrixView<const T>&> function) const {
         const MatrixView<const T> asking = as_columns(block.q, scratch.q_columns);
         const Index last = reach(block.first + block.q.rows - 1), tile_keys = even_piece(last, most_tile_keys, 6);
         for (Index key = 0; key < last; key += tile_keys) {
             const MatrixView<T> padded = rows_of(scratch.scores, 0, std::min(tile_keys, last - key), asking.columns);
-            multiply({block.k.block(key, 0, padded.rows, depth()), asking, padded, scale}, scratch);
+            const MatrixView<const T> tile_k = read_rows(block.k, key, padded.rows, scratch.k);
+            multiply({tile_k, asking, padded, scale}, scratch);
             const MatrixView<T> scores = padded.block(0, 0, padded.rows, block.q.rows);
             apply_masks(scores, true, block.item, block.first, key);
-            function(ScoreTile<T>{scores, reach(block.first) - key}, key);
+            function(ScoreTile<T>{scores, reach(block.first) - key}, key, tile_k);
         }
     }
 
@@ -192,9 +264,9 @@ private:
         RunningSoftmax<T> running{{}, {}, rows_of(outputs, at, block.q.rows, width()), false};
         // A finite start, so that scores of -inf give powers of 0 and not NaN.
         std::fill_n(running.largest, attention_queries, std::numeric_limits<T>::lowest());
-        for_tiles(block, scratch, [&](const ScoreTile<T>& tile, Index key) {
+        for_tiles(block, scratch, [&](const ScoreTile<T>& tile, Index key, const MatrixView<const T>&) {
             costly_call<OnlineSoftmaxKernel, T>(tile, &running);
-            multiply({tile.scores.as_const().transposed(), block.v.block(key, 0, tile.scores.rows, width()),
+            multiply({tile.scores.as_const().transposed(), read_rows(block.v, key, tile.scores.rows, scratch.v),
                       running.sums, 1, std::exchange(running.has_sums, true)},
                      scratch);
         });
@@ -211,24 +283,28 @@ private:
         simd_call<RecallSoftmaxKernel, T>(static_cast<const Pair<T>*>(normalizers + at),
                                           rows_of<const T>(outputs, at, rows, width()), upstream, &softmax);
         const MatrixView<const T> upstream_columns = as_columns(upstream, scratch.upstream_columns);
-        for_tiles(block, scratch, [&](const ScoreTile<T>& tile, Index key) {
+        for_tiles(block, scratch, [&](const ScoreTile<T>& tile, Index key, const MatrixView<const T>& tile_k) {
             const Index count = tile.scores.rows, key_at = copy * keys() + key;
             const MatrixView<T> padded = rows_of(scratch.gradients, 0, count, upstream_columns.columns);
-            multiply({block.v.block(key, 0, count, width()), upstream_columns, padded}, scratch);
+            multiply({read_rows(block.v, key, count, scratch.v), upstream_columns, padded}, scratch);
             costly_call<ScoreGradientKernel, T>(tile, padded.data, &std::as_const(softmax), &leaders, key);
             const MatrixView<const T> gradients = padded.block(0, 0, count, rows).as_const();
             if (to.v)
                 multiply({tile.scores.as_const(), upstream, rows_of(to.v, key_at, count, width()), 1, true}, scratch);
             if (to.k) multiply({gradients, block.q, rows_of(to.k, key_at, count, depth()), scale, true}, scratch);
             if (to.q)
-                multiply({gradients.transposed(), block.k.block(key, 0, count, depth()),
-                          rows_of(to.q, at, rows, depth()), scale, true},
-                         scratch);
+                multiply({gradients.transposed(), tile_k, rows_of(to.q, at, rows, depth()), scale, true}, scratch);
         });
-        if (std::count(leaders.is_found, leaders.is_found + rows, true) == 0) return;
-        simd_call<LeaderGradientKernel, T>(&std::as_const(leaders), block.q, block.k, scale,
-                                           to.q ? to.q + at * depth() : nullptr,
-                                           to.k ? to.k + copy * keys() * depth() : nullptr);
+        for (Index query = 0; query < rows; ++query) {
+            if (!leaders.is_found[query]) continue;
+            const Index key = leaders.keys[query];
+            const T owed = -leaders.others[query] * scale;
+            if (to.q)
+                simd_call<AddRowKernel, T>(to.q + (at + query) * depth(), owed, read_rows(block.k, key, 1, scratch.k));
+            if (to.k)
+                simd_call<AddRowKernel, T>(to.k + (copy * keys() + key) * depth(), owed,
+                                           block.q.block(query, 0, 1, depth()));
+        }
     }
 };
 

@@ -187,27 +187,14 @@ struct ScoreGradientKernel {
     }
 };
 
-/// Adds what the leaders were owed to the gradients of `q` and `k`, which are contiguous or null.
-struct LeaderGradientKernel {
+/// Adds a multiple of a matrix of one row to contiguous elements.
+struct AddRowKernel {
     template <class V, class T>
-    NABLA_INLINE static void run(const LeadingKeys<T>* leaders, MatrixView<const T> q, MatrixView<const T> k, T scale,
-                                 T* dq, T* dk) {
-        for (Index query = 0; query < q.rows; ++query) {
-            if (!leaders->is_found[query]) continue;
-            const Index key = leaders->keys[query];
-            const T factor = -leaders->others[query] * scale;
-            if (dq) add_row<V>(dq + query * q.columns, factor, k, key);
-            if (dk) add_row<V>(dk + key * k.columns, factor, q, query);
-        }
-    }
-
-private:
-    template <class V, class T>
-    NABLA_INLINE static void add_row(T* to, T factor, const MatrixView<const T>& from, Index row) {
-        const Index in_vectors = from.column_stride == 1 ? from.columns / V::width * V::width : 0;
+    NABLA_INLINE static void run(T* to, T factor, MatrixView<const T> row) {
+        const Index in_vectors = row.column_stride == 1 ? row.columns / V::width * V::width : 0;
         for (Index i = 0; i < in_vectors; i += V::width)
-            V::fma(V::load(&from(row, i)), factor, V::load(to + i)).store(to + i);
-        for (Index i = in_vectors; i < from.columns; ++i) to[i] += factor * from(row, i);
+            V::fma(V::load(row.data + i), factor, V::load(to + i)).store(to + i);
+        for (Index i = in_vectors; i < row.columns; ++i) to[i] += factor * row(0, i);
     }
 };
 

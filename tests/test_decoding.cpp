@@ -62,6 +62,29 @@ TEST_CASE("rope keeps its digits in F32 at a late position") {
     CHECK_CLOSE(nn::rope(Tensor::ones({1, 16}), 100000), expected, 1e-7);
 }
 
+TEST_CASE("rope turns whole and partial vectors of pairs, in both arrangements, and its gradient turns them back") {
+    for (const Int pairs : {1, 6, 8, 19})
+        for (const bool is_interleaved : {false, true}) {
+            const Tensor x = Inputs().reals({700, 3, 2 * pairs}).transpose(0, 1);
+            const Tensor angles = tabulate({700, pairs}, [&](const Dims& i) {
+                return static_cast<double>(i[0] + 5) /
+                       std::pow(50, static_cast<double>(i[1]) / static_cast<double>(pairs));
+            });
+            const int side = is_interleaved ? 3 : 2;
+            const Tensor split = is_interleaved ? x.reshape(3, 700, pairs, 2) : x.reshape(3, 700, 2, pairs);
+            const Tensor a = split.narrow(side, 0, 1).squeeze(side), b = split.narrow(side, 1, 1).squeeze(side);
+            const Tensor expected =
+                stack({a * angles.cos() - b * angles.sin(), a * angles.sin() + b * angles.cos()}, side)
+                    .reshape(x.shape());
+            const auto turned = [&](const Var& input) {
+                return nn::rope(input, 5, nn::RopeOptions().base(50).interleaved(is_interleaved));
+            };
+            CHECK_CLOSE(turned(x), expected, 1e-12);
+            CHECK_CLOSE(turned(x.f32()), expected, 1e-6);
+            CHECK_CLOSE(gradient_at(x, [&](const Var& input) { return turned(input) * expected; }), x, 1e-12);
+        }
+}
+
 TEST_CASE("rope takes positions for each sample, and refuses those that could mean the heads") {
     const Tensor x = Inputs().reals({2, 2, 3, 4}), positions = tensor({{0, 1, 2}, {7, 8, 9}});
     CHECK_SAME(nn::rope(x, positions.unsqueeze(1))[1], nn::rope(x[1], 7));

@@ -71,6 +71,8 @@
 #include "ops/gated_activations.hpp"
 #include "ops/in_place.hpp"
 #include "ops/indexing.hpp"
+#include "ops/integer_primitives.hpp"
+#include "ops/integer_products.hpp"
 #include "ops/joining.hpp"
 #include "ops/logic.hpp"
 #include "ops/logsumexp.hpp"

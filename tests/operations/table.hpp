@@ -3,6 +3,7 @@
 
 #include "cases.hpp"
 #include "elementwise.hpp"
+#include "integers.hpp"
 #include "linalg.hpp"
 #include "nn.hpp"
 #include "quantized.hpp"
@@ -17,8 +18,8 @@ namespace operations {
 
 inline std::vector<Row> all_rows() {
     std::vector<Row> rows;
-    for (const auto family : {elementwise_rows, reduction_rows, statistics_rows, shape_rows, indexing_rows,
-                              product_rows, window_rows, signal_rows, linalg_rows, nn_rows, quantized_rows})
+    for (const auto family : {elementwise_rows, reduction_rows, statistics_rows, shape_rows, indexing_rows, nn_rows,
+                              product_rows, window_rows, signal_rows, linalg_rows, quantized_rows, integer_rows})
         for (const Row& row : family()) rows.push_back(row);
     return rows;
 }

@@ -58,7 +58,7 @@ constexpr ProductKernels product_kernels_of() {
         else kernels.dots = wide_or_joined_dots<V>;
         kernels.combine_rows = narrow_kernel_entry<CombineRows, V>;
         if constexpr (std::is_same_v<T, float>) {
-            kernels.stream_dots = kernel_entry<StreamDots, V>;
+            kernels.stream_dots = multiply_streamed_dots<V>;
             kernels.stream_rows = narrow_kernel_entry<StreamRows, V>;
         }
     }

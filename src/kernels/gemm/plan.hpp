@@ -126,7 +126,7 @@ private:
 
     /// Whether dot products beat tiles for this many vectors. Each ends in a sum across the lanes, which only a long
     /// one repays, and the more vectors there are, the fuller a tile would be.
-    bool suits_dots(const MatrixView<const Untyped>& matrix, Index vectors, Index most_vectors) const {
+    NABLA_NOINLINE bool suits_dots(const MatrixView<const Untyped>& matrix, Index vectors, Index most_vectors) const {
         if (!kernels_.dots) return false;
         const Index depth = matrix.columns;
         // Tiles would have to widen the matrix first, and to wait for memory meanwhile.
@@ -144,7 +144,8 @@ private:
     /// Whether combining the rows of b beats tiles, which it does where they would be mostly empty or wait for memory.
     bool suits_rows(Index rows, const MatrixView<const Untyped>& b) const {
         if (!kernels_.combine_rows || b.column_stride != 1) return false;
-        if (b.data.is_narrow()) return rows <= 4 && b.columns >= 8 * rows; // tiles would need it packed
+        if (b.data.is_narrow())
+            return rows <= (is_large(b) ? 3 : 1) && b.columns >= 8 * rows; // tiles would need it packed
         if (reads_whole_lines()) {
             // Tiles have the wider vectors, which count as long as b comes from a near cache and in whole lines.
             const bool is_near = has_aligned_rows(b) ? b.rows * b.columns <= elements_in(1 << 20)

@@ -23,31 +23,44 @@ NABLA_INLINE const T* read_line(UntypedPointer from, [[maybe_unused]] Index coun
     return from.as<T>();
 }
 
+/// `V::load` of `count` F16 or BF16 elements. One copy of the code serves both, since a part of a vector takes much.
+template <class V>
+NABLA_INLINE V load_narrow(const void* from, DType dtype, Index count = V::width) {
+    std::uint16_t padded[to_size(V::width)];
+    if (count < V::width) {
+        std::memset(padded, 0, sizeof padded);
+        copy_fewer_than<V::width>(padded, static_cast<const std::uint16_t*>(from), count);
+        from = padded;
+    }
+    if (dtype == DType::F16) return V::load(static_cast<const Half*>(from));
+    return V::load(static_cast<const BFloat16*>(from));
+}
+
 /// `PackPanels` for 16-bit floats in contiguous rows.
 struct WidenRows {
     template <class V>
     NABLA_INLINE static void run(const MatrixView<const Untyped>* matrix, Index panel_width, float* to) {
-        if (matrix->data.dtype() == DType::BF16) widen<V>(typed<const BFloat16>(*matrix), panel_width, to);
-        else widen<V>(typed<const Half>(*matrix), panel_width, to);
-    }
-
-private:
-    template <class V, class Stored>
-    NABLA_INLINE static void widen(const MatrixView<const Stored>& from, Index panel_width, float* to) {
+        const MatrixView<const Half> from = typed<const Half>(*matrix);
+        const DType dtype = matrix->data.dtype();
         // Rows are short, and the hardware cannot foresee the jump to the next. Below a low block lies the next block.
         const Index ahead = std::min<Index>(from.rows, 16) * from.row_stride;
         for (Index row = 0; row < from.rows; ++row) {
-            float* target = to + row * panel_width;
-            for (Index first = 0; first < from.columns; first += panel_width, target += from.rows * panel_width) {
-                const Stored* const source = &from(row, first);
+            Index in_to = row * panel_width;
+            for (Index first = 0; first < from.columns; first += panel_width, in_to += from.rows * panel_width) {
+                const Half* const source = &from(row, first);
+                float* const target = to + in_to;
                 const Index count = std::min(panel_width, from.columns - first);
                 Index j = 0;
-                for (; j + 2 * V::width <= count; j += 2 * V::width) {
-                    prefetch_far(source, ahead + j);
-                    V::load(source + j).store(target + j);
-                    V::load(source + j + V::width).store(target + j + V::width);
-                }
-                for (; j < count; j += V::width) AnySpan<V>{count - j}.load(source + j).store(target + j);
+                const auto widen_pairs = [&](const auto* stored) NABLA_INLINE_LAMBDA {
+                    for (; j + 2 * V::width <= count; j += 2 * V::width) {
+                        prefetch_far(stored, ahead + j);
+                        V::load(stored + j).store(target + j);
+                        V::load(stored + j + V::width).store(target + j + V::width);
+                    }
+                };
+                if (dtype == DType::F16) widen_pairs(source);
+                else widen_pairs(reinterpret_cast<const BFloat16*>(source));
+                for (; j < count; j += V::width) load_narrow<V>(source + j, dtype, count - j).store(target + j);
             }
         }
     }

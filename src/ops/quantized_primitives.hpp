@@ -104,30 +104,6 @@ struct Dequantize : Discrete<3> {
 };
 NABLA_PRIMITIVE(Dequantize);
 
-/// y = x W + bias, or the same with W transposed, without rounding x. The weights are widened a block at a time.
-template <class T>
-void multiply_widened(const MatrixView<const T>& x, const QuantizedMatrix& weights, bool transposed, const T* bias,
-                      const MatrixView<T>& y) {
-    if (y.rows == 0 || y.columns == 0) return;
-    if (x.columns == 0) return gemm<T>({x, {nullptr, 0, y.columns, y.columns, 1}, y, 1, false, bias});
-    const Index height = std::min<Index>(weights.rows, is_compact ? 4 : 128);
-    const Index width = std::min<Index>(weights.columns, is_compact ? QuantizedLayout::group_columns : 256);
-    const Workspace<float> floats(height * width);
-    const Workspace<T> widened(height * width);
-    for (Index row = 0; row < weights.rows; row += height)
-        for (Index column = 0; column < weights.columns; column += width) {
-            const Index rows = std::min(height, weights.rows - row);
-            const Index columns = std::min(width, weights.columns - column);
-            dequantize_block(weights, row, column, {floats.data(), rows, columns, columns, 1});
-            std::copy_n(floats.data(), rows * columns, widened.data());
-            const MatrixView<const T> block{widened.data(), rows, columns, columns, 1};
-            const MatrixView<const T> factor = transposed ? block.transposed() : block;
-            const Index depth = transposed ? column : row, first = transposed ? row : column;
-            gemm<T>({x.block(0, depth, x.rows, factor.rows), factor, y.block(0, first, y.rows, factor.columns), 1,
-                     depth > 0, bias && depth == 0 ? bias + first : nullptr});
-        }
-}
-
 /// The product of `x` with a quantized matrix W, plus a bias.
 struct QuantizedProduct : Linear<4> {
     static constexpr const char* name = "quantized_product";
@@ -160,12 +136,10 @@ struct QuantizedProduct : Linear<4> {
         if (dtype == DType::F32 && a.form == Form::Layer)
             return multiply_quantized(rows_of<const float>(input), weights.matrix, or_null<float>(offsets),
                                       elements<float>(y));
-        if (dtype == DType::F32 && a.form == Form::Plain)
-            return multiply_dequantized(rows_of<const float>(input), weights.matrix, elements<float>(y));
         with_float_type(dtype, [&](auto type) {
             using T = decltype(type);
-            multiply_widened<T>(rows_of<const T>(input), weights.matrix, a.form != Form::Plain, or_null<T>(offsets),
-                                rows_of<T>(y));
+            multiply_dequantized(rows_of<const T>(input), weights.matrix, elements<T>(y), a.form != Form::Plain,
+                                 or_null<T>(offsets));
         });
     }
 

@@ -178,6 +178,7 @@
 #include "device/optimizers.hpp"
 #include "device/pooling.hpp"
 #include "device/products.hpp"
+#include "device/quantized.hpp"
 #include "device/random.hpp"
 #include "device/reduction.hpp"
 #include "device/rows.hpp"

@@ -36,7 +36,9 @@ embed() {
     for source in src/vulkan/shaders/*.comp; do
         name=$(basename "$source" .comp)
         embed "$name" "$source"
-        if grep -q lanes.glsl "$source"; then embed "${name}_by_subgroups" "$source" -DSUBGROUPS; fi
+        if grep -q "spirv::${name}_by_subgroups" src/device/*.hpp; then
+            embed "${name}_by_subgroups" "$source" -DSUBGROUPS
+        fi
     done
     embed further_map src/vulkan/shaders/map.comp -DFURTHER
     printf '%s\n' '// clang-format on' '} // namespace nabla::detail::vulkan::spirv' '#endif'

@@ -41,8 +41,9 @@ NABLA_LAZY bool convolve(ConvRole computed, const ConvGeometry& g, const Tensor&
     if (image_depth / tiling.parts > 4 * tiling.deepest_part()) return false;
 
     const bool first_is_left = computed == ConvRole::Input;
-    const Tensor left = packed(first_is_left ? first : second, device),
-                 right = packed(first_is_left ? second : first, device);
+    const auto factor = [&](const Tensor& x) { return dense(placed(x, device), factor_type(x)); };
+    const Tensor left = factor(first_is_left ? first : second), right = factor(first_is_left ? second : first);
+    const FactorTypes types{body(left).dtype, body(right).dtype};
     const Tensor biases = packed(bias, device), results = tiling.room_for_parts(total);
     const Index result = computed == ConvRole::Input ? input : output,
                 gathered = computed == ConvRole::Input ? output : input;
@@ -65,7 +66,7 @@ NABLA_LAZY bool convolve(ConvRole computed, const ConvGeometry& g, const Tensor&
         parameters.add(g.x.pad, g.y.pad, g.x.dilation, g.y.dilation, g.in_channels / g.groups,
                        g.out_channels / g.groups);
         tiling.add_sizes(parameters, own, weights, bias.defined(), of_weights && piece.loops[0].origin > 0);
-        tiling.dispatch(piece, shader, parameters, own);
+        tiling.dispatch(piece, types.given_to(shader), parameters, own);
     });
     tiling.add_up_parts(results, total);
     return true;

@@ -23,7 +23,7 @@ inline Space elementwise_space(const Tensor (&tensors)[vulkan::binding_count]) {
     for (int axis = shape.rank() - 1; axis >= 0; --axis) {
         vulkan::Loop loop{shape[axis]};
         for (std::size_t i = 0; i < std::size(tensors); ++i)
-            if (tensors[i].defined()) loop.strides[i] = strides[i][axis] * words_of(body(tensors[i]).dtype);
+            if (tensors[i].defined()) loop.strides[i] = strides[i][axis] * units_of(body(tensors[i]).dtype);
         space.add_or_merge(loop);
     }
     return space;
@@ -62,12 +62,13 @@ void overwrite(const Tensor& target, const Tensor& source) {
     const DType to = body(target).dtype, from = body(source).dtype;
     const Device device = device_of(target);
     if (device.is_cpu()) return detail::overwrite(target, on_host(source));
-    const bool shader_converts = from == to || (from != DType::F64 && (to == DType::F32 || !is_float(to)));
+    const bool rounds_twice = size_of(to) == 2 && (from == DType::I32 || from == DType::I64);
+    const bool shader_converts = from == to || (from != DType::F64 && to != DType::F64 && !rounds_twice);
     std::uint32_t number[2] = {};
     Tensor resident;
     if (is_host_number(source)) {
         broadcast_strides(shape_of(source), body(source).strides, shape_of(target)); // checks the shape
-        std::memcpy(number, body(cast(cast(source, to), stored_type(to))).data, to_size(4 * words_of(to)));
+        std::memcpy(number, body(cast(cast(source, to), stored_type(to))).data, to_size(stored_size(to)));
     } else if (shader_converts) {
         resident = placed(source, device);
     } else {
@@ -76,7 +77,7 @@ void overwrite(const Tensor& target, const Tensor& source) {
     }
     const int source_code = resident.defined() ? static_cast<int>(body(resident).dtype) : number_code;
     const Space space = elementwise_space({target, resident});
-    if (source_code == static_cast<int>(to) && copy_transposed(space, words_of(to))) return;
+    if (source_code == static_cast<int>(to) && !is_narrow(to) && copy_transposed(space, units_of(to))) return;
     space.for_pieces(0, 4, [&](const Space& piece) {
         Parameters parameters = strided_parameters(piece, 0, piece.points());
         piece.dispatch_each(Shader(spirv::copy), parameters.add(to, source_code, number[0], number[1]), piece.points());
@@ -132,6 +133,7 @@ bool eval_map(const Application& a) {
     if (op.check) op.check(operands, types.result);
     Tensor tensors[vulkan::binding_count] = {output};
     float numbers[max_arity] = {};
+    bool reads_narrow = false;
     auto codes = static_cast<std::uint32_t>(types.result);
     for (int i = 0; i < max_arity; ++i) {
         const Tensor* const x = i < op.arity ? operands[i].tensor : nullptr;
@@ -141,14 +143,15 @@ bool eval_map(const Application& a) {
             numbers[i] = types.numbers == types.compute ? operands[i].number.as<float>()
                                                         : rounded_to(types.numbers, operands[i].number);
         const int code = tensors[i + 1].defined() ? static_cast<int>(body(*x).dtype) : number_code;
+        reads_narrow |= tensors[i + 1].defined() && is_narrow(body(*x).dtype);
         codes |= static_cast<std::uint32_t>(code) << (8 * (i + 1));
     }
     const auto run = [&](const Space& piece, bool by_quads) {
         Parameters parameters = strided_parameters(piece, 0, piece.points());
         parameters.add(codes, numbers[0], numbers[1], numbers[2]);
         const Shader shader = op.shader_case < first_further_case
-                                  ? Shader(spirv::map, op.shader_case, by_quads)
-                                  : Shader(spirv::further_map, op.shader_case, by_quads);
+                                  ? Shader(spirv::map, op.shader_case, by_quads, reads_narrow)
+                                  : Shader(spirv::further_map, op.shader_case, by_quads, reads_narrow);
         piece.dispatch_each(shader, parameters, piece.points(), (by_quads ? 4 : 1) * divide_up(op.cost + 1, 4));
     };
     elementwise_space(tensors).for_pieces(0, 4, [&](const Space& piece) {

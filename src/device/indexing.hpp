@@ -18,15 +18,15 @@ inline void add_index_loops(Space& space, const Tensor (&tensors)[3], int indexe
         vulkan::Loop loop{shape[along]};
         for (int i = 0; i < 3; ++i)
             if (i != indexed || along != axis)
-                loop.strides[i] = body(tensors[i]).strides[along] * words_of(body(tensors[i]).dtype);
+                loop.strides[i] = body(tensors[i]).strides[along] * units_of(body(tensors[i]).dtype);
         if (along != except) space.add_or_merge(loop, fixed);
     }
 }
 
-inline Index word_stride(const Tensor& x, int axis) { return body(x).strides[axis] * words_of(body(x).dtype); }
+inline Index unit_stride(const Tensor& x, int axis) { return body(x).strides[axis] * units_of(body(x).dtype); }
 
 /// The constants of shaders/indexed.comp.
-enum class IndexedTask : std::uint8_t { Gather, Add, Write, WritePairs };
+enum class IndexedTask : std::uint8_t { Gather, Add, Write };
 
 /// The most values that one invocation of a scatter goes through.
 inline constexpr Index longest_scatter_run = 4096;
@@ -34,9 +34,9 @@ inline constexpr Index longest_scatter_run = 4096;
 NABLA_LAZY void run_scatter(IndexedTask task, const Tensor& total, const Tensor& positions, const Tensor& source,
                             int axis) {
     Space space{{written(total), read(source), read(positions)}, {}};
-    space.add({shape_of(total)[axis], {word_stride(total, axis), 0, 0}});
+    space.add({shape_of(total)[axis], {unit_stride(total, axis), 0, 0}});
     space.add(
-        {shape_of(positions)[axis], {0, word_stride(source, axis), word_stride(positions, axis)}, longest_scatter_run});
+        {shape_of(positions)[axis], {0, unit_stride(source, axis), unit_stride(positions, axis)}, longest_scatter_run});
     add_index_loops(space, {total, source, positions}, 0, axis, axis);
     space.for_pieces(2, 6, [&](const Space& piece) {
         const vulkan::Loop &window = piece.loops[0], &run = piece.loops[1];
@@ -47,7 +47,7 @@ NABLA_LAZY void run_scatter(IndexedTask task, const Tensor& total, const Tensor&
         const Index invocations = lines * divide_up(window.extent, band);
         Parameters parameters = strided_parameters(piece, 2, invocations);
         parameters.add(window.origin, window.extent, window.strides[0], run.extent, run.strides[1], run.strides[2]);
-        piece.dispatch_each(Shader(spirv::indexed, task), parameters, invocations, run.extent);
+        piece.dispatch_each(Shader(spirv::indexed, task, body(total).dtype), parameters, invocations, run.extent);
     });
 }
 
@@ -83,8 +83,7 @@ void scatter_over(const Tensor& target, const Tensor& indices, const Tensor& val
         detail::scatter_over(copy, on_host(indices), on_host(values), axis);
         return detail::overwrite(target, copy);
     }
-    run_scatter(words_of(body(target).dtype) == 1 ? IndexedTask::Write : IndexedTask::WritePairs, target,
-                placed(indices, device), placed(values, device), axis);
+    run_scatter(IndexedTask::Write, target, placed(indices, device), placed(values, device), axis);
 }
 
 } // namespace gpu
@@ -97,13 +96,13 @@ bool Gather::eval_on_device(Attributes a, const Tensor& x, const Tensor& indices
     if (shape_of(x)[axis] > Index{1} << 30) return false;
     const Tensor source = placed(x, device), positions = placed(indices, device);
     Space space{{written(y), read(source), read(positions)}, {}};
-    space.add({shape_of(x)[axis], {0, word_stride(source, axis), 0}});
+    space.add({shape_of(x)[axis], {0, unit_stride(source, axis), 0}});
     add_index_loops(space, {y, source, positions}, 1, axis, -1);
     space.for_pieces(1, 5, [&](const Space& piece) {
         const vulkan::Loop& window = piece.loops[0];
         Parameters parameters = strided_parameters(piece, 1, piece.points(1));
-        parameters.add(window.origin, window.extent, window.strides[1], words_of(body(x).dtype));
-        piece.dispatch_each(Shader(spirv::indexed, IndexedTask::Gather), parameters, piece.points(1));
+        parameters.add(window.origin, window.extent, window.strides[1]);
+        piece.dispatch_each(Shader(spirv::indexed, IndexedTask::Gather, body(x).dtype), parameters, piece.points(1));
     });
     body(y).segment->bound = body(source).segment->bound;
     return true;

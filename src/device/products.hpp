@@ -8,7 +8,7 @@
 namespace nabla::detail {
 namespace gpu {
 
-/// Whether a factor can be read four floats at a time along one of its loops.
+/// Whether a factor can be read four elements at a time along one of its loops.
 inline bool is_aligned(const Space& piece, std::uint32_t factor, int along) {
     for (int loop = 0; loop < piece.loop_count; ++loop)
         if (loop != along && piece.loops[loop].extent > 1 && piece.loops[loop].strides[factor] % 4 != 0) return false;
@@ -42,7 +42,7 @@ inline bool runs_deep(const Space& product, std::uint32_t factor) {
     return other.extent == 1 || std::abs(product.loops[0].strides[factor]) < std::abs(other.strides[factor]);
 }
 
-inline void multiply_in_tiles(const Space& space, const Tiling& tiling, Index part_stride) {
+inline void multiply_in_tiles(const Space& space, FactorTypes types, const Tiling& tiling, Index part_stride) {
     space.for_pieces(3, 4, [&](const Space& piece) {
         const bool left_runs_deep = runs_deep(piece, 1), right_runs_deep = runs_deep(piece, 2);
         const Shader shader(spirv::product, tiling.across, tiling.blocks, left_runs_deep, right_runs_deep,
@@ -53,11 +53,11 @@ inline void multiply_in_tiles(const Space& space, const Tiling& tiling, Index pa
         for (int loop = 3; loop >= 0; --loop) piece.add_strides(parameters, loop);
         tiling.add_sizes(parameters, sizes_of(piece), part_stride, piece.places[3].segment != nullptr,
                          piece.loops[0].origin > 0);
-        tiling.dispatch(piece, shader, parameters, sizes_of(piece));
+        tiling.dispatch(piece, types.given_to(shader), parameters, sizes_of(piece));
     });
 }
 
-inline void multiply_by_dot_products(const Space& space, const Tiling& tiling, Index part_stride) {
+inline void multiply_by_dot_products(const Space& space, FactorTypes types, const Tiling& tiling, Index part_stride) {
     space.for_pieces(3, 5, [&](const Space& piece) {
         const vulkan::Loop& depth = piece.loops[0];
         const bool by_quads = is_aligned(piece, 1, 0) && is_aligned(piece, 2, 0);
@@ -66,7 +66,7 @@ inline void multiply_by_dot_products(const Space& space, const Tiling& tiling, I
         Parameters parameters = strided_parameters(piece, 1, piece.points(1) * tiling.parts);
         parameters.add(depth.extent, depth.strides[1], depth.strides[2], part_stride,
                        piece.places[3].segment != nullptr, depth.origin > 0);
-        tiling.dispatch(piece, shader, parameters, sizes_of(piece));
+        tiling.dispatch(piece, types.given_to(shader), parameters, sizes_of(piece));
     });
 }
 
@@ -79,7 +79,8 @@ NABLA_LAZY bool multiply(const Tensor& a, const Tensor& b, const Tensor& bias, c
         overwrite(c, bias.defined() ? bias : Tensor::zeros({}));
         return true;
     }
-    const Tensor left = cast(placed(a, device), DType::F32), right = cast(placed(b, device), DType::F32),
+    FactorTypes types{factor_type(a), factor_type(b)};
+    const Tensor left = cast(placed(a, device), types.left), right = cast(placed(b, device), types.right),
                  biases = packed(bias, device);
     Space space = product_space(left, right, common_batch(a, b));
     space.places[3] = read(biases);
@@ -87,6 +88,7 @@ NABLA_LAZY bool multiply(const Tensor& a, const Tensor& b, const Tensor& bias, c
     if (space.loops[1].extent <= 32 && space.loops[1].extent < space.loops[2].extent) {
         std::swap(space.loops[1], space.loops[2]);
         std::swap(space.places[1], space.places[2]);
+        std::swap(types.left, types.right);
         for (vulkan::Loop& loop : space.loops) std::swap(loop.strides[1], loop.strides[2]);
     }
     const ProductSizes sizes = sizes_of(space);
@@ -97,8 +99,8 @@ NABLA_LAZY bool multiply(const Tensor& a, const Tensor& b, const Tensor& bias, c
     const Tensor results = tiling.room_for_parts(c);
     space.places[0] = written(results, (tiling.parts - 1) * shape.numel() + 1);
     space.loops[0].longest = tiling.parts * tiling.deepest_part(sizes, device);
-    if (tiling.lanes > 0) multiply_by_dot_products(space, tiling, shape.numel());
-    else multiply_in_tiles(space, tiling, shape.numel());
+    if (tiling.lanes > 0) multiply_by_dot_products(space, types, tiling, shape.numel());
+    else multiply_in_tiles(space, types, tiling, shape.numel());
     tiling.add_up_parts(results, c);
     return true;
 }

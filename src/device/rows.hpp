@@ -46,7 +46,7 @@ NABLA_LAZY void over_rows(RowOperation operation, const Tensor& result, const Te
     const Index length = shape[-1], rows = extent_of(shape, 0, shape.rank() - 1);
     const Tensor xs = packed(x, device), ys = has_labels ? placed(y, device) : packed(y, device),
                  zs = packed(z, device);
-    const Index width = is_loss ? 1 : length, y_width = has_labels ? words_of(body(ys).dtype) : length;
+    const Index width = is_loss ? 1 : length, y_width = has_labels ? units_of(body(ys).dtype) : length;
     Space space{{written(result, width), read(xs, length), read(ys, y_width), read(zs, has_labels ? 1 : length)}, {}};
     space.add({rows, {width, length, operation == RowOperation::Normalize ? 0 : y_width, 0}});
     const Index lanes = lanes_for(length);
@@ -86,7 +86,7 @@ bool Attention::eval_on_device(Attributes a, const Tensor& q, const Tensor& k, c
                                const Tensor& output, const Tensor& weights) {
     if (!saves_weights(k, body(output).dtype)) return false;
     if (shape_of(output).numel() == 0) return true;
-    const Tensor scores = masked_scores((q.f32() * double{a.scale}).matmul(k.f32().transpose()), mask);
+    const Tensor scores = masked_scores((q.f32() * double{a.scale}).matmul(k.transpose()), mask);
     gpu::over_rows(gpu::RowOperation::Attention, weights, scores.broadcast_to(shape_of(weights)), {}, {},
                    {a.causal ? shape_of(q)[-2] : 0});
     return gpu::multiply(weights, v, {}, output);
@@ -100,8 +100,7 @@ bool AttentionBackward::eval_on_device(Attributes a, const Tensor& upstream, con
     if (a.wants[2]) gpu::multiply(weights.transpose(), upstream, {}, of_v);
     if (!a.wants[0] && !a.wants[1]) return true;
     const Tensor of_scores = uninitialized(shape_of(weights), DType::F32, device_of(weights));
-    gpu::over_rows(gpu::RowOperation::SoftmaxBackward, of_scores, weights, upstream.matmul(v.f32().transpose()), {},
-                   {true});
+    gpu::over_rows(gpu::RowOperation::SoftmaxBackward, of_scores, weights, upstream.matmul(v.transpose()), {}, {true});
     if (a.wants[0]) gpu::multiply(of_scores, k.f32() * double{a.scale}, {}, of_q);
     if (a.wants[1]) gpu::multiply(of_scores.transpose(), q.f32() * double{a.scale}, {}, of_k);
     return true;

@@ -12,6 +12,20 @@ struct ProductSizes {
     Index results() const { return items * rows * columns; }
 };
 
+/// The dtype in which shaders/factors.glsl takes `x`.
+inline DType factor_type(const Tensor& x) { return size_of(body(x).dtype) == 2 ? body(x).dtype : DType::F32; }
+
+/// The dtypes of the two factors, which are the last constants of a shader that includes that file.
+struct FactorTypes {
+    DType left, right;
+
+    Shader given_to(Shader shader) const {
+        shader.constants[9] = static_cast<std::uint32_t>(left);
+        shader.constants[10] = static_cast<std::uint32_t>(right);
+        return shader;
+    }
+};
+
 /// A group computes either one tile of the results, by shaders/tiles.glsl, or a few dot products.
 class Tiling {
 public:

@@ -1,7 +1,7 @@
 // Tensors in device memory, and their way there and back.
 //
-// Shaders are sure to address only 32-bit words. So on a device F16 and BF16 are kept as F32, and I8, U8 and Bool as
-// I32.
+// Elements lie there as they do on the CPU, and shaders take narrow ones out of 32-bit words (shaders/narrow.glsl).
+// Only Bool is kept as I32, so that a comparison can write its results without atomic operations.
 #pragma once
 
 #include "../tensor/creation.hpp"
@@ -16,12 +16,14 @@ using vulkan::Shader;
 using vulkan::Space;
 namespace spirv = vulkan::spirv;
 
-constexpr DType stored_type(DType dtype) {
-    if (size_of(dtype) >= 4) return dtype;
-    return is_float(dtype) ? DType::F32 : DType::I32;
-}
+constexpr DType stored_type(DType dtype) { return dtype == DType::Bool ? DType::I32 : dtype; }
+constexpr Index stored_size(DType dtype) { return size_of(stored_type(dtype)); }
 
-constexpr Index words_of(DType dtype) { return size_of(stored_type(dtype)) / 4; }
+/// Whether several elements share a word. Only copies, gathers and scatters can write those.
+constexpr bool is_narrow(DType dtype) { return stored_size(dtype) < 4; }
+
+/// Of one element: see `Place`.
+constexpr Index units_of(DType dtype) { return stored_size(dtype) == 8 ? 2 : 1; }
 
 inline vulkan::Gpu& gpu_of(Device device) { return vulkan::Registry::get().open(Access::index(device)); }
 
@@ -31,15 +33,16 @@ Tensor allocate(const Shape& shape, DType dtype, Device device) {
     Tensor result = new_tensor(shape, dtype, 0);
     Body& header = *Access::body(result);
     header.data = nullptr;
-    header.segment = gpu_of(device).allocate(4 * words_of(dtype) * shape.numel());
+    header.segment = gpu_of(device).allocate(stored_size(dtype) * shape.numel());
     header.on_release = [](Body* body) { body->segment->gpu->segments.give_back(body->segment); };
     return result;
 }
 
-/// Where a shader reads `x`, of which `reach` words belong to each point of its loops. An undefined one is unused.
+/// Where a shader reads `x`, of which `reach` units belong to each point of its loops. An undefined one is unused.
 inline Place read(const Tensor& x, Index reach = 1) {
     if (!x.defined()) return {};
-    return {body(x).segment, body(x).offset * words_of(body(x).dtype), std::max(reach, words_of(body(x).dtype))};
+    const Index units = units_of(body(x).dtype);
+    return {body(x).segment, body(x).offset * units, std::max(reach, units), stored_size(body(x).dtype) / units};
 }
 
 inline Place written(const Tensor& x, Index reach = 1) {
@@ -58,40 +61,38 @@ NABLA_LAZY Tensor packed(const Tensor& x, Device device) {
 
 inline vulkan::Range bytes_of(const Tensor& contiguous) {
     const Body& x = body(contiguous);
-    const Index size = 4 * words_of(x.dtype), begin = x.segment->offset + x.offset * size;
+    const Index size = stored_size(x.dtype), begin = x.segment->offset + x.offset * size;
     return {x.segment->buffer, begin, begin + x.shape.numel() * size};
 }
 
 /// See `Segment::bound`. Most floats are found out at the first element.
 template <class T>
 Index bound_of(const T* values, Index count) {
-    constexpr Index limit = Index{1} << 30;
-    T largest = 0;
+    constexpr double limit = 0x1p30;
+    double largest = 0;
     for (Index i = 0; i < count; ++i) {
-        if (!(values[i] >= 0 && values[i] < limit) || values[i] != static_cast<T>(static_cast<Index>(values[i])))
+        const auto value = convert<double>(values[i]);
+        if (!(value >= 0 && value < limit) || value != static_cast<double>(static_cast<Index>(value)))
             return vulkan::no_bound;
-        largest = std::max(largest, values[i]);
+        largest = std::max(largest, value);
     }
     return static_cast<Index>(largest) + 1;
 }
 
 NABLA_LAZY void upload(const Tensor& fresh, const Tensor& x) {
-    const Tensor words = dense(x, stored_type(body(x).dtype));
+    const Tensor kept = dense(x, stored_type(body(x).dtype));
     vulkan::Segment& segment = *body(fresh).segment;
-    segment.gpu->with_queue([&](vulkan::Queue& queue) { queue.upload(bytes_of(fresh), body(words).data); });
+    segment.gpu->with_queue([&](vulkan::Queue& queue) { queue.upload(bytes_of(fresh), body(kept).data); });
     const Index count = shape_of(x).numel();
-    segment.bound = body(words).dtype == DType::I32 ? bound_of(elements<std::int32_t>(words), count)
-                                                    : with_compute_type(body(words).dtype, [&](auto type) {
-                                                          return bound_of(elements<decltype(type)>(words), count);
-                                                      });
+    with_type(body(kept).dtype, [&](auto type) { segment.bound = bound_of(elements<decltype(type)>(kept), count); });
 }
 
 NABLA_LAZY void download(const Tensor& fresh, const Tensor& x) {
     const DType dtype = body(x).dtype, stored = stored_type(dtype);
-    const Tensor words = stored == dtype ? fresh : uninitialized(shape_of(x), stored);
+    const Tensor kept = stored == dtype ? fresh : uninitialized(shape_of(x), stored);
     const Tensor source = dense(x, dtype);
-    body(x).segment->gpu->with_queue([&](vulkan::Queue& queue) { queue.download(bytes_of(source), body(words).data); });
-    if (stored != dtype) detail::overwrite(fresh, words);
+    body(x).segment->gpu->with_queue([&](vulkan::Queue& queue) { queue.download(bytes_of(source), body(kept).data); });
+    if (stored != dtype) detail::overwrite(fresh, kept);
 }
 
 /// Fills a tensor that has just been allocated with one of its shape and dtype on another device.

@@ -101,6 +101,8 @@ struct Dequantize : Discrete<3> {
             }
         });
     }
+    NABLA_LAZY static bool eval_on_device(const Attributes& a, const Tensor& codes, const Tensor& scales,
+                                          const Tensor& indices, const Tensor& y);
 };
 NABLA_PRIMITIVE(Dequantize);
 
@@ -142,6 +144,8 @@ struct QuantizedProduct : Linear<4> {
                                  or_null<T>(offsets));
         });
     }
+    NABLA_LAZY static bool eval_on_device(const Attributes& a, const Tensor& x, const Tensor& bias, const Tensor& codes,
+                                          const Tensor& scales, const Tensor& y);
 
     NABLA_LAZY static void gradient(const Attributes& a, Step& step) {
         if (step.needs(1)) step.give(1, step.upstream);

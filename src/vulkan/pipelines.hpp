@@ -23,7 +23,7 @@ struct Shader {
 
     const std::uint32_t* code;
     std::size_t bytes;
-    std::array<std::uint32_t, 9> constants;
+    std::array<std::uint32_t, 11> constants;
 
     friend bool operator<(const Shader& a, const Shader& b) {
         return a.code != b.code ? std::less<>()(a.code, b.code) : a.constants < b.constants;

@@ -12,11 +12,12 @@ namespace nabla::detail::vulkan {
 /// Finding, reading and writing one element takes about as long as this many multiply-adds.
 inline constexpr Index element_work = 32;
 
-/// Where an operand begins. All distances count 32-bit words.
+/// Where an operand begins. All distances count its units: elements, or the 32-bit words of those that have two.
 struct Place {
     Segment* segment = nullptr; ///< null if the binding is unused
     Index offset = 0;
     Index reach = 1; ///< how much belongs to one point of the loops, such as a whole row
+    Index unit_bytes = 4;
     bool is_written = false;
 };
 
@@ -27,7 +28,7 @@ struct Loop {
     Index origin = 0;               ///< of a piece, in the whole
 };
 
-/// Whether an operand with this reach fits a binding, wherever it starts.
+/// Whether an operand of so many 32-bit words fits a binding, wherever it starts.
 inline bool fits_binding(const Gpu& gpu, Index words) {
     return 4 * words + 2 * binding_alignment <= gpu.connection.limits.binding_bytes;
 }
@@ -90,7 +91,7 @@ public:
     /// Where an operand begins in its binding.
     Index offset(std::uint32_t binding) const {
         const Place& place = places[binding];
-        return place.segment ? place.offset - (range(binding).begin - place.segment->offset) / 4 : 0;
+        return place.segment ? place.offset - (range(binding).begin - place.segment->offset) / place.unit_bytes : 0;
     }
 
     /// Adds the four offsets, or the four strides of a loop, as a vector of GLSL.
@@ -126,7 +127,7 @@ private:
         return result;
     }
 
-    /// The words from the lowest that an operand touches up to the highest.
+    /// The units from the lowest that an operand touches up to the highest.
     std::pair<Index, Index> span(std::uint32_t binding) const {
         Index low = places[binding].offset, end = low + places[binding].reach;
         for (int i = 0; i < loop_count; ++i) {
@@ -139,8 +140,9 @@ private:
     Range range(std::uint32_t binding) const {
         const Segment& segment = *places[binding].segment;
         const auto [low, end] = span(binding);
-        return {segment.buffer, segment.offset + 4 * low / binding_alignment * binding_alignment,
-                segment.offset + std::min(round_up(4 * end, 16), static_cast<Index>(segment.bytes)),
+        const Index unit = places[binding].unit_bytes;
+        return {segment.buffer, segment.offset + unit * low / binding_alignment * binding_alignment,
+                segment.offset + std::min(round_up(unit * end, 16), static_cast<Index>(segment.bytes)),
                 places[binding].is_written};
     }
 
@@ -152,7 +154,8 @@ private:
             return static_cast<int>(std::max_element(loops + fixed, loops + loop_count, is_shorter) - loops);
         for (std::uint32_t binding = 0; binding < binding_count; ++binding) {
             const auto [low, end] = span(binding);
-            if (!places[binding].segment || fits_binding(gpu(), end - low)) continue;
+            const Index words = divide_up((end - low) * places[binding].unit_bytes, 4);
+            if (!places[binding].segment || fits_binding(gpu(), words)) continue;
             if (end - low == places[binding].reach)
                 fail<DeviceError>("an operand is too large for the device's shaders");
             const auto spans_less = [binding](const Loop& a, const Loop& b) {

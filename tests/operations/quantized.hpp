@@ -24,10 +24,10 @@ inline std::vector<Row> quantized_rows() {
         ROW(quantize, quantize(x.gt(0), s[0]).dequantize(), EACH(x.shape, x[i] > 0),
             "(m,k) [8] | (17,37) [4] | (2,3,5) [4] | (3) [8]", Gives::Single, falls_back),
         ROW(take, quantized_grid(19, 37, 4, x.device()).take(x), taken(on_grid(19, 37, 4), x, 0),
-            "index19(b,m) | below19()", Gives::Single, falls_back),
+            "index19(b,m) | below19()", Gives::Single),
         // An input that is alone in its group loses nothing when that is rounded to 8 bits.
         ROW(linear, nn::linear(x, quantized_grid(3, 1, 8, x.device()), y), times(x, transposed(on_grid(3, 1, 8))) + y,
-            "(m,1) (3) | (1) (3) | (2,2,1) (3)", Gives::Float, many_roundings | falls_back),
+            "(m,1) (3) | (1) (3) | (2,2,1) (3)", Gives::Float, many_roundings),
         ROW(linear, nn::linear(x.f64(), quantized_grid(19, 37, 4, x.device()), y),
             times(x, transposed(on_grid(19, 37, 4))) + y, "(m,37) (19) | (37) (19)", Gives::Double,
             many_roundings | falls_back),

@@ -147,7 +147,7 @@ std::vector<Special> specials() {
         SHADERS(written(x.value(), y.value()), f({4, 8}), f({4, 8})),
         FALLBACK(x * y + 1, in.whole({4, 6}, I32), in.whole({6}, I64)),
         FALLBACK((x * y).exp().sum(0), in.reals({4, 6}), f({6})),
-        FALLBACK(x.dtype(F16) + y, f({4, 6}), f({6}).dtype(BF16)),
+        SHADERS(x.dtype(F16) + y, f({4, 6}), f({6}).dtype(BF16)),
 
         SHADERS(x.nan_to_num(2, 3, -4) + x.isclose(3), holed),
         SHADERS(x.mish() + x.log_sigmoid() + x.asinh() + x.atan(), tensor({-1e4, -30, -5, 0, 5, 30, 1e4})),
@@ -255,6 +255,11 @@ TEST_CASE_FIXTURE(ExactBindings, "every shader keeps within its bindings") {
                 f({3})),
         SHADERS(x.max_pool2d(3, 2, 1) + x.avg_pool2d(3, 2, 1), f({4, 3, 9, 8})),
         SHADERS(nn::cross_entropy(nn::layer_norm(x).softmax(), y), f({37, 19}), in.whole({37}, I64, 0, 18)),
+        SHADERS(x.flip(0).dtype(F16).take(y, 0), in.whole({90, 7}, I8), in.whole({101}, I64, 0, 89)),
+        SHADERS(nn::linear(x, y), f({1, 68}), f({37, 68}).dtype(BF16)),
+        // The CPU loses nothing when it rounds these inputs to 8 bits.
+        SHADERS(nn::linear(x, quantized_grid(37, 103, 4, x.device())), f({1, 103}).sign()),
+        SHADERS(quantized_grid(37, 103, 8, x.device()).take(x), in.whole({9}, I64, 0, 36)),
     };
     const auto run = [&] {
         for (const Special& test : ragged) compare(test);

@@ -1,5 +1,5 @@
-// What every shader shares. Binding 0 is the output, and offsets and strides count 32-bit words from the start of a
-// binding. No shader needs more than the limits that Vulkan guarantees.
+// What every shader shares. Binding 0 is the output, and offsets and strides count units from the start of a binding:
+// elements, or the 32-bit words of those that have two. No shader needs more than the limits that Vulkan guarantees.
 #extension GL_EXT_control_flow_attributes : require
 #ifdef SUBGROUPS
 #extension GL_KHR_shader_subgroup_arithmetic : require
@@ -18,9 +18,11 @@ uint divide_up(uint count, uint unit) { return (count + unit - 1) / unit; }
 
 #include "floats.glsl"
 
-// nabla::DType. F64 and I64 take two words, the low one first. F16 and BF16 are kept as F32, and the rest as I32.
-const uint F32 = 0, F64 = 1, BF16 = 3, I8 = 4, U8 = 5, I32 = 6, I64 = 7, BOOL = 8;
+// nabla::DType. F64 and I64 take two words, the low one first. Bool is kept as I32.
+const uint F32 = 0, F64 = 1, F16 = 2, BF16 = 3, I8 = 4, U8 = 5, I32 = 6, I64 = 7, BOOL = 8;
 const uint NUMBER = 15; // an operand that stands in the parameters, not in a buffer
+
+#include "narrow.glsl"
 
 // Rounds once: the bits that a float has no room for are folded into the lowest that is kept.
 float long_to_float(uint low, uint high) {

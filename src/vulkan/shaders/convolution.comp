@@ -22,7 +22,7 @@ mat4 left_square(uint first, uint k) {
         if (computed == INPUT) start = (item * out_channels + n / taps) * in_channels * taps + n % taps, step = taps;
         if (computed == WEIGHTS) start = (pixel.y * items + item) * out_channels * pixels + pixel.x, step = pixels;
         [[unroll]] for (uint i = 0; i < 4; ++i)
-            if (first + i < rows && n < depth_end) result[deep][i] = lefts[offsets[1] + start + (first + i) * step];
+            if (first + i < rows && n < depth_end) result[deep][i] = left_at(offsets[1] + start + (first + i) * step);
     }
     return result;
 }

@@ -15,10 +15,7 @@ layout(constant_id = 7) const uint stride_x = 1;
 layout(constant_id = 8) const uint stride_y = 1;
 const uvec2 kernel = uvec2(kernel_width, kernel_height), stride = uvec2(stride_x, stride_y);
 
-layout(binding = 0) buffer Results { float results[]; };
-layout(binding = 1) readonly buffer Left { float lefts[]; };
-layout(binding = 2) readonly buffer Right { float rights[]; };
-layout(binding = 3) readonly buffer Bias { float biases[]; };
+#include "factors.glsl"
 
 layout(push_constant) uniform Parameters {
     uvec4 offsets;
@@ -44,7 +41,7 @@ uint place_in(uvec2 size, uint channels, uint image, uint channel, uvec2 pixel) 
 float input_under(uvec3 tap, uvec3 pixel) {
     const uvec2 at = pixel.xy * stride + tap.xy * dilation - pad; // what would be negative is huge
     if (any(greaterThanEqual(at, input_size))) return 0;
-    return rights[offsets[2] + place_in(input_size, in_channels, pixel.z, tap.z, at)];
+    return right_at(offsets[2] + place_in(input_size, in_channels, pixel.z, tap.z, at));
 }
 
 // The upstream gradient of the output that had this tap on this input pixel, if any had.
@@ -52,5 +49,5 @@ float output_over(uvec3 tap, uvec3 pixel) {
     const uvec2 scaled = pixel.xy + pad - tap.xy * dilation, at = scaled / stride;
     if (any(lessThan(ivec2(scaled), ivec2(0))) || at * stride != scaled || any(greaterThanEqual(at, output_size)))
         return 0;
-    return rights[offsets[2] + place_in(output_size, out_channels, pixel.z, tap.z, at)];
+    return right_at(offsets[2] + place_in(output_size, out_channels, pixel.z, tap.z, at));
 }

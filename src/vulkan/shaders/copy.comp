@@ -1,12 +1,10 @@
-// Copies, fills and converts, by the rules of `convert` in core/dtype.hpp. It converts neither to F16 or BF16, nor to
-// or from F64.
+// Copies, fills and converts, by the rules of `convert` in core/dtype.hpp. It converts neither to or from F64, nor from
+// I32 or I64 to F16 or BF16, which would round twice.
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "common.glsl"
+#include "moves.glsl"
 #include "strided.glsl"
-
-layout(binding = 0) writeonly buffer Target { uint target[]; };
-layout(binding = 1) readonly buffer Source { uint source[]; };
 
 bool is_wide(uint dtype) { return dtype == F64 || dtype == I64; }
 
@@ -24,17 +22,17 @@ uvec2 float_to_integer(float x, uint dtype) {
     return x < 0 ? uvec2(-magnitude.x, ~magnitude.y + uint(magnitude.x == 0)) : magnitude;
 }
 
+// Not to F16 or BF16. An integer wraps around when it is stored.
 uvec2 convert(uvec2 value, uint from, uint to) {
-    if (from == to || from == NUMBER || (from <= BF16 && to == F32)) return value;
+    if (is_float16(from)) value.x = widened(value.x, from);
+    if (from <= BF16 && to == F32) return value;
     if (from <= BF16) {
         const float x = uintBitsToFloat(value.x);
         return to == BOOL ? uvec2(!is_zero(x), 0) : float_to_integer(x, to);
     }
     if (from != I64) value.y = int(value.x) >> 31;
     if (to == F32) return uvec2(floatBitsToUint(long_to_float(value.x, value.y)), 0);
-    if (to == BOOL) return uvec2(value != uvec2(0), 0);
-    if (to == I8) return uvec2(int(value.x << 24) >> 24, 0);
-    return to == U8 ? value & 0xFF : value;
+    return to == BOOL ? uvec2(value != uvec2(0), 0) : value;
 }
 
 // extras: the target's dtype, the source's, and the two words of a NUMBER, which has the target's dtype.
@@ -43,9 +41,12 @@ void main() {
     const ivec4 places = places_of(invocation_number());
     const uint to = extras[0], from = extras[1];
     uvec2 value = uvec2(extras[2], extras[3]);
-    if (from != NUMBER) value.x = source[places[1]];
+    if (from != NUMBER) value.x = load(places[1], from);
     if (is_wide(from)) value.y = source[places[1] + 1];
-    value = convert(value, from, to);
-    target[places[0]] = value.x;
+    if (from != to && from != NUMBER) {
+        value = convert(value, from, is_float16(to) ? F32 : to);
+        if (is_float16(to)) value.x = narrowed(value.x, to);
+    }
+    store(places[0], to, value.x);
     if (is_wide(to)) target[places[0] + 1] = value.y;
 }

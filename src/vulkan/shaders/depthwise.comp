@@ -19,7 +19,7 @@ void sum_window(uint number) {
         const uint first = offsets[1] + ((item * out_channels + out_channel) * in_channels + in_channel) * taps;
         for (uint i = 0; i < taps; ++i) {
             const uvec3 tap = uvec3(i % kernel.x, i / kernel.x, channel);
-            total = fma(lefts[first + i], computed == INPUT ? output_over(tap, pixel) : input_under(tap, pixel), total);
+            total = fma(left_at(first + i), computed == INPUT ? output_over(tap, pixel) : input_under(tap, pixel), total);
         }
     }
     if (has_bias != 0) total += biases[offsets[3] + item * rows + row];
@@ -37,7 +37,7 @@ void sum_pixels(uint number) {
     float total = 0;
     for (uint k = part * part_depth + own_lane(); k < end; k += lanes) {
         const uvec3 pixel = unravel(k, output_size);
-        const float upstream = lefts[offsets[1] + place_in(output_size, out_channels, pixel.z, row, pixel.xy)];
+        const float upstream = left_at(offsets[1] + place_in(output_size, out_channels, pixel.z, row, pixel.xy));
         total = fma(upstream, input_under(tap, pixel), total);
     }
     total = sum_across(total);

@@ -2,27 +2,29 @@
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "common.glsl"
+#include "moves.glsl"
 #include "strided.glsl"
 
-const uint gathers = 0, adds = 1, writes = 2, writes_pairs = 3; // a pair of words is one element of 64 bits
+const uint gathers = 0, adds = 1, writes = 2;
 layout(constant_id = 0) const uint task = gathers;
+layout(constant_id = 1) const uint dtype = F32;
+const bool is_wide = dtype == F64 || dtype == I64;
 
-layout(binding = 0) buffer Target { uint target[]; };
-layout(binding = 1) readonly buffer Source { uint source[]; };
 layout(binding = 2) readonly buffer Indices { uint indices[]; }; // of an I64, the low word
 
 #define window_begin extras[0]
 #define window_length extras[1]
 #define axis_stride int(extras[2])
 
-// extras[3] is the number of words in an element.
+void move(int to, int from) {
+    store(to, dtype, load(from, dtype));
+    if (is_wide) target[to + 1] = source[from + 1];
+}
+
 void gather() {
     const ivec4 places = places_of(invocation_number());
     const uint position = indices[places[2]] - window_begin;
-    if (position >= window_length) return;
-    const int from = places[1] + int(position) * axis_stride;
-    target[places[0]] = source[from];
-    if (extras[3] == 2) target[places[0] + 1] = source[from + 1];
+    if (position < window_length) move(places[0], places[1] + int(position) * axis_stride);
 }
 
 // Atomic additions would round differently from run to run, and of two writes either might be the last. Instead an
@@ -36,9 +38,8 @@ void scatter() {
         const uint position = indices[places[2]] - window_begin;
         if (position - first >= width) continue;
         const int to = places[0] + int(position) * axis_stride;
-        const uint value = source[places[1]];
-        target[to] = task == adds ? floatBitsToUint(uintBitsToFloat(target[to]) + uintBitsToFloat(value)) : value;
-        if (task == writes_pairs) target[to + 1] = source[places[1] + 1];
+        if (task == writes) move(to, places[1]);
+        else target[to] = floatBitsToUint(uintBitsToFloat(target[to]) + uintBitsToFloat(source[places[1]]));
     }
 }
 

@@ -11,6 +11,7 @@
 
 layout(constant_id = 0) const uint operation = 0;
 layout(constant_id = 1) const bool by_quads = false; // a point is four aligned floats, or one that is repeated
+layout(constant_id = 2) const bool reads_narrow = false; // some input has elements of 16 or 8 bits
 
 layout(binding = 0) writeonly buffer Output { uint words0[]; };
 layout(binding = 1) readonly buffer X { uint words1[]; };
@@ -31,7 +32,11 @@ uint word(int operand, int place) {
 float load(int operand, int place) {
     const uint dtype = dtype_of(operand);
     if (dtype == NUMBER) return uintBitsToFloat(extras[operand]);
-    const uint first = word(operand, place);
+    uint first = word(operand, reads_narrow ? place >> packing_of(dtype) : place);
+    if (reads_narrow) {
+        first = element_in(first, place, dtype);
+        if (is_float16(dtype)) first = widened(first, dtype);
+    }
     if (dtype <= BF16) return uintBitsToFloat(first);
     return dtype == I64 ? long_to_float(first, word(operand, place + 1)) : float(int(first));
 }

@@ -3,17 +3,11 @@
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "common.glsl"
+#include "factors.glsl"
 #include "lanes.glsl"
 #include "strided.glsl"
 
 layout(constant_id = 0) const bool by_quads = false; // both factors are aligned, and contiguous along the depth
-
-layout(binding = 0) buffer Results { float results[]; };
-layout(binding = 1) readonly buffer Left { float lefts[]; };
-layout(binding = 2) readonly buffer Right { float rights[]; };
-layout(binding = 3) readonly buffer Bias { float biases[]; };
-layout(binding = 1) readonly buffer LeftQuads { vec4 left_quads[]; };
-layout(binding = 2) readonly buffer RightQuads { vec4 right_quads[]; };
 
 // The depth is cut into parts, each with a result of its own. `count` is the number of results of all the parts.
 #define depth extras[0]
@@ -34,11 +28,11 @@ void main() {
     if (by_quads) {
         vec4 totals = vec4(0);
         for (uint k = begin / 4 + own_lane(); k < end / 4; k += lanes)
-            totals = fma(left_quads[(places[1] >> 2) + k], right_quads[(places[2] >> 2) + k], totals);
+            totals = fma(left_quad((places[1] >> 2) + k), right_quad((places[2] >> 2) + k), totals);
         total = (totals.x + totals.y) + (totals.z + totals.w);
     } else {
         for (uint k = begin + own_lane(); k < end; k += lanes)
-            total = fma(lefts[places[1] + int(k) * left_step], rights[places[2] + int(k) * right_step], total);
+            total = fma(left_at(places[1] + int(k) * left_step), right_at(places[2] + int(k) * right_step), total);
     }
     total = sum_across(total);
 

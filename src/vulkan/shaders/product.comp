@@ -2,16 +2,10 @@
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "common.glsl"
+#include "factors.glsl"
 
 layout(constant_id = 4) const bool left_is_aligned = false; // all its quads are, along the axis that it runs
 layout(constant_id = 5) const bool right_is_aligned = false;
-
-layout(binding = 0) buffer Results { float results[]; };
-layout(binding = 1) readonly buffer Left { float lefts[]; };
-layout(binding = 2) readonly buffer Right { float rights[]; };
-layout(binding = 3) readonly buffer Bias { float biases[]; };
-layout(binding = 1) readonly buffer LeftQuads { vec4 left_vectors[]; };
-layout(binding = 2) readonly buffer RightQuads { vec4 right_vectors[]; };
 
 layout(push_constant) uniform Parameters {
     ivec4 offsets; // these five by binding
@@ -32,14 +26,15 @@ mat4 square(int factor, uint first, uint k, uint extent, int stride, bool runs_d
         [[unroll]] for (int i = 0; i < 4; ++i) {
             if (first + (runs_deep ? i : 0) >= extent || k + (runs_deep ? 0 : i) >= depth_end) continue;
             const int quad = start + i * (runs_deep ? stride : step) >> 2;
-            result[i] = factor == 1 ? left_vectors[quad] : right_vectors[quad];
+            result[i] = factor == 1 ? left_quad(quad) : right_quad(quad);
         }
         return runs_deep ? transpose(result) : result;
     }
     [[unroll]] for (int deep = 0; deep < 4; ++deep) {
         [[unroll]] for (int i = 0; i < 4; ++i) {
             const int place = start + deep * step + i * stride;
-            if (first + i < extent && k + deep < depth_end) result[deep][i] = factor == 1 ? lefts[place] : rights[place];
+            if (first + i < extent && k + deep < depth_end)
+                result[deep][i] = factor == 1 ? left_at(place) : right_at(place);
         }
     }
     return result;

@@ -60,7 +60,11 @@ struct WidenRows {
                 };
                 if (dtype == DType::F16) widen_pairs(source);
                 else widen_pairs(reinterpret_cast<const BFloat16*>(source));
-                for (; j < count; j += V::width) load_narrow<V>(source + j, dtype, count - j).store(target + j);
+                for (; j < count; j += V::width) {
+                    // A whole vector that overlaps the one before is quicker to load than a part of one.
+                    const Index at = std::clamp<Index>(count - V::width, 0, j);
+                    load_narrow<V>(source + at, dtype, count - at).store(target + at);
+                }
             }
         }
     }

@@ -28,7 +28,7 @@ public:
     NABLA_INLINE static void store(Half* to, const Batch& x) {
         _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_maskz_cvtps_ph(0xFFFF, x, 0));
     }
-#elif defined(__AVX2__) && defined(__FMA__) && defined(__GNUC__)
+#elif defined(__AVX2__) && defined(__FMA__) && (defined(__GNUC__) || defined(__clang__))
     // Processors with AVX2 and FMA have F16C too. Spelled out, its two instructions need no flag of their own.
     NABLA_INLINE static Batch load(const Half* from) {
         __m256 result;

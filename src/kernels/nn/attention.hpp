@@ -165,6 +165,11 @@ private:
         const Team team(groups * runs, 2 * length * (depth() + width()));
         const Workspace<T> memory(team.size() * room + batch.numel() * runs * (width() + 2));
         const RunSums all{memory.data() + team.size() * room, batch.numel(), runs, width()};
+        const auto rows_for = [&](const StackedMatrices<Untyped>& x, Index task) {
+            const Index first = task % runs * length;
+            return x.at(task / runs * sharers, batch)
+                .block(first, 0, std::min(length, keys() - first), x.first.columns);
+        };
         team.run([&](Index task, int worker) {
             const Index item = task / runs * sharers, key = task % runs * length,
                         count = std::min(length, keys() - key);
@@ -173,8 +178,9 @@ private:
             asking.rows = sharers;
             asking.row_stride = sharers > 1 ? q.strides[-1] : 0;
             const KeyRun run{typed<const T>(product_kernels<T>().pack(asking, depth(), own_q)),
-                             k.at(item, batch).block(key, 0, count, depth()),
-                             v.at(item, batch).block(key, 0, count, width()),
+                             rows_for(k, task),
+                             rows_for(v, task),
+                             rows_for(k, std::min(task + 1, groups * runs - 1)),
                              {own, sharers, count, stride, 1}};
             widest_lanes_call<ScoreKeysKernel, T>(&run, scale);
             for (Index i = 0; i < sharers && (added.first.data || allowed.first.data); ++i)

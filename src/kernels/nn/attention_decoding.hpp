@@ -14,7 +14,8 @@ struct KeyRun {
 
     MatrixView<const float> q;
     MatrixView<const Untyped> k, v;
-    MatrixView<float> scores; ///< a row for each query, with room up to a whole cache line
+    MatrixView<const Untyped> next_k; ///< of the run that the thread is likely to take next
+    MatrixView<float> scores;         ///< a row for each query, with room up to a whole cache line
 
     /// How many keys a run has: few enough to make several tasks, and for an accurate sum.
     static Index length_for(Index keys, Index groups) {
@@ -42,12 +43,29 @@ NABLA_INLINE void with_stored_type(const MatrixView<const Untyped>& matrix, cons
     else function(typed<const BFloat16>(matrix));
 }
 
-/// Asks the cache for a row, which need not exist.
-NABLA_INLINE void prefetch_row(const MatrixView<const Untyped>& matrix, Index row) {
-    const Index size = matrix.data.element_size();
-    for (Index byte = 0; byte < matrix.columns * size; byte += cache_line<char>)
-        prefetch(matrix.data.as<char>(), row * matrix.row_stride * size + byte);
-}
+/// Brings a matrix into the cache bit by bit, during the loop before the one that reads it. Memory serves several
+/// streams faster than one, so it starts in four places. Rows with gaps between them are left to the hardware.
+class Fetcher {
+public:
+    NABLA_INLINE Fetcher(const MatrixView<const Untyped>& matrix, Index steps)
+        : first_(matrix.data.as<char>()),
+          part_(matrix.row_stride == matrix.columns
+                    ? matrix.rows * matrix.columns * matrix.data.element_size() / streams
+                    : 0),
+          step_(divide_up(part_, steps)) {}
+
+    NABLA_INLINE void step() {
+        NABLA_UNROLL
+        for (int i = 0; i < streams; ++i) prefetch_far(first_, done_ + i * part_);
+        done_ = opaque(done_ + step_);
+    }
+
+private:
+    static constexpr int streams = 4;
+
+    const char* first_;
+    Index part_, step_, done_ = 0;
+};
 
 struct ScoreKeysKernel {
     template <class V>
@@ -63,13 +81,9 @@ private:
     /// `Queries` against `Keys` at a time. The last of each stands in for those that are missing.
     template <class V, int Queries, int Keys, class Stored>
     NABLA_INLINE static void score(const KeyRun& run, const MatrixView<const Stored>& k, float scale) {
-        constexpr int count = Queries * Keys, padded = std::max(count, V::width), keys_ahead = 16;
+        constexpr int count = Queries * Keys, padded = std::max(count, V::width);
+        Fetcher values(run.v, divide_up(k.rows, Keys) * divide_up(run.q.rows, Queries) * (k.columns / V::width));
         for (Index key = 0; key < k.rows; key += Keys) {
-            // The values are fetched meanwhile: memory serves two streams faster than one.
-            for (Index row = key; row < key + Keys; ++row) {
-                prefetch_row(run.k, row + keys_ahead);
-                prefetch_row(run.v, row);
-            }
             const Stored* key_rows[to_size(Keys)];
             NABLA_UNROLL
             for (int j = 0; j < Keys; ++j) key_rows[j] = opaque(&k(std::min(key + j, k.rows - 1), 0));
@@ -82,6 +96,7 @@ private:
                 NABLA_UNROLL
                 for (int i = 0; i < padded; ++i) sums[i] = V(0);
                 for (Index at = 0; at < k.columns; at += V::width) {
+                    values.step();
                     V asking[to_size(Queries)];
                     NABLA_UNROLL
                     for (int i = 0; i < Queries; ++i) asking[i] = in_register(V::load(query_rows[i] + at));
@@ -114,8 +129,8 @@ struct WeighValuesKernel {
             to_powers<V>(&scores(query, 0), scores.columns, to->normalizer(first_query + query, number));
         const MatrixView<float> sums{to->sums(first_query, number), scores.rows, to->width, to->runs * to->width, 1};
         with_stored_type(keys->v, [&](const auto& v) NABLA_INLINE_LAMBDA {
-            if (scores.rows == 1) weigh<V, 1, 4>(scores, v, sums);
-            else weigh<V, 4, V::registers / 8>(scores, v, sums);
+            if (scores.rows == 1) weigh<V, 1, 4>(scores, v, sums, keys->next_k);
+            else weigh<V, 4, V::registers / 8>(scores, v, sums, keys->next_k);
         });
     }
 
@@ -140,7 +155,8 @@ private:
     /// `Vectors` of the sums of `Queries` at a time. The last of each stands in for those that are missing.
     template <class V, int Queries, int Vectors, class Stored>
     NABLA_INLINE static void weigh(const MatrixView<float>& weights, const MatrixView<const Stored>& v,
-                                   const MatrixView<float>& to) {
+                                   const MatrixView<float>& to, const MatrixView<const Untyped>& next) {
+        Fetcher keys(next, divide_up(to.rows, Queries) * divide_up(to.columns, Vectors * V::width) * v.rows);
         for (Index query = 0; query < to.rows; query += Queries)
             for (Index first = 0; first < to.columns; first += Vectors * V::width) {
                 const float* weight_rows[to_size(Queries)];
@@ -159,6 +175,7 @@ private:
                     V values[to_size(Vectors)];
                     NABLA_UNROLL
                     for (int j = 0; j < Vectors; ++j) values[j] = in_register(V::load(row + columns[j]));
+                    keys.step();
                     NABLA_UNROLL
                     for (int i = 0; i < Queries; ++i) {
                         const V weight = weight_rows[i][key];

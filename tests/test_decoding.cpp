@@ -90,6 +90,7 @@ TEST_CASE("rope takes positions for each sample, and refuses those that could me
     CHECK_SAME(nn::rope(x, positions.unsqueeze(1))[1], nn::rope(x[1], 7));
     CHECK_ERROR(ShapeError, nn::rope(x, positions), "rope", "positions must be (3), or (2, 2, 3)");
     CHECK_ERROR(ShapeError, nn::rope(x, tensor({5})), "rope", "not (1)");
+    CHECK_ERROR(Error, nn::rope(x, Tensor()), "rope", "undefined");
     CHECK_ERROR(ShapeError, nn::rope(x.transpose()), "rope", "even");
     CHECK_ERROR(Error, nn::rope(x, nn::RopeOptions().base(0)), "rope", "base");
 }

@@ -204,15 +204,20 @@ NABLA_INLINE void gemm(const Product<T>& product) {
 /// A product for each position in `batch`. The strides lead from one `a` or b to the next and may be zero or
 /// negative; the c matrices are contiguous and follow each other.
 template <class T>
-void gemm_batched(const Product<T>& first, const Shape& batch, const Strides& a_strides, const Strides& b_strides) {
+void multiply_batched_as(const UntypedProduct& first, const Shape& batch, const Strides& a_strides,
+                         const Strides& b_strides) {
     if constexpr (is_compact) {
-        multiply_compactly(untyped(first), batch, a_strides, b_strides);
+        multiply_compactly(first, batch, a_strides, b_strides);
     } else {
-        ProductBatch products{untyped(first), batch.numel(),     batch.rank(),
-                              batch.begin(),  a_strides.begin(), b_strides.begin()};
+        ProductBatch products{first, batch.numel(), batch.rank(), batch.begin(), a_strides.begin(), b_strides.begin()};
         products.join_items();
         multiply_batch(product_kernels<T>(), products);
     }
+}
+
+template <class T>
+void gemm_batched(const Product<T>& first, const Shape& batch, const Strides& a_strides, const Strides& b_strides) {
+    multiply_batched_as<T>(untyped(first), batch, a_strides, b_strides);
 }
 
 } // namespace nabla::detail::NABLA_ISA

@@ -70,8 +70,8 @@ public:
                   });
     }
 
-    /// A lone query would leave all lanes but one empty, and its scores are few. So this is the plain formula, and
-    /// keeps no normalizers. There must be a key.
+    /// A lone query would leave all lanes but one empty, and its scores are few. So this keeps no normalizers, and
+    /// is the plain formula where `decode` does not take the inputs. There must be a key.
     void forward_lone_queries() const {
         if constexpr (has_simd<T> && std::is_same_v<T, float>) {
             const Index sharers = key_sharers(), lanes = tiling().width;
@@ -81,7 +81,7 @@ public:
         }
         const Workspace<T> scores(batch.numel() * keys());
         const MatrixView<T> first = rows_of(scores.data(), 0, 1, keys());
-        multiply_stacks({q.first, k.first.transposed(), untyped(first), scale}, q.strides, k.strides);
+        multiply_batched_as<T>({q.first, k.first.transposed(), untyped(first), scale}, batch, q.strides, k.strides);
         parallel_ranges(batch.numel(), 8 * keys(), [&](Index begin, Index end) {
             for (Index item = begin; item < end; ++item)
                 apply_masks(rows_of(scores.data(), item, 1, keys()), false, item, 0, 0);
@@ -89,8 +89,8 @@ public:
         });
         Strides steps;
         for (const Index step : contiguous_strides(batch)) steps.push_back(step * keys());
-        multiply_stacks({untyped(first.as_const()), v.first, untyped(rows_of(outputs, 0, 1, width()))}, steps,
-                        v.strides);
+        multiply_batched_as<T>({untyped(first.as_const()), v.first, untyped(rows_of(outputs, 0, 1, width()))}, batch,
+                               steps, v.strides);
     }
 
 private:
@@ -140,17 +140,6 @@ private:
     /// The room that `read_rows` needs.
     static Index room_to_read(const StackedMatrices<Untyped>& x, Index rows) {
         return x.first.data.is_narrow() ? rows * round_up(x.first.columns, tiling().width) : 0;
-    }
-
-    void multiply_stacks(const UntypedProduct& first, const Strides& a_strides, const Strides& b_strides) const {
-        if constexpr (is_compact) {
-            multiply_compactly(first, batch, a_strides, b_strides);
-        } else {
-            ProductBatch products{first,         batch.numel(),     batch.rank(),
-                                  batch.begin(), a_strides.begin(), b_strides.begin()};
-            products.join_items();
-            multiply_batch(product_kernels<T>(), products);
-        }
     }
 
     /// How many items in a row have the same keys and values, as the query heads of a group do.

@@ -65,6 +65,25 @@ struct ByteLane {
         return sums + dot_of<32>(a, b);
     }
 
+    /// Without the instruction, `dot` first splits both factors into this many parts. A kernel that uses its factors
+    /// many times splits them once, and calls `dot_part` for each pair of parts.
+    static constexpr int parts = 1;
+    NABLA_INLINE ByteLane part_of_first(int /* part */) const { return *this; }
+    NABLA_INLINE ByteLane part_of_second(int /* part */) const { return *this; }
+    NABLA_INLINE static ByteLane dot_part(ByteLane sums, ByteLane a, ByteLane b) { return dot(sums, a, b); }
+
+    /// Of whole lanes, as in lane.hpp.
+    NABLA_INLINE static void zip(ByteLane& /* a */, ByteLane& /* b */) {}
+    NABLA_INLINE static void transpose(ByteLane*) {}
+
+    /// Four rows of bytes become four vectors whose lanes, in order, each hold one column.
+    NABLA_INLINE static void interleave(ByteLane* rows) {
+        std::uint8_t bytes[16], columns[16];
+        std::memcpy(bytes, rows, 16);
+        for (int i = 0; i < 16; ++i) columns[i] = bytes[i % 4 * 4 + i / 4];
+        for (int i = 0; i < 4; ++i) rows[i] = load(columns + 4 * i);
+    }
+
 private:
     NABLA_INLINE static ByteLane of(std::uint32_t bits) { return ByteLane(static_cast<std::int32_t>(bits)); }
 
@@ -77,5 +96,14 @@ private:
         return ByteLane(sum);
     }
 };
+
+/// Takes lanes from each of four vectors in turn.
+template <class B>
+NABLA_INLINE void zip_four(B* vectors) {
+    B::zip(vectors[0], vectors[2]);
+    B::zip(vectors[1], vectors[3]);
+    B::zip(vectors[0], vectors[1]);
+    B::zip(vectors[2], vectors[3]);
+}
 
 } // namespace nabla::detail::NABLA_ISA

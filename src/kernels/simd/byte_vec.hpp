@@ -86,14 +86,8 @@ struct Bytes {
             __asm__("%{vex%} vpdpbusd {%2, %1, %0|%0, %1, %2}" : "+x"(result) : "x"(a.lanes), "x"(b.lanes));
 #endif
         } else {
-#if !defined(__AVX512F__) || defined(__AVX512BW__)
-            // `vpmaddubsw` would saturate, so the even and the odd bytes are widened to 16 bits.
-            const Register even = NABLA_MM(madd_epi16)((a & Bytes(0x00FF00FF)).lanes,
-                                                       NABLA_MM(srai_epi16)(NABLA_MM(slli_epi16)(b.lanes, 8), 8));
-            const Register odd =
-                NABLA_MM(madd_epi16)(NABLA_MM(srli_epi16)(a.lanes, 8), NABLA_MM(srai_epi16)(b.lanes, 8));
-            result = NABLA_MM(add_epi32)(result, NABLA_MM(add_epi32)(even, odd));
-#endif
+            const Bytes even = dot_part(sums, a.part_of_first(0), b.part_of_second(0));
+            result = dot_part(even, a.part_of_first(1), b.part_of_second(1)).lanes;
         }
         return result;
     }
@@ -129,7 +123,86 @@ struct Bytes {
         return result;
     }
 
+    // `vpmaddubsw` would saturate, so the parts are the even and the odd bytes, widened to 16 bits.
+    static constexpr int parts = HasDot ? 1 : 2;
+    NABLA_SIMD Bytes part_of_first([[maybe_unused]] int part) const {
+#if !defined(__AVX512F__) || defined(__AVX512BW__)
+        if constexpr (!HasDot) return part == 0 ? *this & Bytes(0x00FF00FF) : Bytes(NABLA_MM(srli_epi16)(lanes, 8));
+#endif
+        return *this;
+    }
+    NABLA_SIMD Bytes part_of_second([[maybe_unused]] int part) const {
+#if !defined(__AVX512F__) || defined(__AVX512BW__)
+        if constexpr (!HasDot) return NABLA_MM(srai_epi16)(part == 0 ? NABLA_MM(slli_epi16)(lanes, 8) : lanes, 8);
+#endif
+        return *this;
+    }
+    NABLA_SIMD static Bytes dot_part(const Bytes& sums, const Bytes& a, const Bytes& b) {
+#if !defined(__AVX512F__) || defined(__AVX512BW__)
+        if constexpr (!HasDot) return in_order((sums + NABLA_MM(madd_epi16)(a.lanes, b.lanes)).lanes);
+        else
+#endif
+            return dot(sums, a, b);
+    }
+
+    NABLA_SIMD static void zip(Bytes& a, Bytes& b) {
+        V first = a.as_floats(), second = b.as_floats();
+        V::zip(first, second);
+        a = bits_of(first);
+        b = bits_of(second);
+    }
+    NABLA_SIMD static void transpose(Bytes* rows) {
+        V square[to_size(width)];
+        NABLA_UNROLL
+        for (int i = 0; i < width; ++i) square[i] = rows[i].as_floats();
+        V::transpose(square);
+        NABLA_UNROLL
+        for (int i = 0; i < width; ++i) rows[i] = bits_of(square[i]);
+    }
+
+#ifdef __AVX512F__
+    /// AVX-512F cannot shuffle bytes. So the square of 4 by 4 bytes in each lane is transposed by shifts.
+    NABLA_SIMD static void interleave(Bytes* rows) {
+        exchange<8, 0x00FF00FF>(rows[0], rows[1]);
+        exchange<8, 0x00FF00FF>(rows[2], rows[3]);
+        exchange<16, 0xFFFF>(rows[0], rows[2]);
+        exchange<16, 0xFFFF>(rows[1], rows[3]);
+        zip_four(rows);
+    }
+#else
+    NABLA_SIMD static void interleave(Bytes* rows) {
+        const Register low[] = {_mm256_unpacklo_epi8(rows[0].lanes, rows[1].lanes),
+                                _mm256_unpacklo_epi8(rows[2].lanes, rows[3].lanes)};
+        const Register high[] = {_mm256_unpackhi_epi8(rows[0].lanes, rows[1].lanes),
+                                 _mm256_unpackhi_epi8(rows[2].lanes, rows[3].lanes)};
+        NABLA_UNROLL
+        for (int i = 0; i < 2; ++i) {
+            const Register* const pairs = i == 0 ? low : high;
+            const Register first = _mm256_unpacklo_epi16(pairs[0], pairs[1]),
+                           second = _mm256_unpackhi_epi16(pairs[0], pairs[1]);
+            rows[i] = _mm256_permute2x128_si256(first, second, 0x20);
+            rows[i + 2] = _mm256_permute2x128_si256(first, second, 0x31);
+        }
+    }
+#endif
+
 private:
+#ifdef __AVX512F__
+    NABLA_INLINE V as_floats() const { return typename V::Batch(_mm512_castsi512_ps(lanes)); }
+    NABLA_INLINE static Bytes bits_of(const V& x) { return _mm512_castps_si512(x.lanes); }
+
+    /// The bits of `a` outside `Low` change places with those of b inside it.
+    template <int Shift, int Low>
+    NABLA_INLINE static void exchange(Bytes& a, Bytes& b) {
+        const Bytes down = _mm512_srli_epi32(a.lanes, Shift), up = _mm512_slli_epi32(b.lanes, Shift);
+        a = up ^ ((a ^ up) & Bytes(Low)); // one instruction, as is the next line
+        b = b ^ ((down ^ b) & Bytes(Low));
+    }
+#else
+    NABLA_INLINE V as_floats() const { return typename V::Batch(_mm256_castsi256_ps(lanes)); }
+    NABLA_INLINE static Bytes bits_of(const V& x) { return _mm256_castps_si256(x.lanes); }
+#endif
+
     /// Or else GCC forms all terms of a sum before it adds any, and runs out of registers.
     NABLA_INLINE static Register in_order(const Register& sum) {
         Register result = sum;
@@ -233,7 +306,39 @@ struct Bytes {
         }
     }
 
+    static constexpr int parts = 1;
+    NABLA_SIMD Bytes part_of_first(int /* part */) const { return *this; }
+    NABLA_SIMD Bytes part_of_second(int /* part */) const { return *this; }
+    NABLA_SIMD static Bytes dot_part(const Bytes& sums, const Bytes& a, const Bytes& b) { return dot(sums, a, b); }
+
+    NABLA_SIMD static void zip(Bytes& a, Bytes& b) {
+        V first = a.as_floats(), second = b.as_floats();
+        V::zip(first, second);
+        a = bits_of(first);
+        b = bits_of(second);
+    }
+    NABLA_SIMD static void transpose(Bytes* rows) {
+        V square[to_size(width)];
+        NABLA_UNROLL
+        for (int i = 0; i < width; ++i) square[i] = rows[i].as_floats();
+        V::transpose(square);
+        NABLA_UNROLL
+        for (int i = 0; i < width; ++i) rows[i] = bits_of(square[i]);
+    }
+    NABLA_SIMD static void interleave(Bytes* rows) {
+        const int8x16x2_t upper = vzipq_s8(rows[0].bytes(), rows[1].bytes()),
+                          lower = vzipq_s8(rows[2].bytes(), rows[3].bytes());
+        NABLA_UNROLL
+        for (int i = 0; i < 2; ++i) {
+            const int16x8x2_t words = vzipq_s16(vreinterpretq_s16_s8(upper.val[i]), vreinterpretq_s16_s8(lower.val[i]));
+            rows[2 * i] = vreinterpretq_u32_s16(words.val[0]);
+            rows[2 * i + 1] = vreinterpretq_u32_s16(words.val[1]);
+        }
+    }
+
 private:
+    NABLA_INLINE V as_floats() const { return typename V::Batch(vreinterpretq_f32_u32(lanes)); }
+    NABLA_INLINE static Bytes bits_of(const V& x) { return vreinterpretq_u32_f32(x.lanes); }
     NABLA_INLINE static Bytes of(const int32x4_t& numbers) { return vreinterpretq_u32_s32(numbers); }
     NABLA_INLINE int32x4_t numbers() const { return vreinterpretq_s32_u32(lanes); }
     NABLA_INLINE int8x16_t bytes() const { return vreinterpretq_s8_u32(lanes); }

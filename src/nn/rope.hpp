@@ -45,8 +45,10 @@ private:
     static void turn(Attributes a, const Tensor& x, const Tensor& positions, const Tensor& y) {
         const MatrixView<const T> first = matrix_of<const T>(x);
         const Index length = first.rows, depth = first.columns, pairs = depth / 2;
-        const Workspace<double> frequencies(pairs);
-        widest_call<FrequenciesKernel, double>(double{a.base}, pairs, frequencies.data());
+        // It is double. As it depends on T, a program without rope does not compile the kernel.
+        using Angle = std::common_type_t<T, double>;
+        const Workspace<Angle> frequencies(pairs);
+        widest_call<FrequenciesKernel, Angle>(double{a.base}, pairs, frequencies.data());
 
         const double* const given = or_null<double>(positions);
         const Index count = given ? shape_of(positions).numel() : length;
@@ -54,9 +56,9 @@ private:
         parallel_ranges(count, 16 * depth, [&](Index begin, Index end) {
             for (Index i = begin; i < end; ++i) {
                 const double position = given ? given[i] : static_cast<double>(a.offset) + static_cast<double>(i);
-                widest_call<TurnsKernel, double>(position * static_cast<double>(a.direction),
-                                                 static_cast<const double*>(frequencies.data()), pairs,
-                                                 turns.data() + i * depth);
+                widest_call<TurnsKernel, Angle>(position * static_cast<double>(a.direction),
+                                                static_cast<const double*>(frequencies.data()), pairs,
+                                                turns.data() + i * depth);
             }
         });
 

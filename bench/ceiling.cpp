@@ -33,16 +33,34 @@ void multiply_and_add() {
     hidden_word = total[0] > 0;
 }
 
-/// Reads four streams at once, which a core does faster than one.
+template <std::size_t Streams>
 void read_all(const std::vector<Words>& words) {
-    const std::size_t quarter = words.size() / 4;
+    const std::size_t length = words.size() / Streams;
     Words seen[4] = {};
-    for (std::size_t i = 0; i < quarter; ++i) {
-#pragma GCC unroll 4
-        for (std::size_t stream = 0; stream < 4; ++stream) seen[stream] |= words[stream * quarter + i];
+    for (std::size_t i = 0; i < length; ++i) {
+#pragma GCC unroll 16
+        for (std::size_t stream = 0; stream < Streams; ++stream) seen[stream % 4] |= words[stream * length + i];
     }
     const Words all = seen[0] | seen[1] | seen[2] | seen[3];
     for (std::size_t lane = 0; lane < vector_bytes / sizeof(unsigned); ++lane) hidden_word = all[lane];
+}
+
+/// A core reads several streams at once faster than one. The best number depends on how far away the bytes are.
+bench::Job fastest_reader(std::size_t bytes) {
+    const auto words = std::make_shared<std::vector<Words>>(bytes / vector_bytes);
+    const long calls = static_cast<long>(1000000 / bytes + 1);
+    bench::Job fastest;
+    double least = 0;
+    for (int round = 0; round < 3; ++round) {
+        for (const auto read : {read_all<4>, read_all<8>, read_all<16>}) {
+            const bench::Job job{[=] { read(*words); }, {}};
+            const double seconds = bench::seconds_per_call(job, calls);
+            if (fastest.run && seconds >= least) continue;
+            fastest = job;
+            least = seconds;
+        }
+    }
+    return fastest;
 }
 
 } // namespace
@@ -54,6 +72,6 @@ int main() {
         std::size_t bytes = 0;
         input >> bytes;
         if (bytes == 0) return {multiply_and_add, {}};
-        return {[words = std::make_shared<std::vector<Words>>(bytes / vector_bytes)] { read_all(*words); }, {}};
+        return fastest_reader(bytes);
     });
 }

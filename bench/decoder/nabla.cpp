@@ -55,10 +55,13 @@ public:
         save_safetensors(path, state);
     }
 
+    /// As in the example, the weights are read where the file has them. It is copied, as llama.cpp's is, not mapped.
     Model(const Case& row, const std::string& path)
-        : decoder_(empty_decoder(row)), cache_(decoder_.new_cache(cache_capacity)) {
+        : file_(std::filesystem::file_size(path)), decoder_(empty_decoder(row)),
+          cache_(decoder_.new_cache(cache_capacity)) {
+        std::ifstream(path, std::ios::binary).read(file_.data(), static_cast<std::streamsize>(file_.size()));
         quantize(decoder_, row.format);
-        decoder_.load_state_dict(load_safetensors(path));
+        decoder_.load_state_dict(view_safetensors(file_.data(), file_.size()));
     }
 
     std::int64_t length() const { return cache_[0].length(); }
@@ -71,6 +74,7 @@ public:
     Values logits() const { return values_of(logits_); }
 
 private:
+    std::vector<char> file_;
     chat::Decoder decoder_;
     chat::Cache cache_;
     Tensor logits_;

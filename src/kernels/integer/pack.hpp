@@ -101,17 +101,17 @@ struct PackRows {
     }
 };
 
-/// Packs strip after strip, and adds to `sums`. `ahead` leads to the bytes that the next call will read.
+/// Packs strip after strip, and adds to `sums`.
 struct PackColumns {
     template <class B>
-    NABLA_INLINE static void run(const ByteLines* source, Index ahead, std::uint8_t* packed, std::int32_t* sums) {
+    NABLA_INLINE static void run(const ByteLines* source, std::uint8_t* packed, std::int32_t* sums) {
         constexpr Index strip = 4 * B::width;
         const ByteLines columns = *source;
         const Index strip_bytes = strip * round_up(columns.depth, 4) * B::parts;
         for (Index first = 0; first < columns.lines; first += strip, packed += strip_bytes) {
             if (columns.depth_stride == 1 && columns.line_stride != 1)
                 transpose_strip<B>(columns, first, packed, sums + first);
-            else interleave_strip<B>(columns, first, ahead, packed, sums + first);
+            else interleave_strip<B>(columns, first, packed, sums + first);
         }
     }
 
@@ -125,7 +125,7 @@ private:
     }
 
     template <class B>
-    NABLA_INLINE static void interleave_strip(const ByteLines& columns, Index first, Index ahead, std::uint8_t* to,
+    NABLA_INLINE static void interleave_strip(const ByteLines& columns, Index first, std::uint8_t* to,
                                               std::int32_t* sums) {
         const std::uint8_t* const top = columns.data + first * columns.line_stride;
         B totals[4];
@@ -146,10 +146,7 @@ private:
             if (columns.end - std::max(from[0], from[3]) < 4 * B::width) break;
             B rows[4];
             NABLA_UNROLL
-            for (int i = 0; i < 4; ++i) {
-                if (!columns.depth_offsets) prefetch_far(from[i], ahead);
-                rows[i] = B::load(from[i]) ^ columns.flips<B>();
-            }
+            for (int i = 0; i < 4; ++i) rows[i] = B::load(from[i]) ^ columns.flips<B>();
             put_word(rows);
         }
         for (; k < columns.depth; k += 4) {

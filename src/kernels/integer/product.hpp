@@ -42,8 +42,9 @@ struct BytePlan {
 
         // With few rows, reading the right factor is most of the work, and that is fastest along its long rows.
         const bool has_long_rows = right.row_stride > 256 && right.column_stride == 1;
-        const Index packed_depth =
-            has_long_rows ? std::clamp<Index>(16 * rows, 32, most_packed_depth) : most_packed_depth;
+        const Index packed_depth = has_long_rows
+                                       ? std::clamp<Index>(16 * rows, 32 * Index{traits.parts}, most_packed_depth)
+                                       : most_packed_depth;
         const Index depth_blocks = uses_dots ? 1 : divide_up(depth, packed_depth / traits.parts);
         block_depth = uses_dots ? 0 : round_up(divide_up(depth, depth_blocks), 4);
 

@@ -65,8 +65,7 @@ struct MultiplyByTiles {
             const Index length = std::min(task.block_depth, depth - start);
             const bool is_last = start + length == depth;
             const ByteLines columns = task.right.part(task.columns.first, count, start, length);
-            const Index ahead = is_last ? count - start * columns.depth_stride : length * columns.depth_stride;
-            enter_bytes<PackColumns, B>(&columns, ahead, task.packed_columns, task.column_sums);
+            enter_bytes<PackColumns, B>(&columns, task.packed_columns, task.column_sums);
             for (Index row = 0; row < task.rows; row += byte_tile_rows) {
                 const ByteLines rows = task.left.part(task.first_row + row,
                                                       std::min<Index>(byte_tile_rows, task.rows - row), start, length);

@@ -70,8 +70,13 @@ NABLA_INLINE auto enter_bytes(Arguments... arguments) {
     return enter_with<OnBytes<Kernel, B>, typename B::Floats>(arguments...);
 }
 
+/// What a kernel returns. To deduce an `auto`, the compiler would instantiate the kernel wherever a NABLA_LAZY function
+/// names it, even if nobody calls that function.
 template <class Kernel, class... Arguments>
-NABLA_INLINE auto byte_call_as([[maybe_unused]] ByteSet set, Arguments... arguments) {
+using ByteResult = decltype(Kernel::template run<ByteLane>(std::declval<Arguments>()...));
+
+template <class Kernel, class... Arguments>
+NABLA_INLINE ByteResult<Kernel, Arguments...> byte_call_as([[maybe_unused]] ByteSet set, Arguments... arguments) {
 #ifdef NABLA_DISPATCH_WIDE
     if (set == ByteSet::WideDot) return enter_bytes<Kernel, WideByteVec>(arguments...);
 #endif
@@ -83,7 +88,7 @@ NABLA_INLINE auto byte_call_as([[maybe_unused]] ByteSet set, Arguments... argume
 }
 
 template <class Kernel, class... Arguments>
-NABLA_INLINE auto byte_call(Arguments... arguments) {
+NABLA_INLINE ByteResult<Kernel, Arguments...> byte_call(Arguments... arguments) {
     return byte_call_as<Kernel>(best_byte_set(), arguments...);
 }
 

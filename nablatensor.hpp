@@ -1672,6 +1672,9 @@ public:
         }
     }
 
+    template <int FractionBits>
+    NABLA_TAG Scalar(detail::Float16<FractionBits> value) : Scalar(value.widened()) {}
+
     /// The dtype that the number asks for when no tensor of its category decides: Bool, I64 or F32.
     NABLA_TAG DType dtype() const { return dtype_; }
 
@@ -7131,7 +7134,7 @@ struct Shader {
 
     const std::uint32_t* code;
     std::size_t bytes;
-    std::array<std::uint32_t, 9> constants;
+    std::array<std::uint32_t, 11> constants;
 
     NABLA_TAG friend bool operator<(const Shader& a, const Shader& b) {
         return a.code != b.code ? std::less<>()(a.code, b.code) : a.constants < b.constants;
@@ -7899,7 +7902,8 @@ template <class X>
 inline constexpr bool is_array = is_var<X> || std::is_same_v<Plain<X>, Tensor>;
 
 template <class X>
-inline constexpr bool is_number = std::is_arithmetic_v<Plain<X>> || std::is_same_v<Plain<X>, Scalar>;
+inline constexpr bool is_number =
+    std::is_arithmetic_v<Plain<X>> || is_float16<Plain<X>> || std::is_same_v<Plain<X>, Scalar>;
 
 /// The result of an operation on these Tensors and Vars: a Var if any of them is one.
 template <class... Xs>
@@ -9839,6 +9843,25 @@ struct ByteLane {
         return sums + dot_of<32>(a, b);
     }
 
+    /// Without the instruction, `dot` first splits both factors into this many parts. A kernel that uses its factors
+    /// many times splits them once, and calls `dot_part` for each pair of parts.
+    static constexpr int parts = 1;
+    NABLA_TAG NABLA_INLINE ByteLane part_of_first(int /* part */) const { return *this; }
+    NABLA_TAG NABLA_INLINE ByteLane part_of_second(int /* part */) const { return *this; }
+    NABLA_TAG NABLA_INLINE static ByteLane dot_part(ByteLane sums, ByteLane a, ByteLane b) { return dot(sums, a, b); }
+
+    /// Of whole lanes, as in lane.hpp.
+    NABLA_TAG NABLA_INLINE static void zip(ByteLane& /* a */, ByteLane& /* b */) {}
+    NABLA_TAG NABLA_INLINE static void transpose(ByteLane*) {}
+
+    /// Four rows of bytes become four vectors whose lanes, in order, each hold one column.
+    NABLA_TAG NABLA_INLINE static void interleave(ByteLane* rows) {
+        std::uint8_t bytes[16], columns[16];
+        std::memcpy(bytes, rows, 16);
+        for (int i = 0; i < 16; ++i) columns[i] = bytes[i % 4 * 4 + i / 4];
+        for (int i = 0; i < 4; ++i) rows[i] = load(columns + 4 * i);
+    }
+
 private:
     NABLA_TAG NABLA_INLINE static ByteLane of(std::uint32_t bits) { return ByteLane(static_cast<std::int32_t>(bits)); }
 
@@ -9851,6 +9874,15 @@ private:
         return ByteLane(sum);
     }
 NABLA_TAG_COPIES(ByteLane) NABLA_TAG_DESTRUCTOR(ByteLane) };
+
+/// Takes lanes from each of four vectors in turn.
+template <class B>
+NABLA_TAG NABLA_INLINE void zip_four(B* vectors) {
+    B::zip(vectors[0], vectors[2]);
+    B::zip(vectors[1], vectors[3]);
+    B::zip(vectors[0], vectors[1]);
+    B::zip(vectors[2], vectors[3]);
+}
 
 } // namespace nabla::detail::NABLA_ISA
 
@@ -10511,7 +10543,7 @@ public:
     NABLA_TAG NABLA_INLINE static void store(Half* to, const Batch& x) {
         _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_maskz_cvtps_ph(0xFFFF, x, 0));
     }
-#elif defined(__AVX2__) && defined(__FMA__) && defined(__GNUC__)
+#elif defined(__AVX2__) && defined(__FMA__) && (defined(__GNUC__) || defined(__clang__))
     // Processors with AVX2 and FMA have F16C too. Spelled out, its two instructions need no flag of their own.
     NABLA_TAG NABLA_INLINE static Batch load(const Half* from) {
         __m256 result;
@@ -10980,14 +11012,8 @@ struct Bytes {
             __asm__("%{vex%} vpdpbusd {%2, %1, %0|%0, %1, %2}" : "+x"(result) : "x"(a.lanes), "x"(b.lanes));
 #endif
         } else {
-#if !defined(__AVX512F__) || defined(__AVX512BW__)
-            // `vpmaddubsw` would saturate, so the even and the odd bytes are widened to 16 bits.
-            const Register even = NABLA_MM(madd_epi16)((a & Bytes(0x00FF00FF)).lanes,
-                                                       NABLA_MM(srai_epi16)(NABLA_MM(slli_epi16)(b.lanes, 8), 8));
-            const Register odd =
-                NABLA_MM(madd_epi16)(NABLA_MM(srli_epi16)(a.lanes, 8), NABLA_MM(srai_epi16)(b.lanes, 8));
-            result = NABLA_MM(add_epi32)(result, NABLA_MM(add_epi32)(even, odd));
-#endif
+            const Bytes even = dot_part(sums, a.part_of_first(0), b.part_of_second(0));
+            result = dot_part(even, a.part_of_first(1), b.part_of_second(1)).lanes;
         }
         return result;
     }
@@ -11023,7 +11049,86 @@ struct Bytes {
         return result;
     }
 
+    // `vpmaddubsw` would saturate, so the parts are the even and the odd bytes, widened to 16 bits.
+    static constexpr int parts = HasDot ? 1 : 2;
+    NABLA_TAG NABLA_SIMD Bytes part_of_first([[maybe_unused]] int part) const {
+#if !defined(__AVX512F__) || defined(__AVX512BW__)
+        if constexpr (!HasDot) return part == 0 ? *this & Bytes(0x00FF00FF) : Bytes(NABLA_MM(srli_epi16)(lanes, 8));
+#endif
+        return *this;
+    }
+    NABLA_TAG NABLA_SIMD Bytes part_of_second([[maybe_unused]] int part) const {
+#if !defined(__AVX512F__) || defined(__AVX512BW__)
+        if constexpr (!HasDot) return NABLA_MM(srai_epi16)(part == 0 ? NABLA_MM(slli_epi16)(lanes, 8) : lanes, 8);
+#endif
+        return *this;
+    }
+    NABLA_TAG NABLA_SIMD static Bytes dot_part(const Bytes& sums, const Bytes& a, const Bytes& b) {
+#if !defined(__AVX512F__) || defined(__AVX512BW__)
+        if constexpr (!HasDot) return in_order((sums + NABLA_MM(madd_epi16)(a.lanes, b.lanes)).lanes);
+        else
+#endif
+            return dot(sums, a, b);
+    }
+
+    NABLA_TAG NABLA_SIMD static void zip(Bytes& a, Bytes& b) {
+        V first = a.as_floats(), second = b.as_floats();
+        V::zip(first, second);
+        a = bits_of(first);
+        b = bits_of(second);
+    }
+    NABLA_TAG NABLA_SIMD static void transpose(Bytes* rows) {
+        V square[to_size(width)];
+        NABLA_UNROLL
+        for (int i = 0; i < width; ++i) square[i] = rows[i].as_floats();
+        V::transpose(square);
+        NABLA_UNROLL
+        for (int i = 0; i < width; ++i) rows[i] = bits_of(square[i]);
+    }
+
+#ifdef __AVX512F__
+    /// AVX-512F cannot shuffle bytes. So the square of 4 by 4 bytes in each lane is transposed by shifts.
+    NABLA_TAG NABLA_SIMD static void interleave(Bytes* rows) {
+        exchange<8, 0x00FF00FF>(rows[0], rows[1]);
+        exchange<8, 0x00FF00FF>(rows[2], rows[3]);
+        exchange<16, 0xFFFF>(rows[0], rows[2]);
+        exchange<16, 0xFFFF>(rows[1], rows[3]);
+        zip_four(rows);
+    }
+#else
+    NABLA_TAG NABLA_SIMD static void interleave(Bytes* rows) {
+        const Register low[] = {_mm256_unpacklo_epi8(rows[0].lanes, rows[1].lanes),
+                                _mm256_unpacklo_epi8(rows[2].lanes, rows[3].lanes)};
+        const Register high[] = {_mm256_unpackhi_epi8(rows[0].lanes, rows[1].lanes),
+                                 _mm256_unpackhi_epi8(rows[2].lanes, rows[3].lanes)};
+        NABLA_UNROLL
+        for (int i = 0; i < 2; ++i) {
+            const Register* const pairs = i == 0 ? low : high;
+            const Register first = _mm256_unpacklo_epi16(pairs[0], pairs[1]),
+                           second = _mm256_unpackhi_epi16(pairs[0], pairs[1]);
+            rows[i] = _mm256_permute2x128_si256(first, second, 0x20);
+            rows[i + 2] = _mm256_permute2x128_si256(first, second, 0x31);
+        }
+    }
+#endif
+
 private:
+#ifdef __AVX512F__
+    NABLA_TAG NABLA_INLINE V as_floats() const { return typename V::Batch(_mm512_castsi512_ps(lanes)); }
+    NABLA_TAG NABLA_INLINE static Bytes bits_of(const V& x) { return _mm512_castps_si512(x.lanes); }
+
+    /// The bits of `a` outside `Low` change places with those of b inside it.
+    template <int Shift, int Low>
+    NABLA_TAG NABLA_INLINE static void exchange(Bytes& a, Bytes& b) {
+        const Bytes down = _mm512_srli_epi32(a.lanes, Shift), up = _mm512_slli_epi32(b.lanes, Shift);
+        a = up ^ ((a ^ up) & Bytes(Low)); // one instruction, as is the next line
+        b = b ^ ((down ^ b) & Bytes(Low));
+    }
+#else
+    NABLA_TAG NABLA_INLINE V as_floats() const { return typename V::Batch(_mm256_castsi256_ps(lanes)); }
+    NABLA_TAG NABLA_INLINE static Bytes bits_of(const V& x) { return _mm256_castps_si256(x.lanes); }
+#endif
+
     /// Or else GCC forms all terms of a sum before it adds any, and runs out of registers.
     NABLA_TAG NABLA_INLINE static Register in_order(const Register& sum) {
         Register result = sum;
@@ -11127,7 +11232,39 @@ struct Bytes {
         }
     }
 
+    static constexpr int parts = 1;
+    NABLA_SIMD Bytes part_of_first(int /* part */) const { return *this; }
+    NABLA_SIMD Bytes part_of_second(int /* part */) const { return *this; }
+    NABLA_SIMD static Bytes dot_part(const Bytes& sums, const Bytes& a, const Bytes& b) { return dot(sums, a, b); }
+
+    NABLA_SIMD static void zip(Bytes& a, Bytes& b) {
+        V first = a.as_floats(), second = b.as_floats();
+        V::zip(first, second);
+        a = bits_of(first);
+        b = bits_of(second);
+    }
+    NABLA_SIMD static void transpose(Bytes* rows) {
+        V square[to_size(width)];
+        NABLA_UNROLL
+        for (int i = 0; i < width; ++i) square[i] = rows[i].as_floats();
+        V::transpose(square);
+        NABLA_UNROLL
+        for (int i = 0; i < width; ++i) rows[i] = bits_of(square[i]);
+    }
+    NABLA_SIMD static void interleave(Bytes* rows) {
+        const int8x16x2_t upper = vzipq_s8(rows[0].bytes(), rows[1].bytes()),
+                          lower = vzipq_s8(rows[2].bytes(), rows[3].bytes());
+        NABLA_UNROLL
+        for (int i = 0; i < 2; ++i) {
+            const int16x8x2_t words = vzipq_s16(vreinterpretq_s16_s8(upper.val[i]), vreinterpretq_s16_s8(lower.val[i]));
+            rows[2 * i] = vreinterpretq_u32_s16(words.val[0]);
+            rows[2 * i + 1] = vreinterpretq_u32_s16(words.val[1]);
+        }
+    }
+
 NABLA_TAG private:
+    NABLA_INLINE V as_floats() const { return typename V::Batch(vreinterpretq_f32_u32(lanes)); }
+    NABLA_INLINE static Bytes bits_of(const V& x) { return vreinterpretq_u32_f32(x.lanes); }
     NABLA_INLINE static Bytes of(const int32x4_t& numbers) { return vreinterpretq_u32_s32(numbers); }
     NABLA_INLINE int32x4_t numbers() const { return vreinterpretq_s32_u32(lanes); }
     NABLA_INLINE int8x16_t bytes() const { return vreinterpretq_s8_u32(lanes); }
@@ -12047,7 +12184,7 @@ public:
     NABLA_TAG NABLA_INLINE static void store(Half* to, const Batch& x) {
         _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_maskz_cvtps_ph(0xFFFF, x, 0));
     }
-#elif defined(__AVX2__) && defined(__FMA__) && defined(__GNUC__)
+#elif defined(__AVX2__) && defined(__FMA__) && (defined(__GNUC__) || defined(__clang__))
     // Processors with AVX2 and FMA have F16C too. Spelled out, its two instructions need no flag of their own.
     NABLA_TAG NABLA_INLINE static Batch load(const Half* from) {
         __m256 result;
@@ -12516,14 +12653,8 @@ struct Bytes {
             __asm__("%{vex%} vpdpbusd {%2, %1, %0|%0, %1, %2}" : "+x"(result) : "x"(a.lanes), "x"(b.lanes));
 #endif
         } else {
-#if !defined(__AVX512F__) || defined(__AVX512BW__)
-            // `vpmaddubsw` would saturate, so the even and the odd bytes are widened to 16 bits.
-            const Register even = NABLA_MM(madd_epi16)((a & Bytes(0x00FF00FF)).lanes,
-                                                       NABLA_MM(srai_epi16)(NABLA_MM(slli_epi16)(b.lanes, 8), 8));
-            const Register odd =
-                NABLA_MM(madd_epi16)(NABLA_MM(srli_epi16)(a.lanes, 8), NABLA_MM(srai_epi16)(b.lanes, 8));
-            result = NABLA_MM(add_epi32)(result, NABLA_MM(add_epi32)(even, odd));
-#endif
+            const Bytes even = dot_part(sums, a.part_of_first(0), b.part_of_second(0));
+            result = dot_part(even, a.part_of_first(1), b.part_of_second(1)).lanes;
         }
         return result;
     }
@@ -12559,7 +12690,86 @@ struct Bytes {
         return result;
     }
 
+    // `vpmaddubsw` would saturate, so the parts are the even and the odd bytes, widened to 16 bits.
+    static constexpr int parts = HasDot ? 1 : 2;
+    NABLA_TAG NABLA_SIMD Bytes part_of_first([[maybe_unused]] int part) const {
+#if !defined(__AVX512F__) || defined(__AVX512BW__)
+        if constexpr (!HasDot) return part == 0 ? *this & Bytes(0x00FF00FF) : Bytes(NABLA_MM(srli_epi16)(lanes, 8));
+#endif
+        return *this;
+    }
+    NABLA_TAG NABLA_SIMD Bytes part_of_second([[maybe_unused]] int part) const {
+#if !defined(__AVX512F__) || defined(__AVX512BW__)
+        if constexpr (!HasDot) return NABLA_MM(srai_epi16)(part == 0 ? NABLA_MM(slli_epi16)(lanes, 8) : lanes, 8);
+#endif
+        return *this;
+    }
+    NABLA_TAG NABLA_SIMD static Bytes dot_part(const Bytes& sums, const Bytes& a, const Bytes& b) {
+#if !defined(__AVX512F__) || defined(__AVX512BW__)
+        if constexpr (!HasDot) return in_order((sums + NABLA_MM(madd_epi16)(a.lanes, b.lanes)).lanes);
+        else
+#endif
+            return dot(sums, a, b);
+    }
+
+    NABLA_TAG NABLA_SIMD static void zip(Bytes& a, Bytes& b) {
+        V first = a.as_floats(), second = b.as_floats();
+        V::zip(first, second);
+        a = bits_of(first);
+        b = bits_of(second);
+    }
+    NABLA_TAG NABLA_SIMD static void transpose(Bytes* rows) {
+        V square[to_size(width)];
+        NABLA_UNROLL
+        for (int i = 0; i < width; ++i) square[i] = rows[i].as_floats();
+        V::transpose(square);
+        NABLA_UNROLL
+        for (int i = 0; i < width; ++i) rows[i] = bits_of(square[i]);
+    }
+
+#ifdef __AVX512F__
+    /// AVX-512F cannot shuffle bytes. So the square of 4 by 4 bytes in each lane is transposed by shifts.
+    NABLA_TAG NABLA_SIMD static void interleave(Bytes* rows) {
+        exchange<8, 0x00FF00FF>(rows[0], rows[1]);
+        exchange<8, 0x00FF00FF>(rows[2], rows[3]);
+        exchange<16, 0xFFFF>(rows[0], rows[2]);
+        exchange<16, 0xFFFF>(rows[1], rows[3]);
+        zip_four(rows);
+    }
+#else
+    NABLA_TAG NABLA_SIMD static void interleave(Bytes* rows) {
+        const Register low[] = {_mm256_unpacklo_epi8(rows[0].lanes, rows[1].lanes),
+                                _mm256_unpacklo_epi8(rows[2].lanes, rows[3].lanes)};
+        const Register high[] = {_mm256_unpackhi_epi8(rows[0].lanes, rows[1].lanes),
+                                 _mm256_unpackhi_epi8(rows[2].lanes, rows[3].lanes)};
+        NABLA_UNROLL
+        for (int i = 0; i < 2; ++i) {
+            const Register* const pairs = i == 0 ? low : high;
+            const Register first = _mm256_unpacklo_epi16(pairs[0], pairs[1]),
+                           second = _mm256_unpackhi_epi16(pairs[0], pairs[1]);
+            rows[i] = _mm256_permute2x128_si256(first, second, 0x20);
+            rows[i + 2] = _mm256_permute2x128_si256(first, second, 0x31);
+        }
+    }
+#endif
+
 private:
+#ifdef __AVX512F__
+    NABLA_TAG NABLA_INLINE V as_floats() const { return typename V::Batch(_mm512_castsi512_ps(lanes)); }
+    NABLA_TAG NABLA_INLINE static Bytes bits_of(const V& x) { return _mm512_castps_si512(x.lanes); }
+
+    /// The bits of `a` outside `Low` change places with those of b inside it.
+    template <int Shift, int Low>
+    NABLA_TAG NABLA_INLINE static void exchange(Bytes& a, Bytes& b) {
+        const Bytes down = _mm512_srli_epi32(a.lanes, Shift), up = _mm512_slli_epi32(b.lanes, Shift);
+        a = up ^ ((a ^ up) & Bytes(Low)); // one instruction, as is the next line
+        b = b ^ ((down ^ b) & Bytes(Low));
+    }
+#else
+    NABLA_TAG NABLA_INLINE V as_floats() const { return typename V::Batch(_mm256_castsi256_ps(lanes)); }
+    NABLA_TAG NABLA_INLINE static Bytes bits_of(const V& x) { return _mm256_castps_si256(x.lanes); }
+#endif
+
     /// Or else GCC forms all terms of a sum before it adds any, and runs out of registers.
     NABLA_TAG NABLA_INLINE static Register in_order(const Register& sum) {
         Register result = sum;
@@ -12663,7 +12873,39 @@ struct Bytes {
         }
     }
 
+    static constexpr int parts = 1;
+    NABLA_SIMD Bytes part_of_first(int /* part */) const { return *this; }
+    NABLA_SIMD Bytes part_of_second(int /* part */) const { return *this; }
+    NABLA_SIMD static Bytes dot_part(const Bytes& sums, const Bytes& a, const Bytes& b) { return dot(sums, a, b); }
+
+    NABLA_SIMD static void zip(Bytes& a, Bytes& b) {
+        V first = a.as_floats(), second = b.as_floats();
+        V::zip(first, second);
+        a = bits_of(first);
+        b = bits_of(second);
+    }
+    NABLA_SIMD static void transpose(Bytes* rows) {
+        V square[to_size(width)];
+        NABLA_UNROLL
+        for (int i = 0; i < width; ++i) square[i] = rows[i].as_floats();
+        V::transpose(square);
+        NABLA_UNROLL
+        for (int i = 0; i < width; ++i) rows[i] = bits_of(square[i]);
+    }
+    NABLA_SIMD static void interleave(Bytes* rows) {
+        const int8x16x2_t upper = vzipq_s8(rows[0].bytes(), rows[1].bytes()),
+                          lower = vzipq_s8(rows[2].bytes(), rows[3].bytes());
+        NABLA_UNROLL
+        for (int i = 0; i < 2; ++i) {
+            const int16x8x2_t words = vzipq_s16(vreinterpretq_s16_s8(upper.val[i]), vreinterpretq_s16_s8(lower.val[i]));
+            rows[2 * i] = vreinterpretq_u32_s16(words.val[0]);
+            rows[2 * i + 1] = vreinterpretq_u32_s16(words.val[1]);
+        }
+    }
+
 NABLA_TAG private:
+    NABLA_INLINE V as_floats() const { return typename V::Batch(vreinterpretq_f32_u32(lanes)); }
+    NABLA_INLINE static Bytes bits_of(const V& x) { return vreinterpretq_u32_f32(x.lanes); }
     NABLA_INLINE static Bytes of(const int32x4_t& numbers) { return vreinterpretq_u32_s32(numbers); }
     NABLA_INLINE int32x4_t numbers() const { return vreinterpretq_s32_u32(lanes); }
     NABLA_INLINE int8x16_t bytes() const { return vreinterpretq_s8_u32(lanes); }
@@ -14021,6 +14263,17 @@ NABLA_LAZY NABLA_TAG TileKernel plain_copy(Index size) {
 /// There are many conversions, so each does only one line of a tile, and they share the loop over the lines.
 using LineKernel = void (*)(void* to, TileIndex to_step, const void* from, TileIndex from_step, TileIndex count);
 
+/// Between F32 and 16-bit floats. It converts the whole vectors of a contiguous line, and returns how many elements
+/// those were.
+struct ConvertFloat16 {
+    template <class V, class To, class From>
+    NABLA_TAG NABLA_INLINE static TileIndex run(To* to, const From* from, TileIndex count) {
+        TileIndex done = 0;
+        for (; done + V::width <= count; done += V::width) V::load(from + done).store(to + done);
+        return done;
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ConvertFloat16) NABLA_TAG_COPIES(ConvertFloat16) NABLA_TAG_DESTRUCTOR(ConvertFloat16)) };
+
 /// With `InChunks`, contiguous lines get a vectorized loop as well.
 template <class To, class From, bool InChunks = false>
 NABLA_TAG NABLA_NOINLINE void convert_line(void* to, TileIndex to_step, const void* from, TileIndex from_step, TileIndex count) {
@@ -14029,6 +14282,9 @@ NABLA_TAG NABLA_NOINLINE void convert_line(void* to, TileIndex to_step, const vo
     TileIndex done = 0;
     if constexpr (has_vectors && InChunks)
         if (to_step == 1 && from_step == 1) done = convert_chunks(target, source, count);
+    if constexpr (has_vectors && (is_float16<To> || is_float16<From>)&&sizeof(To) + sizeof(From) == 6)
+        if (to_step == 1 && from_step == 1 && uses_vectors<float>())
+            done = vector_call<ConvertFloat16, float>(target, source, count);
     for (; done < count; ++done) target[done * to_step] = convert<To>(source[done * from_step]);
 }
 
@@ -14409,13 +14665,13 @@ NABLA_TAG T* elements(const Tensor& x) {
     return reinterpret_cast<T*>(body(x).data);
 }
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// The same, or null for an operand that is left out.
 template <class T>
 NABLA_TAG T* or_null(const Tensor& optional) {
     return optional.defined() ? elements<T>(optional) : nullptr;
 }
 
+#ifndef NABLA_DECLARATIONS_ONLY
 NABLA_TAG inline View view_of(const Tensor& x) { return {elements<char>(x), body(x).dtype, body(x).strides.begin()}; }
 #endif
 
@@ -14787,7 +15043,7 @@ NABLA_TAG double Inspection<Self>::at(const Dims& position) const {
 /// Writes all elements of `x` as T through an iterator, which `prepare` returns once nothing else can fail.
 template <class T, class Prepare>
 NABLA_TAG void read_all(const Tensor& x, const Prepare& prepare) {
-    static_assert(std::is_arithmetic_v<T>, "a tensor holds numbers");
+    static_assert(std::is_arithmetic_v<T> || is_float16<T>, "a tensor holds numbers");
     const Index count = shape_of(x).numel();
     if constexpr (is_stored_as_is<T>) {
         const Tensor values = readable(x, dtype_of<T>());
@@ -14953,7 +15209,7 @@ NABLA_TAG char* write_numbers(char* to, DType dtype, const std::vector<T>& value
     if constexpr (vector_depth<T> != 0) {
         for (const T& inner : values) to = write_numbers(to, dtype, inner);
     } else {
-        static_assert(std::is_arithmetic_v<T>, "a tensor holds numbers; stack joins tensors");
+        static_assert(std::is_arithmetic_v<T> || is_float16<T>, "a tensor holds numbers; stack joins tensors");
         for (const T number : values) {
             if (dtype == DType::F32) *reinterpret_cast<float*>(to) = static_cast<float>(number);
             else store_number(to, dtype, number);
@@ -15259,30 +15515,42 @@ namespace nabla::detail {
 /// Stands for the element type in `MatrixView<Untyped>` and its like.
 struct Untyped;
 
-/// Arithmetic counts elements, as with a `T*`. It does not remember whether they were const.
+/// Arithmetic counts elements, as with a `T*`. It does not remember whether they were const. The factors of a product
+/// in F32 may also be *narrow*: F16 or BF16.
 class UntypedPointer {
 public:
     NABLA_TAG UntypedPointer() = default;
     NABLA_TAG UntypedPointer(std::nullptr_t) {}
-    NABLA_TAG UntypedPointer(void* address, Index element_size) : address_(address), element_size_(element_size) {}
+    NABLA_TAG UntypedPointer(void* address, Index element_size)
+        : address_(address), format_(static_cast<std::ptrdiff_t>(element_size)) {}
+    NABLA_TAG UntypedPointer(const void* address, DType dtype)
+        : UntypedPointer(const_cast<void*>(address), dtype == DType::BF16 ? bfloat16 : size_of(dtype)) {}
 
-    template <class T, Require<std::is_floating_point_v<T>> = 0>
-    NABLA_TAG UntypedPointer(const T* pointer) : UntypedPointer(const_cast<T*>(pointer), sizeof(T)) {}
+    template <class T, Require<std::is_floating_point_v<T> || is_float16<T>> = 0>
+    NABLA_TAG UntypedPointer(const T* pointer) : UntypedPointer(pointer, dtype_of<T>()) {}
 
     template <class T>
     NABLA_TAG T* as() const {
         return static_cast<T*>(address_);
     }
 
-    NABLA_TAG Index element_size() const { return element_size_; }
+    NABLA_TAG Index element_size() const { return format_ & 15; }
+    NABLA_TAG bool is_narrow() const { return (format_ & 2) != 0; }
+    /// Of floats.
+    NABLA_TAG DType dtype() const {
+        if (is_narrow()) return format_ == bfloat16 ? DType::BF16 : DType::F16;
+        return format_ == 4 ? DType::F32 : DType::F64;
+    }
     NABLA_TAG explicit operator bool() const { return address_ != nullptr; }
 
-    NABLA_TAG UntypedPointer operator+(Index count) const { return {as<char>() + count * element_size_, element_size_}; }
-    NABLA_TAG void operator+=(Index count) { address_ = as<char>() + count * element_size_; }
+    NABLA_TAG UntypedPointer operator+(Index count) const { return {as<char>() + count * element_size(), format_}; }
+    NABLA_TAG void operator+=(Index count) { address_ = as<char>() + count * element_size(); }
 
 private:
+    static constexpr Index bfloat16 = 16 + 2;
+
     void* address_ = nullptr;
-    Index element_size_ = 0;
+    std::ptrdiff_t format_ = 0; ///< the size of an element, or `bfloat16`
 NABLA_TAG_COPIES(UntypedPointer) NABLA_TAG_DESTRUCTOR(UntypedPointer) };
 
 #ifndef NABLA_DECLARATIONS_ONLY
@@ -15371,13 +15639,22 @@ NABLA_TAG constexpr Index padded_stride(Index columns) {
 #endif
 
 /// Asks the cache for the element `offset` away. That element need not exist, so its address is formed as an integer.
-template <class T>
+template <int Locality = 3, class T>
 NABLA_TAG NABLA_INLINE void prefetch([[maybe_unused]] const T* from, [[maybe_unused]] Index offset = 0) {
 #ifdef __GNUC__
     __builtin_prefetch(
-        reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(from) + to_size(offset) * sizeof(T)));
+        reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(from) + to_size(offset) * sizeof(T)), 0,
+        Locality);
 #endif
 }
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// The same for the L2 cache, which can wait for more lines at once.
+template <class T>
+NABLA_TAG NABLA_INLINE void prefetch_far(const T* from, Index offset) {
+    prefetch<2>(from, offset);
+}
+#endif
 
 /// For a vector that is loaded once and used several times. Otherwise GCC loads it again for each use.
 template <class V>
@@ -15468,6 +15745,10 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(BlockProduct) NABLA_TAG_COPIES(BlockPr
 #ifndef NABLA_DECLARATIONS_ONLY
 /// What the planner works on, and hands to the kernels.
 using UntypedProduct = BlockProduct<Untyped>;
+
+NABLA_TAG inline bool has_narrow_factor(const UntypedProduct& product) {
+    return product.a.data.is_narrow() || product.b.data.is_narrow();
+}
 
 template <class T>
 NABLA_TAG NABLA_INLINE UntypedProduct untyped(const BlockProduct<T>& product) {
@@ -19863,7 +20144,6 @@ struct ReducedAngle {
     }
 NABLA_TAG_COPIES(ReducedAngle) NABLA_TAG_DESTRUCTOR(ReducedAngle) };
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// sin(x + Quarters * pi/2)
 template <int Quarters, class V>
 NABLA_TAG NABLA_INLINE V shifted_sin(const V& x) {
@@ -19879,7 +20159,6 @@ NABLA_TAG NABLA_INLINE V shifted_sin(const V& x) {
         return ReducedAngle<V>::unless_too_large(x, result, by_library);
     }
 }
-#endif
 
 } // namespace nabla::detail::NABLA_ISA::vec
 
@@ -22601,6 +22880,110 @@ NABLA_TAG Self Inspection<Self>::clone() const {
 // ---- src/kernels/gemm/compact.hpp ----
 // The matrix product of compact builds: a dot product for each element, with no plan and no workspace.
 
+// ---- src/kernels/gemm/widen.hpp ----
+// Packing for F16 and BF16, which widens them to F32 on the way. So the tiles need no copy for each format.
+
+namespace nabla::detail::NABLA_ISA {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// Widens `count` 16-bit floats that are `step` apart.
+NABLA_LAZY NABLA_TAG NABLA_NOINLINE void widen_line(UntypedPointer from, TileIndex step, TileIndex count, float* to) {
+    const LineKernel widen = from.dtype() == DType::BF16 ? convert_line<float, BFloat16> : convert_line<float, Half>;
+    widen(to, 1, from.as<void>(), step, count);
+}
+
+/// `count` contiguous elements as T: where they lie or, if they are narrow, in `buffer`.
+template <class T>
+NABLA_TAG NABLA_INLINE const T* read_line(UntypedPointer from, [[maybe_unused]] Index count, [[maybe_unused]] T* buffer) {
+    if constexpr (std::is_same_v<T, float>)
+        if (from.is_narrow()) {
+            widen_line(from, 1, static_cast<TileIndex>(count), buffer);
+            return buffer;
+        }
+    return from.as<T>();
+}
+
+/// `V::load` of `count` F16 or BF16 elements. One copy of the code serves both, since a part of a vector takes much.
+template <class V>
+NABLA_TAG NABLA_INLINE V load_narrow(const void* from, DType dtype, Index count = V::width) {
+    std::uint16_t padded[to_size(V::width)];
+    if (count < V::width) {
+        std::memset(padded, 0, sizeof padded);
+        copy_fewer_than<V::width>(padded, static_cast<const std::uint16_t*>(from), count);
+        from = padded;
+    }
+    if (dtype == DType::F16) return V::load(static_cast<const Half*>(from));
+    return V::load(static_cast<const BFloat16*>(from));
+}
+
+/// `PackPanels` for 16-bit floats in contiguous rows.
+struct WidenRows {
+    template <class V>
+    NABLA_TAG NABLA_INLINE static void run(const MatrixView<const Untyped>* matrix, Index panel_width, float* to) {
+        const MatrixView<const Half> from = typed<const Half>(*matrix);
+        const DType dtype = matrix->data.dtype();
+        // Rows are short, and the hardware cannot foresee the jump to the next. Below a low block lies the next block.
+        const Index ahead = NABLA_STD::min<Index>(from.rows, 16) * from.row_stride;
+        for (Index row = 0; row < from.rows; ++row) {
+            Index in_to = row * panel_width;
+            for (Index first = 0; first < from.columns; first += panel_width, in_to += from.rows * panel_width) {
+                const Half* const source = &from(row, first);
+                float* const target = to + in_to;
+                const Index count = NABLA_STD::min(panel_width, from.columns - first);
+                Index j = 0;
+                const auto widen_pairs = [&](const auto* stored) NABLA_INLINE_LAMBDA {
+                    for (; j + 2 * V::width <= count; j += 2 * V::width) {
+                        prefetch_far(stored, ahead + j);
+                        V::load(stored + j).store(target + j);
+                        V::load(stored + j + V::width).store(target + j + V::width);
+                    }
+                };
+                if (dtype == DType::F16) widen_pairs(source);
+                else widen_pairs(reinterpret_cast<const BFloat16*>(source));
+                for (; j < count; j += V::width) {
+                    // A whole vector that overlaps the one before is quicker to load than a part of one.
+                    const Index at = NABLA_STD::clamp<Index>(count - V::width, 0, j);
+                    load_narrow<V>(source + at, dtype, count - at).store(target + at);
+                }
+            }
+        }
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(WidenRows) NABLA_TAG_COPIES(WidenRows) NABLA_TAG_DESTRUCTOR(WidenRows)) };
+
+/// `WidenRows` for any strides, and any processor.
+NABLA_LAZY NABLA_TAG NABLA_NOINLINE void widen_rows(const MatrixView<const Untyped>& from, Index panel_width, float* to) {
+    if constexpr (has_vectors)
+        if (from.column_stride == 1 && uses_vectors<float>())
+            return vector_call<WidenRows, float>(&from, panel_width, to);
+    for (Index first = 0; first < from.columns; first += panel_width)
+        for (Index row = 0; row < from.rows; ++row, to += panel_width)
+            widen_line(from.data + (row * from.row_stride + first * from.column_stride),
+                       static_cast<TileIndex>(from.column_stride),
+                       static_cast<TileIndex>(NABLA_STD::min(panel_width, from.columns - first)), to);
+}
+
+/// The same for contiguous columns. A few at a time are widened as they lie, and `pack_floats` transposes them.
+NABLA_LAZY NABLA_TAG NABLA_NOINLINE void widen_columns(const MatrixView<const Untyped>& from, Index panel_width, float* to,
+                                             void (*pack_floats)(const MatrixView<const Untyped>*, Index, void*)) {
+    constexpr Index columns = 16, band = 272;
+    alignas(64) float buffer[columns * band];
+    for (Index first = 0; first < from.columns; first += panel_width, to += from.rows * panel_width) {
+        const Index width = NABLA_STD::min(panel_width, from.columns - first);
+        for (Index row = 0; row < from.rows; row += band)
+            for (Index column = 0; column < width; column += columns) {
+                MatrixView<const Untyped> piece =
+                    from.block(row, first + column, NABLA_STD::min(band, from.rows - row), NABLA_STD::min(columns, width - column));
+                widen_rows(piece.transposed(), band, buffer);
+                piece.data = &buffer[0];
+                piece.column_stride = band;
+                pack_floats(&piece, panel_width, to + row * panel_width + column);
+            }
+    }
+}
+#endif
+
+} // namespace nabla::detail::NABLA_ISA
+
 namespace nabla::detail::NABLA_ISA {
 
 #ifndef NABLA_DECLARATIONS_ONLY
@@ -22626,34 +23009,61 @@ NABLA_TAG NABLA_NOINLINE T strided_dot(const T* a, std::ptrdiff_t a_step, const 
     return sum;
 }
 
+/// The same for F32 and 16-bit floats in any mix. Those are widened a few at a time.
+NABLA_LAZY NABLA_TAG NABLA_NOINLINE float widening_dot(UntypedPointer a, std::ptrdiff_t a_step, UntypedPointer b,
+                                             std::ptrdiff_t b_step, std::ptrdiff_t count) {
+    constexpr std::ptrdiff_t piece = 32;
+    float total = 0, wide_a[piece], wide_b[piece];
+    for (std::ptrdiff_t done = 0; done < count; done += piece) {
+        const std::ptrdiff_t length = NABLA_STD::min(piece, count - done);
+        const UntypedPointer x = a + done * a_step, y = b + done * b_step;
+        if (x.is_narrow()) widen_line(x, a_step, length, wide_a);
+        if (y.is_narrow()) widen_line(y, b_step, length, wide_b);
+        total += strided_dot(x.is_narrow() ? wide_a : x.as<float>(), x.is_narrow() ? 1 : a_step,
+                             y.is_narrow() ? wide_b : y.as<float>(), y.is_narrow() ? 1 : b_step, length);
+    }
+    return total;
+}
+
 template <class T>
-NABLA_TAG NABLA_NOINLINE void multiply_compactly(const BlockProduct<T>& product) {
+NABLA_TAG NABLA_INLINE T untyped_dot(UntypedPointer a, std::ptrdiff_t a_step, UntypedPointer b, std::ptrdiff_t b_step,
+                           Index count) {
+    if constexpr (std::is_same_v<T, float>)
+        if (a.is_narrow() || b.is_narrow())
+            return widening_dot(a, a_step, b, b_step, static_cast<std::ptrdiff_t>(count));
+    return strided_dot(a.as<T>(), a_step, b.as<T>(), b_step, count);
+}
+
+template <class T>
+NABLA_TAG NABLA_NOINLINE void multiply_compactly(const UntypedProduct& product) {
     const auto a_step = static_cast<std::ptrdiff_t>(product.a.column_stride);
     const auto b_step = static_cast<std::ptrdiff_t>(product.b.row_stride);
+    const auto alpha = static_cast<T>(product.alpha);
     for (Index row = 0; row < product.c.rows; ++row)
         for (Index column = 0; column < product.c.columns; ++column) {
             T value = 0;
             if (product.depth() > 0) // or else the operands may be null
-                value = product.alpha *
-                        strided_dot(&product.a(row, 0), a_step, &product.b(0, column), b_step, product.depth());
-            if (product.column_bias) value += product.column_bias[column];
-            if (product.row_bias) value += product.row_bias[row];
-            T& target = product.c(row, column);
+                value =
+                    alpha * untyped_dot<T>(product.a.data + row * product.a.row_stride, a_step,
+                                           product.b.data + column * product.b.column_stride, b_step, product.depth());
+            if (product.column_bias) value += product.column_bias.as<T>()[column];
+            if (product.row_bias) value += product.row_bias.as<T>()[row];
+            T& target = typed<T>(product.c)(row, column);
             target = product.accumulate ? target + value : value;
         }
 }
 
 /// For `gemm_batched`.
-template <class T>
-NABLA_TAG void multiply_compactly(const BlockProduct<T>& first, const Shape& batch, const Strides& a_strides,
-                        const Strides& b_strides) {
-    BlockProduct<T> product = first;
+NABLA_LAZY NABLA_TAG void multiply_compactly(const UntypedProduct& first, const Shape& batch, const Strides& a_strides,
+                                   const Strides& b_strides) {
+    UntypedProduct product = first;
     for (Index item = 0; item < batch.numel(); ++item, product.c.data += first.c.rows * first.c.columns) {
         if (first.depth() > 0) {
             product.a.data = first.a.data + strided_offset(item, batch, a_strides);
             product.b.data = first.b.data + strided_offset(item, batch, b_strides);
         }
-        multiply_compactly(product);
+        if (first.c.data.element_size() == sizeof(float)) multiply_compactly<float>(product);
+        else multiply_compactly<double>(product);
     }
 }
 #endif
@@ -22682,7 +23092,7 @@ NABLA_TAG void copy_window(const ConvGeometry& g, const T* planes, std::size_t c
 }
 
 template <class T>
-NABLA_TAG void convolve_compactly(const ConvGeometry& g, const T* input, const T* weights, const T* bias, T* output) {
+NABLA_TAG void convolve_compactly(const ConvGeometry& g, const T* input, UntypedPointer weights, const T* bias, T* output) {
     const std::size_t filters = to_size(g.out_channels), filters_of_group = to_size(g.out_channels / g.groups);
     const std::size_t pixels = to_size(g.y.output * g.x.output);
     const Index depth = g.in_channels / g.groups * g.y.kernel * g.x.kernel;
@@ -22693,10 +23103,10 @@ NABLA_TAG void convolve_compactly(const ConvGeometry& g, const T* input, const T
             for (Index column = 0; column < g.x.output; ++column, ++pixel) {
                 copy_window(g, input + image * g.in_channels * g.y.input * g.x.input, to_size(g.in_channels),
                             row * g.y.stride - g.y.pad, column * g.x.stride - g.x.pad, window.data());
-                for (std::size_t i = 0; i < filters; ++i) {
+                UntypedPointer filter = weights;
+                for (std::size_t i = 0; i < filters; ++i, filter += depth) {
                     const T* const group = window.data() + i / filters_of_group * to_size(depth);
-                    pixel[i * pixels] =
-                        strided_dot(weights + i * to_size(depth), 1, group, 1, depth) + (bias ? bias[i] : 0);
+                    pixel[i * pixels] = untyped_dot<T>(filter, 1, group, 1, depth) + (bias ? bias[i] : 0);
                 }
             }
     }
@@ -23091,6 +23501,229 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(PackPanels) NABLA_TAG_COPIES(PackPanel
 
 } // namespace nabla::detail::NABLA_ISA
 
+// ---- src/kernels/gemm/streamed.hpp ----
+// Products of a large matrix with one vector or very few, as in a language model that writes one token at a time. They
+// wait for memory, so the matrix is read once, where it lies, and 16-bit floats are widened as they are loaded.
+//
+// A core fetches most when it follows several streams that lie in different pages. So rows that are read together are
+// not neighbours: the matrix is cut into bands, and each band gives one.
+
+namespace nabla::detail::NABLA_ISA {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// The dot products of a few rows with a few columns, which are all contiguous. The rows are F32, F16 or BF16.
+struct DotGroup {
+    static constexpr int most_rows = 8, most_columns = 4;
+
+    const char* rows[most_rows];
+    const float* columns[most_columns];
+    DType dtype;
+    Index depth;
+    /// Each time that `period` more terms are summed, the line that is `ahead` bytes into each row is prefetched.
+    Index ahead, period, until_prefetch;
+    float totals[most_rows * most_columns]; ///< column by column
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(DotGroup) NABLA_TAG_COPIES(DotGroup) NABLA_TAG_DESTRUCTOR(DotGroup)) };
+
+/// Sums the terms that fill whole vectors.
+template <int Rows, int Columns>
+struct SumDotGroup {
+    template <class V>
+    NABLA_TAG NABLA_INLINE static void run(DotGroup* group) {
+        constexpr int count = Rows * Columns;
+        V sums[to_size(count)];
+        NABLA_UNROLL
+        for (int i = 0; i < count; ++i) sums[i] = V(0);
+        if (group->dtype == DType::BF16) add_terms<BFloat16>(*group, sums);
+        else if (group->dtype == DType::F16) add_terms<Half>(*group, sums);
+        else add_terms<float>(*group, sums);
+        NABLA_UNROLL
+        for (int first = 0; first < count; first += V::width) {
+            V square[V::width];
+            NABLA_UNROLL
+            for (int i = 0; i < V::width; ++i) square[i] = first + i < count ? sums[first + i] : V(0);
+            V::sums(square).store(group->totals + first);
+        }
+    }
+
+private:
+    template <class Stored, class V>
+    NABLA_TAG NABLA_INLINE static void add_terms(DotGroup& group, V* sums) {
+        Index k = 0, until_prefetch = group.until_prefetch;
+        do {
+            if (V::width > 1 && (until_prefetch -= V::width) < 0) {
+                NABLA_UNROLL
+                for (int i = 0; i < Rows; ++i) prefetch(group.rows[i], group.ahead);
+                group.ahead += 64;
+                until_prefetch += group.period;
+            }
+            V factors[to_size(Columns)];
+            NABLA_UNROLL
+            for (int j = 0; j < Columns; ++j) factors[j] = in_register(V::load(group.columns[j] + k));
+            NABLA_UNROLL
+            for (int i = 0; i < Rows; ++i) {
+                V terms = V::load(reinterpret_cast<const Stored*>(group.rows[i]) + k);
+                if constexpr (Columns > 1) terms = in_register(terms);
+                NABLA_UNROLL
+                for (int j = 0; j < Columns; ++j) sums[j * Rows + i] = V::fma(terms, factors[j], sums[j * Rows + i]);
+            }
+            k = opaque(k + V::width);
+        } while (k + V::width <= group.depth);
+        group.until_prefetch = until_prefetch;
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(SumDotGroup) NABLA_TAG_COPIES(SumDotGroup) NABLA_TAG_DESTRUCTOR(SumDotGroup)) };
+
+/// Adds the terms from `first` on.
+struct FinishDotGroup {
+    template <class V>
+    NABLA_TAG NABLA_INLINE static void run(DotGroup* group, Index rows, Index columns, Index first) {
+        for (Index k = first; k < group->depth; k += V::width) {
+            const Index count = NABLA_STD::min<Index>(V::width, group->depth - k);
+            for (Index i = 0; i < rows; ++i) {
+                const V terms = group->dtype == DType::F32
+                                    ? V::load(reinterpret_cast<const float*>(group->rows[i]) + k, count)
+                                    : load_narrow<V>(group->rows[i] + 2 * k, group->dtype, count);
+                for (Index j = 0; j < columns; ++j)
+                    group->totals[j * rows + i] += (terms * V::load(group->columns[j] + k, count)).sum();
+            }
+        }
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(FinishDotGroup) NABLA_TAG_COPIES(FinishDotGroup) NABLA_TAG_DESTRUCTOR(FinishDotGroup)) };
+
+struct DotKernel {
+    void (*sum)(DotGroup*);
+    Index rows, columns, width; ///< of a group, and of a vector
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(DotKernel) NABLA_TAG_COPIES(DotKernel) NABLA_TAG_DESTRUCTOR(DotKernel)) };
+
+/// Each element of c is a dot product. The rows of `a` and the columns of b are contiguous; c has any strides. `a` is
+/// F32, F16 or BF16, and all else F32.
+NABLA_LAZY NABLA_TAG NABLA_NOINLINE void multiply_dot_groups(const DotKernel kernel, const UntypedProduct& product) {
+    const Index rows = product.c.rows, columns = product.c.columns, band = divide_up(rows, kernel.rows);
+    const Index row_bytes = product.a.row_stride * product.a.data.element_size();
+    const Index in_vectors = product.depth() & -kernel.width, passes = divide_up(columns, kernel.columns);
+    const auto alpha = static_cast<float>(product.alpha);
+    const float* const row_bias = product.row_bias.as<float>();
+    DotGroup group;
+    group.dtype = product.a.data.dtype();
+    group.depth = product.depth();
+    // Where the columns take several passes over a row, all of them share in fetching the next one.
+    group.period = passes * (product.a.data.is_narrow() ? cache_line<Half> : cache_line<float>);
+    for (Index first = 0; first < band; ++first) {
+        // The last row and the last column stand in for those that are missing.
+        for (Index i = 0; i < kernel.rows; ++i)
+            group.rows[i] = product.a.data.as<char>() + NABLA_STD::min(first + i * band, rows - 1) * row_bytes;
+        group.ahead = passes == 1 && product.a.row_stride == group.depth ? 768 : row_bytes;
+        group.until_prefetch = 0;
+        for (Index column = 0; column < columns; column += kernel.columns) {
+            const Index count = NABLA_STD::min(kernel.columns, columns - column);
+            for (Index j = 0; j < kernel.columns; ++j)
+                group.columns[j] = &typed<const float>(product.b)(0, column + NABLA_STD::min(j, count - 1));
+            if (in_vectors > 0) kernel.sum(&group);
+            else NABLA_STD::fill_n(group.totals, kernel.rows * count, 0.0F);
+            if (has_vectors && in_vectors < group.depth)
+                vector_call<FinishDotGroup, float>(&group, kernel.rows, count, in_vectors);
+            for (Index j = 0; j < count; ++j) {
+                const float bias = product.column_bias ? product.column_bias.as<float>()[column + j] : 0.0F;
+                const float* total = group.totals + j * kernel.rows;
+                for (Index row = first; row < rows; row += band) {
+                    float& target = typed<float>(product.c)(row, column + j);
+                    float value = alpha * *total++ + bias;
+                    if (row_bias) value += row_bias[row];
+                    target = product.accumulate ? target + value : value;
+                }
+            }
+        }
+    }
+}
+
+template <class V, int Rows, int Columns>
+NABLA_TAG void sum_dot_group(DotGroup* group) {
+    enter_with<SumDotGroup<Rows, Columns>, V>(group);
+}
+
+/// One column waits for memory alone, so AVX-512 would only add code for it.
+template <class V>
+NABLA_TAG void multiply_streamed_dots(const UntypedProduct* product) {
+    constexpr int rows = V::registers == 32 ? 6 : 4, columns = V::width == 1 ? 1 : V::registers == 32 ? 4 : 3;
+    DotKernel kernel{sum_dot_group<V, rows, columns>, rows, columns, V::width};
+#ifdef NABLA_VECTORS
+    if (product->c.columns == 1) kernel = {sum_dot_group<Vec<float>, 8, 1>, 8, 1, Vec<float>::width};
+#endif
+    multiply_dot_groups(kernel, *product);
+}
+
+/// Adds a weighted sum of the rows of b to each row of c. All of these rows are contiguous. b is F16 or BF16, and all
+/// else F32. The caller starts c with the biases.
+struct StreamRows {
+    template <class V>
+    NABLA_TAG NABLA_INLINE static void run(const UntypedProduct* product) {
+        const Index depth = product->depth(), columns = product->c.columns, band = depth / bands;
+        const Index next = product->b.row_stride;
+        const DType dtype = product->b.data.dtype();
+        // One more step takes the terms that are left over, which are neighbours.
+        for (Index step = 0; step < band + (depth % bands > 0 ? 1 : 0); ++step)
+            for (Index row = 0; row < product->c.rows; ++row) {
+                const Index first = step < band ? step : band * bands, apart = step < band ? band : 1;
+                const Index terms = step < band ? bands : depth % bands, gap = apart * next;
+                float weights[bands];
+                for (Index i = 0; i < terms; ++i)
+                    weights[i] =
+                        static_cast<float>(product->alpha) * typed<const float>(product->a)(row, first + i * apart);
+                const Half* const b = product->b.data.as<Half>() + first * next;
+                float* const c = &typed<float>(product->c)(row, 0);
+                Index j = 0;
+                if (terms == bands) {
+                    // The rows of c take turns to ask for the next row of each band.
+                    const Rows rows{b, gap, next, row * cache_line<Half>, product->c.rows * cache_line<Half>};
+                    j = add_vectors<V>(weights, rows, dtype, c, columns);
+                }
+                for (; j < columns; j += V::width) {
+                    const Index count = NABLA_STD::min<Index>(V::width, columns - j);
+                    V sum(0);
+                    for (Index i = 0; i < terms; ++i)
+                        sum = V::fma(V(weights[i]), load_narrow<V>(b + i * gap + j, dtype, count), sum);
+                    (V::load(c + j, count) + sum).store(c + j, count);
+                }
+            }
+    }
+
+private:
+    static constexpr int bands = 8;
+
+    struct Rows {
+        const Half* first;
+        Index gap, next, prefetch_at, period;
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Rows) NABLA_TAG_COPIES(Rows) NABLA_TAG_DESTRUCTOR(Rows)) };
+
+    /// Returns how many columns fill whole vectors.
+    template <class V>
+    NABLA_TAG NABLA_INLINE static Index add_vectors(const float* weights, Rows b, DType dtype, float* c, Index columns) {
+        V factors[bands];
+        NABLA_UNROLL
+        for (int i = 0; i < bands; ++i) factors[i] = V(weights[i]);
+        const auto sum_of = [&](const auto* from) NABLA_INLINE_LAMBDA {
+            V sum(0);
+            NABLA_UNROLL
+            for (int i = 0; i < bands; ++i) sum = V::fma(factors[i], V::load(from + i * b.gap), sum);
+            return sum;
+        };
+        Index j = 0;
+        for (; j + V::width <= columns; j += V::width) {
+            const Half* const from = opaque(b.first + j);
+            if (V::width > 1 && j == b.prefetch_at) {
+                NABLA_UNROLL
+                for (int i = 0; i < bands; ++i) prefetch_far(from + i * b.gap, b.next);
+                b.prefetch_at += b.period;
+            }
+            const V sum = dtype == DType::F16 ? sum_of(from) : sum_of(reinterpret_cast<const BFloat16*>(from));
+            (V::load(c + j) + sum).store(c + j);
+        }
+        return j;
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(StreamRows) NABLA_TAG_COPIES(StreamRows) NABLA_TAG_DESTRUCTOR(StreamRows)) };
+#endif
+
+} // namespace nabla::detail::NABLA_ISA
+
 // ---- src/kernels/gemm/tile.hpp ----
 // Covers a block of a matrix product with tiles, and picks the micro-kernel for each.
 
@@ -23440,7 +24073,7 @@ struct MultiplyByTiny {
     NABLA_TAG NABLA_INLINE static bool suits(const UntypedProduct& product) {
         const auto is_tiny = [](Index extent) { return extent > 0 && extent <= most; };
         return is_tiny(product.depth()) && is_tiny(product.c.columns) && product.alpha == 1 && !product.accumulate &&
-               !product.row_bias;
+               !product.row_bias && !has_narrow_factor(product);
     }
 
     template <class V, class T = typename V::Element>
@@ -23517,10 +24150,16 @@ struct ProductKernels {
     Index element_size, cache_line;
     void (*pack_panels)(const MatrixView<const Untyped>*, Index panel_width, void* to);
     Kernel dots = nullptr, combine_rows = nullptr, tiny = nullptr;
+    Kernel stream_dots = nullptr, stream_rows = nullptr; ///< only for F32; they alone read 16-bit floats in place
 
     /// Packs `from` at `to`. The view has the strides of the first panel, so it is true only if there is no other.
-    NABLA_TAG MatrixView<const Untyped> pack(const MatrixView<const Untyped>& from, Index panel_width, UntypedPointer to) const {
-        pack_panels(&from, panel_width, to.as<void>());
+    /// 16-bit floats become F32.
+    NABLA_LAZY NABLA_TAG NABLA_NOINLINE MatrixView<const Untyped> pack(const MatrixView<const Untyped>& from, Index panel_width,
+                                                             UntypedPointer to) const {
+        if (!from.data.is_narrow()) pack_panels(&from, panel_width, to.as<void>());
+        else if (!has_vectors || from.row_stride != 1 || from.column_stride == 1)
+            widen_rows(from, panel_width, to.as<float>());
+        else widen_columns(from, panel_width, to.as<float>(), pack_panels);
         return {to, from.rows, from.columns, panel_width, 1};
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ProductKernels) NABLA_TAG_COPIES(ProductKernels) NABLA_TAG_DESTRUCTOR(ProductKernels)) };
@@ -23548,6 +24187,10 @@ NABLA_TAG constexpr ProductKernels product_kernels_of() {
         if constexpr (V::width == 1 || MultiplyDots::joins_columns<V>) kernels.dots = kernel_entry<MultiplyDots, V>;
         else kernels.dots = wide_or_joined_dots<V>;
         kernels.combine_rows = narrow_kernel_entry<CombineRows, V>;
+        if constexpr (std::is_same_v<T, float>) {
+            kernels.stream_dots = multiply_streamed_dots<V>;
+            kernels.stream_rows = narrow_kernel_entry<StreamRows, V>;
+        }
     }
     if constexpr (V::width > 1) kernels.tiny = narrow_kernel_entry<MultiplyByTiny, V>;
     return kernels;
@@ -23648,10 +24291,10 @@ public:
         if (kernels.tiny && MultiplyByTiny::suits(product)) {
             method_ = Method::tiny;
         } else if (product.a.column_stride == 1 && columns <= rows &&
-                   suits_dots(columns, depth, tiling_.width * 3 / 4)) {
+                   suits_dots(product.a, columns, tiling_.width * 3 / 4)) {
             method_ = Method::dots;
         } else if (product.b.row_stride == 1 && (product.b.column_stride != 1 || columns == 1) &&
-                   suits_dots(rows, depth, NABLA_STD::max(4, tiling_.width * 3 / 2))) {
+                   suits_dots(product.b.transposed(), rows, NABLA_STD::max(4, tiling_.width * 3 / 2))) {
             method_ = Method::dots;
             transposed_ = true;
         } else {
@@ -23719,14 +24362,26 @@ private:
 
     /// Whether dot products beat tiles for this many vectors. Each ends in a sum across the lanes, which only a long
     /// one repays, and the more vectors there are, the fuller a tile would be.
-    NABLA_TAG bool suits_dots(Index vectors, Index depth, Index most_vectors) const {
+    NABLA_TAG NABLA_NOINLINE bool suits_dots(const MatrixView<const Untyped>& matrix, Index vectors, Index most_vectors) const {
         if (!kernels_.dots) return false;
+        const Index depth = matrix.columns;
+        // Tiles would have to widen the matrix first, and to wait for memory meanwhile.
+        if (matrix.data.is_narrow() && vectors <= NABLA_STD::min(4 * tiling_.width, 28) && depth >= 12 * vectors) return true;
         return vectors == 1 ? depth > 1 : vectors <= most_vectors && depth >= 4 * vectors * NABLA_STD::max<Index>(vectors, 4);
+    }
+
+    /// Streams cost more to set up than the other dot products of F32. They pay where the matrix comes from far away,
+    /// unless those too read a page of their own for each row, and only once.
+    NABLA_TAG bool suits_streams(const MatrixView<const Untyped>& matrix, Index vectors) const {
+        return kernels_.stream_dots && matrix.rows >= 64 && matrix.columns >= 256 &&
+               matrix.rows * matrix.columns > elements_in(1 << 20) && (vectors > 1 || matrix.columns < 1024);
     }
 
     /// Whether combining the rows of b beats tiles, which it does where they would be mostly empty or wait for memory.
     NABLA_TAG bool suits_rows(Index rows, const MatrixView<const Untyped>& b) const {
         if (!kernels_.combine_rows || b.column_stride != 1) return false;
+        if (b.data.is_narrow())
+            return rows <= (is_large(b) ? 3 : 1) && b.columns >= 8 * rows; // tiles would need it packed
         if (reads_whole_lines()) {
             // Tiles have the wider vectors, which count as long as b comes from a near cache and in whole lines.
             const bool is_near = has_aligned_rows(b) ? b.rows * b.columns <= elements_in(1 << 20)
@@ -23755,11 +24410,14 @@ private:
         task_columns = b.columns;
         depth_ = a.columns;
         if (method_ == Method::dots) {
-            pack_b_ = b.row_stride != 1;
+            pack_b_ = b.row_stride != 1 || b.data.is_narrow();
+            is_streamed_ = a.data.is_narrow() || suits_streams(a, b.columns);
             depth_ = even_piece(depth_, 256 * tiling_.width, 16);
             task_rows = even_piece(a.rows, 1024, MultiplyDots::rows);
         } else if (method_ == Method::tiles && suits_rows(a.rows, b)) {
             method_ = Method::rows;
+            pack_a_ = a.data.is_narrow();
+            is_streamed_ = b.data.is_narrow();
             depth_ = NABLA_STD::min<Index>(depth_, 1024);
             task_columns = even_piece(b.columns, elements_in(16384), tiling_.panel_width());
         } else if (method_ == Method::tiles) {
@@ -23772,9 +24430,13 @@ private:
     NABLA_TAG void plan_tiles(const MatrixView<const Untyped>& a, const MatrixView<const Untyped>& b) {
         const Index b_stride = NABLA_STD::abs(b.row_stride);
         const bool b_is_like_packed = b.columns <= tiling_.panel_width() && b_stride <= 2 * tiling_.panel_width();
-        pack_b_ = b.column_stride != 1 || !(a.rows <= most_rows_in_place(b) || b_is_like_packed || is_small(b));
+        pack_b_ = b.column_stride != 1 || b.data.is_narrow() ||
+                  !(a.rows <= most_rows_in_place(b) || b_is_like_packed || is_small(b));
         // A strip whose columns lie far apart takes a cache line for each, again for every panel.
         pack_a_ = tiling_.width > 1 && NABLA_STD::abs(a.column_stride) > 64 && !is_small(a.transposed());
+        // Contiguous rows of 16-bit floats are widened just before their tiles, so few that they stay in the L1 cache.
+        if (a.data.is_narrow() && a.column_stride == 1) strip_rows_ = 2 * tiling_.rows;
+        else if (a.data.is_narrow()) pack_a_ = true;
 
         // A b that is not packed comes fastest along a few whole rows at once, which the hardware sees as streams.
         Index deepest = tiling_.depth;
@@ -23783,6 +24445,10 @@ private:
             else if (is_large(b) && a.rows <= 2 * tiling_.rows) deepest = 32;
             else deepest = NABLA_STD::max<Index>(64, elements_in(256 << 10) / b_stride);
         }
+        if (b.data.is_narrow() && b.column_stride == 1 && a.rows <= 64) deepest = 64; // and so does one that is widened
+        // Longer rows are fetched and widened faster, and a b of few columns leaves room for them.
+        else if (strip_rows_ > 0 && pack_b_)
+            deepest = NABLA_STD::clamp<Index>(deepest * tiling_.block_width() / b.columns, deepest, 768);
         depth_ = even_piece(a.columns, deepest, 16);
         // A shallow block may be wider, so that c too is written in long rows.
         Index widest = tiling_.block_width();
@@ -23843,7 +24509,7 @@ private:
                 round_up(depth_ * round_up(NABLA_STD::min(columns, block_columns_), packed_width_), kernels_.cache_line);
         }
         packed_a_at_ = scratch;
-        if (pack_a_) scratch += rows * padded(depth_);
+        scratch += (pack_a_ ? rows : strip_rows_) * padded(depth_);
         transposed_c_at_ = scratch;
         if (transposed_ && method_ != Method::dots) scratch += rows * padded(columns);
     }
@@ -23866,36 +24532,44 @@ private:
     NABLA_TAG NABLA_NOINLINE void run_blocks(const UntypedProduct& task, UntypedPointer memory) const {
         for (Index first = 0; first < task.depth(); first += depth_) {
             UntypedProduct block = task.terms(first, NABLA_STD::min(depth_, task.depth() - first));
+            if (pack_a_) block.a = kernels_.pack(block.a, padded(depth_), memory + packed_a_at_);
             if (method_ == Method::tiles) {
                 run_tiles(block, memory);
             } else if (method_ == Method::rows) {
-                multiply_tiles(kernels_.tiles, block.terms(0, block.depth() % CombineRows::terms), not_packed);
-                kernels_.combine_rows(&block);
+                const Index left_over = is_streamed_ ? 0 : block.depth() % CombineRows::terms;
+                multiply_tiles(kernels_.tiles, block.terms(0, left_over), not_packed);
+                (is_streamed_ ? kernels_.stream_rows : kernels_.combine_rows)(&block);
             } else {
                 if (pack_b_) block.b = kernels_.pack(block.b.transposed(), padded(depth_), memory).transposed();
-                kernels_.dots(&block);
+                (is_streamed_ ? kernels_.stream_dots : kernels_.dots)(&block);
             }
         }
     }
 
-    NABLA_TAG void run_tiles(UntypedProduct& task, UntypedPointer memory) const {
-        if (pack_a_) task.a = kernels_.pack(task.a, padded(depth_), memory + packed_a_at_);
+    NABLA_TAG void run_tiles(const UntypedProduct& task, UntypedPointer memory) const {
+        const Index rows = task.c.rows, panel_stride = pack_b_ ? tiling_.panel_width() * task.depth() : not_packed;
         for (Index column = 0; column < task.c.columns; column += block_columns_) {
-            UntypedProduct block =
-                task.block(0, column, task.c.rows, NABLA_STD::min(block_columns_, task.c.columns - column));
+            UntypedProduct block = task.block(0, column, rows, NABLA_STD::min(block_columns_, task.c.columns - column));
             if (pack_b_) block.b = kernels_.pack(block.b, packed_width_, memory);
-            multiply_tiles(kernels_.tiles, block, pack_b_ ? tiling_.panel_width() * block.depth() : not_packed);
+            if (strip_rows_ == 0) multiply_tiles(kernels_.tiles, block, panel_stride);
+            for (Index row = 0; strip_rows_ > 0 && row < rows; row += strip_rows_) {
+                UntypedProduct strip = block.block(row, 0, NABLA_STD::min(strip_rows_, rows - row), block.c.columns);
+                strip.a = kernels_.pack(strip.a, padded(depth_), memory + packed_a_at_);
+                multiply_tiles(kernels_.tiles, strip, panel_stride);
+            }
         }
     }
 
     const ProductKernels& kernels_;
     Tiling tiling_;
-    Index depth_ = 0, block_columns_ = 0;         ///< of a block of b
-    Index packed_width_ = 0;                      ///< of a panel of the packed b
+    Index depth_ = 0, block_columns_ = 0; ///< of a block of b
+    Index packed_width_ = 0;              ///< of a panel of the packed b
+    Index strip_rows_ = 0;                ///< of a narrow `a` that are widened at a time, if it is not packed whole
     Index packed_a_at_ = 0, transposed_c_at_ = 0; ///< in the scratch memory
     Method method_ = Method::tiles;
     bool transposed_ = false; ///< the kernel computes the transpose of c, from the transposes of b and `a`
     bool pack_a_ = false, pack_b_ = false;
+    bool is_streamed_ = false; ///< rows and dots take the kernels of streamed.hpp
     bool is_one_call_ = false; ///< the tiles can take a whole task as it lies
 NABLA_TAG_COPIES(ProductPlan) NABLA_TAG_DESTRUCTOR(ProductPlan) };
 #endif
@@ -23990,6 +24664,27 @@ NABLA_LAZY NABLA_TAG void sum_blocks(Index blocks, Index additions, Index tasks,
 template <class T>
 NABLA_TAG NABLA_NOINLINE bool are_finite(const T* values, Index count) {
     return NABLA_STD::all_of(values, values + count, [](T value) { return is_finite_number(value); });
+}
+
+/// The same for weights, which may be narrow.
+template <class T>
+NABLA_TAG NABLA_NOINLINE bool has_finite_weights(const ConvGeometry& g, UntypedPointer weights) {
+    constexpr Index piece = 64;
+    T buffer[piece];
+    for (Index left = weight_count(g); left > 0; left -= piece) {
+        const Index count = NABLA_STD::min(piece, left);
+        if (!are_finite(read_line(weights + (left - count), count, buffer), count)) return false;
+    }
+    return true;
+}
+
+/// A block of weights with contiguous rows: where it lies or, if it is narrow, widened into rows that are `pitch`
+/// apart. That is a whole number of cache lines.
+NABLA_LAZY NABLA_TAG NABLA_INLINE MatrixView<const Untyped> read_block(const MatrixView<const Untyped>& weights, Index pitch,
+                                                             UntypedPointer buffer) {
+    if (!weights.data.is_narrow()) return weights;
+    widen_rows(weights, pitch, buffer.as<float>());
+    return {buffer, weights.rows, weights.columns, pitch, 1};
 }
 
 /// Runs a kernel for F32 or F64, whichever has elements of this size. Networks are rarely run in F64, so that gets no
@@ -24269,10 +24964,13 @@ public:
     NABLA_TAG NABLA_NOINLINE void forward(UntypedPointer input, UntypedPointer weights, UntypedPointer bias,
                                 UntypedPointer output, bool reversed = false) const {
         if (reversed) NABLA_STD::reverse(tap_places(), tap_places() + taps_);
-        const UntypedWorkspace filters(vectors_ * taps_ * width_, output.element_size());
-        for (Index channel = 0; channel < g_.groups; channel += width_)
-            gather_runs(weights + channel * taps_, lanes(channel), taps_, taps_, filters.data() + channel * taps_,
-                        width_);
+        const Index size = vectors_ * taps_ * width_;
+        const UntypedWorkspace filters(size + (weights.is_narrow() ? taps_ * width_ : 0), output.element_size());
+        for (Index channel = 0; channel < g_.groups; channel += width_) {
+            UntypedPointer own = weights + channel * taps_;
+            if (own.is_narrow()) own = read_line(own, lanes(channel) * taps_, filters.data().as<float>() + size);
+            gather_runs(own, lanes(channel), taps_, taps_, filters.data() + channel * taps_, width_);
+        }
 
         const Index units = g_.batch * vectors_ * blocks_.count(), run = divide_up(work_per_task, block_work());
         const Team team(divide_up(units, run), run * block_work());
@@ -24984,7 +25682,9 @@ public:
         const bool is_staged =
             blocks_.largest().images > 1 || (channels_ > 3 * chunk_ && block_size_ % type_.lanes != 0);
         const Team team(slices * shares, product_work(share, block_size_, depth_));
-        const TeamScratch scratch(team, type_.size, chunk_ * channel_size_, is_staged ? share * pitch : 0);
+        const Index widened_pitch = weights.is_narrow() ? type_.padded(chunk_ * taps_) : 0;
+        const TeamScratch scratch(team, type_.size, chunk_ * channel_size_, is_staged ? share * pitch : 0,
+                                  share * widened_pitch);
         const TeamScratch tables(team, sizeof(Index), chunk_ * taps_);
         team.run([&](Index task, int worker) {
             Index* const offsets = tables(worker, 0).as<Index>();
@@ -25003,13 +25703,16 @@ public:
             for (Index channel = 0; channel < channels_; channel += chunk_) {
                 const Index count = NABLA_STD::min(chunk_, channels_ - channel);
                 unfold_patches(layout, input + input_at(block, group, channel), count, scratch(worker, 0));
-                const RowStarts a{weights + filter * depth_ + channel * taps_, depth_};
+                const UntypedPointer own_weights = weights + (filter * depth_ + channel * taps_);
+                const auto read =
+                    read_block({own_weights, filters, count * taps_, depth_, 1}, widened_pitch, scratch(worker, 2));
+                const RowStarts a{read.data, read.row_stride};
                 // Of the next chunk, fetch the weights or the image, whichever is larger.
                 const Index next = NABLA_STD::min(chunk_, channels_ - channel - count);
                 const bool has_more_weights = next > 0 && filters * taps_ > block.size() * g_.y.stride * g_.x.stride;
                 const Upcoming upcoming =
                     has_more_weights
-                        ? Upcoming(a.data + count * taps_, filters, next * taps_, depth_)
+                        ? Upcoming(own_weights + count * taps_, filters, next * taps_, depth_)
                         : input_of(input, number + (next > 0 ? 0 : 1), group, (channel + count) % channels_);
                 multiply_rows<true>({filters, columns, count * taps_, a, 1, patches, sums, channel > 0, own_bias},
                                     upcoming);
@@ -25050,8 +25753,11 @@ public:
                         const Index filters = NABLA_STD::min(band, filters_ - filter);
                         const UntypedPointer own_weights =
                             weights + (group * filters_ + filter) * depth_ + channel * taps_;
-                        copy_runs(own_weights, {depth_, 0}, band_weights, {band_pitch, 0}, filters, 1, rows,
-                                  band_pitch);
+                        if (weights.is_narrow())
+                            widen_rows({own_weights, filters, rows, depth_, 1}, band_pitch, band_weights.as<float>());
+                        else
+                            copy_runs(own_weights, {depth_, 0}, band_weights, {band_pitch, 0}, filters, 1, rows,
+                                      band_pitch);
                         const RowStarts a{band_weights, 1}, b{packed + filter * pitch, pitch};
                         const RowStarts patches{copies, 0, offsets};
                         // Next come the weights of another band or chunk, or else another block of upstream.
@@ -25450,19 +26156,22 @@ NABLA_TAG NABLA_NOINLINE inline bool is_reversible(const ConvGeometry& g) {
 /// Makes the weights of the reversed convolution from those of `g`. Returns false, with nothing done, unless they
 /// are all finite.
 template <class T>
-NABLA_TAG NABLA_NOINLINE bool reverse_weights(const ConvGeometry& g, const T* from, T* to) {
+NABLA_TAG NABLA_NOINLINE bool reverse_weights(const ConvGeometry& g, UntypedPointer weights, T* to) {
     const Index channels = g.in_channels / g.groups, filters = g.out_channels / g.groups,
                 taps = g.y.kernel * g.x.kernel;
-    if (!are_finite(from, weight_count(g))) return false;
+    if (!has_finite_weights<T>(g, weights)) return false;
+    const Workspace<T> widened(weights.is_narrow() ? channels * taps : 0);
     for (Index group = 0; group < g.groups; ++group, to += channels * filters * taps)
-        for (Index filter = 0; filter < filters; ++filter)
+        for (Index filter = 0; filter < filters; ++filter, weights += channels * taps) {
+            const T* from = read_line(weights, channels * taps, widened.data());
             for (Index channel = 0; channel < channels; ++channel, from += taps)
                 std::reverse_copy(from, from + taps, to + (channel * filters + filter) * taps);
+        }
     return true;
 }
 
 template <class T>
-NABLA_TAG bool backward_input_in_reverse(const ConvGeometry& g, const T* upstream, const T* weights, T* gradient) {
+NABLA_TAG bool backward_input_in_reverse(const ConvGeometry& g, const T* upstream, UntypedPointer weights, T* gradient) {
     // The channels become the rows of the product's tiles, so a few of them and many filters would waste rows.
     if (!is_reversible(g) || (g.in_channels / g.groups < 8 && g.in_channels < g.out_channels)) return false;
     const Workspace<T> reversed(weight_count(g));
@@ -25564,18 +26273,22 @@ public:
         write_runs(original != nullptr);
     }
 
-    NABLA_TAG NABLA_NOINLINE void forward(const T* input, const T* weights, const T* bias, T* output) const {
+    NABLA_TAG NABLA_NOINLINE void forward(const T* input, UntypedPointer weights, const T* bias, T* output) const {
         const Index units = g_.batch * bundles_ * blocks_, run = divide_up(2 * work_per_task, block_work());
         const Team team(divide_up(units, run), run * block_work());
-        const TeamScratch scratch(team, sizeof(T), window_size());
+        const TeamScratch scratch(team, sizeof(T), window_size(),
+                                  weights.is_narrow() ? bundle_ * shared_.group_step : 0);
         team.run([&](Index task, int worker) {
             T* const window = scratch(worker, 0).template as<T>();
+            const T* filters = nullptr;
             for (Index unit = task * run; unit < NABLA_STD::min(units, (task + 1) * run); ++unit) {
                 const Index number = unit % blocks_, group = unit / blocks_ % bundles_ * bundle_;
                 const Index slice = unit / blocks_ / bundles_ * g_.groups + group;
                 const PlanarBlock block = prepare(input, slice, number, window, unit == task * run);
-                widest_lanes_call<ConvolvePlanes, T>(&block, window, weights + group * block.group_step,
-                                                     bias ? bias + group * filters_ : nullptr,
+                if (number == 0 || unit == task * run)
+                    filters = read_line(weights + group * block.group_step, block.groups * block.group_step,
+                                        scratch(worker, 1).template as<T>());
+                widest_lanes_call<ConvolvePlanes, T>(&block, window, filters, bias ? bias + group * filters_ : nullptr,
                                                      output + output_at(slice, number));
             }
         });
@@ -25852,7 +26565,8 @@ NABLA_LAZY NABLA_TAG NABLA_NOINLINE void multiply_single(const ProductKernels& k
     const Index rows = a.rows, depth = a.columns, columns = b.columns;
     const auto is_at_most = [](Index extent, Index most) { return extent > 0 && extent <= most; };
     bool packs = false;
-    if (product.c.column_stride == 1 && rows <= 128 && is_at_most(depth, 256) && is_at_most(columns, 256)) {
+    if (product.c.column_stride == 1 && rows <= 128 && is_at_most(depth, 256) && is_at_most(columns, 256) &&
+        !has_narrow_factor(product)) {
         // Long sums for a few columns are better off as dot products, which the plan knows about.
         const bool is_small =
             columns >= (depth <= 64 ? 2 : 16) && NABLA_STD::max<Index>(rows, 64) * depth * columns <= 64 * 64 * 64;
@@ -25883,6 +26597,7 @@ NABLA_TAG NABLA_INLINE bool fits_one_wide_vector([[maybe_unused]] const UntypedP
 }
 
 /// Finds the kernels for T. A tiny product takes so few cycles that it would notice even that, and skips the table.
+/// With F32, `a` and b may be narrow.
 template <class T>
 NABLA_TAG NABLA_NOINLINE void multiply_as(const UntypedProduct& product) {
     if constexpr (has_simd<T>) {
@@ -25890,27 +26605,38 @@ NABLA_TAG NABLA_NOINLINE void multiply_as(const UntypedProduct& product) {
         if (has_few_rows && MultiplyByTiny::suits(product) && uses_vectors<T>() && !fits_one_wide_vector<T>(product))
             return vector_call<MultiplyByTiny, T>(&product);
     }
-    multiply_single(product_kernels<T>(), product);
+    if constexpr (is_compact) multiply_compactly<T>(product);
+    else multiply_single(product_kernels<T>(), product);
+}
+
+/// In F32 or F64, whichever c has.
+NABLA_LAZY NABLA_TAG NABLA_INLINE void multiply_floats(const UntypedProduct& product) {
+    if (product.c.data.element_size() == sizeof(float)) multiply_as<float>(product);
+    else multiply_as<double>(product);
 }
 
 template <class T>
 NABLA_TAG NABLA_INLINE void gemm(const Product<T>& product) {
-    if constexpr (is_compact) multiply_compactly(product);
-    else multiply_as<T>(untyped(product));
+    multiply_as<T>(untyped(product));
 }
 
 /// A product for each position in `batch`. The strides lead from one `a` or b to the next and may be zero or
 /// negative; the c matrices are contiguous and follow each other.
 template <class T>
-NABLA_TAG void gemm_batched(const Product<T>& first, const Shape& batch, const Strides& a_strides, const Strides& b_strides) {
+NABLA_TAG void multiply_batched_as(const UntypedProduct& first, const Shape& batch, const Strides& a_strides,
+                         const Strides& b_strides) {
     if constexpr (is_compact) {
         multiply_compactly(first, batch, a_strides, b_strides);
     } else {
-        ProductBatch products{untyped(first), batch.numel(),     batch.rank(),
-                              batch.begin(),  a_strides.begin(), b_strides.begin()};
+        ProductBatch products{first, batch.numel(), batch.rank(), batch.begin(), a_strides.begin(), b_strides.begin()};
         products.join_items();
         multiply_batch(product_kernels<T>(), products);
     }
+}
+
+template <class T>
+NABLA_TAG void gemm_batched(const Product<T>& first, const Shape& batch, const Strides& a_strides, const Strides& b_strides) {
+    multiply_batched_as<T>(untyped(first), batch, a_strides, b_strides);
 }
 #endif
 
@@ -25955,9 +26681,10 @@ public:
         if (batch_ == 1 || pixels_ > 256 || filters_ < 32)
             return multiply_images({weights, channels_, filters_, 1, channels_}, upstream, nullptr, gradient);
         // Each image's product would transpose the weights again, which a small image does not repay.
-        const Index pitch = padded_stride(filters_, 64 / weights.element_size());
-        const UntypedWorkspace transposed(channels_ * pitch, weights.element_size());
-        gather_runs(weights, filters_, channels_, channels_, transposed.data(), pitch);
+        const Index pitch = padded_stride(filters_, kernels_.cache_line);
+        const UntypedWorkspace transposed(channels_ * pitch, kernels_.element_size);
+        if (weights.is_narrow()) kernels_.pack({weights, channels_, filters_, 1, channels_}, pitch, transposed.data());
+        else gather_runs(weights, filters_, channels_, channels_, transposed.data(), pitch);
         multiply_images({transposed.data(), channels_, filters_, pitch, 1}, upstream, nullptr, gradient);
     }
 
@@ -26315,7 +27042,8 @@ public:
     NABLA_TAG static Index size_for(const ConvGeometry& g, const ElementType& type, const PixelBlock& tiles) {
         const WinogradStage stage(g, type, nullptr);
         const LaneWindow window = stage.window_of(tiles, Matrices::side);
-        return NABLA_STD::max(window.rows * window.row_stride, staged_channels * stage.taps_ * type.line);
+        // Narrow weights are widened into a second piece before they are staged.
+        return NABLA_STD::max(window.rows * window.row_stride, 2 * staged_channels * stage.taps_ * type.line);
     }
 
     NABLA_TAG NABLA_NOINLINE void load_input(UntypedPointer input, const PixelBlock& tiles, const FilterPiece& piece,
@@ -26360,13 +27088,14 @@ public:
             for (Index i = 0; i < piece.channels.count; i += staged_channels) {
                 const Index channels = NABLA_STD::min(staged_channels, piece.channels.count - i);
                 const Index lanes = NABLA_STD::min(line_, filters.count - j);
+                const MatrixView<const Untyped> own =
+                    read_block(reversed ? block.block(i, j * taps_, channels, lanes * taps_)
+                                        : block.block(j, i * taps_, lanes, channels * taps_),
+                               filter_size, memory_ + staged_channels * filter_size);
                 if (reversed)
-                    gather_lanes(
-                        {block.data + (i * block.row_stride + j * taps_), lanes, taps_, channels, block.row_stride},
-                        {memory_, 0, channels, 0, taps_, line_, filter_size});
-                else
-                    gather_runs(block.data + (j * block.row_stride + i * taps_), lanes, block.row_stride,
-                                channels * taps_, memory_, line_);
+                    gather_lanes({own.data, lanes, taps_, channels, own.row_stride},
+                                 {memory_, 0, channels, 0, taps_, line_, filter_size});
+                else gather_runs(own.data, lanes, own.row_stride, channels * taps_, memory_, line_);
                 clear_shared_taps(piece, staged, channels);
                 transform_tiles<FilterTransform>(staged, to.tiles(i, j / line_), 1, channels, lanes);
             }
@@ -26452,8 +27181,8 @@ public:
     /// Whether this method is faster than the direct one, and safe for these weights. The images have no say in it.
     /// With `reversed`, here and below, the geometry is a `reversed_convolution` and the weights are the original's.
     template <class T>
-    NABLA_TAG static bool suits(const ConvGeometry& g, const T* weights, bool reversed = false) {
-        return is_faster(g, vector_width<T>()) && has_safe_filters(g, weights, reversed);
+    NABLA_TAG static bool suits(const ConvGeometry& g, UntypedPointer weights, bool reversed = false) {
+        return is_faster(g, vector_width<T>()) && has_safe_filters<T>(g, weights, reversed);
     }
 
     NABLA_TAG WinogradConvolution(const ConvGeometry& geometry, const ElementType& type)
@@ -26530,16 +27259,18 @@ private:
     /// as in a count, a blur or a sum of squares. They also make quarters of whole numbers, whose sums stay exact a few
     /// bits further when they are formed directly. For learned filters the search ends within the first channel or two.
     template <class T>
-    NABLA_TAG NABLA_NOINLINE static bool has_safe_filters(const ConvGeometry& g, const T* weights, bool reversed) {
+    NABLA_TAG NABLA_NOINLINE static bool has_safe_filters(const ConvGeometry& g, UntypedPointer weights, bool reversed) {
         const Index taps = g.y.kernel * g.x.kernel;
         const Index filter_stride = (reversed ? 1 : g.in_channels) * taps;
         const Index channel_stride = (reversed ? g.out_channels : 1) * taps;
         for (Index filter = 0; filter < g.out_channels; ++filter) {
-            prefetch(weights, (filter + 16) * filter_stride);
+            prefetch(weights.as<char>(), (filter + 16) * filter_stride * weights.element_size());
             T least = 0, most = 0;
             bool has_fraction = false, is_safe = false;
             for (Index channel = 0; channel < g.in_channels && !is_safe; ++channel) {
-                const T* const plane = weights + filter * filter_stride + channel * channel_stride;
+                T widened[7 * 7];
+                const T* const plane =
+                    read_line(weights + (filter * filter_stride + channel * channel_stride), taps, widened);
                 for (Index tap = 0; tap < taps; ++tap) {
                     least = NABLA_STD::min(least, plane[tap]);
                     most = NABLA_STD::max(most, plane[tap]);
@@ -26696,9 +27427,10 @@ NABLA_TAG void redo_non_finite(ConvGeometry g, T* results, Index size, const Com
     }
 }
 
-/// `bias` has one element for each output channel, or is null.
+/// `bias` has one element for each output channel, or is null. Here and below, F32 may have narrow weights, which are
+/// widened a block at a time.
 template <class T>
-NABLA_TAG void conv_forward(const ConvGeometry& g, const T* input, const T* weights, const T* bias, T* output) {
+NABLA_TAG void conv_forward(const ConvGeometry& g, const T* input, UntypedPointer weights, const T* bias, T* output) {
     if (!has_products(g)) {
         const Index pixels = g.y.output * g.x.output;
         for (Index plane = 0; pixels > 0 && plane < g.batch * g.out_channels; ++plane)
@@ -26714,7 +27446,7 @@ NABLA_TAG void conv_forward(const ConvGeometry& g, const T* input, const T* weig
     if constexpr (has_vectors) {
         if (PointwiseConvolution<>::suits(g, g.in_channels, type))
             return PointwiseConvolution<>(g, product_kernels<T>()).forward(input, weights, bias, output);
-        if (WinogradConvolution<>::suits(g, weights)) {
+        if (WinogradConvolution<>::suits<T>(g, weights)) {
             if (WinogradConvolution<>(g, type).forward(input, weights, bias, output)) return;
             return redo_non_finite(g, output, output_size(g), [&](const ConvGeometry& one, Index image, T* to) {
                 DirectConvolution<>(one, type).forward(input + image * input_size(g), weights, bias, to);
@@ -26726,7 +27458,7 @@ NABLA_TAG void conv_forward(const ConvGeometry& g, const T* input, const T* weig
 
 /// The gradient for the input, which is also the transposed convolution of `upstream`.
 template <class T>
-NABLA_TAG void conv_backward_input(const ConvGeometry& g, const T* upstream, const T* weights, T* gradient) {
+NABLA_TAG void conv_backward_input(const ConvGeometry& g, const T* upstream, UntypedPointer weights, T* gradient) {
     const Index size = g.batch * g.in_channels * g.y.input * g.x.input;
     if (size == 0 || !has_products(g)) {
         NABLA_STD::fill_n(gradient, size, T{0});
@@ -26734,16 +27466,16 @@ NABLA_TAG void conv_backward_input(const ConvGeometry& g, const T* upstream, con
     }
     const ElementType type = ElementType::of<T>();
     if constexpr (has_planar_method<T>)
-        if (PlanarConvolution<T>::suits_reversed(g, type.lanes) && are_finite(weights, weight_count(g)))
+        if (PlanarConvolution<T>::suits_reversed(g, type.lanes) && has_finite_weights<T>(g, weights))
             return PlanarConvolution<T>(reversed_convolution(g), type.lanes, &g)
                 .forward(upstream, weights, nullptr, gradient);
-    if (DepthwiseConvolution<>::suits(g) && are_finite(weights, weight_count(g)))
+    if (DepthwiseConvolution<>::suits(g) && has_finite_weights<T>(g, weights))
         return DepthwiseConvolution<>::backward_input(g, type, upstream, weights, gradient);
     if constexpr (has_vectors) {
         if (PointwiseConvolution<>::suits(g, g.out_channels, type))
             return PointwiseConvolution<>(g, product_kernels<T>()).backward_input(upstream, weights, gradient);
         const ConvGeometry reversed = reversed_convolution(g);
-        if (g.y.stride == 1 && g.x.stride == 1 && WinogradConvolution<>::suits(reversed, weights, true)) {
+        if (g.y.stride == 1 && g.x.stride == 1 && WinogradConvolution<>::suits<T>(reversed, weights, true)) {
             if (WinogradConvolution<>(reversed, type).forward(upstream, weights, nullptr, gradient, true)) return;
             return redo_non_finite(g, gradient, input_size(g), [&](const ConvGeometry& one, Index image, T* to) {
                 DirectConvolution<>(one, type).backward_input(upstream + image * output_size(g), weights, to);
@@ -26813,11 +27545,11 @@ NABLA_TAG inline Dims batch_axes(const Dims& dims) {
 
 NABLA_TAG NABLA_NOINLINE inline Shape batch_shape(const Shape& shape) { return batch_axes(shape); }
 
-#ifndef NABLA_DECLARATIONS_ONLY
 NABLA_TAG NABLA_NOINLINE inline Strides batch_strides(const Tensor& x, const Shape& batch) {
     return broadcast_strides(batch_shape(shape_of(x)), batch_axes(body(x).strides), batch);
 }
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// What the batch axes of two factors broadcast to.
 NABLA_LAZY NABLA_TAG NABLA_NOINLINE Shape common_batch(const Tensor& a, const Tensor& b) {
     Dims extents;
@@ -26833,13 +27565,20 @@ NABLA_TAG inline void require_bias(const Tensor& bias, Index outputs) {
 }
 
 #ifndef NABLA_DECLARATIONS_ONLY
-/// The product of the first matrices of `a` and `b`, into the first of `c`. All are F32, all F64 or all I64.
+/// The first element of `x`, which is on the CPU.
+NABLA_TAG NABLA_INLINE UntypedPointer pointer_to(const Tensor& x) { return {body(x).data, body(x).dtype}; }
+
+/// Whether the kernels for `dtype` read `x` without a copy. Those for F32 read F16 and BF16 too.
+NABLA_TAG inline bool is_read_as(const Tensor& x, DType dtype) { return arithmetic_type(body(x).dtype) == dtype; }
+
+/// The product of the first matrices of `a` and `b`, into the first of `c`. That is F32, F64 or I64, and the others are
+/// read as such.
 NABLA_LAZY NABLA_TAG NABLA_NOINLINE UntypedProduct product_of(const Tensor& a, const Tensor& b, char* bias, const Tensor& c) {
-    const Index size = body(a).dtype == DType::F32 ? 4 : 8;
+    const Index size = body(c).dtype == DType::F32 ? 4 : 8;
     // These are not const, or GCC would copy them through memory, which takes as long as a tiny product.
     MatrixView<const char> left = factor_of<char>(a, true), right = factor_of<char>(b, false);
-    return {{{body(a).data, size}, left.rows, left.columns, left.row_stride, left.column_stride},
-            {{body(b).data, size}, right.rows, right.columns, right.row_stride, right.column_stride},
+    return {{pointer_to(a), left.rows, left.columns, left.row_stride, left.column_stride},
+            {pointer_to(b), right.rows, right.columns, right.row_stride, right.column_stride},
             {{elements<char>(c), size}, left.rows, right.columns, right.columns, 1},
             1,
             false,
@@ -26944,7 +27683,13 @@ NABLA_TAG NABLA_NOINLINE void multiply(const Tensor& a, const Tensor& b, const T
     const DType dtype = compute_type(body(c).dtype);
     if constexpr (has_vectors)
         if (dtype == DType::I64 && multiply_integers_as_floats(a, b, c)) return;
-    const Tensor left = cast(a, dtype), right = cast(b, dtype), biases = bias.defined() ? dense(bias, dtype) : bias;
+    // The kernel for tiny matrices takes no 16-bit floats, and is so much faster that a copy pays.
+    const bool is_tiny = has_vectors && shape_of(a).end()[-1] <= MultiplyByTiny::most &&
+                         factor_of<char>(b, false).columns <= MultiplyByTiny::most;
+    const auto factor = [&](const Tensor& x) {
+        return cast(x, is_read_as(x, dtype) && !is_tiny ? body(x).dtype : dtype);
+    };
+    const Tensor left = factor(a), right = factor(b), biases = bias.defined() ? dense(bias, dtype) : bias;
     const Shape batch = common_batch(a, b);
     const Strides lefts = batch_strides(left, batch), rights = batch_strides(right, batch);
     const Tensor widened = body(c).dtype == dtype ? Tensor() : uninitialized(shape_of(c), dtype);
@@ -26958,12 +27703,7 @@ NABLA_TAG NABLA_NOINLINE void multiply(const Tensor& a, const Tensor& b, const T
     if (dtype == DType::I64) {
         multiply_integers(first, batch, lefts, rights);
     } else if constexpr (is_compact) {
-        with_float_type(dtype, [&](auto type) {
-            using T = decltype(type);
-            gemm_batched<T>({typed<const T>(first.a), typed<const T>(first.b), typed<T>(first.c), 1, false,
-                             first.column_bias.as<T>()},
-                            batch, lefts, rights);
-        });
+        multiply_compactly(first, batch, lefts, rights);
     } else {
         products.join_items();
         multiply_batch(dtype == DType::F32 ? product_kernels<float>() : product_kernels<double>(), products);
@@ -27125,15 +27865,21 @@ struct Convolving : Bilinear<3> {
                      const Tensor& result) {
         if (a.shape.numel() == 0) return;
         const DType dtype = body(result).dtype;
-        const Tensor operands[] = {dense(first, dtype), dense(second, dtype),
-                                   bias.defined() ? dense(bias, dtype) : bias};
+        const auto operand = [&](const Tensor& x, bool is_weights) {
+            return dense(x, is_weights && is_read_as(x, dtype) ? body(x).dtype : dtype);
+        };
+        const Tensor left = operand(first, Computed == ConvRole::Input),
+                     right = operand(second, Computed == ConvRole::Output);
+        const Tensor biases = bias.defined() ? dense(bias, dtype) : bias;
         with_float_type(dtype, [&](auto type) {
             using T = decltype(type);
-            const T *const left = elements<T>(operands[0]), *const right = elements<T>(operands[1]);
+            const ConvGeometry& g = a.geometry;
             T* const out = elements<T>(result);
-            if constexpr (Computed == ConvRole::Input) conv_backward_input<T>(a.geometry, right, left, out);
-            else if constexpr (Computed == ConvRole::Weights) conv_backward_weights<T>(a.geometry, left, right, out);
-            else conv_forward<T>(a.geometry, left, right, or_null<T>(operands[2]), out);
+            if constexpr (Computed == ConvRole::Input)
+                conv_backward_input<T>(g, elements<T>(right), pointer_to(left), out);
+            else if constexpr (Computed == ConvRole::Weights)
+                conv_backward_weights<T>(g, elements<T>(left), elements<T>(right), out);
+            else conv_forward<T>(g, elements<T>(left), pointer_to(right), or_null<T>(biases), out);
         });
     }
     NABLA_TAG static bool eval_on_device(const Attributes& a, const Tensor& first, const Tensor& second, const Tensor& bias,
@@ -30685,7 +31431,8 @@ NABLA_TAG_UNLESS_SEPARATE X einsum(std::string_view equation, List<Term<X>> term
     for (Term<X>& term : terms) {
         Dims full;
         for (const Index label : term.labels) full.push_back(extents[label]);
-        term.value = term.value.dtype(dtype).broadcast_to(full);
+        if (!is_read_as(value_of(term.value), dtype)) term.value = term.value.dtype(dtype);
+        term.value = term.value.broadcast_to(full);
     }
     Term<X> result = product_of_terms(terms, label_set(output), extents);
     result.sum_all_but(label_set(output));
@@ -34626,6 +35373,1652 @@ NABLA_TAG Joint<Self, Slopes> Operations<Self>::prelu(const Slopes& slopes) cons
 
 } // namespace nabla::detail
 
+// ---- src/ops/integer_primitives.hpp ----
+// The primitives of `integer_matmul` and the integer convolutions.
+
+// ---- src/kernels/integer/convolution.hpp ----
+// Exact convolutions of bytes. Each group of each image is a product of its filters with a matrix of windows, which is
+// never formed: its rows are the runs of planes.hpp.
+
+// ---- src/kernels/integer/depthwise.hpp ----
+// Integer convolutions in which each filter reads one plane.
+//
+// A vector that is loaded from a run of planes.hpp has in lane i the bytes 4i to 4i + 3: up to four neighbouring taps
+// of the window that starts at 4i. So one dot product takes a whole row of a small filter, and four loads, each a byte
+// further on, cover all starts. Nothing is packed.
+
+// ---- src/kernels/integer/planes.hpp ----
+// A copy of the input of a convolution in which each tap reads one contiguous run, for all its outputs.
+//
+// The padding is written out, and under a stride the positions are sorted into phases by their remainder. The windows
+// of a line of outputs then start at neighbouring bytes, and those of the next line one `pitch` further. The few starts
+// in between belong to no output: they are computed with the others, and dropped.
+
+// ---- src/kernels/integer/problem.hpp ----
+// What the kernels for exact products of bytes are given, already checked.
+//
+// A result is the sum of (left - its zero point) (right - its zero point), plus a bias. All of that is computed modulo
+// 2^32, so it is exact whenever the true sum fits in an int32_t, whatever happens on the way.
+
+// ---- src/kernels/simd/bytes.hpp ----
+// Runs a kernel on the best instructions for dot products of bytes that the CPU has. It is written as in dispatch.hpp,
+// but against the interface of byte_lane.hpp:
+//
+//     template <class B> NABLA_INLINE static R run(pointers and scalars);
+
+namespace nabla::detail::NABLA_ISA {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// From the slowest to the fastest.
+enum class ByteSet {
+    Plain,
+    Vectors, ///< AVX2 or NEON; or AVX-512, if the flags ask for it
+    Dot,     ///< the same with VNNI, or with NEON's dot product
+    WideDot  ///< AVX-512 VNNI, if the flags are below AVX-512
+};
+#endif
+
+#ifndef NABLA_VECTORS
+#ifndef NABLA_DECLARATIONS_ONLY
+template <bool HasDot>
+using ByteVec = ByteLane;
+#endif
+#endif
+
+// Whether the flags promise the instruction of ByteSet::Dot, and whether the CPU is asked for it. The assemblers that
+// come with older compilers do not know AVX-VNNI.
+#if defined(NABLA_VECTORS) && defined(__GNUC__) &&                                                                     \
+    (defined(__AVX512VNNI__) || (defined(__AVXVNNI__) && !defined(__AVX512F__)) ||                                     \
+     (defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)))
+#ifndef NABLA_DECLARATIONS_ONLY
+inline constexpr bool flags_have_byte_dot = true, asks_for_byte_dot = false;
+#endif
+#elif defined(NABLA_ASKS_CPU) &&                                                                                       \
+    (defined(__aarch64__) || __GNUC__ >= 11 || (defined(__clang__) && __clang_major__ >= 13))
+#ifndef NABLA_DECLARATIONS_ONLY
+inline constexpr bool flags_have_byte_dot = false, asks_for_byte_dot = true;
+#endif
+#else
+#ifndef NABLA_DECLARATIONS_ONLY
+inline constexpr bool flags_have_byte_dot = false, asks_for_byte_dot = false;
+#endif
+#endif
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// Whether `byte_call_as` may be given `set`, in this build and on this CPU.
+NABLA_LAZY NABLA_TAG NABLA_INLINE bool has_byte_set(ByteSet set) {
+#ifdef NABLA_DISPATCH_WIDE
+    if (set == ByteSet::WideDot) return cpu_vector_bits() == 512 && cpu_has_byte_dot(512);
+#endif
+    if (set == ByteSet::Plain) return true;
+    if (set == ByteSet::WideDot || !uses_vectors<float>()) return false;
+    if (set == ByteSet::Vectors) return !flags_have_byte_dot && ByteVec<false>::width > 1;
+#ifdef NABLA_ASKS_CPU
+    if constexpr (asks_for_byte_dot) return cpu_has_byte_dot(32 * ByteVec<true>::width);
+#endif
+    return flags_have_byte_dot;
+}
+
+NABLA_LAZY NABLA_TAG NABLA_NOINLINE ByteSet best_byte_set() {
+    if (has_byte_set(ByteSet::WideDot)) return ByteSet::WideDot;
+    if (has_byte_set(ByteSet::Dot)) return ByteSet::Dot;
+    return has_byte_set(ByteSet::Vectors) ? ByteSet::Vectors : ByteSet::Plain;
+}
+
+/// Lets the entry points of dispatch.hpp, which know only floats, run a kernel on B.
+template <class Kernel, class B>
+struct OnBytes {
+    template <class V, class... Arguments>
+    NABLA_TAG NABLA_INLINE static auto run(Arguments... arguments) {
+        return Kernel::template run<B>(arguments...);
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(OnBytes) NABLA_TAG_COPIES(OnBytes) NABLA_TAG_DESTRUCTOR(OnBytes)) };
+
+/// `Kernel::run<B>(arguments...)`, with no check of the CPU. A kernel that runs on B calls another this way.
+template <class Kernel, class B, class... Arguments>
+NABLA_TAG NABLA_INLINE auto enter_bytes(Arguments... arguments) {
+    return enter_with<OnBytes<Kernel, B>, typename B::Floats>(arguments...);
+}
+
+/// What a kernel returns. To deduce an `auto`, the compiler would instantiate the kernel wherever a NABLA_LAZY function
+/// names it, even if nobody calls that function.
+template <class Kernel, class... Arguments>
+using ByteResult = decltype(Kernel::template run<ByteLane>(std::declval<Arguments>()...));
+
+template <class Kernel, class... Arguments>
+NABLA_TAG NABLA_INLINE ByteResult<Kernel, Arguments...> byte_call_as([[maybe_unused]] ByteSet set, Arguments... arguments) {
+#ifdef NABLA_DISPATCH_WIDE
+    if (set == ByteSet::WideDot) return enter_bytes<Kernel, WideByteVec>(arguments...);
+#endif
+    if constexpr (flags_have_byte_dot || asks_for_byte_dot)
+        if (set == ByteSet::Dot) return enter_bytes<Kernel, ByteVec<true>>(arguments...);
+    if constexpr (!flags_have_byte_dot && has_vectors)
+        if (set == ByteSet::Vectors) return enter_bytes<Kernel, ByteVec<false>>(arguments...);
+    return enter_bytes<Kernel, ByteLane>(arguments...);
+}
+
+template <class Kernel, class... Arguments>
+NABLA_TAG NABLA_INLINE ByteResult<Kernel, Arguments...> byte_call(Arguments... arguments) {
+    return byte_call_as<Kernel>(best_byte_set(), arguments...);
+}
+#endif
+
+} // namespace nabla::detail::NABLA_ISA
+
+namespace nabla::detail::NABLA_ISA {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// A matrix of I8 or U8. A left factor has a zero point for each row, and a right one for each column.
+struct ByteFactor {
+    MatrixView<const std::uint8_t> bytes;
+    bool is_signed;
+    const std::uint8_t* zero_points; ///< signed if the bytes are
+    Index zero_stride;               ///< 0 if all share one
+
+    /// `^` with this gives unsigned bytes for an offset of 128, and signed ones for 0. That moves all elements and zero
+    /// points by the same amount, so their differences stay.
+    NABLA_TAG std::uint8_t flip_for(int offset) const { return static_cast<std::uint8_t>(is_signed ? offset : 128 - offset); }
+
+    /// A zero point after that change.
+    NABLA_TAG int zero_point(Index line, int offset) const {
+        return (zero_points[line * zero_stride] ^ flip_for(128)) + offset - 128;
+    }
+
+    NABLA_TAG ByteFactor transposed() const { return {bytes.transposed(), is_signed, zero_points, zero_stride}; }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ByteFactor) NABLA_TAG_COPIES(ByteFactor) NABLA_TAG_DESTRUCTOR(ByteFactor)) };
+
+/// The bytes that a scaled sum may become.
+struct ByteRange {
+    int zero_point, lowest, highest;
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ByteRange) NABLA_TAG_COPIES(ByteRange) NABLA_TAG_DESTRUCTOR(ByteRange)) };
+
+/// Where the sums go, and what happens to them on the way. The column strides of `bias` and `scale` are 0 or 1.
+struct IntegerOutput {
+    void* data; ///< bytes if there is a scale, and else int32_t
+    Index row_stride;
+    MatrixView<const std::int32_t> bias; ///< may be null, with strides of 0
+    MatrixView<const float> scale;       ///< the same; finite
+    ByteRange range;
+
+    NABLA_TAG Index element_size() const { return scale.data ? 1 : 4; }
+    NABLA_TAG char* at(Index row, Index column) const {
+        return static_cast<char*>(data) + (row * row_stride + column) * element_size();
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(IntegerOutput) NABLA_TAG_COPIES(IntegerOutput) NABLA_TAG_DESTRUCTOR(IntegerOutput)) };
+
+struct IntegerProduct {
+    ByteFactor left, right;
+    IntegerOutput output;
+
+    NABLA_TAG Index rows() const { return left.bytes.rows; }
+    NABLA_TAG Index depth() const { return left.bytes.columns; }
+    NABLA_TAG Index columns() const { return right.bytes.columns; }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(IntegerProduct) NABLA_TAG_COPIES(IntegerProduct) NABLA_TAG_DESTRUCTOR(IntegerProduct)) };
+
+/// The padding counts as the input's zero point, and so adds nothing.
+struct IntegerConvolution {
+    ConvGeometry geometry;
+    ByteFactor input;     ///< contiguous, with one zero point and a row for each channel of each image
+    ByteFactor weights;   ///< contiguous, with a row for each filter
+    IntegerOutput output; ///< of the first image, with a row for each filter
+
+    NABLA_TAG IntegerOutput output_of(Index image) const {
+        IntegerOutput result = output;
+        result.data = output.at(image * geometry.out_channels, 0);
+        return result;
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(IntegerConvolution) NABLA_TAG_COPIES(IntegerConvolution) NABLA_TAG_DESTRUCTOR(IntegerConvolution)) };
+
+/// round(sum * scale) + zero point, within the range. The product is formed in F32, and halves go to the even
+/// neighbour.
+template <class B>
+NABLA_TAG NABLA_INLINE B rescaled(const B& sums, const typename B::Floats& scale, const ByteRange& range) {
+    using V = typename B::Floats;
+    const V lowest = range.lowest - range.zero_point, highest = range.highest - range.zero_point;
+    return B::rounded((sums.to_floats() * scale).at_least_number(lowest).at_most_number(highest)) + B(range.zero_point);
+}
+#endif
+
+} // namespace nabla::detail::NABLA_ISA
+
+namespace nabla::detail::NABLA_ISA {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// Position i of phase p holds the input that tap p reads for output i. Tap p + `phases` reads the same phase, `shift`
+/// positions further on.
+struct PhasedAxis {
+    WindowAxis window;
+    Index phases = 1, shift, extent;
+
+    NABLA_TAG explicit PhasedAxis(const WindowAxis& axis) : window(axis) {
+        while (phases < axis.kernel && phases * axis.dilation % axis.stride != 0) ++phases;
+        shift = phases * axis.dilation / axis.stride;
+        if (shift > axis.output) phases = axis.kernel; // the taps share nothing
+        extent = axis.output + (axis.kernel - 1) / phases * shift;
+    }
+
+    /// The positions of a phase that are not padding, and the input at the first of them.
+    struct Inside {
+        Index first, count, input;
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Inside) NABLA_TAG_COPIES(Inside) NABLA_TAG_DESTRUCTOR(Inside)) };
+    NABLA_TAG Inside inside(Index phase) const {
+        const Index start = phase * window.dilation - window.pad;
+        const auto below = [&](Index input) {
+            return NABLA_STD::min(extent, divide_up(NABLA_STD::max<Index>(input - start, 0), window.stride));
+        };
+        return {below(0), below(window.input) - below(0), start + below(0) * window.stride};
+    }
+NABLA_TAG_COPIES(PhasedAxis) NABLA_TAG_DESTRUCTOR(PhasedAxis) };
+
+/// Rows of bytes in several planes, and where they are copied to.
+struct RowCopy {
+    const std::uint8_t* from;
+    std::uint8_t* to;
+    Index planes, from_plane, to_plane;
+    Index rows, from_row, to_row;
+    Index count, stride;
+    std::uint8_t flip;
+
+    /// Loops of a fixed length become vector code. An element of two bytes stands for a stride of 2, and then the last
+    /// byte is copied alone, since nothing may follow it.
+    template <class Element, int Length>
+    NABLA_TAG NABLA_NOINLINE static void in_pieces(const RowCopy c) {
+        constexpr bool skips = sizeof(Element) == 2;
+        const Index last = c.count - Length - skips, step = Length == 1 ? c.stride : Index{sizeof(Element)};
+        for (Index plane = 0; plane < c.planes; ++plane)
+            for (Index row = 0; row < c.rows; ++row) {
+                const std::uint8_t* const source = c.from + plane * c.from_plane + row * c.from_row;
+                std::uint8_t* const target = c.to + plane * c.to_plane + row * c.to_row;
+                for (Index i = 0; i < last; i += Length)
+                    copy_piece<Element, Length>(source + i * step, target + i, c.flip);
+                copy_piece<Element, Length>(source + last * step, target + last, c.flip);
+                if constexpr (skips) target[c.count - 1] = source[2 * c.count - 2] ^ c.flip;
+            }
+    }
+
+    template <class Element, int Length>
+    NABLA_TAG NABLA_INLINE static void copy_piece(const std::uint8_t* source, std::uint8_t* target, std::uint8_t bits) {
+        Element elements[to_size(Length)];
+        std::uint8_t bytes[to_size(Length)];
+        std::memcpy(elements, source, sizeof elements);
+        const Element one = 1;
+        const int shift = *reinterpret_cast<const std::uint8_t*>(&one) == 1 ? 0 : 8; // to the first byte in memory
+        for (int i = 0; i < Length; ++i) bytes[i] = static_cast<std::uint8_t>((elements[i] >> shift) ^ bits);
+        std::memcpy(target, bytes, sizeof bytes);
+    }
+
+    NABLA_LAZY NABLA_TAG void run() const {
+        if (stride == 1 && count >= 16) in_pieces<std::uint8_t, 16>(*this);
+        else if (stride == 1 && count >= 8) in_pieces<std::uint8_t, 8>(*this);
+        else if (stride == 1 && count >= 4) in_pieces<std::uint8_t, 4>(*this);
+        else if (stride == 2 && count > 16) in_pieces<std::uint16_t, 16>(*this);
+        else if (stride == 2 && count > 8) in_pieces<std::uint16_t, 8>(*this);
+        else in_pieces<std::uint8_t, 1>(*this);
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(RowCopy) NABLA_TAG_COPIES(RowCopy) NABLA_TAG_DESTRUCTOR(RowCopy)) };
+
+struct PhasedPlanes {
+    /// Kernels read up to this many bytes beyond the last plane.
+    static constexpr Index slack = 128;
+
+    PhasedAxis y, x;
+
+    NABLA_TAG explicit PhasedPlanes(const ConvGeometry& g) : y(g.y), x(g.x) {}
+
+    NABLA_TAG Index pitch() const { return x.extent; }
+    NABLA_TAG Index plane_size() const { return y.phases * x.phases * y.extent * x.extent; }
+    /// From the first window's start to the last one's.
+    NABLA_TAG Index starts() const { return (y.window.output - 1) * pitch() + x.window.output; }
+
+    /// Where a tap's run begins in a plane.
+    NABLA_TAG Index offset_of(Index row, Index column) const {
+        const Index phase = row % y.phases * x.phases + column % x.phases;
+        return (phase * y.extent + row / y.phases * y.shift) * pitch() + column / x.phases * x.shift;
+    }
+
+    /// Copies `count` planes, each byte `^ flip`. It leaves the padding as it is.
+    NABLA_LAZY NABLA_TAG void copy(const std::uint8_t* from, Index count, std::uint8_t flip, std::uint8_t* to) const {
+        const Index width = x.window.input;
+        for (Index i = 0; i < y.phases; ++i)
+            for (Index j = 0; j < x.phases; ++j) {
+                const PhasedAxis::Inside rows = y.inside(i), columns = x.inside(j);
+                if (rows.count == 0 || columns.count == 0) continue;
+                RowCopy{from + rows.input * width + columns.input,
+                        to + offset_of(i, j) + rows.first * pitch() + columns.first,
+                        count,
+                        y.window.input * width,
+                        plane_size(),
+                        rows.count,
+                        y.window.stride * width,
+                        pitch(),
+                        columns.count,
+                        x.window.stride,
+                        flip}
+                    .run();
+            }
+    }
+NABLA_TAG_COPIES(PhasedPlanes) NABLA_TAG_DESTRUCTOR(PhasedPlanes) };
+#endif
+
+} // namespace nabla::detail::NABLA_ISA
+
+// ---- src/kernels/integer/product.hpp ----
+// Exact products of matrices of bytes. This file cuts them into blocks, and hands out the tasks. Integer sums do not
+// depend on their order, so every plan and instruction set gives the same bits.
+
+// ---- src/kernels/integer/compact.hpp ----
+// Integer products and convolutions as plain loops, with no workspace. They serve compact builds, and tiny products.
+
+namespace nabla::detail::NABLA_ISA {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// Reads the bytes of one row or column of a factor, less their zero point.
+struct Centered {
+    int flip, zero_point;
+
+    NABLA_TAG Centered(const ByteFactor& factor, Index line)
+        : flip(factor.flip_for(128)), zero_point(factor.zero_point(line, 128)) {}
+    NABLA_TAG int operator()(std::uint8_t byte) const { return (byte ^ flip) - zero_point; }
+NABLA_TAG_COPIES(Centered) NABLA_TAG_DESTRUCTOR(Centered) };
+
+NABLA_LAZY NABLA_TAG void store_sum(const IntegerOutput& output, Index row, Index column, std::uint32_t sum) {
+    ByteLane total(static_cast<std::int32_t>(sum));
+    if (output.bias.data) total = total + ByteLane(output.bias(row, column));
+    if (output.scale.data) rescaled(total, output.scale(row, column), output.range).store_bytes(output.at(row, column));
+    else total.store(output.at(row, column));
+}
+
+NABLA_LAZY NABLA_TAG void multiply_bytes_compactly(const IntegerProduct& product) {
+    const MatrixView<const std::uint8_t> a = product.left.bytes, b = product.right.bytes;
+    for (Index row = 0; row < a.rows; ++row)
+        for (Index column = 0; column < b.columns; ++column) {
+            const Centered left(product.left, row), right(product.right, column);
+            std::uint32_t sum = 0;
+            for (Index k = 0; k < a.columns; ++k)
+                sum += static_cast<std::uint32_t>(left(a(row, k)) * right(b(k, column)));
+            store_sum(product.output, row, column, sum);
+        }
+}
+
+/// One filter on the window with this top left corner. `planes` are those of the filter's group.
+NABLA_LAZY NABLA_TAG std::uint32_t window_sum(const IntegerConvolution& problem, const std::uint8_t* planes, Index filter,
+                                    Index top, Index left) {
+    const ConvGeometry& g = problem.geometry;
+    const Centered input(problem.input, 0), weight(problem.weights, filter);
+    const std::size_t area = to_size(g.y.input * g.x.input), taps = to_size(g.y.kernel * g.x.kernel);
+    const std::size_t depth = to_size(problem.weights.bytes.columns);
+    const std::uint8_t* const weights = problem.weights.bytes.data + to_size(filter) * depth;
+    const Index bottom = top + g.y.kernel * g.y.dilation, right = left + g.x.kernel * g.x.dilation;
+    std::uint32_t sum = 0;
+    std::size_t tap = 0;
+    for (Index row = top; row < bottom; row += g.y.dilation)
+        for (Index column = left; column < right; column += g.x.dilation, ++tap) {
+            if (row < 0 || row >= g.y.input || column < 0 || column >= g.x.input) continue;
+            for (std::size_t k = tap, place = to_size(row * g.x.input + column); k < depth; k += taps, place += area)
+                sum += static_cast<std::uint32_t>(input(planes[place]) * weight(weights[k]));
+        }
+    return sum;
+}
+
+NABLA_LAZY NABLA_TAG void convolve_bytes_compactly(const IntegerConvolution& problem) {
+    const ConvGeometry& g = problem.geometry;
+    const Index group_size = input_size(g) / g.groups, filters_of_group = g.out_channels / g.groups;
+    for (Index image = 0; image < g.batch; ++image) {
+        const IntegerOutput output = problem.output_of(image);
+        for (Index filter = 0; filter < g.out_channels; ++filter) {
+            const std::uint8_t* const planes =
+                problem.input.bytes.data + (image * g.groups + filter / filters_of_group) * group_size;
+            for (Index row = 0, pixel = 0; row < g.y.output; ++row)
+                for (Index column = 0; column < g.x.output; ++column, ++pixel)
+                    store_sum(
+                        output, filter, pixel,
+                        window_sum(problem, planes, filter, row * g.y.stride - g.y.pad, column * g.x.stride - g.x.pad));
+        }
+    }
+}
+#endif
+
+} // namespace nabla::detail::NABLA_ISA
+
+// ---- src/kernels/integer/tiles.hpp ----
+// The inner loops of an integer product, and the loops over one task.
+
+// ---- src/kernels/integer/finish.hpp ----
+// From sums of raw products to results. The fast kernels multiply the bytes as they are, and the zero points enter
+// here:
+//
+//     sum (a - p)(b - q) = sum a b - p sum b - q sum (a - p)
+//
+// (Jacob et al., "Quantization and Training of Neural Networks for Efficient Integer-Arithmetic-Only Inference", 2018).
+// The kernels read the left factor as signed bytes, and the right one as `B::dot` takes its first.
+
+namespace nabla::detail::NABLA_ISA {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// Some neighbouring columns of the right factor. Those of a convolution come in lines of `pitch`, of which only the
+/// first `width` have a result: see planes.hpp.
+struct ColumnRange {
+    Index first, count;
+    Index pitch, width;
+    Index place_in_line;         ///< of the first
+    Index first_result, results; ///< as columns of the output
+
+    NABLA_TAG static ColumnRange without_gaps(Index begin, Index end) {
+        const Index length = end - begin;
+        return {begin, length, length, length, 0, begin, length};
+    }
+
+    NABLA_TAG static ColumnRange in_lines(Index begin, Index end, Index line_pitch, Index line_width) {
+        if (line_pitch == line_width) return without_gaps(begin, end);
+        const auto results_before = [&](Index column) {
+            return column / line_pitch * line_width + NABLA_STD::min(column % line_pitch, line_width);
+        };
+        const Index start = results_before(begin);
+        return {begin, end - begin, line_pitch, line_width, begin % line_pitch, start, results_before(end) - start};
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ColumnRange) NABLA_TAG_COPIES(ColumnRange) NABLA_TAG_DESTRUCTOR(ColumnRange)) };
+
+/// The sums for a range of columns and a few rows. A whole vector can be read from any place in these arrays.
+struct RawSums {
+    Index first_row, rows;
+    const std::int32_t* products;
+    Index pitch; ///< between rows of `products`
+    const std::int32_t* row_sums;
+    const std::int32_t* column_sums;  ///< not read for a row whose zero point is 0
+    Index column_sums_pitch;          ///< 0 if the rows share them
+    const std::int32_t* column_zeros; ///< null if all columns share their zero point
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(RawSums) NABLA_TAG_COPIES(RawSums) NABLA_TAG_DESTRUCTOR(RawSums)) };
+
+/// Fills `zeros` for RawSums and returns it, or returns null.
+NABLA_LAZY NABLA_TAG const std::int32_t* column_zeros_of(const ByteFactor& right, const ColumnRange& columns, int offset,
+                                               std::int32_t* zeros) {
+    if (right.zero_stride == 0) return nullptr;
+    for (Index i = 0; i < columns.count; ++i) zeros[i] = right.zero_point(columns.first + i, offset);
+    return zeros;
+}
+
+struct FinishSums {
+    template <class B>
+    NABLA_TAG NABLA_INLINE static void run(const IntegerProduct* product, const ColumnRange* columns, const RawSums* sums) {
+        const IntegerOutput& output = product->output;
+        // Most convolutions have nothing that changes along a row.
+        const bool is_uniform =
+            !sums->column_zeros && output.bias.column_stride == 0 && output.scale.column_stride == 0;
+        for (Index i = 0; i < sums->rows; ++i) {
+            const int row_zero = product->left.zero_point(sums->first_row + i, 0);
+            const auto finish = [&](auto is_scaled) NABLA_INLINE_LAMBDA {
+                constexpr bool scales = decltype(is_scaled)::value;
+                if (is_uniform && row_zero == 0) finish_row<B, scales, true>(*product, *columns, *sums, i, 0);
+                else finish_row<B, scales, false>(*product, *columns, *sums, i, row_zero);
+            };
+            if (output.scale.data) finish(std::true_type());
+            else finish(std::false_type());
+        }
+    }
+
+private:
+    /// It works on copies, since a store of bytes could change anything else for all the compiler knows.
+    template <class B, bool IsScaled, bool IsUniform>
+    NABLA_TAG NABLA_INLINE static void finish_row(const IntegerProduct& product, const ColumnRange columns, const RawSums sums,
+                                        Index i, int row_zero) {
+        using V = typename B::Floats;
+        constexpr Index size = IsScaled ? 1 : 4;
+        const IntegerOutput output = product.output;
+        const Index row = sums.first_row + i;
+        const bool has_biases = !IsUniform && output.bias.column_stride != 0,
+                   has_scales = !IsUniform && output.scale.column_stride != 0;
+        const std::int32_t* const biases = output.bias.data ? &output.bias(row, columns.first_result) : nullptr;
+        const float* const scales = IsScaled ? &output.scale(row, has_scales ? columns.first_result : 0) : nullptr;
+        const B row_zeros(row_zero),
+            row_sums = B(sums.row_sums[i]) - B(static_cast<std::int32_t>(product.depth())) * row_zeros;
+        const B constant = B(biases && !has_biases ? *biases : 0) -
+                           B(sums.column_zeros ? 0 : product.right.zero_point(0, B::dot_offset)) * row_sums;
+        const V row_scale = IsScaled && !has_scales ? *scales : 0;
+        const std::int32_t *const products = sums.products + i * sums.pitch, *const column_sums =
+                                                                                 sums.column_sums +
+                                                                                 i * sums.column_sums_pitch;
+
+        const auto store = [&](Index from, Index to, Index count, char* target) NABLA_INLINE_LAMBDA {
+            B total = B::load(products + from) + constant;
+            if (row_zero != 0) total = total - row_zeros * B::load(column_sums + from);
+            if (!IsUniform && sums.column_zeros) total = total - row_sums * B::load(sums.column_zeros + from);
+            if (has_biases) total = total + load_first<B>(biases + to, count);
+            if constexpr (IsScaled) {
+                const V scale = !has_scales         ? row_scale
+                                : count == B::width ? V::load(scales + to)
+                                                    : V::load(scales + to, count);
+                rescaled(total, scale, output.range).store_bytes(target);
+            } else {
+                total.store(target);
+            }
+        };
+
+        // A vector may run over the end of a line, since the next line overwrites that. So may the next row.
+        const bool runs_on = columns.results == output.row_stride && !has_biases && !has_scales;
+        const Index last_whole = columns.results * (runs_on ? sums.rows - i : 1) - B::width;
+        char* const results = static_cast<char*>(output.data) + (row * output.row_stride + columns.first_result) * size;
+        Index done = 0;
+        for (Index line = -columns.place_in_line; line < columns.count; line += columns.pitch) {
+            const Index end = NABLA_STD::min(line + columns.width, columns.count);
+            Index from = NABLA_STD::max<Index>(line, 0);
+            if (from >= end) continue;
+            for (; from < end && done <= last_whole; from += B::width, done += B::width)
+                store(from, done, B::width, results + done * size);
+            if (B::width > 1 && from < end) {
+                char last[to_size(B::width * size)];
+                store(from, done, end - from, last);
+                copy_fewer_than<B::width * size>(results + done * size, last, (end - from) * size);
+            }
+            done += end - from;
+        }
+    }
+
+    template <class B>
+    NABLA_TAG NABLA_INLINE static B load_first(const std::int32_t* from, Index count) {
+        if (count >= B::width) return B::load(from);
+        std::int32_t padded[to_size(B::width)] = {};
+        copy_fewer_than<B::width>(padded, from, count);
+        return B::load(padded);
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(FinishSums) NABLA_TAG_COPIES(FinishSums) NABLA_TAG_DESTRUCTOR(FinishSums)) };
+#endif
+
+} // namespace nabla::detail::NABLA_ISA
+
+// ---- src/kernels/integer/pack.hpp ----
+// Copies of the factors in the order in which a tile reads them, and the sums of their rows and columns.
+//
+// A word is four neighbours along the depth, which is what one lane of a dot product takes. A strip of the right factor
+// has as many columns as a vector has bytes, so one word of each makes four vectors. The depth is padded with zeros.
+
+namespace nabla::detail::NABLA_ISA {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// The most bytes in a packed row of the left factor, and the distance between such rows.
+inline constexpr Index most_packed_depth = 2048, packed_row_pitch = most_packed_depth + 64;
+
+/// A factor from some element on, with a line for each row of a left factor or each column of a right one.
+struct ByteLines {
+    const std::uint8_t* data;
+    Index lines, depth;
+    Index line_stride, depth_stride;
+    const Index* depth_offsets; ///< if not null, they take the place of multiples of `depth_stride`
+    const std::uint8_t* end;    ///< all below this may be read
+    std::uint8_t flip;
+
+    /// `matrix` has a row for each line.
+    NABLA_TAG static ByteLines of(const MatrixView<const std::uint8_t>& matrix, std::uint8_t bits) {
+        const Index last = NABLA_STD::max<Index>((matrix.rows - 1) * matrix.row_stride, 0) +
+                           NABLA_STD::max<Index>((matrix.columns - 1) * matrix.column_stride, 0);
+        return {matrix.data,          matrix.rows, matrix.columns,         matrix.row_stride,
+                matrix.column_stride, nullptr,     matrix.data + last + 1, bits};
+    }
+
+    NABLA_TAG ByteLines part(Index line, Index count, Index start, Index length) const {
+        const std::uint8_t* const first = data + line * line_stride + (depth_offsets ? 0 : start * depth_stride);
+        return {first, count, length, line_stride, depth_stride, depth_offsets ? depth_offsets + start : nullptr,
+                end,   flip};
+    }
+
+    /// Up to a vector of bytes, flipped. Those beyond `count` are arbitrary.
+    template <class B>
+    NABLA_TAG NABLA_INLINE B load(const std::uint8_t* from, Index stride, Index count) const {
+        if (stride == 1 && end - from >= 4 * B::width) return B::load(from) ^ flips<B>();
+        std::uint8_t gathered[to_size(4 * B::width)];
+        B(0).store(gathered);
+        for (Index i = 0; i < NABLA_STD::min<Index>(count, 4 * B::width); ++i) gathered[i] = from[i * stride];
+        return B::load(gathered) ^ flips<B>();
+    }
+
+    template <class B>
+    NABLA_TAG NABLA_INLINE B flips() const {
+        return B(static_cast<std::int32_t>(flip * 0x01010101U));
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ByteLines) NABLA_TAG_COPIES(ByteLines) NABLA_TAG_DESTRUCTOR(ByteLines)) };
+
+/// All bits of the first `count` bytes, which are at most a vector.
+template <class B>
+NABLA_TAG NABLA_INLINE B first_bytes(Index count) {
+    std::uint8_t bytes[to_size(8 * B::width)];
+    B(-1).store(bytes);
+    B(0).store(bytes + 4 * B::width);
+    return B::load(bytes + 4 * B::width - count);
+}
+
+template <class B>
+NABLA_TAG NABLA_INLINE std::int32_t sum_of_lanes(const B& vector) {
+    std::uint32_t lanes[to_size(B::width)], sum = 0;
+    vector.store(lanes);
+    for (const std::uint32_t lane : lanes) sum += lane;
+    return static_cast<std::int32_t>(sum);
+}
+
+/// A 1 in every byte. A dot product with it sums the other factor.
+inline constexpr std::int32_t byte_ones = 0x01010101;
+
+/// Adds to `sums`. With a null `packed` it does only that.
+struct PackRows {
+    template <class B>
+    NABLA_TAG NABLA_INLINE static void run(const ByteLines* source, std::uint8_t* packed, std::int32_t* sums) {
+        constexpr Index bytes = 4 * B::width;
+        const ByteLines rows = *source;
+        const B last = first_bytes<B>((rows.depth - 1) % bytes + 1);
+        for (Index row = 0; row < rows.lines; ++row) {
+            const std::uint8_t* const from = rows.data + row * rows.line_stride;
+            B sum(0);
+            for (Index k = 0; k < rows.depth; k += bytes) {
+                B words = rows.load<B>(from + k * rows.depth_stride, rows.depth_stride, rows.depth - k);
+                if (k + bytes > rows.depth) words = words & last;
+                sum = sum + B::dot(B(0), B(byte_ones), words);
+                if (!packed) continue;
+                std::uint8_t* const to = packed + row * packed_row_pitch + k * B::parts;
+                if constexpr (B::parts == 2) {
+                    B even = words.part_of_second(0), odd = words.part_of_second(1);
+                    B::zip(even, odd);
+                    even.store(to);
+                    odd.store(to + bytes);
+                } else {
+                    words.store(to);
+                }
+            }
+            (ByteLane(sums[row]) + ByteLane(sum_of_lanes(sum))).store(sums + row);
+        }
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(PackRows) NABLA_TAG_COPIES(PackRows) NABLA_TAG_DESTRUCTOR(PackRows)) };
+
+/// Packs strip after strip, and adds to `sums`.
+struct PackColumns {
+    template <class B>
+    NABLA_TAG NABLA_INLINE static void run(const ByteLines* source, std::uint8_t* packed, std::int32_t* sums) {
+        constexpr Index strip = 4 * B::width;
+        const ByteLines columns = *source;
+        const Index strip_bytes = strip * round_up(columns.depth, 4) * B::parts;
+        for (Index first = 0; first < columns.lines; first += strip, packed += strip_bytes) {
+            if (columns.depth_stride == 1 && columns.line_stride != 1)
+                transpose_strip<B>(columns, first, packed, sums + first);
+            else interleave_strip<B>(columns, first, packed, sums + first);
+        }
+    }
+
+private:
+    /// Stores one of the four vectors of a word.
+    template <class B>
+    NABLA_TAG NABLA_INLINE static void put(const B& words, std::uint8_t* to, B& sum) {
+        sum = B::dot(sum, words, B(byte_ones));
+        NABLA_UNROLL
+        for (int part = 0; part < B::parts; ++part) words.part_of_first(part).store(to + part * 16 * B::width);
+    }
+
+    template <class B>
+    NABLA_TAG NABLA_INLINE static void interleave_strip(const ByteLines& columns, Index first, std::uint8_t* to,
+                                              std::int32_t* sums) {
+        const std::uint8_t* const top = columns.data + first * columns.line_stride;
+        B totals[4];
+        NABLA_UNROLL
+        for (int i = 0; i < 4; ++i) totals[i] = B::load(sums + i * B::width);
+        const auto put_word = [&](B* rows) NABLA_INLINE_LAMBDA {
+            B::interleave(rows);
+            NABLA_UNROLL
+            for (int i = 0; i < 4; ++i) put(rows[i], to + i * 4 * B::width, totals[i]);
+            to += 16 * B::width * B::parts;
+        };
+        const auto row_at = [&](Index k) NABLA_INLINE_LAMBDA {
+            return top + (columns.depth_offsets ? columns.depth_offsets[k] : k * columns.depth_stride);
+        };
+        Index k = 0;
+        for (const Index end = columns.line_stride == 1 ? columns.depth - 3 : 0; k < end; k += 4) {
+            const std::uint8_t* const from[] = {row_at(k), row_at(k + 1), row_at(k + 2), row_at(k + 3)};
+            if (columns.end - NABLA_STD::max(from[0], from[3]) < 4 * B::width) break;
+            B rows[4];
+            NABLA_UNROLL
+            for (int i = 0; i < 4; ++i) rows[i] = B::load(from[i]) ^ columns.flips<B>();
+            put_word(rows);
+        }
+        for (; k < columns.depth; k += 4) {
+            B rows[4];
+            for (int i = 0; i < 4; ++i)
+                rows[i] = k + i < columns.depth
+                              ? columns.load<B>(row_at(k + i), columns.line_stride, columns.lines - first)
+                              : B(0);
+            put_word(rows);
+        }
+        NABLA_UNROLL
+        for (int i = 0; i < 4; ++i) totals[i].store(sums + i * B::width);
+    }
+
+    /// For columns that are contiguous, and so are words already.
+    template <class B>
+    NABLA_TAG NABLA_INLINE static void transpose_strip(const ByteLines& columns, Index first, std::uint8_t* packed,
+                                             std::int32_t* sums) {
+        constexpr Index bytes = 4 * B::width;
+        const B last = first_bytes<B>((columns.depth - 1) % bytes + 1);
+        for (Index lane = 0; lane < NABLA_STD::min(bytes, columns.lines - first); lane += B::width) {
+            B total = B::load(sums + lane);
+            for (Index k = 0; k < columns.depth; k += bytes) {
+                B square[to_size(B::width)];
+                for (int i = 0; i < B::width; ++i) {
+                    const std::uint8_t* const from =
+                        columns.data + NABLA_STD::min(first + lane + i, columns.lines - 1) * columns.line_stride + k;
+                    prefetch(from, B::width * columns.line_stride);
+                    const B words = columns.load<B>(from, 1, columns.depth - k);
+                    square[i] = k + bytes > columns.depth ? words & last : words;
+                }
+                B::transpose(square);
+                for (Index i = 0; i < NABLA_STD::min(bytes, columns.depth - k); i += 4)
+                    put(square[i / 4], packed + (k + i) * bytes * B::parts + 4 * lane, total);
+            }
+            total.store(sums + lane);
+        }
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(PackColumns) NABLA_TAG_COPIES(PackColumns) NABLA_TAG_DESTRUCTOR(PackColumns)) };
+#endif
+
+} // namespace nabla::detail::NABLA_ISA
+
+namespace nabla::detail::NABLA_ISA {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+inline constexpr int byte_tile_rows = 6;
+
+/// Multiplies packed rows by vectors of a strip. It adds to `sums`, or else overwrites them.
+template <int Rows, int Vectors>
+struct ByteTile {
+    template <class B>
+    NABLA_TAG NABLA_INLINE static void run(const std::uint8_t* left, const std::uint8_t* right, Index steps, std::int32_t* sums,
+                                 Index pitch, bool adds) {
+        const auto place_of = [&](int i)
+                                  NABLA_INLINE_LAMBDA { return sums + i / Vectors * pitch + i % Vectors * B::width; };
+        B tile[to_size(Rows * Vectors)];
+        NABLA_UNROLL
+        for (int i = 0; i < Rows * Vectors; ++i) tile[i] = adds ? B::load(place_of(i)) : B(0);
+        const std::uint8_t* const end = left + 4 * steps;
+        do {
+            B columns[to_size(Vectors)];
+            NABLA_UNROLL
+            for (int j = 0; j < Vectors; ++j) columns[j] = B::load(right + j * 4 * B::width);
+            NABLA_UNROLL
+            for (int i = 0; i < Rows; ++i) {
+                const B word = B::broadcast(left + i * packed_row_pitch);
+                NABLA_UNROLL
+                for (int j = 0; j < Vectors; ++j)
+                    tile[i * Vectors + j] = B::dot_part(tile[i * Vectors + j], columns[j], word);
+            }
+            right += 16 * B::width;
+        } while ((left += 4) != end);
+        NABLA_UNROLL
+        for (int i = 0; i < Rows * Vectors; ++i) tile[i].store(place_of(i));
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ByteTile) NABLA_TAG_COPIES(ByteTile) NABLA_TAG_DESTRUCTOR(ByteTile)) };
+
+/// One block of the results of a product, and the memory of the worker that computes it.
+struct ByteTask {
+    IntegerProduct product;
+    ByteLines left, right;
+    Index first_row, rows;
+    ColumnRange columns;
+    Index block_depth;
+    Index pitch; ///< of the rows of `sums`, and the length of the two arrays for columns
+    std::uint8_t *packed_rows, *packed_columns;
+    std::int32_t *sums, *row_sums, *column_sums, *column_zeros;
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ByteTask) NABLA_TAG_COPIES(ByteTask) NABLA_TAG_DESTRUCTOR(ByteTask)) };
+
+/// A block of the right factor is packed and stays in the cache, while the rows of the left one pass by, a tile at a
+/// time.
+struct MultiplyByTiles {
+    template <class B>
+    NABLA_TAG NABLA_INLINE static void run(const ByteTask* given) {
+        const ByteTask& task = *given;
+        const Index depth = task.left.depth, count = task.columns.count;
+        const std::int32_t* const zeros =
+            column_zeros_of(task.product.right, task.columns, B::dot_offset, task.column_zeros);
+        NABLA_STD::fill_n(task.column_sums, task.pitch, 0);
+        NABLA_STD::fill_n(task.row_sums, task.rows, 0);
+        for (Index start = 0; start < depth; start += task.block_depth) {
+            const Index length = NABLA_STD::min(task.block_depth, depth - start);
+            const bool is_last = start + length == depth;
+            const ByteLines columns = task.right.part(task.columns.first, count, start, length);
+            enter_bytes<PackColumns, B>(&columns, task.packed_columns, task.column_sums);
+            for (Index row = 0; row < task.rows; row += byte_tile_rows) {
+                const ByteLines rows = task.left.part(task.first_row + row,
+                                                      NABLA_STD::min<Index>(byte_tile_rows, task.rows - row), start, length);
+                enter_bytes<PackRows, B>(&rows, task.packed_rows, task.row_sums + row);
+                std::int32_t* const sums = task.sums + (length == depth ? 0 : row * task.pitch);
+                multiply_rows<B>(task, rows.lines, divide_up(length, 4) * B::parts, sums, start > 0);
+                const RawSums raw{task.first_row + row, rows.lines,       sums, task.pitch,
+                                  task.row_sums + row,  task.column_sums, 0,    zeros};
+                if (is_last) enter_bytes<FinishSums, B>(&task.product, &task.columns, &raw);
+            }
+        }
+    }
+
+private:
+    template <class B>
+    NABLA_TAG NABLA_INLINE static void multiply_rows(const ByteTask& task, Index rows, Index steps, std::int32_t* sums,
+                                           bool adds) {
+        constexpr int strip = 4 * B::width, vectors = B::registers / 8;
+        const Index count = task.columns.count;
+        const auto multiply = [&](auto tile, Index row, Index column) NABLA_INLINE_LAMBDA {
+            const std::uint8_t* const left = task.packed_rows + row * packed_row_pitch;
+            const std::uint8_t* const right =
+                task.packed_columns + 4 * (column / strip * strip * steps + column % strip);
+            enter_bytes<decltype(tile), B>(left, right, steps, sums + row * task.pitch + column, task.pitch, adds);
+        };
+        if (rows == byte_tile_rows) {
+            Index column = 0;
+            for (; count - column > vectors / 2 * B::width; column += vectors * B::width)
+                multiply(ByteTile<byte_tile_rows, vectors>(), 0, column);
+            for (; column < count; column += B::width) multiply(ByteTile<byte_tile_rows, 1>(), 0, column);
+            return;
+        }
+        for (Index column = 0; column < count; column += strip) {
+            for (Index row = 0; row + 1 < rows; row += 2) multiply(ByteTile<2, 4>(), row, column);
+            if (rows % 2 == 1) multiply(ByteTile<1, 4>(), rows - 1, column);
+        }
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MultiplyByTiles) NABLA_TAG_COPIES(MultiplyByTiles) NABLA_TAG_DESTRUCTOR(MultiplyByTiles)) };
+
+/// For a few rows, where both factors are contiguous along the depth. Packing would take longer than the products.
+struct MultiplyByDots {
+    template <class B>
+    NABLA_TAG NABLA_INLINE static void run(const ByteTask* given) {
+        const ByteTask& task = *given;
+        const Index depth = task.left.depth, count = task.columns.count;
+        const ByteLines rows = task.left.part(task.first_row, task.rows, 0, depth);
+        const ByteLines columns = task.right.part(task.columns.first, count, 0, depth);
+        NABLA_STD::fill_n(task.row_sums, task.rows, 0);
+        enter_bytes<PackRows, B>(&rows, static_cast<std::uint8_t*>(nullptr), task.row_sums);
+        for (Index first = 0; first < count; first += B::width)
+            for (Index row = 0; row < task.rows; ++row) {
+                B sums[2][to_size(NABLA_STD::max(B::width, together))];
+                for (Index lane = 0; lane < B::width; lane += together) {
+                    if (first + lane < count) dots<B>(rows, row, columns, first + lane, sums[0] + lane, sums[1] + lane);
+                    else
+                        for (int i = 0; i < together; ++i) sums[0][lane + i] = sums[1][lane + i] = B(0);
+                }
+                for (int kind = 0; kind < (row == 0 ? 2 : 1); ++kind) {
+                    B::transpose(sums[kind]);
+                    B total(0);
+                    NABLA_UNROLL
+                    for (int i = 0; i < B::width; ++i) total = total + sums[kind][i];
+                    total.store((kind == 0 ? task.sums + row * task.pitch : task.column_sums) + first);
+                }
+            }
+        const RawSums raw{task.first_row,
+                          task.rows,
+                          task.sums,
+                          task.pitch,
+                          task.row_sums,
+                          task.column_sums,
+                          0,
+                          column_zeros_of(task.product.right, task.columns, B::dot_offset, task.column_zeros)};
+        enter_bytes<FinishSums, B>(&task.product, &task.columns, &raw);
+    }
+
+private:
+    static constexpr int together = 4;
+
+    /// The depth is at least a vector. The last vector ends with it, and leaves out what the one before has counted.
+    template <class B>
+    NABLA_TAG NABLA_INLINE static void dots(const ByteLines& rows, Index row, const ByteLines& columns, Index first, B* products,
+                                  B* sums) {
+        constexpr Index bytes = 4 * B::width;
+        const std::uint8_t *const left = rows.data + row * rows.line_stride, *right[together];
+        const B left_flips = rows.flips<B>(), right_flips = columns.flips<B>();
+        const Index ahead = together * columns.line_stride, last = rows.depth - bytes;
+        B totals[2][together];
+        NABLA_UNROLL
+        for (int i = 0; i < together; ++i) {
+            right[i] = columns.data + NABLA_STD::min(first + i, columns.lines - 1) * columns.line_stride;
+            totals[0][i] = totals[1][i] = B(0);
+        }
+        const auto add = [&](Index k, const B& mask) NABLA_INLINE_LAMBDA {
+            const B words = (B::load(left + k) ^ left_flips) & mask, ones = B(byte_ones) & mask;
+            NABLA_UNROLL
+            for (int i = 0; i < together; ++i) {
+                prefetch(right[i] + k, ahead);
+                const B column = B::load(right[i] + k) ^ right_flips;
+                totals[0][i] = B::dot(totals[0][i], column, words);
+                totals[1][i] = B::dot(totals[1][i], column, ones);
+            }
+        };
+        Index k = 0;
+        for (; k <= last; k += bytes) add(k, B(-1));
+        if (k < rows.depth) add(last, first_bytes<B>(k - last) ^ B(-1));
+        NABLA_UNROLL
+        for (int i = 0; i < together; ++i) {
+            products[i] = totals[0][i];
+            sums[i] = totals[1][i];
+        }
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MultiplyByDots) NABLA_TAG_COPIES(MultiplyByDots) NABLA_TAG_DESTRUCTOR(MultiplyByDots)) };
+#endif
+
+} // namespace nabla::detail::NABLA_ISA
+
+namespace nabla::detail::NABLA_ISA {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// Given the number of an item in a batch and a copy of the first product, moves that copy's pointers to the item.
+using LocateProduct = Callback<Index, IntegerProduct*>;
+
+/// What a plan must know of an instruction set.
+struct ByteTraits {
+    int strip, parts, offset;
+
+    template <class B>
+    NABLA_TAG NABLA_INLINE static ByteTraits run() {
+        return {4 * B::width, B::parts, B::dot_offset};
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ByteTraits) NABLA_TAG_COPIES(ByteTraits) NABLA_TAG_DESTRUCTOR(ByteTraits)) };
+
+/// How the right factor of a convolution differs from a matrix. ColumnRange explains the pitch and the width.
+struct WindowRows {
+    const Index* offsets = nullptr;    ///< where each row starts
+    const std::uint8_t* end = nullptr; ///< a strip or more beyond the end of every row
+    Index pitch = 0, width = 0;
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(WindowRows) NABLA_TAG_COPIES(WindowRows) NABLA_TAG_DESTRUCTOR(WindowRows)) };
+
+struct BytePlan {
+    bool uses_dots;
+    Index block_depth, row_blocks, column_blocks;
+    Index strips;
+
+    NABLA_LAZY NABLA_TAG BytePlan(const IntegerProduct& product, const ByteTraits& traits, Index count, Index workers)
+        : strips(divide_up(product.columns(), traits.strip)) {
+        const Index rows = product.rows(), depth = product.depth(), columns = product.columns();
+        const MatrixView<const std::uint8_t>& right = product.right.bytes;
+        uses_dots =
+            rows <= 4 && depth >= traits.strip && product.left.bytes.column_stride == 1 && right.row_stride == 1;
+
+        // With few rows, reading the right factor is most of the work, and that is fastest along its long rows.
+        const bool has_long_rows = right.row_stride > 256 && right.column_stride == 1;
+        const Index packed_depth = has_long_rows
+                                       ? NABLA_STD::clamp<Index>(16 * rows, 32 * Index{traits.parts}, most_packed_depth)
+                                       : most_packed_depth;
+        const Index depth_blocks = uses_dots ? 1 : divide_up(depth, packed_depth / traits.parts);
+        block_depth = uses_dots ? 0 : round_up(divide_up(depth, depth_blocks), 4);
+
+        // A packed block takes at most half of the second-level cache that comes with such vectors.
+        const Index block_bytes = Index{traits.strip == 64 ? 256 : 128} << 10;
+        const Index block_columns = NABLA_STD::min<Index>(block_bytes / NABLA_STD::max<Index>(block_depth * traits.parts, 1),
+                                                    depth_blocks > 1 ? 1024 : 256);
+        column_blocks = divide_up(strips, block_columns / traits.strip);
+        row_blocks = divide_up(rows, depth_blocks > 1 ? 384 : 3072);
+
+        // Cut the longer side further, until the workers get even shares.
+        for (Index tasks = count * row_blocks * column_blocks; tasks < 8 * workers && tasks % workers != 0;
+             tasks = count * row_blocks * column_blocks) {
+            const bool has_rows_left = rows / row_blocks >= 2 * byte_tile_rows,
+                       has_strips_left = column_blocks < strips;
+            if (has_rows_left && (!has_strips_left || rows / row_blocks > columns / column_blocks)) ++row_blocks;
+            else if (has_strips_left) ++column_blocks;
+            else break;
+        }
+    }
+NABLA_TAG_COPIES(BytePlan) NABLA_TAG_DESTRUCTOR(BytePlan) };
+
+/// `multiply_bytes` on the given instructions, for a depth above 0.
+NABLA_LAZY NABLA_TAG void multiply_bytes_as(ByteSet set, const IntegerProduct& first, Index count, LocateProduct locate,
+                                  const WindowRows& windows = {}) {
+    const ByteTraits traits = byte_call_as<ByteTraits>(set);
+    const Index rows = first.rows(), depth = first.depth(), columns = first.columns();
+    // Packing a byte takes about as long as eight products with it.
+    const double work = static_cast<double>(count * (rows + 8) * columns) * static_cast<double>(depth + 32) / 32;
+    const Index workers = work < 2 * work_per_task ? 1 : Team::most_workers();
+    const BytePlan plan(first, traits, count, workers);
+    const Index blocks = plan.row_blocks * plan.column_blocks, tiles = divide_up(rows, byte_tile_rows);
+    const Team team(count * blocks, workers == 1 ? 0 : 2 * work_per_task);
+
+    // Each worker's arrays, in words and in whole cache lines.
+    const Index most_rows = NABLA_STD::min(rows, divide_up(tiles, plan.row_blocks) * byte_tile_rows);
+    const Index most_columns = divide_up(plan.strips, plan.column_blocks) * traits.strip,
+                pitch = round_up(most_columns, 16) + 16;
+    const Index tile_rows = NABLA_STD::min<Index>(rows, byte_tile_rows);
+    const Index left_words = tile_rows * packed_row_pitch / 4,
+                right_words = plan.block_depth * traits.parts * most_columns / 4;
+    const Index sum_words = (plan.block_depth < depth ? most_rows : tile_rows) * pitch;
+    const Index words = round_up(left_words + sum_words + 2 * pitch + right_words + most_rows, 16);
+    const Workspace<std::int32_t> memory(team.size() * words);
+
+    team.run([&](Index number, int worker) {
+        ByteTask task;
+        task.product = first;
+        locate(number / blocks, &task.product);
+        const ByteFactor &left = task.product.left, &right = task.product.right;
+        task.left = ByteLines::of(left.bytes, left.flip_for(0));
+        task.right = ByteLines::of(right.bytes.transposed(), right.flip_for(traits.offset));
+        task.right.depth_offsets = windows.offsets;
+        if (windows.offsets) task.right.end = windows.end;
+
+        const auto row_of = [&](Index block) {
+            return NABLA_STD::min(rows, tiles * block / plan.row_blocks * byte_tile_rows);
+        };
+        const auto column_of = [&](Index block) {
+            return NABLA_STD::min(columns, plan.strips * block / plan.column_blocks * traits.strip);
+        };
+        const Index down = number % blocks / plan.column_blocks, across = number % plan.column_blocks;
+        task.first_row = row_of(down);
+        task.rows = row_of(down + 1) - task.first_row;
+        task.columns = ColumnRange::in_lines(column_of(across), column_of(across + 1), windows.pitch, windows.width);
+        task.block_depth = plan.block_depth;
+        task.pitch = pitch;
+
+        std::int32_t* next = memory.data() + worker * words;
+        const auto take = [&](Index length) { return NABLA_STD::exchange(next, next + length); };
+        task.packed_rows = reinterpret_cast<std::uint8_t*>(take(left_words));
+        task.sums = take(sum_words);
+        task.column_sums = take(pitch);
+        task.column_zeros = take(pitch);
+        task.packed_columns = reinterpret_cast<std::uint8_t*>(take(right_words));
+        task.row_sums = take(most_rows);
+        if (plan.uses_dots) byte_call_as<MultiplyByDots>(set, &std::as_const(task));
+        else byte_call_as<MultiplyByTiles>(set, &std::as_const(task));
+    });
+}
+
+/// The vectors run along the rows of the result, so one column is better computed as one row.
+NABLA_LAZY NABLA_TAG IntegerProduct as_one_row(const IntegerProduct& product) {
+    const IntegerOutput& output = product.output;
+    return {product.right.transposed(),
+            product.left.transposed(),
+            {output.data, product.rows(), output.bias.transposed(), output.scale.transposed(), output.range}};
+}
+
+/// `count` products of the shape of `first`, which has at least one result. Each result is contiguous.
+NABLA_LAZY NABLA_TAG void multiply_bytes(const IntegerProduct& first, Index count, LocateProduct locate) {
+    const Index results = first.rows() * first.columns();
+    if constexpr (!is_compact) {
+        if (first.depth() > 256 / results) {
+            if (first.columns() > 1 || first.rows() == 1)
+                return multiply_bytes_as(best_byte_set(), first, count, locate);
+            return multiply_bytes_as(best_byte_set(), as_one_row(first), count, [&](Index item, IntegerProduct* row) {
+                IntegerProduct column = first;
+                locate(item, &column);
+                *row = as_one_row(column);
+            });
+        }
+    }
+    parallel_ranges(count, 4 * results * (first.depth() + 4), [&](Index begin, Index end) {
+        for (Index item = begin; item < end; ++item) {
+            IntegerProduct product = first;
+            locate(item, &product);
+            multiply_bytes_compactly(product);
+        }
+    });
+}
+#endif
+
+} // namespace nabla::detail::NABLA_ISA
+
+namespace nabla::detail::NABLA_ISA {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// The taps of a filter, gathered into words.
+class TapWords {
+public:
+    NABLA_LAZY NABLA_TAG TapWords(const PhasedPlanes& planes, Index taps) : offsets_(taps), places_(taps), ones_(4 * taps) {
+        NABLA_STD::fill_n(ones_.data(), 4 * taps, std::uint8_t{0});
+        const Index width = planes.x.window.kernel;
+        for (Index row = 0; row < planes.y.window.kernel; ++row)
+            for (Index phase = 0; phase < planes.x.phases; ++phase)
+                for (Index column = phase; column < width; column += planes.x.phases) {
+                    const Index offset = planes.offset_of(row, column);
+                    if (column == phase || offset >= offsets_[count_ - 1] + 4) offsets_[count_++] = offset;
+                    const Index place = 4 * (count_ - 1) + offset - offsets_[count_ - 1];
+                    places_[row * width + column] = place;
+                    ones_[place] = 1;
+                }
+    }
+
+    NABLA_TAG Index count() const { return count_; }
+    NABLA_TAG const Index* offsets() const { return offsets_.data(); }
+    /// The words of a filter of ones.
+    NABLA_TAG const std::uint8_t* ones() const { return ones_.data(); }
+
+    /// Writes a filter as signed bytes, and returns their sum. The bytes that hold no tap must be 0 already.
+    NABLA_TAG std::int32_t spread(const ByteFactor& weights, Index filter, std::uint8_t* words) const {
+        const std::uint8_t *const from = &weights.bytes(filter, 0), flip = weights.flip_for(0);
+        const Index* const places = places_.data();
+        std::uint32_t sum = 0;
+        for (Index tap = 0, taps = weights.bytes.columns; tap < taps; ++tap) {
+            const std::uint8_t byte = from[tap] ^ flip;
+            words[places[tap]] = byte;
+            sum += static_cast<std::uint32_t>(static_cast<std::int8_t>(byte));
+        }
+        return static_cast<std::int32_t>(sum);
+    }
+
+private:
+    Workspace<Index> offsets_, places_;
+    Workspace<std::uint8_t> ones_;
+    Index count_ = 0;
+NABLA_TAG_COPIES(TapWords) NABLA_TAG_DESTRUCTOR(TapWords) };
+
+/// The sums of one filter for `count` starts, and for up to a strip more.
+struct SlideWords {
+    template <class B>
+    NABLA_TAG NABLA_INLINE static void run(const TapWords* taps, const std::uint8_t* words, const std::uint8_t* plane,
+                                 Index count, std::int32_t* sums) {
+        const Index *const offsets = taps->offsets(), length = taps->count();
+        for (Index start = 0; start < count; start += 4 * B::width) {
+            B totals[4] = {B(0), B(0), B(0), B(0)};
+            Index i = 0;
+            do {
+                const B word = B::broadcast(words + 4 * i);
+                const std::uint8_t* const from = plane + start + offsets[i];
+                NABLA_UNROLL
+                for (int j = 0; j < 4; ++j) totals[j] = B::dot(totals[j], B::load(from + j), word);
+            } while (++i < length);
+            zip_four(totals);
+            NABLA_UNROLL
+            for (int j = 0; j < 4; ++j) totals[j].store(sums + start + j * B::width);
+        }
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(SlideWords) NABLA_TAG_COPIES(SlideWords) NABLA_TAG_DESTRUCTOR(SlideWords)) };
+
+NABLA_LAZY NABLA_TAG void convolve_bytes_depthwise(ByteSet set, const IntegerConvolution& problem) {
+    constexpr Index run_length = 2048, run_pitch = run_length + 16;
+    const ConvGeometry& g = problem.geometry;
+    const PhasedPlanes planes(g);
+    const Index depth = problem.weights.bytes.columns, multiplier = g.out_channels / g.groups;
+    const TapWords taps(planes, depth);
+    const std::uint8_t flip = problem.input.flip_for(byte_call_as<ByteTraits>(set).offset);
+
+    // A task copies as many planes as stay in the first-level cache.
+    const Index count = g.batch * g.groups, size = planes.plane_size(), starts = planes.starts();
+    const Index together = NABLA_STD::clamp<Index>(8192 / size, 1, count);
+    const Team team(divide_up(count, together), together * multiplier * starts * (taps.count() + 2) / 2);
+    const Index pitch = NABLA_STD::min(round_up(starts, 64), run_length), most_rows = run_length / pitch;
+    const Index filter_bytes = 4 * taps.count(), filter_words = most_rows * taps.count();
+    const Index plane_bytes = together * size + PhasedPlanes::slack;
+    const Index words_of_a_worker = round_up(2 * run_pitch + filter_words + divide_up(plane_bytes, 4), 16);
+    const Workspace<std::int32_t> memory(team.size() * words_of_a_worker);
+    for (int worker = 0; worker < team.size(); ++worker) {
+        std::int32_t* const words = memory.data() + worker * words_of_a_worker + 2 * run_pitch;
+        NABLA_STD::fill_n(words, filter_words, 0);
+        std::memset(words + filter_words, *problem.input.zero_points ^ flip, to_size(plane_bytes));
+    }
+
+    team.run([&](Index task, int worker) {
+        std::int32_t *const sums = memory.data() + worker * words_of_a_worker, *const window_sums = sums + run_pitch;
+        std::uint8_t *const words = reinterpret_cast<std::uint8_t*>(window_sums + run_pitch), *const copies =
+                                                                                                  words +
+                                                                                                  4 * filter_words;
+        const Index first = task * together, length = NABLA_STD::min(together, count - first);
+        planes.copy(&problem.input.bytes(first, 0), length, flip, copies);
+        // Small planes are finished several at a time, as long as they belong to one image.
+        for (Index done = 0; done < length * multiplier;) {
+            const Index image = (first * multiplier + done) / g.out_channels,
+                        filter = (first * multiplier + done) % g.out_channels;
+            const Index rows = NABLA_STD::min(most_rows, NABLA_STD::min(length * multiplier - done, g.out_channels - filter));
+            const IntegerProduct product{problem.weights, problem.input, problem.output_of(image)};
+            std::int32_t filter_sums[to_size(run_length / 64)];
+            for (Index i = 0; i < rows; ++i)
+                filter_sums[i] = taps.spread(problem.weights, filter + i, words + i * filter_bytes);
+            for (Index start = 0; start < starts; start += run_length) {
+                const ColumnRange run =
+                    ColumnRange::in_lines(start, NABLA_STD::min(starts, start + run_length), planes.pitch(), g.x.output);
+                for (Index i = 0; i < rows; ++i) {
+                    const std::uint8_t* const plane =
+                        copies + (multiplier == 1 ? done + i : (done + i) / multiplier) * size + start;
+                    const auto slide = [&](const std::uint8_t* weights, std::int32_t* to) {
+                        byte_call_as<SlideWords>(set, &taps, weights, plane, run.count, to + i * pitch);
+                    };
+                    slide(words + i * filter_bytes, sums);
+                    if (problem.weights.zero_point(filter + i, 0) != 0) slide(taps.ones(), window_sums);
+                }
+                const RawSums raw{filter, rows, sums, pitch, filter_sums, window_sums, pitch, nullptr};
+                byte_call_as<FinishSums>(set, &product, &run, &raw);
+            }
+            done += rows;
+        }
+    });
+}
+#endif
+
+} // namespace nabla::detail::NABLA_ISA
+
+namespace nabla::detail::NABLA_ISA {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// `convolve_bytes` on the given instructions, for at least one input channel.
+NABLA_LAZY NABLA_TAG void convolve_bytes_as(ByteSet set, const IntegerConvolution& problem) {
+    const ConvGeometry& g = problem.geometry;
+    const Index channels = g.in_channels / g.groups, filters = g.out_channels / g.groups;
+    if (channels == 1 && filters < byte_tile_rows) return convolve_bytes_depthwise(set, problem);
+
+    const PhasedPlanes planes(g);
+    const Index depth = problem.weights.bytes.columns, size = planes.plane_size(), count = g.batch * g.in_channels;
+    const auto is_identity = [](const WindowAxis& axis) {
+        return axis.kernel == 1 && axis.stride == 1 && axis.output == axis.input;
+    };
+    const bool is_pointwise = is_identity(g.y) && is_identity(g.x);
+    const Workspace<std::uint8_t> copies(is_pointwise ? 0 : count * size + PhasedPlanes::slack);
+    const Workspace<Index> offsets(is_pointwise ? 0 : depth);
+    IntegerProduct first{problem.weights, problem.input, problem.output};
+    first.left.bytes.rows = filters;
+    first.right.bytes.rows = depth;
+    WindowRows windows;
+    if (!is_pointwise) {
+        const std::uint8_t padding = *problem.input.zero_points;
+        std::memset(copies.data() + count * size, padding, to_size(PhasedPlanes::slack));
+        parallel_ranges(count, size, [&](Index begin, Index end) {
+            std::memset(copies.data() + begin * size, padding, to_size((end - begin) * size));
+            planes.copy(&problem.input.bytes(begin, 0), end - begin, 0, copies.data() + begin * size);
+        });
+        const Index taps = depth / channels;
+        for (Index k = 0; k < depth; ++k)
+            offsets[k] = k < taps ? planes.offset_of(k / g.x.kernel, k % g.x.kernel) : offsets[k - taps] + size;
+        first.right.bytes = {copies.data(), depth, planes.starts(), 0, 1};
+        windows = {offsets.data(), copies.data() + count * size + PhasedPlanes::slack, planes.pitch(), g.x.output};
+    }
+
+    const auto locate = [&](Index item, IntegerProduct* product) {
+        const Index filter = item % g.groups * filters;
+        product->left.bytes.data += filter * depth;
+        product->left.zero_points += filter * first.left.zero_stride;
+        product->right.bytes.data += item * channels * size;
+        product->output.data = first.output.at(item * filters, 0);
+        product->output.bias.data += filter * first.output.bias.row_stride;
+        product->output.scale.data += filter * first.output.scale.row_stride;
+    };
+    if (is_pointwise && size == 1) multiply_bytes(first, g.batch * g.groups, locate); // which makes one column a row
+    else multiply_bytes_as(set, first, g.batch * g.groups, locate, windows);
+}
+
+/// It has at least one result.
+NABLA_LAZY NABLA_TAG void convolve_bytes(const IntegerConvolution& problem) {
+    if constexpr (!is_compact)
+        if (problem.geometry.in_channels > 0) return convolve_bytes_as(best_byte_set(), problem);
+    convolve_bytes_compactly(problem);
+}
+#endif
+
+} // namespace nabla::detail::NABLA_ISA
+
+namespace nabla::detail {
+
+/// The options that were given as numbers. Each counts only if the input of the same name is undefined.
+struct IntegerNumbers {
+    Index left_zero = 0, right_zero = 0, output_zero = 0;
+    Attribute<float> scale;
+    Index lowest = -128, highest = 255; ///< the dtype limits them further
+    Attribute<DType> dtype = DType::I32;
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(IntegerNumbers) NABLA_TAG_COPIES(IntegerNumbers) NABLA_TAG_DESTRUCTOR(IntegerNumbers)) };
+
+NABLA_TAG inline bool is_byte(DType dtype) { return dtype == DType::I8 || dtype == DType::U8; }
+NABLA_TAG inline int lowest_byte(DType dtype) { return dtype == DType::I8 ? -128 : 0; }
+
+/// Whether an option is a number, or a tensor of one element.
+NABLA_TAG inline bool is_single(const Tensor& option) { return !option.defined() || shape_of(option).numel() == 1; }
+
+#ifndef NABLA_DECLARATIONS_ONLY
+NABLA_LAZY NABLA_TAG void require_zero_point(Index zero_point, DType dtype) {
+    if (zero_point < lowest_byte(dtype) || zero_point > lowest_byte(dtype) + 255)
+        fail<Error>("a zero point of ", zero_point, " is outside the range of ", dtype);
+}
+
+/// Both primitives have these inputs, of which all but the first two may be undefined.
+struct IntegerInputs {
+    const Tensor &left, &right, &left_zero, &right_zero, &bias, &scale, &output_zero;
+
+    /// All but the shapes that depend on the operation.
+    NABLA_LAZY NABLA_TAG void check(const IntegerNumbers& numbers) const {
+        for (const Tensor* const factor : {&left, &right})
+            if (!is_byte(body(*factor).dtype))
+                fail<DTypeError>("the factors must be I8 or U8, not ", body(*factor).dtype);
+        for (const Tensor* const zero : {&left_zero, &right_zero, &output_zero})
+            if (zero->defined() && (is_float(body(*zero).dtype) || body(*zero).dtype == DType::Bool))
+                fail<DTypeError>("a zero point must be an integer, not ", body(*zero).dtype);
+        if (bias.defined() && body(bias).dtype != DType::I32)
+            fail<DTypeError>("the bias must be I32, not ", body(bias).dtype);
+        if (!is_single(output_zero)) fail<ShapeError>("the output has one zero point, not ", shape_of(output_zero));
+        require_zero_point(numbers.left_zero, body(left).dtype);
+        require_zero_point(numbers.right_zero, body(right).dtype);
+        if (numbers.dtype != DType::I32) require_zero_point(numbers.output_zero, numbers.dtype);
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(IntegerInputs) NABLA_TAG_COPIES(IntegerInputs) NABLA_TAG_DESTRUCTOR(IntegerInputs)) };
+
+/// Zero points as contiguous bytes of their factor's dtype.
+class ZeroPoints : Pinned {
+public:
+    NABLA_LAZY NABLA_TAG ZeroPoints(const Tensor& given, Index number, DType dtype)
+        : number_(static_cast<std::uint8_t>(number)), is_signed_(dtype == DType::I8) {
+        if (!given.defined()) return;
+        if (body(given).dtype != dtype) {
+            const Tensor wide = dense(given, DType::I64);
+            for (Index i = 0; i < shape_of(wide).numel(); ++i) require_zero_point(elements<Index>(wide)[i], dtype);
+        }
+        tensor_ = dense(given, dtype);
+    }
+
+    NABLA_TAG const std::uint8_t* data() const { return tensor_.defined() ? elements<std::uint8_t>(tensor_) : &number_; }
+    NABLA_TAG int first() const { return is_signed_ ? (*data() ^ 128) - 128 : *data(); }
+    NABLA_TAG ByteFactor with(const MatrixView<const std::uint8_t>& bytes) const {
+        return {bytes, is_signed_, data(), is_single(tensor_) ? 0 : 1};
+    }
+
+private:
+    Tensor tensor_;
+    std::uint8_t number_;
+    bool is_signed_;
+NABLA_TAG_COPIES(ZeroPoints) NABLA_TAG_DESTRUCTOR(ZeroPoints) };
+
+/// The options as the kernels take them. It checks their values.
+struct DenseIntegerOptions : Pinned {
+    ZeroPoints left_zero, right_zero;
+    Tensor bias, scale;
+    float single_scale;
+    IntegerOutput output; ///< with no strides yet
+
+    NABLA_LAZY NABLA_TAG DenseIntegerOptions(const IntegerNumbers& numbers, const IntegerInputs& inputs, const Tensor& result)
+        : left_zero(inputs.left_zero, numbers.left_zero, body(inputs.left).dtype),
+          right_zero(inputs.right_zero, numbers.right_zero, body(inputs.right).dtype),
+          bias(inputs.bias.defined() ? dense(inputs.bias, DType::I32) : Tensor()),
+          scale(inputs.scale.defined() ? dense(inputs.scale, DType::F32) : Tensor()), single_scale(numbers.scale),
+          output{elements<char>(result), 0, {or_null<std::int32_t>(bias), 0, 0, 0, 0}, {}, {}} {
+        if (numbers.dtype == DType::I32) return;
+        output.scale.data = scale.defined() ? elements<float>(scale) : &single_scale;
+        for (Index i = 0, count = scale.defined() ? shape_of(scale).numel() : 1; i < count; ++i)
+            if (!is_finite_number(output.scale.data[i])) fail<Error>("a scale must be finite in F32");
+        const Index lowest = lowest_byte(numbers.dtype);
+        output.range = {ZeroPoints(inputs.output_zero, numbers.output_zero, numbers.dtype).first(),
+                        static_cast<int>(NABLA_STD::max(numbers.lowest, lowest)),
+                        static_cast<int>(NABLA_STD::min(numbers.highest, lowest + 255))};
+    }
+NABLA_TAG_COPIES(DenseIntegerOptions) NABLA_TAG_DESTRUCTOR(DenseIntegerOptions) };
+#endif
+
+struct IntegerMatmul : Discrete<7> {
+    static constexpr const char* name = "integer_matmul";
+    static constexpr int optional_inputs = 5;
+    using Attributes = IntegerNumbers;
+
+#ifndef NABLA_DECLARATIONS_ONLY
+    NABLA_LAZY NABLA_TAG static Spec infer(const Attributes& numbers, const Tensor& a, const Tensor& b, const Tensor& a_zero,
+                                 const Tensor& b_zero, const Tensor& bias, const Tensor& scale, const Tensor& c_zero) {
+        IntegerInputs{a, b, a_zero, b_zero, bias, scale, c_zero}.check(numbers);
+        const Shape shape = product_spec(a, b).shape;
+        if (!is_single(a_zero) &&
+            (shape_of(a).rank() == 1 || !spreads(row_zero_shape(a_zero), shape_of(a).with(-1, 1))))
+            fail<ShapeError>("the left factor has one zero point, or one for each row, not ", shape_of(a_zero));
+        if (!is_single(b_zero) && (shape_of(b).rank() == 1 || !spreads(shape_of(b_zero), shape_of(b).with(-2, 1))))
+            fail<ShapeError>("the right factor has one zero point, or one for each column, not ", shape_of(b_zero));
+        for (const Tensor* const option : {&bias, &scale})
+            if (!is_single(*option) && !spreads(shape_of(*option), shape))
+                fail<ShapeError>(option == &bias ? "the bias, " : "the scale, ", shape_of(*option),
+                                 ", does not broadcast to the result, ", shape);
+        return {shape, numbers.dtype};
+    }
+
+    NABLA_LAZY NABLA_TAG static void eval(const Attributes& numbers, const Tensor& a, const Tensor& b, const Tensor& a_zero,
+                                const Tensor& b_zero, const Tensor& bias, const Tensor& scale, const Tensor& c_zero,
+                                const Tensor& c) {
+        const DenseIntegerOptions options(numbers, {a, b, a_zero, b_zero, bias, scale, c_zero}, c);
+        if (shape_of(c).numel() == 0) return;
+        IntegerProduct first{options.left_zero.with(factor_of<std::uint8_t>(a, true)),
+                             options.right_zero.with(factor_of<std::uint8_t>(b, false)), options.output};
+
+        // Everything gets strides along the batch axes, the rows and the columns of the result.
+        const Shape batch = common_batch(a, b);
+        Dims extents = batch;
+        extents.push_back(first.rows());
+        extents.push_back(first.columns());
+        const auto spread = [&](const Tensor& option, const Shape& shape) {
+            const Shape own = is_single(option) ? Shape() : shape;
+            return broadcast_strides(own, contiguous_strides(own), extents);
+        };
+        const auto spread_over_result = [&](const Tensor& option) {
+            if (is_single(option)) return spread(option, {});
+            Dims own = shape_of(option);
+            if (shape_of(b).rank() == 1) own.push_back(1);
+            return spread(option, shape_of(a).rank() == 1 ? own.inserted(-2, 1) : own);
+        };
+        const Strides lefts = batch_strides(a, batch), rights = batch_strides(b, batch);
+        const Strides left_zeros = spread(a_zero, is_single(a_zero) ? Shape() : row_zero_shape(a_zero));
+        const Strides right_zeros = spread(b_zero, is_single(b_zero) ? Shape() : shape_of(b_zero));
+        const Strides biases = spread_over_result(bias), scales = spread_over_result(scale);
+        first.left.zero_stride = left_zeros[-2];
+        first.right.zero_stride = right_zeros[-1];
+        first.output.row_stride = first.columns();
+        first.output.bias = {first.output.bias.data, 0, 0, biases[-2], biases[-1]};
+        first.output.scale = {first.output.scale.data, 0, 0, scales[-2], scales[-1]};
+
+        // Items that share their right factor become more rows of one product, where the strides allow it.
+        Index joined = 1;
+        for (int axis = batch.rank() - 1; axis >= 0; joined *= batch[axis--]) {
+            if (batch[axis] == 1) continue;
+            if (rights[axis] != 0 || right_zeros[axis] != 0) break;
+            const Index rows = first.rows();
+            Index* const steps[] = {&first.left.bytes.row_stride, &first.left.zero_stride,
+                                    &first.output.bias.row_stride, &first.output.scale.row_stride};
+            const Index jumps[] = {lefts[axis], left_zeros[axis], biases[axis], scales[axis]};
+            bool follows = true;
+            for (int i = 0; i < 4; ++i) {
+                if (rows == 1) *steps[i] = jumps[i];
+                follows = follows && jumps[i] == rows * *steps[i];
+            }
+            if (!follows) break;
+            first.left.bytes.rows *= batch[axis];
+        }
+
+        multiply_bytes(first, batch.numel() / joined, [&](Index item, IntegerProduct* product) {
+            if (item == 0) return;
+            const auto offset = [&](const Strides& strides) { return strided_offset(item * joined, batch, strides); };
+            if (first.depth() > 0) {
+                product->left.bytes.data += offset(lefts);
+                product->right.bytes.data += offset(rights);
+            }
+            product->left.zero_points += offset(left_zeros);
+            product->right.zero_points += offset(right_zeros);
+            product->output.bias.data += offset(biases);
+            product->output.scale.data += offset(scales);
+            product->output.data = first.output.at(item * first.rows(), 0);
+        });
+    }
+#endif
+
+private:
+    /// As in ONNX, a vector has a zero point for each row.
+    NABLA_LAZY NABLA_TAG static Shape row_zero_shape(const Tensor& zero_points) {
+        const Shape& shape = shape_of(zero_points);
+        return shape.rank() == 1 ? Shape(shape[0], 1) : shape;
+    }
+
+    NABLA_LAZY NABLA_TAG static bool spreads(const Shape& from, const Shape& to) {
+        Dims extents;
+        return broadcast_extents(from, to, extents) && Shape(extents) == to;
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(IntegerMatmul) NABLA_TAG_COPIES(IntegerMatmul) NABLA_TAG_DESTRUCTOR(IntegerMatmul)) };
+NABLA_PRIMITIVE(IntegerMatmul);
+
+struct IntegerConv : Discrete<7> {
+    static constexpr const char* name = "integer_conv2d";
+    static constexpr int optional_inputs = 5;
+    struct Attributes {
+        ConvAttributes convolution;
+        IntegerNumbers numbers;
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Attributes) NABLA_TAG_COPIES(Attributes) NABLA_TAG_DESTRUCTOR(Attributes)) };
+
+#ifndef NABLA_DECLARATIONS_ONLY
+    NABLA_LAZY NABLA_TAG static Spec infer(const Attributes& a, const Tensor& x, const Tensor& w, const Tensor& x_zero,
+                                 const Tensor& w_zero, const Tensor& bias, const Tensor& scale, const Tensor& y_zero) {
+        IntegerInputs{x, w, x_zero, w_zero, bias, scale, y_zero}.check(a.numbers);
+        if (!is_single(x_zero)) fail<ShapeError>("the input has one zero point, not ", shape_of(x_zero));
+        const Shape channels(a.convolution.geometry.out_channels);
+        for (const Tensor* const option : {&w_zero, &bias, &scale})
+            if (!is_single(*option) && shape_of(*option) != channels)
+                fail<ShapeError>(option == &bias    ? "the bias"
+                                 : option == &scale ? "the scale"
+                                                    : "the weights' zero point",
+                                 " must have one element or shape ", channels, ", not ", shape_of(*option));
+        return {a.convolution.shape, a.numbers.dtype};
+    }
+
+    NABLA_LAZY NABLA_TAG static void eval(const Attributes& a, const Tensor& x, const Tensor& w, const Tensor& x_zero,
+                                const Tensor& w_zero, const Tensor& bias, const Tensor& scale, const Tensor& y_zero,
+                                const Tensor& y) {
+        const DenseIntegerOptions options(a.numbers, {x, w, x_zero, w_zero, bias, scale, y_zero}, y);
+        if (shape_of(y).numel() == 0) return;
+        const ConvGeometry& g = a.convolution.geometry;
+        const Tensor input = dense(x, body(x).dtype), weights = dense(w, body(w).dtype);
+        const Index area = g.y.input * g.x.input, depth = weight_count(g) / g.out_channels;
+        IntegerConvolution problem{
+            g, options.left_zero.with({elements<std::uint8_t>(input), g.batch * g.in_channels, area, area, 1}),
+            options.right_zero.with({elements<std::uint8_t>(weights), g.out_channels, depth, depth, 1}),
+            options.output};
+        problem.output.row_stride = g.y.output * g.x.output;
+        problem.output.bias.row_stride = is_single(bias) ? 0 : 1;
+        problem.output.scale.row_stride = is_single(scale) ? 0 : 1;
+        convolve_bytes(problem);
+    }
+#endif
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(IntegerConv) NABLA_TAG_COPIES(IntegerConv) NABLA_TAG_DESTRUCTOR(IntegerConv)) };
+NABLA_PRIMITIVE(IntegerConv);
+
+} // namespace nabla::detail
+
+// ---- src/ops/integer_products.hpp ----
+// Exact products and convolutions of I8 and U8. With their options they are ONNX's MatMulInteger, ConvInteger,
+// QLinearMatMul and QLinearConv.
+
+namespace nabla {
+namespace detail {
+
+/// An argument that takes a number, a Tensor or a Var. As a zero point, an undefined tensor counts as 0.
+template <class Number>
+struct NumberOrTensor {
+    Number number = 0;
+    Tensor tensor;
+    bool is_tensor;
+
+    template <class X, Require<is_array<X> || is_integer<X> ||
+                               (std::is_floating_point_v<Number> && std::is_floating_point_v<X>)> = 0>
+    NABLA_TAG NumberOrTensor(const X& x) : is_tensor(is_array<X>) {
+        if constexpr (is_array<X>) tensor = value_of(x);
+        else if constexpr (is_integer<Number>) number = to_index(x);
+        else number = static_cast<Number>(x);
+    }
+NABLA_TAG_COPIES(NumberOrTensor) NABLA_TAG_DESTRUCTOR(NumberOrTensor) };
+
+struct IntegerAccess;
+
+} // namespace detail
+
+/// `IntegerOptions().zero_points(128, 0).bias(b).rescale(scales, -5, I8)`.
+class IntegerOptions {
+public:
+    /// They are subtracted from the two factors, and lie in the range of their dtypes. Each is one integer or a tensor:
+    /// for a product one for each row on the left and each column on the right, and for a convolution one for its input
+    /// and one for each filter.
+    NABLA_LAZY [[nodiscard]] NABLA_TAG IntegerOptions zero_points(const detail::NumberOrTensor<std::int64_t>& left,
+                                                        const detail::NumberOrTensor<std::int64_t>& right) const {
+        IntegerOptions result = *this;
+        result.numbers_.left_zero = left.number;
+        result.left_zero_ = left.tensor;
+        result.numbers_.right_zero = right.number;
+        result.right_zero_ = right.tensor;
+        return result;
+    }
+
+    /// I32, added to the sums. It broadcasts to the result of a product, and has an element for each filter.
+    template <class X>
+    [[nodiscard]] NABLA_TAG detail::For<IntegerOptions, X> bias(const X& values) const {
+        IntegerOptions result = *this;
+        result.bias_ = detail::value_of(values);
+        return result;
+    }
+
+    /// The result is `round(sum * scale) + zero_point`, limited to `dtype`, which is I8 or U8. The product is formed in
+    /// F32, and halves go to the even neighbour. `scale` is one number, or is shaped as a bias is.
+    NABLA_LAZY [[nodiscard]] NABLA_TAG IntegerOptions rescale(const detail::NumberOrTensor<float>& scale,
+                                                    const detail::NumberOrTensor<std::int64_t>& zero_point,
+                                                    DType dtype) const {
+        if (!detail::is_byte(dtype)) detail::fail<DTypeError>("rescale: the dtype must be I8 or U8, not ", dtype);
+        if (scale.is_tensor && !scale.tensor.defined()) detail::fail<Error>("rescale: the scale is undefined");
+        IntegerOptions result = *this;
+        result.numbers_.scale = scale.number;
+        result.scale_ = scale.tensor;
+        result.numbers_.output_zero = zero_point.number;
+        result.output_zero_ = zero_point.tensor;
+        result.numbers_.dtype = dtype;
+        return result;
+    }
+
+    /// Limits a rescaled result further. From the zero point upwards, that is a ReLU.
+    NABLA_LAZY [[nodiscard]] NABLA_TAG IntegerOptions clamp(Integer lowest, Integer highest) const {
+        IntegerOptions result = *this;
+        result.numbers_.lowest = lowest;
+        result.numbers_.highest = highest;
+        result.has_clamp_ = true;
+        return result;
+    }
+
+private:
+    friend struct detail::IntegerAccess;
+
+    detail::IntegerNumbers numbers_;
+    Tensor left_zero_, right_zero_, bias_, scale_, output_zero_;
+    bool has_clamp_ = false;
+NABLA_TAG_CONSTRUCTOR(IntegerOptions) NABLA_TAG_COPIES(IntegerOptions) NABLA_TAG_DESTRUCTOR(IntegerOptions) };
+
+namespace detail {
+
+struct IntegerAccess {
+    NABLA_LAZY NABLA_TAG static const IntegerNumbers& numbers(const IntegerOptions& options) {
+        const IntegerNumbers& given = options.numbers_;
+        if (!options.has_clamp_) return given;
+        const DType dtype = given.dtype;
+        if (dtype == DType::I32) fail<Error>("clamp limits a rescaled result, and the options have no rescale");
+        if (NABLA_STD::max<Index>(given.lowest, lowest_byte(dtype)) >
+            NABLA_STD::min<Index>(given.highest, lowest_byte(dtype) + 255))
+            fail<Error>("no ", dtype, " lies in the clamp from ", given.lowest, " to ", given.highest);
+        return given;
+    }
+
+    template <class P>
+    NABLA_TAG static Tensor apply_with(const typename P::Attributes& attributes, const Tensor& left, const Tensor& right,
+                             const IntegerOptions& options) {
+        return apply<P>(attributes, left, right, options.left_zero_, options.right_zero_, options.bias_, options.scale_,
+                        options.output_zero_);
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(IntegerAccess) NABLA_TAG_COPIES(IntegerAccess) NABLA_TAG_DESTRUCTOR(IntegerAccess)) };
+
+NABLA_LAZY NABLA_TAG Tensor convolve_integers(const Tensor& x, const Tensor& weights, const ConvOptions& window,
+                                    const IntegerOptions& options, int rank) {
+    return IntegerAccess::apply_with<IntegerConv>(
+        {conv_attributes(shape_of(x), shape_of(weights), window, rank), IntegerAccess::numbers(options)}, x, weights,
+        options);
+}
+
+} // namespace detail
+
+/// I8 or U8 by I8 or U8, as I32, with the shapes of `matmul`. Nothing saturates: a sum that fits in I32 is exact, as
+/// any of up to 33,025 terms does, and any other wraps around. No gradient passes through it.
+template <class A, class B>
+[[nodiscard]] NABLA_TAG detail::For<Tensor, A, B> integer_matmul(const A& a, const B& b, const IntegerOptions& options = {}) {
+    using namespace detail;
+    const Call call("integer_matmul", a, b);
+    return IntegerAccess::apply_with<IntegerMatmul>(IntegerAccess::numbers(options), value_of(a), value_of(b), options);
+}
+
+/// The same for `conv2d`. The padding counts as the input's zero point.
+template <class X, class W>
+[[nodiscard]] NABLA_TAG detail::For<Tensor, X, W> integer_conv2d(const X& x, const W& weights, const ConvOptions& window = {},
+                                                       const IntegerOptions& options = {}) {
+    const detail::Call call("integer_conv2d", x, weights);
+    return detail::convolve_integers(detail::value_of(x), detail::value_of(weights), window, options, 2);
+}
+
+template <class X, class W>
+[[nodiscard]] NABLA_TAG detail::For<Tensor, X, W> integer_conv1d(const X& x, const W& weights, const ConvOptions& window = {},
+                                                       const IntegerOptions& options = {}) {
+    const detail::Call call("integer_conv1d", x, weights);
+    return detail::convolve_integers(detail::value_of(x), detail::value_of(weights), window, options, 1);
+}
+
+} // namespace nabla
+
 // ---- src/ops/logsumexp.hpp ----
 // The logarithm of a sum of exponentials, which needs care not to overflow.
 
@@ -36245,106 +38638,6 @@ NABLA_TAG void multiply_dequantized(const MatrixView<const T>& x, const Quantize
 // Rounds the other factor of a quantized product to 8 bits, so that the product can be summed in integers. Each group
 // of 32 has a scale of its own, so an outlier costs only its neighbours their digits.
 
-// ---- src/kernels/simd/bytes.hpp ----
-// Runs a kernel on the best instructions for dot products of bytes that the CPU has. It is written as in dispatch.hpp,
-// but against the interface of byte_lane.hpp:
-//
-//     template <class B> NABLA_INLINE static R run(pointers and scalars);
-
-namespace nabla::detail::NABLA_ISA {
-
-#ifndef NABLA_DECLARATIONS_ONLY
-/// From the slowest to the fastest.
-enum class ByteSet {
-    Plain,
-    Vectors, ///< AVX2 or NEON; or AVX-512, if the flags ask for it
-    Dot,     ///< the same with VNNI, or with NEON's dot product
-    WideDot  ///< AVX-512 VNNI, if the flags are below AVX-512
-};
-#endif
-
-#ifndef NABLA_VECTORS
-#ifndef NABLA_DECLARATIONS_ONLY
-template <bool HasDot>
-using ByteVec = ByteLane;
-#endif
-#endif
-
-// Whether the flags promise the instruction of ByteSet::Dot, and whether the CPU is asked for it. The assemblers that
-// come with older compilers do not know AVX-VNNI.
-#if defined(NABLA_VECTORS) && defined(__GNUC__) &&                                                                     \
-    (defined(__AVX512VNNI__) || (defined(__AVXVNNI__) && !defined(__AVX512F__)) ||                                     \
-     (defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)))
-#ifndef NABLA_DECLARATIONS_ONLY
-inline constexpr bool flags_have_byte_dot = true, asks_for_byte_dot = false;
-#endif
-#elif defined(NABLA_ASKS_CPU) &&                                                                                       \
-    (defined(__aarch64__) || __GNUC__ >= 11 || (defined(__clang__) && __clang_major__ >= 13))
-#ifndef NABLA_DECLARATIONS_ONLY
-inline constexpr bool flags_have_byte_dot = false, asks_for_byte_dot = true;
-#endif
-#else
-#ifndef NABLA_DECLARATIONS_ONLY
-inline constexpr bool flags_have_byte_dot = false, asks_for_byte_dot = false;
-#endif
-#endif
-
-#ifndef NABLA_DECLARATIONS_ONLY
-/// Whether `byte_call_as` may be given `set`, in this build and on this CPU.
-NABLA_LAZY NABLA_TAG NABLA_INLINE bool has_byte_set(ByteSet set) {
-#ifdef NABLA_DISPATCH_WIDE
-    if (set == ByteSet::WideDot) return cpu_vector_bits() == 512 && cpu_has_byte_dot(512);
-#endif
-    if (set == ByteSet::Plain) return true;
-    if (set == ByteSet::WideDot || !uses_vectors<float>()) return false;
-    if (set == ByteSet::Vectors) return !flags_have_byte_dot && ByteVec<false>::width > 1;
-#ifdef NABLA_ASKS_CPU
-    if constexpr (asks_for_byte_dot) return cpu_has_byte_dot(32 * ByteVec<true>::width);
-#endif
-    return flags_have_byte_dot;
-}
-
-NABLA_LAZY NABLA_TAG NABLA_NOINLINE ByteSet best_byte_set() {
-    if (has_byte_set(ByteSet::WideDot)) return ByteSet::WideDot;
-    if (has_byte_set(ByteSet::Dot)) return ByteSet::Dot;
-    return has_byte_set(ByteSet::Vectors) ? ByteSet::Vectors : ByteSet::Plain;
-}
-
-/// Lets the entry points of dispatch.hpp, which know only floats, run a kernel on B.
-template <class Kernel, class B>
-struct OnBytes {
-    template <class V, class... Arguments>
-    NABLA_TAG NABLA_INLINE static auto run(Arguments... arguments) {
-        return Kernel::template run<B>(arguments...);
-    }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(OnBytes) NABLA_TAG_COPIES(OnBytes) NABLA_TAG_DESTRUCTOR(OnBytes)) };
-
-/// `Kernel::run<B>(arguments...)`, with no check of the CPU. A kernel that runs on B calls another this way.
-template <class Kernel, class B, class... Arguments>
-NABLA_TAG NABLA_INLINE auto enter_bytes(Arguments... arguments) {
-    return enter_with<OnBytes<Kernel, B>, typename B::Floats>(arguments...);
-}
-
-template <class Kernel, class... Arguments>
-NABLA_TAG NABLA_INLINE auto byte_call_as([[maybe_unused]] ByteSet set, Arguments... arguments) {
-#ifdef NABLA_DISPATCH_WIDE
-    if (set == ByteSet::WideDot) return enter_bytes<Kernel, WideByteVec>(arguments...);
-#endif
-    if constexpr (flags_have_byte_dot || asks_for_byte_dot)
-        if (set == ByteSet::Dot) return enter_bytes<Kernel, ByteVec<true>>(arguments...);
-    if constexpr (!flags_have_byte_dot && has_vectors)
-        if (set == ByteSet::Vectors) return enter_bytes<Kernel, ByteVec<false>>(arguments...);
-    return enter_bytes<Kernel, ByteLane>(arguments...);
-}
-
-template <class Kernel, class... Arguments>
-NABLA_TAG NABLA_INLINE auto byte_call(Arguments... arguments) {
-    return byte_call_as<Kernel>(best_byte_set(), arguments...);
-}
-#endif
-
-} // namespace nabla::detail::NABLA_ISA
-
 namespace nabla::detail::NABLA_ISA {
 
 #ifndef NABLA_DECLARATIONS_ONLY
@@ -36483,10 +38776,10 @@ struct RoundTokens {
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(RoundTokens) NABLA_TAG_COPIES(RoundTokens) NABLA_TAG_DESTRUCTOR(RoundTokens)) };
 
-/// Two panels are read side by side, since memory serves two streams faster than one.
-inline constexpr int rows_of_a_pass = 2 * QuantizedLayout::panel_rows;
+/// The kernel takes panels two at a time.
+inline constexpr int rows_of_a_pair = 2 * QuantizedLayout::panel_rows;
 
-/// Fills in y for a block of tokens, and for the rows of the weights from `begin`, where a pass starts, to `end`.
+/// Fills in y for a block of tokens, and for the rows of the weights from `begin`, where a pair starts, to `end`.
 template <int Bits>
 struct MultiplyCodes {
     template <class B>
@@ -36494,16 +38787,21 @@ struct MultiplyCodes {
                                  const float* bias, float* y) {
         using V = typename B::Floats;
         const Index rows = weights->rows, tokens = block->tokens;
-        for (Index row = begin; row < end; row += rows_of_a_pass) {
-            const int height = static_cast<int>(NABLA_STD::min<Index>(rows_of_a_pass, end - row));
-            alignas(64) float totals[TokenBlock::most_tokens * rows_of_a_pass];
+        // Few tokens wait for memory, which serves eight streams faster than two. So their passes have four pairs.
+        const Index most_pairs = tokens <= NABLA_STD::min<Index>(4, TokenBlock::most_tokens / 4) ? 4 : 1;
+        for (Index row = begin, height = 0; row < end; row += height) {
+            const Index pairs_left = divide_up(end - row, rows_of_a_pair);
+            const Index pairs = NABLA_STD::min(most_pairs, pairs_left > most_pairs ? (pairs_left + 1) / 2 : pairs_left);
+            height = NABLA_STD::min(pairs * rows_of_a_pair, end - row);
+            alignas(64) float totals[TokenBlock::most_tokens * rows_of_a_pair]; // by pair, then token, then row
             // Without `opaque` this becomes a call of memset, which one token would notice.
-            for (Index i = 0; i < tokens * rows_of_a_pass; i += V::width) V(0).store(totals + opaque(i));
-            add_groups<B>(*weights, row, height, block->groups, tokens, totals);
+            for (Index i = 0; i < pairs * tokens * rows_of_a_pair; i += V::width) V(0).store(totals + opaque(i));
+            add_groups<B>(*weights, row, height, row == begin, row + height == end, block->groups, tokens, totals);
             for (Index token = 0; token < tokens; ++token) {
                 float* const to = y + (block->first + token) * rows + row;
                 for_vectors_compactly<V>(height, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
-                    const V total = V::load(totals + token * rows_of_a_pass + i);
+                    const V total =
+                        V::load(totals + (i / rows_of_a_pair * tokens + token) * rows_of_a_pair + i % rows_of_a_pair);
                     span.store(to + i, bias ? total + span.load(bias + row + i) : total);
                 });
             }
@@ -36513,50 +38811,68 @@ struct MultiplyCodes {
 private:
     static constexpr int panel_rows = QuantizedLayout::panel_rows, group_columns = QuantizedLayout::group_columns;
     static constexpr int run_bytes = 4 * panel_rows, group_bytes = Bits * run_bytes;
-    /// How far ahead of the reads each stream is prefetched.
-    static constexpr Index lookahead = 4096;
+    /// By how many groups the prefetches lead the reads.
+    static constexpr Index lookahead = 1024 / group_bytes;
 
     struct Group {
         const std::uint8_t* codes;
         const BFloat16* scales;
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Group) NABLA_TAG_COPIES(Group) NABLA_TAG_DESTRUCTOR(Group)) };
 
+    /// One pass. Memory that belongs to another task is not prefetched, since another core may be about to read it.
     template <class B>
-    NABLA_TAG NABLA_INLINE static void add_groups(const QuantizedMatrix& weights, Index row, int height, const RoundedGroup* x,
-                                        Index tokens, float* totals) {
-        // Two vectors of rows share the loads of x, where there are registers for both.
-        constexpr int vectors = B::registers / 16;
+    NABLA_TAG NABLA_INLINE static void add_groups(const QuantizedMatrix& weights, Index row, Index height, bool is_first,
+                                        bool is_last, const RoundedGroup* x, Index tokens, float* totals) {
         const Index groups = weights.groups(), whole_groups = weights.columns / group_columns;
         const Index panel_bytes = weights.columns * (group_bytes / group_columns);
         const Group first{weights.codes + row / panel_rows * panel_bytes, weights.scales + row * groups};
-        for (Index group = 0; group < groups; ++group, x += tokens) {
-            // At the end of its panel, a stream goes on with the next but one.
-            const Index ahead = lookahead + (group * group_bytes + lookahead >= panel_bytes ? panel_bytes : 0);
-            Group panels[2];
-            PaddedGroup padded[2];
-            NABLA_UNROLL
-            for (int i = 0; i < 2; ++i) {
-                if (group < whole_groups && height >= (i + 1) * panel_rows) {
-                    panels[i] = {first.codes + i * panel_bytes + group * group_bytes,
-                                 first.scales + (i * groups + group) * panel_rows};
+        const Index panels = divide_up(height, panel_rows), ahead = NABLA_STD::min(groups, lookahead);
+        for (Index group = 0, fetched = is_first ? 0 : ahead; group < groups; ++group, x += tokens) {
+            for (; fetched <= group + ahead && (fetched < groups || !is_last); ++fetched) {
+                // At the end of its panel, a stream goes on in the next pass.
+                const Index skipped = fetched < groups ? 0 : panels;
+                const Index wanted = fetched < groups ? fetched : fetched - groups;
+                for (Index panel = skipped; panel < skipped + panels; ++panel) {
+                    prefetch(first.scales, (panel * groups + wanted) * panel_rows);
                     NABLA_UNROLL
-                    for (int line = 0; line < group_bytes; line += 64) prefetch(panels[i].codes, ahead + line);
-                    prefetch(panels[i].scales, ahead / (group_bytes / panel_rows));
-                } else if (i == 0 || height > panel_rows) {
-                    padded[i].fill(weights, row + i * panel_rows, group * group_columns);
-                    panels[i] = {padded[i].codes, padded[i].scales};
-                } else {
-                    panels[i] = panels[0]; // there is no second, and these sums are dropped
+                    for (int line = 0; line < group_bytes; line += 64)
+                        prefetch(first.codes, panel * panel_bytes + wanted * group_bytes + line);
                 }
             }
-            if constexpr (B::width == panel_rows) {
-                add_group<B, 2>(panels[0], panels[1], 0, x, tokens, totals);
-            } else {
+            Group next{first.codes + group * group_bytes, first.scales + group * panel_rows};
+            for (Index done = 0; done < height; done += rows_of_a_pair) {
+                Group pair[2];
+                PaddedGroup padded[2];
                 NABLA_UNROLL
-                for (int i = 0; i < 2; ++i)
-                    for (int lane = 0; lane < NABLA_STD::min(panel_rows, height - i * panel_rows); lane += vectors * B::width)
-                        add_group<B, vectors>(panels[i], panels[i], lane, x, tokens, totals + i * panel_rows + lane);
+                for (int i = 0; i < 2; ++i) {
+                    if (group < whole_groups && height - done >= (i + 1) * panel_rows) {
+                        pair[i] = next;
+                        next = {next.codes + panel_bytes, next.scales + groups * panel_rows};
+                    } else if (i == 0 || height - done > panel_rows) {
+                        padded[i].fill(weights, row + done + i * panel_rows, group * group_columns);
+                        pair[i] = {padded[i].codes, padded[i].scales};
+                    } else {
+                        pair[i] = pair[0]; // there is no second, and these sums are dropped
+                    }
+                }
+                add_pair<B>(pair, height - done, x, tokens, totals + done * tokens);
             }
+        }
+    }
+
+    template <class B>
+    NABLA_TAG NABLA_INLINE static void add_pair(const Group* pair, Index rows, const RoundedGroup* x, Index tokens,
+                                      float* totals) {
+        // Two vectors of rows share the loads of x, where there are registers for both.
+        constexpr int vectors = B::registers / 16;
+        if constexpr (B::width == panel_rows) {
+            add_group<B, 2>(pair[0], pair[1], 0, x, tokens, totals);
+        } else {
+            NABLA_UNROLL
+            for (int i = 0; i < 2; ++i)
+                for (int lane = 0; lane < NABLA_STD::min<Index>(panel_rows, rows - i * panel_rows);
+                     lane += vectors * B::width)
+                    add_group<B, vectors>(pair[i], pair[i], lane, x, tokens, totals + i * panel_rows + lane);
         }
     }
 
@@ -36595,7 +38911,7 @@ private:
                 float* const total = totals + i * V::width;
                 V::fma(sums[i].to_floats(), (row_scales[i] * scale).fenced(), V::load(total)).store(total);
             }
-            totals += rows_of_a_pass;
+            totals += rows_of_a_pair;
         } while (++x != last);
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MultiplyCodes) NABLA_TAG_COPIES(MultiplyCodes) NABLA_TAG_DESTRUCTOR(MultiplyCodes)) };
@@ -36647,16 +38963,16 @@ NABLA_LAZY NABLA_TAG void multiply_quantized_as(ByteSet set, const MatrixView<co
     });
 
     // Reading a weight from memory takes about as long as eight products with it.
-    const Index pass_work = rows_of_a_pass * x.columns * divide_up(NABLA_STD::min(most_tokens, x.rows), 8);
-    const Index blocks = divide_up(x.rows, most_tokens), passes = divide_up(weights.rows, rows_of_a_pass);
-    // Each block is cut into even parts, the same number for each worker.
-    const Index workers = Team(blocks * passes, pass_work).size();
-    const Index parts =
-        workers == 1 ? 1 : NABLA_STD::min(passes, round_up(divide_up(passes * pass_work, 4 * work_per_task), workers));
+    const Index pair_work = rows_of_a_pair * x.columns * divide_up(NABLA_STD::min(most_tokens, x.rows), 8);
+    const Index blocks = divide_up(x.rows, most_tokens), pairs = divide_up(weights.rows, rows_of_a_pair);
+    // Each block is cut into even parts, the same number for each worker. A long part keeps more streams going.
+    const Index workers = Team(blocks * pairs, pair_work).size();
+    const Index long_parts = NABLA_STD::min(divide_up(pairs, 8), divide_up(pairs * pair_work, 4 * work_per_task));
+    const Index parts = workers == 1 ? 1 : NABLA_STD::min(pairs, round_up(long_parts, workers));
     Team(blocks * parts, workers == 1 ? 0 : 2 * work_per_task).run([&](Index task, int) {
         const TokenBlock block = block_of(task / parts * most_tokens);
-        const Index part = task % parts, begin = passes * part / parts * rows_of_a_pass;
-        const Index end = NABLA_STD::min(weights.rows, passes * (part + 1) / parts * rows_of_a_pass);
+        const Index part = task % parts, begin = pairs * part / parts * rows_of_a_pair;
+        const Index end = NABLA_STD::min(weights.rows, pairs * (part + 1) / parts * rows_of_a_pair);
         if (weights.bits == 8) byte_call_as<MultiplyCodes<8>>(set, &weights, &block, begin, end, bias, y);
         else byte_call_as<MultiplyCodes<4>>(set, &weights, &block, begin, end, bias, y);
     });
@@ -36925,35 +39241,11 @@ struct Dequantize : Discrete<3> {
             }
         });
     }
+    NABLA_LAZY NABLA_TAG static bool eval_on_device(const Attributes& a, const Tensor& codes, const Tensor& scales,
+                                          const Tensor& indices, const Tensor& y);
 #endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Dequantize) NABLA_TAG_COPIES(Dequantize) NABLA_TAG_DESTRUCTOR(Dequantize)) };
 NABLA_PRIMITIVE(Dequantize);
-
-#ifndef NABLA_DECLARATIONS_ONLY
-/// y = x W + bias, or the same with W transposed, without rounding x. The weights are widened a block at a time.
-template <class T>
-NABLA_TAG void multiply_widened(const MatrixView<const T>& x, const QuantizedMatrix& weights, bool transposed, const T* bias,
-                      const MatrixView<T>& y) {
-    if (y.rows == 0 || y.columns == 0) return;
-    if (x.columns == 0) return gemm<T>({x, {nullptr, 0, y.columns, y.columns, 1}, y, 1, false, bias});
-    const Index height = NABLA_STD::min<Index>(weights.rows, is_compact ? 4 : 128);
-    const Index width = NABLA_STD::min<Index>(weights.columns, is_compact ? QuantizedLayout::group_columns : 256);
-    const Workspace<float> floats(height * width);
-    const Workspace<T> widened(height * width);
-    for (Index row = 0; row < weights.rows; row += height)
-        for (Index column = 0; column < weights.columns; column += width) {
-            const Index rows = NABLA_STD::min(height, weights.rows - row);
-            const Index columns = NABLA_STD::min(width, weights.columns - column);
-            dequantize_block(weights, row, column, {floats.data(), rows, columns, columns, 1});
-            std::copy_n(floats.data(), rows * columns, widened.data());
-            const MatrixView<const T> block{widened.data(), rows, columns, columns, 1};
-            const MatrixView<const T> factor = transposed ? block.transposed() : block;
-            const Index depth = transposed ? column : row, first = transposed ? row : column;
-            gemm<T>({x.block(0, depth, x.rows, factor.rows), factor, y.block(0, first, y.rows, factor.columns), 1,
-                     depth > 0, bias && depth == 0 ? bias + first : nullptr});
-        }
-}
-#endif
 
 /// The product of `x` with a quantized matrix W, plus a bias.
 struct QuantizedProduct : Linear<4> {
@@ -36988,14 +39280,14 @@ struct QuantizedProduct : Linear<4> {
         if (dtype == DType::F32 && a.form == Form::Layer)
             return multiply_quantized(rows_of<const float>(input), weights.matrix, or_null<float>(offsets),
                                       elements<float>(y));
-        if (dtype == DType::F32 && a.form == Form::Plain)
-            return multiply_dequantized(rows_of<const float>(input), weights.matrix, elements<float>(y));
         with_float_type(dtype, [&](auto type) {
             using T = decltype(type);
-            multiply_widened<T>(rows_of<const T>(input), weights.matrix, a.form != Form::Plain, or_null<T>(offsets),
-                                rows_of<T>(y));
+            multiply_dequantized(rows_of<const T>(input), weights.matrix, elements<T>(y), a.form != Form::Plain,
+                                 or_null<T>(offsets));
         });
     }
+    NABLA_LAZY NABLA_TAG static bool eval_on_device(const Attributes& a, const Tensor& x, const Tensor& bias, const Tensor& codes,
+                                          const Tensor& scales, const Tensor& y);
 
     NABLA_LAZY NABLA_TAG static void gradient(const Attributes& a, Step& step) {
         if (step.needs(1)) step.give(1, step.upstream);
@@ -44222,32 +46514,36 @@ namespace nabla {
 namespace detail {
 
 #ifndef NABLA_DECLARATIONS_ONLY
-/// Whether `x`, which may be undefined, can be read in place as a matrix of `dtype` with all but its last axis for
-/// rows.
-NABLA_TAG inline bool is_plain_matrix(const Tensor& x, DType dtype) {
+/// Whether `x`, which may be undefined, can be a factor of a product in `dtype` as it lies, as a matrix with all but
+/// its last axis for rows.
+NABLA_TAG inline bool is_plain_factor(const Tensor& x, DType dtype) {
     if (!x.defined()) return true;
     const Body& b = body(x);
-    return b.dtype == dtype && dtype == float_type(dtype) && b.shape.numel() > 0 &&
-           (b.contiguous || b.shape.rank() == 2) && device_of(x).is_cpu();
+    return is_read_as(x, dtype) && is_float(dtype) && b.shape.numel() > 0 && (b.contiguous || b.shape.rank() == 2) &&
+           device_of(x).is_cpu();
+}
+
+/// The same, and it has that very dtype.
+NABLA_TAG inline bool is_plain_matrix(const Tensor& x, DType dtype) {
+    return !x.defined() || (body(x).dtype == dtype && is_plain_factor(x, dtype));
+}
+
+template <class Element>
+NABLA_TAG NABLA_INLINE MatrixView<Element> plain_matrix(const Tensor& x, bool transposed) {
+    const Index columns = shape_of(x).end()[-1], *const strides = body(x).strides.begin();
+    const MatrixView<Element> matrix =
+        shape_of(x).rank() == 2
+            ? MatrixView<Element>{pointer_to(x), *shape_of(x).begin(), columns, strides[0], strides[1]}
+            : MatrixView<Element>{pointer_to(x), shape_of(x).numel() / columns, columns, columns, 1};
+    return transposed ? matrix.transposed() : matrix;
 }
 
 /// c = a b + bias for such matrices, of which a and b may be read transposed. It goes straight to the kernel: in a
 /// small layer, the views and checks of `matmul` would take longer than the arithmetic.
 NABLA_LAZY NABLA_TAG NABLA_NOINLINE void multiply_plain(const Tensor& a, bool transpose_a, const Tensor& b, bool transpose_b,
                                               const Tensor& c, const Tensor& bias = {}) {
-    with_float_type(body(c).dtype, [&](auto type) {
-        using T = decltype(type);
-        const auto as_matrix = [](const Tensor& x, bool transposed) {
-            const Index columns = shape_of(x).end()[-1];
-            const MatrixView<T> matrix =
-                shape_of(x).rank() == 2
-                    ? matrix_of<T>(x)
-                    : MatrixView<T>{elements<T>(x), shape_of(x).numel() / columns, columns, columns, 1};
-            return transposed ? matrix.transposed() : matrix;
-        };
-        gemm<T>({as_matrix(a, transpose_a).as_const(), as_matrix(b, transpose_b).as_const(), as_matrix(c, false), 1,
-                 false, or_null<T>(bias)});
-    });
+    multiply_floats({plain_matrix<const Untyped>(a, transpose_a), plain_matrix<const Untyped>(b, transpose_b),
+                     plain_matrix<Untyped>(c, false), 1, false, bias.defined() ? pointer_to(bias) : nullptr});
 }
 
 /// The gradients of a fully connected layer's input, weights and bias, as far as they are wanted.
@@ -44262,8 +46558,8 @@ struct FullyConnectedBackward : Fused<3> {
 
     NABLA_LAZY NABLA_TAG static bool has_kernel(Attributes, const Tensor& upstream, const Tensor& x, const Tensor& weights) {
         const DType dtype = body(upstream).dtype;
-        return body(upstream).contiguous && is_plain_matrix(upstream, dtype) && is_plain_matrix(x, dtype) &&
-               is_plain_matrix(weights, dtype);
+        return body(upstream).contiguous && is_plain_matrix(upstream, dtype) && is_plain_factor(x, dtype) &&
+               is_plain_factor(weights, dtype);
     }
 
     NABLA_LAZY NABLA_TAG static std::array<Spec, 3> infer(Attributes wants, const Tensor& upstream, const Tensor& x,
@@ -44315,7 +46611,7 @@ struct FullyConnected : Bilinear<3> {
     NABLA_LAZY NABLA_TAG static void eval(Attributes, const Tensor& x, const Tensor& weights, const Tensor& bias,
                                 const Tensor& y) {
         const DType dtype = body(y).dtype;
-        if (is_plain_matrix(x, dtype) && is_plain_matrix(weights, dtype) && is_plain_matrix(bias, dtype))
+        if (is_plain_factor(x, dtype) && is_plain_factor(weights, dtype) && is_plain_matrix(bias, dtype))
             multiply_plain(x, false, weights, true, y, bias);
         else multiply(x, weights.transpose(), bias, y);
     }
@@ -45119,109 +47415,10 @@ NABLA_TAG_COPIES(AdamW) NABLA_TAG_DESTRUCTOR(AdamW) };
 // "FlashAttention", 2022). The forward pass keeps two numbers for each query; the backward pass computes the tiles
 // again.
 
-// ---- src/kernels/nn/attention_masks.hpp ----
-// Masks on the scores of attention.
-
-namespace nabla::detail::NABLA_ISA {
-
-#ifndef NABLA_DECLARATIONS_ONLY
-/// Adds a float mask to the scores, or sets those where a Bool mask is false to minus infinity, whatever they were.
-struct MaskScoresKernel {
-    /// The two have one shape, and the scores have contiguous rows. If there are several, they are padded to whole
-    /// vectors.
-    template <class V, class T, class Entry>
-    NABLA_TAG NABLA_INLINE static void run(MatrixView<T> scores, MatrixView<const Entry> mask) {
-        const V hidden = -positive_infinity<T>();
-        if (mask.column_stride == 0) return by_rows(scores, mask, hidden);
-        if constexpr (V::width > 1) {
-            if (mask.column_stride == 1) return by_vectors(scores, mask, hidden);
-            if (mask.row_stride == 1 && mask.rows >= V::width) return by_squares(scores, mask, hidden);
-        }
-        for (Index i = 0; i < scores.rows; ++i) {
-            for (Index j = 0; j < scores.columns; ++j) {
-                if constexpr (is_bool<Entry>) {
-                    // A branch would be mispredicted under an irregular mask.
-                    const T choices[] = {hidden.first_lane(), scores(i, j)};
-                    scores(i, j) = choices[Lane<T>::load_mask(&mask(i, j))];
-                } else {
-                    scores(i, j) += mask(i, j);
-                }
-            }
-        }
-    }
-
-private:
-    template <class Entry>
-    static constexpr bool is_bool = std::is_same_v<Entry, bool>;
-
-    /// One entry serves a whole row, as when the same keys are padding for all queries.
-    template <class V, class T, class Entry>
-    NABLA_TAG NABLA_INLINE static void by_rows(const MatrixView<T>& scores, const MatrixView<const Entry>& mask,
-                                     const V& hidden) {
-        for (Index i = 0; i < scores.rows; ++i) {
-            T* const row = &scores(i, 0);
-            if constexpr (is_bool<Entry>) {
-                if (Lane<T>::load_mask(&mask(i, 0))) continue;
-                for_vectors<V>(scores.columns,
-                               [&](Index j, auto span) NABLA_INLINE_LAMBDA { span.store(row + j, hidden); });
-            } else {
-                const V bias = mask(i, 0);
-                for_vectors<V>(scores.columns, [&](Index j, auto span) NABLA_INLINE_LAMBDA {
-                    span.store(row + j, span.load(row + j) + bias);
-                });
-            }
-        }
-    }
-
-    /// The mask has contiguous rows too.
-    template <class V, class T, class Entry>
-    NABLA_TAG NABLA_INLINE static void by_vectors(const MatrixView<T>& scores, const MatrixView<const Entry>& mask,
-                                        const V& hidden) {
-        for (Index i = 0; i < scores.rows; ++i) {
-            T* const row = &scores(i, 0);
-            const Entry* const entries = &mask(i, 0);
-            for_vectors<V>(scores.columns, [&](Index j, auto span) NABLA_INLINE_LAMBDA {
-                if constexpr (is_bool<Entry>)
-                    span.store(row + j, V::select(span.load(entries + j), span.load(row + j), hidden));
-                else span.store(row + j, span.load(row + j) + span.load(entries + j));
-            });
-        }
-    }
-
-    /// The mask has contiguous columns, so squares of it are transposed in registers. There a Bool becomes a number
-    /// that is 0 where it is true, so that 0 leaves a score alone in both kinds of mask.
-    template <class V, class T, class Entry>
-    NABLA_TAG NABLA_INLINE static void by_squares(const MatrixView<T>& scores, const MatrixView<const Entry>& mask,
-                                        const V& hidden) {
-        for (Index j = 0; j < scores.columns; j += V::width) {
-            const Index columns = scores.columns - j;
-            for (Index done = 0; done < scores.rows; done += V::width) {
-                const Index first = NABLA_STD::min(done, scores.rows - V::width); // the last square overlaps the one before
-                V square[to_size(V::width)];
-                const Entry* const entries = &mask(first, j);
-                NABLA_UNROLL
-                for (int k = 0; k < V::width; ++k) {
-                    if (k >= columns) square[k] = 0;
-                    else if constexpr (is_bool<Entry>)
-                        square[k] = V::select(V::load_mask(entries + k * mask.column_stride), 0, 1);
-                    else square[k] = V::load(entries + k * mask.column_stride);
-                }
-                V::transpose(square);
-                T* const corner = &scores(first, j);
-                NABLA_UNROLL
-                for (int k = 0; k < V::width; ++k) {
-                    if (k < done - first) continue;
-                    T* const at = corner + k * scores.row_stride;
-                    if constexpr (is_bool<Entry>) V::select(square[k] == 0, V::load(at), hidden).store(at);
-                    else (V::load(at) + square[k]).store(at);
-                }
-            }
-        }
-    }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MaskScoresKernel) NABLA_TAG_COPIES(MaskScoresKernel) NABLA_TAG_DESTRUCTOR(MaskScoresKernel)) };
-#endif
-
-} // namespace nabla::detail::NABLA_ISA
+// ---- src/kernels/nn/attention_decoding.hpp ----
+// Attention for the lone queries of a decoder, in F32. Its time goes into reading the keys and values, so each is read
+// once for all the query heads that share it, and widened in a register if it has 16 bits. The keys are cut into runs,
+// which get a softmax each and are joined at the end (Dao et al., "Flash-Decoding for long-context inference", 2023).
 
 // ---- src/kernels/nn/attention_scores.hpp ----
 // What attention does between its matrix products: the softmax of the scores, and its gradient.
@@ -45410,29 +47607,16 @@ struct ScoreGradientKernel {
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ScoreGradientKernel) NABLA_TAG_COPIES(ScoreGradientKernel) NABLA_TAG_DESTRUCTOR(ScoreGradientKernel)) };
 
-/// Adds what the leaders were owed to the gradients of `q` and `k`, which are contiguous or null.
-struct LeaderGradientKernel {
+/// Adds a multiple of a matrix of one row to contiguous elements.
+struct AddRowKernel {
     template <class V, class T>
-    NABLA_TAG NABLA_INLINE static void run(const LeadingKeys<T>* leaders, MatrixView<const T> q, MatrixView<const T> k, T scale,
-                                 T* dq, T* dk) {
-        for (Index query = 0; query < q.rows; ++query) {
-            if (!leaders->is_found[query]) continue;
-            const Index key = leaders->keys[query];
-            const T factor = -leaders->others[query] * scale;
-            if (dq) add_row<V>(dq + query * q.columns, factor, k, key);
-            if (dk) add_row<V>(dk + key * k.columns, factor, q, query);
-        }
-    }
-
-private:
-    template <class V, class T>
-    NABLA_TAG NABLA_INLINE static void add_row(T* to, T factor, const MatrixView<const T>& from, Index row) {
-        const Index in_vectors = from.column_stride == 1 ? from.columns / V::width * V::width : 0;
+    NABLA_TAG NABLA_INLINE static void run(T* to, T factor, MatrixView<const T> row) {
+        const Index in_vectors = row.column_stride == 1 ? row.columns / V::width * V::width : 0;
         for (Index i = 0; i < in_vectors; i += V::width)
-            V::fma(V::load(&from(row, i)), factor, V::load(to + i)).store(to + i);
-        for (Index i = in_vectors; i < from.columns; ++i) to[i] += factor * from(row, i);
+            V::fma(V::load(row.data + i), factor, V::load(to + i)).store(to + i);
+        for (Index i = in_vectors; i < row.columns; ++i) to[i] += factor * row(0, i);
     }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(LeaderGradientKernel) NABLA_TAG_COPIES(LeaderGradientKernel) NABLA_TAG_DESTRUCTOR(LeaderGradientKernel)) };
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(AddRowKernel) NABLA_TAG_COPIES(AddRowKernel) NABLA_TAG_DESTRUCTOR(AddRowKernel)) };
 
 /// The softmax, in place, of contiguous rows that each hold all the scores of one query. A row of -inf gives zeros.
 struct RowWeightsKernel {
@@ -45451,6 +47635,324 @@ struct RowWeightsKernel {
         }
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(RowWeightsKernel) NABLA_TAG_COPIES(RowWeightsKernel) NABLA_TAG_DESTRUCTOR(RowWeightsKernel)) };
+#endif
+
+} // namespace nabla::detail::NABLA_ISA
+
+namespace nabla::detail::NABLA_ISA {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// Some keys with their values, and the queries that share them. All rows are contiguous, and whole vectors long.
+struct KeyRun {
+    static constexpr Index most_queries = 16;
+
+    MatrixView<const float> q;
+    MatrixView<const Untyped> k, v;
+    MatrixView<const Untyped> next_k; ///< of the run that the thread is likely to take next
+    MatrixView<float> scores;         ///< a row for each query, with room up to a whole cache line
+
+    /// How many keys a run has: few enough to make several tasks, and for an accurate sum.
+    NABLA_TAG static Index length_for(Index keys, Index groups) {
+        const Index runs = NABLA_STD::max(divide_up(keys, 512), NABLA_STD::min(divide_up(12, groups), divide_up(keys, 96)));
+        return divide_up(keys, runs);
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(KeyRun) NABLA_TAG_COPIES(KeyRun) NABLA_TAG_DESTRUCTOR(KeyRun)) };
+
+/// What each run of keys has found for each query.
+struct RunSums {
+    float* data;
+    Index queries, runs, width;
+
+    /// Of the values, weighted by the powers of their scores under the largest.
+    NABLA_TAG float* sums(Index query, Index run) const { return data + (query * runs + run) * width; }
+    /// That largest score, and the total of the powers.
+    NABLA_TAG float* normalizer(Index query, Index run) const { return sums(queries, 0) + (query * runs + run) * 2; }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(RunSums) NABLA_TAG_COPIES(RunSums) NABLA_TAG_DESTRUCTOR(RunSums)) };
+
+/// Calls `function` with `matrix` as the type that it holds, which is F32 or narrower.
+template <class Function>
+NABLA_TAG NABLA_INLINE void with_stored_type(const MatrixView<const Untyped>& matrix, const Function& function) {
+    if (!matrix.data.is_narrow()) function(typed<const float>(matrix));
+    else if (matrix.data.dtype() == DType::F16) function(typed<const Half>(matrix));
+    else function(typed<const BFloat16>(matrix));
+}
+
+/// Brings a matrix into the cache bit by bit, during the loop before the one that reads it. Memory serves several
+/// streams faster than one, so it starts in four places. Rows with gaps between them are left to the hardware.
+class Fetcher {
+public:
+    NABLA_TAG NABLA_INLINE Fetcher(const MatrixView<const Untyped>& matrix, Index steps)
+        : first_(matrix.data.as<char>()),
+          part_(matrix.row_stride == matrix.columns
+                    ? matrix.rows * matrix.columns * matrix.data.element_size() / streams
+                    : 0),
+          step_(divide_up(part_, steps)) {}
+
+    NABLA_TAG NABLA_INLINE void step() {
+        NABLA_UNROLL
+        for (int i = 0; i < streams; ++i) prefetch_far(first_, done_ + i * part_);
+        done_ = opaque(done_ + step_);
+    }
+
+private:
+    static constexpr int streams = 4;
+
+    const char* first_;
+    Index part_, step_, done_ = 0;
+NABLA_TAG_COPIES(Fetcher) NABLA_TAG_DESTRUCTOR(Fetcher) };
+
+struct ScoreKeysKernel {
+    template <class V>
+    NABLA_TAG NABLA_INLINE static void run(const KeyRun* keys, float scale) {
+        const KeyRun local = *keys;
+        with_stored_type(local.k, [&](const auto& k) NABLA_INLINE_LAMBDA {
+            if (local.q.rows == 1) score<V, 1, 8>(local, k, scale);
+            else score<V, 4, V::registers / 8>(local, k, scale);
+        });
+    }
+
+private:
+    /// `Queries` against `Keys` at a time. The last of each stands in for those that are missing.
+    template <class V, int Queries, int Keys, class Stored>
+    NABLA_TAG NABLA_INLINE static void score(const KeyRun& run, const MatrixView<const Stored>& k, float scale) {
+        constexpr int count = Queries * Keys, padded = NABLA_STD::max(count, V::width);
+        Fetcher values(run.v, divide_up(k.rows, Keys) * divide_up(run.q.rows, Queries) * (k.columns / V::width));
+        for (Index key = 0; key < k.rows; key += Keys) {
+            const Stored* key_rows[to_size(Keys)];
+            NABLA_UNROLL
+            for (int j = 0; j < Keys; ++j) key_rows[j] = opaque(&k(NABLA_STD::min(key + j, k.rows - 1), 0));
+            for (Index query = 0; query < run.q.rows; query += Queries) {
+                const float* query_rows[to_size(Queries)];
+                NABLA_UNROLL
+                for (int i = 0; i < Queries; ++i)
+                    query_rows[i] = opaque(&run.q(NABLA_STD::min(query + i, run.q.rows - 1), 0));
+                V sums[to_size(padded)];
+                NABLA_UNROLL
+                for (int i = 0; i < padded; ++i) sums[i] = V(0);
+                for (Index at = 0; at < k.columns; at += V::width) {
+                    values.step();
+                    V asking[to_size(Queries)];
+                    NABLA_UNROLL
+                    for (int i = 0; i < Queries; ++i) asking[i] = in_register(V::load(query_rows[i] + at));
+                    NABLA_UNROLL
+                    for (int j = 0; j < Keys; ++j) {
+                        const V terms = in_register(V::load(key_rows[j] + at));
+                        NABLA_UNROLL
+                        for (int i = 0; i < Queries; ++i)
+                            sums[i * Keys + j] = V::fma(terms, asking[i], sums[i * Keys + j]);
+                    }
+                }
+                float totals[to_size(padded)];
+                NABLA_UNROLL
+                for (int i = 0; i < count; i += V::width) (V::sums(sums + i) * scale).store(totals + i);
+                NABLA_UNROLL
+                for (int i = 0; i < Queries; ++i)
+                    if (query + i < run.q.rows)
+                        std::memcpy(&run.scores(query + i, key), totals + i * Keys, Keys * sizeof(float));
+            }
+        }
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ScoreKeysKernel) NABLA_TAG_COPIES(ScoreKeysKernel) NABLA_TAG_DESTRUCTOR(ScoreKeysKernel)) };
+
+/// Turns the scores of a run into powers, and sums its values with those as weights.
+struct WeighValuesKernel {
+    template <class V>
+    NABLA_TAG NABLA_INLINE static void run(const KeyRun* keys, const RunSums* to, Index first_query, Index number) {
+        const MatrixView<float> scores = keys->scores;
+        for (Index query = 0; query < scores.rows; ++query)
+            to_powers<V>(&scores(query, 0), scores.columns, to->normalizer(first_query + query, number));
+        const MatrixView<float> sums{to->sums(first_query, number), scores.rows, to->width, to->runs * to->width, 1};
+        with_stored_type(keys->v, [&](const auto& v) NABLA_INLINE_LAMBDA {
+            if (scores.rows == 1) weigh<V, 1, 4>(scores, v, sums, keys->next_k);
+            else weigh<V, 4, V::registers / 8>(scores, v, sums, keys->next_k);
+        });
+    }
+
+private:
+    template <class V>
+    NABLA_TAG NABLA_INLINE static void to_powers(float* scores, Index count, float* normalizer) {
+        const Index last = (count - 1) / V::width * V::width;
+        V::select(V::first(count - last), V::load(scores + last, count - last), -vec::positive_infinity<V>())
+            .store(scores + last);
+        // A finite start, so that scores of -inf give powers of 0. NaN is passed over here, and shows in the total.
+        V largest = NABLA_STD::numeric_limits<float>::lowest(), total = 0;
+        for (Index i = 0; i < count; i += V::width) largest = largest.at_least(V::load(scores + i));
+        largest = normalizer[0] = largest.largest();
+        for (Index i = 0; i < count; i += V::width) {
+            const V power = attention_power(V::load(scores + i) - largest);
+            power.store(scores + i);
+            total = total + power;
+        }
+        normalizer[1] = total.sum();
+    }
+
+    /// `Vectors` of the sums of `Queries` at a time. The last of each stands in for those that are missing.
+    template <class V, int Queries, int Vectors, class Stored>
+    NABLA_TAG NABLA_INLINE static void weigh(const MatrixView<float>& weights, const MatrixView<const Stored>& v,
+                                   const MatrixView<float>& to, const MatrixView<const Untyped>& next) {
+        Fetcher keys(next, divide_up(to.rows, Queries) * divide_up(to.columns, Vectors * V::width) * v.rows);
+        for (Index query = 0; query < to.rows; query += Queries)
+            for (Index first = 0; first < to.columns; first += Vectors * V::width) {
+                const float* weight_rows[to_size(Queries)];
+                Index columns[to_size(Vectors)];
+                V sums[to_size(Queries * Vectors)];
+                NABLA_UNROLL
+                for (int i = 0; i < Queries; ++i)
+                    weight_rows[i] = opaque(&weights(NABLA_STD::min(query + i, to.rows - 1), 0));
+                NABLA_UNROLL
+                for (int j = 0; j < Vectors; ++j)
+                    columns[j] = opaque(NABLA_STD::min(first + j * V::width, to.columns - V::width));
+                NABLA_UNROLL
+                for (int i = 0; i < Queries * Vectors; ++i) sums[i] = V(0);
+                for (Index key = 0; key < v.rows; ++key) {
+                    const Stored* const row = opaque(&v(key, 0));
+                    V values[to_size(Vectors)];
+                    NABLA_UNROLL
+                    for (int j = 0; j < Vectors; ++j) values[j] = in_register(V::load(row + columns[j]));
+                    keys.step();
+                    NABLA_UNROLL
+                    for (int i = 0; i < Queries; ++i) {
+                        const V weight = weight_rows[i][key];
+                        NABLA_UNROLL
+                        for (int j = 0; j < Vectors; ++j)
+                            sums[i * Vectors + j] = V::fma(weight, values[j], sums[i * Vectors + j]);
+                    }
+                }
+                NABLA_UNROLL
+                for (int i = 0; i < Queries * Vectors; ++i)
+                    if (query + i / Vectors < to.rows)
+                        sums[i].store(&to(query + i / Vectors, 0) + columns[i % Vectors]);
+            }
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(WeighValuesKernel) NABLA_TAG_COPIES(WeighValuesKernel) NABLA_TAG_DESTRUCTOR(WeighValuesKernel)) };
+
+/// Gives each run its share of a query's softmax. A query that saw nothing gives zeros.
+struct JoinRunsKernel {
+    template <class V>
+    NABLA_TAG NABLA_INLINE static void run(const RunSums* from, Index begin, Index end, float* outputs) {
+        for (Index query = begin; query < end; ++query) {
+            float* const normalizers = from->normalizer(query, 0);
+            float largest = normalizers[0];
+            for (Index run = 1; run < from->runs; ++run) largest = NABLA_STD::max(largest, normalizers[2 * run]);
+            double total = 0;
+            for (Index run = 0; run < from->runs; ++run) {
+                const float decay = attention_power(V(normalizers[2 * run] - largest)).first_lane();
+                normalizers[2 * run] = decay;
+                total += static_cast<double>(decay * normalizers[2 * run + 1]);
+            }
+            for (Index i = 0; i < from->width; i += V::width) {
+                V sum = 0;
+                for (Index run = 0; run < from->runs && total != 0; ++run)
+                    sum = V::fma(V::load(from->sums(query, run) + i), normalizers[2 * run], sum);
+                (sum / (total == 0 ? 1 : total)).store(outputs + query * from->width + i);
+            }
+        }
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(JoinRunsKernel) NABLA_TAG_COPIES(JoinRunsKernel) NABLA_TAG_DESTRUCTOR(JoinRunsKernel)) };
+#endif
+
+} // namespace nabla::detail::NABLA_ISA
+
+// ---- src/kernels/nn/attention_masks.hpp ----
+// Masks on the scores of attention.
+
+namespace nabla::detail::NABLA_ISA {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// Adds a float mask to the scores, or sets those where a Bool mask is false to minus infinity, whatever they were.
+struct MaskScoresKernel {
+    /// The two have one shape, and the scores have contiguous rows. If there are several, they are padded to whole
+    /// vectors.
+    template <class V, class T, class Entry>
+    NABLA_TAG NABLA_INLINE static void run(MatrixView<T> scores, MatrixView<const Entry> mask) {
+        const V hidden = -positive_infinity<T>();
+        if (mask.column_stride == 0) return by_rows(scores, mask, hidden);
+        if constexpr (V::width > 1) {
+            if (mask.column_stride == 1) return by_vectors(scores, mask, hidden);
+            if (mask.row_stride == 1 && mask.rows >= V::width) return by_squares(scores, mask, hidden);
+        }
+        for (Index i = 0; i < scores.rows; ++i) {
+            for (Index j = 0; j < scores.columns; ++j) {
+                if constexpr (is_bool<Entry>) {
+                    // A branch would be mispredicted under an irregular mask.
+                    const T choices[] = {hidden.first_lane(), scores(i, j)};
+                    scores(i, j) = choices[Lane<T>::load_mask(&mask(i, j))];
+                } else {
+                    scores(i, j) += mask(i, j);
+                }
+            }
+        }
+    }
+
+private:
+    template <class Entry>
+    static constexpr bool is_bool = std::is_same_v<Entry, bool>;
+
+    /// One entry serves a whole row, as when the same keys are padding for all queries.
+    template <class V, class T, class Entry>
+    NABLA_TAG NABLA_INLINE static void by_rows(const MatrixView<T>& scores, const MatrixView<const Entry>& mask,
+                                     const V& hidden) {
+        for (Index i = 0; i < scores.rows; ++i) {
+            T* const row = &scores(i, 0);
+            if constexpr (is_bool<Entry>) {
+                if (Lane<T>::load_mask(&mask(i, 0))) continue;
+                for_vectors<V>(scores.columns,
+                               [&](Index j, auto span) NABLA_INLINE_LAMBDA { span.store(row + j, hidden); });
+            } else {
+                const V bias = mask(i, 0);
+                for_vectors<V>(scores.columns, [&](Index j, auto span) NABLA_INLINE_LAMBDA {
+                    span.store(row + j, span.load(row + j) + bias);
+                });
+            }
+        }
+    }
+
+    /// The mask has contiguous rows too.
+    template <class V, class T, class Entry>
+    NABLA_TAG NABLA_INLINE static void by_vectors(const MatrixView<T>& scores, const MatrixView<const Entry>& mask,
+                                        const V& hidden) {
+        for (Index i = 0; i < scores.rows; ++i) {
+            T* const row = &scores(i, 0);
+            const Entry* const entries = &mask(i, 0);
+            for_vectors<V>(scores.columns, [&](Index j, auto span) NABLA_INLINE_LAMBDA {
+                if constexpr (is_bool<Entry>)
+                    span.store(row + j, V::select(span.load(entries + j), span.load(row + j), hidden));
+                else span.store(row + j, span.load(row + j) + span.load(entries + j));
+            });
+        }
+    }
+
+    /// The mask has contiguous columns, so squares of it are transposed in registers. There a Bool becomes a number
+    /// that is 0 where it is true, so that 0 leaves a score alone in both kinds of mask.
+    template <class V, class T, class Entry>
+    NABLA_TAG NABLA_INLINE static void by_squares(const MatrixView<T>& scores, const MatrixView<const Entry>& mask,
+                                        const V& hidden) {
+        for (Index j = 0; j < scores.columns; j += V::width) {
+            const Index columns = scores.columns - j;
+            for (Index done = 0; done < scores.rows; done += V::width) {
+                const Index first = NABLA_STD::min(done, scores.rows - V::width); // the last square overlaps the one before
+                V square[to_size(V::width)];
+                const Entry* const entries = &mask(first, j);
+                NABLA_UNROLL
+                for (int k = 0; k < V::width; ++k) {
+                    if (k >= columns) square[k] = 0;
+                    else if constexpr (is_bool<Entry>)
+                        square[k] = V::select(V::load_mask(entries + k * mask.column_stride), 0, 1);
+                    else square[k] = V::load(entries + k * mask.column_stride);
+                }
+                V::transpose(square);
+                T* const corner = &scores(first, j);
+                NABLA_UNROLL
+                for (int k = 0; k < V::width; ++k) {
+                    if (k < done - first) continue;
+                    T* const at = corner + k * scores.row_stride;
+                    if constexpr (is_bool<Entry>) V::select(square[k] == 0, V::load(at), hidden).store(at);
+                    else (V::load(at) + square[k]).store(at);
+                }
+            }
+        }
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MaskScoresKernel) NABLA_TAG_COPIES(MaskScoresKernel) NABLA_TAG_DESTRUCTOR(MaskScoresKernel)) };
 #endif
 
 } // namespace nabla::detail::NABLA_ISA
@@ -45486,7 +47988,8 @@ template <class T>
 class TiledAttention {
 public:
     Shape batch;
-    StackedMatrices<T> q, k, v, added;
+    StackedMatrices<Untyped> q, k, v; ///< of T, or with F32 also of 16-bit floats
+    StackedMatrices<T> added;
     StackedMatrices<bool> allowed;
     bool causal = false;
     T scale = 1;                    ///< of the products of queries and keys
@@ -45496,7 +47999,7 @@ public:
     NABLA_TAG void forward() const {
         const Index blocks = divide_up(queries(), attention_queries);
         run_tasks(batch.numel() * blocks, 1, false, [&](Index task, const Scratch& scratch) {
-            forward_block(block_of(task / blocks, blocks - 1 - task % blocks), scratch); // the longest first
+            forward_block(block_of(task / blocks, blocks - 1 - task % blocks, scratch), scratch); // the longest first
         });
     }
 
@@ -45510,19 +48013,25 @@ public:
                       if (to.k) NABLA_STD::fill_n(to.k + task * keys() * depth(), keys() * depth(), T{0});
                       if (to.v) NABLA_STD::fill_n(to.v + task * keys() * width(), keys() * width(), T{0});
                       for (Index number = task / batch.numel(); number < blocks; number += to.parts) {
-                          const QueryBlock block = block_of(item, number);
+                          const QueryBlock block = block_of(item, number, scratch);
                           backward_block(block, upstream.at(item, batch).block(block.first, 0, block.q.rows, width()),
                                          task, to, scratch);
                       }
                   });
     }
 
-    /// A lone query would leave all lanes but one empty, and its scores are few. So this is the plain formula, and
-    /// keeps no normalizers. There must be a key.
+    /// A lone query would leave all lanes but one empty, and its scores are few. So this keeps no normalizers, and
+    /// is the plain formula where `decode` does not take the inputs. There must be a key.
     NABLA_TAG void forward_lone_queries() const {
+        if constexpr (has_simd<T> && std::is_same_v<T, float>) {
+            const Index sharers = key_sharers(), lanes = tiling().width;
+            if (uses_vectors<T>() && sharers <= KeyRun::most_queries && depth() % lanes == 0 && width() % lanes == 0 &&
+                k.first.column_stride == 1 && v.first.column_stride == 1)
+                return decode(sharers);
+        }
         const Workspace<T> scores(batch.numel() * keys());
         const MatrixView<T> first = rows_of(scores.data(), 0, 1, keys());
-        gemm_batched<T>({q.first, k.first.transposed(), first, scale}, batch, q.strides, k.strides);
+        multiply_batched_as<T>({q.first, k.first.transposed(), untyped(first), scale}, batch, q.strides, k.strides);
         parallel_ranges(batch.numel(), 8 * keys(), [&](Index begin, Index end) {
             for (Index item = begin; item < end; ++item)
                 apply_masks(rows_of(scores.data(), item, 1, keys()), false, item, 0, 0);
@@ -45530,7 +48039,8 @@ public:
         });
         Strides steps;
         for (const Index step : contiguous_strides(batch)) steps.push_back(step * keys());
-        gemm_batched<T>({first.as_const(), v.first, rows_of(outputs, 0, 1, width())}, batch, steps, v.strides);
+        multiply_batched_as<T>({untyped(first.as_const()), v.first, untyped(rows_of(outputs, 0, 1, width()))}, batch,
+                               steps, v.strides);
     }
 
 private:
@@ -45540,12 +48050,14 @@ private:
     /// Some queries of one item, and what they ask.
     struct QueryBlock {
         Index item, first;
-        MatrixView<const T> q, k, v;
+        MatrixView<const T> q;
+        MatrixView<const Untyped> k, v;
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(QueryBlock) NABLA_TAG_COPIES(QueryBlock) NABLA_TAG_DESTRUCTOR(QueryBlock)) };
 
     /// The last two are for the backward pass.
     struct Scratch {
-        T* factor; ///< of one product, if its rows are not contiguous
+        T* factor;    ///< of one product, if its rows are not contiguous
+        T *q, *k, *v; ///< the rows of one tile, if they have to be widened
         T* scores;
         T* q_columns;
         T* gradients;
@@ -45561,9 +48073,61 @@ private:
     /// How many keys a query sees.
     NABLA_TAG Index reach(Index query) const { return causal ? query + 1 + keys() - queries() : keys(); }
 
-    NABLA_TAG NABLA_NOINLINE QueryBlock block_of(Index item, Index number) const {
+    NABLA_TAG NABLA_NOINLINE QueryBlock block_of(Index item, Index number, const Scratch& scratch) const {
         const Index first = number * attention_queries, rows = NABLA_STD::min(attention_queries, queries() - first);
-        return {item, first, q.at(item, batch).block(first, 0, rows, depth()), k.at(item, batch), v.at(item, batch)};
+        return {item, first, read_rows(q.at(item, batch), first, rows, scratch.q), k.at(item, batch),
+                v.at(item, batch)};
+    }
+
+    /// Some rows as T: where they lie or, if they are narrow, in `buffer`.
+    NABLA_TAG NABLA_NOINLINE static MatrixView<const T> read_rows(const MatrixView<const Untyped>& matrix, Index first,
+                                                        Index count, T* buffer) {
+        const MatrixView<const Untyped> rows = matrix.block(first, 0, count, matrix.columns);
+        if (!rows.data.is_narrow()) return typed<const T>(rows);
+        return typed<const T>(product_kernels<T>().pack(rows, round_up(rows.columns, tiling().width), buffer));
+    }
+
+    /// The room that `read_rows` needs.
+    NABLA_TAG static Index room_to_read(const StackedMatrices<Untyped>& x, Index rows) {
+        return x.first.data.is_narrow() ? rows * round_up(x.first.columns, tiling().width) : 0;
+    }
+
+    /// How many items in a row have the same keys and values, as the query heads of a group do.
+    NABLA_TAG Index key_sharers() const { return batch.rank() > 0 && k.strides[-1] == 0 && v.strides[-1] == 0 ? batch[-1] : 1; }
+
+    /// Lone queries, `sharers` at a time. The keys are cut into runs, so that even one head can occupy several threads.
+    NABLA_TAG void decode(Index sharers) const {
+        const Index groups = batch.numel() / sharers;
+        const Index length = KeyRun::length_for(keys(), groups), runs = divide_up(keys(), length);
+        const Index stride = padded_stride<T>(length), room = sharers * (stride + depth());
+        // Keys and values come from main memory, so each costs far more than its arithmetic.
+        const Team team(groups * runs, 2 * length * (depth() + width()));
+        const Workspace<T> memory(team.size() * room + batch.numel() * runs * (width() + 2));
+        const RunSums all{memory.data() + team.size() * room, batch.numel(), runs, width()};
+        const auto rows_for = [&](const StackedMatrices<Untyped>& x, Index task) {
+            const Index first = task % runs * length;
+            return x.at(task / runs * sharers, batch)
+                .block(first, 0, NABLA_STD::min(length, keys() - first), x.first.columns);
+        };
+        team.run([&](Index task, int worker) {
+            const Index item = task / runs * sharers, key = task % runs * length,
+                        count = NABLA_STD::min(length, keys() - key);
+            T *const own = memory.data() + worker * room, *const own_q = own + sharers * stride;
+            MatrixView<const Untyped> asking = q.at(item, batch);
+            asking.rows = sharers;
+            asking.row_stride = sharers > 1 ? q.strides[-1] : 0;
+            const KeyRun run{typed<const T>(product_kernels<T>().pack(asking, depth(), own_q)),
+                             rows_for(k, task),
+                             rows_for(v, task),
+                             rows_for(k, NABLA_STD::min(task + 1, groups * runs - 1)),
+                             {own, sharers, count, stride, 1}};
+            widest_lanes_call<ScoreKeysKernel, T>(&run, scale);
+            for (Index i = 0; i < sharers && (added.first.data || allowed.first.data); ++i)
+                apply_masks(run.scores.block(i, 0, 1, count), false, item + i, 0, key);
+            widest_lanes_call<WeighValuesKernel, T>(&run, &all, item, task % runs);
+        });
+        parallel_ranges(batch.numel(), runs * (width() + 64),
+                        [&](Index begin, Index end) { vector_call<JoinRunsKernel, T>(&all, begin, end, outputs); });
     }
 
     /// Rows of a contiguous matrix.
@@ -45579,16 +48143,19 @@ private:
         const bool packs = q.first.column_stride != 1 || k.first.column_stride != 1 || v.first.column_stride != 1;
         const Index factor = packs ? NABLA_STD::max(rows, tile_keys) * round_up(across, tiling().panel_width()) : 0;
         const Index tile = tile_keys * lanes, half = tile + across * lanes;
-        const Index room = round_up(factor + (is_backward ? 2 : 1) * half, cache_line<T>);
+        const Index k_at = factor + room_to_read(q, rows), v_at = k_at + room_to_read(k, tile_keys);
+        const Index scores_at = v_at + room_to_read(v, tile_keys);
+        const Index room = round_up(scores_at + (is_backward ? 2 : 1) * half, cache_line<T>);
         const Index work = blocks_of_each * (product_work(lanes, keys(), depth() + width()) + 4 * lanes * keys() + 256);
         const Index run_length = divide_up(work_per_task, work);
         const Team team(divide_up(tasks, run_length), work * run_length);
         const Workspace<T> memory(team.size() * room);
         team.run([&](Index run, int worker) {
-            T *const own = memory.data() + worker * room, *const forward = own + factor;
+            T *const own = memory.data() + worker * room, *const forward = own + scores_at;
             T* const backward = is_backward ? forward + half : forward;
             for (Index task = run * run_length; task < NABLA_STD::min(tasks, (run + 1) * run_length); ++task)
-                function(task, Scratch{own, forward, forward + tile, backward, backward + tile});
+                function(task, Scratch{own, own + factor, own + k_at, own + v_at, forward, forward + tile, backward,
+                                       backward + tile});
         });
     }
 
@@ -45622,17 +48189,18 @@ private:
         apply(allowed);
     }
 
-    /// Calls `function(tile, first_key)` for the masked scores of a block. Both passes get the same bits.
+    /// Calls `function(tile, first_key, keys)` for the masked scores of a block. Both passes get the same bits.
     NABLA_TAG NABLA_NOINLINE void for_tiles(const QueryBlock& block, const Scratch& scratch,
-                                  Callback<const ScoreTile<T>&, Index> function) const {
+                                  Callback<const ScoreTile<T>&, Index, const MatrixView<const T>&> function) const {
         const MatrixView<const T> asking = as_columns(block.q, scratch.q_columns);
         const Index last = reach(block.first + block.q.rows - 1), tile_keys = even_piece(last, most_tile_keys, 6);
         for (Index key = 0; key < last; key += tile_keys) {
             const MatrixView<T> padded = rows_of(scratch.scores, 0, NABLA_STD::min(tile_keys, last - key), asking.columns);
-            multiply({block.k.block(key, 0, padded.rows, depth()), asking, padded, scale}, scratch);
+            const MatrixView<const T> tile_k = read_rows(block.k, key, padded.rows, scratch.k);
+            multiply({tile_k, asking, padded, scale}, scratch);
             const MatrixView<T> scores = padded.block(0, 0, padded.rows, block.q.rows);
             apply_masks(scores, true, block.item, block.first, key);
-            function(ScoreTile<T>{scores, reach(block.first) - key}, key);
+            function(ScoreTile<T>{scores, reach(block.first) - key}, key, tile_k);
         }
     }
 
@@ -45641,9 +48209,9 @@ private:
         RunningSoftmax<T> running{{}, {}, rows_of(outputs, at, block.q.rows, width()), false};
         // A finite start, so that scores of -inf give powers of 0 and not NaN.
         NABLA_STD::fill_n(running.largest, attention_queries, NABLA_STD::numeric_limits<T>::lowest());
-        for_tiles(block, scratch, [&](const ScoreTile<T>& tile, Index key) {
+        for_tiles(block, scratch, [&](const ScoreTile<T>& tile, Index key, const MatrixView<const T>&) {
             costly_call<OnlineSoftmaxKernel, T>(tile, &running);
-            multiply({tile.scores.as_const().transposed(), block.v.block(key, 0, tile.scores.rows, width()),
+            multiply({tile.scores.as_const().transposed(), read_rows(block.v, key, tile.scores.rows, scratch.v),
                       running.sums, 1, NABLA_STD::exchange(running.has_sums, true)},
                      scratch);
         });
@@ -45660,24 +48228,28 @@ private:
         simd_call<RecallSoftmaxKernel, T>(static_cast<const Pair<T>*>(normalizers + at),
                                           rows_of<const T>(outputs, at, rows, width()), upstream, &softmax);
         const MatrixView<const T> upstream_columns = as_columns(upstream, scratch.upstream_columns);
-        for_tiles(block, scratch, [&](const ScoreTile<T>& tile, Index key) {
+        for_tiles(block, scratch, [&](const ScoreTile<T>& tile, Index key, const MatrixView<const T>& tile_k) {
             const Index count = tile.scores.rows, key_at = copy * keys() + key;
             const MatrixView<T> padded = rows_of(scratch.gradients, 0, count, upstream_columns.columns);
-            multiply({block.v.block(key, 0, count, width()), upstream_columns, padded}, scratch);
+            multiply({read_rows(block.v, key, count, scratch.v), upstream_columns, padded}, scratch);
             costly_call<ScoreGradientKernel, T>(tile, padded.data, &std::as_const(softmax), &leaders, key);
             const MatrixView<const T> gradients = padded.block(0, 0, count, rows).as_const();
             if (to.v)
                 multiply({tile.scores.as_const(), upstream, rows_of(to.v, key_at, count, width()), 1, true}, scratch);
             if (to.k) multiply({gradients, block.q, rows_of(to.k, key_at, count, depth()), scale, true}, scratch);
             if (to.q)
-                multiply({gradients.transposed(), block.k.block(key, 0, count, depth()),
-                          rows_of(to.q, at, rows, depth()), scale, true},
-                         scratch);
+                multiply({gradients.transposed(), tile_k, rows_of(to.q, at, rows, depth()), scale, true}, scratch);
         });
-        if (std::count(leaders.is_found, leaders.is_found + rows, true) == 0) return;
-        simd_call<LeaderGradientKernel, T>(&std::as_const(leaders), block.q, block.k, scale,
-                                           to.q ? to.q + at * depth() : nullptr,
-                                           to.k ? to.k + copy * keys() * depth() : nullptr);
+        for (Index query = 0; query < rows; ++query) {
+            if (!leaders.is_found[query]) continue;
+            const Index key = leaders.keys[query];
+            const T owed = -leaders.others[query] * scale;
+            if (to.q)
+                simd_call<AddRowKernel, T>(to.q + (at + query) * depth(), owed, read_rows(block.k, key, 1, scratch.k));
+            if (to.k)
+                simd_call<AddRowKernel, T>(to.k + (copy * keys() + key) * depth(), owed,
+                                           block.q.block(query, 0, 1, depth()));
+        }
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TiledAttention) NABLA_TAG_COPIES(TiledAttention) NABLA_TAG_DESTRUCTOR(TiledAttention)) };
 #endif
@@ -45697,13 +48269,15 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(AttentionSettings) NABLA_TAG_COPIES(At
 struct AttentionInputs {
     const Tensor &q, &k, &v, &mask;
 
-    /// Calls `function(kernel, T{})`. Inputs of the right dtype are read in place, whatever their strides.
+    /// Calls `function(kernel, T{})`. Inputs of the right dtype, and 16-bit floats for F32, are read in place, whatever
+    /// their strides.
     template <class Function>
     NABLA_TAG void with_kernel(AttentionSettings a, const Tensor& output, const Tensor& normalizers,
                      const Function& function) const {
         const DType dtype = body(output).dtype;
         const Shape batch = batch_shape(shape_of(output));
-        const Tensor inputs[] = {cast(q, dtype), cast(k, dtype), cast(v, dtype)};
+        const auto readable = [&](const Tensor& x) { return is_read_as(x, dtype) ? x : cast(x, dtype); };
+        const Tensor inputs[] = {readable(q), readable(k), readable(v)};
         Tensor added, allowed;
         if (mask.defined()) {
             const Shape scores = shape_of(output).with(-1, shape_of(k)[-2]);
@@ -45712,8 +48286,8 @@ struct AttentionInputs {
         }
         with_float_type(dtype, [&](auto type) {
             using T = decltype(type);
-            function(TiledAttention<T>{batch, matrices<T>(inputs[0], batch), matrices<T>(inputs[1], batch),
-                                       matrices<T>(inputs[2], batch), matrices<T>(added, batch),
+            function(TiledAttention<T>{batch, floats(inputs[0], batch), floats(inputs[1], batch),
+                                       floats(inputs[2], batch), matrices<T>(added, batch),
                                        matrices<bool>(allowed, batch), a.causal, static_cast<T>(double{a.scale}),
                                        elements<T>(output), or_null<Pair<T>>(normalizers)},
                      type);
@@ -45723,6 +48297,11 @@ struct AttentionInputs {
     template <class T>
     NABLA_TAG NABLA_NOINLINE static StackedMatrices<T> matrices(const Tensor& x, const Shape& batch) {
         return x.defined() ? StackedMatrices<T>{matrix_of<const T>(x), batch_strides(x, batch)} : StackedMatrices<T>();
+    }
+
+    NABLA_LAZY NABLA_TAG NABLA_NOINLINE static StackedMatrices<Untyped> floats(const Tensor& x, const Shape& batch) {
+        const MatrixView<const char> m = matrix_of<const char>(x);
+        return {{pointer_to(x), m.rows, m.columns, m.row_stride, m.column_stride}, batch_strides(x, batch)};
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(AttentionInputs) NABLA_TAG_COPIES(AttentionInputs) NABLA_TAG_DESTRUCTOR(AttentionInputs)) };
 
@@ -45798,8 +48377,8 @@ struct AttentionBackward : Fused<7> {
     NABLA_LAZY NABLA_TAG NABLA_NOINLINE static std::array<Var, 4> all_gradients(Attributes a, const Var& upstream, const Var& q,
                                                                       const Var& k, const Var& v, const Var& mask) {
         const double hidden = -positive_infinity<double>(), scale = a.scale;
-        const Var queries = q.dtype(body(upstream).dtype), keys = k.dtype(body(upstream).dtype);
-        Var scores = masked_scores(queries.matmul(keys.transpose()) * scale, mask);
+        const Var queries = q.dtype(body(upstream).dtype);
+        Var scores = masked_scores(queries.matmul(k.transpose()) * scale, mask);
         if (a.causal) {
             const Shape pairs(shape_of(q)[-2], shape_of(k)[-2]);
             scores = where(filled(pairs, 1, DType::Bool, device_of(q)).tril(pairs[1] - pairs[0]), scores, hidden);
@@ -45811,7 +48390,7 @@ struct AttentionBackward : Fused<7> {
         const Var of_weights = where(value_of(weights).eq(0), 0, upstream.matmul(v.transpose()));
         const Var of_scores =
             apply<SoftmaxBackward>({-1, false}, of_weights, weights.broadcast_to(shape_of(of_weights)));
-        return {a.wants[0] ? of_scores.matmul(keys) * scale : Var(),
+        return {a.wants[0] ? of_scores.matmul(k) * scale : Var(),
                 a.wants[1] ? of_scores.transpose().matmul(queries) * scale : Var(),
                 a.wants[2] ? weights.transpose().matmul(upstream) : Var(), of_scores};
     }
@@ -50196,8 +52775,9 @@ struct RecurrentSweep : Fused<7> {
                                       const Tensor& h, const Tensor& c, const Tensor& bias_ih, const Tensor& bias_hh) {
         if (!weight_ih.defined() || !weight_hh.defined() || !device_of(x).is_cpu()) return false;
         const DType dtype = body(x).dtype;
-        for (const Tensor* const input : {&weight_ih, &weight_hh, &h, &c, &bias_ih, &bias_hh})
-            if (!is_plain_matrix(*input, dtype)) return false;
+        for (const Tensor* const input : {&weight_ih, &weight_hh, &bias_ih, &bias_hh})
+            if (!is_plain_factor(*input, dtype)) return false;
+        if (!is_plain_matrix(h, dtype) || !is_plain_matrix(c, dtype)) return false;
         const Index size = shape_of(h).end()[-1], width = (c.defined() ? 4 : 3) * size;
         const auto has_shape = [&](const Tensor& input, int rank, Index last) {
             if (!input.defined()) return true;
@@ -50223,6 +52803,7 @@ struct RecurrentSweep : Fused<7> {
         const Index size = shape_of(weight_hh)[1], width = shape_of(weight_hh)[0], count = shape_of(h).numel();
         const Index rows = count / size, length = every_h.defined() ? shape_of(x)[0] : 1;
         const Tensor projected = nn::linear(x, weight_ih, bias_ih);
+        const Tensor bias = bias_hh.defined() ? cast(bias_hh, body(h).dtype) : bias_hh;
         with_float_type(body(h).dtype, [&](auto type) {
             using T = decltype(type);
             const Workspace<T> from_hidden(rows * width);
@@ -50230,12 +52811,12 @@ struct RecurrentSweep : Fused<7> {
             const T *old_h = elements<T>(h), *old_c = or_null<T>(c);
             for (Index done = 0; done < length; ++done) {
                 const Index t = a.sweep == Sweep::Backwards ? length - 1 - done : done;
-                gemm<T>({{old_h, rows, size, size, 1},
-                         matrix_of<const T>(weight_hh).transposed(),
-                         {from_hidden.data(), rows, width, width, 1},
-                         1,
-                         false,
-                         or_null<T>(bias_hh)});
+                multiply_as<T>({{old_h, rows, size, size, 1},
+                                plain_matrix<const Untyped>(weight_hh, true),
+                                {from_hidden.data(), rows, width, width, 1},
+                                1,
+                                false,
+                                or_null<T>(bias)});
                 const T* const from_input = elements<T>(projected) + t * rows * width;
                 const GateRows<T> step{size,
                                        from_input,
@@ -50802,7 +53383,189 @@ NABLA_TAG_COPIES(RMSprop) NABLA_TAG_DESTRUCTOR(RMSprop) };
 // ---- src/nn/rope.hpp ----
 // Rotary position embedding (Su et al., "RoFormer: enhanced transformer with rotary position embedding", 2021).
 
-namespace nabla::nn {
+// ---- src/kernels/nn/rope.hpp ----
+// The kernels of rotary position embedding: a table of the angles' cosines and sines, and one pass that turns pairs.
+
+namespace nabla::detail::NABLA_ISA {
+
+/// Pair i of `pairs` has the frequency base^(-i / pairs).
+struct FrequenciesKernel {
+    template <class V>
+    NABLA_TAG NABLA_INLINE static void run(double base, Index pairs, double* to) {
+        for_vectors_compactly<V>(pairs, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+            span.store(to + i, vec::pow(V(base), (V::lane_numbers() + i) / -pairs));
+        });
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(FrequenciesKernel) NABLA_TAG_COPIES(FrequenciesKernel) NABLA_TAG_DESTRUCTOR(FrequenciesKernel)) };
+
+/// The cosines of a position's angles, and then their sines. In F32 an angle at position 100,000 would be off by 0.004.
+struct TurnsKernel {
+    template <class V, class T>
+    NABLA_TAG NABLA_INLINE static void run(double position, const double* frequencies, Index pairs, T* to) {
+        for_vectors_compactly<V>(pairs, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+            const V angles = (span.load(frequencies + i) * position).fenced();
+            double cosines[to_size(V::width)], sines[to_size(V::width)];
+            vec::shifted_sin<1>(angles).store(cosines);
+            vec::shifted_sin<0>(angles).store(sines);
+            const auto keep = [&](Index count) NABLA_INLINE_LAMBDA {
+                for (Index lane = 0; lane < count; ++lane) to[i + lane] = static_cast<T>(cosines[lane]);
+                for (Index lane = 0; lane < count; ++lane) to[pairs + i + lane] = static_cast<T>(sines[lane]);
+            };
+            if (pairs - i >= V::width) keep(V::width); // a constant, so that the compiler converts a whole vector
+            else keep(pairs - i);
+        });
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TurnsKernel) NABLA_TAG_COPIES(TurnsKernel) NABLA_TAG_DESTRUCTOR(TurnsKernel)) };
+
+/// Turns the pairs in the contiguous rows of `x` by those of `turns`, which `TurnsKernel` wrote.
+struct TurnPairsKernel {
+    template <class V, class T>
+    NABLA_TAG NABLA_INLINE static void run(MatrixView<const T> x, MatrixView<const T> turns, bool is_interleaved, T* y) {
+        const Index pairs = x.columns / 2;
+        for (Index row = 0; row < x.rows; ++row, y += x.columns) {
+            const T *const from = &x(row, 0), *const cosines = &turns(row, 0);
+            for_vectors<V>(pairs, [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+                // Interleaved pairs lie in two vectors, of which the second may be short or empty.
+                const Index count = NABLA_STD::min<Index>(pairs - i, V::width);
+                const Index lead = is_interleaved ? NABLA_STD::min<Index>(2 * count, V::width) : count;
+                const Index first = is_interleaved ? 2 * i : i, second = first + (is_interleaved ? lead : pairs);
+                constexpr bool is_whole = std::is_same_v<decltype(span), WholeSpan<V>>;
+                V a = is_whole ? V::load(from + first) : V::load(from + first, lead);
+                V b = is_whole ? V::load(from + second) : V::load(from + second, 2 * count - lead);
+                if (is_interleaved) V::unzip(a, b);
+                const V cosine = span.load(cosines + i), sine = span.load(cosines + pairs + i);
+                V turned_a = V::fma(-b, sine, a * cosine), turned_b = V::fma(a, sine, b * cosine);
+                if (is_interleaved) V::zip(turned_a, turned_b);
+                if constexpr (is_whole) {
+                    turned_a.store(y + first);
+                    turned_b.store(y + second);
+                } else {
+                    turned_a.store(y + first, lead);
+                    turned_b.store(y + second, 2 * count - lead);
+                }
+            });
+        }
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TurnPairsKernel) NABLA_TAG_COPIES(TurnPairsKernel) NABLA_TAG_DESTRUCTOR(TurnPairsKernel)) };
+
+} // namespace nabla::detail::NABLA_ISA
+
+namespace nabla {
+namespace detail {
+
+/// Rotary position embedding on the CPU. Without positions, the rows have those from `offset` on.
+struct Rope : Linear<2> {
+    static constexpr const char* name = "rope";
+    static constexpr int constant_inputs = 1;
+    struct Attributes {
+        Attribute<double> base;
+        Attribute<bool> is_interleaved;
+        Index offset;
+        Index direction; ///< -1 turns the pairs back, which is the gradient
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Attributes) NABLA_TAG_COPIES(Attributes) NABLA_TAG_DESTRUCTOR(Attributes)) };
+
+#ifndef NABLA_DECLARATIONS_ONLY
+    NABLA_LAZY NABLA_TAG static Spec infer(Attributes, const Tensor& x, const Tensor&) {
+        return {shape_of(x), float_type(body(x).dtype)};
+    }
+
+    NABLA_LAZY NABLA_TAG static void eval(Attributes a, const Tensor& x, const Tensor& positions, const Tensor& y) {
+        if (shape_of(y).numel() == 0) return;
+        const DType dtype = body(y).dtype;
+        const Tensor input = body(x).strides[-1] == 1 ? cast(x, dtype) : copy_of(x, dtype);
+        const Tensor given = positions.defined() ? dense(positions, DType::F64) : positions;
+        with_float_type(dtype, [&](auto type) { turn<decltype(type)>(a, input, given, y); });
+    }
+
+    NABLA_LAZY NABLA_TAG static Var gradient(Attributes a, Step& step) {
+        a.direction = -a.direction;
+        return apply<Rope>(a, step.upstream, step.constant_input(1));
+    }
+#endif
+
+private:
+    /// The sines of a position are computed once, for all heads.
+    template <class T>
+    NABLA_TAG static void turn(Attributes a, const Tensor& x, const Tensor& positions, const Tensor& y) {
+        const MatrixView<const T> first = matrix_of<const T>(x);
+        const Index length = first.rows, depth = first.columns, pairs = depth / 2;
+        // It is double. As it depends on T, a program without rope does not compile the kernel.
+        using Angle = std::common_type_t<T, double>;
+        const Workspace<Angle> frequencies(pairs);
+        widest_call<FrequenciesKernel, Angle>(double{a.base}, pairs, frequencies.data());
+
+        const double* const given = or_null<double>(positions);
+        const Index count = given ? shape_of(positions).numel() : length;
+        const Workspace<T> turns(count * depth);
+        parallel_ranges(count, 16 * depth, [&](Index begin, Index end) {
+            for (Index i = begin; i < end; ++i) {
+                const double position = given ? given[i] : static_cast<double>(a.offset) + static_cast<double>(i);
+                widest_call<TurnsKernel, Angle>(position * static_cast<double>(a.direction),
+                                                static_cast<const double*>(frequencies.data()), pairs,
+                                                turns.data() + i * depth);
+            }
+        });
+
+        const Shape batch = batch_shape(shape_of(x)), of_positions = given ? shape_of(positions).without(-1) : Dims();
+        const Strides x_strides = batch_strides(x, batch);
+        const Strides turn_strides = broadcast_strides(of_positions, contiguous_strides(of_positions), batch);
+        parallel_ranges(batch.numel() * length, depth, [&](Index begin, Index end) {
+            for (Index item = begin / length, row = begin % length; begin < end; ++item, row = 0) {
+                MatrixView<const T> rows = first.block(row, 0, NABLA_STD::min(length - row, end - begin), depth);
+                rows.data += strided_offset(item, batch, x_strides);
+                const T* const own = turns.data() + (strided_offset(item, batch, turn_strides) * length + row) * depth;
+                simd_call<TurnPairsKernel, T>(rows, MatrixView<const T>{own, rows.rows, depth, depth, 1},
+                                              bool{a.is_interleaved}, elements<T>(y) + begin * depth);
+                begin += rows.rows;
+            }
+        });
+    }
+NABLA_TAG_CONSTRUCTOR(Rope) NABLA_TAG_COPIES(Rope) };
+NABLA_PRIMITIVE(Rope);
+
+/// The same in operations that a device has. Only the CPU has F64, so it works out the cosines and sines.
+template <class X>
+NABLA_TAG X rope_on_device(const Rope::Attributes& a, const X& x, const Tensor& given) {
+    const Shape shape = shape_of(x), rows = shape.without(-1);
+    const Tensor positions = given.defined() ? given : Tensor::arange(0, rows[-1], DType::F64) + a.offset;
+    // A pair (a, b) becomes (a, b) cos + (b, a) sin, if the angle of its first element is taken as negative.
+    const Index half = shape[-1] / 2;
+    const bool is_interleaved = a.is_interleaved;
+    const Tensor frequencies = generate(shape[-1], DType::F64, [&](Index i) {
+        const Index pair = is_interleaved ? i / 2 : i % half, side = is_interleaved ? i % 2 : i / half;
+        return (side == 0 ? -1 : 1) * NABLA_STD::pow(double{a.base}, -static_cast<double>(pair) / static_cast<double>(half));
+    });
+    const Tensor angles = positions.f64().unsqueeze(-1) * frequencies;
+    const DType dtype = float_type(body(x).dtype);
+    const Tensor cosines = angles.cos().dtype(dtype).on(device_of(x)),
+                 sines = angles.sin().dtype(dtype).on(device_of(x));
+    const Dims pairs =
+        is_interleaved ? rows.inserted(-1, half).inserted(-1, 2) : rows.inserted(-1, 2).inserted(-1, half);
+    X partners = x.reshape(pairs).flip(is_interleaved ? -1 : -2).reshape(shape);
+    return std::move(partners) * sines + x * cosines;
+}
+
+/// Checks the arguments of `rope`, and applies it. The positions are on the CPU, or undefined.
+template <class X>
+NABLA_TAG X turn_pairs(const Rope::Attributes& a, const X& x, const Tensor& positions) {
+    const Shape& shape = shape_of(x);
+    if (shape.rank() < 2 || shape[-1] % 2 != 0)
+        fail<ShapeError>("the input must be (..., length, depth), with an even depth");
+    if (positions.defined()) {
+        // Positions (N, length) would broadcast against the heads of an input (N, heads, length, depth).
+        const Shape given = shape_of(positions), rows = shape.without(-1);
+        if ((given.rank() != 1 && given.rank() != rows.rank()) || given[-1] != rows[-1] || !fits_into(given, rows))
+            fail<ShapeError>("the positions must be (", rows[-1], "), or ", rows,
+                             " with 1 for any leading extent, not ", given);
+    }
+    if (!(a.base > 0 && is_finite_number(double{a.base}))) fail<Error>("the base must be positive and finite");
+    NABLA_ON_DEVICE((value_of(x)), rope_on_device(a, x, positions));
+    return apply<Rope>(a, x, positions);
+}
+
+} // namespace detail
+
+namespace nn {
 
 /// `RopeOptions().base(500000).interleaved(true)`.
 class RopeOptions {
@@ -50833,42 +53596,16 @@ NABLA_TAG_CONSTRUCTOR(RopeOptions) NABLA_TAG_COPIES(RopeOptions) NABLA_TAG_DESTR
 template <class X, class Positions>
 [[nodiscard]] NABLA_TAG detail::For<detail::Joint<X>, detail::Joint<Positions>> rope(const X& x, const Positions& positions,
                                                                            const RopeOptions& options = {}) {
-    using namespace detail;
-    const Call call("rope", x);
-    const Shape& shape = shape_of(x);
-    if (shape.rank() < 2 || shape[-1] % 2 != 0)
-        fail<ShapeError>("the input must be (..., length, depth), with an even depth");
-    // Positions (N, length) would broadcast against the heads of an input (N, heads, length, depth).
-    const Shape given = positions.shape(), rows = shape.without(-1);
-    if ((given.rank() != 1 && given.rank() != rows.rank()) || given[-1] != rows[-1] || !fits_into(given, rows))
-        fail<ShapeError>("the positions must be (", rows[-1], "), or ", rows, " with 1 for any leading extent, not ",
-                         given);
-    if (!(options.base() > 0 && is_finite_number(options.base()))) fail<Error>("the base must be positive and finite");
-
-    // A pair (a, b) becomes (a, b) cos + (b, a) sin, if the angle of its first element is taken as negative.
-    const Index half = shape[-1] / 2;
-    const bool is_interleaved = options.is_interleaved();
-    const Tensor frequencies = generate(shape[-1], DType::F64, [&](Index i) {
-        const Index pair = is_interleaved ? i / 2 : i % half, side = is_interleaved ? i % 2 : i / half;
-        return (side == 0 ? -1 : 1) * NABLA_STD::pow(options.base(), -static_cast<double>(pair) / static_cast<double>(half));
-    });
-    // In F32 an angle at position 100,000 would be off by 0.004. So the angles are F64, which only the CPU has.
-    const Tensor angles = value_of(positions).on(Device::cpu()).f64().unsqueeze(-1) * frequencies;
-    const DType dtype = float_type(body(x).dtype);
-    const Tensor cosines = angles.cos().dtype(dtype).on(device_of(x)),
-                 sines = angles.sin().dtype(dtype).on(device_of(x));
-    const Dims pairs =
-        is_interleaved ? rows.inserted(-1, half).inserted(-1, 2) : rows.inserted(-1, 2).inserted(-1, half);
-    X partners = x.reshape(pairs).flip(is_interleaved ? -1 : -2).reshape(shape);
-    return std::move(partners) * sines + x * cosines;
+    const detail::Call call("rope", x);
+    return detail::turn_pairs({options.base(), options.is_interleaved(), 0, 1}, x,
+                              detail::value_of(positions).on(Device::cpu()));
 }
 
 /// The same for the positions from `offset` on. In decoding that is the length of the cache.
 template <class X>
 [[nodiscard]] NABLA_TAG detail::Joint<X> rope(const X& x, Integer offset = 0, const RopeOptions& options = {}) {
     const detail::Call call("rope", x);
-    const std::int64_t length = x.rank() < 2 ? 0 : x.shape()[-2];
-    return rope(x, Tensor::arange(0, length, DType::F64) + offset.value, options);
+    return detail::turn_pairs({options.base(), options.is_interleaved(), offset.value, 1}, x, Tensor());
 }
 
 template <class X>
@@ -50876,7 +53613,8 @@ template <class X>
     return rope(x, 0, options);
 }
 
-} // namespace nabla::nn
+} // namespace nn
+} // namespace nabla
 
 // ---- src/nn/schedule_rules.hpp ----
 // The arithmetic of the learning-rate schedules. As in PyTorch, all but the one cycle derive each rate from the one
@@ -51660,8 +54398,8 @@ NABLA_TAG_COPIES(SGD) NABLA_TAG_DESTRUCTOR(SGD) };
 // ---- src/device/transfer.hpp ----
 // Tensors in device memory, and their way there and back.
 //
-// Shaders are sure to address only 32-bit words. So on a device F16 and BF16 are kept as F32, and I8, U8 and Bool as
-// I32.
+// Elements lie there as they do on the CPU, and shaders take narrow ones out of 32-bit words (shaders/narrow.glsl).
+// Only Bool is kept as I32, so that a comparison can write its results without atomic operations.
 
 // ---- src/vulkan/space.hpp ----
 // The loops of one operation, and where its operands stand along them. A shader sees only a few axes, and a binding
@@ -51674,11 +54412,12 @@ namespace nabla::detail::vulkan {
 /// Finding, reading and writing one element takes about as long as this many multiply-adds.
 inline constexpr Index element_work = 32;
 
-/// Where an operand begins. All distances count 32-bit words.
+/// Where an operand begins. All distances count its units: elements, or the 32-bit words of those that have two.
 struct Place {
     Segment* segment = nullptr; ///< null if the binding is unused
     Index offset = 0;
     Index reach = 1; ///< how much belongs to one point of the loops, such as a whole row
+    Index unit_bytes = 4;
     bool is_written = false;
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Place) NABLA_TAG_COPIES(Place) NABLA_TAG_DESTRUCTOR(Place)) };
 
@@ -51689,7 +54428,7 @@ struct Loop {
     Index origin = 0;               ///< of a piece, in the whole
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Loop) NABLA_TAG_COPIES(Loop) NABLA_TAG_DESTRUCTOR(Loop)) };
 
-/// Whether an operand with this reach fits a binding, wherever it starts.
+/// Whether an operand of so many 32-bit words fits a binding, wherever it starts.
 NABLA_TAG inline bool fits_binding(const Gpu& gpu, Index words) {
     return 4 * words + 2 * binding_alignment <= gpu.connection.limits.binding_bytes;
 }
@@ -51752,7 +54491,7 @@ public:
     /// Where an operand begins in its binding.
     NABLA_TAG Index offset(std::uint32_t binding) const {
         const Place& place = places[binding];
-        return place.segment ? place.offset - (range(binding).begin - place.segment->offset) / 4 : 0;
+        return place.segment ? place.offset - (range(binding).begin - place.segment->offset) / place.unit_bytes : 0;
     }
 
     /// Adds the four offsets, or the four strides of a loop, as a vector of GLSL.
@@ -51788,7 +54527,7 @@ private:
         return result;
     }
 
-    /// The words from the lowest that an operand touches up to the highest.
+    /// The units from the lowest that an operand touches up to the highest.
     NABLA_TAG std::pair<Index, Index> span(std::uint32_t binding) const {
         Index low = places[binding].offset, end = low + places[binding].reach;
         for (int i = 0; i < loop_count; ++i) {
@@ -51801,8 +54540,9 @@ private:
     NABLA_TAG Range range(std::uint32_t binding) const {
         const Segment& segment = *places[binding].segment;
         const auto [low, end] = span(binding);
-        return {segment.buffer, segment.offset + 4 * low / binding_alignment * binding_alignment,
-                segment.offset + NABLA_STD::min(round_up(4 * end, 16), static_cast<Index>(segment.bytes)),
+        const Index unit = places[binding].unit_bytes;
+        return {segment.buffer, segment.offset + unit * low / binding_alignment * binding_alignment,
+                segment.offset + NABLA_STD::min(round_up(unit * end, 16), static_cast<Index>(segment.bytes)),
                 places[binding].is_written};
     }
 
@@ -51814,7 +54554,8 @@ private:
             return static_cast<int>(NABLA_STD::max_element(loops + fixed, loops + loop_count, is_shorter) - loops);
         for (std::uint32_t binding = 0; binding < binding_count; ++binding) {
             const auto [low, end] = span(binding);
-            if (!places[binding].segment || fits_binding(gpu(), end - low)) continue;
+            const Index words = divide_up((end - low) * places[binding].unit_bytes, 4);
+            if (!places[binding].segment || fits_binding(gpu(), words)) continue;
             if (end - low == places[binding].reach)
                 fail<DeviceError>("an operand is too large for the device's shaders");
             const auto spans_less = [binding](const Loop& a, const Loop& b) {
@@ -51847,12 +54588,14 @@ using vulkan::Shader;
 using vulkan::Space;
 namespace spirv = vulkan::spirv;
 
-NABLA_TAG constexpr DType stored_type(DType dtype) {
-    if (size_of(dtype) >= 4) return dtype;
-    return is_float(dtype) ? DType::F32 : DType::I32;
-}
+NABLA_TAG constexpr DType stored_type(DType dtype) { return dtype == DType::Bool ? DType::I32 : dtype; }
+NABLA_TAG constexpr Index stored_size(DType dtype) { return size_of(stored_type(dtype)); }
 
-NABLA_TAG constexpr Index words_of(DType dtype) { return size_of(stored_type(dtype)) / 4; }
+/// Whether several elements share a word. Only copies, gathers and scatters can write those.
+NABLA_TAG constexpr bool is_narrow(DType dtype) { return stored_size(dtype) < 4; }
+
+/// Of one element: see `Place`.
+NABLA_TAG constexpr Index units_of(DType dtype) { return stored_size(dtype) == 8 ? 2 : 1; }
 
 NABLA_TAG inline vulkan::Gpu& gpu_of(Device device) { return vulkan::Registry::get().open(Access::index(device)); }
 
@@ -51862,15 +54605,16 @@ NABLA_TAG Tensor allocate(const Shape& shape, DType dtype, Device device) {
     Tensor result = new_tensor(shape, dtype, 0);
     Body& header = *Access::body(result);
     header.data = nullptr;
-    header.segment = gpu_of(device).allocate(4 * words_of(dtype) * shape.numel());
+    header.segment = gpu_of(device).allocate(stored_size(dtype) * shape.numel());
     header.on_release = [](Body* body) { body->segment->gpu->segments.give_back(body->segment); };
     return result;
 }
 
-/// Where a shader reads `x`, of which `reach` words belong to each point of its loops. An undefined one is unused.
+/// Where a shader reads `x`, of which `reach` units belong to each point of its loops. An undefined one is unused.
 NABLA_TAG inline Place read(const Tensor& x, Index reach = 1) {
     if (!x.defined()) return {};
-    return {body(x).segment, body(x).offset * words_of(body(x).dtype), NABLA_STD::max(reach, words_of(body(x).dtype))};
+    const Index units = units_of(body(x).dtype);
+    return {body(x).segment, body(x).offset * units, NABLA_STD::max(reach, units), stored_size(body(x).dtype) / units};
 }
 
 NABLA_TAG inline Place written(const Tensor& x, Index reach = 1) {
@@ -51889,40 +54633,38 @@ NABLA_LAZY NABLA_TAG Tensor packed(const Tensor& x, Device device) {
 
 NABLA_TAG inline vulkan::Range bytes_of(const Tensor& contiguous) {
     const Body& x = body(contiguous);
-    const Index size = 4 * words_of(x.dtype), begin = x.segment->offset + x.offset * size;
+    const Index size = stored_size(x.dtype), begin = x.segment->offset + x.offset * size;
     return {x.segment->buffer, begin, begin + x.shape.numel() * size};
 }
 
 /// See `Segment::bound`. Most floats are found out at the first element.
 template <class T>
 NABLA_TAG Index bound_of(const T* values, Index count) {
-    constexpr Index limit = Index{1} << 30;
-    T largest = 0;
+    constexpr double limit = 0x1p30;
+    double largest = 0;
     for (Index i = 0; i < count; ++i) {
-        if (!(values[i] >= 0 && values[i] < limit) || values[i] != static_cast<T>(static_cast<Index>(values[i])))
+        const auto value = convert<double>(values[i]);
+        if (!(value >= 0 && value < limit) || value != static_cast<double>(static_cast<Index>(value)))
             return vulkan::no_bound;
-        largest = NABLA_STD::max(largest, values[i]);
+        largest = NABLA_STD::max(largest, value);
     }
     return static_cast<Index>(largest) + 1;
 }
 
 NABLA_LAZY NABLA_TAG void upload(const Tensor& fresh, const Tensor& x) {
-    const Tensor words = dense(x, stored_type(body(x).dtype));
+    const Tensor kept = dense(x, stored_type(body(x).dtype));
     vulkan::Segment& segment = *body(fresh).segment;
-    segment.gpu->with_queue([&](vulkan::Queue& queue) { queue.upload(bytes_of(fresh), body(words).data); });
+    segment.gpu->with_queue([&](vulkan::Queue& queue) { queue.upload(bytes_of(fresh), body(kept).data); });
     const Index count = shape_of(x).numel();
-    segment.bound = body(words).dtype == DType::I32 ? bound_of(elements<std::int32_t>(words), count)
-                                                    : with_compute_type(body(words).dtype, [&](auto type) {
-                                                          return bound_of(elements<decltype(type)>(words), count);
-                                                      });
+    with_type(body(kept).dtype, [&](auto type) { segment.bound = bound_of(elements<decltype(type)>(kept), count); });
 }
 
 NABLA_LAZY NABLA_TAG void download(const Tensor& fresh, const Tensor& x) {
     const DType dtype = body(x).dtype, stored = stored_type(dtype);
-    const Tensor words = stored == dtype ? fresh : uninitialized(shape_of(x), stored);
+    const Tensor kept = stored == dtype ? fresh : uninitialized(shape_of(x), stored);
     const Tensor source = dense(x, dtype);
-    body(x).segment->gpu->with_queue([&](vulkan::Queue& queue) { queue.download(bytes_of(source), body(words).data); });
-    if (stored != dtype) detail::overwrite(fresh, words);
+    body(x).segment->gpu->with_queue([&](vulkan::Queue& queue) { queue.download(bytes_of(source), body(kept).data); });
+    if (stored != dtype) detail::overwrite(fresh, kept);
 }
 
 /// Fills a tensor that has just been allocated with one of its shape and dtype on another device.
@@ -52153,6 +54895,20 @@ struct ProductSizes {
     NABLA_TAG Index results() const { return items * rows * columns; }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ProductSizes) NABLA_TAG_COPIES(ProductSizes) NABLA_TAG_DESTRUCTOR(ProductSizes)) };
 
+/// The dtype in which shaders/factors.glsl takes `x`.
+NABLA_TAG inline DType factor_type(const Tensor& x) { return size_of(body(x).dtype) == 2 ? body(x).dtype : DType::F32; }
+
+/// The dtypes of the two factors, which are the last constants of a shader that includes that file.
+struct FactorTypes {
+    DType left, right;
+
+    NABLA_TAG Shader given_to(Shader shader) const {
+        shader.constants[9] = static_cast<std::uint32_t>(left);
+        shader.constants[10] = static_cast<std::uint32_t>(right);
+        return shader;
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(FactorTypes) NABLA_TAG_COPIES(FactorTypes) NABLA_TAG_DESTRUCTOR(FactorTypes)) };
+
 /// A group computes either one tile of the results, by shaders/tiles.glsl, or a few dot products.
 class Tiling {
 public:
@@ -52277,8 +55033,9 @@ NABLA_LAZY NABLA_TAG bool convolve(ConvRole computed, const ConvGeometry& g, con
     if (image_depth / tiling.parts > 4 * tiling.deepest_part()) return false;
 
     const bool first_is_left = computed == ConvRole::Input;
-    const Tensor left = packed(first_is_left ? first : second, device),
-                 right = packed(first_is_left ? second : first, device);
+    const auto factor = [&](const Tensor& x) { return dense(placed(x, device), factor_type(x)); };
+    const Tensor left = factor(first_is_left ? first : second), right = factor(first_is_left ? second : first);
+    const FactorTypes types{body(left).dtype, body(right).dtype};
     const Tensor biases = packed(bias, device), results = tiling.room_for_parts(total);
     const Index result = computed == ConvRole::Input ? input : output,
                 gathered = computed == ConvRole::Input ? output : input;
@@ -52301,7 +55058,7 @@ NABLA_LAZY NABLA_TAG bool convolve(ConvRole computed, const ConvGeometry& g, con
         parameters.add(g.x.pad, g.y.pad, g.x.dilation, g.y.dilation, g.in_channels / g.groups,
                        g.out_channels / g.groups);
         tiling.add_sizes(parameters, own, weights, bias.defined(), of_weights && piece.loops[0].origin > 0);
-        tiling.dispatch(piece, shader, parameters, own);
+        tiling.dispatch(piece, types.given_to(shader), parameters, own);
     });
     tiling.add_up_parts(results, total);
     return true;
@@ -52344,7 +55101,7 @@ NABLA_TAG inline Space elementwise_space(const Tensor (&tensors)[vulkan::binding
     for (int axis = shape.rank() - 1; axis >= 0; --axis) {
         vulkan::Loop loop{shape[axis]};
         for (std::size_t i = 0; i < std::size(tensors); ++i)
-            if (tensors[i].defined()) loop.strides[i] = strides[i][axis] * words_of(body(tensors[i]).dtype);
+            if (tensors[i].defined()) loop.strides[i] = strides[i][axis] * units_of(body(tensors[i]).dtype);
         space.add_or_merge(loop);
     }
     return space;
@@ -52383,12 +55140,13 @@ NABLA_TAG void overwrite(const Tensor& target, const Tensor& source) {
     const DType to = body(target).dtype, from = body(source).dtype;
     const Device device = device_of(target);
     if (device.is_cpu()) return detail::overwrite(target, on_host(source));
-    const bool shader_converts = from == to || (from != DType::F64 && (to == DType::F32 || !is_float(to)));
+    const bool rounds_twice = size_of(to) == 2 && (from == DType::I32 || from == DType::I64);
+    const bool shader_converts = from == to || (from != DType::F64 && to != DType::F64 && !rounds_twice);
     std::uint32_t number[2] = {};
     Tensor resident;
     if (is_host_number(source)) {
         broadcast_strides(shape_of(source), body(source).strides, shape_of(target)); // checks the shape
-        std::memcpy(number, body(cast(cast(source, to), stored_type(to))).data, to_size(4 * words_of(to)));
+        std::memcpy(number, body(cast(cast(source, to), stored_type(to))).data, to_size(stored_size(to)));
     } else if (shader_converts) {
         resident = placed(source, device);
     } else {
@@ -52397,7 +55155,7 @@ NABLA_TAG void overwrite(const Tensor& target, const Tensor& source) {
     }
     const int source_code = resident.defined() ? static_cast<int>(body(resident).dtype) : number_code;
     const Space space = elementwise_space({target, resident});
-    if (source_code == static_cast<int>(to) && copy_transposed(space, words_of(to))) return;
+    if (source_code == static_cast<int>(to) && !is_narrow(to) && copy_transposed(space, units_of(to))) return;
     space.for_pieces(0, 4, [&](const Space& piece) {
         Parameters parameters = strided_parameters(piece, 0, piece.points());
         piece.dispatch_each(Shader(spirv::copy), parameters.add(to, source_code, number[0], number[1]), piece.points());
@@ -52454,6 +55212,7 @@ NABLA_TAG bool eval_map(const Application& a) {
     if (op.check) op.check(operands, types.result);
     Tensor tensors[vulkan::binding_count] = {output};
     float numbers[max_arity] = {};
+    bool reads_narrow = false;
     auto codes = static_cast<std::uint32_t>(types.result);
     for (int i = 0; i < max_arity; ++i) {
         const Tensor* const x = i < op.arity ? operands[i].tensor : nullptr;
@@ -52463,14 +55222,15 @@ NABLA_TAG bool eval_map(const Application& a) {
             numbers[i] = types.numbers == types.compute ? operands[i].number.as<float>()
                                                         : rounded_to(types.numbers, operands[i].number);
         const int code = tensors[i + 1].defined() ? static_cast<int>(body(*x).dtype) : number_code;
+        reads_narrow |= tensors[i + 1].defined() && is_narrow(body(*x).dtype);
         codes |= static_cast<std::uint32_t>(code) << (8 * (i + 1));
     }
     const auto run = [&](const Space& piece, bool by_quads) {
         Parameters parameters = strided_parameters(piece, 0, piece.points());
         parameters.add(codes, numbers[0], numbers[1], numbers[2]);
         const Shader shader = op.shader_case < first_further_case
-                                  ? Shader(spirv::map, op.shader_case, by_quads)
-                                  : Shader(spirv::further_map, op.shader_case, by_quads);
+                                  ? Shader(spirv::map, op.shader_case, by_quads, reads_narrow)
+                                  : Shader(spirv::further_map, op.shader_case, by_quads, reads_narrow);
         piece.dispatch_each(shader, parameters, piece.points(), (by_quads ? 4 : 1) * divide_up(op.cost + 1, 4));
     };
     elementwise_space(tensors).for_pieces(0, 4, [&](const Space& piece) {
@@ -52507,15 +55267,15 @@ NABLA_TAG inline void add_index_loops(Space& space, const Tensor (&tensors)[3], 
         vulkan::Loop loop{shape[along]};
         for (int i = 0; i < 3; ++i)
             if (i != indexed || along != axis)
-                loop.strides[i] = body(tensors[i]).strides[along] * words_of(body(tensors[i]).dtype);
+                loop.strides[i] = body(tensors[i]).strides[along] * units_of(body(tensors[i]).dtype);
         if (along != except) space.add_or_merge(loop, fixed);
     }
 }
 
-NABLA_TAG inline Index word_stride(const Tensor& x, int axis) { return body(x).strides[axis] * words_of(body(x).dtype); }
+NABLA_TAG inline Index unit_stride(const Tensor& x, int axis) { return body(x).strides[axis] * units_of(body(x).dtype); }
 
 /// The constants of shaders/indexed.comp.
-enum class IndexedTask : std::uint8_t { Gather, Add, Write, WritePairs };
+enum class IndexedTask : std::uint8_t { Gather, Add, Write };
 
 /// The most values that one invocation of a scatter goes through.
 inline constexpr Index longest_scatter_run = 4096;
@@ -52523,9 +55283,9 @@ inline constexpr Index longest_scatter_run = 4096;
 NABLA_LAZY NABLA_TAG void run_scatter(IndexedTask task, const Tensor& total, const Tensor& positions, const Tensor& source,
                             int axis) {
     Space space{{written(total), read(source), read(positions)}, {}};
-    space.add({shape_of(total)[axis], {word_stride(total, axis), 0, 0}});
+    space.add({shape_of(total)[axis], {unit_stride(total, axis), 0, 0}});
     space.add(
-        {shape_of(positions)[axis], {0, word_stride(source, axis), word_stride(positions, axis)}, longest_scatter_run});
+        {shape_of(positions)[axis], {0, unit_stride(source, axis), unit_stride(positions, axis)}, longest_scatter_run});
     add_index_loops(space, {total, source, positions}, 0, axis, axis);
     space.for_pieces(2, 6, [&](const Space& piece) {
         const vulkan::Loop &window = piece.loops[0], &run = piece.loops[1];
@@ -52536,7 +55296,7 @@ NABLA_LAZY NABLA_TAG void run_scatter(IndexedTask task, const Tensor& total, con
         const Index invocations = lines * divide_up(window.extent, band);
         Parameters parameters = strided_parameters(piece, 2, invocations);
         parameters.add(window.origin, window.extent, window.strides[0], run.extent, run.strides[1], run.strides[2]);
-        piece.dispatch_each(Shader(spirv::indexed, task), parameters, invocations, run.extent);
+        piece.dispatch_each(Shader(spirv::indexed, task, body(total).dtype), parameters, invocations, run.extent);
     });
 }
 
@@ -52572,8 +55332,7 @@ NABLA_TAG void scatter_over(const Tensor& target, const Tensor& indices, const T
         detail::scatter_over(copy, on_host(indices), on_host(values), axis);
         return detail::overwrite(target, copy);
     }
-    run_scatter(words_of(body(target).dtype) == 1 ? IndexedTask::Write : IndexedTask::WritePairs, target,
-                placed(indices, device), placed(values, device), axis);
+    run_scatter(IndexedTask::Write, target, placed(indices, device), placed(values, device), axis);
 }
 #endif
 
@@ -52588,13 +55347,13 @@ NABLA_TAG bool Gather::eval_on_device(Attributes a, const Tensor& x, const Tenso
     if (shape_of(x)[axis] > Index{1} << 30) return false;
     const Tensor source = placed(x, device), positions = placed(indices, device);
     Space space{{written(y), read(source), read(positions)}, {}};
-    space.add({shape_of(x)[axis], {0, word_stride(source, axis), 0}});
+    space.add({shape_of(x)[axis], {0, unit_stride(source, axis), 0}});
     add_index_loops(space, {y, source, positions}, 1, axis, -1);
     space.for_pieces(1, 5, [&](const Space& piece) {
         const vulkan::Loop& window = piece.loops[0];
         Parameters parameters = strided_parameters(piece, 1, piece.points(1));
-        parameters.add(window.origin, window.extent, window.strides[1], words_of(body(x).dtype));
-        piece.dispatch_each(Shader(spirv::indexed, IndexedTask::Gather), parameters, piece.points(1));
+        parameters.add(window.origin, window.extent, window.strides[1]);
+        piece.dispatch_each(Shader(spirv::indexed, IndexedTask::Gather, body(x).dtype), parameters, piece.points(1));
     });
     body(y).segment->bound = body(source).segment->bound;
     return true;
@@ -52689,7 +55448,7 @@ namespace nabla::detail {
 namespace gpu {
 
 #ifndef NABLA_DECLARATIONS_ONLY
-/// Whether a factor can be read four floats at a time along one of its loops.
+/// Whether a factor can be read four elements at a time along one of its loops.
 NABLA_TAG inline bool is_aligned(const Space& piece, std::uint32_t factor, int along) {
     for (int loop = 0; loop < piece.loop_count; ++loop)
         if (loop != along && piece.loops[loop].extent > 1 && piece.loops[loop].strides[factor] % 4 != 0) return false;
@@ -52723,7 +55482,7 @@ NABLA_TAG inline bool runs_deep(const Space& product, std::uint32_t factor) {
     return other.extent == 1 || NABLA_STD::abs(product.loops[0].strides[factor]) < NABLA_STD::abs(other.strides[factor]);
 }
 
-NABLA_TAG inline void multiply_in_tiles(const Space& space, const Tiling& tiling, Index part_stride) {
+NABLA_TAG inline void multiply_in_tiles(const Space& space, FactorTypes types, const Tiling& tiling, Index part_stride) {
     space.for_pieces(3, 4, [&](const Space& piece) {
         const bool left_runs_deep = runs_deep(piece, 1), right_runs_deep = runs_deep(piece, 2);
         const Shader shader(spirv::product, tiling.across, tiling.blocks, left_runs_deep, right_runs_deep,
@@ -52734,11 +55493,11 @@ NABLA_TAG inline void multiply_in_tiles(const Space& space, const Tiling& tiling
         for (int loop = 3; loop >= 0; --loop) piece.add_strides(parameters, loop);
         tiling.add_sizes(parameters, sizes_of(piece), part_stride, piece.places[3].segment != nullptr,
                          piece.loops[0].origin > 0);
-        tiling.dispatch(piece, shader, parameters, sizes_of(piece));
+        tiling.dispatch(piece, types.given_to(shader), parameters, sizes_of(piece));
     });
 }
 
-NABLA_TAG inline void multiply_by_dot_products(const Space& space, const Tiling& tiling, Index part_stride) {
+NABLA_TAG inline void multiply_by_dot_products(const Space& space, FactorTypes types, const Tiling& tiling, Index part_stride) {
     space.for_pieces(3, 5, [&](const Space& piece) {
         const vulkan::Loop& depth = piece.loops[0];
         const bool by_quads = is_aligned(piece, 1, 0) && is_aligned(piece, 2, 0);
@@ -52747,7 +55506,7 @@ NABLA_TAG inline void multiply_by_dot_products(const Space& space, const Tiling&
         Parameters parameters = strided_parameters(piece, 1, piece.points(1) * tiling.parts);
         parameters.add(depth.extent, depth.strides[1], depth.strides[2], part_stride,
                        piece.places[3].segment != nullptr, depth.origin > 0);
-        tiling.dispatch(piece, shader, parameters, sizes_of(piece));
+        tiling.dispatch(piece, types.given_to(shader), parameters, sizes_of(piece));
     });
 }
 
@@ -52760,7 +55519,8 @@ NABLA_LAZY NABLA_TAG bool multiply(const Tensor& a, const Tensor& b, const Tenso
         overwrite(c, bias.defined() ? bias : Tensor::zeros({}));
         return true;
     }
-    const Tensor left = cast(placed(a, device), DType::F32), right = cast(placed(b, device), DType::F32),
+    FactorTypes types{factor_type(a), factor_type(b)};
+    const Tensor left = cast(placed(a, device), types.left), right = cast(placed(b, device), types.right),
                  biases = packed(bias, device);
     Space space = product_space(left, right, common_batch(a, b));
     space.places[3] = read(biases);
@@ -52768,6 +55528,7 @@ NABLA_LAZY NABLA_TAG bool multiply(const Tensor& a, const Tensor& b, const Tenso
     if (space.loops[1].extent <= 32 && space.loops[1].extent < space.loops[2].extent) {
         NABLA_STD::swap(space.loops[1], space.loops[2]);
         NABLA_STD::swap(space.places[1], space.places[2]);
+        NABLA_STD::swap(types.left, types.right);
         for (vulkan::Loop& loop : space.loops) NABLA_STD::swap(loop.strides[1], loop.strides[2]);
     }
     const ProductSizes sizes = sizes_of(space);
@@ -52778,8 +55539,8 @@ NABLA_LAZY NABLA_TAG bool multiply(const Tensor& a, const Tensor& b, const Tenso
     const Tensor results = tiling.room_for_parts(c);
     space.places[0] = written(results, (tiling.parts - 1) * shape.numel() + 1);
     space.loops[0].longest = tiling.parts * tiling.deepest_part(sizes, device);
-    if (tiling.lanes > 0) multiply_by_dot_products(space, tiling, shape.numel());
-    else multiply_in_tiles(space, tiling, shape.numel());
+    if (tiling.lanes > 0) multiply_by_dot_products(space, types, tiling, shape.numel());
+    else multiply_in_tiles(space, types, tiling, shape.numel());
     tiling.add_up_parts(results, c);
     return true;
 }
@@ -52846,7 +55607,7 @@ NABLA_LAZY NABLA_TAG void over_rows(RowOperation operation, const Tensor& result
     const Index length = shape[-1], rows = extent_of(shape, 0, shape.rank() - 1);
     const Tensor xs = packed(x, device), ys = has_labels ? placed(y, device) : packed(y, device),
                  zs = packed(z, device);
-    const Index width = is_loss ? 1 : length, y_width = has_labels ? words_of(body(ys).dtype) : length;
+    const Index width = is_loss ? 1 : length, y_width = has_labels ? units_of(body(ys).dtype) : length;
     Space space{{written(result, width), read(xs, length), read(ys, y_width), read(zs, has_labels ? 1 : length)}, {}};
     space.add({rows, {width, length, operation == RowOperation::Normalize ? 0 : y_width, 0}});
     const Index lanes = lanes_for(length);
@@ -52888,7 +55649,7 @@ NABLA_TAG bool Attention::eval_on_device(Attributes a, const Tensor& q, const Te
                                const Tensor& output, const Tensor& weights) {
     if (!saves_weights(k, body(output).dtype)) return false;
     if (shape_of(output).numel() == 0) return true;
-    const Tensor scores = masked_scores((q.f32() * double{a.scale}).matmul(k.f32().transpose()), mask);
+    const Tensor scores = masked_scores((q.f32() * double{a.scale}).matmul(k.transpose()), mask);
     gpu::over_rows(gpu::RowOperation::Attention, weights, scores.broadcast_to(shape_of(weights)), {}, {},
                    {a.causal ? shape_of(q)[-2] : 0});
     return gpu::multiply(weights, v, {}, output);
@@ -52902,8 +55663,7 @@ NABLA_TAG bool AttentionBackward::eval_on_device(Attributes a, const Tensor& ups
     if (a.wants[2]) gpu::multiply(weights.transpose(), upstream, {}, of_v);
     if (!a.wants[0] && !a.wants[1]) return true;
     const Tensor of_scores = uninitialized(shape_of(weights), DType::F32, device_of(weights));
-    gpu::over_rows(gpu::RowOperation::SoftmaxBackward, of_scores, weights, upstream.matmul(v.f32().transpose()), {},
-                   {true});
+    gpu::over_rows(gpu::RowOperation::SoftmaxBackward, of_scores, weights, upstream.matmul(v.transpose()), {}, {true});
     if (a.wants[0]) gpu::multiply(of_scores, k.f32() * double{a.scale}, {}, of_q);
     if (a.wants[1]) gpu::multiply(of_scores.transpose(), q.f32() * double{a.scale}, {}, of_k);
     return true;
@@ -53234,6 +55994,148 @@ NABLA_TAG bool AveragePool::eval_on_device(const Pooling& p, const Tensor& x, co
 template <class>
 NABLA_TAG bool AveragePoolBackward::eval_on_device(const Pooling& p, const Tensor& upstream, const Tensor& of_x) {
     return gpu::over_planes(gpu::PoolOperation::AverageBackward, p, of_x, upstream);
+}
+#endif
+
+} // namespace nabla::detail
+#endif
+
+// ---- src/device/quantized.hpp ----
+// Quantized weights on a device. The shaders read their codes and scales as they lie, and round no activations.
+
+#ifdef NABLA_VULKAN
+namespace nabla::detail {
+namespace gpu {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// The constants of shaders/quantized_rows.comp.
+enum class QuantizedTask : std::uint8_t { Multiply, Widen, Take };
+
+/// A part of a quantized matrix that fits the bindings.
+struct QuantizedBlock {
+    Index row, column; ///< where it starts in the whole
+    QuantizedLayout layout;
+    Place codes, scales;
+
+    /// The parameters of shaders/quantized.glsl, as far as they tell of the weights.
+    NABLA_TAG Parameters parameters(const Space& piece, Index row_origin, Index column_origin) const {
+        Parameters result;
+        piece.add_offsets(result);
+        return result.add(layout.rows, layout.columns, row_origin, column_origin);
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(QuantizedBlock) NABLA_TAG_COPIES(QuantizedBlock) NABLA_TAG_DESTRUCTOR(QuantizedBlock)) };
+
+/// Calls `function(block)` for blocks that cover a matrix that is not empty. Each is a quantized matrix of its own:
+/// some whole panels, or else some whole groups of one panel.
+template <class Function>
+NABLA_TAG void for_blocks(const QuantizedLayout& whole, const Tensor& given_codes, const Tensor& given_scales,
+                const Function& function) {
+    const Tensor codes =
+        body(given_codes).offset % 4 == 0 ? dense(given_codes, DType::U8) : detail::copy_of(given_codes, DType::U8);
+    const Tensor scales = dense(given_scales, DType::BF16);
+    const auto fits = [&](Index rows, Index columns) {
+        const QuantizedLayout block{rows, columns, whole.bits};
+        const Index bytes = NABLA_STD::max(block.code_bytes(), 2 * block.scale_count());
+        return vulkan::fits_binding(gpu_of(device_of(codes)), divide_up(bytes, 4));
+    };
+    constexpr Index panel = QuantizedLayout::panel_rows, group = QuantizedLayout::group_columns;
+    Index height = whole.rows, width = whole.columns;
+    while (height > panel && !fits(height, width)) height = round_up(divide_up(height, 2), panel);
+    while (width > group && !fits(height, width)) width = round_up(divide_up(width, 2), group);
+    for (Index row = 0; row < whole.rows; row += height)
+        for (Index column = 0; column < whole.columns; column += width) {
+            const QuantizedLayout layout{NABLA_STD::min(height, whole.rows - row), NABLA_STD::min(width, whole.columns - column),
+                                         whole.bits};
+            QuantizedBlock block{row, column, layout, read(codes, layout.code_bytes()),
+                                 read(scales, layout.scale_count())};
+            block.codes.offset += whole.codes_at(row, column);
+            block.scales.offset += whole.scales_at(row, column);
+            function(block);
+        }
+}
+
+/// y = x W, or x Wᵀ. Both x and y are contiguous F32, and not empty.
+NABLA_LAZY NABLA_TAG void multiply_quantized(const Tensor& x, const QuantizedLayout& weights, const Tensor& codes,
+                                   const Tensor& scales, bool transposed, const Tensor& y) {
+    const Device device = device_of(y);
+    const Index depth = shape_of(x)[-1], columns = shape_of(y)[-1], count = shape_of(y).numel();
+    const ProductSizes sizes{1, count / columns, columns, depth};
+    Tiling tiling(sizes);
+    if (transposed && tiling.is_mostly_padding(sizes)) tiling.lanes = 8;
+    tiling.split(sizes, device);
+    const Tensor results = tiling.room_for_parts(y);
+    const Shader shader =
+        tiling.lanes > 0
+            ? Shader(spirv::quantized_rows, QuantizedTask::Multiply, tiling.lanes, true, 0, weights.bits)
+            : Shader(spirv::quantized_product, tiling.across, tiling.blocks, true, transposed, weights.bits);
+    for_blocks(weights, codes, scales, [&](const QuantizedBlock& block) {
+        const Index first_depth = transposed ? block.column : block.row;
+        Space space{{written(results, (tiling.parts - 1) * count + 1), read(x), block.codes, block.scales}, {}};
+        space.places[0].offset += transposed ? block.row : block.column;
+        space.places[1].offset += first_depth;
+        space.add({transposed ? block.layout.columns : block.layout.rows,
+                   {0, 1},
+                   tiling.parts * tiling.deepest_part(sizes, device)});
+        space.add({transposed ? block.layout.rows : block.layout.columns, {1, 0}});
+        space.add({sizes.rows, {columns, depth}});
+        // The rows are halved first, so the other two loops are cut only while they are long, and so at whole quads.
+        space.for_pieces(0, 3, [&](const Space& piece) {
+            const vulkan::Loop &deep = piece.loops[0], &across = piece.loops[1];
+            const ProductSizes own{1, piece.loops[2].extent, across.extent, deep.extent};
+            Parameters parameters = transposed ? block.parameters(piece, across.origin, deep.origin)
+                                               : block.parameters(piece, deep.origin, across.origin);
+            parameters.add(own.rows, own.columns, own.depth, tiling.parts, count, first_depth + deep.origin > 0,
+                           columns, depth);
+            tiling.dispatch(piece, shader, parameters, own);
+        });
+    });
+    tiling.add_up_parts(results, y);
+}
+#endif
+
+} // namespace gpu
+
+#ifndef NABLA_DECLARATIONS_ONLY
+template <class>
+NABLA_TAG bool QuantizedProduct::eval_on_device(const Attributes& a, const Tensor& x, const Tensor& bias, const Tensor& codes,
+                                      const Tensor& scales, const Tensor& y) {
+    const Device device = require_one_device(x, bias, codes);
+    if (body(y).dtype != DType::F32) return false;
+    if (shape_of(y).numel() == 0 || shape_of(x).numel() == 0) {
+        overwrite(y, bias.defined() ? bias : Tensor::zeros({}));
+        return true;
+    }
+    gpu::multiply_quantized(gpu::packed(x, device), a.weights.layout(), codes, scales, a.form != Form::Plain, y);
+    if (bias.defined()) map_into<op::Add>(y, y, bias); // the product has no binding left for it
+    return true;
+}
+
+template <class>
+NABLA_TAG bool Dequantize::eval_on_device(const Attributes& a, const Tensor& codes, const Tensor& scales, const Tensor& indices,
+                                const Tensor& y) {
+    using namespace gpu;
+    if (shape_of(y).numel() == 0) return true;
+    const QuantizedLayout weights = QuantizedExtents::of(a.shape, a.bits).layout();
+    const bool takes = indices.defined();
+    if (takes && weights.rows > Index{1} << 30) return false;
+    const Tensor positions = takes ? dense(placed(indices, device_of(y)), DType::I64) : indices;
+    const Index part_rows = extent_of(a.shape, 1, a.shape.rank() - 1), part_stride = part_rows * weights.columns;
+    const Shader shader(spirv::quantized_rows, takes ? QuantizedTask::Take : QuantizedTask::Widen, 1, false, 0, a.bits);
+    for_blocks(weights, codes, scales, [&](const QuantizedBlock& block) {
+        Space space{{written(y), read(positions), block.codes, block.scales}, {}};
+        space.places[0].offset += block.column + (takes ? 0 : block.row * weights.columns);
+        space.add({block.layout.columns, {1}});
+        space.add({takes ? part_rows : block.layout.rows, {weights.columns}});
+        space.add({takes ? shape_of(positions).numel() : 1, {part_stride, 2}});
+        space.for_pieces(0, 3, [&](const Space& piece) {
+            const vulkan::Loop &columns = piece.loops[0], &rows = piece.loops[1];
+            Parameters parameters = block.parameters(piece, rows.origin - (takes ? block.row : 0), columns.origin);
+            parameters.add(rows.extent, columns.extent, part_rows, piece.loops[2].extent, part_stride, false,
+                           weights.columns);
+            piece.dispatch_each(shader, parameters, piece.points(), 2);
+        });
+    });
+    return true;
 }
 #endif
 

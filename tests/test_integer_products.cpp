@@ -133,8 +133,8 @@ TEST_CASE("integer convolutions: those of floats, with the zero point as padding
     CHECK_SAME(integer_conv1d(Tensor::zeros({0, 3}, U8), Tensor::zeros({2, 0, 3}, I8), {}, IntegerOptions().bias(bias)),
                bias.reshape(2, 1));
     // Memory does not grow with the padding that no window reads.
-    const ConvOptions far = ConvOptions().dilation(1 << 30).padding(1 << 30);
-    CHECK_SAME(integer_conv2d(Tensor::ones({2, 2, 2}, U8), Tensor::ones({1, 2, 3, 3}, I8), far),
+    const ConvOptions sparse = ConvOptions().dilation(1 << 30).padding(1 << 30);
+    CHECK_SAME(integer_conv2d(Tensor::ones({2, 2, 2}, U8), Tensor::ones({1, 2, 3, 3}, I8), sparse),
                Tensor::full({1, 2, 2}, 2));
 }
 

@@ -107,7 +107,7 @@ NABLA_LAZY void convolve_bytes_depthwise(ByteSet set, const IntegerConvolution& 
         for (Index done = 0; done < length * multiplier;) {
             const Index image = (first * multiplier + done) / g.out_channels,
                         filter = (first * multiplier + done) % g.out_channels;
-            const Index rows = std::min(most_rows, std::min(length * multiplier - done, g.out_channels - filter));
+            const Index rows = std::min({most_rows, length * multiplier - done, g.out_channels - filter});
             const IntegerProduct product{problem.weights, problem.input, problem.output_of(image)};
             std::int32_t filter_sums[to_size(run_length / 64)];
             for (Index i = 0; i < rows; ++i)

@@ -51,7 +51,7 @@ struct BytePlan {
         // A packed block takes at most half of the second-level cache that comes with such vectors.
         const Index block_bytes = Index{traits.strip == 64 ? 256 : 128} << 10;
         const Index block_columns = std::min<Index>(block_bytes / std::max<Index>(block_depth * traits.parts, 1),
-                                                    depth_blocks > 1 ? 1024 : 256);
+                                                    depth_blocks > 1 ? 1024 / traits.parts : 256);
         column_blocks = divide_up(strips, block_columns / traits.strip);
         row_blocks = divide_up(rows, depth_blocks > 1 ? 384 : 3072);
 

@@ -62,7 +62,7 @@ help: ## List the targets
 	@echo '  BUILD=build/other   Where everything is built; use one for each configuration'
 	@echo '  HEADER_DIR=src      Build against the parts in src/, not the generated header'
 	@echo '  TESTS=tests/x.cpp   Build and run only these test files'
-	@echo '  ARGS=...            Arguments for the demo, resnet18, fashion or doctest'
+	@echo '  ARGS=...            Arguments for the demo, resnet18, fashion, chat or doctest'
 	@echo '  DEVICE=vulkan       Run the demo or the benchmark there; needs the Vulkan headers'
 	@echo '  SEPARATE=0          Build tests and examples from the header alone, as the demo and TESTS= do'
 	@echo '  LIBRARY_FLAGS=-O2   For the library that is compiled once; they override CXXFLAGS'
@@ -210,6 +210,6 @@ $(BUILD)/examples/fashion: private LDLIBS += -lz
 $(BUILD)/docs/%: $(BUILD)/docs/%.cpp $(LIBRARY) $(DEPS)
 	$(call compile,-O0) -Wno-unused $(if $(shell grep 'define NABLA_' $<),,$(WITH_LIBRARY)) $< $(LDFLAGS) -o $@
 
--include bench/bench.mk bench/growth.mk bench/neon.mk tools/install.mk examples/embedded/embedded.mk examples/mpi/mpi.mk
+-include bench/bench.mk bench/growth.mk bench/neon.mk tools/install.mk examples/chat/chat.mk examples/embedded/embedded.mk examples/mpi/mpi.mk
 -include tests/portability/portability.mk tests/soak/soak.mk tests/fuzz/fuzz.mk
 -include $(wildcard $(addprefix $(BUILD)/,*.d demo/*.d tests/*.d tests/vulkan/*.d tests/programs/*.d examples/*.d))

@@ -91,8 +91,7 @@ struct DecoderLayer : nn::Module {
     }
 };
 
-/// The way from tokens to vectors, and back. They are one module because they may share a matrix, which must then be
-/// loaded and quantized only once.
+/// The way from tokens to vectors, and back. The two may share their matrix.
 struct Vocabulary : nn::Module {
     nn::Embedding embed_tokens;
     nn::Linear lm_head;

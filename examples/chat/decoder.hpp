@@ -68,7 +68,10 @@ struct FeedForward : nn::Module {
 
     void members(nn::Members& add) override { add("gate_proj", gate_proj)("up_proj", up_proj)("down_proj", down_proj); }
 
-    Var forward(const Var& x) const { return down_proj(gate_proj(x).silu() * up_proj(x)); }
+    Var forward(const Var& x) const {
+        const Var gated = gate_proj(x).silu() * up_proj(x); // on a line of its own, so that the factors are freed here
+        return down_proj(gated);
+    }
 };
 
 struct DecoderLayer : nn::Module {
@@ -85,9 +88,9 @@ struct DecoderLayer : nn::Module {
         add("post_attention_layernorm", post_attention_layernorm)("mlp", mlp);
     }
 
-    Var forward(const Var& x, nn::KVCache& cache, std::int64_t outputs) const {
-        const Var attended = self_attn.forward(input_layernorm(x), cache, outputs) + last_rows(x, outputs);
-        return mlp.forward(post_attention_layernorm(attended)) + attended;
+    Var forward(Var x, nn::KVCache& cache, std::int64_t outputs) const {
+        x = self_attn.forward(input_layernorm(x), cache, outputs) + last_rows(x, outputs);
+        return mlp.forward(post_attention_layernorm(x)) + x;
     }
 };
 
@@ -129,9 +132,10 @@ struct Decoder : nn::Module {
     Tensor forward(const Tensor& ids, Cache& cache, std::int64_t outputs = 1) const {
         const NoGrad inference;
         Var x = vocabulary.embed_tokens(ids).f32();
+        const std::int64_t tokens = x.size(0);
         // A layer needs all tokens of the one before it. Nothing follows the last layer but the head.
         for (std::size_t i = 0; i < layers.size(); ++i)
-            x = layers[i].forward(x, cache[i], i + 1 < layers.size() ? x.size(0) : outputs);
+            x = layers[i].forward(std::move(x), cache[i], i + 1 < layers.size() ? tokens : outputs);
         return vocabulary.lm_head(norm(x)).value();
     }
 };

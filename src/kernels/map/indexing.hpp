@@ -1,8 +1,7 @@
 // Kernels that go where indices say: gather and scatter.
 #pragma once
 
-#include "../gemm/block.hpp"
-#include "../simd/dispatch.hpp"
+#include "../simd/hints.hpp"
 #include "copy.hpp"
 
 namespace nabla::detail {

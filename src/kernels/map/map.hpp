@@ -1,8 +1,7 @@
 // Elementwise kernels. Each operation brings one loop, over a row of contiguous elements of one type.
 #pragma once
 
-#include "../gemm/block.hpp"
-#include "../simd/dispatch.hpp"
+#include "../simd/hints.hpp"
 #include "grid.hpp"
 
 namespace nabla::detail {

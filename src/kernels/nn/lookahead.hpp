@@ -1,7 +1,7 @@
 // Fetching the arrays of an optimizer before its kernel reaches them.
 #pragma once
 
-#include "../gemm/block.hpp"
+#include "../simd/hints.hpp"
 
 namespace nabla::detail::NABLA_ISA {
 

@@ -3,7 +3,7 @@
 
 #include "../../core/memory.hpp"
 #include "../../core/parallel.hpp"
-#include "../gemm/block.hpp"
+#include "../simd/hints.hpp"
 #include "../simd/transcendental.hpp"
 #include "short_rows.hpp"
 

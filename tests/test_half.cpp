@@ -123,6 +123,7 @@ TEST_CASE("half: threads do not change a product") {
 }
 
 TEST_CASE("half: low-rank fine-tuning makes no copy of a frozen weight") {
+    const Threads one(1); // each thread has scratch memory of its own
     const Tensor w = Tensor::full({1024, 1024}, 0.5, BF16), filters = w.reshape(512, 512, 2, 2);
     const std::size_t weight_bytes = 2 << 20;
     const auto peak_of = [](const auto& step) {
@@ -140,9 +141,13 @@ TEST_CASE("half: low-rank fine-tuning makes no copy of a frozen weight") {
                   einsum("tk,nk->tn", nn::linear(x, w).matmul(w), w).sum().backward();
               }) < weight_bytes / 2);
     }
-    CHECK(peak_of([&] {
-              Var::leaf(Tensor::ones({1, 512, 3, 3})).conv2d(filters).sum().backward();
-          }) < weight_bytes / 2);
+    const auto peak_of_convolution = [&](const Shape& images, const Tensor& weights) {
+        return peak_of([&] { Var::leaf(Tensor::ones(images)).conv2d(weights).sum().backward(); });
+    };
+    CHECK(peak_of_convolution({1, 512, 3, 3}, filters) < weight_bytes / 2);
+    // With F32 weights, these two gradients would rearrange all of them first.
+    CHECK(peak_of_convolution({2, 1024, 4, 4}, w.reshape(1024, 1024, 1, 1)) < weight_bytes);
+    CHECK(peak_of_convolution({1, 128, 16, 16}, w.reshape(128, 128, 8, 8)) < weight_bytes);
     const std::size_t before = memory_stats().live;
     const Var y = nn::linear(Var::leaf(Tensor::ones({8, 1024})), w);
     CHECK(memory_stats().live - before < weight_bytes / 16);

@@ -107,6 +107,12 @@ NABLA_NOINLINE bool has_finite_weights(const ConvGeometry& g, UntypedPointer wei
     return true;
 }
 
+/// Whether a method may rearrange all of the weights at once. Narrow ones are meant to save memory, and the copy would
+/// be F32, so they get one only where the images take as much.
+inline bool may_copy_weights(const ConvGeometry& g, UntypedPointer weights) {
+    return !weights.is_narrow() || weight_count(g) <= g.batch * (input_size(g) + output_size(g));
+}
+
 /// A block of weights with contiguous rows: where it lies or, if it is narrow, widened into rows that are `pitch`
 /// apart. That is a whole number of cache lines.
 NABLA_LAZY NABLA_INLINE MatrixView<const Untyped> read_block(const MatrixView<const Untyped>& weights, Index pitch,

@@ -90,7 +90,8 @@ void conv_backward_input(const ConvGeometry& g, const T* upstream, UntypedPointe
         return DepthwiseConvolution<>::backward_input(g, type, upstream, weights, gradient);
     if constexpr (has_vectors) {
         if (PointwiseConvolution<>::suits(g, g.out_channels, type))
-            return PointwiseConvolution<>(g, product_kernels<T>()).backward_input(upstream, weights, gradient);
+            return PointwiseConvolution<>(g, product_kernels<T>())
+                .backward_input(upstream, weights, gradient, may_copy_weights(g, weights));
         const ConvGeometry reversed = reversed_convolution(g);
         if (g.y.stride == 1 && g.x.stride == 1 && WinogradConvolution<>::suits<T>(reversed, weights, true)) {
             if (WinogradConvolution<>(reversed, type).forward(upstream, weights, nullptr, gradient, true)) return;

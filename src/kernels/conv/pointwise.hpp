@@ -38,8 +38,9 @@ public:
         multiply_images({weights, filters_, channels_, channels_, 1}, input, bias, output);
     }
 
-    NABLA_NOINLINE void backward_input(UntypedPointer upstream, UntypedPointer weights, UntypedPointer gradient) const {
-        if (batch_ == 1 || pixels_ > 256 || filters_ < 32)
+    NABLA_NOINLINE void backward_input(UntypedPointer upstream, UntypedPointer weights, UntypedPointer gradient,
+                                       bool may_copy) const {
+        if (batch_ == 1 || pixels_ > 256 || filters_ < 32 || !may_copy)
             return multiply_images({weights, channels_, filters_, 1, channels_}, upstream, nullptr, gradient);
         // Each image's product would transpose the weights again, which a small image does not repay.
         const Index pitch = padded_stride(filters_, kernels_.cache_line);

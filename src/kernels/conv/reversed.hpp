@@ -39,6 +39,7 @@ template <class T>
 bool backward_input_in_reverse(const ConvGeometry& g, const T* upstream, UntypedPointer weights, T* gradient) {
     // The channels become the rows of the product's tiles, so a few of them and many filters would waste rows.
     if (!is_reversible(g) || (g.in_channels / g.groups < 8 && g.in_channels < g.out_channels)) return false;
+    if (!may_copy_weights(g, weights)) return false;
     const Workspace<T> reversed(weight_count(g));
     if (!reverse_weights(g, weights, reversed.data())) return false;
     DirectConvolution<>(reversed_convolution(g), ElementType::of<T>())

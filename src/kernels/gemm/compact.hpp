@@ -32,6 +32,9 @@ NABLA_NOINLINE T strided_dot(const T* a, std::ptrdiff_t a_step, const T* b, std:
 NABLA_LAZY NABLA_NOINLINE float widening_dot(UntypedPointer a, std::ptrdiff_t a_step, UntypedPointer b,
                                              std::ptrdiff_t b_step, std::ptrdiff_t count) {
     constexpr std::ptrdiff_t piece = 32;
+    if (const std::ptrdiff_t half = count / 2; half > 64 * piece)
+        return widening_dot(a, a_step, b, b_step, half) +
+               widening_dot(a + half * a_step, a_step, b + half * b_step, b_step, count - half);
     float total = 0, wide_a[piece], wide_b[piece];
     for (std::ptrdiff_t done = 0; done < count; done += piece) {
         const std::ptrdiff_t length = std::min(piece, count - done);

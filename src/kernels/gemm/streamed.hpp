@@ -70,27 +70,28 @@ private:
     }
 };
 
-/// Adds the terms from `first` on.
-struct FinishDotGroup {
-    template <class V>
-    NABLA_INLINE static void run(DotGroup* group, Index rows, Index columns, Index first) {
-        for (Index k = first; k < group->depth; k += V::width) {
-            const Index count = std::min<Index>(V::width, group->depth - k);
-            for (Index i = 0; i < rows; ++i) {
-                const V terms = group->dtype == DType::F32
-                                    ? V::load(reinterpret_cast<const float*>(group->rows[i]) + k, count)
-                                    : load_narrow<V>(group->rows[i] + 2 * k, group->dtype, count);
-                for (Index j = 0; j < columns; ++j)
-                    group->totals[j * rows + i] += (terms * V::load(group->columns[j] + k, count)).sum();
-            }
-        }
-    }
-};
-
 struct DotKernel {
     void (*sum)(DotGroup*);
     Index rows, columns, width; ///< of a group, and of a vector
 };
+
+/// Adds the terms from `first` on, which fill no vector. The kernel takes a copy of them that is padded with zeros.
+NABLA_LAZY NABLA_NOINLINE void add_last_terms(const DotKernel& kernel, DotGroup& group, Index first, Index element_size,
+                                              char (*padded)[64]) {
+    const Index count = group.depth - first;
+    DotGroup last;
+    last.dtype = group.dtype;
+    last.depth = last.until_prefetch = kernel.width; // one step, with no prefetch
+    for (Index i = 0; i < kernel.rows; ++i)
+        last.rows[i] = static_cast<char*>(
+            std::memcpy(*padded++, group.rows[i] + first * element_size, to_size(count * element_size)));
+    for (Index j = 0; j < kernel.columns; ++j)
+        last.columns[j] =
+            static_cast<float*>(std::memcpy(*padded++, group.columns[j] + first, to_size(count) * sizeof(float)));
+    kernel.sum(&last);
+    for (Index i = 0; i < kernel.rows * kernel.columns; ++i)
+        group.totals[i] = first > 0 ? group.totals[i] + last.totals[i] : last.totals[i];
+}
 
 /// Each element of c is a dot product. The rows of `a` and the columns of b are contiguous; c has any strides. `a` is
 /// F32, F16 or BF16, and all else F32.
@@ -100,6 +101,9 @@ NABLA_LAZY NABLA_NOINLINE void multiply_dot_groups(const DotKernel kernel, const
     const Index in_vectors = product.depth() & -kernel.width, passes = divide_up(columns, kernel.columns);
     const auto alpha = static_cast<float>(product.alpha);
     const float* const row_bias = product.row_bias.as<float>();
+    const bool has_rest = has_vectors && in_vectors < product.depth();
+    alignas(64) char padded[DotGroup::most_rows + DotGroup::most_columns][64];
+    if (has_rest) std::memset(padded, 0, sizeof padded);
     DotGroup group;
     group.dtype = product.a.data.dtype();
     group.depth = product.depth();
@@ -116,9 +120,7 @@ NABLA_LAZY NABLA_NOINLINE void multiply_dot_groups(const DotKernel kernel, const
             for (Index j = 0; j < kernel.columns; ++j)
                 group.columns[j] = &typed<const float>(product.b)(0, column + std::min(j, count - 1));
             if (in_vectors > 0) kernel.sum(&group);
-            else std::fill_n(group.totals, kernel.rows * count, 0.0F);
-            if (has_vectors && in_vectors < group.depth)
-                vector_call<FinishDotGroup, float>(&group, kernel.rows, count, in_vectors);
+            if (has_rest) add_last_terms(kernel, group, in_vectors, product.a.data.element_size(), padded);
             for (Index j = 0; j < count; ++j) {
                 const float bias = product.column_bias ? product.column_bias.as<float>()[column + j] : 0.0F;
                 const float* total = group.totals + j * kernel.rows;

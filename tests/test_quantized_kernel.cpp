@@ -124,6 +124,20 @@ TEST_CASE("the search for scales does better than plain rounding") {
         }
 }
 
+TEST_CASE("ternary weights lose less than with an F16 scale, and do not change the rows beside them") {
+    std::vector<float> ternary, mixed;
+    for (int row = 0; row < 200; ++row) {
+        for (int i = 0; i < 32; ++i)
+            ternary.push_back(static_cast<float>(i % 3 - 1) * std::sqrt(static_cast<float>(row + 2)));
+        mixed.insert(mixed.end(), ternary.end() - 32, ternary.end());
+        for (int i = 0; i < 32; ++i) mixed.push_back(std::sin(static_cast<float>(row * 32 + i)));
+    }
+    for (const int bits : {8, 4})
+        CHECK(Errors(round_trip(ternary, 32, bits), ternary).squares <
+              Errors(plainly_rounded(ternary, bits), ternary).squares / 2);
+    CHECK(round_trip(mixed, 32, 8) == round_trip(mixed, 64, 8));
+}
+
 TEST_CASE("quantizing keeps zeros, any magnitude, its own results and NaN") {
     constexpr Index rows = 19, columns = 45;
     std::vector<float> weights(rows * columns);

@@ -7,8 +7,7 @@
 //     columns from 4j on, as signed bytes. So a vector holds four columns of several rows, which is what the dot
 //     product instructions take (simd/bytes.hpp), and no sum across lanes is ever needed.
 //   - With 4 bits, a nibble holds the code plus 8. A word of run j has the columns from 8j on in its low nibbles, and
-//   those
-//     from 8j + 4 on in its high ones.
+//     those from 8j + 4 on in its high ones.
 //   - A last group that is short has h codes for each column in turn. Of two nibbles, the low one comes first.
 #pragma once
 

@@ -22,7 +22,7 @@ struct WeightGroup {
 /// The usual scale gives the weight of largest magnitude the code -127, or -8 with 4 bits. Scales near that one round
 /// the other weights differently, and some of them better. So several are tried, as they would be stored. The one with
 /// the least squared error wins, but it counts heavily against a scale if its largest error is above that of the usual
-/// one.
+/// one. If all weights but zeros have one magnitude, rounding the scale is the only error, so more scales are tried.
 struct ChooseCodes {
     template <class V>
     NABLA_INLINE static void run(WeightGroup* group, int bits) {
@@ -30,7 +30,7 @@ struct ChooseCodes {
     }
 
 private:
-    static constexpr int columns = QuantizedLayout::group_columns, trials = 16;
+    static constexpr int columns = QuantizedLayout::group_columns, trials = 16, trials_if_flat = 64;
 
     /// What the largest weight is divided by. Whole numbers suit weights that already lie on a grid.
     static float divisor(int bits, int trial) {
@@ -55,10 +55,16 @@ private:
         const V largest = most.at_least(-least), unit = largest.at_least(smallest_scale);
         const V signed_unit = V::select(most > -least, -unit, unit);
         V relative[columns];
-        for (int i = 0; i < columns; ++i) relative[i] = V::load(&group.values[i][row]) / signed_unit;
+        auto is_flat = largest > 0;
+        for (int i = 0; i < columns; ++i) {
+            const V value = V::load(&group.values[i][row]);
+            is_flat = is_flat && (value.abs() == largest || value == 0);
+            relative[i] = value / signed_unit;
+        }
+        const int end = bits == 8 && V::any(is_flat) ? trials_if_flat : trials; // 4 bits have no more divisors
 
         V best = 0, least_cost = 0, usual_error = 0;
-        for (int trial = -1; trial < trials; ++trial) { // the first turn only measures the usual scale
+        for (int trial = -1; trial < end; ++trial) { // the first turn only measures the usual scale
             V scale = (unit / V(trial >= 0 ? divisor(bits, trial) : bits == 8 ? 127 : 8)).at_least(smallest_scale);
             if (trial >= 0) scale = as_stored(scale);
             const V step = scale / unit, steps = unit / scale;
@@ -71,6 +77,7 @@ private:
             if (trial < 0) usual_error = largest_error;
             V cost = squares + (largest_error - usual_error).at_least(0) * largest_error * 400;
             cost = V::select((code_of(-steps) * scale).is_finite(), cost, columns); // it may round up beyond all floats
+            if (trial >= trials) cost = V::select(is_flat, cost, least_cost);       // other lanes make no difference
             best = trial <= 0 ? scale : V::select(cost < least_cost, scale, best);
             least_cost = trial <= 0 ? cost : least_cost.at_most(cost);
         }

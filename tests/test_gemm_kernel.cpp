@@ -216,7 +216,7 @@ TEST_CASE("gemm: long sums stay accurate") {
     CHECK(dot == 20'000'000.0F);
 }
 
-TEST_CASE_TEMPLATE("gemm_batched: broadcast, reversed and adjoining items", T, float, double) {
+TEST_CASE_TEMPLATE("batched products: broadcast, reversed and adjoining items", T, float, double) {
     std::minstd_rand random(5);
     for (const Extents size :
          {Extents{3, 4, 5}, {9, 10, 11}, {1, 9, 20}, {9, 1, 20}, {2, 3, 0}, {20, 300, 30}, {2, 2, 40000}}) {
@@ -237,14 +237,15 @@ TEST_CASE_TEMPLATE("gemm_batched: broadcast, reversed and adjoining items", T, f
                                       false,
                                       bias.view.data};
                 };
-                gemm_batched(item(0, 0, c), {2, 1, 3}, {a_step[0] * a_size, 7, a_step[1] * a_size},
-                             {b_step[0] * b_size, 7, b_step[1] * b_size});
+                multiply_batched_as<T>(untyped(item(0, 0, c)), {2, 1, 3}, {a_step[0] * a_size, 7, a_step[1] * a_size},
+                                       {b_step[0] * b_size, 7, b_step[1] * b_size});
                 for (Index i = 0; i < 6; ++i) multiply_plainly(item(i / 3, i % 3, expected));
                 REQUIRE(same_values(c.memory, expected.memory));
             }
         }
     }
-    gemm_batched<T>({{nullptr, 2, 2, 2, 1}, {nullptr, 2, 2, 2, 1}, {nullptr, 2, 2, 2, 1}}, {3, 0}, {0, 4}, {0, 0});
+    const Product<T> absent{{nullptr, 2, 2, 2, 1}, {nullptr, 2, 2, 2, 1}, {nullptr, 2, 2, 2, 1}};
+    multiply_batched_as<T>(untyped(absent), {3, 0}, {0, 4}, {0, 0});
 }
 
 TEST_CASE_TEMPLATE("gemm: the same bits on any number of threads", T, float, double) {

@@ -35,7 +35,7 @@ void check_products(Index depth, bool accumulate) {
                                accumulate,
                                biases.data(),
                                biases.data() + 2};
-    gemm_batched(first, 2, -3 * depth, 1);
+    multiply_batched_as<float>(untyped(first), 2, -3 * depth, 1);
     for (std::size_t i = 0, terms = to_size(depth); i < c.size(); ++i) {
         float sum = 0;
         for (std::size_t k = 0; k < terms; ++k) sum += a[(6 - i / 2) * terms - k] * b[i / 6 + i % 2 * terms + k];

@@ -75,7 +75,7 @@ NABLA_NOINLINE void multiply_compactly(const UntypedProduct& product) {
         }
 }
 
-/// For `gemm_batched`.
+/// For `multiply_batched_as`.
 NABLA_LAZY void multiply_compactly(const UntypedProduct& first, const Shape& batch, const Strides& a_strides,
                                    const Strides& b_strides) {
     UntypedProduct product = first;

@@ -215,9 +215,4 @@ void multiply_batched_as(const UntypedProduct& first, const Shape& batch, const 
     }
 }
 
-template <class T>
-void gemm_batched(const Product<T>& first, const Shape& batch, const Strides& a_strides, const Strides& b_strides) {
-    multiply_batched_as<T>(untyped(first), batch, a_strides, b_strides);
-}
-
 } // namespace nabla::detail::NABLA_ISA

@@ -16154,143 +16154,14 @@ NABLA_TAG Tensor detail::Inspection<Self>::full_like(Scalar value) const {
 // ---- src/kernels/map/map.hpp ----
 // Elementwise kernels. Each operation brings one loop, over a row of contiguous elements of one type.
 
-// ---- src/kernels/gemm/block.hpp ----
-// What the kernels of a matrix product share: the description of their work, and the tiles of each instruction set.
-
-// ---- src/kernels/gemm/matrix_view.hpp ----
-// A matrix in someone else's memory.
-
-// ---- src/kernels/gemm/untyped.hpp ----
-// Pointers and scratch memory whose element type is known only at run time. Planning, blocking and threading only
-// compute addresses, so with these they are compiled once for F32 and F64. The kernels give them their type back.
-
-namespace nabla::detail {
-
-/// Stands for the element type in `MatrixView<Untyped>` and its like.
-struct Untyped;
-
-/// Arithmetic counts elements, as with a `T*`. It does not remember whether they were const. The factors of a product
-/// in F32 may also be *narrow*: F16 or BF16.
-class UntypedPointer {
-public:
-    NABLA_TAG UntypedPointer() = default;
-    NABLA_TAG UntypedPointer(std::nullptr_t) {}
-    NABLA_TAG UntypedPointer(void* address, Index element_size)
-        : address_(address), format_(static_cast<std::ptrdiff_t>(element_size)) {}
-    NABLA_TAG UntypedPointer(const void* address, DType dtype)
-        : UntypedPointer(const_cast<void*>(address), dtype == DType::BF16 ? bfloat16 : size_of(dtype)) {}
-
-    template <class T, Require<std::is_floating_point_v<T> || is_float16<T>> = 0>
-    NABLA_TAG UntypedPointer(const T* pointer) : UntypedPointer(pointer, dtype_of<T>()) {}
-
-    template <class T>
-    NABLA_TAG T* as() const {
-        return static_cast<T*>(address_);
-    }
-
-    NABLA_TAG Index element_size() const { return format_ & 15; }
-    NABLA_TAG bool is_narrow() const { return (format_ & 2) != 0; }
-    /// Of floats.
-    NABLA_TAG DType dtype() const {
-        if (is_narrow()) return format_ == bfloat16 ? DType::BF16 : DType::F16;
-        return format_ == 4 ? DType::F32 : DType::F64;
-    }
-    NABLA_TAG explicit operator bool() const { return address_ != nullptr; }
-
-    NABLA_TAG UntypedPointer operator+(Index count) const { return {as<char>() + count * element_size(), format_}; }
-    NABLA_TAG void operator+=(Index count) { address_ = as<char>() + count * element_size(); }
-
-private:
-    static constexpr Index bfloat16 = 16 + 2;
-
-    void* address_ = nullptr;
-    std::ptrdiff_t format_ = 0; ///< the size of an element, or `bfloat16`
-NABLA_TAG_COPIES(UntypedPointer) NABLA_TAG_DESTRUCTOR(UntypedPointer) };
-
-#ifndef NABLA_DECLARATIONS_ONLY
-NABLA_TAG inline void fill_with_zeros(UntypedPointer first, Index count) {
-    if (count > 0) std::memset(first.as<void>(), 0, to_size(count * first.element_size()));
-}
-
-NABLA_TAG inline void copy_element(UntypedPointer from, UntypedPointer to) {
-    if (from.element_size() == sizeof(float)) *to.as<float>() = *from.as<float>();
-    else *to.as<double>() = *from.as<double>();
-}
-#endif
-
-template <class T>
-using PointerTo = std::conditional_t<std::is_same_v<const T, const Untyped>, UntypedPointer, T*>;
-
-#ifndef NABLA_DECLARATIONS_ONLY
-class UntypedWorkspace {
-public:
-    NABLA_TAG NABLA_NOINLINE UntypedWorkspace(Index count, Index element_size)
-        : block_(count, element_size), element_size_(element_size) {}
-
-    NABLA_TAG UntypedPointer data() const { return {block_.data(), element_size_}; }
-
-private:
-    Block block_;
-    Index element_size_;
-NABLA_TAG_COPIES(UntypedWorkspace) NABLA_TAG_DESTRUCTOR(UntypedWorkspace) };
-#endif
-
-} // namespace nabla::detail
-
-namespace nabla::detail {
-
-/// Strides count elements, and may be zero or negative.
-template <class T>
-struct MatrixView {
-    PointerTo<T> data;
-    Index rows;
-    Index columns;
-    Index row_stride;
-    Index column_stride;
-
-    NABLA_TAG T& operator()(Index row, Index column) const { return data[row * row_stride + column * column_stride]; }
-
-    NABLA_TAG MatrixView transposed() const { return {data, columns, rows, column_stride, row_stride}; }
-
-    NABLA_TAG MatrixView block(Index row, Index column, Index height, Index width) const {
-        return {data + row * row_stride + column * column_stride, height, width, row_stride, column_stride};
-    }
-
-    NABLA_TAG MatrixView<const T> as_const() const { return {data, rows, columns, row_stride, column_stride}; }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MatrixView) NABLA_TAG_COPIES(MatrixView) NABLA_TAG_DESTRUCTOR(MatrixView)) };
-
-#ifndef NABLA_DECLARATIONS_ONLY
-template <class T>
-NABLA_TAG NABLA_INLINE MatrixView<std::conditional_t<std::is_const_v<T>, const Untyped, Untyped>>
-untyped(const MatrixView<T>& matrix) {
-    return {matrix.data, matrix.rows, matrix.columns, matrix.row_stride, matrix.column_stride};
-}
-
-/// The way back from `untyped`.
-template <class T, class From>
-NABLA_TAG NABLA_INLINE MatrixView<T> typed(const MatrixView<From>& matrix) {
-    return {matrix.data.template as<T>(), matrix.rows, matrix.columns, matrix.row_stride, matrix.column_stride};
-}
-#endif
-
-} // namespace nabla::detail
+// ---- src/kernels/simd/hints.hpp ----
+// Hints to the cache and to the compiler, which change no result.
 
 namespace nabla::detail::NABLA_ISA {
 
 /// The elements in a cache line.
 template <class T>
 inline constexpr Index cache_line = 64 / sizeof(T);
-
-#ifndef NABLA_DECLARATIONS_ONLY
-/// A row stride for `columns` elements: an odd number of cache lines, so that rows do not compete for a cache set.
-/// `line` is the elements in a cache line, which are a power of two.
-NABLA_TAG constexpr Index padded_stride(Index columns, Index line) { return ((columns + line - 1) & -line) | line; }
-
-template <class T>
-NABLA_TAG constexpr Index padded_stride(Index columns) {
-    return padded_stride(columns, cache_line<T>);
-}
-#endif
 
 /// Asks the cache for the element `offset` away. That element need not exist, so its address is formed as an integer.
 template <int Locality = 3, class T>
@@ -16326,126 +16197,6 @@ NABLA_TAG NABLA_INLINE Value opaque(Value value) {
     __asm__("" : "+r"(value));
 #endif
     return value;
-}
-#endif
-
-/// A tile is the piece of c that a micro-kernel keeps in registers, and a panel the columns of b that it reads.
-struct Tiling {
-    int width;   ///< of a vector
-    int rows;    ///< of a tile
-    int vectors; ///< in each row of a tile
-    int depth;   ///< the most terms that a tile sums before it is stored
-    int panels;  ///< in a packed block of b, which should fill about half of the L2 cache
-
-    NABLA_TAG constexpr Index panel_width() const { return vectors * width; }
-    NABLA_TAG constexpr Index block_width() const { return panels * panel_width(); }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Tiling) NABLA_TAG_COPIES(Tiling) NABLA_TAG_DESTRUCTOR(Tiling)) };
-
-#ifndef NABLA_DECLARATIONS_ONLY
-/// A tile needs rows * vectors registers for its sums, `vectors` for a row of b and one for an element of a.
-template <class V>
-NABLA_TAG constexpr Tiling tiling_of() {
-    constexpr auto bytes = V::width * sizeof(typename V::Element);
-    if (V::width == 1) return {V::width, 4, 2, 256, 16};      // no SIMD
-    if (bytes == 64) return {V::width, 6, 4, 512, 4};         // AVX-512
-    if (V::registers == 32) return {V::width, 6, 4, 256, 16}; // NEON
-    if (bytes == 32) return {V::width, 6, 2, 256, 16};        // AVX, AVX2
-    return {V::width, 4, 2, 256, 16};                         // SSE2, which needs a register for each product too
-}
-
-struct GetTiling {
-    template <class V>
-    NABLA_TAG NABLA_INLINE static Tiling run() {
-        return tiling_of<V>();
-    }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(GetTiling) NABLA_TAG_COPIES(GetTiling) NABLA_TAG_DESTRUCTOR(GetTiling)) };
-#endif
-
-/// c = (accumulate ? c : 0) + alpha * a * b + the biases, which are contiguous or null.
-template <class T>
-struct BlockProduct {
-    MatrixView<const T> a, b;
-    MatrixView<T> c;
-    std::conditional_t<std::is_same_v<T, Untyped>, double, T> alpha = 1;
-    bool accumulate = false;
-    PointerTo<const T> column_bias = nullptr;
-    PointerTo<const T> row_bias = nullptr;
-
-    NABLA_TAG Index depth() const { return a.columns; }
-
-    NABLA_TAG NABLA_NOINLINE BlockProduct transposed() const {
-        return {b.transposed(), a.transposed(), c.transposed(), alpha, accumulate, row_bias, column_bias};
-    }
-
-    /// The product for one block of c.
-    NABLA_TAG NABLA_NOINLINE BlockProduct block(Index row, Index column, Index height, Index width) const {
-        return {a.block(row, 0, height, depth()),
-                b.block(0, column, depth(), width),
-                c.block(row, column, height, width),
-                alpha,
-                accumulate,
-                column_bias ? column_bias + column : nullptr,
-                row_bias ? row_bias + row : nullptr};
-    }
-
-    /// Some terms of every sum. Those after the first are added to c.
-    NABLA_TAG NABLA_NOINLINE BlockProduct terms(Index first, Index count) const {
-        return {
-            a.block(0, first, a.rows, count),  b.block(first, 0, count, b.columns), c, alpha, accumulate || first > 0,
-            first > 0 ? nullptr : column_bias, first > 0 ? nullptr : row_bias};
-    }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(BlockProduct) NABLA_TAG_COPIES(BlockProduct) NABLA_TAG_DESTRUCTOR(BlockProduct)) };
-
-#ifndef NABLA_DECLARATIONS_ONLY
-/// What the planner works on, and hands to the kernels.
-using UntypedProduct = BlockProduct<Untyped>;
-
-NABLA_TAG inline bool has_narrow_factor(const UntypedProduct& product) {
-    return product.a.data.is_narrow() || product.b.data.is_narrow();
-}
-
-template <class T>
-NABLA_TAG NABLA_INLINE UntypedProduct untyped(const BlockProduct<T>& product) {
-    return {untyped(product.a), untyped(product.b),  untyped(product.c), product.alpha,
-            product.accumulate, product.column_bias, product.row_bias};
-}
-
-/// With AVX-512 a load or store of some lanes costs what one of all lanes does, so edges need no code of their own.
-template <class V>
-inline constexpr bool has_cheap_masks = sizeof(V) == 64;
-
-/// An address on AArch64 has no room for both an index and an offset. GCC's choice of counters then costs an addition
-/// or two for each load, unless the pointer that the loads share, and their indices, are `opaque`.
-template <class V>
-inline constexpr bool has_simple_addresses = sizeof(V) == 16 && V::registers == 32;
-
-/// Stores the first `count` lanes of each value at `place(i)`. A masked store takes a dozen cycles on AMD's AVX2 cores,
-/// and NEON has none, so there the lanes go in pieces, one for each bit of the count.
-template <int Values, class V, class Place>
-NABLA_TAG NABLA_INLINE void store_lanes(const V* values, Index count, const Place& place) {
-    using T = typename V::Element;
-    if constexpr (has_cheap_masks<V>) {
-        NABLA_UNROLL
-        for (int i = 0; i < Values; ++i) values[i].store(place(i), count);
-        return;
-    }
-    if (V::width == 1 || count == V::width) {
-        NABLA_UNROLL
-        for (int i = 0; i < Values; ++i) values[i].store(place(i));
-        return;
-    }
-    T lanes[to_size(Values * V::width)];
-    NABLA_UNROLL
-    for (int i = 0; i < Values; ++i) values[i].store(lanes + i * V::width);
-    NABLA_UNROLL
-    for (int bit = 0; bit < 4; ++bit) {
-        const int piece = 1 << bit;
-        if (piece >= V::width || (count & piece) == 0) continue;
-        const Index first = count & (V::width - 2 * piece);
-        NABLA_UNROLL
-        for (int i = 0; i < Values; ++i)
-            std::memcpy(place(i) + first, lanes + i * V::width + first, to_size(piece) * sizeof(T));
-    }
 }
 #endif
 
@@ -23537,6 +23288,262 @@ NABLA_TAG Self Inspection<Self>::clone() const {
 // ---- src/kernels/gemm/widen.hpp ----
 // Packing for F16 and BF16, which widens them to F32 on the way. So the tiles need no copy for each format.
 
+// ---- src/kernels/gemm/block.hpp ----
+// What the kernels of a matrix product share: the description of their work, and the tiles of each instruction set.
+
+// ---- src/kernels/gemm/matrix_view.hpp ----
+// A matrix in someone else's memory.
+
+// ---- src/kernels/gemm/untyped.hpp ----
+// Pointers and scratch memory whose element type is known only at run time. Planning, blocking and threading only
+// compute addresses, so with these they are compiled once for F32 and F64. The kernels give them their type back.
+
+namespace nabla::detail {
+
+/// Stands for the element type in `MatrixView<Untyped>` and its like.
+struct Untyped;
+
+/// Arithmetic counts elements, as with a `T*`. It does not remember whether they were const. The factors of a product
+/// in F32 may also be *narrow*: F16 or BF16.
+class UntypedPointer {
+public:
+    NABLA_TAG UntypedPointer() = default;
+    NABLA_TAG UntypedPointer(std::nullptr_t) {}
+    NABLA_TAG UntypedPointer(void* address, Index element_size)
+        : address_(address), format_(static_cast<std::ptrdiff_t>(element_size)) {}
+    NABLA_TAG UntypedPointer(const void* address, DType dtype)
+        : UntypedPointer(const_cast<void*>(address), dtype == DType::BF16 ? bfloat16 : size_of(dtype)) {}
+
+    template <class T, Require<std::is_floating_point_v<T> || is_float16<T>> = 0>
+    NABLA_TAG UntypedPointer(const T* pointer) : UntypedPointer(pointer, dtype_of<T>()) {}
+
+    template <class T>
+    NABLA_TAG T* as() const {
+        return static_cast<T*>(address_);
+    }
+
+    NABLA_TAG Index element_size() const { return format_ & 15; }
+    NABLA_TAG bool is_narrow() const { return (format_ & 2) != 0; }
+    /// Of floats.
+    NABLA_TAG DType dtype() const {
+        if (is_narrow()) return format_ == bfloat16 ? DType::BF16 : DType::F16;
+        return format_ == 4 ? DType::F32 : DType::F64;
+    }
+    NABLA_TAG explicit operator bool() const { return address_ != nullptr; }
+
+    NABLA_TAG UntypedPointer operator+(Index count) const { return {as<char>() + count * element_size(), format_}; }
+    NABLA_TAG void operator+=(Index count) { address_ = as<char>() + count * element_size(); }
+
+private:
+    static constexpr Index bfloat16 = 16 + 2;
+
+    void* address_ = nullptr;
+    std::ptrdiff_t format_ = 0; ///< the size of an element, or `bfloat16`
+NABLA_TAG_COPIES(UntypedPointer) NABLA_TAG_DESTRUCTOR(UntypedPointer) };
+
+#ifndef NABLA_DECLARATIONS_ONLY
+NABLA_TAG inline void fill_with_zeros(UntypedPointer first, Index count) {
+    if (count > 0) std::memset(first.as<void>(), 0, to_size(count * first.element_size()));
+}
+
+NABLA_TAG inline void copy_element(UntypedPointer from, UntypedPointer to) {
+    if (from.element_size() == sizeof(float)) *to.as<float>() = *from.as<float>();
+    else *to.as<double>() = *from.as<double>();
+}
+#endif
+
+template <class T>
+using PointerTo = std::conditional_t<std::is_same_v<const T, const Untyped>, UntypedPointer, T*>;
+
+#ifndef NABLA_DECLARATIONS_ONLY
+class UntypedWorkspace {
+public:
+    NABLA_TAG NABLA_NOINLINE UntypedWorkspace(Index count, Index element_size)
+        : block_(count, element_size), element_size_(element_size) {}
+
+    NABLA_TAG UntypedPointer data() const { return {block_.data(), element_size_}; }
+
+private:
+    Block block_;
+    Index element_size_;
+NABLA_TAG_COPIES(UntypedWorkspace) NABLA_TAG_DESTRUCTOR(UntypedWorkspace) };
+#endif
+
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+/// Strides count elements, and may be zero or negative.
+template <class T>
+struct MatrixView {
+    PointerTo<T> data;
+    Index rows;
+    Index columns;
+    Index row_stride;
+    Index column_stride;
+
+    NABLA_TAG T& operator()(Index row, Index column) const { return data[row * row_stride + column * column_stride]; }
+
+    NABLA_TAG MatrixView transposed() const { return {data, columns, rows, column_stride, row_stride}; }
+
+    NABLA_TAG MatrixView block(Index row, Index column, Index height, Index width) const {
+        return {data + row * row_stride + column * column_stride, height, width, row_stride, column_stride};
+    }
+
+    NABLA_TAG MatrixView<const T> as_const() const { return {data, rows, columns, row_stride, column_stride}; }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MatrixView) NABLA_TAG_COPIES(MatrixView) NABLA_TAG_DESTRUCTOR(MatrixView)) };
+
+#ifndef NABLA_DECLARATIONS_ONLY
+template <class T>
+NABLA_TAG NABLA_INLINE MatrixView<std::conditional_t<std::is_const_v<T>, const Untyped, Untyped>>
+untyped(const MatrixView<T>& matrix) {
+    return {matrix.data, matrix.rows, matrix.columns, matrix.row_stride, matrix.column_stride};
+}
+
+/// The way back from `untyped`.
+template <class T, class From>
+NABLA_TAG NABLA_INLINE MatrixView<T> typed(const MatrixView<From>& matrix) {
+    return {matrix.data.template as<T>(), matrix.rows, matrix.columns, matrix.row_stride, matrix.column_stride};
+}
+#endif
+
+} // namespace nabla::detail
+
+namespace nabla::detail::NABLA_ISA {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// A row stride for `columns` elements: an odd number of cache lines, so that rows do not compete for a cache set.
+/// `line` is the elements in a cache line, which are a power of two.
+NABLA_TAG constexpr Index padded_stride(Index columns, Index line) { return ((columns + line - 1) & -line) | line; }
+
+template <class T>
+NABLA_TAG constexpr Index padded_stride(Index columns) {
+    return padded_stride(columns, cache_line<T>);
+}
+#endif
+
+/// A tile is the piece of c that a micro-kernel keeps in registers, and a panel the columns of b that it reads.
+struct Tiling {
+    int width;   ///< of a vector
+    int rows;    ///< of a tile
+    int vectors; ///< in each row of a tile
+    int depth;   ///< the most terms that a tile sums before it is stored
+    int panels;  ///< in a packed block of b, which should fill about half of the L2 cache
+
+    NABLA_TAG constexpr Index panel_width() const { return vectors * width; }
+    NABLA_TAG constexpr Index block_width() const { return panels * panel_width(); }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Tiling) NABLA_TAG_COPIES(Tiling) NABLA_TAG_DESTRUCTOR(Tiling)) };
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// A tile needs rows * vectors registers for its sums, `vectors` for a row of b and one for an element of a.
+template <class V>
+NABLA_TAG constexpr Tiling tiling_of() {
+    constexpr auto bytes = V::width * sizeof(typename V::Element);
+    if (V::width == 1) return {V::width, 4, 2, 256, 16};      // no SIMD
+    if (bytes == 64) return {V::width, 6, 4, 512, 4};         // AVX-512
+    if (V::registers == 32) return {V::width, 6, 4, 256, 16}; // NEON
+    if (bytes == 32) return {V::width, 6, 2, 256, 16};        // AVX, AVX2
+    return {V::width, 4, 2, 256, 16};                         // SSE2, which needs a register for each product too
+}
+
+struct GetTiling {
+    template <class V>
+    NABLA_TAG NABLA_INLINE static Tiling run() {
+        return tiling_of<V>();
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(GetTiling) NABLA_TAG_COPIES(GetTiling) NABLA_TAG_DESTRUCTOR(GetTiling)) };
+#endif
+
+/// c = (accumulate ? c : 0) + alpha * a * b + the biases, which are contiguous or null.
+template <class T>
+struct BlockProduct {
+    MatrixView<const T> a, b;
+    MatrixView<T> c;
+    std::conditional_t<std::is_same_v<T, Untyped>, double, T> alpha = 1;
+    bool accumulate = false;
+    PointerTo<const T> column_bias = nullptr;
+    PointerTo<const T> row_bias = nullptr;
+
+    NABLA_TAG Index depth() const { return a.columns; }
+
+    NABLA_TAG NABLA_NOINLINE BlockProduct transposed() const {
+        return {b.transposed(), a.transposed(), c.transposed(), alpha, accumulate, row_bias, column_bias};
+    }
+
+    /// The product for one block of c.
+    NABLA_TAG NABLA_NOINLINE BlockProduct block(Index row, Index column, Index height, Index width) const {
+        return {a.block(row, 0, height, depth()),
+                b.block(0, column, depth(), width),
+                c.block(row, column, height, width),
+                alpha,
+                accumulate,
+                column_bias ? column_bias + column : nullptr,
+                row_bias ? row_bias + row : nullptr};
+    }
+
+    /// Some terms of every sum. Those after the first are added to c.
+    NABLA_TAG NABLA_NOINLINE BlockProduct terms(Index first, Index count) const {
+        return {
+            a.block(0, first, a.rows, count),  b.block(first, 0, count, b.columns), c, alpha, accumulate || first > 0,
+            first > 0 ? nullptr : column_bias, first > 0 ? nullptr : row_bias};
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(BlockProduct) NABLA_TAG_COPIES(BlockProduct) NABLA_TAG_DESTRUCTOR(BlockProduct)) };
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// What the planner works on, and hands to the kernels.
+using UntypedProduct = BlockProduct<Untyped>;
+
+NABLA_TAG inline bool has_narrow_factor(const UntypedProduct& product) {
+    return product.a.data.is_narrow() || product.b.data.is_narrow();
+}
+
+template <class T>
+NABLA_TAG NABLA_INLINE UntypedProduct untyped(const BlockProduct<T>& product) {
+    return {untyped(product.a), untyped(product.b),  untyped(product.c), product.alpha,
+            product.accumulate, product.column_bias, product.row_bias};
+}
+
+/// With AVX-512 a load or store of some lanes costs what one of all lanes does, so edges need no code of their own.
+template <class V>
+inline constexpr bool has_cheap_masks = sizeof(V) == 64;
+
+/// An address on AArch64 has no room for both an index and an offset. GCC's choice of counters then costs an addition
+/// or two for each load, unless the pointer that the loads share, and their indices, are `opaque`.
+template <class V>
+inline constexpr bool has_simple_addresses = sizeof(V) == 16 && V::registers == 32;
+
+/// Stores the first `count` lanes of each value at `place(i)`. A masked store takes a dozen cycles on AMD's AVX2 cores,
+/// and NEON has none, so there the lanes go in pieces, one for each bit of the count.
+template <int Values, class V, class Place>
+NABLA_TAG NABLA_INLINE void store_lanes(const V* values, Index count, const Place& place) {
+    using T = typename V::Element;
+    if constexpr (has_cheap_masks<V>) {
+        NABLA_UNROLL
+        for (int i = 0; i < Values; ++i) values[i].store(place(i), count);
+        return;
+    }
+    if (V::width == 1 || count == V::width) {
+        NABLA_UNROLL
+        for (int i = 0; i < Values; ++i) values[i].store(place(i));
+        return;
+    }
+    T lanes[to_size(Values * V::width)];
+    NABLA_UNROLL
+    for (int i = 0; i < Values; ++i) values[i].store(lanes + i * V::width);
+    NABLA_UNROLL
+    for (int bit = 0; bit < 4; ++bit) {
+        const int piece = 1 << bit;
+        if (piece >= V::width || (count & piece) == 0) continue;
+        const Index first = count & (V::width - 2 * piece);
+        NABLA_UNROLL
+        for (int i = 0; i < Values; ++i)
+            std::memcpy(place(i) + first, lanes + i * V::width + first, to_size(piece) * sizeof(T));
+    }
+}
+#endif
+
+} // namespace nabla::detail::NABLA_ISA
+
 namespace nabla::detail::NABLA_ISA {
 
 #ifndef NABLA_DECLARATIONS_ONLY
@@ -23667,6 +23674,9 @@ NABLA_TAG NABLA_NOINLINE T strided_dot(const T* a, std::ptrdiff_t a_step, const 
 NABLA_LAZY NABLA_TAG NABLA_NOINLINE float widening_dot(UntypedPointer a, std::ptrdiff_t a_step, UntypedPointer b,
                                              std::ptrdiff_t b_step, std::ptrdiff_t count) {
     constexpr std::ptrdiff_t piece = 32;
+    if (const std::ptrdiff_t half = count / 2; half > 64 * piece)
+        return widening_dot(a, a_step, b, b_step, half) +
+               widening_dot(a + half * a_step, a_step, b + half * b_step, b_step, count - half);
     float total = 0, wide_a[piece], wide_b[piece];
     for (std::ptrdiff_t done = 0; done < count; done += piece) {
         const std::ptrdiff_t length = NABLA_STD::min(piece, count - done);
@@ -23707,7 +23717,7 @@ NABLA_TAG NABLA_NOINLINE void multiply_compactly(const UntypedProduct& product) 
         }
 }
 
-/// For `gemm_batched`.
+/// For `multiply_batched_as`.
 NABLA_LAZY NABLA_TAG void multiply_compactly(const UntypedProduct& first, const Shape& batch, const Strides& a_strides,
                                    const Strides& b_strides) {
     UntypedProduct product = first;
@@ -24226,27 +24236,28 @@ private:
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(SumDotGroup) NABLA_TAG_COPIES(SumDotGroup) NABLA_TAG_DESTRUCTOR(SumDotGroup)) };
 
-/// Adds the terms from `first` on.
-struct FinishDotGroup {
-    template <class V>
-    NABLA_TAG NABLA_INLINE static void run(DotGroup* group, Index rows, Index columns, Index first) {
-        for (Index k = first; k < group->depth; k += V::width) {
-            const Index count = NABLA_STD::min<Index>(V::width, group->depth - k);
-            for (Index i = 0; i < rows; ++i) {
-                const V terms = group->dtype == DType::F32
-                                    ? V::load(reinterpret_cast<const float*>(group->rows[i]) + k, count)
-                                    : load_narrow<V>(group->rows[i] + 2 * k, group->dtype, count);
-                for (Index j = 0; j < columns; ++j)
-                    group->totals[j * rows + i] += (terms * V::load(group->columns[j] + k, count)).sum();
-            }
-        }
-    }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(FinishDotGroup) NABLA_TAG_COPIES(FinishDotGroup) NABLA_TAG_DESTRUCTOR(FinishDotGroup)) };
-
 struct DotKernel {
     void (*sum)(DotGroup*);
     Index rows, columns, width; ///< of a group, and of a vector
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(DotKernel) NABLA_TAG_COPIES(DotKernel) NABLA_TAG_DESTRUCTOR(DotKernel)) };
+
+/// Adds the terms from `first` on, which fill no vector. The kernel takes a copy of them that is padded with zeros.
+NABLA_LAZY NABLA_TAG NABLA_NOINLINE void add_last_terms(const DotKernel& kernel, DotGroup& group, Index first, Index element_size,
+                                              char (*padded)[64]) {
+    const Index count = group.depth - first;
+    DotGroup last;
+    last.dtype = group.dtype;
+    last.depth = last.until_prefetch = kernel.width; // one step, with no prefetch
+    for (Index i = 0; i < kernel.rows; ++i)
+        last.rows[i] = static_cast<char*>(
+            std::memcpy(*padded++, group.rows[i] + first * element_size, to_size(count * element_size)));
+    for (Index j = 0; j < kernel.columns; ++j)
+        last.columns[j] =
+            static_cast<float*>(std::memcpy(*padded++, group.columns[j] + first, to_size(count) * sizeof(float)));
+    kernel.sum(&last);
+    for (Index i = 0; i < kernel.rows * kernel.columns; ++i)
+        group.totals[i] = first > 0 ? group.totals[i] + last.totals[i] : last.totals[i];
+}
 
 /// Each element of c is a dot product. The rows of `a` and the columns of b are contiguous; c has any strides. `a` is
 /// F32, F16 or BF16, and all else F32.
@@ -24256,6 +24267,9 @@ NABLA_LAZY NABLA_TAG NABLA_NOINLINE void multiply_dot_groups(const DotKernel ker
     const Index in_vectors = product.depth() & -kernel.width, passes = divide_up(columns, kernel.columns);
     const auto alpha = static_cast<float>(product.alpha);
     const float* const row_bias = product.row_bias.as<float>();
+    const bool has_rest = has_vectors && in_vectors < product.depth();
+    alignas(64) char padded[DotGroup::most_rows + DotGroup::most_columns][64];
+    if (has_rest) std::memset(padded, 0, sizeof padded);
     DotGroup group;
     group.dtype = product.a.data.dtype();
     group.depth = product.depth();
@@ -24272,9 +24286,7 @@ NABLA_LAZY NABLA_TAG NABLA_NOINLINE void multiply_dot_groups(const DotKernel ker
             for (Index j = 0; j < kernel.columns; ++j)
                 group.columns[j] = &typed<const float>(product.b)(0, column + NABLA_STD::min(j, count - 1));
             if (in_vectors > 0) kernel.sum(&group);
-            else NABLA_STD::fill_n(group.totals, kernel.rows * count, 0.0F);
-            if (has_vectors && in_vectors < group.depth)
-                vector_call<FinishDotGroup, float>(&group, kernel.rows, count, in_vectors);
+            if (has_rest) add_last_terms(kernel, group, in_vectors, product.a.data.element_size(), padded);
             for (Index j = 0; j < count; ++j) {
                 const float bias = product.column_bias ? product.column_bias.as<float>()[column + j] : 0.0F;
                 const float* total = group.totals + j * kernel.rows;
@@ -25330,6 +25342,12 @@ NABLA_TAG NABLA_NOINLINE bool has_finite_weights(const ConvGeometry& g, UntypedP
         if (!are_finite(read_line(weights + (left - count), count, buffer), count)) return false;
     }
     return true;
+}
+
+/// Whether a method may rearrange all of the weights at once. Narrow ones are meant to save memory, and the copy would
+/// be F32, so they get one only where the images take as much.
+NABLA_TAG inline bool may_copy_weights(const ConvGeometry& g, UntypedPointer weights) {
+    return !weights.is_narrow() || weight_count(g) <= g.batch * (input_size(g) + output_size(g));
 }
 
 /// A block of weights with contiguous rows: where it lies or, if it is narrow, widened into rows that are `pitch`
@@ -26828,6 +26846,7 @@ template <class T>
 NABLA_TAG bool backward_input_in_reverse(const ConvGeometry& g, const T* upstream, UntypedPointer weights, T* gradient) {
     // The channels become the rows of the product's tiles, so a few of them and many filters would waste rows.
     if (!is_reversible(g) || (g.in_channels / g.groups < 8 && g.in_channels < g.out_channels)) return false;
+    if (!may_copy_weights(g, weights)) return false;
     const Workspace<T> reversed(weight_count(g));
     if (!reverse_weights(g, weights, reversed.data())) return false;
     DirectConvolution<>(reversed_convolution(g), ElementType::of<T>())
@@ -27287,11 +27306,6 @@ NABLA_TAG void multiply_batched_as(const UntypedProduct& first, const Shape& bat
         multiply_batch(product_kernels<T>(), products);
     }
 }
-
-template <class T>
-NABLA_TAG void gemm_batched(const Product<T>& first, const Shape& batch, const Strides& a_strides, const Strides& b_strides) {
-    multiply_batched_as<T>(untyped(first), batch, a_strides, b_strides);
-}
 #endif
 
 } // namespace nabla::detail::NABLA_ISA
@@ -27331,8 +27345,9 @@ public:
         multiply_images({weights, filters_, channels_, channels_, 1}, input, bias, output);
     }
 
-    NABLA_TAG NABLA_NOINLINE void backward_input(UntypedPointer upstream, UntypedPointer weights, UntypedPointer gradient) const {
-        if (batch_ == 1 || pixels_ > 256 || filters_ < 32)
+    NABLA_TAG NABLA_NOINLINE void backward_input(UntypedPointer upstream, UntypedPointer weights, UntypedPointer gradient,
+                                       bool may_copy) const {
+        if (batch_ == 1 || pixels_ > 256 || filters_ < 32 || !may_copy)
             return multiply_images({weights, channels_, filters_, 1, channels_}, upstream, nullptr, gradient);
         // Each image's product would transpose the weights again, which a small image does not repay.
         const Index pitch = padded_stride(filters_, kernels_.cache_line);
@@ -28127,7 +28142,8 @@ NABLA_TAG void conv_backward_input(const ConvGeometry& g, const T* upstream, Unt
         return DepthwiseConvolution<>::backward_input(g, type, upstream, weights, gradient);
     if constexpr (has_vectors) {
         if (PointwiseConvolution<>::suits(g, g.out_channels, type))
-            return PointwiseConvolution<>(g, product_kernels<T>()).backward_input(upstream, weights, gradient);
+            return PointwiseConvolution<>(g, product_kernels<T>())
+                .backward_input(upstream, weights, gradient, may_copy_weights(g, weights));
         const ConvGeometry reversed = reversed_convolution(g);
         if (g.y.stride == 1 && g.x.stride == 1 && WinogradConvolution<>::suits<T>(reversed, weights, true)) {
             if (WinogradConvolution<>(reversed, type).forward(upstream, weights, nullptr, gradient, true)) return;
@@ -39155,8 +39171,7 @@ NABLA_TAG Joint<Self, Knots, Values> ReductionMethods<Self>::interp(const Knots&
 //     columns from 4j on, as signed bytes. So a vector holds four columns of several rows, which is what the dot
 //     product instructions take (simd/bytes.hpp), and no sum across lanes is ever needed.
 //   - With 4 bits, a nibble holds the code plus 8. A word of run j has the columns from 8j on in its low nibbles, and
-//   those
-//     from 8j + 4 on in its high ones.
+//     those from 8j + 4 on in its high ones.
 //   - A last group that is short has h codes for each column in turn. Of two nibbles, the low one comes first.
 
 namespace nabla::detail {
@@ -39663,7 +39678,7 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(WeightGroup) NABLA_TAG_COPIES(WeightGr
 /// The usual scale gives the weight of largest magnitude the code -127, or -8 with 4 bits. Scales near that one round
 /// the other weights differently, and some of them better. So several are tried, as they would be stored. The one with
 /// the least squared error wins, but it counts heavily against a scale if its largest error is above that of the usual
-/// one.
+/// one. If all weights but zeros have one magnitude, rounding the scale is the only error, so more scales are tried.
 struct ChooseCodes {
     template <class V>
     NABLA_TAG NABLA_INLINE static void run(WeightGroup* group, int bits) {
@@ -39671,7 +39686,7 @@ struct ChooseCodes {
     }
 
 private:
-    static constexpr int columns = QuantizedLayout::group_columns, trials = 16;
+    static constexpr int columns = QuantizedLayout::group_columns, trials = 16, trials_if_flat = 64;
 
     /// What the largest weight is divided by. Whole numbers suit weights that already lie on a grid.
     NABLA_TAG static float divisor(int bits, int trial) {
@@ -39696,10 +39711,16 @@ private:
         const V largest = most.at_least(-least), unit = largest.at_least(smallest_scale);
         const V signed_unit = V::select(most > -least, -unit, unit);
         V relative[columns];
-        for (int i = 0; i < columns; ++i) relative[i] = V::load(&group.values[i][row]) / signed_unit;
+        auto is_flat = largest > 0;
+        for (int i = 0; i < columns; ++i) {
+            const V value = V::load(&group.values[i][row]);
+            is_flat = is_flat && (value.abs() == largest || value == 0);
+            relative[i] = value / signed_unit;
+        }
+        const int end = bits == 8 && V::any(is_flat) ? trials_if_flat : trials; // 4 bits have no more divisors
 
         V best = 0, least_cost = 0, usual_error = 0;
-        for (int trial = -1; trial < trials; ++trial) { // the first turn only measures the usual scale
+        for (int trial = -1; trial < end; ++trial) { // the first turn only measures the usual scale
             V scale = (unit / V(trial >= 0 ? divisor(bits, trial) : bits == 8 ? 127 : 8)).at_least(smallest_scale);
             if (trial >= 0) scale = as_stored(scale);
             const V step = scale / unit, steps = unit / scale;
@@ -39712,6 +39733,7 @@ private:
             if (trial < 0) usual_error = largest_error;
             V cost = squares + (largest_error - usual_error).at_least(0) * largest_error * 400;
             cost = V::select((code_of(-steps) * scale).is_finite(), cost, columns); // it may round up beyond all floats
+            if (trial >= trials) cost = V::select(is_flat, cost, least_cost);       // other lanes make no difference
             best = trial <= 0 ? scale : V::select(cost < least_cost, scale, best);
             least_cost = trial <= 0 ? cost : least_cost.at_most(cost);
         }

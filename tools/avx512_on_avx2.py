@@ -77,9 +77,16 @@ def stand_in(name: str, declarations: set[str]) -> str:
             "%rounded = call <16 x float> @llvm.nearbyint.v16f32(<16 x float> %a)",
             "%result = fptosi <16 x float> %rounded to <16 x i32>",
         ]
-    elif ".pmov.db." in name:
-        vector, parameters = "<16 x i8>", "<16 x i32> %a, <16 x i8> %unused, i16 %mask"
-        lines = ["%result = trunc <16 x i32> %a to <16 x i8>"]
+    elif re.search(r"\.pmov\.d[bw]\.", name):
+        vector = "<16 x i8>" if ".db." in name else "<16 x i16>"
+        parameters = f"<16 x i32> %a, {vector} %unused, i16 %mask"
+        lines = [f"%result = trunc <16 x i32> %a to {vector}"]
+    elif ".vcvtps2ph." in name:
+        vector, parameters = "<16 x i16>", "<16 x float> %a, i32 %rounding, <16 x i16> %unused, i16 %mask"
+        lines = [
+            "%halves = fptrunc <16 x float> %a to <16 x half>",
+            "%result = bitcast <16 x half> %halves to <16 x i16>",
+        ]
     elif ".pmaddw.d." in name:
         vector, parameters = "<16 x i32>", "<32 x i16> %a, <32 x i16> %b"
         lines = [*sums_of_products("sext", 32, 16, 16), "%result = bitcast <16 x i32> %sums to <16 x i32>"]

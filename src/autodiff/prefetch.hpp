@@ -17,7 +17,9 @@ NABLA_INLINE void prefetch_line([[maybe_unused]] const void* address) {
 }
 
 /// What a walk reads of a node that it only passes, such as a leaf: all from `home` to the end of the shape.
-NABLA_INLINE void prefetch_outline(const Node& node) { prefetch_block(&node.home, 3 * alignment); }
+NABLA_INLINE void prefetch_outline(const Node& node) {
+    prefetch_block(static_cast<const void*>(&node.home), 3 * alignment);
+}
 
 inline void prefetch_node(const Node* node) { prefetch_block(node, sizeof(Node) + 2 * sizeof(Edge)); }
 

@@ -54,7 +54,7 @@ private:
     NABLA_INLINE static void in_columns(const T* x, const AxisSplit& split, const T* extremes, Index* positions) {
         constexpr Index stretch = 1024, strip = V::width == 1 ? 16 : 512;
         const Index rows_at_once = split.inner <= V::width ? stretch : 8; // as many streams as a prefetcher follows
-        alignas(V) T found[strip];
+        alignas(V) T found[to_size(strip)];
         std::fill_n(positions, split.inner, 0);
         for (Index column = 0; column < split.inner; column += strip) {
             const Index width = std::min(strip, split.inner - column);

@@ -18257,7 +18257,9 @@ NABLA_TAG NABLA_INLINE void prefetch_line([[maybe_unused]] const void* address) 
 }
 
 /// What a walk reads of a node that it only passes, such as a leaf: all from `home` to the end of the shape.
-NABLA_TAG NABLA_INLINE void prefetch_outline(const Node& node) { prefetch_block(&node.home, 3 * alignment); }
+NABLA_TAG NABLA_INLINE void prefetch_outline(const Node& node) {
+    prefetch_block(static_cast<const void*>(&node.home), 3 * alignment);
+}
 
 NABLA_TAG inline void prefetch_node(const Node* node) { prefetch_block(node, sizeof(Node) + 2 * sizeof(Edge)); }
 
@@ -29323,7 +29325,7 @@ private:
     NABLA_TAG NABLA_INLINE static void in_columns(const T* x, const AxisSplit& split, const T* extremes, Index* positions) {
         constexpr Index stretch = 1024, strip = V::width == 1 ? 16 : 512;
         const Index rows_at_once = split.inner <= V::width ? stretch : 8; // as many streams as a prefetcher follows
-        alignas(V) T found[strip];
+        alignas(V) T found[to_size(strip)];
         NABLA_STD::fill_n(positions, split.inner, 0);
         for (Index column = 0; column < split.inner; column += strip) {
             const Index width = NABLA_STD::min(strip, split.inner - column);

@@ -22805,7 +22805,7 @@ public:
     NABLA_TAG Index whole_size() const { return whole_size_; }
 
     /// The same, with the reduced axes kept as extents of 1, so that its result broadcasts against the input.
-    NABLA_TAG NABLA_NOINLINE Reduction keeping() const {
+    NABLA_TAG Reduction keeping() const {
         Reduction result = *this;
         result.axes_ = axes_.keeping();
         return result;

@@ -49,7 +49,7 @@ public:
     Index whole_size() const { return whole_size_; }
 
     /// The same, with the reduced axes kept as extents of 1, so that its result broadcasts against the input.
-    NABLA_NOINLINE Reduction keeping() const {
+    Reduction keeping() const {
         Reduction result = *this;
         result.axes_ = axes_.keeping();
         return result;

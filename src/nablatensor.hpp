@@ -169,6 +169,18 @@
 #include "nn/state.hpp"
 #include "nn/weight_layers.hpp"
 
+#include "graph/batching.hpp"
+#include "graph/compile.hpp"
+#include "graph/optimize.hpp"
+#include "graph/passes.hpp"
+#include "graph/placeholder.hpp"
+#include "graph/replay.hpp"
+#include "graph/run.hpp"
+#include "graph/trace.hpp"
+#include "graph/tracing.hpp"
+#include "graph/transformed.hpp"
+#include "graph/vmap.hpp"
+
 #include "device/convolution.hpp"
 #include "device/elementwise.hpp"
 #include "device/fallback.hpp"

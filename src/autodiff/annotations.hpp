@@ -17,7 +17,8 @@ struct Preview {
     NABLA_NOINLINE void add(const Tensor& x) {
         const Body& b = body(x);
         if (std::exchange(state, State::Unavailable) == State::Unavailable) return;
-        if (b.shape.numel() > capacity || b.dtype != float_type(b.dtype) || !device_of(x).is_cpu()) return;
+        if (b.shape.numel() > capacity || b.dtype != float_type(b.dtype) || !b.data)
+            return; // a device tensor and a placeholder have no data
         for (Index i = 0; i < b.shape.numel(); ++i) {
             const Index offset = b.contiguous ? i : strided_offset(i, b.shape, b.strides);
             const double number = b.dtype == DType::F32 ? reinterpret_cast<const float*>(b.data)[offset]

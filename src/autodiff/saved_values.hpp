@@ -51,7 +51,7 @@ private:
         const Locked locked(node_.lock);
         if (node_.running_rules > 1) return;
         for (Edge& edge : node_) {
-            if (!is_constant(edge) || !edge.value.defined()) continue;
+            if (!is_constant(edge) || !edge.value.defined() || body(edge.value).is_placeholder) continue;
             const Body& x = body(edge.value);
             edge.value =
                 x.shape.numel() <= Preview::capacity ? copy_of(edge.value, x.dtype) : new_tensor(x.shape, x.dtype, 0);

@@ -24,6 +24,12 @@ protected:
     ~LeafObserver() = default;
 };
 
+/// The one door to a leaf's value. Under `compile` it gives a placeholder, so that each call reads the leaf afresh.
+NABLA_NOINLINE inline Tensor& value_of_leaf(Node& leaf) {
+    Tensor* const stand_in = Tracer::current ? Tracer::current->stand_in_for(leaf) : nullptr;
+    return stand_in ? *stand_in : leaf.value;
+}
+
 } // namespace detail
 
 /// A look at one node of a graph. It keeps the graph behind that node alive.
@@ -108,6 +114,7 @@ public:
         node->value = std::move(value);
         Var result(Tensor(), node);
         if (detail::LeafObserver::current) detail::LeafObserver::current->made(*node);
+        if (detail::Tracer::current) detail::Tracer::current->made_leaf(*node);
         return result;
     }
 
@@ -197,7 +204,7 @@ private:
     Var(Tensor value, detail::Node* node) : value_(std::move(value)), node_(node) {}
 
     /// A handle to a leaf has no value of its own, and so follows `set_value`.
-    const Tensor& current() const { return value_.defined() || !node_ ? value_ : node_->value; }
+    const Tensor& current() const { return value_.defined() || !node_ ? value_ : detail::value_of_leaf(*node_); }
 
     Tensor value_;
     detail::Node* node_ = nullptr;

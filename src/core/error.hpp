@@ -114,6 +114,8 @@ public:
         if (current == this) current = nullptr;
     }
 
+    const char* name() const { return name_; }
+
     /// The extents must outlive the call.
     void add_shape(Tuple shape) {
         if (shape_count_ < 3) shapes_[shape_count_++] = shape;

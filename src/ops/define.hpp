@@ -45,6 +45,9 @@ struct Definition {
     static constexpr int outputs = 1;
     static constexpr int constant_outputs = 0;
 
+    /// Its `eval` raises an error for some values, so `compile` keeps it even if nothing uses its outputs.
+    static constexpr bool checks_values = false;
+
     /// A view has nothing to compute.
     template <class... Arguments>
     static void eval(const Arguments&...) {}
@@ -146,6 +149,17 @@ struct Unpacking<P, std::integer_sequence<int, I...>, std::integer_sequence<int,
     }
 };
 
+/// The FNV-1a hash of a name, above the numbers of the elementwise operations.
+constexpr std::uint32_t id_of_name(const char* name) {
+    std::uint32_t hash = 2166136261U;
+    for (; *name != '\0'; ++name) hash = (hash ^ static_cast<std::uint8_t>(*name)) * 16777619U;
+    return hash | 0x80000000U;
+}
+
+/// By this a transform tells P from other primitives. Unlike P's table, it makes the compiler emit nothing.
+template <class P>
+inline constexpr std::uint32_t primitive_id = 0;
+
 template <class P, class X>
 constexpr Primitive make_primitive() {
     using Attributes = typename P::Attributes;
@@ -164,6 +178,8 @@ constexpr Primitive make_primitive() {
     primitive.reusable_inputs = P::reusable_inputs;
     primitive.outputs = P::outputs;
     primitive.differentiable_outputs = P::outputs - P::constant_outputs;
+    primitive.checks_values = P::checks_values;
+    primitive.id = primitive_id<P>;
     return primitive;
 }
 
@@ -175,13 +191,10 @@ const Primitive& primitive_of() {
     return primitive;
 }
 
-template <class P>
-inline constexpr bool is_primitive = false;
-
 /// Follows each primitive's struct. It lets NABLA_SEPARATE compile the primitive once, and `apply` insists on it.
 #define NABLA_PRIMITIVE(P)                                                                                             \
     template <>                                                                                                        \
-    inline constexpr bool is_primitive<P> = true;                                                                      \
+    inline constexpr std::uint32_t primitive_id<P> = id_of_name(#P);                                                   \
     NABLA_COMPILED_ONCE(const Primitive& primitive_of<P, Tensor>());                                                   \
     NABLA_COMPILED_ONCE(const Primitive& primitive_of<P, Var>())
 
@@ -222,7 +235,7 @@ using OutputOf = std::conditional_t<P::derivative == Derivative::Absent, Tensor,
 template <class P, class... Xs>
 Several<OutputOf<P, Xs...>, P::outputs> apply_as(const char* name, const typename P::Attributes& attributes,
                                                  Xs&&... inputs) {
-    static_assert(is_primitive<P>, "the struct must be followed by NABLA_PRIMITIVE");
+    static_assert(primitive_id<P> != 0, "the struct must be followed by NABLA_PRIMITIVE");
     static_assert(sizeof...(Xs) == P::inputs);
     using X = OutputOf<P, Xs...>;
     const Operand operands[] = {std::forward<Xs>(inputs)...};

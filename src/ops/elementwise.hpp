@@ -110,6 +110,8 @@ constexpr MapOp make_map_op() {
              Op::check,
              {}};
     op.keep = Op::keep;
+    op.is_elementwise = true;
+    op.id = Op::names.number;
     op.reusable_inputs = (1 << Op::arity) - 1;
     if constexpr (Op::typing != Typing::Bits) {
         op.f32 = map_kernel<Kernel, Op::arity, float>;

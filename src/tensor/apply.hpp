@@ -92,6 +92,7 @@ inline void announce(Application& a) {
 NABLA_LAZY NABLA_NOINLINE void apply(Application& a) {
     Call call(a.name);
     check_inputs(call, a);
+    if (Tracer::current && Tracer::current->takes_over(a)) return;
 
     alignas(Spec) char room[max_outputs * sizeof(Spec)]; // left uninitialized, since most operations need a third of it
     Spec* const specs = reinterpret_cast<Spec*>(room);

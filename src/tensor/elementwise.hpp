@@ -229,6 +229,14 @@ NABLA_LAZY NABLA_NOINLINE void apply_map_to(Tensor& target, const MapOp& op, con
         fail<DeviceError>("the result is on ", device, " and cannot be written to the CPU; move one with on()");
 
     Tensor fresh;
+    if (Tracer::current) {
+        Application traced{op, {}, a.inputs, &fresh};
+        traced.target = &to;
+        if (Tracer::current->takes_over(traced)) {
+            target = std::move(fresh);
+            return;
+        }
+    }
     if (!can_overwrite(target, a.inputs)) a.outputs = &(fresh = uninitialized(to.shape, to.dtype, device_of(target)));
     // Integers are computed in 64 bits, and must wrap around in their own dtype before they reach a wider one.
     if (to.dtype != result.dtype && result.dtype != compute_type(result.dtype) && op.typing != Typing::Comparison &&

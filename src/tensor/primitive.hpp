@@ -126,6 +126,9 @@ struct Primitive {
     std::uint8_t reusable_inputs = 0;
     std::uint8_t outputs = 1;
     std::uint8_t differentiable_outputs = 1;
+    bool checks_values = false;
+    bool is_elementwise = false; ///< it is a MapOp
+    std::uint32_t id = 0;        ///< `primitive_id`, or the number of an elementwise operation
 };
 
 /// Attributes with their type erased.
@@ -146,6 +149,8 @@ struct Application {
     Node* (*record)(const Application&) = nullptr;
     Var* handle = nullptr;
     Node* node = nullptr;
+
+    const Body* target = nullptr; ///< of `+=` and its kin, whose result takes this one's dtype and device
 };
 
 } // namespace nabla::detail

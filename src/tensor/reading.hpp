@@ -80,6 +80,7 @@ double Inspection<Self>::item() const {
     const Call call("item", self());
     const Body& x = body(self());
     if (x.shape.numel() != 1) fail<ShapeError>("the tensor must have exactly one element; use at() or to_vector()");
+    require_elements(x);
     NABLA_ON_DEVICE((self()), on_host(value_of(self())).item());
     return load_number(x.data, x.dtype);
 }
@@ -95,6 +96,7 @@ Inspection<Self>::operator bool() const {
 template <class Self>
 double Inspection<Self>::at(const Dims& position) const {
     const Call call("at", self());
+    require_elements(body(self()));
     NABLA_ON_DEVICE((self()), element_at(value_of(self()), position).item());
     return load_number(body(self()).data + byte_offset(value_of(self()), position), body(self()).dtype);
 }
@@ -186,6 +188,7 @@ template <class Self>
 template <class T>
 const T* Inspection<Self>::data() const& {
     const Call call("data", self());
+    require_elements(body(self()));
     require_dtype_of<T>(value_of(self()));
     if (!body(self()).contiguous) fail<ShapeError>("the tensor is not contiguous; keep the result of contiguous()");
     return elements<T>(value_of(self()));

@@ -127,6 +127,7 @@ inline bool borrows_from(const Tensor& source, const Tensor& target) {
 
 /// Overwrites the elements of `target`, which nobody else may see, with `source`, broadcast and converted.
 NABLA_LAZY NABLA_NOINLINE void overwrite(const Tensor& target, const Tensor& source) {
+    require_elements(body(source));
     NABLA_ON_DEVICE((target, source), gpu::overwrite(target, source));
     const Body& to = body(target);
     const Body& from = body(source);
@@ -160,6 +161,7 @@ inline bool may_hold_other_bytes(const Tensor& x) { return body(x).borrowed && b
 
 /// `x` contiguous and in this dtype, copied only if need be.
 NABLA_LAZY NABLA_NOINLINE Tensor dense(const Tensor& x, DType dtype) {
+    require_elements(body(x));
     return body(x).dtype == dtype && body(x).contiguous && !may_hold_other_bytes(x) ? x : copy_of(x, dtype);
 }
 NABLA_COMPILED_ONCE(Tensor dense(const Tensor&, DType));

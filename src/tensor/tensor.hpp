@@ -17,7 +17,8 @@ struct alignas(alignment) Body {
 
     Body(Block&& home, const Shape& extents, const Strides& steps, const Body& source, Body* owner)
         : block(std::move(home)), dtype(source.dtype), contiguous(strides_are_contiguous(extents, steps)),
-          borrowed(source.borrowed), base(owner), data(source.data), shape(extents), strides(steps) {}
+          borrowed(source.borrowed), is_placeholder(source.is_placeholder), base(owner), data(source.data),
+          shape(extents), strides(steps) {}
 
     NABLA_NOINLINE static void drop_owner(Body* body) {
         while (body && body->owners.remove()) {
@@ -30,11 +31,13 @@ struct alignas(alignment) Body {
     Owners owners;
     DType dtype;
     bool contiguous = true;
-    bool borrowed = false; ///< the elements are never written: they belong to the user, or overlap each other
+    bool borrowed = false;       ///< the elements are never written: they belong to the user, or overlap each other
+    bool is_placeholder = false; ///< it has no elements, and stands for a value in a trace (graph/tracing.hpp)
     Body* base = nullptr;
     char* data;
     Shape shape;
     Strides strides;
+    Index serial = 0;                    ///< by which a trace knows it, or 0
     void (*on_release)(Body*) = nullptr; ///< tells another library that we are done with its elements
     void (*release)(Body*) = drop_owner; ///< a pointer, for the reason in core/flags.hpp
 #ifdef NABLA_VULKAN
@@ -42,6 +45,19 @@ struct alignas(alignment) Body {
     Index offset = 0;                   ///< of the first element in the segment
 #endif
 };
+
+/// What stands in place of the elements of a placeholder's `base`. The error is reached through a pointer, so that a
+/// program without transforms holds none of its text.
+struct PlaceholderBase {
+    void (*refuse_use)(const PlaceholderBase&);
+};
+
+/// For all that reads or writes elements outside an `eval`.
+NABLA_INLINE void require_elements(const Body& x) {
+    if (!x.is_placeholder) return;
+    const auto& base = *reinterpret_cast<const PlaceholderBase*>(x.base->data);
+    base.refuse_use(base);
+}
 
 struct Access;
 
@@ -268,6 +284,7 @@ public:
 
     NABLA_INLINE void check(const Tensor& x) {
         if (!x.defined()) refuse_undefined();
+        if (body(x).is_placeholder && !Tracer::current) require_elements(body(x));
         add(shape_of(x));
         if (current == this) devices_.add(x);
     }

@@ -1,11 +1,17 @@
-// Watching operations as they happen. `checkpoint` does so to learn all that a function depends on.
+// Watching operations as they happen. `checkpoint` does so to learn all that a function depends on, and `vmap` and
+// `compile` to write them down in place of running them (graph/tracing.hpp).
 #pragma once
 
 #include "../core/config.hpp"
 
+namespace nabla {
+class Tensor;
+} // namespace nabla
+
 namespace nabla::detail {
 
 struct Application;
+struct Node;
 
 /// Where a Random stands in its stream of numbers.
 struct StreamPosition {
@@ -24,6 +30,16 @@ public:
     /// Called before each random draw. A tracer that repeats an earlier run sets `position` to where that run's draw
     /// began, and returns true.
     virtual bool repeats_draw(StreamPosition& position) = 0;
+
+    /// Called before each operation. A tracer that makes the outputs itself returns true, and nothing is computed.
+    virtual bool takes_over(Application& application) { return outer && outer->takes_over(application); }
+
+    /// What a handle to this leaf is to read and write in place of the leaf's value, or null.
+    virtual Tensor* stand_in_for(Node& leaf) { return outer ? outer->stand_in_for(leaf) : nullptr; }
+
+    virtual void made_leaf(Node& leaf) {
+        if (outer) outer->made_leaf(leaf);
+    }
 
     Tracer* const outer = current;
     bool is_repeating = outer && outer->is_repeating; ///< the work that it hears of has been done before

@@ -1,0 +1,71 @@
+// `compile`: a function is traced once, and the trace is run from then on.
+#pragma once
+
+#include "optimize.hpp"
+#include "replay.hpp"
+#include "run.hpp"
+#include "tracing.hpp"
+#include "transformed.hpp"
+
+namespace nabla {
+namespace detail {
+
+/// The trace of `function` for arguments like these.
+NABLA_LAZY Trace trace_for_later(ListFunction function, const List<Var>& arguments) {
+    Tracing<> tracing("compile", Replayed::Often);
+    List<Var> placeholders;
+    for (const Var& x : arguments) {
+        const Call call("compile", x);
+        placeholders.push_back(
+            tracing.argument(shape_of(x), body(x).strides, body(x).dtype, device_of(x), x.requires_grad()));
+    }
+    List<Var> results = results_of_call(function, placeholders);
+    placeholders.clear();
+    return tracing.finish(std::move(results));
+}
+
+NABLA_LAZY List<Var> call_compiled(ListFunction function, const List<Var>& arguments) {
+    // Inside another trace, the function becomes a part of that.
+    if (Tracer::current) return results_of_call(function, arguments);
+    Trace trace = trace_for_later(function, arguments);
+    List<Var> inputs = arguments;
+    for (const Var& captured : trace.captured) inputs.push_back(captured);
+    bool is_recorded = false;
+    for (const Use& output : trace.outputs) is_recorded |= output.is_attached;
+    List<Var> results;
+    if (is_recorded) {
+        results = replay(trace, inputs);
+    } else {
+        for (std::size_t i = arguments.size(); i < inputs.size(); ++i) trace.values[trace.inputs[i]].is_steady = true;
+        optimize(trace);
+        List<Tensor> values;
+        for (const Var& input : inputs) values.push_back(value_of(input));
+        for (const Tensor& result : run_unplanned(trace, values)) results.push_back(result);
+    }
+    for (std::size_t i = trace.writes.size(); i-- > 0; results.pop_back()) {
+        Node& leaf = *Access::node(trace.captured[trace.writes[i].leaf]);
+        assign(leaf.value, storable_in(value_of(results.back()), leaf));
+    }
+    return results;
+}
+NABLA_COMPILED_ONCE(List<Var> call_compiled(ListFunction, const List<Var>&));
+
+template <class = void>
+struct Compile {
+    template <class Returned>
+    using Gives = Returned;
+
+    List<Var> operator()(ListFunction function, const List<Var>& arguments) const {
+        return call_compiled(function, arguments);
+    }
+};
+
+} // namespace detail
+
+/// `f`, traced once for each combination of shapes, dtypes and modes, and replayed from then on.
+template <class Function>
+[[nodiscard]] detail::Transformed<Function, detail::Compile<>> compile(Function f) {
+    return {std::move(f), {}};
+}
+
+} // namespace nabla

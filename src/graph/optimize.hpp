@@ -1,0 +1,24 @@
+// The passes of `compile`, in their order. Each turns a trace into a faster one with the same results.
+//
+// The trace is run on Tensors afterwards, so nothing in it needs a gradient any more. A value that stays keeps its
+// shape, dtype and strides, since the views of it count on those.
+#pragma once
+
+#include "passes.hpp"
+
+namespace nabla::detail {
+
+NABLA_LAZY void optimize(Trace& trace) {
+    // Less work.
+    drop_unused(trace);
+
+    // Products and convolutions.
+
+    // Elementwise chains.
+
+    // Tiny steps.
+
+    drop_unused(trace);
+}
+
+} // namespace nabla::detail

@@ -1,0 +1,90 @@
+// What all passes over a trace share: adding an instruction, and finding what is steady or not needed.
+#pragma once
+
+#include "placeholder.hpp"
+#include "trace.hpp"
+
+namespace nabla::detail {
+
+/// An application of `primitive` to values of the trace. Its outputs are new values, as the primitive's `infer`
+/// describes them. The caller puts it among the instructions.
+NABLA_LAZY Instruction new_instruction(Trace& trace, const Primitive& primitive, Bytes attributes, List<Use> inputs) {
+    const Tensor omitted;
+    List<Operand> operands;
+    for (const Use& use : inputs) {
+        operands.push_back(use.is_number ? Operand() : Operand(use.value == no_value ? omitted : trace[use.value]));
+        operands.back().number = use.number;
+    }
+    const Inputs listed{operands.begin(), static_cast<int>(operands.size())};
+    alignas(Spec) char room[max_outputs * sizeof(Spec)];
+    Spec* const specs = reinterpret_cast<Spec*>(room);
+    primitive.infer({primitive, attributes, listed, nullptr}, specs);
+    const Device device = device_of_inputs(listed);
+
+    Instruction instruction{&primitive, primitive.name, primitive.name, std::move(inputs)};
+    instruction.set_attributes(attributes);
+    instruction.is_view = specs[0].memory > Spec::Memory::New;
+    instruction.view_offset = specs[0].offset;
+    const Placeholders<> placeholders("compile");
+    for (int i = 0; i < primitive.outputs; ++i) {
+        const Tensor output = placeholders.make(specs[i], device);
+        instruction.outputs.push_back(output.defined() ? trace.add_value(output, Value::Source::Instruction)
+                                                       : no_value);
+    }
+    return instruction;
+}
+
+/// For each value, whether it depends only on constants and steady inputs. Those are computed ahead of the calls.
+NABLA_LAZY List<bool> steady_values(const Trace& trace) {
+    List<bool> is_steady;
+    for (const Value& value : trace.values)
+        is_steady.push_back(value.is_steady || value.source == Value::Source::Constant);
+    for (const Instruction& instruction : trace.instructions) {
+        bool all = true;
+        for (const Use& input : instruction.inputs) all &= input.value == no_value || is_steady[input.value];
+        for (const ValueId output : instruction.outputs)
+            if (output != no_value) is_steady[output] = all;
+    }
+    return is_steady;
+}
+
+/// Whether the instruction can raise an error that depends on values, such as for a bad index or a singular matrix.
+NABLA_LAZY bool checks_values(const Trace& trace, const Instruction& instruction) {
+    if (!instruction.primitive->is_elementwise) return instruction.primitive->checks_values;
+    return static_cast<const MapOp*>(instruction.primitive)->check &&
+           !is_float(body(trace[instruction.outputs[0]]).dtype);
+}
+
+/// Drops the instructions and constants that nothing needs, and detaches the uses that no gradient can reach. Values
+/// keep their numbers.
+NABLA_LAZY void drop_unused(Trace& trace, bool keeps_checks = true) {
+    List<bool> is_needed = repeated(trace.values.size(), false), gets_gradient = is_needed;
+    const auto need = [&](const Use& use) {
+        if (use.value == no_value) return;
+        is_needed[use.value] = true;
+        gets_gradient[use.value] |= use.is_attached;
+    };
+    for (const Use& output : trace.outputs) need(output);
+    for (const Write& write : trace.writes) need({write.value});
+
+    List<Instruction> kept; // backwards
+    for (; !trace.instructions.empty(); trace.instructions.pop_back()) {
+        Instruction& instruction = trace.instructions.back();
+        bool stays = keeps_checks && checks_values(trace, instruction), is_differentiated = false;
+        for (const ValueId output : instruction.outputs) {
+            stays |= output != no_value && is_needed[output];
+            is_differentiated |= output != no_value && gets_gradient[output];
+        }
+        if (!stays) continue;
+        for (Use& input : instruction.inputs) {
+            input.is_attached &= is_differentiated;
+            need(input);
+        }
+        kept.push_back(std::move(instruction));
+    }
+    for (; !kept.empty(); kept.pop_back()) trace.instructions.push_back(std::move(kept.back()));
+    for (ValueId id = 0; id < trace.values.size(); ++id)
+        if (!is_needed[id] && trace.is_constant(id)) trace.values[id].tensor.close();
+}
+
+} // namespace nabla::detail

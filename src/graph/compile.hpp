@@ -1,9 +1,7 @@
 // `compile`: a function is traced once, and the trace is run from then on.
 #pragma once
 
-#include "optimize.hpp"
-#include "replay.hpp"
-#include "run.hpp"
+#include "recorded.hpp"
 #include "tracing.hpp"
 #include "transformed.hpp"
 
@@ -24,23 +22,38 @@ NABLA_LAZY Trace trace_for_later(ListFunction function, const List<Var>& argumen
     return tracing.finish(std::move(results));
 }
 
+/// All that is kept for one kind of arguments. Either `plan` or `recorded` is set.
+template <class = void>
+struct CacheEntry {
+    CacheEntry(Trace traced, std::size_t argument_count) : trace(traced) {
+        trace.instructions = {};
+        bool is_recorded = false;
+        for (const Use& output : trace.outputs) is_recorded |= output.is_attached;
+        for (std::size_t i = argument_count; i < trace.inputs.size(); ++i)
+            traced.values[trace.inputs[i]].is_steady = !is_recorded;
+        if (is_recorded) recorded = Shared<Recorded<>>::make(std::move(traced));
+        else plan = Shared<Plan<>>::make(std::move(traced));
+    }
+
+    Trace trace; ///< without its instructions: it says what the function captures and writes
+    Shared<Plan<>> plan;
+    Shared<Recorded<>> recorded;
+};
+
 NABLA_LAZY List<Var> call_compiled(ListFunction function, const List<Var>& arguments) {
     // Inside another trace, the function becomes a part of that.
     if (Tracer::current) return results_of_call(function, arguments);
-    Trace trace = trace_for_later(function, arguments);
+    const CacheEntry<> entry(trace_for_later(function, arguments), arguments.size());
+    const Trace& trace = entry.trace;
     List<Var> inputs = arguments;
     for (const Var& captured : trace.captured) inputs.push_back(captured);
-    bool is_recorded = false;
-    for (const Use& output : trace.outputs) is_recorded |= output.is_attached;
     List<Var> results;
-    if (is_recorded) {
-        results = replay(trace, inputs);
+    if (entry.recorded) {
+        results = Recorded<>::call(entry.recorded, inputs);
     } else {
-        for (std::size_t i = arguments.size(); i < inputs.size(); ++i) trace.values[trace.inputs[i]].is_steady = true;
-        optimize(trace);
         List<Tensor> values;
         for (const Var& input : inputs) values.push_back(value_of(input));
-        for (const Tensor& result : run_unplanned(trace, values)) results.push_back(result);
+        for (const Tensor& result : entry.plan->run(values)) results.push_back(result);
     }
     for (std::size_t i = trace.writes.size(); i-- > 0; results.pop_back()) {
         Node& leaf = *Access::node(trace.captured[trace.writes[i].leaf]);

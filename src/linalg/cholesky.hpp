@@ -8,6 +8,7 @@ namespace nabla::detail {
 
 struct Cholesky : Nonlinear<1, Keep::Output> {
     static constexpr const char* name = "cholesky";
+    static constexpr bool checks_values = true;
 
     NABLA_LAZY static Spec infer(Attributes, const Tensor& a) {
         check_square(shape_of(a));
@@ -37,7 +38,7 @@ template <class Self>
 Result<Self> LinearAlgebra<Self>::try_cholesky() const {
     const Call call("cholesky", self());
     Attempt attempt;
-    return attempt.result(check_square(shape_of(self())) ? cholesky() : Self());
+    return attempt.result("try_cholesky", check_square(shape_of(self())) ? cholesky() : Self());
 }
 
 template <class Self>

@@ -9,6 +9,7 @@ namespace nabla::detail {
 struct Eigendecomposition : Nonlinear<1, Keep::Output> {
     static constexpr const char* name = "eigh";
     static constexpr int outputs = 2;
+    static constexpr bool checks_values = true;
 
     NABLA_LAZY static std::array<Spec, 2> infer(Attributes, const Tensor& a) {
         check_square(shape_of(a));

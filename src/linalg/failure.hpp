@@ -16,9 +16,15 @@ public:
 
     bool failed() const { return failure.raise != nullptr; }
 
+    /// A trace cannot know whether later values will fail, so it refuses `call`.
     template <class X>
-    Result<X> result(X value) const {
+    Result<X> result(const char* call, X value) const {
         if (failed()) return failure;
+        if (body(value).is_placeholder) {
+            const Override<const CallSite*> own_name(CallSite::current, nullptr);
+            const CallSite site(call);
+            require_elements(body(value));
+        }
         return value;
     }
 
@@ -74,6 +80,7 @@ NABLA_COLD inline void report_fault(const Outcome& outcome, const Shape& shape, 
 /// rule, which reads no element, refuses a matrix at which there is no gradient.
 struct RefuseAny : Discrete<1> {
     static constexpr const char* name = "refuse_any";
+    static constexpr bool checks_values = true;
     struct Attributes {
         Attribute<const char*> complaint;
     };

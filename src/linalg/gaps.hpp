@@ -54,6 +54,7 @@ NABLA_LAZY Tensor size_of_terms(Divisor divisor, const Tensor& basis, const Tens
 struct DroppedTerms : Discrete<7> {
     static constexpr const char* name = "dropped_terms";
     static constexpr int optional_inputs = 5;
+    static constexpr bool checks_values = true;
     struct Attributes {
         Attribute<Divisor> divisor;
         Attribute<const char*> complaint;

@@ -112,6 +112,7 @@ NABLA_LAZY Var pinv_gradient(const Var& a, const Var& x, const Var& upstream) {
 struct PseudoInverse : Nonlinear<3, Keep::Both> {
     static constexpr const char* name = "pinv";
     static constexpr int constant_inputs = 2;
+    static constexpr bool checks_values = true;
     using Attributes = RankRule;
 
     NABLA_LAZY static Spec infer(const RankRule&, const Tensor& a, const Tensor&, const Tensor&) {
@@ -150,6 +151,7 @@ struct LeastSquares : Nonlinear<2, Keep::Both> {
     static constexpr const char* name = "lstsq";
     static constexpr int outputs = 3;
     static constexpr int constant_outputs = 2;
+    static constexpr bool checks_values = true;
     using Attributes = RankRule;
 
     NABLA_LAZY static std::array<Spec, 3> infer(const RankRule&, const Tensor& a, const Tensor& b) {
@@ -226,6 +228,7 @@ X relative_singular_values(const X& a) {
 
 struct MatrixRank : Discrete<1> {
     static constexpr const char* name = "matrix_rank";
+    static constexpr bool checks_values = true;
     using Attributes = RankRule;
 
     NABLA_LAZY static Spec infer(const RankRule&, const Tensor& a) { return {batch_shape(shape_of(a)), DType::I64}; }

@@ -76,6 +76,7 @@ struct LuFactorization : Nonlinear<1, Keep::Output> {
     static constexpr const char* name = "lu";
     static constexpr int outputs = 3;
     static constexpr int constant_outputs = 1;
+    static constexpr bool checks_values = true;
 
     NABLA_LAZY static std::array<Spec, 3> infer(Attributes, const Tensor& a) {
         const Sides sides(shape_of(a));

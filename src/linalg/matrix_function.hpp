@@ -29,6 +29,7 @@ X mean_slope(const Jet<X>& a, const Jet<X>& b) {
 /// For each two eigenvalues, whether `mean_slope` is better than the quotient. The inputs are the members of a Jet.
 struct ClosePairs : Discrete<4> {
     static constexpr const char* name = "close_pairs";
+    static constexpr bool checks_values = true;
 
     NABLA_LAZY static Spec infer(Attributes, const Tensor& x, const Tensor&, const Tensor&, const Tensor&) {
         return {shape_of(x).inserted(-1, shape_of(x)[-1]), DType::Bool};

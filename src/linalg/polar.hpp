@@ -10,6 +10,7 @@ namespace nabla::detail {
 struct PolarFactor : Nonlinear<4, Keep::Both> {
     static constexpr const char* name = "polar";
     static constexpr int constant_inputs = 3;
+    static constexpr bool checks_values = true;
 
     NABLA_LAZY static Spec infer(Attributes, const Tensor& a, const Tensor&, const Tensor&, const Tensor&) {
         return matrix_for_each(a);

@@ -29,6 +29,7 @@ Self LinearAlgebra<Self>::matrix_power(Integer exponent) const {
 /// (Moler and Van Loan, "Nineteen dubious ways to compute the exponential of a matrix", 1978).
 struct MatrixExponential : Nonlinear<1, Keep::Inputs> {
     static constexpr const char* name = "matrix_exp";
+    static constexpr bool checks_values = true;
 
     NABLA_LAZY static Spec infer(Attributes, const Tensor& a) { return Inverse::infer({}, a); }
 

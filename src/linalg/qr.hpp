@@ -41,6 +41,7 @@ NABLA_LAZY Var qr_gradient(const Var& q, const Var& r, const Var& of_q, const Va
 struct QrFactorization : Nonlinear<1, Keep::Output> {
     static constexpr const char* name = "qr";
     static constexpr int outputs = 2;
+    static constexpr bool checks_values = true;
     struct Attributes {
         Attribute<bool> is_full;
     };

@@ -12,6 +12,7 @@ enum class DefiniteFunction : std::uint8_t { Sqrt, Rsqrt, Log };
 struct FunctionOfDefinite : Nonlinear<3, Keep::Both> {
     static constexpr const char* name = "function_of_definite";
     static constexpr int constant_inputs = 2;
+    static constexpr bool checks_values = true;
     struct Attributes {
         Attribute<DefiniteFunction> function;
     };

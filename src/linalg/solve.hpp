@@ -115,6 +115,7 @@ NABLA_LAZY Var over_transposed(const Var& b, const Var& u) {
 
 struct Solve : Nonlinear<2, Keep::Both> {
     static constexpr const char* name = "solve";
+    static constexpr bool checks_values = true;
 
     NABLA_LAZY static Spec infer(Attributes, const Tensor& a, const Tensor& b) {
         return square_solution(System::of(shape_of(a), shape_of(b)), a, b);
@@ -139,6 +140,7 @@ NABLA_PRIMITIVE(Solve);
 
 struct SolveTriangular : Nonlinear<2, Keep::Both> {
     static constexpr const char* name = "solve_triangular";
+    static constexpr bool checks_values = true;
     struct Attributes {
         Attribute<Triangle> triangle;
         Attribute<bool> is_vector;
@@ -172,6 +174,7 @@ NABLA_PRIMITIVE(SolveTriangular);
 
 struct Inverse : Nonlinear<1, Keep::Output> {
     static constexpr const char* name = "inv";
+    static constexpr bool checks_values = true;
 
     NABLA_LAZY static Spec infer(Attributes, const Tensor& a) {
         check_square(shape_of(a));
@@ -207,7 +210,7 @@ Result<Joint<Self, B>> LinearAlgebra<Self>::try_solve(const B& b) const {
     const Call call("solve", self(), b);
     Attempt attempt;
     const bool fits = check_square(shape_of(self())) && System::of(shape_of(self()), shape_of(b)).check();
-    return attempt.result(fits ? solve(b) : Joint<Self, B>());
+    return attempt.result("try_solve", fits ? solve(b) : Joint<Self, B>());
 }
 
 template <class Self>
@@ -225,7 +228,7 @@ template <class Self>
 Result<Self> LinearAlgebra<Self>::try_inv() const {
     const Call call("inv", self());
     Attempt attempt;
-    return attempt.result(check_square(shape_of(self())) ? inv() : Self());
+    return attempt.result("try_inv", check_square(shape_of(self())) ? inv() : Self());
 }
 
 } // namespace nabla::detail

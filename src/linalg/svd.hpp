@@ -17,6 +17,7 @@ NABLA_LAZY Var leaving_span(const Spectrum& spectrum, const Basis& basis) {
 struct SingularValueDecomposition : Nonlinear<1, Keep::Output> {
     static constexpr const char* name = "svd";
     static constexpr int outputs = 3;
+    static constexpr bool checks_values = true;
 
     NABLA_LAZY static std::array<Spec, 3> infer(Attributes, const Tensor& a) {
         const Sides sides(shape_of(a));

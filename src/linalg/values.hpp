@@ -9,6 +9,7 @@ namespace nabla::detail {
 
 struct Eigenvalues : Fused<1> {
     static constexpr const char* name = "eigvalsh";
+    static constexpr bool checks_values = true;
 
     NABLA_LAZY static Spec infer(Attributes, const Tensor& a) { return Eigendecomposition::infer({}, a)[0]; }
 
@@ -25,6 +26,7 @@ NABLA_PRIMITIVE(Eigenvalues);
 
 struct SingularValues : Fused<1> {
     static constexpr const char* name = "svdvals";
+    static constexpr bool checks_values = true;
 
     NABLA_LAZY static Spec infer(Attributes, const Tensor& a) {
         return array_for_each(a, {Sides(shape_of(a)).shorter()});

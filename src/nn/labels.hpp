@@ -13,6 +13,7 @@ struct CheckLabels : Discrete<1> {
     static constexpr const char* name = "check_labels";
     static constexpr int outputs = 2;
     static constexpr bool evals_anywhere = true;
+    static constexpr bool checks_values = true;
     struct Attributes {
         Index limit;
         Attribute<LabelKind> kind;

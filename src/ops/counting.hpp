@@ -79,6 +79,7 @@ Unique<Self> ReductionMethods<Self>::unique_all() const {
 /// numbers, so that a value on an edge falls into the same bin.
 struct BinEdges : Discrete<2> {
     static constexpr const char* name = "bin_edges";
+    static constexpr bool checks_values = true;
     struct Attributes {
         Index bins;
     };

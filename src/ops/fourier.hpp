@@ -177,6 +177,7 @@ Joint<Self, W> SignalMethods<Self>::stft(Integer n, Integer hop, const W& window
 /// Takes each sample's sum of squared weights, and refuses one that is only rounding error. It has no output.
 struct RequireCoverage : Discrete<1> {
     static constexpr const char* name = "require_coverage";
+    static constexpr bool checks_values = true;
 
     NABLA_LAZY static Spec infer(Attributes, const Tensor&) { return {}; }
 

@@ -26,6 +26,7 @@ NABLA_COMPILED_ONCE(Tensor whole_numbers(const Tensor&));
 struct ResolveIndices : Discrete<1> {
     static constexpr const char* name = "resolve_indices";
     static constexpr bool evals_anywhere = true;
+    static constexpr bool checks_values = true;
     struct Attributes {
         Shape shape;
         Index axis;
@@ -126,6 +127,7 @@ NABLA_LAZY void scatter_into(const Tensor& total, const Tensor& indices, const T
 struct Gather : Linear<2> {
     static constexpr const char* name = "gather";
     static constexpr int constant_inputs = 1;
+    static constexpr bool checks_values = true;
     struct Attributes {
         int axis;
     };
@@ -150,6 +152,7 @@ struct ScatterAdd : Linear<3> {
     static constexpr int constant_inputs = 1;
     static constexpr int reusable_inputs = 1;
     static constexpr bool evals_anywhere = true;
+    static constexpr bool checks_values = true;
     using Attributes = Gather::Attributes;
 
     NABLA_LAZY static Spec infer(Attributes, const Tensor& base, const Tensor& values, const Tensor&) {
@@ -252,6 +255,7 @@ For<Joint<Self, Values>, Indices> IndexMethods<Self>::scatter_add(const Indices&
 
 struct OneHot : Discrete<1> {
     static constexpr const char* name = "one_hot";
+    static constexpr bool checks_values = true;
     struct Attributes {
         Index classes;
         Attribute<DType> dtype;

@@ -98,6 +98,7 @@ struct DenseIntegerOptions : Pinned {
 struct IntegerMatmul : Discrete<7> {
     static constexpr const char* name = "integer_matmul";
     static constexpr int optional_inputs = 5;
+    static constexpr bool checks_values = true;
     using Attributes = IntegerNumbers;
 
     NABLA_LAZY static Spec infer(const Attributes& numbers, const Tensor& a, const Tensor& b, const Tensor& a_zero,
@@ -199,6 +200,7 @@ NABLA_PRIMITIVE(IntegerMatmul);
 struct IntegerConv : Discrete<7> {
     static constexpr const char* name = "integer_conv2d";
     static constexpr int optional_inputs = 5;
+    static constexpr bool checks_values = true;
     struct Attributes {
         ConvAttributes convolution;
         IntegerNumbers numbers;

@@ -21,6 +21,7 @@ NABLA_PRIMITIVE(CountTrue);
 
 struct Nonzero : Discrete<1> {
     static constexpr const char* name = "nonzero";
+    static constexpr bool checks_values = true;
     struct Attributes {
         Index count;
     };

@@ -59,6 +59,7 @@ Self ReductionMethods<Self>::quantile(double q, const Axes& axes, Flag keep_dims
 /// Checks each `q`, and gives the position at or before its place.
 struct QuantilePositions : Discrete<1> {
     static constexpr const char* name = "quantile_positions";
+    static constexpr bool checks_values = true;
     struct Attributes {
         Index last;
     };

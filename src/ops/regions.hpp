@@ -109,6 +109,7 @@ struct Pick : Linear<2> {
     static constexpr const char* name = "pick";
     static constexpr int constant_inputs = 1;
     static constexpr bool evals_anywhere = true;
+    static constexpr bool checks_values = true;
     using Attributes = Region;
 
     NABLA_LAZY static Spec infer(const Region& region, const Tensor& x, const Tensor& positions) {
@@ -130,6 +131,7 @@ struct Writing : Linear<3> {
     static constexpr int constant_inputs = 1;
     static constexpr int reusable_inputs = 1;
     static constexpr bool evals_anywhere = true;
+    static constexpr bool checks_values = true;
     using Attributes = Region;
 
     NABLA_LAZY static Spec infer(const Region&, const Tensor& base, const Tensor&, const Tensor&) {

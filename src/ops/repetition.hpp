@@ -48,6 +48,7 @@ Self ShapeMethods<Self>::repeat_interleave(Integer count) const {
 /// Each position of a vector of counts, as often as its count says. With a negative `total`, only how many that makes.
 struct RepeatPositions : Discrete<1> {
     static constexpr const char* name = "repeat_positions";
+    static constexpr bool checks_values = true;
     struct Attributes {
         Index total;
     };

@@ -59,6 +59,7 @@ NABLA_LAZY Var products_of_others(const Var& values, const Tensor& indices, int 
 struct ScatterReduce : Nonlinear<3, Keep::Both> {
     static constexpr const char* name = "scatter_reduce";
     static constexpr int constant_inputs = 1;
+    static constexpr bool checks_values = true;
     struct Attributes {
         Index axis;
         Attribute<ScatterMode> mode;

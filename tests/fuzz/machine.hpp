@@ -1,10 +1,11 @@
 // The state of a random program: a few handles, what each of them should hold, and the text of the steps so far.
 #pragma once
 
-#include "nablatensor.hpp"
+#include "history.hpp"
 #include "reference.hpp"
 
 #include <memory>
+#include <optional>
 #include <string>
 
 namespace random_programs {
@@ -77,6 +78,7 @@ public:
     static constexpr std::size_t slot_count = 8;
     Slot slots[slot_count];
     std::string program;
+    std::optional<History> history;
 
     // No expression draws twice, unless in braces: a seed must give the same program with every compiler.
 
@@ -207,6 +209,7 @@ public:
     void compute(Slot& x, Slot& y, const Line& line, const Array& array, const Call& call, Slot* moved = nullptr) {
         const std::shared_ptr<Expected> expected = expectation(array, x->requires_grad || y->requires_grad);
         Slot& result = announce(x, y, line);
+        if (history) history->begin(x.value(), y.value(), call);
         if (x.is_var()) finish(result, expected, {}, call(x.var, y.var), moved);
         else finish(result, expected, call(x.tensor, y.tensor), {}, moved);
     }
@@ -214,7 +217,7 @@ public:
     template <class Call>
     void compute(Slot& x, const Line& line, const Array& array, const Call& call, Slot* moved = nullptr) {
         compute(
-            x, x, line, array, [&](auto& a, auto&) { return call(a); }, moved);
+            x, x, line, array, [call](auto& a, auto&) { return call(a); }, moved);
     }
 
     /// An operation that must raise an Error. The check after the step sees that its operands are as they were.
@@ -265,6 +268,7 @@ private:
 
     void finish(Slot& result, const std::shared_ptr<Expected>& expected, const Tensor& tensor, const Var& var,
                 Slot* moved) {
+        if (history) history->end(var.defined() ? var.value() : tensor);
         if (moved) put(*moved, nullptr, {}, {});
         put(result, expected, tensor, var);
     }

@@ -58,6 +58,8 @@ inline std::string run_program(std::uint64_t seed, bool is_large, Tally& tally) 
         Machine m(seed, is_large);
         // Each program favours other kinds of steps, which makes rare sequences likelier than one even mix would.
         const bool has_tape = !m.one_in(3);
+        // A history holds on to every value, so that none is overwritten. That would hide faults from other programs.
+        if (seed % 3 == 0) m.history.emplace();
         std::vector<std::size_t> lots;
         for (std::size_t kind = 0; kind < std::size(steps); ++kind)
             lots.insert(lots.end(),
@@ -74,6 +76,11 @@ inline std::string run_program(std::uint64_t seed, bool is_large, Tally& tally) 
                 problem = error.what();
             }
             is_recording = true;
+        }
+        try {
+            if (m.history && problem.empty()) m.history->check_transforms(seed);
+        } catch (const std::exception& error) {
+            problem = error.what();
         }
         program = m.program;
     }

@@ -18,7 +18,7 @@ inline void flip(Machine& m) {
     const Int axis = m.any_axis(x), named = m.either_way(axis, x->rank());
     m.compute(x, {"$.flip($)", {x, named}},
               picked(x, x->shape, [&](Ints& at) { at[to_size(axis)] = x->extent(axis) - 1 - at[to_size(axis)]; }),
-              [&](auto& a) { return a.flip(named); });
+              [=](auto& a) { return a.flip(named); });
 }
 
 inline void permute(Machine& m) {
@@ -34,7 +34,7 @@ inline void permute(Machine& m) {
         for (std::size_t i = 0; i < order.size(); ++i) at[to_size(order[i])] = given[i];
     });
     m.compute(x, transposes ? Line("$.transpose($, $)", {x, pair[0], pair[1]}) : Line("$.permute($)", {x, order}),
-              result, [&](auto& a) { return transposes ? a.transpose(pair[0], pair[1]) : a.permute(order); });
+              result, [=](auto& a) { return transposes ? a.transpose(pair[0], pair[1]) : a.permute(order); });
 }
 
 inline void slice(Machine& m) {
@@ -47,7 +47,7 @@ inline void slice(Machine& m) {
     m.compute(x,
               narrows ? Line("$.narrow($, $, $)", {x, axis, named, stop - start})
                       : Line("$.slice($, $, $, $)", {x, axis, named, stop, step}),
-              result, [&](auto& a) {
+              result, [=](auto& a) {
                   return narrows ? a.narrow(axis, named, stop - start) : a.slice(axis, named, stop, step);
               });
 }
@@ -57,7 +57,7 @@ inline void subscript(Machine& m) {
     skip_if(x->rank() == 0 || x->extent(0) == 0);
     const Int row = m.draw(0, x->extent(0) - 1), named = m.either_way(row, x->extent(0));
     m.compute(x, {"$[$]", {x, named}}, picked(x, without(x->shape, 0), [&](Ints& at) { at = inserted(at, 0, row); }),
-              [&](auto& a) { return a[named]; });
+              [=](auto& a) { return a[named]; });
 }
 
 /// Joins some axes and splits others, so that the strides allow a view at times.
@@ -73,7 +73,7 @@ inline void reshape(Machine& m) {
         }
     }
     if (shape.size() > 5 || m.one_in(8)) shape = {count_of(shape)};
-    m.compute(x, {"$.reshape($)", {x, shape}}, {x->type, shape, x->numbers}, [&](auto& a) { return a.reshape(shape); });
+    m.compute(x, {"$.reshape($)", {x, shape}}, {x->type, shape, x->numbers}, [=](auto& a) { return a.reshape(shape); });
 }
 
 inline void broadcast_to(Machine& m) {
@@ -85,7 +85,7 @@ inline void broadcast_to(Machine& m) {
         if (extent == 1) extent = m.any_extent(20);
     m.compute(x, {"$.unsqueeze($).broadcast_to($)", {x, axis, shape}},
               tabulate(x->type, shape, [&](const Ints& at) { return wider[at]; }),
-              [&](auto& a) { return a.unsqueeze(axis).broadcast_to(shape); });
+              [=](auto& a) { return a.unsqueeze(axis).broadcast_to(shape); });
 }
 
 inline void diagonal(Machine& m) {
@@ -104,7 +104,7 @@ inline void triangle(Machine& m) {
         return side * (at.back() - at.end()[-2] - k) >= 0 ? (*x)[at] : Number();
     });
     m.compute(x, {"$.$($)", {x, side > 0 ? "triu" : "tril", k}}, result,
-              [&](auto& a) { return side > 0 ? a.triu(k) : a.tril(k); });
+              [=](auto& a) { return side > 0 ? a.triu(k) : a.tril(k); });
 }
 
 inline void pad(Machine& m) {
@@ -116,7 +116,7 @@ inline void pad(Machine& m) {
         return source >= 0 && source < extent ? (*x)[with(at, axis, source)] : Number{1};
     });
     m.compute(x, {"$.pad($, $, $, 1)", {x, axis, before, after}}, result,
-              [&](auto& a) { return a.pad(axis, before, after, 1); });
+              [=](auto& a) { return a.pad(axis, before, after, 1); });
 }
 
 inline void concat(Machine& m) {
@@ -127,7 +127,7 @@ inline void concat(Machine& m) {
         tabulate(promoted(x->type, y->type), with(x->shape, axis, extent + added), [&](const Ints& at) {
             return at[to_size(axis)] < extent ? (*x)[at] : (*y)[with(at, axis, at[to_size(axis)] - extent)];
         });
-    m.compute(x, y, {"concat({$, $}, $)", {x, y, axis}}, result, [&](auto& a, auto& b) {
+    m.compute(x, y, {"concat({$, $}, $)", {x, y, axis}}, result, [=](auto& a, auto& b) {
         return nabla::concat({a, b}, axis);
     });
 }
@@ -136,7 +136,7 @@ inline void convert(Machine& m) {
     Slot& x = m.operand();
     const Type type = m.any_type();
     m.compute(x, {type == x->type ? "$.clone() // $" : "$.dtype($)", {x, type}}, cast(*x, type),
-              [&](auto& a) { return type == x->type ? a.clone() : a.dtype(dtype_of(type)); });
+              [=](auto& a) { return type == x->type ? a.clone() : a.dtype(dtype_of(type)); });
 }
 
 enum Elementwise { Add, Sub, Mul, Maximum, Neg, Abs, Relu, Square };
@@ -200,8 +200,8 @@ inline void elementwise(Machine& m) {
     Slot* const moved = m.one_in(2) ? nullptr : m.one_in(2) ? &x : &y;
     const auto named = [&](const Slot& slot, bool is_moved) { return Line(is_moved ? "move($)" : "$", {slot}); };
     const Line left = named(x, moved == &x), right = named(y, moved == &y && moved != &x);
-    const auto call = [&](auto& a, auto& b) {
-        return !moved ? called(op, a, b) : moved == &x ? called(op, std::move(a), b) : called(op, a, std::move(b));
+    const auto call = [op, moved, moves_x = moved == &x](auto& a, auto& b) {
+        return !moved ? called(op, a, b) : moves_x ? called(op, std::move(a), b) : called(op, a, std::move(b));
     };
     m.compute(x, y, op >= Neg ? Line("$($)", {name_of(op), left}) : Line("$($, $)", {name_of(op), left, right}),
               applied(op, *x, *y), call, moved);
@@ -212,7 +212,7 @@ inline void with_numbers(Machine& m) {
     const Int n = m.draw(-3, 3);
     const Array difference = applied(Sub, {x->type == Bool ? I64 : x->type, {}, {{static_cast<double>(n)}}}, *x);
     m.compute(x, {"($ - $) / 2", {n, x}}, applied(Mul, difference, {F32, {}, {{0.5}}}),
-              [&](auto& a) { return (n - a) / 2; });
+              [=](auto& a) { return (n - a) / 2; });
 }
 
 inline void where(Machine& m) {
@@ -254,7 +254,7 @@ inline void reduce(Machine& m) {
     for (Number& total : result.numbers)
         if (kind == Mean) total = total * Number{1 / static_cast<double>(count)};
     if (!keeps) result.shape = dropped;
-    m.compute(x, {"$.$($, $)", {x, names[kind], axes, keeps ? "true" : "false"}}, result, [&](auto& a) {
+    m.compute(x, {"$.$($, $)", {x, names[kind], axes, keeps ? "true" : "false"}}, result, [=](auto& a) {
         if (kind >= Max) return kind == Max ? a.max(axes, keeps) : a.min(axes, keeps);
         return kind == Sum ? a.sum(axes, keeps) : kind == Mean ? a.mean(axes, keeps) : a.product(axes, keeps);
     });
@@ -267,7 +267,7 @@ inline void cumsum(Machine& m) {
     for_positions(x->shape, [&](const Ints& at) {
         if (at[to_size(axis)] > 0) result[at] = result[at] + result[with(at, axis, at[to_size(axis)] - 1)];
     });
-    m.compute(x, {"$.cumsum($)", {x, axis}}, result, [&](auto& a) { return a.cumsum(axis); });
+    m.compute(x, {"$.cumsum($)", {x, axis}}, result, [=](auto& a) { return a.cumsum(axis); });
 }
 
 inline void matmul(Machine& m) {
@@ -303,7 +303,7 @@ inline void sort(Machine& m) {
         result[with(at, axis, ahead)] = (*x)[at];
     });
     m.compute(x, {"$.sort($, $).values", {x, axis, descending ? "true" : "false"}}, result,
-              [&](auto& a) { return a.sort(axis, descending).values; });
+              [=](auto& a) { return a.sort(axis, descending).values; });
 }
 
 /// take, gather or scatter_add. The indices stay in their slot, where later steps may write to them.
@@ -320,16 +320,16 @@ inline void indexing(Machine& m) {
         const auto index = static_cast<Int>((*indices)[kind == 0 ? Ints{at[to_size(axis)]} : at].value);
         return with(at, axis, index < 0 ? index + extent : index);
     };
+    const Tensor positions = indices.value();
     if (kind < 2)
         return m.compute(x, {"$.$($, $)", {x, kind == 0 ? "take" : "gather", indices, axis}},
-                         picked(x, shape, [&](Ints& at) { at = indexed(at); }), [&](auto& a) {
-                             return kind == 0 ? a.take(indices.value(), axis) : a.gather(indices.value(), axis);
-                         });
+                         picked(x, shape, [&](Ints& at) { at = indexed(at); }),
+                         [=](auto& a) { return kind == 0 ? a.take(positions, axis) : a.gather(positions, axis); });
     Slot& y = m.of_shape(shape, m.any_type());
     Array result = {arithmetic(promoted(x->type, y->type)), x->shape, x->numbers};
     for_positions(shape, [&](const Ints& at) { result[indexed(at)] = result[indexed(at)] + (*y)[at]; });
     m.compute(x, y, {"$.scatter_add($, $, $)", {x, indices, y, axis}}, result,
-              [&](auto& a, auto& b) { return a.scatter_add(indices.value(), b, axis); });
+              [=](auto& a, auto& b) { return a.scatter_add(positions, b, axis); });
 }
 
 } // namespace random_programs

@@ -161,7 +161,8 @@ inline std::vector<Row> shape_rows() {
         ROW(tile, tile(x, s), tiled(x, s), "(m,n) [2,1,3] | (2,3,2) [2,2] | () [3] | (2) [0] | (2) []", Gives::Same),
         ROW(repeat_interleave, repeat_interleave(x, s[0], s[1]), interleaved(x, static_cast<double>(s[0]), s[1]),
             "(b,m,n) [3,1] | (2,3) [2,-1] | (3) [0,0]", Gives::Same),
-        ROW(repeat_interleave, repeat_interleave(x, tensor({2, 0, 1, 3}).on(x.device()), s[0]),
+        // Adding false makes the counts depend on the input, as those that a program computes do.
+        ROW(repeat_interleave, repeat_interleave(x, tensor({2, 0, 1, 3}).on(x.device()) + x.ne(x).any(), s[0]),
             interleaved(x, Array(tensor({2, 0, 1, 3})), s[0]), "(b,4,m) [1] | (2,4) [-1]", Gives::Same,
             falls_back | shape_from_values),
         ROW(roll, roll(x, s[0], s[1]), rolled(x, s[0], s[1]), "(b,n,m) [-5,1] | (2,3) [1,-1] | (3) [6,0]", Gives::Same),

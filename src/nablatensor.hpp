@@ -169,6 +169,7 @@
 #include "nn/state.hpp"
 #include "nn/weight_layers.hpp"
 
+#include "graph/assumptions.hpp"
 #include "graph/batching.hpp"
 #include "graph/compile.hpp"
 #include "graph/optimize.hpp"

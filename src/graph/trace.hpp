@@ -90,6 +90,7 @@ struct Trace {
     List<Var> captured;             ///< the Vars from outside the function that are no constants
     List<Use> outputs;
     List<Write> writes;
+    Tensor assumptions; ///< of a trace that is kept; see assumptions.hpp
 
     const Tensor& operator[](ValueId id) const { return values[id].tensor; }
     bool is_constant(ValueId id) const { return values[id].source == Value::Source::Constant; }

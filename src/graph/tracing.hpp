@@ -9,6 +9,7 @@
 #pragma once
 
 #include "../ops/conversion.hpp"
+#include "assumptions.hpp"
 #include "passes.hpp"
 #include "placeholder.hpp"
 
@@ -25,7 +26,9 @@ template <class = void>
 class NABLA_TAG Tracing final : public Tracer {
 public:
     Tracing(const char* transform, Replayed replayed)
-        : transform_(transform), replayed_(replayed), placeholders_(transform) {}
+        : transform_(transform), replayed_(replayed), placeholders_(transform) {
+        if (replayed == Replayed::Often) trace_.assumptions = Assumptions<>::make();
+    }
 
     /// What the function gets for its next argument.
     Var argument(const Shape& shape, const Strides& strides, DType dtype, Device device, bool requires_grad) {
@@ -72,6 +75,7 @@ public:
         if (!captured_leaves_.contains(&leaf)) {
             const Tensor x = placeholders_.like(leaf.value);
             Capture capture{handle_to({}, &leaf), add_value(x, Value::Source::Input, &leaf), Var::constant(x)};
+            Assumptions<>::of(trace_).assume_layout(capture.var, trace_[capture.value]);
             stand_ins_.push_back(&Access::node(capture.stand_in)->value);
             captures_.push_back(std::move(capture));
             captured_leaves_.add(&leaf);

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "passes.hpp"
+#include "tiny/limits.hpp"
 
 namespace nabla::detail {
 

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "passes.hpp"
+#include "simplify/simplify.hpp"
 #include "tiny/limits.hpp"
 
 namespace nabla::detail {
@@ -12,6 +13,7 @@ namespace nabla::detail {
 NABLA_LAZY void optimize(Trace& trace) {
     // Less work.
     drop_unused(trace);
+    simplify(trace);
 
     // Products and convolutions.
 

@@ -6,16 +6,29 @@
 
 namespace nabla::detail {
 
+/// The inputs of an instruction as `infer` and `eval` take them. They point into the trace, until it gets a new value.
+template <class = void>
+class TracedOperands : Pinned {
+public:
+    TracedOperands(const Trace& trace, const List<Use>& inputs) {
+        for (const Use& use : inputs) {
+            list_.push_back(use.is_number ? Operand() : Operand(use.value == no_value ? omitted_ : trace[use.value]));
+            list_.back().number = use.number;
+        }
+    }
+
+    Inputs listed() const { return {list_.begin(), static_cast<int>(list_.size())}; }
+
+private:
+    const Tensor omitted_ = {};
+    List<Operand> list_;
+};
+
 /// An application of `primitive` to values of the trace. Its outputs are new values, as the primitive's `infer`
 /// describes them. The caller puts it among the instructions.
 NABLA_LAZY Instruction new_instruction(Trace& trace, const Primitive& primitive, Bytes attributes, List<Use> inputs) {
-    const Tensor omitted;
-    List<Operand> operands;
-    for (const Use& use : inputs) {
-        operands.push_back(use.is_number ? Operand() : Operand(use.value == no_value ? omitted : trace[use.value]));
-        operands.back().number = use.number;
-    }
-    const Inputs listed{operands.begin(), static_cast<int>(operands.size())};
+    const TracedOperands<> operands(trace, inputs);
+    const Inputs listed = operands.listed();
     alignas(Spec) char room[max_outputs * sizeof(Spec)];
     Spec* const specs = reinterpret_cast<Spec*>(room);
     primitive.infer({primitive, attributes, listed, nullptr}, specs);

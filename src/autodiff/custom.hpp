@@ -10,6 +10,7 @@ namespace detail {
 inline NABLA_THREAD_LOCAL bool rules_must_be_recorded = false;
 
 NABLA_LAZY bool is_all_zeros(const Tensor& x) {
+    if (body(x).is_placeholder) return false;
     const Tensor wide = readable(x, DType::F64);
     const double* const first = elements<double>(wide);
     return std::all_of(first, first + shape_of(wide).numel(), [](double number) { return number == 0; });

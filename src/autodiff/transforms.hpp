@@ -1,5 +1,6 @@
 // Derivatives of functions. Each transform calls its function once, on new leaves and with the tape running, and
-// returns plain Tensors: the caller's Vars, and those that the function captures, stay as they were.
+// returns plain Tensors: the caller's Vars, and those that the function captures, stay as they were. `jacobian` and
+// `hessian` are in graph/jacobians.hpp, and the transforms that nest in graph/derivatives.hpp.
 #pragma once
 
 #include "../tensor/random.hpp"
@@ -31,6 +32,28 @@ struct Arguments {
     static inline NABLA_THREAD_LOCAL const Arguments* current = nullptr;
 };
 
+/// An argument starts at a huge depth, which every node that is computed from it inherits. A backward pass skips nodes
+/// that are shallower than its targets, so it wastes no time in the graphs of captured Vars.
+inline constexpr Index argument_depth = Index{1} << 40;
+
+NABLA_LAZY [[noreturn]] void refuse_constant_gradient() {
+    fail<Error>("the function's result does not depend on its argument, and it took a gradient as a constant; ",
+                "take that with grad(y, inputs, /*create_graph=*/true), or under NoGrad if zeros are meant");
+}
+
+NABLA_LAZY void require_one_element(const Var& output) {
+    if (shape_of(output).numel() != 1)
+        fail<ShapeError>("the function must return one element, not shape ", shape_of(output),
+                         "; reduce it with sum() or mean()");
+}
+
+/// A seed for a pass whose result is not used. A rule that refuses a degenerate point looks at its upstream gradient to
+/// decide. Ones could cancel on the way there, as they do in a softmax; random numbers do not.
+NABLA_LAZY Tensor generic_numbers(const Tensor& like) {
+    const auto number = [](Index i) { return 0.5 + unit_interval(philox(0, static_cast<std::uint64_t>(i)).first); };
+    return generate(shape_of(like), body(like).dtype, number).on(device_of(like));
+}
+
 /// A function's output, and the graph that leads to it from copies of its arguments.
 template <class X = Var>
 class RecordedCall : Pinned {
@@ -51,19 +74,15 @@ public:
         const Call call(name);
         if (!output.defined()) fail<Error>("the function returned an undefined Var");
         const Node* const root = Access::node(output);
-        if (constant_gradient_count != constant_gradients && (!root || root->depth < leaf_depth))
-            fail<Error>("the function's result does not depend on its argument, and it took a gradient as a constant; ",
-                        "take that with grad(y, inputs, /*create_graph=*/true), or under NoGrad if zeros are meant");
+        if (constant_gradient_count != constant_gradients && (!root || root->depth < argument_depth))
+            refuse_constant_gradient();
         refuse_nesting(arguments);
         refuse_bypass(arguments);
     }
 
-    /// A leaf for one argument. It starts at a huge depth, which every node that is computed from it inherits. A
-    /// backward pass skips nodes that are shallower than its targets, so it wastes no time in the graphs of captured
-    /// Vars.
     static X new_leaf(const Tensor& value) {
         X leaf = X::leaf(value);
-        Access::node(leaf)->depth = leaf_depth;
+        Access::node(leaf)->depth = argument_depth;
         return leaf;
     }
 
@@ -80,33 +99,15 @@ public:
         return gradients;
     }
 
-    /// The Jacobian of `y` with respect to the only leaf, a row for each pass.
-    Tensor jacobian_of(const X& y) const {
-        const Shape& columns = shape_of(leaves[0]);
-        Dims shape = shape_of(y);
-        for (const Index extent : columns) shape.push_back(extent);
-        Tensor result = filled(shape, 0, leaves[0].dtype(), device_of(leaves[0]));
-        if (!y.requires_grad() || columns.numel() == 0) return result;
-        for (Index row = 0; row < y.numel(); ++row) {
-            const Tensor seed = Tensor::zeros(shape_of(y), y.dtype());
-            store_number(body(seed).data + row * size_of(y.dtype()), y.dtype(), 1);
-            overwrite(view(result, columns, contiguous_strides(columns), row * columns.numel()),
-                      value_of(pull_back(y, seed, leaves)[0]));
-        }
-        return result;
-    }
-
     Tensor unit_seed() const {
-        if (output.numel() != 1)
-            fail<ShapeError>("the function must return one element, not shape ", shape_of(output),
-                             "; reduce it with sum() or mean()");
+        require_one_element(output);
         return Tensor::ones(shape_of(output), float_type(output.dtype()));
     }
 
     /// Our result is a constant, so an outer transform would silently take its derivative to be zero.
     void refuse_nesting(const List<X>& arguments) const {
         if (!Arguments::current || !is_inside_recording_) return;
-        NodeSet behind = behind_output(leaf_depth, arguments);
+        NodeSet behind = behind_output(argument_depth, arguments);
         for (const Arguments* outer = Arguments::current; outer; outer = outer->outer)
             for (const X& leaf : outer->leaves)
                 if (behind.contains(Access::node(leaf)))
@@ -118,8 +119,6 @@ public:
     X output;
 
 private:
-    static constexpr Index leaf_depth = Index{1} << 40;
-
     /// The nodes that lead to the output or to one of `others`, down to a depth.
     NodeSet behind_output(Index lowest_depth, const List<X>& others = {}) const {
         NodeSet behind;
@@ -138,7 +137,7 @@ private:
         NodeSet copies, all; // each is filled once it is needed
         for (std::size_t i = 0; i < arguments.size() && output.requires_grad(); ++i) {
             if (!arguments[i].requires_grad() || !arguments[i].is_leaf()) continue;
-            if (copies.size() == 0) copies = behind_output(leaf_depth);
+            if (copies.size() == 0) copies = behind_output(argument_depth);
             if (copies.contains(Access::node(leaves[i]))) continue;
             if (all.size() == 0) all = behind_output(0);
             if (all.contains(Access::node(arguments[i])))
@@ -193,23 +192,6 @@ template <class Function>
     return value_and_grad(std::move(f), List<Var>(parameters));
 }
 
-/// The derivative of every element of `f(x)` by every element of `x`: the output's axes, and then those of `x`.
-template <class Function>
-[[nodiscard]] Tensor jacobian(Function f, const Var& x) {
-    const detail::RecordedCallOf<Function> recorded("jacobian", {x}, detail::of_first(f));
-    const detail::Call call("jacobian", recorded.output, x);
-    return recorded.jacobian_of(recorded.output);
-}
-
-/// The second derivatives of `f(x)`, which has one element: the axes of `x`, twice.
-template <class Function>
-[[nodiscard]] Tensor hessian(Function f, const Var& x) {
-    const detail::RecordedCallOf<Function> recorded("hessian", {x}, detail::of_first(f));
-    const detail::Call call("hessian", x);
-    const Var seed = Var::leaf(recorded.unit_seed()); // on the tape, so that a rule which leaves it is noticed
-    return recorded.jacobian_of(recorded.pull_back(recorded.output, seed, recorded.leaves, true)[0]);
-}
-
 /// `f(x)`, and `u` times its Jacobian. `u` has the shape of the output, and the product that of `x`.
 template <class Function>
 [[nodiscard]] ValueAndProduct vjp(Function f, const Var& x, const Var& u) {
@@ -233,12 +215,7 @@ template <class Function>
     recorded.refuse_nesting({v});
     const Tensor& value = value_of(recorded.output);
     if (!recorded.output.requires_grad()) return {value, value.zeros_like()};
-    // The product does not depend on the seed, but a rule that refuses a degenerate point looks at its upstream
-    // gradient to decide. Ones could cancel on the way there, as they do in a softmax; random numbers do not.
-    const Tensor numbers = generate(shape_of(value), value.dtype(), [](Index i) {
-        return 0.5 + unit_interval(philox(0, static_cast<std::uint64_t>(i)).first);
-    });
-    const Var seed = recorded.new_leaf(numbers.on(value.device()));
+    const Var seed = recorded.new_leaf(generic_numbers(value));
     const Var pulled = recorded.pull_back(recorded.output, seed, recorded.leaves, true)[0];
     return {value, value_of(recorded.pull_back(pulled, value_of(v), {seed})[0])};
 }

@@ -7,6 +7,8 @@
 #include "../autodiff/var.hpp"
 #include "../core/callback.hpp"
 
+#include <array>
+
 namespace nabla::detail {
 
 /// It appends its results to the second list.
@@ -54,6 +56,29 @@ struct Results {
     }
     static List<Var> from(List<Var> list) { return list; }
 };
+
+template <class>
+using AsVar = Var;
+
+/// For a pair, tuple or array, which comes back with a Var in each place.
+template <class Returned, class Rebuilt, class = std::make_index_sequence<std::tuple_size<Returned>::value>>
+struct TupleResults;
+
+template <class Returned, class Rebuilt, std::size_t... Positions>
+struct TupleResults<Returned, Rebuilt, std::index_sequence<Positions...>> {
+    static void append(const Returned& returned, List<Var>& list) {
+        using std::get;
+        (list.push_back(get<Positions>(returned)), ...);
+    }
+    static Rebuilt from(List<Var> list) { return {std::move(list[Positions])...}; }
+};
+
+template <template <class...> class Group, class... Xs>
+struct Results<Group<Xs...>, std::enable_if_t<std::tuple_size<Group<Xs...>>::value == sizeof...(Xs)>>
+    : TupleResults<Group<Xs...>, Group<AsVar<Xs>...>> {};
+
+template <class X, std::size_t Count>
+struct Results<std::array<X, Count>> : TupleResults<std::array<X, Count>, std::array<Var, Count>> {};
 
 template <class Returned>
 struct Results<Returned, std::enable_if_t<is_array<Returned>>> {

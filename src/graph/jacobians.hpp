@@ -1,0 +1,198 @@
+// Jacobians of what is on the tape, in either direction.
+//
+// A backward pass is a linear function of its seed. Traced once, and replayed for all unit vectors, it gives the rows
+// of the Jacobian. A backward pass through that pass is its transpose, and so goes forwards (Townsend, "A new trick for
+// calculating Jacobian vector products", 2017). It reads nothing that the first pass computed, so its trace is what one
+// would write for forward mode by hand, and no operation needs a forward rule.
+#pragma once
+
+#include "../autodiff/transforms.hpp"
+#include "directions.hpp"
+#include "tracing.hpp"
+
+namespace nabla {
+namespace detail {
+
+enum class Direction : std::uint8_t { Forward, Reverse };
+
+/// Each of the `outputs` starts with its seed. The gradient is undefined if the pass does not reach `x`.
+NABLA_LAZY Var pulled_back(const List<Var>& outputs, const List<Var>& seeds, const Var& x, Graph graph) {
+    const Override<bool> strict(rules_must_be_recorded, graph == Graph::Extend);
+    Var root = outputs[0], seed = seeds[0];
+    if (outputs.size() > 1) { // a node behind them all hands the seeds out
+        const Override<Tracer*> unheard(Tracer::current, nullptr);
+        const auto hand_out = [&seeds](Step& step) {
+            for (int i = 0; i < step.node.edge_count; ++i)
+                if (step.needs(i)) step.give(i, seeds[to_size(i)]);
+        };
+        List<Operand> operands;
+        for (const Var& output : outputs) operands.push_back(output);
+        seed = Tensor::zeros({});
+        root = record_closure<Keep::Both>("results", value_of(seed), Closure::of(hand_out),
+                                          {operands.begin(), static_cast<int>(operands.size())});
+    }
+    const List<Var> targets{x};
+    Schedule pass = backpropagate(root, seed, &targets, graph);
+    return gradient_of(pass, x);
+}
+
+/// An argument that stands for a tangent or a gradient of `x`.
+NABLA_LAZY Var linear_argument(Tracing<>& tracing, const Var& x, bool requires_grad) {
+    const Shape& shape = shape_of(x);
+    return tracing.argument(shape, contiguous_strides(shape), arithmetic_type(body(x).dtype), device_of(x),
+                            requires_grad);
+}
+
+/// Drops what nothing needs, but for the rules' refusals of degenerate points. Other checks, as of an index or a pivot,
+/// are made again by the transposed operation. Returns which values are needed.
+NABLA_LAZY List<bool> drop_first_pass(Trace& trace) {
+    List<bool> is_needed = repeated(trace.values.size(), false);
+    const auto need = [&](const Use& use) {
+        if (use.value != no_value) is_needed[use.value] = true;
+    };
+    for (const Use& output : trace.outputs) need(output);
+    List<Instruction> kept; // backwards
+    for (; !trace.instructions.empty(); trace.instructions.pop_back()) {
+        Instruction& instruction = trace.instructions.back();
+        const ValueId first = instruction.outputs[0];
+        bool stays = instruction.primitive->checks_values && (first == no_value || !is_float(body(trace[first]).dtype));
+        for (const ValueId output : instruction.outputs) stays |= output != no_value && is_needed[output];
+        if (!stays) continue;
+        for (const Use& input : instruction.inputs) need(input);
+        kept.push_back(std::move(instruction));
+    }
+    for (; !kept.empty(); kept.pop_back()) trace.instructions.push_back(std::move(kept.back()));
+    return is_needed;
+}
+
+/// The trace from a tangent of `x`, and a seed for each output, to the tangents of the outputs.
+NABLA_LAZY Trace trace_forward(const char* name, const List<Var>& outputs, const Var& x, Graph graph) {
+    Tracing<> tracing(name, Replayed::Once);
+    List<Var> tangents;
+    {
+        const Override<bool> recording(is_recording, true);
+        const Var tangent = linear_argument(tracing, x, false);
+        // The seeds are deeper than the function's graph, so that the second pass does not search that.
+        Index depth = 0;
+        for (const Var& y : outputs) depth = std::max(depth, Access::node(y)->depth);
+        List<Var> seeds;
+        for (const Var& y : outputs) {
+            seeds.push_back(linear_argument(tracing, y, true));
+            Access::node(seeds.back())->depth = depth + 1;
+        }
+        const Var gradient = pulled_back(outputs, seeds, x, Graph::Extend);
+        const Override<bool> strict(rules_must_be_recorded, graph == Graph::Extend);
+        Schedule pass = backpropagate(gradient, tangent, &seeds, graph);
+        for (const Var& seed : seeds) tangents.push_back(gradient_of(pass, seed));
+    }
+    return tracing.finish(std::move(tangents));
+}
+
+/// The derivatives of the outputs by each element of `x`, stacked; undefined where they are zero.
+NABLA_LAZY List<Var> jacobian_columns(const char* name, const List<Var>& outputs, const Var& x, Graph graph) {
+    Trace trace = trace_forward(name, outputs, x, graph);
+    const List<bool> is_needed = drop_first_pass(trace);
+    List<Var> seeds;
+    for (std::size_t i = 1; i <= outputs.size(); ++i)
+        seeds.push_back(is_needed[trace.inputs[i]] ? generic_numbers(trace[trace.inputs[i]]) : Tensor());
+    return replay_for_unit_vectors(trace, seeds, true);
+}
+
+/// Whether a rule between `x` and `y` is a user's. That may read its gradient's elements, and need not be linear.
+NABLA_LAZY bool has_closure(const Var& y, const Var& x) {
+    NodeSet behind;
+    behind.add(Access::node(y));
+    for (std::size_t number = 0; number < behind.size(); ++number) {
+        Node& node = *behind[number];
+        if (node.depth <= Access::node(x)->depth) continue;
+        if (node.primitive && !node.primitive->infer) return true;
+        for (const Edge& edge : node)
+            if (edge.target()) behind.add(edge.target());
+    }
+    return false;
+}
+
+/// The gradients of each element of `y`, stacked; undefined if they are zero. `one_by_one` they need no trace.
+NABLA_LAZY Var jacobian_rows(const char* name, const Var& y, const Var& x, Graph graph, bool one_by_one) {
+    // If the result may be differentiated, the seed is on the tape, so that a rule which leaves that is noticed.
+    const bool is_recorded = graph == Graph::Extend;
+    if (one_by_one) {
+        List<Var> rows;
+        for (Index row = 0; row < shape_of(y).numel(); ++row) {
+            const Tensor seed = unit_vectors(value_of(y), row, 1).slice_axis0(0);
+            rows.push_back(pulled_back({y}, {is_recorded ? Var::leaf(seed) : Var(seed)}, x, graph));
+            if (!rows.back().defined()) rows.back() = x.zeros_like();
+        }
+        return rows.size() == 1 ? rows[0] : stack(rows);
+    }
+    Trace trace;
+    {
+        Tracing<> tracing(name, Replayed::Once);
+        List<Var> gradient{pulled_back({y}, {linear_argument(tracing, y, is_recorded)}, x, graph)};
+        trace = tracing.finish(std::move(gradient));
+    }
+    return replay_for_unit_vectors(trace, {}, !has_closure(y, x))[0];
+}
+
+NABLA_LAZY Shape jacobian_shape(const Var& y, const Var& x) {
+    Dims shape = shape_of(y);
+    for (const Index extent : shape_of(x)) shape.push_back(extent);
+    return shape;
+}
+
+/// For each output its axes and then those of `x`, in the dtype of `x`. They go on the tape if `graph` is Extend.
+NABLA_LAZY List<Var> jacobians(const char* name, const List<Var>& outputs, const Var& x, Direction direction,
+                               Graph graph, bool one_by_one = false) {
+    const Override<bool> recording(is_recording, graph == Graph::Extend);
+    const auto varies = [&](const Var& y) { return jacobian_shape(y, x).numel() > 0 && y.requires_grad(); };
+    List<Var> varying, found;
+    for (const Var& y : outputs)
+        if (varies(y)) varying.push_back(y);
+    if (direction == Direction::Reverse) {
+        for (const Var& y : varying) found.push_back(jacobian_rows(name, y, x, graph, one_by_one || y.numel() == 1));
+    } else if (!varying.empty()) {
+        for (const Var& columns : jacobian_columns(name, varying, x, graph))
+            found.push_back(columns.defined() ? columns.movedim(0, -1) : columns);
+    }
+    List<Var> results;
+    std::size_t next = 0;
+    for (const Var& y : outputs) {
+        const Shape shape = jacobian_shape(y, x);
+        Var result = varies(y) ? found[next++] : Var();
+        if (!result.defined()) result = filled(shape, 0, x.dtype(), device_of(x));
+        if (shape_of(result) != shape) result = result.reshape(shape);
+        results.push_back(result.dtype(x.dtype()).on(device_of(x)));
+    }
+    return results;
+}
+
+/// For the two-argument forms: a constant, by whichever way is fastest.
+NABLA_LAZY Tensor constant_jacobian(const char* name, const Var& y, const Var& x) {
+    // A few passes take less time than tracing one.
+    const bool one_by_one = y.requires_grad() && (y.numel() <= 4 || has_closure(y, x));
+    const Direction direction = !one_by_one && x.numel() < y.numel() ? Direction::Forward : Direction::Reverse;
+    return value_of(jacobians(name, {y}, x, direction, Graph::Retain, one_by_one)[0]).contiguous();
+}
+NABLA_COMPILED_ONCE(Tensor constant_jacobian(const char*, const Var&, const Var&));
+
+} // namespace detail
+
+/// The derivative of every element of `f(x)` by every element of `x`: the output's axes, and then those of `x`.
+template <class Function>
+[[nodiscard]] Tensor jacobian(Function f, const Var& x) {
+    const detail::RecordedCallOf<Function> recorded("jacobian", {x}, detail::of_first(f));
+    const detail::Call call("jacobian", recorded.output, x);
+    return detail::constant_jacobian("jacobian", recorded.output, recorded.leaves[0]);
+}
+
+/// The second derivatives of `f(x)`, which has one element: the axes of `x`, twice.
+template <class Function>
+[[nodiscard]] Tensor hessian(Function f, const Var& x) {
+    const detail::RecordedCallOf<Function> recorded("hessian", {x}, detail::of_first(f));
+    const detail::Call call("hessian", x);
+    const Var seed = Var::leaf(recorded.unit_seed()); // on the tape, so that a rule which leaves it is noticed
+    const Var gradient = recorded.pull_back(recorded.output, seed, recorded.leaves, true)[0];
+    return detail::constant_jacobian("hessian", gradient, recorded.leaves[0]);
+}
+
+} // namespace nabla

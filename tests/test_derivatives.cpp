@@ -1,0 +1,114 @@
+// grad, jacfwd and their kin: the derivatives that nest.
+#include "support.hpp"
+
+#include <functional>
+#include <tuple>
+
+namespace derivatives_test {
+
+using namespace support;
+
+/// One type for most functions, which keeps the compile time down.
+using Function = std::function<Var(const Var&)>;
+using Transform = Function (*)(const Function&);
+Function forward(const Function& f) { return jacfwd(f); }
+Function reverse(const Function& f) { return jacrev(f); }
+Function slope(const Function& f) { return grad(f); }
+Function batched(const Function& f) { return vmap(f); }
+Function compiled(const Function& f) { return compile(f); }
+
+Tensor f64(std::initializer_list<double> values) { return Tensor::from(std::vector<double>(values)); }
+
+Var curve(const Var& x) { return stack({x[0] * x[1], x[0].sin(), x[1].square()}); }
+Var rosenbrock(const Var& p) { return (1 - p[0]).square() + 100 * (p[1] - p[0].square()).square(); }
+
+TEST_CASE("derivatives: each gives what calculus does, also under NoGrad") {
+    const Var x = Var::leaf(f64({2, 3}));
+    const NoGrad no_grad;
+    const auto [value, gradient] = value_and_grad(rosenbrock)(x);
+    CHECK_SAME(value, tensor(101.0));
+    CHECK_SAME(gradient, tensor({802, -200}));
+    CHECK((!value.requires_grad() && !gradient.requires_grad() && !x.has_grad()));
+    CHECK_SAME(hessian(rosenbrock)(x), tensor({{3602, -800}, {-800, 200}}));
+    for (const Transform jacobian_of : {forward, reverse}) {
+        CHECK_CLOSE(jacobian_of(curve)(x), f64({3, 2, std::cos(2.0), 0, 0, 6}).reshape(3, 2), 1e-15);
+        CHECK_SAME(jacobian_of(slope(rosenbrock))(x), hessian(rosenbrock)(x));
+        CHECK(!jacobian_of(curve)(x).requires_grad());
+    }
+}
+
+TEST_CASE("derivatives: by any argument, of several results, which keep their type") {
+    const Tensor a = f64({1, 2}), b = f64({3, 5});
+    const auto loss = [](const auto& x, const auto& y) { return (x * y.square()).sum(); };
+    CHECK_SAME(grad<1>(loss)(a, b), 2 * a * b);
+    CHECK_SAME(grad<1>(grad([](const List<Var>& xs) { return xs[0] * xs[1].square(); }))({a[0], b[0]}), tensor(6.0));
+    const ValueAndGrad<Var> each = vmap(value_and_grad<1>(loss))(a, b);
+    const List<Var> listed = each;
+    CHECK_SAME(each[0].flatten(), a * b * b);
+    CHECK_SAME(listed[1], 2 * a * b);
+
+    const auto parts = [](const Var& x) { return std::tuple(x.square(), x.value(), x.square().sum()); };
+    for (const auto& [of_squares, of_constant, of_sum] : {jacfwd(parts)(b), jacrev(parts)(b)}) {
+        CHECK_SAME(of_squares, (2 * b).diag());
+        CHECK_SAME(of_constant, Tensor::zeros({2, 2}));
+        CHECK_SAME(of_sum.flatten(), 2 * b);
+    }
+    CHECK_ERROR(Error, grad<2>(loss)(a, b), "grad: ", "argument 2");
+    CHECK_ERROR(ShapeError, slope(curve)(a), "grad: ", "one element");
+    CHECK_ERROR(DTypeError, forward(curve)(a.dtype(I32)), "jacfwd: ", "floats");
+}
+
+TEST_CASE("derivatives: nested ones do not confuse their perturbations") {
+    for (const Transform outer : {slope, forward, reverse}) {
+        for (const Transform inner : {slope, forward, reverse}) {
+            const Function f = [&](const Var& x) { return x * inner([&](const Var& y) { return x + y; })(x); };
+            const Function g = [&](const Var& x) { return x * inner([&](const Var& y) { return x * y * y; })(x); };
+            CHECK_SAME(outer(f)(tensor(5.0)), tensor(1.0));
+            CHECK_SAME(outer(g)(tensor(5.0)), tensor(150.0));
+            CHECK_SAME(compiled(batched(outer(g)))(f64({1, 2})), tensor({6, 24}));
+        }
+    }
+}
+
+Function layer(const Var& w) {
+    return [w](const Var& x) { return w.matmul(x).softmax(); };
+}
+
+TEST_CASE("derivatives: backward goes through them, and they record nothing that nobody can want") {
+    Inputs inputs;
+    const Var a = Var::leaf(inputs.reals({3})), w = Var::leaf(inputs.reals({3, 3}));
+    CHECK_DERIVATIVES(forward(layer(y))(x), a, w);
+    CHECK_DERIVATIVES(reverse(layer(y))(x), a, w);
+    CHECK_DERIVATIVES(slope([&](const Var& v) { return layer(y)(v)[0]; })(x), a, w);
+    CHECK(forward(layer(w))(a.value()).requires_grad());
+    CHECK(!forward(layer(w.value()))(a.value()).requires_grad());
+    CHECK(!slope(slope([](const Var& x) { return x.sin(); }))(tensor(1.0)).requires_grad());
+}
+
+Tensor times() { return Tensor::linspace(0, 1, 700, F64); }
+Var fit(const Var& p) { return p[0] * (-p[1] * times()).exp() + p[2] - p[0]; }
+
+TEST_CASE("derivatives: tall and wide Jacobians, with few directions and with many") {
+    const Tensor t = times(), p = f64({2, 3, 5});
+    const Tensor decay = (-3 * t).exp(), expected = stack({decay - 1, -2 * t * decay, t.ones_like()}, 1);
+    CHECK_CLOSE(forward(fit)(p), expected, 1e-15);
+    CHECK_CLOSE(compiled(forward(fit))(p), expected, 1e-15);
+    CHECK_CLOSE(reverse(fit)(p), expected, 1e-15);
+    CHECK_CLOSE(jacobian(fit, p), expected, 1e-15);
+    CHECK_DERIVATIVES(forward(fit)(x).sum(0), p);
+    const Function weighted = [&](const Var& x) { return (x * t).sum(); };
+    CHECK_SAME(forward(weighted)(t).flatten(), t);
+}
+
+TEST_CASE("derivatives: forward mode has no NaN from a branch that is not taken, and refuses degenerate points") {
+    const Function root = [](const Var& x) { return where(x > 0, x.sqrt(), 0); };
+    CHECK_SAME(forward(root)(f64({4, -1})), tensor({{0.25, 0.0}, {0.0, 0.0}}));
+    const Function of_eigh = [](const Var& x) {
+        const auto [values, vectors] = x.eigh();
+        return (vectors * values.exp()).matmul(vectors.transpose()).softmax();
+    };
+    CHECK_ERROR(LinalgError, forward(of_eigh)(Tensor::eye(2, F64)), "repeated");
+    CHECK_ERROR(LinalgError, compiled(forward(of_eigh))(Tensor::eye(2, F64)), "repeated");
+}
+
+} // namespace derivatives_test

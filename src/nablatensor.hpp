@@ -171,6 +171,12 @@
 
 #include "graph/assumptions.hpp"
 #include "graph/batching.hpp"
+#include "graph/batching/arrays.hpp"
+#include "graph/batching/indexing.hpp"
+#include "graph/batching/layers.hpp"
+#include "graph/batching/lifted.hpp"
+#include "graph/batching/products.hpp"
+#include "graph/batching/rules.hpp"
 #include "graph/compile.hpp"
 #include "graph/derivatives.hpp"
 #include "graph/directions.hpp"

@@ -57,8 +57,11 @@ void check_vmap(const Case& test) {
     for (const Subset batched : subsets) {
         const auto is_batched = [&](std::size_t i) { return (batched >> i & 1) != 0; };
         List<Tensor> inputs;
+        // Mostly the batch is the last axis in memory, so that no sample has the layout that was traced.
+        const int axis = batched == all && count > 1 ? 0 : -1;
         for (std::size_t i = 0; i < count; ++i)
-            inputs.push_back(is_batched(i) ? stack({draws[0][i], draws[1][i], draws[2][i]}) : draws[0][i]);
+            inputs.push_back(is_batched(i) ? stack({draws[0][i], draws[1][i], draws[2][i]}, axis).movedim(axis, 0)
+                                           : draws[0][i]);
         // The gradient inside makes the backward kernels take a batch too.
         const Function sample = function_of(test), with_gradients = [&](const List<Var>&xs) {
             const List<Var> results = results_of(sample, xs);

@@ -115,7 +115,9 @@ bool CrossEntropy::eval_on_device(Attributes, const Tensor& logits, const Tensor
     if (shape.numel() == 0 || !gpu::has_row_shader(device_of(loss), body(loss).dtype, shape[1])) return false;
     const Tensor losses = uninitialized(shape[0], DType::F32, device_of(loss));
     gpu::over_rows(gpu::RowOperation::CrossEntropy, losses, logits, labels);
-    map_into<op::Div>(loss, losses.sum(), *elements<Index>(count));
+    const Index samples = shape_of(count).numel();
+    if (samples == 1) map_into<op::Div>(loss, losses.sum(), *elements<Index>(count));
+    else map_into<op::Div>(loss, losses.reshape(samples, -1).sum(1), count.flatten().f32().on(device_of(loss)));
     return true;
 }
 

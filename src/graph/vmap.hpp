@@ -2,7 +2,6 @@
 #pragma once
 
 #include "batching.hpp"
-#include "tracing.hpp"
 #include "transformed.hpp"
 
 namespace nabla {
@@ -18,42 +17,24 @@ NABLA_LAZY List<Var> call_batched(ListFunction function, const List<Var>& argume
     if (!axes.empty() && axes.size() != arguments.size())
         fail<Error>("there are ", axes.size(), " axes for ", arguments.size(), " arguments");
     List<Batched> batches;
+    Index size = -1;
     for (std::size_t i = 0; i < arguments.size(); ++i) {
         const Index axis = axes.empty() ? 0 : axes[i];
+        batches.push_back({arguments[i], axis != no_axis});
         if (axis == no_axis) continue;
         const Call call("vmap", arguments[i]);
-        const int rank = shape_of(arguments[i]).rank();
-        if (axis < -rank || axis >= rank)
-            fail<ShapeError>("argument ", i, " has shape ", shape_of(arguments[i]), ", and no axis ", axis,
+        const Shape& shape = shape_of(arguments[i]);
+        if (axis < -shape.rank() || axis >= shape.rank())
+            fail<ShapeError>("argument ", i, " has shape ", shape, ", and no axis ", axis,
                              "; give no_axis for one that all samples share");
-        batches.push_back({axis == 0 ? arguments[i] : arguments[i].movedim(axis, 0), true});
-        if (shape_of(batches.back().var)[0] != shape_of(batches[0].var)[0])
-            fail<ShapeError>("argument ", i, " has ", shape_of(batches.back().var)[0], " samples, and an earlier one ",
-                             shape_of(batches[0].var)[0]);
+        if (size >= 0 && shape[axis] != size)
+            fail<ShapeError>("argument ", i, " has ", shape[axis], " samples, and an earlier one ", size);
+        size = shape[axis];
+        if (axis != 0) batches.back().var = arguments[i].movedim(axis, 0);
     }
-    if (batches.empty()) fail<Error>("at least one argument must have an axis to go over");
-
-    Trace trace;
-    {
-        Tracing<> tracing("vmap", Replayed::Once);
-        List<Var> samples;
-        for (std::size_t i = 0, batch = 0; i < arguments.size(); ++i) {
-            if (!axes.empty() && axes[i] == no_axis) {
-                samples.push_back(arguments[i]);
-                continue;
-            }
-            const Var& x = batches[batch++].var;
-            const Shape shape = shape_of(x).without(0);
-            samples.push_back(
-                tracing.argument(shape, contiguous_strides(shape), body(x).dtype, device_of(x), x.requires_grad()));
-        }
-        List<Var> results = results_of_call(function, samples);
-        samples.clear();
-        trace = tracing.finish(std::move(results));
-    }
-    const Index size = shape_of(batches[0].var)[0];
+    if (size < 0) fail<Error>("at least one argument must have an axis to go over");
     const Override<const CallSite*> own_errors(CallSite::current, nullptr);
-    return replay_batched(trace, std::move(batches), size);
+    return map_over_batch(function, batches, size);
 }
 NABLA_COMPILED_ONCE(List<Var> call_batched(ListFunction, const List<Var>&, const List<Index>&));
 

@@ -17,16 +17,20 @@ struct CheckLabels : Discrete<1> {
     struct Attributes {
         Index limit;
         Attribute<LabelKind> kind;
+        Index batch_axes = 0; ///< that `vmap` has put in front; each of its samples has a count of its own
     };
 
     NABLA_LAZY static std::array<Spec, 2> infer(Attributes a, const Tensor& labels) {
+        Dims samples;
+        for (Index axis = 0; axis < a.batch_axes; ++axis) samples.push_back(shape_of(labels).begin()[axis]);
         return {Spec(shape_of(labels), DType::I64),
-                a.kind == LabelKind::Class ? Spec(Shape(), DType::I64, Device::cpu()) : Spec()};
+                a.kind == LabelKind::Class ? Spec(samples, DType::I64, Device::cpu()) : Spec()};
     }
 
     NABLA_LAZY static void eval(Attributes a, const Tensor& labels, const Tensor& numbers, const Tensor& count) {
         const Index total = shape_of(labels).numel();
-        Index skipped = 0;
+        const Index each = extent_of(shape_of(labels), static_cast<int>(a.batch_axes), shape_of(labels).rank());
+        if (count.defined()) std::fill_n(elements<Index>(count), shape_of(count).numel(), each);
         if (is_known_below(labels, a.limit)) { // a device need not be waited for
             fill_from(numbers, labels);
         } else {
@@ -37,12 +41,11 @@ struct CheckLabels : Discrete<1> {
                 if (a.kind == LabelKind::EmbeddingId)
                     fail<ShapeError>("id ", *label, " is out of range for ", a.limit, " embeddings");
                 if (*label != -100) fail<ShapeError>("label ", *label, " is out of range for ", a.limit, " classes");
-                ++skipped;
+                --elements<Index>(count)[(label - first) / each];
             }
             if (device_of(numbers).is_cpu()) std::copy_n(first, total, elements<Index>(numbers));
             else fill_from(numbers, given);
         }
-        if (count.defined()) *elements<Index>(count) = total - skipped;
     }
 };
 NABLA_PRIMITIVE(CheckLabels);

@@ -67,12 +67,15 @@ inline void require_paired(const Shape& x, const Shape& targets) {
 }
 
 /// Writes `unit` times the sum of the contiguous `terms`, over `count`, to `mean`, and says whether that is finite. A
-/// loss whose sum overflows tries again with terms that are scaled down by `unit`.
-NABLA_LAZY NABLA_NOINLINE bool write_mean(const Tensor& mean, const Tensor& terms, Index count, double unit = 1) {
+/// loss whose sum overflows tries again with terms that are scaled down by `unit`. Under `vmap` there is a mean
+/// for each `sample`, and each has an equal share of the terms.
+NABLA_LAZY NABLA_NOINLINE bool write_mean(const Tensor& mean, const Tensor& terms, Index count, double unit = 1,
+                                          Index sample = 0) {
+    const Index length = shape_of(terms).numel() / shape_of(mean).numel();
     return with_float_type(body(mean).dtype, [&](auto type) {
         using T = decltype(type);
-        T* const result = elements<T>(mean);
-        reduce_axis<SumReducer>(elements<T>(terms), result, {1, shape_of(terms).numel(), 1});
+        T* const result = elements<T>(mean) + sample;
+        reduce_axis<SumReducer>(elements<T>(terms) + sample * length, result, {1, length, 1});
         *result = Lane<T>(*result / static_cast<T>(count)).fenced().value * static_cast<T>(unit);
         return is_finite_number(*result);
     });
@@ -97,6 +100,12 @@ struct CrossEntropyBackward : Fused<5> {
     static constexpr int constant_inputs = 3;
     static constexpr int reusable_inputs = 1 << 1; ///< the logits, which are often the largest tensor of a step
 
+    /// The shader takes a single scale.
+    NABLA_LAZY static bool has_kernel(Attributes, const Tensor&, const Tensor& logits, const Tensor&,
+                                      const Tensor& count, const Tensor&) {
+        return device_of(logits).is_cpu() || shape_of(count).numel() == 1;
+    }
+
     NABLA_LAZY static Spec infer(Attributes, const Tensor&, const Tensor& logits, const Tensor&, const Tensor&,
                                  const Tensor&) {
         return {shape_of(logits), float_type(body(logits).dtype)};
@@ -104,10 +113,23 @@ struct CrossEntropyBackward : Fused<5> {
 
     NABLA_LAZY static void eval(Attributes, const Tensor& upstream, const Tensor& logits, const Tensor& labels,
                                 const Tensor& count, const Tensor& normalizers, const Tensor& of_logits) {
-        const double scale = upstream.item() / static_cast<double>(std::max<Index>(*elements<Index>(count), 1));
+        const Tensor weights = dense(upstream, body(of_logits).dtype);
+        const Index* const counts = elements<Index>(count);
+        const Index length = shape_of(logits)[0] / shape_of(count).numel();
         for_labelled_rows(logits, labels, normalizers, [&](const auto& rows, auto type, Index begin, Index end) {
             using T = decltype(type);
-            costly_call<CrossEntropyBackwardKernel, T>(rows, static_cast<T>(scale), elements<T>(of_logits), begin, end);
+            const T* const weight = elements<T>(weights);
+            while (begin < end) { // one call serves neighbouring samples that have the same scale
+                const Index sample = begin / length;
+                Index next = sample + 1;
+                while (next * length < end && weight[next] == weight[sample] && counts[next] == counts[sample]) ++next;
+                const double scale =
+                    static_cast<double>(weight[sample]) / static_cast<double>(std::max<Index>(counts[sample], 1));
+                const Index stop = std::min(next * length, end);
+                costly_call<CrossEntropyBackwardKernel, T>(rows, static_cast<T>(scale), elements<T>(of_logits), begin,
+                                                           stop);
+                begin = stop;
+            }
         });
     }
     NABLA_LAZY static bool eval_on_device(Attributes, const Tensor& upstream, const Tensor& logits,
@@ -122,7 +144,10 @@ struct CrossEntropyBackward : Fused<5> {
         const Tensor column = value_of(labels).reshape(rows, 1).on(device_of(logits)).dtype(exact);
         const Tensor is_label = column.eq(Tensor::arange(0, classes, exact).on(device_of(logits)));
         const Tensor is_counted = column.gt(-1);
-        const Var scale = upstream / where(value_of(count).gt(0), value_of(count), 1);
+        const Tensor divisor = where(value_of(count).gt(0), value_of(count), 1);
+        const Index samples = shape_of(count).numel();
+        Var scale = upstream / (shape_of(count).rank() == 0 ? divisor : divisor.flatten().on(device_of(logits)));
+        if (samples > 1) scale = scale.reshape(samples, 1).broadcast_to({samples, rows / samples}).reshape(rows, 1);
         const Var others = where(is_label, 0, where(is_counted, logits, 0).softmax());
         return where(is_counted, where(is_label, 0 - others.sum(1, true), others) * scale, 0);
     }
@@ -130,16 +155,17 @@ struct CrossEntropyBackward : Fused<5> {
 NABLA_PRIMITIVE(CrossEntropyBackward);
 
 /// The mean loss of the rows of a matrix of logits. The `labels` and their `count` come from CheckLabels. The second
-/// output has two numbers for each row, from which the backward kernel gets its softmax in one pass.
+/// output has two numbers for each row, from which the backward kernel gets its softmax in one pass. Under `vmap`
+/// the rows of all samples follow each other, and there is a count and a loss for each sample.
 struct CrossEntropy : Nonlinear<3, Keep::Inputs> {
     static constexpr const char* name = "cross_entropy";
     static constexpr int constant_inputs = 2;
     static constexpr int outputs = 2;
     static constexpr int constant_outputs = 1;
 
-    NABLA_LAZY static std::array<Spec, 2> infer(Attributes, const Tensor& logits, const Tensor&, const Tensor&) {
+    NABLA_LAZY static std::array<Spec, 2> infer(Attributes, const Tensor& logits, const Tensor&, const Tensor& count) {
         const DType dtype = float_type(body(logits).dtype);
-        return {Spec(1, dtype), Spec({shape_of(logits)[0], 2}, dtype)};
+        return {Spec(shape_of(count).numel(), dtype), Spec({shape_of(logits)[0], 2}, dtype)};
     }
 
     NABLA_LAZY static void eval(Attributes, const Tensor& logits, const Tensor& labels, const Tensor& count,
@@ -148,8 +174,13 @@ struct CrossEntropy : Nonlinear<3, Keep::Inputs> {
         for_labelled_rows(logits, labels, normalizers, [&](const auto& rows, auto type, Index begin, Index end) {
             costly_call<CrossEntropyKernel, decltype(type)>(rows, elements<decltype(type)>(losses), begin, end);
         });
-        const Index counted = *elements<Index>(count);
-        if (!write_mean(loss, losses, counted)) write_mean(loss, losses * 0x1p-64, counted, 0x1p64);
+        Tensor scaled;
+        for (Index sample = 0; sample < shape_of(loss).numel(); ++sample) {
+            const Index counted = elements<Index>(count)[sample];
+            if (write_mean(loss, losses, counted, 1, sample)) continue;
+            if (!scaled.defined()) scaled = losses * 0x1p-64;
+            write_mean(loss, scaled, counted, 0x1p64, sample);
+        }
     }
     NABLA_LAZY static bool eval_on_device(Attributes, const Tensor& logits, const Tensor& labels, const Tensor& count,
                                           const Tensor& loss, const Tensor&);

@@ -57,10 +57,12 @@ NABLA_LAZY Tensor resolve_indices(const Tensor& indices, const Tensor& indexed, 
     return apply<ResolveIndices>({shape_of(indexed), axis, device_of(indexed)}, indices);
 }
 
-/// Indices as the kernels take them. Those check I64 on the CPU by themselves, unless there is nothing to do.
+/// Indices as the kernels take them. Those check I64 on the CPU by themselves, unless there is nothing to do. For a
+/// traced tensor they would name the axis of a batch in the error.
 NABLA_LAZY Tensor kernel_indices(const Tensor& indices, const Tensor& indexed, int axis) {
     const bool is_ready = body(indices).dtype == DType::I64 && !body(indices).borrowed &&
-                          common_device(indices, indexed).is_cpu() && shape_of(indexed).numel() > 0;
+                          !body(indexed).is_placeholder && common_device(indices, indexed).is_cpu() &&
+                          shape_of(indexed).numel() > 0;
     return is_ready ? indices : resolve_indices(indices, indexed, axis);
 }
 

@@ -180,6 +180,8 @@
 #include "graph/compile.hpp"
 #include "graph/derivatives.hpp"
 #include "graph/directions.hpp"
+#include "graph/fusion/chain_writer.hpp"
+#include "graph/fusion/epilogues.hpp"
 #include "graph/jacobians.hpp"
 #include "graph/optimize.hpp"
 #include "graph/passes.hpp"

@@ -4,6 +4,7 @@
 // shape, dtype and strides, since the views of it count on those.
 #pragma once
 
+#include "fusion/fuse.hpp"
 #include "passes.hpp"
 #include "simplify/simplify.hpp"
 #include "tiny/limits.hpp"
@@ -18,6 +19,7 @@ NABLA_LAZY void optimize(Trace& trace) {
     // Products and convolutions.
 
     // Elementwise chains.
+    fuse_chains(trace);
 
     // Tiny steps.
 

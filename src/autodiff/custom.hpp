@@ -70,6 +70,27 @@ Var record_closure(std::string_view name, Tensor value, Tensor rule, const Input
     return result;
 }
 
+/// A backward pass in which each of the `roots` starts with its seed, if that is defined. A node behind them all hands
+/// the seeds out.
+NABLA_LAZY Schedule backpropagate_from_all(const List<Var>& roots, const List<Var>& seeds, const List<Var>& targets,
+                                           Graph graph, const NodeSet* stops = nullptr) {
+    if (roots.size() == 1) return backpropagate(roots[0], seeds[0], &targets, graph, stops);
+    const auto hand_out = [&seeds](Step& step) {
+        for (int i = 0; i < step.node.edge_count; ++i)
+            if (step.needs(i) && seeds[to_size(i)].defined()) step.give(i, seeds[to_size(i)]);
+    };
+    List<Operand> operands;
+    for (const Var& root : roots) operands.push_back(root);
+    const Tensor seed = Tensor::zeros({});
+    Var behind;
+    {
+        const Override<Tracer*> unheard(Tracer::current, nullptr);
+        behind = record_closure<Keep::Both>("results", seed, Closure::of(hand_out),
+                                            {operands.begin(), static_cast<int>(operands.size())});
+    }
+    return backpropagate(behind, seed, &targets, graph, stops);
+}
+
 /// Input `i` together with its place on the tape, even in a pass that is not recorded: a user's function may
 /// differentiate it.
 inline Var attached_input(const Step& step, int i) { return handle_to(step.edge(i).value, step.edge(i).target()); }

@@ -118,6 +118,9 @@ public:
         return result;
     }
 
+    /// One of those, for a rule that will not ask for it again.
+    Var take_upstream(int i) { return std::move(i == 0 ? upstream : schedule_.gradients_of(&node)[i]); }
+
     template <std::size_t N>
     std::array<Var, N> outputs() const {
         std::array<Var, N> result;

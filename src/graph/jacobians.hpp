@@ -18,21 +18,7 @@ enum class Direction : std::uint8_t { Forward, Reverse };
 /// Each of the `outputs` starts with its seed. The gradient is undefined if the pass does not reach `x`.
 NABLA_LAZY Var pulled_back(const List<Var>& outputs, const List<Var>& seeds, const Var& x, Graph graph) {
     const Override<bool> strict(rules_must_be_recorded, graph == Graph::Extend);
-    Var root = outputs[0], seed = seeds[0];
-    if (outputs.size() > 1) { // a node behind them all hands the seeds out
-        const Override<Tracer*> unheard(Tracer::current, nullptr);
-        const auto hand_out = [&seeds](Step& step) {
-            for (int i = 0; i < step.node.edge_count; ++i)
-                if (step.needs(i)) step.give(i, seeds[to_size(i)]);
-        };
-        List<Operand> operands;
-        for (const Var& output : outputs) operands.push_back(output);
-        seed = Tensor::zeros({});
-        root = record_closure<Keep::Both>("results", value_of(seed), Closure::of(hand_out),
-                                          {operands.begin(), static_cast<int>(operands.size())});
-    }
-    const List<Var> targets{x};
-    Schedule pass = backpropagate(root, seed, &targets, graph);
+    Schedule pass = backpropagate_from_all(outputs, seeds, {x}, graph);
     return gradient_of(pass, x);
 }
 

@@ -1,28 +1,252 @@
-// A compiled function whose results need a gradient.
+// A compiled function whose results need a gradient. Each call is one node of the tape.
+//
+// The node has an edge to each input, and a hidden one for each residual. Its rule runs a plan for the backward pass.
+// Only where that pass is itself to be differentiated or traced does it go back to ordinary operations.
 #pragma once
 
 #include "plan.hpp"
-#include "replay.hpp"
 #include "shared.hpp"
+#include "training/pullback.hpp"
+#include "training/residuals.hpp"
 
 namespace nabla::detail {
 
-/// What the cache keeps for a trace of which some output is attached. Threads share it.
+/// What the cache keeps for a trace of which some output is attached. Threads share it, and so do its nodes.
 template <class = void>
 class Recorded : Pinned {
 public:
-    explicit Recorded(Trace trace) : trace_(std::move(trace)) {}
+    explicit Recorded(Trace trace) : argument_count_(trace.inputs.size() - trace.captured.size()) {
+        trace.captured = {}; // a node may outlive the function, and must not keep its leaves in use
+        trace.assumptions = {};
+        keep_differentiated_part(trace);
+        residuals_ = ResidualChoice<>(core_).residuals();
+        for (const ValueId id : residuals_) trace.outputs.push_back({id});
+        forward_ = Shared<Plan<>>::make(std::move(trace));
+    }
 
     /// `inputs` has one Var for each of the trace's. The results are its outputs, and then what it writes.
     static List<Var> call(const Shared<Recorded>& self, const List<Var>& inputs) {
-        return replay(self->trace_, inputs);
+        List<const Tensor*> values;
+        values.reserve(inputs.size());
+        for (const Var& x : inputs) values.push_back(&value_of(x));
+        List<Tensor> computed = repeated<Tensor>(self->forward_->result_count(), {});
+        self->forward_->run(values.begin(), computed.begin());
+
+        const Var operation = self->core_.outputs.empty() ? Var() : record(self, inputs, computed);
+        const std::size_t output_count = self->outputs_.size();
+        List<Var> results;
+        results.reserve(computed.size() - self->residuals_.size());
+        for (std::size_t i = 0; i < output_count; ++i) {
+            const auto [slot, input] = self->outputs_[i];
+            if (input != none) results.push_back(inputs[input]);
+            else if (slot == none) results.push_back(std::move(computed[i]));
+            else if (self->core_.outputs.size() == 1)
+                results.push_back(handle_to(computed[i], Access::node(operation)));
+            else results.push_back(select_output(*Access::node(operation), static_cast<int>(slot), computed[i]));
+        }
+        for (std::size_t i = output_count + self->residuals_.size(); i < computed.size(); ++i)
+            results.push_back(std::move(computed[i]));
+        return results;
     }
 
     /// Shows each plan that it has made so far to `visit`, with a title such as "forward", for printing.
-    void for_each_plan(Callback<const char*, const Plan<>&> /*visit*/) const {}
+    void for_each_plan(Callback<const char*, const Plan<>&> visit) const {
+        visit("forward", *forward_);
+        List<Shared<Backward>> backwards;
+        {
+            const Locked locked(lock_);
+            backwards = backwards_;
+        }
+        for (const Shared<Backward>& backward : backwards) visit("backward", backward->plan);
+    }
 
 private:
-    Trace trace_;
+    static constexpr std::size_t none = ~std::size_t{0};
+    static constexpr std::size_t most_backward_plans = 8;
+
+    struct Output {
+        std::size_t slot = none;  ///< among the node's outputs, if it is one
+        std::size_t input = none; ///< which the function returns as it is
+    };
+
+    enum class Dependence : std::uint8_t { Unread, Constant, Attached };
+
+    struct Backward {
+        Backward(List<GradientRole> pattern, Pullback pullback)
+            : roles(std::move(pattern)), sources(std::move(pullback.sources)), targets(std::move(pullback.targets)),
+              plan(std::move(pullback.trace)) {}
+
+        List<GradientRole> roles;
+        List<std::size_t> sources;
+        List<int> targets;
+        Plan<> plan;
+    };
+
+    void keep_differentiated_part(const Trace& trace) {
+        List<std::size_t> input_at = repeated(trace.values.size(), none);
+        for (std::size_t i = 0; i < trace.inputs.size(); ++i) input_at[trace.inputs[i]] = i;
+        core_ = trace;
+        core_.outputs = {};
+        core_.writes = {};
+        for (const Use& output : trace.outputs) {
+            outputs_.push_back({});
+            if (!output.is_attached) continue;
+            outputs_.back().input = input_at[output.value];
+            if (outputs_.back().input != none) continue;
+            outputs_.back().slot = core_.outputs.size();
+            core_.outputs.push_back(output);
+        }
+        drop_unused(core_, false);
+
+        inputs_ = repeated(trace.inputs.size(), Dependence::Unread);
+        for (const Instruction& instruction : core_.instructions) {
+            for (const Use& use : instruction.inputs) {
+                if (use.value == no_value || input_at[use.value] == none) continue;
+                Dependence& dependence = inputs_[input_at[use.value]];
+                dependence = std::max(dependence, use.is_attached ? Dependence::Attached : Dependence::Constant);
+            }
+        }
+    }
+
+    /// Makes the node. Its table stands in the place of its attributes, since it says how many outputs there are.
+    static Var record(const Shared<Recorded>& self, const List<Var>& inputs, List<Tensor>& computed) {
+        std::size_t first = 0;
+        while (self->outputs_[first].slot == none) ++first;
+        const std::size_t edges = inputs.size() + self->residuals_.size();
+        Node& node = *new_node(computed[first], static_cast<Index>(edges * sizeof(Edge) + sizeof(Primitive)));
+        Var handle = Access::var<Var>(Tensor(), &node);
+        for (std::size_t i = 0; i < inputs.size(); ++i) {
+            Operand input = inputs[i];
+            if (LeafObserver::current && input.node && input.node->is_leaf()) LeafObserver::current->used(*input.node);
+            const Dependence dependence = self->inputs_[i];
+            if (dependence != Dependence::Attached && requires_grad(input.node)) input.node = nullptr;
+            if (i < self->argument_count_ || dependence == Dependence::Attached)
+                add_edge(node, input, dependence != Dependence::Unread);
+            else add_hidden_edge(node, dependence == Dependence::Unread ? Tensor() : *input.tensor);
+        }
+        for (std::size_t i = 0; i < self->residuals_.size(); ++i)
+            add_hidden_edge(node, computed[self->outputs_.size() + i]);
+
+        Primitive& primitive = *new (node.attributes()) Primitive{"compiled", nullptr, nullptr};
+        primitive.gradient = gradient;
+        primitive.differentiable_outputs = static_cast<int>(self->core_.outputs.size());
+        node.primitive = &primitive;
+        node.name = "compiled";
+        node.closure = self.memory();
+        node.home = current_arena;
+        if (node.shape.numel() <= Preview::capacity) node.value_preview.add(computed[first]);
+        if (current_recording) join_recording(&node, current_recording);
+        return handle;
+    }
+
+    static void gradient(Step& step) {
+        const Shared<Recorded> self(step.node.closure);
+        List<Var> upstreams;
+        upstreams.reserve(self->core_.outputs.size());
+        bool is_traced = false;
+        for (int i = 0; i < step.node.primitive->differentiable_outputs; ++i) {
+            upstreams.push_back(step.take_upstream(i));
+            is_traced |= upstreams.back().defined() && body(upstreams.back()).is_placeholder;
+        }
+        if (is_traced || step.graph == Graph::Extend) self->replay_backward(step, upstreams);
+        else self->run_backward(step, std::move(upstreams));
+    }
+
+    void replay_backward(Step& step, const List<Var>& upstreams) const {
+        const Override<bool> recording(is_recording, true);
+        List<Var> inputs;
+        for (int i = 0; to_size(i) < inputs_.size(); ++i) {
+            const Edge& edge = step.edge(i);
+            // An input that this pass does not need may be needed by the next one, through the gradients of this.
+            Node* const node = step.graph == Graph::Extend ? edge.target() : nullptr;
+            if (!edge.is_read || !edge.value.defined()) inputs.push_back({});
+            else if (node || !step.needs(i)) inputs.push_back(aliased("argument", handle_to(edge.value, node)));
+            else inputs.push_back(aliased("argument", Var::leaf(edge.value)));
+        }
+        List<Var> targets;
+        for (int i = 0; to_size(i) < inputs.size(); ++i) targets.push_back(step.needs(i) ? inputs[to_size(i)] : Var());
+        const Graph graph = step.graph == Graph::Extend ? Graph::Extend : Graph::Free;
+        List<Var> gradients = gradients_from(replay(core_, inputs), upstreams, inputs, targets, graph);
+        const Override<bool> as_before(is_recording, graph == Graph::Extend);
+        for (int i = 0; to_size(i) < inputs.size(); ++i)
+            if (Var& gradient = gradients[to_size(i)]; gradient.defined()) step.give(i, std::move(gradient));
+    }
+
+    void run_backward(Step& step, List<Var> upstreams) {
+        List<Tensor> gradients;
+        Shared<Backward> backward;
+        {
+            const Override<Tracer*> unheard(Tracer::current, nullptr);
+            List<GradientRole> roles;
+            List<Tensor> seeds;
+            roles.reserve(upstreams.size() + inputs_.size());
+            for (Var& upstream : upstreams) {
+                roles.push_back(role_of(upstream));
+                if (roles.back() == GradientRole::Absent) continue;
+                const Tensor& x = value_of(upstream);
+                seeds.push_back(roles.back() == GradientRole::Uniform ? x : dense(x, arithmetic_type(body(x).dtype)));
+                upstream = Var();
+            }
+            for (int i = 0; to_size(i) < inputs_.size(); ++i)
+                roles.push_back(step.needs(i) ? GradientRole::Dense : GradientRole::Absent);
+            backward = backward_for(roles);
+
+            List<Tensor> values;
+            values.reserve(backward->sources.size());
+            const auto edges = to_size(step.node.edge_count);
+            for (const std::size_t source : backward->sources)
+                values.push_back(source < edges ? step.node.begin()[source].value : std::move(seeds[source - edges]));
+            let_go_of_values(step);
+            gradients = backward->plan.run(std::move(values));
+        }
+        for (std::size_t i = 0; i < gradients.size(); ++i) step.give(backward->targets[i], std::move(gradients[i]));
+    }
+
+    static GradientRole role_of(const Var& upstream) {
+        if (!upstream.defined()) return GradientRole::Absent;
+        const Body& x = body(upstream);
+        if (x.contiguous || x.dtype != arithmetic_type(x.dtype)) return GradientRole::Dense;
+        for (int axis = 0; axis < x.shape.rank(); ++axis)
+            if (x.shape[axis] > 1 && x.strides[axis] != 0) return GradientRole::Dense;
+        return GradientRole::Uniform;
+    }
+
+    /// If the tape is about to free them, the plan can do so earlier, or write over them. A constant must still tell
+    /// `to_dot` its shape.
+    static void let_go_of_values(Step& step) {
+        const Locked locked(step.node.lock);
+        if (step.graph != Graph::Free || step.node.running_rules > 1) return;
+        for (Edge& edge : step.node)
+            if (edge.node || edge.kind == Edge::Kind::Hidden) edge.value.close();
+    }
+
+    Shared<Backward> backward_for(const List<GradientRole>& roles) {
+        {
+            const Locked locked(lock_);
+            for (const Shared<Backward>& backward : backwards_)
+                if (std::equal(roles.begin(), roles.end(), backward->roles.begin())) return backward;
+        }
+        const AllocateFrom allocator(home_);
+        Shared<Backward> backward = Shared<Backward>::make(
+            roles, ForwardCut<>(trace_both_passes(core_, residuals_, roles), inputs_.size()).pullback());
+        Shared<Backward> oldest; // it dies after the lock is released
+        const Locked locked(lock_);
+        if (backwards_.size() < most_backward_plans) backwards_.push_back(backward);
+        else oldest = std::exchange(backwards_[replaced_++ % most_backward_plans], backward);
+        return backward;
+    }
+
+    Arena* const home_ = current_arena;
+    std::size_t argument_count_;
+    List<Output> outputs_;
+    List<Dependence> inputs_; ///< of the node's outputs on each
+    Trace core_;              ///< what leads to the node's outputs
+    List<ValueId> residuals_;
+    Shared<Plan<>> forward_; ///< it gives the outputs, the residuals, and what is written
+
+    mutable SpinLock lock_;
+    List<Shared<Backward>> backwards_; ///< one for each pattern of roles that has occurred
+    std::size_t replaced_ = 0;
 };
 
 } // namespace nabla::detail

@@ -125,10 +125,10 @@ struct Primitive {
     std::uint8_t constant_inputs = 0;
     std::uint8_t reusable_inputs = 0;
     std::uint8_t outputs = 1;
-    std::uint8_t differentiable_outputs = 1;
     bool checks_values = false;
-    bool is_elementwise = false; ///< it is a MapOp
-    std::uint32_t id = 0;        ///< `primitive_id`, or the number of an elementwise operation
+    bool is_elementwise = false;    ///< it is a MapOp
+    int differentiable_outputs = 1; ///< a compiled function may have any number
+    std::uint32_t id = 0;           ///< `primitive_id`, or the number of an elementwise operation
 };
 
 /// Attributes with their type erased.

@@ -23,6 +23,35 @@ inline std::size_t utf8_length(std::string_view text) {
     return length;
 }
 
+inline constexpr const char* dot_opening =
+    "digraph {\n  rankdir=LR;\n"
+    "  node [shape=box, style=\"rounded,filled\", fillcolor=white, fontname=Helvetica, fontsize=11];\n";
+inline constexpr const char* dot_leaf_colour = "#dbeafe";
+inline constexpr const char* dot_constant_colour = "#eeeeee";
+
+/// Adding 0 turns -0 into 0.
+NABLA_LAZY std::string short_number(double number) {
+    if (is_finite_number(number)) return Decimal(number + 0.0).general(4);
+    return is_not_a_number(number) ? "nan" : number < 0 ? "-inf" : "inf";
+}
+
+/// In a quoted label, dot gives a meaning to quotes, backslashes and HTML entities, and expects valid UTF-8.
+NABLA_LAZY void append_escaped(std::string& label, std::string_view text) {
+    constexpr std::size_t longest_text = 256; // dot refuses a label of more than 16 KiB
+    for (std::size_t at = 0; at < text.size();) {
+        if (at >= longest_text) return void(label += "...");
+        const char first = text[at];
+        const std::size_t length = utf8_length(text.substr(at));
+        if (first == '\n') label += "\\n";
+        else if (first == '&') label += "&amp;";
+        else if (first == '"' || first == '\\') label.append(1, '\\').append(1, first);
+        else if (first == '\t') label += ' ';
+        else if (length == 0 || static_cast<unsigned char>(first) < ' ') label += "\xEF\xBF\xBD"; // U+FFFD
+        else label += text.substr(at, length);
+        at += std::max<std::size_t>(length, 1);
+    }
+}
+
 /// A box for each node and constant, which reads like a line of a program: "v2 = mul(v1, 2)".
 template <class X = Var>
 class DotWriter {
@@ -30,15 +59,13 @@ public:
     explicit DotWriter(const X& root) : root_(root) {}
 
     std::string text() {
-        text_ = "digraph {\n  rankdir=LR;\n"
-                "  node [shape=box, style=\"rounded,filled\", fillcolor=white, fontname=Helvetica, fontsize=11];\n";
+        text_ = dot_opening;
         if (Access::node(root_)) write_graph();
         else write_constant({nullptr, value_of(root_), 0, Edge::Kind::Input, true, false, false});
         return text_ += "}\n";
     }
 
 private:
-    static constexpr std::size_t longest_text = 256; ///< dot refuses a label of more than 16 KiB
     static constexpr std::size_t most_listed_operands = 4;
 
     struct Box {
@@ -83,7 +110,7 @@ private:
         if (!node.is_leaf()) write_call(node, inputs);
         else if (!node.requires_grad) text_ += " (constant)";
         if (!has_several_outputs(&node)) write_contents(node); // else each has a box of its own
-        close_box(!node.is_leaf() ? nullptr : node.requires_grad ? leaf_colour : constant_colour);
+        close_box(!node.is_leaf() ? nullptr : node.requires_grad ? dot_leaf_colour : dot_constant_colour);
         for (const Box& input : inputs)
             if (input.number > 0)
                 text_ += "  n" + std::to_string(input.number) + " -> n" + std::to_string(box.number) + ";\n";
@@ -99,7 +126,7 @@ private:
         } else if (edge.has_number) {
             write_numbers("value", 1, [&](Index) { return edge.number; });
         }
-        close_box(constant_colour);
+        close_box(dot_constant_colour);
         return box;
     }
 
@@ -114,7 +141,7 @@ private:
             text_ += '[' + std::to_string(*static_cast<const Index*>(node.attributes())) + ']';
             return;
         }
-        write_escaped(node.name);
+        append_escaped(text_, node.name);
         text_ += '(';
         for (std::size_t place = 0; place < inputs.size(); ++place) {
             if (place > 0) text_ += ", ";
@@ -123,7 +150,7 @@ private:
                 break;
             }
             const Edge& edge = node.begin()[place];
-            if (edge.kind == Edge::Kind::Number) write_number(edge.number);
+            if (edge.kind == Edge::Kind::Number) text_ += short_number(edge.number);
             else write_name(inputs[place]);
         }
         text_ += node.is_freed ? "freed)" : ")";
@@ -155,7 +182,7 @@ private:
 
     void write_name(const Box& box) {
         const char* const label = box.node && box.node->label.defined() ? elements<char>(box.node->label) : "";
-        if (*label) write_escaped(label);
+        if (*label) append_escaped(text_, label);
         else if (box.number == 0) text_ += "none";
         else text_ += "v" + std::to_string(box.number);
     }
@@ -173,35 +200,10 @@ private:
         text_.append("\\n").append(title).append(count == 1 ? " " : " [");
         for (Index i = 0; i < count; ++i) {
             if (i > 0) text_ += ", ";
-            write_number(element(i));
+            text_ += short_number(element(i));
         }
         if (count != 1) text_ += ']';
     }
-
-    /// Adding 0 turns -0 into 0.
-    void write_number(double number) {
-        if (is_finite_number(number)) text_ += Decimal(number + 0.0).general(4);
-        else text_ += is_not_a_number(number) ? "nan" : number < 0 ? "-inf" : "inf";
-    }
-
-    /// In a quoted label, dot gives a meaning to quotes, backslashes and HTML entities, and expects valid UTF-8.
-    void write_escaped(std::string_view text) {
-        for (std::size_t at = 0; at < text.size();) {
-            if (at >= longest_text) return void(text_ += "...");
-            const char first = text[at];
-            const std::size_t length = utf8_length(text.substr(at));
-            if (first == '\n') text_ += "\\n";
-            else if (first == '&') text_ += "&amp;";
-            else if (first == '"' || first == '\\') text_.append(1, '\\').append(1, first);
-            else if (first == '\t') text_ += ' ';
-            else if (length == 0 || static_cast<unsigned char>(first) < ' ') text_ += "\xEF\xBF\xBD"; // U+FFFD
-            else text_ += text.substr(at, length);
-            at += std::max<std::size_t>(length, 1);
-        }
-    }
-
-    static constexpr const char* leaf_colour = "#dbeafe";
-    static constexpr const char* constant_colour = "#eeeeee";
 
     const X& root_;
     NodeSet nodes_;

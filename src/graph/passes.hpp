@@ -47,14 +47,31 @@ NABLA_LAZY Instruction new_instruction(Trace& trace, const Primitive& primitive,
     return instruction;
 }
 
-/// For each value, whether it depends only on constants and steady inputs. Those are computed ahead of the calls.
-NABLA_LAZY List<bool> steady_values(const Trace& trace) {
+/// For each value, whether it is computed ahead of the calls: it depends only on constants and steady inputs, and is
+/// not far larger than those, as a broadcast sum or an outer product can be.
+NABLA_LAZY List<bool> steady_values(const Trace& trace, bool with_inputs = true) {
     List<bool> is_steady;
-    for (const Value& value : trace.values)
-        is_steady.push_back(value.is_steady || value.source == Value::Source::Constant);
+    List<Index> stored; // elements; a view has no more than its base
+    for (const Value& value : trace.values) {
+        const bool is_constant = value.source == Value::Source::Constant && value.tensor.defined();
+        is_steady.push_back((with_inputs && value.is_steady) || value.source == Value::Source::Constant);
+        stored.push_back(value.tensor.defined() ? std::min(shape_of(value.tensor).numel(), max_block_bytes) : 0);
+        if (is_constant) stored.back() = std::min(stored.back(), owner_of(value.tensor).shape.numel());
+    }
     for (const Instruction& instruction : trace.instructions) {
-        bool all = true;
-        for (const Use& input : instruction.inputs) all &= input.value == no_value || is_steady[input.value];
+        bool all = true, broadcasts = instruction.primitive->is_elementwise;
+        Index read = 0;
+        for (const Use& input : instruction.inputs) {
+            if (input.value == no_value) continue;
+            all &= is_steady[input.value];
+            read += stored[input.value];
+            broadcasts |= stored[input.value] < shape_of(trace[input.value]).numel();
+        }
+        const Index most = 4096 + read * (broadcasts ? 1 : 32); // packing pads, and narrow weights widen
+        for (const ValueId output : instruction.outputs) {
+            if (instruction.is_view) stored[output] = std::min(stored[output], read);
+            all &= output == no_value || stored[output] <= most;
+        }
         for (const ValueId output : instruction.outputs)
             if (output != no_value) is_steady[output] = all;
     }

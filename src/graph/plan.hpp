@@ -1,8 +1,13 @@
 // A trace that has been made ready to run, again and again, on Tensors.
+//
+// It is optimized, and cut in three. What depends on constants alone is computed at once. What depends on weights too
+// is computed ahead of the calls (plan/ahead.hpp). The rest are the steps of a call: plan/layout.hpp finds memory for
+// them, and plan/frame.hpp runs them.
 #pragma once
 
 #include "optimize.hpp"
-#include "run.hpp"
+#include "plan/ahead.hpp"
+#include "plan/frame.hpp"
 
 namespace nabla::detail {
 
@@ -12,17 +17,42 @@ template <class = void>
 class Plan : Pinned {
 public:
     /// Work that depends only on constants and on inputs that are marked `is_steady` is done ahead of the calls.
-    explicit Plan(Trace trace) : trace_(std::move(trace)) { optimize(trace_); }
+    explicit Plan(Trace trace, Shared<Commons<>> commons = {}, bool is_fallback = false)
+        : commons_(commons ? std::move(commons) : Shared<Commons<>>::make()), input_count_(trace.inputs.size()),
+          is_fallback_(is_fallback), steps_(std::move(trace)) {
+        const Override<Tracer*> unheard(Tracer::current, nullptr);
+        steps_.captured = {};
+        steps_.assumptions = {};
+        bool has_steady_input = false;
+        for (const ValueId id : steps_.inputs) has_steady_input |= steps_.values[id].is_steady;
+        if (has_steady_input) as_traced_ = steps_;
+        optimize(steps_);
+        fold_constants();
+        if (has_steady_input) split_off_ahead();
+        if (!has_work_ahead()) as_traced_ = {};
+        drop_unused_values();
+        if (!is_on_device_) layout_ = LayoutPlanner<>(steps_).plan();
+    }
 
     /// The trace's outputs, and then what it writes.
-    std::size_t result_count() const { return trace_.outputs.size() + trace_.writes.size(); }
+    std::size_t result_count() const { return steps_.outputs.size() + steps_.writes.size(); }
 
     /// Each input must have the shape, dtype and device that was traced, and the strides too, on the axes that are
-    /// longer than 1. Each result has them in turn, so it can be the input of another plan. `results` are undefined.
-    void run(const Tensor* const* inputs, Tensor* results) const {
-        List<Tensor> values;
-        for (std::size_t i = 0; i < trace_.inputs.size(); ++i) values.push_back(*inputs[i]);
-        for (Tensor& result : run_unplanned(trace_, values)) *results++ = std::move(result);
+    /// longer than 1. Each result has them in turn, so it can be the input of another plan. `results` are undefined,
+    /// and after an error some may hold anything.
+    NABLA_NOINLINE void run(const Tensor* const* inputs, Tensor* results) const {
+        const Override<Tracer*> unheard(Tracer::current, nullptr);
+        const typename PerCaller<Caller>::Lease caller(callers_);
+        if (has_work_ahead()) {
+            const bool is_ready = (caller->ahead && is_current(*caller->ahead, inputs)) || catch_up(*caller, inputs);
+            if (!is_ready) return fallback_->run(inputs, results);
+            count_call(*caller->ahead);
+        }
+        if (is_on_device_) return run_on_device(*caller, inputs, results);
+        if (!caller->frame.is_built()) build_frame(*caller);
+        std::optional<PerCaller<Tensor>::Lease> block;
+        if (layout_.block_bytes > 0) caller->frame.use_block(large_enough(*block.emplace(commons_->blocks)));
+        caller->frame.run(inputs, results);
     }
 
     List<Tensor> run(const List<Tensor>& inputs) const {
@@ -33,8 +63,146 @@ public:
         return results;
     }
 
+    /// Its inputs are the plan's, and then the outputs of `ahead()`. The two number their values alike.
+    const Trace& steps() const { return steps_; }
+    const Trace& ahead() const { return ahead_; }
+
+    /// It is empty for a plan that runs on a device.
+    const Layout& layout() const { return layout_; }
+
 private:
-    Trace trace_;
+    /// Work ahead has paid off after so many calls. If it fails to a few times in a row, the weights are being trained.
+    static constexpr int calls_to_pay_off = 16;
+    static constexpr int patience = 3;
+
+    struct Caller {
+        Frame<> frame;
+        Shared<AheadValues> ahead;
+    };
+
+    bool has_work_ahead() const { return !ahead_.instructions.empty(); }
+
+    void fold_constants() {
+        const Trace early = split_off(steps_, steady_values(steps_, false));
+        const List<Tensor> values = commons_->compute(early, {});
+        for (std::size_t i = 0; i < values.size(); ++i)
+            steps_.values[early.outputs[i].value] = {values[i], Value::Source::Constant};
+    }
+
+    void split_off_ahead() {
+        ahead_ = split_off(steps_, steady_values(steps_));
+        for (std::size_t i = 0; i < input_count_ && watched_.size() < ahead_.inputs.size(); ++i)
+            if (steps_.inputs[i] == ahead_.inputs[watched_.size()]) watched_.push_back(i);
+        for (const Use& output : ahead_.outputs) steps_.inputs.push_back(output.value);
+        if (!has_work_ahead()) ahead_ = {};
+    }
+
+    /// The passes leave behind the placeholders of all that they have replaced.
+    void drop_unused_values() {
+        for (Trace* const trace : {&ahead_, &steps_}) {
+            List<bool> is_used = read_values(*trace);
+            for (const ValueId id : trace->inputs) is_used[id] = true;
+            for (const Instruction& instruction : trace->instructions)
+                for (const ValueId id : instruction.outputs)
+                    if (id != no_value) is_used[id] = true;
+            for (ValueId id = 0; id < is_used.size(); ++id) {
+                if (!is_used[id]) trace->values[id].tensor.close();
+                is_on_device_ |= !device_of((*trace)[id]).is_cpu();
+            }
+        }
+    }
+
+    bool is_current(const AheadValues& ahead, const Tensor* const* inputs) const {
+        const std::size_t* stamp = ahead.stamps.begin();
+        for (const std::size_t input : watched_)
+            if (body(*inputs[input]).stamp.load() != *stamp++) return false;
+        return true;
+    }
+
+    static void count_call(AheadValues& ahead) {
+        if (const int calls = ahead.calls.load(); calls < calls_to_pay_off) ahead.calls.store(calls + 1);
+    }
+
+    /// Gives the caller the values for the present weights, or returns false if `fallback_` is to serve this call.
+    NABLA_NOINLINE bool catch_up(Caller& caller, const Tensor* const* inputs) const {
+        const Locked locked(lock_);
+        const AllocateFrom allocator(home_);
+        caller.ahead = {};
+        if (!latest_ || !is_current(*latest_, inputs)) note_change(inputs);
+        if (!latest_->is_computed) {
+            if (losses_ == patience && latest_->calls.load() < calls_to_pay_off) {
+                count_call(*latest_);
+                return false;
+            }
+            List<Tensor> weights;
+            for (const std::size_t input : watched_) weights.push_back(*inputs[input]);
+            latest_->values = commons_->compute(ahead_, weights);
+            latest_->is_computed = true;
+        }
+        caller.ahead = latest_;
+        caller.frame.use_ahead(latest_->values.begin());
+        return true;
+    }
+
+    void note_change(const Tensor* const* inputs) const {
+        Shared<AheadValues> next = Shared<AheadValues>::make();
+        next->stamps.reserve(watched_.size());
+        for (const std::size_t input : watched_) next->stamps.push_back(stamp_of(*inputs[input]));
+        const int losses = latest_ && latest_->calls.load() < calls_to_pay_off ? std::min(losses_ + 1, patience) : 0;
+        if (losses == patience && !fallback_) make_fallback(*next);
+        losses_ = losses;
+        latest_ = std::move(next);
+    }
+
+    /// A plan that does not count on the inputs that have just changed. Its own fallback counts on none.
+    void make_fallback(const AheadValues& next) const {
+        Trace trace = as_traced_;
+        for (std::size_t i = 0; i < watched_.size(); ++i)
+            if (next.stamps[i] != latest_->stamps[i] || next.stamps[i] == no_stamp)
+                trace.values[trace.inputs[watched_[i]]].is_steady = false;
+        for (Value& value : trace.values) value.is_steady &= !is_fallback_;
+        fallback_ = Shared<Plan>::make(std::move(trace), commons_, true);
+        as_traced_ = {};
+    }
+
+    NABLA_NOINLINE void build_frame(Caller& caller) const {
+        const CallSite site("compile");
+        const AllocateFrom allocator(home_);
+        caller.frame = Frame<>(steps_, layout_, input_count_);
+        if (caller.ahead) caller.frame.use_ahead(caller.ahead->values.begin());
+    }
+
+    const Tensor& large_enough(Tensor& block) const {
+        if (block.defined() && shape_of(block).numel() >= layout_.block_bytes) return block;
+        const CallSite site("compile");
+        const AllocateFrom allocator(home_);
+        block.close();
+        return block = uninitialized(layout_.block_bytes, DType::U8);
+    }
+
+    NABLA_NOINLINE void run_on_device(const Caller& caller, const Tensor* const* inputs, Tensor* results) const {
+        List<Tensor> values;
+        for (std::size_t i = 0; i < steps_.inputs.size(); ++i)
+            values.push_back(i < input_count_ ? *inputs[i] : caller.ahead->values[i - input_count_]);
+        for (Tensor& result : run_unplanned(steps_, values)) *results++ = std::move(result);
+    }
+
+    Arena* home_ = current_arena;
+    Shared<Commons<>> commons_;
+    std::size_t input_count_;
+    bool is_fallback_;
+    bool is_on_device_ = false;
+    Trace steps_;
+    Trace ahead_;
+    List<std::size_t> watched_; ///< the position of each input of `ahead_` among ours
+    Layout layout_;
+    mutable PerCaller<Caller> callers_;
+
+    mutable SpinLock lock_; ///< for all that follows
+    mutable Shared<AheadValues> latest_;
+    mutable int losses_ = 0; ///< how many states of the weights in a row went before their work had paid off
+    mutable Trace as_traced_;
+    mutable Shared<Plan> fallback_;
 };
 
 } // namespace nabla::detail

@@ -15,13 +15,14 @@ namespace nabla::detail {
 template <class = void>
 class Recorded : Pinned {
 public:
-    explicit Recorded(Trace trace) : argument_count_(trace.inputs.size() - trace.captured.size()) {
+    Recorded(Trace trace, Shared<Commons<>> commons)
+        : commons_(std::move(commons)), argument_count_(trace.inputs.size() - trace.captured.size()) {
         trace.captured = {}; // a node may outlive the function, and must not keep its leaves in use
         trace.assumptions = {};
         keep_differentiated_part(trace);
         residuals_ = ResidualChoice<>(core_).residuals();
         for (const ValueId id : residuals_) trace.outputs.push_back({id});
-        forward_ = Shared<Plan<>>::make(std::move(trace));
+        forward_ = Shared<Plan<>>::make(std::move(trace), commons_);
     }
 
     /// `inputs` has one Var for each of the trace's. The results are its outputs, and then what it writes.
@@ -72,9 +73,9 @@ private:
     enum class Dependence : std::uint8_t { Unread, Constant, Attached };
 
     struct Backward {
-        Backward(List<GradientRole> pattern, Pullback pullback)
+        Backward(List<GradientRole> pattern, Pullback pullback, const Shared<Commons<>>& commons)
             : roles(std::move(pattern)), sources(std::move(pullback.sources)), targets(std::move(pullback.targets)),
-              plan(std::move(pullback.trace)) {}
+              plan(std::move(pullback.trace), commons) {}
 
         List<GradientRole> roles;
         List<std::size_t> sources;
@@ -228,7 +229,7 @@ private:
         }
         const AllocateFrom allocator(home_);
         Shared<Backward> backward = Shared<Backward>::make(
-            roles, ForwardCut<>(trace_both_passes(core_, residuals_, roles), inputs_.size()).pullback());
+            roles, ForwardCut<>(trace_both_passes(core_, residuals_, roles), inputs_.size()).pullback(), commons_);
         Shared<Backward> oldest; // it dies after the lock is released
         const Locked locked(lock_);
         if (backwards_.size() < most_backward_plans) backwards_.push_back(backward);
@@ -237,6 +238,7 @@ private:
     }
 
     Arena* const home_ = current_arena;
+    Shared<Commons<>> commons_;
     std::size_t argument_count_;
     List<Output> outputs_;
     List<Dependence> inputs_; ///< of the node's outputs on each

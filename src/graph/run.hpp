@@ -5,7 +5,16 @@
 
 namespace nabla::detail {
 
-/// Gives each output memory of its own, on any device. The results are the trace's outputs, and then what it writes.
+/// Whether an instruction may write over an input, as far as its other inputs go.
+inline bool can_give_up(const Instruction& instruction, const Use& input) {
+    if (instruction.primitive->reusable_inputs == 0 || &input - instruction.inputs.begin() >= 8) return false;
+    for (const Use& other : instruction.inputs)
+        if (&other != &input && other.value == input.value) return instruction.primitive->is_elementwise;
+    return true;
+}
+
+/// Allocates as it goes, as eager code does, on any device. The results are the trace's outputs, and then what it
+/// writes.
 NABLA_LAZY List<Tensor> run_unplanned(const Trace& trace, const List<Tensor>& inputs) {
     List<Tensor> values;
     for (ValueId id = 0; id < trace.values.size(); ++id) values.push_back(trace.is_constant(id) ? trace[id] : Tensor());
@@ -21,15 +30,22 @@ NABLA_LAZY List<Tensor> run_unplanned(const Trace& trace, const List<Tensor>& in
         for (const Use& input : instruction.inputs) {
             operands.push_back(input.is_number ? Operand() : Operand(value(input.value)));
             operands.back().number = input.number;
+            operands.back().expiring =
+                input.value != no_value && last_use[input.value] == position && can_give_up(instruction, input);
         }
+        const Inputs listed{operands.begin(), static_cast<int>(operands.size())};
         List<Tensor> outputs;
         for (const ValueId id : instruction.outputs) {
             const Body* const y = id == no_value ? nullptr : &body(trace[id]);
+            const Tensor* const reused =
+                y && outputs.empty() && !instruction.is_view
+                    ? reusable_input({*instruction.primitive, {}, listed, nullptr}, Spec(y->shape, y->dtype))
+                    : nullptr;
             if (!y) outputs.push_back({});
+            else if (reused) outputs.push_back(*reused);
             else if (!instruction.is_view) outputs.push_back(uninitialized(y->shape, y->dtype, Access::device(*y)));
             else outputs.push_back(view(*operands[0].tensor, y->shape, y->strides, instruction.view_offset));
         }
-        const Inputs listed{operands.begin(), static_cast<int>(operands.size())};
         // A view whose elements overlap must never be written, and no other needs to be.
         if (instruction.is_view) Access::body(outputs[0])->borrowed |= !body(outputs[0]).contiguous;
         else evaluate({*instruction.primitive, instruction.attributes(), listed, outputs.begin(), instruction.name});

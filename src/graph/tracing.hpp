@@ -46,8 +46,8 @@ public:
         outputs.clear();
         for (const Capture& capture : captures_) {
             const Tensor& now = value_of(capture.stand_in);
-            if (now.defined() && &body(now) != &body(trace_[capture.value]))
-                trace_.writes.push_back({trace_.captured.size(), use_of(now, false).value});
+            const ValueId last = now.defined() ? use_of(now, false).value : capture.value;
+            if (last != capture.value) trace_.writes.push_back({trace_.captured.size(), last});
             trace_.inputs.push_back(capture.value);
             trace_.captured.push_back(capture.var);
         }

@@ -107,12 +107,14 @@ inline Index distance_between(const Tensor& from, const Tensor& to) {
     return (body(to).data - body(from).data) / size_of(body(from).dtype);
 }
 
-/// Whether writing to an element of `x` changes that element and nothing else that anyone can see.
+/// Whether writing to an element of `x` changes that element and nothing else that anyone can see. Every write
+/// in place asks this first, so this is also where a tensor loses its stamp.
 NABLA_NOINLINE inline bool is_writable(const Tensor& x) {
     const Body& b = body(x);
     if (b.borrowed || !b.owners.is_one() || (b.base && !b.base->owners.is_one())) return false;
     for (int axis = 0; !b.contiguous && axis < b.shape.rank(); ++axis)
         if (b.strides.begin()[axis] == 0 && b.shape.begin()[axis] > 1) return false;
+    if (b.stamp.load() != 0) Access::body(x)->stamp.store(0);
     return true;
 }
 

@@ -38,6 +38,7 @@ struct alignas(alignment) Body {
     Shape shape;
     Strides strides;
     Index serial = 0;                    ///< by which a trace knows it, or 0
+    Atomic<std::size_t> stamp{0};        ///< by which a plan knows that it has not been written (graph/plan/ahead.hpp)
     void (*on_release)(Body*) = nullptr; ///< tells another library that we are done with its elements
     void (*release)(Body*) = drop_owner; ///< a pointer, for the reason in core/flags.hpp
 #ifdef NABLA_VULKAN

@@ -1,0 +1,293 @@
+// The traces of one compiled function, and how a call finds the one for its arguments.
+#pragma once
+
+#include "recorded.hpp"
+#include "tracing.hpp"
+#include "transformed.hpp"
+
+namespace nabla::detail {
+
+/// A Tensor or Var that is passed to a compiled function. It is not copied, since counting its owners would be much of
+/// the cost of a small call.
+struct Passed {
+    Passed() = default;
+    Passed(const Tensor& x) : own_value(&x) {}
+    Passed(const Var& x) : own_value(&Access::own_value(x)), node(Access::node(x)) {}
+
+    /// Outside any trace.
+    const Tensor& value() const { return own_value->defined() || !node ? *own_value : node->value; }
+
+    const Tensor* own_value = nullptr;
+    Node* node = nullptr;
+};
+
+/// One call of a compiled function. Arguments and results are in lists only if the user's are.
+struct CompiledCall {
+    Passed argument(std::size_t i) const { return passed ? passed[i] : Passed(listed[i]); }
+
+    NABLA_LAZY List<Var> arguments() const {
+        List<Var> vars;
+        vars.reserve(argument_count);
+        for (std::size_t i = 0; i < argument_count; ++i)
+            vars.push_back(handle_to(*argument(i).own_value, argument(i).node));
+        return vars;
+    }
+
+    NABLA_LAZY void give(List<Var> results) const {
+        const CallSite site("compile");
+        for (std::size_t i = 0; !result_list && i < results.size(); ++i) *result_places[i] = std::move(results[i]);
+        if (result_list) *result_list = std::move(results);
+    }
+
+    ListFunction function;
+    std::size_t argument_count;
+    const Passed* passed;
+    const Var* listed;
+    Var* const* result_places;
+    List<Var>* result_list;
+};
+
+/// All of an argument that a trace can depend on.
+struct ArgumentKind {
+    bool fits(const Passed& x) const {
+        const Body* const b = Access::body(x.value());
+        return b && !b->is_placeholder && b->dtype == dtype && b->shape == shape &&
+               (is_contiguous ? b->contiguous : b->strides == strides) && Access::device(*b) == device &&
+               detail::requires_grad(x.node) == requires_grad;
+    }
+
+    DType dtype;
+    Device device;
+    bool requires_grad;
+    bool is_contiguous;
+    Shape shape;
+    Strides strides;
+};
+
+/// All that is kept for one kind of call. Either `plan` or `recorded` is set.
+template <class = void>
+struct CacheEntry {
+    CacheEntry(const CompiledCall& call, const Shared<Commons<>>& commons) {
+        Trace traced = trace_of(call);
+        trace.captured = traced.captured;
+        trace.writes = traced.writes;
+        trace.assumptions = traced.assumptions;
+        output_count = traced.outputs.size();
+
+        bool is_recorded = false;
+        for (const Use& output : traced.outputs) is_recorded |= output.is_attached;
+        const List<bool> is_steady = steady_captures(traced);
+        for (std::size_t i = 0; !is_recorded && i < is_steady.size(); ++i) {
+            Tensor spare;
+            traced.values[traced.inputs[kinds.size() + i]].is_steady =
+                is_steady[i] && !owner_of(captured_value(trace, i, spare)).borrowed;
+        }
+        if (is_recorded) recorded = Shared<Recorded<>>::make(std::move(traced), commons);
+        else plan = Shared<Plan<>>::make(std::move(traced), commons);
+    }
+
+    NABLA_INLINE bool serves(const CompiledCall& call) const {
+        if (call.argument_count != kinds.size() || was_recording != is_recording) return false;
+        for (std::size_t i = 0; i < call.argument_count; ++i)
+            if (!kinds.begin()[i].fits(call.argument(i))) return false;
+        return validity(trace) == Validity::Holds;
+    }
+
+    void for_each_plan(Callback<const char*, const Plan<>&> visit) const {
+        if (plan) visit("", *plan);
+        else recorded->for_each_plan(visit);
+    }
+
+    List<ArgumentKind> kinds;
+    bool was_recording = is_recording;
+    std::size_t output_count;
+    Trace trace; ///< only what it captures, writes and assumes
+    Shared<Plan<>> plan;
+    Shared<Recorded<>> recorded;
+
+private:
+    Trace trace_of(const CompiledCall& call) {
+        for (std::size_t i = 0; i < call.argument_count; ++i) {
+            const Passed argument = call.argument(i);
+            const Call checked("compile", argument.value());
+            const Body& x = body(argument.value());
+            kinds.push_back(
+                {x.dtype, Access::device(x), requires_grad(argument.node), x.contiguous, x.shape, x.strides});
+        }
+        Tracing<> tracing("compile", Replayed::Often);
+        List<Var> placeholders;
+        for (const ArgumentKind& x : kinds)
+            placeholders.push_back(tracing.argument(x.shape, x.strides, x.dtype, x.device, x.requires_grad));
+        List<Var> results = results_of_call(call.function, placeholders);
+        placeholders.clear();
+        return tracing.finish(std::move(results));
+    }
+};
+
+/// Threads may share it. Its memory comes from the allocator in which it was made.
+template <class = void>
+class Cache : Pinned {
+public:
+    using Entry = Shared<CacheEntry<>>;
+
+    NABLA_INLINE void serve(const CompiledCall& call) {
+        const typename PerCaller<Caller>::Lease caller(callers_);
+        if (!caller->entry || !caller->entry->serves(call)) switch_entry(*caller, call);
+        const CacheEntry<>& entry = *caller->entry;
+        if (LeafObserver::current) tell_observer(entry);
+        if (entry.plan) run_plan(*caller, call);
+        else run_recorded(entry, call);
+    }
+
+    /// From the one that was used last.
+    List<Entry> entries() {
+        const Locked locked(lock_);
+        List<Entry> all;
+        for (const Entry& entry : entries_)
+            if (entry) all.push_back(entry);
+        return all;
+    }
+
+private:
+    static constexpr std::size_t capacity = 32;
+
+    /// Most calls are like the one before. Those touch neither the list of entries nor its lock.
+    struct Caller {
+        Entry entry;
+        List<const Tensor*> inputs;
+        List<Tensor> tensors; ///< a spare for each capture, and then the results; undefined between calls
+    };
+
+    struct Closing : Pinned {
+        explicit Closing(List<Tensor>& list) : tensors(list) {}
+        ~Closing() {
+            for (Tensor& x : tensors) x.close();
+        }
+        List<Tensor>& tensors;
+    };
+
+    NABLA_INLINE static void run_plan(Caller& caller, const CompiledCall& call) {
+        const CacheEntry<>& entry = *caller.entry;
+        const Closing closing(caller.tensors);
+        const Tensor** input = caller.inputs.begin();
+        Tensor* next = caller.tensors.begin();
+        for (std::size_t i = 0; i < call.argument_count; ++i) *input++ = &call.argument(i).value();
+        for (std::size_t i = 0; i < entry.trace.captured.size(); ++i)
+            *input++ = &captured_value(entry.trace, i, *next++);
+        entry.plan->run(caller.inputs.begin(), next);
+
+        const CallSite site("compile");
+        if (call.result_list) call.result_list->reserve(entry.output_count);
+        for (std::size_t i = 0; i < entry.output_count; ++i, ++next) {
+            if (call.result_list) call.result_list->push_back(std::move(*next));
+            else std::swap(Access::body(Access::own_value(*call.result_places[i])), Access::body(*next));
+        }
+        if (!entry.trace.writes.empty()) commit_writes(entry.trace, next);
+    }
+
+    NABLA_NOINLINE static void run_recorded(const CacheEntry<>& entry, const CompiledCall& call) {
+        List<Var> inputs = call.arguments();
+        for (std::size_t i = 0; i < entry.trace.captured.size(); ++i) inputs.push_back(captured_var(entry.trace, i));
+        List<Var> results = Recorded<>::call(entry.recorded, inputs);
+        inputs.clear();
+
+        const CallSite site("compile");
+        List<Tensor> written;
+        for (std::size_t i = entry.output_count; i < results.size(); ++i) written.push_back(value_of(results[i]));
+        while (results.size() > entry.output_count) results.pop_back();
+        if (!written.empty()) commit_writes(entry.trace, written.begin());
+        call.give(std::move(results));
+    }
+
+    NABLA_COLD static void tell_observer(const CacheEntry<>& entry) {
+        for (const Var& x : entry.trace.captured)
+            if (const Node* const node = Access::node(x); node && node->is_leaf()) LeafObserver::current->used(*node);
+    }
+
+    NABLA_NOINLINE void switch_entry(Caller& caller, const CompiledCall& call) {
+        const AllocateFrom allocator(home_);
+        caller.entry = {};
+        Entry entry = find(call);
+        if (!entry) entry = add(call);
+        const std::size_t captures = entry->trace.captured.size();
+        const std::size_t tensors = captures + entry->output_count + entry->trace.writes.size();
+        while (caller.inputs.size() < call.argument_count + captures) caller.inputs.push_back(nullptr);
+        while (caller.tensors.size() < tensors) caller.tensors.push_back({});
+        caller.entry = std::move(entry);
+    }
+
+    Entry find(const CompiledCall& call) {
+        const Locked locked(lock_);
+        for (std::size_t i = 0; i < capacity; ++i) {
+            if (!entries_[i] || !entries_[i]->serves(call)) continue;
+            move_to_front(i);
+            return entries_[0];
+        }
+        return {};
+    }
+
+    /// One thread traces at a time, so the function need not be safe for several. Calls that have a trace go on.
+    Entry add(const CompiledCall& call) {
+        const Locked one_tracer(tracing_);
+        if (Entry entry = find(call)) return entry;
+        for (std::size_t i = 0; i < capacity; ++i) {
+            Entry dropped; // dies after the lock is released
+            const Locked locked(lock_);
+            if (entries_[i] && validity(entries_[i]->trace) == Validity::Never) std::swap(dropped, entries_[i]);
+        }
+        if (!commons_) commons_ = Shared<Commons<>>::make();
+        Entry entry = Entry::make(call, commons_), evicted = entry;
+
+        const Locked locked(lock_);
+        std::size_t place = 0;
+        while (entries_[place] && place + 1 < capacity) ++place;
+        std::swap(entries_[place], evicted);
+        move_to_front(place);
+        return entry;
+    }
+
+    void move_to_front(std::size_t i) {
+        for (; i > 0; --i) std::swap(entries_[i], entries_[i - 1]);
+    }
+
+    Arena* home_ = current_arena;
+    PerCaller<Caller> callers_;
+    SpinLock tracing_;
+    Shared<Commons<>> commons_;
+    SpinLock lock_; ///< for `entries_`
+    Entry entries_[capacity];
+};
+
+// A Compiled holds its cache as a Tensor, so that with NABLA_SEPARATE the user's file sees none of the above.
+
+NABLA_LAZY Tensor new_cache() {
+    const CallSite site("compile");
+    return Shared<Cache<>>::make().memory();
+}
+NABLA_COMPILED_ONCE(Tensor new_cache());
+
+NABLA_LAZY Cache<>& cache_in(const Tensor& memory) {
+    if (!memory.defined()) fail<Error>("compile: the function has been moved from");
+    return *reinterpret_cast<Cache<>*>(body(memory).data);
+}
+
+NABLA_LAZY NABLA_NOINLINE void call_compiled(const Tensor& cache, const CompiledCall& call) {
+    // Inside another trace, the function becomes a part of that.
+    if (Tracer::current) call.give(results_of_call(call.function, call.arguments()));
+    else cache_in(cache).serve(call);
+}
+NABLA_COMPILED_ONCE(void call_compiled(const Tensor&, const CompiledCall&));
+
+NABLA_LAZY std::size_t trace_count_of(const Tensor& cache) { return cache_in(cache).entries().size(); }
+NABLA_COMPILED_ONCE(std::size_t trace_count_of(const Tensor&));
+
+NABLA_LAZY std::size_t block_bytes_of(const Tensor& cache) {
+    Index bytes = 0;
+    for (const auto& entry : cache_in(cache).entries())
+        entry->for_each_plan(
+            [&](const char*, const Plan<>& plan) { bytes = std::max(bytes, plan.layout().block_bytes); });
+    return to_size(bytes);
+}
+NABLA_COMPILED_ONCE(std::size_t block_bytes_of(const Tensor&));
+
+} // namespace nabla::detail

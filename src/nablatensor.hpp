@@ -210,6 +210,7 @@
 #include "graph/training/pullback.hpp"
 #include "graph/training/residuals.hpp"
 #include "graph/transformed.hpp"
+#include "graph/user_rules.hpp"
 #include "graph/vmap.hpp"
 
 #include "device/convolution.hpp"

@@ -111,4 +111,88 @@ TEST_CASE("derivatives: forward mode has no NaN from a branch that is not taken,
     CHECK_ERROR(LinalgError, compiled(forward(of_eigh))(Tensor::eye(2, F64)), "repeated");
 }
 
+using Rule = std::function<List<Var>(const Var&, const List<Var>&, const Var&)>;
+
+/// Its rule uses the operation itself.
+Var own_exp(const Var& x) {
+    const Rule rule = [](const Var& up, const List<Var>& in, const Var&) { return List<Var>{up * own_exp(in[0])}; };
+    return custom_op("own_exp", {x}, x.value().exp(), rule);
+}
+
+/// The rule captures a mask, has a shared input, and is no derivative, so nothing else can give its numbers.
+Var gated(const Var& x, const Var& w) {
+    const Tensor mask = x > 0;
+    const Rule rule = [mask](const Var& up, const List<Var>& in, const Var& y) {
+        return List<Var>{where(!mask, up * in[1], 3 * up * y), up * in[0].square()};
+    };
+    return custom_op("gated", {x, w}, (x * w).value(), rule);
+}
+
+/// The rule comes after a first use, and captures the value of its own output.
+Var rounded(const Var& x) {
+    const Var y = (x * 3).round(), twice = y * 2;
+    y.set_grad_fn(Rule([value = y.value()](const Var& up, const List<Var>& in, const Var&) {
+        return List<Var>{up * (value + 1) * in[0]};
+    }));
+    return twice + y;
+}
+
+/// The result, its gradients by `x` and `w`, and theirs.
+Tensor outcome(const Function& f, const Var& x, const Var& w) {
+    const Var y = f(x);
+    const List<Var> first = grad(y.square().sum(), {x, w}, true);
+    const List<Var> second = grad((first[0] * x).sum() + first[1].square().sum(), {x, w});
+    return concat({y.flatten(), first[0].flatten(), first[1], second[0].flatten(), second[1]}).value();
+}
+
+TEST_CASE("derivatives: a user's rule, and a checkpoint, hold under every transform") {
+    const Var x = Var::leaf(f64({0.5, -1, 0.25, -0.75, 1, 0.4}).reshape(3, 2)), w = Var::leaf(f64({0.5, -0.3}));
+    const Function inner = [&](const Var& a) { return own_exp(gated(a, w)); };
+    for (const Function& f : std::initializer_list<Function>{inner, [&](const Var& a) { return rounded(a * w); },
+                                                             [&](const Var& a) { return checkpoint(inner, a); }}) {
+        const Tensor expected = outcome(f, x, w);
+        const Function around = [&](const Var& a) { return checkpoint(batched(f), a); };
+        for (const Function& g : {batched(f), compiled(f), compiled(batched(batched(f))), around}) {
+            const Function in_shape = [&](const Var& a) { return g(a.unsqueeze(0))[0]; };
+            CHECK_CLOSE(outcome(in_shape, x, w), expected, 1e-13);
+        }
+        const Function rows = [&](const Var& a) {
+            List<Var> all;
+            for (const Var& y : f(a).flatten().unbind()) all.push_back(grad(y, {a}, true)[0]);
+            return stack(all).reshape(3, 2, 3, 2);
+        };
+        for (const Function& g : {forward(f), reverse(f), compiled(forward(f)), forward(batched(f)), reverse(around)})
+            CHECK_CLOSE(outcome(g, x, w), outcome(rows, x, w), 1e-12);
+    }
+}
+
+TEST_CASE("derivatives: a rule that cannot be traced or differentiated is an error only where it must be") {
+    const auto square_with = [](const Rule& rule) -> Function {
+        return [rule](const Var& x) { return custom_op("mine", {x}, x.value().square(), rule); };
+    };
+    const Function reads = square_with([](const Var& up, const List<Var>& in, const Var&) {
+        return List<Var>{up.sum().item() == 0 ? up : up * in[0] * 2};
+    });
+    const Tensor many = Tensor::arange(0, 6, F64);
+    const Var x = Var::leaf(tensor({3}, F64));
+    CHECK_SAME(jacobian([&](const Var& a) { return checkpoint(reads, a) * many; }, x).flatten(), many * 6);
+    CHECK_SAME(slope(reads)(x), tensor({6}));
+    CHECK_SAME(batched(reads)(many), many * many);
+    CHECK_SAME(compiled([&](const Var& a) { return reads(a).detach() * a; })(x), tensor({27}));
+    CHECK_ERROR(Error, batched(reads)(x), "custom rule", "cannot be read");
+
+    const Function opaque = square_with(
+        [](const Var& up, const List<Var>& in, const Var&) { return List<Var>{up.value() * in[0].value() * 2}; });
+    for (const Function& g : {slope(opaque), reverse(opaque), batched(slope(opaque)), slope(batched(opaque))}) {
+        const Var gradient = g(x);
+        CHECK_SAME(gradient.flatten(), tensor({6}));
+        CHECK_ERROR(Error, gradient.backward(), "mine", "cannot be differentiated");
+    }
+    CHECK_ERROR(Error, forward(opaque)(x), "mine", "cannot be differentiated");
+
+    Function higher = batched(own_exp);
+    for (int order = 1; order <= 4; ++order) CHECK_CLOSE((higher = slope(higher))(x), x.exp(), 1e-14);
+    CHECK_ERROR(Error, slope(higher)(x), "own_exp", "too deep");
+}
+
 } // namespace derivatives_test

@@ -102,7 +102,54 @@ void check_vmap(const Case& test) {
     }
 }
 
+/// Both Jacobians by each input against a backward pass for each row. Of a first
+/// case also the Hessian, and the gradient of the forward Jacobian.
+void check_jacobians(const Case& test) {
+    if (!test.is_as_written()) return;
+    constexpr Int most = 8;
+    const List<Var> vars = vars_of(test, draw(test, F64));
+    const Function function = function_of(test);
+    if (!function(vars).requires_grad()) return;
+    for (std::size_t i = 0; i < vars.size(); ++i) {
+        const Var& x = vars[i];
+        if (!x.requires_grad() || x.numel() == 0) continue;
+        using Unary = std::function<Var(const Var&)>;
+        const Unary of_input = [&](const Var& input) {
+            List<Var> all;
+            for (const Var& other : vars) all.push_back(all.size() == i ? input : other.detach());
+            return function(all).flatten();
+        };
+        // The elements of a large input move in groups, and those of a large result are summed in groups.
+        const Int length = std::min(x.numel(), Int{most}), copies = (x.numel() + length - 1) / length;
+        const Tensor spread = Tensor::eye(length, F64).tile({1, copies}).narrow(1, 0, x.numel());
+        const Unary f = [&](const Var& step) {
+            const Var y = of_input(x.value() + step.matmul(spread).reshape(x.shape()));
+            return y.numel() <= most
+                       ? y
+                       : (y * weights_for(y)).pad(0, 0, most - y.numel() % most).reshape(-1, Int{most}).sum(0);
+        };
+        const Var origin = Var::leaf(Tensor::zeros({length}, F64));
+        const auto rows_of = [&](const Var& y, bool create_graph) {
+            List<Var> rows;
+            for (const Var& element : y.unbind()) rows.push_back(gradients_of(element, {origin}, create_graph)[0]);
+            return rows.empty() ? Var(Tensor::zeros({0, length}, F64)) : stack(rows);
+        };
+        const Var y = f(origin), rows = rows_of(y, false);
+        const double tolerance = tolerance_between_methods(y.dtype());
+        require(mismatch(jacfwd(f)(origin.value()), rows, tolerance), text("jacfwd by input ", i));
+        require(mismatch(jacrev(f)(origin.value()), rows, tolerance), text("jacrev by input ", i));
+        if (test.kind != Kind::First || !y.requires_grad()) continue;
+        const Var curvature = rows_of(gradients_of(loss_of(y), {origin}, true)[0], false);
+        const Unary loss = [&](const Var& step) { return loss_of(f(step)); };
+        require(mismatch(hessian(loss)(origin.value()), curvature, tolerance), text("hessian by input ", i));
+        const Var slope = jacfwd(loss)(origin).flatten();
+        const Var bent = gradients_of((slope * weights_for(slope)).sum(), {origin}, false)[0];
+        require(mismatch(bent, curvature.matmul(weights_for(slope)), tolerance), text("through jacfwd by input ", i));
+    }
+}
+
 TEST_CASE("table: compile") { for_each_case(check_compile); }
+TEST_CASE("table: Jacobians") { for_each_case(check_jacobians); }
 TEST_CASE("table: vmap") { for_each_case(check_vmap); }
 
 } // namespace operations

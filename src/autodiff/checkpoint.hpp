@@ -69,6 +69,7 @@ struct RunLog {
     Fingerprint<> operations; ///< of their attributes, of all values that came to them from outside, and of the output
     Fingerprint<> wiring;     ///< of the edges behind the output
     bool made_output = false; ///< false if the function returned a constant, or a Var that it was given
+    bool has_user_rule = false;
 };
 
 /// Fills a RunLog while the function runs.
@@ -121,8 +122,10 @@ public:
         };
         log_.made_output = made(Access::node(log_.output));
         reach(Access::node(log_.output));
-        for (std::size_t number = 0; number < inside.size(); ++number)
+        for (std::size_t number = 0; number < inside.size(); ++number) {
+            log_.has_user_rule |= has_user_rule(*inside[number]);
             for (const Edge& edge : *inside[number]) reach(edge.target());
+        }
     }
 
 private:
@@ -197,7 +200,8 @@ struct Recomputation {
 template <class Function>
 Var record_checkpoint(Function function, const List<Var>& inputs) {
     for (const Var& input : inputs) const Call call("checkpoint", input);
-    if (!is_recording) return function(inputs);
+    // A trace has no values to keep or to compare, so there the function is simply a part of it.
+    if (!is_recording || (Tracer::current && Tracer::current->makes_trace)) return function(inputs);
     RunLog<> first = logged_run(function, inputs, nullptr);
     if (!first.made_output) return first.output;
     if (first.sources.size() == 0) return value_of(first.output);
@@ -221,8 +225,10 @@ Var record_checkpoint(Function function, const List<Var>& inputs) {
     auto rule = [function = std::move(function), recomputation = std::move(recomputation)](Step& step) mutable {
         recomputation.run(function, step);
     };
-    return record_closure<Keep::Inputs>("checkpoint", value_of(first.output), Closure::of(std::move(rule)),
-                                        {operands.begin(), static_cast<int>(operands.size())});
+    Var result = record_closure<Keep::Inputs>("checkpoint", value_of(first.output), Closure::of(std::move(rule)),
+                                              {operands.begin(), static_cast<int>(operands.size())});
+    if (first.has_user_rule) Access::node(result)->primitive = &user_primitive(); // so that `jacobian` knows
+    return result;
 }
 
 } // namespace detail

@@ -16,6 +16,16 @@ NABLA_LAZY bool is_all_zeros(const Tensor& x) {
     return std::all_of(first, first + shape_of(wide).numel(), [](double number) { return number == 0; });
 }
 
+/// An object in the bytes of a tensor, which destroys it in the end.
+template <class Object>
+Tensor boxed(Object object) {
+    static_assert(alignof(Object) <= alignment);
+    Tensor memory = uninitialized(sizeof(Object), DType::U8);
+    new (body(memory).data) Object(std::move(object));
+    Access::body(memory)->on_release = [](Body* owner) { reinterpret_cast<Object*>(owner->data)->~Object(); };
+    return memory;
+}
+
 /// Any function of a `Step&`. It is what std::function would be, but in library memory: the bytes of a tensor.
 struct Closure {
     void (*run)(Closure& self, Step& step);
@@ -25,12 +35,8 @@ struct Closure {
         struct Holder : Closure {
             Function function;
         };
-        static_assert(alignof(Holder) <= alignment);
         const auto run_function = [](Closure& self, Step& step) { static_cast<Holder&>(self).function(step); };
-        Tensor memory = uninitialized(sizeof(Holder), DType::U8);
-        new (body(memory).data) Holder{{run_function}, std::move(function)};
-        Access::body(memory)->on_release = [](Body* owner) { reinterpret_cast<Holder*>(owner->data)->~Holder(); };
-        return memory;
+        return boxed(Holder{{run_function}, std::move(function)});
     }
 
     static void run_rule(Step& step) {
@@ -39,8 +45,8 @@ struct Closure {
     }
 };
 
-/// The primitive whose rule is its node's closure. It has no `infer` or `eval`, since the user computes its output, and
-/// its only attribute is its name.
+/// The primitive whose rule is its node's closure. It has no `infer` or `eval`, since its output is computed
+/// beforehand, and its only attribute is its name.
 template <Keep Kept>
 const Primitive& closure_primitive() {
     static constexpr Primitive primitive = [] {
@@ -95,48 +101,128 @@ NABLA_LAZY Schedule backpropagate_from_all(const List<Var>& roots, const List<Va
 /// differentiate it.
 inline Var attached_input(const Step& step, int i) { return handle_to(step.edge(i).value, step.edge(i).target()); }
 
-/// Checks a gradient that a user's rule has returned for input `i`, and gives it.
-NABLA_LAZY void give_checked(Step& step, int i, const Var& gradient) {
-    if (!step.needs(i) || !gradient.defined()) return;
-    const char* const name = step.node.name;
-    Dims common;
-    if (!broadcast_extents(shape_of(gradient), step.input_shape(i), common) || common != shape_of(gradient))
-        fail<ShapeError>("the rule of ", name, " returned shape ", shape_of(gradient), " for input ", i,
-                         ", which has shape ", step.input_shape(i));
-    const bool is_recorded = step.graph == Graph::Extend;
-    if (rules_must_be_recorded && is_recorded && step.upstream.requires_grad() && !gradient.requires_grad() &&
-        !is_all_zeros(value_of(gradient)))
-        fail<Error>("the rule of ", name, " cannot be differentiated; ",
-                    "write it in operations on its Vars, not on their values");
-    step.give(i, is_recorded ? gradient : gradient.detach());
+/// A closure that a user has written. Since it is a function of Vars, a transform can trace it (graph/user_rules.hpp).
+struct UserRule : Closure {
+    List<Var> (*call)(UserRule& self, const Var& upstream, const List<Var>& inputs, const Var& output);
+    const char* complaint; ///< of a rule that has no `call`, and is there to refuse a derivative
+
+    static UserRule& in(const Tensor& box) { return *reinterpret_cast<UserRule*>(body(box).data); }
+};
+
+inline constexpr std::uint32_t user_rule_id = 0x80000000U;
+
+/// The primitive of `custom_op` and `set_grad_fn`. It passes its first input on, and the others are the rule's inputs.
+/// Its only attribute is its name.
+NABLA_LAZY const Primitive& user_primitive() {
+    static constexpr Primitive primitive = [] {
+        const auto infer = [](const Application& a, Spec* specs) {
+            new (specs) Spec(a.inputs[0], shape_of(a.inputs[0]), body(a.inputs[0]).strides);
+        };
+        Primitive result{"custom_op", infer, nullptr};
+        result.gradient = Closure::run_rule;
+        result.keep = Keep::Both;
+        result.id = user_rule_id;
+        return result;
+    }();
+    return primitive;
 }
 
-/// Adapts a function `(upstream, inputs, output)` to a Step.
+inline bool has_user_rule(const Node& node) { return node.primitive && node.primitive->id == user_rule_id; }
+
+/// `value`, as the output of an operation on `inputs` with this rule.
+NABLA_LAZY Var with_user_rule(std::string_view name, const Tensor& value, const List<Var>& inputs, Tensor rule) {
+    const Tensor text = copy_text(name);
+    List<Operand> operands{value};
+    for (const Var& input : inputs) operands.push_back(input);
+    Tensor output;
+    Var result;
+    Application a{user_primitive(),
+                  {body(text).data, name.size() + 1},
+                  {operands.begin(), static_cast<int>(operands.size())},
+                  &output};
+    apply_to_vars(a, &result);
+    if (!a.node) return result;
+    a.node->name = static_cast<const char*>(a.node->attributes());
+    a.node->begin()->kind = Edge::Kind::Hidden;
+    if (Tracer::current) Tracer::current->gives_rule(result, rule);
+    a.node->closure = std::move(rule);
+    return result;
+}
+NABLA_COMPILED_ONCE(Var with_user_rule(std::string_view, const Tensor&, const List<Var>&, Tensor));
+
+/// One gradient for each input.
+NABLA_LAZY List<Var> call_rule(UserRule& rule, const char* name, const Var& upstream, const List<Var>& inputs,
+                               const Var& output) {
+    if (!rule.call) fail<Error>("the rule of ", name, rule.complaint);
+    List<Var> gradients;
+    {
+        const Override<const CallSite*> own_errors(CallSite::current, nullptr);
+        const Override<bool> own_copies(is_in_custom_rule, true);
+        gradients = rule.call(rule, upstream, inputs, output);
+    }
+    if (gradients.size() != inputs.size())
+        fail<Error>("the rule of ", name, " returned ", gradients.size(), " gradients for ", inputs.size(), " inputs");
+    return gradients;
+}
+
+NABLA_LAZY void require_gradient_shape(const char* name, const Var& gradient, std::size_t i, const Var& input) {
+    Dims common;
+    if (!broadcast_extents(shape_of(gradient), shape_of(input), common) || common != shape_of(gradient))
+        fail<ShapeError>("the rule of ", name, " returned shape ", shape_of(gradient), " for input ", i,
+                         ", which has shape ", shape_of(input));
+}
+
+NABLA_LAZY void run_user_rule(Closure& closure, Step& step);
+
+NABLA_LAZY Tensor refusing_rule(const char* complaint) {
+    return boxed(UserRule{{run_user_rule<>}, nullptr, complaint});
+}
+
+template <class>
+void run_user_rule(Closure& closure, Step& step) {
+    const char* const name = step.node.name;
+    List<int> edges;
+    List<Var> inputs;
+    for (int i = 0; i < step.node.edge_count; ++i) {
+        if (step.edge(i).kind != Edge::Kind::Input) continue;
+        edges.push_back(i);
+        inputs.push_back(attached_input(step, i));
+    }
+    const List<Var> gradients =
+        call_rule(static_cast<UserRule&>(closure), name, step.upstream, inputs, handle_to(step.node.value, &step.node));
+    for (std::size_t i = 0; i < edges.size(); ++i) {
+        if (!step.needs(edges[i]) || !gradients[i].defined()) continue;
+        require_gradient_shape(name, gradients[i], i, inputs[i]);
+        Var gradient = step.graph == Graph::Extend ? gradients[i] : gradients[i].detach();
+        // A gradient that has left the tape is right, so the error waits until somebody differentiates it.
+        if (rules_must_be_recorded && step.graph == Graph::Extend && step.upstream.requires_grad() &&
+            !gradient.requires_grad() && !is_all_zeros(value_of(gradient))) {
+            List<Var> sources = inputs;
+            sources.push_back(step.upstream);
+            gradient = with_user_rule(
+                name, value_of(gradient).dtype(float_type(inputs[i].dtype())), sources,
+                refusing_rule(" cannot be differentiated; write it in operations on its Vars, not on their values"));
+        }
+        step.give(edges[i], std::move(gradient));
+    }
+}
+NABLA_COMPILED_ONCE(void run_user_rule(Closure&, Step&));
+
+/// Boxes a function `(upstream, inputs, output)`.
 template <class Function>
 Tensor user_rule(Function function) {
-    return Closure::of([function = std::move(function)](Step& step) mutable {
-        List<int> edges;
-        List<Var> inputs;
-        for (int i = 0; i < step.node.edge_count; ++i) {
-            if (step.edge(i).kind != Edge::Kind::Input) continue;
-            edges.push_back(i);
-            inputs.push_back(attached_input(step, i));
-        }
+    struct Holder : UserRule {
+        Function function;
+    };
+    const auto call = [](UserRule& self, const Var& upstream, const List<Var>& inputs, const Var& output) {
         List<Var> gradients;
-        {
-            const Override<const CallSite*> own_errors(CallSite::current, nullptr);
-            const Override<bool> own_copies(is_in_custom_rule, true);
-            const auto returned =
-                function(std::as_const(step.upstream), std::as_const(inputs), handle_to(step.node.value, &step.node));
-            if constexpr (is_array<decltype(returned)>) gradients.push_back(returned);
-            else
-                for (const auto& gradient : returned) gradients.push_back(gradient);
-        }
-        if (gradients.size() != inputs.size())
-            fail<Error>("the rule of ", step.node.name, " returned ", gradients.size(), " gradients for ",
-                        inputs.size(), " inputs");
-        for (std::size_t i = 0; i < edges.size(); ++i) give_checked(step, edges[i], gradients[i]);
-    });
+        const auto returned = static_cast<Holder&>(self).function(upstream, inputs, output);
+        if constexpr (is_array<decltype(returned)>) gradients.push_back(returned);
+        else
+            for (const auto& gradient : returned) gradients.push_back(gradient);
+        return gradients;
+    };
+    return boxed(Holder{{{run_user_rule<>}, call, nullptr}, std::move(function)});
 }
 
 } // namespace detail
@@ -155,7 +241,7 @@ template <class Function>
     }
     const Inputs listed{operands.begin(), static_cast<int>(operands.size())};
     if (!should_record(listed)) return value;
-    return record_closure<Keep::Both>(name, value, user_rule(std::move(rule)), listed);
+    return with_user_rule(name, value, inputs, user_rule(std::move(rule)));
 }
 
 template <class Function>
@@ -172,8 +258,10 @@ void Var::set_grad_fn(Function rule) const {
             fail<Error>("the results of ", node_->name, " share one rule; wrap the one that you need in a custom_op");
     }
     const AllocateFrom allocator(node_->home);
-    node_->closure = user_rule(std::move(rule));
-    node_->primitive = &closure_primitive<Keep::Both>();
+    Tensor box = user_rule(std::move(rule));
+    if (Tracer::current) Tracer::current->gives_rule(*this, box);
+    node_->closure = std::move(box);
+    node_->primitive = &user_primitive();
     node_->value = value_;
     for (Edge& edge : *node_) edge.is_read = true;
 }

@@ -85,13 +85,13 @@ NABLA_LAZY List<Var> jacobian_columns(const char* name, const List<Var>& outputs
 }
 
 /// Whether a rule between `x` and `y` is a user's. That may read its gradient's elements, and need not be linear.
-NABLA_LAZY bool has_closure(const Var& y, const Var& x) {
+NABLA_LAZY bool meets_user_rule(const Var& y, const Var& x) {
     NodeSet behind;
     behind.add(Access::node(y));
     for (std::size_t number = 0; number < behind.size(); ++number) {
         Node& node = *behind[number];
         if (node.depth <= Access::node(x)->depth) continue;
-        if (node.primitive && !node.primitive->infer) return true;
+        if (has_user_rule(node)) return true;
         for (const Edge& edge : node)
             if (edge.target()) behind.add(edge.target());
     }
@@ -117,7 +117,7 @@ NABLA_LAZY Var jacobian_rows(const char* name, const Var& y, const Var& x, Graph
         List<Var> gradient{pulled_back({y}, {linear_argument(tracing, y, is_recorded)}, x, graph)};
         trace = tracing.finish(std::move(gradient));
     }
-    return replay_for_unit_vectors(trace, {}, !has_closure(y, x))[0];
+    return replay_for_unit_vectors(trace, {}, !meets_user_rule(y, x))[0];
 }
 
 NABLA_LAZY Shape jacobian_shape(const Var& y, const Var& x) {
@@ -155,7 +155,7 @@ NABLA_LAZY List<Var> jacobians(const char* name, const List<Var>& outputs, const
 /// For the two-argument forms: a constant, by whichever way is fastest.
 NABLA_LAZY Tensor constant_jacobian(const char* name, const Var& y, const Var& x) {
     // A few passes take less time than tracing one.
-    const bool one_by_one = y.requires_grad() && (y.numel() <= 4 || has_closure(y, x));
+    const bool one_by_one = y.requires_grad() && (y.numel() <= 4 || meets_user_rule(y, x));
     const Direction direction = !one_by_one && x.numel() < y.numel() ? Direction::Forward : Direction::Reverse;
     return value_of(jacobians(name, {y}, x, direction, Graph::Retain, one_by_one)[0]).contiguous();
 }

@@ -2,14 +2,28 @@
 // own would.
 #pragma once
 
+#include "../autodiff/custom.hpp"
 #include "trace.hpp"
 
 namespace nabla::detail {
+
+template <class T>
+List<T> all_but_first(const List<T>& items) {
+    List<T> rest;
+    for (std::size_t i = 1; i < items.size(); ++i) rest.push_back(items[i]);
+    return rest;
+}
 
 /// Applies the primitive of `instruction` to other inputs, and with other attributes. Where the instruction has a
 /// number, its place in `inputs` is not looked at.
 NABLA_LAZY List<Var> apply_again(const Instruction& instruction, Bytes attributes, List<Var> inputs) {
     const Primitive& primitive = *instruction.primitive;
+    if (primitive.id == user_rule_id) {
+        Tensor value = value_of(inputs[0]);
+        if (!instruction.rule.defined()) return {std::move(value)};
+        return {
+            with_user_rule(static_cast<const char*>(attributes.data), value, all_but_first(inputs), instruction.rule)};
+    }
     List<Operand> operands;
     for (std::size_t i = 0; i < inputs.size(); ++i) {
         const bool is_number = i < instruction.inputs.size() && instruction.inputs[i].is_number;

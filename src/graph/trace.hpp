@@ -73,6 +73,8 @@ struct Instruction {
     /// For a step that a pass has made of several: what they were, such as "mul add relu". It is only shown.
     List<const char*> fused = {};
 
+    Tensor rule = {}; ///< the UserRule of a `custom_op` that a gradient can reach
+
     List<Index> attribute_words = {};
     std::size_t attribute_bytes = 0;
 };

@@ -12,6 +12,7 @@
 #include "assumptions.hpp"
 #include "passes.hpp"
 #include "placeholder.hpp"
+#include "user_rules.hpp"
 
 namespace nabla::detail {
 
@@ -27,6 +28,7 @@ class NABLA_TAG Tracing final : public Tracer {
 public:
     Tracing(const char* transform, Replayed replayed)
         : transform_(transform), replayed_(replayed), placeholders_(transform) {
+        makes_trace = true;
         if (replayed == Replayed::Often) trace_.assumptions = Assumptions<>::make();
     }
 
@@ -44,6 +46,10 @@ public:
         const CallSite site(transform_);
         for (const Var& output : outputs) trace_.outputs.push_back(use_of(output, true));
         outputs.clear();
+        if (has_user_rules_)
+            trace_user_rules(
+                trace_, [](const char* name) { return Tracing(name, Replayed::Once); },
+                [this](const Var& x) { return use_of(x, true); });
         for (const Capture& capture : captures_) {
             const Tensor& now = value_of(capture.stand_in);
             const ValueId last = now.defined() ? use_of(now, false).value : capture.value;
@@ -86,6 +92,12 @@ public:
     void made_leaf(Node& leaf) override {
         own_leaves_.add(&leaf);
         Tracer::made_leaf(leaf);
+    }
+
+    void gives_rule(const Var& result, const Tensor& rule) override {
+        if (!placeholders_.made(value_of(result))) return Tracer::gives_rule(result, rule);
+        note_user_rule(trace_, use_of(result, true).value, *Access::node(result), rule);
+        has_user_rules_ = true;
     }
 
     /// What we have not taken over has been computed as usual, but for an operation whose rule is a closure.
@@ -205,6 +217,7 @@ private:
     Replayed replayed_;
     Placeholders<> placeholders_;
     Trace trace_;
+    bool has_user_rules_ = false;
     List<Symbol> symbols_;
     List<Capture> captures_;
     NodeSet own_leaves_; ///< those that the function has made

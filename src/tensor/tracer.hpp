@@ -6,6 +6,7 @@
 
 namespace nabla {
 class Tensor;
+class Var;
 } // namespace nabla
 
 namespace nabla::detail {
@@ -41,7 +42,13 @@ public:
         if (outer) outer->made_leaf(leaf);
     }
 
+    /// Called before the node of `result` gets a rule that the user wrote.
+    virtual void gives_rule(const Var& result, const Tensor& rule) {
+        if (outer) outer->gives_rule(result, rule);
+    }
+
     Tracer* const outer = current;
+    bool makes_trace = false;
     bool is_repeating = outer && outer->is_repeating; ///< the work that it hears of has been done before
 
 protected:

@@ -53,6 +53,31 @@ NABLA_LAZY void lift_layer(Lifted& op) {
     }
 }
 
+/// The gradient of a `custom_op` for a batch is its rule under `vmap`.
+NABLA_LAZY void lift_user_rule(Lifted& op) {
+    Tensor rule = op.instruction.rule;
+    if (!rule.defined()) return op.outputs.push_back({value_of(op[0]), op.has_batch(0)});
+    List<Var> inputs;
+    List<bool> has_batch;
+    for (const Batched& x : all_but_first(op.inputs)) {
+        inputs.push_back(x.var);
+        has_batch.push_back(x.has_batch);
+    }
+    const auto batched = [rule, has_batch, size = op.size](const Var& upstream, const List<Var>& xs, const Var& y) {
+        List<Batched> arguments{{y, true}, {upstream, true}};
+        for (std::size_t i = 0; i < xs.size(); ++i) arguments.push_back({xs[i], has_batch[i]});
+        const auto for_sample = [&](const List<Var>& one, List<Var>& gradients) {
+            UserRule& own = UserRule::in(rule);
+            gradients = own.call(own, one[1], all_but_first(all_but_first(one)), one[0]);
+        };
+        return map_over_batch(for_sample, arguments, size);
+    };
+    if (UserRule::in(rule).call) rule = user_rule(batched);
+    const Tensor value = value_of(op[0]).broadcast_to(batch_of(op.shape(0), op.size));
+    const auto* const name = static_cast<const char*>(op.instruction.attributes().data);
+    op.outputs.push_back({with_user_rule(name, value, inputs, std::move(rule)), true});
+}
+
 /// Runs the rule of the instruction. Where there is none, or it does not serve these inputs, `op` stays as it was.
 NABLA_LAZY void lift(Lifted& op) {
     if (op.instruction.primitive->is_elementwise) return lift_map(op);
@@ -98,6 +123,7 @@ NABLA_LAZY void lift(Lifted& op) {
     case primitive_id<Rope>: return lift_with_first(op, 1);
     case primitive_id<LevellingExponents>: return lift_rows(op);
 
+    case user_rule_id: return lift_user_rule(op);
     case primitive_id<Reshape>: return op.apply_with(Dims(batch_of(shape_of(op.result()), op.size)));
     case primitive_id<Transpose>: return lift_transpose(op);
     case primitive_id<Permute>: return lift_permute(op);

@@ -7,7 +7,7 @@
 #include "fusion/fuse.hpp"
 #include "passes.hpp"
 #include "simplify/simplify.hpp"
-#include "tiny/limits.hpp"
+#include "tiny/join.hpp"
 
 namespace nabla::detail {
 
@@ -22,6 +22,7 @@ NABLA_LAZY void optimize(Trace& trace) {
     fuse_chains(trace);
 
     // Tiny steps.
+    join_tiny_steps(trace);
 
     drop_unused(trace);
 }

@@ -1,0 +1,318 @@
+// Runs a program of tiny steps: one loop, whose every turn computes a vector or a tile of them.
+//
+// A program is a list of 32-bit fields. A step is its code, the offset of its result, and then what the code lists
+// below. Results are whole vectors in a scratch area, each with a slot of its own. So the processor can hand a stored
+// vector straight to the load that follows, and can overlap all steps that do not depend on each other.
+//
+// An offset counts elements from a base. Base 0 is the scratch area, which is meant where none is named, and the others
+// are the tensors that the program reads and writes. In the scratch area a Bool is the float 0 or 1.
+#pragma once
+
+#include "../../factor/cholesky.hpp"
+#include "../../factor/solve.hpp"
+#include "../../kernels/map/map.hpp"
+#include "../../kernels/simd/transcendental.hpp"
+
+namespace nabla::detail {
+
+using TinyField = std::int32_t;
+
+// clang-format off
+enum class TinyCode : std::uint8_t {
+    Number,    ///< two fields with its bits
+    Broadcast, ///< base, offset
+    Load, LoadFlags, ///< base, offset, count
+    Gather,    ///< base, count, the offsets
+    Neg, Sqrt, Relu, Sigmoid, Tanh, Add, Sub, Mul, Div, Where, ///< the operands
+    Map,       ///< count, three operands, their masks (see MapRun), a MapKernel
+    Test,      ///< the same for one vector, and a kernel that gives Bool
+    Tile,      ///< rows, vectors, a's base, b's base, the bias in b or -1, depth, a's rows, and for each term a's column and b's row
+    Dot,       ///< count, pairs of vectors
+    // These three start with the length of a record for TinyRedo, and that record.
+    Finite,    ///< count, the vectors to be copied
+    Solve,     ///< n, columns, a's base, a's offsets, b's vectors row by row
+    Cholesky,  ///< n, a's base, a's offsets
+    Store, StoreFlags, ///< base, offset, count, the vector
+    End,
+};
+// clang-format on
+
+/// A record starts with this function. A step that doubts its results calls it to compute them again, or to fail.
+using TinyRedo = void (*)(const TinyField* record, char* const* bases, void* results);
+
+/// The largest matrix that a step factors.
+inline constexpr int tiny_matrix = 8;
+
+/// For what takes several fields.
+template <class X>
+inline constexpr int fields_in = (sizeof(X) + sizeof(TinyField) - 1) / sizeof(TinyField);
+
+template <class X>
+NABLA_INLINE X from_fields(const TinyField* fields) {
+    X x;
+    std::memcpy(static_cast<void*>(&x), fields, sizeof x);
+    return x;
+}
+
+namespace NABLA_ISA {
+
+/// Elimination with partial pivoting. It doubts what `SolveLanes` doubts, but has the right sides in its lanes.
+struct TinySolve {
+    template <class V, class T>
+    NABLA_INLINE static bool run(const TinyField* step, char* const* bases, T* x) {
+        if constexpr (V::width > 1) {
+            if (step[0] == 2) return solve<V, 2>(step, bases, x);
+            if (step[0] == 3) return solve<V, 3>(step, bases, x);
+        }
+        return solve<V, 0>(step, bases, x);
+    }
+
+private:
+    /// Calls `body(i)` from `first` to `end`. If the size is `Fixed` it leaves no loop, and the matrix is in registers.
+    template <int Fixed, class Body>
+    NABLA_INLINE static void loop(int first, int end, const Body& body) {
+        if constexpr (Fixed == 0) {
+            for (int i = first; i < end; ++i) body(i);
+        } else {
+            NABLA_UNROLL
+            for (int i = 0; i < Fixed; ++i)
+                if (i >= first && i < end) body(i);
+        }
+    }
+
+    template <class V, int Fixed, class T>
+    NABLA_INLINE static bool solve(const TinyField* step, char* const* bases, T* x) {
+        constexpr std::size_t most = Fixed > 0 ? Fixed : tiny_matrix;
+        const int n = Fixed > 0 ? Fixed : step[0], columns = step[1], vectors = (columns + V::width - 1) / V::width;
+        const T *const from = reinterpret_cast<T*>(bases[step[2]]), *const scratch = reinterpret_cast<T*>(bases[0]);
+        const TinyField *const entries = step + 3, *const sides = entries + n * n;
+        const auto each = [](int first, int end, const auto& body)
+                              NABLA_INLINE_LAMBDA { loop<Fixed>(first, end, body); };
+
+        T a[most][most];
+        int order[most];
+        each(0, n, [&](int i) NABLA_INLINE_LAMBDA {
+            order[i] = i;
+            each(0, n, [&](int j) NABLA_INLINE_LAMBDA { a[i][j] = from[entries[i * n + j]]; });
+        });
+        bool is_fine = true;
+        each(0, n, [&](int k) NABLA_INLINE_LAMBDA {
+            each(k + 1, n, [&](int i) NABLA_INLINE_LAMBDA {
+                if (!(std::abs(a[i][k]) > std::abs(a[k][k]))) return;
+                std::swap(order[i], order[k]);
+                each(0, n, [&](int j) NABLA_INLINE_LAMBDA { std::swap(a[i][j], a[k][j]); });
+            });
+            T largest = 0;
+            each(0, k, [&](int i) NABLA_INLINE_LAMBDA { largest = std::max(largest, std::abs(a[i][k])); });
+            is_fine &= is_finite_number(a[k][k]) &&
+                       std::abs(a[k][k]) > largest * rounding_level<T>(tiny_matrix) + least_safe_pivot<T>;
+            each(k + 1, n, [&](int i) NABLA_INLINE_LAMBDA {
+                a[i][k] = (Lane<T>(a[i][k]) / a[k][k]).value;
+                each(k + 1, n, [&](int j) NABLA_INLINE_LAMBDA { a[i][j] -= a[i][k] * a[k][j]; });
+            });
+        });
+
+        for (int vector = 0; vector < vectors; ++vector) {
+            V rows[most];
+            each(0, n, [&](int i) NABLA_INLINE_LAMBDA {
+                V rest = V::load(scratch + sides[order[i] * vectors + vector]);
+                each(0, i, [&](int k) NABLA_INLINE_LAMBDA { rest = V::fma(V(-a[i][k]), rows[k], rest); });
+                rows[i] = rest;
+            });
+            const auto is_padding = !V::first(columns - vector * V::width);
+            each(0, n, [&](int done) NABLA_INLINE_LAMBDA {
+                const int i = n - 1 - done;
+                V rest = rows[i];
+                each(i + 1, n, [&](int k) NABLA_INLINE_LAMBDA { rest = V::fma(V(-a[i][k]), rows[k], rest); });
+                rows[i] = rest / V(a[i][i]);
+                rows[i].store(x + (i * vectors + vector) * V::width);
+                is_fine &= V::all(is_padding || rows[i].is_finite());
+            });
+        }
+        return is_fine;
+    }
+};
+
+struct TinySteps {
+    /// A tile has up to so many rows of one vector, or one row of 1, 2, 3, 4, 6 or 8 vectors.
+    static constexpr int most_rows = 6;
+
+    template <class V, class T = typename V::Element>
+    NABLA_INLINE static void run(const TinyField* step, char* const* bases) {
+        T* const scratch = reinterpret_cast<T*>(bases[0]);
+        const auto x = [&](int i) NABLA_INLINE_LAMBDA { return V::load(scratch + step[2 + i]); };
+        const auto in_base = [&]() NABLA_INLINE_LAMBDA { return reinterpret_cast<T*>(bases[step[2]]) + step[3]; };
+        const auto flags = [&]() NABLA_INLINE_LAMBDA { return reinterpret_cast<bool*>(bases[step[2]]) + step[3]; };
+        const auto span = [&]() NABLA_INLINE_LAMBDA { return AnySpan<V>{V::width == 1 ? 1 : step[4]}; };
+
+// Steps of one code mostly follow each other, and then need no jump through the table.
+#define NABLA_X(Code, fields, ...)                                                                                     \
+    case TinyCode::Code:                                                                                               \
+        do V(__VA_ARGS__).store(scratch + step[1]);                                                                    \
+        while (*(step += 2 + (fields)) == TinyField(TinyCode::Code));                                                  \
+        break
+        for (;;) {
+            switch (static_cast<TinyCode>(*step)) {
+                NABLA_X(Number, 2, from_fields<T>(step + 2));
+                NABLA_X(Broadcast, 2, *in_base());
+                NABLA_X(Load, 3, span().load(in_base()));
+                NABLA_X(LoadFlags, 3, V::select(span().load(flags()), 1, 0));
+                NABLA_X(Gather, 2 + step[3], gathered<V>(reinterpret_cast<T*>(bases[step[2]]), step + 4, step[3]));
+                NABLA_X(Neg, 1, -x(0));
+                NABLA_X(Sqrt, 1, x(0).sqrt());
+                NABLA_X(Relu, 1, V::select(x(0) <= 0, 0, x(0)));
+                NABLA_X(Sigmoid, 1, vec::sigmoid(x(0)));
+                NABLA_X(Tanh, 1, vec::tanh(x(0)));
+                NABLA_X(Add, 2, x(0) + x(1));
+                NABLA_X(Sub, 2, x(0) - x(1));
+                NABLA_X(Mul, 2, x(0) * x(1));
+                NABLA_X(Div, 2, x(0) / x(1));
+                NABLA_X(Where, 3, V::select(x(0) > 0, x(1), x(2)));
+#undef NABLA_X
+            case TinyCode::Map: step = map(step, scratch, scratch + step[1]); break;
+            case TinyCode::Test: {
+                bool results[to_size(V::width)];
+                T* const to = scratch + step[1];
+                step = map(step, scratch, results);
+                V::select(V::load_mask(results), 1, 0).store(to);
+                break;
+            }
+            case TinyCode::Tile: step = any_tile<V>(step, bases, scratch + step[1]); break;
+            case TinyCode::Dot: step = dot<V>(step, scratch); break;
+            case TinyCode::Finite:
+            case TinyCode::Solve:
+            case TinyCode::Cholesky: step = checked<V>(step, bases, scratch); break;
+            case TinyCode::Store:
+                do span().store(in_base(), x(3));
+                while (*(step += 6) == TinyField(TinyCode::Store));
+                break;
+            case TinyCode::StoreFlags:
+                span().store(flags(), x(3) > 0);
+                step += 6;
+                break;
+            default: return;
+            }
+        }
+    }
+
+private:
+    // Those of the following that take a step return the next.
+
+    /// The lanes that are left over repeat the last element.
+    template <class V, class T>
+    NABLA_INLINE static V gathered(const T* from, const TinyField* offsets, TinyField count) {
+        V result = from[offsets[0]], lanes = V::lane_numbers();
+        for (TinyField i = 1; i < count; ++i, lanes = lanes - 1)
+            result = V::select(lanes > 0, from[offsets[i]], result);
+        return result;
+    }
+
+    template <class T>
+    NABLA_INLINE static const TinyField* map(const TinyField* step, T* scratch, void* to) {
+        from_fields<MapKernel>(step + 9)(
+            {to, {scratch + step[3], scratch + step[4], scratch + step[5]}, {step[6], step[7], step[8]}, step[2]});
+        return step + 9 + fields_in<MapKernel>;
+    }
+
+    template <class V, class T>
+    NABLA_INLINE static const TinyField* any_tile(const TinyField* step, char* const* bases, T* to) {
+        switch (step[3] > 1 ? most_rows + step[3] : step[2]) {
+        case 1: return tile<V, 1, 1>(step, bases, to);
+        case 2: return tile<V, 2, 1>(step, bases, to);
+        case 3: return tile<V, 3, 1>(step, bases, to);
+        case 4: return tile<V, 4, 1>(step, bases, to);
+        case 5: return tile<V, 5, 1>(step, bases, to);
+        case 6: return tile<V, 6, 1>(step, bases, to);
+        case most_rows + 2: return tile<V, 1, 2>(step, bases, to);
+        case most_rows + 3: return tile<V, 1, 3>(step, bases, to);
+        case most_rows + 4: return tile<V, 1, 4>(step, bases, to);
+        case most_rows + 6: return tile<V, 1, 6>(step, bases, to);
+        default: return tile<V, 1, 8>(step, bases, to);
+        }
+    }
+
+    /// Each row is a sum of the rows of b, weighted by the elements of a row of `a`.
+    template <class V, int Rows, int Vectors, class T>
+    NABLA_INLINE static const TinyField* tile(const TinyField* step, char* const* bases, T* to) {
+        const T *const a = reinterpret_cast<T*>(bases[step[4]]), *const b = reinterpret_cast<T*>(bases[step[5]]);
+        const TinyField bias = step[6], *term = step + 8 + Rows, *const end = term + 2 * step[7];
+        const T* rows[to_size(Rows)];
+        V sums[to_size(Rows * Vectors)];
+        NABLA_UNROLL
+        for (int i = 0; i < Rows * Vectors; ++i) {
+            rows[i % Rows] = a + step[8 + i % Rows];
+            sums[i] = V(0);
+        }
+        do {
+            const T* const weighted = b + term[1];
+            NABLA_UNROLL
+            for (int i = 0; i < Rows * Vectors; ++i)
+                sums[i] = V::fma(V(rows[i % Rows][term[0]]), V::load(weighted + i / Rows * V::width), sums[i]);
+        } while ((term += 2) != end);
+        if (bias >= 0) {
+            NABLA_UNROLL
+            for (int i = 0; i < Rows * Vectors; ++i) sums[i] = sums[i] + V::load(b + bias + i / Rows * V::width);
+        }
+        NABLA_UNROLL
+        for (int i = 0; i < Rows * Vectors; ++i) sums[i].store(to + i * V::width);
+        return end;
+    }
+
+    template <class V, class T>
+    NABLA_INLINE static const TinyField* dot(const TinyField* step, T* scratch) {
+        const TinyField* pair = step + 3;
+        V sum = 0;
+        for (TinyField left = step[2]; left > 0; left -= V::width, pair += 2) {
+            const V more = V::fma(V::load(scratch + pair[0]), V::load(scratch + pair[1]), sum);
+            sum = left >= V::width ? more : V::select(V::first(left), more, sum);
+        }
+        V(sum.sum()).store(scratch + step[1]);
+        return pair;
+    }
+
+    template <class V, class T>
+    NABLA_INLINE static const TinyField* checked(const TinyField* step, char* const* bases, T* scratch) {
+        const TinyField* rest = step + 3 + step[2];
+        const TinyField n = *rest;
+        T* to = scratch + step[1];
+        bool is_fine = true;
+        if (*step == TinyField(TinyCode::Solve)) {
+            is_fine = enter_with<TinySolve, V>(rest, bases, to);
+            rest += 3 + n * (n + (rest[1] + V::width - 1) / V::width);
+        } else if (*step == TinyField(TinyCode::Cholesky)) {
+            const T* const from = reinterpret_cast<T*>(bases[rest[1]]);
+            V(0).store(to + (n * n - 1) / V::width * V::width);
+            for (TinyField i = 0; i < n * n; ++i) to[i] = from[rest[2 + i]];
+            enter<CholeskyLanes, Lane<T>>(static_cast<const T*>(to), to, Index{n}, &is_fine);
+            rest += 2 + n * n;
+        } else {
+            for (TinyField done = 0; ++rest, done < n; done += V::width) {
+                const V copy = V::load(scratch + *rest);
+                copy.store(to + done);
+                is_fine &= V::all(copy.is_finite() || !V::first(n - done));
+            }
+        }
+        if (!is_fine) from_fields<TinyRedo>(step + 3)(step + 3, bases, to);
+        return rest;
+    }
+};
+
+/// The loop for one type of vector.
+struct TinyMachine {
+    void (*steps)(const TinyField* program, char* const* bases);
+    TinyField width;
+
+    template <class V>
+    NABLA_INLINE static TinyMachine run() {
+        return {enter_steps<V>, V::width};
+    }
+
+private:
+    template <class V>
+    static void enter_steps(const TinyField* program, char* const* bases) {
+        enter_with<TinySteps, V>(program, bases);
+    }
+};
+
+} // namespace NABLA_ISA
+} // namespace nabla::detail

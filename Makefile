@@ -42,7 +42,8 @@ REAL_MODELS = $(BUILD)/examples/resnet18 $(BUILD)/examples/fashion
 EXAMPLES = $(filter-out $(REAL_MODELS),$(patsubst %.cpp,$(BUILD)/%,$(wildcard examples/*.cpp)))
 DIGITS = $(BUILD)/examples/digits
 DEMO = $(BUILD)/demo/digits
-ILLUSTRATED = $(addprefix $(BUILD)/examples/,scalar_graph fit_line decision_boundary newton jacobi_sweeps transformer point_clouds spectrogram)
+ILLUSTRATED = $(addprefix $(BUILD)/examples/,scalar_graph fit_line decision_boundary newton jacobi_sweeps transformer point_clouds spectrogram \
+    curve_fit oscillator)
 DOC_PROGRAMS = $(basename $(wildcard $(BUILD)/docs/*.cpp))
 CXX_FILES = nablatensor.cpp $(shell find $(wildcard src tests examples bench) -name '*.[ch]pp')
 

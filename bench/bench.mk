@@ -33,11 +33,14 @@ BENCH_PEERS ?= torch torch_openblas openblas onnxruntime jax eigen pocketfft lla
 flags_native = $(if $(IS_X86),-march=native,-mcpu=native)
 flags_avx2 = -mavx2 -mfma
 flags_no_xsimd = -DNABLA_NO_XSIMD
+# The groups of whole models have one more build, in which the models go through `compile`.
+flags_compiled = -DBENCH_COMPILES
+builds_in = $(BENCH_BUILDS) $(if $(filter training inference,$(1)),compiled)
 
 BENCH = $(BUILD)/bench
 peers_in = $(foreach peer,$(BENCH_PEERS),$(if $(wildcard bench/$(1)/peer_$(peer:torch_openblas=torch).cpp),peer_$(peer)))
 CONTENDERS = $(foreach group,$(BENCH_GROUPS), \
-    $(addprefix $(BENCH)/$(group)/,$(BENCH_BUILDS) $(if $(BASELINE),baseline) $(call peers_in,$(group))))
+    $(addprefix $(BENCH)/$(group)/,$(call builds_in,$(group)) $(if $(BASELINE),baseline) $(call peers_in,$(group))))
 OPENBLAS_HEADER = $(OPENBLAS_DIR)/include/cblas.h
 TORCH_HEADER = $(TORCH_DIR)/include/ATen/ATen.h
 TORCH_OPENBLAS_HEADER = $(TORCH_OPENBLAS_DIR)/include/ATen/ATen.h
@@ -114,7 +117,7 @@ $(BENCH)/%/$(1): bench/%/nabla.cpp $(HEADER_DIR)/nablatensor.hpp $(DEPS)
 	@mkdir -p $$(@D)
 	$$(call compile,-O2 $$(flags_$(1))) -Ibench $$< $$(LDFLAGS) -o $$@
 endef
-$(foreach build,$(BENCH_BUILDS),$(eval $(call our_build,$(build))))
+$(foreach build,$(BENCH_BUILDS) compiled,$(eval $(call our_build,$(build))))
 
 # BASELINE is another version to race, at plain -O2: its header, or its build/bench with the programs already in it.
 $(BUILD)/baseline.setting: export SETTING = $(BASELINE)

@@ -47,6 +47,16 @@ Job job_of(const Compute& compute) {
     return {run, [=] { return values_of(compute()); }};
 }
 
+/// `model` as it is, or compiled in the build of that name.
+template <class Model>
+auto as_built(Model model) {
+#ifdef BENCH_COMPILES
+    return nabla::compile(std::move(model));
+#else
+    return model;
+#endif
+}
+
 template <class Case>
 int serve_nabla(const std::vector<Case>& cases, Job (*prepare)(const Case&)) {
     std::ostringstream description;

@@ -11,7 +11,8 @@ from pathlib import Path
 from chart import draw_chart
 from race import UNRATED_PEER
 
-PAIRS = [("plain", "native"), ("plain", "avx2"), ("no_xsimd", "plain"), ("plain", "baseline")]  # of our builds
+# Our builds that are compared with each other.
+PAIRS = [("plain", "native"), ("plain", "avx2"), ("no_xsimd", "plain"), ("plain", "baseline"), ("compiled", "plain")]
 PEER_TITLES = {
     "torch": "libtorch with MKL",
     "torch_openblas": "libtorch with OpenBLAS",

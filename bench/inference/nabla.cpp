@@ -10,6 +10,13 @@ using namespace nabla;
 
 Tensor draw(Initializer& initializer, const Sizes& sizes) { return tensor_of(initializer(sizes), sizes); }
 
+/// `model` takes and gives a Tensor.
+template <class Model>
+Job model_job(const Tensor& input, const Model& model) {
+    const auto built = as_built([model](const Var& x) -> Var { return model(x.value()); });
+    return job_of([built, x = Var(input)] { return built(x).value(); });
+}
+
 struct Affine {
     Tensor weight, bias;
 
@@ -46,8 +53,7 @@ Job resnet18() {
         in = out;
     }
     const Affine head(initializer, {classes, in});
-    const Tensor input = random_tensor(image, 1);
-    return job_of([=] {
+    return model_job(random_tensor(image, 1), [=](const Tensor& input) {
         Tensor x = stem(input).relu().max_pool2d(3, 2, 1);
         for (const auto& block : blocks)
             x = (block[1](block[0](x).relu()) + (block.size() > 2 ? block[2](x) : x)).relu();
@@ -87,14 +93,17 @@ private:
 };
 
 Job decoder_step(const Decoder& model) {
+#ifdef BENCH_COMPILES
+    if (!model.concatenates) return {}; // a compiled function cannot write to a Tensor that it captures
+#endif
     Initializer initializer;
     const Tensor words = draw(initializer, {vocabulary, model.width});
     const Tensor positions = draw(initializer, {model.context + 1, model.width});
     const auto layers = std::make_shared<std::vector<DecoderLayer>>();
     for (std::int64_t i = 0; i < model.layers; ++i) layers->emplace_back(initializer, model, model.width);
     const Affine norm(initializer, {model.width});
-    return job_of([=] {
-        Tensor x = words.narrow(0, token, 1) + positions.narrow(0, model.context, 1);
+    return model_job(words.narrow(0, token, 1), [=](const Tensor& word) {
+        Tensor x = word + positions.narrow(0, model.context, 1);
         for (DecoderLayer& layer : *layers) x = layer(std::move(x));
         return nn::linear(norm.normalize(x), words);
     });
@@ -103,7 +112,7 @@ Job decoder_step(const Decoder& model) {
 Job padded_attention() {
     const Tensor q = random_tensor(attended, 1), k = random_tensor(attended, 2), v = random_tensor(attended, 3);
     const Tensor mask = Tensor::arange(0, attended[2]).lt(unpadded).reshape(1, 1, 1, -1).on(device());
-    return job_of([=] { return nn::attention(q, k, v, mask); });
+    return model_job(q, [=](const Tensor& queries) { return nn::attention(queries, k, v, mask); });
 }
 
 Job lstm_step() {
@@ -119,9 +128,12 @@ Job lstm_step() {
     lstm->load_state_dict(weights);
     const Var x = random_tensor({1, 1, lstm_inputs}, 1);
     const nn::LSTMState state{random_tensor({1, 1, lstm_units}, 2), random_tensor({1, 1, lstm_units}, 3)};
+    const auto step = as_built([lstm](const Var& input, const Var& h, const Var& c) {
+        return lstm->forward(input, {h, c}).output;
+    });
     return job_of([=] {
         const NoGrad inference;
-        return Tensor(lstm->forward(x, state).output.value());
+        return step(x, state.h, state.c).value();
     });
 }
 

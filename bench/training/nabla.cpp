@@ -13,7 +13,7 @@ struct Layer {
     Var scale; ///< of a batch normalization
 };
 
-using Loss = std::function<Var()>;
+using Loss = std::function<Var(const Var& input)>;
 
 class Parameters {
 public:
@@ -35,9 +35,8 @@ Loss mlp(const Case& row, Parameters& parameters) {
     std::int64_t in = row.input[1];
     for (const std::int64_t out : row.widths) layers.push_back(parameters.add_layer({out, std::exchange(in, out)}));
     const bool regresses = row.model == Model::regressor;
-    const Tensor input = random_tensor(row.input, 1);
     const Tensor targets = regresses ? random_tensor({row.input[0], in}, 2) : tensor_of(labels_of(row), {row.input[0]});
-    return [=] {
+    return [=](const Var& input) {
         Var x = linear(input, layers[0]);
         for (std::size_t i = 1; i < layers.size(); ++i) x = linear(regresses ? x.tanh() : x.relu(), layers[i]);
         return regresses ? nn::mse_loss(x, targets) : nn::cross_entropy(x, targets);
@@ -52,8 +51,8 @@ Loss cnn(const Case& row, Parameters& parameters) {
         if (row.model == Model::normalized_cnn) layers.back().scale = parameters.add_ones(row.widths[i]);
     }
     const Layer head = parameters.add_layer({row.widths.back(), in * side * side});
-    const Tensor input = random_tensor(row.input, 1), labels = tensor_of(labels_of(row), {row.input[0]});
-    return [=] {
+    const Tensor labels = tensor_of(labels_of(row), {row.input[0]});
+    return [=](const Var& input) {
         const ConvOptions same = ConvOptions().padding(1);
         Var x = input;
         for (const Layer& layer : layers) {
@@ -71,8 +70,8 @@ Loss transformer(const Case& row, Parameters& parameters) {
     const Layer norm1 = parameters.add_norm(width), qkv = parameters.add_layer({3 * width, width});
     const Layer out = parameters.add_layer({width, width}), norm2 = parameters.add_norm(width);
     const Layer up = parameters.add_layer({4 * width, width}), down = parameters.add_layer({width, 4 * width});
-    const Tensor input = random_tensor(row.input, 1), targets = random_tensor(row.input, 2);
-    return [=] {
+    const Tensor targets = random_tensor(row.input, 2);
+    return [=](const Var& input) {
         const auto attend = [&](const Var& x) {
             const Var packed = linear(x, qkv);
             const auto heads = [&](int part) {
@@ -88,13 +87,13 @@ Loss transformer(const Case& row, Parameters& parameters) {
 
 Job prepare(const Case& row) {
     Parameters parameters;
-    const Loss loss_of = (row.model == Model::transformer ? transformer
-                          : row.input.size() == 4         ? cnn
-                                                          : mlp)(row, parameters);
+    const auto model = row.model == Model::transformer ? transformer : row.input.size() == 4 ? cnn : mlp;
+    const auto loss_of = as_built(model(row, parameters));
+    const Var input = random_tensor(row.input, 1);
     const auto adam = std::make_shared<optim::Adam>(parameters.all, learning_rate);
     return training_job([=] {
         adam->zero_grad();
-        const Var loss = loss_of();
+        const Var loss = loss_of(input);
         loss.backward();
         adam->step();
         return loss.item();

@@ -721,6 +721,8 @@ public:
         if (current == this) current = nullptr;
     }
 
+    NABLA_TAG const char* name() const { return name_; }
+
     /// The extents must outlive the call.
     NABLA_TAG void add_shape(Tuple shape) {
         if (shape_count_ < 3) shapes_[shape_count_++] = shape;
@@ -5141,7 +5143,6 @@ inline constexpr std::uint32_t optimizer[] = {
 185,178,192,187,196855,196,0,262394,193,195,198,131320,195,262205,10,197,55,196670,194,197,131321,196,131320,198,262205,10,
 199,55,393228,10,200,1,31,199,196670,194,200,131321,196,131320,196,262205,10,201,194,131326,201,65592,
 };
-#ifndef NABLA_DECLARATIONS_ONLY
 inline constexpr std::uint32_t pooling[] = {
 119734787,66304,524299,518,0,131089,1,393227,1,1280527431,1685353262,808793134,0,196622,0,1,524303,5,4,1852399981,0,53,425,
 431,393232,4,17,128,1,1,262215,53,11,24,327752,132,0,35,0,327752,132,1,35,16,327752,132,2,35,24,327752,132,3,35,32,
@@ -5241,7 +5242,6 @@ inline constexpr std::uint32_t pooling[] = {
 412,411,262255,10,413,412,327816,10,414,410,413,196670,407,414,131321,409,131320,415,262205,10,416,329,196670,407,416,
 131321,409,131320,409,262205,10,417,407,262268,6,418,417,131326,418,65592,
 };
-#endif
 inline constexpr std::uint32_t product[] = {
 119734787,66304,524299,1046,0,131089,1,393227,1,1280527431,1685353262,808793134,0,196622,0,1,458767,5,4,1852399981,0,291,347,
 393232,4,17,128,1,1,262215,186,1,9,262215,190,6,4,262216,191,0,24,327752,191,0,35,0,196679,191,2,262215,193,34,0,
@@ -9451,11 +9451,18 @@ using bases::Operations;
 } // namespace nabla::detail
 
 // ---- src/tensor/tracer.hpp ----
-// Watching operations as they happen. `checkpoint` does so to learn all that a function depends on.
+// Watching operations as they happen. `checkpoint` does so to learn all that a function depends on, and `vmap` and
+// `compile` to write them down in place of running them (graph/tracing.hpp).
+
+namespace nabla {
+class Tensor;
+class Var;
+} // namespace nabla
 
 namespace nabla::detail {
 
 struct Application;
+struct Node;
 
 /// Where a Random stands in its stream of numbers.
 struct StreamPosition {
@@ -9475,7 +9482,23 @@ public:
     /// began, and returns true.
     virtual bool repeats_draw(StreamPosition& position) = 0;
 
+    /// Called before each operation. A tracer that makes the outputs itself returns true, and nothing is computed.
+    virtual bool takes_over(Application& application) { return outer && outer->takes_over(application); }
+
+    /// What a handle to this leaf is to read and write in place of the leaf's value, or null.
+    virtual Tensor* stand_in_for(Node& leaf) { return outer ? outer->stand_in_for(leaf) : nullptr; }
+
+    virtual void made_leaf(Node& leaf) {
+        if (outer) outer->made_leaf(leaf);
+    }
+
+    /// Called before the node of `result` gets a rule that the user wrote.
+    virtual void gives_rule(const Var& result, const Tensor& rule) {
+        if (outer) outer->gives_rule(result, rule);
+    }
+
     Tracer* const outer = current;
+    bool makes_trace = false;
     bool is_repeating = outer && outer->is_repeating; ///< the work that it hears of has been done before
 
 protected:
@@ -9517,7 +9540,8 @@ struct alignas(alignment) Body {
 
     NABLA_TAG Body(Block&& home, const Shape& extents, const Strides& steps, const Body& source, Body* owner)
         : block(std::move(home)), dtype(source.dtype), contiguous(strides_are_contiguous(extents, steps)),
-          borrowed(source.borrowed), base(owner), data(source.data), shape(extents), strides(steps) {}
+          borrowed(source.borrowed), is_placeholder(source.is_placeholder), base(owner), data(source.data),
+          shape(extents), strides(steps) {}
 
     NABLA_TAG NABLA_NOINLINE static void drop_owner(Body* body) {
         while (body && body->owners.remove()) {
@@ -9530,11 +9554,14 @@ struct alignas(alignment) Body {
     Owners owners;
     DType dtype;
     bool contiguous = true;
-    bool borrowed = false; ///< the elements are never written: they belong to the user, or overlap each other
+    bool borrowed = false;       ///< the elements are never written: they belong to the user, or overlap each other
+    bool is_placeholder = false; ///< it has no elements, and stands for a value in a trace (graph/tracing.hpp)
     Body* base = nullptr;
     char* data;
     Shape shape;
     Strides strides;
+    Index serial = 0;                    ///< by which a trace knows it, or 0
+    Atomic<std::size_t> stamp{0};        ///< by which a plan knows that it has not been written (graph/plan/ahead.hpp)
     void (*on_release)(Body*) = nullptr; ///< tells another library that we are done with its elements
     void (*release)(Body*) = drop_owner; ///< a pointer, for the reason in core/flags.hpp
 #ifdef NABLA_VULKAN
@@ -9542,6 +9569,19 @@ struct alignas(alignment) Body {
     Index offset = 0;                   ///< of the first element in the segment
 #endif
 NABLA_TAG_COPIES(Body) NABLA_TAG_DESTRUCTOR(Body) };
+
+/// What stands in place of the elements of a placeholder's `base`. The error is reached through a pointer, so that a
+/// program without transforms holds none of its text.
+struct PlaceholderBase {
+    void (*refuse_use)(const PlaceholderBase&);
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(PlaceholderBase) NABLA_TAG_COPIES(PlaceholderBase) NABLA_TAG_DESTRUCTOR(PlaceholderBase)) };
+
+/// For all that reads or writes elements outside an `eval`.
+NABLA_TAG NABLA_INLINE void require_elements(const Body& x) {
+    if (!x.is_placeholder) return;
+    const auto& base = *reinterpret_cast<const PlaceholderBase*>(x.base->data);
+    base.refuse_use(base);
+}
 
 struct Access;
 
@@ -9768,6 +9808,7 @@ public:
 
     NABLA_TAG NABLA_INLINE void check(const Tensor& x) {
         if (!x.defined()) refuse_undefined();
+        if (body(x).is_placeholder && !Tracer::current) require_elements(body(x));
         add(shape_of(x));
         if (current == this) devices_.add(x);
     }
@@ -9911,7 +9952,10 @@ struct Primitive {
     std::uint8_t constant_inputs = 0;
     std::uint8_t reusable_inputs = 0;
     std::uint8_t outputs = 1;
-    std::uint8_t differentiable_outputs = 1;
+    bool checks_values = false;
+    bool is_elementwise = false;    ///< it is a MapOp
+    int differentiable_outputs = 1; ///< a compiled function may have any number
+    std::uint32_t id = 0;           ///< `primitive_id`, or the number of an elementwise operation
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Primitive) NABLA_TAG_COPIES(Primitive) NABLA_TAG_DESTRUCTOR(Primitive)) };
 
 /// Attributes with their type erased.
@@ -9932,6 +9976,8 @@ struct Application {
     Node* (*record)(const Application&) = nullptr;
     Var* handle = nullptr;
     Node* node = nullptr;
+
+    const Body* target = nullptr; ///< of `+=` and its kin, whose result takes this one's dtype and device
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Application) NABLA_TAG_COPIES(Application) NABLA_TAG_DESTRUCTOR(Application)) };
 
 } // namespace nabla::detail
@@ -14046,7 +14092,6 @@ NABLA_TAG NABLA_INLINE auto widest_call(Arguments... arguments) {
     return simd_call<Kernel, T>(arguments...);
 }
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// `widest_call` for a caller that has already asked `uses_vectors`.
 template <class Kernel, class T, class... Arguments>
 NABLA_TAG NABLA_INLINE auto widest_lanes_call(Arguments... arguments) {
@@ -14057,6 +14102,7 @@ NABLA_TAG NABLA_INLINE auto widest_lanes_call(Arguments... arguments) {
     return vector_call<Kernel, T>(arguments...);
 }
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// The instruction set that `simd_call` uses on this CPU.
 NABLA_TAG inline const char* simd_name() {
 #if defined(NABLA_DISPATCH)
@@ -14708,7 +14754,6 @@ struct View {
     const Index* strides;
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(View) NABLA_TAG_COPIES(View) NABLA_TAG_DESTRUCTOR(View)) };
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// A rectangle of one array. Strides count elements.
 struct Tile {
     char* data;
@@ -14830,13 +14875,11 @@ private:
     int rank_ = 0;
     int count_;
 NABLA_TAG_COPIES(Grid) NABLA_TAG_DESTRUCTOR(Grid) };
-#endif
 
 } // namespace nabla::detail
 
 namespace nabla::detail::NABLA_ISA {
 
-#ifndef NABLA_DECLARATIONS_ONLY
 using TileKernel = void (*)(const Tile& to, const Tile& from, Index rows, Index columns);
 
 /// An element that is only moved, so that all dtypes of one size share a loop.
@@ -15044,13 +15087,11 @@ NABLA_LAZY NABLA_TAG NABLA_NOINLINE TileCopy tile_reader(DType to, DType from) {
     from = NABLA_STD::min(from, DType::Bool);
     return {to == from && to != DType::Bool ? plain_copy(size_of(to)) : nullptr, to, from};
 }
-#endif
 
 } // namespace nabla::detail::NABLA_ISA
 
 namespace nabla::detail::NABLA_ISA {
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// Copies rows too short to be worth a call of memcpy. A row of the source is contiguous, or one element repeated.
 struct ShortRowsKernel {
     template <class V>
@@ -15072,6 +15113,7 @@ struct ShortRowsKernel {
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ShortRowsKernel) NABLA_TAG_COPIES(ShortRowsKernel) NABLA_TAG_DESTRUCTOR(ShortRowsKernel)) };
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Copies a tile whose target is contiguous along rows and whose source is along columns, a square at a time.
 struct TransposeKernel {
     template <class V>
@@ -15120,6 +15162,7 @@ private:
         for (; done < count; ++done) to[done * to_step] = from[done * from_step];
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TransposeKernel) NABLA_TAG_COPIES(TransposeKernel) NABLA_TAG_DESTRUCTOR(TransposeKernel)) };
+#endif
 
 template <class Kernel, class T>
 NABLA_TAG void vector_copy_tile(const Tile& to, const Tile& from, Index rows, Index columns) {
@@ -15134,6 +15177,7 @@ NABLA_TAG TileCopy vector_copy(DType dtype) {
     return tile_reader(dtype, dtype);
 }
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Copies between arrays that do not overlap, and converts the elements if the dtypes differ.
 NABLA_LAZY NABLA_TAG void copy_array(const Shape& shape, const View& to, const View& from) {
     if (shape.numel() == 0) return;
@@ -15325,9 +15369,7 @@ NABLA_TAG T* or_null(const Tensor& optional) {
     return optional.defined() ? elements<T>(optional) : nullptr;
 }
 
-#ifndef NABLA_DECLARATIONS_ONLY
 NABLA_TAG inline View view_of(const Tensor& x) { return {elements<char>(x), body(x).dtype, body(x).strides.begin()}; }
-#endif
 
 /// The header that the elements of `x` stand behind.
 NABLA_TAG inline const Body& owner_of(const Tensor& x) { return body(x).base ? *body(x).base : body(x); }
@@ -15340,12 +15382,14 @@ NABLA_TAG inline Index distance_between(const Tensor& from, const Tensor& to) {
 }
 #endif
 
-/// Whether writing to an element of `x` changes that element and nothing else that anyone can see.
+/// Whether writing to an element of `x` changes that element and nothing else that anyone can see. Every write
+/// in place asks this first, so this is also where a tensor loses its stamp.
 NABLA_TAG NABLA_NOINLINE inline bool is_writable(const Tensor& x) {
     const Body& b = body(x);
     if (b.borrowed || !b.owners.is_one() || (b.base && !b.base->owners.is_one())) return false;
     for (int axis = 0; !b.contiguous && axis < b.shape.rank(); ++axis)
         if (b.strides.begin()[axis] == 0 && b.shape.begin()[axis] > 1) return false;
+    if (b.stamp.load() != 0) Access::body(x)->stamp.store(0);
     return true;
 }
 
@@ -15364,6 +15408,7 @@ NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE NABLA_NOINLINE void overwrite(const Tensor&
 ;
 #else
 {
+    require_elements(body(source));
     NABLA_ON_DEVICE((target, source), gpu::overwrite(target, source));
     const Body& to = body(target);
     const Body& from = body(source);
@@ -15414,6 +15459,7 @@ NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE NABLA_NOINLINE Tensor dense(const Tensor& x
 ;
 #else
 {
+    require_elements(body(x));
     return body(x).dtype == dtype && body(x).contiguous && !may_hold_other_bytes(x) ? x : copy_of(x, dtype);
 }
 #endif
@@ -15474,6 +15520,7 @@ NABLA_TAG NABLA_INLINE void check_inputs(Call& call, const Application& a) {
         if (x.tensor && (x.tensor->defined() || a.inputs.end() - &x > a.primitive.optional_inputs))
             call.check(*x.tensor);
 }
+#endif
 
 /// Whether a result can be written over `target` while the inputs are still being read.
 NABLA_TAG inline bool can_overwrite(const Tensor& target, const Inputs& inputs) {
@@ -15497,6 +15544,7 @@ NABLA_TAG NABLA_INLINE Tensor* reusable_input(const Application& a, const Spec& 
     return nullptr;
 }
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Passes the memory of an input on to an output. While `eval` runs, both handles point to it, although it counts only
 /// one owner. Then the input gives it up, or the output does if there was an error.
 class Handover : Pinned {
@@ -15553,6 +15601,7 @@ NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE NABLA_NOINLINE void apply(Application& a)
 {
     Call call(a.name);
     check_inputs(call, a);
+    if (Tracer::current && Tracer::current->takes_over(a)) return;
 
     alignas(Spec) char room[max_outputs * sizeof(Spec)]; // left uninitialized, since most operations need a third of it
     Spec* const specs = reinterpret_cast<Spec*>(room);
@@ -15675,6 +15724,7 @@ NABLA_TAG double Inspection<Self>::item() const {
     const Call call("item", self());
     const Body& x = body(self());
     if (x.shape.numel() != 1) fail<ShapeError>("the tensor must have exactly one element; use at() or to_vector()");
+    require_elements(x);
     NABLA_ON_DEVICE((self()), on_host(value_of(self())).item());
     return load_number(x.data, x.dtype);
 }
@@ -15690,6 +15740,7 @@ Inspection<Self>::operator bool() const {
 template <class Self>
 NABLA_TAG double Inspection<Self>::at(const Dims& position) const {
     const Call call("at", self());
+    require_elements(body(self()));
     NABLA_ON_DEVICE((self()), element_at(value_of(self()), position).item());
     return load_number(body(self()).data + byte_offset(value_of(self()), position), body(self()).dtype);
 }
@@ -15781,6 +15832,7 @@ template <class Self>
 template <class T>
 NABLA_TAG const T* Inspection<Self>::data() const& {
     const Call call("data", self());
+    require_elements(body(self()));
     require_dtype_of<T>(value_of(self()));
     if (!body(self()).contiguous) fail<ShapeError>("the tensor is not contiguous; keep the result of contiguous()");
     return elements<T>(value_of(self()));
@@ -16173,13 +16225,11 @@ NABLA_TAG NABLA_INLINE void prefetch([[maybe_unused]] const T* from, [[maybe_unu
 #endif
 }
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// The same for the L2 cache, which can wait for more lines at once.
 template <class T>
 NABLA_TAG NABLA_INLINE void prefetch_far(const T* from, Index offset) {
     prefetch<2>(from, offset);
 }
-#endif
 
 /// For a vector that is loaded once and used several times. Otherwise GCC loads it again for each use.
 template <class V>
@@ -16188,7 +16238,6 @@ NABLA_TAG NABLA_INLINE V in_register(const V& value) {
     else return value;
 }
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// The same pointer or integer, but the compiler cannot know that. Otherwise GCC works out every address of an unrolled
 /// loop in advance and keeps them all in memory, which can double the instructions.
 template <class Value>
@@ -16198,7 +16247,6 @@ NABLA_TAG NABLA_INLINE Value opaque(Value value) {
 #endif
     return value;
 }
-#endif
 
 } // namespace nabla::detail::NABLA_ISA
 
@@ -16437,11 +16485,13 @@ NABLA_TAG inline void map_rows(const MapTask& task, MapRun& run) {
         task.kernel(run);
     }
 }
+#endif
 
 /// An ordinary store first reads the cache line that it is about to replace. From this size on, that is a read from
 /// memory, and the line will be gone before anyone wants it.
 inline constexpr Index streamed_bytes = 24 << 20;
 
+#ifndef NABLA_DECLARATIONS_ONLY
 NABLA_TAG NABLA_NOINLINE inline void map_in_parallel(const MapTask& task, const MapRun& whole) {
     constexpr Index unit = 64; // ranges start on a cache line
     bool streams = has_vectors && whole.count * size_of(task.dtype) >= streamed_bytes &&
@@ -16585,9 +16635,7 @@ struct MapOp : Primitive {
 #endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MapOp) NABLA_TAG_COPIES(MapOp) NABLA_TAG_DESTRUCTOR(MapOp)) };
 
-#ifndef NABLA_DECLARATIONS_ONLY
 NABLA_TAG inline const MapOp& map_op_of(const Application& a) { return static_cast<const MapOp&>(a.primitive); }
-#endif
 
 struct MapTypes {
     DType compute;
@@ -16624,17 +16672,14 @@ private:
     DType ranks_[3] = {DType::Bool, DType::Bool, DType::Bool};
 NABLA_TAG_CONSTRUCTOR(Promotion) NABLA_TAG_COPIES(Promotion) NABLA_TAG_DESTRUCTOR(Promotion) };
 
-#ifndef NABLA_DECLARATIONS_ONLY
 NABLA_TAG NABLA_NOINLINE inline float rounded_to(DType narrow_float, Scalar number) {
     return narrow_float == DType::F16 ? number.as<Half>().widened() : number.as<BFloat16>().widened();
 }
-#endif
 
 NABLA_TAG inline void require_mask(DType dtype) {
     if (dtype != DType::Bool) fail<DTypeError>("the mask must be Bool, not ", dtype, "; make one with ne(0)");
 }
 
-#ifndef NABLA_DECLARATIONS_ONLY
 NABLA_LAZY NABLA_TAG NABLA_NOINLINE MapTypes map_types(const Application& a) {
     const Typing typing = map_op_of(a).typing;
     Promotion promotion;
@@ -16692,6 +16737,7 @@ NABLA_TAG inline bool is_large_and_transposed(const Body& x) {
     return has_unit_stride;
 }
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// For operands that must be broadcast, converted or read with strides.
 NABLA_LAZY NABLA_TAG NABLA_NOINLINE void eval_strided_map(const MapTask& task, const Application& a, StoredNumber* numbers) {
     static constexpr Index no_strides[max_rank] = {};
@@ -16798,6 +16844,14 @@ NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE NABLA_NOINLINE void apply_map_to(Tensor& ta
         fail<DeviceError>("the result is on ", device, " and cannot be written to the CPU; move one with on()");
 
     Tensor fresh;
+    if (Tracer::current) {
+        Application traced{op, {}, a.inputs, &fresh};
+        traced.target = &to;
+        if (Tracer::current->takes_over(traced)) {
+            target = std::move(fresh);
+            return;
+        }
+    }
     if (!can_overwrite(target, a.inputs)) a.outputs = &(fresh = uninitialized(to.shape, to.dtype, device_of(target)));
     // Integers are computed in 64 bits, and must wrap around in their own dtype before they reach a wider one.
     if (to.dtype != result.dtype && result.dtype != compute_type(result.dtype) && op.typing != Typing::Comparison &&
@@ -17943,7 +17997,8 @@ struct Preview {
     NABLA_TAG NABLA_NOINLINE void add(const Tensor& x) {
         const Body& b = body(x);
         if (NABLA_STD::exchange(state, State::Unavailable) == State::Unavailable) return;
-        if (b.shape.numel() > capacity || b.dtype != float_type(b.dtype) || !device_of(x).is_cpu()) return;
+        if (b.shape.numel() > capacity || b.dtype != float_type(b.dtype) || !b.data)
+            return; // a device tensor and a placeholder have no data
         for (Index i = 0; i < b.shape.numel(); ++i) {
             const Index offset = b.contiguous ? i : strided_offset(i, b.shape, b.strides);
             const double number = b.dtype == DType::F32 ? reinterpret_cast<const float*>(b.data)[offset]
@@ -18217,7 +18272,7 @@ private:
         const Locked locked(node_.lock);
         if (node_.running_rules > 1) return;
         for (Edge& edge : node_) {
-            if (!is_constant(edge) || !edge.value.defined()) continue;
+            if (!is_constant(edge) || !edge.value.defined() || body(edge.value).is_placeholder) continue;
             const Body& x = body(edge.value);
             edge.value =
                 x.shape.numel() <= Preview::capacity ? copy_of(edge.value, x.dtype) : new_tensor(x.shape, x.dtype, 0);
@@ -18452,6 +18507,12 @@ protected:
     NABLA_TAG ~LeafObserver() = default;
 NABLA_TAG_CONSTRUCTOR(LeafObserver) };
 
+/// The one door to a leaf's value. Under `compile` it gives a placeholder, so that each call reads the leaf afresh.
+NABLA_TAG NABLA_NOINLINE inline Tensor& value_of_leaf(Node& leaf) {
+    Tensor* const stand_in = Tracer::current ? Tracer::current->stand_in_for(leaf) : nullptr;
+    return stand_in ? *stand_in : leaf.value;
+}
+
 } // namespace detail
 
 /// A look at one node of a graph. It keeps the graph behind that node alive.
@@ -18536,6 +18597,7 @@ public:
         node->value = std::move(value);
         Var result(Tensor(), node);
         if (detail::LeafObserver::current) detail::LeafObserver::current->made(*node);
+        if (detail::Tracer::current) detail::Tracer::current->made_leaf(*node);
         return result;
     }
 
@@ -18625,7 +18687,7 @@ private:
     NABLA_TAG Var(Tensor value, detail::Node* node) : value_(std::move(value)), node_(node) {}
 
     /// A handle to a leaf has no value of its own, and so follows `set_value`.
-    NABLA_TAG const Tensor& current() const { return value_.defined() || !node_ ? value_ : node_->value; }
+    NABLA_TAG const Tensor& current() const { return value_.defined() || !node_ ? value_ : detail::value_of_leaf(*node_); }
 
     Tensor value_;
     detail::Node* node_ = nullptr;
@@ -19063,6 +19125,9 @@ public:
         return result;
     }
 
+    /// One of those, for a rule that will not ask for it again.
+    NABLA_TAG Var take_upstream(int i) { return std::move(i == 0 ? upstream : schedule_.gradients_of(&node)[i]); }
+
     template <std::size_t N>
     NABLA_TAG std::array<Var, N> outputs() const {
         std::array<Var, N> result;
@@ -19232,10 +19297,23 @@ namespace detail {
 /// Set by transforms that differentiate a backward pass, for which a rule that leaves the tape would count as zero.
 inline NABLA_THREAD_LOCAL bool rules_must_be_recorded = false;
 
+#ifndef NABLA_DECLARATIONS_ONLY
 NABLA_LAZY NABLA_TAG bool is_all_zeros(const Tensor& x) {
+    if (body(x).is_placeholder) return false;
     const Tensor wide = readable(x, DType::F64);
     const double* const first = elements<double>(wide);
     return NABLA_STD::all_of(first, first + shape_of(wide).numel(), [](double number) { return number == 0; });
+}
+#endif
+
+/// An object in the bytes of a tensor, which destroys it in the end.
+template <class Object>
+NABLA_TAG Tensor boxed(Object object) {
+    static_assert(alignof(Object) <= alignment);
+    Tensor memory = uninitialized(sizeof(Object), DType::U8);
+    new (body(memory).data) Object(std::move(object));
+    Access::body(memory)->on_release = [](Body* owner) { reinterpret_cast<Object*>(owner->data)->~Object(); };
+    return memory;
 }
 
 /// Any function of a `Step&`. It is what std::function would be, but in library memory: the bytes of a tensor.
@@ -19247,12 +19325,8 @@ struct Closure {
         struct Holder : Closure {
             Function function;
         };
-        static_assert(alignof(Holder) <= alignment);
         const auto run_function = [](Closure& self, Step& step) { static_cast<Holder&>(self).function(step); };
-        Tensor memory = uninitialized(sizeof(Holder), DType::U8);
-        new (body(memory).data) Holder{{run_function}, std::move(function)};
-        Access::body(memory)->on_release = [](Body* owner) { reinterpret_cast<Holder*>(owner->data)->~Holder(); };
-        return memory;
+        return boxed(Holder{{run_function}, std::move(function)});
     }
 
     NABLA_TAG static void run_rule(Step& step) {
@@ -19261,8 +19335,8 @@ struct Closure {
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Closure) NABLA_TAG_COPIES(Closure) NABLA_TAG_DESTRUCTOR(Closure)) };
 
-/// The primitive whose rule is its node's closure. It has no `infer` or `eval`, since the user computes its output, and
-/// its only attribute is its name.
+/// The primitive whose rule is its node's closure. It has no `infer` or `eval`, since its output is computed
+/// beforehand, and its only attribute is its name.
 template <Keep Kept>
 NABLA_TAG const Primitive& closure_primitive() {
     static constexpr Primitive primitive = [] {
@@ -19292,52 +19366,163 @@ NABLA_TAG Var record_closure(std::string_view name, Tensor value, Tensor rule, c
     return result;
 }
 
+/// A backward pass in which each of the `roots` starts with its seed, if that is defined. A node behind them all hands
+/// the seeds out.
+NABLA_LAZY NABLA_TAG Schedule backpropagate_from_all(const List<Var>& roots, const List<Var>& seeds, const List<Var>& targets,
+                                           Graph graph, const NodeSet* stops = nullptr) {
+    if (roots.size() == 1) return backpropagate(roots[0], seeds[0], &targets, graph, stops);
+    const auto hand_out = [&seeds](Step& step) {
+        for (int i = 0; i < step.node.edge_count; ++i)
+            if (step.needs(i) && seeds[to_size(i)].defined()) step.give(i, seeds[to_size(i)]);
+    };
+    List<Operand> operands;
+    for (const Var& root : roots) operands.push_back(root);
+    const Tensor seed = Tensor::zeros({});
+    Var behind;
+    {
+        const Override<Tracer*> unheard(Tracer::current, nullptr);
+        behind = record_closure<Keep::Both>("results", seed, Closure::of(hand_out),
+                                            {operands.begin(), static_cast<int>(operands.size())});
+    }
+    return backpropagate(behind, seed, &targets, graph, stops);
+}
+
 /// Input `i` together with its place on the tape, even in a pass that is not recorded: a user's function may
 /// differentiate it.
 NABLA_TAG inline Var attached_input(const Step& step, int i) { return handle_to(step.edge(i).value, step.edge(i).target()); }
 
-/// Checks a gradient that a user's rule has returned for input `i`, and gives it.
-NABLA_LAZY NABLA_TAG void give_checked(Step& step, int i, const Var& gradient) {
-    if (!step.needs(i) || !gradient.defined()) return;
-    const char* const name = step.node.name;
-    Dims common;
-    if (!broadcast_extents(shape_of(gradient), step.input_shape(i), common) || common != shape_of(gradient))
-        fail<ShapeError>("the rule of ", name, " returned shape ", shape_of(gradient), " for input ", i,
-                         ", which has shape ", step.input_shape(i));
-    const bool is_recorded = step.graph == Graph::Extend;
-    if (rules_must_be_recorded && is_recorded && step.upstream.requires_grad() && !gradient.requires_grad() &&
-        !is_all_zeros(value_of(gradient)))
-        fail<Error>("the rule of ", name, " cannot be differentiated; ",
-                    "write it in operations on its Vars, not on their values");
-    step.give(i, is_recorded ? gradient : gradient.detach());
+/// A closure that a user has written. Since it is a function of Vars, a transform can trace it (graph/user_rules.hpp).
+struct UserRule : Closure {
+    List<Var> (*call)(UserRule& self, const Var& upstream, const List<Var>& inputs, const Var& output);
+    const char* complaint; ///< of a rule that has no `call`, and is there to refuse a derivative
+
+    NABLA_TAG static UserRule& in(const Tensor& box) { return *reinterpret_cast<UserRule*>(body(box).data); }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(UserRule) NABLA_TAG_COPIES(UserRule) NABLA_TAG_DESTRUCTOR(UserRule)) };
+
+inline constexpr std::uint32_t user_rule_id = 0x80000000U;
+
+/// The primitive of `custom_op` and `set_grad_fn`. It passes its first input on, and the others are the rule's inputs.
+/// Its only attribute is its name.
+NABLA_LAZY NABLA_TAG const Primitive& user_primitive() {
+    static constexpr Primitive primitive = [] {
+        const auto infer = [](const Application& a, Spec* specs) {
+            new (specs) Spec(a.inputs[0], shape_of(a.inputs[0]), body(a.inputs[0]).strides);
+        };
+        Primitive result{"custom_op", infer, nullptr};
+        result.gradient = Closure::run_rule;
+        result.keep = Keep::Both;
+        result.id = user_rule_id;
+        return result;
+    }();
+    return primitive;
 }
 
-/// Adapts a function `(upstream, inputs, output)` to a Step.
+NABLA_TAG inline bool has_user_rule(const Node& node) { return node.primitive && node.primitive->id == user_rule_id; }
+
+/// `value`, as the output of an operation on `inputs` with this rule.
+NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE Var with_user_rule(std::string_view name, const Tensor& value, const List<Var>& inputs, Tensor rule)
+#ifdef NABLA_DECLARATIONS_ONLY
+;
+#else
+{
+    const Tensor text = copy_text(name);
+    List<Operand> operands{value};
+    for (const Var& input : inputs) operands.push_back(input);
+    Tensor output;
+    Var result;
+    Application a{user_primitive(),
+                  {body(text).data, name.size() + 1},
+                  {operands.begin(), static_cast<int>(operands.size())},
+                  &output};
+    apply_to_vars(a, &result);
+    if (!a.node) return result;
+    a.node->name = static_cast<const char*>(a.node->attributes());
+    a.node->begin()->kind = Edge::Kind::Hidden;
+    if (Tracer::current) Tracer::current->gives_rule(result, rule);
+    a.node->closure = std::move(rule);
+    return result;
+}
+#endif
+NABLA_COMPILED_ONCE(Var with_user_rule(std::string_view, const Tensor&, const List<Var>&, Tensor));
+
+/// One gradient for each input.
+NABLA_LAZY NABLA_TAG List<Var> call_rule(UserRule& rule, const char* name, const Var& upstream, const List<Var>& inputs,
+                               const Var& output) {
+    if (!rule.call) fail<Error>("the rule of ", name, rule.complaint);
+    List<Var> gradients;
+    {
+        const Override<const CallSite*> own_errors(CallSite::current, nullptr);
+        const Override<bool> own_copies(is_in_custom_rule, true);
+        gradients = rule.call(rule, upstream, inputs, output);
+    }
+    if (gradients.size() != inputs.size())
+        fail<Error>("the rule of ", name, " returned ", gradients.size(), " gradients for ", inputs.size(), " inputs");
+    return gradients;
+}
+
+NABLA_LAZY NABLA_TAG void require_gradient_shape(const char* name, const Var& gradient, std::size_t i, const Var& input) {
+    Dims common;
+    if (!broadcast_extents(shape_of(gradient), shape_of(input), common) || common != shape_of(gradient))
+        fail<ShapeError>("the rule of ", name, " returned shape ", shape_of(gradient), " for input ", i,
+                         ", which has shape ", shape_of(input));
+}
+
+NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE void run_user_rule(Closure& closure, Step& step);
+
+NABLA_LAZY NABLA_TAG Tensor refusing_rule(const char* complaint) {
+    return boxed(UserRule{{run_user_rule<>}, nullptr, complaint});
+}
+
+template <class>
+NABLA_TAG_UNLESS_SEPARATE void run_user_rule(Closure& closure, Step& step)
+#ifdef NABLA_DECLARATIONS_ONLY
+;
+#else
+{
+    const char* const name = step.node.name;
+    List<int> edges;
+    List<Var> inputs;
+    for (int i = 0; i < step.node.edge_count; ++i) {
+        if (step.edge(i).kind != Edge::Kind::Input) continue;
+        edges.push_back(i);
+        inputs.push_back(attached_input(step, i));
+    }
+    const List<Var> gradients =
+        call_rule(static_cast<UserRule&>(closure), name, step.upstream, inputs, handle_to(step.node.value, &step.node));
+    for (std::size_t i = 0; i < edges.size(); ++i) {
+        if (!step.needs(edges[i]) || !gradients[i].defined()) continue;
+        require_gradient_shape(name, gradients[i], i, inputs[i]);
+        Var gradient = step.graph == Graph::Extend ? gradients[i] : gradients[i].detach();
+        // A gradient that has left the tape is right, so the error waits until somebody differentiates it.
+        if (rules_must_be_recorded && step.graph == Graph::Extend && step.upstream.requires_grad() &&
+            !gradient.requires_grad() && !is_all_zeros(value_of(gradient))) {
+            List<Var> sources = inputs;
+            sources.push_back(step.upstream);
+            gradient = with_user_rule(
+                name, value_of(gradient).dtype(float_type(inputs[i].dtype())), sources,
+                refusing_rule(" cannot be differentiated; write it in operations on its Vars, not on their values"));
+        }
+        step.give(edges[i], std::move(gradient));
+    }
+}
+#endif
+NABLA_COMPILED_ONCE(void run_user_rule(Closure&, Step&));
+
+/// Boxes a function `(upstream, inputs, output)`.
 template <class Function>
 NABLA_TAG Tensor user_rule(Function function) {
-    return Closure::of([function = std::move(function)](Step& step) mutable {
-        List<int> edges;
-        List<Var> inputs;
-        for (int i = 0; i < step.node.edge_count; ++i) {
-            if (step.edge(i).kind != Edge::Kind::Input) continue;
-            edges.push_back(i);
-            inputs.push_back(attached_input(step, i));
-        }
+    struct Holder : UserRule {
+        Function function;
+    };
+    const auto call = [](UserRule& self, const Var& upstream, const List<Var>& inputs, const Var& output) {
         List<Var> gradients;
-        {
-            const Override<const CallSite*> own_errors(CallSite::current, nullptr);
-            const Override<bool> own_copies(is_in_custom_rule, true);
-            const auto returned =
-                function(std::as_const(step.upstream), std::as_const(inputs), handle_to(step.node.value, &step.node));
-            if constexpr (is_array<decltype(returned)>) gradients.push_back(returned);
-            else
-                for (const auto& gradient : returned) gradients.push_back(gradient);
-        }
-        if (gradients.size() != inputs.size())
-            fail<Error>("the rule of ", step.node.name, " returned ", gradients.size(), " gradients for ",
-                        inputs.size(), " inputs");
-        for (std::size_t i = 0; i < edges.size(); ++i) give_checked(step, edges[i], gradients[i]);
-    });
+        const auto returned = static_cast<Holder&>(self).function(upstream, inputs, output);
+        if constexpr (is_array<decltype(returned)>) gradients.push_back(returned);
+        else
+            for (const auto& gradient : returned) gradients.push_back(gradient);
+        return gradients;
+    };
+    return boxed(Holder{{{run_user_rule<>}, call, nullptr}, std::move(function)});
 }
 
 } // namespace detail
@@ -19356,7 +19541,7 @@ template <class Function>
     }
     const Inputs listed{operands.begin(), static_cast<int>(operands.size())};
     if (!should_record(listed)) return value;
-    return record_closure<Keep::Both>(name, value, user_rule(std::move(rule)), listed);
+    return with_user_rule(name, value, inputs, user_rule(std::move(rule)));
 }
 
 template <class Function>
@@ -19373,8 +19558,10 @@ NABLA_TAG void Var::set_grad_fn(Function rule) const {
             fail<Error>("the results of ", node_->name, " share one rule; wrap the one that you need in a custom_op");
     }
     const AllocateFrom allocator(node_->home);
-    node_->closure = user_rule(std::move(rule));
-    node_->primitive = &closure_primitive<Keep::Both>();
+    Tensor box = user_rule(std::move(rule));
+    if (Tracer::current) Tracer::current->gives_rule(*this, box);
+    node_->closure = std::move(box);
+    node_->primitive = &user_primitive();
     node_->value = value_;
     for (Edge& edge : *node_) edge.is_read = true;
 }
@@ -19538,6 +19725,7 @@ struct RunLog {
     Fingerprint<> operations; ///< of their attributes, of all values that came to them from outside, and of the output
     Fingerprint<> wiring;     ///< of the edges behind the output
     bool made_output = false; ///< false if the function returned a constant, or a Var that it was given
+    bool has_user_rule = false;
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(RunLog) NABLA_TAG_COPIES(RunLog) NABLA_TAG_DESTRUCTOR(RunLog)) };
 
 /// Fills a RunLog while the function runs.
@@ -19590,8 +19778,10 @@ public:
         };
         log_.made_output = made(Access::node(log_.output));
         reach(Access::node(log_.output));
-        for (std::size_t number = 0; number < inside.size(); ++number)
+        for (std::size_t number = 0; number < inside.size(); ++number) {
+            log_.has_user_rule |= has_user_rule(*inside[number]);
             for (const Edge& edge : *inside[number]) reach(edge.target());
+        }
     }
 
 private:
@@ -19666,7 +19856,8 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Recomputation) NABLA_TAG_COPIES(Recomp
 template <class Function>
 NABLA_TAG Var record_checkpoint(Function function, const List<Var>& inputs) {
     for (const Var& input : inputs) const Call call("checkpoint", input);
-    if (!is_recording) return function(inputs);
+    // A trace has no values to keep or to compare, so there the function is simply a part of it.
+    if (!is_recording || (Tracer::current && Tracer::current->makes_trace)) return function(inputs);
     RunLog<> first = logged_run(function, inputs, nullptr);
     if (!first.made_output) return first.output;
     if (first.sources.size() == 0) return value_of(first.output);
@@ -19690,8 +19881,10 @@ NABLA_TAG Var record_checkpoint(Function function, const List<Var>& inputs) {
     auto rule = [function = std::move(function), recomputation = std::move(recomputation)](Step& step) mutable {
         recomputation.run(function, step);
     };
-    return record_closure<Keep::Inputs>("checkpoint", value_of(first.output), Closure::of(std::move(rule)),
-                                        {operands.begin(), static_cast<int>(operands.size())});
+    Var result = record_closure<Keep::Inputs>("checkpoint", value_of(first.output), Closure::of(std::move(rule)),
+                                              {operands.begin(), static_cast<int>(operands.size())});
+    if (first.has_user_rule) Access::node(result)->primitive = &user_primitive(); // so that `jacobian` knows
+    return result;
 }
 
 } // namespace detail
@@ -19737,6 +19930,35 @@ NABLA_TAG inline std::size_t utf8_length(std::string_view text) {
     return length;
 }
 
+inline constexpr const char* dot_opening =
+    "digraph {\n  rankdir=LR;\n"
+    "  node [shape=box, style=\"rounded,filled\", fillcolor=white, fontname=Helvetica, fontsize=11];\n";
+inline constexpr const char* dot_leaf_colour = "#dbeafe";
+inline constexpr const char* dot_constant_colour = "#eeeeee";
+
+/// Adding 0 turns -0 into 0.
+NABLA_LAZY NABLA_TAG std::string short_number(double number) {
+    if (is_finite_number(number)) return Decimal(number + 0.0).general(4);
+    return is_not_a_number(number) ? "nan" : number < 0 ? "-inf" : "inf";
+}
+
+/// In a quoted label, dot gives a meaning to quotes, backslashes and HTML entities, and expects valid UTF-8.
+NABLA_LAZY NABLA_TAG void append_escaped(std::string& label, std::string_view text) {
+    constexpr std::size_t longest_text = 256; // dot refuses a label of more than 16 KiB
+    for (std::size_t at = 0; at < text.size();) {
+        if (at >= longest_text) return void(label += "...");
+        const char first = text[at];
+        const std::size_t length = utf8_length(text.substr(at));
+        if (first == '\n') label += "\\n";
+        else if (first == '&') label += "&amp;";
+        else if (first == '"' || first == '\\') label.append(1, '\\').append(1, first);
+        else if (first == '\t') label += ' ';
+        else if (length == 0 || static_cast<unsigned char>(first) < ' ') label += "\xEF\xBF\xBD"; // U+FFFD
+        else label += text.substr(at, length);
+        at += NABLA_STD::max<std::size_t>(length, 1);
+    }
+}
+
 /// A box for each node and constant, which reads like a line of a program: "v2 = mul(v1, 2)".
 template <class X = Var>
 class DotWriter {
@@ -19744,15 +19966,13 @@ public:
     NABLA_TAG explicit DotWriter(const X& root) : root_(root) {}
 
     NABLA_TAG std::string text() {
-        text_ = "digraph {\n  rankdir=LR;\n"
-                "  node [shape=box, style=\"rounded,filled\", fillcolor=white, fontname=Helvetica, fontsize=11];\n";
+        text_ = dot_opening;
         if (Access::node(root_)) write_graph();
         else write_constant({nullptr, value_of(root_), 0, Edge::Kind::Input, true, false, false});
         return text_ += "}\n";
     }
 
 private:
-    static constexpr std::size_t longest_text = 256; ///< dot refuses a label of more than 16 KiB
     static constexpr std::size_t most_listed_operands = 4;
 
     struct Box {
@@ -19797,7 +20017,7 @@ private:
         if (!node.is_leaf()) write_call(node, inputs);
         else if (!node.requires_grad) text_ += " (constant)";
         if (!has_several_outputs(&node)) write_contents(node); // else each has a box of its own
-        close_box(!node.is_leaf() ? nullptr : node.requires_grad ? leaf_colour : constant_colour);
+        close_box(!node.is_leaf() ? nullptr : node.requires_grad ? dot_leaf_colour : dot_constant_colour);
         for (const Box& input : inputs)
             if (input.number > 0)
                 text_ += "  n" + std::to_string(input.number) + " -> n" + std::to_string(box.number) + ";\n";
@@ -19813,7 +20033,7 @@ private:
         } else if (edge.has_number) {
             write_numbers("value", 1, [&](Index) { return edge.number; });
         }
-        close_box(constant_colour);
+        close_box(dot_constant_colour);
         return box;
     }
 
@@ -19828,7 +20048,7 @@ private:
             text_ += '[' + std::to_string(*static_cast<const Index*>(node.attributes())) + ']';
             return;
         }
-        write_escaped(node.name);
+        append_escaped(text_, node.name);
         text_ += '(';
         for (std::size_t place = 0; place < inputs.size(); ++place) {
             if (place > 0) text_ += ", ";
@@ -19837,7 +20057,7 @@ private:
                 break;
             }
             const Edge& edge = node.begin()[place];
-            if (edge.kind == Edge::Kind::Number) write_number(edge.number);
+            if (edge.kind == Edge::Kind::Number) text_ += short_number(edge.number);
             else write_name(inputs[place]);
         }
         text_ += node.is_freed ? "freed)" : ")";
@@ -19869,7 +20089,7 @@ private:
 
     NABLA_TAG void write_name(const Box& box) {
         const char* const label = box.node && box.node->label.defined() ? elements<char>(box.node->label) : "";
-        if (*label) write_escaped(label);
+        if (*label) append_escaped(text_, label);
         else if (box.number == 0) text_ += "none";
         else text_ += "v" + std::to_string(box.number);
     }
@@ -19887,35 +20107,10 @@ private:
         text_.append("\\n").append(title).append(count == 1 ? " " : " [");
         for (Index i = 0; i < count; ++i) {
             if (i > 0) text_ += ", ";
-            write_number(element(i));
+            text_ += short_number(element(i));
         }
         if (count != 1) text_ += ']';
     }
-
-    /// Adding 0 turns -0 into 0.
-    NABLA_TAG void write_number(double number) {
-        if (is_finite_number(number)) text_ += Decimal(number + 0.0).general(4);
-        else text_ += is_not_a_number(number) ? "nan" : number < 0 ? "-inf" : "inf";
-    }
-
-    /// In a quoted label, dot gives a meaning to quotes, backslashes and HTML entities, and expects valid UTF-8.
-    NABLA_TAG void write_escaped(std::string_view text) {
-        for (std::size_t at = 0; at < text.size();) {
-            if (at >= longest_text) return void(text_ += "...");
-            const char first = text[at];
-            const std::size_t length = utf8_length(text.substr(at));
-            if (first == '\n') text_ += "\\n";
-            else if (first == '&') text_ += "&amp;";
-            else if (first == '"' || first == '\\') text_.append(1, '\\').append(1, first);
-            else if (first == '\t') text_ += ' ';
-            else if (length == 0 || static_cast<unsigned char>(first) < ' ') text_ += "\xEF\xBF\xBD"; // U+FFFD
-            else text_ += text.substr(at, length);
-            at += NABLA_STD::max<std::size_t>(length, 1);
-        }
-    }
-
-    static constexpr const char* leaf_colour = "#dbeafe";
-    static constexpr const char* constant_colour = "#eeeeee";
 
     const X& root_;
     NodeSet nodes_;
@@ -19994,7 +20189,8 @@ private:
 
 // ---- src/autodiff/transforms.hpp ----
 // Derivatives of functions. Each transform calls its function once, on new leaves and with the tape running, and
-// returns plain Tensors: the caller's Vars, and those that the function captures, stay as they were.
+// returns plain Tensors: the caller's Vars, and those that the function captures, stay as they were. `jacobian` and
+// `hessian` are in graph/jacobians.hpp, and the transforms that nest in graph/derivatives.hpp.
 
 namespace nabla {
 
@@ -20021,6 +20217,28 @@ struct Arguments {
     static inline NABLA_THREAD_LOCAL const Arguments* current = nullptr;
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Arguments) NABLA_TAG_COPIES(Arguments) NABLA_TAG_DESTRUCTOR(Arguments)) };
 
+/// An argument starts at a huge depth, which every node that is computed from it inherits. A backward pass skips nodes
+/// that are shallower than its targets, so it wastes no time in the graphs of captured Vars.
+inline constexpr Index argument_depth = Index{1} << 40;
+
+NABLA_LAZY [[noreturn]] NABLA_TAG void refuse_constant_gradient() {
+    fail<Error>("the function's result does not depend on its argument, and it took a gradient as a constant; ",
+                "take that with grad(y, inputs, /*create_graph=*/true), or under NoGrad if zeros are meant");
+}
+
+NABLA_LAZY NABLA_TAG void require_one_element(const Var& output) {
+    if (shape_of(output).numel() != 1)
+        fail<ShapeError>("the function must return one element, not shape ", shape_of(output),
+                         "; reduce it with sum() or mean()");
+}
+
+/// A seed for a pass whose result is not used. A rule that refuses a degenerate point looks at its upstream gradient to
+/// decide. Ones could cancel on the way there, as they do in a softmax; random numbers do not.
+NABLA_LAZY NABLA_TAG Tensor generic_numbers(const Tensor& like) {
+    const auto number = [](Index i) { return 0.5 + unit_interval(philox(0, static_cast<std::uint64_t>(i)).first); };
+    return generate(shape_of(like), body(like).dtype, number).on(device_of(like));
+}
+
 /// A function's output, and the graph that leads to it from copies of its arguments.
 template <class X = Var>
 class RecordedCall : Pinned {
@@ -20041,19 +20259,15 @@ public:
         const Call call(name);
         if (!output.defined()) fail<Error>("the function returned an undefined Var");
         const Node* const root = Access::node(output);
-        if (constant_gradient_count != constant_gradients && (!root || root->depth < leaf_depth))
-            fail<Error>("the function's result does not depend on its argument, and it took a gradient as a constant; ",
-                        "take that with grad(y, inputs, /*create_graph=*/true), or under NoGrad if zeros are meant");
+        if (constant_gradient_count != constant_gradients && (!root || root->depth < argument_depth))
+            refuse_constant_gradient();
         refuse_nesting(arguments);
         refuse_bypass(arguments);
     }
 
-    /// A leaf for one argument. It starts at a huge depth, which every node that is computed from it inherits. A
-    /// backward pass skips nodes that are shallower than its targets, so it wastes no time in the graphs of captured
-    /// Vars.
     NABLA_TAG static X new_leaf(const Tensor& value) {
         X leaf = X::leaf(value);
-        Access::node(leaf)->depth = leaf_depth;
+        Access::node(leaf)->depth = argument_depth;
         return leaf;
     }
 
@@ -20070,33 +20284,15 @@ public:
         return gradients;
     }
 
-    /// The Jacobian of `y` with respect to the only leaf, a row for each pass.
-    NABLA_TAG Tensor jacobian_of(const X& y) const {
-        const Shape& columns = shape_of(leaves[0]);
-        Dims shape = shape_of(y);
-        for (const Index extent : columns) shape.push_back(extent);
-        Tensor result = filled(shape, 0, leaves[0].dtype(), device_of(leaves[0]));
-        if (!y.requires_grad() || columns.numel() == 0) return result;
-        for (Index row = 0; row < y.numel(); ++row) {
-            const Tensor seed = Tensor::zeros(shape_of(y), y.dtype());
-            store_number(body(seed).data + row * size_of(y.dtype()), y.dtype(), 1);
-            overwrite(view(result, columns, contiguous_strides(columns), row * columns.numel()),
-                      value_of(pull_back(y, seed, leaves)[0]));
-        }
-        return result;
-    }
-
     NABLA_TAG Tensor unit_seed() const {
-        if (output.numel() != 1)
-            fail<ShapeError>("the function must return one element, not shape ", shape_of(output),
-                             "; reduce it with sum() or mean()");
+        require_one_element(output);
         return Tensor::ones(shape_of(output), float_type(output.dtype()));
     }
 
     /// Our result is a constant, so an outer transform would silently take its derivative to be zero.
     NABLA_TAG void refuse_nesting(const List<X>& arguments) const {
         if (!Arguments::current || !is_inside_recording_) return;
-        NodeSet behind = behind_output(leaf_depth, arguments);
+        NodeSet behind = behind_output(argument_depth, arguments);
         for (const Arguments* outer = Arguments::current; outer; outer = outer->outer)
             for (const X& leaf : outer->leaves)
                 if (behind.contains(Access::node(leaf)))
@@ -20108,8 +20304,6 @@ public:
     X output;
 
 private:
-    static constexpr Index leaf_depth = Index{1} << 40;
-
     /// The nodes that lead to the output or to one of `others`, down to a depth.
     NABLA_TAG NodeSet behind_output(Index lowest_depth, const List<X>& others = {}) const {
         NodeSet behind;
@@ -20128,7 +20322,7 @@ private:
         NodeSet copies, all; // each is filled once it is needed
         for (std::size_t i = 0; i < arguments.size() && output.requires_grad(); ++i) {
             if (!arguments[i].requires_grad() || !arguments[i].is_leaf()) continue;
-            if (copies.size() == 0) copies = behind_output(leaf_depth);
+            if (copies.size() == 0) copies = behind_output(argument_depth);
             if (copies.contains(Access::node(leaves[i]))) continue;
             if (all.size() == 0) all = behind_output(0);
             if (all.contains(Access::node(arguments[i])))
@@ -20183,23 +20377,6 @@ template <class Function>
     return value_and_grad(std::move(f), List<Var>(parameters));
 }
 
-/// The derivative of every element of `f(x)` by every element of `x`: the output's axes, and then those of `x`.
-template <class Function>
-[[nodiscard]] NABLA_TAG Tensor jacobian(Function f, const Var& x) {
-    const detail::RecordedCallOf<Function> recorded("jacobian", {x}, detail::of_first(f));
-    const detail::Call call("jacobian", recorded.output, x);
-    return recorded.jacobian_of(recorded.output);
-}
-
-/// The second derivatives of `f(x)`, which has one element: the axes of `x`, twice.
-template <class Function>
-[[nodiscard]] NABLA_TAG Tensor hessian(Function f, const Var& x) {
-    const detail::RecordedCallOf<Function> recorded("hessian", {x}, detail::of_first(f));
-    const detail::Call call("hessian", x);
-    const Var seed = Var::leaf(recorded.unit_seed()); // on the tape, so that a rule which leaves it is noticed
-    return recorded.jacobian_of(recorded.pull_back(recorded.output, seed, recorded.leaves, true)[0]);
-}
-
 /// `f(x)`, and `u` times its Jacobian. `u` has the shape of the output, and the product that of `x`.
 template <class Function>
 [[nodiscard]] NABLA_TAG ValueAndProduct vjp(Function f, const Var& x, const Var& u) {
@@ -20223,12 +20400,7 @@ template <class Function>
     recorded.refuse_nesting({v});
     const Tensor& value = value_of(recorded.output);
     if (!recorded.output.requires_grad()) return {value, value.zeros_like()};
-    // The product does not depend on the seed, but a rule that refuses a degenerate point looks at its upstream
-    // gradient to decide. Ones could cancel on the way there, as they do in a softmax; random numbers do not.
-    const Tensor numbers = generate(shape_of(value), value.dtype(), [](Index i) {
-        return 0.5 + unit_interval(philox(0, static_cast<std::uint64_t>(i)).first);
-    });
-    const Var seed = recorded.new_leaf(numbers.on(value.device()));
+    const Var seed = recorded.new_leaf(generic_numbers(value));
     const Var pulled = recorded.pull_back(recorded.output, seed, recorded.leaves, true)[0];
     return {value, value_of(recorded.pull_back(pulled, value_of(v), {seed})[0])};
 }
@@ -20638,7 +20810,6 @@ NABLA_TAG NABLA_INLINE V normal_density(const V& x) {
 
 namespace nabla::detail::NABLA_ISA {
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// A MapKernel. It fills local blocks of a fixed size, since compilers turn such loops into vector code even at -O2.
 template <class Op>
 NABLA_TAG bool mask_kernel(const MapRun& work) {
@@ -20662,7 +20833,6 @@ NABLA_TAG bool mask_kernel(const MapRun& work) {
     for (; done < run.count; ++done) combine(done, 1);
     return false;
 }
-#endif
 
 } // namespace nabla::detail::NABLA_ISA
 
@@ -20710,6 +20880,9 @@ struct Definition {
     /// With several outputs, `infer` and `apply` return a std::array. The last may be constants, such as pivots.
     static constexpr int outputs = 1;
     static constexpr int constant_outputs = 0;
+
+    /// Its `eval` raises an error for some values, so `compile` keeps it even if nothing uses its outputs.
+    static constexpr bool checks_values = false;
 
 #ifndef NABLA_DECLARATIONS_ONLY
     /// A view has nothing to compute.
@@ -20816,7 +20989,20 @@ struct Unpacking<P, std::integer_sequence<int, I...>, std::integer_sequence<int,
         return true;
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Unpacking) NABLA_TAG_COPIES(Unpacking) NABLA_TAG_DESTRUCTOR(Unpacking)) };
+#endif
 
+/// The FNV-1a hash of a name, above the numbers of the elementwise operations.
+NABLA_TAG constexpr std::uint32_t id_of_name(const char* name) {
+    std::uint32_t hash = 2166136261U;
+    for (; *name != '\0'; ++name) hash = (hash ^ static_cast<std::uint8_t>(*name)) * 16777619U;
+    return hash | 0x80000000U;
+}
+
+/// By this a transform tells P from other primitives. Unlike P's table, it makes the compiler emit nothing.
+template <class P>
+inline constexpr std::uint32_t primitive_id = 0;
+
+#ifndef NABLA_DECLARATIONS_ONLY
 template <class P, class X>
 NABLA_TAG constexpr Primitive make_primitive() {
     using Attributes = typename P::Attributes;
@@ -20835,6 +21021,8 @@ NABLA_TAG constexpr Primitive make_primitive() {
     primitive.reusable_inputs = P::reusable_inputs;
     primitive.outputs = P::outputs;
     primitive.differentiable_outputs = P::outputs - P::constant_outputs;
+    primitive.checks_values = P::checks_values;
+    primitive.id = primitive_id<P>;
     return primitive;
 }
 #endif
@@ -20852,13 +21040,10 @@ NABLA_TAG_UNLESS_SEPARATE const Primitive& primitive_of()
 }
 #endif
 
-template <class P>
-inline constexpr bool is_primitive = false;
-
 /// Follows each primitive's struct. It lets NABLA_SEPARATE compile the primitive once, and `apply` insists on it.
 #define NABLA_PRIMITIVE(P)                                                                                             \
     template <>                                                                                                        \
-    inline constexpr bool is_primitive<P> = true;                                                                      \
+    inline constexpr std::uint32_t primitive_id<P> = id_of_name(#P);                                                   \
     NABLA_COMPILED_ONCE(const Primitive& primitive_of<P, Tensor>());                                                   \
     NABLA_COMPILED_ONCE(const Primitive& primitive_of<P, Var>())
 
@@ -20899,7 +21084,7 @@ using OutputOf = std::conditional_t<P::derivative == Derivative::Absent, Tensor,
 template <class P, class... Xs>
 NABLA_TAG Several<OutputOf<P, Xs...>, P::outputs> apply_as(const char* name, const typename P::Attributes& attributes,
                                                  Xs&&... inputs) {
-    static_assert(is_primitive<P>, "the struct must be followed by NABLA_PRIMITIVE");
+    static_assert(primitive_id<P> != 0, "the struct must be followed by NABLA_PRIMITIVE");
     static_assert(sizeof...(Xs) == P::inputs);
     using X = OutputOf<P, Xs...>;
     const Operand operands[] = {std::forward<Xs>(inputs)...};
@@ -21038,6 +21223,8 @@ NABLA_TAG constexpr MapOp make_map_op() {
              Op::check,
              {}};
     op.keep = Op::keep;
+    op.is_elementwise = true;
+    op.id = Op::names.number;
     op.reusable_inputs = (1 << Op::arity) - 1;
     if constexpr (Op::typing != Typing::Bits) {
         op.f32 = map_kernel<Kernel, Op::arity, float>;
@@ -23395,7 +23582,6 @@ struct MatrixView {
     NABLA_TAG MatrixView<const T> as_const() const { return {data, rows, columns, row_stride, column_stride}; }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MatrixView) NABLA_TAG_COPIES(MatrixView) NABLA_TAG_DESTRUCTOR(MatrixView)) };
 
-#ifndef NABLA_DECLARATIONS_ONLY
 template <class T>
 NABLA_TAG NABLA_INLINE MatrixView<std::conditional_t<std::is_const_v<T>, const Untyped, Untyped>>
 untyped(const MatrixView<T>& matrix) {
@@ -23407,7 +23593,6 @@ template <class T, class From>
 NABLA_TAG NABLA_INLINE MatrixView<T> typed(const MatrixView<From>& matrix) {
     return {matrix.data.template as<T>(), matrix.rows, matrix.columns, matrix.row_stride, matrix.column_stride};
 }
-#endif
 
 } // namespace nabla::detail
 
@@ -23436,7 +23621,6 @@ struct Tiling {
     NABLA_TAG constexpr Index block_width() const { return panels * panel_width(); }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Tiling) NABLA_TAG_COPIES(Tiling) NABLA_TAG_DESTRUCTOR(Tiling)) };
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// A tile needs rows * vectors registers for its sums, `vectors` for a row of b and one for an element of a.
 template <class V>
 NABLA_TAG constexpr Tiling tiling_of() {
@@ -23454,7 +23638,6 @@ struct GetTiling {
         return tiling_of<V>();
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(GetTiling) NABLA_TAG_COPIES(GetTiling) NABLA_TAG_DESTRUCTOR(GetTiling)) };
-#endif
 
 /// c = (accumulate ? c : 0) + alpha * a * b + the biases, which are contiguous or null.
 template <class T>
@@ -23491,7 +23674,6 @@ struct BlockProduct {
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(BlockProduct) NABLA_TAG_COPIES(BlockProduct) NABLA_TAG_DESTRUCTOR(BlockProduct)) };
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// What the planner works on, and hands to the kernels.
 using UntypedProduct = BlockProduct<Untyped>;
 
@@ -23542,19 +23724,18 @@ NABLA_TAG NABLA_INLINE void store_lanes(const V* values, Index count, const Plac
             std::memcpy(place(i) + first, lanes + i * V::width + first, to_size(piece) * sizeof(T));
     }
 }
-#endif
 
 } // namespace nabla::detail::NABLA_ISA
 
 namespace nabla::detail::NABLA_ISA {
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// Widens `count` 16-bit floats that are `step` apart.
 NABLA_LAZY NABLA_TAG NABLA_NOINLINE void widen_line(UntypedPointer from, TileIndex step, TileIndex count, float* to) {
     const LineKernel widen = from.dtype() == DType::BF16 ? convert_line<float, BFloat16> : convert_line<float, Half>;
     widen(to, 1, from.as<void>(), step, count);
 }
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// `count` contiguous elements as T: where they lie or, if they are narrow, in `buffer`.
 template <class T>
 NABLA_TAG NABLA_INLINE const T* read_line(UntypedPointer from, [[maybe_unused]] Index count, [[maybe_unused]] T* buffer) {
@@ -23565,6 +23746,7 @@ NABLA_TAG NABLA_INLINE const T* read_line(UntypedPointer from, [[maybe_unused]] 
         }
     return from.as<T>();
 }
+#endif
 
 /// `V::load` of `count` F16 or BF16 elements. One copy of the code serves both, since a part of a vector takes much.
 template <class V>
@@ -23643,7 +23825,6 @@ NABLA_LAZY NABLA_TAG NABLA_NOINLINE void widen_columns(const MatrixView<const Un
             }
     }
 }
-#endif
 
 } // namespace nabla::detail::NABLA_ISA
 
@@ -23881,16 +24062,11 @@ NABLA_LAZY NABLA_TAG NABLA_COLD void sum_in_parts(Index begin, Index end, Index 
 namespace nabla::detail::NABLA_ISA {
 
 #ifdef NABLA_DISPATCH_WIDE
-#ifndef NABLA_DECLARATIONS_ONLY
 inline constexpr bool has_two_widths = true;
-#endif
 #else
-#ifndef NABLA_DECLARATIONS_ONLY
 inline constexpr bool has_two_widths = false;
 #endif
-#endif
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// Each element of c is a dot product. The rows of `a` and the columns of b are contiguous; c has any strides.
 struct MultiplyDots {
     /// Tasks start at multiples of this, so that the cut does not decide which code sums a row.
@@ -24052,7 +24228,6 @@ private:
             for (; column + V::width <= product.c.columns; column += V::width) add_vector(column, WholeSpan<V>{});
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CombineRows) NABLA_TAG_COPIES(CombineRows) NABLA_TAG_DESTRUCTOR(CombineRows)) };
-#endif
 
 } // namespace nabla::detail::NABLA_ISA
 
@@ -24061,7 +24236,6 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CombineRows) NABLA_TAG_COPIES(CombineR
 
 namespace nabla::detail::NABLA_ISA {
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// Cuts a matrix into panels of `panel_width` columns, a whole number of vectors, and writes one after the other,
 /// each row by row. What stands past the last column is unspecified.
 struct PackPanels {
@@ -24163,7 +24337,6 @@ private:
             for (Index column = 0; column < from.columns; ++column) to[row * to_stride + column] = from(row, column);
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(PackPanels) NABLA_TAG_COPIES(PackPanels) NABLA_TAG_DESTRUCTOR(PackPanels)) };
-#endif
 
 } // namespace nabla::detail::NABLA_ISA
 
@@ -24176,7 +24349,6 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(PackPanels) NABLA_TAG_COPIES(PackPanel
 
 namespace nabla::detail::NABLA_ISA {
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// The dot products of a few rows with a few columns, which are all contiguous. The rows are F32, F16 or BF16.
 struct DotGroup {
     static constexpr int most_rows = 8, most_columns = 4;
@@ -24388,7 +24560,6 @@ private:
         return j;
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(StreamRows) NABLA_TAG_COPIES(StreamRows) NABLA_TAG_DESTRUCTOR(StreamRows)) };
-#endif
 
 } // namespace nabla::detail::NABLA_ISA
 
@@ -24401,7 +24572,6 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(StreamRows) NABLA_TAG_COPIES(StreamRow
 
 namespace nabla::detail::NABLA_ISA {
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// With AVX-512, tiles prefetch the rows of a b that lie further apart than this.
 inline constexpr Index long_row_bytes = 384;
 
@@ -24621,7 +24791,6 @@ private:
         }
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MultiplyStrip) NABLA_TAG_COPIES(MultiplyStrip) NABLA_TAG_DESTRUCTOR(MultiplyStrip)) };
-#endif
 
 } // namespace nabla::detail::NABLA_ISA
 
@@ -24630,6 +24799,7 @@ namespace nabla::detail::NABLA_ISA {
 #ifndef NABLA_DECLARATIONS_ONLY
 /// The panel stride of a b that is not packed.
 inline constexpr Index not_packed = -1;
+#endif
 
 /// The micro-kernels of one dtype on one instruction set, by the width of their tiles.
 struct TileKernels {
@@ -24674,6 +24844,7 @@ NABLA_TAG constexpr TileKernels tile_kernels_of() {
     return kernels;
 }
 
+#ifndef NABLA_DECLARATIONS_ONLY
 NABLA_LAZY NABLA_TAG NABLA_NOINLINE void multiply_panels(const TileKernels& kernels, const UntypedProduct& product,
                                                Index panel_stride) {
     const Index height = product.c.rows, width = product.c.columns;
@@ -24732,7 +24903,6 @@ NABLA_LAZY NABLA_TAG NABLA_NOINLINE void multiply_tiles(const TileKernels& kerne
 
 namespace nabla::detail::NABLA_ISA {
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// Each row of c is a weighted sum of the rows of b. `a` and b have any strides; c has contiguous rows.
 struct MultiplyByTiny {
     /// The most rows and columns of b.
@@ -24803,13 +24973,11 @@ private:
         }
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MultiplyByTiny) NABLA_TAG_COPIES(MultiplyByTiny) NABLA_TAG_DESTRUCTOR(MultiplyByTiny)) };
-#endif
 
 } // namespace nabla::detail::NABLA_ISA
 
 namespace nabla::detail::NABLA_ISA {
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// Tiles and packing can compute any product. The other kernels are faster for some shapes, and may be null.
 struct ProductKernels {
     using Kernel = void (*)(const UntypedProduct*);
@@ -24886,6 +25054,7 @@ NABLA_TAG NABLA_NOINLINE const ProductKernels& product_kernels() {
 
 // The next three are for callers that do their own blocking. Unlike `gemm` they never allocate, so a task may use them.
 
+#ifndef NABLA_DECLARATIONS_ONLY
 template <class T>
 NABLA_TAG NABLA_INLINE void multiply_tiles(const BlockProduct<T>& product, Index panel_stride) {
     const ProductKernels& kernels = product_kernels<T>();
@@ -24900,12 +25069,12 @@ NABLA_TAG NABLA_INLINE void multiply_dots(const BlockProduct<T>& product) {
     if (kernels.dots) kernels.dots(&work);
     else multiply_tiles(kernels.tiles, work, not_packed);
 }
+#endif
 
 template <class T>
 NABLA_TAG NABLA_NOINLINE MatrixView<const T> pack(const MatrixView<const T>& from, Index panel_width, T* to) {
     return typed<const T>(product_kernels<T>().pack(untyped(from), panel_width, to));
 }
-#endif
 
 } // namespace nabla::detail::NABLA_ISA
 
@@ -25368,6 +25537,7 @@ NABLA_TAG NABLA_NOINLINE void call_for_size(Index element_size, Arguments... arg
     if (element_size == sizeof(float)) widest_call<Kernel, float>(arguments...);
     else simd_call<Kernel, double>(arguments...);
 }
+#endif
 
 /// The lanes of the vectors that `call_for_size` uses.
 template <class T>
@@ -25376,6 +25546,7 @@ NABLA_TAG Index vector_width() {
     else return simd_call<GetTiling, T>().width;
 }
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// What a method needs to know of its dtype.
 struct ElementType {
     Index size;  ///< in bytes
@@ -28221,7 +28392,6 @@ NABLA_TAG NABLA_NOINLINE inline Strides batch_strides(const Tensor& x, const Sha
     return broadcast_strides(batch_shape(shape_of(x)), batch_axes(body(x).strides), batch);
 }
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// What the batch axes of two factors broadcast to.
 NABLA_LAZY NABLA_TAG NABLA_NOINLINE Shape common_batch(const Tensor& a, const Tensor& b) {
     Dims extents;
@@ -28229,7 +28399,6 @@ NABLA_LAZY NABLA_TAG NABLA_NOINLINE Shape common_batch(const Tensor& a, const Te
         fail<ShapeError>("the batch axes, all but the last two, do not broadcast");
     return extents;
 }
-#endif
 
 NABLA_TAG inline void require_bias(const Tensor& bias, Index outputs) {
     if (bias.defined() && (shape_of(bias).rank() != 1 || shape_of(bias).numel() != outputs))
@@ -28942,7 +29111,6 @@ struct Extract : Linear<1> {
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Extract) NABLA_TAG_COPIES(Extract) NABLA_TAG_DESTRUCTOR(Extract)) };
 NABLA_PRIMITIVE(Extract);
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// `total`, with `piece` added to a part of it.
 struct AddToPart : Linear<2> {
     static constexpr const char* name = "add_to_part";
@@ -28950,6 +29118,7 @@ struct AddToPart : Linear<2> {
     static constexpr bool evals_anywhere = true;
     using Attributes = Part;
 
+#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static Spec infer(const Part&, const Tensor& total, const Tensor&) {
         return {shape_of(total), body(total).dtype};
     }
@@ -28964,9 +29133,11 @@ struct AddToPart : Linear<2> {
         if (step.needs(1)) step.give(1, apply<Extract>(part, step.upstream));
         if (step.needs(0)) step.give(0, std::move(step.upstream));
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(AddToPart) NABLA_TAG_COPIES(AddToPart) NABLA_TAG_DESTRUCTOR(AddToPart)) };
 NABLA_PRIMITIVE(AddToPart);
 
+#ifndef NABLA_DECLARATIONS_ONLY
 template <class>
 NABLA_TAG Var Extract::gradient(const Part& part, Step& step) {
     return apply_in_place<AddToPart>(AddToPart::name, part, step.take_total(0), step.upstream);
@@ -29606,6 +29777,7 @@ NABLA_COMPILED_ONCE(Tensor whole_numbers(const Tensor&));
 struct ResolveIndices : Discrete<1> {
     static constexpr const char* name = "resolve_indices";
     static constexpr bool evals_anywhere = true;
+    static constexpr bool checks_values = true;
     struct Attributes {
         Shape shape;
         Index axis;
@@ -29638,10 +29810,12 @@ NABLA_LAZY NABLA_TAG Tensor resolve_indices(const Tensor& indices, const Tensor&
     return apply<ResolveIndices>({shape_of(indexed), axis, device_of(indexed)}, indices);
 }
 
-/// Indices as the kernels take them. Those check I64 on the CPU by themselves, unless there is nothing to do.
+/// Indices as the kernels take them. Those check I64 on the CPU by themselves, unless there is nothing to do. For a
+/// traced tensor they would name the axis of a batch in the error.
 NABLA_LAZY NABLA_TAG Tensor kernel_indices(const Tensor& indices, const Tensor& indexed, int axis) {
     const bool is_ready = body(indices).dtype == DType::I64 && !body(indices).borrowed &&
-                          common_device(indices, indexed).is_cpu() && shape_of(indexed).numel() > 0;
+                          !body(indexed).is_placeholder && common_device(indices, indexed).is_cpu() &&
+                          shape_of(indexed).numel() > 0;
     return is_ready ? indices : resolve_indices(indices, indexed, axis);
 }
 
@@ -29714,6 +29888,7 @@ NABLA_LAZY NABLA_TAG void scatter_into(const Tensor& total, const Tensor& indice
 struct Gather : Linear<2> {
     static constexpr const char* name = "gather";
     static constexpr int constant_inputs = 1;
+    static constexpr bool checks_values = true;
     struct Attributes {
         int axis;
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Attributes) NABLA_TAG_COPIES(Attributes) NABLA_TAG_DESTRUCTOR(Attributes)) };
@@ -29740,6 +29915,7 @@ struct ScatterAdd : Linear<3> {
     static constexpr int constant_inputs = 1;
     static constexpr int reusable_inputs = 1;
     static constexpr bool evals_anywhere = true;
+    static constexpr bool checks_values = true;
     using Attributes = Gather::Attributes;
 
 #ifndef NABLA_DECLARATIONS_ONLY
@@ -29846,6 +30022,7 @@ NABLA_TAG For<Joint<Self, Values>, Indices> IndexMethods<Self>::scatter_add(cons
 
 struct OneHot : Discrete<1> {
     static constexpr const char* name = "one_hot";
+    static constexpr bool checks_values = true;
     struct Attributes {
         Index classes;
         Attribute<DType> dtype;
@@ -30262,7 +30439,6 @@ NABLA_X(>>=, BitwiseRightShift)
 
 namespace nabla::detail {
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// Replaces each of the contiguous float `results` that `Total::doubts`. A copy of `start` is given all the elements of
 /// that result as doubles, through `add(values, count)`, and then asked for its `value()`.
 template <class Total>
@@ -30295,13 +30471,11 @@ NABLA_TAG NABLA_COLD void recompute(const Tensor& results, const Tensor& x, cons
             if (Total::doubts(result[i])) result[i] = static_cast<decltype(type)>(value_at(i));
     });
 }
-#endif
 
 } // namespace nabla::detail
 
 namespace nabla::detail {
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// For `recompute`: a sum over a divisor, on a scale where no number of terms can overflow.
 struct ScaledSum {
     static constexpr double scale = 0x1p-64;
@@ -30334,6 +30508,7 @@ NABLA_LAZY NABLA_TAG NABLA_NOINLINE bool may_have_overflowed(const Tensor& sums,
     });
 }
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// The gradient of a sum: each term gets that of its result.
 NABLA_LAZY NABLA_TAG NABLA_NOINLINE Var spread_back(const Var& upstream, const Reduction& reduction) {
     return reduction.lined_up(upstream).broadcast_to(reduction.input());
@@ -30455,11 +30630,11 @@ NABLA_REDUCTION(Tensor, all, AllOver)
 
 namespace nabla::detail {
 
-#ifndef NABLA_DECLARATIONS_ONLY
 NABLA_TAG inline void require_elements(Index count) {
     if (count == 0) fail<ShapeError>("an empty axis has no largest or smallest element");
 }
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Finds the first extremes in a dtype that has no kernel. F64 holds all of its values, so a short stretch of the axis
 /// is converted at a time, and no widened copy of the tensor is made.
 template <class Reducer>
@@ -31039,6 +31214,7 @@ NABLA_TAG Unique<Self> ReductionMethods<Self>::unique_all() const {
 /// numbers, so that a value on an edge falls into the same bin.
 struct BinEdges : Discrete<2> {
     static constexpr const char* name = "bin_edges";
+    static constexpr bool checks_values = true;
     struct Attributes {
         Index bins;
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Attributes) NABLA_TAG_COPIES(Attributes) NABLA_TAG_DESTRUCTOR(Attributes)) };
@@ -31383,6 +31559,7 @@ NABLA_LAZY NABLA_TAG Tensor rescaled_spread(const SpreadForm& form, const Tensor
         form.from_sums(reduce_mapped<SquareSumReducer>(x, reduction, real, rescaled), reduction) * unit;
     return form.takes_root ? result : result * unit;
 }
+#endif
 
 /// Passes on a root's gradient by `x`, which is taken to be 0 at the root's corner. Its own derivative there would come
 /// out as 0 too, although that of norm^2 is 2I. The chain rule cannot find that value, so this makes it NaN.
@@ -31391,6 +31568,7 @@ struct UndefinedAtCorners : Nonlinear<3, Keep::Inputs> {
     static constexpr int constant_inputs = 1;
     using Attributes = ReducedAxes;
 
+#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static Spec infer(ReducedAxes, const Tensor& gradient, const Tensor& /* x */,
                                  const Tensor& /* is_corner */) {
         return {gradient, shape_of(gradient), body(gradient).strides};
@@ -31403,6 +31581,7 @@ struct UndefinedAtCorners : Nonlinear<3, Keep::Inputs> {
         }
         if (step.needs(0)) step.give(0, std::move(step.upstream));
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(UndefinedAtCorners) NABLA_TAG_COPIES(UndefinedAtCorners) NABLA_TAG_DESTRUCTOR(UndefinedAtCorners)) };
 NABLA_PRIMITIVE(UndefinedAtCorners);
 
@@ -31415,6 +31594,7 @@ struct SpreadBackward : Fused<3> {
     static constexpr const char* name = "spread_backward";
     using Attributes = SpreadForm;
 
+#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static bool has_kernel(const SpreadForm&, const Tensor& x, const Tensor&, const Tensor&) {
         return device_of(x).is_cpu();
     }
@@ -31459,9 +31639,9 @@ struct SpreadBackward : Fused<3> {
         return apply<UndefinedAtCorners>(form.axes, result, x,
                                          weights.requires_grad() ? is_zero : is_zero * weights.ne(0));
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(SpreadBackward) NABLA_TAG_COPIES(SpreadBackward) NABLA_TAG_DESTRUCTOR(SpreadBackward)) };
 NABLA_PRIMITIVE(SpreadBackward);
-#endif
 
 /// Two primitives, so that a program with only norms has no code for deviations.
 template <bool IsCentred>
@@ -31789,13 +31969,13 @@ struct DistanceNorm {
     Attribute<double> p;
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(DistanceNorm) NABLA_TAG_COPIES(DistanceNorm) NABLA_TAG_DESTRUCTOR(DistanceNorm)) };
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// The gradients by both sets of points. Unlike the kernel, the formula holds the differences of all pairs.
 struct CdistBackward : Fused<4> {
     static constexpr const char* name = "cdist_backward";
     static constexpr int outputs = 2;
     using Attributes = DistanceNorm;
 
+#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static std::array<Spec, 2> infer(DistanceNorm, const Tensor& a, const Tensor& b, const Tensor&,
                                                 const Tensor&) {
         return {Spec(shape_of(a), body(a).dtype), Spec(shape_of(b), body(b).dtype)};
@@ -31839,9 +32019,9 @@ struct CdistBackward : Fused<4> {
         else terms = gaps.sign() * where(gaps.eq(0), 1, gaps.abs() / lengths).pow(p - 1) * weights;
         return {terms.sum(-2), -terms.sum(-3)};
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CdistBackward) NABLA_TAG_COPIES(CdistBackward) NABLA_TAG_DESTRUCTOR(CdistBackward)) };
 NABLA_PRIMITIVE(CdistBackward);
-#endif
 
 struct Cdist : Nonlinear<2, Keep::Both> {
     static constexpr const char* name = "cdist";
@@ -32760,7 +32940,6 @@ struct Complex {
     NABLA_TAG NABLA_INLINE Complex minus_i(const Complex& z) const { return {re + z.im, im - z.re}; }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Complex) NABLA_TAG_COPIES(Complex) NABLA_TAG_DESTRUCTOR(Complex)) };
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// A vector of real parts, and then one of imaginary parts.
 template <class V, class T>
 NABLA_TAG NABLA_INLINE Complex<V> load_point(const T* from) {
@@ -32772,7 +32951,6 @@ NABLA_TAG NABLA_INLINE void store_point(T* to, const Complex<V>& z) {
     z.re.store(to);
     z.im.store(to + V::width);
 }
-#endif
 
 /// Every lane times the same number.
 template <class V, class T>
@@ -32785,7 +32963,6 @@ NABLA_TAG NABLA_INLINE Complex<T> rounded(const Complex<double>& z) {
     return {static_cast<T>(z.re), static_cast<T>(z.im)};
 }
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// The numbers exp(-2 pi i k / n). Each is the product of two entries of short tables, so about 2 sqrt(n) sines serve
 /// for all of them, and no error builds up from one to the next. That is cheap enough to do anew for every call.
 template <class Real = double>
@@ -32823,17 +33000,14 @@ private:
     int fine_bits_ = 0;
     Workspace<Complex<Real>> table_;
 NABLA_TAG_COPIES(Roots) NABLA_TAG_DESTRUCTOR(Roots) };
-#endif
 
 } // namespace nabla::detail::NABLA_ISA::fourier
 
 namespace nabla::detail::NABLA_ISA::fourier {
 
-#ifndef NABLA_DECLARATIONS_ONLY
 NABLA_TAG NABLA_INLINE Index place_of(Index point, const Index* order, Index width) {
     return order ? order[point] : 2 * point * width;
 }
-#endif
 
 /// Signals of `size` numbers each, one behind the other. The numbers are pairs, or else real parts alone.
 template <class T>
@@ -32843,7 +33017,6 @@ struct Rows {
     bool is_real;
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Rows) NABLA_TAG_COPIES(Rows) NABLA_TAG_DESTRUCTOR(Rows)) };
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// Transposing a square of numbers puts each row in a lane. Lanes that are left over repeat the last row. The last
 /// square is filled up with zeros, so the bundle has room for as many further points as it has lanes.
 struct LoadRows {
@@ -32894,7 +33067,6 @@ struct StoreRows {
         }
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(StoreRows) NABLA_TAG_COPIES(StoreRows) NABLA_TAG_DESTRUCTOR(StoreRows)) };
-#endif
 
 /// Signals that are neighbouring columns of a matrix of pairs, whose rows are `stride` numbers apart.
 template <class T>
@@ -32903,7 +33075,6 @@ struct Columns {
     Index count, length, stride;
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Columns) NABLA_TAG_COPIES(Columns) NABLA_TAG_DESTRUCTOR(Columns)) };
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// Two factors for each point: a bundle, and numbers that all lanes share. They are null if there are none.
 template <class T>
 struct Twiddles {
@@ -32986,7 +33157,6 @@ struct Mirror {
         }
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Mirror) NABLA_TAG_COPIES(Mirror) NABLA_TAG_DESTRUCTOR(Mirror)) };
-#endif
 
 } // namespace nabla::detail::NABLA_ISA::fourier
 
@@ -33003,7 +33173,6 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Mirror) NABLA_TAG_COPIES(Mirror) NABLA
 
 namespace nabla::detail::NABLA_ISA::fourier {
 
-#ifndef NABLA_DECLARATIONS_ONLY
 struct Stage {
     Index radix;
     Index blocks; ///< the separate transforms that earlier stages have left, side by side
@@ -33168,13 +33337,11 @@ private:
         });
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(RunStage) NABLA_TAG_COPIES(RunStage) NABLA_TAG_DESTRUCTOR(RunStage)) };
-#endif
 
 } // namespace nabla::detail::NABLA_ISA::fourier
 
 namespace nabla::detail::NABLA_ISA::fourier {
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// A stage takes time in proportion to its radix. Beyond this prime, Bluestein's method is faster (fft.hpp).
 inline constexpr int max_radix = 127;
 
@@ -33347,7 +33514,6 @@ private:
     Workspace<T> lane_factors_;
     Workspace<Complex<T>> bundle_factors_;
 NABLA_TAG_COPIES(FoldedPlan) NABLA_TAG_DESTRUCTOR(FoldedPlan) };
-#endif
 
 } // namespace nabla::detail::NABLA_ISA::fourier
 
@@ -33360,7 +33526,6 @@ enum class Method : std::uint8_t {
     Bluestein, ///< any other length
 };
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// The least length from `least` on that has no prime factor above 7, and enough of 2 for the fastest radices.
 NABLA_TAG inline Index convenient_length(Index least) {
     const Index unit = least > 1024 ? 64 : 8;
@@ -33581,7 +33746,6 @@ private:
     FoldedPlan<T> folded_;
     Weights before_, middle_, after_; ///< for the input, for a blend or a filter, and for the output
 NABLA_TAG_COPIES(Transform) NABLA_TAG_DESTRUCTOR(Transform) };
-#endif
 
 } // namespace nabla::detail::NABLA_ISA::fourier
 
@@ -33762,6 +33926,7 @@ NABLA_TAG Self ShapeMethods<Self>::repeat_interleave(Integer count) const {
 /// Each position of a vector of counts, as often as its count says. With a negative `total`, only how many that makes.
 struct RepeatPositions : Discrete<1> {
     static constexpr const char* name = "repeat_positions";
+    static constexpr bool checks_values = true;
     struct Attributes {
         Index total;
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Attributes) NABLA_TAG_COPIES(Attributes) NABLA_TAG_DESTRUCTOR(Attributes)) };
@@ -34141,6 +34306,7 @@ NABLA_TAG Joint<Self, W> SignalMethods<Self>::stft(Integer n, Integer hop, const
 /// Takes each sample's sum of squared weights, and refuses one that is only rounding error. It has no output.
 struct RequireCoverage : Discrete<1> {
     static constexpr const char* name = "require_coverage";
+    static constexpr bool checks_values = true;
 
 #ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static Spec infer(Attributes, const Tensor&) { return {}; }
@@ -34520,6 +34686,7 @@ struct Pick : Linear<2> {
     static constexpr const char* name = "pick";
     static constexpr int constant_inputs = 1;
     static constexpr bool evals_anywhere = true;
+    static constexpr bool checks_values = true;
     using Attributes = Region;
 
 #ifndef NABLA_DECLARATIONS_ONLY
@@ -34543,6 +34710,7 @@ struct Writing : Linear<3> {
     static constexpr int constant_inputs = 1;
     static constexpr int reusable_inputs = 1;
     static constexpr bool evals_anywhere = true;
+    static constexpr bool checks_values = true;
     using Attributes = Region;
 
 #ifndef NABLA_DECLARATIONS_ONLY
@@ -34552,11 +34720,11 @@ struct Writing : Linear<3> {
 #endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Writing) NABLA_TAG_COPIES(Writing) NABLA_TAG_DESTRUCTOR(Writing)) };
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// Only gradients need it, so `base` is F32 or F64, and `values` need no broadcasting.
 struct AddToRegion : Writing {
     static constexpr const char* name = "add_to_region";
 
+#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static void eval(const Region& region, const Tensor& base, const Tensor& values, const Tensor& positions,
                                 const Tensor& y) {
         if (&body(y) != &body(base)) overwrite(y, base);
@@ -34573,9 +34741,11 @@ struct AddToRegion : Writing {
         if (step.needs(1)) step.give(1, apply<Pick>(region, step.upstream, step.constant_input(2)));
         if (step.needs(0)) step.give(0, std::move(step.upstream));
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(AddToRegion) NABLA_TAG_COPIES(AddToRegion) NABLA_TAG_DESTRUCTOR(AddToRegion)) };
 NABLA_PRIMITIVE(AddToRegion);
 
+#ifndef NABLA_DECLARATIONS_ONLY
 template <class>
 NABLA_TAG Var Pick::gradient(const Region& region, Step& step) {
     return apply_in_place<AddToRegion>(AddToRegion::name, region, step.take_total(0), step.upstream,
@@ -34654,6 +34824,7 @@ NABLA_PRIMITIVE(CountTrue);
 
 struct Nonzero : Discrete<1> {
     static constexpr const char* name = "nonzero";
+    static constexpr bool checks_values = true;
     struct Attributes {
         Index count;
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Attributes) NABLA_TAG_COPIES(Attributes) NABLA_TAG_DESTRUCTOR(Attributes)) };
@@ -34784,6 +34955,7 @@ NABLA_LAZY NABLA_TAG Var products_of_others(const Var& values, const Tensor& ind
 struct ScatterReduce : Nonlinear<3, Keep::Both> {
     static constexpr const char* name = "scatter_reduce";
     static constexpr int constant_inputs = 1;
+    static constexpr bool checks_values = true;
     struct Attributes {
         Index axis;
         Attribute<ScatterMode> mode;
@@ -37404,6 +37576,7 @@ NABLA_TAG_COPIES(DenseIntegerOptions) NABLA_TAG_DESTRUCTOR(DenseIntegerOptions) 
 struct IntegerMatmul : Discrete<7> {
     static constexpr const char* name = "integer_matmul";
     static constexpr int optional_inputs = 5;
+    static constexpr bool checks_values = true;
     using Attributes = IntegerNumbers;
 
 #ifndef NABLA_DECLARATIONS_ONLY
@@ -37507,6 +37680,7 @@ NABLA_PRIMITIVE(IntegerMatmul);
 struct IntegerConv : Discrete<7> {
     static constexpr const char* name = "integer_conv2d";
     static constexpr int optional_inputs = 5;
+    static constexpr bool checks_values = true;
     struct Attributes {
         ConvAttributes convolution;
         IntegerNumbers numbers;
@@ -37696,11 +37870,11 @@ template <class X, class W>
 
 namespace nabla::detail {
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// What to take off the elements of each result so that their powers are at most 1.
 struct ExponentShift : Reducing<Discrete<1>> {
     static constexpr const char* name = "exponent_shift";
 
+#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static Spec infer(ReducedAxes axes, const Tensor& x) {
         return reduced_spec(x, axes, float_type(body(x).dtype));
     }
@@ -37710,9 +37884,9 @@ struct ExponentShift : Reducing<Discrete<1>> {
             reduce_as<MaxReducer>(x, Reduction(shape_of(x), axes), compute_type(body(x).dtype), body(y).dtype);
         map_into<op::Where>(y, largest.isfinite(), largest, 0);
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ExponentShift) NABLA_TAG_COPIES(ExponentShift) NABLA_TAG_DESTRUCTOR(ExponentShift)) };
 NABLA_PRIMITIVE(ExponentShift);
-#endif
 
 struct LogSumExp : Reducing<Nonlinear<1, Keep::Inputs>> {
     static constexpr const char* name = "logsumexp";
@@ -38016,7 +38190,6 @@ NABLA_TAG_COPIES(Op) NABLA_TAG_DESTRUCTOR(Op) };
 
 namespace nabla::detail::NABLA_ISA {
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// Whether this file's kernels can do a pooling.
 template <class T>
 NABLA_TAG NABLA_NOINLINE bool can_pool_halves(const WindowAxis& y, const WindowAxis& x) {
@@ -38144,13 +38317,11 @@ private:
     WindowAxis y_, x_;
     Index inputs_, outputs_;
 NABLA_TAG_COPIES(HalvedPlanes) NABLA_TAG_DESTRUCTOR(HalvedPlanes) };
-#endif
 
 } // namespace nabla::detail::NABLA_ISA
 
 namespace nabla::detail {
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// The input positions that one output's window covers, padding left out.
 struct WindowRange {
     Index first;
@@ -38161,6 +38332,7 @@ struct WindowRange {
           last(NABLA_STD::min(output * axis.stride - axis.pad + axis.kernel, axis.input)) {}
 NABLA_TAG_COPIES(WindowRange) NABLA_TAG_DESTRUCTOR(WindowRange) };
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// How a forward pass goes, whatever its dtype.
 struct PoolPlan {
     WindowAxis y, x;
@@ -38182,7 +38354,6 @@ NABLA_TAG_COPIES(PoolPlan) NABLA_TAG_DESTRUCTOR(PoolPlan) };
 
 namespace NABLA_ISA {
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// Runs `Kernel::Halves` if that suits, or else the kernel for any window. That one is compiled for vectors only if it
 /// `has_vector_code`.
 template <class Kernel, class T, class... Arguments>
@@ -38193,6 +38364,7 @@ NABLA_TAG NABLA_INLINE void call_pooling(bool in_halves, Arguments... arguments)
     else enter<Kernel, Lane<T>>(arguments...);
 }
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// A window's maximum or sum is separable: reduce its rows into one, in vectors, and then along that row.
 template <class Reducer>
 struct PoolKernel {
@@ -38298,6 +38470,7 @@ NABLA_TAG void pool_planes(const T* input, T* output, Index planes, const Window
                                              &scratch[worker * plan.scratch_size]);
     });
 }
+#endif
 
 /// Contiguous planes on both sides of a pooling, for its gradient. Average pooling has no `input` and no `maxima`.
 template <class T>
@@ -38392,6 +38565,7 @@ private:
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MaxPoolBackwardKernel) NABLA_TAG_COPIES(MaxPoolBackwardKernel) NABLA_TAG_DESTRUCTOR(MaxPoolBackwardKernel)) };
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// The adjoint of average pooling: adds an equal share of each output to its window.
 struct AveragePoolBackwardKernel {
     static constexpr bool has_vector_code = false;
@@ -38423,6 +38597,7 @@ struct AveragePoolBackwardKernel {
         }
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(AveragePoolBackwardKernel) NABLA_TAG_COPIES(AveragePoolBackwardKernel) NABLA_TAG_DESTRUCTOR(AveragePoolBackwardKernel)) };
+#endif
 
 /// Only an average has a `divisor`.
 template <class Kernel, class T, class... Divisor>
@@ -38437,7 +38612,6 @@ NABLA_TAG void pool_backward(const PoolGradients<T>& all, Index planes, const Wi
                                 divisor...);
     });
 }
-#endif
 
 } // namespace NABLA_ISA
 } // namespace nabla::detail
@@ -38456,12 +38630,12 @@ struct Pooling {
     NABLA_TAG Shape output_shape(const Tensor& input) const { return shape_of(input).with(-2, y.output).with(-1, x.output); }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Pooling) NABLA_TAG_COPIES(Pooling) NABLA_TAG_DESTRUCTOR(Pooling)) };
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// Where in its plane each maximum first stands.
 struct MaxPoolPositions : Discrete<2> {
     static constexpr const char* name = "max_pool2d_positions";
     using Attributes = Pooling;
 
+#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static Spec infer(const Pooling& p, const Tensor&, const Tensor&) {
         return {{p.planes, p.y.output * p.x.output}, DType::I64};
     }
@@ -38470,6 +38644,7 @@ struct MaxPoolPositions : Discrete<2> {
         search(p, x, maxima, {}, {}, positions);
     }
     NABLA_LAZY NABLA_TAG static bool eval_on_device(const Pooling& p, const Tensor& x, const Tensor&, const Tensor& positions);
+#endif
 
     /// Finds the maxima in `x` again. It either writes their `positions`, or adds `upstream` at those of `gradient`.
     NABLA_LAZY NABLA_TAG NABLA_NOINLINE static void search(const Pooling& p, const Tensor& x, const Tensor& maxima,
@@ -38492,6 +38667,7 @@ struct MaxPoolBackward : Linear<3> {
     static constexpr int constant_inputs = 2;
     using Attributes = Pooling;
 
+#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static Spec infer(const Pooling&, const Tensor&, const Tensor& x, const Tensor& maxima) {
         return {shape_of(x), body(maxima).dtype};
     }
@@ -38508,9 +38684,9 @@ struct MaxPoolBackward : Linear<3> {
         const Var planes = step.upstream.reshape(p.planes, p.y.input * p.x.input);
         return apply<Gather>({1}, planes, positions).reshape(step.input_shape(0));
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MaxPoolBackward) NABLA_TAG_COPIES(MaxPoolBackward) NABLA_TAG_DESTRUCTOR(MaxPoolBackward)) };
 NABLA_PRIMITIVE(MaxPoolBackward);
-#endif
 
 struct MaxPool : Nonlinear<1, Keep::Both> {
     static constexpr const char* name = "max_pool2d";
@@ -38565,12 +38741,12 @@ struct AveragePool : Linear<1> {
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(AveragePool) NABLA_TAG_COPIES(AveragePool) NABLA_TAG_DESTRUCTOR(AveragePool)) };
 NABLA_PRIMITIVE(AveragePool);
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// Shares each element of `upstream` equally among its window. Its own gradient is average pooling.
 struct AveragePoolBackward : Linear<1> {
     static constexpr const char* name = "avg_pool2d_backward";
     using Attributes = Pooling;
 
+#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static Spec infer(const Pooling& p, const Tensor& upstream) {
         return {p.input_shape(upstream), body(upstream).dtype};
     }
@@ -38587,9 +38763,11 @@ struct AveragePoolBackward : Linear<1> {
     NABLA_LAZY NABLA_TAG static bool eval_on_device(const Pooling& p, const Tensor& upstream, const Tensor& of_x);
 
     NABLA_LAZY NABLA_TAG static Var gradient(const Pooling& p, Step& step) { return apply<AveragePool>(p, step.upstream); }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(AveragePoolBackward) NABLA_TAG_COPIES(AveragePoolBackward) NABLA_TAG_DESTRUCTOR(AveragePoolBackward)) };
 NABLA_PRIMITIVE(AveragePoolBackward);
 
+#ifndef NABLA_DECLARATIONS_ONLY
 template <class>
 NABLA_TAG Var AveragePool::gradient(const Pooling& p, Step& step) {
     return apply<AveragePoolBackward>(p, step.upstream);
@@ -38937,11 +39115,13 @@ NABLA_LAZY NABLA_TAG bool runs_stay_in_range(const Tensor& rows) {
         return runs_stay_in_range(elements<decltype(type)>(x), shape_of(x)[0], shape_of(x)[1]);
     });
 }
+#endif
 
 /// Exponents E for which all those products are near 1 in `rows` / 2^E. They are 0 if the rows need none.
 struct LevellingExponents : Discrete<1> {
     static constexpr const char* name = "levelling_exponents";
 
+#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static Spec infer(Attributes, const Tensor& rows) { return {shape_of(rows), DType::I64}; }
 
     NABLA_LAZY NABLA_TAG static void eval(Attributes, const Tensor& rows, const Tensor& exponents) {
@@ -38956,6 +39136,7 @@ struct LevellingExponents : Discrete<1> {
             elements<Index>(exponents)[i] = running.exponent;
         }
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(LevellingExponents) NABLA_TAG_COPIES(LevellingExponents) NABLA_TAG_DESTRUCTOR(LevellingExponents)) };
 NABLA_PRIMITIVE(LevellingExponents);
 
@@ -38963,6 +39144,7 @@ NABLA_PRIMITIVE(LevellingExponents);
 struct ProductBackward : Reducing<Fused<2>> {
     static constexpr const char* name = "product_backward";
 
+#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static Spec infer(ReducedAxes, const Tensor& x, const Tensor& upstream) {
         return {shape_of(x), body(upstream).dtype};
     }
@@ -38983,9 +39165,9 @@ struct ProductBackward : Reducing<Fused<2>> {
         const Var others = products_of_others(shifted(rows, 0 - exponents));
         return reduction.from_rows(shifted(others * weights, exponents.sum(1, true) - exponents));
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ProductBackward) NABLA_TAG_COPIES(ProductBackward) NABLA_TAG_DESTRUCTOR(ProductBackward)) };
 NABLA_PRIMITIVE(ProductBackward);
-#endif
 
 struct ProductOver : Reducing<Nonlinear<1, Keep::Inputs>> {
     static constexpr const char* name = "product";
@@ -39067,6 +39249,7 @@ NABLA_TAG Self ReductionMethods<Self>::quantile(double q, const Axes& axes, Flag
 /// Checks each `q`, and gives the position at or before its place.
 struct QuantilePositions : Discrete<1> {
     static constexpr const char* name = "quantile_positions";
+    static constexpr bool checks_values = true;
     struct Attributes {
         Index last;
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Attributes) NABLA_TAG_COPIES(Attributes) NABLA_TAG_DESTRUCTOR(Attributes)) };
@@ -40731,12 +40914,14 @@ template <class P, class... Tensors>
 NABLA_TAG void eval_along_last_axis(SoftmaxAttributes a, const Tensor& result, const Tensors&... inputs) {
     overwrite(result.transpose(a.axis, -1), apply<P>({-1, a.logarithm}, inputs.transpose(a.axis, -1)...));
 }
+#endif
 
 /// The gradient of the logits, given the output `y` of softmax or log_softmax.
 struct SoftmaxBackward : Fused<2> {
     static constexpr const char* name = "softmax_backward";
     using Attributes = SoftmaxAttributes;
 
+#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static Spec infer(Attributes, const Tensor&, const Tensor& y) { return {shape_of(y), body(y).dtype}; }
 
     /// Which axes the kernel takes depends on `has_vectors`, so files that differ in it must not share this function.
@@ -40763,9 +40948,9 @@ struct SoftmaxBackward : Fused<2> {
                                              : (upstream - (upstream * y).sum(a.axis, true)) * y);
         return where(is_near_one, 0 - others.sum(a.axis, true), others);
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(SoftmaxBackward) NABLA_TAG_COPIES(SoftmaxBackward) NABLA_TAG_DESTRUCTOR(SoftmaxBackward)) };
 NABLA_PRIMITIVE(SoftmaxBackward);
-#endif
 
 struct Softmax : Nonlinear<1, Keep::Output> {
     static constexpr const char* name = "softmax";
@@ -41045,9 +41230,15 @@ public:
 
     NABLA_TAG bool failed() const { return failure.raise != nullptr; }
 
+    /// A trace cannot know whether later values will fail, so it refuses `call`.
     template <class X>
-    NABLA_TAG Result<X> result(X value) const {
+    NABLA_TAG Result<X> result(const char* call, X value) const {
         if (failed()) return failure;
+        if (body(value).is_placeholder) {
+            const Override<const CallSite*> own_name(CallSite::current, nullptr);
+            const CallSite site(call);
+            require_elements(body(value));
+        }
         return value;
     }
 
@@ -41069,7 +41260,6 @@ NABLA_TAG inline bool check_square(const Shape& shape) {
     return report<ShapeError>("the tensor must be a square matrix, or a batch of them");
 }
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// Names matrix number `item` of a tensor of this shape, by its position in the batch.
 NABLA_TAG NABLA_COLD inline Message matrix_name(const Shape& shape, Index item) {
     const int rank = shape.rank() - 2;
@@ -41078,6 +41268,7 @@ NABLA_TAG NABLA_COLD inline Message matrix_name(const Shape& shape, Index item) 
     return rank == 0 ? Message().add("the matrix") : Message().add("matrix ", Tuple{position, rank}, " of the batch");
 }
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Reports a kernel's fault, for matrices of this shape. An Attempt goes on after it, so the unfinished `output` is
 /// cleared.
 NABLA_TAG NABLA_COLD inline void report_fault(const Outcome& outcome, const Shape& shape, const Tensor& output,
@@ -41095,16 +41286,17 @@ NABLA_TAG NABLA_COLD inline void report_fault(const Outcome& outcome, const Shap
     }
     report<LinalgError>(text.c_str());
 }
+#endif
 
 [[noreturn]] NABLA_TAG NABLA_COLD inline void refuse_matrix(const Shape& shape, Index item, const char* complaint) {
     fail<LinalgError>(matrix_name(shape, item).c_str(), complaint);
 }
-#endif
 
 /// Raises an error about the first of some Bool matrices that has a true entry. It has no output: it is how a gradient
 /// rule, which reads no element, refuses a matrix at which there is no gradient.
 struct RefuseAny : Discrete<1> {
     static constexpr const char* name = "refuse_any";
+    static constexpr bool checks_values = true;
     struct Attributes {
         Attribute<const char*> complaint;
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Attributes) NABLA_TAG_COPIES(Attributes) NABLA_TAG_DESTRUCTOR(Attributes)) };
@@ -41271,12 +41463,14 @@ NABLA_TAG void balancing_exponents(const T* a, Index n, Index* exponents) {
     for (Index row = 0; row < n; ++row) balance_line(row * n, 1);
     for (Index column = 0; column < n; ++column) balance_line(column, n);
 }
+#endif
 
 /// For square matrices A, the E that makes `shifted(A, E)` balanced. Its determinant is det(A) 2^trace(E), and A^-T is
 /// its inverse, transposed and shifted by E.
 struct BalancingExponents : Discrete<1> {
     static constexpr const char* name = "balancing_exponents";
 
+#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static Spec infer(Attributes, const Tensor& x) { return {shape_of(x), DType::I64}; }
 
     NABLA_LAZY NABLA_TAG static void eval(Attributes, const Tensor& x, const Tensor& exponents) {
@@ -41287,9 +41481,9 @@ struct BalancingExponents : Discrete<1> {
                 balancing_exponents(a.data<decltype(type)>() + start, n, elements<Index>(exponents) + start);
         });
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(BalancingExponents) NABLA_TAG_COPIES(BalancingExponents) NABLA_TAG_DESTRUCTOR(BalancingExponents)) };
 NABLA_PRIMITIVE(BalancingExponents);
-#endif
 
 } // namespace nabla::detail
 
@@ -41402,6 +41596,7 @@ NABLA_TAG NABLA_NOINLINE void copy_rows_to_columns(const T* from, Index from_str
                                          Index to_stride) {
     simd_call<CopyTransposed, T>(from, from_stride, rows, columns, to, to_stride);
 }
+#endif
 
 /// Copies the same rows as rows, and converts their elements if the types differ.
 template <class From, class To>
@@ -41420,6 +41615,7 @@ NABLA_TAG NABLA_NOINLINE void copy_rows(const From* from, Index from_stride, Ind
     }
 }
 
+#ifndef NABLA_DECLARATIONS_ONLY
 template <class From, class To>
 NABLA_TAG void copy_columns(const Columns<From>& from, const Columns<To>& to) {
     copy_rows<From>(from.data, from.stride, from.columns, from.rows, to.data, to.stride);
@@ -41484,6 +41680,7 @@ NABLA_TAG NABLA_NOINLINE void transpose_widest(const T* from, Index from_stride,
     for (Index j = width; j < columns; ++j)
         for (Index i = 0; i < height; ++i) to[j * to_stride + i] = from[i * from_stride + j];
 }
+#endif
 
 /// A matrix whose entries are vectors, row by row.
 template <class V>
@@ -41507,6 +41704,7 @@ struct LaneMatrix {
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(LaneMatrix) NABLA_TAG_COPIES(LaneMatrix) NABLA_TAG_DESTRUCTOR(LaneMatrix)) };
 
+#ifndef NABLA_DECLARATIONS_ONLY
 struct CountLanes {
     template <class V>
     NABLA_TAG NABLA_INLINE static Index run() {
@@ -41791,6 +41989,7 @@ inline constexpr LaneLimits cholesky_lane_limits{sizeof(T) == 4 ? 26 : 20, 15};
 /// The rows of L that are found together. They are as many as the widest tile of a matrix product has columns.
 template <class T>
 inline constexpr Index cholesky_band_height = has_vectors ? 4 * cache_line<T> : 16;
+#endif
 
 /// The input may be the output itself.
 struct CholeskyLanes {
@@ -41818,6 +42017,7 @@ struct CholeskyLanes {
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CholeskyLanes) NABLA_TAG_COPIES(CholeskyLanes) NABLA_TAG_DESTRUCTOR(CholeskyLanes)) };
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// The rows that `CholeskyRows` takes at a time, at most.
 inline constexpr int cholesky_group = 4;
 
@@ -42472,7 +42672,6 @@ NABLA_TAG Outcome solve_triangular_batch(MatrixBatch batch, const T* a, bool low
 
 namespace nabla::detail::NABLA_ISA {
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// A pivot no larger than this, times the largest entry in its column of U, may be nothing but rounding error. That
 /// error has a long tail, so the bound is as generous as it can be while regular matrices rarely fall below it.
 template <class T>
@@ -42484,6 +42683,7 @@ NABLA_TAG constexpr T rounding_level(Index n) {
 template <class T>
 inline constexpr T least_safe_pivot = NABLA_STD::numeric_limits<T>::min() / NABLA_STD::numeric_limits<T>::epsilon();
 
+#ifndef NABLA_DECLARATIONS_ONLY
 struct SolveLanes {
     template <class V, class T>
     NABLA_TAG NABLA_INLINE static void run(T* a_lanes, Index n, T* x_lanes, Index right_sides, bool* is_done) {
@@ -42735,6 +42935,7 @@ NABLA_LAZY NABLA_TAG Var over_transposed(const Var& b, const Var& u) {
 
 struct Solve : Nonlinear<2, Keep::Both> {
     static constexpr const char* name = "solve";
+    static constexpr bool checks_values = true;
 
 #ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static Spec infer(Attributes, const Tensor& a, const Tensor& b) {
@@ -42761,6 +42962,7 @@ NABLA_PRIMITIVE(Solve);
 
 struct SolveTriangular : Nonlinear<2, Keep::Both> {
     static constexpr const char* name = "solve_triangular";
+    static constexpr bool checks_values = true;
     struct Attributes {
         Attribute<Triangle> triangle;
         Attribute<bool> is_vector;
@@ -42796,6 +42998,7 @@ NABLA_PRIMITIVE(SolveTriangular);
 
 struct Inverse : Nonlinear<1, Keep::Output> {
     static constexpr const char* name = "inv";
+    static constexpr bool checks_values = true;
 
 #ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static Spec infer(Attributes, const Tensor& a) {
@@ -42833,7 +43036,7 @@ NABLA_TAG Result<Joint<Self, B>> LinearAlgebra<Self>::try_solve(const B& b) cons
     const Call call("solve", self(), b);
     Attempt attempt;
     const bool fits = check_square(shape_of(self())) && System::of(shape_of(self()), shape_of(b)).check();
-    return attempt.result(fits ? solve(b) : Joint<Self, B>());
+    return attempt.result("try_solve", fits ? solve(b) : Joint<Self, B>());
 }
 
 template <class Self>
@@ -42851,7 +43054,7 @@ template <class Self>
 NABLA_TAG Result<Self> LinearAlgebra<Self>::try_inv() const {
     const Call call("inv", self());
     Attempt attempt;
-    return attempt.result(check_square(shape_of(self())) ? inv() : Self());
+    return attempt.result("try_inv", check_square(shape_of(self())) ? inv() : Self());
 }
 
 } // namespace nabla::detail
@@ -42860,6 +43063,7 @@ namespace nabla::detail {
 
 struct Cholesky : Nonlinear<1, Keep::Output> {
     static constexpr const char* name = "cholesky";
+    static constexpr bool checks_values = true;
 
 #ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static Spec infer(Attributes, const Tensor& a) {
@@ -42891,7 +43095,7 @@ template <class Self>
 NABLA_TAG Result<Self> LinearAlgebra<Self>::try_cholesky() const {
     const Call call("cholesky", self());
     Attempt attempt;
-    return attempt.result(check_square(shape_of(self())) ? cholesky() : Self());
+    return attempt.result("try_cholesky", check_square(shape_of(self())) ? cholesky() : Self());
 }
 
 template <class Self>
@@ -42991,6 +43195,7 @@ struct LuFactorization : Nonlinear<1, Keep::Output> {
     static constexpr const char* name = "lu";
     static constexpr int outputs = 3;
     static constexpr int constant_outputs = 1;
+    static constexpr bool checks_values = true;
 
 #ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static std::array<Spec, 3> infer(Attributes, const Tensor& a) {
@@ -43065,6 +43270,7 @@ NABLA_LAZY NABLA_TAG void for_each_determinant(const Tensor& x, Callback<Index, 
         }
     });
 }
+#endif
 
 /// Sets one element of a contiguous tensor in F32 or F64.
 NABLA_TAG inline void store_at(const Tensor& y, Index position, double value) {
@@ -43072,6 +43278,7 @@ NABLA_TAG inline void store_at(const Tensor& y, Index position, double value) {
     else elements<float>(y)[position] = static_cast<float>(value);
 }
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// One number for each matrix, lined up with the matrices.
 template <class X>
 NABLA_TAG X per_matrix(const X& numbers) {
@@ -43914,6 +44121,7 @@ NABLA_TAG NABLA_NOINLINE int scale_to_top(const Columns<T>& a, T largest) {
     }
     return -exponent;
 }
+#endif
 
 /// The positions of `keys` from the largest down, or with a `sign` of -1 from the smallest up. Ties keep their order.
 /// This is Shell's sort ("A high-speed sorting procedure", 1959), which takes a fraction of the code of std::sort.
@@ -43932,7 +44140,6 @@ NABLA_TAG NABLA_NOINLINE Workspace<Index> order_by(const T* keys, Index count, T
                 NABLA_STD::swap(order[j], order[j - gap]);
     return order;
 }
-#endif
 
 } // namespace nabla::detail::NABLA_ISA
 
@@ -45015,6 +45222,7 @@ struct Basis {
         return product - product.transpose();
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Basis) NABLA_TAG_COPIES(Basis) NABLA_TAG_DESTRUCTOR(Basis)) };
+#endif
 
 /// What the term at (i, j) is divided by.
 enum class Divisor : std::uint8_t {
@@ -45030,6 +45238,7 @@ NABLA_TAG X gap_between(Divisor divisor, const X& at_row, const X& at_column) {
     return divisor == Divisor::Sum ? at_column + at_row : at_column - at_row;
 }
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// The total magnitude of the terms that were summed to a numerator, which its rounding error is proportional to. The
 /// numerator is the `rotation_gradient` of a basis B or, for Divisor::Value, G - B B^T G.
 NABLA_LAZY NABLA_TAG Tensor size_of_terms(Divisor divisor, const Tensor& basis, const Tensor& gradient) {
@@ -45038,6 +45247,7 @@ NABLA_LAZY NABLA_TAG Tensor size_of_terms(Divisor divisor, const Tensor& basis, 
     const Tensor product = basis.abs().transpose().matmul(gradient.abs());
     return product + product.transpose();
 }
+#endif
 
 /// Marks the terms to drop from a quotient by the gaps, and raises the error where there is no gradient. The inputs
 /// are the numerator, the values and their gradient, and the one or two bases that the numerator comes from, each with
@@ -45045,11 +45255,13 @@ NABLA_LAZY NABLA_TAG Tensor size_of_terms(Divisor divisor, const Tensor& basis, 
 struct DroppedTerms : Discrete<7> {
     static constexpr const char* name = "dropped_terms";
     static constexpr int optional_inputs = 5;
+    static constexpr bool checks_values = true;
     struct Attributes {
         Attribute<Divisor> divisor;
         Attribute<const char*> complaint;
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Attributes) NABLA_TAG_COPIES(Attributes) NABLA_TAG_DESTRUCTOR(Attributes)) };
 
+#ifndef NABLA_DECLARATIONS_ONLY
     template <class... Rest>
     NABLA_TAG static Spec infer(Attributes, const Tensor& numerator, const Rest&...) {
         return {shape_of(numerator), DType::Bool};
@@ -45069,6 +45281,7 @@ struct DroppedTerms : Discrete<7> {
                               Matrices<>(numerator).data<T>(), Matrices<>(sizes).data<T>(), elements<bool>(is_dropped));
         });
     }
+#endif
 
 private:
     /// What rounding can leave of a zero, in units of epsilon: of a gap, relative to the largest value and the root of
@@ -45129,6 +45342,7 @@ private:
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(DroppedTerms) NABLA_TAG_COPIES(DroppedTerms) NABLA_TAG_DESTRUCTOR(DroppedTerms)) };
 NABLA_PRIMITIVE(DroppedTerms);
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Eigenvalues or singular values, and their gradient. That is undefined if the loss does not use them.
 struct Spectrum {
     Var values;
@@ -45162,6 +45376,7 @@ NABLA_LAZY NABLA_TAG Var leaving_span(const Spectrum& spectrum, const Basis& bas
 struct SingularValueDecomposition : Nonlinear<1, Keep::Output> {
     static constexpr const char* name = "svd";
     static constexpr int outputs = 3;
+    static constexpr bool checks_values = true;
 
 #ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static std::array<Spec, 3> infer(Attributes, const Tensor& a) {
@@ -45361,6 +45576,7 @@ NABLA_LAZY NABLA_TAG Tensor derivative_by_inverse(const Tensor& a, const Tensor&
     }
     return along.back();
 }
+#endif
 
 /// The derivative of the cofactors of A along some directions in turn. The inputs are A, the directions, and as a
 /// constant the cofactors themselves. Its gradients are of the same kind, so it serves every order.
@@ -45368,6 +45584,7 @@ struct CofactorDerivative : Nonlinear<any_number, Keep::Inputs> {
     static constexpr const char* name = "cofactor_derivative";
     static constexpr int constant_inputs = 1;
 
+#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static Spec infer(Attributes, const Inputs& inputs) { return matrix_for_each(inputs[0]); }
 
     NABLA_LAZY NABLA_TAG static void eval(Attributes, const Inputs& inputs, const Tensor& y) {
@@ -45378,9 +45595,11 @@ struct CofactorDerivative : Nonlinear<any_number, Keep::Inputs> {
     }
 
     NABLA_LAZY NABLA_TAG static void gradient(Attributes, Step& step);
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CofactorDerivative) NABLA_TAG_COPIES(CofactorDerivative) NABLA_TAG_DESTRUCTOR(CofactorDerivative)) };
 NABLA_PRIMITIVE(CofactorDerivative);
 
+#ifndef NABLA_DECLARATIONS_ONLY
 NABLA_LAZY NABLA_TAG Var cofactor_derivative(const Inputs& inputs) {
     const CofactorDerivative::Attributes none{};
     return results_of<Var>(primitive_of<CofactorDerivative, Var>(), {&none, 0}, inputs, CofactorDerivative::name);
@@ -45403,10 +45622,12 @@ NABLA_TAG void CofactorDerivative::gradient(Attributes, Step& step) {
         step.give(wanted, cofactor_derivative({operands.begin(), static_cast<int>(operands.size())}));
     }
 }
+#endif
 
 struct Cofactors : Nonlinear<1, Keep::Both> {
     static constexpr const char* name = "cofactors";
 
+#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static Spec infer(Attributes, const Tensor& a) { return matrix_for_each(a); }
 
     NABLA_LAZY NABLA_TAG static void eval(Attributes, const Tensor& a, const Tensor& y) {
@@ -45420,9 +45641,9 @@ struct Cofactors : Nonlinear<1, Keep::Both> {
         const Operand operands[] = {a, step.upstream, step.saved_output(0)};
         return cofactor_derivative({operands, 3});
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Cofactors) NABLA_TAG_COPIES(Cofactors) NABLA_TAG_DESTRUCTOR(Cofactors)) };
 NABLA_PRIMITIVE(Cofactors);
-#endif
 
 struct Determinant : Nonlinear<1, Keep::Inputs> {
     static constexpr const char* name = "det";
@@ -45615,6 +45836,7 @@ namespace nabla::detail {
 struct Eigendecomposition : Nonlinear<1, Keep::Output> {
     static constexpr const char* name = "eigh";
     static constexpr int outputs = 2;
+    static constexpr bool checks_values = true;
 
 #ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static std::array<Spec, 2> infer(Attributes, const Tensor& a) {
@@ -45788,6 +46010,7 @@ namespace nabla::detail {
 
 struct Eigenvalues : Fused<1> {
     static constexpr const char* name = "eigvalsh";
+    static constexpr bool checks_values = true;
 
 #ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static Spec infer(Attributes, const Tensor& a) { return Eigendecomposition::infer({}, a)[0]; }
@@ -45806,6 +46029,7 @@ NABLA_PRIMITIVE(Eigenvalues);
 
 struct SingularValues : Fused<1> {
     static constexpr const char* name = "svdvals";
+    static constexpr bool checks_values = true;
 
 #ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static Spec infer(Attributes, const Tensor& a) {
@@ -45946,6 +46170,7 @@ NABLA_LAZY NABLA_TAG Var pinv_gradient(const Var& a, const Var& x, const Var& up
 struct PseudoInverse : Nonlinear<3, Keep::Both> {
     static constexpr const char* name = "pinv";
     static constexpr int constant_inputs = 2;
+    static constexpr bool checks_values = true;
     using Attributes = RankRule;
 
 #ifndef NABLA_DECLARATIONS_ONLY
@@ -45981,14 +46206,15 @@ NABLA_TAG Self LinearAlgebra<Self>::pinv(std::optional<double> rcond) const {
     return finite_result(apply<PseudoInverse>(rule, self().dtype(rule.precision()), Tensor(), Tensor()), dtype);
 }
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// x = A^+ b, for matrices in F64. The constant outputs are the factors of A^+, which the gradient needs again.
 struct LeastSquares : Nonlinear<2, Keep::Both> {
     static constexpr const char* name = "lstsq";
     static constexpr int outputs = 3;
     static constexpr int constant_outputs = 2;
+    static constexpr bool checks_values = true;
     using Attributes = RankRule;
 
+#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static std::array<Spec, 3> infer(const RankRule&, const Tensor& a, const Tensor& b) {
         const std::array<Spec, 2> factors = inverse_factor_specs(a);
         return {Spec(System{shape_of(a), shape_of(b), false}.solution(), DType::F64), factors[0], factors[1]};
@@ -46020,9 +46246,9 @@ struct LeastSquares : Nonlinear<2, Keep::Both> {
                          outer_products(pseudo_inverse.transpose().matmul(x), in_null_space, shape_of(a)) -
                          outer_products(of_b, x, shape_of(a)));
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(LeastSquares) NABLA_TAG_COPIES(LeastSquares) NABLA_TAG_DESTRUCTOR(LeastSquares)) };
 NABLA_PRIMITIVE(LeastSquares);
-#endif
 
 /// As in NumPy, the fit is done in F64: its error can grow with the square of the condition number.
 template <class X>
@@ -46071,6 +46297,7 @@ NABLA_TAG X relative_singular_values(const X& a) {
 
 struct MatrixRank : Discrete<1> {
     static constexpr const char* name = "matrix_rank";
+    static constexpr bool checks_values = true;
     using Attributes = RankRule;
 
 #ifndef NABLA_DECLARATIONS_ONLY
@@ -46145,6 +46372,7 @@ NABLA_TAG X out_of_basis(const X& vectors, const X& x) {
 NABLA_LAZY NABLA_TAG Tensor with_eigenvalues(const Tensor& vectors, const Tensor& values) {
     return symmetric_part((vectors * values.unsqueeze(-2)).matmul(vectors.transpose()));
 }
+#endif
 
 /// The X with R X + X R = G, for a symmetric R with the given eigenvalues and eigenvectors. Only the symmetric part of
 /// G counts, or only its skew part, and X is of the same kind.
@@ -46155,6 +46383,7 @@ struct Lyapunov : Nonlinear<4, Keep::Both> {
         Index sign; ///< -1 for the skew part
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Attributes) NABLA_TAG_COPIES(Attributes) NABLA_TAG_DESTRUCTOR(Attributes)) };
 
+#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static Spec infer(Attributes, const Tensor& r, const Tensor&, const Tensor&, const Tensor&) {
         return matrix_for_each(r);
     }
@@ -46174,6 +46403,7 @@ struct Lyapunov : Nonlinear<4, Keep::Both> {
         if (step.needs(0)) step.give(0, symmetric_part(of_g.matmul(step.output().transpose())) * -2);
         if (step.needs(1)) step.give(1, of_g);
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Lyapunov) NABLA_TAG_COPIES(Lyapunov) NABLA_TAG_DESTRUCTOR(Lyapunov)) };
 NABLA_PRIMITIVE(Lyapunov);
 
@@ -46187,7 +46417,6 @@ struct Diagonalized {
         return apply<Lyapunov>({sign}, matrix, g, values, vectors);
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Diagonalized) NABLA_TAG_COPIES(Diagonalized) NABLA_TAG_DESTRUCTOR(Diagonalized)) };
-#endif
 
 } // namespace nabla::detail
 
@@ -46199,7 +46428,6 @@ struct Jet {
     X x, value, slope, curvature;
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Jet) NABLA_TAG_COPIES(Jet) NABLA_TAG_DESTRUCTOR(Jet)) };
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// The mean of f' between two points, by the trapezoidal rule with Euler and Maclaurin's first correction. Its error
 /// goes with the fourth power of their distance.
 template <class X>
@@ -46210,7 +46438,9 @@ NABLA_TAG X mean_slope(const Jet<X>& a, const Jet<X>& b) {
 /// For each two eigenvalues, whether `mean_slope` is better than the quotient. The inputs are the members of a Jet.
 struct ClosePairs : Discrete<4> {
     static constexpr const char* name = "close_pairs";
+    static constexpr bool checks_values = true;
 
+#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static Spec infer(Attributes, const Tensor& x, const Tensor&, const Tensor&, const Tensor&) {
         return {shape_of(x).inserted(-1, shape_of(x)[-1]), DType::Bool};
     }
@@ -46235,6 +46465,7 @@ struct ClosePairs : Discrete<4> {
             }
         }
     }
+#endif
 
 private:
     /// What counts as close depends on f, so the test is how well the mean slope predicts the rise from a to b.
@@ -46262,6 +46493,7 @@ struct RequireGaps : Linear<2> {
         Index divisions;
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Attributes) NABLA_TAG_COPIES(Attributes) NABLA_TAG_DESTRUCTOR(Attributes)) };
 
+#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static Spec infer(Attributes, const Tensor& x, const Tensor&) {
         return {x, shape_of(x), body(x).strides};
     }
@@ -46273,9 +46505,9 @@ struct RequireGaps : Linear<2> {
                    "matrix_exp, matrix_sqrt, matrix_rsqrt and matrix_log have all");
         return apply_as<RequireGaps>(step.node.name, {a.divisions + 1}, step.upstream, gaps);
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(RequireGaps) NABLA_TAG_COPIES(RequireGaps) NABLA_TAG_DESTRUCTOR(RequireGaps)) };
 NABLA_PRIMITIVE(RequireGaps);
-#endif
 
 /// f(A), given A in F64, f of its eigenvalues, those values themselves, and its eigenvectors.
 struct MatrixFunction : Nonlinear<4, Keep::Inputs> {
@@ -46376,6 +46608,7 @@ namespace nabla::detail {
 struct PolarFactor : Nonlinear<4, Keep::Both> {
     static constexpr const char* name = "polar";
     static constexpr int constant_inputs = 3;
+    static constexpr bool checks_values = true;
 
 #ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static Spec infer(Attributes, const Tensor& a, const Tensor&, const Tensor&, const Tensor&) {
@@ -46451,6 +46684,7 @@ NABLA_TAG Self LinearAlgebra<Self>::matrix_power(Integer exponent) const {
 /// (Moler and Van Loan, "Nineteen dubious ways to compute the exponential of a matrix", 1978).
 struct MatrixExponential : Nonlinear<1, Keep::Inputs> {
     static constexpr const char* name = "matrix_exp";
+    static constexpr bool checks_values = true;
 
 #ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static Spec infer(Attributes, const Tensor& a) { return Inverse::infer({}, a); }
@@ -46737,6 +46971,7 @@ NABLA_LAZY NABLA_TAG Var qr_gradient(const Var& q, const Var& r, const Var& of_q
 struct QrFactorization : Nonlinear<1, Keep::Output> {
     static constexpr const char* name = "qr";
     static constexpr int outputs = 2;
+    static constexpr bool checks_values = true;
     struct Attributes {
         Attribute<bool> is_full;
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Attributes) NABLA_TAG_COPIES(Attributes) NABLA_TAG_DESTRUCTOR(Attributes)) };
@@ -46783,6 +47018,7 @@ enum class DefiniteFunction : std::uint8_t { Sqrt, Rsqrt, Log };
 struct FunctionOfDefinite : Nonlinear<3, Keep::Both> {
     static constexpr const char* name = "function_of_definite";
     static constexpr int constant_inputs = 2;
+    static constexpr bool checks_values = true;
     struct Attributes {
         Attribute<DefiniteFunction> function;
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Attributes) NABLA_TAG_COPIES(Attributes) NABLA_TAG_DESTRUCTOR(Attributes)) };
@@ -46805,7 +47041,6 @@ struct FunctionOfDefinite : Nonlinear<3, Keep::Both> {
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(FunctionOfDefinite) NABLA_TAG_COPIES(FunctionOfDefinite) NABLA_TAG_DESTRUCTOR(FunctionOfDefinite)) };
 NABLA_PRIMITIVE(FunctionOfDefinite);
 
-#ifndef NABLA_DECLARATIONS_ONLY
 NABLA_LAZY NABLA_TAG Var function_of(DefiniteFunction function, const Diagonalized& a) {
     return apply<FunctionOfDefinite>({function}, a.matrix, a.values, a.vectors);
 }
@@ -46818,6 +47053,7 @@ NABLA_LAZY NABLA_TAG Diagonalized root_of(const Diagonalized& a) {
 struct LogarithmDerivative : Fused<4> {
     static constexpr const char* name = "matrix_log_backward";
 
+#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static Spec infer(Attributes, const Tensor& a, const Tensor&, const Tensor&, const Tensor&) {
         return matrix_for_each(a);
     }
@@ -46846,9 +47082,11 @@ struct LogarithmDerivative : Fused<4> {
         const Var weight = function_of(DefiniteFunction::Rsqrt, root);
         return (out_of_basis(weight, direction) + root.solve_lyapunov(direction)) * (2.0 / 3);
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(LogarithmDerivative) NABLA_TAG_COPIES(LogarithmDerivative) NABLA_TAG_DESTRUCTOR(LogarithmDerivative)) };
 NABLA_PRIMITIVE(LogarithmDerivative);
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// For R = sqrt(A), R dR + dR R = dA. For Y = R^-1, dY = -Y dR Y.
 template <class>
 NABLA_TAG Var FunctionOfDefinite::gradient(Attributes given, Step& step) {
@@ -47223,6 +47461,7 @@ NABLA_LAZY NABLA_TAG NABLA_NOINLINE void multiply_plain(const Tensor& a, bool tr
     multiply_floats({plain_matrix<const Untyped>(a, transpose_a), plain_matrix<const Untyped>(b, transpose_b),
                      plain_matrix<Untyped>(c, false), 1, false, bias.defined() ? pointer_to(bias) : nullptr});
 }
+#endif
 
 /// The gradients of a fully connected layer's input, weights and bias, as far as they are wanted.
 struct FullyConnectedBackward : Fused<3> {
@@ -47234,6 +47473,7 @@ struct FullyConnectedBackward : Fused<3> {
         bool of_x, of_weights, of_bias;
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Attributes) NABLA_TAG_COPIES(Attributes) NABLA_TAG_DESTRUCTOR(Attributes)) };
 
+#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static bool has_kernel(Attributes, const Tensor& upstream, const Tensor& x, const Tensor& weights) {
         const DType dtype = body(upstream).dtype;
         return body(upstream).contiguous && is_plain_matrix(upstream, dtype) && is_plain_factor(x, dtype) &&
@@ -47268,9 +47508,9 @@ struct FullyConnectedBackward : Fused<3> {
                 wants.of_weights ? stacked_rows(upstream).transpose().matmul(stacked_rows(x)) : Var(),
                 wants.of_bias ? sum_to(upstream, shape_of(upstream)[-1]) : Var()};
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(FullyConnectedBackward) NABLA_TAG_COPIES(FullyConnectedBackward) NABLA_TAG_DESTRUCTOR(FullyConnectedBackward)) };
 NABLA_PRIMITIVE(FullyConnectedBackward);
-#endif
 
 struct FullyConnected : Bilinear<3> {
     static constexpr const char* name = "linear";
@@ -48982,6 +49222,7 @@ struct AttentionInputs {
         return {{pointer_to(x), m.rows, m.columns, m.row_stride, m.column_stride}, batch_strides(x, batch)};
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(AttentionInputs) NABLA_TAG_COPIES(AttentionInputs) NABLA_TAG_DESTRUCTOR(AttentionInputs)) };
+#endif
 
 /// Adds a float mask to the scores, or sets those that a Bool mask hides to minus infinity.
 template <class X>
@@ -49002,6 +49243,7 @@ struct AttentionBackward : Fused<7> {
         Attribute<bool> wants[3];
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Attributes) NABLA_TAG_COPIES(Attributes) NABLA_TAG_DESTRUCTOR(Attributes)) };
 
+#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static bool has_kernel(Attributes, const Tensor&, const Tensor&, const Tensor&, const Tensor&,
                                       const Tensor&, const Tensor&, const Tensor& saved) {
         return saved.defined();
@@ -49050,6 +49292,7 @@ struct AttentionBackward : Fused<7> {
         const std::array<Var, 4> all = all_gradients(a, upstream, q, k, v, mask);
         return {all[0], all[1], all[2]};
     }
+#endif
 
     /// The formula, which holds all the scores at once. The fourth gradient is that of the scores, and so of the mask.
     NABLA_LAZY NABLA_TAG NABLA_NOINLINE static std::array<Var, 4> all_gradients(Attributes a, const Var& upstream, const Var& q,
@@ -49074,7 +49317,6 @@ struct AttentionBackward : Fused<7> {
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(AttentionBackward) NABLA_TAG_COPIES(AttentionBackward) NABLA_TAG_DESTRUCTOR(AttentionBackward)) };
 NABLA_PRIMITIVE(AttentionBackward);
-#endif
 
 /// The second output is for the backward kernel. The CPU works in tiles, and saves two numbers for each query, from
 /// which its softmax can be computed again. A device's shaders compute all the weights at once, and save those.
@@ -49897,20 +50139,25 @@ struct CheckLabels : Discrete<1> {
     static constexpr const char* name = "check_labels";
     static constexpr int outputs = 2;
     static constexpr bool evals_anywhere = true;
+    static constexpr bool checks_values = true;
     struct Attributes {
         Index limit;
         Attribute<LabelKind> kind;
+        Index batch_axes = 0; ///< that `vmap` has put in front; each of its samples has a count of its own
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Attributes) NABLA_TAG_COPIES(Attributes) NABLA_TAG_DESTRUCTOR(Attributes)) };
 
 #ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static std::array<Spec, 2> infer(Attributes a, const Tensor& labels) {
+        Dims samples;
+        for (Index axis = 0; axis < a.batch_axes; ++axis) samples.push_back(shape_of(labels).begin()[axis]);
         return {Spec(shape_of(labels), DType::I64),
-                a.kind == LabelKind::Class ? Spec(Shape(), DType::I64, Device::cpu()) : Spec()};
+                a.kind == LabelKind::Class ? Spec(samples, DType::I64, Device::cpu()) : Spec()};
     }
 
     NABLA_LAZY NABLA_TAG static void eval(Attributes a, const Tensor& labels, const Tensor& numbers, const Tensor& count) {
         const Index total = shape_of(labels).numel();
-        Index skipped = 0;
+        const Index each = extent_of(shape_of(labels), static_cast<int>(a.batch_axes), shape_of(labels).rank());
+        if (count.defined()) NABLA_STD::fill_n(elements<Index>(count), shape_of(count).numel(), each);
         if (is_known_below(labels, a.limit)) { // a device need not be waited for
             fill_from(numbers, labels);
         } else {
@@ -49921,12 +50168,11 @@ struct CheckLabels : Discrete<1> {
                 if (a.kind == LabelKind::EmbeddingId)
                     fail<ShapeError>("id ", *label, " is out of range for ", a.limit, " embeddings");
                 if (*label != -100) fail<ShapeError>("label ", *label, " is out of range for ", a.limit, " classes");
-                ++skipped;
+                --elements<Index>(count)[(label - first) / each];
             }
             if (device_of(numbers).is_cpu()) std::copy_n(first, total, elements<Index>(numbers));
             else fill_from(numbers, given);
         }
-        if (count.defined()) *elements<Index>(count) = total - skipped;
     }
 #endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CheckLabels) NABLA_TAG_COPIES(CheckLabels) NABLA_TAG_DESTRUCTOR(CheckLabels)) };
@@ -49998,12 +50244,15 @@ NABLA_TAG inline void require_paired(const Shape& x, const Shape& targets) {
 
 #ifndef NABLA_DECLARATIONS_ONLY
 /// Writes `unit` times the sum of the contiguous `terms`, over `count`, to `mean`, and says whether that is finite. A
-/// loss whose sum overflows tries again with terms that are scaled down by `unit`.
-NABLA_LAZY NABLA_TAG NABLA_NOINLINE bool write_mean(const Tensor& mean, const Tensor& terms, Index count, double unit = 1) {
+/// loss whose sum overflows tries again with terms that are scaled down by `unit`. Under `vmap` there is a mean
+/// for each `sample`, and each has an equal share of the terms.
+NABLA_LAZY NABLA_TAG NABLA_NOINLINE bool write_mean(const Tensor& mean, const Tensor& terms, Index count, double unit = 1,
+                                          Index sample = 0) {
+    const Index length = shape_of(terms).numel() / shape_of(mean).numel();
     return with_float_type(body(mean).dtype, [&](auto type) {
         using T = decltype(type);
-        T* const result = elements<T>(mean);
-        reduce_axis<SumReducer>(elements<T>(terms), result, {1, shape_of(terms).numel(), 1});
+        T* const result = elements<T>(mean) + sample;
+        reduce_axis<SumReducer>(elements<T>(terms) + sample * length, result, {1, length, 1});
         *result = Lane<T>(*result / static_cast<T>(count)).fenced().value * static_cast<T>(unit);
         return is_finite_number(*result);
     });
@@ -50021,12 +50270,20 @@ NABLA_TAG void for_labelled_rows(const Tensor& logits, const Tensor& labels, con
         parallel_ranges(shape_of(x)[0], classes * 8, [&](Index begin, Index end) { function(rows, type, begin, end); });
     });
 }
+#endif
 
 /// The gradient of the logits: (softmax - one_hot) * upstream / count, and zeros in the rows that are skipped.
 struct CrossEntropyBackward : Fused<5> {
     static constexpr const char* name = "cross_entropy_backward";
     static constexpr int constant_inputs = 3;
     static constexpr int reusable_inputs = 1 << 1; ///< the logits, which are often the largest tensor of a step
+
+#ifndef NABLA_DECLARATIONS_ONLY
+    /// The shader takes a single scale.
+    NABLA_LAZY NABLA_TAG static bool has_kernel(Attributes, const Tensor&, const Tensor& logits, const Tensor&,
+                                      const Tensor& count, const Tensor&) {
+        return device_of(logits).is_cpu() || shape_of(count).numel() == 1;
+    }
 
     NABLA_LAZY NABLA_TAG static Spec infer(Attributes, const Tensor&, const Tensor& logits, const Tensor&, const Tensor&,
                                  const Tensor&) {
@@ -50035,10 +50292,23 @@ struct CrossEntropyBackward : Fused<5> {
 
     NABLA_LAZY NABLA_TAG static void eval(Attributes, const Tensor& upstream, const Tensor& logits, const Tensor& labels,
                                 const Tensor& count, const Tensor& normalizers, const Tensor& of_logits) {
-        const double scale = upstream.item() / static_cast<double>(NABLA_STD::max<Index>(*elements<Index>(count), 1));
+        const Tensor weights = dense(upstream, body(of_logits).dtype);
+        const Index* const counts = elements<Index>(count);
+        const Index length = shape_of(logits)[0] / shape_of(count).numel();
         for_labelled_rows(logits, labels, normalizers, [&](const auto& rows, auto type, Index begin, Index end) {
             using T = decltype(type);
-            costly_call<CrossEntropyBackwardKernel, T>(rows, static_cast<T>(scale), elements<T>(of_logits), begin, end);
+            const T* const weight = elements<T>(weights);
+            while (begin < end) { // one call serves neighbouring samples that have the same scale
+                const Index sample = begin / length;
+                Index next = sample + 1;
+                while (next * length < end && weight[next] == weight[sample] && counts[next] == counts[sample]) ++next;
+                const double scale =
+                    static_cast<double>(weight[sample]) / static_cast<double>(NABLA_STD::max<Index>(counts[sample], 1));
+                const Index stop = NABLA_STD::min(next * length, end);
+                costly_call<CrossEntropyBackwardKernel, T>(rows, static_cast<T>(scale), elements<T>(of_logits), begin,
+                                                           stop);
+                begin = stop;
+            }
         });
     }
     NABLA_LAZY NABLA_TAG static bool eval_on_device(Attributes, const Tensor& upstream, const Tensor& logits,
@@ -50053,24 +50323,30 @@ struct CrossEntropyBackward : Fused<5> {
         const Tensor column = value_of(labels).reshape(rows, 1).on(device_of(logits)).dtype(exact);
         const Tensor is_label = column.eq(Tensor::arange(0, classes, exact).on(device_of(logits)));
         const Tensor is_counted = column.gt(-1);
-        const Var scale = upstream / where(value_of(count).gt(0), value_of(count), 1);
+        const Tensor divisor = where(value_of(count).gt(0), value_of(count), 1);
+        const Index samples = shape_of(count).numel();
+        Var scale = upstream / (shape_of(count).rank() == 0 ? divisor : divisor.flatten().on(device_of(logits)));
+        if (samples > 1) scale = scale.reshape(samples, 1).broadcast_to({samples, rows / samples}).reshape(rows, 1);
         const Var others = where(is_label, 0, where(is_counted, logits, 0).softmax());
         return where(is_counted, where(is_label, 0 - others.sum(1, true), others) * scale, 0);
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CrossEntropyBackward) NABLA_TAG_COPIES(CrossEntropyBackward) NABLA_TAG_DESTRUCTOR(CrossEntropyBackward)) };
 NABLA_PRIMITIVE(CrossEntropyBackward);
 
 /// The mean loss of the rows of a matrix of logits. The `labels` and their `count` come from CheckLabels. The second
-/// output has two numbers for each row, from which the backward kernel gets its softmax in one pass.
+/// output has two numbers for each row, from which the backward kernel gets its softmax in one pass. Under `vmap`
+/// the rows of all samples follow each other, and there is a count and a loss for each sample.
 struct CrossEntropy : Nonlinear<3, Keep::Inputs> {
     static constexpr const char* name = "cross_entropy";
     static constexpr int constant_inputs = 2;
     static constexpr int outputs = 2;
     static constexpr int constant_outputs = 1;
 
-    NABLA_LAZY NABLA_TAG static std::array<Spec, 2> infer(Attributes, const Tensor& logits, const Tensor&, const Tensor&) {
+#ifndef NABLA_DECLARATIONS_ONLY
+    NABLA_LAZY NABLA_TAG static std::array<Spec, 2> infer(Attributes, const Tensor& logits, const Tensor&, const Tensor& count) {
         const DType dtype = float_type(body(logits).dtype);
-        return {Spec(1, dtype), Spec({shape_of(logits)[0], 2}, dtype)};
+        return {Spec(shape_of(count).numel(), dtype), Spec({shape_of(logits)[0], 2}, dtype)};
     }
 
     NABLA_LAZY NABLA_TAG static void eval(Attributes, const Tensor& logits, const Tensor& labels, const Tensor& count,
@@ -50079,8 +50355,13 @@ struct CrossEntropy : Nonlinear<3, Keep::Inputs> {
         for_labelled_rows(logits, labels, normalizers, [&](const auto& rows, auto type, Index begin, Index end) {
             costly_call<CrossEntropyKernel, decltype(type)>(rows, elements<decltype(type)>(losses), begin, end);
         });
-        const Index counted = *elements<Index>(count);
-        if (!write_mean(loss, losses, counted)) write_mean(loss, losses * 0x1p-64, counted, 0x1p64);
+        Tensor scaled;
+        for (Index sample = 0; sample < shape_of(loss).numel(); ++sample) {
+            const Index counted = elements<Index>(count)[sample];
+            if (write_mean(loss, losses, counted, 1, sample)) continue;
+            if (!scaled.defined()) scaled = losses * 0x1p-64;
+            write_mean(loss, scaled, counted, 0x1p64, sample);
+        }
     }
     NABLA_LAZY NABLA_TAG static bool eval_on_device(Attributes, const Tensor& logits, const Tensor& labels, const Tensor& count,
                                           const Tensor& loss, const Tensor&);
@@ -50089,9 +50370,11 @@ struct CrossEntropy : Nonlinear<3, Keep::Inputs> {
         return apply<CrossEntropyBackward>({}, step.upstream, step.take_input(0), step.constant_input(1),
                                            step.constant_input(2), step.saved_output(1));
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CrossEntropy) NABLA_TAG_COPIES(CrossEntropy) NABLA_TAG_DESTRUCTOR(CrossEntropy)) };
 NABLA_PRIMITIVE(CrossEntropy);
 
+#ifndef NABLA_DECLARATIONS_ONLY
 NABLA_LAZY NABLA_TAG int class_axis(const Shape& scores) {
     if (scores.rank() == 0) fail<ShapeError>("the logits must be (N, C, ...) or (C)");
     return scores.rank() > 1 ? 1 : 0;
@@ -52661,10 +52944,10 @@ NABLA_LAZY NABLA_TAG NABLA_NOINLINE std::array<Var, 3> normalization_gradients(c
     of_x = (of_x - standard * group_mean(of_x * standard)) * (stretch * scale);
     return gradients;
 }
+#endif
 
 struct LayerNormBackward;
 struct BatchNormBackward;
-#endif
 
 /// The inputs are x, the weight and the bias, and a mean and a variance if those are frozen. The further outputs are
 /// the Moments of each group (kernels/nn/moments.hpp) for the gradient, and the mean and variance of each channel of a
@@ -52742,7 +53025,6 @@ struct BatchNormForward : Normalize<true> {
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(BatchNormForward) NABLA_TAG_COPIES(BatchNormForward) NABLA_TAG_DESTRUCTOR(BatchNormForward)) };
 NABLA_PRIMITIVE(BatchNormForward);
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// The gradients of x, the weight and the bias, as far as they are wanted.
 template <bool IsBatch>
 struct NormalizeBackward : Fused<6> {
@@ -52754,6 +53036,7 @@ struct NormalizeBackward : Fused<6> {
         Attribute<bool> of_x, of_weight, of_bias;
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Attributes) NABLA_TAG_COPIES(Attributes) NABLA_TAG_DESTRUCTOR(Attributes)) };
 
+#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_TAG static bool has_kernel(const Attributes& a, const Tensor&, const Tensor& x, const Tensor&, const Tensor&,
                            const Tensor&, const Tensor&) {
         return shape_of(x).numel() > 0 && (!a.is_frozen() || device_of(x).is_cpu());
@@ -52816,6 +53099,7 @@ struct NormalizeBackward : Fused<6> {
         return normalization_gradients(a, {a.of_x, a.of_weight, a.of_bias}, upstream, x, weight, mean, variance,
                                        moments);
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(NormalizeBackward) NABLA_TAG_COPIES(NormalizeBackward) NABLA_TAG_DESTRUCTOR(NormalizeBackward)) };
 
 struct LayerNormBackward : NormalizeBackward<false> {
@@ -52827,7 +53111,6 @@ struct BatchNormBackward : NormalizeBackward<true> {
     static constexpr const char* name = "batch_norm_backward";
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(BatchNormBackward) NABLA_TAG_COPIES(BatchNormBackward) NABLA_TAG_DESTRUCTOR(BatchNormBackward)) };
 NABLA_PRIMITIVE(BatchNormBackward);
-#endif
 
 template <class X, class W, class Bias>
 NABLA_TAG Joint<X, W, Bias> normalize_last_axes(const char* name, Normalization kind, const X& x, const W& weight,
@@ -55061,6 +55344,7978 @@ NABLA_TAG_COPIES(SGD) NABLA_TAG_DESTRUCTOR(SGD) };
 } // namespace optim
 } // namespace nabla
 
+// ---- src/graph/assumptions.hpp ----
+// What a trace that is kept has taken for granted about the world outside its function, and the way from that world
+// into a call and back.
+
+// ---- src/graph/trace.hpp ----
+// A function as data: the flat list of the primitives that it applies.
+//
+//     [&](const Var& x) { return (x * w).relu(); }        inputs   %0 (x), %1 (w, captured)
+//                                                         %2 = mul(%0, %1)
+//                                                         %3 = relu(%2)
+//                                                         outputs  %3
+//
+// tracing.hpp makes a trace, replay.hpp runs one again, and the passes of `compile` turn one into a faster one.
+
+namespace nabla::detail {
+
+/// A position in `Trace::values`.
+using ValueId = std::size_t;
+inline constexpr ValueId no_value = ~ValueId{0};
+
+struct Value {
+    enum class Source : std::uint8_t { Input, Constant, Instruction };
+
+    /// A constant's elements. For any other value it is a placeholder, which has a shape, strides, a dtype and a
+    /// device, but no elements.
+    Tensor tensor;
+    Source source;
+    bool is_steady = false; ///< of an input: it is expected to be the same in the next call, as a trained weight is
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Value) NABLA_TAG_COPIES(Value) NABLA_TAG_DESTRUCTOR(Value)) };
+
+/// An input of an instruction, or an output of a trace.
+struct Use {
+    ValueId value = no_value; ///< `no_value` for a number, and for an optional input that was left out
+    bool is_attached = false; ///< gradients flow back this way: there was no `detach`, `value` or NoGrad in between
+    bool is_number = false;
+    Scalar number = {};
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Use) NABLA_TAG_COPIES(Use) NABLA_TAG_DESTRUCTOR(Use)) };
+
+/// One application of a primitive.
+struct Instruction {
+    const Primitive* primitive;
+    const char* name; ///< as in `Application`
+    const char* call; ///< the outermost public call that it served, for errors
+    List<Use> inputs = {};
+    List<ValueId> outputs = {}; ///< `no_value` for one that the primitive omits
+    bool is_view = false;       ///< its output shows elements of its first input, from `view_offset` on
+    Index view_offset = 0;
+
+    template <class P>
+    NABLA_TAG bool is() const {
+        return primitive->id == primitive_id<P>;
+    }
+
+    /// For an elementwise operation, such as `op::Add`.
+    template <class Op>
+    NABLA_TAG bool is_op() const {
+        return primitive->is_elementwise && primitive->id == Op::names.number;
+    }
+
+    NABLA_TAG Bytes attributes() const { return {attribute_words.begin(), attribute_bytes}; }
+
+    template <class Attributes>
+    NABLA_TAG const Attributes& attributes_as() const {
+        return *static_cast<const Attributes*>(attributes().data);
+    }
+
+    NABLA_LAZY NABLA_TAG void set_attributes(Bytes bytes) {
+        List<Index> words;
+        for (std::size_t done = 0; done < bytes.size; done += sizeof(Index)) words.push_back(0);
+        if (bytes.size > 0) std::memcpy(words.begin(), bytes.data, bytes.size);
+        attribute_words = std::move(words);
+        attribute_bytes = bytes.size;
+    }
+
+    /// For a step that a pass has made of several: what they were, such as "mul add relu". It is only shown.
+    List<const char*> fused = {};
+
+    Tensor rule = {}; ///< the UserRule of a `custom_op` that a gradient can reach
+
+    List<Index> attribute_words = {};
+    std::size_t attribute_bytes = 0;
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Instruction) NABLA_TAG_COPIES(Instruction) NABLA_TAG_DESTRUCTOR(Instruction)) };
+
+/// The function gave a leaf that it captures a new value.
+struct Write {
+    std::size_t leaf; ///< its position in `Trace::captured`
+    ValueId value;
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Write) NABLA_TAG_COPIES(Write) NABLA_TAG_DESTRUCTOR(Write)) };
+
+struct Trace {
+    List<Value> values;
+    List<Instruction> instructions; ///< each after those that make its inputs
+    List<ValueId> inputs;           ///< the arguments, and then one for each of `captured`
+    List<Var> captured;             ///< the Vars from outside the function that are no constants
+    List<Use> outputs;
+    List<Write> writes;
+    Tensor assumptions; ///< of a trace that is kept; see assumptions.hpp
+
+    NABLA_TAG const Tensor& operator[](ValueId id) const { return values[id].tensor; }
+    NABLA_TAG bool is_constant(ValueId id) const { return values[id].source == Value::Source::Constant; }
+
+    NABLA_LAZY NABLA_TAG ValueId add_value(Tensor tensor, Value::Source source) {
+        values.push_back({std::move(tensor), source});
+        return values.size() - 1;
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Trace) NABLA_TAG_COPIES(Trace) NABLA_TAG_DESTRUCTOR(Trace)) };
+
+/// A list of `count` copies.
+template <class T>
+NABLA_TAG List<T> repeated(std::size_t count, const T& item) {
+    List<T> list;
+    list.reserve(count);
+    for (std::size_t i = 0; i < count; ++i) list.push_back(item);
+    return list;
+}
+
+/// For each value, the position of the last instruction that reads it, or else of the one that makes it. It is the
+/// number of instructions for what the trace returns or writes.
+NABLA_LAZY NABLA_TAG List<std::size_t> last_uses(const Trace& trace) {
+    List<std::size_t> last = repeated<std::size_t>(trace.values.size(), 0);
+    const auto note = [&](ValueId id, std::size_t position) {
+        if (id != no_value) last[id] = position;
+    };
+    for (std::size_t position = 0; position < trace.instructions.size(); ++position) {
+        for (const Use& input : trace.instructions[position].inputs) note(input.value, position);
+        for (const ValueId output : trace.instructions[position].outputs) note(output, position);
+    }
+    for (const Use& output : trace.outputs) note(output.value, trace.instructions.size());
+    for (const Write& write : trace.writes) note(write.value, trace.instructions.size());
+    return last;
+}
+
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+/// Whether a trace does what its function would do now. A new one is good for the call that made it in any case.
+enum class Validity : std::uint8_t {
+    Holds,
+    NotNow, ///< it may hold again, as when a module goes back to its earlier mode
+    Never,  ///< something that the function captures has been replaced or destroyed
+};
+
+template <class = void>
+class Assumptions : Pinned {
+public:
+    /// As the bytes of a tensor, so that they stay where they are and copies of the trace share them.
+    NABLA_TAG static Tensor make() {
+        Tensor memory = uninitialized(sizeof(Assumptions), DType::U8);
+        new (body(memory).data) Assumptions;
+        Access::body(memory)->on_release = [](Body* owner) {
+            reinterpret_cast<Assumptions*>(owner->data)->~Assumptions();
+        };
+        return memory;
+    }
+
+    NABLA_TAG static Assumptions& of(const Trace& trace) { return *reinterpret_cast<Assumptions*>(body(trace.assumptions).data); }
+
+    NABLA_TAG void assume_layout(const Var& leaf, Tensor like) {
+        leaves_.push_back({leaf.grad_fn(), Access::node(leaf), std::move(like), leaf.requires_grad()});
+    }
+
+    NABLA_TAG Validity validity() const {
+        for (const Leaf& leaf : leaves_) {
+            if (!leaf.node->value.defined()) return Validity::Never;
+            const Body &now = body(leaf.node->value), &then = body(leaf.like);
+            if (leaf.node->requires_grad != leaf.requires_grad || now.dtype != then.dtype ||
+                Access::device(now) != Access::device(then) || now.strides != then.strides)
+                return Validity::NotNow;
+        }
+        return Validity::Holds;
+    }
+
+private:
+    struct Leaf {
+        GradFn holder;
+        const Node* node;
+        Tensor like;
+        bool requires_grad;
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Leaf) NABLA_TAG_COPIES(Leaf) NABLA_TAG_DESTRUCTOR(Leaf)) };
+
+    List<Leaf> leaves_;
+NABLA_TAG_CONSTRUCTOR(Assumptions) NABLA_TAG_COPIES(Assumptions) NABLA_TAG_DESTRUCTOR(Assumptions) };
+
+/// Any thread may ask. It covers all that the function captures, but not its arguments or `is_recording`.
+NABLA_LAZY NABLA_TAG Validity validity(const Trace& trace) { return Assumptions<>::of(trace).validity(); }
+
+/// This call's value for `trace.captured[i]`, of a trace that holds. It has the shape, strides, dtype and device that
+/// were traced. That of a random generator is made here, and `spare` keeps it alive.
+NABLA_LAZY NABLA_TAG const Tensor& captured_value(const Trace& trace, std::size_t i, [[maybe_unused]] Tensor& spare) {
+    return value_of(trace.captured[i]);
+}
+
+/// The same with its place on the tape.
+NABLA_LAZY NABLA_TAG Var captured_var(const Trace& trace, std::size_t i) { return trace.captured[i]; }
+
+/// For each of `trace.captured`, whether the next call is likely to see the same value, as it will not for a running
+/// statistic or a random generator.
+NABLA_LAZY NABLA_TAG List<bool> steady_captures(const Trace& trace) {
+    List<bool> is_steady = repeated(trace.captured.size(), true);
+    for (const Write& write : trace.writes) is_steady[write.leaf] = false;
+    return is_steady;
+}
+
+/// Ends a call that has succeeded: takes one of `values` for each of `trace.writes`, and stores all or none. A leaf
+/// is written in place if nobody else holds its value, so let go of the inputs first.
+NABLA_LAZY NABLA_TAG void commit_writes(const Trace& trace, Tensor* values) {
+    if (is_repeated_run()) return;
+    const auto leaf = [&](std::size_t i) -> Node& { return *Access::node(trace.captured[trace.writes[i].leaf]); };
+    for (std::size_t i = 0; i < trace.writes.size(); ++i) values[i] = storable_in(values[i], leaf(i));
+    for (std::size_t i = 0; i < trace.writes.size(); ++i) assign(leaf(i).value, std::move(values[i]));
+}
+
+} // namespace nabla::detail
+
+// ---- src/graph/batching.hpp ----
+// Replaying a trace for a whole batch at once. batching/ has the rules.
+
+// ---- src/graph/batching/rules.hpp ----
+// Which batching rule serves which primitive.
+
+// ---- src/graph/batching/indexing.hpp ----
+// Batching rules for gathering and scattering.
+//
+// Where all samples read one table, their indices are joined into one long list. If the table were broadcast, its
+// gradient would first be formed for each sample.
+
+// ---- src/graph/batching/arrays.hpp ----
+// Batching rules for elementwise operations, views, reductions and what else works along axes.
+
+// ---- src/graph/batching/lifted.hpp ----
+// What a batching rule is given: one instruction of a sample's trace, and its inputs for all samples.
+//
+// A rule brings the inputs into a form that the primitive takes, and applies it once. For y = x.cumsum(axis) it is
+//
+//     op.apply(Cumsum::Attributes{behind_batch(axis)});
+//
+// A rule applies a primitive only through the instruction's own table, so that vmap brings no kernel into a program but
+// those of sums, products and copies.
+
+// ---- src/graph/replay.hpp ----
+// Running a trace again, as ordinary operations on Vars. They go on the tape, or into another trace, as the function's
+// own would.
+
+namespace nabla::detail {
+
+template <class T>
+NABLA_TAG List<T> all_but_first(const List<T>& items) {
+    List<T> rest;
+    for (std::size_t i = 1; i < items.size(); ++i) rest.push_back(items[i]);
+    return rest;
+}
+
+/// Applies the primitive of `instruction` to other inputs, and with other attributes. Where the instruction has a
+/// number, its place in `inputs` is not looked at.
+NABLA_LAZY NABLA_TAG List<Var> apply_again(const Instruction& instruction, Bytes attributes, List<Var> inputs) {
+    const Primitive& primitive = *instruction.primitive;
+    if (primitive.id == user_rule_id) {
+        Tensor value = value_of(inputs[0]);
+        if (!instruction.rule.defined()) return {std::move(value)};
+        return {
+            with_user_rule(static_cast<const char*>(attributes.data), value, all_but_first(inputs), instruction.rule)};
+    }
+    List<Operand> operands;
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+        const bool is_number = i < instruction.inputs.size() && instruction.inputs[i].is_number;
+        operands.push_back(is_number ? Operand() : Operand(std::move(inputs[i])));
+        if (is_number) operands.back().number = instruction.inputs[i].number;
+    }
+    Tensor values[max_outputs];
+    Application a{
+        primitive, attributes, {operands.begin(), static_cast<int>(operands.size())}, values, instruction.name};
+    List<Var> results = repeated<Var>(primitive.outputs, {});
+    if (!primitive.gradient && !primitive.formula) {
+        apply(a);
+        for (int i = 0; i < primitive.outputs; ++i) results[to_size(i)] = std::move(values[i]);
+        return results;
+    }
+    apply_to_vars(a, results.begin());
+    if (!a.node || primitive.differentiable_outputs == 1) return results;
+    const Var operation = results[0]; // holds the node while its outputs get nodes of their own
+    for (int i = 0; i < primitive.differentiable_outputs; ++i)
+        results[to_size(i)] = select_output(*a.node, i, value_of(results[to_size(i)]));
+    return results;
+}
+
+/// Goes through a trace with an `X` for each value: a Var, or something that can be made from one and has it as `var`.
+/// `run(instruction, inputs)` gives the outputs of each instruction. The results are the trace's outputs, and then the
+/// values that it writes.
+template <class X, class Run>
+NABLA_TAG List<X> interpret(const Trace& trace, const List<X>& inputs, const Run& run) {
+    List<X> values;
+    for (ValueId id = 0; id < trace.values.size(); ++id)
+        values.push_back(trace.is_constant(id) ? X{Var(trace[id])} : X{});
+    for (std::size_t i = 0; i < inputs.size(); ++i) values[trace.inputs[i]] = inputs[i];
+    const auto used = [&](const Use& use) {
+        X x = use.value == no_value ? X{} : values[use.value];
+        if (use.is_attached) return x;
+        if constexpr (is_var<X>) return Var(value_of(x));
+        else x.var = Var(value_of(x.var));
+        return x;
+    };
+
+    const List<std::size_t> last_use = last_uses(trace);
+    for (std::size_t position = 0; position < trace.instructions.size(); ++position) {
+        const Instruction& instruction = trace.instructions[position];
+        const CallSite site(instruction.call);
+        List<X> operands;
+        for (const Use& input : instruction.inputs) operands.push_back(used(input));
+        for (const Use& input : instruction.inputs)
+            if (input.value != no_value && last_use[input.value] == position) values[input.value] = X{};
+        List<X> results = run(instruction, std::move(operands));
+        for (std::size_t i = 0; i < instruction.outputs.size(); ++i) {
+            const ValueId output = instruction.outputs[i];
+            if (output != no_value && last_use[output] > position) values[output] = std::move(results[i]);
+        }
+    }
+    List<X> results;
+    for (const Use& output : trace.outputs) results.push_back(used(output));
+    for (const Write& write : trace.writes) results.push_back(used({write.value}));
+    return results;
+}
+
+/// `inputs` has one Var for each of the trace's: the arguments, and then what it captures.
+NABLA_LAZY NABLA_TAG List<Var> replay(const Trace& trace, const List<Var>& inputs) {
+    return interpret(trace, inputs, [](const Instruction& instruction, List<Var> operands) {
+        return apply_again(instruction, instruction.attributes(), std::move(operands));
+    });
+}
+
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+/// A value of a trace, for all samples.
+struct Batched {
+    Var var;
+    bool has_batch = false; ///< as a further axis in front; else all samples share the value
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Batched) NABLA_TAG_COPIES(Batched) NABLA_TAG_DESTRUCTOR(Batched)) };
+
+/// An axis of a sample, as one of its batch.
+NABLA_TAG constexpr Index behind_batch(Index axis) { return axis < 0 ? axis : axis + 1; }
+
+/// A sample with the most axes leaves none for the batch, and is kept flat.
+NABLA_LAZY NABLA_TAG NABLA_NOINLINE Shape batch_of(const Shape& sample, Index size) {
+    return sample.rank() < max_rank ? Shape(sample.inserted(0, size)) : Shape(size, sample.numel());
+}
+
+/// `reshape`, if there is anything to do.
+NABLA_LAZY NABLA_TAG NABLA_NOINLINE Var in_shape(Var x, const Shape& shape) {
+    return shape_of(x) == shape ? std::move(x) : x.reshape(shape);
+}
+
+/// Makes the batch of `x` the outer part of a sample's `axis`.
+NABLA_LAZY NABLA_TAG NABLA_NOINLINE Var fold_into(const Var& x, int axis) {
+    const Shape& shape = shape_of(x);
+    return (axis == 0 ? x : x.movedim(0, axis)).reshape(shape.without(0).with(axis, shape[0] * shape[axis + 1]));
+}
+
+/// The reverse, for samples of this shape.
+NABLA_LAZY NABLA_TAG NABLA_NOINLINE Var unfold_from(const Var& x, int axis, const Shape& sample, Index size) {
+    const Var split = x.reshape(sample.inserted(axis, size));
+    return axis == 0 ? split : split.movedim(axis, 0);
+}
+
+struct Lifted {
+    const Trace& trace;
+    const Instruction& instruction;
+    Index size; ///< of the batch
+
+    List<Batched> inputs;
+
+    /// A rule leaves them empty if it does not serve these inputs. Each may have any shape with the right elements.
+    List<Batched> outputs = {};
+
+    NABLA_TAG int count() const { return static_cast<int>(inputs.size()); }
+    NABLA_TAG Var& operator[](int i) { return inputs[to_size(i)].var; }
+    NABLA_TAG bool has_batch(int i) const { return inputs[to_size(i)].has_batch; }
+
+    /// False for a number, and for an optional input that is left out.
+    NABLA_TAG bool is_tensor(int i) const { return instruction.inputs[to_size(i)].value != no_value; }
+
+    // The inputs and outputs of one sample, as they were traced.
+
+    NABLA_TAG NABLA_NOINLINE const Tensor& sample(int i) const { return trace[instruction.inputs[to_size(i)].value]; }
+    NABLA_TAG NABLA_NOINLINE const Tensor& result(int i = 0) const { return trace[instruction.outputs[to_size(i)]]; }
+    NABLA_TAG const Shape& shape(int i) const { return shape_of(sample(i)); }
+    NABLA_TAG int rank(int i) const { return shape(i).rank(); }
+
+    template <class P>
+    NABLA_TAG typename P::Attributes attributes() const {
+        return instruction.attributes_as<typename P::Attributes>();
+    }
+
+    /// Whether all samples share every input but this one.
+    NABLA_TAG NABLA_NOINLINE bool only_has_batch(int only) const {
+        for (int i = 0; i < count(); ++i)
+            if (has_batch(i) != (i == only)) return false;
+        return true;
+    }
+
+    /// Gives the samples of input `i` this shape, which has as many elements.
+    NABLA_LAZY NABLA_TAG NABLA_NOINLINE void reshape(int i, const Shape& target) {
+        Var& x = (*this)[i];
+        x = in_shape(std::move(x), has_batch(i) ? batch_of(target, size) : target);
+    }
+
+    /// Prepares an input that is broadcast to `rank` axes. Broadcasting lines up the last axes, so the batch must stand
+    /// before all of them. A shared input is right as it is.
+    NABLA_LAZY NABLA_TAG NABLA_NOINLINE void line_up(int i, int rank) {
+        if (!has_batch(i)) return;
+        if (shape_of((*this)[i]).rank() <= rank) reshape(i, Shape(shape_of((*this)[i]).without(0)).padded(rank));
+        follow_device(i);
+    }
+
+    /// Gives an input a batch, if it has none, and its samples at least `rank` axes. That makes a view, and no copy.
+    NABLA_LAZY NABLA_TAG NABLA_NOINLINE void expand(int i, int rank = 0) {
+        if (!is_tensor(i) || has_batch(i)) return line_up(i, rank);
+        follow_device(i);
+        Var& x = (*this)[i];
+        x = x.broadcast_to(shape_of(x).padded(NABLA_STD::max(rank, shape_of(x).rank())).inserted(0, size));
+        inputs[to_size(i)].has_batch = true;
+    }
+
+    NABLA_LAZY NABLA_TAG NABLA_NOINLINE void expand_all(int rank = 0) {
+        for (int i = 0; i < count(); ++i) expand(i, rank);
+    }
+
+    /// For an input that the `eval` takes to be contiguous, because it is the output of another primitive.
+    NABLA_LAZY NABLA_TAG NABLA_NOINLINE void pack(int i) {
+        if (is_tensor(i)) (*this)[i] = (*this)[i].contiguous();
+    }
+
+    /// Applies the primitive to the inputs as they now are, and hands those over.
+    NABLA_LAZY NABLA_TAG NABLA_NOINLINE void apply(Bytes bytes) {
+        List<Var> operands;
+        operands.reserve(inputs.size());
+        for (Batched& x : inputs) operands.push_back(std::move(x.var));
+        for (Var& y : apply_again(instruction, bytes, std::move(operands))) outputs.push_back({std::move(y), true});
+    }
+    NABLA_LAZY NABLA_TAG void apply() { apply(instruction.attributes()); }
+
+    template <class Attributes>
+    NABLA_TAG void apply_with(const Attributes& changed) {
+        apply({&changed, sizeof changed});
+    }
+
+    NABLA_TAG Var& output(int i = 0) { return outputs[to_size(i)].var; }
+
+    /// Takes the batch out of an axis of output `i`.
+    NABLA_LAZY NABLA_TAG NABLA_NOINLINE void unfold(int i, int axis) {
+        if (output(i).defined()) output(i) = unfold_from(output(i), axis, shape_of(result(i)), size);
+    }
+
+private:
+    /// A tensor of rank 0 on the CPU may stand beside tensors on a device, but a batch of them may not.
+    NABLA_LAZY NABLA_TAG void follow_device([[maybe_unused]] int i) {
+#ifdef NABLA_VULKAN
+        if (rank(i) > 0 || !device_of(sample(i)).is_cpu()) return;
+        for (int other = 0; other < count(); ++other)
+            if (is_tensor(other) && !device_of(sample(other)).is_cpu())
+                (*this)[i] = (*this)[i].on(device_of(sample(other)));
+#endif
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Lifted) NABLA_TAG_COPIES(Lifted) NABLA_TAG_DESTRUCTOR(Lifted)) };
+
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+/// The dtypes that an elementwise operation works in: for one sample, or for its operands as they now are.
+NABLA_LAZY NABLA_TAG NABLA_NOINLINE MapTypes types_of_map(Lifted& op, bool is_for_sample) {
+    const Typing typing = static_cast<const MapOp*>(op.instruction.primitive)->typing;
+    Promotion promotion;
+    for (int i = typing == Typing::Selection ? 1 : 0; i < op.count(); ++i) {
+        if (!op.is_tensor(i)) promotion.add_number(op.instruction.inputs[to_size(i)].number);
+        else promotion.add_tensor(body(op[i]).dtype, op.rank(i) > 0 || (op.has_batch(i) && !is_for_sample));
+    }
+    return promotion.types(typing);
+}
+
+/// A sample of rank 0 has less of a say in the dtype than a tensor with axes, but its batch has an axis. Where that
+/// makes a difference, such operands are converted as the kernel would have, and the result afterwards.
+NABLA_LAZY NABLA_TAG void lift_map(Lifted& op) {
+    const int rank = shape_of(op.result()).rank();
+    bool gains_axis = false;
+    for (int i = 0; i < op.count(); ++i) gains_axis |= op.has_batch(i) && op.rank(i) == 0;
+    if (gains_axis) {
+        const MapTypes wanted = types_of_map(op, true), found = types_of_map(op, false);
+        const bool has_mask = static_cast<const MapOp*>(op.instruction.primitive)->typing == Typing::Selection;
+        if (wanted.compute != found.compute || wanted.result != found.result)
+            for (int i = has_mask ? 1 : 0; i < op.count(); ++i)
+                if (op.is_tensor(i) && op.rank(i) == 0) op[i] = op[i].dtype(wanted.compute);
+    }
+    for (int i = 0; i < op.count(); ++i) op.line_up(i, rank);
+    op.apply();
+    if (gains_axis) op.output() = op.output().dtype(body(op.result()).dtype);
+}
+
+/// For a primitive whose attributes name an `axis`. Along that, a sample of rank 0 mostly counts as one of shape (1).
+template <class P>
+NABLA_TAG void lift_along_axis(Lifted& op, int least_rank = 1) {
+    typename P::Attributes a = op.attributes<P>();
+    a.axis = static_cast<decltype(a.axis)>(behind_batch(a.axis));
+    op.expand_all(least_rank);
+    op.apply_with(a);
+}
+
+NABLA_LAZY NABLA_TAG void lift_transpose(Lifted& op) {
+    const Transpose::Attributes a = op.attributes<Transpose>();
+    op.expand_all(1);
+    op.apply_with(Transpose::Attributes{behind_batch(a.first), behind_batch(a.second)});
+}
+
+NABLA_LAZY NABLA_TAG void lift_permute(Lifted& op) {
+    Axes order(0);
+    for (const Index axis : op.attributes<Permute>()) order.push_back(behind_batch(axis));
+    op.apply_with(order);
+}
+
+NABLA_LAZY NABLA_TAG void lift_broadcast(Lifted& op) {
+    op.line_up(0, shape_of(op.result()).rank());
+    op.apply_with(batch_of(shape_of(op.result()), op.size));
+}
+
+NABLA_LAZY NABLA_TAG void lift_embed(Lifted& op) {
+    if (!op.only_has_batch(0)) return;
+    Embed::Attributes a = op.attributes<Embed>();
+    a.part.axis = behind_batch(a.part.axis);
+    a.shape = batch_of(a.shape, op.size);
+    op.apply_with(a);
+}
+
+NABLA_LAZY NABLA_TAG void lift_join(Lifted& op) {
+    List<Index> words = op.instruction.attribute_words; // the axis, whether it stacks, and the extents
+    const bool stacks = words[1] != 0;
+    words[0] = behind_batch(words[0]);
+    op.expand_all(stacks ? 0 : 1);
+    for (int i = 0; i < op.count() && !stacks; ++i) words[to_size(i + 2)] = shape_of(op[i])[words[0]];
+    op.apply({words.begin(), words.size() * sizeof(Index)});
+}
+
+/// The axes of a reduction count from the last, so only "all of them" must be spelled out. The reduced axes are kept
+/// for the inputs in `reduced_inputs`, a bit for each, which have the shape of a result.
+NABLA_LAZY NABLA_TAG NABLA_NOINLINE ReducedAxes lifted_axes(Lifted& op, ReducedAxes axes, unsigned reduced_inputs) {
+    const int rank = op.rank(0);
+    const Shape kept = Reduction(op.shape(0), axes.keeping()).output();
+    for (int i = 0; i < op.count(); ++i)
+        if ((reduced_inputs >> i & 1U) != 0) op.reshape(i, kept);
+    op.expand_all(1);
+    axes.bits = rank == 0 ? 1 : axes.bits & ((1U << rank) - 1);
+    return reduced_inputs != 0 || axes.form == ReducedAxes::Form::Single ? axes.keeping() : axes;
+}
+
+NABLA_LAZY NABLA_TAG void lift_reduction(Lifted& op, unsigned reduced_inputs = 0) {
+    op.apply_with(lifted_axes(op, op.attributes<SumOver>(), reduced_inputs));
+}
+
+NABLA_LAZY NABLA_TAG void lift_spread(Lifted& op, bool is_backward) {
+    SpreadForm form = op.attributes<SpreadOver>();
+    form.axes = lifted_axes(op, form.axes, is_backward ? 0b110 : 0);
+    if (is_backward) op.pack(1);
+    op.apply_with(form);
+}
+
+/// For a primitive that takes a matrix, and works on each row.
+NABLA_LAZY NABLA_TAG void lift_rows(Lifted& op) {
+    op[0] = fold_into(op[0], 0);
+    op.apply();
+}
+
+/// For a primitive whose other inputs are broadcast to the first, but for its last `own_axes`.
+NABLA_LAZY NABLA_TAG void lift_with_first(Lifted& op, int own_axes) {
+    op.expand(0);
+    for (int i = 1; i < op.count(); ++i) op.line_up(i, op.rank(0) - own_axes);
+    op.apply();
+}
+
+NABLA_LAZY NABLA_TAG void lift_search(Lifted& op) {
+    const int last = op.rank(0) - 1;
+    if (op.has_batch(0)) {
+        if (last == 0) op.reshape(1, op.shape(1).numel());
+        op.expand(1);
+    } else if (last > 0) {
+        op[1] = fold_into(op[1], last);
+    }
+    op.apply();
+    if (!op.has_batch(0) && last > 0) op.unfold(0, last);
+}
+
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+NABLA_LAZY NABLA_TAG NABLA_NOINLINE void lift_indices_only(Lifted& op, int axis) {
+    op[1] = fold_into(op[1], axis);
+    op.apply();
+    op.output() = unfold_from(op.output(), axis, shape_of(op.result()), op.size);
+}
+
+NABLA_LAZY NABLA_TAG void lift_gather(Lifted& op) {
+    if (op.has_batch(0)) lift_along_axis<Gather>(op);
+    else lift_indices_only(op, op.attributes<Gather>().axis);
+}
+
+/// For `Pick`, `Put` and `AddToRegion`, whose last input is the positions. The region gets the whole of a new first
+/// axis.
+NABLA_LAZY NABLA_TAG void lift_region(Lifted& op) {
+    Region region = op.attributes<Pick>();
+    const int positions = op.count() - 1;
+    if (op.instruction.is<Pick>() && !op.has_batch(0)) return lift_indices_only(op, static_cast<int>(region.first));
+    if (region.extents.rank() == max_rank) return;
+    const int rank = region.shape_for(op.is_tensor(positions) ? op.sample(positions) : Tensor()).rank();
+    op.expand(0);
+    if (op.instruction.is<Put>()) op.line_up(1, rank);
+    else if (op.instruction.is<AddToRegion>()) op.expand(1);
+    if (op.is_tensor(positions) && !op.has_batch(positions)) op[positions] = op[positions].unsqueeze(0);
+
+    Axes axes(0);
+    for (const Index axis : region.axes) axes.push_back(axis + 1);
+    region.axes = axes;
+    region.starts = region.starts.inserted(0, 0);
+    region.steps = region.steps.inserted(0, 1);
+    region.extents = region.extents.inserted(0, op.size);
+    ++region.first;
+    op.apply_with(region);
+}
+
+} // namespace nabla::detail
+
+// ---- src/graph/batching/layers.hpp ----
+// Batching rules for pooling, normalization, attention, recurrent layers and losses.
+
+// ---- src/graph/transformed.hpp ----
+// What a transform returns: a function that can be called, and transformed again, as the user's own can.
+//
+// Only this thin layer depends on the type of the user's function. A transform sees a function from a list of Vars to
+// a list of Vars, and so is compiled once.
+
+#include <array>
+
+namespace nabla::detail {
+
+/// It appends its results to the second list.
+using ListFunction = Callback<const List<Var>&, List<Var>&>;
+
+NABLA_LAZY NABLA_TAG List<Var> results_of_call(ListFunction function, const List<Var>& arguments) {
+    const Override<const CallSite*> own_errors(CallSite::current, nullptr);
+    List<Var> results;
+    function(arguments, results);
+    return results;
+}
+
+template <std::size_t>
+using VarAt = const Var&;
+
+template <class Function, std::size_t... Positions>
+NABLA_TAG constexpr bool takes_vars(std::index_sequence<Positions...>) {
+    return std::is_invocable_v<Function&, VarAt<Positions>...>;
+}
+
+template <class Function, std::size_t... Positions>
+NABLA_TAG auto call_with_vars(Function& function, [[maybe_unused]] const List<Var>& xs, std::index_sequence<Positions...>) {
+    return function(xs[Positions]...);
+}
+
+/// Calls a function that was given a list: with the list if it takes one, and else with the items.
+template <std::size_t Count = 0, class Function>
+NABLA_TAG auto call_with_list(Function& function, const List<Var>& xs) {
+    static_assert(Count <= 16, "the function must take Vars, or one List<Var>");
+    if constexpr (std::is_invocable_v<Function&, const List<Var>&>) {
+        return function(xs);
+    } else if constexpr (Count > 16 || takes_vars<Function>(std::make_index_sequence<Count>{})) {
+        if (xs.size() != Count) fail<Error>("the function takes ", Count, " arguments, and the list has ", xs.size());
+        return call_with_vars(function, xs, std::make_index_sequence<Count>{});
+    } else {
+        return call_with_list<Count + 1>(function, xs);
+    }
+}
+
+/// How what a function returns becomes a list, and a list becomes what its transform returns.
+template <class Returned, class = void>
+struct Results {
+    NABLA_TAG static void append(const Returned& returned, List<Var>& list) {
+        for (const auto& x : returned) list.push_back(x);
+    }
+    NABLA_TAG static List<Var> from(List<Var> list) { return list; }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Results) NABLA_TAG_COPIES(Results) NABLA_TAG_DESTRUCTOR(Results)) };
+
+template <class>
+using AsVar = Var;
+
+/// For a pair, tuple or array, which comes back with a Var in each place.
+template <class Returned, class Rebuilt, class = std::make_index_sequence<std::tuple_size<Returned>::value>>
+struct TupleResults;
+
+template <class Returned, class Rebuilt, std::size_t... Positions>
+struct TupleResults<Returned, Rebuilt, std::index_sequence<Positions...>> {
+    NABLA_TAG static void append(const Returned& returned, List<Var>& list) {
+        using std::get;
+        (list.push_back(get<Positions>(returned)), ...);
+    }
+    NABLA_TAG static Rebuilt from(List<Var> list) { return {std::move(list[Positions])...}; }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TupleResults) NABLA_TAG_COPIES(TupleResults) NABLA_TAG_DESTRUCTOR(TupleResults)) };
+
+template <template <class...> class Group, class... Xs>
+struct Results<Group<Xs...>, std::enable_if_t<std::tuple_size<Group<Xs...>>::value == sizeof...(Xs)>>
+    : TupleResults<Group<Xs...>, Group<AsVar<Xs>...>> {};
+
+template <class X, std::size_t Count>
+struct Results<std::array<X, Count>> : TupleResults<std::array<X, Count>, std::array<Var, Count>> {};
+
+template <class Returned>
+struct Results<Returned, std::enable_if_t<is_array<Returned>>> {
+    NABLA_TAG static void append(Returned returned, List<Var>& list) { list.push_back(std::move(returned)); }
+    NABLA_TAG static Var from(List<Var> list) { return std::move(list[0]); }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Results) NABLA_TAG_COPIES(Results) NABLA_TAG_DESTRUCTOR(Results)) };
+
+/// `transform(function, arguments)` gives a List<Var>. `Transform::Gives<R>` is the type as which that is returned, if
+/// the user's function returns an R.
+template <class Function, class Transform>
+class Transformed {
+public:
+    NABLA_TAG Transformed(Function function, Transform transform)
+        : function_(std::move(function)), transform_(std::move(transform)) {}
+
+    template <class... Xs, Require<(is_array<Xs> && ...)> = 0>
+    NABLA_TAG auto operator()(const Xs&... arguments) const {
+        return run(List<Var>{Var(arguments)...}, [this](const List<Var>& xs) {
+            constexpr std::index_sequence_for<Xs...> positions;
+            if constexpr (takes_vars<Function>(positions)) return call_with_vars(function_, xs, positions);
+            else return function_(xs);
+        });
+    }
+
+    template <class Same = Function>
+    NABLA_TAG auto operator()(const List<Var>& arguments) const {
+        return run(arguments, [this](const List<Var>& xs) { return call_with_list<0, Same>(function_, xs); });
+    }
+
+    NABLA_TAG const Transform& transform() const { return transform_; }
+
+private:
+    template <class Caller>
+    NABLA_TAG auto run(const List<Var>& arguments, const Caller& caller) const {
+        using Returned = decltype(caller(arguments));
+        const auto listed = [&](const List<Var>& xs, List<Var>& results) {
+            Results<Returned>::append(caller(xs), results);
+        };
+        return Results<typename Transform::template Gives<Returned>>::from(transform_(listed, arguments));
+    }
+
+    mutable Function function_; ///< a lambda may be mutable
+    Transform transform_;
+NABLA_TAG_COPIES(Transformed) NABLA_TAG_DESTRUCTOR(Transformed) };
+
+} // namespace nabla::detail
+
+// ---- src/graph/batching/products.hpp ----
+// Batching rules for products, convolutions and the linear algebra that has two operands.
+
+namespace nabla::detail {
+
+/// The shape of one sample of `x`.
+NABLA_LAZY NABLA_TAG NABLA_NOINLINE Shape sample_shape(const Batched& x) {
+    return x.has_batch ? Shape(shape_of(x.var).without(0)) : shape_of(x.var);
+}
+
+NABLA_LAZY NABLA_TAG NABLA_NOINLINE Batched with_sample_shape(const Batched& x, const Shape& shape) {
+    return {in_shape(x.var, x.has_batch ? batch_of(shape, shape_of(x.var)[0]) : shape), x.has_batch};
+}
+
+/// The products of the samples. A vector may leave an axis of 1 behind.
+NABLA_LAZY NABLA_TAG NABLA_NOINLINE Batched batched_product(const Batched& a, const Batched& b) {
+    Shape left = sample_shape(a), right = sample_shape(b);
+    // With one factor for all, the samples of the other are more rows of a single product.
+    if (!b.has_batch && right.rank() <= 2) return {a.var.matmul(b.var), a.has_batch};
+    if (!a.has_batch && left.rank() <= 2) {
+        const Var transposed = left.rank() == 2 ? a.var.transpose() : a.var;
+        if (right.rank() == 1) return {b.var.matmul(transposed), true};
+        // Columns must be copied to become rows, which pays if they are few beside the shared matrix.
+        if (left.rank() == 1) return {in_shape(a.var, left.padded(2)).matmul(b.var), true};
+        if (right[-1] == 1 || right[-1] <= NABLA_STD::min(left[0], left[1]) / 4)
+            return {b.var.transpose().contiguous().matmul(transposed).transpose(), true};
+    }
+    if (left.rank() == 1) left = left.padded(2);
+    if (right.rank() == 1) right = Shape(right[0], 1);
+    const int rank = NABLA_STD::max(left.rank(), right.rank());
+    return {with_sample_shape(a, a.has_batch ? left.padded(rank) : left)
+                .var.matmul(with_sample_shape(b, b.has_batch ? right.padded(rank) : right).var),
+            true};
+}
+
+/// Adds a bias along `axis` to the output, whose samples get this shape.
+NABLA_LAZY NABLA_TAG NABLA_NOINLINE void add_bias(Lifted& op, const Batched& bias, const Shape& shape, int axis) {
+    const Shape lined_up = Shape().padded(shape.rank()).with(axis, shape[axis]);
+    op.output() = with_sample_shape(op.outputs[0], shape).var + with_sample_shape(bias, lined_up).var;
+    op.outputs[0].has_batch = true;
+}
+
+/// For a layer that takes any number of rows, and whose bias is input `i`.
+NABLA_LAZY NABLA_TAG NABLA_NOINLINE void lift_with_bias(Lifted& op, int i) {
+    if (!op.has_batch(i)) return op.apply();
+    const Batched bias = NABLA_STD::exchange(op.inputs[to_size(i)], {});
+    const bool has_rows = op.has_batch(0);
+    op[0] = op[0].dtype(body(op.result()).dtype); // which the bias may have widened
+    op.apply();
+    op.outputs[0].has_batch = has_rows;
+    add_bias(op, bias, shape_of(op.result()), -1);
+}
+
+NABLA_LAZY NABLA_TAG void lift_linear(Lifted& op) {
+    if (!op.has_batch(1)) return lift_with_bias(op, 2);
+    op[0] = op[0].dtype(body(op.result()).dtype);
+    op.outputs.push_back(batched_product(op.inputs[0], {op[1].transpose(), true}));
+    if (op.is_tensor(2)) add_bias(op, op.inputs[2], shape_of(op.result()), -1);
+}
+
+/// Each sample has a gradient of its own for the weights and the bias. With one row, that is an outer product.
+NABLA_LAZY NABLA_TAG void lift_linear_backward(Lifted& op) {
+    const FullyConnectedBackward::Attributes wants = op.attributes<FullyConnectedBackward>();
+    const Index rows = extent_of(op.shape(0), 0, op.rank(0) - 1);
+    const Batched upstream = with_sample_shape(op.inputs[0], {rows, op.shape(0)[-1]});
+    op.outputs = repeated<Batched>(3, {});
+    if (wants.of_x) op.outputs[0] = batched_product(op.inputs[0], op.inputs[2]);
+    if (wants.of_weights)
+        op.outputs[1] = batched_product({upstream.var.transpose(), upstream.has_batch},
+                                        with_sample_shape(op.inputs[1], {rows, op.shape(1)[-1]}));
+    if (wants.of_bias) op.outputs[2] = {rows == 1 ? op[0] : upstream.var.sum(-2), upstream.has_batch};
+}
+
+/// The input of a convolution is (images, groups, inputs, ...), its weights are (groups, outputs, inputs, ...), and its
+/// output is (images, groups, outputs, ...). Each of these four axes belongs to other tensors. So whichever two or
+/// three have a batch, there is one axis that the batch can become part of.
+NABLA_LAZY NABLA_TAG void lift_convolution(Lifted& op, ConvRole computed) {
+    constexpr std::size_t input = 0, weights = 1, output = 2;
+    const auto made = static_cast<std::size_t>(computed);
+    const std::size_t roles[] = {made == input ? weights : input, made == output ? weights : output};
+    bool varies[3] = {true, true, true};
+    for (const int i : {0, 1}) varies[roles[i]] = op.has_batch(i);
+
+    const ConvGeometry sample = op.attributes<ConvForward>().geometry;
+    ConvGeometry g = sample;
+    Index outer[3] = {1, 1, 1}; // for each tensor, the product of the extents before that axis
+    const bool has_batch = op.has_batch(0) || op.has_batch(1);
+    const Index size = has_batch ? op.size : 1;
+    if (!varies[weights]) {
+        g.batch *= size;
+    } else if (!varies[input]) {
+        g.out_channels *= size;
+        outer[weights] = g.groups, outer[output] = g.batch * g.groups;
+    } else if (!varies[output]) {
+        g.in_channels *= size;
+        outer[input] = g.batch * g.groups, outer[weights] = g.out_channels;
+    } else {
+        g.groups *= size, g.in_channels *= size, g.out_channels *= size;
+        outer[input] = outer[output] = g.batch;
+    }
+    const auto halves = [&](std::size_t role) {
+        return Shape(outer[role], conv_shape(sample, static_cast<ConvRole>(role)).numel() / outer[role]);
+    };
+    for (const int i : {0, 1}) {
+        if (op.has_batch(i) && outer[roles[i]] > 1) {
+            op.reshape(i, halves(roles[i]));
+            op[i] = op[i].transpose(0, 1);
+        }
+        op[i] = in_shape(std::move(op[i]), conv_shape(g, static_cast<ConvRole>(roles[i])));
+    }
+
+    const bool adds_bias = op.is_tensor(2) && (op.has_batch(2) || varies[weights]);
+    const Batched bias = adds_bias ? NABLA_STD::exchange(op.inputs[2], {}) : Batched();
+    if (adds_bias) op[0] = op[0].dtype(body(op.result()).dtype);
+    op.apply_with(ConvAttributes{g, conv_shape(g, computed)});
+    op.outputs[0].has_batch = has_batch;
+    if (has_batch && outer[made] > 1) op.output() = unfold_from(op.output(), 1, halves(made), size);
+    else if (has_batch) op.output() = op.output().reshape(batch_of(halves(made), size));
+    if (adds_bias) add_bias(op, bias, conv_shape(sample, computed), 1);
+}
+
+NABLA_LAZY NABLA_TAG void lift_quantized_product(Lifted& op) {
+    if (!op.has_batch(2) && !op.has_batch(3)) lift_with_bias(op, 1);
+}
+
+NABLA_LAZY NABLA_TAG void lift_dequantize(Lifted& op) {
+    if (!op.only_has_batch(2)) return;
+    op.pack(2);
+    op.apply();
+}
+
+NABLA_LAZY NABLA_TAG void lift_integer_product(Lifted& op) {
+    if (op.only_has_batch(0) && op.rank(0) >= op.rank(1)) op.apply();
+}
+
+NABLA_LAZY NABLA_TAG void lift_integer_convolution(Lifted& op) {
+    if (!op.only_has_batch(0)) return;
+    IntegerConv::Attributes a = op.attributes<IntegerConv>();
+    a.convolution.geometry.batch *= op.size;
+    a.convolution.shape = batch_of(a.convolution.shape, op.size);
+    op.apply_with(a);
+}
+
+/// The points of all samples are compared with a shared set as one set.
+NABLA_LAZY NABLA_TAG void lift_distances(Lifted& op) {
+    if (op.has_batch(0) && op.has_batch(1)) return op.apply();
+    const int i = op.has_batch(0) ? 0 : 1, axis = op.rank(i) - 2;
+    op[i] = fold_into(op[i], axis);
+    op.apply();
+    op.unfold(0, axis + i);
+}
+
+/// Prepares A x = b, whose `eval` factors a shared A only once. The right side becomes a matrix with all the axes, or
+/// else its shape might pass for that of one vector for each A.
+NABLA_LAZY NABLA_TAG NABLA_NOINLINE void line_up_system(Lifted& op, bool is_vector) {
+    const Shape sides = is_vector ? Shape(op.shape(1).inserted(-1, 1)) : op.shape(1);
+    const int rank = NABLA_STD::max(op.rank(0), sides.rank());
+    op.line_up(0, rank);
+    op.reshape(1, sides.padded(op.has_batch(1) ? rank : rank + 1));
+}
+
+NABLA_LAZY NABLA_TAG void lift_solve(Lifted& op) {
+    line_up_system(op, System::of(op.shape(0), op.shape(1)).is_vector);
+    op.apply();
+}
+
+NABLA_LAZY NABLA_TAG void lift_solve_triangular(Lifted& op) {
+    SolveTriangular::Attributes a = op.attributes<SolveTriangular>();
+    line_up_system(op, NABLA_STD::exchange(a.is_vector, false));
+    op.apply_with(a);
+}
+
+NABLA_LAZY NABLA_TAG void lift_least_squares(Lifted& op) {
+    line_up_system(op, false);
+    op.apply();
+    for (const std::size_t factor : {1U, 2U}) op.outputs[factor].has_batch = op.has_batch(0);
+}
+
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+/// Traces a function of one sample, and replays it for the batch. ../batching.hpp defines it.
+NABLA_LAZY NABLA_TAG List<Var> map_over_batch(ListFunction function, const List<Batched>& arguments, Index size);
+
+/// For a fused kernel that cannot take the batch: the operations of its formula can.
+NABLA_LAZY NABLA_TAG NABLA_NOINLINE void lift_formula(Lifted& op) {
+    const Primitive& primitive = *op.instruction.primitive;
+    if (!primitive.formula) return;
+    const auto formula = [&](const List<Var>& inputs, List<Var>& results) {
+        List<Operand> operands;
+        for (const Var& x : inputs) operands.push_back(x);
+        results = repeated<Var>(primitive.outputs, {});
+        const CallSite site(op.instruction.call);
+        primitive.formula({primitive, op.instruction.attributes(), {operands.begin(), op.count()}, nullptr}, true,
+                          results.begin());
+    };
+    for (Var& y : map_over_batch(formula, op.inputs, op.size)) op.outputs.push_back({std::move(y), true});
+}
+
+/// The maxima are the last of several inputs.
+NABLA_LAZY NABLA_TAG void lift_pooling(Lifted& op) {
+    Pooling pooling = op.attributes<MaxPool>();
+    pooling.planes *= op.size;
+    op.expand_all();
+    if (op.count() > 1) op.pack(op.count() - 1);
+    op.apply_with(pooling);
+}
+
+/// The kernel takes more rows, but only one weight and one bias.
+NABLA_LAZY NABLA_TAG void lift_layer_norm(Lifted& op) {
+    NormSettings a = op.attributes<LayerNormForward>();
+    a.needs_moments = op.instruction.outputs[1] != no_value; // a device decides by the number of rows
+    const bool has_rows = op.has_batch(0);
+    if (has_rows) ++a.first_axis;
+    Var parameters[2];
+    if (!op.only_has_batch(0))
+        for (const int i : {1, 2}) {
+            op.line_up(i, op.rank(0));
+            parameters[i - 1] = NABLA_STD::exchange(op[i], Var());
+        }
+    op.apply_with(a);
+    op.outputs[0].has_batch = true;
+    op.outputs[1].has_batch = has_rows;
+    if (parameters[0].defined()) op.output() = std::move(op.output()) * parameters[0];
+    if (parameters[1].defined()) op.output() = std::move(op.output()) + parameters[1];
+}
+
+/// The kernel would add up the gradients of the weight and the bias over all samples, so it finds only that of x. That
+/// of the weight takes the moments for constants, which is right only as long as it is not differentiated.
+NABLA_LAZY NABLA_TAG void lift_layer_norm_backward(Lifted& op) {
+    constexpr int upstream = 0, x = 1, weight = 2, moments = 5;
+    if (!op.is_tensor(moments) || op[x].requires_grad()) return lift_formula(op);
+    LayerNormBackward::Attributes a = op.attributes<LayerNormBackward>();
+    const Index groups = a.group_count(op.shape(x));
+    const Shape rows(op.size, groups, op.shape(x).numel() / groups);
+    for (const int i : {upstream, x, moments}) op.expand(i);
+
+    Var of_weight, of_bias;
+    if (a.of_weight) {
+        const auto moment = [&](Index i) { return op[moments].narrow(-1, i, 1); };
+        Var standard = (op[x].reshape(rows) * moment(3) - moment(0) - moment(1)) * moment(2);
+        of_weight = (std::move(standard) * op[upstream].reshape(rows)).sum(1);
+    }
+    if (a.of_bias) of_bias = op[upstream].reshape(rows).sum(1);
+    if (a.of_x) {
+        op.line_up(weight, op.rank(x));
+        if (op.has_batch(weight)) op[upstream] = std::move(op[upstream]) * NABLA_STD::exchange(op[weight], Var());
+        op[moments] = fold_into(op[moments], 0);
+        op.pack(moments);
+        ++a.first_axis;
+        a.of_weight = a.of_bias = false;
+        op.apply_with(a);
+    } else {
+        op.outputs = repeated<Batched>(3, {});
+    }
+    op.outputs[1] = {std::move(of_weight), true};
+    op.outputs[2] = {std::move(of_bias), true};
+}
+
+/// Each sample has statistics of its own, so its channels become further channels. The first inputs are `images`, as
+/// the first output is, and everything else begins with an axis of channels.
+NABLA_LAZY NABLA_TAG void lift_batch_norm(Lifted& op, int images) {
+    if (images == 1 && op.only_has_batch(0) && op.attributes<BatchNormForward>().is_frozen()) return lift_rows(op);
+    op.expand_all();
+    for (int i = 0; i < op.count(); ++i)
+        if (op.is_tensor(i)) op[i] = fold_into(op[i], i < images ? 1 : 0);
+    if (images > 1) op.pack(op.count() - 1); // the moments
+    op.apply();
+    op.unfold(0, 1);
+}
+
+NABLA_LAZY NABLA_TAG void lift_attention(Lifted& op) {
+    for (int i = 0; i < op.count(); ++i) op.line_up(i, shape_of(op.result()).rank());
+    op.apply();
+}
+
+NABLA_LAZY NABLA_TAG void lift_attention_backward(Lifted& op) {
+    constexpr int upstream = 0, queries = 1, output = 5, saved = 6;
+    for (const int i : {upstream, queries, output, saved}) op.expand(i, op.rank(output));
+    for (int i = queries; i < output; ++i) op.line_up(i, op.rank(output));
+    op.pack(output);
+    op.pack(saved);
+    op.apply();
+}
+
+/// With shared weights, the samples are more sequences. Those come after the axis of time, if there is one.
+NABLA_LAZY NABLA_TAG void lift_recurrent_sweep(Lifted& op) {
+    constexpr int x = 0, h = 3, c = 4;
+    for (int i = 0; i < op.count(); ++i)
+        if (op.has_batch(i) && i != x && i != h && i != c) return lift_formula(op);
+    const bool has_time = op.instruction.outputs[2] != no_value;
+    for (const int i : {x, h, c}) {
+        op.expand(i);
+        if (has_time && op.is_tensor(i)) op[i] = op[i].transpose(0, 1);
+        op.pack(i);
+    }
+    op.apply();
+    for (Batched& y : op.outputs)
+        if (has_time && y.var.defined()) y.var = y.var.transpose(0, 1);
+}
+
+NABLA_LAZY NABLA_TAG void lift_label_check(Lifted& op) {
+    CheckLabels::Attributes a = op.attributes<CheckLabels>();
+    ++a.batch_axes;
+    op.apply_with(a);
+}
+
+/// The kernels take the rows of all samples, with a count of labels for each. The logits are input `first`, and the
+/// labels and their count come next.
+NABLA_LAZY NABLA_TAG void lift_cross_entropy(Lifted& op, int first) {
+    for (int i = 0; i < op.count(); ++i) {
+        if (i != first + 2) op.expand(i, 1);
+        else if (!op.has_batch(i)) op[i] = op[i].broadcast_to(batch_of(op.shape(i), op.size)); // it stays on the CPU
+        if (i != first + 2) op[i] = fold_into(op[i], 0);
+        if (i > first) op.pack(i);
+    }
+    op.apply();
+}
+
+/// Each square is scaled by a power of two as it is formed, so that nothing overflows unless the mean does.
+NABLA_LAZY NABLA_TAG void lift_squared_error(Lifted& op) {
+    const Shape shape = broadcast_shape(op.shape(0), op.shape(1));
+    for (const int i : {0, 1}) {
+        op[i] = op[i].dtype(body(op.result()).dtype);
+        op.line_up(i, shape.rank());
+    }
+    const Var errors = (op[0] - op[1]).reshape(op.size, shape.numel());
+    const double scale = NABLA_STD::ldexp(1.0, -bit_length(static_cast<std::uint64_t>(shape.numel())));
+    op.outputs.push_back({(errors * scale * errors).sum(1, true) / (static_cast<double>(shape.numel()) * scale), true});
+}
+
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+/// The rules of layers divide by extents, and leave empty samples to the loop.
+NABLA_LAZY NABLA_TAG bool has_empty_input(const Lifted& op) {
+    for (int i = 0; i < op.count(); ++i)
+        if (op.is_tensor(i) && op.shape(i).numel() == 0) return true;
+    return false;
+}
+
+NABLA_LAZY NABLA_TAG void lift_layer(Lifted& op) {
+    if (has_empty_input(op)) return;
+    switch (op.instruction.primitive->id) {
+    case primitive_id<ConvForward>: return lift_convolution(op, ConvRole::Output);
+    case primitive_id<ConvInputGradient>: return lift_convolution(op, ConvRole::Input);
+    case primitive_id<ConvWeightGradient>: return lift_convolution(op, ConvRole::Weights);
+    case primitive_id<LayerNormForward>: return lift_layer_norm(op);
+    case primitive_id<LayerNormBackward>: return lift_layer_norm_backward(op);
+    case primitive_id<BatchNormForward>: return lift_batch_norm(op, 1);
+    case primitive_id<BatchNormBackward>: return lift_batch_norm(op, 2);
+    case primitive_id<RecurrentSweep>: return lift_recurrent_sweep(op);
+    default: return;
+    }
+}
+
+/// The gradient of a `custom_op` for a batch is its rule under `vmap`.
+NABLA_LAZY NABLA_TAG void lift_user_rule(Lifted& op) {
+    Tensor rule = op.instruction.rule;
+    if (!rule.defined()) return op.outputs.push_back({value_of(op[0]), op.has_batch(0)});
+    List<Var> inputs;
+    List<bool> has_batch;
+    for (const Batched& x : all_but_first(op.inputs)) {
+        inputs.push_back(x.var);
+        has_batch.push_back(x.has_batch);
+    }
+    const auto batched = [rule, has_batch, size = op.size](const Var& upstream, const List<Var>& xs, const Var& y) {
+        List<Batched> arguments{{y, true}, {upstream, true}};
+        for (std::size_t i = 0; i < xs.size(); ++i) arguments.push_back({xs[i], has_batch[i]});
+        const auto for_sample = [&](const List<Var>& one, List<Var>& gradients) {
+            UserRule& own = UserRule::in(rule);
+            gradients = own.call(own, one[1], all_but_first(all_but_first(one)), one[0]);
+        };
+        return map_over_batch(for_sample, arguments, size);
+    };
+    if (UserRule::in(rule).call) rule = user_rule(batched);
+    const Tensor value = value_of(op[0]).broadcast_to(batch_of(op.shape(0), op.size));
+    const auto* const name = static_cast<const char*>(op.instruction.attributes().data);
+    op.outputs.push_back({with_user_rule(name, value, inputs, std::move(rule)), true});
+}
+
+/// Runs the rule of the instruction. Where there is none, or it does not serve these inputs, `op` stays as it was.
+NABLA_LAZY NABLA_TAG void lift(Lifted& op) {
+    if (op.instruction.primitive->is_elementwise) return lift_map(op);
+    switch (op.instruction.primitive->id) {
+    // These work on each element or on the last axes, and so take a batch as they are.
+    case primitive_id<Copy>:
+    case primitive_id<ResolveIndices>:
+    case primitive_id<OneHot>:
+    case primitive_id<QuantilePositions>:
+    case primitive_id<Recurrence>:
+    case primitive_id<Cumprod>:
+    case primitive_id<RunningExtremes>:
+    case primitive_id<Fourier>:
+    case primitive_id<Resize>:
+    case primitive_id<CdistBackward>:
+    case primitive_id<Inverse>:
+    case primitive_id<Cholesky>:
+    case primitive_id<LuFactorization>:
+    case primitive_id<QrFactorization>:
+    case primitive_id<Eigendecomposition>:
+    case primitive_id<Eigenvalues>:
+    case primitive_id<SingularValueDecomposition>:
+    case primitive_id<SingularValues>:
+    case primitive_id<Determinant>:
+    case primitive_id<LogDeterminant>:
+    case primitive_id<Cofactors>:
+    case primitive_id<CofactorDerivative>:
+    case primitive_id<BalancingExponents>:
+    case primitive_id<PseudoInverse>:
+    case primitive_id<MatrixRank>:
+    case primitive_id<MatrixScale>:
+    case primitive_id<MatrixExponential>:
+    case primitive_id<MatrixFunction>:
+    case primitive_id<FunctionOfDefinite>:
+    case primitive_id<LogarithmDerivative>:
+    case primitive_id<PolarFactor>:
+    case primitive_id<ClosePairs>:
+    case primitive_id<DroppedTerms>:
+    case primitive_id<RequireGaps>:
+    case primitive_id<RefuseAny>: op.expand_all(); return op.apply();
+    case primitive_id<Lyapunov>: op.expand(1, op.rank(0)), op.expand_all(); return op.apply();
+    case primitive_id<Ldexp>: return lift_with_first(op, 0);
+    case primitive_id<Rope>: return lift_with_first(op, 1);
+    case primitive_id<LevellingExponents>: return lift_rows(op);
+
+    case user_rule_id: return lift_user_rule(op);
+    case primitive_id<Reshape>: return op.apply_with(Dims(batch_of(shape_of(op.result()), op.size)));
+    case primitive_id<Transpose>: return lift_transpose(op);
+    case primitive_id<Permute>: return lift_permute(op);
+    case primitive_id<BroadcastTo>: return lift_broadcast(op);
+    case primitive_id<Embed>: return lift_embed(op);
+    case primitive_id<Join>: return lift_join(op);
+
+    case primitive_id<Flip>: return lift_along_axis<Flip>(op);
+    case primitive_id<Cumsum>: return lift_along_axis<Cumsum>(op);
+    case primitive_id<Argmax>: return lift_along_axis<Argmax>(op);
+    case primitive_id<Argmin>: return lift_along_axis<Argmin>(op);
+    case primitive_id<SortPositions>: return lift_along_axis<SortPositions>(op);
+    case primitive_id<Softmax>:
+    case primitive_id<SoftmaxBackward>: return lift_along_axis<Softmax>(op);
+    case primitive_id<Unfold>:
+    case primitive_id<OverlapAdd>: return lift_along_axis<Unfold>(op);
+    case primitive_id<Extract>:
+    case primitive_id<AddToPart>: return lift_along_axis<Extract>(op, 0);
+    case primitive_id<ScatterAdd>: return lift_along_axis<ScatterAdd>(op);
+    case primitive_id<ScatterReduce>: return lift_along_axis<ScatterReduce>(op);
+
+    case primitive_id<Gather>: return lift_gather(op);
+    case primitive_id<Pick>:
+    case primitive_id<Put>:
+    case primitive_id<AddToRegion>: return lift_region(op);
+    case primitive_id<SearchSorted>: return lift_search(op);
+
+    case primitive_id<SumOver>:
+    case primitive_id<MeanOver>:
+    case primitive_id<AnyOver>:
+    case primitive_id<AllOver>:
+    case primitive_id<MaxOver>:
+    case primitive_id<MinOver>:
+    case primitive_id<ProductOver>:
+    case primitive_id<LogSumExp>:
+    case primitive_id<ExponentShift>: return lift_reduction(op);
+    case primitive_id<MaxAxisBackward>:
+    case primitive_id<ProductBackward>: return lift_reduction(op, 0b10);
+    case primitive_id<UndefinedAtCorners>: return lift_reduction(op, 0b100);
+    case primitive_id<NormOver>:
+    case primitive_id<SpreadOver>:
+    case primitive_id<Rescaling>: return lift_spread(op, false);
+    case primitive_id<SpreadBackward>: return lift_spread(op, true);
+
+    case primitive_id<Matmul>: return op.outputs.push_back(batched_product(op.inputs[0], op.inputs[1]));
+    case primitive_id<FullyConnected>: return lift_linear(op);
+    case primitive_id<FullyConnectedBackward>: return lift_linear_backward(op);
+    case primitive_id<QuantizedProduct>: return lift_quantized_product(op);
+    case primitive_id<Dequantize>: return lift_dequantize(op);
+    case primitive_id<IntegerMatmul>: return lift_integer_product(op);
+    case primitive_id<IntegerConv>: return lift_integer_convolution(op);
+    case primitive_id<Cdist>: return lift_distances(op);
+    case primitive_id<Solve>: return lift_solve(op);
+    case primitive_id<SolveTriangular>: return lift_solve_triangular(op);
+    case primitive_id<LeastSquares>: return lift_least_squares(op);
+
+    case primitive_id<MaxPool>:
+    case primitive_id<MaxPoolPositions>:
+    case primitive_id<MaxPoolBackward>:
+    case primitive_id<AveragePool>:
+    case primitive_id<AveragePoolBackward>: return lift_pooling(op);
+    case primitive_id<Attention>: return lift_attention(op);
+    case primitive_id<AttentionBackward>: return lift_attention_backward(op);
+    case primitive_id<CheckLabels>: return lift_label_check(op);
+    case primitive_id<CrossEntropy>: return lift_cross_entropy(op, 0);
+    case primitive_id<CrossEntropyBackward>: return lift_cross_entropy(op, 1);
+    case primitive_id<MeanSquaredError>: return lift_squared_error(op);
+    default: return lift_layer(op);
+    }
+}
+
+} // namespace nabla::detail
+
+// ---- src/graph/tracing.hpp ----
+// Making a trace, by calling a function on placeholders.
+//
+// An operation that has one of our placeholders among its inputs is written down, and gives placeholders in turn. Any
+// other runs as usual, or goes to the trace around ours. That is all that nesting takes (Frostig, Johnson and Leary,
+// "Compiling machine learning programs via high-level tracing", 2018).
+//
+// The tape runs meanwhile, on placeholders too. So a function may take gradients, whose rules are traced like any other
+// operations, and each use of a value can be marked as attached or not.
+
+// ---- src/graph/passes.hpp ----
+// What all passes over a trace share: adding an instruction, and finding what is steady or not needed.
+
+// ---- src/graph/placeholder.hpp ----
+// Tensors without elements. A function is traced by calling it on these, so tracing computes nothing, and a function
+// that looks at a value, which its trace could not repeat, is found out.
+
+namespace nabla::detail {
+
+/// Makes the placeholders of one trace. They are all views of one base, by which it knows them again.
+template <class = void>
+class Placeholders {
+public:
+    /// `transform` is the name that errors give.
+    NABLA_TAG explicit Placeholders(const char* transform) : base_(uninitialized(sizeof(Base), DType::U8)) {
+        new (body(base_).data) Base{{refuse_use}, transform, {}};
+        Access::body(base_)->on_release = [](Body* owner) { reinterpret_cast<Base*>(owner->data)->~Base(); };
+    }
+
+    NABLA_TAG Tensor make(const Shape& shape, const Strides& strides, DType dtype, [[maybe_unused]] Device device) const {
+        Tensor result = view(base_, shape, strides);
+        Body& header = *Access::body(result);
+        header.dtype = dtype;
+        header.data = nullptr;
+        header.borrowed = true;
+        header.is_placeholder = true;
+#ifdef NABLA_VULKAN
+        if (!device.is_cpu()) header.segment = body(small_tensor_on(device)).segment;
+#endif
+        return result;
+    }
+
+    /// For an output of an operation on `device`. It is undefined if the output is omitted.
+    NABLA_TAG Tensor make(const Spec& spec, Device device) const {
+        if (spec.memory == Spec::Memory::Omitted) return {};
+        const Strides strides = spec.memory == Spec::Memory::New ? contiguous_strides(spec.shape) : spec.strides;
+        return make(spec.shape, strides, spec.dtype, spec.device.value_or(device));
+    }
+
+    NABLA_TAG Tensor like(const Tensor& x) const { return make(shape_of(x), body(x).strides, body(x).dtype, device_of(x)); }
+
+    NABLA_TAG bool made(const Tensor& x) const { return x.defined() && body(x).base == &body(base_); }
+
+private:
+    struct Base : PlaceholderBase {
+        const char* transform;
+        List<Tensor> on_devices;
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Base) NABLA_TAG_COPIES(Base) NABLA_TAG_DESTRUCTOR(Base)) };
+
+    /// A tensor knows its device by its memory, so a placeholder points to a little of that.
+    NABLA_TAG const Tensor& small_tensor_on(Device device) const {
+        List<Tensor>& tensors = reinterpret_cast<Base*>(body(base_).data)->on_devices;
+        for (const Tensor& tensor : tensors)
+            if (device_of(tensor) == device) return tensor;
+        tensors.push_back(uninitialized(1, DType::F32, device));
+        return tensors.back();
+    }
+
+    [[noreturn]] NABLA_TAG NABLA_COLD static void refuse_use(const PlaceholderBase& base) {
+        const char* const transform = static_cast<const Base&>(base).transform;
+        if (!Tracer::current)
+            fail<Error>("the tensor was traced by ", transform, ", and has no elements outside its function or on ",
+                        "another thread; return it from the function");
+        fail<Error>("under ", transform, " a traced value cannot be read, or decide a shape or a branch; ",
+                    "use where() and masks, or return the value and read it outside");
+    }
+
+    Tensor base_;
+NABLA_TAG_COPIES(Placeholders) NABLA_TAG_DESTRUCTOR(Placeholders) };
+
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+/// The inputs of an instruction as `infer` and `eval` take them. They point into the trace, until it gets a new value.
+template <class = void>
+class TracedOperands : Pinned {
+public:
+    NABLA_TAG TracedOperands(const Trace& trace, const List<Use>& inputs) {
+        for (const Use& use : inputs) {
+            list_.push_back(use.is_number ? Operand() : Operand(use.value == no_value ? omitted_ : trace[use.value]));
+            list_.back().number = use.number;
+        }
+    }
+
+    NABLA_TAG Inputs listed() const { return {list_.begin(), static_cast<int>(list_.size())}; }
+
+private:
+    const Tensor omitted_ = {};
+    List<Operand> list_;
+NABLA_TAG_COPIES(TracedOperands) NABLA_TAG_DESTRUCTOR(TracedOperands) };
+
+/// An application of `primitive` to values of the trace. Its outputs are new values, as the primitive's `infer`
+/// describes them. The caller puts it among the instructions.
+NABLA_LAZY NABLA_TAG Instruction new_instruction(Trace& trace, const Primitive& primitive, Bytes attributes, List<Use> inputs) {
+    const TracedOperands<> operands(trace, inputs);
+    const Inputs listed = operands.listed();
+    alignas(Spec) char room[max_outputs * sizeof(Spec)];
+    Spec* const specs = reinterpret_cast<Spec*>(room);
+    primitive.infer({primitive, attributes, listed, nullptr}, specs);
+    const Device device = device_of_inputs(listed);
+
+    Instruction instruction{&primitive, primitive.name, primitive.name, std::move(inputs)};
+    instruction.set_attributes(attributes);
+    instruction.is_view = specs[0].memory > Spec::Memory::New;
+    instruction.view_offset = specs[0].offset;
+    const Placeholders<> placeholders("compile");
+    for (int i = 0; i < primitive.outputs; ++i) {
+        const Tensor output = placeholders.make(specs[i], device);
+        instruction.outputs.push_back(output.defined() ? trace.add_value(output, Value::Source::Instruction)
+                                                       : no_value);
+    }
+    return instruction;
+}
+
+/// For each value, whether it is computed ahead of the calls: it depends only on constants and steady inputs, and is
+/// not far larger than those, as a broadcast sum or an outer product can be.
+NABLA_LAZY NABLA_TAG List<bool> steady_values(const Trace& trace, bool with_inputs = true) {
+    List<bool> is_steady;
+    List<Index> stored; // elements; a view has no more than its base
+    for (const Value& value : trace.values) {
+        const bool is_constant = value.source == Value::Source::Constant && value.tensor.defined();
+        is_steady.push_back((with_inputs && value.is_steady) || value.source == Value::Source::Constant);
+        stored.push_back(value.tensor.defined() ? NABLA_STD::min(shape_of(value.tensor).numel(), max_block_bytes) : 0);
+        if (is_constant) stored.back() = NABLA_STD::min(stored.back(), owner_of(value.tensor).shape.numel());
+    }
+    for (const Instruction& instruction : trace.instructions) {
+        bool all = true, broadcasts = instruction.primitive->is_elementwise;
+        Index read = 0;
+        for (const Use& input : instruction.inputs) {
+            if (input.value == no_value) continue;
+            all &= is_steady[input.value];
+            read += stored[input.value];
+            broadcasts |= stored[input.value] < shape_of(trace[input.value]).numel();
+        }
+        const Index most = 4096 + read * (broadcasts ? 1 : 32); // packing pads, and narrow weights widen
+        for (const ValueId output : instruction.outputs) {
+            if (instruction.is_view) stored[output] = NABLA_STD::min(stored[output], read);
+            all &= output == no_value || stored[output] <= most;
+        }
+        for (const ValueId output : instruction.outputs)
+            if (output != no_value) is_steady[output] = all;
+    }
+    return is_steady;
+}
+
+/// Whether the instruction can raise an error that depends on values, such as for a bad index or a singular matrix.
+NABLA_LAZY NABLA_TAG bool checks_values(const Trace& trace, const Instruction& instruction) {
+    if (!instruction.primitive->is_elementwise) return instruction.primitive->checks_values;
+    return static_cast<const MapOp*>(instruction.primitive)->check &&
+           !is_float(body(trace[instruction.outputs[0]]).dtype);
+}
+
+/// Drops the instructions and constants that nothing needs, and detaches the uses that no gradient can reach. Values
+/// keep their numbers.
+NABLA_LAZY NABLA_TAG void drop_unused(Trace& trace, bool keeps_checks = true) {
+    List<bool> is_needed = repeated(trace.values.size(), false), gets_gradient = is_needed;
+    const auto need = [&](const Use& use) {
+        if (use.value == no_value) return;
+        is_needed[use.value] = true;
+        gets_gradient[use.value] |= use.is_attached;
+    };
+    for (const Use& output : trace.outputs) need(output);
+    for (const Write& write : trace.writes) need({write.value});
+
+    List<Instruction> kept; // backwards
+    for (; !trace.instructions.empty(); trace.instructions.pop_back()) {
+        Instruction& instruction = trace.instructions.back();
+        bool stays = keeps_checks && checks_values(trace, instruction), is_differentiated = false;
+        for (const ValueId output : instruction.outputs) {
+            stays |= output != no_value && is_needed[output];
+            is_differentiated |= output != no_value && gets_gradient[output];
+        }
+        if (!stays) continue;
+        for (Use& input : instruction.inputs) {
+            input.is_attached &= is_differentiated;
+            need(input);
+        }
+        kept.push_back(std::move(instruction));
+    }
+    for (; !kept.empty(); kept.pop_back()) trace.instructions.push_back(std::move(kept.back()));
+    for (ValueId id = 0; id < trace.values.size(); ++id)
+        if (!is_needed[id] && trace.is_constant(id)) trace.values[id].tensor.close();
+}
+
+} // namespace nabla::detail
+
+// ---- src/graph/user_rules.hpp ----
+// `custom_op` and `set_grad_fn` in a trace.
+//
+// The instruction passes its value on, and holds the rule. A closure may have captured placeholders, such as a mask, so
+// when the trace ends, the rule gives way to a trace of its own, and what it captured becomes further inputs. A rule
+// that no gradient can reach is dropped without being called.
+
+namespace nabla::detail {
+
+/// Rules that use custom operations have rules in turn, without end if one uses its own. So many levels are traced.
+inline constexpr int max_rule_depth = 4;
+inline NABLA_THREAD_LOCAL int rule_depth = 0;
+
+/// `node`, which has made the value `y`, is about to get this rule.
+NABLA_LAZY NABLA_TAG void note_user_rule(Trace& trace, ValueId y, Node& node, const Tensor& rule) {
+    if (node.primitive->id == primitive_id<SelectOutput>)
+        fail<Error>("the Var is an argument of a transformed function, so it has no rule to replace; use custom_op");
+    std::size_t position = trace.instructions.size() - 1;
+    while (trace.instructions[position].outputs[0] != y) --position;
+    if (trace.instructions[position].primitive->id != user_rule_id) {
+        // The operation now makes a value from which no gradient goes back, and a new instruction passes that on.
+        const ValueId plain = trace.add_value(trace[y], Value::Source::Instruction);
+        Instruction& operation = trace.instructions[position++];
+        operation.outputs[0] = plain;
+        Instruction passing{&user_primitive(), "custom_op", "set_grad_fn", {Use{plain}}, {y}, true};
+        passing.set_attributes({node.name, std::strlen(node.name) + 1});
+        for (int i = 0; i < node.edge_count; ++i)
+            if (node.begin()[i].kind == Edge::Kind::Input) passing.inputs.push_back(operation.inputs[to_size(i)]);
+        trace.instructions.push_back(std::move(passing));
+        for (std::size_t i = trace.instructions.size() - 1; i > position; --i)
+            NABLA_STD::swap(trace.instructions[i], trace.instructions[i - 1]);
+    }
+    trace.instructions[position].rule = rule;
+}
+
+/// The trace from the upstream gradient, the output and the inputs of `instruction` to the gradients of those inputs.
+template <class Tracing>
+NABLA_TAG Trace trace_of_rule(Tracing&& tracing, const Trace& outer, const Instruction& instruction) {
+    const Override<bool> recording(is_recording, true);
+    const auto* const name = static_cast<const char*>(instruction.attributes().data);
+    const auto argument = [&](ValueId id, bool is_gradient, bool requires_grad) {
+        const Body& x = body(outer[id]);
+        return tracing.argument(x.shape, contiguous_strides(x.shape), is_gradient ? arithmetic_type(x.dtype) : x.dtype,
+                                Access::device(x), requires_grad);
+    };
+    List<Var> gradients;
+    {
+        const Var upstream = argument(instruction.outputs[0], true, true);
+        const Var output = argument(instruction.outputs[0], false, true);
+        List<Var> inputs;
+        for (const Use& use : all_but_first(instruction.inputs))
+            inputs.push_back(argument(use.value, false, use.is_attached));
+        gradients = call_rule(UserRule::in(instruction.rule), name, upstream, inputs, output);
+        for (std::size_t i = 0; i < inputs.size(); ++i) {
+            if (!inputs[i].requires_grad()) gradients[i] = Var();
+            if (!gradients[i].defined()) continue;
+            require_gradient_shape(name, gradients[i], i, inputs[i]);
+            gradients[i] = sum_to(gradients[i], shape_of(inputs[i]));
+        }
+    }
+    return tracing.finish(std::move(gradients));
+}
+
+/// The rule that replays such a trace. What that has captured follows among its inputs, and gets no gradient.
+NABLA_LAZY NABLA_TAG Tensor replaying_rule(Trace trace) {
+    trace.captured.clear();
+    return user_rule([trace = std::move(trace)](const Var& upstream, const List<Var>& inputs, const Var& output) {
+        List<Var> arguments{upstream, output};
+        for (const Var& input : inputs) arguments.push_back(input);
+        List<Var> gradients = replay(trace, arguments);
+        while (gradients.size() < inputs.size()) gradients.push_back({});
+        return gradients;
+    });
+}
+
+/// Traces the rules that a gradient can reach, while `trace` is still open. `start(name)` begins a trace inside it, and
+/// `use_of(x)` tells what a Var is in it.
+template <class Start, class UseOf>
+NABLA_TAG void trace_user_rules(Trace& trace, const Start& start, const UseOf& use_of) {
+    struct Facts {
+        int depth; ///< of the rule that has made the value
+        bool gets_gradient = false;
+        bool is_later = false; ///< than the instruction at hand
+    };
+    List<Facts> facts = repeated<Facts>(trace.values.size(), {rule_depth});
+    const auto note = [&](const Use& use, bool is_reached) {
+        if (use.value == no_value) return;
+        if (facts[use.value].is_later)
+            fail<Error>("a custom rule captures a value that is computed after its operation");
+        facts[use.value].gets_gradient |= is_reached && use.is_attached;
+    };
+    for (const Use& output : trace.outputs) note(output, true);
+
+    // Going backwards leaves the end of the trace just before the instruction at hand, which is the place for what a
+    // rule computes from captured values alone.
+    List<Instruction> done;
+    while (!trace.instructions.empty()) {
+        Instruction instruction = std::move(trace.instructions.back());
+        trace.instructions.pop_back();
+        bool is_reached = false;
+        for (const ValueId output : instruction.outputs) {
+            if (output == no_value) continue;
+            is_reached |= facts[output].gets_gradient;
+            facts[output].is_later = true;
+        }
+        if (instruction.rule.defined() && !is_reached) {
+            instruction.rule.close();
+            instruction.inputs = {instruction.inputs[0]};
+        } else if (instruction.rule.defined() && UserRule::in(instruction.rule).call) {
+            const ValueId y = instruction.outputs[0];
+            const Override<int> deeper(rule_depth, facts[y].depth + 1);
+            if (rule_depth > max_rule_depth) {
+                instruction.rule = refusing_rule(" lies too deep in other rules to be traced by vmap or compile");
+            } else {
+                const std::size_t first_new = trace.instructions.size();
+                Trace rule = trace_of_rule(start("a transform, which traces a custom rule too,"), trace, instruction);
+                for (const Var& captured : rule.captured) instruction.inputs.push_back(use_of(captured));
+                instruction.rule = replaying_rule(std::move(rule));
+                while (facts.size() < trace.values.size()) facts.push_back({rule_depth});
+                // The rule may have captured the value of its own output.
+                const auto redirect = [&](Instruction& reader) {
+                    for (Use& use : reader.inputs)
+                        if (use.value == y) use = instruction.inputs[0];
+                };
+                for (std::size_t i = first_new; i < trace.instructions.size(); ++i) redirect(trace.instructions[i]);
+                redirect(instruction);
+            }
+        }
+        for (const Use& input : instruction.inputs) note(input, is_reached);
+        done.push_back(std::move(instruction));
+    }
+    for (; !done.empty(); done.pop_back()) trace.instructions.push_back(std::move(done.back()));
+}
+
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+/// The same value under a node of its own.
+NABLA_LAZY NABLA_TAG Var aliased(const char* name, const Var& x) { return apply_as<SelectOutput>(name, {0}, x); }
+
+/// Whether a trace is used at once, as by `vmap`, or kept for later calls, as by `compile`. One that is kept cannot
+/// take the present value of a leaf for granted.
+enum class Replayed : std::uint8_t { Once, Often };
+
+template <class = void>
+class NABLA_TAG Tracing final : public Tracer {
+public:
+    NABLA_TAG Tracing(const char* transform, Replayed replayed)
+        : transform_(transform), replayed_(replayed), placeholders_(transform) {
+        makes_trace = true;
+        if (replayed == Replayed::Often) trace_.assumptions = Assumptions<>::make();
+    }
+
+    /// What the function gets for its next argument.
+    NABLA_TAG Var argument(const Shape& shape, const Strides& strides, DType dtype, Device device, bool requires_grad) {
+        const Tensor x = placeholders_.make(shape, strides, dtype, device);
+        const Override<bool> recording(is_recording, true);
+        const Var start = requires_grad ? Var::leaf(x) : Var(x);
+        trace_.inputs.push_back(add_value(x, Value::Source::Input, Access::node(start)));
+        return requires_grad ? aliased("argument", start) : start; // `x += 1` must not take it for the user's leaf
+    }
+
+    /// Ends the trace. It takes the outputs, since no placeholder may be left in the hands of the function.
+    NABLA_TAG Trace finish(List<Var> outputs) {
+        const CallSite site(transform_);
+        for (const Var& output : outputs) trace_.outputs.push_back(use_of(output, true));
+        outputs.clear();
+        if (has_user_rules_)
+            trace_user_rules(
+                trace_, [](const char* name) { return Tracing(name, Replayed::Once); },
+                [this](const Var& x) { return use_of(x, true); });
+        for (const Capture& capture : captures_) {
+            const Tensor& now = value_of(capture.stand_in);
+            const ValueId last = now.defined() ? use_of(now, false).value : capture.value;
+            if (last != capture.value) trace_.writes.push_back({trace_.captured.size(), last});
+            trace_.inputs.push_back(capture.value);
+            trace_.captured.push_back(capture.var);
+        }
+        captures_.clear();
+        refuse_survivors();
+        drop_unused(trace_);
+        return std::move(trace_);
+    }
+
+    bool takes_over(Application& a) override {
+        bool is_ours = false;
+        for (const Operand& x : a.inputs) is_ours |= x.tensor && placeholders_.made(*x.tensor);
+        // A node that was made now would be spent by the first call's backward pass.
+        const bool is_alias = a.primitive.id == primitive_id<SelectOutput>;
+        if (!is_ours && (replayed_ == Replayed::Once || !a.record || is_alias)) return Tracer::takes_over(a);
+        if (is_alias) add_alias(a);
+        else add_instruction(a);
+        if (a.target) a.outputs[0] = a.outputs[0].dtype(a.target->dtype).on(Access::device(*a.target));
+        return true;
+    }
+
+    Tensor* stand_in_for(Node& leaf) override {
+        if (replayed_ == Replayed::Once) return Tracer::stand_in_for(leaf);
+        if (!leaf.is_leaf() || !leaf.value.defined() || own_leaves_.contains(&leaf)) return nullptr;
+        if (!captured_leaves_.contains(&leaf)) {
+            const Tensor x = placeholders_.like(leaf.value);
+            Capture capture{handle_to({}, &leaf), add_value(x, Value::Source::Input, &leaf), Var::constant(x)};
+            Assumptions<>::of(trace_).assume_layout(capture.var, trace_[capture.value]);
+            stand_ins_.push_back(&Access::node(capture.stand_in)->value);
+            captures_.push_back(std::move(capture));
+            captured_leaves_.add(&leaf);
+        }
+        return stand_ins_[captured_leaves_.number_of(&leaf)];
+    }
+
+    void made_leaf(Node& leaf) override {
+        own_leaves_.add(&leaf);
+        Tracer::made_leaf(leaf);
+    }
+
+    void gives_rule(const Var& result, const Tensor& rule) override {
+        if (!placeholders_.made(value_of(result))) return Tracer::gives_rule(result, rule);
+        note_user_rule(trace_, use_of(result, true).value, *Access::node(result), rule);
+        has_user_rules_ = true;
+    }
+
+    /// What we have not taken over has been computed as usual, but for an operation whose rule is a closure.
+    void applied(const Application& a) override {
+        if (a.primitive.infer) return;
+        for (const Operand& x : a.inputs)
+            if (placeholders_.made(*x.tensor)) fail<Error>("it cannot be traced by ", transform_);
+    }
+
+    bool repeats_draw(StreamPosition&) override { fail<Error>("it cannot be traced by ", transform_); }
+
+private:
+    /// One of our placeholders, whose `serial` is its position in `symbols_` plus one.
+    struct Symbol {
+        Tensor placeholder;
+        ValueId value;
+        GradFn origin;    ///< keeps `node` alive, so that no other gets its address
+        const Node* node; ///< through which a Var with this value passes its gradient on to what made the value
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Symbol) NABLA_TAG_COPIES(Symbol) NABLA_TAG_DESTRUCTOR(Symbol)) };
+
+    struct Capture {
+        Var var;
+        ValueId value;
+        Var stand_in; ///< for a leaf: holds what its handles read and write meanwhile
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Capture) NABLA_TAG_COPIES(Capture) NABLA_TAG_DESTRUCTOR(Capture)) };
+
+    NABLA_TAG void add_symbol(const Tensor& placeholder, ValueId value, Node* node) {
+        symbols_.push_back({placeholder, value, handle_to({}, node).grad_fn(), node});
+        Access::body(placeholder)->serial = static_cast<Index>(symbols_.size());
+    }
+
+    NABLA_TAG ValueId add_value(const Tensor& placeholder, Value::Source source, Node* node) {
+        const ValueId id = trace_.add_value(placeholders_.like(placeholder), source);
+        add_symbol(placeholder, id, node);
+        return id;
+    }
+
+    NABLA_TAG Use use_of(const Operand& x, bool is_recorded) {
+        if (!x.tensor) return {no_value, false, true, x.number};
+        if (!x.tensor->defined()) return {};
+        const bool wants_gradient = is_recorded && requires_grad(x.node);
+        if (placeholders_.made(*x.tensor)) {
+            if (body(*x.tensor).serial == 0) require_elements(body(*x.tensor)); // a view that bypassed `apply`
+            const Symbol& symbol = symbols_[to_size(body(*x.tensor).serial - 1)];
+            return {symbol.value, wants_gradient && x.node == symbol.node};
+        }
+        if (body(*x.tensor).is_placeholder && !outer) require_elements(body(*x.tensor));
+        const bool is_attached = wants_gradient && !(replayed_ == Replayed::Often && own_leaves_.contains(x.node));
+        return {outside_value(*x.tensor, is_attached ? x.node : nullptr), is_attached};
+    }
+
+    /// A tensor that is not ours is a constant, unless it needs a gradient or belongs to a trace around ours.
+    NABLA_TAG ValueId outside_value(const Tensor& x, Node* node) {
+        const Node* const key = node ? node : reinterpret_cast<const Node*>(&body(x));
+        const std::size_t number = outsiders_.number_of(key);
+        if (number != NodeSet::absent && &body(value_of(outside_values_[number].var)) == &body(x))
+            return outside_values_[number].value;
+        Capture capture{handle_to(x, node), no_value, {}};
+        if (node || body(x).is_placeholder) {
+            capture.value = trace_.add_value(placeholders_.like(x), Value::Source::Input);
+            captures_.push_back(capture);
+        } else {
+            // Borrowed memory may be a local array of the function.
+            const bool is_borrowed = owner_of(x).borrowed;
+            capture.value = trace_.add_value(is_borrowed ? copy_of(x, body(x).dtype) : x, Value::Source::Constant);
+        }
+        if (outsiders_.add(key)) outside_values_.push_back(capture);
+        return capture.value;
+    }
+
+    NABLA_TAG void add_instruction(Application& a) {
+        alignas(Spec) char room[max_outputs * sizeof(Spec)];
+        Spec* const specs = reinterpret_cast<Spec*>(room);
+        a.primitive.infer(a, specs);
+        for (int i = 0; i < a.primitive.outputs; ++i)
+            a.outputs[i] = placeholders_.make(specs[i], device_of_inputs(a.inputs));
+        if (a.record) a.node = a.record(a);
+
+        Instruction instruction{&a.primitive, a.name, CallSite::current->name()};
+        instruction.set_attributes(a.attributes);
+        instruction.is_view = specs[0].memory > Spec::Memory::New;
+        instruction.view_offset = specs[0].offset;
+        const Operand* const constants = a.inputs.end() - a.primitive.constant_inputs;
+        for (const Operand& x : a.inputs) instruction.inputs.push_back(use_of(x, a.node && &x < constants));
+        for (int i = 0; i < a.primitive.outputs; ++i) {
+            Node* const node = i < a.primitive.differentiable_outputs ? a.node : nullptr;
+            const bool is_omitted = !a.outputs[i].defined();
+            instruction.outputs.push_back(is_omitted ? no_value
+                                                     : add_value(a.outputs[i], Value::Source::Instruction, node));
+        }
+        trace_.instructions.push_back(std::move(instruction));
+    }
+
+    /// It computes nothing, so it needs no instruction: only another name for the same value.
+    NABLA_TAG void add_alias(Application& a) {
+        a.outputs[0] = placeholders_.like(a.inputs[0]);
+        if (a.record) a.node = a.record(a);
+        const Use use = use_of(*a.inputs.begin(), a.node != nullptr);
+        add_symbol(a.outputs[0], use.value, use.is_attached ? a.node : nullptr);
+    }
+
+    /// A placeholder that the function has stored somewhere would never get elements.
+    NABLA_TAG void refuse_survivors() {
+        for (Symbol& symbol : symbols_) symbol.origin = {};
+        for (const Symbol& symbol : symbols_) {
+            if (body(symbol.placeholder).owners.is_one()) continue;
+            const char* name = "an argument or a leaf";
+            for (const Instruction& instruction : trace_.instructions)
+                for (const ValueId output : instruction.outputs)
+                    if (output == symbol.value) name = instruction.call;
+            fail<Error>("the function stores a traced value, from ", name, ", in a variable that outlives it; ",
+                        "return the value, and pass a state in as an argument");
+        }
+    }
+
+    const char* transform_;
+    Replayed replayed_;
+    Placeholders<> placeholders_;
+    Trace trace_;
+    bool has_user_rules_ = false;
+    List<Symbol> symbols_;
+    List<Capture> captures_;
+    NodeSet own_leaves_; ///< those that the function has made
+    NodeSet captured_leaves_;
+    List<Tensor*> stand_ins_; ///< one for each of `captured_leaves_`
+    NodeSet outsiders_;
+    List<Capture> outside_values_; ///< one for each of `outsiders_`
+NABLA_TAG_COPIES(Tracing) };
+
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+/// An output for no samples. It is tied to the inputs on the tape, so that those get a gradient of zeros.
+NABLA_LAZY NABLA_TAG NABLA_COLD Var empty_batch(const Lifted& op, int output) {
+    const Tensor& like = op.result(output);
+    const DType dtype = body(like).dtype;
+    Var nothing = filled(Shape(0), 0, dtype, device_of(like));
+    for (const Batched& x : op.inputs)
+        if (is_float(dtype) && x.var.defined() && x.var.requires_grad())
+            nothing = concat({nothing, x.var.flatten().narrow(0, 0, 0).on(device_of(like))});
+    return nothing.dtype(dtype);
+}
+
+/// The last resort, which serves any primitive: one sample after another.
+NABLA_LAZY NABLA_TAG NABLA_COLD void loop_over_batch(Lifted& op) {
+    const Instruction& instruction = op.instruction;
+    List<List<Var>> samples = repeated<List<Var>>(instruction.outputs.size(), {});
+    for (Index sample = 0; sample < op.size; ++sample) {
+        List<Var> operands;
+        for (int i = 0; i < op.count(); ++i)
+            operands.push_back(op.has_batch(i) ? in_shape(op[i].slice_axis0(sample), op.shape(i)) : op[i]);
+        const List<Var> results = apply_again(instruction, instruction.attributes(), std::move(operands));
+        for (std::size_t i = 0; i < results.size(); ++i)
+            if (instruction.outputs[i] != no_value) samples[i].push_back(results[i].flatten());
+    }
+    for (std::size_t i = 0; i < samples.size(); ++i) {
+        if (instruction.outputs[i] == no_value) op.outputs.push_back({});
+        else op.outputs.push_back({op.size > 0 ? concat(samples[i]) : empty_batch(op, static_cast<int>(i)), true});
+    }
+}
+
+/// Whether the batch can be a further axis of all the inputs and outputs.
+NABLA_LAZY NABLA_TAG bool has_room_for_batch(const Lifted& op) {
+    const auto has_room = [&](ValueId id) { return id == no_value || shape_of(op.trace[id]).rank() < max_rank; };
+    for (const Use& input : op.instruction.inputs)
+        if (!has_room(input.value)) return false;
+    return NABLA_STD::all_of(op.instruction.outputs.begin(), op.instruction.outputs.end(), has_room);
+}
+
+NABLA_LAZY NABLA_TAG List<Batched> run_batched(Lifted op) {
+    if (NABLA_STD::none_of(op.inputs.begin(), op.inputs.end(), [](const Batched& x) { return x.has_batch; })) {
+        op.apply();
+        for (Batched& y : op.outputs) y.has_batch = false;
+        return std::move(op.outputs);
+    }
+    if (op.size > 0 && has_room_for_batch(op)) lift(op);
+    if (op.outputs.empty()) loop_over_batch(op);
+    for (int i = 0; to_size(i) < op.outputs.size(); ++i) {
+        Batched& y = op.outputs[to_size(i)];
+        if (op.instruction.outputs[to_size(i)] == no_value) continue;
+        const Shape& sample = shape_of(op.result(i));
+        y.var = in_shape(std::move(y.var), y.has_batch ? batch_of(sample, op.size) : sample);
+    }
+    return std::move(op.outputs);
+}
+
+/// The outputs of a trace for `size` samples, each with the batch in front. `arguments` are followed by what the trace
+/// captures, which all samples share.
+NABLA_LAZY NABLA_TAG List<Var> replay_batched(const Trace& trace, List<Batched> arguments, Index size) {
+    for (const Use& output : trace.outputs)
+        if (output.value != no_value && shape_of(trace[output.value]).rank() == max_rank)
+            fail<ShapeError>("vmap: a result has shape ", shape_of(trace[output.value]),
+                             ", which leaves no axis for the batch; a tensor has at most 8");
+    for (const Var& captured : trace.captured) arguments.push_back({captured});
+    const auto run = [&](const Instruction& instruction, List<Batched> inputs) {
+        return run_batched({trace, instruction, size, std::move(inputs)});
+    };
+    List<Var> results;
+    for (const Batched& y : interpret(trace, arguments, run))
+        results.push_back(y.has_batch || !y.var.defined() ? y.var
+                                                          : y.var.broadcast_to(shape_of(y.var).inserted(0, size)));
+    return results;
+}
+
+template <class>
+NABLA_TAG List<Var> map_over_batch(ListFunction function, const List<Batched>& arguments, Index size) {
+    Trace trace;
+    List<Batched> batches;
+    {
+        Tracing<> tracing("vmap", Replayed::Once);
+        List<Var> samples;
+        for (const Batched& x : arguments) {
+            if (!x.has_batch) {
+                samples.push_back(x.var);
+                continue;
+            }
+            const Shape shape = sample_shape(x);
+            samples.push_back(tracing.argument(shape, contiguous_strides(shape), body(x.var).dtype, device_of(x.var),
+                                               x.var.requires_grad()));
+            batches.push_back(x);
+        }
+        List<Var> results = results_of_call(function, samples);
+        samples.clear();
+        trace = tracing.finish(std::move(results));
+    }
+    return replay_batched(trace, std::move(batches), size);
+}
+
+} // namespace nabla::detail
+
+// ---- src/graph/cache.hpp ----
+// The traces of one compiled function, and how a call finds the one for its arguments.
+
+// ---- src/graph/recorded.hpp ----
+// A compiled function whose results need a gradient. Each call is one node of the tape.
+//
+// The node has an edge to each input, and a hidden one for each residual. Its rule runs a plan for the backward pass.
+// Only where that pass is itself to be differentiated or traced does it go back to ordinary operations.
+
+// ---- src/graph/plan.hpp ----
+// A trace that has been made ready to run, again and again, on Tensors.
+//
+// It is optimized, and cut in three. What depends on constants alone is computed at once. What depends on weights too
+// is computed ahead of the calls (plan/ahead.hpp). The rest are the steps of a call: plan/layout.hpp finds memory for
+// them, and plan/frame.hpp runs them.
+
+// ---- src/graph/optimize.hpp ----
+// The passes of `compile`, in their order. Each turns a trace into a faster one with the same results.
+//
+// The trace is run on Tensors afterwards, so nothing in it needs a gradient any more. A value that stays keeps its
+// shape, dtype and strides, since the views of it count on those.
+
+// ---- src/graph/fusion/fuse.hpp ----
+// The pass that replaces elementwise instructions by chains, which keep their intermediate values in registers or in
+// the first-level cache. A chain may end in a sum or a mean, whose terms then never exist all at once.
+
+// ---- src/graph/fusion/fused_step.hpp ----
+// The instruction that stands for a chain, and maybe for a sum or mean of its results.
+
+// ---- src/kernels/map/chain_tiles.hpp ----
+// Runs a chain on rectangles of arrays with any strides, a tile at a time. All that it needs besides is on the stack,
+// so any thread may call it, and it neither allocates nor fails.
+
+// ---- src/kernels/map/accumulator.hpp ----
+// An interpreter for the cheap steps of a chain. Its accumulator is half of all vector registers, so one jump to a
+// step's code serves up to 256 elements, and a value that only the next step needs never goes to memory.
+//
+// A product and the sum after it are in different cases of a switch, so no compiler can contract them into one
+// multiply-add, which would round differently.
+
+// ---- src/kernels/map/chain.hpp ----
+// Several elementwise operations as one short program, in plain data. graph/fusion/ makes these, and chain_tiles.hpp
+// runs them.
+//
+//     tanh(a * b + 1) * a        Load a; Mul b; Add 1; Store t; End
+//                                Call tanh: t = tanh(t)
+//                                Load t; Mul a; StoreLast y; End
+//
+// A cheap operation works on an accumulator, which is a handful of the processor's vector registers. Any other calls
+// the operation's usual kernel, on a tile that is short enough to stay in the first-level cache. Each step rounds as
+// the operation alone would, so a chain gives the same bits as its operations one after another.
+
+namespace nabla::detail {
+
+struct ChainStep {
+    enum class Code : std::uint8_t {
+        // These combine the accumulator with `inputs[0]`.
+        Load,
+        Add,
+        Sub,
+        SubFrom,
+        Mul,
+        Div,
+        DivInto,
+        Maximum,
+        Minimum,
+        ReluBackward,
+        // These need only the accumulator.
+        Neg,
+        Abs,
+        Square,
+        Sqrt,
+        Relu,
+        End, ///< follows each run of steps on the accumulator, which is then lost
+        // These write it to `inputs[0]`.
+        Store,
+        StoreLast, ///< no later step reads it, so it may pass by the caches
+        // These go from `inputs` to `output`.
+        Call,
+        Convert,
+    };
+
+    MapKernel kernel; ///< of a Call
+    Code code;
+    std::uint8_t operation; ///< of a Call: the number of the elementwise operation
+    DType dtype;            ///< that it computes in, or converts from
+    DType result;
+    std::uint8_t output;
+    std::uint8_t inputs[max_arity];
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ChainStep) NABLA_TAG_COPIES(ChainStep) NABLA_TAG_DESTRUCTOR(ChainStep)) };
+
+/// It holds no address but those of kernels, so it can be copied as bytes, for one into an instruction's attributes.
+struct Chain {
+    static constexpr int max_inputs = 24, max_outputs = 8, max_numbers = 23, max_temporaries = 12, max_steps = 96;
+    static constexpr int max_arrays = max_inputs + max_outputs;
+
+    /// Steps name their operands by slots. The inputs come first, and the outputs right after them.
+    static constexpr int first_number = max_arrays, first_temporary = first_number + max_numbers;
+    static constexpr int no_slot = first_temporary + max_temporaries;
+
+    std::uint8_t inputs, outputs, numbers, temporaries, step_count;
+    std::uint8_t passes;       ///< over a tile: its runs on the accumulator, and its other steps
+    std::uint8_t element_size; ///< of the widest dtype in it
+    std::uint8_t cost;         ///< of an element, as in MapTask
+    DType dtypes[max_arrays];
+    alignas(8) char number_bytes[max_numbers][8];
+    ChainStep steps[max_steps];
+
+    NABLA_TAG int arrays() const { return inputs + outputs; }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Chain) NABLA_TAG_COPIES(Chain) NABLA_TAG_DESTRUCTOR(Chain)) };
+
+/// Where a slot's elements are. As in MapRun, a mask of 0 repeats one element.
+struct ChainSlot {
+    char* data;
+    Index mask;
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ChainSlot) NABLA_TAG_COPIES(ChainSlot) NABLA_TAG_DESTRUCTOR(ChainSlot)) };
+
+} // namespace nabla::detail
+
+namespace nabla::detail::NABLA_ISA {
+
+template <class V, int Count>
+struct Accumulator {
+    using T = typename V::Element;
+    using Code = ChainStep::Code;
+    static constexpr Index size = Index{Count} * V::width;
+
+    V values[to_size(Count)];
+
+    /// For steps that write nothing. `operand(i)` gives the operand's vectors. Returns false at the end of the run.
+    /// Without `TakesUnary`, the step is known to have an operand.
+    template <bool TakesUnary, class Operand>
+    NABLA_TAG NABLA_INLINE bool compute(Code code, const Operand& operand) {
+#define NABLA_X(Name, is_possible, formula)                                                                            \
+    NABLA_TAG case Code::Name:                                                                                                   \
+        if constexpr (is_possible) {                                                                                   \
+            NABLA_UNROLL                                                                                               \
+            for (int i = 0; i < Count; ++i) {                                                                          \
+                V& x = values[i];                                                                                      \
+                x = formula;                                                                                           \
+            }                                                                                                          \
+        }                                                                                                              \
+        return true
+        switch (code) {
+            NABLA_X(Load, true, operand(i));
+            NABLA_X(Add, true, x + operand(i));
+            NABLA_X(Sub, true, x - operand(i));
+            NABLA_X(SubFrom, true, operand(i) - x);
+            NABLA_X(Mul, true, x * operand(i));
+            NABLA_X(Div, true, x / operand(i));
+            NABLA_X(DivInto, true, operand(i) / x);
+            NABLA_X(Maximum, true, vec::maximum(x, operand(i)));
+            NABLA_X(Minimum, true, vec::minimum(x, operand(i)));
+            NABLA_X(ReluBackward, true, V::select(operand(i) <= 0, 0, x));
+            NABLA_X(Neg, TakesUnary, -x);
+            NABLA_X(Abs, TakesUnary, x.abs());
+            NABLA_X(Square, TakesUnary, x * x);
+            NABLA_X(Sqrt, TakesUnary, x.sqrt());
+            NABLA_X(Relu, TakesUnary, V::select(x <= 0, 0, x));
+        default: return false;
+        }
+#undef NABLA_X
+    }
+
+    /// Runs the steps on `size` elements from `position` on, and returns the End.
+    NABLA_TAG NABLA_INLINE const ChainStep* run_whole(const ChainStep* step, const ChainSlot* slots, Index position,
+                                            bool streams) {
+        for (;; ++step) {
+            const ChainSlot& slot = slots[step->inputs[0]];
+            if (slot.mask == 0) {
+                const V number = *reinterpret_cast<const T*>(slot.data);
+                if (!compute<true>(step->code, [&](int) NABLA_INLINE_LAMBDA { return number; })) return step;
+                continue;
+            }
+            T* const at = opaque(reinterpret_cast<T*>(slot.data) + position);
+            if (step->code < Code::Store) {
+                compute<false>(step->code, [&](int i) NABLA_INLINE_LAMBDA { return V::load(at + i * V::width); });
+            } else if (streams && step->code == Code::StoreLast && lane_of<V>(at) == 0) {
+                NABLA_UNROLL
+                for (int i = 0; i < Count; ++i) values[i].stream(at + i * V::width);
+            } else {
+                NABLA_UNROLL
+                for (int i = 0; i < Count; ++i) values[i].store(at + i * V::width);
+            }
+        }
+    }
+
+    /// The same where only `count` elements are left, which may be fewer than `size`.
+    NABLA_TAG NABLA_INLINE const ChainStep* run_part(const ChainStep* step, const ChainSlot* slots, Index position, Index count) {
+        for (;; ++step) {
+            const ChainSlot& slot = slots[step->inputs[0]];
+            T* const at = reinterpret_cast<T*>(slot.data) + (position & slot.mask);
+            if (step->code >= Code::Store) {
+                NABLA_UNROLL
+                for (int i = 0; i < Count; ++i)
+                    if (count > i * V::width) AnySpan<V>{count - i * V::width}.store(at + i * V::width, values[i]);
+                continue;
+            }
+            V operand[to_size(Count)];
+            if (slot.mask == 0) {
+                NABLA_UNROLL
+                for (int i = 0; i < Count; ++i) operand[i] = *at;
+            } else if (count >= size) {
+                NABLA_UNROLL
+                for (int i = 0; i < Count; ++i) operand[i] = V::load(at + i * V::width);
+            } else {
+                NABLA_UNROLL
+                for (int i = 0; i < Count; ++i)
+                    operand[i] = count > i * V::width ? AnySpan<V>{count - i * V::width}.load(at + i * V::width) : V(0);
+            }
+            if (!compute<true>(step->code, [&](int i) NABLA_INLINE_LAMBDA { return operand[i]; })) return step;
+        }
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Accumulator) NABLA_TAG_COPIES(Accumulator) NABLA_TAG_DESTRUCTOR(Accumulator)) };
+
+/// Runs the steps from `first` up to an End on `count` elements, of which there are some. It returns that End.
+struct AccumulatorLoop {
+    template <class V>
+    NABLA_TAG NABLA_INLINE static const ChainStep* run(const ChainStep* first, const ChainSlot* slots, Index count,
+                                             bool streams) {
+        const ChainStep* end = first;
+        Index done = 0;
+        Accumulator<V, V::registers / 2> whole;
+        NABLA_UNROLL
+        for (V& value : whole.values) value = 0;
+        for (; done + whole.size <= count; done += whole.size) end = whole.run_whole(first, slots, done, streams);
+        Accumulator<V, 4> part{{0, 0, 0, 0}};
+        for (; done < count; done += part.size) end = part.run_part(first, slots, done, count - done);
+        return end;
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(AccumulatorLoop) NABLA_TAG_COPIES(AccumulatorLoop) NABLA_TAG_DESTRUCTOR(AccumulatorLoop)) };
+
+struct FinishStreams {
+    template <class V>
+    NABLA_TAG NABLA_INLINE static void run() {
+        V::finish_streams();
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(FinishStreams) NABLA_TAG_COPIES(FinishStreams) NABLA_TAG_DESTRUCTOR(FinishStreams)) };
+
+/// Without vectors an interpreter would only be slower than the kernels, so then a chain has only those.
+NABLA_TAG inline bool has_accumulator(DType dtype) {
+    return dtype == DType::F32 ? uses_vectors<float>() : dtype == DType::F64 && uses_vectors<double>();
+}
+
+template <class Single = float, class Double = double>
+NABLA_TAG NABLA_INLINE const ChainStep* accumulate(const ChainStep* first, [[maybe_unused]] const ChainSlot* slots,
+                                         [[maybe_unused]] Index count, [[maybe_unused]] bool streams) {
+    if constexpr (has_simd<Double>)
+        if (first->dtype == DType::F64) return widest_lanes_call<AccumulatorLoop, Double>(first, slots, count, streams);
+    if constexpr (has_simd<Single>) return widest_lanes_call<AccumulatorLoop, Single>(first, slots, count, streams);
+    else return first;
+}
+
+} // namespace nabla::detail::NABLA_ISA
+
+namespace nabla::detail {
+
+/// The largest tile. Several rows are only ever joined whole, and the steps then take them as one.
+struct ChainTiling {
+    Index rows, columns;
+    Index buffer_bytes; ///< of each temporary, and of each array that the steps cannot take where it lies
+    Index buffered;     ///< a bit for each such array
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ChainTiling) NABLA_TAG_COPIES(ChainTiling) NABLA_TAG_DESTRUCTOR(ChainTiling)) };
+
+namespace NABLA_ISA {
+
+/// All buffers together. They leave some of the first-level cache to the arrays.
+inline constexpr Index chain_buffer_bytes = is_compact ? 1024 : 24576;
+
+/// Whether the steps can take a tile of this array as it is: as one run of elements, or as one element.
+NABLA_TAG inline bool lies_ready(const Tile& x, Index columns, bool joins) {
+    return (x.column_stride == 0 || x.column_stride == 1) && (!joins || x.row_stride == x.column_stride * columns);
+}
+
+/// For the arrays of a chain, of which only the strides are looked at. No tile has more than `most` elements.
+NABLA_LAZY NABLA_TAG NABLA_NOINLINE ChainTiling tiling_for(const Chain& chain, const Tile* arrays, Index rows, Index columns,
+                                                 Index most = work_per_task) {
+    // Starting a short row costs more than the row, and more than copying a few arrays so that rows can be joined.
+    // A row that is repeated is copied only once.
+    Index longest_joined = most;
+    for (int i = 0; i < chain.arrays(); ++i)
+        if (!lies_ready(arrays[i], columns, true))
+            longest_joined = NABLA_STD::min<Index>(longest_joined, arrays[i].row_stride == 0 && rows >= 16 ? 255 : 63);
+    for (bool joins = rows > 1 && columns <= longest_joined;; joins = false) {
+        Index buffers = chain.temporaries, buffered = 0;
+        for (int i = 0; i < chain.arrays(); ++i)
+            if (!lies_ready(arrays[i], columns, joins)) ++buffers, buffered |= Index{1} << i;
+        // A kernel's operands should still be in the cache when the next step comes, whether or not they are buffers.
+        const bool is_one_pass = buffers == 0 && chain.passes == 1;
+        constexpr Index unit = is_compact ? 8 : 64;
+        const Index bytes = chain_buffer_bytes / NABLA_STD::max<Index>(buffers, 6) & -unit;
+        Index size = NABLA_STD::min(most, is_one_pass ? most : bytes / chain.element_size);
+        if (size >= 256) size &= -256; // a whole accumulator
+        if (!joins) return {1, NABLA_STD::min(size, columns), bytes, buffered};
+        if (size >= 2 * columns) return {NABLA_STD::min(rows, size / columns), columns, bytes, buffered};
+    }
+}
+
+template <class = void>
+class ChainRunner : Pinned {
+public:
+    /// With `streams`, the outputs pass by the caches where they can.
+    NABLA_TAG NABLA_NOINLINE ChainRunner(const Chain& chain, const ChainTiling& tiling, bool streams = false)
+        : chain_(chain), tiling_(tiling), streams_(streams) {
+        static constexpr double unused = 0;
+        slots_[Chain::no_slot] = {reinterpret_cast<char*>(const_cast<double*>(&unused)), 0};
+        for (int i = 0; i < chain.numbers; ++i)
+            slots_[Chain::first_number + i] = {const_cast<char*>(chain.number_bytes[i]), 0};
+        char* next = buffers_;
+        for (int i = 0; i < chain.temporaries; ++i, next += tiling.buffer_bytes)
+            slots_[Chain::first_temporary + i] = {next, -1};
+        for (int i = 0; tiling.buffered >> i != 0; ++i) {
+            if (!is_buffered(i)) continue;
+            slots_[i] = {NABLA_STD::exchange(next, next + tiling.buffer_bytes), -1};
+            held_[i] = {nullptr, 0};
+        }
+    }
+
+    NABLA_TAG ~ChainRunner() {
+        if constexpr (has_vectors)
+            if (streams_ && uses_vectors<float>()) vector_call<FinishStreams, float>();
+    }
+
+    /// `arrays` has the inputs and then the outputs, with the strides that the tiling was made for. The elements of an
+    /// output's rows are adjacent. The first output may be an input.
+    NABLA_TAG NABLA_NOINLINE void run(const Tile* arrays, Index rows, Index columns) {
+        for (Index row = 0; row < rows; row += tiling_.rows)
+            for (Index column = 0; column < columns; column += tiling_.columns)
+                run_tile(arrays, row, column, NABLA_STD::min(tiling_.rows, rows - row),
+                         NABLA_STD::min(tiling_.columns, columns - column));
+    }
+
+    /// One tile, whose corner is at `row` and `column`.
+    NABLA_TAG NABLA_NOINLINE void run_tile(const Tile* arrays, Index row, Index column, Index rows, Index columns) {
+        load_tile(arrays, row, column, rows, columns);
+        compute(rows * columns);
+        for (int i = chain_.inputs; tiling_.buffered >> i != 0; ++i)
+            if (is_buffered(i))
+                copier(i, 1)(arrays[i].starting_at(row, column, chain_.dtypes[i]), {slots_[i].data, columns, 1}, rows,
+                             columns);
+    }
+
+    /// The two halves of that where no output is buffered. In between, a slot may be pointed elsewhere.
+    NABLA_TAG NABLA_INLINE void load_tile(const Tile* arrays, Index row, Index column, Index rows, Index columns) {
+        for (int i = 0, count = chain_.arrays(); i < count; ++i) {
+            const Tile& x = arrays[i];
+            char* const corner = x.data + (row * x.row_stride + column * x.column_stride) * size_of(chain_.dtypes[i]);
+            if (!is_buffered(i)) slots_[i] = {corner, -x.column_stride};
+            else if (i < chain_.inputs) gather(i, {corner, x.row_stride, x.column_stride}, rows, columns);
+        }
+    }
+
+    NABLA_TAG NABLA_INLINE void compute(Index count) const {
+        for (const ChainStep *step = chain_.steps, *end = step + chain_.step_count; step != end; ++step) {
+            if (step->code < ChainStep::Code::Call) step = accumulate(step, slots_, count, streams_);
+            else call(*step, count);
+        }
+    }
+
+    NABLA_TAG ChainSlot& slot(int array) { return slots_[array]; }
+
+private:
+    NABLA_TAG bool is_buffered(int array) const { return (tiling_.buffered >> array & 1) != 0; }
+
+    NABLA_TAG TileCopy copier(int array, Index column_stride) const {
+        const DType dtype = chain_.dtypes[array];
+        if constexpr (has_vectors)
+            if (column_stride == 0 || column_stride == 1) return vector_copy<ShortRowsKernel>(dtype);
+        return tile_reader(dtype, dtype);
+    }
+
+    NABLA_TAG NABLA_NOINLINE void gather(int input, const Tile& from, Index rows, Index columns) {
+        // A broadcast input often brings the same tile again.
+        if (held_[input].source == from.data && held_[input].count >= rows * columns) return;
+        held_[input] = {from.data, rows * columns};
+        copier(input, from.column_stride)({slots_[input].data, columns, 1}, from, rows, columns);
+    }
+
+    NABLA_TAG NABLA_NOINLINE void call(const ChainStep& step, Index count) const {
+        MapRun run{slots_[step.output].data, {}, {}, count};
+        Index varies = 0;
+        for (int i = 0; i < max_arity; ++i) {
+            run.inputs[i] = slots_[step.inputs[i]].data;
+            varies |= run.masks[i] = slots_[step.inputs[i]].mask;
+        }
+        // If all operands repeat one element, so does the result.
+        alignas(8) char element[8];
+        if (!varies) run.output = element, run.count = 1;
+        if (step.code == ChainStep::Code::Call) step.kernel(run);
+        else
+            tile_reader(step.result, step.dtype)({static_cast<char*>(run.output), 0, 1},
+                                                 {slots_[step.inputs[0]].data, 0, 1}, 1, run.count);
+        if (!varies) plain_copy(size_of(step.result))({slots_[step.output].data, 0, 1}, {element, 0, 0}, 1, count);
+    }
+
+    struct Held {
+        const char* source;
+        Index count;
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Held) NABLA_TAG_COPIES(Held) NABLA_TAG_DESTRUCTOR(Held)) };
+
+    alignas(alignment) char buffers_[chain_buffer_bytes];
+    const Chain& chain_;
+    ChainTiling tiling_;
+    bool streams_;
+    ChainSlot slots_[Chain::no_slot + 1];
+    Held held_[Chain::max_arrays];
+};
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// Replaces a rectangle of `output`, which a product has just written, by what the chain makes of it. The chain has one
+/// output, and its first input stands for the old values. `operands` has its other inputs, from the rectangle's corner
+/// on, with strides such as these:
+///
+///     whole {data, n, 1}     one for each row {data, 1, 0}     for each column {data, 0, 1}     single {data, 0, 0}
+///
+/// A call costs as much as a thousand elements or so. It is best given all that is in the second-level cache, in long
+/// rows.
+NABLA_LAZY NABLA_TAG NABLA_NOINLINE void run_chain_in_place(const Chain& chain, void* output, Index row_stride,
+                                                  const Tile* operands, Index rows, Index columns) {
+    if (rows == 0 || columns == 0) return;
+    Tile arrays[Chain::max_arrays];
+    arrays[0] = arrays[chain.inputs] = {static_cast<char*>(output), row_stride, 1};
+    std::copy_n(operands, chain.inputs - 1, arrays + 1);
+    ChainRunner<>(chain, tiling_for(chain, arrays, rows, columns)).run(arrays, rows, columns);
+}
+#endif
+
+} // namespace NABLA_ISA
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+/// The instruction's attributes. They are followed by the strides of each array of the chain, along each of the loops.
+struct FusedLoops {
+    Chain chain;
+    ChainTiling tiling;
+
+    /// As in Grid, the innermost comes first. It runs along the columns, the next along the rows, and the others over
+    /// planes.
+    Index rank;
+    Index extents[max_rank];
+    Index elements;
+
+    /// A plane's tiles are taken in lines, which run down or across, and a line is cut into strips. A strip is the
+    /// least that a thread gets. In a sum, its tiles are added up before anything is reduced.
+    Index goes_down, lines, line_length, strips, strip_length;
+    Index all_strips; ///< of all lines and planes
+    Index strip_work; ///< for `parallel_ranges`
+
+    Index summed;  ///< a bit for each loop that is summed over
+    Index divisor; ///< of the sums
+
+    NABLA_TAG Index* strides_of(int array) { return reinterpret_cast<Index*>(this + 1) + array * rank; }
+    NABLA_TAG const Index* strides_of(int array) const { return reinterpret_cast<const Index*>(this + 1) + array * rank; }
+    NABLA_TAG bool sums_over(Index loop) const { return (summed >> loop & 1) != 0; }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(FusedLoops) NABLA_TAG_COPIES(FusedLoops) NABLA_TAG_DESTRUCTOR(FusedLoops)) };
+
+/// The running totals of a strip.
+inline constexpr Index total_bytes = 8192;
+
+/// One evaluation. In a sum, the chain's last input is the total so far, and its first output the new total.
+template <class = void>
+class FusedRun {
+public:
+    NABLA_TAG explicit FusedRun(const Application& a)
+        : loops_(*static_cast<const FusedLoops*>(a.attributes.data)), chain_(loops_.chain) {
+        for (int i = 0; i < a.inputs.count; ++i) data_[i] = body(a.inputs[i]).data;
+        if (loops_.summed) data_[chain_.inputs - 1] = zero_;
+        for (int i = 0; i < chain_.outputs; ++i) data_[chain_.inputs + i] = body(a.outputs[i]).data;
+    }
+
+    NABLA_TAG void map() const {
+        const int first = chain_.inputs;
+        const bool streams = has_vectors &&
+                             loops_.elements * size_of(chain_.dtypes[first]) * chain_.outputs >= streamed_bytes &&
+                             std::find(data_, data_ + first, data_[first]) == data_ + first;
+        const auto run = [&](Index begin, Index end) { run_strips(begin, end, streams, nullptr); };
+        if (loops_.all_strips == 1) run(0, 1);
+        else parallel_ranges(loops_.all_strips, loops_.strip_work, run);
+    }
+
+    /// Strips give partial sums, which the usual kernel then reduces. How they are cut depends only on the shapes.
+    NABLA_TAG void sum(const Tensor& y) {
+        const DType dtype = body(y).dtype;
+        const Index columns = partial_extent(0), rows = partial_extent(1);
+        const bool is_complete = loops_.summed < 4 && columns * rows * planes() == shape_of(y).numel();
+        const Tensor partials = is_complete ? Tensor() : uninitialized(shape_with(rows, columns), dtype);
+        char* const sums = body(is_complete ? y : partials).data;
+        parallel_ranges(loops_.all_strips, loops_.strip_work,
+                        [&](Index begin, Index end) { run_strips(begin, end, false, sums); });
+        const ReducedAxes axes{static_cast<unsigned>(loops_.summed), ReducedAxes::Form::Kept};
+        if (!is_complete) reduce_into<SumReducer>(y, partials, Reduction(shape_of(partials), axes), dtype);
+        if (loops_.divisor != 1) map_into<op::Div>(y, y, loops_.divisor);
+        if (!may_have_overflowed(y, y)) return;
+
+        // That is rare, so the terms are computed again, and this time kept.
+        const Tensor terms = uninitialized(shape_with(loops_.extents[1], loops_.extents[0]), dtype);
+        data_[chain_.inputs] = body(terms).data;
+        map();
+        recompute(y, terms, Reduction(shape_of(terms), axes), ScaledSum{static_cast<double>(loops_.divisor)});
+    }
+
+private:
+    NABLA_TAG Index planes() const {
+        Index count = 1;
+        for (Index loop = 2; loop < loops_.rank; ++loop) count *= loops_.extents[loop];
+        return count;
+    }
+
+    NABLA_TAG NABLA_NOINLINE Shape shape_with(Index rows, Index columns) const {
+        Dims extents;
+        for (Index loop = loops_.rank - 1; loop >= 0; --loop)
+            extents.push_back(loop == 0 ? columns : loop == 1 ? rows : loops_.extents[loop]);
+        return extents;
+    }
+
+    /// How many partial sums a plane has along its columns (0) or rows (1).
+    NABLA_TAG Index partial_extent(Index loop) const {
+        if (!loops_.sums_over(loop)) return loops_.extents[loop];
+        return loop == loops_.goes_down ? loops_.strips : loops_.lines;
+    }
+
+    NABLA_TAG void find_plane(Index plane, Tile* arrays) const {
+        for (int i = 0; i < chain_.arrays(); ++i)
+            arrays[i] = {data_[i], loops_.strides_of(i)[1], loops_.strides_of(i)[0]};
+        for (Index loop = 2; plane > 0; plane /= loops_.extents[loop++]) {
+            const Index position = plane % loops_.extents[loop];
+            for (int i = 0; i < chain_.arrays(); ++i)
+                arrays[i].data += position * loops_.strides_of(i)[loop] * size_of(chain_.dtypes[i]);
+        }
+    }
+
+    /// With `sums`, the first output goes there in part sums.
+    NABLA_TAG NABLA_NOINLINE void run_strips(Index begin, Index end, bool streams, char* sums) const {
+        const ChainTiling& tiling = loops_.tiling;
+        ChainRunner<> runner(chain_, tiling, streams);
+        Tile arrays[Chain::max_arrays];
+        Index strip = 0, line = 0, plane = 0;
+        if (begin > 0)
+            strip = begin % loops_.strips, line = begin / loops_.strips % loops_.lines,
+            plane = begin / loops_.strips / loops_.lines;
+        find_plane(plane, arrays);
+        for (;;) {
+            const Index first = strip * loops_.strip_length;
+            const Index row = (loops_.goes_down ? first : line) * tiling.rows;
+            const Index column = (loops_.goes_down ? line : first) * tiling.columns;
+            const Index rows =
+                NABLA_STD::min(tiling.rows * (loops_.goes_down ? loops_.strip_length : 1), loops_.extents[1] - row);
+            const Index columns =
+                NABLA_STD::min(tiling.columns * (loops_.goes_down ? 1 : loops_.strip_length), loops_.extents[0] - column);
+            if (!sums) {
+                runner.run_tile(arrays, row, column, rows, columns);
+            } else if constexpr (!is_compact) {
+                const Index place = (plane * partial_extent(1) + (loops_.goes_down ? strip : row)) * partial_extent(0) +
+                                    (!loops_.sums_over(0) ? column
+                                     : loops_.goes_down   ? 0
+                                                          : strip);
+                sum_strip(runner, arrays, {row, column, rows, columns},
+                          sums + place * size_of(chain_.dtypes[chain_.inputs]));
+            }
+            if (++begin == end) return;
+            if (++strip < loops_.strips) continue;
+            strip = 0;
+            if (++line < loops_.lines) continue;
+            line = 0;
+            find_plane(++plane, arrays);
+        }
+    }
+
+    struct Rectangle {
+        Index row, column, rows, columns;
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Rectangle) NABLA_TAG_COPIES(Rectangle) NABLA_TAG_DESTRUCTOR(Rectangle)) };
+
+    /// The first tile is the largest, so each of the others is added to the start of the totals.
+    NABLA_TAG NABLA_NOINLINE void sum_strip(ChainRunner<>& runner, const Tile* arrays, const Rectangle& strip, char* sums) const {
+        const ChainTiling& tiling = loops_.tiling;
+        alignas(alignment) char totals[total_bytes];
+        ChainSlot total{zero_, 0};
+        for (Index row = 0; row < strip.rows; row += tiling.rows)
+            for (Index column = 0; column < strip.columns; column += tiling.columns) {
+                const Index rows = NABLA_STD::min(tiling.rows, strip.rows - row);
+                const Index columns = NABLA_STD::min(tiling.columns, strip.columns - column);
+                runner.load_tile(arrays, strip.row + row, strip.column + column, rows, columns);
+                runner.slot(chain_.inputs - 1) = total;
+                runner.slot(chain_.inputs) = total = {totals, -1};
+                runner.compute(rows * columns);
+            }
+        const Index rows = NABLA_STD::min(tiling.rows, strip.rows), columns = NABLA_STD::min(tiling.columns, strip.columns);
+        const AxisSplit split = !loops_.sums_over(0)   ? AxisSplit{1, rows, columns}
+                                : !loops_.sums_over(1) ? AxisSplit{rows, columns, 1}
+                                                       : AxisSplit{1, rows * columns, 1};
+        const ReduceTaskKernel reduce = chain_.dtypes[chain_.inputs] == DType::F32 ? reduce_tasks<SumReducer, float>
+                                                                                   : reduce_tasks<SumReducer, double>;
+        reduce({totals, nullptr, sums, split, split.length, 1},
+               {0, split.outer * divide_up(split.inner, ReducePass::strip)});
+    }
+
+    const FusedLoops& loops_;
+    const Chain& chain_;
+    char* data_[Chain::max_arrays];
+    alignas(8) mutable char zero_[8] = {};
+NABLA_TAG_COPIES(FusedRun) NABLA_TAG_DESTRUCTOR(FusedRun) };
+
+template <bool Sums>
+NABLA_TAG void eval_fused(const Application& a) {
+    if constexpr (Sums && !is_compact) FusedRun<>(a).sum(a.outputs[0]);
+    else FusedRun<>(a).map();
+}
+
+/// It has no `infer`, since its outputs are values that the trace already has.
+template <bool Sums>
+NABLA_TAG constexpr Primitive make_fused_primitive() {
+    Primitive primitive{"fused", nullptr, eval_fused<Sums>};
+    primitive.id = id_of_name(Sums ? "FusedSum" : "FusedMap");
+    // The first output is written last. A sum may have to read its inputs again.
+    primitive.reusable_inputs = Sums ? 0 : 0xff;
+    return primitive;
+}
+
+template <bool Sums>
+NABLA_TAG const Primitive& fused_primitive() {
+    static constexpr Primitive primitive = make_fused_primitive<Sums>();
+    return primitive;
+}
+
+} // namespace nabla::detail
+
+// ---- src/graph/fusion/groups.hpp ----
+// Which instructions may be fused, and an order in which the members of each group follow one another.
+//
+// A group must not need its own results by way of an instruction outside it. So instructions get levels, which step up
+// along every edge that cannot be fused, and only neighbours on one level are joined. That is done twice. Counting from
+// the outputs puts each instruction with those that read it. Counting from the inputs then joins groups that need not
+// have waited. Both take linear time, but for the heap that keeps the order close to the function's own.
+
+// ---- src/graph/tiny/limits.hpp ----
+// How small an instruction must be for `compile` to join it with its neighbours into a program of tiny steps. The
+// passes before that one leave such instructions alone.
+
+namespace nabla::detail {
+
+/// The most elements in an F32 or F64 value on the CPU. A microcontroller is spared the code for all of this.
+inline constexpr Index tiny_elements = is_compact ? 0 : 256;
+
+/// For (rows, depth) times (depth, columns), with any batch counted among the rows. The right factor may be far larger
+/// if it is steady, since it is then laid out for the kernel ahead of the calls.
+NABLA_TAG constexpr bool is_tiny_product(Index rows, Index depth, Index columns, bool is_right_steady) {
+    if (NABLA_STD::max({rows, depth, columns}) > tiny_elements || rows * NABLA_STD::max(depth, columns) > tiny_elements)
+        return false;
+    if (!is_right_steady) return depth * columns <= tiny_elements;
+    return rows * depth * columns <= (rows == 1 ? 128 : 32) * tiny_elements;
+}
+
+} // namespace nabla::detail
+
+// ---- src/graph/fusion/chain_writer.hpp ----
+// Turns elementwise instructions of a trace into a Chain (kernels/map/chain.hpp).
+
+namespace nabla::detail {
+
+/// The kernel on bytes for an operation on truth values that has one, or else null.
+NABLA_LAZY NABLA_TAG MapKernel kernel_on_masks(const Trace& trace, const Instruction& instruction) {
+    if (body(trace[instruction.outputs[0]]).dtype != DType::Bool) return nullptr;
+    if (instruction.is_op<op::BitwiseAnd>() || instruction.is_op<op::Mul>()) return mask_kernel<op::BitwiseAnd>;
+    if (instruction.is_op<op::BitwiseOr>() || instruction.is_op<op::Add>()) return mask_kernel<op::BitwiseOr>;
+    return instruction.is_op<op::BitwiseXor>() ? mask_kernel<op::BitwiseXor> : nullptr;
+}
+
+/// Whether a chain can hold the instruction. Steps run on threads, so one that may raise an error stays outside.
+NABLA_LAZY NABLA_TAG bool is_chainable(const Trace& trace, const Instruction& instruction) {
+    if (!instruction.primitive->is_elementwise && !instruction.is<Copy>()) return false;
+    const Tensor& y = trace[instruction.outputs[0]];
+    if (!device_of(y).is_cpu() || shape_of(y).numel() == 0) return false;
+    for (const Use& input : instruction.inputs) {
+        if (input.is_number) continue;
+        // A transposed input is copied in small squares, which is far quicker than a row at a time.
+        const Tensor& x = trace[input.value];
+        if (!device_of(x).is_cpu() || is_large_and_transposed(body(x))) return false;
+    }
+    if (instruction.is<Copy>() || kernel_on_masks(trace, instruction)) return true;
+    return static_cast<const MapOp*>(instruction.primitive)->typing != Typing::Bits &&
+           !checks_values(trace, instruction);
+}
+
+/// For each value, how often instructions read it and the trace returns or writes it.
+NABLA_LAZY NABLA_TAG List<std::size_t> use_counts(const Trace& trace) {
+    List<std::size_t> counts = repeated<std::size_t>(trace.values.size(), 0);
+    for (const Instruction& instruction : trace.instructions)
+        for (const Use& input : instruction.inputs)
+            if (input.value != no_value) ++counts[input.value];
+    for (const Use& output : trace.outputs)
+        if (output.value != no_value) ++counts[output.value];
+    for (const Write& write : trace.writes) ++counts[write.value];
+    return counts;
+}
+
+/// Takes the instructions in their order, and then writes the steps. It looks through all that it has for each
+/// operand, which is quick since a chain is short.
+template <class = void>
+class ChainWriter {
+public:
+    Chain chain = {};
+    List<ValueId> inputs, outputs; ///< the chain's arrays
+    List<const char*> names;       ///< of the operations
+
+    /// `uses` are the trace's `use_counts`.
+    NABLA_TAG ChainWriter(const Trace& trace, const List<std::size_t>& uses) : trace_(trace), uses_(uses) {}
+
+    /// Makes `value` the next input, unless the chain already knows it.
+    NABLA_TAG std::size_t add_input(ValueId value) {
+        for (std::size_t i = 0; i < terms_.size(); ++i)
+            if (terms_[i].value == value) return i;
+        return add_array(value, body(trace_[value]).dtype);
+    }
+
+    /// The instruction `is_chainable`, and has as many elements as the others.
+    NABLA_TAG void add(const Instruction& instruction) {
+        names.push_back(instruction.name);
+        const ValueId output = instruction.outputs[0];
+        const DType result = body(trace_[output]).dtype;
+        if (instruction.is<Copy>()) add_conversion(read(instruction.inputs[0].value), result);
+        else converted(add_operation(instruction), result);
+        terms_.back().value = output;
+    }
+
+    /// Adds `value` to a further input, which is listed as `no_value`. So is the sum, which is the first output.
+    NABLA_TAG void add_to_total(ValueId value) {
+        const DType dtype = body(trace_[value]).dtype;
+        add_step(step_of(map_op<op::Add>(), dtype), {read(value), add_array(no_value, dtype), absent}, 1);
+    }
+
+    /// The outputs are the last result, and then the others that are needed elsewhere. So the first output is written
+    /// when all inputs have been read. Returns false if there is too much for one chain.
+    NABLA_TAG bool finish() {
+        for (std::size_t i = terms_.size(); i-- > 0;) {
+            Term& term = terms_[i];
+            const bool is_needed = term.value != no_value && term.reads < uses_[term.value];
+            if (!term.is_computed || (!is_needed && !outputs.empty())) continue;
+            if (outputs.size() == Chain::max_outputs || inputs.size() > Chain::max_inputs) return false;
+            term.slot = static_cast<std::uint8_t>(inputs.size() + outputs.size());
+            chain.dtypes[term.slot] = term.step.result;
+            outputs.push_back(term.value);
+        }
+        chain.inputs = static_cast<std::uint8_t>(inputs.size());
+        chain.outputs = static_cast<std::uint8_t>(outputs.size());
+        for (std::size_t i = 0; i < terms_.size(); ++i) {
+            const auto size = static_cast<std::uint8_t>(size_of(terms_[i].step.result));
+            chain.element_size = NABLA_STD::max(chain.element_size, size);
+            if (terms_[i].is_computed) write_step(i);
+        }
+        end_run();
+        chain.cost = static_cast<std::uint8_t>(NABLA_STD::min(255, (quarter_costs_ + 2 * chain.arrays()) / 4));
+        return fits_;
+    }
+
+private:
+    using Code = ChainStep::Code;
+    static constexpr std::size_t absent = ~std::size_t{0};
+    static constexpr std::uint8_t no_slot = Chain::no_slot;
+
+    /// An input, a number or the result of a step.
+    struct Term {
+        ChainStep step;
+        std::size_t operands[max_arity] = {absent, absent, absent};
+        ValueId value = no_value;
+        bool is_computed = false;
+        std::uint8_t slot = no_slot;
+        std::size_t reads = 0;   ///< by the instructions in the chain
+        std::size_t pending = 0; ///< reads by steps that are yet to be written
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Term) NABLA_TAG_COPIES(Term) NABLA_TAG_DESTRUCTOR(Term)) };
+
+    NABLA_TAG static ChainStep plain_step(Code code, DType dtype, std::uint8_t slot = no_slot) {
+        return {nullptr, code, 0, dtype, dtype, no_slot, {slot, no_slot, no_slot}};
+    }
+
+    NABLA_TAG static Code code_of(std::uint32_t operation) {
+        switch (operation) {
+        case op::Add::names.number: return Code::Add;
+        case op::Sub::names.number: return Code::Sub;
+        case op::Mul::names.number: return Code::Mul;
+        case op::Div::names.number: return Code::Div;
+        case op::Maximum::names.number: return Code::Maximum;
+        case op::Minimum::names.number: return Code::Minimum;
+        case op::ReluBackward::names.number: return Code::ReluBackward;
+        case op::Neg::names.number: return Code::Neg;
+        case op::Abs::names.number: return Code::Abs;
+        case op::Square::names.number: return Code::Square;
+        case op::Sqrt::names.number: return Code::Sqrt;
+        case op::Relu::names.number: return Code::Relu;
+        default: return Code::Call;
+        }
+    }
+
+    /// The code for when the accumulator holds the second operand, or End if there is none.
+    NABLA_TAG static Code reversed(Code code) {
+        if (code == Code::Add || code == Code::Mul) return code;
+        return code == Code::Sub ? Code::SubFrom : code == Code::Div ? Code::DivInto : Code::End;
+    }
+
+    NABLA_TAG static ChainStep step_of(const MapOp& op, DType dtype) {
+        ChainStep step = plain_step(has_accumulator(dtype) ? code_of(op.id) : Code::Call, dtype);
+        step.kernel = dtype == DType::F32 ? op.f32 : dtype == DType::F64 ? op.f64 : op.i64;
+        step.operation = static_cast<std::uint8_t>(op.id);
+        if (op.typing == Typing::Comparison) step.result = DType::Bool;
+        return step;
+    }
+
+    NABLA_TAG std::size_t add_leaf(DType dtype, std::size_t slot) {
+        terms_.push_back({plain_step(Code::Load, dtype)});
+        terms_.back().slot = static_cast<std::uint8_t>(slot);
+        return terms_.size() - 1;
+    }
+
+    NABLA_TAG std::size_t add_array(ValueId value, DType dtype) {
+        if (inputs.size() < Chain::max_inputs) chain.dtypes[inputs.size()] = dtype;
+        const std::size_t term = add_leaf(dtype, inputs.size());
+        terms_[term].value = value;
+        inputs.push_back(value);
+        return term;
+    }
+
+    NABLA_TAG std::size_t add_number(Scalar number, DType dtype) {
+        alignas(8) char bytes[8] = {};
+        store_number(bytes, dtype, number);
+        std::size_t found = 0;
+        while (found < chain.numbers && std::memcmp(chain.number_bytes[found], bytes, sizeof bytes) != 0) ++found;
+        if (found == Chain::max_numbers) fits_ = false;
+        else if (found == chain.numbers) std::memcpy(chain.number_bytes[chain.numbers++], bytes, sizeof bytes);
+        return add_leaf(dtype, Chain::first_number + found);
+    }
+
+    NABLA_TAG std::size_t read(ValueId value) {
+        const std::size_t term = add_input(value);
+        ++terms_[term].reads;
+        return term;
+    }
+
+    NABLA_TAG std::size_t add_step(const ChainStep& step, const std::size_t (&operands)[max_arity], int cost) {
+        Term term{step, {operands[0], operands[1], operands[2]}, no_value, true};
+        if (step.code == Code::Mul && operands[0] == operands[1])
+            term.step.code = Code::Square, term.operands[1] = absent;
+        for (const std::size_t operand : term.operands)
+            if (operand != absent) ++terms_[operand].pending;
+        quarter_costs_ += step.code < Code::Call && cost == 1 ? 1 : 4 * cost;
+        terms_.push_back(term);
+        return terms_.size() - 1;
+    }
+
+    NABLA_TAG std::size_t add_conversion(std::size_t term, DType dtype) {
+        ChainStep step = plain_step(Code::Convert, terms_[term].step.result);
+        step.result = dtype;
+        return add_step(step, {term, absent, absent}, 1);
+    }
+
+    NABLA_TAG std::size_t converted(std::size_t term, DType dtype) {
+        return terms_[term].step.result == dtype ? term : add_conversion(term, dtype);
+    }
+
+    /// Operands and numbers reach the kernel just as in `eval_any_map`.
+    NABLA_TAG std::size_t add_operation(const Instruction& instruction) {
+        const auto& op = *static_cast<const MapOp*>(instruction.primitive);
+        Operand operands[max_arity];
+        for (std::size_t i = 0; i < instruction.inputs.size(); ++i) {
+            if (!instruction.inputs[i].is_number) operands[i] = trace_[instruction.inputs[i].value];
+            operands[i].number = instruction.inputs[i].number;
+        }
+        const MapKernel on_masks = kernel_on_masks(trace_, instruction);
+        const MapTypes types =
+            on_masks ? MapTypes{DType::Bool, DType::Bool} : map_types({op, {}, {operands, op.arity}, nullptr});
+        ChainStep step = step_of(op, types.compute);
+        if (on_masks) step.kernel = on_masks;
+        std::size_t terms[max_arity] = {absent, absent, absent};
+        for (std::size_t i = 0; i < instruction.inputs.size(); ++i) {
+            const Use& use = instruction.inputs[i];
+            const DType dtype = i == 0 && op.typing == Typing::Selection ? DType::Bool : types.compute;
+            const bool is_rounded = types.numbers != types.compute && dtype == types.compute;
+            if (!use.is_number) terms[i] = converted(read(use.value), dtype);
+            else terms[i] = add_number(is_rounded ? rounded_to(types.numbers, use.number) : use.number, dtype);
+        }
+        return add_step(step, terms, op.cost);
+    }
+
+    NABLA_TAG void write(const ChainStep& step) {
+        if (chain.step_count == Chain::max_steps) fits_ = false;
+        else chain.steps[chain.step_count++] = step;
+    }
+
+    NABLA_TAG void end_run() {
+        if (held_ != absent) write(plain_step(Code::End, terms_[held_].step.dtype));
+        held_ = absent;
+    }
+
+    /// Gives the term a temporary, unless it is an output.
+    NABLA_TAG std::uint8_t slot_for(Term& term) {
+        if (term.slot != no_slot) return term.slot;
+        std::uint8_t free = 0;
+        while (free < Chain::max_temporaries && (taken_ >> free & 1U) != 0) ++free;
+        fits_ &= free < Chain::max_temporaries;
+        taken_ |= 1U << free;
+        chain.temporaries = NABLA_STD::max(chain.temporaries, static_cast<std::uint8_t>(free + 1));
+        return term.slot = static_cast<std::uint8_t>(Chain::first_temporary + free);
+    }
+
+    /// Notes that a step has read those of its operands whose elements are, or are not, as wide as its result's.
+    NABLA_TAG void release_operands(const Term& term, bool as_wide) {
+        for (const std::size_t operand : term.operands) {
+            if (operand == absent) continue;
+            Term& x = terms_[operand];
+            if ((size_of(x.step.result) == size_of(term.step.result)) != as_wide) continue;
+            if (--x.pending == 0 && x.slot >= Chain::first_temporary && x.slot < no_slot)
+                taken_ &= ~(1U << (x.slot - Chain::first_temporary));
+        }
+    }
+
+    /// Whether the next step takes this term from the accumulator, and nothing else needs it.
+    NABLA_TAG bool stays_in_accumulator(std::size_t term) const {
+        if (terms_[term].slot != no_slot || terms_[term].pending != 1) return false;
+        const Term* next = &terms_[term] + 1;
+        while (!next->is_computed) ++next;
+        if (next->step.code >= Code::Call) return false;
+        return next->operands[0] == term || (next->operands[1] == term && reversed(next->step.code) != Code::End);
+    }
+
+    NABLA_TAG void write_step(std::size_t number) {
+        Term& term = terms_[number];
+        ChainStep step = term.step;
+        const auto slot_of = [&](int i) {
+            return term.operands[i] == absent ? no_slot : terms_[term.operands[i]].slot;
+        };
+        if (step.code >= Code::Call || (held_ != absent && terms_[held_].step.dtype != step.dtype)) end_run();
+        if (held_ == absent) ++chain.passes;
+        // A result may take the place of an operand only if their elements lie exactly on each other.
+        release_operands(term, true);
+        if (step.code >= Code::Call) {
+            for (int i = 0; i < max_arity; ++i) step.inputs[i] = slot_of(i);
+            step.output = slot_for(term);
+            release_operands(term, false);
+            return write(step);
+        }
+        const bool holds_first = held_ == term.operands[0];
+        if (!holds_first && held_ != absent && held_ == term.operands[1] && reversed(step.code) != Code::End) {
+            write(plain_step(reversed(step.code), step.dtype, slot_of(0)));
+        } else {
+            if (!holds_first) write(plain_step(Code::Load, step.dtype, slot_of(0)));
+            write(plain_step(step.code, step.dtype, slot_of(1)));
+        }
+        held_ = number;
+        if (stays_in_accumulator(number)) return;
+        write(plain_step(term.pending == 0 ? Code::StoreLast : Code::Store, step.dtype, slot_for(term)));
+    }
+
+    const Trace& trace_;
+    const List<std::size_t>& uses_;
+    List<Term> terms_;
+    std::size_t held_ = absent; ///< the term in the accumulator
+    unsigned taken_ = 0;        ///< a bit for each temporary that is in use
+    int quarter_costs_ = 0;     ///< a cheap step on the accumulator counts as a quarter of an addition in memory
+    bool fits_ = true;
+NABLA_TAG_COPIES(ChainWriter) NABLA_TAG_DESTRUCTOR(ChainWriter) };
+
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+NABLA_TAG inline bool is_sum(const Instruction& instruction) { return instruction.is<SumOver>() || instruction.is<MeanOver>(); }
+
+template <class = void>
+class FusionGroups {
+public:
+    NABLA_TAG explicit FusionGroups(const Trace& trace)
+        : count_(trace.instructions.size()), sources_(repeated<List<Link>>(count_, {})),
+          readers_(repeated<List<std::size_t>>(count_, {})) {
+        find_links(trace);
+        for (std::size_t position = 0; position < count_; ++position) leaders_.push_back(position);
+
+        List<std::size_t> levels = repeated<std::size_t>(count_, 0);
+        for (std::size_t position = count_; position-- > 0;)
+            for (const Link& link : sources_[position])
+                levels[link.source] = NABLA_STD::max(levels[link.source], levels[position] + (link.may_fuse ? 0 : 1));
+        join(levels);
+
+        levels = repeated<std::size_t>(count_, 0);
+        for (const std::size_t position : order()) {
+            const std::size_t group = group_of(position);
+            for (const Link& link : sources_[position])
+                if (group_of(link.source) != group)
+                    levels[group] = NABLA_STD::max(levels[group], levels[group_of(link.source)] + (link.may_fuse ? 0 : 1));
+        }
+        for (std::size_t position = 0; position < count_; ++position) levels[position] = levels[group_of(position)];
+        join(levels);
+    }
+
+    /// A group goes by the position of its last member.
+    NABLA_TAG std::size_t group_of(std::size_t position) {
+        while (leaders_[position] != position) position = leaders_[position] = leaders_[leaders_[position]];
+        return position;
+    }
+
+    /// All positions, each after those that it needs (Kahn, "Topological sorting of large networks", 1962).
+    NABLA_TAG NABLA_NOINLINE List<std::size_t> order() {
+        List<List<std::size_t>> members = repeated<List<std::size_t>>(count_, {});
+        List<std::size_t> awaited = repeated<std::size_t>(count_, 0), ready, result;
+        for (std::size_t position = 0; position < count_; ++position) {
+            const std::size_t group = group_of(position);
+            members[group].push_back(position);
+            for (const Link& link : sources_[position]) awaited[group] += group_of(link.source) != group ? 1U : 0U;
+            if (group == position && awaited[group] == 0) ready.push_back(group); // sorted, and so a heap
+        }
+        const auto is_later = [](std::size_t a, std::size_t b) { return a > b; };
+        while (!ready.empty()) {
+            std::pop_heap(ready.begin(), ready.end(), is_later);
+            const std::size_t group = ready.back();
+            ready.pop_back();
+            for (const std::size_t position : members[group]) {
+                result.push_back(position);
+                for (const std::size_t reader : readers_[position]) {
+                    if (group_of(reader) == group || --awaited[group_of(reader)] > 0) continue;
+                    ready.push_back(group_of(reader));
+                    std::push_heap(ready.begin(), ready.end(), is_later);
+                }
+            }
+        }
+        return result;
+    }
+
+private:
+    /// To an instruction from one that makes an input of it.
+    struct Link {
+        std::size_t source;
+        bool may_fuse;
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Link) NABLA_TAG_COPIES(Link) NABLA_TAG_DESTRUCTOR(Link)) };
+
+    /// A smaller value is never fused with what broadcasts it, or it would be computed again for each copy. Nor is a
+    /// steady one with what changes from call to call.
+    NABLA_TAG void find_links(const Trace& trace) {
+        const List<bool> is_steady = steady_values(trace);
+        List<std::size_t> makers = repeated(trace.values.size(), count_);
+        List<bool> is_chained = repeated(count_, false);
+        for (std::size_t position = 0; position < count_; ++position) {
+            const Instruction& instruction = trace.instructions[position];
+            is_chained[position] =
+                is_chainable(trace, instruction) && shape_of(trace[instruction.outputs[0]]).numel() > tiny_elements;
+            for (const Use& input : instruction.inputs) {
+                if (input.value == no_value || makers[input.value] == count_) continue;
+                const Body& x = body(trace[input.value]);
+                const bool is_summed = !is_compact && is_sum(instruction) && x.dtype == float_type(x.dtype);
+                const bool goes_on = is_chained[position] &&
+                                     is_steady[input.value] == is_steady[instruction.outputs[0]] &&
+                                     x.shape.numel() == shape_of(trace[instruction.outputs[0]]).numel();
+                const std::size_t source = makers[input.value];
+                sources_[position].push_back({source, is_chained[source] && (is_summed || goes_on)});
+                readers_[source].push_back(position);
+            }
+            for (const ValueId output : instruction.outputs)
+                if (output != no_value) makers[output] = position;
+        }
+    }
+
+    NABLA_TAG NABLA_NOINLINE void join(const List<std::size_t>& levels) {
+        for (std::size_t position = 0; position < count_; ++position)
+            for (const Link& link : sources_[position]) {
+                if (!link.may_fuse || levels[link.source] != levels[position]) continue;
+                const std::size_t a = group_of(link.source), b = group_of(position);
+                leaders_[NABLA_STD::min(a, b)] = NABLA_STD::max(a, b);
+            }
+    }
+
+    std::size_t count_;
+    List<List<Link>> sources_;
+    List<List<std::size_t>> readers_;
+    List<std::size_t> leaders_; ///< each leads to a later member of the same group, or else to itself
+NABLA_TAG_COPIES(FusionGroups) NABLA_TAG_DESTRUCTOR(FusionGroups) };
+
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+/// Drops axes of extent 1, and merges neighbours where all arrays allow it and both or neither are summed over.
+NABLA_LAZY NABLA_TAG void find_loops(FusedLoops& loops, const Shape& shape, const List<Strides>& strides, unsigned summed_axes) {
+    int axes[max_rank] = {}; // the innermost of each loop
+    for (int axis = shape.rank() - 1; axis >= 0; --axis, summed_axes /= 2) {
+        if (shape[axis] == 1) continue;
+        const Index last = loops.rank - 1;
+        bool merges = last >= 0 && loops.sums_over(last) == (summed_axes % 2 != 0);
+        for (const Strides& steps : strides) merges = merges && steps[axis] == steps[axes[last]] * loops.extents[last];
+        if (!merges) {
+            axes[loops.rank] = axis;
+            loops.summed |= Index{summed_axes % 2} << loops.rank;
+            loops.extents[loops.rank++] = 1;
+        }
+        loops.extents[loops.rank - 1] *= shape[axis];
+    }
+    const Index found = loops.rank;
+    while (loops.rank < 2) loops.extents[loops.rank++] = 1;
+    for (int i = 0; i < loops.chain.arrays(); ++i)
+        for (Index loop = 0; loop < found; ++loop) loops.strides_of(i)[loop] = strides[to_size(i)][axes[loop]];
+    loops.elements = shape.numel();
+}
+
+NABLA_LAZY NABLA_TAG void cut_into_strips(FusedLoops& loops) {
+    const Chain& chain = loops.chain;
+    const Index columns = loops.extents[0], rows = loops.extents[1];
+    Tile arrays[Chain::max_arrays];
+    int repeated_rows = 0;
+    for (int i = 0; i < chain.arrays(); ++i) {
+        arrays[i] = {nullptr, loops.strides_of(i)[1], columns == 1 && i >= chain.inputs ? 1 : loops.strides_of(i)[0]};
+        loops.strides_of(i)[0] = arrays[i].column_stride;
+        repeated_rows += arrays[i].row_stride == 0 && arrays[i].column_stride != 0;
+    }
+    const Index most = loops.summed ? NABLA_STD::min(row_block, total_bytes / size_of(chain.dtypes[chain.inputs])) : 8192;
+    const ChainTiling tiling = loops.tiling = tiling_for(chain, arrays, rows, columns, most);
+
+    // Going down keeps the pieces of repeated rows in the cache, but each row is a stream for the prefetcher to follow.
+    if (!loops.summed) loops.goes_down = repeated_rows > 0 && rows <= 16;
+    else loops.goes_down = loops.sums_over(1) && (!loops.sums_over(0) || tiling.columns == columns);
+    const Index across = divide_up(columns, tiling.columns), down = divide_up(rows, tiling.rows);
+    loops.lines = loops.goes_down ? across : down;
+    loops.line_length = loops.goes_down ? down : across;
+    // Running totals are no longer than those of the kernels in reduce.hpp.
+    loops.strip_length = NABLA_STD::min<Index>(loops.line_length, !loops.summed ? 1 : loops.sums_over(0) ? 16 : 32);
+    loops.strips = divide_up(loops.line_length, loops.strip_length);
+    loops.all_strips = loops.elements / (rows * columns) * loops.lines * loops.strips;
+    // In a large array, short tasks would keep interrupting the prefetcher. So there the cost is understated.
+    const Index cost = NABLA_STD::clamp<Index>(16 * work_per_task / loops.elements, 1, NABLA_STD::max<int>(chain.cost, 1));
+    loops.strip_work = loops.elements / loops.all_strips * cost;
+}
+
+/// One instruction for `count` members of a group, or none if they are too much for one. The only sum among them is
+/// `sum`, which may be null. Any other is passed over.
+NABLA_LAZY NABLA_TAG std::optional<Instruction> fused_instruction(const Trace& trace, const List<std::size_t>& uses,
+                                                        const std::size_t* members, std::size_t count,
+                                                        const Instruction* sum) {
+    ChainWriter<> writer(trace, uses);
+    Shape shape;
+    for (std::size_t i = 0; i < count; ++i) {
+        const Instruction& member = trace.instructions[members[i]];
+        if (is_sum(member)) continue;
+        writer.add(member);
+        if (shape_of(trace[member.outputs[0]]).rank() >= shape.rank()) shape = shape_of(trace[member.outputs[0]]);
+    }
+    if (sum) writer.add_to_total(sum->inputs[0].value), writer.names.push_back(sum->name);
+    if (!writer.finish()) return {};
+
+    Instruction fused{sum ? &fused_primitive<true>() : &fused_primitive<false>(), "fused",
+                      trace.instructions[members[0]].call};
+    List<Strides> strides;
+    for (const ValueId input : writer.inputs) {
+        const Body* const x = input == no_value ? nullptr : &body(trace[input]);
+        strides.push_back(x ? broadcast_strides(x->shape, x->strides, shape) : broadcast_strides({}, {}, shape));
+        if (x) fused.inputs.push_back({input});
+    }
+    for (const ValueId output : writer.outputs) {
+        strides.push_back(contiguous_strides(shape));
+        fused.outputs.push_back(output == no_value ? sum->outputs[0] : output);
+    }
+    fused.fused = std::move(writer.names);
+
+    fused.attribute_bytes = sizeof(FusedLoops) + strides.size() * to_size(NABLA_STD::max(shape.rank(), 2)) * sizeof(Index);
+    fused.attribute_words = repeated<Index>(fused.attribute_bytes / sizeof(Index), 0);
+    FusedLoops& loops = *new (fused.attribute_words.begin()) FusedLoops{};
+    loops.chain = writer.chain;
+    find_loops(loops, shape, strides, sum ? sum->attributes_as<ReducedAxes>().bits : 0);
+    if (sum && !loops.sums_over(0) && !loops.sums_over(1)) return {};
+    loops.divisor = sum && sum->is<MeanOver>() ? shape.numel() / shape_of(trace[sum->outputs[0]]).numel() : 1;
+    cut_into_strips(loops);
+    return fused;
+}
+
+/// Moves the first of these members of a group to `result`, fused as far as they can be, and returns how many that was.
+NABLA_LAZY NABLA_TAG std::size_t fuse_first(Trace& trace, const List<std::size_t>& uses, const std::size_t* members,
+                                  std::size_t count, List<Instruction>& result) {
+    const auto member = [&](std::size_t i) -> Instruction& { return trace.instructions[members[i]]; };
+    for (count = NABLA_STD::min<std::size_t>(count, 48); count > 1 && !is_sum(member(0)); count = count * 3 / 4) {
+        // A chain has one sum. If there is another, the steps for that one should go with it.
+        std::size_t sum = 0;
+        for (std::size_t i = 1; i < count; ++i)
+            if (is_sum(member(i)) && sum == 0) sum = i;
+            else if (is_sum(member(i))) count = sum + 1;
+        bool has_terms = false;
+        for (std::size_t i = 0; i < sum; ++i) has_terms |= member(i).outputs[0] == member(sum).inputs[0].value;
+
+        std::optional<Instruction> fused;
+        if (has_terms) fused = fused_instruction(trace, uses, members, count, &member(sum));
+        const bool is_sum_left = sum > 0 && !fused;
+        if (!fused && count > (is_sum_left ? 2U : 1U)) fused = fused_instruction(trace, uses, members, count, nullptr);
+        if (!fused) continue;
+        result.push_back(std::move(*fused));
+        if (is_sum_left) result.push_back(std::move(member(sum)));
+        return count;
+    }
+    result.push_back(std::move(member(0)));
+    return 1;
+}
+
+NABLA_LAZY NABLA_TAG void fuse_chains(Trace& trace) {
+    drop_unused(trace);
+    FusionGroups<> groups(trace);
+    const List<std::size_t> order = groups.order(), uses = use_counts(trace);
+    List<Instruction> result;
+    for (std::size_t first = 0, end = 0; first < order.size();) {
+        while (end < order.size() && groups.group_of(order[end]) == groups.group_of(order[first])) ++end;
+        first += fuse_first(trace, uses, &order[first], end - first, result);
+    }
+    trace.instructions = std::move(result);
+}
+
+} // namespace nabla::detail
+
+// ---- src/graph/simplify/simplify.hpp ----
+// The pass that leaves less to do: it drops repeated work, folds small constants, and applies identities.
+//
+// Only exact identities are used. `x * 1` is `x`, but `x + 0` is not, for it turns -0 into 0, and `x * 0` may be NaN.
+
+// ---- src/graph/simplify/memo.hpp ----
+// Finding work that has been done before (Cocke and Schwartz's value numbering, 1970).
+
+namespace nabla::detail {
+
+/// A hash table from lists of integers to numbers. A key is spelled out with `add`, and ended by `find_or_keep`.
+template <class = void>
+class Memo {
+public:
+    /// It is fast for up to about `expected` keys.
+    NABLA_TAG explicit Memo(std::size_t expected) : buckets_(repeated(expected + 1, no_value)) {}
+
+    NABLA_TAG NABLA_NOINLINE void add(std::uint64_t part) { parts_.push_back(part); }
+
+    NABLA_TAG void add(const Dims& dims) {
+        add(dims.size());
+        for (const Index x : dims) add(static_cast<std::uint64_t>(x));
+    }
+
+    NABLA_TAG void add(Bytes bytes) {
+        add(bytes.size);
+        for (std::size_t done = 0; done < bytes.size; done += 8) {
+            std::uint64_t part = 0;
+            std::memcpy(&part, static_cast<const char*>(bytes.data) + done,
+                        NABLA_STD::min<std::size_t>(8, bytes.size - done));
+            add(part);
+        }
+    }
+
+    /// The number that was kept for this key. If there is none, `number` is kept and returned.
+    NABLA_TAG NABLA_NOINLINE std::size_t find_or_keep(std::size_t number) {
+        const std::size_t start = entries_.empty() ? 0 : entries_.back().end;
+        const std::uint64_t* const key = parts_.begin() + start;
+        const std::uint64_t* const key_end = parts_.end();
+        std::uint64_t hash = 0;
+        for (const std::uint64_t* part = key; part != key_end; ++part)
+            hash = (hash ^ hash >> 29 ^ *part) * 0x9E3779B97F4A7C15ULL;
+        std::size_t& bucket = buckets_[static_cast<std::size_t>(hash >> 32) % buckets_.size()];
+        for (std::size_t at = bucket; at != no_value; at = entries_[at].next) {
+            const Entry& entry = entries_[at];
+            if (!std::equal(key, key_end, parts_.begin() + entry.start, parts_.begin() + entry.end)) continue;
+            while (parts_.size() > start) parts_.pop_back();
+            return entry.number;
+        }
+        entries_.push_back({start, parts_.size(), number, bucket});
+        bucket = entries_.size() - 1;
+        return number;
+    }
+
+private:
+    struct Entry {
+        std::size_t start, end; ///< of its key in `parts_`
+        std::size_t number;
+        std::size_t next; ///< in its bucket
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Entry) NABLA_TAG_COPIES(Entry) NABLA_TAG_DESTRUCTOR(Entry)) };
+
+    List<std::size_t> buckets_;
+    List<Entry> entries_;
+    List<std::uint64_t> parts_;
+NABLA_TAG_COPIES(Memo) NABLA_TAG_DESTRUCTOR(Memo) };
+
+} // namespace nabla::detail
+
+// ---- src/graph/simplify/sums.hpp ----
+// Sums that add next to nothing: over axes of extent 1, and of the gradients of slices to a tensor of zeros.
+//
+// Such a sum still turns -0 into 0. So its terms become `x + 0`, which costs nothing once it is fused into the step
+// that makes `x`.
+
+// ---- src/graph/simplify/facts.hpp ----
+// What simplification needs to know of values: which are views of which, and which constants are one number.
+
+namespace nabla::detail {
+
+/// Any view, told by its strides. It takes the place of a chain of views.
+struct StridedView : Linear<1> {
+    static constexpr const char* name = "view";
+    struct Attributes {
+        Shape shape;
+        Strides strides;
+        Index offset;
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Attributes) NABLA_TAG_COPIES(Attributes) NABLA_TAG_DESTRUCTOR(Attributes)) };
+#ifndef NABLA_DECLARATIONS_ONLY
+    NABLA_LAZY NABLA_TAG static Spec infer(const Attributes& a, const Tensor& x) { return {x, a.shape, a.strides, a.offset}; }
+#endif
+NABLA_TAG_CONSTRUCTOR(StridedView) NABLA_TAG_COPIES(StridedView) };
+template <>
+inline constexpr std::uint32_t primitive_id<StridedView> = id_of_name("StridedView");
+
+/// A view of `source` in this layout, as a new value.
+NABLA_LAZY NABLA_TAG Instruction new_view(Trace& trace, ValueId source, const StridedView::Attributes& layout) {
+    return new_instruction(trace, primitive_of<StridedView, Tensor>(), {&layout, sizeof layout}, {Use{source}});
+}
+
+/// Whether the instruction does nothing but show its first input in another layout.
+NABLA_TAG inline bool is_plain_view(const Instruction& x) {
+    return x.is_view && (x.is<StridedView>() || x.is<Reshape>() || x.is<Transpose>() || x.is<Permute>() ||
+                         x.is<BroadcastTo>() || x.is<Flip>() || x.is<Extract>() || x.is<Pick>());
+}
+
+/// Whether two tensors have their elements in the same places. The stride of an axis of extent 1 leads nowhere.
+NABLA_TAG inline bool have_same_layout(const Body& a, const Body& b) {
+    if (a.shape != b.shape || a.dtype != b.dtype || Access::device(a) != Access::device(b)) return false;
+    for (int axis = 0; axis < a.shape.rank(); ++axis)
+        if (a.shape.begin()[axis] > 1 && a.strides.begin()[axis] != b.strides.begin()[axis]) return false;
+    return true;
+}
+
+/// Whether a constant holds plain numbers that a pass may read. Some are bytes of a closure or are on a device.
+NABLA_TAG inline bool is_plain_constant(const Trace& trace, ValueId id) {
+    return trace.is_constant(id) && trace[id].defined() && device_of(trace[id]).is_cpu() &&
+           !owner_of(trace[id]).on_release;
+}
+
+/// Whether a value is a constant of F32 or F64 whose elements all have the same bits.
+NABLA_LAZY NABLA_TAG bool is_uniform_constant(const Trace& trace, ValueId id) {
+    if (!is_plain_constant(trace, id)) return false;
+    const Body& x = body(trace[id]);
+    if (x.dtype != float_type(x.dtype) || x.shape.numel() == 0) return false;
+    const Index size = size_of(x.dtype);
+    if (x.contiguous) return std::memcmp(x.data, x.data + size, to_size((x.shape.numel() - 1) * size)) == 0;
+    for (int axis = 0; axis < x.shape.rank(); ++axis)
+        if (x.shape.begin()[axis] > 1 && x.strides.begin()[axis] != 0) return false;
+    return true;
+}
+
+/// The same for each value.
+NABLA_LAZY NABLA_TAG List<bool> uniform_constants(const Trace& trace) {
+    List<bool> is_uniform;
+    for (ValueId id = 0; id < trace.values.size(); ++id) is_uniform.push_back(is_uniform_constant(trace, id));
+    return is_uniform;
+}
+
+/// The element of such a constant.
+NABLA_TAG inline double uniform_element(const Tensor& x) {
+    return body(x).dtype == DType::F32 ? double{*elements<float>(x)} : *elements<double>(x);
+}
+
+/// Unlike `==`, this tells 0 from -0.
+NABLA_TAG inline std::uint64_t bits_of_number(double number) {
+    std::uint64_t bits = 0;
+    std::memcpy(&bits, &number, sizeof bits);
+    return bits;
+}
+
+NABLA_TAG inline Use number_use(Scalar number) { return {no_value, false, true, number}; }
+
+/// A constant of this shape that takes the memory of one element.
+NABLA_LAZY NABLA_TAG ValueId add_uniform_constant(Trace& trace, const Shape& shape, double element, DType dtype) {
+    return trace.add_value(view(Tensor::full({}, element, dtype), shape, broadcast_strides({}, {}, shape)),
+                           Value::Source::Constant);
+}
+
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+template <class = void>
+class TrivialSums {
+public:
+    NABLA_TAG explicit TrivialSums(Trace& trace)
+        : trace_(trace), old_(std::move(trace.instructions)), is_uniform_(uniform_constants(trace)),
+          maker_(repeated(trace.values.size(), no_value)), uses_(repeated<std::size_t>(trace.values.size(), 0)),
+          is_carried_on_(repeated(trace.values.size(), false)), additions_(repeated<Addition>(old_.size(), {})) {}
+
+    NABLA_TAG void rewrite() {
+        for (const Use& output : trace_.outputs) count_use(output.value);
+        for (const Write& write : trace_.writes) count_use(write.value);
+        for (const Instruction& instruction : old_)
+            for (const Use& input : instruction.inputs) count_use(input.value);
+        for (std::size_t position = 0; position < old_.size(); ++position) {
+            if (!adds_to_part(old_[position])) continue;
+            maker_[old_[position].outputs[0]] = position;
+            const ValueId total = old_[position].inputs[0].value;
+            is_carried_on_[total] = maker_[total] != no_value && uses_[total] == 1;
+        }
+        for (const Instruction& x : old_)
+            if (adds_to_part(x) && !is_carried_on_[x.outputs[0]]) find_chain(x.outputs[0]);
+        for (std::size_t position = 0; position < old_.size(); ++position) {
+            const Instruction& x = old_[position];
+            if (additions_[position].is_joined) emit_addition(additions_[position], x);
+            else if (sums_single_terms(x)) finish_as(x, plus(x.inputs[0], zero(), x));
+            else trace_.instructions.push_back(x);
+        }
+    }
+
+private:
+    /// The instruction at `position` adds to `count` places along `axis`.
+    struct Piece {
+        std::size_t position;
+        int axis = 0;
+        Index start = 0, count = 0;
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Piece) NABLA_TAG_COPIES(Piece) NABLA_TAG_DESTRUCTOR(Piece)) };
+
+    struct Addition {
+        bool is_joined = false;
+        std::size_t earlier = no_value; ///< the position of the one before it that adds to the same slice
+        ValueId sum = no_value;         ///< of that slice, so far
+        List<Piece> slices;             ///< for the last of a chain: the last piece of each slice, in their order
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Addition) NABLA_TAG_COPIES(Addition) NABLA_TAG_DESTRUCTOR(Addition)) };
+
+    NABLA_TAG static Use zero() { return number_use(0.0); }
+
+    NABLA_TAG static bool adds_to_part(const Instruction& x) {
+        return x.is<AddToPart>() || (x.is<AddToRegion>() && x.inputs[2].value == no_value);
+    }
+
+    NABLA_TAG void count_use(ValueId id) {
+        if (id != no_value) ++uses_[id];
+    }
+
+    NABLA_TAG bool sums_single_terms(const Instruction& instruction) const {
+        if (!instruction.is<SumOver>() && !instruction.is<MeanOver>()) return false;
+        const Body &x = body(trace_[instruction.inputs[0].value]), &y = body(trace_[instruction.outputs[0]]);
+        return is_float(x.dtype) && x.dtype == y.dtype && x.shape.numel() == y.shape.numel() && y.shape.numel() > 0;
+    }
+
+    NABLA_TAG ValueId emit(Instruction instruction, const Instruction& original) {
+        instruction.call = original.call;
+        trace_.instructions.push_back(std::move(instruction));
+        return trace_.instructions.back().outputs[0];
+    }
+
+    NABLA_TAG ValueId plus(const Use& a, const Use& b, const Instruction& original) {
+        return emit(new_instruction(trace_, map_op<op::Add>(), {}, {a, b}), original);
+    }
+
+    /// For a contiguous value.
+    NABLA_TAG ValueId in_shape(ValueId id, const Shape& shape, const Instruction& original) {
+        if (shape_of(trace_[id]) == shape) return id;
+        return emit(new_view(trace_, id, {shape, contiguous_strides(shape), 0}), original);
+    }
+
+    /// Lets the value that was emitted last, or a view of it, be the output of `original`.
+    NABLA_TAG void finish_as(const Instruction& original, ValueId id) {
+        in_shape(id, Shape(shape_of(trace_[original.outputs[0]])), original);
+        trace_.instructions.back().outputs[0] = original.outputs[0];
+    }
+
+    /// Whether the instruction at `piece.position` adds to a run of positions along one axis. It fills in which.
+    NABLA_TAG bool find_slice(Piece& piece) const {
+        const Instruction& instruction = old_[piece.position];
+        const Tensor& whole = trace_[instruction.outputs[0]];
+        const Spec part = instruction.is<AddToPart>() ? instruction.attributes_as<Part>().spec_in(whole)
+                                                      : instruction.attributes_as<Region>().spec_in(whole);
+        const Body &x = body(trace_[instruction.inputs[1].value]), &y = body(whole);
+        if (x.dtype != y.dtype || x.shape != part.shape || x.shape.numel() == 0) return false;
+        const auto moving = [](const Shape& shape, const Dims& dims) {
+            Dims result;
+            for (int axis = 0; axis < shape.rank(); ++axis)
+                if (shape[axis] > 1) result.push_back(dims[axis]);
+            return result;
+        };
+        for (piece.axis = 0; piece.axis < y.shape.rank(); ++piece.axis) {
+            const Index extent = y.shape[piece.axis], stride = y.strides[piece.axis];
+            piece.start = part.offset / stride;
+            piece.count = x.shape.numel() / (y.shape.numel() / extent);
+            const Shape shape = y.shape.with(piece.axis, piece.count);
+            if (piece.count > 0 && part.offset % stride == 0 && piece.start + piece.count <= extent &&
+                moving(shape, shape) == moving(x.shape, x.shape) &&
+                moving(shape, y.strides) == moving(x.shape, part.strides))
+                return true;
+        }
+        return false;
+    }
+
+    /// The additions that give `whole` become a concatenation, if they start from zeros and any two of their slices
+    /// are the same or apart.
+    NABLA_TAG void find_chain(ValueId whole) {
+        List<Piece> pieces;
+        ValueId total = whole;
+        do {
+            pieces.push_back({maker_[total]});
+            if (!find_slice(pieces.back()) || pieces.back().axis != pieces[0].axis) return;
+            total = old_[maker_[total]].inputs[0].value;
+        } while (is_carried_on_[total]);
+        if (!is_uniform_[total] || bits_of_number(uniform_element(trace_[total])) != 0) return;
+
+        const auto precedes = [](const Piece& a, const Piece& b) {
+            return a.start != b.start ? a.start < b.start : a.position < b.position;
+        };
+        std::make_heap(pieces.begin(), pieces.end(), precedes); // a fraction of the code of std::sort
+        std::sort_heap(pieces.begin(), pieces.end(), precedes);
+        for (std::size_t i = 1; i < pieces.size(); ++i) {
+            const Piece &a = pieces[i - 1], &b = pieces[i];
+            if (a.start == b.start ? a.count != b.count : a.start + a.count > b.start) return;
+        }
+        List<Piece>& slices = additions_[maker_[whole]].slices;
+        for (const Piece& piece : pieces) {
+            additions_[piece.position].is_joined = true;
+            if (slices.empty() || slices.back().start != piece.start) slices.push_back(piece);
+            else additions_[piece.position].earlier = NABLA_STD::exchange(slices.back().position, piece.position);
+        }
+    }
+
+    NABLA_TAG void emit_addition(Addition& addition, const Instruction& x) {
+        const Shape shape = shape_of(trace_[x.inputs[1].value]);
+        const Use sum =
+            addition.earlier == no_value ? zero() : Use{in_shape(additions_[addition.earlier].sum, shape, x)};
+        addition.sum = plus(sum, x.inputs[1], x);
+        if (!addition.slices.empty()) emit_join(addition.slices, x);
+    }
+
+    NABLA_TAG void emit_join(const List<Piece>& pieces, const Instruction& last) {
+        const Tensor whole = trace_[last.outputs[0]];
+        const int axis = pieces[0].axis;
+        List<Index> attributes{axis, 0};
+        List<Use> inputs;
+        Index done = 0;
+        const auto slice_shape = [&](Index count) { return shape_of(whole).with(axis, count); };
+        const auto append = [&](ValueId id, Index count) {
+            inputs.push_back({id});
+            attributes.push_back(count);
+            done += count;
+        };
+        const auto zeros_up_to = [&](Index end) {
+            if (done < end)
+                append(add_uniform_constant(trace_, slice_shape(end - done), 0, body(whole).dtype), end - done);
+        };
+        for (const Piece& piece : pieces) {
+            zeros_up_to(piece.start);
+            append(in_shape(additions_[piece.position].sum, slice_shape(piece.count), last), piece.count);
+        }
+        zeros_up_to(shape_of(whole)[axis]);
+        const Bytes bytes{attributes.begin(), attributes.size() * sizeof(Index)};
+        finish_as(last, inputs.size() == 1
+                            ? inputs[0].value
+                            : emit(new_instruction(trace_, primitive_of<Join, Tensor>(), bytes, inputs), last));
+    }
+
+    Trace& trace_;
+    const List<Instruction> old_;
+    List<bool> is_uniform_;
+    List<std::size_t> maker_; ///< of a total: the position of the addition that makes it
+    List<std::size_t> uses_;
+    List<bool> is_carried_on_; ///< it is a total that only the next addition reads
+    List<Addition> additions_; ///< one for each instruction
+NABLA_TAG_COPIES(TrivialSums) NABLA_TAG_DESTRUCTOR(TrivialSums) };
+
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+/// Goes through the instructions once. Each is first pointed at the simplest values that will do, and is then dropped
+/// if an earlier value can stand for its output.
+template <class = void>
+class Simplifier {
+public:
+    NABLA_TAG explicit Simplifier(Trace& trace) : trace_(trace), memo_(2 * trace.values.size()) {
+        for (ValueId id = 0; id < trace.values.size(); ++id) add_facts(id);
+    }
+
+    NABLA_TAG void run() {
+        find_returned();
+        for (ValueId id = 0; id < facts_.size(); ++id) merge_constant(id);
+        for (Instruction& instruction : List<Instruction>(std::move(trace_.instructions))) {
+            for (Use& input : instruction.inputs) replace(input.value);
+            if (!is_needless(instruction)) trace_.instructions.push_back(std::move(instruction));
+        }
+        for (Use& output : trace_.outputs) replace(output.value);
+        for (Write& write : trace_.writes) replace(write.value);
+    }
+
+private:
+    /// Larger constants are neither compared nor computed here. The plan computes them once.
+    static constexpr Index small_count = 64;
+
+    enum Key : std::uint64_t { OfConstant, OfView, OfInstruction };
+
+    struct Facts {
+        ValueId replacement; ///< what stands for it from now on
+        ValueId narrowest;   ///< a value that gives the same elements if it is broadcast, though in another layout
+        ValueId root;        ///< whose memory it shows,
+        Index offset;        ///< from this element on
+        bool is_uniform;
+        bool is_returned = false;    ///< it or a view of it leaves the trace
+        bool may_be_borrowed = true; ///< for a root: it is not new memory that an instruction has made
+        ValueId negated = no_value;  ///< what it is the negative of
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Facts) NABLA_TAG_COPIES(Facts) NABLA_TAG_DESTRUCTOR(Facts)) };
+
+    NABLA_TAG void add_facts(ValueId id) { facts_.push_back({id, id, id, 0, is_uniform_constant(trace_, id)}); }
+
+    NABLA_TAG const Body& at(ValueId id) const { return body(trace_[id]); }
+
+    NABLA_TAG void replace(ValueId& id) const {
+        if (id != no_value) id = facts_[id].replacement;
+    }
+
+    NABLA_TAG void find_returned() {
+        for (const Use& output : trace_.outputs)
+            if (output.value != no_value) facts_[output.value].is_returned = true;
+        for (const Write& write : trace_.writes) facts_[write.value].is_returned = true;
+        for (std::size_t position = trace_.instructions.size(); position-- > 0;) {
+            const Instruction& x = trace_.instructions[position];
+            if (x.is_view) facts_[x.inputs[0].value].is_returned |= facts_[x.outputs[0]].is_returned;
+        }
+    }
+
+    NABLA_TAG void merge_constant(ValueId id) {
+        if (!is_plain_constant(trace_, id) || !at(id).contiguous || at(id).shape.numel() > small_count) return;
+        memo_.add(OfConstant);
+        memo_.add(static_cast<std::uint64_t>(at(id).dtype));
+        memo_.add(at(id).shape);
+        memo_.add(Bytes{at(id).data, to_size(at(id).shape.numel() * size_of(at(id).dtype))});
+        facts_[id].replacement = memo_.find_or_keep(id);
+    }
+
+    NABLA_TAG bool is_needless(Instruction& instruction) {
+        if (!instruction.primitive->eval || instruction.primitive->id == 0) return false;
+        if (folds(instruction)) return true;
+        if (is_plain_view(instruction)) return is_known_view(instruction);
+        for (const ValueId output : instruction.outputs)
+            if (output != no_value) facts_[output].may_be_borrowed = instruction.is_view;
+        if (instruction.primitive->is_elementwise) simplify_operands(instruction);
+        if (instruction.is<AddToPart>() || instruction.is<AddToRegion>()) shrink_constant(instruction.inputs[0]);
+        const ValueId source = unchanged_input(instruction);
+        if (source != no_value && can_stand_for(instruction.outputs[0], source)) return true;
+        if (is_repeated(instruction)) return true;
+        if (instruction.is<Join>()) note_pieces(instruction);
+        return false;
+    }
+
+    /// Notes that `y` has the elements of `x`, and returns whether `x` replaces it altogether. A result that was new
+    /// memory does not become an input's, which may be borrowed from the user.
+    NABLA_TAG bool can_stand_for(ValueId y, ValueId x) {
+        if (at(y).dtype != at(x).dtype || device_of(trace_[y]) != device_of(trace_[x])) return false;
+        facts_[y].narrowest = facts_[x].narrowest;
+        const ValueId root = facts_[x].root;
+        const bool lends = facts_[y].is_returned && facts_[root].may_be_borrowed && facts_[y].root != root;
+        if (lends || !have_same_layout(at(y), at(x))) return false;
+        facts_[y].replacement = x;
+        return true;
+    }
+
+    // Constants.
+
+    /// Computes an instruction whose inputs are constants and whose one output is small, or a view.
+    NABLA_TAG bool folds(const Instruction& instruction) {
+        if (instruction.outputs.size() != 1 || instruction.outputs[0] == no_value) return false;
+        const ValueId y = instruction.outputs[0];
+        const bool is_cheap = instruction.is_view ? is_plain_view(instruction) : at(y).shape.numel() <= small_count;
+        if (!is_cheap || !device_of(trace_[y]).is_cpu() || checks_values(trace_, instruction)) return false;
+        for (const Use& input : instruction.inputs)
+            if (input.value != no_value && !is_plain_constant(trace_, input.value)) return false;
+
+        const TracedOperands<> operands(trace_, instruction.inputs);
+        Tensor result = instruction.is_view
+                            ? view(operands.listed()[0], at(y).shape, at(y).strides, instruction.view_offset)
+                            : uninitialized(at(y).shape, at(y).dtype);
+        const CallSite site(instruction.call);
+        if (!instruction.is_view)
+            evaluate({*instruction.primitive, instruction.attributes(), operands.listed(), &result, instruction.name});
+        trace_.values[y] = {std::move(result), Value::Source::Constant};
+        facts_[y].is_uniform = instruction.is_view
+                                   ? facts_[instruction.inputs[0].value].is_uniform && at(y).shape.numel() > 0
+                                   : is_uniform_constant(trace_, y);
+        merge_constant(y);
+        return true;
+    }
+
+    /// For an input that may have any strides: the trace then need not keep a large tensor of zeros.
+    NABLA_TAG void shrink_constant(Use& use) {
+        const Body& x = at(use.value);
+        if (!facts_[use.value].is_uniform || !x.contiguous || x.shape.numel() <= small_count) return;
+        use.value = add_uniform_constant(trace_, Shape(x.shape), uniform_element(trace_[use.value]), x.dtype);
+        add_facts(use.value);
+    }
+
+    // Views.
+
+    /// The value that shows these elements of `root`. If there is none yet, it is `id`.
+    NABLA_TAG ValueId view_of_root(ValueId root, const Spec& layout, ValueId id) {
+        memo_.add(OfView);
+        memo_.add(root);
+        memo_.add(static_cast<std::uint64_t>(layout.offset));
+        memo_.add(layout.shape);
+        for (int axis = 0; axis < layout.shape.rank(); ++axis)
+            if (layout.shape[axis] > 1) memo_.add(static_cast<std::uint64_t>(layout.strides[axis]));
+        return memo_.find_or_keep(id);
+    }
+
+    NABLA_TAG bool is_known_view(Instruction& instruction) {
+        const ValueId x = instruction.inputs[0].value, y = instruction.outputs[0], root = facts_[x].root;
+        if (at(y).shape.numel() == 0) return false;
+        const Index offset = facts_[x].offset + instruction.view_offset;
+        facts_[y].root = root;
+        facts_[y].offset = offset;
+        if (instruction.is<BroadcastTo>()) facts_[y].narrowest = facts_[x].narrowest;
+        const bool is_root = offset == 0 && have_same_layout(at(y), at(root));
+        const ValueId same = is_root ? root : view_of_root(root, {trace_[y], at(y).shape, at(y).strides, offset}, y);
+        if (same != y && can_stand_for(y, same)) return true;
+        if (x == root) return false;
+        const StridedView::Attributes layout{at(y).shape, at(y).strides, offset};
+        instruction.primitive = &primitive_of<StridedView, Tensor>();
+        instruction.name = StridedView::name;
+        instruction.set_attributes({&layout, sizeof layout});
+        instruction.inputs = {Use{root}};
+        instruction.view_offset = offset;
+        return false;
+    }
+
+    /// A slice of a concatenation that is one of its pieces needs no concatenation.
+    NABLA_TAG void note_pieces(const Instruction& join) {
+        const ValueId whole = join.outputs[0];
+        Index start = 0;
+        for (std::size_t i = 0; i < join.inputs.size(); ++i) {
+            const Part part = join.attributes_as<Join::Attributes>().part(static_cast<int>(i), start);
+            const ValueId piece = join.inputs[i].value;
+            if (at(piece).dtype != DType::Bool) view_of_root(whole, part.spec_in(trace_[whole]), piece);
+            start += part.count;
+        }
+    }
+
+    // Elementwise operations.
+
+    /// The types in which an elementwise instruction works, if its inputs still give the shape of its output.
+    NABLA_TAG bool find_types(const Instruction& instruction, MapTypes& types) const {
+        const TracedOperands<> operands(trace_, instruction.inputs);
+        const Application a{*instruction.primitive, {}, operands.listed(), nullptr};
+        if (NABLA_STD::none_of(a.inputs.begin(), a.inputs.end(), [](const Operand& x) { return x.tensor; })) return false;
+        Spec output;
+        infer_map(a, &output);
+        types = map_types(a);
+        const Tensor& y = trace_[instruction.outputs[0]];
+        return output.shape == shape_of(y) && device_of_inputs(a.inputs) == device_of(y);
+    }
+
+    /// The operation broadcasts by itself, and takes numbers. Either may change how it promotes, which is checked.
+    NABLA_TAG void simplify_operands(Instruction& instruction) {
+        MapTypes before{}, after{};
+        for (Use& input : instruction.inputs) {
+            const auto try_use = [&](const Use& simpler) {
+                if (!find_types(instruction, before) || before.numbers != before.compute) return;
+                const Use original = NABLA_STD::exchange(input, simpler);
+                if (!find_types(instruction, after) || after.compute != before.compute ||
+                    after.result != before.result || after.numbers != before.numbers)
+                    input = original;
+            };
+            if (input.is_number) continue;
+            if (facts_[input.value].narrowest != input.value) try_use({facts_[input.value].narrowest});
+            if (facts_[input.value].is_uniform) try_use(number_use(uniform_element(trace_[input.value])));
+        }
+        if (instruction.is_op<op::Pow>() && is_number(instruction, 1, 2) && !instruction.inputs[0].is_number &&
+            at(instruction.inputs[0].value).dtype == at(instruction.outputs[0]).dtype &&
+            instruction.inputs[1].is_number) {
+            instruction.primitive = &map_op<op::Mul>(); // which is how `pow` computes it
+            instruction.inputs[1] = instruction.inputs[0];
+        }
+    }
+
+    /// Whether an operand of an instruction that gives floats has this number in all its elements.
+    NABLA_TAG bool is_number(const Instruction& instruction, std::size_t i, double number) const {
+        const Use& input = instruction.inputs[i];
+        if (!is_float(at(instruction.outputs[0]).dtype)) return false;
+        if (input.is_number) return bits_of_number(input.number.as<double>()) == bits_of_number(number);
+        return facts_[input.value].is_uniform &&
+               bits_of_number(uniform_element(trace_[input.value])) == bits_of_number(number);
+    }
+
+    /// An input whose elements the instruction only copies, if its dtype is the output's.
+    NABLA_TAG ValueId unchanged_input(const Instruction& x) const {
+        if (x.is_op<op::Mul>() && is_number(x, 0, 1)) return x.inputs[1].value;
+        if ((x.is_op<op::Mul>() || x.is_op<op::Div>() || x.is_op<op::Pow>()) && is_number(x, 1, 1))
+            return x.inputs[0].value;
+        if (x.is_op<op::Sub>() && is_number(x, 1, 0)) return x.inputs[0].value;
+        if (x.is_op<op::Neg>()) return facts_[x.inputs[0].value].negated;
+        // A copy of a Bool turns any byte but 0 into 1, and one of a strided tensor may be there to read it only once.
+        if (!x.is<Copy>() || at(x.outputs[0]).dtype == DType::Bool) return no_value;
+        const ValueId source = x.inputs[0].value;
+        return at(facts_[source].narrowest).contiguous ? source : no_value;
+    }
+
+    // Repeats.
+
+    NABLA_TAG bool is_repeated(const Instruction& instruction) {
+        memo_.add(OfInstruction);
+        memo_.add(instruction.primitive->id);
+        memo_.add(instruction.attributes());
+        for (const Use& input : instruction.inputs) {
+            memo_.add(input.value);
+            if (input.value != no_value) continue;
+            const bool is_real = is_float(input.number.dtype());
+            memo_.add(static_cast<std::uint64_t>(input.number.dtype()));
+            memo_.add(is_real ? bits_of_number(input.number.as<double>())
+                              : static_cast<std::uint64_t>(input.number.as<Index>()));
+        }
+        const std::size_t position = memo_.find_or_keep(trace_.instructions.size());
+        if (position == trace_.instructions.size()) {
+            if (instruction.is_op<op::Neg>()) facts_[instruction.outputs[0]].negated = instruction.inputs[0].value;
+            return false;
+        }
+        for (std::size_t i = 0; i < instruction.outputs.size(); ++i)
+            if (instruction.outputs[i] != no_value)
+                facts_[instruction.outputs[i]].replacement = trace_.instructions[position].outputs[i];
+        return true;
+    }
+
+    Trace& trace_;
+    Memo<> memo_;
+    List<Facts> facts_;
+NABLA_TAG_COPIES(Simplifier) NABLA_TAG_DESTRUCTOR(Simplifier) };
+
+NABLA_LAZY NABLA_TAG void simplify(Trace& trace) {
+    TrivialSums<>(trace).rewrite();
+    Simplifier<>(trace).run();
+    drop_unused(trace);
+}
+
+} // namespace nabla::detail
+
+// ---- src/graph/tiny/join.hpp ----
+// The last pass of `compile`. An operation on a few elements takes far longer to set up than to compute, so each run of
+// them becomes one instruction, which holds a program of tiny steps (steps.hpp).
+
+// ---- src/graph/tiny/lowering.hpp ----
+// Which instructions can become tiny steps, and which steps.
+
+// ---- src/graph/tiny/operands.hpp ----
+// Where a program of tiny steps finds the values of a trace.
+
+// ---- src/graph/tiny/products.hpp ----
+// Matrix products as tiny steps.
+
+// ---- src/graph/tiny/writer.hpp ----
+// Writes a program of tiny steps (steps.hpp).
+//
+// While it is written, a tensor is only a list of the places where its elements will be. So a view, a join or a
+// transposition takes no step at all. An operation cuts its elements into vectors in whichever way its operands already
+// lie, and what is still out of place is gathered, once.
+
+// ---- src/graph/tiny/steps.hpp ----
+// Runs a program of tiny steps: one loop, whose every turn computes a vector or a tile of them.
+//
+// A program is a list of 32-bit fields. A step is its code, the offset of its result, and then what the code lists
+// below. Results are whole vectors in a scratch area, each with a slot of its own. So the processor can hand a stored
+// vector straight to the load that follows, and can overlap all steps that do not depend on each other.
+//
+// An offset counts elements from a base. Base 0 is the scratch area, which is meant where none is named, and the others
+// are the tensors that the program reads and writes. In the scratch area a Bool is the float 0 or 1.
+
+namespace nabla::detail {
+
+using TinyField = std::int32_t;
+
+// clang-format off
+enum class TinyCode : std::uint8_t {
+    Number,    ///< two fields with its bits
+    Broadcast, ///< base, offset
+    Load, LoadFlags, ///< base, offset, count
+    Gather,    ///< base, count, the offsets
+    Neg, Sqrt, Relu, Sigmoid, Tanh, Add, Sub, Mul, Div, Where, ///< the operands
+    Map,       ///< count, three operands, their masks (see MapRun), a MapKernel
+    Test,      ///< the same for one vector, and a kernel that gives Bool
+    Tile,      ///< rows, vectors, a's base, b's base, the bias in b or -1, depth, a's rows, and for each term a's column and b's row
+    Dot,       ///< count, pairs of vectors
+    // These three start with the length of a record for TinyRedo, and that record.
+    Finite,    ///< count, the vectors to be copied
+    Solve,     ///< n, columns, a's base, a's offsets, b's vectors row by row
+    Cholesky,  ///< n, a's base, a's offsets
+    Store, StoreFlags, ///< base, offset, count, the vector
+    End,
+};
+// clang-format on
+
+/// A record starts with this function. A step that doubts its results calls it to compute them again, or to fail.
+using TinyRedo = void (*)(const TinyField* record, char* const* bases, void* results);
+
+/// The largest matrix that a step factors.
+inline constexpr int tiny_matrix = 8;
+
+/// For what takes several fields.
+template <class X>
+inline constexpr int fields_in = (sizeof(X) + sizeof(TinyField) - 1) / sizeof(TinyField);
+
+template <class X>
+NABLA_TAG NABLA_INLINE X from_fields(const TinyField* fields) {
+    X x;
+    std::memcpy(static_cast<void*>(&x), fields, sizeof x);
+    return x;
+}
+
+namespace NABLA_ISA {
+
+/// Elimination with partial pivoting. It doubts what `SolveLanes` doubts, but has the right sides in its lanes.
+struct TinySolve {
+    template <class V, class T>
+    NABLA_TAG NABLA_INLINE static bool run(const TinyField* step, char* const* bases, T* x) {
+        if constexpr (V::width > 1) {
+            if (step[0] == 2) return solve<V, 2>(step, bases, x);
+            if (step[0] == 3) return solve<V, 3>(step, bases, x);
+        }
+        return solve<V, 0>(step, bases, x);
+    }
+
+private:
+    /// Calls `body(i)` from `first` to `end`. If the size is `Fixed` it leaves no loop, and the matrix is in registers.
+    template <int Fixed, class Body>
+    NABLA_TAG NABLA_INLINE static void loop(int first, int end, const Body& body) {
+        if constexpr (Fixed == 0) {
+            for (int i = first; i < end; ++i) body(i);
+        } else {
+            NABLA_UNROLL
+            for (int i = 0; i < Fixed; ++i)
+                if (i >= first && i < end) body(i);
+        }
+    }
+
+    template <class V, int Fixed, class T>
+    NABLA_TAG NABLA_INLINE static bool solve(const TinyField* step, char* const* bases, T* x) {
+        constexpr std::size_t most = Fixed > 0 ? Fixed : tiny_matrix;
+        const int n = Fixed > 0 ? Fixed : step[0], columns = step[1], vectors = (columns + V::width - 1) / V::width;
+        const T *const from = reinterpret_cast<T*>(bases[step[2]]), *const scratch = reinterpret_cast<T*>(bases[0]);
+        const TinyField *const entries = step + 3, *const sides = entries + n * n;
+        const auto each = [](int first, int end, const auto& body)
+                              NABLA_INLINE_LAMBDA { loop<Fixed>(first, end, body); };
+
+        T a[most][most];
+        int order[most];
+        each(0, n, [&](int i) NABLA_INLINE_LAMBDA {
+            order[i] = i;
+            each(0, n, [&](int j) NABLA_INLINE_LAMBDA { a[i][j] = from[entries[i * n + j]]; });
+        });
+        bool is_fine = true;
+        each(0, n, [&](int k) NABLA_INLINE_LAMBDA {
+            each(k + 1, n, [&](int i) NABLA_INLINE_LAMBDA {
+                if (!(NABLA_STD::abs(a[i][k]) > NABLA_STD::abs(a[k][k]))) return;
+                NABLA_STD::swap(order[i], order[k]);
+                each(0, n, [&](int j) NABLA_INLINE_LAMBDA { NABLA_STD::swap(a[i][j], a[k][j]); });
+            });
+            T largest = 0;
+            each(0, k, [&](int i) NABLA_INLINE_LAMBDA { largest = NABLA_STD::max(largest, NABLA_STD::abs(a[i][k])); });
+            is_fine &= is_finite_number(a[k][k]) &&
+                       NABLA_STD::abs(a[k][k]) > largest * rounding_level<T>(tiny_matrix) + least_safe_pivot<T>;
+            each(k + 1, n, [&](int i) NABLA_INLINE_LAMBDA {
+                a[i][k] = (Lane<T>(a[i][k]) / a[k][k]).value;
+                each(k + 1, n, [&](int j) NABLA_INLINE_LAMBDA { a[i][j] -= a[i][k] * a[k][j]; });
+            });
+        });
+
+        for (int vector = 0; vector < vectors; ++vector) {
+            V rows[most];
+            each(0, n, [&](int i) NABLA_INLINE_LAMBDA {
+                V rest = V::load(scratch + sides[order[i] * vectors + vector]);
+                each(0, i, [&](int k) NABLA_INLINE_LAMBDA { rest = V::fma(V(-a[i][k]), rows[k], rest); });
+                rows[i] = rest;
+            });
+            const auto is_padding = !V::first(columns - vector * V::width);
+            each(0, n, [&](int done) NABLA_INLINE_LAMBDA {
+                const int i = n - 1 - done;
+                V rest = rows[i];
+                each(i + 1, n, [&](int k) NABLA_INLINE_LAMBDA { rest = V::fma(V(-a[i][k]), rows[k], rest); });
+                rows[i] = rest / V(a[i][i]);
+                rows[i].store(x + (i * vectors + vector) * V::width);
+                is_fine &= V::all(is_padding || rows[i].is_finite());
+            });
+        }
+        return is_fine;
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TinySolve) NABLA_TAG_COPIES(TinySolve) NABLA_TAG_DESTRUCTOR(TinySolve)) };
+
+struct TinySteps {
+    /// A tile has up to so many rows of one vector, or one row of 1, 2, 3, 4, 6 or 8 vectors.
+    static constexpr int most_rows = 6;
+
+    template <class V, class T = typename V::Element>
+    NABLA_TAG NABLA_INLINE static void run(const TinyField* step, char* const* bases) {
+        T* const scratch = reinterpret_cast<T*>(bases[0]);
+        const auto x = [&](int i) NABLA_INLINE_LAMBDA { return V::load(scratch + step[2 + i]); };
+        const auto in_base = [&]() NABLA_INLINE_LAMBDA { return reinterpret_cast<T*>(bases[step[2]]) + step[3]; };
+        const auto flags = [&]() NABLA_INLINE_LAMBDA { return reinterpret_cast<bool*>(bases[step[2]]) + step[3]; };
+        const auto span = [&]() NABLA_INLINE_LAMBDA { return AnySpan<V>{V::width == 1 ? 1 : step[4]}; };
+
+// Steps of one code mostly follow each other, and then need no jump through the table.
+#define NABLA_X(Code, fields, ...)                                                                                     \
+    NABLA_TAG case TinyCode::Code:                                                                                               \
+        do V(__VA_ARGS__).store(scratch + step[1]);                                                                    \
+        while (*(step += 2 + (fields)) == TinyField(TinyCode::Code));                                                  \
+        break
+        for (;;) {
+            switch (static_cast<TinyCode>(*step)) {
+                NABLA_X(Number, 2, from_fields<T>(step + 2));
+                NABLA_X(Broadcast, 2, *in_base());
+                NABLA_X(Load, 3, span().load(in_base()));
+                NABLA_X(LoadFlags, 3, V::select(span().load(flags()), 1, 0));
+                NABLA_X(Gather, 2 + step[3], gathered<V>(reinterpret_cast<T*>(bases[step[2]]), step + 4, step[3]));
+                NABLA_X(Neg, 1, -x(0));
+                NABLA_X(Sqrt, 1, x(0).sqrt());
+                NABLA_X(Relu, 1, V::select(x(0) <= 0, 0, x(0)));
+                NABLA_X(Sigmoid, 1, vec::sigmoid(x(0)));
+                NABLA_X(Tanh, 1, vec::tanh(x(0)));
+                NABLA_X(Add, 2, x(0) + x(1));
+                NABLA_X(Sub, 2, x(0) - x(1));
+                NABLA_X(Mul, 2, x(0) * x(1));
+                NABLA_X(Div, 2, x(0) / x(1));
+                NABLA_X(Where, 3, V::select(x(0) > 0, x(1), x(2)));
+#undef NABLA_X
+            case TinyCode::Map: step = map(step, scratch, scratch + step[1]); break;
+            case TinyCode::Test: {
+                bool results[to_size(V::width)];
+                T* const to = scratch + step[1];
+                step = map(step, scratch, results);
+                V::select(V::load_mask(results), 1, 0).store(to);
+                break;
+            }
+            case TinyCode::Tile: step = any_tile<V>(step, bases, scratch + step[1]); break;
+            case TinyCode::Dot: step = dot<V>(step, scratch); break;
+            case TinyCode::Finite:
+            case TinyCode::Solve:
+            case TinyCode::Cholesky: step = checked<V>(step, bases, scratch); break;
+            case TinyCode::Store:
+                do span().store(in_base(), x(3));
+                while (*(step += 6) == TinyField(TinyCode::Store));
+                break;
+            case TinyCode::StoreFlags:
+                span().store(flags(), x(3) > 0);
+                step += 6;
+                break;
+            default: return;
+            }
+        }
+    }
+
+private:
+    // Those of the following that take a step return the next.
+
+    /// The lanes that are left over repeat the last element.
+    template <class V, class T>
+    NABLA_TAG NABLA_INLINE static V gathered(const T* from, const TinyField* offsets, TinyField count) {
+        V result = from[offsets[0]], lanes = V::lane_numbers();
+        for (TinyField i = 1; i < count; ++i, lanes = lanes - 1)
+            result = V::select(lanes > 0, from[offsets[i]], result);
+        return result;
+    }
+
+    template <class T>
+    NABLA_TAG NABLA_INLINE static const TinyField* map(const TinyField* step, T* scratch, void* to) {
+        from_fields<MapKernel>(step + 9)(
+            {to, {scratch + step[3], scratch + step[4], scratch + step[5]}, {step[6], step[7], step[8]}, step[2]});
+        return step + 9 + fields_in<MapKernel>;
+    }
+
+    template <class V, class T>
+    NABLA_TAG NABLA_INLINE static const TinyField* any_tile(const TinyField* step, char* const* bases, T* to) {
+        switch (step[3] > 1 ? most_rows + step[3] : step[2]) {
+        case 1: return tile<V, 1, 1>(step, bases, to);
+        case 2: return tile<V, 2, 1>(step, bases, to);
+        case 3: return tile<V, 3, 1>(step, bases, to);
+        case 4: return tile<V, 4, 1>(step, bases, to);
+        case 5: return tile<V, 5, 1>(step, bases, to);
+        case 6: return tile<V, 6, 1>(step, bases, to);
+        case most_rows + 2: return tile<V, 1, 2>(step, bases, to);
+        case most_rows + 3: return tile<V, 1, 3>(step, bases, to);
+        case most_rows + 4: return tile<V, 1, 4>(step, bases, to);
+        case most_rows + 6: return tile<V, 1, 6>(step, bases, to);
+        default: return tile<V, 1, 8>(step, bases, to);
+        }
+    }
+
+    /// Each row is a sum of the rows of b, weighted by the elements of a row of `a`.
+    template <class V, int Rows, int Vectors, class T>
+    NABLA_TAG NABLA_INLINE static const TinyField* tile(const TinyField* step, char* const* bases, T* to) {
+        const T *const a = reinterpret_cast<T*>(bases[step[4]]), *const b = reinterpret_cast<T*>(bases[step[5]]);
+        const TinyField bias = step[6], *term = step + 8 + Rows, *const end = term + 2 * step[7];
+        const T* rows[to_size(Rows)];
+        V sums[to_size(Rows * Vectors)];
+        NABLA_UNROLL
+        for (int i = 0; i < Rows * Vectors; ++i) {
+            rows[i % Rows] = a + step[8 + i % Rows];
+            sums[i] = V(0);
+        }
+        do {
+            const T* const weighted = b + term[1];
+            NABLA_UNROLL
+            for (int i = 0; i < Rows * Vectors; ++i)
+                sums[i] = V::fma(V(rows[i % Rows][term[0]]), V::load(weighted + i / Rows * V::width), sums[i]);
+        } while ((term += 2) != end);
+        if (bias >= 0) {
+            NABLA_UNROLL
+            for (int i = 0; i < Rows * Vectors; ++i) sums[i] = sums[i] + V::load(b + bias + i / Rows * V::width);
+        }
+        NABLA_UNROLL
+        for (int i = 0; i < Rows * Vectors; ++i) sums[i].store(to + i * V::width);
+        return end;
+    }
+
+    template <class V, class T>
+    NABLA_TAG NABLA_INLINE static const TinyField* dot(const TinyField* step, T* scratch) {
+        const TinyField* pair = step + 3;
+        V sum = 0;
+        for (TinyField left = step[2]; left > 0; left -= V::width, pair += 2) {
+            const V more = V::fma(V::load(scratch + pair[0]), V::load(scratch + pair[1]), sum);
+            sum = left >= V::width ? more : V::select(V::first(left), more, sum);
+        }
+        V(sum.sum()).store(scratch + step[1]);
+        return pair;
+    }
+
+    template <class V, class T>
+    NABLA_TAG NABLA_INLINE static const TinyField* checked(const TinyField* step, char* const* bases, T* scratch) {
+        const TinyField* rest = step + 3 + step[2];
+        const TinyField n = *rest;
+        T* to = scratch + step[1];
+        bool is_fine = true;
+        if (*step == TinyField(TinyCode::Solve)) {
+            is_fine = enter_with<TinySolve, V>(rest, bases, to);
+            rest += 3 + n * (n + (rest[1] + V::width - 1) / V::width);
+        } else if (*step == TinyField(TinyCode::Cholesky)) {
+            const T* const from = reinterpret_cast<T*>(bases[rest[1]]);
+            V(0).store(to + (n * n - 1) / V::width * V::width);
+            for (TinyField i = 0; i < n * n; ++i) to[i] = from[rest[2 + i]];
+            enter<CholeskyLanes, Lane<T>>(static_cast<const T*>(to), to, Index{n}, &is_fine);
+            rest += 2 + n * n;
+        } else {
+            for (TinyField done = 0; ++rest, done < n; done += V::width) {
+                const V copy = V::load(scratch + *rest);
+                copy.store(to + done);
+                is_fine &= V::all(copy.is_finite() || !V::first(n - done));
+            }
+        }
+        if (!is_fine) from_fields<TinyRedo>(step + 3)(step + 3, bases, to);
+        return rest;
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TinySteps) NABLA_TAG_COPIES(TinySteps) NABLA_TAG_DESTRUCTOR(TinySteps)) };
+
+/// The loop for one type of vector.
+struct TinyMachine {
+    void (*steps)(const TinyField* program, char* const* bases);
+    TinyField width;
+
+    template <class V>
+    NABLA_TAG NABLA_INLINE static TinyMachine run() {
+        return {enter_steps<V>, V::width};
+    }
+
+private:
+    template <class V>
+    NABLA_TAG static void enter_steps(const TinyField* program, char* const* bases) {
+        enter_with<TinySteps, V>(program, bases);
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TinyMachine) NABLA_TAG_COPIES(TinyMachine) NABLA_TAG_DESTRUCTOR(TinyMachine)) };
+
+} // namespace NABLA_ISA
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+struct TinyPlace {
+    TinyField base, offset;
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TinyPlace) NABLA_TAG_COPIES(TinyPlace) NABLA_TAG_DESTRUCTOR(TinyPlace)) };
+
+/// One for each element, with the last axis fastest.
+using TinyPlaces = List<TinyPlace>;
+
+template <class X>
+NABLA_TAG void append_fields(List<TinyField>& fields, const X& x) {
+    for (int i = 0; i < fields_in<X>; ++i) fields.push_back(0);
+    std::memcpy(fields.end() - fields_in<X>, static_cast<const void*>(&x), sizeof x);
+}
+
+template <class = void>
+class TinyWriter {
+public:
+    using Places = TinyPlaces;
+
+    /// The positions in a list of places that share a vector.
+    struct Strip {
+        Index first, stride, count;
+        NABLA_TAG std::size_t operator[](Index lane) const { return to_size(first + lane * stride); }
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Strip) NABLA_TAG_COPIES(Strip) NABLA_TAG_DESTRUCTOR(Strip)) };
+
+    /// Forgets the steps so far.
+    NABLA_TAG void start(DType float_dtype, TinyField vector_width) {
+        dtype = float_dtype;
+        width = vector_width;
+        fields_.clear();
+        steps_.clear();
+        slots_.clear();
+    }
+
+    /// Appends the program. A step comes as early as its operands allow, so that neighbours can run at the same time.
+    NABLA_TAG void finish(List<TinyField>& program) const {
+        TinyField levels = 0;
+        for (const Step& step : steps_) levels = NABLA_STD::max(levels, step.level + 1);
+        constexpr std::size_t codes = static_cast<std::size_t>(TinyCode::End);
+        const auto group = [&](const Step& step) { return to_size(step.level) * codes + to_size(fields_[step.start]); };
+        List<std::size_t> sizes = repeated<std::size_t>(to_size(levels) * codes, 0);
+        for (const Step& step : steps_) sizes[group(step)] += step.size;
+        std::size_t end = program.size();
+        for (std::size_t& start : sizes) end += NABLA_STD::exchange(start, end);
+        while (program.size() <= end) program.push_back(TinyField(TinyCode::End));
+        for (const Step& step : steps_) {
+            std::copy_n(&fields_[step.start], step.size, &program[sizes[group(step)]]);
+            sizes[group(step)] += step.size;
+        }
+    }
+
+    NABLA_TAG Index scratch_bytes() const { return static_cast<Index>(slots_.size()) * width * size_of(dtype); }
+    NABLA_TAG Index vectors_in(Index count) const { return divide_up(count, width); }
+
+    // A step is `begin`, its fields, and `end`. What it reads must have been prepared before.
+
+    NABLA_TAG NABLA_NOINLINE void begin(TinyCode code, std::initializer_list<Index> first_fields = {}) {
+        open_ = {fields_.size(), 0, 0};
+        add({TinyField(code), static_cast<Index>(slots_.size()) * width});
+        add(first_fields);
+    }
+    NABLA_TAG NABLA_NOINLINE void add(std::initializer_list<Index> fields) {
+        for (const Index field : fields) fields_.push_back(static_cast<TinyField>(field));
+    }
+    /// The step reads so many elements from `place` on.
+    NABLA_TAG NABLA_NOINLINE void wait_for(TinyPlace place, Index count = 1) {
+        for (Index slot = place.offset / width; place.base == 0 && slot * width < place.offset + count; ++slot)
+            open_.level = NABLA_STD::max(open_.level, slots_[to_size(slot)].level + 1);
+    }
+    NABLA_TAG void add_element(TinyPlace place) {
+        wait_for(place);
+        add({place.offset});
+    }
+    NABLA_TAG void add_vector(TinyField offset) {
+        wait_for({0, offset}, width);
+        add({offset});
+    }
+
+    /// Returns the offset of the step's results, which are those of an earlier step if that does the same.
+    /// They are uniform if all lanes of each are equal.
+    NABLA_TAG NABLA_NOINLINE TinyField end(Index vectors = 1, bool are_uniform = false) {
+        open_.size = fields_.size() - open_.start;
+        const TinyField* const step = &fields_[open_.start];
+        auto hash = static_cast<std::uint32_t>(step[0]);
+        for (std::size_t i = 2; i < open_.size; ++i) hash = (hash * 0x01000193U) ^ static_cast<std::uint32_t>(step[i]);
+        std::size_t& seen = seen_[(hash * 0x9e3779b1U) >> 22];
+        if (seen < steps_.size() && steps_[seen].size == open_.size) {
+            const TinyField* const earlier = &fields_[steps_[seen].start];
+            if (earlier[0] == step[0] && std::equal(step + 2, step + open_.size, earlier + 2)) {
+                while (fields_.size() > open_.start) fields_.pop_back();
+                return earlier[1];
+            }
+        }
+        seen = steps_.size();
+        steps_.push_back(open_);
+        for (Index i = 0; i < vectors; ++i) slots_.push_back({open_.level, are_uniform});
+        return step[1];
+    }
+
+    /// The same for a step that starts with a record.
+    NABLA_TAG void begin(TinyCode code, const List<TinyField>& record, std::initializer_list<Index> first_fields) {
+        begin(code, {static_cast<Index>(record.size())});
+        for (const TinyField field : record) add({field});
+        add(first_fields);
+    }
+
+    NABLA_TAG NABLA_NOINLINE Places number(Scalar value, Index count) {
+        StoredNumber bits = {};
+        store_number(bits.bytes, dtype, value);
+        begin(TinyCode::Number);
+        append_fields(fields_, bits);
+        return repeated(to_size(count), TinyPlace{0, end(1, true)});
+    }
+
+    /// The same elements in the scratch area.
+    NABLA_TAG NABLA_NOINLINE Places loaded(Places places, TinyCode code = TinyCode::Load) {
+        for (TinyPlace* first = places.begin(); first != places.end();) {
+            TinyField count = 1;
+            while (count < width && first + count != places.end() && is_at(first[count], *first, count)) ++count;
+            const TinyField offset = first->base == 0 ? first->offset : load(code, *first, count);
+            for (TinyField i = 0; i < count; ++i) *first++ = {0, offset + i};
+        }
+        return places;
+    }
+
+    NABLA_TAG NABLA_NOINLINE Places in_one_base(Places places) {
+        for (const TinyPlace& place : places)
+            if (place.base != places[0].base) return loaded(std::move(places));
+        return places;
+    }
+
+    /// Cuts `total` elements into lines, whose `length` elements are `stride` apart, and those into vectors.
+    NABLA_TAG NABLA_NOINLINE List<Strip> strips(std::size_t total, Index length, Index stride = 1) const {
+        List<Strip> all;
+        for (Index line = 0; to_size(line * length) < total; ++line)
+            for (Index done = 0; done < length; done += width)
+                all.push_back({(line / stride * length + done) * stride + line % stride, stride,
+                               NABLA_STD::min<Index>(width, length - done)});
+        return all;
+    }
+
+    /// About how many cycles it takes to make these vectors.
+    NABLA_TAG NABLA_NOINLINE Index cost_of(const Places& places, const List<Strip>& cuts) const {
+        Index cost = 0;
+        for (const Strip& strip : cuts) {
+            const Way way = way_to(places, strip);
+            cost += way == Way::Ready ? 0 : way == Way::Gather ? 2 + 2 * strip.count : 2;
+        }
+        return cost;
+    }
+
+    /// The offsets of vectors whose first lanes hold these elements.
+    NABLA_TAG NABLA_NOINLINE List<TinyField> vectors_of(const Places& places, const List<Strip>& cuts) {
+        List<TinyField> offsets;
+        for (const Strip& strip : cuts) {
+            const TinyPlace first = places[strip[0]];
+            const Way way = way_to(places, strip);
+            if (way == Way::Ready) offsets.push_back(first.offset);
+            else if (way == Way::Gather) offsets.push_back(gather(places, strip));
+            else offsets.push_back(load(TinyCode::Load, first, way == Way::Load ? strip.count : 1));
+        }
+        return offsets;
+    }
+
+    /// An elementwise operation. The `kernel` is that of a Map or a Test.
+    NABLA_TAG NABLA_NOINLINE Places map(TinyCode code, const Shape& shape, const List<Places>& operands, MapKernel kernel = {}) {
+        const List<Strip> cuts = cheapest_strips(shape, operands, 0);
+        List<List<TinyField>> vectors;
+        for (const Places& operand : operands) vectors.push_back(vectors_of(operand, cuts));
+        Places results = operands[0];
+        for (std::size_t i = 0; i < cuts.size();) {
+            // One call of a kernel takes all the vectors that follow each other, or repeat one number.
+            std::size_t count = 1;
+            Index masks[max_arity] = {-1, -1, -1};
+            for (bool goes_on = code == TinyCode::Map; goes_on && i + count < cuts.size(); count += goes_on ? 1 : 0) {
+                for (std::size_t k = 0; k < vectors.size(); ++k) {
+                    const TinyField first = vectors[k][i], next = vectors[k][i + count];
+                    if (count == 1 && next == first && vectors.size() > 1 && is_uniform(first)) masks[k] = 0;
+                    goes_on &= next == first + (static_cast<Index>(count) * width & masks[k]);
+                }
+            }
+            const Index lanes = static_cast<Index>(count) * width;
+            bool are_uniform = count == 1;
+            begin(code);
+            if (kernel) add({lanes});
+            for (std::size_t k = 0; k < (kernel ? max_arity : vectors.size()); ++k) {
+                const TinyField offset = vectors[NABLA_STD::min(k, vectors.size() - 1)][i];
+                if (k < vectors.size()) wait_for({0, offset}, lanes & masks[k]);
+                add_vector(offset);
+                are_uniform &= is_uniform(offset);
+            }
+            if (kernel) add({masks[0], masks[1], masks[2]});
+            if (kernel) append_fields(fields_, kernel);
+            for (TinyField offset = end(lanes / width, are_uniform); count > 0; --count, ++i, offset += width)
+                for (TinyField lane = 0; lane < cuts[i].count; ++lane)
+                    results[cuts[i][lane]] = {0, are_uniform ? offset : offset + lane};
+        }
+        return results;
+    }
+
+    /// Fills a contiguous tensor.
+    NABLA_TAG void store(TinyCode code, TinyField base, const Shape& shape, const Places& places) {
+        const List<Strip> cuts = cheapest_strips(shape, {places}, shape.rank() - 1);
+        const List<TinyField> vectors = vectors_of(places, cuts);
+        for (std::size_t i = 0; i < cuts.size(); ++i) {
+            begin(code, {base, cuts[i].first, cuts[i].count});
+            add_vector(vectors[i]);
+            end(0);
+        }
+    }
+
+    DType dtype = DType::F32;
+    TinyField width = 1;
+
+private:
+    struct Step {
+        std::size_t start, size; ///< among the fields
+        TinyField level;         ///< the length of the longest chain of steps that it waits for
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Step) NABLA_TAG_COPIES(Step) NABLA_TAG_DESTRUCTOR(Step)) };
+
+    struct Slot {
+        TinyField level;
+        bool is_uniform;
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Slot) NABLA_TAG_COPIES(Slot) NABLA_TAG_DESTRUCTOR(Slot)) };
+
+    enum class Way : std::uint8_t { Ready, Broadcast, Load, Gather };
+
+    NABLA_TAG static bool is_at(TinyPlace place, TinyPlace first, Index distance) {
+        return place.base == first.base && place.offset == first.offset + distance;
+    }
+
+    NABLA_TAG bool is_uniform(TinyField offset) const {
+        return offset % width == 0 && slots_[to_size(offset / width)].is_uniform;
+    }
+
+    NABLA_TAG Way way_to(const Places& places, const Strip& strip) const {
+        const TinyPlace first = places[strip[0]];
+        bool are_same = true, are_adjacent = true;
+        for (Index lane = 1; lane < strip.count; ++lane) {
+            are_same &= is_at(places[strip[lane]], first, 0);
+            are_adjacent &= is_at(places[strip[lane]], first, lane);
+        }
+        if (are_same) return first.base == 0 && (width == 1 || is_uniform(first.offset)) ? Way::Ready : Way::Broadcast;
+        if (!are_adjacent) return Way::Gather;
+        if (first.base != 0) return Way::Load;
+        // A vector must not reach into a slot that is yet to be written, whose subnormal garbage would be slow. And a
+        // load from two recent stores waits longer than it takes to gather a few elements.
+        if (first.offset % width == 0 || strip.count == width) return Way::Ready;
+        return strip.count <= 4 ? Way::Gather : Way::Load;
+    }
+
+    NABLA_TAG NABLA_NOINLINE TinyField load(TinyCode code, TinyPlace first, Index count) {
+        const bool is_broadcast = count == 1 && code == TinyCode::Load;
+        begin(is_broadcast ? TinyCode::Broadcast : code, {first.base, first.offset});
+        if (!is_broadcast) add({count});
+        wait_for(first, count);
+        return end(1, is_broadcast || width == 1);
+    }
+
+    NABLA_TAG TinyField gather(const Places& places, const Strip& strip) {
+        Places picked;
+        for (Index lane = 0; lane < strip.count; ++lane) picked.push_back(places[strip[lane]]);
+        picked = in_one_base(std::move(picked));
+        begin(TinyCode::Gather, {picked[0].base, strip.count});
+        for (const TinyPlace& place : picked) add_element(place);
+        return end();
+    }
+
+    /// Vectors may run through the whole tensor, or along one of the axes from `first_axis` on.
+    NABLA_TAG NABLA_NOINLINE List<Strip> cheapest_strips(const Shape& shape, const List<Places>& operands, int first_axis) const {
+        List<Strip> best;
+        Index least = max_index, stride = 1;
+        const auto consider = [&](Index length, Index step) {
+            List<Strip> cuts = strips(operands[0].size(), length, step);
+            Index cost = 3 * static_cast<Index>(cuts.size());
+            for (const Places& operand : operands) cost += cost_of(operand, cuts);
+            if (cost < least) best = std::move(cuts);
+            least = NABLA_STD::min(least, cost);
+        };
+        for (int axis = shape.rank() - 1; axis >= NABLA_STD::max(first_axis, 0); stride *= shape[axis--])
+            if (shape[axis] > 1 && shape[axis] < shape.numel()) consider(shape[axis], stride);
+        consider(shape.numel(), 1);
+        return best;
+    }
+
+    List<TinyField> fields_;
+    List<Step> steps_;
+    List<Slot> slots_;
+    Step open_ = {};
+    /// By a hash of its fields, the last step that had it. What this forgets is merely computed twice.
+    List<std::size_t> seen_ = repeated<std::size_t>(1024, 0);
+NABLA_TAG_CONSTRUCTOR(TinyWriter) NABLA_TAG_COPIES(TinyWriter) NABLA_TAG_DESTRUCTOR(TinyWriter) };
+
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+/// A factor of a product.
+struct TinyMatrix {
+    Index rows, columns;
+    TinyPlaces places;          ///< none if it is steady and large
+    ValueId steady = no_value;  ///< if it is a steady value of the trace
+    bool is_transposed = false; ///< against that value
+
+    NABLA_LAZY NABLA_TAG NABLA_NOINLINE TinyMatrix transposed() const {
+        TinyMatrix result{columns, rows, places, steady, !is_transposed};
+        for (std::size_t i = 0; i < places.size(); ++i)
+            result.places[i] = places[i % to_size(rows) * to_size(columns) + i / to_size(rows)];
+        return result;
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TinyMatrix) NABLA_TAG_COPIES(TinyMatrix) NABLA_TAG_DESTRUCTOR(TinyMatrix)) };
+
+/// A steady right factor, with its rows padded to whole vectors, and with its bias or zeros as a last row.
+struct TinyPacking {
+    Index is_transposed, width;
+
+    NABLA_LAZY NABLA_TAG static const Primitive& primitive() {
+        static constexpr Primitive table = [] {
+            Primitive made{"pad_weights", infer<>, eval<>};
+            made.optional_inputs = 1;
+            made.id = id_of_name("TinyPacking");
+            return made;
+        }();
+        return table;
+    }
+
+private:
+#ifndef NABLA_DECLARATIONS_ONLY
+    NABLA_LAZY NABLA_TAG static void infer(const Application& a, Spec* spec) {
+        const auto& how = *static_cast<const TinyPacking*>(a.attributes.data);
+        const Body& w = body(a.inputs[0]);
+        new (spec) Spec({w.shape[how.is_transposed] + 1, round_up(w.shape[1 - how.is_transposed], how.width)}, w.dtype);
+    }
+
+    NABLA_LAZY NABLA_TAG static void eval(const Application& a) {
+        const Index first = static_cast<const TinyPacking*>(a.attributes.data)->is_transposed, second = 1 - first;
+        const Body &w = body(a.inputs[0]), &y = body(a.outputs[0]);
+        const Shape shape(w.shape[first], w.shape[second]);
+        std::memset(y.data, 0, to_size(y.shape.numel() * size_of(y.dtype)));
+        overwrite(view(a.outputs[0], shape, y.strides),
+                  view(a.inputs[0], shape, {w.strides[first], w.strides[second]}));
+        if (a.inputs[1].defined()) overwrite(view(a.outputs[0], shape[1], {1}, shape[0] * y.shape[1]), a.inputs[1]);
+    }
+#endif
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TinyPacking) NABLA_TAG_COPIES(TinyPacking) NABLA_TAG_DESTRUCTOR(TinyPacking)) };
+
+/// a b, where the vectors of b stand at `b_vectors` in `base`, row by row. A further row is a bias.
+/// With `are_adjacent`, those of each row follow each other.
+NABLA_LAZY NABLA_TAG NABLA_NOINLINE TinyPlaces tiny_tiles(TinyWriter<>& writer, const TinyMatrix& a, Index columns,
+                                                TinyField base, const List<TinyField>& b_vectors, bool are_adjacent) {
+    const TinyPlaces left = writer.in_one_base(a.places);
+    const Index depth = a.columns, across = writer.vectors_in(columns), width = writer.width;
+    const auto in_a = [&](Index i, Index k) { return left[to_size(i * depth + k)].offset; };
+    const auto in_b = [&](Index k, Index j) { return b_vectors[to_size(k * across + j)]; };
+    const bool has_bias = b_vectors.size() > to_size(depth * across);
+    TinyPlaces results = repeated(to_size(a.rows * columns), TinyPlace{});
+    for (Index first = 0, rows = 0; first < a.rows; first += rows) {
+        // The rows of a tile must have their elements equally far apart.
+        const auto lies_like_first = [&](Index i) {
+            for (Index k = 1; k < depth; ++k)
+                if (in_a(i, k) - in_a(i, 0) != in_a(first, k) - in_a(first, 0)) return false;
+            return true;
+        };
+        const Index most = divide_up(a.rows - first, divide_up(a.rows - first, TinySteps::most_rows));
+        rows = 1;
+        while (rows < most && lies_like_first(first + rows)) ++rows;
+        for (Index j = 0, vectors = 0; j < across; j += vectors) {
+            vectors = rows == 1 && are_adjacent ? divide_up(across - j, divide_up(across - j, 8)) : 1;
+            if (vectors == 5 || vectors == 7) vectors = NABLA_STD::min(vectors + 1, across - j);
+            if (vectors == 5 || vectors == 7) vectors = vectors / 2 + 1;
+            writer.begin(TinyCode::Tile, {rows, vectors, left[0].base, base, has_bias ? in_b(depth, j) : -1, depth});
+            for (Index i = first; i < first + rows; ++i) writer.add({in_a(i, 0)});
+            for (Index k = 0; k < depth; ++k) {
+                writer.add({in_a(first, k) - in_a(first, 0), in_b(k, j)});
+                writer.wait_for({base, in_b(k, j)}, width);
+                for (Index i = first; i < first + rows; ++i) writer.wait_for(left[to_size(i * depth + k)]);
+            }
+            const TinyField offset = writer.end(rows * vectors);
+            for (Index i = 0; i < rows; ++i)
+                for (Index lane = 0; lane < NABLA_STD::min(vectors * width, columns - j * width); ++lane)
+                    results[to_size((first + i) * columns + j * width + lane)] = {
+                        0, static_cast<TinyField>(offset + i * width + lane)};
+        }
+    }
+    return results;
+}
+
+/// About how many cycles `tiny_tiles` takes, with making the vectors of b.
+NABLA_LAZY NABLA_TAG NABLA_NOINLINE Index cost_of_tiles(const TinyWriter<>& writer, const TinyMatrix& a, const TinyMatrix& b) {
+    if (a.places.empty()) return max_index;
+    const Index across = writer.vectors_in(b.columns), work = across * (a.rows * (a.columns + 2) + a.columns);
+    if (b.steady != no_value) return work;
+    return work + writer.cost_of(b.places, writer.strips(b.places.size(), b.columns));
+}
+
+/// The same for `tiny_dots`.
+NABLA_LAZY NABLA_TAG Index cost_of_dots(const TinyWriter<>& writer, const TinyMatrix& a, const TinyMatrix& b) {
+    if (a.places.empty() || b.places.empty()) return max_index;
+    Index cost = a.rows * b.rows * (2 * writer.vectors_in(a.columns) + 12);
+    for (const TinyMatrix* const x : {&a, &b})
+        cost += writer.cost_of(x->places, writer.strips(x->places.size(), x->columns));
+    return cost;
+}
+
+/// a bᵀ, an element at a time.
+NABLA_LAZY NABLA_TAG TinyPlaces tiny_dots(TinyWriter<>& writer, const TinyMatrix& a, const TinyMatrix& b) {
+    const List<TinyField> left = writer.vectors_of(a.places, writer.strips(a.places.size(), a.columns));
+    const List<TinyField> right = writer.vectors_of(b.places, writer.strips(b.places.size(), b.columns));
+    const std::size_t along = to_size(writer.vectors_in(a.columns));
+    TinyPlaces results;
+    for (std::size_t i = 0; i < left.size(); i += along) {
+        for (std::size_t j = 0; j < right.size(); j += along) {
+            writer.begin(TinyCode::Dot, {a.columns});
+            for (std::size_t k = 0; k < along; ++k) {
+                writer.add_vector(left[i + k]);
+                writer.add_vector(right[j + k]);
+            }
+            results.push_back({0, writer.end(1, true)});
+        }
+    }
+    return results;
+}
+
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+template <class = void>
+class TinyOperands {
+public:
+    NABLA_TAG explicit TinyOperands(Trace& whole) : trace(whole) {
+        for (const bool steady : steady_values(trace)) values_.push_back({values_.size(), steady});
+        for (const Instruction& i : trace.instructions) {
+            if (!i.is_view) continue;
+            values_[i.outputs[0]].root = root_of(i.inputs[0].value);
+            values_[i.outputs[0]].offset = values_[i.inputs[0].value].offset + i.view_offset;
+        }
+    }
+
+    /// The value that owns the elements which a view shows.
+    NABLA_TAG ValueId root_of(ValueId id) const { return values_[id].root; }
+    NABLA_TAG bool is_steady(ValueId id) const { return values_[id].is_steady; }
+    /// Whether the steps so far compute it.
+    NABLA_TAG bool is_computed(ValueId id) const { return id != no_value && !values_[root_of(id)].places.empty(); }
+
+    /// Whether it has elements, on the CPU, and a field can hold their offsets.
+    NABLA_TAG NABLA_NOINLINE bool is_within_reach(ValueId id) const {
+        const Body& x = body(trace[id]);
+        Index reach = NABLA_STD::abs(values_[id].offset);
+        for (int axis = 0; axis < x.shape.rank(); ++axis) reach += (x.shape[axis] - 1) * NABLA_STD::abs(x.strides[axis]);
+        return x.shape.numel() > 0 && reach < Index{1} << 29 && device_of(trace[id]).is_cpu();
+    }
+
+    NABLA_TAG void define(ValueId id, TinyPlaces places) {
+        if (id != no_value) values_[id].places = std::move(places);
+    }
+
+    /// The elements of a value, from `start` on, under another shape and strides.
+    NABLA_TAG NABLA_NOINLINE TinyPlaces places_in(ValueId id, const Shape& shape, const Strides& strides, Index start = 0) {
+        const TinyField base = is_computed(id) ? 0 : base_of(root_of(id));
+        TinyPlaces places;
+        places.reserve(to_size(shape.numel()));
+        for (Index i = 0; i < shape.numel(); ++i) {
+            const Index offset = values_[id].offset + start + strided_offset(i, shape, strides);
+            places.push_back(base == 0 ? values_[root_of(id)].places[to_size(offset)]
+                                       : TinyPlace{base, static_cast<TinyField>(offset)});
+        }
+        if (body(trace[id]).dtype == DType::Bool) return writer.loaded(std::move(places), TinyCode::LoadFlags);
+        return places;
+    }
+
+    /// Broadcast to a shape.
+    NABLA_TAG NABLA_NOINLINE TinyPlaces places_of(const Use& use, const Shape& shape) {
+        if (use.is_number) return writer.number(use.number, shape.numel());
+        const Body& x = body(trace[use.value]);
+        return places_in(use.value, shape, broadcast_strides(x.shape, x.strides, shape));
+    }
+    NABLA_TAG TinyPlaces places_of(const Use& use) { return places_of(use, shape_of(trace[use.value])); }
+
+    NABLA_TAG NABLA_NOINLINE TinyMatrix matrix_of(const Use& use, Index columns) {
+        const Shape& shape = shape_of(trace[use.value]);
+        return {shape.numel() / columns, columns, shape.numel() <= tiny_elements ? places_of(use) : TinyPlaces(),
+                shape.rank() == 2 && is_steady(use.value) ? use.value : no_value};
+    }
+
+    /// a b + bias. Vectors run along the rows of the result, along its columns or along the sums, whichever costs
+    /// least.
+    NABLA_TAG NABLA_NOINLINE TinyPlaces product(const TinyMatrix& a, const TinyMatrix& b, Use bias = {}) {
+        const TinyMatrix a_columns = a.transposed(), b_columns = b.transposed();
+        const Index by_rows = cost_of_tiles(writer, a, b), by_columns = cost_of_tiles(writer, b_columns, a_columns);
+        TinyPlaces results;
+        if (cost_of_dots(writer, a, b_columns) < NABLA_STD::min(by_rows, by_columns)) {
+            results = tiny_dots(writer, a, b_columns);
+        } else if (by_columns < by_rows) {
+            results = TinyMatrix{b.columns, a.rows, tiles(b_columns, a_columns, no_value)}.transposed().places;
+        } else {
+            const bool packs_bias = b.steady != no_value && bias.value != no_value && is_steady(bias.value);
+            results = tiles(a, b, packs_bias ? NABLA_STD::exchange(bias.value, no_value) : no_value);
+        }
+        if (bias.value == no_value) return results;
+        const Shape shape(a.rows, b.columns);
+        return writer.map(TinyCode::Add, shape, {results, places_of(bias, shape)});
+    }
+
+    /// Ends a program, and returns what it reads from `outside`.
+    NABLA_TAG List<Use> take_inputs() {
+        for (const Use& input : outside) values_[input.value].base = 0;
+        return std::move(outside);
+    }
+
+    Trace& trace;
+    TinyWriter<> writer;
+    List<Use> outside; ///< what the steps so far read from outside, which are the bases from 1 on
+
+private:
+    struct Known {
+        ValueId root;
+        bool is_steady;
+        TinyField base = 0;     ///< if it is read from `outside`
+        Index offset = 0;       ///< of a view, in its root
+        TinyPlaces places = {}; ///< if it `is_computed`
+        /// Of a steady matrix, as it is and transposed: its last packed copy, and the bias in that.
+        ValueId packed[2] = {no_value, no_value}, bias[2] = {};
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Known) NABLA_TAG_COPIES(Known) NABLA_TAG_DESTRUCTOR(Known)) };
+
+    NABLA_TAG TinyField base_of(ValueId root) {
+        if (values_[root].base == 0) {
+            outside.push_back({root});
+            values_[root].base = static_cast<TinyField>(outside.size());
+        }
+        return values_[root].base;
+    }
+
+    NABLA_TAG TinyPlaces tiles(const TinyMatrix& a, const TinyMatrix& b, ValueId bias) {
+        if (b.steady == no_value)
+            return tiny_tiles(writer, a, b.columns, 0,
+                              writer.vectors_of(b.places, writer.strips(b.places.size(), b.columns)), false);
+        const int way = b.is_transposed ? 1 : 0;
+        if (values_[b.steady].packed[way] == no_value || values_[b.steady].bias[way] != bias) {
+            const TinyPacking how{way, writer.width};
+            trace.instructions.push_back(
+                new_instruction(trace, TinyPacking::primitive(), {&how, sizeof how}, {{b.steady}, {bias}}));
+            values_[b.steady].packed[way] = trace.instructions.back().outputs[0];
+            values_[b.steady].bias[way] = bias;
+            while (values_.size() < trace.values.size()) values_.push_back({values_.size(), true});
+        }
+        List<TinyField> vectors;
+        for (Index i = 0; i < (b.rows + (bias == no_value ? 0 : 1)) * writer.vectors_in(b.columns); ++i)
+            vectors.push_back(static_cast<TinyField>(i * writer.width));
+        return tiny_tiles(writer, a, b.columns, base_of(values_[b.steady].packed[way]), vectors, true);
+    }
+
+    List<Known> values_;
+NABLA_TAG_COPIES(TinyOperands) NABLA_TAG_DESTRUCTOR(TinyOperands) };
+
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+/// An instruction whose steps handle only the ordinary case. For a singular matrix, or a sum that overflows, its own
+/// `eval` has the last word. In a record this is followed by the places of the inputs, and the offsets of the results.
+struct TinyOriginal {
+    TinyRedo function;
+    const Primitive* primitive;
+    const char* call;
+    Index attributes[2];
+    Shape shapes[3]; ///< of the output, and of the inputs
+    int attribute_bytes, inputs;
+    Attribute<DType> dtype;
+
+    NABLA_LAZY NABLA_TAG NABLA_COLD static void redo(const TinyField* record, char* const* bases, void* results) {
+        const auto original = from_fields<TinyOriginal>(record);
+        record += fields_in<TinyOriginal>;
+        const Override<const CallSite*> own_errors(CallSite::current, nullptr);
+        Tensor tensors[3];
+        Operand operands[3];
+        Call call(original.call);
+        const Index size = size_of(original.dtype);
+        for (int i = 0; i <= original.inputs; ++i) {
+            operands[i] = tensors[i] = uninitialized(original.shapes[i], original.dtype);
+            if (i == 0) continue;
+            call.check(tensors[i]);
+            for (Index k = 0; k < original.shapes[i].numel(); ++k, record += 2)
+                std::memcpy(body(tensors[i]).data + k * size, bases[record[0]] + record[1] * size, to_size(size));
+        }
+        const Bytes attributes{original.attributes, to_size(original.attribute_bytes)};
+        evaluate({*original.primitive, attributes, {operands + 1, original.inputs}, tensors});
+        for (Index k = 0; k < original.shapes[0].numel(); ++k)
+            std::memcpy(static_cast<char*>(results) + record[k] * size, body(tensors[0]).data + k * size,
+                        to_size(size));
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TinyOriginal) NABLA_TAG_COPIES(TinyOriginal) NABLA_TAG_DESTRUCTOR(TinyOriginal)) };
+
+template <class = void>
+class TinyLowering : public TinyOperands<> {
+public:
+    using TinyOperands<>::TinyOperands;
+    using Rule = void (TinyLowering::*)(const Instruction&);
+
+    /// What writes the steps of an instruction, and their dtype. It is null if the instruction stays as it is.
+    NABLA_TAG Rule rule_for(const Instruction& i, DType& dtype) const {
+        bool all_steady = true, all_float = true, are_tiny = true, fits = true;
+        dtype = DType::Bool;
+        const auto look_at = [&](ValueId id, bool may_be_large) {
+            if (id == no_value) return;
+            const Body& x = body(trace[id]);
+            if (dtype == DType::Bool) dtype = x.dtype;
+            all_steady &= is_steady(id);
+            all_float &= x.dtype != DType::Bool;
+            are_tiny &= x.shape.numel() <= tiny_elements;
+            fits &= (x.dtype == dtype || x.dtype == DType::Bool) && is_within_reach(id) &&
+                    (x.shape.numel() <= tiny_elements || (may_be_large && is_steady(id) && x.shape.rank() == 2));
+        };
+        for (const Use& input : i.inputs) look_at(input.value, true);
+        for (const ValueId output : i.outputs) look_at(output, false);
+        if (!fits || all_steady || (dtype != DType::F32 && dtype != DType::F64)) return nullptr;
+
+        const auto shape = [&](std::size_t input) -> const Shape& { return shape_of(trace[i.inputs[input].value]); };
+        const auto suits = [&](std::size_t left, std::size_t right, Index columns) {
+            const Index depth = shape(left)[-1];
+            return is_tiny_product(shape(left).numel() / depth, depth, columns, is_steady(i.inputs[right].value));
+        };
+        if (all_float) {
+            if (i.is<FullyConnected>()) return suits(0, 1, shape(1)[0]) ? &TinyLowering::fully_connected : nullptr;
+            if (i.is<RecurrentSweep>()) {
+                const Index rows = shape(3).numel() / shape(3)[-1], columns = shape(2)[0];
+                const bool is_taken = suits(3, 2, columns) &&
+                                      shape(0).numel() <= NABLA_STD::min(tiny_elements, 16 * rows * shape(0)[-1]) &&
+                                      is_tiny_product(rows, shape(0)[-1], columns, is_steady(i.inputs[1].value));
+                return is_taken ? &TinyLowering::recurrent : nullptr;
+            }
+            if (i.is<Matmul>()) {
+                const Index depth = shape(0)[-1], rows = shape(0).numel() / depth, columns = shape(1).numel() / depth;
+                const bool is_left_large = shape(0).numel() > tiny_elements && shape(1).rank() <= 2;
+                const bool is_taken =
+                    are_tiny || (is_left_large ? is_tiny_product(columns, depth, rows, true) : suits(0, 1, columns));
+                return is_taken ? &TinyLowering::matmul : nullptr;
+            }
+            if (!are_tiny) return nullptr;
+            if (i.is<FullyConnectedBackward>()) return &TinyLowering::fully_connected_backward;
+            if (i.is<SumOver>() || i.is<MeanOver>()) return &TinyLowering::sum;
+            if (i.is<MeanSquaredError>()) return &TinyLowering::mean_squared_error;
+            if (i.is<Solve>() || i.is<SolveTriangular>() || i.is<Inverse>() || i.is<Cholesky>()) {
+                const bool has_vectors_of_b =
+                    i.is<SolveTriangular>() && i.attributes_as<SolveTriangular::Attributes>().is_vector;
+                const bool is_one =
+                    shape(0).rank() == 2 && shape(i.inputs.size() - 1).rank() <= (has_vectors_of_b ? 1 : 2);
+                return is_one && shape(0)[0] <= tiny_matrix ? &TinyLowering::factor : nullptr;
+            }
+        }
+        if (!are_tiny || i.outputs[0] == no_value) return nullptr;
+        const bool gives_float = body(trace[i.outputs[0]]).dtype == dtype;
+        if (i.primitive->is_elementwise) {
+            const Typing typing = static_cast<const MapOp*>(i.primitive)->typing;
+            const bool is_taken = typing == Typing::Selection ? gives_float && i.is_op<op::Where>()
+                                                              : gives_float != (typing == Typing::Comparison);
+            return is_taken ? &TinyLowering::elementwise : nullptr;
+        }
+        const bool only_moves = i.is<Copy>() || i.is<Reshape>() || i.is<Join>() || i.is<Embed>() || i.is<AddToPart>();
+        return gives_float && only_moves ? &TinyLowering::rearrange : nullptr;
+    }
+
+private:
+    using Places = TinyPlaces;
+
+    NABLA_TAG const Shape& shape_at(const Instruction& i, std::size_t input) const {
+        return shape_of(trace[i.inputs[input].value]);
+    }
+    NABLA_TAG const Shape& output_shape(const Instruction& i) const { return shape_of(trace[i.outputs[0]]); }
+
+    NABLA_TAG void elementwise(const Instruction& i) {
+        const MapOp& table = *static_cast<const MapOp*>(i.primitive);
+        List<Places> operands;
+        for (const Use& input : i.inputs) operands.push_back(places_of(input, output_shape(i)));
+        if (i.is_op<op::Square>()) operands.push_back(operands[0]);
+        const TinyCode code = i.is_op<op::Add>()                            ? TinyCode::Add
+                              : i.is_op<op::Sub>()                          ? TinyCode::Sub
+                              : i.is_op<op::Mul>() || i.is_op<op::Square>() ? TinyCode::Mul
+                              : i.is_op<op::Div>()                          ? TinyCode::Div
+                              : i.is_op<op::Neg>()                          ? TinyCode::Neg
+                              : i.is_op<op::Sqrt>()                         ? TinyCode::Sqrt
+                              : i.is_op<op::Relu>()                         ? TinyCode::Relu
+                              : i.is_op<op::Sigmoid>()                      ? TinyCode::Sigmoid
+                              : i.is_op<op::Tanh>()                         ? TinyCode::Tanh
+                              : i.is_op<op::Where>()                        ? TinyCode::Where
+                              : table.typing == Typing::Comparison          ? TinyCode::Test
+                                                                            : TinyCode::Map;
+        const MapKernel kernel = code < TinyCode::Map ? nullptr : writer.dtype == DType::F32 ? table.f32 : table.f64;
+        define(i.outputs[0], writer.map(code, output_shape(i), operands, kernel));
+    }
+
+    NABLA_TAG void rearrange(const Instruction& i) {
+        const Tensor& y = trace[i.outputs[0]];
+        if (i.is<Copy>() || i.is<Reshape>()) return define(i.outputs[0], places_of(i.inputs[0]));
+        Places whole = i.is<Join>() ? repeated(to_size(shape_of(y).numel()), TinyPlace{})
+                                    : places_of(i.inputs[i.is<Embed>() ? 1 : 0], shape_of(y));
+        const auto put = [&](const Part& part, const Use& input) {
+            const Spec spec = part.spec_in(y);
+            const auto position = [&](std::size_t k) {
+                return to_size(spec.offset + strided_offset(static_cast<Index>(k), spec.shape, spec.strides));
+            };
+            Places piece = places_of(input, spec.shape);
+            if (i.is<AddToPart>()) {
+                Places before = piece;
+                for (std::size_t k = 0; k < piece.size(); ++k) before[k] = whole[position(k)];
+                piece = writer.map(TinyCode::Add, spec.shape, {before, piece});
+            }
+            for (std::size_t k = 0; k < piece.size(); ++k) whole[position(k)] = piece[k];
+        };
+        Index start = 0;
+        for (std::size_t k = 0; k < (i.is<Join>() ? i.inputs.size() : 1); ++k) {
+            const Part part = i.is<Join>()    ? i.attributes_as<Join::Attributes>().part(static_cast<int>(k), start)
+                              : i.is<Embed>() ? i.attributes_as<Embed::Attributes>().part
+                                              : i.attributes_as<Part>();
+            put(part, i.inputs[i.is<AddToPart>() ? 1 : k]);
+            start += part.count;
+        }
+        define(i.outputs[0], std::move(whole));
+    }
+
+    NABLA_TAG void matmul(const Instruction& i) {
+        const Shape &left = shape_at(i, 0), &right = shape_at(i, 1);
+        const Index depth = left[-1], columns = right.rank() == 1 ? 1 : right[-1];
+        if (right.rank() <= 2)
+            return define(i.outputs[0], product(matrix_of(i.inputs[0], depth), matrix_of(i.inputs[1], columns)));
+        const Index rows = left.rank() == 1 ? 1 : left[-2];
+        const Shape batch = common_batch(trace[i.inputs[0].value], trace[i.inputs[1].value]);
+        const auto item = [&](std::size_t input, Index number, Index height, Index length) {
+            const Tensor& x = trace[i.inputs[input].value];
+            const Strides& strides = body(x).strides;
+            const Index start = strided_offset(number, batch, batch_strides(x, batch));
+            const Strides steps{strides.rank() == 1 ? 0 : strides[-2], strides[-1]};
+            return TinyMatrix{height, length, places_in(i.inputs[input].value, Shape(height, length), steps, start)};
+        };
+        Places results;
+        for (Index number = 0; number < batch.numel(); ++number) {
+            const TinyMatrix a = item(0, number, rows, depth);
+            for (const TinyPlace& place : product(a, item(1, number, depth, columns))) results.push_back(place);
+        }
+        define(i.outputs[0], std::move(results));
+    }
+
+    NABLA_TAG NABLA_NOINLINE Places linear(const TinyMatrix& x, const Use& weights, const Use& bias) {
+        return product(x, matrix_of(weights, x.columns).transposed(), bias);
+    }
+
+    NABLA_TAG void fully_connected(const Instruction& i) {
+        define(i.outputs[0], linear(matrix_of(i.inputs[0], shape_at(i, 0)[-1]), i.inputs[1], i.inputs[2]));
+    }
+
+    NABLA_TAG NABLA_NOINLINE Places column_sums(const TinyMatrix& x) { return product({1, x.rows, writer.number(1, x.rows)}, x); }
+
+    NABLA_TAG void fully_connected_backward(const Instruction& i) {
+        const auto input = [&](std::size_t k) { return matrix_of(i.inputs[k], shape_at(i, k)[-1]); };
+        const TinyMatrix upstream = input(0);
+        if (i.outputs[0] != no_value) define(i.outputs[0], product(upstream, input(2)));
+        if (i.outputs[1] != no_value) define(i.outputs[1], product(upstream.transposed(), input(1)));
+        if (i.outputs[2] != no_value) define(i.outputs[2], column_sums(upstream));
+    }
+
+    /// The formula of RecurrentSweep.
+    NABLA_TAG void recurrent(const Instruction& i) {
+        const Index in = shape_at(i, 0)[-1], size = shape_at(i, 3)[-1], rows = shape_at(i, 3).numel() / size;
+        const bool is_lstm = i.inputs[4].value != no_value;
+        const Index columns = (is_lstm ? 4 : 3) * size, length = shape_at(i, 0).numel() / (rows * in);
+        const auto block = [](const Places& all, Index first, Index height, Index count, Index stride) {
+            Places part;
+            for (Index k = 0; k < height * count; ++k)
+                part.push_back(all[to_size(first + k / count * stride + k % count)]);
+            return part;
+        };
+        const auto gate = [&](const Places& all, Index number) {
+            return block(all, number * size, rows, size, columns);
+        };
+        const auto unary = [&](TinyCode code, const Places& x) { return writer.map(code, Shape(rows, size), {x}); };
+        const auto binary = [&](TinyCode code, const Places& x, const Places& y) {
+            return writer.map(code, Shape(rows, static_cast<Index>(x.size()) / rows), {x, y});
+        };
+        using Code = TinyCode;
+        const Places x = places_of(i.inputs[0]);
+        Places h = places_of(i.inputs[3]), c = is_lstm ? places_of(i.inputs[4]) : Places();
+        Places every_h = repeated(to_size(length * rows * size), TinyPlace{});
+        for (Index done = 0; done < length; ++done) {
+            const Index t =
+                i.attributes_as<RecurrentSweep::Attributes>().sweep == Sweep::Backwards ? length - 1 - done : done;
+            const Places input = linear({rows, in, block(x, t * rows * in, rows, in, in)}, i.inputs[1], i.inputs[5]);
+            const Places hidden = linear({rows, size, h}, i.inputs[2], i.inputs[6]);
+            const Places sum = binary(Code::Add, hidden, input);
+            const Places first = unary(Code::Sigmoid, gate(sum, 0)), second = unary(Code::Sigmoid, gate(sum, 1));
+            const Places kept = binary(Code::Mul, second, is_lstm ? c : h);
+            if (is_lstm) {
+                c = binary(Code::Add, kept, binary(Code::Mul, first, unary(Code::Tanh, gate(sum, 2))));
+                const Places output = unary(Code::Sigmoid, gate(sum, 3));
+                h = binary(Code::Mul, output, unary(Code::Tanh, c));
+            } else {
+                const Places recalled = binary(Code::Mul, first, gate(hidden, 2));
+                const Places candidate = unary(Code::Tanh, binary(Code::Add, gate(input, 2), recalled));
+                const Places share = binary(Code::Sub, writer.number(1, rows * size), second);
+                h = binary(Code::Add, binary(Code::Mul, share, candidate), kept);
+            }
+            std::copy(h.begin(), h.end(), every_h.begin() + t * rows * size);
+        }
+        define(i.outputs[0], std::move(h));
+        define(i.outputs[1], std::move(c));
+        define(i.outputs[2], std::move(every_h));
+    }
+
+    /// For TinyOriginal.
+    NABLA_TAG NABLA_NOINLINE List<TinyField> record_of(const Instruction& i, const List<Places>& inputs, const Places& results) {
+        TinyOriginal original{TinyOriginal::redo<>,
+                              i.primitive,
+                              i.call,
+                              {},
+                              {output_shape(i), shape_at(i, 0), shape_at(i, i.inputs.size() - 1)},
+                              static_cast<int>(i.attribute_bytes),
+                              static_cast<int>(i.inputs.size()),
+                              writer.dtype};
+        std::copy(i.attribute_words.begin(), i.attribute_words.end(), original.attributes);
+        List<TinyField> record;
+        append_fields(record, original);
+        for (std::size_t k = 0; k < i.inputs.size(); ++k)
+            for (const TinyPlace& place : inputs[k]) append_fields(record, place);
+        for (const TinyPlace& place : results) record.push_back(place.offset);
+        return record;
+    }
+
+    /// Places for the results of a step, counted from its first. `define_from` moves them there.
+    NABLA_TAG static Places fresh(Index rows, Index columns, Index row_stride) {
+        Places places;
+        for (Index k = 0; k < rows * columns; ++k)
+            places.push_back({0, static_cast<TinyField>(k / columns * row_stride + k % columns)});
+        return places;
+    }
+
+    NABLA_TAG void define_from(const Instruction& i, TinyField start, Places results) {
+        for (TinyPlace& place : results) place.offset += start;
+        define(i.outputs[0], std::move(results));
+    }
+
+    /// The output is `sums / divisor`, unless one of those is not finite.
+    NABLA_TAG NABLA_NOINLINE void finish_sums(const Instruction& i, const List<Places>& inputs, Places sums, Index divisor) {
+        const Index count = output_shape(i).numel();
+        if (divisor != 1) sums = writer.map(TinyCode::Div, count, {sums, writer.number(divisor, count)});
+        const List<TinyField> vectors = writer.vectors_of(sums, writer.strips(sums.size(), count));
+        Places results = fresh(1, count, 0);
+        writer.begin(TinyCode::Finite, record_of(i, inputs, results), {count});
+        for (const TinyField vector : vectors) writer.add_vector(vector);
+        define_from(i, writer.end(writer.vectors_in(count)), std::move(results));
+    }
+
+    NABLA_TAG void sum(const Instruction& i) {
+        const Body& x = body(trace[i.inputs[0].value]);
+        const Reduction reduction(x.shape, i.attributes_as<ReducedAxes>());
+        Axes order;
+        for (const bool is_reduced : {true, false})
+            for (int axis = 0; axis < x.shape.rank(); ++axis)
+                if (reduction.reduces(axis) == is_reduced) order.push_back(axis);
+        const TinyMatrix terms{reduction.count(), output_shape(i).numel(),
+                               places_in(i.inputs[0].value, reordered(x.shape, order), reordered(x.strides, order))};
+        finish_sums(i, {places_of(i.inputs[0])}, column_sums(terms), i.is<MeanOver>() ? terms.rows : 1);
+    }
+
+    NABLA_TAG void mean_squared_error(const Instruction& i) {
+        const List<Places> inputs = {places_of(i.inputs[0]), places_of(i.inputs[1])};
+        const TinyMatrix errors{1, shape_at(i, 0).numel(), writer.map(TinyCode::Sub, shape_at(i, 0), inputs)};
+        finish_sums(i, inputs, product(errors, errors.transposed()), errors.columns);
+    }
+
+    NABLA_TAG void factor(const Instruction& i) {
+        const Index n = shape_at(i, 0)[0], columns = output_shape(i).numel() / n;
+        Places a = places_of(i.inputs[0]);
+        if (i.is<Cholesky>()) {
+            a = writer.in_one_base(std::move(a));
+            Places results = fresh(n, n, n);
+            writer.begin(TinyCode::Cholesky, record_of(i, {a}, results), {n, a[0].base});
+            for (const TinyPlace& place : a) writer.add_element(place);
+            return define_from(i, writer.end(writer.vectors_in(n * n)), std::move(results));
+        }
+        Places b = i.is<Inverse>() ? writer.number(0, n * n) : places_of(i.inputs[1]);
+        for (Index k = 0; i.is<Inverse>() && k < n; ++k) b[to_size(k * (n + 1))] = writer.number(1, 1)[0];
+        const bool is_lower =
+            i.is<SolveTriangular>() && i.attributes_as<SolveTriangular::Attributes>().triangle == Triangle::Lower;
+        for (Index k = 0; i.is<SolveTriangular>() && k < n * n; ++k)
+            if (is_lower ? k % n > k / n : k % n < k / n) a[to_size(k)] = writer.number(0, 1)[0];
+        a = writer.in_one_base(std::move(a));
+
+        // With its rows and columns in reverse, a lower triangle is an upper one, which needs no elimination.
+        const std::size_t across = to_size(writer.vectors_in(columns));
+        const Index stride = static_cast<Index>(across) * writer.width;
+        Places results = fresh(n, columns, is_lower ? -stride : stride);
+        for (TinyPlace& place : results) place.offset += static_cast<TinyField>(is_lower ? (n - 1) * stride : 0);
+        const List<TinyField> sides = writer.vectors_of(b, writer.strips(b.size(), columns));
+        writer.begin(TinyCode::Solve, record_of(i, {a, b}, results), {n, columns, a[0].base});
+        for (std::size_t k = 0; k < a.size(); ++k) writer.add_element(a[is_lower ? a.size() - 1 - k : k]);
+        for (std::size_t k = 0; k < sides.size(); ++k)
+            writer.add_vector(sides[is_lower ? sides.size() - (k / across + 1) * across + k % across : k]);
+        define_from(i, writer.end(static_cast<Index>(sides.size())), std::move(results));
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TinyLowering) NABLA_TAG_COPIES(TinyLowering) NABLA_TAG_DESTRUCTOR(TinyLowering)) };
+
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+/// Its attributes are this, and then the program. Its last output is memory for the bases and the scratch area.
+struct TinyProgram {
+    decltype(TinyMachine::steps) steps;
+    TinyField inputs, results;
+
+    NABLA_LAZY NABLA_TAG static const Primitive& primitive() {
+        static constexpr Primitive table = [] {
+            Primitive made{"tiny_steps", nullptr, eval<>};
+            made.checks_values = true;
+            made.id = id_of_name("TinyProgram");
+            return made;
+        }();
+        return table;
+    }
+
+    /// With room to align the scratch area.
+    NABLA_TAG Index bytes_of_bases() const { return (1 + inputs + results) * Index{sizeof(char*)} + 64; }
+
+private:
+#ifndef NABLA_DECLARATIONS_ONLY
+    NABLA_LAZY NABLA_TAG static void eval(const Application& a) {
+        const auto* const fields = static_cast<const TinyField*>(a.attributes.data);
+        const auto program = from_fields<TinyProgram>(fields);
+        char* const memory = body(a.outputs[program.results]).data;
+        char** const bases = reinterpret_cast<char**>(memory);
+        char** next = bases;
+        char* const end = memory + program.bytes_of_bases();
+        *next++ = end - reinterpret_cast<std::uintptr_t>(end) % 64;
+        for (const Operand& input : a.inputs) *next++ = body(*input.tensor).data;
+        for (TinyField i = 0; i < program.results; ++i) *next++ = body(a.outputs[i]).data;
+        program.steps(fields + fields_in<TinyProgram>, bases);
+    }
+#endif
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TinyProgram) NABLA_TAG_COPIES(TinyProgram) NABLA_TAG_DESTRUCTOR(TinyProgram)) };
+
+template <class = void>
+class TinyJoining {
+public:
+    NABLA_TAG explicit TinyJoining(Trace& trace) : trace_(trace), lowering_(trace) {}
+
+    NABLA_TAG void run() {
+        List<Instruction> instructions = std::move(trace_.instructions);
+        survey(instructions);
+        for (std::size_t position = 0; position < instructions.size(); ++position) {
+            Instruction& instruction = instructions[position];
+            DType dtype = DType::Bool;
+            const auto rule = instruction.is_view ? nullptr : lowering_.rule_for(instruction, dtype);
+            if (rule) {
+                // With much more, the scratch area would crowd the weights out of the first cache.
+                if (dtype != lowering_.writer.dtype || lowering_.writer.scratch_bytes() > 16384) close(position);
+                if (members_.empty()) open(dtype);
+                (lowering_.*rule)(instruction);
+                has_checks_ |= instruction.primitive->checks_values;
+                members_.push_back(std::move(instruction));
+                continue;
+            }
+            // What does not depend on the run goes ahead of it, but errors keep their order.
+            bool must_wait = has_checks_ && instruction.primitive->checks_values;
+            for (const Use& input : instruction.inputs) must_wait |= lowering_.is_computed(input.value);
+            if (must_wait && !instruction.is_view) close(position);
+            (must_wait && instruction.is_view ? members_ : trace_.instructions).push_back(std::move(instruction));
+        }
+        close(instructions.size());
+    }
+
+private:
+    NABLA_TAG void survey(const List<Instruction>& instructions) {
+        last_reads_ = repeated<std::size_t>(trace_.values.size(), 0);
+        const auto note = [&](ValueId id, std::size_t position) {
+            if (id != no_value) last_reads_[lowering_.root_of(id)] = position;
+        };
+        for (std::size_t position = 0; position < instructions.size(); ++position) {
+            const Instruction& instruction = instructions[position];
+            if (instruction.is_view) continue;
+            for (const Use& input : instruction.inputs) note(input.value, position);
+            DType dtype = DType::Bool;
+            if (!lowering_.rule_for(instruction, dtype) || instruction.outputs[0] == no_value) continue;
+            for (const Index extent : shape_of(trace_[instruction.outputs[0]]))
+                is_wide_ |= extent * size_of(dtype) > 32;
+            is_wide_ |= instruction.is<RecurrentSweep>();
+        }
+        for (const Use& output : trace_.outputs) note(output.value, instructions.size());
+        for (const Write& write : trace_.writes) note(write.value, instructions.size());
+    }
+
+    NABLA_TAG void open(DType dtype) {
+        const TinyMachine machine = with_float_type(dtype, [&](auto type) {
+            using T = decltype(type);
+            return is_wide_ ? widest_call<TinyMachine, T>() : simd_call<TinyMachine, T>();
+        });
+        steps_ = machine.steps;
+        lowering_.writer.start(dtype, machine.width);
+    }
+
+    /// Ends the run before the instruction at this position.
+    NABLA_TAG NABLA_NOINLINE void close(std::size_t position) {
+        if (members_.empty()) return;
+        Instruction joined{&TinyProgram::primitive(), "tiny_steps", members_[0].call};
+        for (const Instruction& member : members_) {
+            if (member.is_view) continue;
+            joined.fused.push_back(member.name);
+            for (const ValueId id : member.outputs) {
+                if (id == no_value) continue;
+                if (last_reads_[id] >= position) {
+                    joined.outputs.push_back(id);
+                    const TinyCode code =
+                        body(trace_[id]).dtype == DType::Bool ? TinyCode::StoreFlags : TinyCode::Store;
+                    const auto base = static_cast<TinyField>(lowering_.outside.size() + joined.outputs.size());
+                    lowering_.writer.store(code, base, shape_of(trace_[id]), lowering_.places_of({id}));
+                }
+                lowering_.define(id, {});
+            }
+        }
+        joined.inputs = lowering_.take_inputs();
+        // A lone elementwise operation is no faster as a program.
+        const bool pays = joined.fused.size() > 1 || !members_[0].primitive->is_elementwise;
+        if (pays) add_program(std::move(joined));
+        for (Instruction& member : members_)
+            if (!pays || (member.is_view && last_reads_[lowering_.root_of(member.outputs[0])] >= position))
+                trace_.instructions.push_back(std::move(member));
+        members_.clear();
+        has_checks_ = false;
+    }
+
+    NABLA_TAG void add_program(Instruction joined) {
+        const TinyProgram program{steps_, static_cast<TinyField>(joined.inputs.size()),
+                                  static_cast<TinyField>(joined.outputs.size())};
+        List<TinyField> fields;
+        append_fields(fields, program);
+        lowering_.writer.finish(fields);
+        joined.set_attributes({fields.begin(), fields.size() * sizeof(TinyField)});
+        const Index words = divide_up(program.bytes_of_bases() + lowering_.writer.scratch_bytes(), 8);
+        joined.outputs.push_back(
+            trace_.add_value(placeholders_.make(Spec(words, DType::I64), {}), Value::Source::Instruction));
+        trace_.instructions.push_back(std::move(joined));
+    }
+
+    Trace& trace_;
+    TinyLowering<> lowering_;
+    Placeholders<> placeholders_{"compile"};
+    List<std::size_t> last_reads_; ///< for each root, not counting the making of views
+    bool is_wide_ = false;         ///< AVX-512 has longer latencies, so it is only for rows that need it
+
+    // Of the open run.
+    List<Instruction> members_; ///< with the views of what they compute
+    decltype(TinyMachine::steps) steps_ = nullptr;
+    bool has_checks_ = false;
+NABLA_TAG_COPIES(TinyJoining) NABLA_TAG_DESTRUCTOR(TinyJoining) };
+
+NABLA_LAZY NABLA_TAG void join_tiny_steps([[maybe_unused]] Trace& trace) {
+    if constexpr (tiny_elements > 0) TinyJoining<>(trace).run();
+}
+
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+NABLA_LAZY NABLA_TAG void optimize(Trace& trace) {
+    // Less work.
+    drop_unused(trace);
+    simplify(trace);
+
+    // Products and convolutions.
+
+    // Elementwise chains.
+    fuse_chains(trace);
+
+    // Tiny steps.
+    join_tiny_steps(trace);
+
+    drop_unused(trace);
+}
+
+} // namespace nabla::detail
+
+// ---- src/graph/plan/ahead.hpp ----
+// Work that is done ahead of the calls: on constants once, and on weights again whenever one has changed.
+
+// ---- src/graph/run.hpp ----
+// Running a trace on Tensors with the very shapes, strides and dtypes that it was made for, so without any check.
+
+namespace nabla::detail {
+
+/// Whether an instruction may write over an input, as far as its other inputs go.
+NABLA_TAG inline bool can_give_up(const Instruction& instruction, const Use& input) {
+    if (instruction.primitive->reusable_inputs == 0 || &input - instruction.inputs.begin() >= 8) return false;
+    for (const Use& other : instruction.inputs)
+        if (&other != &input && other.value == input.value) return instruction.primitive->is_elementwise;
+    return true;
+}
+
+/// Allocates as it goes, as eager code does, on any device. The results are the trace's outputs, and then what it
+/// writes.
+NABLA_LAZY NABLA_TAG List<Tensor> run_unplanned(const Trace& trace, const List<Tensor>& inputs) {
+    List<Tensor> values;
+    for (ValueId id = 0; id < trace.values.size(); ++id) values.push_back(trace.is_constant(id) ? trace[id] : Tensor());
+    for (std::size_t i = 0; i < inputs.size(); ++i) values[trace.inputs[i]] = inputs[i];
+    const Tensor omitted;
+    const auto value = [&](ValueId id) -> const Tensor& { return id == no_value ? omitted : values[id]; };
+
+    const List<std::size_t> last_use = last_uses(trace);
+    for (std::size_t position = 0; position < trace.instructions.size(); ++position) {
+        const Instruction& instruction = trace.instructions[position];
+        const CallSite site(instruction.call);
+        List<Operand> operands;
+        for (const Use& input : instruction.inputs) {
+            operands.push_back(input.is_number ? Operand() : Operand(value(input.value)));
+            operands.back().number = input.number;
+            operands.back().expiring =
+                input.value != no_value && last_use[input.value] == position && can_give_up(instruction, input);
+        }
+        const Inputs listed{operands.begin(), static_cast<int>(operands.size())};
+        List<Tensor> outputs;
+        for (const ValueId id : instruction.outputs) {
+            const Body* const y = id == no_value ? nullptr : &body(trace[id]);
+            const Tensor* const reused =
+                y && outputs.empty() && !instruction.is_view
+                    ? reusable_input({*instruction.primitive, {}, listed, nullptr}, Spec(y->shape, y->dtype))
+                    : nullptr;
+            if (!y) outputs.push_back({});
+            else if (reused) outputs.push_back(*reused);
+            else if (!instruction.is_view) outputs.push_back(uninitialized(y->shape, y->dtype, Access::device(*y)));
+            else outputs.push_back(view(*operands[0].tensor, y->shape, y->strides, instruction.view_offset));
+        }
+        // A view whose elements overlap must never be written, and no other needs to be.
+        if (instruction.is_view) Access::body(outputs[0])->borrowed |= !body(outputs[0]).contiguous;
+        else evaluate({*instruction.primitive, instruction.attributes(), listed, outputs.begin(), instruction.name});
+        for (std::size_t i = 0; i < outputs.size(); ++i)
+            if (outputs[i].defined()) values[instruction.outputs[i]] = std::move(outputs[i]);
+        for (const Use& input : instruction.inputs)
+            if (input.value != no_value && last_use[input.value] == position) values[input.value].close();
+    }
+    List<Tensor> results;
+    for (const Use& output : trace.outputs) results.push_back(value(output.value));
+    for (const Write& write : trace.writes) results.push_back(value(write.value));
+    return results;
+}
+
+} // namespace nabla::detail
+
+// ---- src/graph/shared.hpp ----
+// An object with several owners, in library memory.
+
+namespace nabla::detail {
+
+/// What std::shared_ptr is elsewhere. The object stands where a tensor's elements would, so an edge of the tape can
+/// hold it too.
+template <class T>
+class Shared {
+public:
+    NABLA_TAG Shared() = default;
+
+    /// `memory` is that of another Shared<T>.
+    NABLA_TAG explicit Shared(Tensor memory) : memory_(std::move(memory)) {}
+
+    template <class... Arguments>
+    NABLA_TAG static Shared make(Arguments&&... arguments) {
+        static_assert(alignof(T) <= alignment);
+        Tensor memory = uninitialized(sizeof(T), DType::U8);
+        new (body(memory).data) T(std::forward<Arguments>(arguments)...);
+        Access::body(memory)->on_release = [](Body* owner) { reinterpret_cast<T*>(owner->data)->~T(); };
+        return Shared(std::move(memory));
+    }
+
+    NABLA_TAG explicit operator bool() const { return memory_.defined(); }
+    NABLA_TAG T& operator*() const { return *reinterpret_cast<T*>(Access::body(memory_) + 1); }
+    NABLA_TAG T* operator->() const { return &**this; }
+    NABLA_TAG const Tensor& memory() const { return memory_; }
+
+private:
+    Tensor memory_;
+NABLA_TAG_COPIES(Shared) NABLA_TAG_DESTRUCTOR(Shared) };
+
+} // namespace nabla::detail
+
+// ---- src/graph/plan/layout.hpp ----
+// Where each value of a trace lies while the trace runs.
+//
+// What a step writes is a buffer. A view lies in the buffer that it shows, and keeps that alive. A step that can work
+// in place takes over the buffer of an input that nothing reads after it. A buffer that the caller gets is allocated
+// for each call, and all others share one block.
+
+// ---- src/graph/plan/offsets.hpp ----
+// Fitting buffers into one block, so that no two overlap while both are alive.
+//
+// The best answer is NP-hard. Each buffer in turn takes the lowest place that is free for all of its life, and the
+// largest go first (Pisarchyk and Lee, "Efficient memory management for deep neural net inference", 2020).
+
+namespace nabla::detail {
+
+struct Lifetime {
+    std::size_t first, last; ///< the step that writes a buffer first, and the last that needs it
+    Index bytes;
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Lifetime) NABLA_TAG_COPIES(Lifetime) NABLA_TAG_DESTRUCTOR(Lifetime)) };
+
+/// A few ranges of bytes, in order. When there would be more, the closest two become one, which only wastes the gap.
+class ByteRanges {
+public:
+    NABLA_TAG NABLA_NOINLINE void add(Index begin, Index end) {
+        int at = count_++;
+        for (; at > 0 && ranges_[at - 1].begin > begin; --at) ranges_[at] = ranges_[at - 1];
+        ranges_[at] = {begin, end};
+        while (count_ > 1) {
+            int closest = 0;
+            for (int i = 1; i + 1 < count_; ++i)
+                if (gap_after(i) < gap_after(closest)) closest = i;
+            if (gap_after(closest) > 0 && count_ <= most) return;
+            ranges_[closest].end = NABLA_STD::max(ranges_[closest].end, ranges_[closest + 1].end);
+            --count_;
+            for (int i = closest + 1; i < count_; ++i) ranges_[i] = ranges_[i + 1];
+        }
+    }
+
+    /// The lowest offset, from `offset` on, at which so many bytes touch no range.
+    NABLA_TAG Index first_free(Index offset, Index bytes) const {
+        for (int i = 0; i < count_ && ranges_[i].begin < offset + bytes; ++i) offset = NABLA_STD::max(offset, ranges_[i].end);
+        return offset;
+    }
+
+private:
+    static constexpr int most = 4;
+
+    struct Range {
+        Index begin, end;
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Range) NABLA_TAG_COPIES(Range) NABLA_TAG_DESTRUCTOR(Range)) };
+
+    NABLA_TAG Index gap_after(int i) const { return ranges_[i + 1].begin - ranges_[i].end; }
+
+    Range ranges_[most + 1] = {};
+    int count_ = 0;
+NABLA_TAG_CONSTRUCTOR(ByteRanges) NABLA_TAG_COPIES(ByteRanges) NABLA_TAG_DESTRUCTOR(ByteRanges) };
+
+/// Which bytes are taken at which steps. It is a segment tree over the steps, so a buffer costs log n, however many
+/// others live at the same time.
+template <class = void>
+class Occupancy {
+public:
+    NABLA_TAG explicit Occupancy(std::size_t steps) : steps_(steps), spans_(repeated<Span>(2 * steps, {})) {}
+
+    /// Gives the offset.
+    NABLA_TAG Index place(const Lifetime& buffer) {
+        // The life is cut into whole spans. Any larger span that it touches holds its first or its last step.
+        within_.clear();
+        around_.clear();
+        const std::size_t first = steps_ + buffer.first, last = steps_ + buffer.last;
+        for (std::size_t left = first, right = last + 1; left < right; left /= 2, right /= 2) {
+            if (left % 2 == 1) within_.push_back(&spans_[left++]);
+            if (right % 2 == 1) within_.push_back(&spans_[--right]);
+        }
+        for (std::size_t left = first, right = last; right > 0; left /= 2, right /= 2) {
+            if (left > 0 && left != right) around_.push_back(&spans_[left]);
+            around_.push_back(&spans_[right]);
+        }
+
+        Index offset = 0;
+        for (Index before = -1; offset != before;) {
+            before = offset;
+            for (const Span* span : within_) offset = span->sometimes.first_free(offset, buffer.bytes);
+            for (const Span* span : around_) offset = span->always.first_free(offset, buffer.bytes);
+        }
+        for (Span* span : within_) {
+            span->always.add(offset, offset + buffer.bytes);
+            span->sometimes.add(offset, offset + buffer.bytes);
+        }
+        for (Span* span : around_) span->sometimes.add(offset, offset + buffer.bytes);
+        return offset;
+    }
+
+private:
+    /// Span i is the steps of spans 2i and 2i + 1, and span `steps_ + i` is step i.
+    struct Span {
+        ByteRanges always;
+        ByteRanges sometimes;
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Span) NABLA_TAG_COPIES(Span) NABLA_TAG_DESTRUCTOR(Span)) };
+
+    std::size_t steps_;
+    List<Span> spans_;
+    List<Span*> within_, around_;
+NABLA_TAG_COPIES(Occupancy) NABLA_TAG_DESTRUCTOR(Occupancy) };
+
+struct Offsets {
+    List<Index> of_buffer;
+    Index block_bytes = 0;
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Offsets) NABLA_TAG_COPIES(Offsets) NABLA_TAG_DESTRUCTOR(Offsets)) };
+
+/// `buffers` are in the order of their first steps. Going by that order is tried too, since it often suits a chain.
+NABLA_LAZY NABLA_TAG Offsets assign_offsets(const List<Lifetime>& buffers, std::size_t steps) {
+    List<Index> sizes;
+    for (const Lifetime& buffer : buffers) sizes.push_back(buffer.bytes);
+    const Workspace<Index> by_size = order_by(sizes.begin(), static_cast<Index>(sizes.size()));
+    Offsets best;
+    for (const bool is_by_size : {true, false}) {
+        Occupancy<> occupancy(steps);
+        Offsets offsets{repeated<Index>(buffers.size(), 0)};
+        for (std::size_t turn = 0; turn < buffers.size(); ++turn) {
+            const std::size_t i = is_by_size ? to_size(by_size.data()[turn]) : turn;
+            if (sizes[i] == 0) continue;
+            offsets.of_buffer[i] = occupancy.place(buffers[i]);
+            offsets.block_bytes = NABLA_STD::max(offsets.block_bytes, offsets.of_buffer[i] + sizes[i]);
+        }
+        if (is_by_size || offsets.block_bytes < best.block_bytes) best = std::move(offsets);
+    }
+    return best;
+}
+
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+struct Location {
+    enum class Home : std::uint8_t { Constant, Input, Result, Block };
+
+    Home home;
+    std::size_t number; ///< the constant's ValueId, or the position among the inputs or the results
+    Index offset = 0;   ///< of the first element, in bytes
+    ValueId overwrites = no_value;
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Location) NABLA_TAG_COPIES(Location) NABLA_TAG_DESTRUCTOR(Location)) };
+
+/// An output of the trace, or a value that it writes.
+struct PlannedResult {
+    ValueId value;
+    ValueId allocated = no_value; ///< the first result in a buffer allocates that, in the shape of this value
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(PlannedResult) NABLA_TAG_COPIES(PlannedResult) NABLA_TAG_DESTRUCTOR(PlannedResult)) };
+
+struct Layout {
+    List<Location> places; ///< one for each value
+    List<PlannedResult> results;
+    Index block_bytes = 0;
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Layout) NABLA_TAG_COPIES(Layout) NABLA_TAG_DESTRUCTOR(Layout)) };
+
+NABLA_TAG inline Index byte_count_of(const Tensor& x) {
+    if (shape_of(x).numel() > max_block_bytes) refuse_size(shape_of(x));
+    return shape_of(x).numel() * size_of(body(x).dtype);
+}
+
+template <class = void>
+class LayoutPlanner {
+public:
+    NABLA_TAG explicit LayoutPlanner(const Trace& trace) : trace_(trace), last_use_(last_uses(trace)) {}
+
+    NABLA_TAG Layout plan() {
+        for (ValueId id = 0; id < trace_.values.size(); ++id) places_.push_back({Home::Constant, id});
+        for (std::size_t i = 0; i < trace_.inputs.size(); ++i) places_[trace_.inputs[i]] = {Home::Input, i};
+        extend_lives_to_views();
+        for (std::size_t step = 0; step < trace_.instructions.size(); ++step) place_outputs(step);
+        for (const Use& output : trace_.outputs) add_result(output.value);
+        for (const Write& write : trace_.writes) add_result(write.value);
+        lend_largest_result();
+
+        List<Lifetime> lives;
+        for (const Buffer& buffer : buffers_) {
+            lives.push_back(buffer.life);
+            lives.back().bytes = buffer.result == none ? round_up(buffer.life.bytes, alignment) : 0;
+            lives.back().last = NABLA_STD::min(buffer.life.last, trace_.instructions.size() - 1);
+        }
+        const Offsets offsets = assign_offsets(lives, trace_.instructions.size());
+        for (Location& place : places_) {
+            if (place.home != Home::Block) continue;
+            const std::size_t result = buffers_[place.number].result;
+            place.offset += offsets.of_buffer[place.number];
+            place.home = result == none ? Home::Block : Home::Result;
+            place.number = result == none ? 0 : result;
+        }
+        return {std::move(places_), std::move(results_), offsets.block_bytes};
+    }
+
+private:
+    using Home = Location::Home;
+    static constexpr std::size_t none = ~std::size_t{0};
+
+    struct Buffer {
+        Lifetime life;
+        ValueId value;             ///< the first that it holds
+        std::size_t result = none; ///< in whose memory it lies
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Buffer) NABLA_TAG_COPIES(Buffer) NABLA_TAG_DESTRUCTOR(Buffer)) };
+
+    NABLA_TAG void extend_lives_to_views() {
+        for (std::size_t step = trace_.instructions.size(); step-- > 0;) {
+            const Instruction& instruction = trace_.instructions[step];
+            if (!instruction.is_view) continue;
+            std::size_t& last = last_use_[instruction.inputs[0].value];
+            last = NABLA_STD::max(last, last_use_[instruction.outputs[0]]);
+        }
+    }
+
+    /// Until the end, the `number` of a place in the block is that of its buffer.
+    NABLA_TAG void place_outputs(std::size_t step) {
+        const Instruction& instruction = trace_.instructions[step];
+        for (const ValueId& id : instruction.outputs) {
+            if (id == no_value) continue;
+            const Body& y = body(trace_[id]);
+            if (instruction.is_view) {
+                const Location& base = places_[instruction.inputs[0].value];
+                const Index skipped = y.shape.numel() > 0 ? instruction.view_offset * size_of(y.dtype) : 0;
+                places_[id] = {base.home, base.number, base.offset + skipped};
+                continue;
+            }
+            const ValueId dying = &id == instruction.outputs.begin() ? input_to_overwrite(step) : no_value;
+            if (dying == no_value) buffers_.push_back({{step, step, byte_count_of(trace_[id])}, id});
+            places_[id] = {Home::Block, dying == no_value ? buffers_.size() - 1 : places_[dying].number, 0, dying};
+            buffers_[places_[id].number].life.last = last_use_[id];
+        }
+    }
+
+    NABLA_TAG std::size_t buffer_of(ValueId id) const {
+        return id != no_value && places_[id].home == Home::Block ? places_[id].number : none;
+    }
+
+    NABLA_TAG bool fills_its_buffer(ValueId id) const {
+        return body(trace_[id]).contiguous && byte_count_of(trace_[id]) == buffers_[buffer_of(id)].life.bytes;
+    }
+
+    /// Every input that lies in the same buffer must be reusable too, as both are in `x * x`.
+    NABLA_TAG ValueId input_to_overwrite(std::size_t step) const {
+        const Instruction& instruction = trace_.instructions[step];
+        const Body& y = body(trace_[instruction.outputs[0]]);
+        const auto is_reusable = [&](std::size_t i) {
+            const ValueId id = instruction.inputs[i].value;
+            return i < 8 && (instruction.primitive->reusable_inputs >> i & 1) != 0 && fills_its_buffer(id) &&
+                   body(trace_[id]).dtype == y.dtype && shape_of(trace_[id]) == y.shape;
+        };
+        for (std::size_t i = 0; i < instruction.inputs.size() && i < 8; ++i) {
+            const std::size_t buffer = buffer_of(instruction.inputs[i].value);
+            bool is_free = buffer != none && buffers_[buffer].life.last == step;
+            for (std::size_t j = 0; is_free && j < instruction.inputs.size(); ++j)
+                is_free = buffer_of(instruction.inputs[j].value) != buffer || is_reusable(j);
+            if (is_free) return instruction.inputs[i].value;
+        }
+        return no_value;
+    }
+
+    NABLA_TAG void add_result(ValueId id) {
+        results_.push_back({id});
+        if (buffer_of(id) == none || buffers_[buffer_of(id)].result != none) return;
+        Buffer& buffer = buffers_[buffer_of(id)];
+        buffer.result = results_.size() - 1;
+        results_.back().allocated = fills_its_buffer(id) ? id : buffer.value;
+    }
+
+    /// A result exists from the start of a call, so until it is written, its memory can hold other buffers.
+    NABLA_TAG void lend_largest_result() {
+        const Buffer* lender = nullptr;
+        for (const Buffer& buffer : buffers_)
+            if (buffer.result != none && (!lender || buffer.life.bytes > lender->life.bytes)) lender = &buffer;
+        if (!lender) return;
+        std::size_t taken_from = lender->life.first;
+        for (std::size_t i = buffers_.size(); i-- > 0;) {
+            const Lifetime& life = buffers_[i].life;
+            if (life.last >= taken_from || life.bytes > lender->life.bytes || 2 * life.bytes <= lender->life.bytes)
+                continue;
+            buffers_[i].result = lender->result;
+            taken_from = life.first;
+        }
+    }
+
+    const Trace& trace_;
+    List<std::size_t> last_use_;
+    List<Location> places_;
+    List<Buffer> buffers_;
+    List<PlannedResult> results_;
+NABLA_TAG_COPIES(LayoutPlanner) NABLA_TAG_DESTRUCTOR(LayoutPlanner) };
+
+} // namespace nabla::detail
+
+// ---- src/graph/plan/per_caller.hpp ----
+// Scratch space for a function that several threads may be inside at once.
+
+namespace nabla::detail {
+
+/// Lends each caller a T that nobody else has meanwhile, and keeps it as it is for the next. So there are as many as
+/// there have ever been callers at once. Nobody waits.
+template <class T>
+class PerCaller : Pinned {
+    struct Slot {
+        NABLA_TAG bool try_take() { return lock.try_lock() && !NABLA_STD::exchange(is_taken, true); }
+
+        SpinLock lock;
+        bool is_taken = false; ///< without threads a lock is always free, yet one call may still run inside another
+        T item = {};
+        Atomic<Slot*> next{nullptr};
+        Block block;
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Slot) NABLA_TAG_COPIES(Slot) NABLA_TAG_DESTRUCTOR(Slot)) };
+
+public:
+    class Lease : Pinned {
+    public:
+        NABLA_TAG explicit Lease(PerCaller& all) : slot_(all.first_.try_take() ? all.first_ : all.take_another()) {}
+        NABLA_TAG ~Lease() {
+            slot_.is_taken = false;
+            slot_.lock.unlock();
+        }
+
+        NABLA_TAG T& operator*() const { return slot_.item; }
+        NABLA_TAG T* operator->() const { return &slot_.item; }
+
+    private:
+        Slot& slot_;
+    };
+
+    NABLA_TAG ~PerCaller() {
+        for (Slot* slot = first_.next.load(); slot;) destroy(NABLA_STD::exchange(slot, slot->next.load()));
+    }
+
+private:
+    NABLA_TAG NABLA_NOINLINE Slot& take_another() {
+        for (Slot* slot = first_.next.load(); slot; slot = slot->next.load())
+            if (slot->try_take()) return *slot;
+        const AllocateFrom allocator(home_);
+        Slot* const slot = create<Slot>();
+        slot->try_take();
+        const Locked locked(growing_);
+        slot->next.store(first_.next.load());
+        first_.next.store(slot);
+        return *slot;
+    }
+
+    Slot first_;
+    SpinLock growing_;
+    Arena* home_ = current_arena;
+NABLA_TAG_CONSTRUCTOR(PerCaller) };
+
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+/// For each value, whether an instruction or the caller reads it.
+NABLA_LAZY NABLA_TAG List<bool> read_values(const Trace& trace) {
+    List<bool> is_read = repeated(trace.values.size(), false);
+    for (const Instruction& instruction : trace.instructions)
+        for (const Use& input : instruction.inputs)
+            if (input.value != no_value) is_read[input.value] = true;
+    for (const Use& output : trace.outputs) is_read[output.value] = true;
+    for (const Write& write : trace.writes) is_read[write.value] = true;
+    return is_read;
+}
+
+/// Takes the instructions whose values are all early out of `trace`, and returns them as a trace of their own. Its
+/// inputs are those of `trace` that it reads, and its outputs are the values that `trace` lacks from now on.
+///
+/// Views stay in both. They cost nothing, and to keep one of a weight would make an optimizer copy that weight.
+NABLA_LAZY NABLA_TAG Trace split_off(Trace& trace, const List<bool>& is_early) {
+    Trace early;
+    List<Instruction> late;
+    List<bool> is_missing = repeated(trace.values.size(), false);
+    for (Instruction& instruction : trace.instructions) {
+        bool moves = true;
+        for (const Use& input : instruction.inputs) moves &= input.value == no_value || is_early[input.value];
+        for (const ValueId output : instruction.outputs) moves &= output == no_value || is_early[output];
+        for (const ValueId output : instruction.outputs)
+            if (output != no_value) is_missing[output] = moves && !instruction.is_view;
+        if (moves) early.instructions.push_back(instruction);
+        if (!moves || instruction.is_view) late.push_back(std::move(instruction));
+    }
+    early.values = trace.values;
+    trace.instructions = std::move(late);
+    drop_unused(trace);
+
+    const List<bool> is_read_late = read_values(trace);
+    for (ValueId id = 0; id < trace.values.size(); ++id)
+        if (is_missing[id] && is_read_late[id]) early.outputs.push_back({id});
+    drop_unused(early);
+    const List<bool> is_read_early = read_values(early);
+    for (const ValueId id : trace.inputs)
+        if (is_read_early[id]) early.inputs.push_back(id);
+    return early;
+}
+
+inline Atomic<std::size_t> latest_stamp{0};
+
+/// No tensor ever has this one.
+inline constexpr std::size_t no_stamp = ~std::size_t{0};
+
+/// A number that `x` keeps until it is written, and that no other tensor gets. By it a plan knows a weight again
+/// without holding it. Borrowed memory gets none, since its owner may change it unseen.
+NABLA_TAG inline std::size_t stamp_of(const Tensor& x) {
+    if (owner_of(x).borrowed) return no_stamp;
+    Atomic<std::size_t>& stamp = Access::body(x)->stamp;
+    for (std::size_t seen = 0; stamp.load() == 0; seen = 0) stamp.compare_exchange_weak(seen, latest_stamp += 1);
+    return stamp.load();
+}
+
+/// What was computed from one state of the weights.
+struct AheadValues {
+    List<std::size_t> stamps;
+    List<Tensor> values;
+    bool is_computed = false;
+    Gauge<int> calls{0}; ///< roughly how many have seen this state, up to a few
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(AheadValues) NABLA_TAG_COPIES(AheadValues) NABLA_TAG_DESTRUCTOR(AheadValues)) };
+
+/// What the plans of one function share, so that another shape of input takes little more memory.
+template <class = void>
+class Commons : Pinned {
+public:
+    /// Each grows to the largest block that a plan has asked for.
+    PerCaller<Tensor> blocks;
+
+    /// Runs a trace that was split off. An output that another plan holds already, such as a packed weight, is shared.
+    NABLA_TAG List<Tensor> compute(const Trace& early, const List<Tensor>& inputs) {
+        const Locked locked(lock_);
+        List<Tensor> in_use;
+        for (const Tensor& x : large_values_)
+            if (!body(x).owners.is_one()) in_use.push_back(x);
+        large_values_ = std::move(in_use);
+
+        List<Tensor> values = run_unplanned(early, inputs);
+        const std::size_t known = large_values_.size();
+        for (Tensor& x : values) {
+            if (byte_count_of(x) < 4096 || !device_of(x).is_cpu()) continue;
+            std::size_t i = 0;
+            while (i < known && !have_same_bytes(large_values_[i], x)) ++i;
+            if (i < known) x = large_values_[i];
+            else large_values_.push_back(x);
+        }
+        return values;
+    }
+
+private:
+    NABLA_TAG static bool have_same_bytes(const Tensor& a, const Tensor& b) {
+        return body(a).dtype == body(b).dtype && shape_of(a) == shape_of(b) &&
+               std::memcmp(body(a).data, body(b).data, to_size(byte_count_of(a))) == 0;
+    }
+
+    SpinLock lock_;
+    List<Tensor> large_values_;
+NABLA_TAG_CONSTRUCTOR(Commons) NABLA_TAG_COPIES(Commons) NABLA_TAG_DESTRUCTOR(Commons) };
+
+} // namespace nabla::detail
+
+// ---- src/graph/plan/frame.hpp ----
+// The applications of a trace, built once. A call only tells their tensors where the elements are this time, and then
+// goes from one `eval` to the next.
+
+namespace nabla::detail {
+
+/// It serves one call at a time, on the CPU. The trace and the layout must outlive it.
+template <class = void>
+class Frame {
+public:
+    NABLA_TAG Frame() = default;
+
+    /// The inputs from `first_ahead` on are those that `use_ahead` gives.
+    NABLA_TAG Frame(const Trace& trace, const Layout& layout, std::size_t first_ahead)
+        : trace_(&trace), layout_(&layout), first_ahead_(first_ahead) {
+        std::size_t inputs = 0, outputs = 0;
+        for (const Instruction& instruction : trace.instructions) {
+            inputs += instruction.is_view ? 0 : instruction.inputs.size();
+            outputs += instruction.is_view ? 0 : instruction.outputs.size();
+        }
+        operands_.reserve(inputs); // the steps point into both lists
+        tensors_.reserve(inputs + outputs);
+        Headers headers{repeated<Tensor>(trace.values.size(), {}), repeated(trace.values.size(), no_value)};
+        for (const Instruction& instruction : trace.instructions)
+            if (!instruction.is_view) add_step(instruction, headers);
+        for (std::size_t i = 0; i < layout.results.size(); ++i) {
+            const auto [value, allocated] = layout.results[i];
+            if (allocated != no_value) allocations_.push_back({i, &body(trace[allocated])});
+            if (allocated != value) shared_results_.push_back(i);
+        }
+    }
+
+    NABLA_TAG bool is_built() const { return trace_ != nullptr; }
+
+    /// They must stay alive until others are given.
+    NABLA_TAG void use_ahead(const Tensor* values) {
+        ahead_ = values;
+        for (const Binding& binding : in_ahead_) binding.point_into(values[binding.number]);
+    }
+
+    NABLA_TAG void use_block(const Tensor& block) {
+        if (NABLA_STD::exchange(block_, body(block).data) == body(block).data) return;
+        for (const Binding& binding : in_block_) binding.point_into(block);
+    }
+
+    NABLA_TAG NABLA_INLINE void run(const Tensor* const* inputs, Tensor* results) {
+        {
+            const CallSite site("compile");
+            for (const auto& [position, like] : allocations_)
+                new (results + position) Tensor(uninitialized(like->shape, like->dtype));
+        }
+        for (const Binding& binding : in_inputs_) binding.point_into(*inputs[binding.number]);
+        for (const Binding& binding : in_results_) binding.point_into(results[binding.number]);
+        for (const PlannedStep& step : steps_) {
+            const CallSite site(step.call);
+            step.eval(step.application);
+        }
+        if (!shared_results_.empty()) make_shared_results(inputs, results);
+    }
+
+private:
+    using Home = Location::Home;
+
+    struct PlannedStep {
+        void (*eval)(const Application&);
+        const char* call;
+        Application application;
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(PlannedStep) NABLA_TAG_COPIES(PlannedStep) NABLA_TAG_DESTRUCTOR(PlannedStep)) };
+
+    struct Binding {
+        Body* header;
+        std::size_t number;
+        Index offset;
+
+        NABLA_TAG void point_into(const Tensor& home) const {
+            header->data = body(home).data + offset;
+            header->borrowed = body(home).borrowed;
+        }
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Binding) NABLA_TAG_COPIES(Binding) NABLA_TAG_DESTRUCTOR(Binding)) };
+
+    struct Allocation {
+        std::size_t position;
+        const Body* like;
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Allocation) NABLA_TAG_COPIES(Allocation) NABLA_TAG_DESTRUCTOR(Allocation)) };
+
+    struct Headers {
+        List<Tensor> of_value;
+        List<ValueId> by_hash; ///< the latest value that got a header, for each hash of a place
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Headers) NABLA_TAG_COPIES(Headers) NABLA_TAG_DESTRUCTOR(Headers)) };
+
+    NABLA_TAG void add_step(const Instruction& instruction, Headers& headers) {
+        const Inputs inputs{operands_.end(), static_cast<int>(instruction.inputs.size())};
+        for (const Use& use : instruction.inputs) {
+            tensors_.push_back(header_for(use.value, headers));
+            operands_.push_back(use.is_number ? Operand() : Operand(tensors_.back()));
+            operands_.back().number = use.number;
+        }
+        Tensor* const outputs = tensors_.end();
+        for (const ValueId id : instruction.outputs) tensors_.push_back(header_for(id, headers));
+        const Primitive& primitive = *instruction.primitive;
+        steps_.push_back({primitive.eval,
+                          instruction.call,
+                          {primitive, instruction.attributes(), inputs, outputs, instruction.name}});
+    }
+
+    /// A step sees that it works in place by the header that its input and output share. Other values that look alike
+    /// share one too, so that an unrolled loop goes over the same few.
+    NABLA_TAG NABLA_NOINLINE Tensor header_for(ValueId id, Headers& headers) {
+        if (id == no_value) return {};
+        Tensor& header = headers.of_value[id];
+        const Location& place = layout_->places[id];
+        if (place.overwrites != no_value) header = headers.of_value[place.overwrites];
+        if (header.defined()) return header;
+
+        const Body& x = body((*trace_)[id]);
+        const std::size_t hash = static_cast<std::size_t>(place.offset / 4 + 31 * x.shape.rank()) + 97 * place.number +
+                                 static_cast<std::size_t>(x.shape.numel());
+        const ValueId earlier = NABLA_STD::exchange(headers.by_hash[hash % headers.by_hash.size()], id);
+        if (earlier != no_value && look_alike(earlier, id)) return header = headers.of_value[earlier];
+
+        // Kernels tell a broadcast from a view that has more elements than its base.
+        const bool is_view = x.strides != contiguous_strides(x.shape);
+        header = new_tensor(is_view ? Shape(distinct_elements(x)) : x.shape, x.dtype, 0);
+        if (is_view) header = view(header, x.shape, x.strides);
+        const Binding binding{Access::body(header), place.number, place.offset};
+        if (place.home == Home::Constant) binding.point_into((*trace_)[place.number]);
+        else if (place.home == Home::Block) in_block_.push_back(binding);
+        else if (place.home == Home::Result) in_results_.push_back(binding);
+        else if (place.number < first_ahead_) in_inputs_.push_back(binding);
+        else in_ahead_.push_back({binding.header, place.number - first_ahead_, place.offset});
+        return header;
+    }
+
+    NABLA_TAG static Index distinct_elements(const Body& x) {
+        Index count = 1;
+        for (int axis = 0; axis < x.shape.rank(); ++axis) count *= x.strides[axis] == 0 ? 1 : x.shape[axis];
+        return count;
+    }
+
+    NABLA_TAG bool look_alike(ValueId a, ValueId b) const {
+        const Location &here = layout_->places[a], &there = layout_->places[b];
+        const Body &x = body((*trace_)[a]), &y = body((*trace_)[b]);
+        return here.home == there.home && here.number == there.number && here.offset == there.offset &&
+               x.dtype == y.dtype && x.shape == y.shape && x.strides == y.strides;
+    }
+
+    /// Those that show an input, a constant or the memory of a result. That one comes before them, so it is made last.
+    NABLA_TAG NABLA_NOINLINE void make_shared_results(const Tensor* const* inputs, Tensor* results) const {
+        const CallSite site("compile");
+        for (std::size_t i = shared_results_.size(); i-- > 0;) {
+            const ValueId id = layout_->results[shared_results_[i]].value;
+            const Location& place = layout_->places[id];
+            const bool is_argument = place.home == Home::Input && place.number < first_ahead_;
+            Tensor base = is_argument                  ? *inputs[place.number]
+                          : place.home == Home::Input  ? ahead_[place.number - first_ahead_]
+                          : place.home == Home::Result ? results[place.number]
+                                                       : (*trace_)[place.number];
+            // A result may outlive the Arena of the plan.
+            Arena* const home = owner_of(base).block.arena();
+            if (!is_argument && home && home != current_arena && body(base).contiguous)
+                base = copy_of(base, body(base).dtype);
+            const Body& x = body((*trace_)[id]);
+            if (place.offset != 0 || x.shape != shape_of(base) || x.strides != body(base).strides) {
+                base = view(base, x.shape, x.strides, place.offset / size_of(x.dtype));
+                Access::body(base)->borrowed |= !x.contiguous; // its elements may overlap, so it must not be written
+            }
+            results[shared_results_[i]] = std::move(base);
+        }
+    }
+
+    const Trace* trace_ = nullptr;
+    const Layout* layout_ = nullptr;
+    std::size_t first_ahead_ = 0;
+    const Tensor* ahead_ = nullptr;
+    const char* block_ = nullptr;
+    List<Allocation> allocations_;
+    List<Binding> in_inputs_, in_results_, in_ahead_, in_block_;
+    List<PlannedStep> steps_;
+    List<std::size_t> shared_results_;
+    List<Operand> operands_;
+    List<Tensor> tensors_;
+NABLA_TAG_COPIES(Frame) NABLA_TAG_DESTRUCTOR(Frame) };
+
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+/// Any number of threads may run a plan at once. It keeps its memory in the allocator in which it was made, and takes
+/// the results from the caller's.
+template <class = void>
+class Plan : Pinned {
+public:
+    /// Work that depends only on constants and on inputs that are marked `is_steady` is done ahead of the calls.
+    NABLA_TAG explicit Plan(Trace trace, Shared<Commons<>> commons = {}, bool is_fallback = false)
+        : commons_(commons ? std::move(commons) : Shared<Commons<>>::make()), input_count_(trace.inputs.size()),
+          is_fallback_(is_fallback), steps_(std::move(trace)) {
+        const Override<Tracer*> unheard(Tracer::current, nullptr);
+        steps_.captured = {};
+        steps_.assumptions = {};
+        bool has_steady_input = false;
+        for (const ValueId id : steps_.inputs) has_steady_input |= steps_.values[id].is_steady;
+        if (has_steady_input) as_traced_ = steps_;
+        optimize(steps_);
+        fold_constants();
+        if (has_steady_input) split_off_ahead();
+        if (!has_work_ahead()) as_traced_ = {};
+        drop_unused_values();
+        if (!is_on_device_) layout_ = LayoutPlanner<>(steps_).plan();
+    }
+
+    /// The trace's outputs, and then what it writes.
+    NABLA_TAG std::size_t result_count() const { return steps_.outputs.size() + steps_.writes.size(); }
+
+    /// Each input must have the shape, dtype and device that was traced, and the strides too, on the axes that are
+    /// longer than 1. Each result has them in turn, so it can be the input of another plan. `results` are undefined,
+    /// and after an error some may hold anything.
+    NABLA_TAG NABLA_NOINLINE void run(const Tensor* const* inputs, Tensor* results) const {
+        const Override<Tracer*> unheard(Tracer::current, nullptr);
+        const typename PerCaller<Caller>::Lease caller(callers_);
+        if (has_work_ahead()) {
+            const bool is_ready = (caller->ahead && is_current(*caller->ahead, inputs)) || catch_up(*caller, inputs);
+            if (!is_ready) return fallback_->run(inputs, results);
+            count_call(*caller->ahead);
+        }
+        if (is_on_device_) return run_on_device(*caller, inputs, results);
+        if (!caller->frame.is_built()) build_frame(*caller);
+        std::optional<PerCaller<Tensor>::Lease> block;
+        if (layout_.block_bytes > 0) caller->frame.use_block(large_enough(*block.emplace(commons_->blocks)));
+        caller->frame.run(inputs, results);
+    }
+
+    NABLA_TAG List<Tensor> run(const List<Tensor>& inputs) const {
+        List<const Tensor*> addresses;
+        for (const Tensor& input : inputs) addresses.push_back(&input);
+        List<Tensor> results = repeated<Tensor>(result_count(), {});
+        run(addresses.begin(), results.begin());
+        return results;
+    }
+
+    /// Its inputs are the plan's, and then the outputs of `ahead()`. The two number their values alike.
+    NABLA_TAG const Trace& steps() const { return steps_; }
+    NABLA_TAG const Trace& ahead() const { return ahead_; }
+
+    /// It is empty for a plan that runs on a device.
+    NABLA_TAG const Layout& layout() const { return layout_; }
+
+private:
+    /// Work ahead has paid off after so many calls. If it fails to a few times in a row, the weights are being trained.
+    static constexpr int calls_to_pay_off = 16;
+    static constexpr int patience = 3;
+
+    struct Caller {
+        Frame<> frame;
+        Shared<AheadValues> ahead;
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Caller) NABLA_TAG_COPIES(Caller) NABLA_TAG_DESTRUCTOR(Caller)) };
+
+    NABLA_TAG bool has_work_ahead() const { return !ahead_.instructions.empty(); }
+
+    NABLA_TAG void fold_constants() {
+        const Trace early = split_off(steps_, steady_values(steps_, false));
+        const List<Tensor> values = commons_->compute(early, {});
+        for (std::size_t i = 0; i < values.size(); ++i)
+            steps_.values[early.outputs[i].value] = {values[i], Value::Source::Constant};
+    }
+
+    NABLA_TAG void split_off_ahead() {
+        ahead_ = split_off(steps_, steady_values(steps_));
+        for (std::size_t i = 0; i < input_count_ && watched_.size() < ahead_.inputs.size(); ++i)
+            if (steps_.inputs[i] == ahead_.inputs[watched_.size()]) watched_.push_back(i);
+        for (const Use& output : ahead_.outputs) steps_.inputs.push_back(output.value);
+        if (!has_work_ahead()) ahead_ = {};
+    }
+
+    /// The passes leave behind the placeholders of all that they have replaced.
+    NABLA_TAG void drop_unused_values() {
+        for (Trace* const trace : {&ahead_, &steps_}) {
+            List<bool> is_used = read_values(*trace);
+            for (const ValueId id : trace->inputs) is_used[id] = true;
+            for (const Instruction& instruction : trace->instructions)
+                for (const ValueId id : instruction.outputs)
+                    if (id != no_value) is_used[id] = true;
+            for (ValueId id = 0; id < is_used.size(); ++id) {
+                if (!is_used[id]) trace->values[id].tensor.close();
+                is_on_device_ |= !device_of((*trace)[id]).is_cpu();
+            }
+        }
+    }
+
+    NABLA_TAG bool is_current(const AheadValues& ahead, const Tensor* const* inputs) const {
+        const std::size_t* stamp = ahead.stamps.begin();
+        for (const std::size_t input : watched_)
+            if (body(*inputs[input]).stamp.load() != *stamp++) return false;
+        return true;
+    }
+
+    NABLA_TAG static void count_call(AheadValues& ahead) {
+        if (const int calls = ahead.calls.load(); calls < calls_to_pay_off) ahead.calls.store(calls + 1);
+    }
+
+    /// Gives the caller the values for the present weights, or returns false if `fallback_` is to serve this call.
+    NABLA_TAG NABLA_NOINLINE bool catch_up(Caller& caller, const Tensor* const* inputs) const {
+        const Locked locked(lock_);
+        const AllocateFrom allocator(home_);
+        caller.ahead = {};
+        if (!latest_ || !is_current(*latest_, inputs)) note_change(inputs);
+        if (!latest_->is_computed) {
+            if (losses_ == patience && latest_->calls.load() < calls_to_pay_off) {
+                count_call(*latest_);
+                return false;
+            }
+            List<Tensor> weights;
+            for (const std::size_t input : watched_) weights.push_back(*inputs[input]);
+            latest_->values = commons_->compute(ahead_, weights);
+            latest_->is_computed = true;
+        }
+        caller.ahead = latest_;
+        caller.frame.use_ahead(latest_->values.begin());
+        return true;
+    }
+
+    NABLA_TAG void note_change(const Tensor* const* inputs) const {
+        Shared<AheadValues> next = Shared<AheadValues>::make();
+        next->stamps.reserve(watched_.size());
+        for (const std::size_t input : watched_) next->stamps.push_back(stamp_of(*inputs[input]));
+        const int losses = latest_ && latest_->calls.load() < calls_to_pay_off ? NABLA_STD::min(losses_ + 1, patience) : 0;
+        if (losses == patience && !fallback_) make_fallback(*next);
+        losses_ = losses;
+        latest_ = std::move(next);
+    }
+
+    /// A plan that does not count on the inputs that have just changed. Its own fallback counts on none.
+    NABLA_TAG void make_fallback(const AheadValues& next) const {
+        Trace trace = as_traced_;
+        for (std::size_t i = 0; i < watched_.size(); ++i)
+            if (next.stamps[i] != latest_->stamps[i] || next.stamps[i] == no_stamp)
+                trace.values[trace.inputs[watched_[i]]].is_steady = false;
+        for (Value& value : trace.values) value.is_steady &= !is_fallback_;
+        fallback_ = Shared<Plan>::make(std::move(trace), commons_, true);
+        as_traced_ = {};
+    }
+
+    NABLA_TAG NABLA_NOINLINE void build_frame(Caller& caller) const {
+        const CallSite site("compile");
+        const AllocateFrom allocator(home_);
+        caller.frame = Frame<>(steps_, layout_, input_count_);
+        if (caller.ahead) caller.frame.use_ahead(caller.ahead->values.begin());
+    }
+
+    NABLA_TAG const Tensor& large_enough(Tensor& block) const {
+        if (block.defined() && shape_of(block).numel() >= layout_.block_bytes) return block;
+        const CallSite site("compile");
+        const AllocateFrom allocator(home_);
+        block.close();
+        return block = uninitialized(layout_.block_bytes, DType::U8);
+    }
+
+    NABLA_TAG NABLA_NOINLINE void run_on_device(const Caller& caller, const Tensor* const* inputs, Tensor* results) const {
+        List<Tensor> values;
+        for (std::size_t i = 0; i < steps_.inputs.size(); ++i)
+            values.push_back(i < input_count_ ? *inputs[i] : caller.ahead->values[i - input_count_]);
+        for (Tensor& result : run_unplanned(steps_, values)) *results++ = std::move(result);
+    }
+
+    Arena* home_ = current_arena;
+    Shared<Commons<>> commons_;
+    std::size_t input_count_;
+    bool is_fallback_;
+    bool is_on_device_ = false;
+    Trace steps_;
+    Trace ahead_;
+    List<std::size_t> watched_; ///< the position of each input of `ahead_` among ours
+    Layout layout_;
+    mutable PerCaller<Caller> callers_;
+
+    mutable SpinLock lock_; ///< for all that follows
+    mutable Shared<AheadValues> latest_;
+    mutable int losses_ = 0; ///< how many states of the weights in a row went before their work had paid off
+    mutable Trace as_traced_;
+    mutable Shared<Plan> fallback_;
+NABLA_TAG_COPIES(Plan) NABLA_TAG_DESTRUCTOR(Plan) };
+
+} // namespace nabla::detail
+
+// ---- src/graph/training/pullback.hpp ----
+// The backward pass of a trace, as a trace.
+//
+// The trace is replayed on the tape, and a backward pass goes through that, all on placeholders. Of the first half,
+// only the steps stay that lead from the inputs and residuals to something that the second half reads.
+
+namespace nabla::detail {
+
+/// The gradients of the `targets`, which are among the `inputs` or undefined, if each output starts with its seed. An
+/// undefined seed is no gradient at all, and a target that none reaches gets an undefined one.
+NABLA_LAZY NABLA_TAG List<Var> gradients_from(const List<Var>& outputs, const List<Var>& seeds, const List<Var>& inputs,
+                                    const List<Var>& targets, Graph graph) {
+    NodeSet stops;
+    for (const Var& x : inputs)
+        if (x.requires_grad()) stops.add(Access::node(x));
+    Schedule pass = backpropagate_from_all(outputs, seeds, targets, graph, &stops);
+    List<Var> gradients;
+    for (const Var& x : targets) gradients.push_back(gradient_of(pass, x));
+    return gradients;
+}
+
+/// How an output of a function, or an input, takes part in a backward pass.
+enum class GradientRole : std::uint8_t {
+    Absent,  ///< it has no gradient, or needs none
+    Dense,   ///< its gradient is contiguous
+    Uniform, ///< its gradient is one number that is broadcast, as that of a sum is
+};
+
+/// The inputs of the result are those of `trace`, and a gradient for each output that has one. Its outputs are a
+/// gradient or nothing for each input, and then the `residuals`. There is a role for each output and then each input.
+NABLA_LAZY NABLA_TAG Trace trace_both_passes(Trace trace, const List<ValueId>& residuals, const List<GradientRole>& roles) {
+    const Override<LeafObserver*> unobserved(LeafObserver::current, nullptr);
+    const Override<bool> recording(is_recording, true);
+    Tracing<> tracing("compile", Replayed::Once);
+    const std::size_t output_count = trace.outputs.size();
+    List<Var> results;
+    {
+        List<Var> inputs, seeds, kept;
+        for (const ValueId id : trace.inputs) {
+            const Body& x = body(trace[id]);
+            const bool is_wanted = roles[output_count + inputs.size()] != GradientRole::Absent;
+            inputs.push_back(tracing.argument(x.shape, x.strides, x.dtype, Access::device(x), is_wanted));
+        }
+        for (const ValueId id : residuals) trace.outputs.push_back({id});
+        List<Var> outputs = replay(trace, inputs);
+        for (; outputs.size() > output_count; outputs.pop_back()) kept.push_back(outputs.back());
+        for (const Var& y : outputs) {
+            const GradientRole role = roles[seeds.size()];
+            const Shape& shape = shape_of(y);
+            const Strides strides =
+                role == GradientRole::Uniform ? broadcast_strides({}, {}, shape) : contiguous_strides(shape);
+            seeds.push_back(
+                role == GradientRole::Absent
+                    ? Var()
+                    : tracing.argument(shape, strides, arithmetic_type(body(y).dtype), device_of(y), false));
+        }
+        results = gradients_from(outputs, seeds, inputs, inputs, Graph::Retain);
+        for (; !kept.empty(); kept.pop_back()) results.push_back(kept.back());
+    }
+    return tracing.finish(std::move(results));
+}
+
+/// A backward pass that is ready to be planned.
+struct Pullback {
+    Trace trace;
+    List<std::size_t> sources; ///< for each input: its position among the function's inputs, residuals and gradients
+    List<int> targets;         ///< for each output: the input of the function whose gradient it is
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Pullback) NABLA_TAG_COPIES(Pullback) NABLA_TAG_DESTRUCTOR(Pullback)) };
+
+/// Cuts the forward half off a trace of both passes. What is not kept is computed again, just before it is first read.
+template <class = void>
+class ForwardCut {
+public:
+    NABLA_TAG ForwardCut(Trace both, std::size_t input_count)
+        : trace_(std::move(both)), old_(std::move(trace_.instructions)), input_count_(input_count),
+          maker_(repeated(trace_.values.size(), no_value)), is_read_(repeated(trace_.values.size(), false)) {}
+
+    NABLA_TAG Pullback pullback() {
+        const ValueId first_gradient = trace_.inputs[input_count_]; // the forward half has the values before it
+        List<ValueId> given;
+        for (std::size_t i = 0; i < input_count_; ++i) given.push_back(trace_.inputs[i]);
+        for (std::size_t i = input_count_; i < trace_.outputs.size(); ++i) given.push_back(trace_.outputs[i].value);
+        for (std::size_t i = input_count_; i < trace_.inputs.size(); ++i) given.push_back(trace_.inputs[i]);
+
+        std::size_t position = 0;
+        for (; position < old_.size() && first_output(old_[position]) < first_gradient; ++position)
+            for (const ValueId id : old_[position].outputs)
+                if (id != no_value) maker_[id] = position;
+        for (const ValueId id : given) maker_[id] = no_value;
+        for (; position < old_.size(); ++position) {
+            for (const Use& input : old_[position].inputs) provide(input.value);
+            trace_.instructions.push_back(old_[position]);
+        }
+
+        Pullback result;
+        const List<Use> gradients = std::move(trace_.outputs);
+        for (std::size_t i = 0; i < input_count_; ++i) {
+            if (gradients[i].value == no_value) continue;
+            provide(gradients[i].value);
+            trace_.outputs.push_back({gradients[i].value});
+            result.targets.push_back(static_cast<int>(i));
+        }
+        trace_.inputs.clear();
+        for (std::size_t i = 0; i < given.size(); ++i) {
+            Value& value = trace_.values[given[i]];
+            if (value.source == Value::Source::Constant) continue; // the replay has computed it from constants
+            value.source = is_read_[given[i]] ? Value::Source::Input : Value::Source::Instruction;
+            if (!is_read_[given[i]]) continue;
+            trace_.inputs.push_back(given[i]);
+            result.sources.push_back(i);
+        }
+        result.trace = std::move(trace_);
+        return result;
+    }
+
+private:
+    NABLA_TAG static ValueId first_output(const Instruction& x) { return *NABLA_STD::min_element(x.outputs.begin(), x.outputs.end()); }
+
+    NABLA_TAG bool is_missing(ValueId id) const { return id != no_value && maker_[id] != no_value; }
+
+    /// Repeats the forward steps that lead to a value.
+    NABLA_TAG void provide(ValueId wanted) {
+        for (stack_.push_back(wanted); !stack_.empty();) {
+            const ValueId id = stack_.back();
+            if (!is_missing(id)) {
+                if (id != no_value) is_read_[id] = true;
+                stack_.pop_back();
+                continue;
+            }
+            const Instruction& x = old_[maker_[id]];
+            const std::size_t depth = stack_.size();
+            for (const Use& input : x.inputs) {
+                if (is_missing(input.value)) stack_.push_back(input.value);
+                else if (input.value != no_value) is_read_[input.value] = true;
+            }
+            if (stack_.size() == depth) repeat(x);
+        }
+    }
+
+    /// An output that has been kept, such as the moments of a norm, goes to a value that nobody reads.
+    NABLA_TAG void repeat(Instruction x) {
+        for (ValueId& id : x.outputs) {
+            if (is_missing(id)) maker_[id] = no_value;
+            else if (id != no_value) id = trace_.add_value(trace_[id], Value::Source::Instruction);
+        }
+        trace_.instructions.push_back(std::move(x));
+    }
+
+    Trace trace_;
+    const List<Instruction> old_;
+    std::size_t input_count_;
+    List<std::size_t> maker_; ///< of a forward value that is not there yet: the position of its instruction
+    List<bool> is_read_;
+    List<ValueId> stack_;
+NABLA_TAG_COPIES(ForwardCut) NABLA_TAG_DESTRUCTOR(ForwardCut) };
+
+} // namespace nabla::detail
+
+// ---- src/graph/training/residuals.hpp ----
+// Choosing the residuals: the values that a compiled function keeps for its backward pass.
+//
+// The tape keeps whatever a rule reads. Here a value that follows from others at little cost, such as an activation or
+// the output of a norm, is computed again instead, if those others are kept anyway or are smaller (Chen et al.,
+// "Training deep nets with sublinear memory cost", 2016, section 4.2).
+
+namespace nabla::detail {
+
+/// Whether the gradient rule of an instruction reads its input `i`.
+NABLA_TAG inline bool rule_reads(const Instruction& instruction, std::size_t i) {
+    const Keep keep = instruction.primitive->keep;
+    if (i + instruction.primitive->constant_inputs >= instruction.inputs.size()) return true;
+    if (keep == Keep::Partner) return i < 2 && instruction.inputs[1 - i].is_attached;
+    return keep == Keep::Inputs || keep == Keep::Both || (keep == Keep::First && i == 0);
+}
+
+NABLA_TAG inline bool is_differentiated(const Instruction& instruction) {
+    return NABLA_STD::any_of(instruction.inputs.begin(), instruction.inputs.end(),
+                       [](const Use& x) { return x.is_attached; });
+}
+
+template <class = void>
+class ResidualChoice {
+public:
+    NABLA_TAG explicit ResidualChoice(const Trace& trace) : trace_(trace), values_(repeated<State>(trace.values.size(), {})) {
+        for (const Instruction& instruction : trace.instructions) note(instruction);
+        // Whoever called the function holds its results, or passes them to an operation that does.
+        for (const Use& output : trace.outputs) values_[owner(output.value)].is_free = true;
+    }
+
+    NABLA_TAG List<ValueId> residuals() {
+        for (State& value : values_) value.is_kept = value.is_read && (value.cost == too_costly || value.is_free);
+        for (const Instruction& instruction : trace_.instructions) {
+            const ValueId id = instruction.outputs[0];
+            if (id != no_value && values_[id].is_read && !values_[id].is_kept) keep_or_keep_sources(id);
+        }
+        List<ValueId> kept;
+        for (ValueId id = 0; id < values_.size(); ++id)
+            if (values_[id].is_kept && values_[id].maker) kept.push_back(id);
+        return kept;
+    }
+
+private:
+    /// The most that a value may cost to compute again, in additions for each element. It is two or three exponentials.
+    static constexpr int budget = 16, too_costly = budget + 1;
+
+    struct State {
+        const Instruction* maker = nullptr;
+        ValueId base = no_value; ///< of a view: whose memory it shows
+        int cost = too_costly;
+        bool is_read = false; ///< by a rule, itself or through a view
+        bool is_free = false; ///< keeping it takes no memory
+        bool is_kept = false;
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(State) NABLA_TAG_COPIES(State) NABLA_TAG_DESTRUCTOR(State)) };
+
+    NABLA_TAG ValueId owner(ValueId id) const { return values_[id].base == no_value ? id : values_[id].base; }
+    NABLA_TAG Index count(ValueId id) const { return shape_of(trace_[id]).numel(); }
+    NABLA_TAG Index bytes(ValueId id) const { return count(id) * size_of(body(trace_[id]).dtype); }
+
+    /// For each element of the first output. On a device, each step that is repeated would be one more dispatch.
+    NABLA_TAG int cost_of(const Instruction& x) const {
+        if (x.outputs[0] == no_value || !device_of(trace_[x.outputs[0]]).is_cpu() || checks_values(trace_, x))
+            return too_costly;
+        if (x.primitive->is_elementwise) return static_cast<const MapOp*>(x.primitive)->cost;
+        if (x.is<Copy>() || x.is<Reshape>() || x.is<Join>()) return 2;
+        return x.is<LayerNormForward>() || x.is<BatchNormForward>() || x.is<DropElements>() ? 4 : too_costly;
+    }
+
+    NABLA_TAG void note(const Instruction& x) {
+        for (const ValueId output : x.outputs)
+            if (output != no_value) values_[output].maker = &x;
+        if (x.is_view) values_[x.outputs[0]].base = owner(x.inputs[0].value);
+        else if (x.outputs[0] != no_value) values_[x.outputs[0]].cost = NABLA_STD::min(cost_of(x), too_costly);
+        if (!is_differentiated(x)) return;
+
+        const Keep keep = x.primitive->keep;
+        for (std::size_t i = 0; i < x.inputs.size(); ++i) {
+            if (x.inputs[i].value == no_value || !rule_reads(x, i)) continue;
+            State& input = values_[owner(x.inputs[i].value)];
+            input.is_read = true;
+            // Such a rule may look for its output among its inputs, as that of `max` does, so no bit may differ.
+            if (keep == Keep::Both && !x.primitive->is_elementwise) input.cost = too_costly;
+        }
+        for (std::size_t i = keep == Keep::Output || keep == Keep::Both ? 0 : 1; i < x.outputs.size(); ++i)
+            if (x.outputs[i] != no_value) values_[owner(x.outputs[i])].is_read = true;
+    }
+
+    /// Goes back from a value through cheap steps. It passes through the values that will be computed again, too, or a
+    /// recurrence would have to be repeated from its start.
+    NABLA_TAG void keep_or_keep_sources(ValueId id) {
+        List<ValueId> met{id}, sources;
+        Index work = 0, new_bytes = 0;
+        bool pays = true;
+        for (std::size_t next = 0; next < met.size() && pays; ++next) {
+            const ValueId at = met[next];
+            const State& value = values_[at];
+            if (!value.maker || value.is_kept) continue;
+            if (value.is_free || value.cost == too_costly) {
+                sources.push_back(at);
+                if (!value.is_free) new_bytes += bytes(at);
+            } else {
+                work += value.cost * count(at);
+                for (const Use& input : value.maker->inputs)
+                    if (input.value != no_value && met.size() <= most_met &&
+                        std::find(met.begin(), met.end(), owner(input.value)) == met.end())
+                        met.push_back(owner(input.value));
+            }
+            pays = work <= budget * count(id) && new_bytes < bytes(id) && met.size() <= most_met;
+        }
+        if (!pays) sources = {id};
+        for (const ValueId source : sources) values_[source].is_kept = true;
+    }
+
+    static constexpr std::size_t most_met = 24; ///< so that the choice takes linear time
+
+    const Trace& trace_;
+    List<State> values_;
+NABLA_TAG_COPIES(ResidualChoice) NABLA_TAG_DESTRUCTOR(ResidualChoice) };
+
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+/// What the cache keeps for a trace of which some output is attached. Threads share it, and so do its nodes.
+template <class = void>
+class Recorded : Pinned {
+public:
+    NABLA_TAG Recorded(Trace trace, Shared<Commons<>> commons)
+        : commons_(std::move(commons)), argument_count_(trace.inputs.size() - trace.captured.size()) {
+        trace.captured = {}; // a node may outlive the function, and must not keep its leaves in use
+        trace.assumptions = {};
+        keep_differentiated_part(trace);
+        residuals_ = ResidualChoice<>(core_).residuals();
+        for (const ValueId id : residuals_) trace.outputs.push_back({id});
+        forward_ = Shared<Plan<>>::make(std::move(trace), commons_);
+    }
+
+    /// `inputs` has one Var for each of the trace's. The results are its outputs, and then what it writes.
+    NABLA_TAG static List<Var> call(const Shared<Recorded>& self, const List<Var>& inputs) {
+        List<const Tensor*> values;
+        values.reserve(inputs.size());
+        for (const Var& x : inputs) values.push_back(&value_of(x));
+        List<Tensor> computed = repeated<Tensor>(self->forward_->result_count(), {});
+        self->forward_->run(values.begin(), computed.begin());
+
+        const Var operation = self->core_.outputs.empty() ? Var() : record(self, inputs, computed);
+        const std::size_t output_count = self->outputs_.size();
+        List<Var> results;
+        results.reserve(computed.size() - self->residuals_.size());
+        for (std::size_t i = 0; i < output_count; ++i) {
+            const auto [slot, input] = self->outputs_[i];
+            if (input != none) results.push_back(inputs[input]);
+            else if (slot == none) results.push_back(std::move(computed[i]));
+            else if (self->core_.outputs.size() == 1)
+                results.push_back(handle_to(computed[i], Access::node(operation)));
+            else results.push_back(select_output(*Access::node(operation), static_cast<int>(slot), computed[i]));
+        }
+        for (std::size_t i = output_count + self->residuals_.size(); i < computed.size(); ++i)
+            results.push_back(std::move(computed[i]));
+        return results;
+    }
+
+    /// Shows each plan that it has made so far to `visit`, with a title such as "forward", for printing.
+    NABLA_TAG void for_each_plan(Callback<const char*, const Plan<>&> visit) const {
+        visit("forward", *forward_);
+        List<Shared<Backward>> backwards;
+        {
+            const Locked locked(lock_);
+            backwards = backwards_;
+        }
+        for (const Shared<Backward>& backward : backwards) visit("backward", backward->plan);
+    }
+
+private:
+    static constexpr std::size_t none = ~std::size_t{0};
+    static constexpr std::size_t most_backward_plans = 8;
+
+    struct Output {
+        std::size_t slot = none;  ///< among the node's outputs, if it is one
+        std::size_t input = none; ///< which the function returns as it is
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Output) NABLA_TAG_COPIES(Output) NABLA_TAG_DESTRUCTOR(Output)) };
+
+    enum class Dependence : std::uint8_t { Unread, Constant, Attached };
+
+    struct Backward {
+        NABLA_TAG Backward(List<GradientRole> pattern, Pullback pullback, const Shared<Commons<>>& commons)
+            : roles(std::move(pattern)), sources(std::move(pullback.sources)), targets(std::move(pullback.targets)),
+              plan(std::move(pullback.trace), commons) {}
+
+        List<GradientRole> roles;
+        List<std::size_t> sources;
+        List<int> targets;
+        Plan<> plan;
+    NABLA_TAG_COPIES(Backward) NABLA_TAG_DESTRUCTOR(Backward) };
+
+    NABLA_TAG void keep_differentiated_part(const Trace& trace) {
+        List<std::size_t> input_at = repeated(trace.values.size(), none);
+        for (std::size_t i = 0; i < trace.inputs.size(); ++i) input_at[trace.inputs[i]] = i;
+        core_ = trace;
+        core_.outputs = {};
+        core_.writes = {};
+        for (const Use& output : trace.outputs) {
+            outputs_.push_back({});
+            if (!output.is_attached) continue;
+            outputs_.back().input = input_at[output.value];
+            if (outputs_.back().input != none) continue;
+            outputs_.back().slot = core_.outputs.size();
+            core_.outputs.push_back(output);
+        }
+        drop_unused(core_, false);
+
+        inputs_ = repeated(trace.inputs.size(), Dependence::Unread);
+        for (const Instruction& instruction : core_.instructions) {
+            for (const Use& use : instruction.inputs) {
+                if (use.value == no_value || input_at[use.value] == none) continue;
+                Dependence& dependence = inputs_[input_at[use.value]];
+                dependence = NABLA_STD::max(dependence, use.is_attached ? Dependence::Attached : Dependence::Constant);
+            }
+        }
+    }
+
+    /// Makes the node. Its table stands in the place of its attributes, since it says how many outputs there are.
+    NABLA_TAG static Var record(const Shared<Recorded>& self, const List<Var>& inputs, List<Tensor>& computed) {
+        std::size_t first = 0;
+        while (self->outputs_[first].slot == none) ++first;
+        const std::size_t edges = inputs.size() + self->residuals_.size();
+        Node& node = *new_node(computed[first], static_cast<Index>(edges * sizeof(Edge) + sizeof(Primitive)));
+        Var handle = Access::var<Var>(Tensor(), &node);
+        for (std::size_t i = 0; i < inputs.size(); ++i) {
+            Operand input = inputs[i];
+            if (LeafObserver::current && input.node && input.node->is_leaf()) LeafObserver::current->used(*input.node);
+            const Dependence dependence = self->inputs_[i];
+            if (dependence != Dependence::Attached && requires_grad(input.node)) input.node = nullptr;
+            if (i < self->argument_count_ || dependence == Dependence::Attached)
+                add_edge(node, input, dependence != Dependence::Unread);
+            else add_hidden_edge(node, dependence == Dependence::Unread ? Tensor() : *input.tensor);
+        }
+        for (std::size_t i = 0; i < self->residuals_.size(); ++i)
+            add_hidden_edge(node, computed[self->outputs_.size() + i]);
+
+        Primitive& primitive = *new (node.attributes()) Primitive{"compiled", nullptr, nullptr};
+        primitive.gradient = gradient;
+        primitive.differentiable_outputs = static_cast<int>(self->core_.outputs.size());
+        node.primitive = &primitive;
+        node.name = "compiled";
+        node.closure = self.memory();
+        node.home = current_arena;
+        if (node.shape.numel() <= Preview::capacity) node.value_preview.add(computed[first]);
+        if (current_recording) join_recording(&node, current_recording);
+        return handle;
+    }
+
+#ifndef NABLA_DECLARATIONS_ONLY
+    NABLA_TAG static void gradient(Step& step) {
+        const Shared<Recorded> self(step.node.closure);
+        List<Var> upstreams;
+        upstreams.reserve(self->core_.outputs.size());
+        bool is_traced = false;
+        for (int i = 0; i < step.node.primitive->differentiable_outputs; ++i) {
+            upstreams.push_back(step.take_upstream(i));
+            is_traced |= upstreams.back().defined() && body(upstreams.back()).is_placeholder;
+        }
+        if (is_traced || step.graph == Graph::Extend) self->replay_backward(step, upstreams);
+        else self->run_backward(step, std::move(upstreams));
+    }
+#endif
+
+    NABLA_TAG void replay_backward(Step& step, const List<Var>& upstreams) const {
+        const Override<bool> recording(is_recording, true);
+        List<Var> inputs;
+        for (int i = 0; to_size(i) < inputs_.size(); ++i) {
+            const Edge& edge = step.edge(i);
+            // An input that this pass does not need may be needed by the next one, through the gradients of this.
+            Node* const node = step.graph == Graph::Extend ? edge.target() : nullptr;
+            if (!edge.is_read || !edge.value.defined()) inputs.push_back({});
+            else if (node || !step.needs(i)) inputs.push_back(aliased("argument", handle_to(edge.value, node)));
+            else inputs.push_back(aliased("argument", Var::leaf(edge.value)));
+        }
+        List<Var> targets;
+        for (int i = 0; to_size(i) < inputs.size(); ++i) targets.push_back(step.needs(i) ? inputs[to_size(i)] : Var());
+        const Graph graph = step.graph == Graph::Extend ? Graph::Extend : Graph::Free;
+        List<Var> gradients = gradients_from(replay(core_, inputs), upstreams, inputs, targets, graph);
+        const Override<bool> as_before(is_recording, graph == Graph::Extend);
+        for (int i = 0; to_size(i) < inputs.size(); ++i)
+            if (Var& gradient = gradients[to_size(i)]; gradient.defined()) step.give(i, std::move(gradient));
+    }
+
+    NABLA_TAG void run_backward(Step& step, List<Var> upstreams) {
+        List<Tensor> gradients;
+        Shared<Backward> backward;
+        {
+            const Override<Tracer*> unheard(Tracer::current, nullptr);
+            List<GradientRole> roles;
+            List<Tensor> seeds;
+            roles.reserve(upstreams.size() + inputs_.size());
+            for (Var& upstream : upstreams) {
+                roles.push_back(role_of(upstream));
+                if (roles.back() == GradientRole::Absent) continue;
+                const Tensor& x = value_of(upstream);
+                seeds.push_back(roles.back() == GradientRole::Uniform ? x : dense(x, arithmetic_type(body(x).dtype)));
+                upstream = Var();
+            }
+            for (int i = 0; to_size(i) < inputs_.size(); ++i)
+                roles.push_back(step.needs(i) ? GradientRole::Dense : GradientRole::Absent);
+            backward = backward_for(roles);
+
+            List<Tensor> values;
+            values.reserve(backward->sources.size());
+            const auto edges = to_size(step.node.edge_count);
+            for (const std::size_t source : backward->sources)
+                values.push_back(source < edges ? step.node.begin()[source].value : std::move(seeds[source - edges]));
+            let_go_of_values(step);
+            gradients = backward->plan.run(std::move(values));
+        }
+        for (std::size_t i = 0; i < gradients.size(); ++i) step.give(backward->targets[i], std::move(gradients[i]));
+    }
+
+    NABLA_TAG static GradientRole role_of(const Var& upstream) {
+        if (!upstream.defined()) return GradientRole::Absent;
+        const Body& x = body(upstream);
+        if (x.contiguous || x.dtype != arithmetic_type(x.dtype)) return GradientRole::Dense;
+        for (int axis = 0; axis < x.shape.rank(); ++axis)
+            if (x.shape[axis] > 1 && x.strides[axis] != 0) return GradientRole::Dense;
+        return GradientRole::Uniform;
+    }
+
+    /// If the tape is about to free them, the plan can do so earlier, or write over them. A constant must still tell
+    /// `to_dot` its shape.
+    NABLA_TAG static void let_go_of_values(Step& step) {
+        const Locked locked(step.node.lock);
+        if (step.graph != Graph::Free || step.node.running_rules > 1) return;
+        for (Edge& edge : step.node)
+            if (edge.node || edge.kind == Edge::Kind::Hidden) edge.value.close();
+    }
+
+    NABLA_TAG Shared<Backward> backward_for(const List<GradientRole>& roles) {
+        {
+            const Locked locked(lock_);
+            for (const Shared<Backward>& backward : backwards_)
+                if (std::equal(roles.begin(), roles.end(), backward->roles.begin())) return backward;
+        }
+        const AllocateFrom allocator(home_);
+        Shared<Backward> backward = Shared<Backward>::make(
+            roles, ForwardCut<>(trace_both_passes(core_, residuals_, roles), inputs_.size()).pullback(), commons_);
+        Shared<Backward> oldest; // it dies after the lock is released
+        const Locked locked(lock_);
+        if (backwards_.size() < most_backward_plans) backwards_.push_back(backward);
+        else oldest = NABLA_STD::exchange(backwards_[replaced_++ % most_backward_plans], backward);
+        return backward;
+    }
+
+    Arena* const home_ = current_arena;
+    Shared<Commons<>> commons_;
+    std::size_t argument_count_;
+    List<Output> outputs_;
+    List<Dependence> inputs_; ///< of the node's outputs on each
+    Trace core_;              ///< what leads to the node's outputs
+    List<ValueId> residuals_;
+    Shared<Plan<>> forward_; ///< it gives the outputs, the residuals, and what is written
+
+    mutable SpinLock lock_;
+    List<Shared<Backward>> backwards_; ///< one for each pattern of roles that has occurred
+    std::size_t replaced_ = 0;
+NABLA_TAG_COPIES(Recorded) NABLA_TAG_DESTRUCTOR(Recorded) };
+
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+/// A Tensor or Var that is passed to a compiled function. It is not copied, since counting its owners would be much of
+/// the cost of a small call.
+struct Passed {
+    NABLA_TAG Passed() = default;
+    NABLA_TAG Passed(const Tensor& x) : own_value(&x) {}
+    NABLA_TAG Passed(const Var& x) : own_value(&Access::own_value(x)), node(Access::node(x)) {}
+
+    /// Outside any trace.
+    NABLA_TAG const Tensor& value() const { return own_value->defined() || !node ? *own_value : node->value; }
+
+    const Tensor* own_value = nullptr;
+    Node* node = nullptr;
+NABLA_TAG_COPIES(Passed) NABLA_TAG_DESTRUCTOR(Passed) };
+
+/// One call of a compiled function. Arguments and results are in lists only if the user's are.
+struct CompiledCall {
+    NABLA_TAG Passed argument(std::size_t i) const { return passed ? passed[i] : Passed(listed[i]); }
+
+    NABLA_LAZY NABLA_TAG List<Var> arguments() const {
+        List<Var> vars;
+        vars.reserve(argument_count);
+        for (std::size_t i = 0; i < argument_count; ++i)
+            vars.push_back(handle_to(*argument(i).own_value, argument(i).node));
+        return vars;
+    }
+
+    NABLA_LAZY NABLA_TAG void give(List<Var> results) const {
+        const CallSite site("compile");
+        for (std::size_t i = 0; !result_list && i < results.size(); ++i) *result_places[i] = std::move(results[i]);
+        if (result_list) *result_list = std::move(results);
+    }
+
+    ListFunction function;
+    std::size_t argument_count;
+    const Passed* passed;
+    const Var* listed;
+    Var* const* result_places;
+    List<Var>* result_list;
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CompiledCall) NABLA_TAG_COPIES(CompiledCall) NABLA_TAG_DESTRUCTOR(CompiledCall)) };
+
+/// All of an argument that a trace can depend on.
+struct ArgumentKind {
+    NABLA_TAG bool fits(const Passed& x) const {
+        const Body* const b = Access::body(x.value());
+        return b && !b->is_placeholder && b->dtype == dtype && b->shape == shape &&
+               (is_contiguous ? b->contiguous : b->strides == strides) && Access::device(*b) == device &&
+               detail::requires_grad(x.node) == requires_grad;
+    }
+
+    DType dtype;
+    Device device;
+    bool requires_grad;
+    bool is_contiguous;
+    Shape shape;
+    Strides strides;
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ArgumentKind) NABLA_TAG_COPIES(ArgumentKind) NABLA_TAG_DESTRUCTOR(ArgumentKind)) };
+
+/// All that is kept for one kind of call. Either `plan` or `recorded` is set.
+template <class = void>
+struct CacheEntry {
+    NABLA_TAG CacheEntry(const CompiledCall& call, const Shared<Commons<>>& commons) {
+        Trace traced = trace_of(call);
+        trace.captured = traced.captured;
+        trace.writes = traced.writes;
+        trace.assumptions = traced.assumptions;
+        output_count = traced.outputs.size();
+
+        bool is_recorded = false;
+        for (const Use& output : traced.outputs) is_recorded |= output.is_attached;
+        const List<bool> is_steady = steady_captures(traced);
+        for (std::size_t i = 0; !is_recorded && i < is_steady.size(); ++i) {
+            Tensor spare;
+            traced.values[traced.inputs[kinds.size() + i]].is_steady =
+                is_steady[i] && !owner_of(captured_value(trace, i, spare)).borrowed;
+        }
+        if (is_recorded) recorded = Shared<Recorded<>>::make(std::move(traced), commons);
+        else plan = Shared<Plan<>>::make(std::move(traced), commons);
+    }
+
+    NABLA_TAG NABLA_INLINE bool serves(const CompiledCall& call) const {
+        if (call.argument_count != kinds.size() || was_recording != is_recording) return false;
+        for (std::size_t i = 0; i < call.argument_count; ++i)
+            if (!kinds.begin()[i].fits(call.argument(i))) return false;
+        return validity(trace) == Validity::Holds;
+    }
+
+    NABLA_TAG void for_each_plan(Callback<const char*, const Plan<>&> visit) const {
+        if (plan) visit("", *plan);
+        else recorded->for_each_plan(visit);
+    }
+
+    List<ArgumentKind> kinds;
+    bool was_recording = is_recording;
+    std::size_t output_count;
+    Trace trace; ///< only what it captures, writes and assumes
+    Shared<Plan<>> plan;
+    Shared<Recorded<>> recorded;
+
+private:
+    NABLA_TAG Trace trace_of(const CompiledCall& call) {
+        for (std::size_t i = 0; i < call.argument_count; ++i) {
+            const Passed argument = call.argument(i);
+            const Call checked("compile", argument.value());
+            const Body& x = body(argument.value());
+            kinds.push_back(
+                {x.dtype, Access::device(x), requires_grad(argument.node), x.contiguous, x.shape, x.strides});
+        }
+        Tracing<> tracing("compile", Replayed::Often);
+        List<Var> placeholders;
+        for (const ArgumentKind& x : kinds)
+            placeholders.push_back(tracing.argument(x.shape, x.strides, x.dtype, x.device, x.requires_grad));
+        List<Var> results = results_of_call(call.function, placeholders);
+        placeholders.clear();
+        return tracing.finish(std::move(results));
+    }
+NABLA_TAG_COPIES(CacheEntry) NABLA_TAG_DESTRUCTOR(CacheEntry) };
+
+/// Threads may share it. Its memory comes from the allocator in which it was made.
+template <class = void>
+class Cache : Pinned {
+public:
+    using Entry = Shared<CacheEntry<>>;
+
+    NABLA_TAG NABLA_INLINE void serve(const CompiledCall& call) {
+        const typename PerCaller<Caller>::Lease caller(callers_);
+        if (!caller->entry || !caller->entry->serves(call)) switch_entry(*caller, call);
+        const CacheEntry<>& entry = *caller->entry;
+        if (LeafObserver::current) tell_observer(entry);
+        if (entry.plan) run_plan(*caller, call);
+        else run_recorded(entry, call);
+    }
+
+    /// From the one that was used last.
+    NABLA_TAG List<Entry> entries() {
+        const Locked locked(lock_);
+        List<Entry> all;
+        for (const Entry& entry : entries_)
+            if (entry) all.push_back(entry);
+        return all;
+    }
+
+private:
+    static constexpr std::size_t capacity = 32;
+
+    /// Most calls are like the one before. Those touch neither the list of entries nor its lock.
+    struct Caller {
+        Entry entry;
+        List<const Tensor*> inputs;
+        List<Tensor> tensors; ///< a spare for each capture, and then the results; undefined between calls
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Caller) NABLA_TAG_COPIES(Caller) NABLA_TAG_DESTRUCTOR(Caller)) };
+
+    struct Closing : Pinned {
+        NABLA_TAG explicit Closing(List<Tensor>& list) : tensors(list) {}
+        NABLA_TAG ~Closing() {
+            for (Tensor& x : tensors) x.close();
+        }
+        List<Tensor>& tensors;
+    };
+
+    NABLA_TAG NABLA_INLINE static void run_plan(Caller& caller, const CompiledCall& call) {
+        const CacheEntry<>& entry = *caller.entry;
+        const Closing closing(caller.tensors);
+        const Tensor** input = caller.inputs.begin();
+        Tensor* next = caller.tensors.begin();
+        for (std::size_t i = 0; i < call.argument_count; ++i) *input++ = &call.argument(i).value();
+        for (std::size_t i = 0; i < entry.trace.captured.size(); ++i)
+            *input++ = &captured_value(entry.trace, i, *next++);
+        entry.plan->run(caller.inputs.begin(), next);
+
+        const CallSite site("compile");
+        if (call.result_list) call.result_list->reserve(entry.output_count);
+        for (std::size_t i = 0; i < entry.output_count; ++i, ++next) {
+            if (call.result_list) call.result_list->push_back(std::move(*next));
+            else NABLA_STD::swap(Access::body(Access::own_value(*call.result_places[i])), Access::body(*next));
+        }
+        if (!entry.trace.writes.empty()) commit_writes(entry.trace, next);
+    }
+
+    NABLA_TAG NABLA_NOINLINE static void run_recorded(const CacheEntry<>& entry, const CompiledCall& call) {
+        List<Var> inputs = call.arguments();
+        for (std::size_t i = 0; i < entry.trace.captured.size(); ++i) inputs.push_back(captured_var(entry.trace, i));
+        List<Var> results = Recorded<>::call(entry.recorded, inputs);
+        inputs.clear();
+
+        const CallSite site("compile");
+        List<Tensor> written;
+        for (std::size_t i = entry.output_count; i < results.size(); ++i) written.push_back(value_of(results[i]));
+        while (results.size() > entry.output_count) results.pop_back();
+        if (!written.empty()) commit_writes(entry.trace, written.begin());
+        call.give(std::move(results));
+    }
+
+    NABLA_TAG NABLA_COLD static void tell_observer(const CacheEntry<>& entry) {
+        for (const Var& x : entry.trace.captured)
+            if (const Node* const node = Access::node(x); node && node->is_leaf()) LeafObserver::current->used(*node);
+    }
+
+    NABLA_TAG NABLA_NOINLINE void switch_entry(Caller& caller, const CompiledCall& call) {
+        const AllocateFrom allocator(home_);
+        caller.entry = {};
+        Entry entry = find(call);
+        if (!entry) entry = add(call);
+        const std::size_t captures = entry->trace.captured.size();
+        const std::size_t tensors = captures + entry->output_count + entry->trace.writes.size();
+        while (caller.inputs.size() < call.argument_count + captures) caller.inputs.push_back(nullptr);
+        while (caller.tensors.size() < tensors) caller.tensors.push_back({});
+        caller.entry = std::move(entry);
+    }
+
+    NABLA_TAG Entry find(const CompiledCall& call) {
+        const Locked locked(lock_);
+        for (std::size_t i = 0; i < capacity; ++i) {
+            if (!entries_[i] || !entries_[i]->serves(call)) continue;
+            move_to_front(i);
+            return entries_[0];
+        }
+        return {};
+    }
+
+    /// One thread traces at a time, so the function need not be safe for several. Calls that have a trace go on.
+    NABLA_TAG Entry add(const CompiledCall& call) {
+        const Locked one_tracer(tracing_);
+        if (Entry entry = find(call)) return entry;
+        for (std::size_t i = 0; i < capacity; ++i) {
+            Entry dropped; // dies after the lock is released
+            const Locked locked(lock_);
+            if (entries_[i] && validity(entries_[i]->trace) == Validity::Never) NABLA_STD::swap(dropped, entries_[i]);
+        }
+        if (!commons_) commons_ = Shared<Commons<>>::make();
+        Entry entry = Entry::make(call, commons_), evicted = entry;
+
+        const Locked locked(lock_);
+        std::size_t place = 0;
+        while (entries_[place] && place + 1 < capacity) ++place;
+        NABLA_STD::swap(entries_[place], evicted);
+        move_to_front(place);
+        return entry;
+    }
+
+    NABLA_TAG void move_to_front(std::size_t i) {
+        for (; i > 0; --i) NABLA_STD::swap(entries_[i], entries_[i - 1]);
+    }
+
+    Arena* home_ = current_arena;
+    PerCaller<Caller> callers_;
+    SpinLock tracing_;
+    Shared<Commons<>> commons_;
+    SpinLock lock_; ///< for `entries_`
+    Entry entries_[capacity];
+NABLA_TAG_CONSTRUCTOR(Cache) NABLA_TAG_COPIES(Cache) NABLA_TAG_DESTRUCTOR(Cache) };
+
+// A Compiled holds its cache as a Tensor, so that with NABLA_SEPARATE the user's file sees none of the above.
+
+NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE Tensor new_cache()
+#ifdef NABLA_DECLARATIONS_ONLY
+;
+#else
+{
+    const CallSite site("compile");
+    return Shared<Cache<>>::make().memory();
+}
+#endif
+NABLA_COMPILED_ONCE(Tensor new_cache());
+
+NABLA_LAZY NABLA_TAG Cache<>& cache_in(const Tensor& memory) {
+    if (!memory.defined()) fail<Error>("compile: the function has been moved from");
+    return *reinterpret_cast<Cache<>*>(body(memory).data);
+}
+
+NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE NABLA_NOINLINE void call_compiled(const Tensor& cache, const CompiledCall& call)
+#ifdef NABLA_DECLARATIONS_ONLY
+;
+#else
+{
+    // Inside another trace, the function becomes a part of that.
+    if (Tracer::current) call.give(results_of_call(call.function, call.arguments()));
+    else cache_in(cache).serve(call);
+}
+#endif
+NABLA_COMPILED_ONCE(void call_compiled(const Tensor&, const CompiledCall&));
+
+NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE std::size_t trace_count_of(const Tensor& cache) { return cache_in(cache).entries().size(); }
+NABLA_COMPILED_ONCE(std::size_t trace_count_of(const Tensor&));
+
+NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE std::size_t block_bytes_of(const Tensor& cache)
+#ifdef NABLA_DECLARATIONS_ONLY
+;
+#else
+{
+    Index bytes = 0;
+    for (const auto& entry : cache_in(cache).entries())
+        entry->for_each_plan(
+            [&](const char*, const Plan<>& plan) { bytes = NABLA_STD::max(bytes, plan.layout().block_bytes); });
+    return to_size(bytes);
+}
+#endif
+NABLA_COMPILED_ONCE(std::size_t block_bytes_of(const Tensor&));
+
+} // namespace nabla::detail
+
+// ---- src/graph/compile.hpp ----
+// `compile`: a function is traced once, and the trace is run from then on. cache.hpp finds the trace for a call, and
+// plan.hpp runs it.
+
+// ---- src/graph/show.hpp ----
+// The traces of a compiled function as text, to read or for Graphviz.
+
+namespace nabla::detail {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// Each input and step is an item that reads like a line of a program, "v2 = mul(v1, 2)": a row of a table, or a box.
+template <class = void>
+class CacheWriter {
+public:
+    NABLA_TAG explicit CacheWriter(bool is_dot) : is_dot_(is_dot) {}
+
+    NABLA_TAG std::string text(const List<Cache<>::Entry>& entries) {
+        if (is_dot_) text_ = dot_opening;
+        else text_ = "compiled function with " + counted(entries.size(), "trace");
+        for (std::size_t i = 0; i < entries.size(); ++i) {
+            entry_ = &*entries[i];
+            entry_->for_each_plan([&](const char* part, const Plan<>& plan) {
+                write_plan("trace " + std::to_string(i + 1) + (*part ? ", " : "") + part, plan);
+            });
+        }
+        return text_ += is_dot_ ? "}\n" : "";
+    }
+
+private:
+    static constexpr std::size_t most_listed = 8;
+    static constexpr const char* ahead_colour = "#fef3c7";
+    static constexpr const char* result_colour = "#dcfce7";
+
+    NABLA_TAG static std::string counted(std::size_t count, const char* thing) {
+        return std::to_string(count) + " " + thing + (count == 1 ? "" : "s");
+    }
+
+    NABLA_TAG static std::string name_of(ValueId id) { return id == no_value ? "none" : "v" + std::to_string(id); }
+
+    NABLA_TAG static std::string kind_of(const Tensor& x) {
+        Message kind;
+        kind.add(body(x).dtype, " ", shape_of(x));
+        if (!device_of(x).is_cpu()) kind.add(" on ", device_of(x));
+        return kind.c_str();
+    }
+
+    NABLA_TAG void write_plan(std::string title, const Plan<>& plan) {
+        const Trace &steps = plan.steps(), &ahead = plan.ahead();
+        std::size_t step_count = 0, ahead_bytes = 0;
+        for (const Instruction& instruction : steps.instructions) step_count += instruction.is_view ? 0 : 1;
+        for (const Use& output : ahead.outputs) ahead_bytes += to_size(byte_count_of(ahead[output.value]));
+        title += (entry_->was_recording ? ": " : ", under NoGrad: ") + counted(step_count, "step");
+        if (!plan.layout().places.empty())
+            title += ", a block of " + counted(to_size(plan.layout().block_bytes), "byte");
+        if (ahead_bytes > 0) title += ", " + counted(ahead_bytes, "byte") + " computed ahead";
+        if (is_dot_) text_ += "  subgraph cluster" + std::to_string(++box_count_) + " {\n  label=\"" + title + "\";\n";
+        else text_ += "\n\n" + title;
+
+        boxes_ = repeated<std::size_t>(steps.values.size(), 0);
+        write_inputs(plan);
+        if (!ahead.instructions.empty()) write_heading("ahead of the calls, and again when a weight has changed");
+        for (const Instruction& instruction : ahead.instructions) write_step(ahead, instruction, {}, ahead_colour);
+        if (!steps.instructions.empty()) write_heading("steps");
+        for (const Instruction& instruction : steps.instructions)
+            write_step(steps, instruction, plan.layout(), nullptr);
+        write_heading("results");
+        for (std::size_t i = 0; i < plan.result_count(); ++i) {
+            const bool is_output = i < steps.outputs.size();
+            const ValueId id = is_output ? steps.outputs[i].value : steps.writes[i - steps.outputs.size()].value;
+            const std::string role = is_output
+                                         ? "result " + std::to_string(i)
+                                         : "written to " + capture_name(steps.writes[i - steps.outputs.size()].leaf);
+            write_item(name_of(id), kind_of(steps[id]), role, result_colour);
+            write_edge(id);
+        }
+        if (is_dot_) text_ += "  }\n";
+    }
+
+    NABLA_TAG std::string capture_name(std::size_t i) const {
+        const GradFn node = i < entry_->trace.captured.size() ? entry_->trace.captured[i].grad_fn() : GradFn();
+        return node.label().empty() ? "capture " + std::to_string(i) : std::string(node.label());
+    }
+
+    NABLA_TAG void write_inputs(const Plan<>& plan) {
+        const Trace& steps = plan.steps();
+        write_heading("inputs");
+        const std::size_t arguments = entry_->kinds.size();
+        for (std::size_t i = 0; i + plan.ahead().outputs.size() < steps.inputs.size(); ++i) {
+            // The plans of a recorded call have inputs of their own, such as saved values.
+            const std::string role = !entry_->plan   ? "input " + std::to_string(i)
+                                     : i < arguments ? "argument " + std::to_string(i)
+                                                     : capture_name(i - arguments);
+            write_item(name_of(steps.inputs[i]), kind_of(steps[steps.inputs[i]]), role, dot_leaf_colour);
+            boxes_[steps.inputs[i]] = box_count_;
+        }
+        for (const Trace* const trace : {&plan.ahead(), &steps}) {
+            for (ValueId id = 0; id < trace->values.size(); ++id) {
+                if (!trace->is_constant(id) || !(*trace)[id].defined() || boxes_[id] != 0) continue;
+                write_item(name_of(id), kind_of((*trace)[id]), "constant", dot_constant_colour);
+                boxes_[id] = box_count_;
+            }
+        }
+    }
+
+    NABLA_TAG void write_step(const Trace& trace, const Instruction& instruction, const Layout& layout, const char* colour) {
+        std::string call, kinds, remarks;
+        for (const ValueId id : instruction.outputs) {
+            if (id == no_value) continue;
+            if (boxes_[id] != 0) return; // a view that is shown among the work ahead
+            add_listed(call, name_of(id));
+            add_listed(kinds, kind_of(trace[id]));
+            if (!instruction.is_view && !layout.places.empty()) add_listed(remarks, memory_of(layout.places[id]));
+        }
+        if (instruction.is_view) remarks = "view";
+        call.append(call.empty() ? "" : " = ").append(instruction.name).append("(");
+        std::size_t count = instruction.inputs.size();
+        while (count > 0 && !instruction.inputs[count - 1].is_number && instruction.inputs[count - 1].value == no_value)
+            --count;
+        for (std::size_t i = 0; i < count && i <= most_listed; ++i) {
+            const Use& use = instruction.inputs[i];
+            call += i > 0 ? ", " : "";
+            call += i == most_listed ? "..."
+                    : use.is_number  ? short_number(use.number.as<double>())
+                                     : name_of(use.value);
+        }
+        if (!instruction.fused.empty()) remarks += remarks.empty() ? "fuses" : "; fuses";
+        for (const char* const name : instruction.fused) remarks.append(" ").append(name);
+
+        write_item(call + ")", kinds, remarks, colour);
+        for (const Use& use : instruction.inputs) write_edge(use.value);
+        for (const ValueId id : instruction.outputs)
+            if (id != no_value) boxes_[id] = box_count_;
+    }
+
+    NABLA_TAG static void add_listed(std::string& list, const std::string& item) { list += list.empty() ? item : ", " + item; }
+
+    NABLA_TAG static std::string memory_of(const Location& place) {
+        if (place.overwrites != no_value) return "over " + name_of(place.overwrites);
+        if (place.home == Location::Home::Result) return "in result " + std::to_string(place.number);
+        return "at byte " + std::to_string(place.offset);
+    }
+
+    NABLA_TAG void write_heading(const char* heading) {
+        if (!is_dot_) text_.append("\n  ").append(heading);
+    }
+
+    NABLA_TAG NABLA_NOINLINE void write_item(const std::string& head, const std::string& kind, const std::string& remarks,
+                                   const char* colour) {
+        ++box_count_;
+        if (!is_dot_) {
+            std::string row = "    " + head;
+            if (!kind.empty()) row.append(NABLA_STD::max<std::size_t>(row.size() + 2, 40) - row.size(), ' ').append(kind);
+            if (!remarks.empty())
+                row.append(NABLA_STD::max<std::size_t>(row.size() + 2, 62) - row.size(), ' ').append(remarks);
+            text_ += "\n" + row;
+            return;
+        }
+        text_ += "  n" + std::to_string(box_count_) + " [label=\"";
+        for (const std::string* const line : {&head, &kind, &remarks}) {
+            if (line != &head && !line->empty()) text_ += "\\n";
+            append_escaped(text_, *line);
+        }
+        if (colour) text_.append("\", fillcolor=\"").append(colour);
+        text_ += "\"];\n";
+    }
+
+    /// To the latest box.
+    NABLA_TAG void write_edge(ValueId from) {
+        if (is_dot_ && from != no_value)
+            text_ += "  n" + std::to_string(boxes_[from]) + " -> n" + std::to_string(box_count_) + ";\n";
+    }
+
+    bool is_dot_;
+    const CacheEntry<>* entry_ = nullptr;
+    List<std::size_t> boxes_; ///< for each value of the plan, the item that makes it
+    std::size_t box_count_ = 0;
+    std::string text_;
+NABLA_TAG_COPIES(CacheWriter) NABLA_TAG_DESTRUCTOR(CacheWriter) };
+#endif
+
+NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE std::string text_of_cache(const Tensor& cache, bool is_dot)
+#ifdef NABLA_DECLARATIONS_ONLY
+;
+#else
+{
+    return CacheWriter<>(is_dot).text(cache_in(cache).entries());
+}
+#endif
+NABLA_COMPILED_ONCE(std::string text_of_cache(const Tensor&, bool));
+
+} // namespace nabla::detail
+
+namespace nabla {
+namespace detail {
+
+template <class Result, class Class, class... Parameters>
+NABLA_TAG std::true_type is_const_member(Result (Class::*)(Parameters...) const);
+
+/// Whether the copies of a function always do the same: what it captures by value is plain bytes, and never changes.
+template <class Function, class = std::true_type>
+inline constexpr bool has_equal_copies = std::is_pointer_v<Function>;
+
+template <class Function>
+inline constexpr bool has_equal_copies<Function, decltype(is_const_member(&Function::operator()))> =
+    std::is_trivially_copyable_v<Function>;
+
+template <bool IsShared>
+struct CacheHandle {
+    NABLA_TAG CacheHandle() : memory(new_cache()) {}
+    NABLA_TAG CacheHandle(const CacheHandle& other) : memory(IsShared ? other.memory : new_cache()) {}
+    NABLA_TAG CacheHandle(CacheHandle&&) noexcept = default;
+    NABLA_TAG CacheHandle& operator=(const CacheHandle& other) { return *this = CacheHandle(other); } // NOLINT(*-assign*)
+    NABLA_TAG CacheHandle& operator=(CacheHandle&&) noexcept = default;
+    NABLA_TAG ~CacheHandle() = default;
+
+    Tensor memory;
+};
+
+template <class, class = void>
+inline constexpr bool is_tuple = false;
+
+template <class X>
+inline constexpr bool is_tuple<X, std::void_t<decltype(std::tuple_size<X>::value)>> = true;
+
+/// What `compile` returns. It is called as a Transformed is, but makes no list where the function has none.
+template <class Function>
+class Compiled {
+public:
+    NABLA_TAG explicit Compiled(Function function) : function_(std::move(function)) {}
+
+    template <class... Xs, Require<(is_array<Xs> && ...)> = 0>
+    NABLA_TAG auto operator()(const Xs&... arguments) const {
+        const Passed passed[] = {arguments..., {}};
+        return run(sizeof...(Xs), passed, nullptr, [this](const List<Var>& xs) {
+            constexpr std::index_sequence_for<Xs...> positions;
+            if constexpr (takes_vars<Function>(positions)) return call_with_vars(function_, xs, positions);
+            else return function_(xs);
+        });
+    }
+
+    template <class Same = Function>
+    NABLA_TAG auto operator()(const List<Var>& arguments) const {
+        return run(arguments.size(), nullptr, arguments.begin(),
+                   [this](const List<Var>& xs) { return call_with_list<0, Same>(function_, xs); });
+    }
+
+    /// How many traces are kept now.
+    [[nodiscard]] NABLA_TAG std::size_t trace_count() const { return trace_count_of(cache_.memory); }
+
+    /// The size of the block that holds the intermediate values of a call, for the trace that needs the most.
+    [[nodiscard]] NABLA_TAG std::size_t block_bytes() const { return block_bytes_of(cache_.memory); }
+
+    NABLA_TAG friend const Tensor& cache_of(const Compiled& compiled) { return compiled.cache_.memory; }
+
+#ifndef NABLA_NO_IO
+    /// For each trace: its inputs, what is computed ahead, its steps with what they have fused, and their memory.
+    NABLA_TAG friend std::ostream& operator<<(std::ostream& stream, const Compiled& compiled) {
+        NABLA_NEEDS_LINK_ORDER("printing_of_traces");
+        return stream << text_of_cache(compiled.cache_.memory, false);
+    }
+#endif
+
+private:
+    template <class Caller>
+    NABLA_TAG auto run(std::size_t count, const Passed* passed, const Var* listed, const Caller& caller) const {
+        using Returned = decltype(caller(List<Var>()));
+        using Given = decltype(Results<Returned>::from({}));
+        const auto function = [&](const List<Var>& xs, List<Var>& list) {
+            Results<Returned>::append(caller(xs), list);
+        };
+        CompiledCall call{function, count, passed, listed, nullptr, nullptr};
+        Given results;
+        if constexpr (is_tuple<Given>) {
+            call_into_tuple(call, results, std::make_index_sequence<std::tuple_size<Given>::value>());
+        } else if constexpr (is_var<Given>) {
+            call_into(call, results);
+        } else {
+            call.result_list = &results;
+            call_compiled(cache_.memory, call);
+        }
+        return results;
+    }
+
+    template <class Group, std::size_t... Positions>
+    NABLA_TAG void call_into_tuple(CompiledCall& call, Group& results, std::index_sequence<Positions...>) const {
+        using std::get;
+        call_into(call, get<Positions>(results)...);
+    }
+
+    template <class... Vars>
+    NABLA_TAG void call_into(CompiledCall& call, Vars&... results) const {
+        Var* const places[] = {&results..., nullptr};
+        call.result_places = places;
+        call_compiled(cache_.memory, call);
+        call.result_places = nullptr;
+    }
+
+    mutable Function function_; ///< a lambda may be mutable
+    CacheHandle<has_equal_copies<Function>> cache_;
+NABLA_TAG_COPIES(Compiled) NABLA_TAG_DESTRUCTOR(Compiled) };
+
+} // namespace detail
+
+/// `f`, traced once for each combination of shapes, dtypes and modes, and replayed from then on. The 32 traces that
+/// were used last are kept, in the Arena or heap that is in use now.
+template <class Function>
+[[nodiscard]] NABLA_TAG detail::Compiled<Function> compile(Function f) {
+    return detail::Compiled<Function>(std::move(f));
+}
+
+/// The traces that a compiled function has kept so far, in Graphviz's language.
+template <class Function>
+[[nodiscard]] NABLA_TAG std::string to_dot(const detail::Compiled<Function>& compiled) {
+    NABLA_NEEDS_LINK_ORDER("to_dot");
+    return detail::text_of_cache(cache_of(compiled), true);
+}
+
+} // namespace nabla
+
+// ---- src/graph/derivatives.hpp ----
+// The derivative of a function, as a function: `grad`, `value_and_grad`, `jacfwd`, `jacrev` and `hessian`.
+//
+// Each calls its function once, with the tape running, and so the function may read values. The argument gets a node of
+// its own, where the derivative stops. So in grad(x => x * grad(y => x + y)(x)) the inner derivative does not take the
+// `x` that it captures for its `y` (Siskind and Pearlmutter, "Perturbation confusion and referential transparency",
+// 2005), while the outer one, and `backward`, go through both.
+
+// ---- src/graph/jacobians.hpp ----
+// Jacobians of what is on the tape, in either direction.
+//
+// A backward pass is a linear function of its seed. Traced once, and replayed for all unit vectors, it gives the rows
+// of the Jacobian. A backward pass through that pass is its transpose, and so goes forwards (Townsend, "A new trick for
+// calculating Jacobian vector products", 2017). It reads nothing that the first pass computed, so its trace is what one
+// would write for forward mode by hand, and no operation needs a forward rule.
+
+// ---- src/graph/directions.hpp ----
+// Turning a linear function into its matrix: its trace is replayed for each unit vector of its first input.
+//
+// As a rule, the unit vectors are one batch. But if a function takes a few parameters apart, as in
+// `p[0] * exp(-p[1] * t) + p[2]`, most of that batch is zeros. Then each direction goes alone, through just the
+// instructions that it reaches.
+
+namespace nabla::detail {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// The unit vectors from `first` on, each in the shape, dtype and device of `like`.
+NABLA_LAZY NABLA_TAG Tensor unit_vectors(const Tensor& like, Index first, Index count) {
+    const DType dtype = body(like).dtype;
+    const Index length = shape_of(like).numel();
+    const Tensor rows = Tensor::zeros(shape_of(like).inserted(0, count), dtype);
+    for (Index i = 0; i < count; ++i)
+        store_number(body(rows).data + (i * length + first + i) * size_of(dtype), dtype, 1);
+    return rows.on(device_of(like));
+}
+
+/// A bit for each unit vector for which a value may be other than zero.
+using Directions = std::uint64_t;
+inline constexpr Index max_directions = 64;
+
+/// Which directions reach each value of a linear trace, and whether it pays to know.
+template <class = void>
+class Sparsity {
+public:
+    NABLA_TAG explicit Sparsity(const Trace& trace)
+        : trace_(trace), count_(shape_of(trace[trace.inputs[0]]).numel()),
+          values_(repeated<Reach>(trace.values.size(), {})) {
+        const Directions all = ~Directions{0} >> (max_directions - count_);
+        values_[trace.inputs[0]] = {true, all, true, 0};
+        for (const Instruction& instruction : trace.instructions) {
+            Reach reach;
+            for (const Use& input : instruction.inputs) {
+                reach.varies |= varies(input);
+                if (varies(input)) reach.directions |= values_[input.value].directions;
+            }
+            // A mask or a check is not linear, so it has something to say about zeros too.
+            const ValueId first = instruction.outputs[0];
+            if (first == no_value || !is_float(body(trace[first]).dtype)) reach.directions = all;
+            else if (instruction.is_view) narrow_to_view(reach, instruction);
+            for (const ValueId output : instruction.outputs)
+                if (output != no_value) values_[output] = reach;
+            reaches_.push_back(reach);
+            if (reach.varies) add_costs(instruction, reach.directions);
+        }
+        for (const Use& output : trace.outputs)
+            alone_ += static_cast<double>(count_) * (call_cost + size(output.value));
+    }
+
+    NABLA_TAG bool pays() const { return alone_ < together_; }
+
+    /// As `replay_batched` for all unit vectors. The place of those in `inputs` is not looked at.
+    NABLA_TAG List<Var> replay(const List<Var>& inputs) const {
+        // A value that varies has a Var for each direction, undefined where it is zero. Any other has one Var.
+        List<List<Var>> values = repeated<List<Var>>(trace_.values.size(), {});
+        for (std::size_t i = 1; i < inputs.size(); ++i) values[trace_.inputs[i]] = {inputs[i]};
+        const Tensor units = unit_vectors(trace_[trace_.inputs[0]], 0, count_);
+        for (Index d = 0; d < count_; ++d) values[trace_.inputs[0]].push_back(units.slice_axis0(d));
+        const auto used = [&](const Use& use, Index d) -> Var {
+            if (use.value == no_value) return {};
+            if (trace_.is_constant(use.value)) return trace_[use.value];
+            const Var& x = values[use.value][varies(use) ? to_size(d) : 0];
+            return use.is_attached ? x : Var(value_of(x));
+        };
+
+        const List<std::size_t> last_use = last_uses(trace_);
+        for (std::size_t position = 0; position < trace_.instructions.size(); ++position) {
+            const Instruction& instruction = trace_.instructions[position];
+            const Reach& reach = reaches_[position];
+            for (Index d = 0; d < (reach.varies ? count_ : 1); ++d) {
+                List<Var> results;
+                if (!reach.varies || (reach.directions >> d & 1) != 0) {
+                    List<Var> operands;
+                    for (const Use& input : instruction.inputs) operands.push_back(used(input, d));
+                    results = apply_with_zeros(instruction, std::move(operands));
+                }
+                for (std::size_t i = 0; i < instruction.outputs.size(); ++i)
+                    if (instruction.outputs[i] != no_value)
+                        values[instruction.outputs[i]].push_back(results.empty() ? Var() : std::move(results[i]));
+            }
+            for (const Use& input : instruction.inputs)
+                if (input.value != no_value && last_use[input.value] == position) values[input.value].clear();
+        }
+
+        List<Var> results;
+        for (const Use& output : trace_.outputs) {
+            List<Var> rows;
+            for (Index d = 0; d < count_ && output.value != no_value; ++d)
+                rows.push_back(or_zeros(used(output, d), output));
+            results.push_back(rows.empty() ? Var() : stack(rows));
+        }
+        return results;
+    }
+
+private:
+    struct Reach {
+        bool varies = false; ///< with the unit vector
+        Directions directions = 0;
+        bool is_view = false; ///< of the unit vector, from `offset` on
+        Index offset = 0;
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Reach) NABLA_TAG_COPIES(Reach) NABLA_TAG_DESTRUCTOR(Reach)) };
+
+    static constexpr double call_cost = 256; ///< of an instruction, in elements
+
+    NABLA_TAG bool varies(const Use& use) const { return use.value != no_value && values_[use.value].varies; }
+    NABLA_TAG double size(ValueId id) const { return id == no_value ? 0 : static_cast<double>(shape_of(trace_[id]).numel()); }
+
+    /// A view of the unit vector is reached only by the directions that it shows.
+    NABLA_TAG void narrow_to_view(Reach& reach, const Instruction& instruction) const {
+        const Reach& source = values_[instruction.inputs[0].value];
+        const Body& y = body(trace_[instruction.outputs[0]]);
+        if (!source.is_view || y.shape.numel() > max_directions) return;
+        reach = {true, 0, true, source.offset + instruction.view_offset};
+        for (Index i = 0; i < y.shape.numel(); ++i)
+            reach.directions |= Directions{1} << (reach.offset + strided_offset(i, y.shape, y.strides));
+    }
+
+    NABLA_TAG void add_costs(const Instruction& instruction, Directions directions) {
+        double shared = call_cost, own = size(instruction.outputs[0]);
+        for (const Use& input : instruction.inputs) {
+            if (varies(input)) own = NABLA_STD::max(own, size(input.value));
+            else shared += size(input.value);
+            if (varies(input) && instruction.is_op<op::Add>()) directions &= values_[input.value].directions;
+        }
+        if (instruction.is_view) own = 0;
+        together_ += shared + static_cast<double>(count_) * own;
+        for (; directions != 0; directions &= directions - 1) alone_ += shared + own;
+    }
+
+    NABLA_TAG Var or_zeros(Var x, const Use& use) const {
+        if (x.defined() || !varies(use)) return x;
+        const Tensor& like = trace_[use.value];
+        return filled({}, 0, body(like).dtype, device_of(like)).broadcast_to(shape_of(like));
+    }
+
+    NABLA_TAG List<Var> apply_with_zeros(const Instruction& instruction, List<Var> operands) const {
+        for (std::size_t i = 0; i < operands.size(); ++i) {
+            if (!operands[i].defined() && varies(instruction.inputs[i]) && instruction.is_op<op::Add>()) {
+                const Body& y = body(trace_[instruction.outputs[0]]);
+                const Var& other = operands[1 - i];
+                if (other.defined() && shape_of(other) == y.shape && body(other).dtype == y.dtype) return {other};
+            }
+            operands[i] = or_zeros(std::move(operands[i]), instruction.inputs[i]);
+        }
+        return apply_again(instruction, instruction.attributes(), std::move(operands));
+    }
+
+    const Trace& trace_;
+    Index count_;
+    List<Reach> values_;
+    List<Reach> reaches_;             ///< one for each instruction
+    double together_ = 0, alone_ = 0; ///< the cost of one batch, and that of each direction by itself
+NABLA_TAG_COPIES(Sparsity) NABLA_TAG_DESTRUCTOR(Sparsity) };
+
+/// The outputs of a trace for each unit vector as its first argument, stacked. `others` are its other arguments. Unless
+/// it `is_linear`, zeros may give something else than zeros.
+NABLA_LAZY NABLA_TAG List<Var> replay_for_unit_vectors(const Trace& trace, const List<Var>& others, bool is_linear) {
+    const Tensor& like = trace[trace.inputs[0]];
+    const Index count = shape_of(like).numel();
+    if (is_linear && count <= max_directions) {
+        if (const Sparsity<> sparsity(trace); sparsity.pays()) {
+            List<Var> inputs{Var()};
+            for (const List<Var>* const list : {&others, &trace.captured})
+                for (const Var& x : *list) inputs.push_back(x);
+            return sparsity.replay(inputs);
+        }
+    }
+
+    // Many directions go in chunks, so that no value on the way is much larger than it is for one of them.
+    Index largest = count;
+    for (const Instruction& instruction : trace.instructions)
+        for (const ValueId output : instruction.outputs)
+            if (output != no_value) largest = NABLA_STD::max(largest, shape_of(trace[output]).numel());
+    const Index chunk = NABLA_STD::max<Index>((is_compact ? 1 << 10 : 1 << 18) / largest, 1);
+    List<List<Var>> pieces = repeated<List<Var>>(trace.outputs.size(), {});
+    for (Index first = 0; first < count; first += chunk) {
+        const Index size = NABLA_STD::min(chunk, count - first);
+        List<Batched> arguments{{unit_vectors(like, first, size), true}};
+        for (const Var& other : others) arguments.push_back({other});
+        const List<Var> results = replay_batched(trace, std::move(arguments), size);
+        for (std::size_t i = 0; i < pieces.size(); ++i) pieces[i].push_back(results[i]);
+    }
+    List<Var> results;
+    for (const List<Var>& list : pieces)
+        results.push_back(list.size() > 1 && list[0].defined() ? concat(list) : list[0]);
+    return results;
+}
+#endif
+
+} // namespace nabla::detail
+
+namespace nabla {
+namespace detail {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+enum class Direction : std::uint8_t { Forward, Reverse };
+#endif
+
+/// Each of the `outputs` starts with its seed. The gradient is undefined if the pass does not reach `x`.
+NABLA_LAZY NABLA_TAG Var pulled_back(const List<Var>& outputs, const List<Var>& seeds, const Var& x, Graph graph) {
+    const Override<bool> strict(rules_must_be_recorded, graph == Graph::Extend);
+    Schedule pass = backpropagate_from_all(outputs, seeds, {x}, graph);
+    return gradient_of(pass, x);
+}
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// An argument that stands for a tangent or a gradient of `x`.
+NABLA_LAZY NABLA_TAG Var linear_argument(Tracing<>& tracing, const Var& x, bool requires_grad) {
+    const Shape& shape = shape_of(x);
+    return tracing.argument(shape, contiguous_strides(shape), arithmetic_type(body(x).dtype), device_of(x),
+                            requires_grad);
+}
+
+/// Drops what nothing needs, but for the rules' refusals of degenerate points. Other checks, as of an index or a pivot,
+/// are made again by the transposed operation. Returns which values are needed.
+NABLA_LAZY NABLA_TAG List<bool> drop_first_pass(Trace& trace) {
+    List<bool> is_needed = repeated(trace.values.size(), false);
+    const auto need = [&](const Use& use) {
+        if (use.value != no_value) is_needed[use.value] = true;
+    };
+    for (const Use& output : trace.outputs) need(output);
+    List<Instruction> kept; // backwards
+    for (; !trace.instructions.empty(); trace.instructions.pop_back()) {
+        Instruction& instruction = trace.instructions.back();
+        const ValueId first = instruction.outputs[0];
+        bool stays = instruction.primitive->checks_values && (first == no_value || !is_float(body(trace[first]).dtype));
+        for (const ValueId output : instruction.outputs) stays |= output != no_value && is_needed[output];
+        if (!stays) continue;
+        for (const Use& input : instruction.inputs) need(input);
+        kept.push_back(std::move(instruction));
+    }
+    for (; !kept.empty(); kept.pop_back()) trace.instructions.push_back(std::move(kept.back()));
+    return is_needed;
+}
+
+/// The trace from a tangent of `x`, and a seed for each output, to the tangents of the outputs.
+NABLA_LAZY NABLA_TAG Trace trace_forward(const char* name, const List<Var>& outputs, const Var& x, Graph graph) {
+    Tracing<> tracing(name, Replayed::Once);
+    List<Var> tangents;
+    {
+        const Override<bool> recording(is_recording, true);
+        const Var tangent = linear_argument(tracing, x, false);
+        // The seeds are deeper than the function's graph, so that the second pass does not search that.
+        Index depth = 0;
+        for (const Var& y : outputs) depth = NABLA_STD::max(depth, Access::node(y)->depth);
+        List<Var> seeds;
+        for (const Var& y : outputs) {
+            seeds.push_back(linear_argument(tracing, y, true));
+            Access::node(seeds.back())->depth = depth + 1;
+        }
+        const Var gradient = pulled_back(outputs, seeds, x, Graph::Extend);
+        const Override<bool> strict(rules_must_be_recorded, graph == Graph::Extend);
+        Schedule pass = backpropagate(gradient, tangent, &seeds, graph);
+        for (const Var& seed : seeds) tangents.push_back(gradient_of(pass, seed));
+    }
+    return tracing.finish(std::move(tangents));
+}
+
+/// The derivatives of the outputs by each element of `x`, stacked; undefined where they are zero.
+NABLA_LAZY NABLA_TAG List<Var> jacobian_columns(const char* name, const List<Var>& outputs, const Var& x, Graph graph) {
+    Trace trace = trace_forward(name, outputs, x, graph);
+    const List<bool> is_needed = drop_first_pass(trace);
+    List<Var> seeds;
+    for (std::size_t i = 1; i <= outputs.size(); ++i)
+        seeds.push_back(is_needed[trace.inputs[i]] ? generic_numbers(trace[trace.inputs[i]]) : Tensor());
+    return replay_for_unit_vectors(trace, seeds, true);
+}
+
+/// Whether a rule between `x` and `y` is a user's. That may read its gradient's elements, and need not be linear.
+NABLA_LAZY NABLA_TAG bool meets_user_rule(const Var& y, const Var& x) {
+    NodeSet behind;
+    behind.add(Access::node(y));
+    for (std::size_t number = 0; number < behind.size(); ++number) {
+        Node& node = *behind[number];
+        if (node.depth <= Access::node(x)->depth) continue;
+        if (has_user_rule(node)) return true;
+        for (const Edge& edge : node)
+            if (edge.target()) behind.add(edge.target());
+    }
+    return false;
+}
+
+/// The gradients of each element of `y`, stacked; undefined if they are zero. `one_by_one` they need no trace.
+NABLA_LAZY NABLA_TAG Var jacobian_rows(const char* name, const Var& y, const Var& x, Graph graph, bool one_by_one) {
+    // If the result may be differentiated, the seed is on the tape, so that a rule which leaves that is noticed.
+    const bool is_recorded = graph == Graph::Extend;
+    if (one_by_one) {
+        List<Var> rows;
+        for (Index row = 0; row < shape_of(y).numel(); ++row) {
+            const Tensor seed = unit_vectors(value_of(y), row, 1).slice_axis0(0);
+            rows.push_back(pulled_back({y}, {is_recorded ? Var::leaf(seed) : Var(seed)}, x, graph));
+            if (!rows.back().defined()) rows.back() = x.zeros_like();
+        }
+        return rows.size() == 1 ? rows[0] : stack(rows);
+    }
+    Trace trace;
+    {
+        Tracing<> tracing(name, Replayed::Once);
+        List<Var> gradient{pulled_back({y}, {linear_argument(tracing, y, is_recorded)}, x, graph)};
+        trace = tracing.finish(std::move(gradient));
+    }
+    return replay_for_unit_vectors(trace, {}, !meets_user_rule(y, x))[0];
+}
+
+NABLA_LAZY NABLA_TAG Shape jacobian_shape(const Var& y, const Var& x) {
+    Dims shape = shape_of(y);
+    for (const Index extent : shape_of(x)) shape.push_back(extent);
+    return shape;
+}
+
+/// For each output its axes and then those of `x`, in the dtype of `x`. They go on the tape if `graph` is Extend.
+NABLA_LAZY NABLA_TAG List<Var> jacobians(const char* name, const List<Var>& outputs, const Var& x, Direction direction,
+                               Graph graph, bool one_by_one = false) {
+    const Override<bool> recording(is_recording, graph == Graph::Extend);
+    const auto varies = [&](const Var& y) { return jacobian_shape(y, x).numel() > 0 && y.requires_grad(); };
+    List<Var> varying, found;
+    for (const Var& y : outputs)
+        if (varies(y)) varying.push_back(y);
+    if (direction == Direction::Reverse) {
+        for (const Var& y : varying) found.push_back(jacobian_rows(name, y, x, graph, one_by_one || y.numel() == 1));
+    } else if (!varying.empty()) {
+        for (const Var& columns : jacobian_columns(name, varying, x, graph))
+            found.push_back(columns.defined() ? columns.movedim(0, -1) : columns);
+    }
+    List<Var> results;
+    std::size_t next = 0;
+    for (const Var& y : outputs) {
+        const Shape shape = jacobian_shape(y, x);
+        Var result = varies(y) ? found[next++] : Var();
+        if (!result.defined()) result = filled(shape, 0, x.dtype(), device_of(x));
+        if (shape_of(result) != shape) result = result.reshape(shape);
+        results.push_back(result.dtype(x.dtype()).on(device_of(x)));
+    }
+    return results;
+}
+#endif
+
+/// For the two-argument forms: a constant, by whichever way is fastest.
+NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE Tensor constant_jacobian(const char* name, const Var& y, const Var& x)
+#ifdef NABLA_DECLARATIONS_ONLY
+;
+#else
+{
+    // A few passes take less time than tracing one.
+    const bool one_by_one = y.requires_grad() && (y.numel() <= 4 || meets_user_rule(y, x));
+    const Direction direction = !one_by_one && x.numel() < y.numel() ? Direction::Forward : Direction::Reverse;
+    return value_of(jacobians(name, {y}, x, direction, Graph::Retain, one_by_one)[0]).contiguous();
+}
+#endif
+NABLA_COMPILED_ONCE(Tensor constant_jacobian(const char*, const Var&, const Var&));
+
+} // namespace detail
+
+/// The derivative of every element of `f(x)` by every element of `x`: the output's axes, and then those of `x`.
+template <class Function>
+[[nodiscard]] NABLA_TAG Tensor jacobian(Function f, const Var& x) {
+    const detail::RecordedCallOf<Function> recorded("jacobian", {x}, detail::of_first(f));
+    const detail::Call call("jacobian", recorded.output, x);
+    return detail::constant_jacobian("jacobian", recorded.output, recorded.leaves[0]);
+}
+
+/// The second derivatives of `f(x)`, which has one element: the axes of `x`, twice.
+template <class Function>
+[[nodiscard]] NABLA_TAG Tensor hessian(Function f, const Var& x) {
+    const detail::RecordedCallOf<Function> recorded("hessian", {x}, detail::of_first(f));
+    const detail::Call call("hessian", x);
+    const Var seed = Var::leaf(recorded.unit_seed()); // on the tape, so that a rule which leaves it is noticed
+    const Var gradient = recorded.pull_back(recorded.output, seed, recorded.leaves, true)[0];
+    return detail::constant_jacobian("hessian", gradient, recorded.leaves[0]);
+}
+
+} // namespace nabla
+
+namespace nabla {
+
+/// What the function from `value_and_grad(f)` returns. It also serves as a list of the two.
+template <>
+struct ValueAndGrad<Var> {
+    Var value;
+    Var grad;
+
+    NABLA_TAG static constexpr std::size_t size() { return 2; }
+    NABLA_LAZY NABLA_TAG Var operator[](std::size_t position) const { return List<Var>{value, grad}[position]; }
+    NABLA_TAG operator List<Var>() const { return {value, grad}; }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ValueAndGrad) NABLA_TAG_COPIES(ValueAndGrad) NABLA_TAG_DESTRUCTOR(ValueAndGrad)) };
+
+namespace detail {
+
+template <>
+struct Results<ValueAndGrad<Var>> {
+    NABLA_LAZY NABLA_TAG static void append(const ValueAndGrad<Var>& returned, List<Var>& list) {
+        for (const Var* const x : {&returned.value, &returned.grad}) list.push_back(*x);
+    }
+    NABLA_LAZY NABLA_TAG static ValueAndGrad<Var> from(List<Var> list) { return {std::move(list[0]), std::move(list[1])}; }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Results) NABLA_TAG_COPIES(Results) NABLA_TAG_DESTRUCTOR(Results)) };
+
+enum class Wanted : std::uint8_t { Gradient, ValueAndGradient, ForwardJacobian, ReverseJacobian, Hessian };
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// Whether the graph behind the outputs has a node, other than `x`, whose gradient somebody could still ask for.
+NABLA_LAZY NABLA_TAG bool is_shared_graph(const List<Var>& outputs, const Var& x) {
+    NodeSet behind;
+    for (const Var& y : outputs)
+        if (y.requires_grad()) behind.add(Access::node(y));
+    const std::size_t roots = behind.size();
+    for (std::size_t number = 0; number < behind.size(); ++number) {
+        Node& node = *behind[number];
+        if (&node != Access::node(x)) {
+            if (node.handles.load() > (number < roots ? 1 : 0)) return true;
+            if (!node.is_leaf() && node.depth < Access::node(x)->depth) return true; // it is not computed from `x`
+        }
+        for (const Edge& edge : node)
+            if (requires_grad(edge.target())) behind.add(edge.target());
+    }
+    return false;
+}
+
+/// The gradient of the only element of `y`.
+NABLA_LAZY NABLA_TAG Var gradient_by(const Var& y, const Var& x, Graph graph) {
+    const Override<bool> recording(is_recording, graph == Graph::Extend);
+    const Tensor one = filled(shape_of(y), 1, float_type(body(y).dtype), device_of(y));
+    // If the result may be differentiated, the seed is on the tape, so that a rule which leaves that is noticed.
+    const Var gradient = pulled_back({y}, {graph == Graph::Extend ? Var::leaf(one) : Var(one)}, x, graph);
+    return gradient.defined() ? gradient.dtype(x.dtype()) : Var(x.zeros_like());
+}
+
+/// One call of a function, with a node of its own for the argument at `position`.
+template <class = void>
+struct DifferentiatedCall : Pinned {
+    NABLA_TAG DifferentiatedCall(const char* name, ListFunction function, List<Var> arguments, std::size_t position) {
+        const bool is_inside_recording = is_recording;
+        const Override<bool> recording(is_recording, true);
+        {
+            Call call(name);
+            if (position >= arguments.size())
+                fail<Error>("the derivative is by argument ", position, ", and there are only ", arguments.size());
+            const Var given = std::move(arguments[position]);
+            call.add(given);
+            x = aliased("argument", is_inside_recording && given.requires_grad() ? given : Var::leaf(value_of(given)));
+            Index& depth = Access::node(x)->depth;
+            depth = NABLA_STD::max(depth, argument_depth);
+        }
+        arguments[position] = x;
+        const std::size_t constant_gradients = constant_gradient_count;
+        {
+            const List<Var> own{x};
+            const Arguments running{own, Arguments::current};
+            const Override<const Arguments*> scope(Arguments::current, &running);
+            outputs = results_of_call(function, arguments);
+        }
+        const Call call(name);
+        bool may_depend = false;
+        for (const Var& y : outputs) {
+            if (!y.defined()) fail<Error>("the function returned an undefined Var");
+            may_depend |= y.requires_grad() && Access::node(y)->depth >= Access::node(x)->depth;
+        }
+        if (constant_gradient_count != constant_gradients && !may_depend) refuse_constant_gradient();
+        arguments.clear();
+        if (is_shared_graph(outputs, x)) graph = is_inside_recording ? Graph::Extend : Graph::Retain;
+    }
+
+    NABLA_TAG const Var& only_element() const {
+        if (outputs.size() != 1) fail<Error>("the function must return one Var, not ", outputs.size());
+        require_one_element(outputs[0]);
+        return outputs[0];
+    }
+
+    Var x;
+    List<Var> outputs;
+    Graph graph = Graph::Free; ///< Extend only if something outside may want to differentiate the derivative
+NABLA_TAG_COPIES(DifferentiatedCall) NABLA_TAG_DESTRUCTOR(DifferentiatedCall) };
+#endif
+
+NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE List<Var> call_gradient(Wanted wanted, ListFunction function, const List<Var>& arguments,
+                                   std::size_t position)
+#ifdef NABLA_DECLARATIONS_ONLY
+;
+#else
+{
+    const char* const name = wanted == Wanted::Gradient ? "grad" : "value_and_grad";
+    const DifferentiatedCall<> recorded(name, function, arguments, position);
+    const Call call(name);
+    const Var& y = recorded.only_element();
+    const Var gradient = gradient_by(y, recorded.x, recorded.graph);
+    if (wanted == Wanted::Gradient) return {gradient};
+    return {recorded.graph == Graph::Extend ? y : y.detach(), gradient};
+}
+#endif
+NABLA_COMPILED_ONCE(List<Var> call_gradient(Wanted, ListFunction, const List<Var>&, std::size_t));
+
+NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE List<Var> call_jacobian(Wanted wanted, ListFunction function, const List<Var>& arguments,
+                                   std::size_t position)
+#ifdef NABLA_DECLARATIONS_ONLY
+;
+#else
+{
+    const bool is_forward = wanted == Wanted::ForwardJacobian;
+    const char* const name = wanted == Wanted::Hessian ? "hessian" : is_forward ? "jacfwd" : "jacrev";
+    DifferentiatedCall<> recorded(name, function, arguments, position);
+    const Call call(name);
+    if (wanted == Wanted::Hessian) recorded.outputs = {gradient_by(recorded.only_element(), recorded.x, Graph::Extend)};
+    return jacobians(name, recorded.outputs, recorded.x, is_forward ? Direction::Forward : Direction::Reverse,
+                     recorded.graph == Graph::Extend ? Graph::Extend : Graph::Retain);
+}
+#endif
+NABLA_COMPILED_ONCE(List<Var> call_jacobian(Wanted, ListFunction, const List<Var>&, std::size_t));
+
+template <Wanted What>
+struct Differentiate {
+    template <class Returned>
+    using Gives =
+        std::conditional_t<What == Wanted::ValueAndGradient, ValueAndGrad<Var>,
+                           std::conditional_t<What == Wanted::Gradient || What == Wanted::Hessian, Var, Returned>>;
+
+    NABLA_TAG List<Var> operator()(ListFunction function, const List<Var>& arguments) const {
+        if constexpr (What <= Wanted::ValueAndGradient) return call_gradient(What, function, arguments, position);
+        else return call_jacobian(What, function, arguments, position);
+    }
+
+    std::size_t position;
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Differentiate) NABLA_TAG_COPIES(Differentiate) NABLA_TAG_DESTRUCTOR(Differentiate)) };
+
+template <class Function, Wanted What>
+using Differentiated = std::enable_if_t<!is_array<Function>, Transformed<Function, Differentiate<What>>>;
+
+} // namespace detail
+
+/// The function that gives the gradient of `f`, which returns one element, by its argument at `Position`.
+template <std::size_t Position = 0, class Function>
+[[nodiscard]] NABLA_TAG detail::Differentiated<Function, detail::Wanted::Gradient> grad(Function f) {
+    return {std::move(f), {Position}};
+}
+
+/// The same together with the value of `f`, as `value` and `grad`.
+template <std::size_t Position = 0, class Function>
+[[nodiscard]] NABLA_TAG detail::Differentiated<Function, detail::Wanted::ValueAndGradient> value_and_grad(Function f) {
+    return {std::move(f), {Position}};
+}
+
+/// The function that gives the Jacobian of each result of `f`: its axes, and then the argument's. Forward mode takes
+/// time in proportion to the elements of the argument.
+template <std::size_t Position = 0, class Function>
+[[nodiscard]] NABLA_TAG detail::Differentiated<Function, detail::Wanted::ForwardJacobian> jacfwd(Function f) {
+    return {std::move(f), {Position}};
+}
+
+/// The same in reverse mode, which takes time in proportion to the elements of the results.
+template <std::size_t Position = 0, class Function>
+[[nodiscard]] NABLA_TAG detail::Differentiated<Function, detail::Wanted::ReverseJacobian> jacrev(Function f) {
+    return {std::move(f), {Position}};
+}
+
+/// The function that gives the second derivatives of `f`, which returns one element: the argument's axes, twice.
+template <std::size_t Position = 0, class Function>
+[[nodiscard]] NABLA_TAG detail::Differentiated<Function, detail::Wanted::Hessian> hessian(Function f) {
+    return {std::move(f), {Position}};
+}
+
+} // namespace nabla
+
+// ---- src/graph/fusion/epilogues.hpp ----
+// Finds the elementwise operations that follow a value, such as a product, so that whatever makes the value can run
+// them on each part of it while that is still in the cache (`run_chain_in_place` in kernels/map/chain_tiles.hpp).
+//
+//     Epilogues<> epilogues(trace);                               // once for a pass
+//     const auto epilogue = epilogues.take(product.outputs[0], accepts);
+//     if (epilogue) trace.instructions[epilogue->position] = the product and the chain, giving epilogue->result;
+//
+// The new instruction stands where the chain ended, since the chain's operands may have been made after the product.
+// Nothing uses the old product or the rest of the chain any more, so `drop_unused` removes them.
+
+namespace nabla::detail {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+struct Epilogue {
+    Chain chain;             ///< its first input is the value, and its only output the result
+    List<ValueId> operands;  ///< its other inputs. They broadcast to the result, and may have any dtype and strides.
+    List<const char*> names; ///< for `Instruction::fused`
+    ValueId result;          ///< contiguous, with the dtype and the elements of the value, and maybe more axes of 1
+    std::size_t position;    ///< of the instruction that has made the result so far
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Epilogue) NABLA_TAG_COPIES(Epilogue) NABLA_TAG_DESTRUCTOR(Epilogue)) };
+
+/// While it is in use, instructions must keep their positions. Those that are added behind them are not seen.
+template <class = void>
+class Epilogues {
+public:
+    NABLA_TAG explicit Epilogues(const Trace& trace)
+        : trace_(trace), uses_(use_counts(trace)), readers_(repeated<List<std::size_t>>(trace.values.size(), {})),
+          is_taken_(repeated(trace.instructions.size(), false)) {
+        for (std::size_t position = 0; position < trace.instructions.size(); ++position)
+            for (const Use& input : trace.instructions[position].inputs)
+                if (input.value != no_value) readers_[input.value].push_back(position);
+    }
+
+    /// The longest chain after `value` of which only the result is needed elsewhere, if there is one. `value` must be
+    /// contiguous, and `accepts(tensor)` is asked about each further operand.
+    template <class Accepts>
+    NABLA_TAG std::optional<Epilogue> take(ValueId value, const Accepts& accepts) {
+        return take_chain(value, [&](const Tensor& operand, bool& answer) { answer = accepts(operand); });
+    }
+
+private:
+    /// Even if all its operations are ternary, the operands of such a chain mostly fit.
+    static constexpr std::size_t longest = 16;
+
+    NABLA_TAG std::optional<Epilogue> take_chain(ValueId value, Callback<const Tensor&, bool&> accepts) {
+        if (value >= readers_.size()) return {};
+        List<ValueId> inside = {value};
+        List<std::size_t> members;
+        std::size_t unread = uses_[value], length = 0; // `unread` counts the uses of `inside` by all but the members
+        for (std::size_t position = 0; members.size() < longest; ++position) {
+            position = next_reader(inside, position);
+            if (position == is_taken_.size() || is_taken_[position]) break;
+            const Instruction& instruction = trace_.instructions[position];
+            if (!is_chainable(trace_, instruction)) break;
+            const ValueId output = instruction.outputs[0];
+            bool fits = output < readers_.size() && shape_of(trace_[output]).numel() == shape_of(trace_[value]).numel();
+            for (const Use& input : instruction.inputs) {
+                if (std::find(inside.begin(), inside.end(), input.value) != inside.end()) --unread;
+                else if (fits && !input.is_number) accepts(trace_[input.value], fits);
+            }
+            if (!fits) break;
+            members.push_back(position);
+            inside.push_back(output);
+            if (unread == 0 && body(trace_[output]).dtype == body(trace_[value]).dtype) length = members.size();
+            unread += uses_[output];
+        }
+        if (length == 0) return {};
+
+        ChainWriter<> writer(trace_, uses_);
+        writer.add_input(value);
+        for (std::size_t i = 0; i < length; ++i) writer.add(trace_.instructions[members[i]]);
+        if (!writer.finish()) return {};
+        Epilogue epilogue{writer.chain, {}, std::move(writer.names), inside[length], members[length - 1]};
+        for (std::size_t i = 1; i < writer.inputs.size(); ++i) epilogue.operands.push_back(writer.inputs[i]);
+        for (std::size_t i = 0; i < length; ++i) is_taken_[members[i]] = true;
+        return epilogue;
+    }
+
+    /// The first instruction from `position` on that reads one of these, or else the number of instructions.
+    NABLA_TAG std::size_t next_reader(const List<ValueId>& values, std::size_t position) const {
+        std::size_t next = is_taken_.size();
+        for (const ValueId value : values) {
+            const std::size_t* const found = std::lower_bound(readers_[value].begin(), readers_[value].end(), position);
+            if (found != readers_[value].end()) next = NABLA_STD::min(next, *found);
+        }
+        return next;
+    }
+
+    const Trace& trace_;
+    List<std::size_t> uses_;
+    List<List<std::size_t>> readers_; ///< of each value, in order
+    List<bool> is_taken_;
+NABLA_TAG_COPIES(Epilogues) NABLA_TAG_DESTRUCTOR(Epilogues) };
+#endif
+
+} // namespace nabla::detail
+
+// ---- src/graph/vmap.hpp ----
+// `vmap`: a function of one sample is traced, and the trace is replayed for all samples at once.
+
+namespace nabla {
+
+/// In the axes of `vmap`, for an argument that all samples share.
+inline constexpr std::int64_t no_axis = -detail::max_index;
+
+namespace detail {
+
+/// Without `axes`, the batch is the first axis of each argument.
+NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE List<Var> call_batched(ListFunction function, const List<Var>& arguments, const List<Index>& axes)
+#ifdef NABLA_DECLARATIONS_ONLY
+;
+#else
+{
+    const CallSite site("vmap");
+    if (!axes.empty() && axes.size() != arguments.size())
+        fail<Error>("there are ", axes.size(), " axes for ", arguments.size(), " arguments");
+    List<Batched> batches;
+    Index size = -1;
+    for (std::size_t i = 0; i < arguments.size(); ++i) {
+        const Index axis = axes.empty() ? 0 : axes[i];
+        batches.push_back({arguments[i], axis != no_axis});
+        if (axis == no_axis) continue;
+        const Call call("vmap", arguments[i]);
+        const Shape& shape = shape_of(arguments[i]);
+        if (axis < -shape.rank() || axis >= shape.rank())
+            fail<ShapeError>("argument ", i, " has shape ", shape, ", and no axis ", axis,
+                             "; give no_axis for one that all samples share");
+        if (size >= 0 && shape[axis] != size)
+            fail<ShapeError>("argument ", i, " has ", shape[axis], " samples, and an earlier one ", size);
+        size = shape[axis];
+        if (axis != 0) batches.back().var = arguments[i].movedim(axis, 0);
+    }
+    if (size < 0) fail<Error>("at least one argument must have an axis to go over");
+    const Override<const CallSite*> own_errors(CallSite::current, nullptr);
+    return map_over_batch(function, batches, size);
+}
+#endif
+NABLA_COMPILED_ONCE(List<Var> call_batched(ListFunction, const List<Var>&, const List<Index>&));
+
+template <class = void>
+struct Vmap {
+    template <class Returned>
+    using Gives = Returned;
+
+    NABLA_TAG List<Var> operator()(ListFunction function, const List<Var>& arguments) const {
+        return call_batched(function, arguments, axes);
+    }
+
+    List<Index> axes;
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Vmap) NABLA_TAG_COPIES(Vmap) NABLA_TAG_DESTRUCTOR(Vmap)) };
+
+} // namespace detail
+
+/// The function that applies `f` to each position along the given axis of each argument, by default the first, and
+/// stacks the results along a new first axis.
+template <class Function>
+[[nodiscard]] NABLA_TAG detail::Transformed<Function, detail::Vmap<>> vmap(Function f, std::initializer_list<Axis> axes = {}) {
+    List<detail::Index> list;
+    for (const Axis axis : axes) list.push_back(axis);
+    return {std::move(f), {std::move(list)}};
+}
+
+} // namespace nabla
+
 // ---- src/device/convolution.hpp ----
 // Convolutions on a device.
 
@@ -56356,7 +64611,9 @@ NABLA_TAG bool CrossEntropy::eval_on_device(Attributes, const Tensor& logits, co
     if (shape.numel() == 0 || !gpu::has_row_shader(device_of(loss), body(loss).dtype, shape[1])) return false;
     const Tensor losses = uninitialized(shape[0], DType::F32, device_of(loss));
     gpu::over_rows(gpu::RowOperation::CrossEntropy, losses, logits, labels);
-    map_into<op::Div>(loss, losses.sum(), *elements<Index>(count));
+    const Index samples = shape_of(count).numel();
+    if (samples == 1) map_into<op::Div>(loss, losses.sum(), *elements<Index>(count));
+    else map_into<op::Div>(loss, losses.reshape(samples, -1).sum(1), count.flatten().f32().on(device_of(loss)));
     return true;
 }
 
@@ -57057,7 +65314,6 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CsvCursor) NABLA_TAG_COPIES(CsvCursor)
 
 namespace nabla::detail {
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// `bits` times 2^`twos`, and less than one such unit more if `has_more`. The top bit is set, unless the number is 0.
 struct BinaryNumber {
     std::uint64_t bits = 0;
@@ -57082,6 +65338,7 @@ NABLA_TAG inline BinaryNumber short_number(std::uint64_t digits, int places) {
     return {high << zeros | rest / fives, -shift - zeros - places, rest % fives != 0};
 }
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// A whole number of many digits, with the short multiplication and division of Knuth's "Seminumerical Algorithms".
 template <class = void>
 class LongNumber {

@@ -6,6 +6,7 @@
 
 #include "fusion/fuse.hpp"
 #include "passes.hpp"
+#include "products/products.hpp"
 #include "simplify/simplify.hpp"
 #include "tiny/join.hpp"
 
@@ -17,6 +18,7 @@ NABLA_LAZY void optimize(Trace& trace) {
     simplify(trace);
 
     // Products and convolutions.
+    optimize_products(trace);
 
     // Elementwise chains.
     fuse_chains(trace);

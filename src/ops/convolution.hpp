@@ -23,6 +23,12 @@ struct ConvAttributes {
     Shape shape; ///< of the result. It and the inputs may have any shapes that hold the geometry's elements.
 };
 
+/// By these `compile` hands extras to the forward pass. It cannot name that pass's kernels, or every compiled function
+/// would have them.
+struct ExtendedConvAttributes : ConvAttributes {
+    ConvExtras* extras;
+};
+
 struct ConvInputGradient;
 struct ConvWeightGradient;
 struct ConvForward;
@@ -37,6 +43,7 @@ using ConvPass =
 template <ConvRole Computed>
 struct Convolving : Bilinear<3> {
     static constexpr int optional_inputs = 1;
+    static constexpr bool is_extensible = Computed == ConvRole::Output && !is_compact;
     using Attributes = ConvAttributes;
 
     static Spec infer(const Attributes& a, const Tensor& first, const Tensor& second, const Tensor& bias) {
@@ -46,7 +53,7 @@ struct Convolving : Bilinear<3> {
     }
 
     static void eval(const Attributes& a, const Tensor& first, const Tensor& second, const Tensor& bias,
-                     const Tensor& result) {
+                     const Tensor& result, [[maybe_unused]] bool is_extended = false) {
         if (a.shape.numel() == 0) return;
         const DType dtype = body(result).dtype;
         const auto operand = [&](const Tensor& x, bool is_weights) {
@@ -63,7 +70,10 @@ struct Convolving : Bilinear<3> {
                 conv_backward_input<T>(g, elements<T>(right), pointer_to(left), out);
             else if constexpr (Computed == ConvRole::Weights)
                 conv_backward_weights<T>(g, elements<T>(left), elements<T>(right), out);
-            else conv_forward<T>(g, elements<T>(left), pointer_to(right), or_null<T>(biases), out);
+            else
+                conv_forward<T>(g, elements<T>(left), pointer_to(right), or_null<T>(biases), out,
+                                is_extensible && is_extended ? static_cast<const ExtendedConvAttributes&>(a).extras
+                                                             : nullptr);
         });
     }
     static bool eval_on_device(const Attributes& a, const Tensor& first, const Tensor& second, const Tensor& bias,

@@ -48,6 +48,9 @@ struct Definition {
     /// Its `eval` raises an error for some values, so `compile` keeps it even if nothing uses its outputs.
     static constexpr bool checks_values = false;
 
+    /// `compile` may give it a struct that derives from its attributes. A last argument tells `eval` whether it did.
+    static constexpr bool is_extensible = false;
+
     /// A view has nothing to compute.
     template <class... Arguments>
     static void eval(const Arguments&...) {}
@@ -121,6 +124,9 @@ struct Unpacking<P, std::integer_sequence<int, I...>, std::integer_sequence<int,
 
     static void eval(const Application& a) {
         if constexpr (P::inputs == any_number) P::eval(attributes_at(a.attributes.data), a.inputs, a.outputs[O]...);
+        else if constexpr (P::is_extensible)
+            P::eval(attributes_at(a.attributes.data), a.inputs[I]..., a.outputs[O]...,
+                    a.attributes.size > sizeof(Attributes));
         else P::eval(attributes_at(a.attributes.data), a.inputs[I]..., a.outputs[O]...);
     }
 

@@ -45,9 +45,10 @@ void redo_non_finite(ConvGeometry g, T* results, Index size, const Compute& comp
 }
 
 /// `bias` has one element for each output channel, or is null. Here and below, F32 may have narrow weights, which are
-/// widened a block at a time.
+/// widened a block at a time. Only a convolution that `has_products` takes extras, and none does on a microcontroller.
 template <class T>
-void conv_forward(const ConvGeometry& g, const T* input, UntypedPointer weights, const T* bias, T* output) {
+void conv_forward(const ConvGeometry& g, const T* input, UntypedPointer weights, const T* bias, T* output,
+                  ConvExtras* extras = nullptr) {
     if (!has_products(g)) {
         const Index pixels = g.y.output * g.x.output;
         for (Index plane = 0; pixels > 0 && plane < g.batch * g.out_channels; ++plane)
@@ -56,21 +57,28 @@ void conv_forward(const ConvGeometry& g, const T* input, UntypedPointer weights,
     }
     if constexpr (is_compact) return convolve_compactly(g, input, weights, bias, output);
     const ElementType type = ElementType::of<T>();
+    const BlockEpilogue* const epilogue = extras ? extras->epilogue : nullptr;
     if constexpr (has_planar_method<T>)
         if (PlanarConvolution<T>::suits(g, type.lanes))
-            return PlanarConvolution<T>(g, type.lanes).forward(input, weights, bias, output);
-    if (DepthwiseConvolution<>::suits(g)) return DepthwiseConvolution<>(g, type).forward(input, weights, bias, output);
+            return PlanarConvolution<T>(g, type.lanes).forward(input, weights, bias, output, epilogue);
+    if (DepthwiseConvolution<>::suits(g))
+        return DepthwiseConvolution<>(g, type).forward(input, weights, bias, output, epilogue);
     if constexpr (has_vectors) {
         if (PointwiseConvolution<>::suits(g, g.in_channels, type))
-            return PointwiseConvolution<>(g, product_kernels<T>()).forward(input, weights, bias, output);
+            return PointwiseConvolution<>(g, product_kernels<T>()).forward(input, weights, bias, output, epilogue);
         if (WinogradConvolution<>::suits<T>(g, weights)) {
-            if (WinogradConvolution<>(g, type).forward(input, weights, bias, output)) return;
+            if (WinogradConvolution<>(g, type).forward(input, weights, bias, output, extras ? *extras : ConvExtras()))
+                return;
+            if (extras) {
+                extras->has_failed = true;
+                return;
+            }
             return redo_non_finite(g, output, output_size(g), [&](const ConvGeometry& one, Index image, T* to) {
                 DirectConvolution<>(one, type).forward(input + image * input_size(g), weights, bias, to);
             });
         }
     }
-    DirectConvolution<>(with_long_rows(g), type).forward(input, weights, bias, output);
+    DirectConvolution<>(with_long_rows(g), type).forward(input, weights, bias, output, epilogue);
 }
 
 /// The gradient for the input, which is also the transposed convolution of `upstream`.
@@ -94,7 +102,7 @@ void conv_backward_input(const ConvGeometry& g, const T* upstream, UntypedPointe
                 .backward_input(upstream, weights, gradient, may_copy_weights(g, weights));
         const ConvGeometry reversed = reversed_convolution(g);
         if (g.y.stride == 1 && g.x.stride == 1 && WinogradConvolution<>::suits<T>(reversed, weights, true)) {
-            if (WinogradConvolution<>(reversed, type).forward(upstream, weights, nullptr, gradient, true)) return;
+            if (WinogradConvolution<>(reversed, type).forward(upstream, weights, nullptr, gradient, {}, true)) return;
             return redo_non_finite(g, gradient, input_size(g), [&](const ConvGeometry& one, Index image, T* to) {
                 DirectConvolution<>(one, type).backward_input(upstream + image * output_size(g), weights, to);
             });

@@ -3,6 +3,7 @@
 // the vectors however small the planes are; large ones in F32 go to planar.hpp.
 #pragma once
 
+#include "extras.hpp"
 #include "lanes.hpp"
 
 namespace nabla::detail::NABLA_ISA {
@@ -80,7 +81,7 @@ public:
 
     /// With `reversed`, every filter is read backwards.
     NABLA_NOINLINE void forward(UntypedPointer input, UntypedPointer weights, UntypedPointer bias,
-                                UntypedPointer output, bool reversed = false) const {
+                                UntypedPointer output, const BlockEpilogue* epilogue, bool reversed = false) const {
         if (reversed) std::reverse(tap_places(), tap_places() + taps_);
         const Index size = vectors_ * taps_ * width_;
         const UntypedWorkspace filters(size + (weights.is_narrow() ? taps_ * width_ : 0), output.element_size());
@@ -102,8 +103,10 @@ public:
                 gather_window(input, plane, lanes(channel), block, window);
                 sum({window, filters.data() + channel * taps_, pixel_places(), tap_places(), block.size(), taps_, sums,
                      false});
-                scatter_runs(sums, width_, output + output_at(plane, block), lanes(channel), pixels_, block.size(),
+                const UntypedPointer planes = output + output_at(plane, block);
+                scatter_runs(sums, width_, planes, lanes(channel), pixels_, block.size(),
                              bias ? bias + channel : nullptr);
+                finish_runs(epilogue, planes, lanes(channel), block.size(), pixels_);
             }
         });
     }
@@ -113,7 +116,7 @@ public:
     NABLA_NOINLINE static void backward_input(const ConvGeometry& g, const ElementType& type, UntypedPointer upstream,
                                               UntypedPointer weights, UntypedPointer gradient) {
         DepthwiseConvolution(reversed_convolution(g), type, g.y.stride, g.x.stride)
-            .forward(upstream, weights, nullptr, gradient, true);
+            .forward(upstream, weights, nullptr, gradient, nullptr, true);
     }
 
     NABLA_NOINLINE void backward_weights(UntypedPointer input, UntypedPointer upstream, UntypedPointer gradient) const {

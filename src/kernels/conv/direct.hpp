@@ -3,6 +3,7 @@
 //     output = weights * patches      patch gradient = weights' * upstream      weight gradient' = patches * upstream'
 #pragma once
 
+#include "extras.hpp"
 #include "lanes.hpp"
 #include "patches.hpp"
 #include "product.hpp"
@@ -43,7 +44,7 @@ public:
           channel_size_(PatchLayout(g_, blocks_.largest(), type_).channel_size) {}
 
     NABLA_NOINLINE void forward(UntypedPointer input, UntypedPointer weights, UntypedPointer bias,
-                                UntypedPointer output) const {
+                                UntypedPointer output, const BlockEpilogue* epilogue = nullptr) const {
         // Each share of the filters unfolds the image again, so they are cut finely only when there is one block.
         const Index slices = blocks_.count() * g_.groups;
         const Index share =
@@ -90,9 +91,13 @@ public:
                                     upcoming);
             }
             const Index runs = block.images > 1 ? block.rows : 1, length = block.size() / block.images / runs;
-            for (Index i = 0; is_staged && i < block.images; ++i)
-                copy_runs(stage + i * block.columns, {pitch, layout.pitch}, result + i * g_.out_channels * pixels_,
-                          {pixels_, length}, filters, runs, length, runs * length);
+            for (Index i = 0; i < block.images; ++i) {
+                const UntypedPointer planes = result + i * g_.out_channels * pixels_;
+                if (is_staged)
+                    copy_runs(stage + i * block.columns, {pitch, layout.pitch}, planes, {pixels_, length}, filters,
+                              runs, length, runs * length);
+                finish_runs(epilogue, planes, filters, runs * length, pixels_);
+            }
         });
     }
 

@@ -80,7 +80,8 @@ public:
         write_runs(original != nullptr);
     }
 
-    NABLA_NOINLINE void forward(const T* input, UntypedPointer weights, const T* bias, T* output) const {
+    NABLA_NOINLINE void forward(const T* input, UntypedPointer weights, const T* bias, T* output,
+                                const BlockEpilogue* epilogue = nullptr) const {
         const Index units = g_.batch * bundles_ * blocks_, run = divide_up(2 * work_per_task, block_work());
         const Team team(divide_up(units, run), run * block_work());
         const TeamScratch scratch(team, sizeof(T), window_size(),
@@ -95,8 +96,10 @@ public:
                 if (number == 0 || unit == task * run)
                     filters = read_line(weights + group * block.group_step, block.groups * block.group_step,
                                         scratch(worker, 1).template as<T>());
+                T* const planes = output + output_at(slice, number);
                 widest_lanes_call<ConvolvePlanes, T>(&block, window, filters, bias ? bias + group * filters_ : nullptr,
-                                                     output + output_at(slice, number));
+                                                     planes);
+                finish_runs(epilogue, planes, block.groups * filters_, block.size, pixels_);
             }
         });
     }

@@ -34,8 +34,9 @@ public:
         : kernels_(kernels), batch_(g.batch), channels_(g.in_channels), filters_(g.out_channels),
           pixels_(g.y.input * g.x.input) {}
 
-    void forward(UntypedPointer input, UntypedPointer weights, UntypedPointer bias, UntypedPointer output) const {
-        multiply_images({weights, filters_, channels_, channels_, 1}, input, bias, output);
+    void forward(UntypedPointer input, UntypedPointer weights, UntypedPointer bias, UntypedPointer output,
+                 const BlockEpilogue* epilogue) const {
+        multiply_images({weights, filters_, channels_, channels_, 1}, input, bias, output, epilogue);
     }
 
     NABLA_NOINLINE void backward_input(UntypedPointer upstream, UntypedPointer weights, UntypedPointer gradient,
@@ -68,7 +69,8 @@ public:
 private:
     /// result = weights * image + bias, for every image.
     NABLA_NOINLINE void multiply_images(const MatrixView<const Untyped>& weights, UntypedPointer images,
-                                        UntypedPointer bias, UntypedPointer result) const {
+                                        UntypedPointer bias, UntypedPointer result,
+                                        const BlockEpilogue* epilogue = nullptr) const {
         const Index weights_stride = 0, image_stride = weights.columns * pixels_;
         ProductBatch products{
             {weights, {images, weights.columns, pixels_, pixels_, 1}, {result, weights.rows, pixels_, pixels_, 1}},
@@ -78,6 +80,7 @@ private:
             &weights_stride,
             &image_stride};
         products.first.row_bias = bias;
+        products.epilogue = epilogue;
         multiply_batch(kernels_, products);
     }
 

@@ -59,15 +59,6 @@ struct StoreEdge {
     }
 };
 
-/// To be called before each row of a tile's step. On AArch64, GCC would load all the factors first, and spill sums to
-/// make room. It moves nothing across this.
-template <class V, int Rows, int Vectors>
-NABLA_INLINE void split_loads([[maybe_unused]] int row) {
-#if defined(__aarch64__) && defined(__GNUC__)
-    if (Rows * Vectors + Rows + Vectors > V::registers && row == Rows / 2) __asm__ __volatile__("");
-#endif
-}
-
 /// Only with `Indirect` may b have offsets. `InFours` is for columns that are a multiple of four vectors, and needs 32
 /// registers.
 template <bool Indirect, bool InFours = false>

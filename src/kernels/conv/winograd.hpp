@@ -27,16 +27,21 @@ public:
     /// Returns whether every output is sure to be finite. One that is not must be computed again directly, because the
     /// transforms turn an infinity into NaN, and can overflow where the result does not.
     NABLA_NOINLINE bool forward(UntypedPointer input, UntypedPointer weights, UntypedPointer bias,
-                                UntypedPointer output, bool reversed = false) const {
-        const Operands operands{input, weights, bias, output, reversed};
-        // Transformed weights are kept for all blocks only if they take little more memory than the images do.
-        const Index depth = pieces(g_) * channels_, images = g_.batch * (input_size(g_) + output_size(g_));
-        const PixelBlocks short_blocks = blocks_of(std::clamp<Index>(4096 / (depth + filters_), 48, 128));
-        if (short_blocks.count() > 2 && points * depth * filters_ <= 2 * images)
-            return forward_by_blocks(operands, Plan(*this, short_blocks, 128, 64));
+                                UntypedPointer output, const ConvExtras& extras, bool reversed = false) const {
+        const Operands operands{input, weights, bias, output, extras, reversed};
+        const PixelBlocks blocks = short_blocks();
+        if (keeps_transformed_weights(blocks)) return forward_by_blocks(operands, Plan(*this, blocks, 128, 64));
         // Otherwise each block transforms them again, which only a long block repays.
-        const PixelBlocks long_blocks = blocks_of(std::clamp<Index>(32768 / depth, 64, 128));
+        const PixelBlocks long_blocks = blocks_of(std::clamp<Index>(32768 / depth(), 64, 128));
         return forward_by_filters(operands, Plan(*this, long_blocks, 64, 64));
+    }
+
+    /// Whether this method would serve safe weights, and be much faster if it had them as `ConvExtras::packed`. It is
+    /// where each weight is transformed for only a few tiles.
+    bool gains_from_packing() const {
+        const Index tiles = g_.batch * divide_up(g_.y.output, Stage::step) * divide_up(g_.x.output, Stage::step);
+        return is_faster(g_, type_.lanes) && pieces(g_) == 1 && filters_ % type_.line == 0 && tiles <= 128 &&
+               !keeps_transformed_weights(short_blocks());
     }
 
 private:
@@ -46,6 +51,7 @@ private:
 
     struct Operands {
         UntypedPointer input, weights, bias, output;
+        ConvExtras extras;
         bool reversed;
     };
 
@@ -64,6 +70,14 @@ private:
               shares(divide_up(c.filters_, out.columns)), stage_size(Stage::size_for(c.g_, c.type_, tiles.largest())),
               work(points * product_work(tiles.largest().size(), out.columns, in.columns)) {}
     };
+
+    Index depth() const { return pieces(g_) * channels_; }
+    PixelBlocks short_blocks() const { return blocks_of(std::clamp<Index>(4096 / (depth() + filters_), 48, 128)); }
+
+    /// They are kept for all blocks only if they take little more memory than the images do.
+    bool keeps_transformed_weights(const PixelBlocks& blocks) const {
+        return blocks.count() > 2 && points * depth() * filters_ <= 2 * g_.batch * (input_size(g_) + output_size(g_));
+    }
 
     Index pitch(Index count, Index most) const { return round_up(even_piece(count, most, 1), type_.line); }
 
@@ -164,7 +178,8 @@ private:
                         products.second = stage.input_of(operands.input, plan.blocks[task + 1], piece.channels);
                     call_for_size<MultiplyPoints>(type_.size, &products);
                 }
-                total += stage.store_output(sums, tiles, share(plan, j), operands.bias, operands.output);
+                total += stage.store_output(sums, tiles, share(plan, j), operands.bias, operands.output,
+                                            operands.extras.epilogue);
             }
             return total;
         });
@@ -188,19 +203,25 @@ private:
                 const Matrices weights = plan.weights.at(scratch(worker, 0)), sums = plan.out.at(scratch(worker, 1));
                 const PlaneRange filters = share(plan, task);
                 for (Index i = 0; i < plan.chunks; ++i) {
-                    stage.load_weights(operands.weights, operands.reversed, chunk(plan, i), filters, weights);
-                    const auto next = stage.weights_of(operands.weights, operands.reversed,
-                                                       chunk(plan, (i + 1) % plan.chunks).channels,
-                                                       share(plan, task + (i + 1) / plan.chunks));
-                    PointProducts products = products_of(plan.in.at(in.data(), i), weights, sums, tiles.size(),
-                                                         filters.count, chunk(plan, i), i > 0);
+                    const FilterPiece piece = chunk(plan, i);
+                    const UntypedPointer packed = operands.extras.packed;
+                    if (packed) stage.load_packed(packed, piece.channels, filters, weights);
+                    else stage.load_weights(operands.weights, operands.reversed, piece, filters, weights);
+                    const PlaneRange next_channels = chunk(plan, (i + 1) % plan.chunks).channels;
+                    const PlaneRange next_filters = share(plan, task + (i + 1) / plan.chunks);
+                    const auto next =
+                        packed ? stage.packed_of(packed, next_channels, next_filters)
+                               : stage.weights_of(operands.weights, operands.reversed, next_channels, next_filters);
+                    PointProducts products =
+                        products_of(plan.in.at(in.data(), i), weights, sums, tiles.size(), filters.count, piece, i > 0);
                     const Index half = next.rows / 2;
                     products.first = {next.data, half, next.columns, next.row_stride};
                     products.second = {next.data + half * next.row_stride, next.rows - half, next.columns,
                                        next.row_stride};
                     call_for_size<MultiplyPoints>(type_.size, &products);
                 }
-                return stage.store_output(sums, tiles, filters, operands.bias, operands.output);
+                return stage.store_output(sums, tiles, filters, operands.bias, operands.output,
+                                          operands.extras.epilogue);
             });
         }
         return is_finite;

@@ -2,6 +2,7 @@
 // through a small stage, where a vector holds one pixel of several planes (lanes.hpp).
 #pragma once
 
+#include "extras.hpp"
 #include "lanes.hpp"
 #include "winograd_product.hpp"
 
@@ -66,9 +67,10 @@ public:
                 fill_with_zeros(to.tiles(tiles.size(), panel).data + point * to.stride, extra);
     }
 
-    /// Returns a sum of the outputs, which is finite only if they all are.
+    /// Returns a sum of the outputs before the epilogue, which is finite only if they all are.
     NABLA_NOINLINE double store_output(const Matrices& from, const PixelBlock& tiles, PlaneRange filters,
-                                       UntypedPointer bias, UntypedPointer output) const {
+                                       UntypedPointer bias, UntypedPointer output,
+                                       const BlockEpilogue* epilogue) const {
         const LaneWindow window = window_of(tiles, step);
         double total = 0;
         for_planes(output, g_.out_channels, g_.y.output, g_.x.output, tiles, filters, from,
@@ -76,6 +78,7 @@ public:
                        transform_tiles<OutputTransform>(source, tiles_of(window), tiles.rows, tiles.columns,
                                                         planes.count);
                        total += scatter_lanes(window, planes, bias ? bias + first : nullptr);
+                       if (epilogue) finish(*epilogue, window, planes);
                    });
         return total;
     }
@@ -104,6 +107,22 @@ public:
                 transform_tiles<FilterTransform>(staged, to.tiles(i, j / line_), 1, channels, lanes);
             }
         }
+    }
+
+    /// The same from `ConvExtras::packed`, which needs no stage. The filters are 3x3, and fill whole cache lines.
+    void load_packed(UntypedPointer packed, PlaneRange channels, PlaneRange filters, const Matrices& to) const {
+        const MatrixView<const Untyped> block = packed_of(packed, channels, filters);
+        for (Index j = 0; j < block.rows; ++j)
+            transform_tiles<FilterTransform>({block.data + j * block.row_stride, 3 * line_, line_, 0, 9 * line_},
+                                             to.tiles(0, j), 1, channels.count, line_);
+    }
+
+    /// Where some of those weights lie: a row for each cache line of filters.
+    NABLA_NOINLINE MatrixView<const Untyped> packed_of(UntypedPointer packed, PlaneRange channels,
+                                                       PlaneRange filters) const {
+        if (filters.count == 0) return {};
+        return {packed + (filters.first * g_.in_channels + channels.first * line_) * 9, filters.count / line_,
+                channels.count * 9 * line_, g_.in_channels * 9 * line_, 1};
     }
 
     /// Where some of the weights lie. If a range is empty, so is the result.
@@ -145,6 +164,16 @@ private:
         if (window.columns < width - 2) return {};
         return rows_of_planes(images + (tiles.image * planes + range.first) * height * width, tiles.images, planes,
                               range.count, height, width, window.top, window.rows);
+    }
+
+    /// Whole rows follow each other. A block that has less has only one row of tiles.
+    static void finish(const BlockEpilogue& epilogue, const LaneWindow& window, const Planes& planes) {
+        const Index rows = std::min(window.rows, planes.height - window.top);
+        const Index columns = std::min(window.columns, planes.width - window.left);
+        const Index joined = columns == planes.width ? rows : 1;
+        for (Index row = 0; row < rows; row += joined)
+            finish_runs(&epilogue, planes.data + ((window.top + row) * planes.width + window.left), planes.count,
+                        joined * columns, planes.stride);
     }
 
     static void clear_shared_taps(const FilterPiece& piece, const TileGrid& staged, Index channels) {

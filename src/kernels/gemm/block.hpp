@@ -1,6 +1,7 @@
 // What the kernels of a matrix product share: the description of their work, and the tiles of each instruction set.
 #pragma once
 
+#include "../../core/callback.hpp"
 #include "../simd/hints.hpp"
 #include "matrix_view.hpp"
 
@@ -83,6 +84,10 @@ struct BlockProduct {
 /// What the planner works on, and hands to the kernels.
 using UntypedProduct = BlockProduct<Untyped>;
 
+/// Gets each block of a result once, as soon as that is finished and on the thread that made it. It may change the
+/// block, whose rows are contiguous.
+using BlockEpilogue = Callback<const MatrixView<Untyped>&>;
+
 inline bool has_narrow_factor(const UntypedProduct& product) {
     return product.a.data.is_narrow() || product.b.data.is_narrow();
 }
@@ -101,6 +106,15 @@ inline constexpr bool has_cheap_masks = sizeof(V) == 64;
 /// or two for each load, unless the pointer that the loads share, and their indices, are `opaque`.
 template <class V>
 inline constexpr bool has_simple_addresses = sizeof(V) == 16 && V::registers == 32;
+
+/// To be called before each row of a tile's step. On AArch64, GCC would load all the factors first, and spill sums to
+/// make room. It moves nothing across this.
+template <class V, int Rows, int Vectors>
+NABLA_INLINE void split_loads([[maybe_unused]] int row) {
+#if defined(__aarch64__) && defined(__GNUC__)
+    if (Rows * Vectors + Rows + Vectors > V::registers && row == Rows / 2) __asm__ __volatile__("");
+#endif
+}
 
 /// Stores the first `count` lanes of each value at `place(i)`. A masked store takes a dozen cycles on AMD's AVX2 cores,
 /// and NEON has none, so there the lanes go in pieces, one for each bit of the count.

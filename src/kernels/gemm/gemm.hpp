@@ -20,6 +20,7 @@ struct ProductBatch {
     int rank = 0;
     const Index *extents = nullptr, *a_strides = nullptr, *b_strides = nullptr;
     const PartialSums* parts = nullptr;
+    const BlockEpilogue* epilogue = nullptr; ///< only for products that have terms
 
     NABLA_NOINLINE UntypedProduct operator[](Index item) const {
         if (parts) {
@@ -90,6 +91,7 @@ NABLA_LAZY NABLA_NOINLINE void run_products(const ProductPlan& plan, const Produ
             const Index last = std::min(end, unit + (plan.tasks == 1 ? batch.items_in_line(unit) : 1));
             while (true) {
                 plan.run(task, own);
+                if (batch.epilogue) (*batch.epilogue)(task.c);
                 if (++unit == last) break;
                 batch.advance(task);
             }
@@ -112,6 +114,7 @@ NABLA_LAZY NABLA_NOINLINE void multiply_batch(const ProductKernels& kernels, Pro
     if (const Index stray = batch.items == 1 ? stray_columns(kernels, first) : 0) {
         first.b.columns = first.c.columns -= stray;
         ProductBatch last{first.block(0, first.c.columns, first.c.rows, stray)};
+        last.epilogue = batch.epilogue;
         multiply_batch(kernels, last);
     }
     const ProductPlan plan(kernels, first, batch.items);
@@ -124,8 +127,9 @@ NABLA_LAZY NABLA_NOINLINE void multiply_batch(const ProductKernels& kernels, Pro
                              deep.parts = &parts;
                              run_products(plan, deep);
                          });
+            if (batch.epilogue) (*batch.epilogue)(deep.first.c);
         }
-    } else if (batch.items * plan.tasks > 1) {
+    } else if (batch.items * plan.tasks > 1 || batch.epilogue) {
         run_products(plan, batch);
     } else {
         plan.run(first, UntypedWorkspace(plan.scratch, kernels.element_size).data());

@@ -1,0 +1,186 @@
+// The pass for products and convolutions: it has their steady weights packed, and gives them the elementwise chain
+// that follows.
+#pragma once
+
+#include "../fusion/epilogues.hpp"
+#include "../tiny/limits.hpp"
+#include "batch_norm.hpp"
+#include "step.hpp"
+
+namespace nabla::detail {
+
+template <class = void>
+class ProductFuser {
+public:
+    explicit ProductFuser(Trace& trace)
+        : trace_(trace), is_steady_(steady_values(trace)), epilogues_(trace), packings_(trace.instructions.size()) {}
+
+    void run() {
+        // A step takes the place of the last instruction that it holds, and its weights are packed just before.
+        const std::size_t count = trace_.instructions.size();
+        List<std::size_t> step_at = repeated(count, no_value);
+        List<Instruction> steps;
+        for (std::size_t position = 0; position < count; ++position) {
+            std::size_t last = position;
+            std::optional<Instruction> step = fused(trace_.instructions[position], last);
+            if (!step) continue;
+            step_at[last] = steps.size();
+            steps.push_back(std::move(*step));
+        }
+        if (steps.empty()) return;
+        List<Instruction> old = std::move(trace_.instructions);
+        for (std::size_t position = 0; position < count; ++position) {
+            Instruction& instruction = step_at[position] == no_value ? old[position] : steps[step_at[position]];
+            if (step_at[position] != no_value) add_packing(instruction.inputs[FusedProduct::Packed]);
+            trace_.instructions.push_back(std::move(instruction));
+        }
+        drop_unused(trace_);
+    }
+
+private:
+    using Packing = PackWeights::Attributes;
+
+    const Body& at(const Use& use) const { return body(trace_[use.value]); }
+
+    /// The step for this instruction, if it gains by one. `last` becomes the position where the chain ends.
+    std::optional<Instruction> fused(const Instruction& product, std::size_t& last) {
+        const bool is_convolution = product.is<ConvForward>();
+        if (!is_convolution && !product.is<FullyConnected>() && !product.is<Matmul>()) return {};
+        const Tensor y = trace_[product.outputs[0]];
+        if (!device_of(y).is_cpu() || !is_float(body(y).dtype) || shape_of(y).numel() == 0 ||
+            is_steady_[product.outputs[0]])
+            return {};
+
+        FusedProduct::Attributes a{};
+        a.original = product.primitive;
+        a.dtype = body(y).dtype;
+        std::optional<Packing> packing;
+        if (!(is_convolution ? describe_convolution(product, a, packing) : describe_product(product, a, packing)))
+            return {};
+        Instruction step{&FusedProduct::primitive(), product.name, product.call, product.inputs, product.outputs};
+        step.fused = product.fused;
+        while (step.inputs.size() < FusedProduct::Operands) step.inputs.push_back({});
+        if (packing) {
+            step.inputs[FusedProduct::Packed] = {packed(product, *packing)};
+            if (!is_convolution) step.inputs[FusedProduct::Weights] = {};
+        }
+        // A lone column would reach the chain one element at a time.
+        if (a.columns > 1) add_chain(step, a, last);
+        if (!packing && !a.has_chain) return {};
+        a.shape = shape_of(trace_[step.outputs[0]]);
+        step.set_attributes({&a, sizeof a});
+        return step;
+    }
+
+    bool describe_convolution(const Instruction& x, FusedProduct::Attributes& a,
+                              std::optional<Packing>& packing) const {
+        a.convolution = x.attributes_as<ConvAttributes>();
+        const ConvGeometry& g = a.convolution.geometry;
+        a.rows = g.out_channels;
+        a.columns = g.y.output * g.x.output;
+        if (!has_products(g)) return false;
+        const ElementType type = a.dtype == DType::F32 ? ElementType::of<float>() : ElementType::of<double>();
+        const Index depth = weight_count(g) / g.out_channels;
+        if (may_pack(x.inputs[1], a.dtype) && at(x.inputs[1]).contiguous &&
+            WinogradConvolution<>(g, type).gains_from_packing())
+            packing = Packing{depth, g.out_channels, 1, depth, type.line};
+        return true;
+    }
+
+    bool describe_product(const Instruction& x, FusedProduct::Attributes& a, std::optional<Packing>& packing) const {
+        const Tensor &left = trace_[x.inputs[0].value], &right = trace_[x.inputs[1].value];
+        if (shape_of(right).rank() < 2 || shape_of(left)[-1] == 0) return false;
+        MatrixView<const char> b = matrix_of<const char>(right);
+        if (x.is<FullyConnected>()) b = b.transposed();
+        const Index rows = shape_of(trace_[x.outputs[0]]).numel() / b.columns;
+        if (is_tiny_product(rows, b.rows, b.columns, is_steady_[x.inputs[1].value])) return false;
+        a.rows = shape_of(left).rank() > 1 ? shape_of(left)[-2] : 1;
+        a.columns = b.columns;
+        const Tiling& tiling = product_kernels_for(a.dtype).tiles.tiling;
+        if (may_pack(x.inputs[1], a.dtype) && shape_of(right).rank() == 2 && body(left).dtype == a.dtype &&
+            (body(left).contiguous || (shape_of(left).rank() == 2 && body(left).strides[1] == 1)) &&
+            gains_from_packing(rows, b, tiling, size_of(a.dtype)))
+            packing = Packing{b.rows, b.columns, b.row_stride, b.column_stride, tiling.panel_width()};
+        return is_read_as(left, a.dtype) && is_read_as(right, a.dtype);
+    }
+
+    /// 16-bit weights are there to save memory, so they stay as they are.
+    bool may_pack(const Use& weights, DType dtype) const {
+        return has_vectors && is_steady_[weights.value] && at(weights).dtype == dtype;
+    }
+
+    /// Whether a product with so many rows gains enough to be worth a second copy of b.
+    static bool gains_from_packing(Index rows, const MatrixView<const char>& b, const Tiling& tiling, Index size) {
+        const bool is_large = b.rows * b.columns * size > large_operand_bytes;
+        // Few columns are better off as dot products. Very long sums are cut into parts, for threads and for accuracy.
+        if (tiling.width == 1 || b.columns < 2 * tiling.width || b.rows > 16 * tiling.depth) return false;
+        // With few rows the product only waits for memory, and with many the usual packing takes next to no time.
+        if (is_large) return rows > tiling.rows && rows <= 1024;
+        return b.column_stride != 1 && rows > 1 && rows <= 256; // contiguous rows are read where they lie
+    }
+
+    /// The value that holds the weights of `product` in this form. Products that share weights share it too.
+    ValueId packed(const Instruction& product, const Packing& packing) {
+        packings_.add(product.inputs[1].value);
+        packings_.add(Bytes{&packing, sizeof packing});
+        const std::size_t number = packings_.find_or_keep(packers_.size());
+        if (number == packers_.size()) {
+            packers_.push_back(new_instruction(trace_, primitive_of<PackWeights, Tensor>(), {&packing, sizeof packing},
+                                               {product.inputs[1]}));
+            packers_.back().call = product.call;
+            is_placed_.push_back(false);
+        }
+        return packers_[number].outputs[0];
+    }
+
+    /// Packed values are numbered in the order of `packers_`, after all others.
+    void add_packing(const Use& use) {
+        if (use.value == no_value) return;
+        const std::size_t number = use.value - is_steady_.size();
+        if (!std::exchange(is_placed_[number], true)) trace_.instructions.push_back(packers_[number]);
+    }
+
+    void add_chain(Instruction& step, FusedProduct::Attributes& a, std::size_t& last) {
+        const Shape shape = shape_of(trace_[step.outputs[0]]);
+        const Shape stack(shape.numel() / (a.rows * a.columns), a.rows, a.columns);
+        Strides strides;
+        const auto finds_strides = [&](const Tensor& operand) {
+            const Body& x = body(operand);
+            const Shape full = shape.padded(std::max(shape.rank(), x.shape.rank()));
+            return find_strides(body(view(operand, full, broadcast_strides(x.shape, x.strides, full))), stack, strides);
+        };
+        const std::optional<Epilogue> epilogue = epilogues_.take(step.outputs[0], finds_strides);
+        if (!epilogue) return;
+
+        bool is_one_matrix = true;
+        for (std::size_t i = 0; i < epilogue->operands.size(); ++i) {
+            finds_strides(trace_[epilogue->operands[i]]);
+            if (a.rows == 1) strides = strides.with(1, strides[0]);
+            is_one_matrix &= strides[0] == a.rows * strides[1];
+            std::copy_n(strides.begin(), 3, a.operand_strides[i]);
+            step.inputs.push_back({epilogue->operands[i]});
+        }
+        if (is_one_matrix) a.rows *= stack[0];
+        a.has_chain = true;
+        a.chain = epilogue->chain;
+        if (step.fused.empty()) step.fused.push_back(step.name);
+        for (const char* const name : epilogue->names) step.fused.push_back(name);
+        step.outputs[0] = epilogue->result;
+        last = epilogue->position;
+    }
+
+    Trace& trace_;
+    List<bool> is_steady_;
+    Epilogues<> epilogues_;
+    Memo<> packings_;
+    List<Instruction> packers_;
+    List<bool> is_placed_; ///< for each of `packers_`
+};
+
+NABLA_LAZY void optimize_products(Trace& trace) {
+    fold_batch_norms(trace);
+    // A microcontroller has no cache to keep a block in, and no memory for a second copy of its weights.
+    if constexpr (!is_compact) ProductFuser<>(trace).run();
+}
+
+} // namespace nabla::detail

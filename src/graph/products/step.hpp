@@ -1,0 +1,152 @@
+// The steps that `compile` makes of a product or a convolution: one that packs its weights, and one that computes it
+// from those and runs an elementwise chain on each block of the result.
+#pragma once
+
+#include "../../kernels/gemm/packed.hpp"
+#include "../../kernels/map/chain_tiles.hpp"
+#include "../../nn/linear.hpp"
+#include "../../ops/convolution.hpp"
+
+namespace nabla::detail {
+
+NABLA_LAZY NABLA_NOINLINE const ProductKernels& product_kernels_for(DType dtype) {
+    return dtype == DType::F32 ? product_kernels<float>() : product_kernels<double>();
+}
+
+/// Reads F32 or F64 weights as a matrix with these extents and strides, and cuts that into panels.
+struct PackWeights : Discrete<1> {
+    static constexpr const char* name = "pack_weights";
+    struct Attributes {
+        Index rows, columns, row_stride, column_stride;
+        Index panel_width;
+    };
+
+    NABLA_LAZY static Spec infer(const Attributes& a, const Tensor& weights) {
+        return {{divide_up(a.columns, a.panel_width), a.rows, a.panel_width}, body(weights).dtype};
+    }
+
+    NABLA_LAZY static void eval(const Attributes& a, const Tensor& weights, const Tensor& packed) {
+        pack_whole(product_kernels_for(body(packed).dtype),
+                   {pointer_to(weights), a.rows, a.columns, a.row_stride, a.column_stride}, a.panel_width,
+                   pointer_to(packed));
+    }
+};
+template <>
+inline constexpr std::uint32_t primitive_id<PackWeights> = id_of_name("PackWeights");
+
+/// The inputs are those of `FullyConnected`, `Matmul` or `ConvForward`, the packed weights, and the operands of the
+/// chain. A product with packed weights does without the plain ones.
+struct FusedProduct {
+    enum Input : int { X, Weights, Bias, Packed, Operands };
+
+    struct Attributes {
+        const Primitive* original;
+        ConvAttributes convolution;
+        Shape shape;
+        DType dtype;
+        /// The result is a stack of matrices with these extents. Those of a convolution have a row for each filter.
+        Index rows, columns;
+        bool has_chain;
+        Index operand_strides[Chain::max_inputs][3]; ///< from one matrix, row and column to the next
+        Chain chain;
+    };
+
+    NABLA_LAZY static const Primitive& primitive() {
+        static constexpr Primitive table = [] {
+            Primitive result{"fused_product", infer<>, eval<>};
+            result.id = id_of_name("FusedProduct");
+            return result;
+        }();
+        return table;
+    }
+
+private:
+    static const Attributes& attributes_of(const Application& a) {
+        return *static_cast<const Attributes*>(a.attributes.data);
+    }
+
+    NABLA_LAZY static void infer(const Application& a, Spec* spec) {
+        new (spec) Spec(attributes_of(a).shape, attributes_of(a).dtype);
+    }
+
+    NABLA_LAZY static void eval(const Application& a) {
+        const Attributes& step = attributes_of(a);
+        const Index count = step.shape.numel();
+        const MatrixView<Untyped> whole{pointer_to(a.outputs[0]), count / step.columns, step.columns, step.columns, 1};
+        const auto finish = [&](const MatrixView<Untyped>& block) { run_chain_on(a, block); };
+        const BlockEpilogue callback = finish, *const epilogue = step.has_chain ? &callback : nullptr;
+        const bool is_convolution = step.original->id == primitive_id<ConvForward>;
+        if (is_convolution ? convolve(a, epilogue) : multiply(a, whole, epilogue)) return;
+        run_original(a, is_convolution ? Bytes{&step.convolution, sizeof step.convolution} : Bytes());
+        if (epilogue) finish(whole);
+    }
+
+    NABLA_LAZY NABLA_NOINLINE static void run_original(const Application& a, Bytes attributes) {
+        const Primitive& original = *attributes_of(a).original;
+        original.eval(
+            {original, attributes, {a.inputs.operands, original.id == primitive_id<Matmul> ? 2 : 3}, a.outputs});
+    }
+
+    // These two return false if the original and then the chain are still to be run.
+
+    NABLA_LAZY static bool convolve(const Application& a, const BlockEpilogue* epilogue) {
+        ConvExtras extras{epilogue, a.inputs[Packed].defined() ? pointer_to(a.inputs[Packed]) : nullptr};
+        const ExtendedConvAttributes extended{attributes_of(a).convolution, &extras};
+        run_original(a, {&extended, sizeof extended});
+        return !extras.has_failed;
+    }
+
+    NABLA_LAZY static bool multiply(const Application& a, const MatrixView<Untyped>& c, const BlockEpilogue* epilogue) {
+        const Attributes& step = attributes_of(a);
+        const Tensor &x = a.inputs[X], &packed = a.inputs[Packed];
+        // A small result stays in the cache anyway, and the original has shorter ways to it.
+        if (!packed.defined() && c.rows * c.columns * size_of(step.dtype) <= 2 * small_operand_bytes) return false;
+        const ProductKernels& kernels = product_kernels_for(step.dtype);
+        const Tensor bias = a.inputs[Bias].defined() ? dense(a.inputs[Bias], step.dtype) : Tensor();
+        if (packed.defined()) {
+            const MatrixView<const Untyped> b{pointer_to(packed), 0, 0, 0, 0};
+            multiply_packed(
+                kernels,
+                {plain_matrix<const Untyped>(x, false), b, c, 1, false, bias.defined() ? pointer_to(bias) : nullptr},
+                epilogue);
+            return true;
+        }
+        const Tensor b =
+            step.original->id == primitive_id<Matmul> ? a.inputs[Weights] : permuted(a.inputs[Weights], {1, 0});
+        const Shape batch = common_batch(x, b);
+        const Strides lefts = batch_strides(x, batch), rights = batch_strides(b, batch);
+        ProductBatch products{product_of(x, b, or_null<char>(bias), a.outputs[0]),
+                              batch.numel(),
+                              batch.rank(),
+                              batch.begin(),
+                              lefts.begin(),
+                              rights.begin()};
+        products.epilogue = epilogue;
+        products.join_items();
+        multiply_batch(kernels, products);
+        return true;
+    }
+
+    /// The block may reach from one matrix of the stack into the next.
+    NABLA_LAZY NABLA_NOINLINE static void run_chain_on(const Application& a, const MatrixView<Untyped>& block) {
+        const Attributes& step = attributes_of(a);
+        const Index offset = (block.data.as<char>() - body(a.outputs[0]).data) / block.data.element_size();
+        const Index column = offset % step.columns;
+        Index matrix = offset / step.columns / step.rows, row = offset / step.columns % step.rows;
+        for (Index done = 0; done < block.rows; ++matrix, row = 0) {
+            const Index rows = std::min(block.rows - done, step.rows - row);
+            Tile operands[Chain::max_inputs];
+            for (int i = 0; Operands + i < a.inputs.count; ++i) {
+                const Body& x = body(a.inputs[Operands + i]);
+                const Index* const strides = step.operand_strides[i];
+                const Index first = matrix * strides[0] + row * strides[1] + column * strides[2];
+                operands[i] = {x.data + first * size_of(x.dtype), strides[1], strides[2]};
+            }
+            run_chain_in_place(step.chain, (block.data + done * step.columns).as<void>(), step.columns, operands, rows,
+                               block.columns);
+            done += rows;
+        }
+    }
+};
+
+} // namespace nabla::detail

@@ -1,0 +1,24 @@
+// What `compile` may add to the forward pass of a convolution.
+#pragma once
+
+#include "blocks.hpp"
+
+namespace nabla::detail::NABLA_ISA {
+
+struct ConvExtras {
+    const BlockEpilogue* epilogue = nullptr;
+    /// The weights once more, as a matrix with a column for each filter, in panels that are one cache line wide. They
+    /// are not transformed for Winograd's method yet: 16 numbers for 9 take longer to fetch than to compute.
+    UntypedPointer packed = nullptr;
+    /// Set if some outputs came out wrong, and went to the epilogue so. They must all be computed again, with no
+    /// extras.
+    bool has_failed = false;
+};
+
+/// Hands `count` runs of `length` outputs to the epilogue, if there is one.
+NABLA_NOINLINE inline void finish_runs(const BlockEpilogue* epilogue, UntypedPointer first, Index count, Index length,
+                                       Index stride) {
+    if (epilogue) (*epilogue)({first, count, length, stride, 1});
+}
+
+} // namespace nabla::detail::NABLA_ISA

@@ -154,8 +154,9 @@ private:
     /// Most calls are like the one before. Those touch neither the list of entries nor its lock.
     struct Caller {
         Entry entry;
-        List<const Tensor*> inputs;
-        List<Tensor> tensors; ///< a spare for each capture, and then the results; undefined between calls
+        List<const Tensor*> inputs; ///< a captured leaf keeps its value at one address, so that is noted only once
+        List<std::size_t> made;     ///< the captures whose values are made for each call
+        List<Tensor> tensors;       ///< those values, and then the results; undefined between calls
     };
 
     struct Closing : Pinned {
@@ -169,20 +170,24 @@ private:
     NABLA_INLINE static void run_plan(Caller& caller, const CompiledCall& call) {
         const CacheEntry<>& entry = *caller.entry;
         const Closing closing(caller.tensors);
-        const Tensor** input = caller.inputs.begin();
+        const Tensor** const inputs = caller.inputs.begin();
         Tensor* next = caller.tensors.begin();
-        for (std::size_t i = 0; i < call.argument_count; ++i) *input++ = &call.argument(i).value();
-        for (std::size_t i = 0; i < entry.trace.captured.size(); ++i)
-            *input++ = &captured_value(entry.trace, i, *next++);
-        entry.plan->run(caller.inputs.begin(), next);
+        for (std::size_t i = 0; i < call.argument_count; ++i) inputs[i] = &call.argument(i).value();
+        for (const std::size_t i : caller.made)
+            inputs[call.argument_count + i] = &captured_value(entry.trace, i, *next++);
+        entry.plan->run(inputs, next);
 
-        const CallSite site("compile");
-        if (call.result_list) call.result_list->reserve(entry.output_count);
-        for (std::size_t i = 0; i < entry.output_count; ++i, ++next) {
-            if (call.result_list) call.result_list->push_back(std::move(*next));
-            else std::swap(Access::body(Access::own_value(*call.result_places[i])), Access::body(*next));
+        if (!call.result_list) {
+            for (std::size_t i = 0; i < entry.output_count; ++i)
+                std::swap(Access::body(Access::own_value(*call.result_places[i])), Access::body(next[i]));
+            if (entry.trace.writes.empty()) return;
         }
-        if (!entry.trace.writes.empty()) commit_writes(entry.trace, next);
+        const CallSite site("compile");
+        if (call.result_list) {
+            call.result_list->reserve(entry.output_count);
+            for (std::size_t i = 0; i < entry.output_count; ++i) call.result_list->push_back(std::move(next[i]));
+        }
+        if (!entry.trace.writes.empty()) commit_writes(entry.trace, next + entry.output_count);
     }
 
     NABLA_NOINLINE static void run_recorded(const CacheEntry<>& entry, const CompiledCall& call) {
@@ -209,10 +214,18 @@ private:
         caller.entry = {};
         Entry entry = find(call);
         if (!entry) entry = add(call);
-        const std::size_t captures = entry->trace.captured.size();
-        const std::size_t tensors = captures + entry->output_count + entry->trace.writes.size();
-        while (caller.inputs.size() < call.argument_count + captures) caller.inputs.push_back(nullptr);
-        while (caller.tensors.size() < tensors) caller.tensors.push_back({});
+        caller.inputs.clear();
+        caller.made.clear();
+        caller.tensors.clear();
+        while (caller.inputs.size() < call.argument_count) caller.inputs.push_back(nullptr);
+        for (std::size_t i = 0; entry->plan && i < entry->trace.captured.size(); ++i) {
+            Tensor spare;
+            const Tensor& value = captured_value(entry->trace, i, spare);
+            if (spare.defined()) caller.made.push_back(i);
+            caller.inputs.push_back(spare.defined() ? nullptr : &value);
+        }
+        const std::size_t results = entry->plan ? entry->plan->result_count() : 0;
+        while (caller.tensors.size() < caller.made.size() + results) caller.tensors.push_back({});
         caller.entry = std::move(entry);
     }
 

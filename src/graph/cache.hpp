@@ -11,13 +11,14 @@ namespace nabla::detail {
 /// the cost of a small call.
 struct Passed {
     Passed() = default;
-    Passed(const Tensor& x) : own_value(&x) {}
-    Passed(const Var& x) : own_value(&Access::own_value(x)), node(Access::node(x)) {}
+    Passed(const Tensor& x) : value(&x) {}
+    Passed(const Var& x) : value(&Access::own_value(x)), node(Access::node(x)) {
+        if (node && !value->defined()) value = &node->value;
+    }
 
-    /// Outside any trace.
-    const Tensor& value() const { return own_value->defined() || !node ? *own_value : node->value; }
+    NABLA_LAZY Var var() const { return handle_to(node && value == &node->value ? Tensor() : *value, node); }
 
-    const Tensor* own_value = nullptr;
+    const Tensor* value = nullptr; ///< as it is outside any trace
     Node* node = nullptr;
 };
 
@@ -28,8 +29,7 @@ struct CompiledCall {
     NABLA_LAZY List<Var> arguments() const {
         List<Var> vars;
         vars.reserve(argument_count);
-        for (std::size_t i = 0; i < argument_count; ++i)
-            vars.push_back(handle_to(*argument(i).own_value, argument(i).node));
+        for (std::size_t i = 0; i < argument_count; ++i) vars.push_back(argument(i).var());
         return vars;
     }
 
@@ -49,11 +49,11 @@ struct CompiledCall {
 
 /// All of an argument that a trace can depend on.
 struct ArgumentKind {
-    bool fits(const Passed& x) const {
-        const Body* const b = Access::body(x.value());
-        return b && !b->is_placeholder && b->dtype == dtype && b->shape == shape &&
-               (is_contiguous ? b->contiguous : b->strides == strides) && Access::device(*b) == device &&
-               detail::requires_grad(x.node) == requires_grad;
+    NABLA_INLINE bool fits(Passed x) const {
+        const Body* const b = Access::body(*x.value);
+        if (!b || b->is_placeholder || b->dtype != dtype || Access::device(*b) != device) return false;
+        if (detail::requires_grad(x.node) != requires_grad || b->shape != shape) return false;
+        return is_contiguous ? b->contiguous : b->strides == strides;
     }
 
     DType dtype;
@@ -86,10 +86,16 @@ struct CacheEntry {
         else plan = Shared<Plan<>>::make(std::move(traced), commons);
     }
 
-    NABLA_INLINE bool serves(const CompiledCall& call) const {
+    /// On the way it notes the address of each argument's value.
+    NABLA_INLINE bool serves(const CompiledCall& call, const Tensor** values) const {
         if (call.argument_count != kinds.size() || was_recording != is_recording) return false;
-        for (std::size_t i = 0; i < call.argument_count; ++i)
-            if (!kinds.begin()[i].fits(call.argument(i))) return false;
+        const Passed* passed = call.passed;
+        const Var* listed = call.listed;
+        for (const ArgumentKind& kind : kinds) {
+            const Passed x = passed ? *passed++ : Passed(*listed++);
+            if (!kind.fits(x)) return false;
+            *values++ = x.value;
+        }
         return validity(trace) == Validity::Holds;
     }
 
@@ -109,8 +115,8 @@ private:
     Trace trace_of(const CompiledCall& call) {
         for (std::size_t i = 0; i < call.argument_count; ++i) {
             const Passed argument = call.argument(i);
-            const Call checked("compile", argument.value());
-            const Body& x = body(argument.value());
+            const Call checked("compile", *argument.value);
+            const Body& x = body(*argument.value);
             kinds.push_back(
                 {x.dtype, Access::device(x), requires_grad(argument.node), x.contiguous, x.shape, x.strides});
         }
@@ -132,7 +138,7 @@ public:
 
     NABLA_INLINE void serve(const CompiledCall& call) {
         const typename PerCaller<Caller>::Lease caller(callers_);
-        if (!caller->entry || !caller->entry->serves(call)) switch_entry(*caller, call);
+        if (!caller->entry || !caller->entry->serves(call, caller->inputs.begin())) switch_entry(*caller, call);
         const CacheEntry<>& entry = *caller->entry;
         if (LeafObserver::current) tell_observer(entry);
         if (entry.plan) run_plan(*caller, call);
@@ -172,7 +178,6 @@ private:
         const Closing closing(caller.tensors);
         const Tensor** const inputs = caller.inputs.begin();
         Tensor* next = caller.tensors.begin();
-        for (std::size_t i = 0; i < call.argument_count; ++i) inputs[i] = &call.argument(i).value();
         for (const std::size_t i : caller.made)
             inputs[call.argument_count + i] = &captured_value(entry.trace, i, *next++);
         entry.plan->run(inputs, next);
@@ -212,12 +217,12 @@ private:
     NABLA_NOINLINE void switch_entry(Caller& caller, const CompiledCall& call) {
         const AllocateFrom allocator(home_);
         caller.entry = {};
-        Entry entry = find(call);
-        if (!entry) entry = add(call);
         caller.inputs.clear();
         caller.made.clear();
         caller.tensors.clear();
-        while (caller.inputs.size() < call.argument_count) caller.inputs.push_back(nullptr);
+        for (std::size_t i = 0; i < call.argument_count; ++i) caller.inputs.push_back(call.argument(i).value);
+        Entry entry = find(caller, call);
+        if (!entry) entry = add(caller, call);
         for (std::size_t i = 0; entry->plan && i < entry->trace.captured.size(); ++i) {
             Tensor spare;
             const Tensor& value = captured_value(entry->trace, i, spare);
@@ -229,10 +234,10 @@ private:
         caller.entry = std::move(entry);
     }
 
-    Entry find(const CompiledCall& call) {
+    NABLA_NOINLINE Entry find(Caller& caller, const CompiledCall& call) {
         const Locked locked(lock_);
         for (std::size_t i = 0; i < capacity; ++i) {
-            if (!entries_[i] || !entries_[i]->serves(call)) continue;
+            if (!entries_[i] || !entries_[i]->serves(call, caller.inputs.begin())) continue;
             move_to_front(i);
             return entries_[0];
         }
@@ -240,9 +245,9 @@ private:
     }
 
     /// One thread traces at a time, so the function need not be safe for several. Calls that have a trace go on.
-    Entry add(const CompiledCall& call) {
+    Entry add(Caller& caller, const CompiledCall& call) {
         const Locked one_tracer(tracing_);
-        if (Entry entry = find(call)) return entry;
+        if (Entry entry = find(caller, call)) return entry;
         for (std::size_t i = 0; i < capacity; ++i) {
             Entry dropped; // dies after the lock is released
             const Locked locked(lock_);

@@ -75,8 +75,10 @@ private:
         Index offset;
 
         void point_into(const Tensor& home) const {
-            header->data = body(home).data + offset;
-            header->borrowed = body(home).borrowed;
+            const Body& from = body(home);
+            Body& to = *header;
+            to.data = from.data + offset;
+            to.borrowed = from.borrowed;
         }
     };
 

@@ -106,6 +106,10 @@ TEST_CASE("plan: an error names its call, and the next call works") {
     CHECK_SAME(pick(x, Tensor::full({1}, 2, I64)), Tensor::full({1}, 6));
     CHECK_ERROR(Error, pick(x, Tensor()), "compile", "undefined");
     CHECK(pick.trace_count() == 1);
+
+    Tensor passed = x;
+    const auto closing = compile([&](const Var& y) { return passed.close(), y * 2; });
+    CHECK_ERROR(Error, closing(passed), "compile", "argument 0");
 }
 
 TEST_CASE("plan: work on weights is done again after every kind of change") {

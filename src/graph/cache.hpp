@@ -126,6 +126,9 @@ private:
             placeholders.push_back(tracing.argument(x.shape, x.strides, x.dtype, x.device, x.requires_grad));
         List<Var> results = results_of_call(call.function, placeholders);
         placeholders.clear();
+        for (std::size_t i = 0; i < kinds.size(); ++i)
+            if (!kinds[i].fits(call.argument(i)))
+                fail<Error>("compile: the function has replaced the variable that was passed as argument ", i);
         return tracing.finish(std::move(results));
     }
 };

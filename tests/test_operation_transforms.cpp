@@ -45,59 +45,105 @@ void check_compile(const Case& test) {
     }
 }
 
+bool contains(Subset subset, std::size_t i) { return (subset >> i & 1) != 0; }
+
+/// `function` over the first axis of the inputs in `batched`. It captures the others.
+Function mapped_over(const Function& function, Subset batched) {
+    return [=](const List<Var>& xs) {
+        List<Var> batches;
+        for (std::size_t i = 0; i < xs.size(); ++i)
+            if (contains(batched, i)) batches.push_back(xs[i]);
+        return vmap([&](const List<Var>& one) {
+            List<Var> mixed;
+            for (std::size_t i = 0, next = 0; i < xs.size(); ++i)
+                mixed.push_back(contains(batched, i) ? one[next++] : xs[i]);
+            return function(mixed);
+        })(batches);
+    };
+}
+
+Function looped_over(const Function& function, Subset batched, int samples) {
+    return [=](const List<Var>& xs) {
+        List<Var> results;
+        for (int at = 0; at < samples; ++at) {
+            List<Var> one;
+            for (std::size_t i = 0; i < xs.size(); ++i) one.push_back(contains(batched, i) ? xs[i][at] : xs[i]);
+            results.push_back(function(one));
+        }
+        return stack(results);
+    };
+}
+
+/// A function of the derivatives up to `order`, which makes the backward kernels take a batch too.
+Function with_derivatives(const Function& function, int order) {
+    if (order == 0) return function;
+    return [=](const List<Var>& xs) {
+        const List<Var> results = results_of(function, xs, order);
+        return results.size() == 1 ? results[0] : weighted_sum(results);
+    };
+}
+
+/// The batch lies along `axis` in memory. If that is the last, no sample has the layout that was traced.
+List<Var> batched_inputs(const Case& test, DType dtype, Subset batched, int samples, int axis) {
+    const std::vector<List<Tensor>> draws = several_draws(test, dtype, samples);
+    List<Tensor> inputs;
+    for (std::size_t i = 0; i < test.inputs.size(); ++i) {
+        List<Tensor> pieces;
+        for (const List<Tensor>& drawn : draws) pieces.push_back(drawn[i]);
+        inputs.push_back(contains(batched, i) ? stack(pieces, axis).movedim(axis, 0) : pieces[0]);
+    }
+    return vars_of(test, inputs);
+}
+
+/// Counts the operations that are carried out.
+struct OperationCount final : detail::Tracer {
+    int count = 0;
+    void applied(const detail::Application&) override { ++count; }
+    bool repeats_draw(detail::StreamPosition&) override { return false; }
+};
+
+int operations_in(const Function& function, const List<Var>& inputs) {
+    OperationCount operations; // NOLINT(misc-const-correctness)
+    static_cast<void>(function(inputs));
+    return operations.count;
+}
+
+/// Whether the row may take one sample after another, if these inputs have a batch.
+bool may_loop(const Case& test, Subset batched) {
+    const std::string call = test.row.call;
+    const auto calls = [&](const char* name) { return call.find(name) != std::string::npos; };
+    if (calls("istft") || calls("integer_conv")) return batched != 1; // for a window or weights of its own
+    return calls("histogram") || calls("quantize(");
+}
+
 /// `vmap` against a loop, with a batch for all inputs, for each alone, and for all but each.
 void check_vmap(const Case& test) {
-    if (!test.is_as_written()) return;
-    constexpr int samples = 3;
-    const std::vector<List<Tensor>> draws = several_draws(test, F64, samples);
+    if (test.kind == Kind::Unit) return;
     const std::size_t count = test.inputs.size();
     const Subset all = (1U << count) - 1;
+    if (test.has(shape_from_values)) {
+        if (!test.is_as_written()) return;
+        return require_refusal(
+            test, [&] { return mapped_over(function_of(test), all)(batched_inputs(test, F64, all, 3, 0)); });
+    }
     std::set<Subset> subsets{all};
-    for (std::size_t i = 0; i < count && count > 1; ++i) subsets.insert({1U << i, all - (1U << i)});
+    for (std::size_t i = 0; i < count && count > 1 && test.is_as_written(); ++i)
+        subsets.insert({1U << i, all - (1U << i)});
     for (const Subset batched : subsets) {
-        const auto is_batched = [&](std::size_t i) { return (batched >> i & 1) != 0; };
-        List<Tensor> inputs;
-        // Mostly the batch is the last axis in memory, so that no sample has the layout that was traced.
-        const int axis = batched == all && count > 1 ? 0 : -1;
-        for (std::size_t i = 0; i < count; ++i)
-            inputs.push_back(is_batched(i) ? stack({draws[0][i], draws[1][i], draws[2][i]}, axis).movedim(axis, 0)
-                                           : draws[0][i]);
-        // The gradient inside makes the backward kernels take a batch too.
-        const Function sample = function_of(test), with_gradients = [&](const List<Var>&xs) {
-            const List<Var> results = results_of(sample, xs);
-            return results.size() == 1 ? results[0] : weighted_sum(List<Var>(results));
-        };
-        for (const Function* const function : {&sample, &with_gradients}) {
-            const Function looped = [&](const List<Var>& xs) {
-                List<Var> results;
-                for (int at = 0; at < samples; ++at) {
-                    List<Var> one;
-                    for (std::size_t i = 0; i < count; ++i) one.push_back(is_batched(i) ? xs[i][at] : xs[i]);
-                    results.push_back((*function)(one));
-                }
-                return stack(results);
-            };
-            const Function mapped = [&](const List<Var>& xs) {
-                List<Var> batches;
-                for (std::size_t i = 0; i < count; ++i)
-                    if (is_batched(i)) batches.push_back(xs[i]);
-                return vmap([&](const List<Var>& one) {
-                    List<Var> mixed;
-                    for (std::size_t i = 0, next = 0; i < count; ++i)
-                        mixed.push_back(is_batched(i) ? one[next++] : xs[i]);
-                    return (*function)(mixed);
-                })(batches);
-            };
-            const List<Var> vars = vars_of(test, inputs);
-            if (test.has(shape_from_values)) {
-                if (batched == all) require_refusal(test, [&] { return mapped(vars); });
-                continue;
-            }
-            const List<Var> actual = results_of(mapped, vars), expected = results_of(looped, vars);
-            const std::string how = text("under vmap of subset ", batched, function == &sample ? "" : ", with grad");
+        const List<Var> vars = batched_inputs(test, F64, batched, 3, batched == all && count > 1 ? 0 : -1);
+        for (int order = 0; order <= (test.kind == Kind::First && batched == all ? 2 : 1); ++order) {
+            const Function function = with_derivatives(function_of(test), order),
+                           mapped = mapped_over(function, batched);
+            const List<Var> actual = results_of(mapped, vars),
+                            expected = results_of(looped_over(function, batched, 3), vars);
+            const std::string how = text("under vmap of subset ", batched, ", with derivatives of order ", order);
             if (actual.size() != expected.size()) require("only one has a gradient", how);
             if (actual[0].dtype() != expected[0].dtype()) require("another dtype", how);
             require_close(test, actual, expected, tolerance_between_methods(expected[0].dtype()), how);
+            if (order == 1 && test.kind == Kind::First && !may_loop(test, batched) &&
+                operations_in(mapped, batched_inputs(test, F64, batched, 4, 0)) >
+                    operations_in(mapped, batched_inputs(test, F64, batched, 2, 0)))
+                require("it takes more operations for more samples", how);
         }
     }
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "../autodiff/custom.hpp"
+#include "../ops/regions.hpp"
 #include "trace.hpp"
 
 namespace nabla::detail {
@@ -30,6 +31,10 @@ NABLA_LAZY List<Var> apply_again(const Instruction& instruction, Bytes attribute
         operands.push_back(is_number ? Operand() : Operand(std::move(inputs[i])));
         if (is_number) operands.back().number = instruction.inputs[i].number;
     }
+    // Changes to small parts must not each copy the whole, even on the tape.
+    if (primitive.gradient && (instruction.is<AddToPart>() || instruction.is<AddToRegion>() || instruction.is<Put>()))
+        return {record_then_apply(primitive, attributes, {operands.begin(), static_cast<int>(operands.size())},
+                                  instruction.name)};
     Tensor values[max_outputs];
     Application a{
         primitive, attributes, {operands.begin(), static_cast<int>(operands.size())}, values, instruction.name};

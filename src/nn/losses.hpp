@@ -75,7 +75,8 @@ NABLA_LAZY NABLA_NOINLINE bool write_mean(const Tensor& mean, const Tensor& term
     return with_float_type(body(mean).dtype, [&](auto type) {
         using T = decltype(type);
         T* const result = elements<T>(mean) + sample;
-        reduce_axis<SumReducer>(elements<T>(terms) + sample * length, result, {1, length, 1});
+        if (length == 1) *result = elements<T>(terms)[sample];
+        else reduce_axis<SumReducer>(elements<T>(terms) + sample * length, result, {1, length, 1});
         *result = Lane<T>(*result / static_cast<T>(count)).fenced().value * static_cast<T>(unit);
         return is_finite_number(*result);
     });

@@ -12,7 +12,7 @@ namespace nabla::detail {
 NABLA_LAZY NABLA_NOINLINE void lift_indices_only(Lifted& op, int axis) {
     op[1] = fold_into(op[1], axis);
     op.apply();
-    op.output() = unfold_from(op.output(), axis, shape_of(op.result()), op.size);
+    op.unfold(0, axis);
 }
 
 NABLA_LAZY void lift_gather(Lifted& op) {

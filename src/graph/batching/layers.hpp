@@ -100,7 +100,16 @@ NABLA_LAZY void lift_batch_norm(Lifted& op, int images) {
     op.unfold(0, 1);
 }
 
+/// Where all samples have the same keys and values, and a query's position does not matter, they are more queries.
 NABLA_LAZY void lift_attention(Lifted& op) {
+    constexpr int mask = 3;
+    const bool masks_queries = op.is_tensor(mask) && op.rank(mask) > 1 && op.shape(mask)[-2] > 1;
+    if (op.only_has_batch(0) && !masks_queries && !op.attributes<Attention>().causal) {
+        op[0] = fold_into(op[0], op.rank(0) - 2);
+        op.apply();
+        for (const int i : {0, 1}) op.unfold(i, shape_of(op.result()).rank() - 2);
+        return;
+    }
     for (int i = 0; i < op.count(); ++i) op.line_up(i, shape_of(op.result()).rank());
     op.apply();
 }

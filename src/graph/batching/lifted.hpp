@@ -130,7 +130,8 @@ struct Lifted {
 
     /// Takes the batch out of an axis of output `i`.
     NABLA_LAZY NABLA_NOINLINE void unfold(int i, int axis) {
-        if (output(i).defined()) output(i) = unfold_from(output(i), axis, shape_of(result(i)), size);
+        if (instruction.outputs[to_size(i)] != no_value)
+            output(i) = unfold_from(output(i), axis, shape_of(result(i)), size);
     }
 
 private:

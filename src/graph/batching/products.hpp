@@ -134,8 +134,21 @@ NABLA_LAZY void lift_dequantize(Lifted& op) {
     op.apply();
 }
 
+/// The zero points of each factor broadcast to it, and the bias and the scale to the result.
 NABLA_LAZY void lift_integer_product(Lifted& op) {
-    if (op.only_has_batch(0) && op.rank(0) >= op.rank(1)) op.apply();
+    constexpr int left = 0, right = 1, left_zero = 2, right_zero = 3, output_zero = 6;
+    if (op.only_has_batch(left) && op.rank(right) <= 2) return op.apply();
+    if (op.rank(left) < 2 || op.rank(right) < 2 || op.has_batch(output_zero)) return;
+    const int rank = shape_of(op.result()).rank();
+    op.expand(left, rank);
+    if (op.has_batch(right_zero)) op.expand(right, rank);
+    for (int i = right; i < output_zero; ++i) {
+        if (!op.has_batch(i)) continue;
+        if (i != right && is_single(op.sample(i))) op.reshape(i, {});
+        else if (i == left_zero && op.rank(i) == 1) op.reshape(i, {op.shape(i)[0], 1}); // one for each row
+        op.line_up(i, rank);
+    }
+    op.apply();
 }
 
 NABLA_LAZY void lift_integer_convolution(Lifted& op) {

@@ -50,10 +50,13 @@ NABLA_LAZY bool is_uniform_constant(const Trace& trace, ValueId id) {
     const Body& x = body(trace[id]);
     if (x.dtype != float_type(x.dtype) || x.shape.numel() == 0) return false;
     const Index size = size_of(x.dtype);
-    if (x.contiguous) return std::memcmp(x.data, x.data + size, to_size((x.shape.numel() - 1) * size)) == 0;
-    for (int axis = 0; axis < x.shape.rank(); ++axis)
-        if (x.shape.begin()[axis] > 1 && x.strides.begin()[axis] != 0) return false;
-    return true;
+    Index count = 1; // of the elements in memory, which may be broadcast
+    for (int axis = x.shape.rank() - 1; axis >= 0; --axis) {
+        if (x.shape.begin()[axis] == 1 || x.strides.begin()[axis] == 0) continue;
+        if (x.strides.begin()[axis] != count) return false;
+        count *= x.shape.begin()[axis];
+    }
+    return std::memcmp(x.data, x.data + size, to_size((count - 1) * size)) == 0;
 }
 
 /// The same for each value.

@@ -100,6 +100,40 @@ TEST_CASE("derivatives: tall and wide Jacobians, with few directions and with ma
     CHECK_SAME(forward(weighted)(t).flatten(), t);
 }
 
+TEST_CASE("derivatives: many directions go in chunks, so they fit an arena that all at once would not") {
+    constexpr int directions = 72, width = 1 << 15;
+    const Tensor x = Tensor::ones({directions}), scales = Tensor::ones({width});
+    const Function f = [&](const Var& a) { return (a.sum() * scales * a[0]).mean(); };
+    std::vector<char> buffer(directions * width * sizeof(float));
+    Arena arena(buffer.data(), buffer.size());
+    const Arena::Use use(arena);
+    for (const Function& g : {forward(f), compiled(forward(f))})
+        CHECK_SAME(g(x).flatten(), x + Tensor::eye(1, directions)[0] * directions);
+}
+
+TEST_CASE("derivatives: the two-argument forms work under vmap and compile, and refuse to be differentiated") {
+    const Tensor points = f64({2, 3, -1, 0.5}).reshape(2, 2);
+    const Function all = [](const Var& x) -> Var {
+        const auto tall = [](const Var& a) { return concat({curve(a), a * a[0]}); };
+        return concat({jacobian(tall, x).flatten(), hessian(rosenbrock, x).flatten(), jvp(curve, x, x).product,
+                       value_and_grad(rosenbrock, x).grad});
+    };
+    CHECK_CLOSE(compiled(batched(all))(points), stack({all(points[0]), all(points[1])}), 1e-15);
+    CHECK_ERROR(Error, forward(all)(points[0]), "jacobian: ", "constant");
+}
+
+TEST_CASE("derivatives: a function's random draws are made once, also in a checkpoint") {
+    const Tensor x = Tensor::ones({16});
+    Random random(0);
+    const Function drop = [&](const Var& a) { return nn::dropout(a, 0.5, random); };
+    const Function kept = [&](const Var& a) { return checkpoint(drop, a); };
+    const Tensor expected = drop(x).value().diag();
+    for (const Function& g : {forward(drop), forward(kept), reverse(kept)}) {
+        random = Random(0);
+        CHECK_SAME(g(x), expected);
+    }
+}
+
 TEST_CASE("derivatives: forward mode has no NaN from a branch that is not taken, and refuses degenerate points") {
     const Function root = [](const Var& x) { return where(x > 0, x.sqrt(), 0); };
     CHECK_SAME(forward(root)(f64({4, -1})), tensor({{0.25, 0.0}, {0.0, 0.0}}));
@@ -161,7 +195,8 @@ TEST_CASE("derivatives: a user's rule, and a checkpoint, hold under every transf
             for (const Var& y : f(a).flatten().unbind()) all.push_back(grad(y, {a}, true)[0]);
             return stack(all).reshape(3, 2, 3, 2);
         };
-        for (const Function& g : {forward(f), reverse(f), compiled(forward(f)), forward(batched(f)), reverse(around)})
+        for (const Function& g :
+             {forward(f), reverse(f), compiled(forward(f)), forward(batched(f)), forward(compiled(f)), reverse(around)})
             CHECK_CLOSE(outcome(g, x, w), outcome(rows, x, w), 1e-12);
     }
 }

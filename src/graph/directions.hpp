@@ -72,12 +72,13 @@ public:
             const Instruction& instruction = trace_.instructions[position];
             const Reach& reach = reaches_[position];
             for (Index d = 0; d < (reach.varies ? count_ : 1); ++d) {
-                List<Var> results;
-                if (!reach.varies || (reach.directions >> d & 1) != 0) {
-                    List<Var> operands;
-                    for (const Use& input : instruction.inputs) operands.push_back(used(input, d));
-                    results = apply_with_zeros(instruction, std::move(operands));
-                }
+                const bool is_reached = !reach.varies || (reach.directions >> d & 1) != 0;
+                List<Var> operands, results;
+                for (const Use& input : instruction.inputs)
+                    if (is_reached) operands.push_back(used(input, d));
+                for (const Use& input : instruction.inputs) // so that the result may take its memory
+                    if (varies(input) && last_use[input.value] == position) values[input.value][to_size(d)] = Var();
+                if (is_reached) results = apply_with_zeros(instruction, std::move(operands));
                 for (std::size_t i = 0; i < instruction.outputs.size(); ++i)
                     if (instruction.outputs[i] != no_value)
                         values[instruction.outputs[i]].push_back(results.empty() ? Var() : std::move(results[i]));
@@ -157,8 +158,9 @@ private:
 };
 
 /// The outputs of a trace for each unit vector as its first argument, stacked. `others` are its other arguments. Unless
-/// it `is_linear`, zeros may give something else than zeros.
-NABLA_LAZY List<Var> replay_for_unit_vectors(const Trace& trace, const List<Var>& others, bool is_linear) {
+/// it `is_linear`, zeros may give something else than zeros. `point` is where the derivative is taken.
+NABLA_LAZY List<Var> replay_for_unit_vectors(const Trace& trace, const List<Var>& others, bool is_linear,
+                                             const Tensor& point) {
     const Tensor& like = trace[trace.inputs[0]];
     const Index count = shape_of(like).numel();
     if (is_linear && count <= max_directions) {
@@ -176,10 +178,16 @@ NABLA_LAZY List<Var> replay_for_unit_vectors(const Trace& trace, const List<Var>
         for (const ValueId output : instruction.outputs)
             if (output != no_value) largest = std::max(largest, shape_of(trace[output]).numel());
     const Index chunk = std::max<Index>((is_compact ? 1 << 10 : 1 << 18) / largest, 1);
+    // A trace around ours would keep what it computes from the unit vectors alone, as constants and for all chunks at
+    // once. So very many are made to depend on the point, by adding the sum of none of its elements.
+    Tensor zero;
+    if (count > 8 * chunk && body(point).is_placeholder)
+        zero = point.flatten().narrow(0, 0, 0).sum().reshape(Shape()).dtype(body(like).dtype).on(device_of(like));
     List<List<Var>> pieces = repeated<List<Var>>(trace.outputs.size(), {});
     for (Index first = 0; first < count; first += chunk) {
         const Index size = std::min(chunk, count - first);
         List<Batched> arguments{{unit_vectors(like, first, size), true}};
+        if (zero.defined()) arguments[0].var = arguments[0].var + zero;
         for (const Var& other : others) arguments.push_back({other});
         const List<Var> results = replay_batched(trace, std::move(arguments), size);
         for (std::size_t i = 0; i < pieces.size(); ++i) pieces[i].push_back(results[i]);

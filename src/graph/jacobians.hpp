@@ -81,7 +81,7 @@ NABLA_LAZY List<Var> jacobian_columns(const char* name, const List<Var>& outputs
     List<Var> seeds;
     for (std::size_t i = 1; i <= outputs.size(); ++i)
         seeds.push_back(is_needed[trace.inputs[i]] ? generic_numbers(trace[trace.inputs[i]]) : Tensor());
-    return replay_for_unit_vectors(trace, seeds, true);
+    return replay_for_unit_vectors(trace, seeds, true, value_of(x));
 }
 
 /// Whether a rule between `x` and `y` is a user's. That may read its gradient's elements, and need not be linear.
@@ -117,7 +117,7 @@ NABLA_LAZY Var jacobian_rows(const char* name, const Var& y, const Var& x, Graph
         List<Var> gradient{pulled_back({y}, {linear_argument(tracing, y, is_recorded)}, x, graph)};
         trace = tracing.finish(std::move(gradient));
     }
-    return replay_for_unit_vectors(trace, {}, !meets_user_rule(y, x))[0];
+    return replay_for_unit_vectors(trace, {}, !meets_user_rule(y, x), value_of(x))[0];
 }
 
 NABLA_LAZY Shape jacobian_shape(const Var& y, const Var& x) {

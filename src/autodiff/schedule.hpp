@@ -104,7 +104,7 @@ private:
     NABLA_COLD void prefetch_nodes(const List<std::size_t>& numbers) const {
         prefetch_node(coming(numbers, 8));
         Node* const node = coming(numbers, 4);
-        if (!node) return;
+        if (!node || node->edge_count > 8) return; // the search comes back to a node once for each of its edges
         for (const Edge& edge : *node) {
             if (!edge.node) continue;
             prefetch_outline(*edge.node);

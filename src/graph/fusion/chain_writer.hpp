@@ -230,7 +230,9 @@ private:
             if (!use.is_number) terms[i] = converted(read(use.value), dtype);
             else terms[i] = add_number(is_rounded ? rounded_to(types.numbers, use.number) : use.number, dtype);
         }
-        return add_step(step, terms, op.cost);
+        if (!instruction.is_op<op::Clamp>() || !has_accumulator(types.compute)) return add_step(step, terms, op.cost);
+        const std::size_t raised = add_step(plain_step(Code::Maximum, types.compute), {terms[0], terms[1], absent}, 1);
+        return add_step(plain_step(Code::Minimum, types.compute), {raised, terms[2], absent}, 1);
     }
 
     void write(const ChainStep& step) {

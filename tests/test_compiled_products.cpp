@@ -45,7 +45,7 @@ public:
             for (Var& weights : all_) weights *= 0.75;
         }
         all_.clear();
-        return "";
+        return text(compiled);
     }
 
 private:
@@ -86,8 +86,9 @@ const Convolution convolutions[] = {
     {"Winograd by blocks", {2, 32, 23, 25}, 30, 3},
     {"Winograd, pieces of a row", {1, 32, 3, 301}, 32, 3},
     {"Winograd, 5x5", {1, 32, 14, 15}, 32, 5},
-    {"Winograd, packed", {2, 70, 7, 9}, 80, 3},
-    {"Winograd, packed but not folded", {1, 230, 8, 7}, 48, 3},
+    {"Winograd by filters", {2, 40, 7, 9}, 80, 3},
+    {"Winograd, packed", {2, 70, 5, 7}, 160, 3},
+    {"Winograd, packed but not folded", {1, 230, 7, 9}, 32, 3},
 };
 
 void check_convolution(const Convolution& c, DType dtype) {
@@ -103,7 +104,12 @@ void check_convolution(const Convolution& c, DType dtype) {
     const Function normalize = make.batch_norm(c.filters);
     const Tensor x = make.input(c.input);
     const Var residual = make(x.conv2d(weights.value(), options).shape()), slopes = make({c.filters, 1, 1});
-    make.check([&](const Var& image) { return (normalize(convolve(image)) + residual).relu() * slopes; }, x);
+    const std::string steps =
+        make.check([&](const Var& image) { return (normalize(convolve(image)) + residual).clamp(0, 1) * slopes; }, x);
+    if (c.input[-1] == 1) return; // a lone pixel is left to the chains
+    CHECK(count(steps, "= batch_norm(") == 0);
+    CHECK(count(steps, "fuses conv2d") == 1);
+    CHECK(count(steps, "fuses") == 1);
 }
 
 TEST_CASE("compiled products: every method of convolution, with a batch norm and a chain") {
@@ -145,6 +151,17 @@ TEST_CASE("compiled products: every method of multiplying, with packed weights a
                 make.input({p.rows, p.depth}));
         }
     }
+}
+
+TEST_CASE("compiled products: weights that are used twice are folded and packed once") {
+    Weights make;
+    const Var weights = make({100, 100}, 0.1);
+    const Function normalize = make.batch_norm(100);
+    const auto layer = [&](const Var& x) { return normalize(nn::linear(x, weights)).tanh(); };
+    const std::string steps = make.check([&](const Var& x) { return layer(layer(x)); }, make.input({20, 100}));
+    CHECK(count(steps, "fuses linear batch_norm tanh") == 2);
+    CHECK(count(steps, "fold_batch_norm(") == 1);
+    CHECK(count(steps, "pack_weights(") <= 1); // without vectors nothing is packed
 }
 
 TEST_CASE("compiled products: batches, deep sums, views and 16-bit weights") {
@@ -189,7 +206,8 @@ TEST_CASE("compiled products: a batch norm is folded only into what it normalize
                 const Var y = x.conv1d(wide);
                 return normalize(y) * y;
             }};
-        make.check(forms[form], make.input({6, 6, 6}));
+        const std::string steps = make.check(forms[form], make.input({6, 6, 6}));
+        CHECK(count(steps, "fold_batch_norm(v") == (form < 4 ? 1 : 0));
     }
 }
 

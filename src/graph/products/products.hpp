@@ -38,8 +38,6 @@ public:
     }
 
 private:
-    using Packing = PackWeights::Attributes;
-
     const Body& at(const Use& use) const { return body(trace_[use.value]); }
 
     /// The step for this instruction, if it gains by one. `last` becomes the position where the chain ends.
@@ -54,42 +52,42 @@ private:
         FusedProduct::Attributes a{};
         a.original = product.primitive;
         a.dtype = body(y).dtype;
-        std::optional<Packing> packing;
-        if (!(is_convolution ? describe_convolution(product, a, packing) : describe_product(product, a, packing)))
+        Use packed;
+        if (!(is_convolution ? describe_convolution(product, a, packed) : describe_product(product, a, packed)))
             return {};
         Instruction step{&FusedProduct::primitive(), product.name, product.call, product.inputs, product.outputs};
         step.fused = product.fused;
-        while (step.inputs.size() < FusedProduct::Operands) step.inputs.push_back({});
-        if (packing) {
-            step.inputs[FusedProduct::Packed] = {packed(product, *packing)};
-            if (!is_convolution) step.inputs[FusedProduct::Weights] = {};
-        }
+        if (product.is<Matmul>()) step.inputs.push_back({}); // for the bias
+        step.inputs.push_back(packed);
+        if (packed.value != no_value && !is_convolution) step.inputs[FusedProduct::Weights] = {};
         // A lone column would reach the chain one element at a time.
         if (a.columns > 1) add_chain(step, a, last);
-        if (!packing && !a.has_chain) return {};
+        if (packed.value == no_value && !a.has_chain) return {};
         a.shape = shape_of(trace_[step.outputs[0]]);
         step.set_attributes({&a, sizeof a});
         return step;
     }
 
-    bool describe_convolution(const Instruction& x, FusedProduct::Attributes& a,
-                              std::optional<Packing>& packing) const {
+    // These two return whether a step can compute `x` at all. They have its weights packed if that pays.
+
+    bool describe_convolution(const Instruction& x, FusedProduct::Attributes& a, Use& packed) {
         a.convolution = x.attributes_as<ConvAttributes>();
         const ConvGeometry& g = a.convolution.geometry;
         a.rows = g.out_channels;
         a.columns = g.y.output * g.x.output;
         if (!has_products(g)) return false;
-        const ElementType type = a.dtype == DType::F32 ? ElementType::of<float>() : ElementType::of<double>();
-        const Index depth = weight_count(g) / g.out_channels;
-        if (may_pack(x.inputs[1], a.dtype) && at(x.inputs[1]).contiguous &&
-            WinogradConvolution<>(g, type).gains_from_packing())
-            packing = Packing{depth, g.out_channels, 1, depth, type.line};
+        if (a.dtype == DType::F32 && may_pack(x.inputs[1], a.dtype) && at(x.inputs[1]).contiguous &&
+            WinogradConvolution<>(g, ElementType::of<float>()).gains_from_packing(PackedFilters::strip)) {
+            const PackFilters::Attributes layout{g.out_channels, g.in_channels};
+            packed = pack(x, primitive_of<PackFilters, Tensor>(), {&layout, sizeof layout});
+        }
         return true;
     }
 
-    bool describe_product(const Instruction& x, FusedProduct::Attributes& a, std::optional<Packing>& packing) const {
-        const Tensor &left = trace_[x.inputs[0].value], &right = trace_[x.inputs[1].value];
+    bool describe_product(const Instruction& x, FusedProduct::Attributes& a, Use& packed) {
+        const Tensor left = trace_[x.inputs[0].value], right = trace_[x.inputs[1].value];
         if (shape_of(right).rank() < 2 || shape_of(left)[-1] == 0) return false;
+        if (!is_read_as(left, a.dtype) || !is_read_as(right, a.dtype)) return false;
         MatrixView<const char> b = matrix_of<const char>(right);
         if (x.is<FullyConnected>()) b = b.transposed();
         const Index rows = shape_of(trace_[x.outputs[0]]).numel() / b.columns;
@@ -97,11 +95,14 @@ private:
         a.rows = shape_of(left).rank() > 1 ? shape_of(left)[-2] : 1;
         a.columns = b.columns;
         const Tiling& tiling = product_kernels_for(a.dtype).tiles.tiling;
-        if (may_pack(x.inputs[1], a.dtype) && shape_of(right).rank() == 2 && body(left).dtype == a.dtype &&
-            (body(left).contiguous || (shape_of(left).rank() == 2 && body(left).strides[1] == 1)) &&
-            gains_from_packing(rows, b, tiling, size_of(a.dtype)))
-            packing = Packing{b.rows, b.columns, b.row_stride, b.column_stride, tiling.panel_width()};
-        return is_read_as(left, a.dtype) && is_read_as(right, a.dtype);
+        const bool has_plain_rows = is_plain_matrix(left, a.dtype) && body(left).strides[-1] == 1;
+        if (may_pack(x.inputs[1], a.dtype) && shape_of(right).rank() == 2 && has_plain_rows &&
+            gains_from_packing(rows, b, tiling, size_of(a.dtype))) {
+            const PackWeights::Attributes layout{b.rows, b.columns, b.row_stride, b.column_stride,
+                                                 tiling.panel_width()};
+            packed = pack(x, primitive_of<PackWeights, Tensor>(), {&layout, sizeof layout});
+        }
+        return true;
     }
 
     /// 16-bit weights are there to save memory, so they stay as they are.
@@ -114,23 +115,22 @@ private:
         const bool is_large = b.rows * b.columns * size > large_operand_bytes;
         // Few columns are better off as dot products. Very long sums are cut into parts, for threads and for accuracy.
         if (tiling.width == 1 || b.columns < 2 * tiling.width || b.rows > 16 * tiling.depth) return false;
-        // With few rows the product only waits for memory, and with many the usual packing takes next to no time.
-        if (is_large) return rows > tiling.rows && rows <= 1024;
-        return b.column_stride != 1 && rows > 1 && rows <= 256; // contiguous rows are read where they lie
+        if (is_large) return rows > tiling.rows; // fewer only wait for memory
+        // Contiguous rows of a small b are read where they lie, and with many rows packing it takes next to no time.
+        return b.column_stride != 1 && rows > 1 && rows <= 256;
     }
 
-    /// The value that holds the weights of `product` in this form. Products that share weights share it too.
-    ValueId packed(const Instruction& product, const Packing& packing) {
+    /// What `packer` makes of the weights of `product`. Products that share weights share that too.
+    Use pack(const Instruction& product, const Primitive& packer, Bytes attributes) {
         packings_.add(product.inputs[1].value);
-        packings_.add(Bytes{&packing, sizeof packing});
+        packings_.add(attributes);
         const std::size_t number = packings_.find_or_keep(packers_.size());
         if (number == packers_.size()) {
-            packers_.push_back(new_instruction(trace_, primitive_of<PackWeights, Tensor>(), {&packing, sizeof packing},
-                                               {product.inputs[1]}));
+            packers_.push_back(new_instruction(trace_, packer, attributes, {product.inputs[1]}));
             packers_.back().call = product.call;
             is_placed_.push_back(false);
         }
-        return packers_[number].outputs[0];
+        return {packers_[number].outputs[0]};
     }
 
     /// Packed values are numbered in the order of `packers_`, after all others.

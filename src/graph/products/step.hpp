@@ -2,6 +2,7 @@
 // from those and runs an elementwise chain on each block of the result.
 #pragma once
 
+#include "../../kernels/conv/winograd_packed.hpp"
 #include "../../kernels/gemm/packed.hpp"
 #include "../../kernels/map/chain_tiles.hpp"
 #include "../../nn/linear.hpp"
@@ -33,6 +34,24 @@ struct PackWeights : Discrete<1> {
 };
 template <>
 inline constexpr std::uint32_t primitive_id<PackWeights> = id_of_name("PackWeights");
+
+/// Contiguous 3x3 filters in F32, for Winograd's method.
+struct PackFilters : Discrete<1> {
+    static constexpr const char* name = "pack_filters";
+    struct Attributes {
+        Index filters, channels;
+    };
+
+    NABLA_LAZY static Spec infer(Attributes a, const Tensor&) {
+        return {PackedFilters{nullptr, a.filters, a.channels}.size(), DType::F32};
+    }
+
+    NABLA_LAZY static void eval(Attributes a, const Tensor& weights, const Tensor& packed) {
+        pack_filters(elements<float>(weights), {elements<float>(packed), a.filters, a.channels});
+    }
+};
+template <>
+inline constexpr std::uint32_t primitive_id<PackFilters> = id_of_name("PackFilters");
 
 /// The inputs are those of `FullyConnected`, `Matmul` or `ConvForward`, the packed weights, and the operands of the
 /// chain. A product with packed weights does without the plain ones.
@@ -90,7 +109,11 @@ private:
     // These two return false if the original and then the chain are still to be run.
 
     NABLA_LAZY static bool convolve(const Application& a, const BlockEpilogue* epilogue) {
-        ConvExtras extras{epilogue, a.inputs[Packed].defined() ? pointer_to(a.inputs[Packed]) : nullptr};
+        const ConvGeometry& g = attributes_of(a).convolution.geometry;
+        const PackedFilters filters{or_null<float>(a.inputs[Packed]), g.out_channels, g.in_channels};
+        const auto multiply_share = [&](const FilterShare& share) { multiply_packed_filters(filters, share); };
+        const Callback<const FilterShare&> callback = multiply_share;
+        ConvExtras extras{epilogue, filters.data ? &callback : nullptr};
         const ExtendedConvAttributes extended{attributes_of(a).convolution, &extras};
         run_original(a, {&extended, sizeof extended});
         return !extras.has_failed;

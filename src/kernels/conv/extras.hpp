@@ -5,11 +5,12 @@
 
 namespace nabla::detail::NABLA_ISA {
 
+struct FilterShare;
+
 struct ConvExtras {
     const BlockEpilogue* epilogue = nullptr;
-    /// The weights once more, as a matrix with a column for each filter, in panels that are one cache line wide. They
-    /// are not transformed for Winograd's method yet: 16 numbers for 9 take longer to fetch than to compute.
-    UntypedPointer packed = nullptr;
+    /// Takes the place of Winograd's filter transforms and products, with those of winograd_packed.hpp.
+    const Callback<const FilterShare&>* multiply_packed = nullptr;
     /// Set if some outputs came out wrong, and went to the epilogue so. They must all be computed again, with no
     /// extras.
     bool has_failed = false;

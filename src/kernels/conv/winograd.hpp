@@ -29,25 +29,28 @@ public:
     NABLA_NOINLINE bool forward(UntypedPointer input, UntypedPointer weights, UntypedPointer bias,
                                 UntypedPointer output, const ConvExtras& extras, bool reversed = false) const {
         const Operands operands{input, weights, bias, output, extras, reversed};
-        const PixelBlocks blocks = short_blocks();
-        if (keeps_transformed_weights(blocks)) return forward_by_blocks(operands, Plan(*this, blocks, 128, 64));
+        // Transformed weights are kept for all blocks only if they take little more memory than the images do.
+        const Index depth = pieces(g_) * channels_, images = g_.batch * (input_size(g_) + output_size(g_));
+        const PixelBlocks short_blocks = blocks_of(std::clamp<Index>(4096 / (depth + filters_), 48, 128));
+        if (short_blocks.count() > 2 && points * depth * filters_ <= 2 * images)
+            return forward_by_blocks(operands, Plan(*this, short_blocks, 128, most_in_share));
         // Otherwise each block transforms them again, which only a long block repays.
-        const PixelBlocks long_blocks = blocks_of(std::clamp<Index>(32768 / depth(), 64, 128));
-        return forward_by_filters(operands, Plan(*this, long_blocks, 64, 64));
+        const PixelBlocks long_blocks = blocks_of(std::clamp<Index>(32768 / depth, 64, 128));
+        return forward_by_filters(operands, Plan(*this, long_blocks, 64, most_in_share));
     }
 
-    /// Whether this method would serve safe weights, and be much faster if it had them as `ConvExtras::packed`. It is
-    /// where each weight is transformed for only a few tiles.
-    bool gains_from_packing() const {
+    /// Whether this method would serve safe weights, and be much faster with winograd_packed.hpp, whose kernel takes
+    /// `strip` filters at a time. That needs vectors as wide as a cache line.
+    bool gains_from_packing(Index strip) const {
         const Index tiles = g_.batch * divide_up(g_.y.output, Stage::step) * divide_up(g_.x.output, Stage::step);
-        return is_faster(g_, type_.lanes) && pieces(g_) == 1 && filters_ % type_.line == 0 && tiles <= 128 &&
-               !keeps_transformed_weights(short_blocks());
+        return is_faster(g_, type_.lanes) && pieces(g_) == 1 && tiles <= 32 && type_.lanes == type_.line &&
+               filters_ % strip == 0 && pitch(filters_, most_in_share) % strip == 0;
     }
 
 private:
     using Stage = WinogradStage<>;
     using Matrices = PointMatrices;
-    static constexpr Index points = Matrices::points;
+    static constexpr Index points = Matrices::points, most_in_share = 64;
 
     struct Operands {
         UntypedPointer input, weights, bias, output;
@@ -70,14 +73,6 @@ private:
               shares(divide_up(c.filters_, out.columns)), stage_size(Stage::size_for(c.g_, c.type_, tiles.largest())),
               work(points * product_work(tiles.largest().size(), out.columns, in.columns)) {}
     };
-
-    Index depth() const { return pieces(g_) * channels_; }
-    PixelBlocks short_blocks() const { return blocks_of(std::clamp<Index>(4096 / (depth() + filters_), 48, 128)); }
-
-    /// They are kept for all blocks only if they take little more memory than the images do.
-    bool keeps_transformed_weights(const PixelBlocks& blocks) const {
-        return blocks.count() > 2 && points * depth() * filters_ <= 2 * g_.batch * (input_size(g_) + output_size(g_));
-    }
 
     Index pitch(Index count, Index most) const { return round_up(even_piece(count, most, 1), type_.line); }
 
@@ -202,16 +197,14 @@ private:
                 const Stage stage(g_, type_, stages(worker, 0));
                 const Matrices weights = plan.weights.at(scratch(worker, 0)), sums = plan.out.at(scratch(worker, 1));
                 const PlaneRange filters = share(plan, task);
-                for (Index i = 0; i < plan.chunks; ++i) {
+                const auto* const multiply_packed = operands.extras.multiply_packed;
+                if (multiply_packed) (*multiply_packed)({plan.in.at(in.data()), sums, tiles.size(), filters});
+                for (Index i = 0; !multiply_packed && i < plan.chunks; ++i) {
                     const FilterPiece piece = chunk(plan, i);
-                    const UntypedPointer packed = operands.extras.packed;
-                    if (packed) stage.load_packed(packed, piece.channels, filters, weights);
-                    else stage.load_weights(operands.weights, operands.reversed, piece, filters, weights);
-                    const PlaneRange next_channels = chunk(plan, (i + 1) % plan.chunks).channels;
-                    const PlaneRange next_filters = share(plan, task + (i + 1) / plan.chunks);
-                    const auto next =
-                        packed ? stage.packed_of(packed, next_channels, next_filters)
-                               : stage.weights_of(operands.weights, operands.reversed, next_channels, next_filters);
+                    stage.load_weights(operands.weights, operands.reversed, piece, filters, weights);
+                    const auto next = stage.weights_of(operands.weights, operands.reversed,
+                                                       chunk(plan, (i + 1) % plan.chunks).channels,
+                                                       share(plan, task + (i + 1) / plan.chunks));
                     PointProducts products =
                         products_of(plan.in.at(in.data(), i), weights, sums, tiles.size(), filters.count, piece, i > 0);
                     const Index half = next.rows / 2;

@@ -31,6 +31,13 @@ struct FilterPiece {
     bool is_zero_at(Index row, Index column) const { return (top > 0 && row == 0) || (left > 0 && column == 0); }
 };
 
+/// The products of a block of tiles with some of the filters. `in` is the first of a matrix for each chunk of channels.
+struct FilterShare {
+    PointMatrices in, out;
+    Index tiles;
+    PlaneRange filters;
+};
+
 /// Images become matrices with a row for each tile and a column for each plane, and weights matrices with a row for
 /// each channel and a column for each filter.
 NABLA_LAZY class WinogradStage {
@@ -107,22 +114,6 @@ public:
                 transform_tiles<FilterTransform>(staged, to.tiles(i, j / line_), 1, channels, lanes);
             }
         }
-    }
-
-    /// The same from `ConvExtras::packed`, which needs no stage. The filters are 3x3, and fill whole cache lines.
-    void load_packed(UntypedPointer packed, PlaneRange channels, PlaneRange filters, const Matrices& to) const {
-        const MatrixView<const Untyped> block = packed_of(packed, channels, filters);
-        for (Index j = 0; j < block.rows; ++j)
-            transform_tiles<FilterTransform>({block.data + j * block.row_stride, 3 * line_, line_, 0, 9 * line_},
-                                             to.tiles(0, j), 1, channels.count, line_);
-    }
-
-    /// Where some of those weights lie: a row for each cache line of filters.
-    NABLA_NOINLINE MatrixView<const Untyped> packed_of(UntypedPointer packed, PlaneRange channels,
-                                                       PlaneRange filters) const {
-        if (filters.count == 0) return {};
-        return {packed + (filters.first * g_.in_channels + channels.first * line_) * 9, filters.count / line_,
-                channels.count * 9 * line_, g_.in_channels * 9 * line_, 1};
     }
 
     /// Where some of the weights lie. If a range is empty, so is the result.

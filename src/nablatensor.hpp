@@ -210,6 +210,7 @@
 #include "graph/simplify/sums.hpp"
 #include "graph/trace.hpp"
 #include "graph/tracing.hpp"
+#include "graph/training/pooling.hpp"
 #include "graph/training/pullback.hpp"
 #include "graph/training/residuals.hpp"
 #include "graph/transformed.hpp"

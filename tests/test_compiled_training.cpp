@@ -150,6 +150,74 @@ TEST_CASE("compiled node: what the backward pass computes again is what the forw
         f, {x, scale, w}, [&](const Function& g) { g({x})[0].backward(); }, 1e-3);
 }
 
+TEST_CASE("compiled node: pooling sends a gradient to the first maximum, or to NaN, with or without a relu") {
+    Tensor planes = (Random(1).normal({2, 3, 5, 37}) * 2).round();
+    planes.set({1, 1, 1, 20}, not_a_number);
+    const Var x = Var::leaf(planes), weights = Random(2).normal({2, 3, 2, 18});
+    const Function f = [](const List<Var>& xs) {
+        const Var shared = (xs[0] + 1).relu();
+        return List<Var>{xs[0].relu().max_pool2d(2, 2), xs[0].max_pool2d(2, 2), shared.max_pool2d(2, 2), shared};
+    };
+    for (std::size_t i = 0; i < 3; ++i) {
+        CHECK_SAME(compile(f)(List<Var>{x})[i], f({x})[i]);
+        check_against_eager(
+            f, {x}, [&](const Function& g) { (g({x})[i] * weights).sum().backward(); }, 0);
+    }
+    check_against_eager(
+        f, {x}, [&](const Function& g) { grad(g({x})[0].square().sum(), {x}, true)[0].sum().backward(); }, 0);
+}
+
+TEST_CASE("compiled node: large steps write over nothing that somebody holds") {
+    const Var w = leaf_of({128, 128}, 1, F32), x = leaf_of({64, 128}, 2, F32);
+    const Function f = [&](const List<Var>& xs) {
+        const Var h = nn::linear(nn::linear(xs[0], w).silu(), w * 0.1).relu();
+        return List<Var>{nn::linear(h, w) * 0.01, h};
+    };
+    check_against_eager(
+        f, {x, w},
+        [&](const Function& g) {
+            const Var input = x * 0.1;
+            const Tensor seed = Tensor::ones({64, 128});
+            const List<Var> ys = g({input});
+            const Tensor h = ys[1].value().clone();
+            ys[0].backward(seed, true);
+            ys[0].backward(seed);
+            CHECK_SAME(ys[1], h);
+            CHECK_SAME(input, x * 0.1);
+            CHECK_SAME(seed, seed.ones_like());
+        },
+        1e-3);
+}
+
+TEST_CASE("compiled node: a rule of the user's is followed") {
+    const Var x = leaf_of({5}, 1);
+    const Function f = [](const List<Var>& xs) {
+        const auto rule = [](const Var& upstream, const List<Var>& inputs, const Var&) {
+            return upstream.clamp(-0.5, 0.5) * inputs[0];
+        };
+        const Var y = xs[0].exp();
+        return List<Var>{custom_op("clipped", {y}, y.value().round(), rule).sin()};
+    };
+    check_against_eager(f, {x}, [&](const Function& g) { g({x})[0].square().sum().backward(); });
+}
+
+TEST_CASE("compiled node: a training step of a deep network takes less memory") {
+    const Var w = leaf_of({256, 256}, 1, F32);
+    const Function f = [&](const List<Var>& xs) {
+        Var h = xs[0];
+        for (int layer = 0; layer < 4; ++layer) h = nn::linear(nn::layer_norm(h.relu()).relu(), w);
+        return List<Var>{h};
+    };
+    const Function compiled = compile(f);
+    const auto held_by = [&](const Function& g) {
+        const std::size_t before = memory_stats().live;
+        const Var y = g({w.narrow(0, 0, 32)})[0];
+        return memory_stats().live - before;
+    };
+    held_by(compiled);
+    CHECK(held_by(compiled) < held_by(f) * 7 / 10);
+}
+
 #ifndef NABLA_NO_THREADS
 TEST_CASE("compiled node: threads share the function and its plans") {
     const Var w = leaf_of({4, 4}, 1);

@@ -59,6 +59,9 @@ TEST_CASE("simplify: identities keep the signs of zeros, infinities and dtypes")
         },
         gradient_through([](const Var& x) { return x.chunk(2, 1); }),
         gradient_through([](const Var& x) {
+            return List<Var>{x[1].reshape(2, 2).transpose().reshape(4), x[1]};
+        }),
+        gradient_through([](const Var& x) {
             return List<Var>{x[2], x[0], x.narrow(0, 2, 1), x[2]};
         }),
         gradient_through([](const Var& x) {

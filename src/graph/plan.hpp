@@ -11,27 +11,34 @@
 
 namespace nabla::detail {
 
+enum class PlanKind : std::uint8_t {
+    Whole,
+    Fallback, ///< for when the weights change too often to compute anything from them ahead
+    OnTape,   ///< one of the two passes of a node
+};
+
 /// Any number of threads may run a plan at once. It keeps its memory in the allocator in which it was made, and takes
 /// the results from the caller's.
 template <class = void>
 class Plan : Pinned {
 public:
     /// Work that depends only on constants and on inputs that are marked `is_steady` is done ahead of the calls.
-    explicit Plan(Trace trace, Shared<Commons<>> commons = {}, bool is_fallback = false)
+    explicit Plan(Trace trace, Shared<Commons<>> commons = {}, PlanKind kind = PlanKind::Whole)
         : commons_(commons ? std::move(commons) : Shared<Commons<>>::make()), input_count_(trace.inputs.size()),
-          is_fallback_(is_fallback), steps_(std::move(trace)) {
+          is_fallback_(kind == PlanKind::Fallback), steps_(std::move(trace)) {
         const Override<Tracer*> unheard(Tracer::current, nullptr);
         steps_.captured = {};
         steps_.assumptions = {};
         bool has_steady_input = false;
         for (const ValueId id : steps_.inputs) has_steady_input |= steps_.values[id].is_steady;
         if (has_steady_input) as_traced_ = steps_;
+        allocates_as_it_goes_ = kind == PlanKind::OnTape && has_large_steps();
         optimize(steps_);
         fold_constants();
         if (has_steady_input) split_off_ahead();
         if (!has_work_ahead()) as_traced_ = {};
         drop_unused_values();
-        if (!is_on_device_) layout_ = LayoutPlanner<>(steps_).plan();
+        if (!allocates_as_it_goes_) layout_ = LayoutPlanner<>(steps_).plan();
     }
 
     /// The trace's outputs, and then what it writes.
@@ -48,15 +55,21 @@ public:
             if (!is_ready) return fallback_->run(inputs, results);
             count_call(*caller->ahead);
         }
-        if (is_on_device_) return run_on_device(*caller, inputs, results);
+        if (allocates_as_it_goes_) return run_allocating(*caller, inputs, results);
         if (!caller->frame.is_built()) build_frame(*caller);
         std::optional<PerCaller<Tensor>::Lease> block;
         if (layout_.block_bytes > 0) caller->frame.use_block(large_enough(*block.emplace(commons_->blocks)));
         caller->frame.run(inputs, results);
     }
 
-    List<Tensor> run(const List<Tensor>& inputs) const {
+    /// It may free an input early, or write over it, if nobody else holds that.
+    List<Tensor> run(List<Tensor> inputs) const {
+        if (allocates_as_it_goes_ && !has_work_ahead()) {
+            const Override<Tracer*> unheard(Tracer::current, nullptr);
+            return run_unplanned(steps_, std::move(inputs));
+        }
         List<const Tensor*> addresses;
+        addresses.reserve(inputs.size());
         for (const Tensor& input : inputs) addresses.push_back(&input);
         List<Tensor> results = repeated<Tensor>(result_count(), {});
         run(addresses.begin(), results.begin());
@@ -67,7 +80,7 @@ public:
     const Trace& steps() const { return steps_; }
     const Trace& ahead() const { return ahead_; }
 
-    /// It is empty for a plan that runs on a device.
+    /// It is empty for a plan that allocates as it goes, as one on a device does.
     const Layout& layout() const { return layout_; }
 
 private:
@@ -81,6 +94,19 @@ private:
     };
 
     bool has_work_ahead() const { return !ahead_.instructions.empty(); }
+
+    /// A block, and all results, are there from the first step to the last. But a backward pass has most to hold at its
+    /// start and most to give at its end, so it needs far less if each step allocates. That costs a large step nothing.
+    bool has_large_steps() const {
+        Index steps = 0, kibibytes = 0;
+        for (const Instruction& instruction : steps_.instructions) {
+            if (instruction.is_view) continue;
+            ++steps;
+            for (const ValueId id : instruction.outputs)
+                if (id != no_value) kibibytes += byte_count_of(steps_[id]) / 1024;
+        }
+        return kibibytes > 8 * steps;
+    }
 
     void fold_constants() {
         const Trace early = split_off(steps_, steady_values(steps_, false));
@@ -107,7 +133,7 @@ private:
                     if (id != no_value) is_used[id] = true;
             for (ValueId id = 0; id < is_used.size(); ++id) {
                 if (!is_used[id]) trace->values[id].tensor.close();
-                is_on_device_ |= !device_of((*trace)[id]).is_cpu();
+                allocates_as_it_goes_ |= !device_of((*trace)[id]).is_cpu();
             }
         }
     }
@@ -161,7 +187,7 @@ private:
             if (next.stamps[i] != latest_->stamps[i] || next.stamps[i] == no_stamp)
                 trace.values[trace.inputs[watched_[i]]].is_steady = false;
         for (Value& value : trace.values) value.is_steady &= !is_fallback_;
-        fallback_ = Shared<Plan>::make(std::move(trace), commons_, true);
+        fallback_ = Shared<Plan>::make(std::move(trace), commons_, PlanKind::Fallback);
         as_traced_ = {};
     }
 
@@ -180,18 +206,18 @@ private:
         return block = uninitialized(layout_.block_bytes, DType::U8);
     }
 
-    NABLA_NOINLINE void run_on_device(const Caller& caller, const Tensor* const* inputs, Tensor* results) const {
+    NABLA_NOINLINE void run_allocating(const Caller& caller, const Tensor* const* inputs, Tensor* results) const {
         List<Tensor> values;
         for (std::size_t i = 0; i < steps_.inputs.size(); ++i)
             values.push_back(i < input_count_ ? *inputs[i] : caller.ahead->values[i - input_count_]);
-        for (Tensor& result : run_unplanned(steps_, values)) *results++ = std::move(result);
+        for (Tensor& result : run_unplanned(steps_, std::move(values))) *results++ = std::move(result);
     }
 
     Arena* home_ = current_arena;
     Shared<Commons<>> commons_;
     std::size_t input_count_;
     bool is_fallback_;
-    bool is_on_device_ = false;
+    bool allocates_as_it_goes_ = false;
     Trace steps_;
     Trace ahead_;
     List<std::size_t> watched_; ///< the position of each input of `ahead_` among ours

@@ -6,6 +6,7 @@
 
 #include "plan.hpp"
 #include "shared.hpp"
+#include "training/pooling.hpp"
 #include "training/pullback.hpp"
 #include "training/residuals.hpp"
 
@@ -19,10 +20,11 @@ public:
         : commons_(std::move(commons)), argument_count_(trace.inputs.size() - trace.captured.size()) {
         trace.captured = {}; // a node may outlive the function, and must not keep its leaves in use
         trace.assumptions = {};
-        keep_differentiated_part(trace);
+        find_outputs_and_inputs(trace);
+        if (mark_maxima(trace)) as_written_ = std::exchange(core_, differentiated_part(trace));
         residuals_ = ResidualChoice<>(core_).residuals();
         for (const ValueId id : residuals_) trace.outputs.push_back({id});
-        forward_ = Shared<Plan<>>::make(std::move(trace), commons_);
+        forward_ = Shared<Plan<>>::make(std::move(trace), commons_, PlanKind::OnTape);
     }
 
     /// `inputs` has one Var for each of the trace's. The results are its outputs, and then what it writes.
@@ -75,7 +77,7 @@ private:
     struct Backward {
         Backward(List<GradientRole> pattern, Pullback pullback, const Shared<Commons<>>& commons)
             : roles(std::move(pattern)), sources(std::move(pullback.sources)), targets(std::move(pullback.targets)),
-              plan(std::move(pullback.trace), commons) {}
+              plan(std::move(pullback.trace), commons, PlanKind::OnTape) {}
 
         List<GradientRole> roles;
         List<std::size_t> sources;
@@ -83,24 +85,30 @@ private:
         Plan<> plan;
     };
 
-    void keep_differentiated_part(const Trace& trace) {
+    Trace differentiated_part(Trace trace) const {
+        const List<Use> outputs = std::move(trace.outputs);
+        for (std::size_t i = 0; i < outputs.size(); ++i)
+            if (outputs_[i].slot != none) trace.outputs.push_back(outputs[i]);
+        trace.writes = {};
+        drop_unused(trace, false);
+        return trace;
+    }
+
+    void find_outputs_and_inputs(const Trace& trace) {
         List<std::size_t> input_at = repeated(trace.values.size(), none);
         for (std::size_t i = 0; i < trace.inputs.size(); ++i) input_at[trace.inputs[i]] = i;
-        core_ = trace;
-        core_.outputs = {};
-        core_.writes = {};
+        std::size_t slots = 0;
         for (const Use& output : trace.outputs) {
             outputs_.push_back({});
             if (!output.is_attached) continue;
             outputs_.back().input = input_at[output.value];
-            if (outputs_.back().input != none) continue;
-            outputs_.back().slot = core_.outputs.size();
-            core_.outputs.push_back(output);
+            if (outputs_.back().input == none) outputs_.back().slot = slots++;
         }
-        drop_unused(core_, false);
+        core_ = differentiated_part(trace);
 
         inputs_ = repeated(trace.inputs.size(), Dependence::Unread);
         for (const Instruction& instruction : core_.instructions) {
+            has_user_rule_ |= instruction.rule.defined();
             for (const Use& use : instruction.inputs) {
                 if (use.value == no_value || input_at[use.value] == none) continue;
                 Dependence& dependence = inputs_[input_at[use.value]];
@@ -131,6 +139,7 @@ private:
         Primitive& primitive = *new (node.attributes()) Primitive{"compiled", nullptr, nullptr};
         primitive.gradient = gradient;
         primitive.differentiable_outputs = static_cast<int>(self->core_.outputs.size());
+        primitive.id = self->has_user_rule_ ? user_rule_id : 0; // so that `jacobian` knows
         node.primitive = &primitive;
         node.name = "compiled";
         node.closure = self.memory();
@@ -167,7 +176,8 @@ private:
         List<Var> targets;
         for (int i = 0; to_size(i) < inputs.size(); ++i) targets.push_back(step.needs(i) ? inputs[to_size(i)] : Var());
         const Graph graph = step.graph == Graph::Extend ? Graph::Extend : Graph::Free;
-        List<Var> gradients = gradients_from(replay(core_, inputs), upstreams, inputs, targets, graph);
+        const Trace& trace = as_written_.outputs.empty() ? core_ : as_written_;
+        List<Var> gradients = gradients_from(replay(trace, inputs), upstreams, inputs, targets, graph);
         const Override<bool> as_before(is_recording, graph == Graph::Extend);
         for (int i = 0; to_size(i) < inputs.size(); ++i)
             if (Var& gradient = gradients[to_size(i)]; gradient.defined()) step.give(i, std::move(gradient));
@@ -243,6 +253,8 @@ private:
     List<Output> outputs_;
     List<Dependence> inputs_; ///< of the node's outputs on each
     Trace core_;              ///< what leads to the node's outputs
+    Trace as_written_;        ///< the same, if `core_` has got steps that cannot be differentiated twice
+    bool has_user_rule_ = false;
     List<ValueId> residuals_;
     Shared<Plan<>> forward_; ///< it gives the outputs, the residuals, and what is written
 

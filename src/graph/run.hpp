@@ -14,11 +14,12 @@ inline bool can_give_up(const Instruction& instruction, const Use& input) {
 }
 
 /// Allocates as it goes, as eager code does, on any device. The results are the trace's outputs, and then what it
-/// writes.
-NABLA_LAZY List<Tensor> run_unplanned(const Trace& trace, const List<Tensor>& inputs) {
+/// writes. An input that nobody else holds is freed after its last use, or written over.
+NABLA_LAZY List<Tensor> run_unplanned(const Trace& trace, List<Tensor> inputs) {
     List<Tensor> values;
+    values.reserve(trace.values.size());
     for (ValueId id = 0; id < trace.values.size(); ++id) values.push_back(trace.is_constant(id) ? trace[id] : Tensor());
-    for (std::size_t i = 0; i < inputs.size(); ++i) values[trace.inputs[i]] = inputs[i];
+    for (std::size_t i = 0; i < inputs.size(); ++i) values[trace.inputs[i]] = std::move(inputs[i]);
     const Tensor omitted;
     const auto value = [&](ValueId id) -> const Tensor& { return id == no_value ? omitted : values[id]; };
 
@@ -50,7 +51,8 @@ NABLA_LAZY List<Tensor> run_unplanned(const Trace& trace, const List<Tensor>& in
         if (instruction.is_view) Access::body(outputs[0])->borrowed |= !body(outputs[0]).contiguous;
         else evaluate({*instruction.primitive, instruction.attributes(), listed, outputs.begin(), instruction.name});
         for (std::size_t i = 0; i < outputs.size(); ++i)
-            if (outputs[i].defined()) values[instruction.outputs[i]] = std::move(outputs[i]);
+            if (outputs[i].defined() && last_use[instruction.outputs[i]] > position)
+                values[instruction.outputs[i]] = std::move(outputs[i]);
         for (const Use& input : instruction.inputs)
             if (input.value != no_value && last_use[input.value] == position) values[input.value].close();
     }

@@ -32,7 +32,7 @@ inline bool can_overwrite(const Tensor& target, const Inputs& inputs) {
 /// and the tracers may still want the input's value, so with them there is none.
 NABLA_INLINE Tensor* reusable_input(const Application& a, const Spec& spec) {
     const Operand* input = a.inputs.begin();
-    for (unsigned left = a.primitive.reusable_inputs; left != 0; left >>= 1, ++input) {
+    for (unsigned left = a.primitive.reusable_inputs; left != 0 && input != a.inputs.end(); left >>= 1, ++input) {
         if (!input->expiring || (left & 1) == 0 || a.record || Tracer::current || !input->tensor->defined()) continue;
         const Tensor& x = *input->tensor;
         if (body(x).contiguous && body(x).dtype == spec.dtype && shape_of(x) == spec.shape &&

@@ -15,8 +15,9 @@ class TrivialSums {
 public:
     explicit TrivialSums(Trace& trace)
         : trace_(trace), old_(std::move(trace.instructions)), is_uniform_(uniform_constants(trace)),
-          maker_(repeated(trace.values.size(), no_value)), uses_(repeated<std::size_t>(trace.values.size(), 0)),
-          is_carried_on_(repeated(trace.values.size(), false)), additions_(repeated<Addition>(old_.size(), {})) {}
+          maker_(repeated(trace.values.size(), no_value)), reshaped_(maker_),
+          uses_(repeated<std::size_t>(trace.values.size(), 0)), is_carried_on_(repeated(trace.values.size(), false)),
+          additions_(repeated<Addition>(old_.size(), {})) {}
 
     void rewrite() {
         for (const Use& output : trace_.outputs) count_use(output.value);
@@ -24,6 +25,8 @@ public:
         for (const Instruction& instruction : old_)
             for (const Use& input : instruction.inputs) count_use(input.value);
         for (std::size_t position = 0; position < old_.size(); ++position) {
+            if (const Instruction& x = old_[position]; x.is<Reshape>() && !x.is_view && uses_[x.outputs[0]] == 1)
+                reshaped_[x.outputs[0]] = x.inputs[0].value;
             if (!adds_to_part(old_[position])) continue;
             maker_[old_[position].outputs[0]] = position;
             const ValueId total = old_[position].inputs[0].value;
@@ -149,10 +152,12 @@ private:
     }
 
     void emit_addition(Addition& addition, const Instruction& x) {
-        const Shape shape = shape_of(trace_[x.inputs[1].value]);
+        const ValueId piece = x.inputs[1].value;
+        const Use term{reshaped_[piece] == no_value ? piece : reshaped_[piece]}; // the addition makes it contiguous
+        const Shape shape = shape_of(trace_[term.value]);
         const Use sum =
             addition.earlier == no_value ? zero() : Use{in_shape(additions_[addition.earlier].sum, shape, x)};
-        addition.sum = plus(sum, x.inputs[1], x);
+        addition.sum = plus(sum, term, x);
         if (!addition.slices.empty()) emit_join(addition.slices, x);
     }
 
@@ -187,6 +192,7 @@ private:
     const List<Instruction> old_;
     List<bool> is_uniform_;
     List<std::size_t> maker_; ///< of a total: the position of the addition that makes it
+    List<ValueId> reshaped_;  ///< of a reshape that copies: its input
     List<std::size_t> uses_;
     List<bool> is_carried_on_; ///< it is a total that only the next addition reads
     List<Addition> additions_; ///< one for each instruction

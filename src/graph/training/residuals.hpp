@@ -2,13 +2,18 @@
 //
 // The tape keeps whatever a rule reads. Here a value that follows from others at little cost, such as an activation or
 // the output of a norm, is computed again instead, if those others are kept anyway or are smaller (Chen et al.,
-// "Training deep nets with sublinear memory cost", 2016, section 4.2).
+// "Training deep nets with sublinear memory cost", 2016, section 4.2). Speed comes first, so all of that together may
+// only be a small part of the work.
 #pragma once
 
+#include "../../nn/attention.hpp"
 #include "../../nn/dropout.hpp"
+#include "../../nn/linear.hpp"
 #include "../../nn/normalization.hpp"
+#include "../../ops/convolution.hpp"
 #include "../../ops/joining.hpp"
 #include "../passes.hpp"
+#include "../tiny/limits.hpp"
 
 namespace nabla::detail {
 
@@ -36,9 +41,21 @@ public:
 
     List<ValueId> residuals() {
         for (State& value : values_) value.is_kept = value.is_read && (value.cost == too_costly || value.is_free);
-        for (const Instruction& instruction : trace_.instructions) {
-            const ValueId id = instruction.outputs[0];
-            if (id != no_value && values_[id].is_read && !values_[id].is_kept) keep_or_keep_sources(id);
+        keep_last_values();
+        double spare_work = 0;
+        for (const Instruction& instruction : trace_.instructions) spare_work += spare_work_of(instruction);
+        const List<State> start = values_;
+        for (const int limit : {most_cost, 4, 0}) {
+            values_ = start;
+            double work = 0;
+            for (const Instruction& instruction : trace_.instructions) {
+                const ValueId id = instruction.outputs[0];
+                if (id == no_value || !values_[id].is_read || values_[id].is_kept) continue;
+                // To keep a tiny value would take longer than to compute it.
+                if (count(id) <= tiny_elements) keep_or_keep_sources(id, most_cost);
+                else work += static_cast<double>(keep_or_keep_sources(id, limit));
+            }
+            if (work <= spare_work) break;
         }
         List<ValueId> kept;
         for (ValueId id = 0; id < values_.size(); ++id)
@@ -48,7 +65,7 @@ public:
 
 private:
     /// The most that a value may cost to compute again, in additions for each element. It is two or three exponentials.
-    static constexpr int budget = 16, too_costly = budget + 1;
+    static constexpr int most_cost = 16, too_costly = most_cost + 1;
 
     struct State {
         const Instruction* maker = nullptr;
@@ -72,6 +89,36 @@ private:
         return x.is<LayerNormForward>() || x.is<BatchNormForward>() || x.is<DropElements>() ? 4 : too_costly;
     }
 
+    /// A twenty-fifth of what an instruction and its gradients take, and what fusing them is likely to save. A product
+    /// does many terms in the time of one addition.
+    double spare_work_of(const Instruction& x) const {
+        if (x.is_view || x.outputs[0] == no_value) return 0;
+        const auto input = [&](std::size_t i) -> const Shape& { return shape_of(trace_[x.inputs[i].value]); };
+        Index each = 3 * Index{std::min(values_[x.outputs[0]].cost, 6)};
+        if (x.is<Matmul>() || x.is<FullyConnected>()) each = input(0)[-1];
+        if (x.is<ConvForward>()) each = input(1).numel() / std::max<Index>(input(1)[0], 1);
+        if (x.is<Attention>()) each = 2 * input(1)[-2];
+        const auto follows_map = [&](const Use& use) {
+            return use.value != no_value && values_[use.value].maker &&
+                   values_[use.value].maker->primitive->is_elementwise;
+        };
+        const bool fuses = x.primitive->is_elementwise && std::any_of(x.inputs.begin(), x.inputs.end(), follows_map);
+        return static_cast<double>(count(x.outputs[0])) * (static_cast<double>(each) / 25 + (fuses ? 4 : 0));
+    }
+
+    /// The backward pass of a loss begins at once. A value that it needs before it has freed as much saves nothing.
+    void keep_last_values() {
+        for (const Use& output : trace_.outputs)
+            if (count(output.value) > 1) return;
+        Index later_bytes = 0;
+        for (std::size_t position = trace_.instructions.size(); position-- > 0;) {
+            const ValueId id = trace_.instructions[position].outputs[0];
+            if (id == no_value || !values_[id].is_read) continue;
+            values_[id].is_kept |= later_bytes < bytes(id);
+            later_bytes += bytes(id);
+        }
+    }
+
     void note(const Instruction& x) {
         for (const ValueId output : x.outputs)
             if (output != no_value) values_[output].maker = &x;
@@ -92,10 +139,10 @@ private:
     }
 
     /// Goes back from a value through cheap steps. It passes through the values that will be computed again, too, or a
-    /// recurrence would have to be repeated from its start.
-    void keep_or_keep_sources(ValueId id) {
+    /// recurrence would have to be repeated from its start. Returns the work that it adds to the backward pass.
+    Index keep_or_keep_sources(ValueId id, int limit) {
         List<ValueId> met{id}, sources;
-        Index work = 0, new_bytes = 0;
+        Index work = 0, new_work = 0, new_bytes = 0;
         bool pays = true;
         for (std::size_t next = 0; next < met.size() && pays; ++next) {
             const ValueId at = met[next];
@@ -106,15 +153,17 @@ private:
                 if (!value.is_free) new_bytes += bytes(at);
             } else {
                 work += value.cost * count(at);
+                if (at == id || !value.is_read) new_work += value.cost * count(at);
                 for (const Use& input : value.maker->inputs)
                     if (input.value != no_value && met.size() <= most_met &&
                         std::find(met.begin(), met.end(), owner(input.value)) == met.end())
                         met.push_back(owner(input.value));
             }
-            pays = work <= budget * count(id) && new_bytes < bytes(id) && met.size() <= most_met;
+            pays = work <= limit * count(id) && new_bytes < bytes(id) && met.size() <= most_met;
         }
         if (!pays) sources = {id};
         for (const ValueId source : sources) values_[source].is_kept = true;
+        return pays ? new_work : 0;
     }
 
     static constexpr std::size_t most_met = 24; ///< so that the choice takes linear time

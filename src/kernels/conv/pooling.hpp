@@ -245,6 +245,23 @@ private:
     }
 };
 
+/// These two serve `compile`, and only where `can_pool_halves`.
+struct MarkMaximaKernel {
+    template <class V, class T>
+    NABLA_INLINE static void run(T* input, T* maxima, T* marks, Index planes, const WindowAxis* y,
+                                 const WindowAxis* x) {
+        HalvedPlanes<V>(planes, *y, *x).template mark<MaxReducer>(input, maxima, marks);
+    }
+};
+
+struct RouteByMarksKernel {
+    template <class V, class T>
+    NABLA_INLINE static void run(T* gradient, T* upstream, T* marks, Index planes, const WindowAxis* y,
+                                 const WindowAxis* x) {
+        HalvedPlanes<V>(planes, *y, *x).route_by_marks(marks, upstream, gradient);
+    }
+};
+
 /// The adjoint of average pooling: adds an equal share of each output to its window.
 struct AveragePoolBackwardKernel {
     static constexpr bool has_vector_code = false;

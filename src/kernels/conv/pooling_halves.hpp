@@ -56,6 +56,36 @@ public:
         clear_uncovered(gradient);
     }
 
+    /// `pool` for maxima. Each of `marks` is the corner, from 0 to 3, to which `route` would give the gradient.
+    template <class Reducer>
+    NABLA_INLINE void mark(const T* input, T* maxima, T* marks) const {
+        for_windows([=](auto windows) NABLA_INLINE_LAMBDA {
+            V corners[4];
+            NABLA_UNROLL
+            for (int i = 0; i < 4; ++i) corners[i] = windows.load_input(input, i);
+            V::unzip(corners[0], corners[1]);
+            V::unzip(corners[2], corners[3]);
+            const V maximum =
+                Reducer::combine(Reducer::combine(corners[0], corners[2]), Reducer::combine(corners[1], corners[3]));
+            V corner = 3;
+            NABLA_UNROLL
+            for (int i = 2; i >= 0; --i) corner = V::select(corners[i] == maximum || corners[i].is_nan(), i, corner);
+            windows.store_output(maxima, maximum);
+            windows.store_output(marks, corner);
+        });
+    }
+
+    NABLA_INLINE void route_by_marks(const T* marks, const T* upstream, T* gradient) const {
+        for_windows([=](auto windows) NABLA_INLINE_LAMBDA {
+            const V corner = windows.load_output(marks), value = windows.load_output(upstream);
+            V corners[4];
+            NABLA_UNROLL
+            for (int i = 0; i < 4; ++i) corners[i] = V::select(corner == i, value, 0);
+            windows.store_corners(gradient, corners);
+        });
+        clear_uncovered(gradient);
+    }
+
     /// Gives a share of each of `upstream` to every element of its window.
     NABLA_INLINE void spread(const T* upstream, T* gradient, T divisor) const {
         const T fraction = 1 / divisor;

@@ -49,7 +49,7 @@ NABLA_LAZY List<Batched> run_batched(Lifted op) {
         for (Batched& y : op.outputs) y.has_batch = false;
         return std::move(op.outputs);
     }
-    if (op.size > 0 && has_room_for_batch(op)) lift(op);
+    if (op.size > 0 && has_room_for_batch(op)) lift_instruction(op);
     if (op.outputs.empty()) loop_over_batch(op);
     for (int i = 0; to_size(i) < op.outputs.size(); ++i) {
         Batched& y = op.outputs[to_size(i)];

@@ -299,7 +299,10 @@ NABLA_LAZY NABLA_NOINLINE void call_compiled(const Tensor& cache, const Compiled
 }
 NABLA_COMPILED_ONCE(void call_compiled(const Tensor&, const CompiledCall&));
 
-NABLA_LAZY std::size_t trace_count_of(const Tensor& cache) { return cache_in(cache).entries().size(); }
+NABLA_LAZY std::size_t trace_count_of(const Tensor& cache) {
+    const auto entries = cache_in(cache).entries();
+    return entries.size();
+}
 NABLA_COMPILED_ONCE(std::size_t trace_count_of(const Tensor&));
 
 NABLA_LAZY std::size_t block_bytes_of(const Tensor& cache) {

@@ -79,7 +79,7 @@ NABLA_LAZY void lift_user_rule(Lifted& op) {
 }
 
 /// Runs the rule of the instruction. Where there is none, or it does not serve these inputs, `op` stays as it was.
-NABLA_LAZY void lift(Lifted& op) {
+NABLA_LAZY void lift_instruction(Lifted& op) {
     if (op.instruction.primitive->is_elementwise) return lift_map(op);
     switch (op.instruction.primitive->id) {
     // These work on each element or on the last axes, and so take a batch as they are.

@@ -70,6 +70,7 @@ NABLA_LAZY Tensor unit_seed(const Var& root) {
 template <class>
 void Var::backward(const Tensor& seed, Flag retain_graph) const {
     const detail::Call call("backward", *this, seed);
+    detail::refuse_in_trace("backward", detail::body(seed).is_placeholder ? &seed : &current());
     if (detail::shape_of(seed) != detail::shape_of(*this))
         detail::fail<ShapeError>("the seed must have the Var's shape");
     if (!requires_grad())

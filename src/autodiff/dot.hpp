@@ -190,7 +190,7 @@ private:
     void write_shape(const Shape& shape) { text_.append("\\nshape ").append(Message().add(shape).c_str()); }
 
     void write_tensor(const char* title, const Tensor& x) {
-        if (shape_of(x).numel() > Preview::capacity) return;
+        if (shape_of(x).numel() > Preview::capacity || body(x).is_placeholder) return;
         const Tensor wide = readable(x, DType::F64);
         write_numbers(title, shape_of(x).numel(), [&](Index i) { return elements<double>(wide)[i]; });
     }

@@ -102,6 +102,7 @@ NABLA_COMPILED_ONCE(Node* new_node(const Tensor&, Index));
 /// `x` as it may be kept for as long as `node`: in its dtype, on its device, from its allocator, and holding no larger
 /// buffer alive. It is copied only if need be.
 NABLA_LAZY NABLA_NOINLINE Tensor storable_in(const Tensor& x, const Node& node) {
+    if (body(x).is_placeholder && Surroundings::current()) return Surroundings::current()->storable(x, node);
     const Body& owner = owner_of(x);
     const bool stays = body(x).dtype == node.dtype && body(x).contiguous && !owner.borrowed &&
                        owner.shape.numel() == node.shape.numel() && owner.block.arena() == node.home &&

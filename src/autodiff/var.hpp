@@ -25,9 +25,26 @@ protected:
 };
 
 /// The one door to a leaf's value. Under `compile` it gives a placeholder, so that each call reads the leaf afresh.
-NABLA_NOINLINE inline Tensor& value_of_leaf(Node& leaf) {
-    Tensor* const stand_in = Tracer::current ? Tracer::current->stand_in_for(leaf) : nullptr;
+NABLA_NOINLINE inline Tensor& value_of_leaf(Node& leaf, const Var* handle = nullptr) {
+    Surroundings* const around = Surroundings::current();
+    if (!around) return leaf.value;
+    if (handle) around->uses_handle(*handle);
+    Tensor* const stand_in = Tracer::current->stand_in_for(leaf);
     return stand_in ? *stand_in : leaf.value;
+}
+
+/// The same for writing. `vmap` refuses it for a leaf that all samples share.
+NABLA_NOINLINE inline Tensor& leaf_to_write(Node& leaf) {
+    Surroundings* const around = Surroundings::current();
+    return around ? around->leaf_to_write(leaf) : leaf.value;
+}
+
+/// Where `+=` and `set` allocate. A trace that is being made must not get memory that belongs with the leaf.
+inline Arena* home_to_write(const Node& leaf) { return Surroundings::current() ? current_arena : leaf.home; }
+
+/// The Var is about to get another value, and a trace may have captured the old one through it.
+NABLA_INLINE void note_assignment(const Var& target, const Var* source = nullptr) {
+    if (const TraceWatch* const watch = TraceWatch::installed.load()) watch->assigns(target, source);
 }
 
 } // namespace detail
@@ -71,6 +88,7 @@ public:
 
 private:
     friend class Var;
+    friend struct detail::Access;
     explicit GradFn(detail::Node* node) : node_(node) {
         if (node_) node_->references += 1;
     }
@@ -92,6 +110,7 @@ public:
     Var(Var&& other) noexcept : value_(std::move(other.value_)), node_(std::exchange(other.node_, nullptr)) {}
     Var& operator=(const Var& other) & { return *this = Var(other); } // NOLINT(*-assign*)
     NABLA_NOINLINE Var& operator=(Var&& other) & noexcept {
+        detail::note_assignment(*this, &other);
         Var previous(std::move(other));
         std::swap(value_, previous.value_);
         std::swap(node_, previous.node_);
@@ -148,15 +167,11 @@ public:
     }
 
     /// Undefined until `backward` has reached this Var, and after `zero_grad`.
-    [[nodiscard]] Tensor grad() const {
-        if (!node_) return {};
-        const detail::Locked locked(node_->lock);
-        return node_->grad;
-    }
-
-    [[nodiscard]] bool has_grad() const { return grad().defined(); }
+    [[nodiscard]] Tensor grad() const { return stored_gradient("grad"); }
+    [[nodiscard]] bool has_grad() const { return stored_gradient("has_grad").defined(); }
 
     void zero_grad() const {
+        if (detail::Tracer::current) detail::refuse_in_trace("zero_grad", &value_);
         if (!node_) return;
         const detail::Locked locked(node_->lock);
         node_->grad.close();
@@ -203,8 +218,15 @@ private:
     /// Takes over one handle to `node`.
     Var(Tensor value, detail::Node* node) : value_(std::move(value)), node_(node) {}
 
+    Tensor stored_gradient(const char* call) const {
+        if (detail::Tracer::current) detail::refuse_in_trace(call, &value_);
+        if (!node_) return {};
+        const detail::Locked locked(node_->lock);
+        return node_->grad;
+    }
+
     /// A handle to a leaf has no value of its own, and so follows `set_value`.
-    const Tensor& current() const { return value_.defined() || !node_ ? value_ : detail::value_of_leaf(*node_); }
+    const Tensor& current() const { return value_.defined() || !node_ ? value_ : detail::value_of_leaf(*node_, this); }
 
     Tensor value_;
     detail::Node* node_ = nullptr;
@@ -224,7 +246,7 @@ namespace detail {
 /// are written in place if nobody else sees the old ones, so that a pointer from `data()` stays valid. It cannot fail.
 NABLA_LAZY void assign(Tensor& target, Tensor source) {
     if (target.defined() && device_of(target).is_cpu() && body(target).contiguous && body(source).contiguous &&
-        is_writable(target))
+        !body(source).is_placeholder && is_writable(target))
         std::copy_n(elements<char>(source), shape_of(source).numel() * size_of(body(source).dtype),
                     elements<char>(target));
     else target = std::move(source);
@@ -238,7 +260,9 @@ void Var::set_value(const Tensor& value) {
     if (!is_leaf()) detail::fail<Error>("only a leaf can be given a value, and this Var comes from ", node_->name);
     if (detail::shape_of(value) != detail::shape_of(*this)) detail::fail<ShapeError>("a leaf keeps its shape");
     Var target = node_ ? *this : constant(value_);
-    detail::assign(target.node_->value, detail::storable_in(value, *target.node_));
+    Tensor& stored = detail::leaf_to_write(*target.node_);
+    detail::assign(stored, detail::storable_in(value, *target.node_));
+    if (!node_) detail::note_assignment(*this);
     target.value_.close();
     *this = std::move(target);
 }

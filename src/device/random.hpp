@@ -36,9 +36,10 @@ Tensor draw(Distribution distribution, const Shape& shape, Device device, Stream
 } // namespace gpu
 
 template <class>
-bool DropElements::eval_on_device(Attributes a, const Tensor& x, const Tensor& y) {
+bool DropElements::eval_on_device(Attributes a, const Tensor& x, const Tensor& key, const Tensor& y) {
     if (!gpu::are_single(x)) return false;
-    gpu::run_random(gpu::Distribution::Dropout, y, {a.key, 0}, a.threshold(), gpu::packed(x, device_of(x)), a.scale());
+    gpu::run_random(gpu::Distribution::Dropout, y, {*elements<std::uint64_t>(key), 0}, a.threshold(),
+                    gpu::packed(x, device_of(x)), a.scale());
     return true;
 }
 

@@ -1,8 +1,10 @@
 // What a trace that is kept has taken for granted about the world outside its function, and the way from that world
-// into a call and back.
+// into a call and back. state/surroundings.hpp finds it out.
 #pragma once
 
-#include "../autodiff/node_set.hpp"
+#include "../nn/dropout.hpp"
+#include "../nn/module.hpp"
+#include "state/watch.hpp"
 #include "trace.hpp"
 
 namespace nabla::detail {
@@ -14,6 +16,17 @@ enum class Validity : std::uint8_t {
     Never,  ///< something that the function captures has been replaced or destroyed
 };
 
+/// Calls `function(owner, buffer)` for each buffer in the module that is a Tensor, with the module that holds it.
+template <class Function>
+void for_each_tensor_buffer(const nn::Module& module, const Function& function) {
+    module.visit([&](const Member& member) {
+        if (member.role != Role::Buffer || !member.tensor) return;
+        const Member* owner = member.parent;
+        while (!owner->module) owner = owner->parent;
+        function(*owner->module, *member.tensor);
+    });
+}
+
 template <class = void>
 class Assumptions : Pinned {
 public:
@@ -22,55 +35,149 @@ public:
         Tensor memory = uninitialized(sizeof(Assumptions), DType::U8);
         new (body(memory).data) Assumptions;
         Access::body(memory)->on_release = [](Body* owner) {
-            reinterpret_cast<Assumptions*>(owner->data)->~Assumptions();
+            auto* const self = reinterpret_cast<Assumptions*>(owner->data);
+            update_watchers(self->watcher_, -1);
+            self->~Assumptions();
         };
         return memory;
     }
 
     static Assumptions& of(const Trace& trace) { return *reinterpret_cast<Assumptions*>(body(trace.assumptions).data); }
 
-    void assume_layout(const Var& leaf, Tensor like) {
-        leaves_.push_back({leaf.grad_fn(), Access::node(leaf), std::move(like), leaf.requires_grad()});
+    /// Nothing changes at this address. A tensor is kept alive, so that no other gets its address.
+    void assume_unchanged(const Node* key, const Tensor& tensor = {}) {
+        if (watcher_.addresses.add(key) && tensor.defined()) tensors_.push_back(tensor);
+    }
+
+    /// The leaf keeps the layout of `like`. That is undefined for a quantized weight, which is no input of the trace.
+    void assume_leaf(const Var& leaf, const Tensor& like) {
+        const Node* const node = Access::node(leaf);
+        if (!watcher_.leaves.add(node)) return;
+        assume_unchanged(node);
+        leaves_.push_back({node, like, node->requires_grad, leaf.grad_fn(), like.defined() ? Var() : leaf});
+    }
+
+    void assume_mode(const bool& mode) { modes_.push_back({&mode, mode}); }
+
+    /// Nothing tells of an assignment to a Tensor, so each call asks the module for these again.
+    void assume_buffers(const nn::Module& module) {
+        for_each_tensor_buffer(module, [&](const nn::Module& owner, const Tensor&) {
+            if (!owners_.add(address_key(&owner))) return;
+            assume_unchanged(address_key(&owner));
+            for_each_tensor_buffer(owner, [&](const nn::Module&, const Tensor& x) { buffers_.push_back(x); });
+        });
+    }
+
+    /// The captured value at `position` is where this generator stands.
+    void assume_generator(std::size_t position, StreamPosition& generator) {
+        assume_unchanged(address_key(&generator));
+        while (generators_.size() <= position) generators_.push_back(nullptr);
+        generators_[position] = &generator;
+    }
+
+    /// The trace is good only for the call that makes it.
+    void expire() { watcher_.is_stale.store(true); }
+
+    /// Follows all that is assumed.
+    void start_watching() {
+        watcher_.trace_handles = Workspace<Gauge<int>>(static_cast<Index>(leaves_.size()));
+        for (std::size_t i = 0; i < leaves_.size(); ++i) new (watcher_.trace_handles.data() + i) Gauge<int>(1);
+        update_watchers(watcher_, 1);
+    }
+
+    StreamPosition* generator_at(std::size_t position) const {
+        return position < generators_.size() ? generators_.begin()[position] : nullptr;
     }
 
     Validity validity() const {
+        if (watcher_.is_stale.load()) return Validity::Never;
+        bool holds = true;
+        const Gauge<int>* trace_handles = watcher_.trace_handles.data();
         for (const Leaf& leaf : leaves_) {
-            if (!leaf.node->value.defined()) return Validity::Never;
-            const Body &now = body(leaf.node->value), &then = body(leaf.like);
-            if (leaf.node->requires_grad != leaf.requires_grad || now.dtype != then.dtype ||
-                Access::device(now) != Access::device(then) || now.strides != then.strides)
-                return Validity::NotNow;
+            const Node& node = *leaf.node;
+            // If only traces still point to a leaf, whatever held it is gone.
+            if (node.handles.load() <= trace_handles++->load() || node.value.defined() != leaf.like.defined())
+                return Validity::Never;
+            holds &= node.requires_grad == leaf.requires_grad && has_layout_of(node.value, leaf.like);
         }
-        return Validity::Holds;
+        for (const Mode& mode : modes_) holds &= *mode.now == mode.then;
+        if (owners_.size() > 0 && !has_same_buffers()) return Validity::Never;
+        if (holds && LeafObserver::current) tell(*LeafObserver::current);
+        return holds ? Validity::Holds : Validity::NotNow;
     }
 
 private:
     struct Leaf {
-        GradFn holder;
         const Node* node;
         Tensor like;
         bool requires_grad;
+        GradFn holder;
+        Var handle; ///< for one that is not in `Trace::captured`
     };
 
+    struct Mode {
+        const bool* now;
+        bool then;
+    };
+
+    /// A leaf never changes its shape.
+    static bool has_layout_of(const Tensor& x, const Tensor& like) {
+        if (!x.defined()) return true;
+        const Body &now = body(x), &then = body(like);
+        return now.dtype == then.dtype && Access::device(now) == Access::device(then) &&
+               ((now.contiguous && then.contiguous) || now.strides == then.strides);
+    }
+
+    NABLA_NOINLINE bool has_same_buffers() const {
+        std::size_t count = 0;
+        bool is_same = true;
+        const auto compare = [&](const nn::Module&, const Tensor& x) {
+            is_same &= count < buffers_.size() && &body(x) == &body(buffers_[count]);
+            ++count;
+        };
+        for (std::size_t i = 0; i < owners_.size(); ++i)
+            for_each_tensor_buffer(*reinterpret_cast<const nn::Module*>(owners_[i]), compare);
+        return is_same && count == buffers_.size();
+    }
+
+    /// The function will not run, so it cannot say this itself.
+    NABLA_COLD void tell(LeafObserver& observer) const {
+        for (const Leaf& leaf : leaves_) observer.used(*leaf.node);
+        for (const Mode& mode : modes_) observer.asked_mode(mode.then);
+    }
+
+    Watcher watcher_;
     List<Leaf> leaves_;
+    List<Mode> modes_;
+    NodeSet owners_;       ///< the modules that have Tensors as buffers
+    List<Tensor> buffers_; ///< of all of them in turn
+    List<Tensor> tensors_;
+    List<StreamPosition*> generators_; ///< for the first of `Trace::captured`; null for a Var
 };
 
 /// Any thread may ask. It covers all that the function captures, but not its arguments or `is_recording`.
 NABLA_LAZY Validity validity(const Trace& trace) { return Assumptions<>::of(trace).validity(); }
 
-/// This call's value for `trace.captured[i]`, of a trace that holds. It has the shape, strides, dtype and device that
+/// This call's value for `trace.captured[i]`, of a trace that holds. It has the shape, dtype, device and layout that
 /// were traced. That of a random generator is made here, and `spare` keeps it alive.
-NABLA_LAZY const Tensor& captured_value(const Trace& trace, std::size_t i, [[maybe_unused]] Tensor& spare) {
+NABLA_LAZY const Tensor& captured_value(const Trace& trace, std::size_t i, Tensor& spare) {
+    if (const StreamPosition* const generator = Assumptions<>::of(trace).generator_at(i))
+        return spare = stream_tensor(*generator);
     return value_of(trace.captured[i]);
 }
 
 /// The same with its place on the tape.
-NABLA_LAZY Var captured_var(const Trace& trace, std::size_t i) { return trace.captured[i]; }
+NABLA_LAZY Var captured_var(const Trace& trace, std::size_t i) {
+    const StreamPosition* const generator = Assumptions<>::of(trace).generator_at(i);
+    return generator ? Var(stream_tensor(*generator)) : trace.captured[i];
+}
 
 /// For each of `trace.captured`, whether the next call is likely to see the same value, as it will not for a running
 /// statistic or a random generator.
 NABLA_LAZY List<bool> steady_captures(const Trace& trace) {
-    List<bool> is_steady = repeated(trace.captured.size(), true);
+    List<bool> is_steady;
+    for (std::size_t i = 0; i < trace.captured.size(); ++i)
+        is_steady.push_back(!Assumptions<>::of(trace).generator_at(i));
     for (const Write& write : trace.writes) is_steady[write.leaf] = false;
     return is_steady;
 }
@@ -80,8 +187,17 @@ NABLA_LAZY List<bool> steady_captures(const Trace& trace) {
 NABLA_LAZY void commit_writes(const Trace& trace, Tensor* values) {
     if (is_repeated_run()) return;
     const auto leaf = [&](std::size_t i) -> Node& { return *Access::node(trace.captured[trace.writes[i].leaf]); };
-    for (std::size_t i = 0; i < trace.writes.size(); ++i) values[i] = storable_in(values[i], leaf(i));
-    for (std::size_t i = 0; i < trace.writes.size(); ++i) assign(leaf(i).value, std::move(values[i]));
+    const auto generator = [&](std::size_t i) { return Assumptions<>::of(trace).generator_at(trace.writes[i].leaf); };
+    for (std::size_t i = 0; i < trace.writes.size(); ++i)
+        if (!generator(i)) values[i] = storable_in(values[i], leaf(i));
+    for (std::size_t i = 0; i < trace.writes.size(); ++i) {
+        if (StreamPosition* const position = generator(i)) {
+            *position = position_in(values[i]);
+        } else {
+            assign(leaf(i).value, std::move(values[i]));
+            leaf(i).clones = 0;
+        }
+    }
 }
 
 } // namespace nabla::detail

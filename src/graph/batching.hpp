@@ -83,7 +83,7 @@ List<Var> map_over_batch(ListFunction function, const List<Batched>& arguments, 
     Trace trace;
     List<Batched> batches;
     {
-        Tracing<> tracing("vmap", Replayed::Once);
+        Tracing<> tracing("vmap", Replayed::ForEachSample);
         List<Var> samples;
         for (const Batched& x : arguments) {
             if (!x.has_batch) {
@@ -98,6 +98,7 @@ List<Var> map_over_batch(ListFunction function, const List<Batched>& arguments, 
         List<Var> results = results_of_call(function, samples);
         samples.clear();
         trace = tracing.finish(std::move(results));
+        for (const Tensor& starts : tracing.starts_of_samples(size)) batches.push_back({starts, true});
     }
     return replay_batched(trace, std::move(batches), size);
 }

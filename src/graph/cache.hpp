@@ -143,7 +143,6 @@ public:
         const typename PerCaller<Caller>::Lease caller(callers_);
         if (!caller->entry || !caller->entry->serves(call, caller->inputs.begin())) switch_entry(*caller, call);
         const CacheEntry<>& entry = *caller->entry;
-        if (LeafObserver::current) tell_observer(entry);
         if (entry.plan) run_plan(*caller, call);
         else run_recorded(entry, call);
     }
@@ -210,11 +209,6 @@ private:
         while (results.size() > entry.output_count) results.pop_back();
         if (!written.empty()) commit_writes(entry.trace, written.begin());
         call.give(std::move(results));
-    }
-
-    NABLA_COLD static void tell_observer(const CacheEntry<>& entry) {
-        for (const Var& x : entry.trace.captured)
-            if (const Node* const node = Access::node(x); node && node->is_leaf()) LeafObserver::current->used(*node);
     }
 
     NABLA_NOINLINE void switch_entry(Caller& caller, const CompiledCall& call) {

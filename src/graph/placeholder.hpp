@@ -41,6 +41,25 @@ public:
 
     bool made(const Tensor& x) const { return x.defined() && body(x).base == &body(base_); }
 
+    /// Turns a placeholder into a view of `x`, for every handle to it. It cannot fail.
+    static void fill_in(const Tensor& placeholder, const Tensor& x) {
+        Body &header = *Access::body(placeholder), &source = *Access::body(x);
+        Body* const base = source.base ? source.base : &source;
+        base->owners.add();
+        adopt(std::exchange(header.base, base)).close();
+        header.dtype = source.dtype;
+        header.contiguous = source.contiguous;
+        header.borrowed = source.borrowed;
+        header.is_placeholder = false;
+        header.data = source.data;
+        header.strides = source.strides;
+        header.serial = 0;
+#ifdef NABLA_VULKAN
+        header.segment = source.segment;
+        header.offset = source.offset;
+#endif
+    }
+
 private:
     struct Base : PlaceholderBase {
         const char* transform;

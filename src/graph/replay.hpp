@@ -60,7 +60,10 @@ List<X> interpret(const Trace& trace, const List<X>& inputs, const Run& run) {
     List<X> values;
     for (ValueId id = 0; id < trace.values.size(); ++id)
         values.push_back(trace.is_constant(id) ? X{Var(trace[id])} : X{});
-    for (std::size_t i = 0; i < inputs.size(); ++i) values[trace.inputs[i]] = inputs[i];
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+        const CallSite site("replay"); // outside any call, an assignment may count as the user's (state/watch.hpp)
+        values[trace.inputs[i]] = inputs[i];
+    }
     const auto used = [&](const Use& use) {
         X x = use.value == no_value ? X{} : values[use.value];
         if (use.is_attached) return x;
@@ -83,6 +86,7 @@ List<X> interpret(const Trace& trace, const List<X>& inputs, const Run& run) {
             if (output != no_value && last_use[output] > position) values[output] = std::move(results[i]);
         }
     }
+    const CallSite site("replay");
     List<X> results;
     for (const Use& output : trace.outputs) results.push_back(used(output));
     for (const Write& write : trace.writes) results.push_back(used({write.value}));

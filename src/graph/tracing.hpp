@@ -9,9 +9,7 @@
 #pragma once
 
 #include "../ops/conversion.hpp"
-#include "assumptions.hpp"
-#include "passes.hpp"
-#include "placeholder.hpp"
+#include "state/values.hpp"
 #include "user_rules.hpp"
 
 namespace nabla::detail {
@@ -19,18 +17,10 @@ namespace nabla::detail {
 /// The same value under a node of its own.
 NABLA_LAZY Var aliased(const char* name, const Var& x) { return apply_as<SelectOutput>(name, {0}, x); }
 
-/// Whether a trace is used at once, as by `vmap`, or kept for later calls, as by `compile`. One that is kept cannot
-/// take the present value of a leaf for granted.
-enum class Replayed : std::uint8_t { Once, Often };
-
 template <class = void>
-class NABLA_TAG Tracing final : public Tracer {
+class NABLA_TAG Tracing final : public TracedValues<> {
 public:
-    Tracing(const char* transform, Replayed replayed)
-        : transform_(transform), replayed_(replayed), placeholders_(transform) {
-        makes_trace = true;
-        if (replayed == Replayed::Often) trace_.assumptions = Assumptions<>::make();
-    }
+    Tracing(const char* transform, Replayed replayed) : TracedValues(transform, replayed) { makes_trace = true; }
 
     /// What the function gets for its next argument.
     Var argument(const Shape& shape, const Strides& strides, DType dtype, Device device, bool requires_grad) {
@@ -50,48 +40,34 @@ public:
             trace_user_rules(
                 trace_, [](const char* name) { return Tracing(name, Replayed::Once); },
                 [this](const Var& x) { return use_of(x, true); });
-        for (const Capture& capture : captures_) {
-            const Tensor& now = value_of(capture.stand_in);
-            const ValueId last = now.defined() ? use_of(now, false).value : capture.value;
-            if (last != capture.value) trace_.writes.push_back({trace_.captured.size(), last});
-            trace_.inputs.push_back(capture.value);
-            trace_.captured.push_back(capture.var);
-        }
-        captures_.clear();
+        for (Symbol& symbol : symbols_) symbol.origin = {};
+        finish_generators(trace_);
+        finish_own_leaves();
+        finish_captures();
         refuse_survivors();
         drop_unused(trace_);
+        if (is_kept()) assume_all(trace_);
+        is_finished_ = true;
         return std::move(trace_);
     }
 
     bool takes_over(Application& a) override {
         bool is_ours = false;
-        for (const Operand& x : a.inputs) is_ours |= x.tensor && placeholders_.made(*x.tensor);
+        for (const Operand& x : a.inputs) {
+            is_ours |= x.tensor && placeholders_.made(*x.tensor);
+            if (is_kept() && x.tensor) reads(*x.tensor);
+        }
         // A node that was made now would be spent by the first call's backward pass.
         const bool is_alias = a.primitive.id == primitive_id<SelectOutput>;
-        if (!is_ours && (replayed_ == Replayed::Once || !a.record || is_alias)) return Tracer::takes_over(a);
+        if (!is_ours && (!is_kept() || !a.record || is_alias)) return Tracer::takes_over(a);
         if (is_alias) add_alias(a);
         else add_instruction(a);
         if (a.target) a.outputs[0] = a.outputs[0].dtype(a.target->dtype).on(Access::device(*a.target));
+        const Body* const first = a.inputs.begin()->tensor ? Access::body(a.inputs[0]) : nullptr;
+        if (a.target) replaced(*a.target, a.outputs[0]);
+        else if (first && (first == updated_ || std::string_view(a.name) == "set")) replaced(*first, a.outputs[0]);
+        updated_ = nullptr;
         return true;
-    }
-
-    Tensor* stand_in_for(Node& leaf) override {
-        if (replayed_ == Replayed::Once) return Tracer::stand_in_for(leaf);
-        if (!leaf.is_leaf() || !leaf.value.defined() || own_leaves_.contains(&leaf)) return nullptr;
-        if (!captured_leaves_.contains(&leaf)) {
-            const Tensor x = placeholders_.like(leaf.value);
-            Capture capture{handle_to({}, &leaf), add_value(x, Value::Source::Input, &leaf), Var::constant(x)};
-            Assumptions<>::of(trace_).assume_layout(capture.var, trace_[capture.value]);
-            stand_ins_.push_back(&Access::node(capture.stand_in)->value);
-            captures_.push_back(std::move(capture));
-            captured_leaves_.add(&leaf);
-        }
-        return stand_ins_[captured_leaves_.number_of(&leaf)];
-    }
-
-    void made_leaf(Node& leaf) override {
-        own_leaves_.add(&leaf);
-        Tracer::made_leaf(leaf);
     }
 
     void gives_rule(const Var& result, const Tensor& rule) override {
@@ -102,71 +78,16 @@ public:
 
     /// What we have not taken over has been computed as usual, but for an operation whose rule is a closure.
     void applied(const Application& a) override {
+        for (int i = 0; i < a.primitive.outputs && is_kept(); ++i)
+            if (a.outputs[i].defined()) note_computed(a.outputs[i]);
+        if (is_kept() && a.node && a.primitive.id == primitive_id<SelectOutput>) own_aliases_.add(a.node);
         if (a.primitive.infer) return;
         for (const Operand& x : a.inputs)
             if (placeholders_.made(*x.tensor)) fail<Error>("it cannot be traced by ", transform_);
     }
 
-    bool repeats_draw(StreamPosition&) override { fail<Error>("it cannot be traced by ", transform_); }
-
 private:
-    /// One of our placeholders, whose `serial` is its position in `symbols_` plus one.
-    struct Symbol {
-        Tensor placeholder;
-        ValueId value;
-        GradFn origin;    ///< keeps `node` alive, so that no other gets its address
-        const Node* node; ///< through which a Var with this value passes its gradient on to what made the value
-    };
-
-    struct Capture {
-        Var var;
-        ValueId value;
-        Var stand_in; ///< for a leaf: holds what its handles read and write meanwhile
-    };
-
-    void add_symbol(const Tensor& placeholder, ValueId value, Node* node) {
-        symbols_.push_back({placeholder, value, handle_to({}, node).grad_fn(), node});
-        Access::body(placeholder)->serial = static_cast<Index>(symbols_.size());
-    }
-
-    ValueId add_value(const Tensor& placeholder, Value::Source source, Node* node) {
-        const ValueId id = trace_.add_value(placeholders_.like(placeholder), source);
-        add_symbol(placeholder, id, node);
-        return id;
-    }
-
-    Use use_of(const Operand& x, bool is_recorded) {
-        if (!x.tensor) return {no_value, false, true, x.number};
-        if (!x.tensor->defined()) return {};
-        const bool wants_gradient = is_recorded && requires_grad(x.node);
-        if (placeholders_.made(*x.tensor)) {
-            if (body(*x.tensor).serial == 0) require_elements(body(*x.tensor)); // a view that bypassed `apply`
-            const Symbol& symbol = symbols_[to_size(body(*x.tensor).serial - 1)];
-            return {symbol.value, wants_gradient && x.node == symbol.node};
-        }
-        if (body(*x.tensor).is_placeholder && !outer) require_elements(body(*x.tensor));
-        const bool is_attached = wants_gradient && !(replayed_ == Replayed::Often && own_leaves_.contains(x.node));
-        return {outside_value(*x.tensor, is_attached ? x.node : nullptr), is_attached};
-    }
-
-    /// A tensor that is not ours is a constant, unless it needs a gradient or belongs to a trace around ours.
-    ValueId outside_value(const Tensor& x, Node* node) {
-        const Node* const key = node ? node : reinterpret_cast<const Node*>(&body(x));
-        const std::size_t number = outsiders_.number_of(key);
-        if (number != NodeSet::absent && &body(value_of(outside_values_[number].var)) == &body(x))
-            return outside_values_[number].value;
-        Capture capture{handle_to(x, node), no_value, {}};
-        if (node || body(x).is_placeholder) {
-            capture.value = trace_.add_value(placeholders_.like(x), Value::Source::Input);
-            captures_.push_back(capture);
-        } else {
-            // Borrowed memory may be a local array of the function.
-            const bool is_borrowed = owner_of(x).borrowed;
-            capture.value = trace_.add_value(is_borrowed ? copy_of(x, body(x).dtype) : x, Value::Source::Constant);
-        }
-        if (outsiders_.add(key)) outside_values_.push_back(capture);
-        return capture.value;
-    }
+    Tensor start_of_sample() override { return value_of(argument(Shape(2), {1}, DType::I64, {}, false)); }
 
     void add_instruction(Application& a) {
         alignas(Spec) char room[max_outputs * sizeof(Spec)];
@@ -199,32 +120,7 @@ private:
         add_symbol(a.outputs[0], use.value, use.is_attached ? a.node : nullptr);
     }
 
-    /// A placeholder that the function has stored somewhere would never get elements.
-    void refuse_survivors() {
-        for (Symbol& symbol : symbols_) symbol.origin = {};
-        for (const Symbol& symbol : symbols_) {
-            if (body(symbol.placeholder).owners.is_one()) continue;
-            const char* name = "an argument or a leaf";
-            for (const Instruction& instruction : trace_.instructions)
-                for (const ValueId output : instruction.outputs)
-                    if (output == symbol.value) name = instruction.call;
-            fail<Error>("the function stores a traced value, from ", name, ", in a variable that outlives it; ",
-                        "return the value, and pass a state in as an argument");
-        }
-    }
-
-    const char* transform_;
-    Replayed replayed_;
-    Placeholders<> placeholders_;
-    Trace trace_;
     bool has_user_rules_ = false;
-    List<Symbol> symbols_;
-    List<Capture> captures_;
-    NodeSet own_leaves_; ///< those that the function has made
-    NodeSet captured_leaves_;
-    List<Tensor*> stand_ins_; ///< one for each of `captured_leaves_`
-    NodeSet outsiders_;
-    List<Capture> outside_values_; ///< one for each of `outsiders_`
 };
 
 } // namespace nabla::detail

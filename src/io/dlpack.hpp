@@ -26,6 +26,7 @@ struct DlpackExport {
 
 template <class Managed>
 Managed* export_dlpack(const Tensor& x) {
+    require_elements(body(x));
     require_on_cpu(x);
     auto* const exported = create<DlpackExport<Managed>>();
     exported->tensor = x;

@@ -27,6 +27,7 @@ template <class Lazy = void>
 class Output : Pinned {
 public:
     explicit Output(const Path& path) : path_(path) {
+        refuse_in_trace("save");
         if (path.defect()) refuse(path.defect());
         check(draft_.open(path.c_str()));
     }

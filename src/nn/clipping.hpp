@@ -11,6 +11,7 @@ namespace nabla::optim {
 NABLA_LAZY double clip_grad_norm(const List<Var>& parameters, double max_norm) {
     using namespace detail;
     const Call call("clip_grad_norm");
+    refuse_in_trace("clip_grad_norm");
     if (!(max_norm >= 0)) fail<Error>("max_norm must not be negative");
     require_distinct(parameters);
     const auto for_gradients = [&](const auto& function) {

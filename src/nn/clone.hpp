@@ -1,26 +1,18 @@
 // A copy of a model that shares nothing with it.
 #pragma once
 
-#include "../tensor/random.hpp"
+#include "dropout.hpp"
 #include "module.hpp"
 
 namespace nabla {
 namespace detail {
 
-/// A dropout's stream is its seed and the number of its draws so far.
-NABLA_LAZY Tensor dropout_stream(std::uint64_t seed, std::uint64_t draws) {
-    Tensor stream = uninitialized(2, DType::I64);
-    elements<std::uint64_t>(stream)[0] = seed;
-    elements<std::uint64_t>(stream)[1] = draws;
-    return stream;
-}
-
 /// The stream for one more clone of a dropout. It depends only on where the original stands and on how many clones were
 /// made there, so a run can be repeated or resumed. The original's own masks stay as they would have been.
 NABLA_LAZY Tensor forked_stream(Node& original) {
     const Locked locked(original.lock);
-    const auto* const position = elements<std::uint64_t>(original.value);
-    return dropout_stream(philox(position[0], position[1], std::uint64_t{original.clones++} + 1).first, 0);
+    const auto [seed, counter] = position_in(original.value);
+    return stream_tensor({philox(seed, counter, std::uint64_t{original.clones++} + 1).first, 0});
 }
 
 /// It is copied at once, since a buffer that was shared would make the original move at its next update.

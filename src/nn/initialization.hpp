@@ -17,6 +17,7 @@ NABLA_LAZY Var unset_parameter(const Shape& shape) {
 NABLA_LAZY Var uniform_parameter(const Shape& shape, double bound, Random& random) {
     if (!is_initializing) return unset_parameter(shape);
     Tensor values = random.uniform(shape);
+    require_elements(body(values));
     float* const first = elements<float>(values);
     for (float* x = first; x != first + shape.numel(); ++x) *x = (2 * *x - 1) * static_cast<float>(bound);
     return Var::leaf(std::move(values));

@@ -31,27 +31,35 @@ public:
 
     KeyValueCache(const KeyValueCache& other) : capacity_(other.capacity_) {
         const Call call("KVCache");
+        other.note_use();
         if (other.buffers_.keys.defined()) buffers_ = other.copy_of_first(other.length_);
         length_ = other.length_;
     }
     KeyValueCache(KeyValueCache&& other) noexcept
-        : buffers_(std::move(other.buffers_)), capacity_(other.capacity_), length_(std::exchange(other.length_, 0)) {}
+        : buffers_(std::move(other.buffers_)), capacity_(other.capacity_), length_(std::exchange(other.length_, 0)) {
+        note_change(&other);
+    }
     KeyValueCache& operator=(const KeyValueCache& other) { return *this = KeyValueCache(other); } // NOLINT(*-assign*)
     KeyValueCache& operator=(KeyValueCache&& other) noexcept {
+        note_change(this);
+        note_change(&other);
         buffers_ = std::move(other.buffers_);
         capacity_ = other.capacity_;
         length_ = std::exchange(other.length_, 0);
         return *this;
     }
-    ~KeyValueCache() = default;
+    ~KeyValueCache() { note_change(this); }
 
     /// The number of tokens that it holds, which is also the position of the next.
-    [[nodiscard]] std::int64_t length() const { return length_; }
+    [[nodiscard]] std::int64_t length() const {
+        note_use();
+        return length_;
+    }
     [[nodiscard]] std::int64_t capacity() const { return capacity_; }
 
     /// Views, which keep their values whatever becomes of the cache. They are undefined before the first `append`.
-    [[nodiscard]] Tensor keys() const { return tokens(buffers_.keys, 0, length_); }
-    [[nodiscard]] Tensor values() const { return tokens(buffers_.values, 0, length_); }
+    [[nodiscard]] Tensor keys() const { return tokens(buffers_.keys, 0, length()); }
+    [[nodiscard]] Tensor values() const { return tokens(buffers_.values, 0, length()); }
 
     /// Adds keys (..., tokens, depth) and values (..., tokens, width). It copies only these.
     nn::KeysAndValues append(const Var& new_keys, const Var& new_values) {
@@ -59,6 +67,7 @@ public:
         if (is_recording && (new_keys.requires_grad() || new_values.requires_grad()))
             fail<Error>("a cache passes no gradient on; decode under NoGrad, or append detach() of each");
         const Tensor &k = value_of(new_keys), &v = value_of(new_values);
+        refuse_in_trace("KVCache::append", body(k).is_placeholder ? &k : &v);
         if (k.rank() < 2 || v.rank() < 2 || shape_of(k)[-2] != shape_of(v)[-2])
             fail<ShapeError>("the keys and values must be (..., tokens, depth) and (..., tokens, width)");
         const Index count = shape_of(k)[-2];
@@ -70,6 +79,7 @@ public:
         overwrite(tokens(buffers.keys, length_, count), k);
         overwrite(tokens(buffers.values, length_, count), v);
         nn::KeysAndValues all{tokens(buffers.keys, 0, length_ + count), tokens(buffers.values, 0, length_ + count)};
+        note_change(this);
         buffers_ = std::move(buffers);
         length_ += count;
         return all;
@@ -79,15 +89,24 @@ public:
     void truncate(Integer length) {
         const Call call("KVCache::truncate");
         if (length < 0 || length > length_) fail<ShapeError>("cannot keep ", length.value, " of ", length_, " tokens");
+        refuse_in_trace("KVCache::truncate");
         if (length == length_) return;
+        note_change(this);
         if (!is_writable(buffers_.keys) || !is_writable(buffers_.values)) buffers_ = copy_of_first(length);
         length_ = length;
     }
 
     /// Starts afresh, so the next keys and values may have other shapes.
-    void clear() { *this = KeyValueCache(capacity_); }
+    void clear() {
+        refuse_in_trace("KVCache::clear");
+        *this = KeyValueCache(capacity_);
+    }
 
 private:
+    void note_use() const {
+        if (Surroundings* const around = Surroundings::current()) around->uses_object(this);
+    }
+
     static Tensor tokens(const Tensor& buffer, Index first, Index count) {
         if (!buffer.defined()) return {};
         const Body& b = body(buffer);

@@ -152,6 +152,7 @@ public:
     template <class Closure>
     double step(Closure&& closure) {
         using namespace detail;
+        refuse_in_trace("LBFGS::step");
         Rollback<> rollback(parameters_);
         Arena* const callers = current_arena;
         const AllocateFrom allocator(leaf(0).home);
@@ -179,6 +180,7 @@ public:
     /// row or none. Later steps do not change it.
     NABLA_LAZY [[nodiscard]] TensorMap state_dict(std::string_view prefix = "") const {
         const detail::Call call("state_dict");
+        detail::refuse_in_trace("state_dict");
         List<Tensor> steps, changes;
         for (const detail::Curvature::Secant& secant : curvature_.secants) {
             steps.push_back(secant.step);
@@ -201,6 +203,7 @@ public:
     NABLA_LAZY void load_state_dict(const TensorMap& map, std::string_view prefix = "") {
         using namespace detail;
         const Call call("load_state_dict");
+        refuse_in_trace("load_state_dict");
         SavedState<> saved(map, prefix);
         LbfgsSettings settings = settings_;
         settings.for_each_setting([&](const char* name, auto& setting) { saved.read_setting(name, setting); });

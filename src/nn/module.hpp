@@ -11,6 +11,14 @@ inline NABLA_THREAD_LOCAL void (*on_module_copy)(const nn::Module& original) = n
 
 NABLA_LAZY void refuse_if_stateful(const nn::Module& module);
 
+template <class Function>
+void for_each_tensor_buffer(const nn::Module& module, const Function& function);
+
+/// Tells a trace that its function calls this module, and with `mode` that it asks for that.
+NABLA_NOINLINE inline void note_module(const nn::Module& module, const bool* mode = nullptr) {
+    if (Surroundings* const around = Surroundings::current()) around->uses_module(module, mode);
+}
+
 } // namespace detail
 
 namespace nn {
@@ -30,9 +38,15 @@ public:
     Module() = default;
     Module(const Module& other) : is_training_(other.is_training_) {
         if (detail::on_module_copy) detail::on_module_copy(other);
+        detail::note_module(other, &other.is_training_);
     }
-    Module& operator=(const Module&) = default;
-    virtual ~Module() = default;
+    Module& operator=(const Module& other) { // NOLINT(*-assign*)
+        detail::note_module(other, &other.is_training_);
+        detail::note_change(this);
+        is_training_ = other.is_training_;
+        return *this;
+    }
+    virtual ~Module() { detail::note_change(this); }
 
     /// Names every member that holds state, as in `add("fc1", fc1)("fc2", fc2);`.
     virtual void members(Members& add) = 0;
@@ -58,6 +72,7 @@ public:
 
     /// With false, freezes the parameters and drops their gradients.
     NABLA_LAZY void set_requires_grad(Flag wanted) {
+        detail::refuse_in_trace("set_requires_grad");
         visit([wanted](const detail::Member& member) {
             if (member.role != detail::Role::Parameter) return;
             detail::Node& leaf = *detail::Access::node(*member.var);
@@ -68,10 +83,12 @@ public:
 
     [[nodiscard]] bool is_training() const {
         if (detail::LeafObserver::current) detail::LeafObserver::current->asked_mode(is_training_);
+        detail::note_module(*this, &is_training_);
         return is_training_;
     }
 
     NABLA_LAZY void train(Flag mode = true) {
+        detail::refuse_in_trace(mode ? "train" : "eval");
         visit([mode](const detail::Member& member) {
             if (member.module) member.module->is_training_ = mode;
         });
@@ -180,6 +197,8 @@ private:
     friend Model clone(const Model& model);
     template <class>
     friend void detail::refuse_if_stateful(const Module& module);
+    template <class Function>
+    friend void detail::for_each_tensor_buffer(const Module& module, const Function& function);
 
     /// Calls `function` for this module and all that it holds. Asking for the members changes nothing.
     template <class Function>
@@ -206,6 +225,7 @@ private:
     /// The random states, or else the parameters and buffers, or by default both.
     NABLA_LAZY List<detail::MemberSlot> state_members(std::string_view prefix = "",
                                                       std::optional<bool> random = {}) const {
+        detail::refuse_in_trace("state_dict");
         List<detail::MemberSlot> result;
         TensorMap names;
         const auto collect = [&](const detail::Member& member) {
@@ -234,6 +254,7 @@ private:
             gradients.push_back(slot.var && slot.var->has_grad() ? function(slot, slot.var->grad()) : Tensor());
         }
         for (std::size_t i = 0; i < all.size(); ++i) {
+            if (detail::Access::body(all[i].next) != detail::Access::body(all[i].value())) all[i].note_change();
             all[i].value() = std::move(all[i].next);
             if (detail::Node* const leaf = all[i].node()) {
                 leaf->dtype = detail::body(all[i].value()).dtype;
@@ -265,6 +286,7 @@ class Layer : public nn::Module {
 public:
     template <class... Arguments>
     [[nodiscard]] auto operator()(Arguments&&... arguments) const {
+        note_module(*this);
         return static_cast<const Self&>(*this).forward(std::forward<Arguments>(arguments)...);
     }
 

@@ -81,15 +81,16 @@ private:
                 fail<Error>("a running statistic was replaced by what is not a leaf; change it with set_value");
         Node &mean = *Access::node(running_mean), &variance = *Access::node(running_var);
         Node& count = *Access::node(num_batches_tracked);
-        const auto blended = [&](const Node& old, auto column, double correction) {
-            return storable_in(old.value * (1 - momentum_) + statistics.transpose()[column] * (momentum_ * correction),
-                               old);
+        Tensor* const targets[] = {&leaf_to_write(count), &leaf_to_write(mean), &leaf_to_write(variance)};
+        const auto blended = [&](Node& old, auto column, double correction) {
+            return storable_in(
+                value_of_leaf(old) * (1 - momentum_) + statistics.transpose()[column] * (momentum_ * correction), old);
         };
         Tensor new_mean = blended(mean, 0, 1);
         Tensor new_variance = blended(variance, 1, static_cast<double>(samples) / static_cast<double>(samples - 1));
-        assign(count.value, storable_in(count.value + 1, count));
-        assign(mean.value, std::move(new_mean));
-        assign(variance.value, std::move(new_variance));
+        assign(*targets[0], storable_in(*targets[0] + 1, count));
+        assign(*targets[1], std::move(new_mean));
+        assign(*targets[2], std::move(new_variance));
     }
 
     double eps_;

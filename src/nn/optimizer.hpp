@@ -160,6 +160,7 @@ public:
 
     void set_lr(double lr) {
         const Call call("set_lr");
+        refuse_in_trace("set_lr");
         require_rate(lr);
         lr_ = lr;
     }
@@ -221,6 +222,7 @@ public:
     /// Updates the parameters that have a gradient: all of them or, if memory runs out, none.
     void step() {
         const Call call("step");
+        refuse_in_trace("step");
         static_cast<void>(Team::most_workers()); // a bad NABLA_NUM_THREADS must not fail halfway
         for (std::size_t i = 0; i < states_.size(); ++i) {
             prefetch_tensors(i, false);
@@ -236,6 +238,7 @@ public:
     /// Adam's momentum is `beta1`.
     void set_momentum(double momentum) {
         const Call call("set_momentum");
+        refuse_in_trace("set_momentum");
         Method method{method_.rates};
         method.momentum() = momentum;
         method.check();
@@ -245,6 +248,7 @@ public:
     /// The settings under their names, and for parameter i "state.i.step" and its arrays. Later steps do not change it.
     [[nodiscard]] TensorMap state_dict(std::string_view prefix = "") const {
         const Call call("state_dict");
+        refuse_in_trace("state_dict");
         TensorMap map{{"lr", setting_tensor(lr_)}};
         Method(method_).for_each_setting(
             [&](const char* name, auto setting) { map.emplace(name, setting_tensor(setting)); });
@@ -262,6 +266,7 @@ public:
     /// Takes all of a state, from the names that start with `prefix`, or none of it.
     void load_state_dict(const TensorMap& map, std::string_view prefix = "") {
         const Call call("load_state_dict");
+        refuse_in_trace("load_state_dict");
         SavedState<> saved(map, prefix);
         Method method{method_.rates};
         method.for_each_setting([&](const char* name, auto& setting) { saved.read_setting(name, setting); });

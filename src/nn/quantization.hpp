@@ -151,6 +151,7 @@ template <class>
 void nn::Module::quantize(Integer bits) {
     using namespace detail;
     const Call call("quantize");
+    refuse_in_trace("quantize");
     require_bits(bits);
     NodeSet leaves;
     int earlier_bits = 0;

@@ -40,8 +40,9 @@ protected:
 
 /// Null unless the weight is quantized.
 inline QuantizedParameter* quantized_parameter(const Var& weight) {
-    const Node* const leaf = Access::node(weight);
+    Node* const leaf = Access::node(weight);
     if (!leaf || !leaf->closure.defined() || !leaf->is_leaf()) return nullptr;
+    value_of_leaf(*leaf, &weight); // it has none, but a trace must hear of the leaf
     return reinterpret_cast<QuantizedParameter*>(body(leaf->closure).data);
 }
 

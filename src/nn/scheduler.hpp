@@ -110,6 +110,7 @@ private:
 
     /// All that can fail comes first.
     void move_to(Index epoch, double rate, const Rule& rule) {
+        refuse_in_trace(Rule::name);
         Optimizer& target = optimizer();
         Optimizer::require_rate(rate);
         if (const double momentum = rule.momentum(epoch); momentum >= 0) {

@@ -53,7 +53,10 @@ public:
     AnyLayer& operator=(const AnyLayer&) = delete;
     ~AnyLayer() { delete module_; }
 
-    [[nodiscard]] Var forward(Var x) const { return kind_->call(*module_, std::move(x)); }
+    [[nodiscard]] Var forward(Var x) const {
+        note_module(*module_);
+        return kind_->call(*module_, std::move(x));
+    }
     [[nodiscard]] Var operator()(Var x) const { return forward(std::move(x)); }
 
     nn::Module& module() const { return *module_; }
@@ -123,10 +126,12 @@ public:
 
     template <class L>
     void push_back(L layer) {
+        detail::note_change(static_cast<const Module*>(this));
         layers_.push_back(detail::bases::AnyLayer::of(std::move(layer)));
     }
 
     [[nodiscard]] Var forward(Var x) const {
+        detail::note_module(*this);
         detail::LayerSite site;
         for (const auto& layer : layers_) {
             x = layer(std::move(x));

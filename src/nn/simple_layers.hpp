@@ -82,7 +82,9 @@ public:
         const Call call("Dropout");
         if (!(p >= 0 && p <= 1)) fail<Error>("the probability must be in [0, 1]");
         if (p == 0) return;
-        stream_ = Var::constant(dropout_stream(*elements<std::uint64_t>(random.randint(0, max_index, {})), 0));
+        const Tensor seed = random.randint(0, max_index, {});
+        require_elements(body(seed));
+        stream_ = Var::constant(stream_tensor({*elements<std::uint64_t>(seed), 0}));
         Access::node(stream_)->is_member.store(true);
     }
 
@@ -94,17 +96,13 @@ public:
         Node& state = *Access::node(stream_);
         if (LeafObserver::current) LeafObserver::current->used(state);
         if (!is_training()) return x;
-        const auto* const numbers = elements<std::uint64_t>(state.value);
-        StreamPosition position{numbers[0], numbers[1]};
-        X y;
-        {
-            const Draw draw(position); // a checkpoint's second run leaves the stream where it was
-            Random random(philox(position.seed, position.counter++).first);
-            y = dropout(x, p_, random, true);
-        }
-        const AllocateFrom allocator(state.home);
-        state.value = dropout_stream(position.seed, position.counter);
-        if (!is_repeated_run()) state.clones = 0;
+        StreamPosition position = position_in(state.value);
+        const Shape one;
+        Tensor key =
+            traced_draw(position, {DrawRequest::Kind::LayerKey, one, DType::I64, 0, 0, 0, nullptr, {}, &state});
+        if (!key.defined()) key = next_layer_key(position);
+        X y = apply<DropElements>({p_}, x, key);
+        move_stream(state, position);
         return y;
     }
 

@@ -29,6 +29,11 @@ struct MemberSlot {
     Tensor& value() const { return tensor ? *tensor : node()->value; }
     Arena* home() const { return var ? node()->home : owner_of(*tensor).block.arena(); }
 
+    /// Comes before a new value. A trace reads a leaf afresh, but has taken a Tensor for a constant.
+    void note_change() const {
+        if (tensor) detail::note_change(&body(*tensor));
+    }
+
     /// `source` in this dtype and in the member's memory. A buffer that is both already is shared, which no write can
     /// show. One that is borrowed may change or vanish, so it is shared only with a layer that was made under NoInit.
     NABLA_LAZY Tensor converted(const Tensor& source, DType dtype) const {
@@ -125,10 +130,12 @@ NABLA_LAZY void assign_members(List<MemberSlot>& members, const TensorMap& map, 
         if ((slot.role == Role::Parameter && is_float(wanted) && !is_float(given)) ||
             (slot.role == Role::RandomState && given != wanted))
             fail<DTypeError>(slot.name.c_str(), " is ", given, ", and the module's is ", wanted);
+        require_elements(body(found->second));
         slot.next = slot.converted(found->second, wanted);
     }
     for (MemberSlot& slot : members) {
         if (!slot.next.defined()) continue;
+        slot.note_change();
         if (body(slot.next).borrowed) slot.value() = std::move(slot.next);
         else assign(slot.value(), std::move(slot.next));
         if (slot.var) slot.node()->clones = 0;

@@ -15,6 +15,13 @@ Tensor& update(Tensor& target, const Other& other) {
     return target;
 }
 
+/// Whether the user has another handle to this leaf. Those of compiled functions do not count.
+inline bool has_other_handles(const Node& leaf) {
+    const int handles = leaf.handles.load();
+    const TraceWatch* const watch = TraceWatch::installed.load();
+    return handles > 1 && (!watch || handles - watch->handles_to(leaf) > 1);
+}
+
 /// Whether `target op= operand` writes a leaf, or else stands for `target = target op operand`. Where either could lose
 /// a gradient or an update without a sign, it is an Error. With `Sets`, its advice is for `set`.
 template <bool Sets = false>
@@ -22,23 +29,27 @@ NABLA_NOINLINE bool writes_leaf(const Var& target, const Operand& operand) {
     if (operand.tensor && !fits_into(shape_of(*operand.tensor), shape_of(target)))
         fail<ShapeError>("a compound assignment keeps the shape of its target; for another, write it as w = w + x");
     const Node* const node = Access::node(target);
-    if (!node) return false;
+    const auto replaces_target = [&] {
+        note_assignment(target);
+        return false;
+    };
+    if (!node) return replaces_target();
     // What a rule or a checkpoint's second run gets for a leaf has a value of its own: the one that was saved.
-    if (!node->is_leaf() || &value_of(target) != &node->value) {
+    if (!node->is_leaf() || Access::own_value(target).defined()) {
         if (!is_recording && !is_in_custom_rule && !node->is_spent.load() && !node->is_freed)
             fail<Error>(Sets ? "under NoGrad it would cut its target off from the graph; "
                              : "under NoGrad a compound assignment would cut its target off from the graph; ",
                         Sets ? "leave the NoGrad scope, or detach() the target first"
                              : "leave the NoGrad scope, or write it as w = w.detach() + x");
-        return false;
+        return replaces_target();
     }
     const bool is_member = node->is_member.load();
     // The tape stands still in a custom rule, but not because its author wants to write the constants that it captures.
-    if (is_in_custom_rule && !node->requires_grad && !is_member && node->handles.load() > 1) return false;
+    if (is_in_custom_rule && !node->requires_grad && !is_member && has_other_handles(*node)) return false;
     if (!is_recording) return true;
     if (requires_grad(operand.node) && !node->requires_grad && !is_member)
-        return false; // a sum that began as a constant
-    if (node->requires_grad || requires_grad(operand.node) || (node->handles.load() > 1 && !is_member))
+        return replaces_target(); // a sum that began as a constant
+    if (node->requires_grad || requires_grad(operand.node) || (!is_member && has_other_handles(*node)))
         fail<Error>("while the tape runs, this leaf cannot be written; to change it for every handle, put the update ",
                     Sets ? "in a NoGrad scope, and for a new result write to a clone()"
                          : "in a NoGrad scope or call set_value, and for a new result write it as w = w + x");
@@ -51,8 +62,8 @@ Var& update(Var& target, const Other& other) {
     call.add(other);
     if (!writes_leaf(target, other)) return target = elementwise<Op, Var>(std::move(target), other);
     Node& leaf = *Access::node(target);
-    const AllocateFrom allocator(leaf.home);
-    update<Op>(leaf.value, other);
+    const AllocateFrom allocator(home_to_write(leaf));
+    update<Op>(leaf_to_write(leaf), other);
     return target;
 }
 

@@ -169,7 +169,8 @@ template <class X>
 void write_part(X& target, const Subscripts& subscripts, X values) {
     Call call("set", target);
     // In `x.set({i}, x[j])` the values share the buffer, and it is cheaper to copy them than all of it.
-    if (values.defined() && &owner_of(value_of(values)) == &owner_of(value_of(target))) values = values.clone();
+    if (values.defined() && !body(values).is_placeholder && &owner_of(value_of(values)) == &owner_of(value_of(target)))
+        values = values.clone();
     call.add(values);
     const Region region = region_of(call, shape_of(target), subscripts);
 
@@ -232,8 +233,8 @@ void Var::set(const detail::Subscripts& subscripts, Var values) & {
     };
     if (!is_leaf_written()) return write_part(*this, subscripts, std::move(values));
     Tensor constants = std::exchange(values, Var()).value();
-    const AllocateFrom allocator(node_->home);
-    write_part(node_->value, subscripts, std::move(constants));
+    const AllocateFrom allocator(home_to_write(*node_));
+    write_part(leaf_to_write(*node_), subscripts, std::move(constants));
 }
 
 template <class>

@@ -150,6 +150,7 @@ private:
 
 NABLA_LAZY std::string text_of(const Tensor& x, PrintStyle style) {
     const Call call("to_string", x);
+    require_elements(body(x));
     return Printer<>(on_host(x), style).text();
 }
 NABLA_COMPILED_ONCE(std::string text_of(const Tensor&, PrintStyle));

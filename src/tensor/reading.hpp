@@ -75,12 +75,19 @@ NABLA_NOINLINE inline double load_number(const char* element, DType dtype) {
                      [&](auto type) { return convert<double>(*reinterpret_cast<const decltype(type)*>(element)); });
 }
 
+/// Before numbers are taken out. A trace must hear of it, since the value may be replaced later. It keeps what it hears
+/// of, so that a Tensor would be copied at its next `set`; hence for those only `item` tells it.
+NABLA_NOINLINE inline void note_reading(const Tensor& x) {
+    require_elements(body(x));
+    if (Surroundings* const around = Surroundings::current()) around->reads(x);
+}
+
 template <class Self>
 double Inspection<Self>::item() const {
     const Call call("item", self());
     const Body& x = body(self());
     if (x.shape.numel() != 1) fail<ShapeError>("the tensor must have exactly one element; use at() or to_vector()");
-    require_elements(x);
+    note_reading(value_of(self()));
     NABLA_ON_DEVICE((self()), on_host(value_of(self())).item());
     return load_number(x.data, x.dtype);
 }
@@ -96,7 +103,7 @@ Inspection<Self>::operator bool() const {
 template <class Self>
 double Inspection<Self>::at(const Dims& position) const {
     const Call call("at", self());
-    require_elements(body(self()));
+    is_var<Self> ? note_reading(value_of(self())) : require_elements(body(self()));
     NABLA_ON_DEVICE((self()), element_at(value_of(self()), position).item());
     return load_number(body(self()).data + byte_offset(value_of(self()), position), body(self()).dtype);
 }
@@ -159,6 +166,7 @@ template <class Self>
 template <class T>
 std::vector<T> Inspection<Self>::to_vector() const {
     const Call call("to_vector", self());
+    if constexpr (is_var<Self>) note_reading(value_of(self()));
     std::vector<T> result;
     read_all<T>(value_of(self()), [&] {
         result = vector_of_size<T>(numel());
@@ -188,7 +196,7 @@ template <class Self>
 template <class T>
 const T* Inspection<Self>::data() const& {
     const Call call("data", self());
-    require_elements(body(self()));
+    is_var<Self> ? note_reading(value_of(self())) : require_elements(body(self()));
     require_dtype_of<T>(value_of(self()));
     if (!body(self()).contiguous) fail<ShapeError>("the tensor is not contiguous; keep the result of contiguous()");
     return elements<T>(value_of(self()));
@@ -199,6 +207,7 @@ template <class T>
 void Inspection<Self>::copy_to(T* target) const {
     const Call call("copy_to", self());
     if (!target && numel() > 0) fail<Error>("the pointer is null");
+    if constexpr (is_var<Self>) note_reading(value_of(self()));
     read_all<T>(value_of(self()), [&] { return target; });
 }
 

@@ -40,6 +40,7 @@ NABLA_LAZY Tensor uninitialized(const Shape& shape, DType dtype, [[maybe_unused]
 NABLA_LAZY Tensor placed(const Tensor& x, [[maybe_unused]] Device device) {
 #ifdef NABLA_VULKAN
     if (device_of(x) != device) {
+        require_elements(body(x));
         Tensor result = uninitialized(shape_of(x), body(x).dtype, device);
         gpu::fill_from(result, x);
         return result;
@@ -140,6 +141,9 @@ NABLA_COMPILED_ONCE(void overwrite(const Tensor&, const Tensor&));
 
 /// The same for a tensor that has just been allocated, in the shape of `x` and either in its dtype or on its device.
 NABLA_LAZY void fill_from(const Tensor& fresh, const Tensor& x) {
+#ifdef NABLA_VULKAN
+    require_elements(body(x));
+#endif
     NABLA_ON_DEVICE((fresh, x), gpu::fill_from(fresh, x));
     overwrite(fresh, x);
 }

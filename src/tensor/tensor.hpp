@@ -2,7 +2,7 @@
 #pragma once
 
 #include "operations.hpp"
-#include "tracer.hpp"
+#include "surroundings.hpp"
 
 namespace nabla {
 namespace detail {
@@ -207,6 +207,11 @@ struct Access {
     template <class X, class Node>
     static X var(Tensor value, Node* node) {
         return X(std::move(value), node);
+    }
+
+    template <class X, class Node>
+    static X grad_fn(Node* node) {
+        return X(node);
     }
 };
 

@@ -12,7 +12,9 @@ class Var;
 namespace nabla::detail {
 
 struct Application;
+struct DrawRequest;
 struct Node;
+class Surroundings;
 
 /// Where a Random stands in its stream of numbers.
 struct StreamPosition {
@@ -47,7 +49,11 @@ public:
         if (outer) outer->gives_rule(result, rule);
     }
 
+    /// Called before `repeats_draw`, and only for the innermost tracer. One that makes the result itself returns true.
+    virtual bool traces_draw(StreamPosition&, const DrawRequest&, Tensor&) { return false; }
+
     Tracer* const outer = current;
+    Surroundings* surroundings = outer ? outer->surroundings : nullptr;
     bool makes_trace = false;
     bool is_repeating = outer && outer->is_repeating; ///< the work that it hears of has been done before
 

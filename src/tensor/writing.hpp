@@ -28,6 +28,10 @@ template <class>
 void Tensor::set(const Dims& position, Scalar value) & {
     using namespace detail;
     const Call call("set", *this);
+    if (body_->is_placeholder && position.rank() <= body_->shape.rank() && Surroundings::current()) {
+        *this = Surroundings::current()->with_number(*this, position, value);
+        return;
+    }
     if (position.rank() < body_->shape.rank()) return fill_at(*this, position, value);
     byte_offset(*this, position); // checks the position before anything is copied
     if (!is_writable(*this)) *this = copy_of(*this, body_->dtype);
@@ -47,6 +51,10 @@ void Tensor::set_slice(Axis axis, Integer start, const Tensor& values) & {
     const Index first = start < 0 ? start + whole[along] : start.value;
     if (first < 0 || first > whole[along] - length)
         fail<ShapeError>(length, " positions from ", start.value, " on do not fit axis ", along);
+    if ((body_->is_placeholder || body(values).is_placeholder) && Surroundings::current()) {
+        *this = Surroundings::current()->with_slice(*this, along, first, values);
+        return;
+    }
 
     const bool in_place = is_writable(*this) && &values != this && !borrows_from(values, *this);
     Tensor result = in_place ? *this : copy_of(*this, body_->dtype);

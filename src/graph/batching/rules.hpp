@@ -26,6 +26,7 @@
 #include "../../ops/scatter.hpp"
 #include "../../ops/search.hpp"
 #include "../../ops/unfold.hpp"
+#include "../state/draws.hpp"
 #include "indexing.hpp"
 #include "layers.hpp"
 
@@ -36,6 +37,13 @@ NABLA_LAZY bool has_empty_input(const Lifted& op) {
     for (int i = 0; i < op.count(); ++i)
         if (op.is_tensor(i) && op.shape(i).numel() == 0) return true;
     return false;
+}
+
+/// A device takes one key at a time, from the CPU.
+NABLA_LAZY void lift_dropout(Lifted& op) {
+    if (!device_of(op.sample(0)).is_cpu()) return;
+    op.expand_all();
+    op.apply();
 }
 
 NABLA_LAZY void lift_layer(Lifted& op) {
@@ -117,8 +125,10 @@ NABLA_LAZY void lift_instruction(Lifted& op) {
     case primitive_id<ClosePairs>:
     case primitive_id<DroppedTerms>:
     case primitive_id<RequireGaps>:
+    case primitive_id<RandomDraw>:
     case primitive_id<RefuseAny>: op.expand_all(); return op.apply();
     case primitive_id<Lyapunov>: op.expand(1, op.rank(0)), op.expand_all(); return op.apply();
+    case primitive_id<DropElements>: return lift_dropout(op);
     case primitive_id<Ldexp>: return lift_with_first(op, 0);
     case primitive_id<Rope>: return lift_with_first(op, 1);
     case primitive_id<LevellingExponents>: return lift_rows(op);

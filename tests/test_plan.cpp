@@ -125,10 +125,7 @@ TEST_CASE("plan: work on weights is done again after every kind of change") {
     optim::SGD optimizer({w}, 0.5);
     const std::function<void()> changes[] = {
         [&] { w.set_value(w.value() + 1); },
-        [&] {
-            const NoGrad no_grad;
-            scale *= 2;
-        },
+        [&] { scale *= 2; },
         [&] {
             const NoGrad no_grad;
             scale.set({2}, -1);

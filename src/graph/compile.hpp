@@ -33,7 +33,7 @@ struct CacheHandle {
 template <class, class = void>
 inline constexpr bool is_tuple = false;
 
-template <class X>
+template <class X> // NOLINTNEXTLINE(modernize-type-traits): for other types, tuple_size_v would be a hard error
 inline constexpr bool is_tuple<X, std::void_t<decltype(std::tuple_size<X>::value)>> = true;
 
 /// What `compile` returns. It is called as a Transformed is, but makes no list where the function has none.
@@ -85,7 +85,7 @@ private:
         CompiledCall call{function, count, passed, listed, nullptr, nullptr};
         Given results;
         if constexpr (is_tuple<Given>) {
-            call_into_tuple(call, results, std::make_index_sequence<std::tuple_size<Given>::value>());
+            call_into_tuple(call, results, std::make_index_sequence<std::tuple_size_v<Given>>());
         } else if constexpr (is_var<Given>) {
             call_into(call, results);
         } else {

@@ -55,7 +55,10 @@ struct Instruction {
         return primitive->is_elementwise && primitive->id == Op::names.number;
     }
 
-    Bytes attributes() const { return {attribute_words.begin(), attribute_bytes}; }
+    /// Even empty attributes have an address, since a reference is bound to them.
+    Bytes attributes() const {
+        return {attribute_bytes > 0 ? static_cast<const void*>(attribute_words.begin()) : this, attribute_bytes};
+    }
 
     template <class Attributes>
     const Attributes& attributes_as() const {

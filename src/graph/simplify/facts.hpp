@@ -1,6 +1,7 @@
 // What simplification needs to know of values: which are views of which, and which constants are one number.
 #pragma once
 
+#include "../../autodiff/custom.hpp"
 #include "../../ops/regions.hpp"
 #include "../passes.hpp"
 
@@ -24,8 +25,10 @@ NABLA_LAZY Instruction new_view(Trace& trace, ValueId source, const StridedView:
     return new_instruction(trace, primitive_of<StridedView, Tensor>(), {&layout, sizeof layout}, {Use{source}});
 }
 
-/// Whether the instruction does nothing but show its first input in another layout.
+/// Whether the instruction does nothing but show its first input in another layout. So does a `custom_op`, now that no
+/// gradient is taken.
 inline bool is_plain_view(const Instruction& x) {
+    if (x.primitive->id == user_rule_id) return true;
     return x.is_view && (x.is<StridedView>() || x.is<Reshape>() || x.is<Transpose>() || x.is<Permute>() ||
                          x.is<BroadcastTo>() || x.is<Flip>() || x.is<Extract>() || x.is<Pick>());
 }

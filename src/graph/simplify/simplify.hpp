@@ -73,7 +73,6 @@ private:
     }
 
     bool is_needless(Instruction& instruction) {
-        if (!instruction.primitive->eval || instruction.primitive->id == 0) return false;
         if (folds(instruction)) return true;
         if (is_plain_view(instruction)) return is_known_view(instruction);
         for (const ValueId output : instruction.outputs)

@@ -15,7 +15,12 @@ std::vector<List<Tensor>> several_draws(const Case& test, DType dtype, int count
 
 double tolerance_between_methods(DType dtype) { return dtype == F64 ? 1e-11 : 5e-5; }
 
-/// A shape that depends on values cannot be traced, and the error names the call.
+/// Values decide a shape, or whether a `try_` call has a result.
+bool reads_values(const Case& test) {
+    return test.has(shape_from_values) || std::string_view(test.row.name).substr(0, 4) == "try_";
+}
+
+/// Such a call cannot be traced, and the error names it.
 void require_refusal(const Case& test, const std::function<Var()>& traced) {
     try {
         static_cast<void>(traced());
@@ -34,7 +39,7 @@ void check_compile(const Case& test) {
     for (const DType dtype : {F64, F32}) {
         for (const List<Tensor>& inputs : several_draws(test, dtype, 2)) {
             const List<Var> constants = vars_of(test, inputs, 0), vars = vars_of(test, inputs);
-            if (test.has(shape_from_values)) return require_refusal(test, [&] { return compiled(constants); });
+            if (reads_values(test)) return require_refusal(test, [&] { return compiled(constants); });
             const double tolerance = tolerance_between_methods(plain(constants).dtype() == F32 ? F32 : dtype);
             require_close(test, {compiled(constants)}, {plain(constants)}, tolerance, "compiled, for constants");
             const int order = test.kind == Kind::First && dtype == F64 ? 2 : 1;
@@ -121,7 +126,7 @@ void check_vmap(const Case& test) {
     if (test.kind == Kind::Unit) return;
     const std::size_t count = test.inputs.size();
     const Subset all = (1U << count) - 1;
-    if (test.has(shape_from_values)) {
+    if (reads_values(test)) {
         if (!test.is_as_written()) return;
         return require_refusal(
             test, [&] { return mapped_over(function_of(test), all)(batched_inputs(test, F64, all, 3, 0)); });

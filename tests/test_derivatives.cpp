@@ -42,7 +42,7 @@ TEST_CASE("derivatives: by any argument, of several results, which keep their ty
     const auto loss = [](const auto& x, const auto& y) { return (x * y.square()).sum(); };
     CHECK_SAME(grad<1>(loss)(a, b), 2 * a * b);
     CHECK_SAME(grad<1>(grad([](const List<Var>& xs) { return xs[0] * xs[1].square(); }))({a[0], b[0]}), tensor(6.0));
-    const ValueAndGrad<Var> each = vmap(value_and_grad<1>(loss))(a, b);
+    const ValueAndGrad<Var> each = compile(vmap(value_and_grad<1>(loss)))(a, b);
     const List<Var> listed = each;
     CHECK_SAME(each[0].flatten(), a * b * b);
     CHECK_SAME(listed[1], 2 * a * b);
@@ -128,7 +128,8 @@ TEST_CASE("derivatives: a function's random draws are made once, also in a check
     const Function drop = [&](const Var& a) { return nn::dropout(a, 0.5, random); };
     const Function kept = [&](const Var& a) { return checkpoint(drop, a); };
     const Tensor expected = drop(x).value().diag();
-    for (const Function& g : {forward(drop), forward(kept), reverse(kept)}) {
+    for (const Function& g : {forward(drop), forward(kept), reverse(kept), compiled(forward(kept)),
+                              forward(compiled(drop)), reverse(compiled(drop))}) {
         random = Random(0);
         CHECK_SAME(g(x), expected);
     }

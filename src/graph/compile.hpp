@@ -88,9 +88,11 @@ private:
             call_into_tuple(call, results, std::make_index_sequence<std::tuple_size_v<Given>>());
         } else if constexpr (is_var<Given>) {
             call_into(call, results);
-        } else {
+        } else if constexpr (std::is_same_v<Given, List<Var>>) {
             call.result_list = &results;
             call_compiled(cache_.memory, call);
+        } else {
+            call_into(call, results.value, results.grad);
         }
         return results;
     }

@@ -236,6 +236,13 @@ TEST_CASE("compile: generators that are made, given a seed or destroyed") {
         for (int call = 0; call < 3; ++call) CHECK(same(lazy(x), twin.uniform({3})));
     }
 
+    auto holding = compile([own = Random(8)](const Var& v) mutable { return v + own.uniform({3}); });
+    Random eighth(8);
+    CHECK(same(holding(x), eighth.uniform({3})));
+    const auto moved = std::move(holding);
+    CHECK(same(moved(x), eighth.uniform({3})));
+    CHECK(same(decltype(moved)(moved)(x), eighth.uniform({3})));
+
     Random random(1), twin(6);
     const Function reseeding = compile(Function([&](const Var& v) {
         const Var y = v + random.uniform({3});

@@ -82,6 +82,7 @@ struct CacheEntry {
             traced.values[traced.inputs[kinds.size() + i]].is_steady =
                 is_steady[i] && !owner_of(captured_value(trace, i, spare)).borrowed;
         }
+        traced.assumptions.close(); // they count on `captured`, and a node on the tape may outlive that
         if (is_recorded) recorded = Shared<Recorded<>>::make(std::move(traced), commons);
         else plan = Shared<Plan<>>::make(std::move(traced), commons);
     }

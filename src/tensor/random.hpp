@@ -83,6 +83,12 @@ public:
         position_ = other.position_;
         return *this;
     }
+    // A compiled function that holds a generator, and is moved, must not go on with the old one.
+    Random(Random&& other) : Random(other) { other.note_move(); } // NOLINT(*-move-constructor*, *-oop11-cpp)
+    Random& operator=(Random&& other) {                           // NOLINT(*-noexcept-move*)
+        other.note_move();
+        return *this = other;
+    }
     ~Random() { detail::note_change(&position_); }
 
     /// In [0, 1).
@@ -218,6 +224,10 @@ public:
 private:
     friend struct detail::RandomDraw;
     using Kind = detail::DrawRequest::Kind;
+
+    void note_move() const {
+        if (!detail::Tracer::current) detail::note_change(&position_);
+    }
 
     static void require_float(DType dtype) {
         if (!detail::is_float(dtype))

@@ -23,4 +23,22 @@ TEST_CASE("vmap: per-sample gradients stay on the device, and samples of rank 0 
     for (std::size_t i = 0; i < actual.size(); ++i) CHECK_ON_DEVICE(actual[i], expected[i], 1e-4);
 }
 
+TEST_CASE("vmap and compile draw the CPU's numbers on a device, and update its running statistics") {
+    const auto results_on = [](Device device) {
+        Random random(3);
+        const nn::Dropout dropout(0.25, random);
+        nn::BatchNorm1d norm(4);
+        norm.on(device);
+        const auto noisy = vmap([&](const Var& x) {
+            const Tensor noise = random.uniform({4}, device);
+            return dropout(x + noise * random.bernoulli(x.value().sigmoid()));
+        });
+        const auto step = compile([&](const Var& x) { return norm(noisy(x)); });
+        const Tensor x = Inputs().reals({6, 4}).f32().on(device);
+        const Var first = step(x), second = step(x);
+        return concat({first, second, noisy(x), norm.running_var.unsqueeze(0)});
+    };
+    CHECK_ON_DEVICE(results_on(gpu()), results_on(Device::cpu()), 1e-4);
+}
+
 } // namespace device_vmap

@@ -205,7 +205,8 @@ protected:
 
     /// A placeholder that the function has stored somewhere would never get elements.
     void refuse_survivors() {
-        for (const Symbol& symbol : symbols_) {
+        for (std::size_t i = symbols_.size(); i-- > 0;) { // backwards, since the graph behind one keeps others alive
+            const Symbol& symbol = symbols_[i];
             if (body(symbol.placeholder).owners.is_one()) continue;
             const char* name = "an argument or a leaf";
             for (const Instruction& instruction : trace_.instructions)

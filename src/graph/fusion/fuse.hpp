@@ -29,6 +29,18 @@ NABLA_LAZY void find_loops(FusedLoops& loops, const Shape& shape, const List<Str
     loops.elements = shape.numel();
 }
 
+/// Where all of a tile goes into one sum, the accumulator can add up its own vectors, and need not store them.
+NABLA_LAZY void fold_if_possible(FusedLoops& loops) {
+    Chain& chain = loops.chain;
+    const bool is_long = loops.sums_over(1) || loops.extents[1] == 1 || loops.extents[0] >= 1024;
+    loops.folds = loops.sums_over(0) && is_long && has_accumulator(chain.dtypes[chain.inputs]);
+    if (!loops.folds) return;
+    ChainStep* const add = chain.steps + chain.step_count-- - 3; // a store and an End follow it
+    add[0] = add[1];
+    add[0].code = ChainStep::Code::Total;
+    add[1] = add[2];
+}
+
 NABLA_LAZY void cut_into_strips(FusedLoops& loops) {
     const Chain& chain = loops.chain;
     const Index columns = loops.extents[0], rows = loops.extents[1];
@@ -39,7 +51,9 @@ NABLA_LAZY void cut_into_strips(FusedLoops& loops) {
         loops.strides_of(i)[0] = arrays[i].column_stride;
         repeated_rows += arrays[i].row_stride == 0 && arrays[i].column_stride != 0;
     }
-    const Index most = loops.summed ? std::min(row_block, total_bytes / size_of(chain.dtypes[chain.inputs])) : 8192;
+    Index most = 8192;
+    if (loops.summed && !loops.folds) most = std::min(row_block, total_bytes / size_of(chain.dtypes[chain.inputs]));
+    if (loops.folds && !loops.sums_over(1)) most = std::min(most, columns); // rows must not be joined
     const ChainTiling tiling = loops.tiling = tiling_for(chain, arrays, rows, columns, most);
 
     // Going down keeps the pieces of repeated rows in the cache, but each row is a stream for the prefetcher to follow.
@@ -49,7 +63,8 @@ NABLA_LAZY void cut_into_strips(FusedLoops& loops) {
     loops.lines = loops.goes_down ? across : down;
     loops.line_length = loops.goes_down ? down : across;
     // Running totals are no longer than those of the kernels in reduce.hpp.
-    loops.strip_length = std::min<Index>(loops.line_length, !loops.summed ? 1 : loops.sums_over(0) ? 16 : 32);
+    const Index longest = loops.sums_over(0) ? std::min<Index>(work_per_task / (tiling.rows * tiling.columns), 32) : 32;
+    loops.strip_length = loops.summed ? std::min(loops.line_length, longest) : 1;
     loops.strips = divide_up(loops.line_length, loops.strip_length);
     loops.all_strips = loops.elements / (rows * columns) * loops.lines * loops.strips;
     // In a large array, short tasks would keep interrupting the prefetcher. So there the cost is understated.
@@ -94,6 +109,7 @@ NABLA_LAZY std::optional<Instruction> fused_instruction(const Trace& trace, cons
     find_loops(loops, shape, strides, sum ? sum->attributes_as<ReducedAxes>().bits : 0);
     if (sum && !loops.sums_over(0) && !loops.sums_over(1)) return {};
     loops.divisor = sum && sum->is<MeanOver>() ? shape.numel() / shape_of(trace[sum->outputs[0]]).numel() : 1;
+    fold_if_possible(loops);
     cut_into_strips(loops);
     return fused;
 }

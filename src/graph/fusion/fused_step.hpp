@@ -24,6 +24,7 @@ struct FusedLoops {
     Index strip_work; ///< for `parallel_ranges`
 
     Index summed;  ///< a bit for each loop that is summed over
+    Index folds;   ///< the chain ends in a step of Code::Total
     Index divisor; ///< of the sums
 
     Index* strides_of(int array) { return reinterpret_cast<Index*>(this + 1) + array * rank; }
@@ -72,11 +73,22 @@ public:
         // That is rare, so the terms are computed again, and this time kept.
         const Tensor terms = uninitialized(shape_with(loops_.extents[1], loops_.extents[0]), dtype);
         data_[chain_.inputs] = body(terms).data;
-        map();
+        store_terms();
         recompute(y, terms, Reduction(shape_of(terms), axes), ScaledSum{static_cast<double>(loops_.divisor)});
     }
 
 private:
+    NABLA_COLD void store_terms() const {
+        Chain storing = chain_;
+        if (loops_.folds) storing.steps[storing.step_count - 2].code = ChainStep::Code::Store;
+        ChainRunner<> runner(storing, loops_.tiling);
+        for (Index plane = 0; plane < planes(); ++plane) {
+            Tile arrays[Chain::max_arrays];
+            find_plane(plane, arrays);
+            runner.run(arrays, loops_.extents[1], loops_.extents[0]);
+        }
+    }
+
     Index planes() const {
         Index count = 1;
         for (Index loop = 2; loop < loops_.rank; ++loop) count *= loops_.extents[loop];
@@ -151,6 +163,15 @@ private:
     NABLA_NOINLINE void sum_strip(ChainRunner<>& runner, const Tile* arrays, const Rectangle& strip, char* sums) const {
         const ChainTiling& tiling = loops_.tiling;
         alignas(alignment) char totals[total_bytes];
+        const DType dtype = chain_.dtypes[chain_.inputs];
+        const Index height = std::min(tiling.rows, strip.rows), width = std::min(tiling.columns, strip.columns);
+        AxisSplit split = !loops_.sums_over(0)   ? AxisSplit{1, height, width}
+                          : !loops_.sums_over(1) ? AxisSplit{height, width, 1}
+                                                 : AxisSplit{1, height * width, 1};
+        if (loops_.folds) {
+            split.length = totals_for(dtype, split.length);
+            std::memset(totals, 0, to_size(split.length * size_of(dtype)));
+        }
         ChainSlot total{zero_, 0};
         for (Index row = 0; row < strip.rows; row += tiling.rows)
             for (Index column = 0; column < strip.columns; column += tiling.columns) {
@@ -161,12 +182,8 @@ private:
                 runner.slot(chain_.inputs) = total = {totals, -1};
                 runner.compute(rows * columns);
             }
-        const Index rows = std::min(tiling.rows, strip.rows), columns = std::min(tiling.columns, strip.columns);
-        const AxisSplit split = !loops_.sums_over(0)   ? AxisSplit{1, rows, columns}
-                                : !loops_.sums_over(1) ? AxisSplit{rows, columns, 1}
-                                                       : AxisSplit{1, rows * columns, 1};
-        const ReduceTaskKernel reduce = chain_.dtypes[chain_.inputs] == DType::F32 ? reduce_tasks<SumReducer, float>
-                                                                                   : reduce_tasks<SumReducer, double>;
+        const ReduceTaskKernel reduce =
+            dtype == DType::F32 ? reduce_tasks<SumReducer, float> : reduce_tasks<SumReducer, double>;
         reduce({totals, nullptr, sums, split, split.length, 1},
                {0, split.outer * divide_up(split.inner, ReducePass::strip)});
     }

@@ -10,116 +10,142 @@
 
 namespace nabla::detail::NABLA_ISA {
 
-template <class V, int Count>
-struct Accumulator {
-    using T = typename V::Element;
-    using Code = ChainStep::Code;
-    static constexpr Index size = Index{Count} * V::width;
+// What each step makes of a vector `x` of the accumulator, and of the operand's `y`.
+// clang-format off
+#define NABLA_BINARY_STEPS(X) \
+    X(Load, y) X(Add, x + y) X(Sub, x - y) X(SubFrom, y - x) X(Mul, x * y) X(Div, x / y) X(DivInto, y / x) \
+    X(Maximum, vec::maximum(x, y)) X(Minimum, vec::minimum(x, y)) X(ReluBackward, V::select(y <= 0, 0, x))
+#define NABLA_UNARY_STEPS(X) \
+    X(Neg, -x) X(Abs, x.abs()) X(Square, x * x) X(Sqrt, x.sqrt()) X(Relu, V::select(x <= 0, 0, x))
+// clang-format on
 
-    V values[to_size(Count)];
-
-    /// For steps that write nothing. `operand(i)` gives the operand's vectors. Returns false at the end of the run.
-    /// Without `TakesUnary`, the step is known to have an operand.
-    template <bool TakesUnary, class Operand>
-    NABLA_INLINE bool compute(Code code, const Operand& operand) {
-#define NABLA_X(Name, is_possible, formula)                                                                            \
-    case Code::Name:                                                                                                   \
-        if constexpr (is_possible) {                                                                                   \
-            NABLA_UNROLL                                                                                               \
-            for (int i = 0; i < Count; ++i) {                                                                          \
-                V& x = values[i];                                                                                      \
-                x = formula;                                                                                           \
-            }                                                                                                          \
+#define NABLA_STEP(label, operand, formula)                                                                            \
+    case label: {                                                                                                      \
+        NABLA_UNROLL                                                                                                   \
+        for (int i = 0; i < Count; ++i) {                                                                              \
+            [[maybe_unused]] const V x = values[i], y = operand;                                                       \
+            values[i] = formula;                                                                                       \
         }                                                                                                              \
-        return true
-        switch (code) {
-            NABLA_X(Load, true, operand(i));
-            NABLA_X(Add, true, x + operand(i));
-            NABLA_X(Sub, true, x - operand(i));
-            NABLA_X(SubFrom, true, operand(i) - x);
-            NABLA_X(Mul, true, x * operand(i));
-            NABLA_X(Div, true, x / operand(i));
-            NABLA_X(DivInto, true, operand(i) / x);
-            NABLA_X(Maximum, true, vec::maximum(x, operand(i)));
-            NABLA_X(Minimum, true, vec::minimum(x, operand(i)));
-            NABLA_X(ReluBackward, true, V::select(operand(i) <= 0, 0, x));
-            NABLA_X(Neg, TakesUnary, -x);
-            NABLA_X(Abs, TakesUnary, x.abs());
-            NABLA_X(Square, TakesUnary, x * x);
-            NABLA_X(Sqrt, TakesUnary, x.sqrt());
-            NABLA_X(Relu, TakesUnary, V::select(x <= 0, 0, x));
-        default: return false;
-        }
-#undef NABLA_X
+        continue;                                                                                                      \
     }
-
-    /// Runs the steps on `size` elements from `position` on, and returns the End.
-    NABLA_INLINE const ChainStep* run_whole(const ChainStep* step, const ChainSlot* slots, Index position,
-                                            bool streams) {
-        for (;; ++step) {
-            const ChainSlot& slot = slots[step->inputs[0]];
-            if (slot.mask == 0) {
-                const V number = *reinterpret_cast<const T*>(slot.data);
-                if (!compute<true>(step->code, [&](int) NABLA_INLINE_LAMBDA { return number; })) return step;
-                continue;
-            }
-            T* const at = opaque(reinterpret_cast<T*>(slot.data) + position);
-            if (step->code < Code::Store) {
-                compute<false>(step->code, [&](int i) NABLA_INLINE_LAMBDA { return V::load(at + i * V::width); });
-            } else if (streams && step->code == Code::StoreLast && lane_of<V>(at) == 0) {
-                NABLA_UNROLL
-                for (int i = 0; i < Count; ++i) values[i].stream(at + i * V::width);
-            } else {
-                NABLA_UNROLL
-                for (int i = 0; i < Count; ++i) values[i].store(at + i * V::width);
-            }
-        }
-    }
-
-    /// The same where only `count` elements are left, which may be fewer than `size`.
-    NABLA_INLINE const ChainStep* run_part(const ChainStep* step, const ChainSlot* slots, Index position, Index count) {
-        for (;; ++step) {
-            const ChainSlot& slot = slots[step->inputs[0]];
-            T* const at = reinterpret_cast<T*>(slot.data) + (position & slot.mask);
-            if (step->code >= Code::Store) {
-                NABLA_UNROLL
-                for (int i = 0; i < Count; ++i)
-                    if (count > i * V::width) AnySpan<V>{count - i * V::width}.store(at + i * V::width, values[i]);
-                continue;
-            }
-            V operand[to_size(Count)];
-            if (slot.mask == 0) {
-                NABLA_UNROLL
-                for (int i = 0; i < Count; ++i) operand[i] = *at;
-            } else if (count >= size) {
-                NABLA_UNROLL
-                for (int i = 0; i < Count; ++i) operand[i] = V::load(at + i * V::width);
-            } else {
-                NABLA_UNROLL
-                for (int i = 0; i < Count; ++i)
-                    operand[i] = count > i * V::width ? AnySpan<V>{count - i * V::width}.load(at + i * V::width) : V(0);
-            }
-            if (!compute<true>(step->code, [&](int i) NABLA_INLINE_LAMBDA { return operand[i]; })) return step;
-        }
-    }
-};
 
 /// Runs the steps from `first` up to an End on `count` elements, of which there are some. It returns that End.
 struct AccumulatorLoop {
     template <class V>
     NABLA_INLINE static const ChainStep* run(const ChainStep* first, const ChainSlot* slots, Index count,
                                              bool streams) {
+        constexpr int whole = V::registers / 2, part = V::registers / 4;
         const ChainStep* end = first;
-        Index done = 0;
-        Accumulator<V, V::registers / 2> whole;
-        NABLA_UNROLL
-        for (V& value : whole.values) value = 0;
-        for (; done + whole.size <= count; done += whole.size) end = whole.run_whole(first, slots, done, streams);
-        Accumulator<V, 4> part{{0, 0, 0, 0}};
-        for (; done < count; done += part.size) end = part.run_part(first, slots, done, count - done);
+        Index done = count & -Index{whole * V::width};
+        if (done > 0) end = run_whole<V, whole>(first, slots, done, streams);
+        for (; done < count; done += part * V::width) end = run_part<V, part>(first, slots, done, count - done);
         return end;
     }
+
+private:
+    using Code = ChainStep::Code;
+
+    static constexpr int case_of(Code code, bool is_repeated) {
+        return 2 * static_cast<int>(code) - (is_repeated ? 0 : 1);
+    }
+
+    /// `count` is a multiple of what the accumulator holds. Jumps are what a step costs, so one switch decides all.
+    template <class V, int Count>
+    NABLA_INLINE static const ChainStep* run_whole(const ChainStep* first, const ChainSlot* slots, Index count,
+                                                   bool streams) {
+        using T = typename V::Element;
+        V values[to_size(Count)];
+        NABLA_UNROLL
+        for (V& value : values) value = 0;
+        Index position = 0;
+        for (const ChainStep* next = first;;) {
+            const ChainStep* const step = next++;
+            const ChainSlot& slot = slots[step->inputs[0]];
+            T* const start = reinterpret_cast<T*>(slot.data);
+            T* const at = start + position;
+            switch (2 * static_cast<Index>(step->code) + slot.mask) {
+#define NABLA_X(Name, formula)                                                                                         \
+    NABLA_STEP(case_of(Code::Name, false), V::load(at + i * V::width), formula)                                        \
+    NABLA_STEP(case_of(Code::Name, true), *start, formula)
+                NABLA_BINARY_STEPS(NABLA_X)
+#undef NABLA_X
+#define NABLA_X(Name, formula) NABLA_STEP(case_of(Code::Name, true), x, formula)
+                NABLA_UNARY_STEPS(NABLA_X)
+#undef NABLA_X
+            case case_of(Code::Total, false): {
+                T* const total = start + position / Count;
+                (V::load(total) + sum_of<Count>(values)).store(total);
+                break;
+            }
+            default:
+                if (streams && step->code == Code::StoreLast && lane_of<V>(at) == 0) {
+                    NABLA_UNROLL
+                    for (int i = 0; i < Count; ++i) values[i].stream(at + i * V::width);
+                } else {
+                    NABLA_UNROLL
+                    for (int i = 0; i < Count; ++i) values[i].store(at + i * V::width);
+                }
+            }
+            if (next->code != Code::End) continue;
+            position += Count * V::width;
+            if (position == count) return next;
+            next = first;
+        }
+    }
+
+    template <int Count, class V>
+    NABLA_INLINE static V sum_of(const V* values) {
+        if constexpr (Count == 1) return values[0];
+        else return sum_of<Count / 2>(values) + sum_of<Count / 2>(values + Count / 2);
+    }
+
+    /// For the elements from `position` on, of which `left` are in range. They may be too few to fill the accumulator.
+    template <class V, int Count>
+    NABLA_INLINE static const ChainStep* run_part(const ChainStep* step, const ChainSlot* slots, Index position,
+                                                  Index left) {
+        using T = typename V::Element;
+        // With AVX-512 a mask costs less than a branch.
+        using Span = std::conditional_t<sizeof(V) == 64, PartialSpan<V>, AnySpan<V>>;
+        V values[to_size(Count)], operand[to_size(Count)];
+        Span spans[to_size(Count)];
+        NABLA_UNROLL
+        for (int i = 0; i < Count; ++i) values[i] = 0, spans[i] = {std::clamp<Index>(left - i * V::width, 0, V::width)};
+        for (;; ++step) {
+            const ChainSlot& slot = slots[step->inputs[0]];
+            T* const at = opaque(reinterpret_cast<T*>(slot.data) + (position & slot.mask));
+            if (slot.mask == 0) {
+                NABLA_UNROLL
+                for (int i = 0; i < Count; ++i) operand[i] = *at;
+            } else if (step->code < Code::Store) {
+                NABLA_UNROLL
+                for (int i = 0; i < Count; ++i) operand[i] = spans[i].load(at + i * V::width);
+            } else {
+                if (step->code == Code::Total) {
+                    NABLA_UNROLL
+                    for (int i = 0; i < Count; ++i) operand[i] = spans[i].padded(values[i], 0);
+                    T* const total = reinterpret_cast<T*>(slot.data) + (position / (2 * Count) & -V::width);
+                    (V::load(total) + sum_of<Count>(operand)).store(total);
+                } else {
+                    NABLA_UNROLL
+                    for (int i = 0; i < Count; ++i) spans[i].store(at + i * V::width, values[i]);
+                }
+                if (step[1].code == Code::End) return step + 1;
+                continue;
+            }
+            switch (step->code) {
+#define NABLA_X(Name, formula) NABLA_STEP(Code::Name, operand[i], formula)
+                NABLA_BINARY_STEPS(NABLA_X)
+                NABLA_UNARY_STEPS(NABLA_X)
+#undef NABLA_X
+            default: break;
+            }
+        }
+    }
 };
+
+#undef NABLA_STEP
+#undef NABLA_UNARY_STEPS
+#undef NABLA_BINARY_STEPS
 
 struct FinishStreams {
     template <class V>
@@ -128,9 +154,25 @@ struct FinishStreams {
     }
 };
 
+struct CountTotals {
+    template <class V>
+    NABLA_INLINE static Index run(Index count) {
+        return divide_up(count, V::registers / 2 * V::width) * V::width;
+    }
+};
+
 /// Without vectors an interpreter would only be slower than the kernels, so then a chain has only those.
 inline bool has_accumulator(DType dtype) {
     return dtype == DType::F32 ? uses_vectors<float>() : dtype == DType::F64 && uses_vectors<double>();
+}
+
+/// How many totals a step of Code::Total adds `count` elements to. The dtype `has_accumulator`.
+template <class Single = float, class Double = double>
+Index totals_for([[maybe_unused]] DType dtype, Index count) {
+    if constexpr (has_simd<Double>)
+        if (dtype == DType::F64) return widest_lanes_call<CountTotals, Double>(count);
+    if constexpr (has_simd<Single>) return widest_lanes_call<CountTotals, Single>(count);
+    else return count;
 }
 
 template <class Single = float, class Double = double>

@@ -37,6 +37,7 @@ struct ChainStep {
         // These write it to `inputs[0]`.
         Store,
         StoreLast, ///< no later step reads it, so it may pass by the caches
+        Total,     ///< adds up its vectors, and adds that to one of a few totals there
         // These go from `inputs` to `output`.
         Call,
         Convert,

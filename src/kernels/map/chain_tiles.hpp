@@ -41,8 +41,9 @@ NABLA_LAZY NABLA_NOINLINE ChainTiling tiling_for(const Chain& chain, const Tile*
         const bool is_one_pass = buffers == 0 && chain.passes == 1;
         constexpr Index unit = is_compact ? 8 : 64;
         const Index bytes = chain_buffer_bytes / std::max<Index>(buffers, 6) & -unit;
-        Index size = std::min(most, is_one_pass ? most : bytes / chain.element_size);
-        if (size >= 256) size &= -256; // a whole accumulator
+        Index size = bytes / chain.element_size;
+        if (size >= 256) size &= -256; // whole accumulators
+        if (is_one_pass || size > most) size = most;
         if (!joins) return {1, std::min(size, columns), bytes, buffered};
         if (size >= 2 * columns) return {std::min(rows, size / columns), columns, bytes, buffered};
     }

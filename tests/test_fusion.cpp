@@ -111,6 +111,12 @@ TEST_CASE("a chain with too many inputs, outputs, numbers or live values is spli
     check_bits(wide, xs, "wide");
 }
 
+TEST_CASE("a printed function shows one step for a chain with its sum") {
+    const auto f = compile([](const Var& a, const Var& b) { return (a - b).square().sum(); });
+    CHECK_SAME(f(Tensor::full(1000, 3), Tensor::ones(1000)), Tensor::full(1, 4000));
+    CHECK(text(f).find("fuses sub square sum") != std::string::npos);
+}
+
 TEST_CASE("a chain may write over an intermediate value that it reads") {
     const auto f = [](const Vars& xs) {
         const Var y = xs[0].flip(0).cumsum(0), early = y.tanh() * 2;

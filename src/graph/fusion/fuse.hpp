@@ -53,6 +53,9 @@ NABLA_LAZY void cut_into_strips(FusedLoops& loops) {
     }
     Index most = 8192;
     if (loops.summed && !loops.folds) most = std::min(row_block, total_bytes / size_of(chain.dtypes[chain.inputs]));
+    // Without vectors, the kernel takes all rows of a tile into one running total.
+    if (loops.summed && !loops.sums_over(0) && !has_accumulator(chain.dtypes[chain.inputs]))
+        most = std::min(most, column_block * columns);
     if (loops.folds && !loops.sums_over(1)) most = std::min(most, columns); // rows must not be joined
     const ChainTiling tiling = loops.tiling = tiling_for(chain, arrays, rows, columns, most);
 
@@ -63,13 +66,27 @@ NABLA_LAZY void cut_into_strips(FusedLoops& loops) {
     loops.lines = loops.goes_down ? across : down;
     loops.line_length = loops.goes_down ? down : across;
     // Running totals are no longer than those of the kernels in reduce.hpp.
-    const Index longest = loops.sums_over(0) ? std::min<Index>(work_per_task / (tiling.rows * tiling.columns), 32) : 32;
+    const Index longest = loops.sums_over(0) ? std::min<Index>(work_per_task / (tiling.rows * tiling.columns), 32) : 16;
     loops.strip_length = loops.summed ? std::min(loops.line_length, longest) : 1;
     loops.strips = divide_up(loops.line_length, loops.strip_length);
     loops.all_strips = loops.elements / (rows * columns) * loops.lines * loops.strips;
     // In a large array, short tasks would keep interrupting the prefetcher. So there the cost is understated.
     const Index cost = std::clamp<Index>(16 * work_per_task / loops.elements, 1, std::max<int>(chain.cost, 1));
     loops.strip_work = loops.elements / loops.all_strips * cost;
+}
+
+/// Two operations save only one pass over their result. While that is in the cache, the pass costs less than what a
+/// chain must do for short rows: write out a column, or start anew for each.
+NABLA_LAZY bool is_too_little_saved(const FusedLoops& loops) {
+    const Index columns = loops.extents[0], bytes = loops.elements * loops.chain.element_size;
+    if (columns < 8 || columns >= 1024 || bytes < (32 << 10) || bytes > (1 << 20)) return false;
+    bool has_whole = false, has_short = false;
+    for (int i = 0; i < loops.chain.inputs; ++i) {
+        const Index along = loops.strides_of(i)[0], down = loops.strides_of(i)[1];
+        has_whole |= along != 0 && down != 0;
+        has_short |= down != along * columns && (along == 0 || columns > 64);
+    }
+    return has_whole && has_short;
 }
 
 /// One instruction for `count` members of a group, or none if they are too much for one. The only sum among them is
@@ -109,6 +126,7 @@ NABLA_LAZY std::optional<Instruction> fused_instruction(const Trace& trace, cons
     find_loops(loops, shape, strides, sum ? sum->attributes_as<ReducedAxes>().bits : 0);
     if (sum && !loops.sums_over(0) && !loops.sums_over(1)) return {};
     loops.divisor = sum && sum->is<MeanOver>() ? shape.numel() / shape_of(trace[sum->outputs[0]]).numel() : 1;
+    if (fused.fused.size() == 2 && is_too_little_saved(loops)) return {};
     fold_if_possible(loops);
     cut_into_strips(loops);
     return fused;

@@ -169,7 +169,7 @@ private:
                           : !loops_.sums_over(1) ? AxisSplit{height, width, 1}
                                                  : AxisSplit{1, height * width, 1};
         if (loops_.folds) {
-            split.length = totals_for(dtype, split.length);
+            split.length = call_on_lanes<CountTotals, Index>(dtype, split.length);
             std::memset(totals, 0, to_size(split.length * size_of(dtype)));
         }
         ChainSlot total{zero_, 0};

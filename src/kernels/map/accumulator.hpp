@@ -154,6 +154,7 @@ struct FinishStreams {
     }
 };
 
+/// How many totals a step of Code::Total adds `count` elements to.
 struct CountTotals {
     template <class V>
     NABLA_INLINE static Index run(Index count) {
@@ -166,22 +167,13 @@ inline bool has_accumulator(DType dtype) {
     return dtype == DType::F32 ? uses_vectors<float>() : dtype == DType::F64 && uses_vectors<double>();
 }
 
-/// How many totals a step of Code::Total adds `count` elements to. The dtype `has_accumulator`.
-template <class Single = float, class Double = double>
-Index totals_for([[maybe_unused]] DType dtype, Index count) {
-    if constexpr (has_simd<Double>)
-        if (dtype == DType::F64) return widest_lanes_call<CountTotals, Double>(count);
-    if constexpr (has_simd<Single>) return widest_lanes_call<CountTotals, Single>(count);
-    else return count;
-}
-
-template <class Single = float, class Double = double>
-NABLA_INLINE const ChainStep* accumulate(const ChainStep* first, [[maybe_unused]] const ChainSlot* slots,
-                                         [[maybe_unused]] Index count, [[maybe_unused]] bool streams) {
-    if constexpr (has_simd<Double>)
-        if (first->dtype == DType::F64) return widest_lanes_call<AccumulatorLoop, Double>(first, slots, count, streams);
-    if constexpr (has_simd<Single>) return widest_lanes_call<AccumulatorLoop, Single>(first, slots, count, streams);
-    else return first;
+/// Runs a kernel on the widest vectors of a dtype that `has_accumulator`. No copy of it is compiled for single lanes.
+template <class Kernel, class Result, class... Arguments>
+NABLA_INLINE Result call_on_lanes([[maybe_unused]] DType dtype, [[maybe_unused]] Arguments... arguments) {
+    if constexpr (has_simd<double>)
+        if (dtype == DType::F64) return widest_lanes_call<Kernel, double>(arguments...);
+    if constexpr (has_simd<float>) return widest_lanes_call<Kernel, float>(arguments...);
+    else return Result();
 }
 
 } // namespace nabla::detail::NABLA_ISA

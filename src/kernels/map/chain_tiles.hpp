@@ -27,27 +27,59 @@ inline bool lies_ready(const Tile& x, Index columns, bool joins) {
 /// For the arrays of a chain, of which only the strides are looked at. No tile has more than `most` elements.
 NABLA_LAZY NABLA_NOINLINE ChainTiling tiling_for(const Chain& chain, const Tile* arrays, Index rows, Index columns,
                                                  Index most = work_per_task) {
-    // Starting a short row costs more than the row, and more than copying a few arrays so that rows can be joined.
-    // A row that is repeated is copied only once.
-    Index longest_joined = most;
-    for (int i = 0; i < chain.arrays(); ++i)
-        if (!lies_ready(arrays[i], columns, true))
-            longest_joined = std::min<Index>(longest_joined, arrays[i].row_stride == 0 && rows >= 16 ? 255 : 63);
+    // Starting a short row costs more than copying a few arrays so that rows can be joined. A row that is repeated is
+    // copied only once.
+    Index longest_joined = most, copies = 0;
+    for (int i = 0; i < chain.arrays(); ++i) {
+        if (lies_ready(arrays[i], columns, true)) continue;
+        copies += arrays[i].row_stride != 0 || rows < 16 ? 1 : 0;
+        longest_joined = 256 * (chain.passes + 1) / std::max<Index>(copies, 1);
+    }
     for (bool joins = rows > 1 && columns <= longest_joined;; joins = false) {
         Index buffers = chain.temporaries, buffered = 0;
         for (int i = 0; i < chain.arrays(); ++i)
             if (!lies_ready(arrays[i], columns, joins)) ++buffers, buffered |= Index{1} << i;
-        // A kernel's operands should still be in the cache when the next step comes, whether or not they are buffers.
-        const bool is_one_pass = buffers == 0 && chain.passes == 1;
-        constexpr Index unit = is_compact ? 8 : 64;
-        const Index bytes = chain_buffer_bytes / std::max<Index>(buffers, 6) & -unit;
+        // Arrays too should still be in the cache when the next step comes.
+        const Index shares = std::max(buffers, std::min<Index>(buffers + chain.arrays(), 6));
+        const Index bytes = chain_buffer_bytes / shares & -(is_compact ? 8 : 64);
         Index size = bytes / chain.element_size;
         if (size >= 256) size &= -256; // whole accumulators
-        if (is_one_pass || size > most) size = most;
+        if ((buffers == 0 && chain.passes == 1) || size > most) size = most;
         if (!joins) return {1, std::min(size, columns), bytes, buffered};
-        if (size >= 2 * columns) return {std::min(rows, size / columns), columns, bytes, buffered};
+        if (size < 2 * columns) continue;
+        // As far as that is possible, a tile fills its last accumulator, and the next one is aligned.
+        const Index fitting = size / columns;
+        Index multiple = 1;
+        while (multiple * columns % 256 != 0 && 2 * multiple <= fitting) multiple *= 2;
+        return {fitting >= rows ? rows : fitting & -multiple, columns, bytes, buffered};
     }
 }
+
+/// Joins rows that are contiguous or repeat one element. It stores whole vectors, whose excess the next row overwrites.
+struct JoinRows {
+    template <class V>
+    NABLA_INLINE static void run(char* buffer, const Tile* source, Index rows, Index columns) {
+        using T = typename V::Element;
+        const Index row_stride = source->row_stride, last = (columns - 1) & -V::width;
+        T* to = reinterpret_cast<T*>(buffer);
+        const T* const first = source->row<T>(0);
+        if (source->column_stride != 0) {
+            for (Index row = 0; row < rows; ++row, to += columns) {
+                const T* const from = first + row * row_stride;
+                for (Index i = 0; i < last; i += V::width) V::load(from + i).store(to + i);
+                V::load(from + last, columns - last).store(to + last);
+            }
+        } else if (last == 0) {
+            for (Index row = 0; row < rows; ++row, to += columns) V(first[row * row_stride]).store(to);
+        } else {
+            for (Index row = 0; row < rows; ++row, to += columns) {
+                const V element = first[row * row_stride];
+                element.store(to);
+                for (Index i = V::width - lane_of<V>(to); i < columns; i += V::width) element.store(to + i);
+            }
+        }
+    }
+};
 
 template <class = void>
 class ChainRunner : Pinned {
@@ -60,18 +92,17 @@ public:
         for (int i = 0; i < chain.numbers; ++i)
             slots_[Chain::first_number + i] = {const_cast<char*>(chain.number_bytes[i]), 0};
         char* next = buffers_;
-        for (int i = 0; i < chain.temporaries; ++i, next += tiling.buffer_bytes)
+        for (int i = 0; i < chain.temporaries; ++i, next += tiling.buffer_bytes + padding)
             slots_[Chain::first_temporary + i] = {next, -1};
         for (int i = 0; tiling.buffered >> i != 0; ++i) {
             if (!is_buffered(i)) continue;
-            slots_[i] = {std::exchange(next, next + tiling.buffer_bytes), -1};
+            slots_[i] = {std::exchange(next, next + tiling.buffer_bytes + padding), -1};
             held_[i] = {nullptr, 0};
         }
     }
 
     ~ChainRunner() {
-        if constexpr (has_vectors)
-            if (streams_ && uses_vectors<float>()) vector_call<FinishStreams, float>();
+        if (streams_ && has_accumulator(DType::F32)) call_on_lanes<FinishStreams, void>(DType::F32);
     }
 
     /// `arrays` has the inputs and then the outputs, with the strides that the tiling was made for. The elements of an
@@ -88,9 +119,7 @@ public:
         load_tile(arrays, row, column, rows, columns);
         compute(rows * columns);
         for (int i = chain_.inputs; tiling_.buffered >> i != 0; ++i)
-            if (is_buffered(i))
-                copier(i, 1)(arrays[i].starting_at(row, column, chain_.dtypes[i]), {slots_[i].data, columns, 1}, rows,
-                             columns);
+            if (is_buffered(i)) scatter(i, arrays[i].starting_at(row, column, chain_.dtypes[i]), rows, columns);
     }
 
     /// The two halves of that where no output is buffered. In between, a slot may be pointed elsewhere.
@@ -105,7 +134,8 @@ public:
 
     NABLA_INLINE void compute(Index count) const {
         for (const ChainStep *step = chain_.steps, *end = step + chain_.step_count; step != end; ++step) {
-            if (step->code < ChainStep::Code::Call) step = accumulate(step, slots_, count, streams_);
+            if (step->code < ChainStep::Code::Call)
+                step = call_on_lanes<AccumulatorLoop, const ChainStep*>(step->dtype, step, slots_, count, streams_);
             else call(*step, count);
         }
     }
@@ -113,20 +143,25 @@ public:
     ChainSlot& slot(int array) { return slots_[array]; }
 
 private:
-    bool is_buffered(int array) const { return (tiling_.buffered >> array & 1) != 0; }
+    static constexpr Index padding = has_vectors ? 64 : 0; ///< behind each buffer, for JoinRows
 
-    TileCopy copier(int array, Index column_stride) const {
-        const DType dtype = chain_.dtypes[array];
-        if constexpr (has_vectors)
-            if (column_stride == 0 || column_stride == 1) return vector_copy<ShortRowsKernel>(dtype);
-        return tile_reader(dtype, dtype);
-    }
+    bool is_buffered(int array) const { return (tiling_.buffered >> array & 1) != 0; }
 
     NABLA_NOINLINE void gather(int input, const Tile& from, Index rows, Index columns) {
         // A broadcast input often brings the same tile again.
         if (held_[input].source == from.data && held_[input].count >= rows * columns) return;
         held_[input] = {from.data, rows * columns};
-        copier(input, from.column_stride)({slots_[input].data, columns, 1}, from, rows, columns);
+        const DType dtype = chain_.dtypes[input];
+        if (has_accumulator(dtype) && (from.column_stride == 0 || from.column_stride == 1))
+            call_on_lanes<JoinRows, void>(dtype, slots_[input].data, &from, rows, columns);
+        else tile_reader(dtype, dtype)({slots_[input].data, columns, 1}, from, rows, columns);
+    }
+
+    NABLA_NOINLINE void scatter(int output, const Tile& to, Index rows, Index columns) const {
+        const DType dtype = chain_.dtypes[output];
+        const Tile from{slots_[output].data, columns, 1};
+        if constexpr (has_vectors) vector_copy<ShortRowsKernel>(dtype)(to, from, rows, columns);
+        else tile_reader(dtype, dtype)(to, from, rows, columns);
     }
 
     NABLA_NOINLINE void call(const ChainStep& step, Index count) const {
@@ -151,7 +186,7 @@ private:
         Index count;
     };
 
-    alignas(alignment) char buffers_[chain_buffer_bytes];
+    alignas(alignment) char buffers_[chain_buffer_bytes + padding * (Chain::max_arrays + Chain::max_temporaries)];
     const Chain& chain_;
     ChainTiling tiling_;
     bool streams_;

@@ -189,6 +189,21 @@ TEST_CASE("compiled node: large steps write over nothing that somebody holds") {
         1e-3);
 }
 
+TEST_CASE("compiled node: the backward pass repeats the draws of its own call") {
+    const Var w = leaf_of({4, 4}, 1), x = leaf_of({5, 4}, 2);
+    Random random(0);
+    const Function f = [&](const List<Var>& xs) {
+        return List<Var>{nn::dropout(nn::dropout(xs[0], 0.3, random).matmul(w).tanh(), 0.3, random).matmul(w)};
+    };
+    for (const bool twice : {false, true})
+        check_against_eager(f, {x, w}, [&](const Function& g) {
+            random = Random(3);
+            const Var y = g(g({x}))[0].square().sum();
+            (twice ? grad(y, {x}, true)[0].sum() : y).backward();
+            CHECK(y.item() != g(g({x}))[0].square().sum().item());
+        });
+}
+
 TEST_CASE("compiled node: a rule of the user's is followed") {
     const Var x = leaf_of({5}, 1);
     const Function f = [](const List<Var>& xs) {

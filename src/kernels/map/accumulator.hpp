@@ -28,8 +28,14 @@ namespace nabla::detail::NABLA_ISA {
         }                                                                                                              \
         continue;                                                                                                      \
     }
+#define NABLA_WHOLE_BINARY(Name, formula)                                                                              \
+    NABLA_STEP(case_of(Code::Name, false), V::load(at + i * V::width), formula)                                        \
+    NABLA_STEP(case_of(Code::Name, true), *start, formula)
+#define NABLA_WHOLE_UNARY(Name, formula) NABLA_STEP(case_of(Code::Name, true), x, formula)
+#define NABLA_PART(Name, formula) NABLA_STEP(Code::Name, operand[i], formula)
 
-/// Runs the steps from `first` up to an End on `count` elements, of which there are some. It returns that End.
+/// Runs the steps from `first` up to an End on `count` elements, of which there are some. It returns that End, which
+/// always follows a step that writes.
 struct AccumulatorLoop {
     template <class V>
     NABLA_INLINE static const ChainStep* run(const ChainStep* first, const ChainSlot* slots, Index count,
@@ -64,14 +70,8 @@ private:
             T* const start = reinterpret_cast<T*>(slot.data);
             T* const at = start + position;
             switch (2 * static_cast<Index>(step->code) + slot.mask) {
-#define NABLA_X(Name, formula)                                                                                         \
-    NABLA_STEP(case_of(Code::Name, false), V::load(at + i * V::width), formula)                                        \
-    NABLA_STEP(case_of(Code::Name, true), *start, formula)
-                NABLA_BINARY_STEPS(NABLA_X)
-#undef NABLA_X
-#define NABLA_X(Name, formula) NABLA_STEP(case_of(Code::Name, true), x, formula)
-                NABLA_UNARY_STEPS(NABLA_X)
-#undef NABLA_X
+                NABLA_BINARY_STEPS(NABLA_WHOLE_BINARY)
+                NABLA_UNARY_STEPS(NABLA_WHOLE_UNARY)
             case case_of(Code::Total, false): {
                 T* const total = start + position / Count;
                 (V::load(total) + sum_of<Count>(values)).store(total);
@@ -133,16 +133,17 @@ private:
                 continue;
             }
             switch (step->code) {
-#define NABLA_X(Name, formula) NABLA_STEP(Code::Name, operand[i], formula)
-                NABLA_BINARY_STEPS(NABLA_X)
-                NABLA_UNARY_STEPS(NABLA_X)
-#undef NABLA_X
+                NABLA_BINARY_STEPS(NABLA_PART)
+                NABLA_UNARY_STEPS(NABLA_PART)
             default: break;
             }
         }
     }
 };
 
+#undef NABLA_PART
+#undef NABLA_WHOLE_UNARY
+#undef NABLA_WHOLE_BINARY
 #undef NABLA_STEP
 #undef NABLA_UNARY_STEPS
 #undef NABLA_BINARY_STEPS

@@ -67,7 +67,7 @@ int count(const std::string& steps, const char* part) {
 struct Convolution {
     const char* method;
     Shape input;
-    Int filters, size, stride = 1, groups = 1;
+    Int filters, size, stride = 1, groups = 1, dilation = 1;
 };
 
 const Convolution convolutions[] = {
@@ -83,6 +83,9 @@ const Convolution convolutions[] = {
     {"direct", {2, 6, 45, 51}, 22, 3, 2, 2},
     {"direct, images together", {5, 30, 6, 7}, 20, 3, 2},
     {"direct, pieces of a row", {1, 2, 2, 2500}, 17, 3},
+    {"few pixels", {1, 330, 7, 7}, 400, 1},
+    {"few pixels, in patches", {3, 70, 6, 5}, 211, 3, 2},
+    {"few pixels, in several blocks", {3, 60, 9, 11}, 250, 3, 1, 1, 2},
     {"Winograd by blocks", {2, 32, 23, 25}, 30, 3},
     {"Winograd, pieces of a row", {1, 32, 3, 301}, 32, 3},
     {"Winograd, 5x5", {1, 32, 14, 15}, 32, 5},
@@ -96,7 +99,8 @@ void check_convolution(const Convolution& c, DType dtype) {
     Weights make(dtype);
     const Int channels = c.input[1] / c.groups;
     const Var weights = make({c.filters, channels, c.size, c.size}, 1 / std::sqrt(double(channels * c.size * c.size)));
-    const ConvOptions options = ConvOptions().stride(c.stride).padding(c.size / 2).groups(c.groups);
+    const ConvOptions options =
+        ConvOptions().stride(c.stride).padding(c.size / 2).groups(c.groups).dilation(c.dilation);
     const Var bias = c.filters % 2 == 0 ? make(c.filters) : Var();
     const auto convolve = [&](const Var& image) {
         return bias.defined() ? image.conv2d(weights, bias, options) : image.conv2d(weights, options);

@@ -52,17 +52,13 @@ private:
         FusedProduct::Attributes a{};
         a.original = product.primitive;
         a.dtype = body(y).dtype;
-        Use packed;
-        if (!(is_convolution ? describe_convolution(product, a, packed) : describe_product(product, a, packed)))
-            return {};
         Instruction step{&FusedProduct::primitive(), product.name, product.call, product.inputs, product.outputs};
         step.fused = product.fused;
-        if (product.is<Matmul>()) step.inputs.push_back({}); // for the bias
-        step.inputs.push_back(packed);
-        if (packed.value != no_value && !is_convolution) step.inputs[FusedProduct::Weights] = {};
+        while (step.inputs.size() < FusedProduct::Operands) step.inputs.push_back({});
+        if (!(is_convolution ? describe_convolution(product, step, a) : describe_product(product, step, a))) return {};
         // A lone column would reach the chain one element at a time.
         if (a.columns > 1) add_chain(step, a, last);
-        if (packed.value == no_value && !a.has_chain) return {};
+        if (step.inputs[FusedProduct::Packed].value == no_value && !a.has_chain) return {};
         a.shape = shape_of(trace_[step.outputs[0]]);
         step.set_attributes({&a, sizeof a});
         return step;
@@ -70,21 +66,26 @@ private:
 
     // These two return whether a step can compute `x` at all. They have its weights packed if that pays.
 
-    bool describe_convolution(const Instruction& x, FusedProduct::Attributes& a, Use& packed) {
+    bool describe_convolution(const Instruction& x, Instruction& step, FusedProduct::Attributes& a) {
         a.convolution = x.attributes_as<ConvAttributes>();
         const ConvGeometry& g = a.convolution.geometry;
         a.rows = g.out_channels;
         a.columns = g.y.output * g.x.output;
         if (!has_products(g)) return false;
-        if (a.dtype == DType::F32 && may_pack(x.inputs[1], a.dtype) && at(x.inputs[1]).contiguous &&
-            WinogradConvolution<>(g, ElementType::of<float>()).gains_from_packing(PackedFilters::strip)) {
+        if (!may_pack(x.inputs[1], a.dtype) || !at(x.inputs[1]).contiguous) return true;
+        const ElementType type = a.dtype == DType::F32 ? ElementType::of<float>() : ElementType::of<double>();
+        if (WinogradConvolution<>::is_faster(g, type.lanes)) {
             const PackFilters::Attributes layout{g.out_channels, g.in_channels};
-            packed = pack(x, primitive_of<PackFilters, Tensor>(), {&layout, sizeof layout});
+            if (a.dtype == DType::F32 && WinogradConvolution<>(g, type).gains_from_packing(PackedFilters::strip))
+                pack(step, primitive_of<PackFilters, Tensor>(), {&layout, sizeof layout});
+        } else if (has_few_pixels(g, product_kernels_for(a.dtype).tiles.tiling)) {
+            const Index depth = weight_count(g) / g.out_channels;
+            pack_matrix(step, {depth, g.out_channels, 1, depth, g.y.kernel * g.x.kernel});
         }
         return true;
     }
 
-    bool describe_product(const Instruction& x, FusedProduct::Attributes& a, Use& packed) {
+    bool describe_product(const Instruction& x, Instruction& step, FusedProduct::Attributes& a) {
         const Tensor left = trace_[x.inputs[0].value], right = trace_[x.inputs[1].value];
         if (shape_of(right).rank() < 2 || shape_of(left)[-1] == 0) return false;
         if (!is_read_as(left, a.dtype) || !is_read_as(right, a.dtype)) return false;
@@ -94,14 +95,10 @@ private:
         if (is_tiny_product(rows, b.rows, b.columns, is_steady_[x.inputs[1].value])) return false;
         a.rows = shape_of(left).rank() > 1 ? shape_of(left)[-2] : 1;
         a.columns = b.columns;
-        const Tiling& tiling = product_kernels_for(a.dtype).tiles.tiling;
         const bool has_plain_rows = is_plain_matrix(left, a.dtype) && body(left).strides[-1] == 1;
         if (may_pack(x.inputs[1], a.dtype) && shape_of(right).rank() == 2 && has_plain_rows &&
-            gains_from_packing(rows, b, tiling, size_of(a.dtype))) {
-            const PackWeights::Attributes layout{b.rows, b.columns, b.row_stride, b.column_stride,
-                                                 tiling.panel_width()};
-            packed = pack(x, primitive_of<PackWeights, Tensor>(), {&layout, sizeof layout});
-        }
+            gains_from_packing(rows, b, a.dtype))
+            pack_matrix(step, {b.rows, b.columns, b.row_stride, b.column_stride});
         return true;
     }
 
@@ -111,26 +108,33 @@ private:
     }
 
     /// Whether a product with so many rows gains enough to be worth a second copy of b.
-    static bool gains_from_packing(Index rows, const MatrixView<const char>& b, const Tiling& tiling, Index size) {
-        const bool is_large = b.rows * b.columns * size > large_operand_bytes;
-        // Few columns are better off as dot products. Very long sums are cut into parts, for threads and for accuracy.
-        if (tiling.width == 1 || b.columns < 2 * tiling.width || b.rows > 16 * tiling.depth) return false;
+    static bool gains_from_packing(Index rows, const MatrixView<const char>& b, DType dtype) {
+        const Tiling& tiling = product_kernels_for(dtype).tiles.tiling;
+        const bool is_large = b.rows * b.columns * size_of(dtype) > large_operand_bytes;
+        // Few columns are better off as dot products.
+        if (tiling.width == 1 || b.columns < 2 * tiling.width || b.rows > most_packed_terms(tiling)) return false;
         if (is_large) return rows > tiling.rows; // fewer only wait for memory
         // Contiguous rows of a small b are read where they lie, and with many rows packing it takes next to no time.
         return b.column_stride != 1 && rows > 1 && rows <= 256;
     }
 
-    /// What `packer` makes of the weights of `product`. Products that share weights share that too.
-    Use pack(const Instruction& product, const Primitive& packer, Bytes attributes) {
-        packings_.add(product.inputs[1].value);
+    /// Gives the step what `packer` makes of its weights. Steps that share weights share that too.
+    void pack(Instruction& step, const Primitive& packer, Bytes attributes) {
+        const Use weights = step.inputs[FusedProduct::Weights];
+        packings_.add(weights.value);
         packings_.add(attributes);
         const std::size_t number = packings_.find_or_keep(packers_.size());
         if (number == packers_.size()) {
-            packers_.push_back(new_instruction(trace_, packer, attributes, {product.inputs[1]}));
-            packers_.back().call = product.call;
+            packers_.push_back(new_instruction(trace_, packer, attributes, {weights}));
+            packers_.back().call = step.call;
             is_placed_.push_back(false);
         }
-        return {packers_[number].outputs[0]};
+        step.inputs[FusedProduct::Packed] = {packers_[number].outputs[0]};
+    }
+
+    void pack_matrix(Instruction& step, const PackWeights::Attributes& layout) {
+        pack(step, primitive_of<PackWeights, Tensor>(), {&layout, sizeof layout});
+        step.inputs[FusedProduct::Weights] = {};
     }
 
     /// Packed values are numbered in the order of `packers_`, after all others.

@@ -2,8 +2,8 @@
 // from those and runs an elementwise chain on each block of the result.
 #pragma once
 
+#include "../../kernels/conv/few_pixels.hpp"
 #include "../../kernels/conv/winograd_packed.hpp"
-#include "../../kernels/gemm/packed.hpp"
 #include "../../kernels/map/chain_tiles.hpp"
 #include "../../nn/linear.hpp"
 #include "../../ops/convolution.hpp"
@@ -14,22 +14,22 @@ NABLA_LAZY NABLA_NOINLINE const ProductKernels& product_kernels_for(DType dtype)
     return dtype == DType::F32 ? product_kernels<float>() : product_kernels<double>();
 }
 
-/// Reads F32 or F64 weights as a matrix with these extents and strides, and cuts that into panels.
+/// Reads F32 or F64 weights as a matrix with these extents and strides, and gives that to `pack_whole`.
 struct PackWeights : Discrete<1> {
     static constexpr const char* name = "pack_weights";
     struct Attributes {
         Index rows, columns, row_stride, column_stride;
-        Index panel_width;
+        Index taps = 1;
     };
 
     NABLA_LAZY static Spec infer(const Attributes& a, const Tensor& weights) {
-        return {{divide_up(a.columns, a.panel_width), a.rows, a.panel_width}, body(weights).dtype};
+        const Index width = product_kernels_for(body(weights).dtype).tiles.tiling.panel_width();
+        return {{divide_up(a.columns, width), a.rows, width}, body(weights).dtype};
     }
 
     NABLA_LAZY static void eval(const Attributes& a, const Tensor& weights, const Tensor& packed) {
         pack_whole(product_kernels_for(body(packed).dtype),
-                   {pointer_to(weights), a.rows, a.columns, a.row_stride, a.column_stride}, a.panel_width,
-                   pointer_to(packed));
+                   {pointer_to(weights), a.rows, a.columns, a.row_stride, a.column_stride}, a.taps, pointer_to(packed));
     }
 };
 template <>
@@ -54,7 +54,7 @@ template <>
 inline constexpr std::uint32_t primitive_id<PackFilters> = id_of_name("PackFilters");
 
 /// The inputs are those of `FullyConnected`, `Matmul` or `ConvForward`, the packed weights, and the operands of the
-/// chain. A product with packed weights does without the plain ones.
+/// chain. With `PackWeights` it does without the plain weights.
 struct FusedProduct {
     enum Input : int { X, Weights, Bias, Packed, Operands };
 
@@ -95,9 +95,29 @@ private:
         const auto finish = [&](const MatrixView<Untyped>& block) { run_chain_on(a, block); };
         const BlockEpilogue callback = finish, *const epilogue = step.has_chain ? &callback : nullptr;
         const bool is_convolution = step.original->id == primitive_id<ConvForward>;
+        if (!a.inputs[Weights].defined()) return run_packed(a, is_convolution, whole, epilogue);
         if (is_convolution ? convolve(a, epilogue) : multiply(a, whole, epilogue)) return;
         run_original(a, is_convolution ? Bytes{&step.convolution, sizeof step.convolution} : Bytes());
         if (epilogue) finish(whole);
+    }
+
+    NABLA_LAZY static void run_packed(const Application& a, bool is_convolution, const MatrixView<Untyped>& c,
+                                      const BlockEpilogue* epilogue) {
+        const Attributes& step = attributes_of(a);
+        const ProductKernels& kernels = product_kernels_for(step.dtype);
+        const Tensor biases = dense_bias(a);
+        const UntypedPointer bias = biases.defined() ? pointer_to(biases) : nullptr, b = pointer_to(a.inputs[Packed]);
+        if (is_convolution)
+            convolve_few_pixels(kernels, step.convolution.geometry, pointer_to(dense(a.inputs[X], step.dtype)), b, bias,
+                                c.data, epilogue);
+        else
+            multiply_packed(kernels,
+                            {plain_matrix<const Untyped>(a.inputs[X], false), {b, 0, 0, 0, 0}, c, 1, false, bias},
+                            epilogue);
+    }
+
+    NABLA_LAZY NABLA_NOINLINE static Tensor dense_bias(const Application& a) {
+        return a.inputs[Bias].defined() ? dense(a.inputs[Bias], attributes_of(a).dtype) : Tensor();
     }
 
     NABLA_LAZY NABLA_NOINLINE static void run_original(const Application& a, Bytes attributes) {
@@ -121,19 +141,9 @@ private:
 
     NABLA_LAZY static bool multiply(const Application& a, const MatrixView<Untyped>& c, const BlockEpilogue* epilogue) {
         const Attributes& step = attributes_of(a);
-        const Tensor &x = a.inputs[X], &packed = a.inputs[Packed];
         // A small result stays in the cache anyway, and the original has shorter ways to it.
-        if (!packed.defined() && c.rows * c.columns * size_of(step.dtype) <= 2 * small_operand_bytes) return false;
-        const ProductKernels& kernels = product_kernels_for(step.dtype);
-        const Tensor bias = a.inputs[Bias].defined() ? dense(a.inputs[Bias], step.dtype) : Tensor();
-        if (packed.defined()) {
-            const MatrixView<const Untyped> b{pointer_to(packed), 0, 0, 0, 0};
-            multiply_packed(
-                kernels,
-                {plain_matrix<const Untyped>(x, false), b, c, 1, false, bias.defined() ? pointer_to(bias) : nullptr},
-                epilogue);
-            return true;
-        }
+        if (c.rows * c.columns * size_of(step.dtype) <= 2 * small_operand_bytes) return false;
+        const Tensor &x = a.inputs[X], bias = dense_bias(a);
         const Tensor b =
             step.original->id == primitive_id<Matmul> ? a.inputs[Weights] : permuted(a.inputs[Weights], {1, 0});
         const Shape batch = common_batch(x, b);
@@ -146,7 +156,7 @@ private:
                               rights.begin()};
         products.epilogue = epilogue;
         products.join_items();
-        multiply_batch(kernels, products);
+        multiply_batch(product_kernels_for(step.dtype), products);
         return true;
     }
 

@@ -39,12 +39,32 @@ public:
         return forward_by_filters(operands, Plan(*this, long_blocks, 64, most_in_share));
     }
 
-    /// Whether this method would serve safe weights, and be much faster with winograd_packed.hpp, whose kernel takes
+    /// Whether this method applies and costs less, counted in multiplications.
+    NABLA_NOINLINE static bool is_faster(const ConvGeometry& g, Index width) {
+        const auto fits = [](const WindowAxis& axis) {
+            return (axis.kernel == 3 || axis.kernel == 5 || axis.kernel == 7) && axis.stride == 1 &&
+                   axis.dilation == 1 && axis.input > 0;
+        };
+        if (g.groups != 1 || !fits(g.y) || !fits(g.x)) return false;
+        const auto real = [](Index count) { return static_cast<double>(count); };
+        const double channels = real(round_up(g.in_channels, width)), filters = real(round_up(g.out_channels, width));
+        const double tiles = real(g.batch * divide_up(g.y.output, Stage::step) * divide_up(g.x.output, Stage::step));
+        const double direct = real(g.batch * g.y.output * g.x.output) * real(weight_count(g));
+        // Along an axis, the first piece has four points that are not zero, and each further piece three.
+        const double products = real((g.y.kernel / 2 * 3 + 1) * (g.x.kernel / 2 * 3 + 1)) * channels * filters;
+        const double image_transforms = 100 * (real(pieces(g)) * channels + filters);
+        const double filter_transforms = real(pieces(g) * (44 + 4 * g.y.kernel * g.x.kernel)) * channels * filters;
+        const double cost = tiles * (1.05 * products + image_transforms) + filter_transforms;
+        // A tiny convolution has too little time to gain for the workspace that it would take.
+        return width > 1 && direct > (1 << 19) && cost < direct;
+    }
+
+    /// Whether it is then faster still with winograd_packed.hpp, whose kernel takes
     /// `strip` filters at a time. That needs vectors as wide as a cache line.
     bool gains_from_packing(Index strip) const {
         const Index tiles = g_.batch * divide_up(g_.y.output, Stage::step) * divide_up(g_.x.output, Stage::step);
-        return is_faster(g_, type_.lanes) && pieces(g_) == 1 && tiles <= 32 && type_.lanes == type_.line &&
-               filters_ % strip == 0 && pitch(filters_, most_in_share) % strip == 0;
+        return pieces(g_) == 1 && tiles <= 32 && type_.lanes == type_.line && filters_ % strip == 0 &&
+               pitch(filters_, most_in_share) % strip == 0;
     }
 
 private:
@@ -78,26 +98,6 @@ private:
 
     /// How many 3x3 pieces a filter is cut into.
     static Index pieces(const ConvGeometry& g) { return (g.y.kernel / 2) * (g.x.kernel / 2); }
-
-    /// Whether this method applies and costs less, counted in multiplications.
-    NABLA_NOINLINE static bool is_faster(const ConvGeometry& g, Index width) {
-        const auto fits = [](const WindowAxis& axis) {
-            return (axis.kernel == 3 || axis.kernel == 5 || axis.kernel == 7) && axis.stride == 1 &&
-                   axis.dilation == 1 && axis.input > 0;
-        };
-        if (g.groups != 1 || !fits(g.y) || !fits(g.x)) return false;
-        const auto real = [](Index count) { return static_cast<double>(count); };
-        const double channels = real(round_up(g.in_channels, width)), filters = real(round_up(g.out_channels, width));
-        const double tiles = real(g.batch * divide_up(g.y.output, Stage::step) * divide_up(g.x.output, Stage::step));
-        const double direct = real(g.batch * g.y.output * g.x.output) * real(weight_count(g));
-        // Along an axis, the first piece has four points that are not zero, and each further piece three.
-        const double products = real((g.y.kernel / 2 * 3 + 1) * (g.x.kernel / 2 * 3 + 1)) * channels * filters;
-        const double image_transforms = 100 * (real(pieces(g)) * channels + filters);
-        const double filter_transforms = real(pieces(g) * (44 + 4 * g.y.kernel * g.x.kernel)) * channels * filters;
-        const double cost = tiles * (1.05 * products + image_transforms) + filter_transforms;
-        // A tiny convolution has too little time to gain for the workspace that it would take.
-        return width > 1 && direct > (1 << 19) && cost < direct;
-    }
 
     /// Whether each filter has only zeros, or else weights of both signs and one that is not a whole number. The
     /// transforms subtract, so rounding could give an output the wrong sign where all of its terms have the same one,

@@ -32,6 +32,16 @@ struct ProductKernels {
         else widen_columns(from, panel_width, to.as<float>(), pack_panels);
         return {to, from.rows, from.columns, panel_width, 1};
     }
+
+    /// Fills `to`, whose rows are contiguous, from a matrix whose rows are its columns and lie `stride` apart.
+    NABLA_LAZY NABLA_INLINE void transpose(UntypedPointer from, Index stride, const MatrixView<Untyped>& to) const {
+        // Packing writes whole vectors, so the last few columns are copied one element at a time.
+        const Index rows = to.rows, columns = to.columns, in_vectors = columns & -Index{tiles.tiling.width};
+        pack({from, rows, in_vectors, 1, stride}, to.row_stride, to.data);
+        for (Index row = 0; row < rows; ++row)
+            for (Index column = in_vectors; column < columns; ++column)
+                copy_element(from + (column * stride + row), to.data + (row * to.row_stride + column));
+    }
 };
 
 /// `kernel_entry` for a kernel that waits for memory or is over at once. AVX-512 would only add code there, so a

@@ -6,13 +6,23 @@
 
 namespace nabla::detail::NABLA_ISA {
 
-/// Cuts b into panels of `width` columns, each with all of its rows. The last is filled up with zeros.
-NABLA_LAZY void pack_whole(const ProductKernels& kernels, const MatrixView<const Untyped>& b, Index width,
+/// Longer sums are better cut into parts, for threads and for accuracy.
+constexpr Index most_packed_terms(const Tiling& tiling) { return 24 * Index{tiling.depth}; }
+
+/// Cuts b into panels as wide as a tile, each with all of its rows. The last is filled up with zeros. With several
+/// `taps`, the rows 0, taps, 2 taps and so on come first, and then the rows after those.
+NABLA_LAZY void pack_whole(const ProductKernels& kernels, const MatrixView<const Untyped>& b, Index taps,
                            UntypedPointer to) {
+    const Index width = kernels.tiles.tiling.panel_width(), rows = b.rows / taps;
     parallel_ranges(divide_up(b.columns, width), b.rows * width, [&](Index begin, Index end) {
         for (Index first = begin * width; first < end * width; first += width) {
-            if (first + width > b.columns) fill_with_zeros(to + first * b.rows, b.rows * width);
-            kernels.pack(b.block(0, first, b.rows, std::min(width, b.columns - first)), width, to + first * b.rows);
+            const UntypedPointer panel = to + first * b.rows;
+            if (first + width > b.columns) fill_with_zeros(panel, b.rows * width);
+            for (Index tap = 0; tap < taps; ++tap) {
+                MatrixView<const Untyped> own = b.block(tap, first, rows, std::min(width, b.columns - first));
+                own.row_stride *= taps;
+                kernels.pack(own, width, panel + tap * rows * width);
+            }
         }
     });
 }
@@ -144,23 +154,26 @@ NABLA_LAZY void multiply_packed(const ProductKernels& kernels, UntypedProduct pr
     const Index rows = product.c.rows, columns = product.c.columns, depth = product.depth();
     const Index width = tiling.panel_width();
     product.b = {product.b.data, depth, columns, width, 1};
+    const Index tiles = divide_up(rows, tiling.rows), panels = divide_up(columns, width);
     // A task's piece of `a` and its block of c stay in the L2 cache.
-    Index height = even_piece(rows, 144, tiling.rows), breadth = even_piece(columns, 512, width);
-    const auto tasks = [&] { return divide_up(rows, height) * divide_up(columns, breadth); };
-    const auto work = [&] { return product_work(height, breadth, depth) * (kernels.element_size / 4); };
-    for (const Index workers = Team::most_workers(); workers > 1 && tasks() < 6 * workers;) {
-        if (work() < 2 * work_per_task) break;
-        if (breadth > width) breadth = round_up(breadth / 2, width);
-        else if (height > 4 * tiling.rows) height = round_up(height / 2, tiling.rows);
+    Index down = divide_up(rows, 144), across = divide_up(columns, 512);
+    const auto work = [&] { return (rows / down + 4) * (columns / across) * depth / 16 * kernels.element_size; };
+    // Threads get equal shares. Tasks one above the other would each fetch the same part of b, so rows are cut last.
+    for (const Index workers = Team::most_workers(); workers > 1 && work() >= 2 * work_per_task;) {
+        const bool are_equal = down * across % workers == 0 && work() < 512 * work_per_task;
+        if (are_equal || down * across >= 4 * workers) break;
+        const bool divides_evenly = panels % workers == 0 || panels >= 4 * workers;
+        if (across < panels && (divides_evenly || tiles < 2 * (down + 1))) ++across;
+        else if (tiles >= 2 * (down + 1)) ++down;
         else break;
     }
-    const Index across = divide_up(columns, breadth);
-    Team(tasks(), work()).run([&](Index number, int) {
-        const Index row = number / across * height, column = number % across * breadth;
-        UntypedProduct task =
-            product.block(row, column, std::min(height, rows - row), std::min(breadth, columns - column));
+    const auto row_at = [&](Index i) { return std::min(rows, tiles * i / down * tiling.rows); };
+    const auto column_at = [&](Index j) { return std::min(columns, panels * j / across * width); };
+    Team(down * across, work()).run([&](Index number, int) {
+        const Index i = number / across, j = number % across, row = row_at(i), column = column_at(j);
+        UntypedProduct task = product.block(row, column, row_at(i + 1) - row, column_at(j + 1) - column);
         task.b.data = product.b.data + column * depth;
-        multiply_packed_block(kernels, task, product.b.data + (number + 1) % across * breadth * depth);
+        multiply_packed_block(kernels, task, product.b.data + column_at((j + 1) % across) * depth);
         if (epilogue) (*epilogue)(task.c);
     });
 }

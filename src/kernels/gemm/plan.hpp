@@ -284,13 +284,7 @@ private:
         const Index rows = task.c.rows, columns = task.c.columns, stride = padded(rows);
         transposed.c = {memory + transposed_c_at_, columns, rows, stride, 1};
         run_blocks(transposed, memory);
-        // Packing writes whole vectors, so the last few columns are copied one element at a time.
-        const Index in_vectors = columns & -Index{tiling_.width};
-        kernels_.pack({transposed.c.data, rows, in_vectors, 1, stride}, task.c.row_stride, task.c.data);
-        for (Index row = 0; row < rows; ++row)
-            for (Index column = in_vectors; column < columns; ++column)
-                copy_element(transposed.c.data + (column * stride + row),
-                             task.c.data + (row * task.c.row_stride + column));
+        kernels_.transpose(transposed.c.data, stride, task.c);
     }
 
     NABLA_NOINLINE void run_blocks(const UntypedProduct& task, UntypedPointer memory) const {

@@ -97,7 +97,7 @@ private:
         const bool is_convolution = step.original->id == primitive_id<ConvForward>;
         if (!a.inputs[Weights].defined()) return run_packed(a, is_convolution, whole, epilogue);
         if (is_convolution ? convolve(a, epilogue) : multiply(a, whole, epilogue)) return;
-        run_original(a, is_convolution ? Bytes{&step.convolution, sizeof step.convolution} : Bytes());
+        run_original(a, {&step.convolution, is_convolution ? sizeof step.convolution : 0});
         if (epilogue) finish(whole);
     }
 

@@ -6,10 +6,16 @@
 
 namespace nabla::detail {
 
-/// Its attributes are this, and then the program. Its last output is memory for the bases and the scratch area.
+/// Its attributes are this, and then the program. Unless the stack will do for the bases and the scratch area, a
+/// further output is the memory for those.
 struct TinyProgram {
     decltype(TinyMachine::steps) steps;
     TinyField inputs, results;
+    Attribute<bool> is_on_stack;
+
+    /// The stack is in the cache, and threads need not agree on who uses it. A machine without vectors has little of
+    /// it.
+    static constexpr Index stack_bytes = has_vectors ? 16384 : 0;
 
     NABLA_LAZY static const Primitive& primitive() {
         static constexpr Primitive table = [] {
@@ -28,7 +34,8 @@ private:
     NABLA_LAZY static void eval(const Application& a) {
         const auto* const fields = static_cast<const TinyField*>(a.attributes.data);
         const auto program = from_fields<TinyProgram>(fields);
-        char* const memory = body(a.outputs[program.results]).data;
+        alignas(char*) char stack[stack_bytes + 1];
+        char* const memory = program.is_on_stack ? stack : body(a.outputs[program.results]).data;
         char** const bases = reinterpret_cast<char**>(memory);
         char** next = bases;
         char* const end = memory + program.bytes_of_bases();
@@ -53,7 +60,7 @@ public:
             const auto rule = instruction.is_view ? nullptr : lowering_.rule_for(instruction, dtype);
             if (rule) {
                 // With much more, the scratch area would crowd the weights out of the first cache.
-                if (dtype != lowering_.writer.dtype || lowering_.writer.scratch_bytes() > 16384) close(position);
+                if (dtype != lowering_.writer.dtype || lowering_.writer.scratch_bytes() > 14336) close(position);
                 if (members_.empty()) open(dtype);
                 (lowering_.*rule)(instruction);
                 has_checks_ |= instruction.primitive->checks_values;
@@ -129,15 +136,18 @@ private:
     }
 
     void add_program(Instruction joined) {
-        const TinyProgram program{steps_, static_cast<TinyField>(joined.inputs.size()),
-                                  static_cast<TinyField>(joined.outputs.size())};
+        TinyProgram program{steps_, static_cast<TinyField>(joined.inputs.size()),
+                            static_cast<TinyField>(joined.outputs.size()), false};
+        const Index bytes = program.bytes_of_bases() + lowering_.writer.scratch_bytes();
+        program.is_on_stack = bytes <= TinyProgram::stack_bytes && !joined.outputs.empty();
         List<TinyField> fields;
         append_fields(fields, program);
         lowering_.writer.finish(fields);
         joined.set_attributes({fields.begin(), fields.size() * sizeof(TinyField)});
-        const Index words = divide_up(program.bytes_of_bases() + lowering_.writer.scratch_bytes(), 8);
-        joined.outputs.push_back(
-            trace_.add_value(placeholders_.make(Spec(words, DType::I64), {}), Value::Source::Instruction));
+        if (!program.is_on_stack) {
+            const Tensor memory = placeholders_.make(Spec(divide_up(bytes, 8), DType::I64), {});
+            joined.outputs.push_back(trace_.add_value(memory, Value::Source::Instruction));
+        }
         trace_.instructions.push_back(std::move(joined));
     }
 

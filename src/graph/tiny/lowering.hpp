@@ -122,28 +122,33 @@ private:
     }
     const Shape& output_shape(const Instruction& i) const { return shape_of(trace[i.outputs[0]]); }
 
+    /// The commonest operations are a part of the loop. Any other is a call of its kernel.
+    TinyCode code_for(const MapOp& table) const {
+        switch (table.id) {
+#define NABLA_X(Name)                                                                                                  \
+    case op::Name::names.number: return TinyCode::Name;
+            NABLA_X(Neg)
+            NABLA_X(Sqrt) NABLA_X(Relu) NABLA_X(Sigmoid) NABLA_X(Tanh) NABLA_X(Add) NABLA_X(Sub) NABLA_X(Mul)
+                NABLA_X(Div) NABLA_X(Eq) NABLA_X(Where)
+#undef NABLA_X
+                    case op::Square::names.number : return TinyCode::Mul;
+        case op::Sin::names.number: return writer.width > 1 ? TinyCode::Sin : TinyCode::Map;
+        case op::Cos::names.number: return writer.width > 1 ? TinyCode::Cos : TinyCode::Map;
+        default: return table.typing == Typing::Comparison ? TinyCode::Test : TinyCode::Map;
+        }
+    }
+
     void elementwise(const Instruction& i) {
         const MapOp& table = *static_cast<const MapOp*>(i.primitive);
         List<Places> operands;
         for (const Use& input : i.inputs) operands.push_back(places_of(input, output_shape(i)));
         if (i.is_op<op::Square>()) operands.push_back(operands[0]);
-        const TinyCode code = i.is_op<op::Add>()                            ? TinyCode::Add
-                              : i.is_op<op::Sub>()                          ? TinyCode::Sub
-                              : i.is_op<op::Mul>() || i.is_op<op::Square>() ? TinyCode::Mul
-                              : i.is_op<op::Div>()                          ? TinyCode::Div
-                              : i.is_op<op::Neg>()                          ? TinyCode::Neg
-                              : i.is_op<op::Sqrt>()                         ? TinyCode::Sqrt
-                              : i.is_op<op::Relu>()                         ? TinyCode::Relu
-                              : i.is_op<op::Sigmoid>()                      ? TinyCode::Sigmoid
-                              : i.is_op<op::Tanh>()                         ? TinyCode::Tanh
-                              : i.is_op<op::Where>()                        ? TinyCode::Where
-                              : table.typing == Typing::Comparison          ? TinyCode::Test
-                                                                            : TinyCode::Map;
+        const TinyCode code = code_for(table);
         const MapKernel kernel = code < TinyCode::Map ? nullptr : writer.dtype == DType::F32 ? table.f32 : table.f64;
         define(i.outputs[0], writer.map(code, output_shape(i), operands, kernel));
     }
 
-    void rearrange(const Instruction& i) {
+    NABLA_COLD void rearrange(const Instruction& i) {
         const Tensor& y = trace[i.outputs[0]];
         if (i.is<Copy>() || i.is<Reshape>()) return define(i.outputs[0], places_of(i.inputs[0]));
         Places whole = i.is<Join>() ? repeated(to_size(shape_of(y).numel()), TinyPlace{})
@@ -172,7 +177,7 @@ private:
         define(i.outputs[0], std::move(whole));
     }
 
-    void matmul(const Instruction& i) {
+    NABLA_COLD void matmul(const Instruction& i) {
         const Shape &left = shape_at(i, 0), &right = shape_at(i, 1);
         const Index depth = left[-1], columns = right.rank() == 1 ? 1 : right[-1];
         if (right.rank() <= 2)
@@ -194,17 +199,17 @@ private:
         define(i.outputs[0], std::move(results));
     }
 
-    NABLA_NOINLINE Places linear(const TinyMatrix& x, const Use& weights, const Use& bias) {
+    NABLA_COLD Places linear(const TinyMatrix& x, const Use& weights, const Use& bias) {
         return product(x, matrix_of(weights, x.columns).transposed(), bias);
     }
 
-    void fully_connected(const Instruction& i) {
+    NABLA_COLD void fully_connected(const Instruction& i) {
         define(i.outputs[0], linear(matrix_of(i.inputs[0], shape_at(i, 0)[-1]), i.inputs[1], i.inputs[2]));
     }
 
-    NABLA_NOINLINE Places column_sums(const TinyMatrix& x) { return product({1, x.rows, writer.number(1, x.rows)}, x); }
+    NABLA_COLD Places column_sums(const TinyMatrix& x) { return product({1, x.rows, writer.number(1, x.rows)}, x); }
 
-    void fully_connected_backward(const Instruction& i) {
+    NABLA_COLD void fully_connected_backward(const Instruction& i) {
         const auto input = [&](std::size_t k) { return matrix_of(i.inputs[k], shape_at(i, k)[-1]); };
         const TinyMatrix upstream = input(0);
         if (i.outputs[0] != no_value) define(i.outputs[0], product(upstream, input(2)));
@@ -213,7 +218,7 @@ private:
     }
 
     /// The formula of RecurrentSweep.
-    void recurrent(const Instruction& i) {
+    NABLA_COLD void recurrent(const Instruction& i) {
         const Index in = shape_at(i, 0)[-1], size = shape_at(i, 3)[-1], rows = shape_at(i, 3).numel() / size;
         const bool is_lstm = i.inputs[4].value != no_value;
         const Index columns = (is_lstm ? 4 : 3) * size, length = shape_at(i, 0).numel() / (rows * in);
@@ -259,8 +264,8 @@ private:
         define(i.outputs[2], std::move(every_h));
     }
 
-    /// For TinyOriginal.
-    NABLA_NOINLINE List<TinyField> record_of(const Instruction& i, const List<Places>& inputs, const Places& results) {
+    /// Begins a step that can fall back on the instruction. The `results` are `fresh`.
+    NABLA_COLD void begin_checked(TinyCode code, const Instruction& i, List<Places> inputs, const Places& results) {
         TinyOriginal original{TinyOriginal::redo<>,
                               i.primitive,
                               i.call,
@@ -270,12 +275,21 @@ private:
                               static_cast<int>(i.inputs.size()),
                               writer.dtype};
         std::copy(i.attribute_words.begin(), i.attribute_words.end(), original.attributes);
-        List<TinyField> record;
-        append_fields(record, original);
-        for (std::size_t k = 0; k < i.inputs.size(); ++k)
-            for (const TinyPlace& place : inputs[k]) append_fields(record, place);
-        for (const TinyPlace& place : results) record.push_back(place.offset);
-        return record;
+        std::size_t length = fields_in<TinyOriginal> + results.size();
+        while (inputs.size() > i.inputs.size()) inputs.pop_back();
+        for (Places& input : inputs) {
+            input = writer.in_one_base(std::move(input));
+            length += 2 * input.size();
+        }
+        writer.begin(code, {static_cast<Index>(length)});
+        writer.add_bytes(original);
+        for (const Places& input : inputs) {
+            for (const TinyPlace& place : input) {
+                writer.add({place.base});
+                writer.add_element(place);
+            }
+        }
+        for (const TinyPlace& place : results) writer.add({place.offset});
     }
 
     /// Places for the results of a step, counted from its first. `define_from` moves them there.
@@ -286,23 +300,24 @@ private:
         return places;
     }
 
-    void define_from(const Instruction& i, TinyField start, Places results) {
+    NABLA_COLD void define_from(const Instruction& i, TinyField start, Places results) {
         for (TinyPlace& place : results) place.offset += start;
         define(i.outputs[0], std::move(results));
     }
 
     /// The output is `sums / divisor`, unless one of those is not finite.
-    NABLA_NOINLINE void finish_sums(const Instruction& i, const List<Places>& inputs, Places sums, Index divisor) {
+    NABLA_COLD void finish_sums(const Instruction& i, const List<Places>& inputs, Places sums, Index divisor) {
         const Index count = output_shape(i).numel();
         if (divisor != 1) sums = writer.map(TinyCode::Div, count, {sums, writer.number(divisor, count)});
         const List<TinyField> vectors = writer.vectors_of(sums, writer.strips(sums.size(), count));
         Places results = fresh(1, count, 0);
-        writer.begin(TinyCode::Finite, record_of(i, inputs, results), {count});
+        begin_checked(TinyCode::Finite, i, inputs, results);
+        writer.add({count});
         for (const TinyField vector : vectors) writer.add_vector(vector);
         define_from(i, writer.end(writer.vectors_in(count)), std::move(results));
     }
 
-    void sum(const Instruction& i) {
+    NABLA_COLD void sum(const Instruction& i) {
         const Body& x = body(trace[i.inputs[0].value]);
         const Reduction reduction(x.shape, i.attributes_as<ReducedAxes>());
         Axes order;
@@ -314,19 +329,20 @@ private:
         finish_sums(i, {places_of(i.inputs[0])}, column_sums(terms), i.is<MeanOver>() ? terms.rows : 1);
     }
 
-    void mean_squared_error(const Instruction& i) {
+    NABLA_COLD void mean_squared_error(const Instruction& i) {
         const List<Places> inputs = {places_of(i.inputs[0]), places_of(i.inputs[1])};
         const TinyMatrix errors{1, shape_at(i, 0).numel(), writer.map(TinyCode::Sub, shape_at(i, 0), inputs)};
         finish_sums(i, inputs, product(errors, errors.transposed()), errors.columns);
     }
 
-    void factor(const Instruction& i) {
+    NABLA_COLD void factor(const Instruction& i) {
         const Index n = shape_at(i, 0)[0], columns = output_shape(i).numel() / n;
         Places a = places_of(i.inputs[0]);
         if (i.is<Cholesky>()) {
             a = writer.in_one_base(std::move(a));
             Places results = fresh(n, n, n);
-            writer.begin(TinyCode::Cholesky, record_of(i, {a}, results), {n, a[0].base});
+            begin_checked(TinyCode::Cholesky, i, {a}, results);
+            writer.add({n, a[0].base});
             for (const TinyPlace& place : a) writer.add_element(place);
             return define_from(i, writer.end(writer.vectors_in(n * n)), std::move(results));
         }
@@ -344,7 +360,8 @@ private:
         Places results = fresh(n, columns, is_lower ? -stride : stride);
         for (TinyPlace& place : results) place.offset += static_cast<TinyField>(is_lower ? (n - 1) * stride : 0);
         const List<TinyField> sides = writer.vectors_of(b, writer.strips(b.size(), columns));
-        writer.begin(TinyCode::Solve, record_of(i, {a, b}, results), {n, columns, a[0].base});
+        begin_checked(TinyCode::Solve, i, {a, b}, results);
+        writer.add({n, columns, a[0].base});
         for (std::size_t k = 0; k < a.size(); ++k) writer.add_element(a[is_lower ? a.size() - 1 - k : k]);
         for (std::size_t k = 0; k < sides.size(); ++k)
             writer.add_vector(sides[is_lower ? sides.size() - (k / across + 1) * across + k % across : k]);

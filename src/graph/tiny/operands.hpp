@@ -38,15 +38,18 @@ public:
 
     /// The elements of a value, from `start` on, under another shape and strides.
     NABLA_NOINLINE TinyPlaces places_in(ValueId id, const Shape& shape, const Strides& strides, Index start = 0) {
-        const TinyField base = is_computed(id) ? 0 : base_of(root_of(id));
+        const ValueId root = root_of(id);
+        const TinyField base = is_computed(id) ? 0 : trace.is_constant(root) ? TinyPlace::known : base_of(root);
         TinyPlaces places;
         places.reserve(to_size(shape.numel()));
         for (Index i = 0; i < shape.numel(); ++i) {
             const Index offset = values_[id].offset + start + strided_offset(i, shape, strides);
-            places.push_back(base == 0 ? values_[root_of(id)].places[to_size(offset)]
-                                       : TinyPlace{base, static_cast<TinyField>(offset)});
+            if (base == TinyPlace::known) places.push_back(writer.known(element_of(body(trace[root]), offset)));
+            else if (base == 0) places.push_back(values_[root].places[to_size(offset)]);
+            else places.push_back({base, static_cast<TinyField>(offset)});
         }
-        if (body(trace[id]).dtype == DType::Bool) return writer.loaded(std::move(places), TinyCode::LoadFlags);
+        if (base > 0 && body(trace[id]).dtype == DType::Bool)
+            return writer.loaded(std::move(places), TinyCode::LoadFlags);
         return places;
     }
 
@@ -103,6 +106,12 @@ private:
         /// Of a steady matrix, as it is and transposed: its last packed copy, and the bias in that.
         ValueId packed[2] = {no_value, no_value}, bias[2] = {};
     };
+
+    static Scalar element_of(const Body& x, Index offset) {
+        if (x.dtype == DType::Bool) return x.data[offset] != 0;
+        if (x.dtype == DType::F32) return reinterpret_cast<const float*>(x.data)[offset];
+        return reinterpret_cast<const double*>(x.data)[offset];
+    }
 
     TinyField base_of(ValueId root) {
         if (values_[root].base == 0) {

@@ -74,9 +74,9 @@ NABLA_LAZY NABLA_NOINLINE TinyPlaces tiny_tiles(TinyWriter<>& writer, const Tiny
         rows = 1;
         while (rows < most && lies_like_first(first + rows)) ++rows;
         for (Index j = 0, vectors = 0; j < across; j += vectors) {
-            vectors = rows == 1 && are_adjacent ? divide_up(across - j, divide_up(across - j, 8)) : 1;
-            if (vectors == 5 || vectors == 7) vectors = std::min(vectors + 1, across - j);
-            if (vectors == 5 || vectors == 7) vectors = vectors / 2 + 1;
+            vectors =
+                rows == 1 && are_adjacent ? divide_up(across - j, divide_up(across - j, TinySteps::most_vectors)) : 1;
+            if (vectors > 3 && vectors % 2 != 0) vectors = vectors < across - j ? vectors + 1 : vectors - 3;
             writer.begin(TinyCode::Tile, {rows, vectors, left[0].base, base, has_bias ? in_b(depth, j) : -1, depth});
             for (Index i = first; i < first + rows; ++i) writer.add({in_a(i, 0)});
             for (Index k = 0; k < depth; ++k) {

@@ -19,12 +19,15 @@ using TinyField = std::int32_t;
 
 // clang-format off
 enum class TinyCode : std::uint8_t {
-    Number,    ///< two fields with its bits
+    Constant,  ///< the vector itself; these steps come first, so that its elements are aligned
     Broadcast, ///< base, offset
     Load, LoadFlags, ///< base, offset, count
     Gather,    ///< base, count, the offsets
-    Neg, Sqrt, Relu, Sigmoid, Tanh, Add, Sub, Mul, Div, Where, ///< the operands
+    Neg, Sqrt, Relu, Sigmoid, Tanh, Add, Sub, Mul, Div, Eq, Where, ///< the operands
+    Sin, Cos,  ///< the operand; the step for either is Sin, which gives both
+    MulAdd, MulsAdd, ///< the operands of a b + c and of a b + c d, whose products are rounded
     Map,       ///< count, three operands, their masks (see MapRun), a MapKernel
+    Scalars,   ///< the same for uniform vectors; the count says how many steps from this one on share a call
     Test,      ///< the same for one vector, and a kernel that gives Bool
     Tile,      ///< rows, vectors, a's base, b's base, the bias in b or -1, depth, a's rows, and for each term a's column and b's row
     Dot,       ///< count, pairs of vectors
@@ -134,8 +137,9 @@ private:
 };
 
 struct TinySteps {
-    /// A tile has up to so many rows of one vector, or one row of 1, 2, 3, 4, 6 or 8 vectors.
-    static constexpr int most_rows = 6;
+    /// A tile has up to so many rows of one vector, or one row of up to so many vectors, which from 4 on are even.
+    static constexpr int most_rows = 6, most_vectors = 12;
+    static constexpr int map_fields = 9 + fields_in<MapKernel>;
 
     template <class V, class T = typename V::Element>
     NABLA_INLINE static void run(const TinyField* step, char* const* bases) {
@@ -153,7 +157,7 @@ struct TinySteps {
         break
         for (;;) {
             switch (static_cast<TinyCode>(*step)) {
-                NABLA_X(Number, 2, from_fields<T>(step + 2));
+                NABLA_X(Constant, fields_in<T> * V::width, constant<V>(step + 2));
                 NABLA_X(Broadcast, 2, *in_base());
                 NABLA_X(Load, 3, span().load(in_base()));
                 NABLA_X(LoadFlags, 3, V::select(span().load(flags()), 1, 0));
@@ -167,9 +171,21 @@ struct TinySteps {
                 NABLA_X(Sub, 2, x(0) - x(1));
                 NABLA_X(Mul, 2, x(0) * x(1));
                 NABLA_X(Div, 2, x(0) / x(1));
+                NABLA_X(Eq, 2, V::select(x(0) == x(1), 1, 0));
                 NABLA_X(Where, 3, V::select(x(0) > 0, x(1), x(2)));
+                NABLA_X(MulAdd, 3, (x(0) * x(1)).fenced() + x(2));
+                NABLA_X(MulsAdd, 4, (x(0) * x(1)).fenced() + (x(2) * x(3)).fenced());
 #undef NABLA_X
+            case TinyCode::Sin:
+                if constexpr (V::width > 1) {
+                    const V angle = x(0), sine = vec::shifted_sin<0>(angle), cosine = vec::shifted_sin<1>(angle);
+                    sine.store(scratch + step[1]);
+                    cosine.store(scratch + step[1] + V::width);
+                }
+                step += 3;
+                break;
             case TinyCode::Map: step = map(step, scratch, scratch + step[1]); break;
+            case TinyCode::Scalars: step = scalars<V>(step, scratch); break;
             case TinyCode::Test: {
                 bool results[to_size(V::width)];
                 T* const to = scratch + step[1];
@@ -196,22 +212,41 @@ struct TinySteps {
     }
 
 private:
-    // Those of the following that take a step return the next.
+    template <class V, class T = typename V::Element>
+    NABLA_INLINE static V constant(const TinyField* fields) {
+        if constexpr (V::width == 1) return from_fields<T>(fields);
+        else return V::load(reinterpret_cast<const T*>(fields));
+    }
 
     /// The lanes that are left over repeat the last element.
-    template <class V, class T>
+    template <class V, int Stride = 1, class T>
     NABLA_INLINE static V gathered(const T* from, const TinyField* offsets, TinyField count) {
         V result = from[offsets[0]], lanes = V::lane_numbers();
         for (TinyField i = 1; i < count; ++i, lanes = lanes - 1)
-            result = V::select(lanes > 0, from[offsets[i]], result);
+            result = V::select(lanes > 0, from[offsets[i * Stride]], result);
         return result;
     }
+
+    // These return the next step.
 
     template <class T>
     NABLA_INLINE static const TinyField* map(const TinyField* step, T* scratch, void* to) {
         from_fields<MapKernel>(step + 9)(
             {to, {scratch + step[3], scratch + step[4], scratch + step[5]}, {step[6], step[7], step[8]}, step[2]});
-        return step + 9 + fields_in<MapKernel>;
+        return step + map_fields;
+    }
+
+    template <class V, class T>
+    NABLA_INLINE static const TinyField* scalars(const TinyField* step, T* scratch) {
+        const TinyField count = step[2];
+        alignas(V) T lanes[max_arity + 1][to_size(V::width)];
+        NABLA_UNROLL
+        for (int k = 0; k < max_arity; ++k) gathered<V, map_fields>(scratch, step + 3 + k, count).store(lanes[k]);
+        // Most kernels have no copy for AVX-512, and would go round twice.
+        const TinyField enough = sizeof(V) == 64 && 2 * count <= V::width ? V::width / 2 : V::width;
+        from_fields<MapKernel>(step + 9)({lanes[max_arity], {lanes[0], lanes[1], lanes[2]}, {-1, -1, -1}, enough});
+        for (TinyField i = 0; i < count; ++i, step += map_fields) V(lanes[max_arity][i]).store(scratch + step[1]);
+        return step;
     }
 
     template <class V, class T>
@@ -227,7 +262,9 @@ private:
         case most_rows + 3: return tile<V, 1, 3>(step, bases, to);
         case most_rows + 4: return tile<V, 1, 4>(step, bases, to);
         case most_rows + 6: return tile<V, 1, 6>(step, bases, to);
-        default: return tile<V, 1, 8>(step, bases, to);
+        case most_rows + 8: return tile<V, 1, 8>(step, bases, to);
+        case most_rows + 10: return tile<V, 1, 10>(step, bases, to);
+        default: return tile<V, 1, most_vectors>(step, bases, to);
         }
     }
 
@@ -244,7 +281,7 @@ private:
             sums[i] = V(0);
         }
         do {
-            const T* const weighted = b + term[1];
+            const T* const weighted = opaque(b + term[1]);
             NABLA_UNROLL
             for (int i = 0; i < Rows * Vectors; ++i)
                 sums[i] = V::fma(V(rows[i % Rows][term[0]]), V::load(weighted + i / Rows * V::width), sums[i]);

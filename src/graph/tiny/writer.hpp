@@ -11,6 +11,9 @@
 namespace nabla::detail {
 
 struct TinyPlace {
+    /// The base of numbers that are known now. The vectors that are made of them become a part of the program.
+    static constexpr TinyField known = -1;
+
     TinyField base, offset;
 };
 
@@ -41,22 +44,42 @@ public:
         fields_.clear();
         steps_.clear();
         slots_.clear();
+        reads_.clear();
+        numbers_.clear();
     }
 
-    /// Appends the program. A step comes as early as its operands allow, so that neighbours can run at the same time.
+    /// Appends the steps that are needed. Those with equally long chains of steps behind them cannot depend on each
+    /// other. So they come together, where the processor can overlap them, and in the order of their codes.
     void finish(List<TinyField>& program) const {
-        TinyField levels = 0;
-        for (const Step& step : steps_) levels = std::max(levels, step.level + 1);
-        constexpr std::size_t codes = static_cast<std::size_t>(TinyCode::End);
-        const auto group = [&](const Step& step) { return to_size(step.level) * codes + to_size(fields_[step.start]); };
-        List<std::size_t> sizes = repeated<std::size_t>(to_size(levels) * codes, 0);
-        for (const Step& step : steps_) sizes[group(step)] += step.size;
+        List<std::size_t> chains = repeated<std::size_t>(steps_.size(), 0); // 0 for one that nothing needs
+        std::size_t longest = 0;
+        for (std::size_t i = steps_.size(), read = reads_.size(); i-- > 0; read = steps_[i].first_read) {
+            if (code_of(steps_[i]) >= TinyCode::Solve) chains[i] = std::max<std::size_t>(chains[i], 1);
+            longest = std::max(longest, chains[i]);
+            while (chains[i] > 0 && read-- > steps_[i].first_read)
+                chains[reads_[read]] = std::max(chains[reads_[read]], chains[i] + 1);
+        }
+        constexpr auto codes = static_cast<std::size_t>(TinyCode::End);
+        const auto group = [&](std::size_t i) {
+            const TinyCode code = code_of(steps_[i]);
+            return code == TinyCode::Constant ? 0 : (longest - chains[i]) * codes + static_cast<std::size_t>(code);
+        };
+        List<std::size_t> sizes = repeated<std::size_t>(longest * codes, 0);
+        for (std::size_t i = 0; i < steps_.size(); ++i)
+            if (chains[i] > 0) sizes[group(i)] += steps_[i].size;
         std::size_t end = program.size();
         for (std::size_t& start : sizes) end += std::exchange(start, end);
         while (program.size() <= end) program.push_back(TinyField(TinyCode::End));
-        for (const Step& step : steps_) {
-            std::copy_n(&fields_[step.start], step.size, &program[sizes[group(step)]]);
-            sizes[group(step)] += step.size;
+        List<TinyField*> open_calls = repeated<TinyField*>(longest + 1, nullptr);
+        for (std::size_t i = 0; i < steps_.size(); ++i) {
+            if (chains[i] == 0) continue;
+            TinyField* const step = &program[sizes[group(i)]];
+            std::copy_n(&fields_[steps_[i].start], steps_[i].size, step);
+            sizes[group(i)] += steps_[i].size;
+            if (code_of(steps_[i]) != TinyCode::Scalars) continue;
+            TinyField*& first = open_calls[chains[i]];
+            if (first && first[2] < width && std::equal(step + 9, step + TinySteps::map_fields, first + 9)) ++first[2];
+            else first = step;
         }
     }
 
@@ -66,7 +89,7 @@ public:
     // A step is `begin`, its fields, and `end`. What it reads must have been prepared before.
 
     NABLA_NOINLINE void begin(TinyCode code, std::initializer_list<Index> first_fields = {}) {
-        open_ = {fields_.size(), 0, 0};
+        open_ = {fields_.size(), 0, reads_.size()};
         add({TinyField(code), static_cast<Index>(slots_.size()) * width});
         add(first_fields);
     }
@@ -76,7 +99,7 @@ public:
     /// The step reads so many elements from `place` on.
     NABLA_NOINLINE void wait_for(TinyPlace place, Index count = 1) {
         for (Index slot = place.offset / width; place.base == 0 && slot * width < place.offset + count; ++slot)
-            open_.level = std::max(open_.level, slots_[to_size(slot)].level + 1);
+            reads_.push_back(slots_[to_size(slot)].step);
     }
     void add_element(TinyPlace place) {
         wait_for(place);
@@ -99,36 +122,37 @@ public:
             const TinyField* const earlier = &fields_[steps_[seen].start];
             if (earlier[0] == step[0] && std::equal(step + 2, step + open_.size, earlier + 2)) {
                 while (fields_.size() > open_.start) fields_.pop_back();
+                while (reads_.size() > open_.first_read) reads_.pop_back();
                 return earlier[1];
             }
         }
         seen = steps_.size();
         steps_.push_back(open_);
-        for (Index i = 0; i < vectors; ++i) slots_.push_back({open_.level, are_uniform});
+        for (Index i = 0; i < vectors; ++i) slots_.push_back({seen, are_uniform});
         return step[1];
     }
 
-    /// The same for a step that starts with a record.
-    void begin(TinyCode code, const List<TinyField>& record, std::initializer_list<Index> first_fields) {
-        begin(code, {static_cast<Index>(record.size())});
-        for (const TinyField field : record) add({field});
-        add(first_fields);
+    template <class X>
+    void add_bytes(const X& x) {
+        append_fields(fields_, x);
     }
 
-    NABLA_NOINLINE Places number(Scalar value, Index count) {
-        StoredNumber bits = {};
-        store_number(bits.bytes, dtype, value);
-        begin(TinyCode::Number);
-        append_fields(fields_, bits);
-        return repeated(to_size(count), TinyPlace{0, end(1, true)});
+    NABLA_NOINLINE TinyPlace known(Scalar value) {
+        numbers_.push_back({});
+        store_number(numbers_.back().bytes, dtype, value);
+        return {TinyPlace::known, static_cast<TinyField>(numbers_.size() - 1)};
     }
+    Places number(Scalar value, Index count) { return repeated(to_size(count), known(value)); }
 
     /// The same elements in the scratch area.
     NABLA_NOINLINE Places loaded(Places places, TinyCode code = TinyCode::Load) {
         for (TinyPlace* first = places.begin(); first != places.end();) {
             TinyField count = 1;
             while (count < width && first + count != places.end() && is_at(first[count], *first, count)) ++count;
-            const TinyField offset = first->base == 0 ? first->offset : load(code, *first, count);
+            const TinyField offset = first->base == 0 ? first->offset
+                                     : first->base == TinyPlace::known
+                                         ? constant(places, {first - places.begin(), 1, count})
+                                         : load(code, *first, count);
             for (TinyField i = 0; i < count; ++i) *first++ = {0, offset + i};
         }
         return places;
@@ -136,7 +160,7 @@ public:
 
     NABLA_NOINLINE Places in_one_base(Places places) {
         for (const TinyPlace& place : places)
-            if (place.base != places[0].base) return loaded(std::move(places));
+            if (place.base != places[0].base || place.base == TinyPlace::known) return loaded(std::move(places));
         return places;
     }
 
@@ -155,7 +179,7 @@ public:
         Index cost = 0;
         for (const Strip& strip : cuts) {
             const Way way = way_to(places, strip);
-            cost += way == Way::Ready ? 0 : way == Way::Gather ? 2 + 2 * strip.count : 2;
+            cost += way == Way::Ready ? 0 : way == Way::Constant ? 1 : way == Way::Gather ? 2 + 2 * strip.count : 2;
         }
         return cost;
     }
@@ -167,6 +191,7 @@ public:
             const TinyPlace first = places[strip[0]];
             const Way way = way_to(places, strip);
             if (way == Way::Ready) offsets.push_back(first.offset);
+            else if (way == Way::Constant) offsets.push_back(constant(places, strip));
             else if (way == Way::Gather) offsets.push_back(gather(places, strip));
             else offsets.push_back(load(TinyCode::Load, first, way == Way::Load ? strip.count : 1));
         }
@@ -190,19 +215,15 @@ public:
                     goes_on &= next == first + (static_cast<Index>(count) * width & masks[k]);
                 }
             }
-            const Index lanes = static_cast<Index>(count) * width;
+            List<TinyField> offsets;
             bool are_uniform = count == 1;
-            begin(code);
-            if (kernel) add({lanes});
-            for (std::size_t k = 0; k < (kernel ? max_arity : vectors.size()); ++k) {
-                const TinyField offset = vectors[std::min(k, vectors.size() - 1)][i];
-                if (k < vectors.size()) wait_for({0, offset}, lanes & masks[k]);
-                add_vector(offset);
-                are_uniform &= is_uniform(offset);
+            for (const List<TinyField>& operand : vectors) {
+                offsets.push_back(operand[i]);
+                are_uniform &= is_uniform(operand[i]);
             }
-            if (kernel) add({masks[0], masks[1], masks[2]});
-            if (kernel) append_fields(fields_, kernel);
-            for (TinyField offset = end(lanes / width, are_uniform); count > 0; --count, ++i, offset += width)
+            TinyField offset = kernel ? call(code, offsets, static_cast<Index>(count), masks, kernel, are_uniform)
+                                      : compute(code, std::move(offsets), are_uniform);
+            for (; count > 0; --count, ++i, offset += width)
                 for (TinyField lane = 0; lane < cuts[i].count; ++lane)
                     results[cuts[i][lane]] = {0, are_uniform ? offset : offset + lane};
         }
@@ -226,15 +247,15 @@ public:
 private:
     struct Step {
         std::size_t start, size; ///< among the fields
-        TinyField level;         ///< the length of the longest chain of steps that it waits for
+        std::size_t first_read;
     };
 
     struct Slot {
-        TinyField level;
+        std::size_t step;
         bool is_uniform;
     };
 
-    enum class Way : std::uint8_t { Ready, Broadcast, Load, Gather };
+    enum class Way : std::uint8_t { Ready, Constant, Broadcast, Load, Gather };
 
     static bool is_at(TinyPlace place, TinyPlace first, Index distance) {
         return place.base == first.base && place.offset == first.offset + distance;
@@ -246,11 +267,13 @@ private:
 
     Way way_to(const Places& places, const Strip& strip) const {
         const TinyPlace first = places[strip[0]];
-        bool are_same = true, are_adjacent = true;
-        for (Index lane = 1; lane < strip.count; ++lane) {
+        bool are_same = true, are_adjacent = true, are_known = true;
+        for (Index lane = 0; lane < strip.count; ++lane) {
+            are_known &= places[strip[lane]].base == TinyPlace::known;
             are_same &= is_at(places[strip[lane]], first, 0);
             are_adjacent &= is_at(places[strip[lane]], first, lane);
         }
+        if (are_known) return Way::Constant;
         if (are_same) return first.base == 0 && (width == 1 || is_uniform(first.offset)) ? Way::Ready : Way::Broadcast;
         if (!are_adjacent) return Way::Gather;
         if (first.base != 0) return Way::Load;
@@ -258,6 +281,58 @@ private:
         // load from two recent stores waits longer than it takes to gather a few elements.
         if (first.offset % width == 0 || strip.count == width) return Way::Ready;
         return strip.count <= 4 ? Way::Gather : Way::Load;
+    }
+
+    TinyCode code_of(const Step& step) const { return static_cast<TinyCode>(fields_[step.start]); }
+
+    NABLA_NOINLINE TinyField compute(TinyCode code, List<TinyField> operands, bool is_result_uniform) {
+        // A sum multiplies for itself, which spares the products a trip through memory. Only vectors have a fence that
+        // keeps the compiler from rounding both at once.
+        if (code == TinyCode::Add && width > 1) {
+            List<TinyField> factors, terms;
+            for (const TinyField term : operands) {
+                const Step& source = steps_[slots_[to_size(term / width)].step];
+                if (term % width != 0 || code_of(source) != TinyCode::Mul) terms.push_back(term);
+                else
+                    for (std::size_t k = 2; k < 4; ++k) factors.push_back(fields_[source.start + k]);
+            }
+            if (terms.size() < 2) code = terms.empty() ? TinyCode::MulsAdd : TinyCode::MulAdd;
+            operands = std::move(factors);
+            for (const TinyField term : terms) operands.push_back(term);
+        }
+        const bool is_cosine = code == TinyCode::Cos, gives_two = is_cosine || code == TinyCode::Sin;
+        begin(is_cosine ? TinyCode::Sin : code);
+        for (const TinyField operand : operands) add_vector(operand);
+        return end(gives_two ? 2 : 1, is_result_uniform) + (is_cosine ? width : 0);
+    }
+
+    TinyField call(TinyCode code, const List<TinyField>& operands, Index count, const Index* masks, MapKernel kernel,
+                   bool is_result_uniform) {
+        if (code == TinyCode::Map && is_result_uniform && width > 1) begin(TinyCode::Scalars, {1});
+        else begin(code, {count * width});
+        for (std::size_t k = 0; k < max_arity; ++k) {
+            add_vector(operands[k < operands.size() ? k : 0]);
+            if (k < operands.size()) wait_for({0, operands[k]}, count * width & masks[k]);
+        }
+        add({masks[0], masks[1], masks[2]});
+        append_fields(fields_, kernel);
+        return end(count, is_result_uniform);
+    }
+
+    NABLA_NOINLINE TinyField constant(const Places& places, const Strip& strip) {
+        begin(TinyCode::Constant);
+        const auto number = [&](Index lane) {
+            return numbers_[to_size(places[strip[std::min(lane, strip.count - 1)]].offset)].bytes;
+        };
+        bool are_equal = true;
+        for (Index lane = 0; lane < width; ++lane) {
+            are_equal &= std::memcmp(number(lane), number(0), sizeof(StoredNumber)) == 0;
+            for (Index done = 0; done < size_of(dtype); done += 4) {
+                fields_.push_back(0);
+                std::memcpy(&fields_.back(), number(lane) + done, 4);
+            }
+        }
+        return end(1, are_equal);
     }
 
     NABLA_NOINLINE TinyField load(TinyCode code, TinyPlace first, Index count) {
@@ -297,6 +372,8 @@ private:
     List<TinyField> fields_;
     List<Step> steps_;
     List<Slot> slots_;
+    List<std::size_t> reads_; ///< for one step after the other, the steps whose results it reads
+    List<StoredNumber> numbers_;
     Step open_ = {};
     /// By a hash of its fields, the last step that had it. What this forgets is merely computed twice.
     List<std::size_t> seen_ = repeated<std::size_t>(1024, 0);

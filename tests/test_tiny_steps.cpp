@@ -54,7 +54,7 @@ public:
         const Var x = any(m, n);
         const Int rows = below(4) == 0 ? 1 : m, columns = below(4) == 0 ? 1 : n;
         const Var y = any(rows, columns);
-        values.push_back(is_exact || below(3) == 0 ? elementwise(x, y, below(is_exact ? 16 : 8)) : summed(x, k));
+        values.push_back(is_exact || below(3) == 0 ? elementwise(x, y, below(is_exact ? 18 : 8)) : summed(x, k));
     }
 
     List<Var> values;
@@ -77,6 +77,8 @@ private:
         case 12: return x * y.gt(0) + x.isnan();
         case 13: return x.tril();
         case 14: return x.abs().pow(1.5);
+        case 15: return x * y + where(x.eq(y), y, x * x);
+        case 16: return x * x[0][0].hypot(y[0][0]) + y * x[-1][-1].hypot(2);
         default: return x.dtype(DType::F64).exp().dtype(x.dtype());
         }
     }
@@ -103,16 +105,17 @@ private:
 };
 
 TEST_CASE("tiny steps: random programs give what they give eagerly") {
-    const char* const wanted = std::getenv("NABLA_TINY_PROGRAMS");
-    for (unsigned seed = 1; seed <= (wanted ? static_cast<unsigned>(std::atoi(wanted)) : 40U); ++seed) {
+    for (unsigned seed = 1; seed <= 40; ++seed) {
         CAPTURE(seed);
         Random random(seed);
         const DType dtype = seed % 2 == 0 ? DType::F32 : DType::F64;
         const bool is_exact = seed / 2 % 2 == 0;
         const auto draw = [&](const Shape& shape) { return random.uniform(shape, dtype) * 2 - 1; };
         const Var weights = Var::leaf(draw({24, 17}));
+        const Tensor constants = draw({5, 6});
         const auto f = [&](List<Var> xs) {
             xs.push_back(weights);
+            xs.push_back(constants);
             RandomProgram program(seed, xs);
             for (int step = 0; step < 12; ++step) program.add_step(is_exact);
             List<Var> results{program.values.back()};
@@ -150,6 +153,14 @@ TEST_CASE("tiny steps: gradients of a small network, and a Jacobian") {
         return List<Var>{loss(xs[1]), grad(loss)(xs[1]), jacfwd(polar)(xs[0][0]), jacrev(polar)(xs[0][1])};
     };
     check_against_eager(f, {random.normal({4, 3}), random.normal({7, 3})}, 1e-5);
+}
+
+TEST_CASE("tiny steps: a run of them is one step of the plan") {
+    const auto step = compile([](const Var& a, const Var& x) { return a.matmul(a).solve(x.sin() + x[0]).sum(); });
+    CHECK_SAME(step(Tensor::eye(3), Tensor::zeros({3})), Tensor::zeros({1}));
+    const std::string shown = text(step);
+    CHECK(shown.find("tiny_steps") != std::string::npos);
+    CHECK(shown.find("tiny_steps") == shown.rfind("tiny_steps"));
 }
 
 TEST_CASE("tiny steps: infinities, overflowing sums and bad matrices") {

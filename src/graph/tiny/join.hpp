@@ -1,5 +1,5 @@
 // The last pass of `compile`. An operation on a few elements takes far longer to set up than to compute, so each run of
-// them becomes one instruction, which holds a program of tiny steps (steps.hpp).
+// them becomes one instruction, which holds a program of tiny steps (codes.hpp).
 #pragma once
 
 #include "lowering.hpp"
@@ -90,7 +90,6 @@ private:
             if (!lowering_.rule_for(instruction, dtype) || instruction.outputs[0] == no_value) continue;
             for (const Index extent : shape_of(trace_[instruction.outputs[0]]))
                 is_wide_ |= extent * size_of(dtype) > 32;
-            is_wide_ |= instruction.is<RecurrentSweep>();
         }
         for (const Use& output : trace_.outputs) note(output.value, instructions.size());
         for (const Write& write : trace_.writes) note(write.value, instructions.size());

@@ -1,140 +1,12 @@
 // Runs a program of tiny steps: one loop, whose every turn computes a vector or a tile of them.
-//
-// A program is a list of 32-bit fields. A step is its code, the offset of its result, and then what the code lists
-// below. Results are whole vectors in a scratch area, each with a slot of its own. So the processor can hand a stored
-// vector straight to the load that follows, and can overlap all steps that do not depend on each other.
-//
-// An offset counts elements from a base. Base 0 is the scratch area, which is meant where none is named, and the others
-// are the tensors that the program reads and writes. In the scratch area a Bool is the float 0 or 1.
 #pragma once
 
 #include "../../factor/cholesky.hpp"
-#include "../../factor/solve.hpp"
 #include "../../kernels/map/map.hpp"
 #include "../../kernels/simd/transcendental.hpp"
+#include "solve.hpp"
 
-namespace nabla::detail {
-
-using TinyField = std::int32_t;
-
-// clang-format off
-enum class TinyCode : std::uint8_t {
-    Constant,  ///< the vector itself; these steps come first, so that its elements are aligned
-    Broadcast, ///< base, offset
-    Load, LoadFlags, ///< base, offset, count
-    Gather,    ///< base, count, the offsets
-    Neg, Sqrt, Relu, Sigmoid, Tanh, Add, Sub, Mul, Div, Eq, Where, ///< the operands
-    Sin, Cos,  ///< the operand; the step for either is Sin, which gives both
-    MulAdd, MulsAdd, ///< the operands of a b + c and of a b + c d, whose products are rounded
-    Map,       ///< count, three operands, their masks (see MapRun), a MapKernel
-    Scalars,   ///< the same for uniform vectors; the count says how many steps from this one on share a call
-    Test,      ///< the same for one vector, and a kernel that gives Bool
-    Tile,      ///< rows, vectors, a's base, b's base, the bias in b or -1, depth, a's rows, and for each term a's column and b's row
-    Dot,       ///< count, pairs of vectors
-    // These three start with the length of a record for TinyRedo, and that record.
-    Finite,    ///< count, the vectors to be copied
-    Solve,     ///< n, columns, a's base, a's offsets, b's vectors row by row
-    Cholesky,  ///< n, a's base, a's offsets
-    Store, StoreFlags, ///< base, offset, count, the vector
-    End,
-};
-// clang-format on
-
-/// A record starts with this function. A step that doubts its results calls it to compute them again, or to fail.
-using TinyRedo = void (*)(const TinyField* record, char* const* bases, void* results);
-
-/// The largest matrix that a step factors.
-inline constexpr int tiny_matrix = 8;
-
-/// For what takes several fields.
-template <class X>
-inline constexpr int fields_in = (sizeof(X) + sizeof(TinyField) - 1) / sizeof(TinyField);
-
-template <class X>
-NABLA_INLINE X from_fields(const TinyField* fields) {
-    X x;
-    std::memcpy(static_cast<void*>(&x), fields, sizeof x);
-    return x;
-}
-
-namespace NABLA_ISA {
-
-/// Elimination with partial pivoting. It doubts what `SolveLanes` doubts, but has the right sides in its lanes.
-struct TinySolve {
-    template <class V, class T>
-    NABLA_INLINE static bool run(const TinyField* step, char* const* bases, T* x) {
-        if constexpr (V::width > 1) {
-            if (step[0] == 2) return solve<V, 2>(step, bases, x);
-            if (step[0] == 3) return solve<V, 3>(step, bases, x);
-        }
-        return solve<V, 0>(step, bases, x);
-    }
-
-private:
-    /// Calls `body(i)` from `first` to `end`. If the size is `Fixed` it leaves no loop, and the matrix is in registers.
-    template <int Fixed, class Body>
-    NABLA_INLINE static void loop(int first, int end, const Body& body) {
-        if constexpr (Fixed == 0) {
-            for (int i = first; i < end; ++i) body(i);
-        } else {
-            NABLA_UNROLL
-            for (int i = 0; i < Fixed; ++i)
-                if (i >= first && i < end) body(i);
-        }
-    }
-
-    template <class V, int Fixed, class T>
-    NABLA_INLINE static bool solve(const TinyField* step, char* const* bases, T* x) {
-        constexpr std::size_t most = Fixed > 0 ? Fixed : tiny_matrix;
-        const int n = Fixed > 0 ? Fixed : step[0], columns = step[1], vectors = (columns + V::width - 1) / V::width;
-        const T *const from = reinterpret_cast<T*>(bases[step[2]]), *const scratch = reinterpret_cast<T*>(bases[0]);
-        const TinyField *const entries = step + 3, *const sides = entries + n * n;
-        const auto each = [](int first, int end, const auto& body)
-                              NABLA_INLINE_LAMBDA { loop<Fixed>(first, end, body); };
-
-        T a[most][most];
-        int order[most];
-        each(0, n, [&](int i) NABLA_INLINE_LAMBDA {
-            order[i] = i;
-            each(0, n, [&](int j) NABLA_INLINE_LAMBDA { a[i][j] = from[entries[i * n + j]]; });
-        });
-        bool is_fine = true;
-        each(0, n, [&](int k) NABLA_INLINE_LAMBDA {
-            each(k + 1, n, [&](int i) NABLA_INLINE_LAMBDA {
-                if (!(std::abs(a[i][k]) > std::abs(a[k][k]))) return;
-                std::swap(order[i], order[k]);
-                each(0, n, [&](int j) NABLA_INLINE_LAMBDA { std::swap(a[i][j], a[k][j]); });
-            });
-            T largest = 0;
-            each(0, k, [&](int i) NABLA_INLINE_LAMBDA { largest = std::max(largest, std::abs(a[i][k])); });
-            is_fine &= is_finite_number(a[k][k]) &&
-                       std::abs(a[k][k]) > largest * rounding_level<T>(tiny_matrix) + least_safe_pivot<T>;
-            each(k + 1, n, [&](int i) NABLA_INLINE_LAMBDA {
-                a[i][k] = (Lane<T>(a[i][k]) / a[k][k]).value;
-                each(k + 1, n, [&](int j) NABLA_INLINE_LAMBDA { a[i][j] -= a[i][k] * a[k][j]; });
-            });
-        });
-
-        for (int vector = 0; vector < vectors; ++vector) {
-            V rows[most];
-            each(0, n, [&](int i) NABLA_INLINE_LAMBDA {
-                V rest = V::load(scratch + sides[order[i] * vectors + vector]);
-                each(0, i, [&](int k) NABLA_INLINE_LAMBDA { rest = V::fma(V(-a[i][k]), rows[k], rest); });
-                rows[i] = rest;
-            });
-            const auto is_padding = !V::first(columns - vector * V::width);
-            each(0, n, [&](int done) NABLA_INLINE_LAMBDA {
-                const int i = n - 1 - done;
-                V rest = rows[i];
-                each(i + 1, n, [&](int k) NABLA_INLINE_LAMBDA { rest = V::fma(V(-a[i][k]), rows[k], rest); });
-                rows[i] = rest / V(a[i][i]);
-                rows[i].store(x + (i * vectors + vector) * V::width);
-                is_fine &= V::all(is_padding || rows[i].is_finite());
-            });
-        }
-        return is_fine;
-    }
-};
+namespace nabla::detail::NABLA_ISA {
 
 struct TinySteps {
     /// A tile has up to so many rows of one vector, or one row of up to so many vectors, which from 4 on are even.
@@ -184,12 +56,12 @@ struct TinySteps {
                 }
                 step += 3;
                 break;
-            case TinyCode::Map: step = map(step, scratch, scratch + step[1]); break;
+            case TinyCode::Map: step = map(step, scratch, scratch + step[1], step[2]); break;
             case TinyCode::Scalars: step = scalars<V>(step, scratch); break;
             case TinyCode::Test: {
                 bool results[to_size(V::width)];
                 T* const to = scratch + step[1];
-                step = map(step, scratch, results);
+                step = map(step, scratch, results, V::width);
                 V::select(V::load_mask(results), 1, 0).store(to);
                 break;
             }
@@ -230,15 +102,16 @@ private:
     // These return the next step.
 
     template <class T>
-    NABLA_INLINE static const TinyField* map(const TinyField* step, T* scratch, void* to) {
+    NABLA_INLINE static const TinyField* map(const TinyField* step, T* scratch, void* to, Index count) {
         from_fields<MapKernel>(step + 9)(
-            {to, {scratch + step[3], scratch + step[4], scratch + step[5]}, {step[6], step[7], step[8]}, step[2]});
+            {to, {scratch + step[3], scratch + step[4], scratch + step[5]}, {step[6], step[7], step[8]}, count});
         return step + map_fields;
     }
 
     template <class V, class T>
     NABLA_INLINE static const TinyField* scalars(const TinyField* step, T* scratch) {
         const TinyField count = step[2];
+        if (sizeof(V) < 64 && count == 1) return map(step, scratch, scratch + step[1], V::width);
         alignas(V) T lanes[max_arity + 1][to_size(V::width)];
         NABLA_UNROLL
         for (int k = 0; k < max_arity; ++k) gathered<V, map_fields>(scratch, step + 3 + k, count).store(lanes[k]);
@@ -351,5 +224,4 @@ private:
     }
 };
 
-} // namespace NABLA_ISA
-} // namespace nabla::detail
+} // namespace nabla::detail::NABLA_ISA

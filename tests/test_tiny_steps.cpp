@@ -150,7 +150,8 @@ TEST_CASE("tiny steps: gradients of a small network, and a Jacobian") {
             return nn::mse_loss(nn::linear(nn::linear(xs[0], w, w.select(1, 0)).tanh(), w.transpose()), xs[0]);
         };
         const auto polar = [](const Var& x) { return stack({(x[0] * x[0] + x[1] * x[1]).sqrt(), x[1].atan2(x[0])}); };
-        return List<Var>{loss(xs[1]), grad(loss)(xs[1]), jacfwd(polar)(xs[0][0]), jacrev(polar)(xs[0][1])};
+        return List<Var>{nn::mse_loss(xs[0][0][0], xs[0][1]), loss(xs[1]), grad(loss)(xs[1]), jacfwd(polar)(xs[0][0]),
+                         jacrev(polar)(xs[0][1])};
     };
     check_against_eager(f, {random.normal({4, 3}), random.normal({7, 3})}, 1e-5);
 }

@@ -57,7 +57,7 @@ public:
             if (!are_tiny) return nullptr;
             if (i.is<FullyConnectedBackward>()) return &TinyLowering::fully_connected_backward;
             if (i.is<SumOver>() || i.is<MeanOver>()) return &TinyLowering::sum;
-            if (i.is<MeanSquaredError>()) return &TinyLowering::mean_squared_error;
+            if (i.is<MeanSquaredError>()) return shape(0) == shape(1) ? &TinyLowering::mean_squared_error : nullptr;
             if (i.is<Solve>() || i.is<SolveTriangular>() || i.is<Inverse>() || i.is<Cholesky>()) {
                 const bool has_vectors_of_b =
                     i.is<SolveTriangular>() && i.attributes_as<SolveTriangular::Attributes>().is_vector;
@@ -86,7 +86,8 @@ private:
     case op::Name::names.number: return TinyCode::Name;
             NABLA_X(Neg)
             NABLA_X(Sqrt)
-            NABLA_X(Relu) NABLA_X(Sigmoid) NABLA_X(Tanh) NABLA_X(Add) NABLA_X(Sub) NABLA_X(Mul) NABLA_X(Div) NABLA_X(Eq)
+            NABLA_X(Relu)
+            NABLA_X(Sigmoid) NABLA_X(Tanh) NABLA_X(Add) NABLA_X(Sub) NABLA_X(Mul) NABLA_X(Div) NABLA_X(Eq)
                 NABLA_X(Where)
 #undef NABLA_X
                     case op::Square::names.number : return TinyCode::Mul;

@@ -61,7 +61,7 @@ template <class>
 using AsVar = Var;
 
 /// For a pair, tuple or array, which comes back with a Var in each place.
-template <class Returned, class Rebuilt, class = std::make_index_sequence<std::tuple_size<Returned>::value>>
+template <class Returned, class Rebuilt, class = std::make_index_sequence<std::tuple_size_v<Returned>>>
 struct TupleResults;
 
 template <class Returned, class Rebuilt, std::size_t... Positions>
@@ -74,6 +74,7 @@ struct TupleResults<Returned, Rebuilt, std::index_sequence<Positions...>> {
 };
 
 template <template <class...> class Group, class... Xs>
+// NOLINTNEXTLINE(modernize-type-traits): for a List, tuple_size_v would be an error
 struct Results<Group<Xs...>, std::enable_if_t<std::tuple_size<Group<Xs...>>::value == sizeof...(Xs)>>
     : TupleResults<Group<Xs...>, Group<AsVar<Xs>...>> {};
 

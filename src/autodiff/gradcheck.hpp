@@ -57,6 +57,7 @@ template <class Function>
     using namespace detail;
     const Override<bool> recording(is_recording, true);
     List<Var> xs;
+    for (const Var& input : inputs) refuse_in_trace("gradcheck", &value_of(input));
     for (const Var& input : inputs) xs.push_back(is_float(input.dtype()) ? Var::leaf(input.value().f64()) : input);
     const Var y = call_with("gradcheck", function, xs).flatten();
 

@@ -24,13 +24,15 @@ protected:
     ~LeafObserver() = default;
 };
 
-/// The one door to a leaf's value. Under `compile` it gives a placeholder, so that each call reads the leaf afresh.
-NABLA_NOINLINE inline Tensor& value_of_leaf(Node& leaf, const Var* handle = nullptr) {
-    Surroundings* const around = Surroundings::current();
-    if (!around) return leaf.value;
-    if (handle) around->uses_handle(*handle);
+NABLA_COLD inline Tensor& traced_value_of_leaf(Node& leaf, const Var* handle) {
+    if (handle && Surroundings::current()) Surroundings::current()->uses_handle(*handle);
     Tensor* const stand_in = Tracer::current->stand_in_for(leaf);
     return stand_in ? *stand_in : leaf.value;
+}
+
+/// The one door to a leaf's value. Under `compile` it gives a placeholder, so that each call reads the leaf afresh.
+NABLA_NOINLINE inline Tensor& value_of_leaf(Node& leaf, const Var* handle = nullptr) {
+    return Tracer::current ? traced_value_of_leaf(leaf, handle) : leaf.value;
 }
 
 /// The same for writing. `vmap` refuses it for a leaf that all samples share.

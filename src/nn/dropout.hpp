@@ -31,9 +31,10 @@ NABLA_LAZY void move_stream(Node& stream, StreamPosition position) {
 }
 
 /// Each call of a layer seeds a generator of its own, and takes the key of its mask from that.
-NABLA_LAZY Tensor next_layer_key(StreamPosition& position) {
+NABLA_LAZY std::uint64_t next_layer_key(StreamPosition& position) {
     const Draw draw(position); // a checkpoint's second run leaves the stream where it was
-    return Random(philox(position.seed, position.counter++).first).randint(0, max_index, {});
+    StreamPosition own{philox(position.seed, position.counter++).first, 0};
+    return next_below(own, max_index);
 }
 
 /// Multiplies by the random mask that a key, which is the second input, stands for. The gradient is multiplied by the

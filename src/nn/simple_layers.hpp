@@ -100,7 +100,10 @@ public:
         const Shape one;
         Tensor key =
             traced_draw(position, {DrawRequest::Kind::LayerKey, one, DType::I64, 0, 0, 0, nullptr, {}, &state});
-        if (!key.defined()) key = next_layer_key(position);
+        if (!key.defined()) {
+            key = uninitialized(one, DType::I64);
+            *elements<std::uint64_t>(key) = next_layer_key(position);
+        }
         X y = apply<DropElements>({p_}, x, key);
         move_stream(state, position);
         return y;

@@ -33,6 +33,15 @@ inline double unit_interval(std::uint64_t bits, int digits = 53) {
     return static_cast<double>(static_cast<Index>((bits >> (64 - digits)) << (53 - digits))) * 0x1p-53;
 }
 
+/// Draws again when the bits fall in the last, incomplete multiple of `range`, which would favour small results.
+inline std::uint64_t next_below(StreamPosition& position, std::uint64_t range) {
+    const std::uint64_t counter = position.counter++;
+    for (std::uint64_t attempt = 0;; ++attempt) {
+        const std::uint64_t bits = philox(position.seed, counter, attempt).first;
+        if (bits - bits % range <= 0 - range) return bits % range;
+    }
+}
+
 /// A draw as data, for a trace to write down (graph/state/draws.hpp).
 struct DrawRequest {
     enum class Kind : std::uint8_t {
@@ -124,8 +133,9 @@ public:
         const auto first = static_cast<std::uint64_t>(low.value);
         const std::uint64_t range = static_cast<std::uint64_t>(high.value) - first;
         const detail::Draw draw(position_);
-        return detail::generate(shape, dtype,
-                                [&](detail::Index) { return static_cast<detail::Index>(first + below(range)); });
+        return detail::generate(shape, dtype, [&](detail::Index) {
+            return static_cast<detail::Index>(first + detail::next_below(position_, range));
+        });
     }
 
     /// 1 with probability `p`, and else 0.
@@ -216,7 +226,7 @@ public:
         Index* const order = elements<Index>(result);
         for (Index i = 0; i < n; ++i) {
             order[i] = i;
-            std::swap(order[i], order[below(static_cast<std::uint64_t>(i) + 1)]);
+            std::swap(order[i], order[next_below(position_, static_cast<std::uint64_t>(i) + 1)]);
         }
         return result;
     }
@@ -240,15 +250,6 @@ private:
 
     static double next_unit(detail::StreamPosition& position) {
         return detail::unit_interval(detail::philox(position.seed, position.counter++).first);
-    }
-
-    /// Draws again when the bits fall in the last, incomplete multiple of `range`, which would favour small results.
-    std::uint64_t below(std::uint64_t range) {
-        const std::uint64_t position = position_.counter++;
-        for (std::uint64_t attempt = 0;; ++attempt) {
-            const std::uint64_t bits = detail::philox(position_.seed, position, attempt).first;
-            if (bits - bits % range <= 0 - range) return bits % range;
-        }
     }
 
     /// Not a std::pair, for which GCC on AArch64 prints pages of notes about its calling convention.

@@ -58,7 +58,7 @@ struct RandomDraw : Discrete<2> {
             StreamPosition start = position_in(starts, number);
             start.counter += a.offset;
             if (a.kind == Kind::LayerKey) {
-                elements<Index>(y)[number] = *elements<Index>(next_layer_key(start));
+                elements<std::uint64_t>(y)[number] = next_layer_key(start);
             } else if (a.kind == Kind::Positions) {
                 std::uint64_t* to = elements<std::uint64_t>(y) + 2 * number * count;
                 for (Index i = 0; i < count; ++i, start.counter += static_cast<std::uint64_t>(a.low)) {

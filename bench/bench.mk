@@ -41,6 +41,9 @@ BENCH = $(BUILD)/bench
 peers_in = $(foreach peer,$(BENCH_PEERS),$(if $(wildcard bench/$(1)/peer_$(peer:torch_openblas=torch).cpp),peer_$(peer)))
 CONTENDERS = $(foreach group,$(BENCH_GROUPS), \
     $(addprefix $(BENCH)/$(group)/,$(call builds_in,$(group)) $(if $(BASELINE),baseline) $(call peers_in,$(group))))
+ifneq ($(and $(IS_X86),$(filter transforms,$(BENCH_GROUPS)),$(filter eigen,$(BENCH_PEERS))),)
+CONTENDERS += $(BENCH)/transforms/peer_eigen_avx2
+endif
 OPENBLAS_HEADER = $(OPENBLAS_DIR)/include/cblas.h
 TORCH_HEADER = $(TORCH_DIR)/include/ATen/ATen.h
 TORCH_OPENBLAS_HEADER = $(TORCH_OPENBLAS_DIR)/include/ATen/ATen.h
@@ -164,6 +167,11 @@ $(BENCH)/%/peer_jax: bench/%/peer_jax.cpp $(JAX_INSTALLED)
 $(BENCH)/%/peer_eigen: bench/%/peer_eigen.cpp | $(EIGEN_HEADER)
 	@mkdir -p $(@D)
 	$(compile_peer) -fopenmp -isystem $(EIGEN_DIR)/include/eigen3 $< -o $@
+
+# Some of Eigen's fixed sizes are several times slower with AVX-512, so they also race without it.
+$(BENCH)/%/peer_eigen_avx2: bench/%/peer_eigen.cpp | $(EIGEN_HEADER)
+	@mkdir -p $(@D)
+	$(compile_peer) -mno-avx512f -isystem $(EIGEN_DIR)/include/eigen3 $< -o $@
 
 $(BENCH)/%/peer_pocketfft: bench/%/peer_pocketfft.cpp | $(POCKETFFT_HEADER)
 	@mkdir -p $(@D)

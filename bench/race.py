@@ -17,7 +17,7 @@ SLICE_SECONDS = 0.01
 LONG_SECONDS = 0.05  # a call that takes this long needs no warming up
 # These would override OpenBLAS's own choice of kernel and block sizes.
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
-UNRATED_PEER = "eigen"  # the summary is given both without and with it
+UNRATED_PEERS = {"eigen", "eigen_avx2"}  # the summary is given both without and with them
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class Race:
 
     def _is_far_behind(self, who: Contender, factor: float) -> bool:
         """Whether a peer's best turn took `factor` times as long as another's worst."""
-        rivals = [times for rival, times in self.times.items() if rival.is_peer and rival.name != UNRATED_PEER]
+        rivals = [times for rival, times in self.times.items() if rival.is_peer and rival.name not in UNRATED_PEERS]
         return who.is_peer and any(min(self.times[who]) > factor * max(times) for times in rivals)
 
     def seconds(self, who: Contender) -> float:

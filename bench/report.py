@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from chart import draw_chart
-from race import UNRATED_PEER
+from race import UNRATED_PEERS
 
 # Our builds that are compared with each other.
 PAIRS = [("plain", "native"), ("plain", "avx2"), ("no_xsimd", "plain"), ("plain", "baseline"), ("compiled", "plain")]
@@ -20,6 +20,7 @@ PEER_TITLES = {
     "onnxruntime": "ONNX Runtime",
     "jax": "JAX",
     "eigen": "Eigen",
+    "eigen_avx2": "Eigen with AVX2",
     "llama": "llama.cpp",
 }
 
@@ -44,7 +45,7 @@ class Result:
         return f"{self.group}, {family}" if family else self.group, name
 
     def over_fastest(self, with_eigen: bool) -> float | None:
-        ratios = [ratio for peer, ratio in self.over_peers.items() if with_eigen or peer != UNRATED_PEER]
+        ratios = [ratio for peer, ratio in self.over_peers.items() if with_eigen or peer not in UNRATED_PEERS]
         return min(ratios, default=None)
 
 
@@ -83,7 +84,7 @@ def lost_rows(results: list[Result]) -> str:
             peer = min(result.over_peers, key=result.over_peers.__getitem__)
             ours = duration(next(iter(result.seconds.values())))
             theirs = f"{duration(result.seconds[peer])}, {PEER_TITLES.get(peer, peer)}"
-            others = result.over_fastest(with_eigen=False) if peer == UNRATED_PEER else None
+            others = result.over_fastest(with_eigen=False) if peer in UNRATED_PEERS else None
             name = result.family_and_name()[1]
             lines.append([result.group, name, ours, theirs, f"{ratio:.2f}x", f"{others:.2f}x" if others else ""])
     head = "Group | Row | Ours | Fastest peer | Ratio | Without Eigen"
@@ -99,7 +100,7 @@ def save(results: list[Result], folder: Path) -> None:
 def report(results: list[Result], folder: Path | None) -> None:
     """Prints the tables. Given a folder, it writes them and the chart there too."""
     rated = collect(results, lambda result: result.over_fastest(with_eigen=False))
-    has_eigen = {result.family_and_name()[0] for result in results if UNRATED_PEER in result.over_peers}
+    has_eigen = {result.family_and_name()[0] for result in results if UNRATED_PEERS & set(result.over_peers)}
     with_eigen = collect(results, lambda result: result.over_fastest(with_eigen=True))
     text = summary("Over the fastest peer", rated)
     text += summary("With Eigen among the peers", {name: with_eigen[name] for name in with_eigen if name in has_eigen})

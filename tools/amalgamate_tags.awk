@@ -105,7 +105,7 @@ function special_members(    name, marks) {
 function mark_for(whole, code,    head, name, owner, key) {
     head = function_head(code)
     if (head == "" && is_private[scope] && code !~ /^(static|using|friend|enum) /) has_private_data[scope] = 1
-    if (head == "" || head ~ /^(using|typedef|extern|static_assert|return|NABLA_COMPILED_ONCE|NABLA_PRIMITIVE)( |$)/) return ""
+    if (head == "" || head ~ /^(using|typedef|extern|static_assert|return|case|NABLA_COMPILED_ONCE|NABLA_PRIMITIVE)( |$)/) return ""
     name = head
     sub(/.*[ \n*&]/, "", name)
     owner = class_name[scope]

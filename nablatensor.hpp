@@ -5143,6 +5143,7 @@ inline constexpr std::uint32_t optimizer[] = {
 185,178,192,187,196855,196,0,262394,193,195,198,131320,195,262205,10,197,55,196670,194,197,131321,196,131320,198,262205,10,
 199,55,393228,10,200,1,31,199,196670,194,200,131321,196,131320,196,262205,10,201,194,131326,201,65592,
 };
+#ifndef NABLA_DECLARATIONS_ONLY
 inline constexpr std::uint32_t pooling[] = {
 119734787,66304,524299,518,0,131089,1,393227,1,1280527431,1685353262,808793134,0,196622,0,1,524303,5,4,1852399981,0,53,425,
 431,393232,4,17,128,1,1,262215,53,11,24,327752,132,0,35,0,327752,132,1,35,16,327752,132,2,35,24,327752,132,3,35,32,
@@ -5242,6 +5243,7 @@ inline constexpr std::uint32_t pooling[] = {
 412,411,262255,10,413,412,327816,10,414,410,413,196670,407,414,131321,409,131320,415,262205,10,416,329,196670,407,416,
 131321,409,131320,409,262205,10,417,407,262268,6,418,417,131326,418,65592,
 };
+#endif
 inline constexpr std::uint32_t product[] = {
 119734787,66304,524299,1046,0,131089,1,393227,1,1280527431,1685353262,808793134,0,196622,0,1,458767,5,4,1852399981,0,291,347,
 393232,4,17,128,1,1,262215,186,1,9,262215,190,6,4,262216,191,0,24,327752,191,0,35,0,196679,191,2,262215,193,34,0,
@@ -9450,6 +9452,11 @@ using bases::Operations;
 
 } // namespace nabla::detail
 
+// ---- src/tensor/surroundings.hpp ----
+// A function does more than apply operations: it asks modules for their modes, draws from generators, and writes to
+// leaves. These are the hooks by which a trace learns of that. All the work is in graph/state/, behind pointers, so a
+// program without transforms has none of it.
+
 // ---- src/tensor/tracer.hpp ----
 // Watching operations as they happen. `checkpoint` does so to learn all that a function depends on, and `vmap` and
 // `compile` to write them down in place of running them (graph/tracing.hpp).
@@ -9462,7 +9469,9 @@ class Var;
 namespace nabla::detail {
 
 struct Application;
+struct DrawRequest;
 struct Node;
+class Surroundings;
 
 /// Where a Random stands in its stream of numbers.
 struct StreamPosition {
@@ -9497,7 +9506,11 @@ public:
         if (outer) outer->gives_rule(result, rule);
     }
 
+    /// Called before `repeats_draw`, and only for the innermost tracer. One that makes the result itself returns true.
+    virtual bool traces_draw(StreamPosition&, const DrawRequest&, Tensor&) { return false; }
+
     Tracer* const outer = current;
+    Surroundings* surroundings = outer ? outer->surroundings : nullptr;
     bool makes_trace = false;
     bool is_repeating = outer && outer->is_repeating; ///< the work that it hears of has been done before
 
@@ -9524,6 +9537,73 @@ private:
     StreamPosition before_;
     bool is_repeated_;
 };
+
+} // namespace nabla::detail
+
+namespace nabla {
+class Dims;
+class Scalar;
+class Var;
+namespace nn {
+class Module;
+} // namespace nn
+} // namespace nabla
+
+namespace nabla::detail {
+
+/// Hears what the function that is being traced does to all that is around it.
+class Surroundings : Pinned {
+public:
+    /// That of the innermost trace on this thread, or null.
+    NABLA_TAG static Surroundings* current() { return Tracer::current ? Tracer::current->surroundings : nullptr; }
+
+    /// `mode` is null unless the function has asked for it.
+    virtual void uses_module(const nn::Module& module, const bool* mode) = 0;
+    /// For an object that calls `note_change`.
+    virtual void uses_object(const void* object) = 0;
+    virtual void uses_handle(const Var& handle) = 0;
+    virtual void reads(const Tensor& x) = 0;
+
+    /// A Random has been made from a seed, or else as a copy of `original`.
+    virtual void made_stream(StreamPosition& made, const StreamPosition* original) = 0;
+    virtual void assigns_stream(StreamPosition& target, const StreamPosition& source) = 0;
+
+    /// See `refuse_in_trace`.
+    virtual void refuse(const char* call, const Tensor* operand) = 0;
+
+    /// What the function is to write in place of the leaf's value.
+    virtual Tensor& leaf_to_write(Node& leaf) = 0;
+
+    // What is otherwise done by copying elements, as operations on placeholders.
+    virtual Tensor storable(const Tensor& x, const Node& leaf) = 0;
+    virtual Tensor with_slice(const Tensor& whole, int axis, std::int64_t first, const Tensor& values) = 0;
+    virtual Tensor with_number(const Tensor& whole, const Dims& position, const Scalar& value) = 0;
+
+protected:
+    NABLA_TAG Surroundings() = default;
+    NABLA_TAG ~Surroundings() = default;
+};
+
+/// For a call whose effect no trace can repeat. It is an Error under `compile`, and under `vmap` if `operand` is
+/// traced.
+NABLA_TAG NABLA_NOINLINE inline void refuse_in_trace(const char* call, const Tensor* operand = nullptr) {
+    if (Surroundings* const around = Surroundings::current()) around->refuse(call, operand);
+}
+
+/// How the traces that `compile` keeps hear of changes between their calls.
+struct TraceWatch {
+    /// Null until the first function is traced.
+    static inline Gauge<const TraceWatch*> installed{nullptr};
+
+    void (*changes)(const void* object);
+    void (*assigns)(const Var& target, const Var* source); ///< without a source for `+=` and its kin
+    int (*handles_to)(const Node& leaf);                   ///< how many of them belong to traces
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TraceWatch) NABLA_TAG_COPIES(TraceWatch) NABLA_TAG_DESTRUCTOR(TraceWatch)) };
+
+/// The object at this address is about to be destroyed, or to become another, so no trace that used it holds any more.
+NABLA_TAG NABLA_NOINLINE inline void note_change(const void* object) {
+    if (const TraceWatch* const watch = TraceWatch::installed.load()) watch->changes(object);
+}
 
 } // namespace nabla::detail
 
@@ -9730,6 +9810,11 @@ struct Access {
     template <class X, class Node>
     NABLA_TAG static X var(Tensor value, Node* node) {
         return X(std::move(value), node);
+    }
+
+    template <class X, class Node>
+    NABLA_TAG static X grad_fn(Node* node) {
+        return X(node);
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Access) NABLA_TAG_COPIES(Access) NABLA_TAG_DESTRUCTOR(Access)) };
 
@@ -14092,6 +14177,7 @@ NABLA_TAG NABLA_INLINE auto widest_call(Arguments... arguments) {
     return simd_call<Kernel, T>(arguments...);
 }
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// `widest_call` for a caller that has already asked `uses_vectors`.
 template <class Kernel, class T, class... Arguments>
 NABLA_TAG NABLA_INLINE auto widest_lanes_call(Arguments... arguments) {
@@ -14102,7 +14188,6 @@ NABLA_TAG NABLA_INLINE auto widest_lanes_call(Arguments... arguments) {
     return vector_call<Kernel, T>(arguments...);
 }
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// The instruction set that `simd_call` uses on this CPU.
 NABLA_TAG inline const char* simd_name() {
 #if defined(NABLA_DISPATCH)
@@ -14772,6 +14857,7 @@ struct Tile {
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Tile) NABLA_TAG_COPIES(Tile) NABLA_TAG_DESTRUCTOR(Tile)) };
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// The loop nest over up to four arrays, with axes of extent 1 dropped and neighbours merged wherever every array
 /// allows it. Axis 0 is the innermost (the columns), axis 1 the rows.
 class Grid {
@@ -14875,11 +14961,13 @@ private:
     int rank_ = 0;
     int count_;
 NABLA_TAG_COPIES(Grid) NABLA_TAG_DESTRUCTOR(Grid) };
+#endif
 
 } // namespace nabla::detail
 
 namespace nabla::detail::NABLA_ISA {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 using TileKernel = void (*)(const Tile& to, const Tile& from, Index rows, Index columns);
 
 /// An element that is only moved, so that all dtypes of one size share a loop.
@@ -15087,11 +15175,13 @@ NABLA_LAZY NABLA_TAG NABLA_NOINLINE TileCopy tile_reader(DType to, DType from) {
     from = NABLA_STD::min(from, DType::Bool);
     return {to == from && to != DType::Bool ? plain_copy(size_of(to)) : nullptr, to, from};
 }
+#endif
 
 } // namespace nabla::detail::NABLA_ISA
 
 namespace nabla::detail::NABLA_ISA {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Copies rows too short to be worth a call of memcpy. A row of the source is contiguous, or one element repeated.
 struct ShortRowsKernel {
     template <class V>
@@ -15113,7 +15203,6 @@ struct ShortRowsKernel {
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ShortRowsKernel) NABLA_TAG_COPIES(ShortRowsKernel) NABLA_TAG_DESTRUCTOR(ShortRowsKernel)) };
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// Copies a tile whose target is contiguous along rows and whose source is along columns, a square at a time.
 struct TransposeKernel {
     template <class V>
@@ -15162,7 +15251,6 @@ private:
         for (; done < count; ++done) to[done * to_step] = from[done * from_step];
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TransposeKernel) NABLA_TAG_COPIES(TransposeKernel) NABLA_TAG_DESTRUCTOR(TransposeKernel)) };
-#endif
 
 template <class Kernel, class T>
 NABLA_TAG void vector_copy_tile(const Tile& to, const Tile& from, Index rows, Index columns) {
@@ -15177,7 +15265,6 @@ NABLA_TAG TileCopy vector_copy(DType dtype) {
     return tile_reader(dtype, dtype);
 }
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// Copies between arrays that do not overlap, and converts the elements if the dtypes differ.
 NABLA_LAZY NABLA_TAG void copy_array(const Shape& shape, const View& to, const View& from) {
     if (shape.numel() == 0) return;
@@ -15306,6 +15393,7 @@ NABLA_LAZY NABLA_TAG Tensor uninitialized(const Shape& shape, DType dtype, [[may
 NABLA_LAZY NABLA_TAG Tensor placed(const Tensor& x, [[maybe_unused]] Device device) {
 #ifdef NABLA_VULKAN
     if (device_of(x) != device) {
+        require_elements(body(x));
         Tensor result = uninitialized(shape_of(x), body(x).dtype, device);
         gpu::fill_from(result, x);
         return result;
@@ -15369,7 +15457,9 @@ NABLA_TAG T* or_null(const Tensor& optional) {
     return optional.defined() ? elements<T>(optional) : nullptr;
 }
 
+#ifndef NABLA_DECLARATIONS_ONLY
 NABLA_TAG inline View view_of(const Tensor& x) { return {elements<char>(x), body(x).dtype, body(x).strides.begin()}; }
+#endif
 
 /// The header that the elements of `x` stand behind.
 NABLA_TAG inline const Body& owner_of(const Tensor& x) { return body(x).base ? *body(x).base : body(x); }
@@ -15420,6 +15510,9 @@ NABLA_COMPILED_ONCE(void overwrite(const Tensor&, const Tensor&));
 
 /// The same for a tensor that has just been allocated, in the shape of `x` and either in its dtype or on its device.
 NABLA_LAZY NABLA_TAG void fill_from(const Tensor& fresh, const Tensor& x) {
+#ifdef NABLA_VULKAN
+    require_elements(body(x));
+#endif
     NABLA_ON_DEVICE((fresh, x), gpu::fill_from(fresh, x));
     overwrite(fresh, x);
 }
@@ -15520,7 +15613,6 @@ NABLA_TAG NABLA_INLINE void check_inputs(Call& call, const Application& a) {
         if (x.tensor && (x.tensor->defined() || a.inputs.end() - &x > a.primitive.optional_inputs))
             call.check(*x.tensor);
 }
-#endif
 
 /// Whether a result can be written over `target` while the inputs are still being read.
 NABLA_TAG inline bool can_overwrite(const Tensor& target, const Inputs& inputs) {
@@ -15533,7 +15625,7 @@ NABLA_TAG inline bool can_overwrite(const Tensor& target, const Inputs& inputs) 
 /// and the tracers may still want the input's value, so with them there is none.
 NABLA_TAG NABLA_INLINE Tensor* reusable_input(const Application& a, const Spec& spec) {
     const Operand* input = a.inputs.begin();
-    for (unsigned left = a.primitive.reusable_inputs; left != 0; left >>= 1, ++input) {
+    for (unsigned left = a.primitive.reusable_inputs; left != 0 && input != a.inputs.end(); left >>= 1, ++input) {
         if (!input->expiring || (left & 1) == 0 || a.record || Tracer::current || !input->tensor->defined()) continue;
         const Tensor& x = *input->tensor;
         if (body(x).contiguous && body(x).dtype == spec.dtype && shape_of(x) == spec.shape &&
@@ -15544,7 +15636,6 @@ NABLA_TAG NABLA_INLINE Tensor* reusable_input(const Application& a, const Spec& 
     return nullptr;
 }
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// Passes the memory of an input on to an output. While `eval` runs, both handles point to it, although it counts only
 /// one owner. Then the input gives it up, or the output does if there was an error.
 class Handover : Pinned {
@@ -15719,12 +15810,19 @@ NABLA_TAG NABLA_NOINLINE inline double load_number(const char* element, DType dt
                      [&](auto type) { return convert<double>(*reinterpret_cast<const decltype(type)*>(element)); });
 }
 
+/// Before numbers are taken out. A trace must hear of it, since the value may be replaced later. It keeps what it hears
+/// of, so that a Tensor would be copied at its next `set`; hence for those only `item` tells it.
+NABLA_TAG NABLA_NOINLINE inline void note_reading(const Tensor& x) {
+    require_elements(body(x));
+    if (Surroundings* const around = Surroundings::current()) around->reads(x);
+}
+
 template <class Self>
 NABLA_TAG double Inspection<Self>::item() const {
     const Call call("item", self());
     const Body& x = body(self());
     if (x.shape.numel() != 1) fail<ShapeError>("the tensor must have exactly one element; use at() or to_vector()");
-    require_elements(x);
+    note_reading(value_of(self()));
     NABLA_ON_DEVICE((self()), on_host(value_of(self())).item());
     return load_number(x.data, x.dtype);
 }
@@ -15740,7 +15838,7 @@ Inspection<Self>::operator bool() const {
 template <class Self>
 NABLA_TAG double Inspection<Self>::at(const Dims& position) const {
     const Call call("at", self());
-    require_elements(body(self()));
+    is_var<Self> ? note_reading(value_of(self())) : require_elements(body(self()));
     NABLA_ON_DEVICE((self()), element_at(value_of(self()), position).item());
     return load_number(body(self()).data + byte_offset(value_of(self()), position), body(self()).dtype);
 }
@@ -15803,6 +15901,7 @@ template <class Self>
 template <class T>
 NABLA_TAG std::vector<T> Inspection<Self>::to_vector() const {
     const Call call("to_vector", self());
+    if constexpr (is_var<Self>) note_reading(value_of(self()));
     std::vector<T> result;
     read_all<T>(value_of(self()), [&] {
         result = vector_of_size<T>(numel());
@@ -15832,7 +15931,7 @@ template <class Self>
 template <class T>
 NABLA_TAG const T* Inspection<Self>::data() const& {
     const Call call("data", self());
-    require_elements(body(self()));
+    is_var<Self> ? note_reading(value_of(self())) : require_elements(body(self()));
     require_dtype_of<T>(value_of(self()));
     if (!body(self()).contiguous) fail<ShapeError>("the tensor is not contiguous; keep the result of contiguous()");
     return elements<T>(value_of(self()));
@@ -15843,6 +15942,7 @@ template <class T>
 NABLA_TAG void Inspection<Self>::copy_to(T* target) const {
     const Call call("copy_to", self());
     if (!target && numel() > 0) fail<Error>("the pointer is null");
+    if constexpr (is_var<Self>) note_reading(value_of(self()));
     read_all<T>(value_of(self()), [&] { return target; });
 }
 
@@ -16225,11 +16325,13 @@ NABLA_TAG NABLA_INLINE void prefetch([[maybe_unused]] const T* from, [[maybe_unu
 #endif
 }
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// The same for the L2 cache, which can wait for more lines at once.
 template <class T>
 NABLA_TAG NABLA_INLINE void prefetch_far(const T* from, Index offset) {
     prefetch<2>(from, offset);
 }
+#endif
 
 /// For a vector that is loaded once and used several times. Otherwise GCC loads it again for each use.
 template <class V>
@@ -16485,13 +16587,11 @@ NABLA_TAG inline void map_rows(const MapTask& task, MapRun& run) {
         task.kernel(run);
     }
 }
-#endif
 
 /// An ordinary store first reads the cache line that it is about to replace. From this size on, that is a read from
 /// memory, and the line will be gone before anyone wants it.
 inline constexpr Index streamed_bytes = 24 << 20;
 
-#ifndef NABLA_DECLARATIONS_ONLY
 NABLA_TAG NABLA_NOINLINE inline void map_in_parallel(const MapTask& task, const MapRun& whole) {
     constexpr Index unit = 64; // ranges start on a cache line
     bool streams = has_vectors && whole.count * size_of(task.dtype) >= streamed_bytes &&
@@ -16635,7 +16735,9 @@ struct MapOp : Primitive {
 #endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MapOp) NABLA_TAG_COPIES(MapOp) NABLA_TAG_DESTRUCTOR(MapOp)) };
 
+#ifndef NABLA_DECLARATIONS_ONLY
 NABLA_TAG inline const MapOp& map_op_of(const Application& a) { return static_cast<const MapOp&>(a.primitive); }
+#endif
 
 struct MapTypes {
     DType compute;
@@ -16672,14 +16774,17 @@ private:
     DType ranks_[3] = {DType::Bool, DType::Bool, DType::Bool};
 NABLA_TAG_CONSTRUCTOR(Promotion) NABLA_TAG_COPIES(Promotion) NABLA_TAG_DESTRUCTOR(Promotion) };
 
+#ifndef NABLA_DECLARATIONS_ONLY
 NABLA_TAG NABLA_NOINLINE inline float rounded_to(DType narrow_float, Scalar number) {
     return narrow_float == DType::F16 ? number.as<Half>().widened() : number.as<BFloat16>().widened();
 }
+#endif
 
 NABLA_TAG inline void require_mask(DType dtype) {
     if (dtype != DType::Bool) fail<DTypeError>("the mask must be Bool, not ", dtype, "; make one with ne(0)");
 }
 
+#ifndef NABLA_DECLARATIONS_ONLY
 NABLA_LAZY NABLA_TAG NABLA_NOINLINE MapTypes map_types(const Application& a) {
     const Typing typing = map_op_of(a).typing;
     Promotion promotion;
@@ -16716,6 +16821,7 @@ NABLA_LAZY NABLA_TAG void infer_map(const Application& a, Spec* output) {
     }
     if (!is_usual) output->dtype = map_types(a).result;
 }
+#endif
 
 /// A C++ number, stored as an element for the kernel to read.
 struct StoredNumber {
@@ -16727,6 +16833,7 @@ struct StoredNumber {
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(StoredNumber) NABLA_TAG_COPIES(StoredNumber) NABLA_TAG_DESTRUCTOR(StoredNumber)) };
 
+#ifndef NABLA_DECLARATIONS_ONLY
 NABLA_TAG inline bool is_large_and_transposed(const Body& x) {
     if (x.shape.numel() < 4096 || x.shape.end()[-1] < 8 || x.strides.end()[-1] < 8) return false;
     bool has_unit_stride = false;
@@ -16737,7 +16844,6 @@ NABLA_TAG inline bool is_large_and_transposed(const Body& x) {
     return has_unit_stride;
 }
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// For operands that must be broadcast, converted or read with strides.
 NABLA_LAZY NABLA_TAG NABLA_NOINLINE void eval_strided_map(const MapTask& task, const Application& a, StoredNumber* numbers) {
     static constexpr Index no_strides[max_rank] = {};
@@ -17153,6 +17259,7 @@ NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE std::string text_of(const Tensor& x, PrintS
 #else
 {
     const Call call("to_string", x);
+    require_elements(body(x));
     return Printer<>(on_host(x), style).text();
 }
 #endif
@@ -17217,11 +17324,72 @@ NABLA_TAG inline double unit_interval(std::uint64_t bits, int digits = 53) {
     return static_cast<double>(static_cast<Index>((bits >> (64 - digits)) << (53 - digits))) * 0x1p-53;
 }
 
+/// Draws again when the bits fall in the last, incomplete multiple of `range`, which would favour small results.
+NABLA_TAG inline std::uint64_t next_below(StreamPosition& position, std::uint64_t range) {
+    const std::uint64_t counter = position.counter++;
+    for (std::uint64_t attempt = 0;; ++attempt) {
+        const std::uint64_t bits = philox(position.seed, counter, attempt).first;
+        if (bits - bits % range <= 0 - range) return bits % range;
+    }
+}
+
+/// A draw as data, for a trace to write down (graph/state/draws.hpp).
+struct DrawRequest {
+    enum class Kind : std::uint8_t {
+        Uniform,
+        Normal,
+        Bernoulli,
+        Integers,
+        EachBernoulli,
+        Categorical,
+        Permutation,
+        LayerKey,  ///< the key of a Dropout layer's next mask
+        Positions, ///< no numbers, but the position itself, and those in steps of `low` behind it
+    };
+
+    Kind kind;
+    const Shape& shape; ///< of the result
+    DType dtype;
+    double p = 0;
+    Index low = 0, high = 0;
+    const Tensor* operand = nullptr;
+    Device device = {};
+    Node* stream = nullptr; ///< the leaf that holds the position, if no Random does
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(DrawRequest) NABLA_TAG_COPIES(DrawRequest) NABLA_TAG_DESTRUCTOR(DrawRequest)) };
+
+/// The result of a draw, if a trace makes that. Else it is undefined.
+NABLA_TAG NABLA_NOINLINE inline Tensor traced_draw(StreamPosition& position, const DrawRequest& request) {
+    Tensor result;
+    if (Tracer::current) Tracer::current->traces_draw(position, request, result);
+    return result;
+}
+
+NABLA_TAG NABLA_NOINLINE inline void note_new_stream(StreamPosition& made, const StreamPosition* original) {
+    if (Surroundings* const around = Surroundings::current()) around->made_stream(made, original);
+}
+
+struct RandomDraw;
+
 } // namespace detail
 
 class Random {
 public:
-    NABLA_TAG explicit Random(std::uint64_t seed) : position_{seed, 0} {}
+    // A trace follows each generator from its seed, or from outside its function, through all its copies.
+    NABLA_TAG explicit Random(std::uint64_t seed) : position_{seed, 0} { detail::note_new_stream(position_, nullptr); }
+    NABLA_TAG Random(const Random& other) : position_(other.position_) { detail::note_new_stream(position_, &other.position_); }
+    NABLA_TAG NABLA_NOINLINE Random& operator=(const Random& other) { // NOLINT(*-assign*)
+        if (detail::Surroundings* const around = detail::Surroundings::current())
+            around->assigns_stream(position_, other.position_);
+        position_ = other.position_;
+        return *this;
+    }
+    // A compiled function that holds a generator, and is moved, must not go on with the old one.
+    NABLA_TAG Random(Random&& other) : Random(other) { other.note_move(); } // NOLINT(*-move-constructor*, *-oop11-cpp)
+    NABLA_TAG Random& operator=(Random&& other) {                           // NOLINT(*-noexcept-move*)
+        other.note_move();
+        return *this = other;
+    }
+    NABLA_TAG ~Random() { detail::note_change(&position_); }
 
     /// In [0, 1).
     NABLA_LAZY [[nodiscard]] NABLA_TAG_UNLESS_SEPARATE NABLA_NOINLINE Tensor uniform(const Shape& shape, DType dtype = DType::F32)
@@ -17232,7 +17400,7 @@ public:
         const detail::Call call("uniform", shape);
         require_float(dtype);
         const int digits = detail::significand_digits(dtype);
-        return draw_pairs(shape, dtype, [digits](detail::RandomBits bits) {
+        return draw_pairs({Kind::Uniform, shape, dtype}, [digits](detail::RandomBits bits) {
             return TwoDraws{detail::unit_interval(bits.first, digits), detail::unit_interval(bits.second, digits)};
         });
     }
@@ -17246,7 +17414,7 @@ public:
 {
         const detail::Call call("normal", shape);
         require_float(dtype);
-        return draw_pairs(shape, dtype, [](detail::RandomBits bits) {
+        return draw_pairs({Kind::Normal, shape, dtype}, [](detail::RandomBits bits) {
             const double radius = NABLA_STD::sqrt(-2 * NABLA_STD::log(1 - detail::unit_interval(bits.first)));
             const double angle = 6.283185307179586 * detail::unit_interval(bits.second);
             return TwoDraws{radius * NABLA_STD::cos(angle), radius * NABLA_STD::sin(angle)};
@@ -17265,11 +17433,14 @@ public:
         if (low >= high) detail::fail<Error>("low, ", low.value, ", must be less than high, ", high.value);
         if (!detail::holds_whole_numbers(dtype, low, high - 1))
             detail::fail<DTypeError>(dtype, " cannot hold every number from ", low.value, " to ", high - 1);
+        if (Tensor y = detail::traced_draw(position_, {Kind::Integers, shape, dtype, 0, low, high}); y.defined())
+            return y;
         const auto first = static_cast<std::uint64_t>(low.value);
         const std::uint64_t range = static_cast<std::uint64_t>(high.value) - first;
         const detail::Draw draw(position_);
-        return detail::generate(shape, dtype,
-                                [&](detail::Index) { return static_cast<detail::Index>(first + below(range)); });
+        return detail::generate(shape, dtype, [&](detail::Index) {
+            return static_cast<detail::Index>(first + detail::next_below(position_, range));
+        });
     }
 #endif
 
@@ -17281,7 +17452,7 @@ public:
 {
         const detail::Call call("bernoulli", shape);
         require_probability(p);
-        return draw_pairs(shape, dtype, [p](detail::RandomBits bits) {
+        return draw_pairs({Kind::Bernoulli, shape, dtype, p}, [p](detail::RandomBits bits) {
             return std::pair(detail::unit_interval(bits.first) < p, detail::unit_interval(bits.second) < p);
         });
     }
@@ -17291,21 +17462,21 @@ public:
 
     NABLA_LAZY [[nodiscard]] NABLA_TAG Tensor uniform(const Shape& shape, [[maybe_unused]] Device device) {
 #ifdef NABLA_VULKAN
-        if (!device.is_cpu()) return draw_on(device, "uniform", detail::gpu::Distribution::Uniform, shape);
+        if (!device.is_cpu()) return draw_on(device, "uniform", Kind::Uniform, shape);
 #endif
         return uniform(shape);
     }
 
     NABLA_LAZY [[nodiscard]] NABLA_TAG Tensor normal(const Shape& shape, [[maybe_unused]] Device device) {
 #ifdef NABLA_VULKAN
-        if (!device.is_cpu()) return draw_on(device, "normal", detail::gpu::Distribution::Normal, shape);
+        if (!device.is_cpu()) return draw_on(device, "normal", Kind::Normal, shape);
 #endif
         return normal(shape);
     }
 
     NABLA_LAZY [[nodiscard]] NABLA_TAG Tensor bernoulli(double p, const Shape& shape, [[maybe_unused]] Device device) {
 #ifdef NABLA_VULKAN
-        if (!device.is_cpu()) return draw_on(device, "bernoulli", detail::gpu::Distribution::Bernoulli, shape, p);
+        if (!device.is_cpu()) return draw_on(device, "bernoulli", Kind::Bernoulli, shape, p);
 #endif
         return bernoulli(p, shape);
     }
@@ -17318,12 +17489,16 @@ public:
 {
         using namespace detail;
         const Call call("bernoulli", probabilities);
+        const DrawRequest request{Kind::EachBernoulli, shape_of(probabilities), body(probabilities).dtype, 0, 0, 0,
+                                  &probabilities};
+        if (Tensor y = traced_draw(position_, request); y.defined()) return y;
         NABLA_ON_DEVICE((probabilities), placed(bernoulli(gpu::fall_back(probabilities)), device_of(probabilities)));
         const Tensor wide = dense(probabilities, DType::F64);
         const double* const p = elements<double>(wide);
         NABLA_STD::for_each(p, p + shape_of(wide).numel(), require_probability);
         const Draw draw(position_);
-        return generate(shape_of(wide), body(probabilities).dtype, [&](Index i) { return next_unit() < p[i]; });
+        return generate(shape_of(wide), body(probabilities).dtype,
+                        [&](Index i) { return next_unit(position_) < p[i]; });
     }
 #endif
 
@@ -17335,25 +17510,28 @@ public:
 {
         using namespace detail;
         const Call call("categorical", logits);
-        NABLA_ON_DEVICE((logits), placed(categorical(gpu::fall_back(logits)), device_of(logits)));
         const Index classes = shape_of(logits)[-1];
         if (classes == 0) fail<ShapeError>("the last axis is empty");
+        const Shape rows = shape_of(logits).without(-1);
+        if (Tensor y = traced_draw(position_, {Kind::Categorical, rows, DType::I64, 0, 0, 0, &logits}); y.defined())
+            return y;
+        NABLA_ON_DEVICE((logits), placed(categorical(gpu::fall_back(logits)), device_of(logits)));
         const Tensor wide = dense(logits, DType::F64);
         const Draw draw(position_);
-        Random advanced = *this; // an error leaves the stream where it was
-        Tensor result = generate(shape_of(logits).without(-1), DType::I64, [&](Index row) {
+        StreamPosition advanced = position_; // an error leaves the stream where it was
+        Tensor result = generate(rows, DType::I64, [&](Index row) {
             const double* const x = elements<double>(wide) + row * classes;
             const double largest = *NABLA_STD::max_element(x, x + classes);
             double total = 0;
             for (Index i = 0; i < classes; ++i) total += NABLA_STD::exp(x[i] - largest);
             if (is_not_a_number(total)) fail<Error>("row ", row, " holds NaN or +inf, or only -inf");
-            const double threshold = advanced.next_unit() * total;
+            const double threshold = next_unit(advanced) * total;
             double sum = 0;
             for (Index i = 0; i + 1 < classes; ++i)
                 if ((sum += NABLA_STD::exp(x[i] - largest)) > threshold) return i;
             return classes - 1;
         });
-        *this = advanced;
+        position_ = advanced;
         return result;
     }
 #endif
@@ -17366,18 +17544,27 @@ public:
 {
         using namespace detail;
         const Call call("permutation");
-        Tensor result = uninitialized(n.value, DType::I64);
+        const Shape shape(n.value);
+        if (Tensor y = traced_draw(position_, {Kind::Permutation, shape, DType::I64}); y.defined()) return y;
+        Tensor result = uninitialized(shape, DType::I64);
         const Draw draw(position_);
         Index* const order = elements<Index>(result);
         for (Index i = 0; i < n; ++i) {
             order[i] = i;
-            NABLA_STD::swap(order[i], order[below(static_cast<std::uint64_t>(i) + 1)]);
+            NABLA_STD::swap(order[i], order[next_below(position_, static_cast<std::uint64_t>(i) + 1)]);
         }
         return result;
     }
 #endif
 
 private:
+    friend struct detail::RandomDraw;
+    using Kind = detail::DrawRequest::Kind;
+
+    NABLA_TAG void note_move() const {
+        if (!detail::Tracer::current) detail::note_change(&position_);
+    }
+
     NABLA_TAG static void require_float(DType dtype) {
         if (!detail::is_float(dtype))
             detail::fail<DTypeError>("the dtype must be a float, not ", dtype, "; see randint");
@@ -17387,15 +17574,8 @@ private:
         if (!(p >= 0 && p <= 1)) detail::fail<Error>("a probability must be from 0 to 1");
     }
 
-    NABLA_TAG double next_unit() { return detail::unit_interval(detail::philox(position_.seed, position_.counter++).first); }
-
-    /// Draws again when the bits fall in the last, incomplete multiple of `range`, which would favour small results.
-    NABLA_TAG std::uint64_t below(std::uint64_t range) {
-        const std::uint64_t position = position_.counter++;
-        for (std::uint64_t attempt = 0;; ++attempt) {
-            const std::uint64_t bits = detail::philox(position_.seed, position, attempt).first;
-            if (bits - bits % range <= 0 - range) return bits % range;
-        }
+    NABLA_TAG static double next_unit(detail::StreamPosition& position) {
+        return detail::unit_interval(detail::philox(position.seed, position.counter++).first);
     }
 
     /// Not a std::pair, for which GCC on AArch64 prints pages of notes about its calling convention.
@@ -17405,8 +17585,11 @@ private:
 
     /// Each position of the stream gives two elements.
     template <class Function>
-    NABLA_TAG Tensor draw_pairs(const Shape& shape, DType dtype, const Function& function) {
+    NABLA_TAG Tensor draw_pairs(const detail::DrawRequest& request, const Function& function) {
         using namespace detail;
+        if (Tensor y = traced_draw(position_, request); y.defined()) return y;
+        const Shape& shape = request.shape;
+        const DType dtype = request.dtype;
         Tensor result = uninitialized(shape, float_type(dtype));
         const Draw draw(position_);
         const Index count = shape.numel();
@@ -17428,10 +17611,12 @@ private:
     }
 
 #ifdef NABLA_VULKAN
-    NABLA_LAZY NABLA_TAG Tensor draw_on(Device device, const char* name, detail::gpu::Distribution distribution,
-                              const Shape& shape, double p = 0) {
+    NABLA_LAZY NABLA_TAG Tensor draw_on(Device device, const char* name, Kind kind, const Shape& shape, double p = 0) {
         const detail::Call call(name, shape);
         require_probability(p);
+        if (Tensor y = detail::traced_draw(position_, {kind, shape, DType::F32, p, 0, 0, nullptr, device}); y.defined())
+            return y;
+        const auto distribution = static_cast<detail::gpu::Distribution>(kind); // both begin with the same three
         const detail::Draw draw(position_);
         Tensor result = detail::gpu::draw(distribution, shape, device, position_, p);
         position_.counter += static_cast<std::uint64_t>(detail::divide_up(shape.numel(), 2));
@@ -17440,7 +17625,7 @@ private:
 #endif
 
     detail::StreamPosition position_;
-NABLA_TAG_COPIES(Random) NABLA_TAG_DESTRUCTOR(Random) };
+};
 NABLA_COMPILED_ONCE(Tensor Random::uniform(const Shape&, DType));
 NABLA_COMPILED_ONCE(Tensor Random::normal(const Shape&, DType));
 NABLA_COMPILED_ONCE(Tensor Random::randint(Integer, Integer, const Shape&, DType));
@@ -17942,6 +18127,10 @@ template <class>
 NABLA_TAG void Tensor::set(const Dims& position, Scalar value) & {
     using namespace detail;
     const Call call("set", *this);
+    if (body_->is_placeholder && position.rank() <= body_->shape.rank() && Surroundings::current()) {
+        *this = Surroundings::current()->with_number(*this, position, value);
+        return;
+    }
     if (position.rank() < body_->shape.rank()) return fill_at(*this, position, value);
     byte_offset(*this, position); // checks the position before anything is copied
     if (!is_writable(*this)) *this = copy_of(*this, body_->dtype);
@@ -17961,6 +18150,10 @@ NABLA_TAG void Tensor::set_slice(Axis axis, Integer start, const Tensor& values)
     const Index first = start < 0 ? start + whole[along] : start.value;
     if (first < 0 || first > whole[along] - length)
         fail<ShapeError>(length, " positions from ", start.value, " on do not fit axis ", along);
+    if ((body_->is_placeholder || body(values).is_placeholder) && Surroundings::current()) {
+        *this = Surroundings::current()->with_slice(*this, along, first, values);
+        return;
+    }
 
     const bool in_place = is_writable(*this) && &values != this && !borrows_from(values, *this);
     Tensor result = in_place ? *this : copy_of(*this, body_->dtype);
@@ -18474,6 +18667,7 @@ NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE NABLA_NOINLINE Tensor storable_in(const Ten
 ;
 #else
 {
+    if (body(x).is_placeholder && Surroundings::current()) return Surroundings::current()->storable(x, node);
     const Body& owner = owner_of(x);
     const bool stays = body(x).dtype == node.dtype && body(x).contiguous && !owner.borrowed &&
                        owner.shape.numel() == node.shape.numel() && owner.block.arena() == node.home &&
@@ -18507,10 +18701,29 @@ protected:
     NABLA_TAG ~LeafObserver() = default;
 NABLA_TAG_CONSTRUCTOR(LeafObserver) };
 
-/// The one door to a leaf's value. Under `compile` it gives a placeholder, so that each call reads the leaf afresh.
-NABLA_TAG NABLA_NOINLINE inline Tensor& value_of_leaf(Node& leaf) {
-    Tensor* const stand_in = Tracer::current ? Tracer::current->stand_in_for(leaf) : nullptr;
+NABLA_TAG NABLA_COLD inline Tensor& traced_value_of_leaf(Node& leaf, const Var* handle) {
+    if (handle && Surroundings::current()) Surroundings::current()->uses_handle(*handle);
+    Tensor* const stand_in = Tracer::current->stand_in_for(leaf);
     return stand_in ? *stand_in : leaf.value;
+}
+
+/// The one door to a leaf's value. Under `compile` it gives a placeholder, so that each call reads the leaf afresh.
+NABLA_TAG NABLA_NOINLINE inline Tensor& value_of_leaf(Node& leaf, const Var* handle = nullptr) {
+    return Tracer::current ? traced_value_of_leaf(leaf, handle) : leaf.value;
+}
+
+/// The same for writing. `vmap` refuses it for a leaf that all samples share.
+NABLA_TAG NABLA_NOINLINE inline Tensor& leaf_to_write(Node& leaf) {
+    Surroundings* const around = Surroundings::current();
+    return around ? around->leaf_to_write(leaf) : leaf.value;
+}
+
+/// Where `+=` and `set` allocate. A trace that is being made must not get memory that belongs with the leaf.
+NABLA_TAG inline Arena* home_to_write(const Node& leaf) { return Surroundings::current() ? current_arena : leaf.home; }
+
+/// The Var is about to get another value, and a trace may have captured the old one through it.
+NABLA_TAG NABLA_INLINE void note_assignment(const Var& target, const Var* source = nullptr) {
+    if (const TraceWatch* const watch = TraceWatch::installed.load()) watch->assigns(target, source);
 }
 
 } // namespace detail
@@ -18554,6 +18767,7 @@ public:
 
 private:
     friend class Var;
+    friend struct detail::Access;
     NABLA_TAG explicit GradFn(detail::Node* node) : node_(node) {
         if (node_) node_->references += 1;
     }
@@ -18575,6 +18789,7 @@ public:
     NABLA_TAG Var(Var&& other) noexcept : value_(std::move(other.value_)), node_(NABLA_STD::exchange(other.node_, nullptr)) {}
     NABLA_TAG Var& operator=(const Var& other) & { return *this = Var(other); } // NOLINT(*-assign*)
     NABLA_TAG NABLA_NOINLINE Var& operator=(Var&& other) & noexcept {
+        detail::note_assignment(*this, &other);
         Var previous(std::move(other));
         NABLA_STD::swap(value_, previous.value_);
         NABLA_STD::swap(node_, previous.node_);
@@ -18631,15 +18846,11 @@ public:
     }
 
     /// Undefined until `backward` has reached this Var, and after `zero_grad`.
-    [[nodiscard]] NABLA_TAG Tensor grad() const {
-        if (!node_) return {};
-        const detail::Locked locked(node_->lock);
-        return node_->grad;
-    }
-
-    [[nodiscard]] NABLA_TAG bool has_grad() const { return grad().defined(); }
+    [[nodiscard]] NABLA_TAG Tensor grad() const { return stored_gradient("grad"); }
+    [[nodiscard]] NABLA_TAG bool has_grad() const { return stored_gradient("has_grad").defined(); }
 
     NABLA_TAG void zero_grad() const {
+        if (detail::Tracer::current) detail::refuse_in_trace("zero_grad", &value_);
         if (!node_) return;
         const detail::Locked locked(node_->lock);
         node_->grad.close();
@@ -18686,8 +18897,15 @@ private:
     /// Takes over one handle to `node`.
     NABLA_TAG Var(Tensor value, detail::Node* node) : value_(std::move(value)), node_(node) {}
 
+    NABLA_TAG Tensor stored_gradient(const char* call) const {
+        if (detail::Tracer::current) detail::refuse_in_trace(call, &value_);
+        if (!node_) return {};
+        const detail::Locked locked(node_->lock);
+        return node_->grad;
+    }
+
     /// A handle to a leaf has no value of its own, and so follows `set_value`.
-    NABLA_TAG const Tensor& current() const { return value_.defined() || !node_ ? value_ : detail::value_of_leaf(*node_); }
+    NABLA_TAG const Tensor& current() const { return value_.defined() || !node_ ? value_ : detail::value_of_leaf(*node_, this); }
 
     Tensor value_;
     detail::Node* node_ = nullptr;
@@ -18707,7 +18925,7 @@ namespace detail {
 /// are written in place if nobody else sees the old ones, so that a pointer from `data()` stays valid. It cannot fail.
 NABLA_LAZY NABLA_TAG void assign(Tensor& target, Tensor source) {
     if (target.defined() && device_of(target).is_cpu() && body(target).contiguous && body(source).contiguous &&
-        is_writable(target))
+        !body(source).is_placeholder && is_writable(target))
         std::copy_n(elements<char>(source), shape_of(source).numel() * size_of(body(source).dtype),
                     elements<char>(target));
     else target = std::move(source);
@@ -18721,7 +18939,9 @@ NABLA_TAG void Var::set_value(const Tensor& value) {
     if (!is_leaf()) detail::fail<Error>("only a leaf can be given a value, and this Var comes from ", node_->name);
     if (detail::shape_of(value) != detail::shape_of(*this)) detail::fail<ShapeError>("a leaf keeps its shape");
     Var target = node_ ? *this : constant(value_);
-    detail::assign(target.node_->value, detail::storable_in(value, *target.node_));
+    Tensor& stored = detail::leaf_to_write(*target.node_);
+    detail::assign(stored, detail::storable_in(value, *target.node_));
+    if (!node_) detail::note_assignment(*this);
     target.value_.close();
     *this = std::move(target);
 }
@@ -18827,7 +19047,7 @@ private:
     NABLA_TAG NABLA_COLD void prefetch_nodes(const List<std::size_t>& numbers) const {
         prefetch_node(coming(numbers, 8));
         Node* const node = coming(numbers, 4);
-        if (!node) return;
+        if (!node || node->edge_count > 8) return; // the search comes back to a node once for each of its edges
         for (const Edge& edge : *node) {
             if (!edge.node) continue;
             prefetch_outline(*edge.node);
@@ -19226,6 +19446,7 @@ NABLA_LAZY NABLA_TAG Tensor unit_seed(const Var& root) {
 template <class>
 NABLA_TAG_UNLESS_SEPARATE void Var::backward(const Tensor& seed, Flag retain_graph) const {
     const detail::Call call("backward", *this, seed);
+    detail::refuse_in_trace("backward", detail::body(seed).is_placeholder ? &seed : &current());
     if (detail::shape_of(seed) != detail::shape_of(*this))
         detail::fail<ShapeError>("the seed must have the Var's shape");
     if (!requires_grad())
@@ -19445,6 +19666,7 @@ NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE Var with_user_rule(std::string_view name, c
 #endif
 NABLA_COMPILED_ONCE(Var with_user_rule(std::string_view, const Tensor&, const List<Var>&, Tensor));
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// One gradient for each input.
 NABLA_LAZY NABLA_TAG List<Var> call_rule(UserRule& rule, const char* name, const Var& upstream, const List<Var>& inputs,
                                const Var& output) {
@@ -19466,12 +19688,15 @@ NABLA_LAZY NABLA_TAG void require_gradient_shape(const char* name, const Var& gr
         fail<ShapeError>("the rule of ", name, " returned shape ", shape_of(gradient), " for input ", i,
                          ", which has shape ", shape_of(input));
 }
+#endif
 
 NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE void run_user_rule(Closure& closure, Step& step);
 
+#ifndef NABLA_DECLARATIONS_ONLY
 NABLA_LAZY NABLA_TAG Tensor refusing_rule(const char* complaint) {
     return boxed(UserRule{{run_user_rule<>}, nullptr, complaint});
 }
+#endif
 
 template <class>
 NABLA_TAG_UNLESS_SEPARATE void run_user_rule(Closure& closure, Step& step)
@@ -19623,6 +19848,7 @@ template <class Function>
     using namespace detail;
     const Override<bool> recording(is_recording, true);
     List<Var> xs;
+    for (const Var& input : inputs) refuse_in_trace("gradcheck", &value_of(input));
     for (const Var& input : inputs) xs.push_back(is_float(input.dtype()) ? Var::leaf(input.value().f64()) : input);
     const Var y = call_with("gradcheck", function, xs).flatten();
 
@@ -20097,7 +20323,7 @@ private:
     NABLA_TAG void write_shape(const Shape& shape) { text_.append("\\nshape ").append(Message().add(shape).c_str()); }
 
     NABLA_TAG void write_tensor(const char* title, const Tensor& x) {
-        if (shape_of(x).numel() > Preview::capacity) return;
+        if (shape_of(x).numel() > Preview::capacity || body(x).is_placeholder) return;
         const Tensor wide = readable(x, DType::F64);
         write_numbers(title, shape_of(x).numel(), [&](Index i) { return elements<double>(wide)[i]; });
     }
@@ -20810,6 +21036,7 @@ NABLA_TAG NABLA_INLINE V normal_density(const V& x) {
 
 namespace nabla::detail::NABLA_ISA {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// A MapKernel. It fills local blocks of a fixed size, since compilers turn such loops into vector code even at -O2.
 template <class Op>
 NABLA_TAG bool mask_kernel(const MapRun& work) {
@@ -20833,6 +21060,7 @@ NABLA_TAG bool mask_kernel(const MapRun& work) {
     for (; done < run.count; ++done) combine(done, 1);
     return false;
 }
+#endif
 
 } // namespace nabla::detail::NABLA_ISA
 
@@ -20883,6 +21111,9 @@ struct Definition {
 
     /// Its `eval` raises an error for some values, so `compile` keeps it even if nothing uses its outputs.
     static constexpr bool checks_values = false;
+
+    /// `compile` may give it a struct that derives from its attributes. A last argument tells `eval` whether it did.
+    static constexpr bool is_extensible = false;
 
 #ifndef NABLA_DECLARATIONS_ONLY
     /// A view has nothing to compute.
@@ -20962,6 +21193,9 @@ struct Unpacking<P, std::integer_sequence<int, I...>, std::integer_sequence<int,
 
     NABLA_TAG static void eval(const Application& a) {
         if constexpr (P::inputs == any_number) P::eval(attributes_at(a.attributes.data), a.inputs, a.outputs[O]...);
+        else if constexpr (P::is_extensible)
+            P::eval(attributes_at(a.attributes.data), a.inputs[I]..., a.outputs[O]...,
+                    a.attributes.size > sizeof(Attributes));
         else P::eval(attributes_at(a.attributes.data), a.inputs[I]..., a.outputs[O]...);
     }
 
@@ -23582,6 +23816,7 @@ struct MatrixView {
     NABLA_TAG MatrixView<const T> as_const() const { return {data, rows, columns, row_stride, column_stride}; }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MatrixView) NABLA_TAG_COPIES(MatrixView) NABLA_TAG_DESTRUCTOR(MatrixView)) };
 
+#ifndef NABLA_DECLARATIONS_ONLY
 template <class T>
 NABLA_TAG NABLA_INLINE MatrixView<std::conditional_t<std::is_const_v<T>, const Untyped, Untyped>>
 untyped(const MatrixView<T>& matrix) {
@@ -23593,6 +23828,7 @@ template <class T, class From>
 NABLA_TAG NABLA_INLINE MatrixView<T> typed(const MatrixView<From>& matrix) {
     return {matrix.data.template as<T>(), matrix.rows, matrix.columns, matrix.row_stride, matrix.column_stride};
 }
+#endif
 
 } // namespace nabla::detail
 
@@ -23674,8 +23910,13 @@ struct BlockProduct {
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(BlockProduct) NABLA_TAG_COPIES(BlockProduct) NABLA_TAG_DESTRUCTOR(BlockProduct)) };
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// What the planner works on, and hands to the kernels.
 using UntypedProduct = BlockProduct<Untyped>;
+
+/// Gets each block of a result once, as soon as that is finished and on the thread that made it. It may change the
+/// block, whose rows are contiguous.
+using BlockEpilogue = Callback<const MatrixView<Untyped>&>;
 
 NABLA_TAG inline bool has_narrow_factor(const UntypedProduct& product) {
     return product.a.data.is_narrow() || product.b.data.is_narrow();
@@ -23695,6 +23936,15 @@ inline constexpr bool has_cheap_masks = sizeof(V) == 64;
 /// or two for each load, unless the pointer that the loads share, and their indices, are `opaque`.
 template <class V>
 inline constexpr bool has_simple_addresses = sizeof(V) == 16 && V::registers == 32;
+
+/// To be called before each row of a tile's step. On AArch64, GCC would load all the factors first, and spill sums to
+/// make room. It moves nothing across this.
+template <class V, int Rows, int Vectors>
+NABLA_TAG NABLA_INLINE void split_loads([[maybe_unused]] int row) {
+#if defined(__aarch64__) && defined(__GNUC__)
+    if (Rows * Vectors + Rows + Vectors > V::registers && row == Rows / 2) __asm__ __volatile__("");
+#endif
+}
 
 /// Stores the first `count` lanes of each value at `place(i)`. A masked store takes a dozen cycles on AMD's AVX2 cores,
 /// and NEON has none, so there the lanes go in pieces, one for each bit of the count.
@@ -23724,18 +23974,19 @@ NABLA_TAG NABLA_INLINE void store_lanes(const V* values, Index count, const Plac
             std::memcpy(place(i) + first, lanes + i * V::width + first, to_size(piece) * sizeof(T));
     }
 }
+#endif
 
 } // namespace nabla::detail::NABLA_ISA
 
 namespace nabla::detail::NABLA_ISA {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Widens `count` 16-bit floats that are `step` apart.
 NABLA_LAZY NABLA_TAG NABLA_NOINLINE void widen_line(UntypedPointer from, TileIndex step, TileIndex count, float* to) {
     const LineKernel widen = from.dtype() == DType::BF16 ? convert_line<float, BFloat16> : convert_line<float, Half>;
     widen(to, 1, from.as<void>(), step, count);
 }
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// `count` contiguous elements as T: where they lie or, if they are narrow, in `buffer`.
 template <class T>
 NABLA_TAG NABLA_INLINE const T* read_line(UntypedPointer from, [[maybe_unused]] Index count, [[maybe_unused]] T* buffer) {
@@ -23746,7 +23997,6 @@ NABLA_TAG NABLA_INLINE const T* read_line(UntypedPointer from, [[maybe_unused]] 
         }
     return from.as<T>();
 }
-#endif
 
 /// `V::load` of `count` F16 or BF16 elements. One copy of the code serves both, since a part of a vector takes much.
 template <class V>
@@ -23825,6 +24075,7 @@ NABLA_LAZY NABLA_TAG NABLA_NOINLINE void widen_columns(const MatrixView<const Un
             }
     }
 }
+#endif
 
 } // namespace nabla::detail::NABLA_ISA
 
@@ -23967,9 +24218,8 @@ NABLA_TAG void convolve_compactly(const ConvGeometry& g, const T* input, Untyped
 // would cost more to build than to use. Instead each lane of a vector does one channel (lanes.hpp). That fills
 // the vectors however small the planes are; large ones in F32 go to planar.hpp.
 
-// ---- src/kernels/conv/lanes.hpp ----
-// Moves a window of several planes into scratch memory with the planes side by side, so that a vector holds one pixel
-// of each, and back. In that order every pixel is as easy to reach as any other, whatever the stride or the padding.
+// ---- src/kernels/conv/extras.hpp ----
+// What `compile` may add to the forward pass of a convolution.
 
 // ---- src/kernels/conv/blocks.hpp ----
 // What the methods of convolution share: the blocks into which they cut a batch of images, their scratch memory, and
@@ -24062,11 +24312,16 @@ NABLA_LAZY NABLA_TAG NABLA_COLD void sum_in_parts(Index begin, Index end, Index 
 namespace nabla::detail::NABLA_ISA {
 
 #ifdef NABLA_DISPATCH_WIDE
+#ifndef NABLA_DECLARATIONS_ONLY
 inline constexpr bool has_two_widths = true;
+#endif
 #else
+#ifndef NABLA_DECLARATIONS_ONLY
 inline constexpr bool has_two_widths = false;
 #endif
+#endif
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Each element of c is a dot product. The rows of `a` and the columns of b are contiguous; c has any strides.
 struct MultiplyDots {
     /// Tasks start at multiples of this, so that the cut does not decide which code sums a row.
@@ -24228,6 +24483,7 @@ private:
             for (; column + V::width <= product.c.columns; column += V::width) add_vector(column, WholeSpan<V>{});
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CombineRows) NABLA_TAG_COPIES(CombineRows) NABLA_TAG_DESTRUCTOR(CombineRows)) };
+#endif
 
 } // namespace nabla::detail::NABLA_ISA
 
@@ -24236,6 +24492,7 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CombineRows) NABLA_TAG_COPIES(CombineR
 
 namespace nabla::detail::NABLA_ISA {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Cuts a matrix into panels of `panel_width` columns, a whole number of vectors, and writes one after the other,
 /// each row by row. What stands past the last column is unspecified.
 struct PackPanels {
@@ -24337,6 +24594,7 @@ private:
             for (Index column = 0; column < from.columns; ++column) to[row * to_stride + column] = from(row, column);
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(PackPanels) NABLA_TAG_COPIES(PackPanels) NABLA_TAG_DESTRUCTOR(PackPanels)) };
+#endif
 
 } // namespace nabla::detail::NABLA_ISA
 
@@ -24349,6 +24607,7 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(PackPanels) NABLA_TAG_COPIES(PackPanel
 
 namespace nabla::detail::NABLA_ISA {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// The dot products of a few rows with a few columns, which are all contiguous. The rows are F32, F16 or BF16.
 struct DotGroup {
     static constexpr int most_rows = 8, most_columns = 4;
@@ -24560,6 +24819,7 @@ private:
         return j;
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(StreamRows) NABLA_TAG_COPIES(StreamRows) NABLA_TAG_DESTRUCTOR(StreamRows)) };
+#endif
 
 } // namespace nabla::detail::NABLA_ISA
 
@@ -24572,6 +24832,7 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(StreamRows) NABLA_TAG_COPIES(StreamRow
 
 namespace nabla::detail::NABLA_ISA {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// With AVX-512, tiles prefetch the rows of a b that lie further apart than this.
 inline constexpr Index long_row_bytes = 384;
 
@@ -24791,6 +25052,7 @@ private:
         }
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MultiplyStrip) NABLA_TAG_COPIES(MultiplyStrip) NABLA_TAG_DESTRUCTOR(MultiplyStrip)) };
+#endif
 
 } // namespace nabla::detail::NABLA_ISA
 
@@ -24799,7 +25061,6 @@ namespace nabla::detail::NABLA_ISA {
 #ifndef NABLA_DECLARATIONS_ONLY
 /// The panel stride of a b that is not packed.
 inline constexpr Index not_packed = -1;
-#endif
 
 /// The micro-kernels of one dtype on one instruction set, by the width of their tiles.
 struct TileKernels {
@@ -24844,7 +25105,6 @@ NABLA_TAG constexpr TileKernels tile_kernels_of() {
     return kernels;
 }
 
-#ifndef NABLA_DECLARATIONS_ONLY
 NABLA_LAZY NABLA_TAG NABLA_NOINLINE void multiply_panels(const TileKernels& kernels, const UntypedProduct& product,
                                                Index panel_stride) {
     const Index height = product.c.rows, width = product.c.columns;
@@ -24903,6 +25163,7 @@ NABLA_LAZY NABLA_TAG NABLA_NOINLINE void multiply_tiles(const TileKernels& kerne
 
 namespace nabla::detail::NABLA_ISA {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Each row of c is a weighted sum of the rows of b. `a` and b have any strides; c has contiguous rows.
 struct MultiplyByTiny {
     /// The most rows and columns of b.
@@ -24973,11 +25234,13 @@ private:
         }
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MultiplyByTiny) NABLA_TAG_COPIES(MultiplyByTiny) NABLA_TAG_DESTRUCTOR(MultiplyByTiny)) };
+#endif
 
 } // namespace nabla::detail::NABLA_ISA
 
 namespace nabla::detail::NABLA_ISA {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Tiles and packing can compute any product. The other kernels are faster for some shapes, and may be null.
 struct ProductKernels {
     using Kernel = void (*)(const UntypedProduct*);
@@ -24997,6 +25260,16 @@ struct ProductKernels {
             widen_rows(from, panel_width, to.as<float>());
         else widen_columns(from, panel_width, to.as<float>(), pack_panels);
         return {to, from.rows, from.columns, panel_width, 1};
+    }
+
+    /// Fills `to`, whose rows are contiguous, from a matrix whose rows are its columns and lie `stride` apart.
+    NABLA_LAZY NABLA_TAG NABLA_INLINE void transpose(UntypedPointer from, Index stride, const MatrixView<Untyped>& to) const {
+        // Packing writes whole vectors, so the last few columns are copied one element at a time.
+        const Index rows = to.rows, columns = to.columns, in_vectors = columns & -Index{tiles.tiling.width};
+        pack({from, rows, in_vectors, 1, stride}, to.row_stride, to.data);
+        for (Index row = 0; row < rows; ++row)
+            for (Index column = in_vectors; column < columns; ++column)
+                copy_element(from + (column * stride + row), to.data + (row * to.row_stride + column));
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ProductKernels) NABLA_TAG_COPIES(ProductKernels) NABLA_TAG_DESTRUCTOR(ProductKernels)) };
 
@@ -25054,7 +25327,6 @@ NABLA_TAG NABLA_NOINLINE const ProductKernels& product_kernels() {
 
 // The next three are for callers that do their own blocking. Unlike `gemm` they never allocate, so a task may use them.
 
-#ifndef NABLA_DECLARATIONS_ONLY
 template <class T>
 NABLA_TAG NABLA_INLINE void multiply_tiles(const BlockProduct<T>& product, Index panel_stride) {
     const ProductKernels& kernels = product_kernels<T>();
@@ -25069,12 +25341,12 @@ NABLA_TAG NABLA_INLINE void multiply_dots(const BlockProduct<T>& product) {
     if (kernels.dots) kernels.dots(&work);
     else multiply_tiles(kernels.tiles, work, not_packed);
 }
-#endif
 
 template <class T>
 NABLA_TAG NABLA_NOINLINE MatrixView<const T> pack(const MatrixView<const T>& from, Index panel_width, T* to) {
     return typed<const T>(product_kernels<T>().pack(untyped(from), panel_width, to));
 }
+#endif
 
 } // namespace nabla::detail::NABLA_ISA
 
@@ -25357,13 +25629,7 @@ private:
         const Index rows = task.c.rows, columns = task.c.columns, stride = padded(rows);
         transposed.c = {memory + transposed_c_at_, columns, rows, stride, 1};
         run_blocks(transposed, memory);
-        // Packing writes whole vectors, so the last few columns are copied one element at a time.
-        const Index in_vectors = columns & -Index{tiling_.width};
-        kernels_.pack({transposed.c.data, rows, in_vectors, 1, stride}, task.c.row_stride, task.c.data);
-        for (Index row = 0; row < rows; ++row)
-            for (Index column = in_vectors; column < columns; ++column)
-                copy_element(transposed.c.data + (column * stride + row),
-                             task.c.data + (row * task.c.row_stride + column));
+        kernels_.transpose(transposed.c.data, stride, task.c);
     }
 
     NABLA_TAG NABLA_NOINLINE void run_blocks(const UntypedProduct& task, UntypedPointer memory) const {
@@ -25563,6 +25829,33 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ElementType) NABLA_TAG_COPIES(ElementT
 #endif
 
 } // namespace nabla::detail::NABLA_ISA
+
+namespace nabla::detail::NABLA_ISA {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+struct FilterShare;
+
+struct ConvExtras {
+    const BlockEpilogue* epilogue = nullptr;
+    /// Takes the place of Winograd's filter transforms and products, with those of winograd_packed.hpp.
+    const Callback<const FilterShare&>* multiply_packed = nullptr;
+    /// Set if some outputs came out wrong, and went to the epilogue so. They must all be computed again, with no
+    /// extras.
+    bool has_failed = false;
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ConvExtras) NABLA_TAG_COPIES(ConvExtras) NABLA_TAG_DESTRUCTOR(ConvExtras)) };
+
+/// Hands `count` runs of `length` outputs to the epilogue, if there is one.
+NABLA_TAG NABLA_NOINLINE inline void finish_runs(const BlockEpilogue* epilogue, UntypedPointer first, Index count, Index length,
+                                       Index stride) {
+    if (epilogue) (*epilogue)({first, count, length, stride, 1});
+}
+#endif
+
+} // namespace nabla::detail::NABLA_ISA
+
+// ---- src/kernels/conv/lanes.hpp ----
+// Moves a window of several planes into scratch memory with the planes side by side, so that a vector holds one pixel
+// of each, and back. In that order every pixel is as easy to reach as any other, whatever the stride or the padding.
 
 namespace nabla::detail::NABLA_ISA {
 
@@ -25807,7 +26100,7 @@ public:
 
     /// With `reversed`, every filter is read backwards.
     NABLA_TAG NABLA_NOINLINE void forward(UntypedPointer input, UntypedPointer weights, UntypedPointer bias,
-                                UntypedPointer output, bool reversed = false) const {
+                                UntypedPointer output, const BlockEpilogue* epilogue, bool reversed = false) const {
         if (reversed) NABLA_STD::reverse(tap_places(), tap_places() + taps_);
         const Index size = vectors_ * taps_ * width_;
         const UntypedWorkspace filters(size + (weights.is_narrow() ? taps_ * width_ : 0), output.element_size());
@@ -25829,8 +26122,10 @@ public:
                 gather_window(input, plane, lanes(channel), block, window);
                 sum({window, filters.data() + channel * taps_, pixel_places(), tap_places(), block.size(), taps_, sums,
                      false});
-                scatter_runs(sums, width_, output + output_at(plane, block), lanes(channel), pixels_, block.size(),
+                const UntypedPointer planes = output + output_at(plane, block);
+                scatter_runs(sums, width_, planes, lanes(channel), pixels_, block.size(),
                              bias ? bias + channel : nullptr);
+                finish_runs(epilogue, planes, lanes(channel), block.size(), pixels_);
             }
         });
     }
@@ -25840,7 +26135,7 @@ public:
     NABLA_TAG NABLA_NOINLINE static void backward_input(const ConvGeometry& g, const ElementType& type, UntypedPointer upstream,
                                               UntypedPointer weights, UntypedPointer gradient) {
         DepthwiseConvolution(reversed_convolution(g), type, g.y.stride, g.x.stride)
-            .forward(upstream, weights, nullptr, gradient, true);
+            .forward(upstream, weights, nullptr, gradient, nullptr, true);
     }
 
     NABLA_TAG NABLA_NOINLINE void backward_weights(UntypedPointer input, UntypedPointer upstream, UntypedPointer gradient) const {
@@ -26301,15 +26596,6 @@ struct StoreEdge {
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(StoreEdge) NABLA_TAG_COPIES(StoreEdge) NABLA_TAG_DESTRUCTOR(StoreEdge)) };
 
-/// To be called before each row of a tile's step. On AArch64, GCC would load all the factors first, and spill sums to
-/// make room. It moves nothing across this.
-template <class V, int Rows, int Vectors>
-NABLA_TAG NABLA_INLINE void split_loads([[maybe_unused]] int row) {
-#if defined(__aarch64__) && defined(__GNUC__)
-    if (Rows * Vectors + Rows + Vectors > V::registers && row == Rows / 2) __asm__ __volatile__("");
-#endif
-}
-
 /// Only with `Indirect` may b have offsets. `InFours` is for columns that are a multiple of four vectors, and needs 32
 /// registers.
 template <bool Indirect, bool InFours = false>
@@ -26516,7 +26802,7 @@ public:
           channel_size_(PatchLayout(g_, blocks_.largest(), type_).channel_size) {}
 
     NABLA_TAG NABLA_NOINLINE void forward(UntypedPointer input, UntypedPointer weights, UntypedPointer bias,
-                                UntypedPointer output) const {
+                                UntypedPointer output, const BlockEpilogue* epilogue = nullptr) const {
         // Each share of the filters unfolds the image again, so they are cut finely only when there is one block.
         const Index slices = blocks_.count() * g_.groups;
         const Index share =
@@ -26563,9 +26849,13 @@ public:
                                     upcoming);
             }
             const Index runs = block.images > 1 ? block.rows : 1, length = block.size() / block.images / runs;
-            for (Index i = 0; is_staged && i < block.images; ++i)
-                copy_runs(stage + i * block.columns, {pitch, layout.pitch}, result + i * g_.out_channels * pixels_,
-                          {pixels_, length}, filters, runs, length, runs * length);
+            for (Index i = 0; i < block.images; ++i) {
+                const UntypedPointer planes = result + i * g_.out_channels * pixels_;
+                if (is_staged)
+                    copy_runs(stage + i * block.columns, {pitch, layout.pitch}, planes, {pixels_, length}, filters,
+                              runs, length, runs * length);
+                finish_runs(epilogue, planes, filters, runs * length, pixels_);
+            }
         });
     }
 
@@ -27119,7 +27409,8 @@ public:
         write_runs(original != nullptr);
     }
 
-    NABLA_TAG NABLA_NOINLINE void forward(const T* input, UntypedPointer weights, const T* bias, T* output) const {
+    NABLA_TAG NABLA_NOINLINE void forward(const T* input, UntypedPointer weights, const T* bias, T* output,
+                                const BlockEpilogue* epilogue = nullptr) const {
         const Index units = g_.batch * bundles_ * blocks_, run = divide_up(2 * work_per_task, block_work());
         const Team team(divide_up(units, run), run * block_work());
         const TeamScratch scratch(team, sizeof(T), window_size(),
@@ -27134,8 +27425,10 @@ public:
                 if (number == 0 || unit == task * run)
                     filters = read_line(weights + group * block.group_step, block.groups * block.group_step,
                                         scratch(worker, 1).template as<T>());
+                T* const planes = output + output_at(slice, number);
                 widest_lanes_call<ConvolvePlanes, T>(&block, window, filters, bias ? bias + group * filters_ : nullptr,
-                                                     output + output_at(slice, number));
+                                                     planes);
+                finish_runs(epilogue, planes, block.groups * filters_, block.size, pixels_);
             }
         });
     }
@@ -27285,6 +27578,7 @@ struct ProductBatch {
     int rank = 0;
     const Index *extents = nullptr, *a_strides = nullptr, *b_strides = nullptr;
     const PartialSums* parts = nullptr;
+    const BlockEpilogue* epilogue = nullptr; ///< only for products that have terms
 
     NABLA_TAG NABLA_NOINLINE UntypedProduct operator[](Index item) const {
         if (parts) {
@@ -27355,6 +27649,7 @@ NABLA_LAZY NABLA_TAG NABLA_NOINLINE void run_products(const ProductPlan& plan, c
             const Index last = NABLA_STD::min(end, unit + (plan.tasks == 1 ? batch.items_in_line(unit) : 1));
             while (true) {
                 plan.run(task, own);
+                if (batch.epilogue) (*batch.epilogue)(task.c);
                 if (++unit == last) break;
                 batch.advance(task);
             }
@@ -27377,6 +27672,7 @@ NABLA_LAZY NABLA_TAG NABLA_NOINLINE void multiply_batch(const ProductKernels& ke
     if (const Index stray = batch.items == 1 ? stray_columns(kernels, first) : 0) {
         first.b.columns = first.c.columns -= stray;
         ProductBatch last{first.block(0, first.c.columns, first.c.rows, stray)};
+        last.epilogue = batch.epilogue;
         multiply_batch(kernels, last);
     }
     const ProductPlan plan(kernels, first, batch.items);
@@ -27389,8 +27685,9 @@ NABLA_LAZY NABLA_TAG NABLA_NOINLINE void multiply_batch(const ProductKernels& ke
                              deep.parts = &parts;
                              run_products(plan, deep);
                          });
+            if (batch.epilogue) (*batch.epilogue)(deep.first.c);
         }
-    } else if (batch.items * plan.tasks > 1) {
+    } else if (batch.items * plan.tasks > 1 || batch.epilogue) {
         run_products(plan, batch);
     } else {
         plan.run(first, UntypedWorkspace(plan.scratch, kernels.element_size).data());
@@ -27514,8 +27811,9 @@ public:
         : kernels_(kernels), batch_(g.batch), channels_(g.in_channels), filters_(g.out_channels),
           pixels_(g.y.input * g.x.input) {}
 
-    NABLA_TAG void forward(UntypedPointer input, UntypedPointer weights, UntypedPointer bias, UntypedPointer output) const {
-        multiply_images({weights, filters_, channels_, channels_, 1}, input, bias, output);
+    NABLA_TAG void forward(UntypedPointer input, UntypedPointer weights, UntypedPointer bias, UntypedPointer output,
+                 const BlockEpilogue* epilogue) const {
+        multiply_images({weights, filters_, channels_, channels_, 1}, input, bias, output, epilogue);
     }
 
     NABLA_TAG NABLA_NOINLINE void backward_input(UntypedPointer upstream, UntypedPointer weights, UntypedPointer gradient,
@@ -27548,7 +27846,8 @@ public:
 private:
     /// result = weights * image + bias, for every image.
     NABLA_TAG NABLA_NOINLINE void multiply_images(const MatrixView<const Untyped>& weights, UntypedPointer images,
-                                        UntypedPointer bias, UntypedPointer result) const {
+                                        UntypedPointer bias, UntypedPointer result,
+                                        const BlockEpilogue* epilogue = nullptr) const {
         const Index weights_stride = 0, image_stride = weights.columns * pixels_;
         ProductBatch products{
             {weights, {images, weights.columns, pixels_, pixels_, 1}, {result, weights.rows, pixels_, pixels_, 1}},
@@ -27558,6 +27857,7 @@ private:
             &weights_stride,
             &image_stride};
         products.first.row_bias = bias;
+        products.epilogue = epilogue;
         multiply_batch(kernels_, products);
     }
 
@@ -27868,6 +28168,13 @@ struct FilterPiece {
     NABLA_TAG bool is_zero_at(Index row, Index column) const { return (top > 0 && row == 0) || (left > 0 && column == 0); }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(FilterPiece) NABLA_TAG_COPIES(FilterPiece) NABLA_TAG_DESTRUCTOR(FilterPiece)) };
 
+/// The products of a block of tiles with some of the filters. `in` is the first of a matrix for each chunk of channels.
+struct FilterShare {
+    PointMatrices in, out;
+    Index tiles;
+    PlaneRange filters;
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(FilterShare) NABLA_TAG_COPIES(FilterShare) NABLA_TAG_DESTRUCTOR(FilterShare)) };
+
 /// Images become matrices with a row for each tile and a column for each plane, and weights matrices with a row for
 /// each channel and a column for each filter.
 NABLA_LAZY class WinogradStage {
@@ -27904,9 +28211,10 @@ public:
                 fill_with_zeros(to.tiles(tiles.size(), panel).data + point * to.stride, extra);
     }
 
-    /// Returns a sum of the outputs, which is finite only if they all are.
+    /// Returns a sum of the outputs before the epilogue, which is finite only if they all are.
     NABLA_TAG NABLA_NOINLINE double store_output(const Matrices& from, const PixelBlock& tiles, PlaneRange filters,
-                                       UntypedPointer bias, UntypedPointer output) const {
+                                       UntypedPointer bias, UntypedPointer output,
+                                       const BlockEpilogue* epilogue) const {
         const LaneWindow window = window_of(tiles, step);
         double total = 0;
         for_planes(output, g_.out_channels, g_.y.output, g_.x.output, tiles, filters, from,
@@ -27914,6 +28222,7 @@ public:
                        transform_tiles<OutputTransform>(source, tiles_of(window), tiles.rows, tiles.columns,
                                                         planes.count);
                        total += scatter_lanes(window, planes, bias ? bias + first : nullptr);
+                       if (epilogue) finish(*epilogue, window, planes);
                    });
         return total;
     }
@@ -27985,6 +28294,16 @@ private:
                               range.count, height, width, window.top, window.rows);
     }
 
+    /// Whole rows follow each other. A block that has less has only one row of tiles.
+    NABLA_TAG static void finish(const BlockEpilogue& epilogue, const LaneWindow& window, const Planes& planes) {
+        const Index rows = NABLA_STD::min(window.rows, planes.height - window.top);
+        const Index columns = NABLA_STD::min(window.columns, planes.width - window.left);
+        const Index joined = columns == planes.width ? rows : 1;
+        for (Index row = 0; row < rows; row += joined)
+            finish_runs(&epilogue, planes.data + ((window.top + row) * planes.width + window.left), planes.count,
+                        joined * columns, planes.stride);
+    }
+
     NABLA_TAG static void clear_shared_taps(const FilterPiece& piece, const TileGrid& staged, Index channels) {
         for (Index row = 0; row < FilterTransform::inputs; ++row)
             for (Index column = 0; column < FilterTransform::inputs; ++column)
@@ -28033,25 +28352,54 @@ public:
     /// Returns whether every output is sure to be finite. One that is not must be computed again directly, because the
     /// transforms turn an infinity into NaN, and can overflow where the result does not.
     NABLA_TAG NABLA_NOINLINE bool forward(UntypedPointer input, UntypedPointer weights, UntypedPointer bias,
-                                UntypedPointer output, bool reversed = false) const {
-        const Operands operands{input, weights, bias, output, reversed};
+                                UntypedPointer output, const ConvExtras& extras, bool reversed = false) const {
+        const Operands operands{input, weights, bias, output, extras, reversed};
         // Transformed weights are kept for all blocks only if they take little more memory than the images do.
         const Index depth = pieces(g_) * channels_, images = g_.batch * (input_size(g_) + output_size(g_));
         const PixelBlocks short_blocks = blocks_of(NABLA_STD::clamp<Index>(4096 / (depth + filters_), 48, 128));
         if (short_blocks.count() > 2 && points * depth * filters_ <= 2 * images)
-            return forward_by_blocks(operands, Plan(*this, short_blocks, 128, 64));
+            return forward_by_blocks(operands, Plan(*this, short_blocks, 128, most_in_share));
         // Otherwise each block transforms them again, which only a long block repays.
         const PixelBlocks long_blocks = blocks_of(NABLA_STD::clamp<Index>(32768 / depth, 64, 128));
-        return forward_by_filters(operands, Plan(*this, long_blocks, 64, 64));
+        return forward_by_filters(operands, Plan(*this, long_blocks, 64, most_in_share));
+    }
+
+    /// Whether this method applies and costs less, counted in multiplications.
+    NABLA_TAG NABLA_NOINLINE static bool is_faster(const ConvGeometry& g, Index width) {
+        const auto fits = [](const WindowAxis& axis) {
+            return (axis.kernel == 3 || axis.kernel == 5 || axis.kernel == 7) && axis.stride == 1 &&
+                   axis.dilation == 1 && axis.input > 0;
+        };
+        if (g.groups != 1 || !fits(g.y) || !fits(g.x)) return false;
+        const auto real = [](Index count) { return static_cast<double>(count); };
+        const double channels = real(round_up(g.in_channels, width)), filters = real(round_up(g.out_channels, width));
+        const double tiles = real(g.batch * divide_up(g.y.output, Stage::step) * divide_up(g.x.output, Stage::step));
+        const double direct = real(g.batch * g.y.output * g.x.output) * real(weight_count(g));
+        // Along an axis, the first piece has four points that are not zero, and each further piece three.
+        const double products = real((g.y.kernel / 2 * 3 + 1) * (g.x.kernel / 2 * 3 + 1)) * channels * filters;
+        const double image_transforms = 100 * (real(pieces(g)) * channels + filters);
+        const double filter_transforms = real(pieces(g) * (44 + 4 * g.y.kernel * g.x.kernel)) * channels * filters;
+        const double cost = tiles * (1.05 * products + image_transforms) + filter_transforms;
+        // A tiny convolution has too little time to gain for the workspace that it would take.
+        return width > 1 && direct > (1 << 19) && cost < direct;
+    }
+
+    /// Whether it is then faster still with winograd_packed.hpp, whose kernel takes
+    /// `strip` filters at a time. That needs vectors as wide as a cache line.
+    NABLA_TAG bool gains_from_packing(Index strip) const {
+        const Index tiles = g_.batch * divide_up(g_.y.output, Stage::step) * divide_up(g_.x.output, Stage::step);
+        return pieces(g_) == 1 && tiles <= 32 && type_.lanes == type_.line && filters_ % strip == 0 &&
+               pitch(filters_, most_in_share) % strip == 0;
     }
 
 private:
     using Stage = WinogradStage<>;
     using Matrices = PointMatrices;
-    static constexpr Index points = Matrices::points;
+    static constexpr Index points = Matrices::points, most_in_share = 64;
 
     struct Operands {
         UntypedPointer input, weights, bias, output;
+        ConvExtras extras;
         bool reversed;
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Operands) NABLA_TAG_COPIES(Operands) NABLA_TAG_DESTRUCTOR(Operands)) };
 
@@ -28075,26 +28423,6 @@ private:
 
     /// How many 3x3 pieces a filter is cut into.
     NABLA_TAG static Index pieces(const ConvGeometry& g) { return (g.y.kernel / 2) * (g.x.kernel / 2); }
-
-    /// Whether this method applies and costs less, counted in multiplications.
-    NABLA_TAG NABLA_NOINLINE static bool is_faster(const ConvGeometry& g, Index width) {
-        const auto fits = [](const WindowAxis& axis) {
-            return (axis.kernel == 3 || axis.kernel == 5 || axis.kernel == 7) && axis.stride == 1 &&
-                   axis.dilation == 1 && axis.input > 0;
-        };
-        if (g.groups != 1 || !fits(g.y) || !fits(g.x)) return false;
-        const auto real = [](Index count) { return static_cast<double>(count); };
-        const double channels = real(round_up(g.in_channels, width)), filters = real(round_up(g.out_channels, width));
-        const double tiles = real(g.batch * divide_up(g.y.output, Stage::step) * divide_up(g.x.output, Stage::step));
-        const double direct = real(g.batch * g.y.output * g.x.output) * real(weight_count(g));
-        // Along an axis, the first piece has four points that are not zero, and each further piece three.
-        const double products = real((g.y.kernel / 2 * 3 + 1) * (g.x.kernel / 2 * 3 + 1)) * channels * filters;
-        const double image_transforms = 100 * (real(pieces(g)) * channels + filters);
-        const double filter_transforms = real(pieces(g) * (44 + 4 * g.y.kernel * g.x.kernel)) * channels * filters;
-        const double cost = tiles * (1.05 * products + image_transforms) + filter_transforms;
-        // A tiny convolution has too little time to gain for the workspace that it would take.
-        return width > 1 && direct > (1 << 19) && cost < direct;
-    }
 
     /// Whether each filter has only zeros, or else weights of both signs and one that is not a whole number. The
     /// transforms subtract, so rounding could give an output the wrong sign where all of its terms have the same one,
@@ -28170,7 +28498,8 @@ private:
                         products.second = stage.input_of(operands.input, plan.blocks[task + 1], piece.channels);
                     call_for_size<MultiplyPoints>(type_.size, &products);
                 }
-                total += stage.store_output(sums, tiles, share(plan, j), operands.bias, operands.output);
+                total += stage.store_output(sums, tiles, share(plan, j), operands.bias, operands.output,
+                                            operands.extras.epilogue);
             }
             return total;
         });
@@ -28193,20 +28522,24 @@ private:
                 const Stage stage(g_, type_, stages(worker, 0));
                 const Matrices weights = plan.weights.at(scratch(worker, 0)), sums = plan.out.at(scratch(worker, 1));
                 const PlaneRange filters = share(plan, task);
-                for (Index i = 0; i < plan.chunks; ++i) {
-                    stage.load_weights(operands.weights, operands.reversed, chunk(plan, i), filters, weights);
+                const auto* const multiply_packed = operands.extras.multiply_packed;
+                if (multiply_packed) (*multiply_packed)({plan.in.at(in.data()), sums, tiles.size(), filters});
+                for (Index i = 0; !multiply_packed && i < plan.chunks; ++i) {
+                    const FilterPiece piece = chunk(plan, i);
+                    stage.load_weights(operands.weights, operands.reversed, piece, filters, weights);
                     const auto next = stage.weights_of(operands.weights, operands.reversed,
                                                        chunk(plan, (i + 1) % plan.chunks).channels,
                                                        share(plan, task + (i + 1) / plan.chunks));
-                    PointProducts products = products_of(plan.in.at(in.data(), i), weights, sums, tiles.size(),
-                                                         filters.count, chunk(plan, i), i > 0);
+                    PointProducts products =
+                        products_of(plan.in.at(in.data(), i), weights, sums, tiles.size(), filters.count, piece, i > 0);
                     const Index half = next.rows / 2;
                     products.first = {next.data, half, next.columns, next.row_stride};
                     products.second = {next.data + half * next.row_stride, next.rows - half, next.columns,
                                        next.row_stride};
                     call_for_size<MultiplyPoints>(type_.size, &products);
                 }
-                return stage.store_output(sums, tiles, filters, operands.bias, operands.output);
+                return stage.store_output(sums, tiles, filters, operands.bias, operands.output,
+                                          operands.extras.epilogue);
             });
         }
         return is_finite;
@@ -28270,9 +28603,10 @@ NABLA_TAG void redo_non_finite(ConvGeometry g, T* results, Index size, const Com
 }
 
 /// `bias` has one element for each output channel, or is null. Here and below, F32 may have narrow weights, which are
-/// widened a block at a time.
+/// widened a block at a time. Only a convolution that `has_products` takes extras, and none does on a microcontroller.
 template <class T>
-NABLA_TAG void conv_forward(const ConvGeometry& g, const T* input, UntypedPointer weights, const T* bias, T* output) {
+NABLA_TAG void conv_forward(const ConvGeometry& g, const T* input, UntypedPointer weights, const T* bias, T* output,
+                  ConvExtras* extras = nullptr) {
     if (!has_products(g)) {
         const Index pixels = g.y.output * g.x.output;
         for (Index plane = 0; pixels > 0 && plane < g.batch * g.out_channels; ++plane)
@@ -28281,21 +28615,28 @@ NABLA_TAG void conv_forward(const ConvGeometry& g, const T* input, UntypedPointe
     }
     if constexpr (is_compact) return convolve_compactly(g, input, weights, bias, output);
     const ElementType type = ElementType::of<T>();
+    const BlockEpilogue* const epilogue = extras ? extras->epilogue : nullptr;
     if constexpr (has_planar_method<T>)
         if (PlanarConvolution<T>::suits(g, type.lanes))
-            return PlanarConvolution<T>(g, type.lanes).forward(input, weights, bias, output);
-    if (DepthwiseConvolution<>::suits(g)) return DepthwiseConvolution<>(g, type).forward(input, weights, bias, output);
+            return PlanarConvolution<T>(g, type.lanes).forward(input, weights, bias, output, epilogue);
+    if (DepthwiseConvolution<>::suits(g))
+        return DepthwiseConvolution<>(g, type).forward(input, weights, bias, output, epilogue);
     if constexpr (has_vectors) {
         if (PointwiseConvolution<>::suits(g, g.in_channels, type))
-            return PointwiseConvolution<>(g, product_kernels<T>()).forward(input, weights, bias, output);
+            return PointwiseConvolution<>(g, product_kernels<T>()).forward(input, weights, bias, output, epilogue);
         if (WinogradConvolution<>::suits<T>(g, weights)) {
-            if (WinogradConvolution<>(g, type).forward(input, weights, bias, output)) return;
+            if (WinogradConvolution<>(g, type).forward(input, weights, bias, output, extras ? *extras : ConvExtras()))
+                return;
+            if (extras) {
+                extras->has_failed = true;
+                return;
+            }
             return redo_non_finite(g, output, output_size(g), [&](const ConvGeometry& one, Index image, T* to) {
                 DirectConvolution<>(one, type).forward(input + image * input_size(g), weights, bias, to);
             });
         }
     }
-    DirectConvolution<>(with_long_rows(g), type).forward(input, weights, bias, output);
+    DirectConvolution<>(with_long_rows(g), type).forward(input, weights, bias, output, epilogue);
 }
 
 /// The gradient for the input, which is also the transposed convolution of `upstream`.
@@ -28319,7 +28660,7 @@ NABLA_TAG void conv_backward_input(const ConvGeometry& g, const T* upstream, Unt
                 .backward_input(upstream, weights, gradient, may_copy_weights(g, weights));
         const ConvGeometry reversed = reversed_convolution(g);
         if (g.y.stride == 1 && g.x.stride == 1 && WinogradConvolution<>::suits<T>(reversed, weights, true)) {
-            if (WinogradConvolution<>(reversed, type).forward(upstream, weights, nullptr, gradient, true)) return;
+            if (WinogradConvolution<>(reversed, type).forward(upstream, weights, nullptr, gradient, {}, true)) return;
             return redo_non_finite(g, gradient, input_size(g), [&](const ConvGeometry& one, Index image, T* to) {
                 DirectConvolution<>(one, type).backward_input(upstream + image * output_size(g), weights, to);
             });
@@ -28679,6 +29020,14 @@ struct ConvAttributes {
     Shape shape; ///< of the result. It and the inputs may have any shapes that hold the geometry's elements.
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ConvAttributes) NABLA_TAG_COPIES(ConvAttributes) NABLA_TAG_DESTRUCTOR(ConvAttributes)) };
 
+#ifndef NABLA_DECLARATIONS_ONLY
+/// By these `compile` hands extras to the forward pass. It cannot name that pass's kernels, or every compiled function
+/// would have them.
+struct ExtendedConvAttributes : ConvAttributes {
+    ConvExtras* extras;
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ExtendedConvAttributes) NABLA_TAG_COPIES(ExtendedConvAttributes) NABLA_TAG_DESTRUCTOR(ExtendedConvAttributes)) };
+#endif
+
 struct ConvInputGradient;
 struct ConvWeightGradient;
 struct ConvForward;
@@ -28693,6 +29042,7 @@ using ConvPass =
 template <ConvRole Computed>
 struct Convolving : Bilinear<3> {
     static constexpr int optional_inputs = 1;
+    static constexpr bool is_extensible = Computed == ConvRole::Output && !is_compact;
     using Attributes = ConvAttributes;
 
 #ifndef NABLA_DECLARATIONS_ONLY
@@ -28703,7 +29053,7 @@ struct Convolving : Bilinear<3> {
     }
 
     NABLA_TAG static void eval(const Attributes& a, const Tensor& first, const Tensor& second, const Tensor& bias,
-                     const Tensor& result) {
+                     const Tensor& result, [[maybe_unused]] bool is_extended = false) {
         if (a.shape.numel() == 0) return;
         const DType dtype = body(result).dtype;
         const auto operand = [&](const Tensor& x, bool is_weights) {
@@ -28720,7 +29070,10 @@ struct Convolving : Bilinear<3> {
                 conv_backward_input<T>(g, elements<T>(right), pointer_to(left), out);
             else if constexpr (Computed == ConvRole::Weights)
                 conv_backward_weights<T>(g, elements<T>(left), elements<T>(right), out);
-            else conv_forward<T>(g, elements<T>(left), pointer_to(right), or_null<T>(biases), out);
+            else
+                conv_forward<T>(g, elements<T>(left), pointer_to(right), or_null<T>(biases), out,
+                                is_extensible && is_extended ? static_cast<const ExtendedConvAttributes&>(a).extras
+                                                             : nullptr);
         });
     }
     NABLA_TAG static bool eval_on_device(const Attributes& a, const Tensor& first, const Tensor& second, const Tensor& bias,
@@ -30313,6 +30666,13 @@ NABLA_TAG Tensor& update(Tensor& target, const Other& other) {
     return target;
 }
 
+/// Whether the user has another handle to this leaf. Those of compiled functions do not count.
+NABLA_TAG inline bool has_other_handles(const Node& leaf) {
+    const int handles = leaf.handles.load();
+    const TraceWatch* const watch = TraceWatch::installed.load();
+    return handles > 1 && (!watch || handles - watch->handles_to(leaf) > 1);
+}
+
 /// Whether `target op= operand` writes a leaf, or else stands for `target = target op operand`. Where either could lose
 /// a gradient or an update without a sign, it is an Error. With `Sets`, its advice is for `set`.
 template <bool Sets = false>
@@ -30320,23 +30680,27 @@ NABLA_TAG NABLA_NOINLINE bool writes_leaf(const Var& target, const Operand& oper
     if (operand.tensor && !fits_into(shape_of(*operand.tensor), shape_of(target)))
         fail<ShapeError>("a compound assignment keeps the shape of its target; for another, write it as w = w + x");
     const Node* const node = Access::node(target);
-    if (!node) return false;
+    const auto replaces_target = [&] {
+        note_assignment(target);
+        return false;
+    };
+    if (!node) return replaces_target();
     // What a rule or a checkpoint's second run gets for a leaf has a value of its own: the one that was saved.
-    if (!node->is_leaf() || &value_of(target) != &node->value) {
+    if (!node->is_leaf() || Access::own_value(target).defined()) {
         if (!is_recording && !is_in_custom_rule && !node->is_spent.load() && !node->is_freed)
             fail<Error>(Sets ? "under NoGrad it would cut its target off from the graph; "
                              : "under NoGrad a compound assignment would cut its target off from the graph; ",
                         Sets ? "leave the NoGrad scope, or detach() the target first"
                              : "leave the NoGrad scope, or write it as w = w.detach() + x");
-        return false;
+        return replaces_target();
     }
     const bool is_member = node->is_member.load();
     // The tape stands still in a custom rule, but not because its author wants to write the constants that it captures.
-    if (is_in_custom_rule && !node->requires_grad && !is_member && node->handles.load() > 1) return false;
+    if (is_in_custom_rule && !node->requires_grad && !is_member && has_other_handles(*node)) return false;
     if (!is_recording) return true;
     if (requires_grad(operand.node) && !node->requires_grad && !is_member)
-        return false; // a sum that began as a constant
-    if (node->requires_grad || requires_grad(operand.node) || (node->handles.load() > 1 && !is_member))
+        return replaces_target(); // a sum that began as a constant
+    if (node->requires_grad || requires_grad(operand.node) || (!is_member && has_other_handles(*node)))
         fail<Error>("while the tape runs, this leaf cannot be written; to change it for every handle, put the update ",
                     Sets ? "in a NoGrad scope, and for a new result write to a clone()"
                          : "in a NoGrad scope or call set_value, and for a new result write it as w = w + x");
@@ -30349,8 +30713,8 @@ NABLA_TAG Var& update(Var& target, const Other& other) {
     call.add(other);
     if (!writes_leaf(target, other)) return target = elementwise<Op, Var>(std::move(target), other);
     Node& leaf = *Access::node(target);
-    const AllocateFrom allocator(leaf.home);
-    update<Op>(leaf.value, other);
+    const AllocateFrom allocator(home_to_write(leaf));
+    update<Op>(leaf_to_write(leaf), other);
     return target;
 }
 
@@ -30439,6 +30803,7 @@ NABLA_X(>>=, BitwiseRightShift)
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Replaces each of the contiguous float `results` that `Total::doubts`. A copy of `start` is given all the elements of
 /// that result as doubles, through `add(values, count)`, and then asked for its `value()`.
 template <class Total>
@@ -30471,11 +30836,13 @@ NABLA_TAG NABLA_COLD void recompute(const Tensor& results, const Tensor& x, cons
             if (Total::doubts(result[i])) result[i] = static_cast<decltype(type)>(value_at(i));
     });
 }
+#endif
 
 } // namespace nabla::detail
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// For `recompute`: a sum over a divisor, on a scale where no number of terms can overflow.
 struct ScaledSum {
     static constexpr double scale = 0x1p-64;
@@ -30508,7 +30875,6 @@ NABLA_LAZY NABLA_TAG NABLA_NOINLINE bool may_have_overflowed(const Tensor& sums,
     });
 }
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// The gradient of a sum: each term gets that of its result.
 NABLA_LAZY NABLA_TAG NABLA_NOINLINE Var spread_back(const Var& upstream, const Reduction& reduction) {
     return reduction.lined_up(upstream).broadcast_to(reduction.input());
@@ -31559,7 +31925,6 @@ NABLA_LAZY NABLA_TAG Tensor rescaled_spread(const SpreadForm& form, const Tensor
         form.from_sums(reduce_mapped<SquareSumReducer>(x, reduction, real, rescaled), reduction) * unit;
     return form.takes_root ? result : result * unit;
 }
-#endif
 
 /// Passes on a root's gradient by `x`, which is taken to be 0 at the root's corner. Its own derivative there would come
 /// out as 0 too, although that of norm^2 is 2I. The chain rule cannot find that value, so this makes it NaN.
@@ -31568,7 +31933,6 @@ struct UndefinedAtCorners : Nonlinear<3, Keep::Inputs> {
     static constexpr int constant_inputs = 1;
     using Attributes = ReducedAxes;
 
-#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static Spec infer(ReducedAxes, const Tensor& gradient, const Tensor& /* x */,
                                  const Tensor& /* is_corner */) {
         return {gradient, shape_of(gradient), body(gradient).strides};
@@ -31581,7 +31945,6 @@ struct UndefinedAtCorners : Nonlinear<3, Keep::Inputs> {
         }
         if (step.needs(0)) step.give(0, std::move(step.upstream));
     }
-#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(UndefinedAtCorners) NABLA_TAG_COPIES(UndefinedAtCorners) NABLA_TAG_DESTRUCTOR(UndefinedAtCorners)) };
 NABLA_PRIMITIVE(UndefinedAtCorners);
 
@@ -31594,7 +31957,6 @@ struct SpreadBackward : Fused<3> {
     static constexpr const char* name = "spread_backward";
     using Attributes = SpreadForm;
 
-#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static bool has_kernel(const SpreadForm&, const Tensor& x, const Tensor&, const Tensor&) {
         return device_of(x).is_cpu();
     }
@@ -31639,9 +32001,9 @@ struct SpreadBackward : Fused<3> {
         return apply<UndefinedAtCorners>(form.axes, result, x,
                                          weights.requires_grad() ? is_zero : is_zero * weights.ne(0));
     }
-#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(SpreadBackward) NABLA_TAG_COPIES(SpreadBackward) NABLA_TAG_DESTRUCTOR(SpreadBackward)) };
 NABLA_PRIMITIVE(SpreadBackward);
+#endif
 
 /// Two primitives, so that a program with only norms has no code for deviations.
 template <bool IsCentred>
@@ -31969,13 +32331,13 @@ struct DistanceNorm {
     Attribute<double> p;
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(DistanceNorm) NABLA_TAG_COPIES(DistanceNorm) NABLA_TAG_DESTRUCTOR(DistanceNorm)) };
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// The gradients by both sets of points. Unlike the kernel, the formula holds the differences of all pairs.
 struct CdistBackward : Fused<4> {
     static constexpr const char* name = "cdist_backward";
     static constexpr int outputs = 2;
     using Attributes = DistanceNorm;
 
-#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static std::array<Spec, 2> infer(DistanceNorm, const Tensor& a, const Tensor& b, const Tensor&,
                                                 const Tensor&) {
         return {Spec(shape_of(a), body(a).dtype), Spec(shape_of(b), body(b).dtype)};
@@ -32019,9 +32381,9 @@ struct CdistBackward : Fused<4> {
         else terms = gaps.sign() * where(gaps.eq(0), 1, gaps.abs() / lengths).pow(p - 1) * weights;
         return {terms.sum(-2), -terms.sum(-3)};
     }
-#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CdistBackward) NABLA_TAG_COPIES(CdistBackward) NABLA_TAG_DESTRUCTOR(CdistBackward)) };
 NABLA_PRIMITIVE(CdistBackward);
+#endif
 
 struct Cdist : Nonlinear<2, Keep::Both> {
     static constexpr const char* name = "cdist";
@@ -34720,11 +35082,11 @@ struct Writing : Linear<3> {
 #endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Writing) NABLA_TAG_COPIES(Writing) NABLA_TAG_DESTRUCTOR(Writing)) };
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Only gradients need it, so `base` is F32 or F64, and `values` need no broadcasting.
 struct AddToRegion : Writing {
     static constexpr const char* name = "add_to_region";
 
-#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static void eval(const Region& region, const Tensor& base, const Tensor& values, const Tensor& positions,
                                 const Tensor& y) {
         if (&body(y) != &body(base)) overwrite(y, base);
@@ -34741,11 +35103,9 @@ struct AddToRegion : Writing {
         if (step.needs(1)) step.give(1, apply<Pick>(region, step.upstream, step.constant_input(2)));
         if (step.needs(0)) step.give(0, std::move(step.upstream));
     }
-#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(AddToRegion) NABLA_TAG_COPIES(AddToRegion) NABLA_TAG_DESTRUCTOR(AddToRegion)) };
 NABLA_PRIMITIVE(AddToRegion);
 
-#ifndef NABLA_DECLARATIONS_ONLY
 template <class>
 NABLA_TAG Var Pick::gradient(const Region& region, Step& step) {
     return apply_in_place<AddToRegion>(AddToRegion::name, region, step.take_total(0), step.upstream,
@@ -35203,7 +35563,8 @@ template <class X>
 NABLA_TAG void write_part(X& target, const Subscripts& subscripts, X values) {
     Call call("set", target);
     // In `x.set({i}, x[j])` the values share the buffer, and it is cheaper to copy them than all of it.
-    if (values.defined() && &owner_of(value_of(values)) == &owner_of(value_of(target))) values = values.clone();
+    if (values.defined() && !body(values).is_placeholder && &owner_of(value_of(values)) == &owner_of(value_of(target)))
+        values = values.clone();
     call.add(values);
     const Region region = region_of(call, shape_of(target), subscripts);
 
@@ -35266,8 +35627,8 @@ NABLA_TAG void Var::set(const detail::Subscripts& subscripts, Var values) & {
     };
     if (!is_leaf_written()) return write_part(*this, subscripts, std::move(values));
     Tensor constants = NABLA_STD::exchange(values, Var()).value();
-    const AllocateFrom allocator(node_->home);
-    write_part(node_->value, subscripts, std::move(constants));
+    const AllocateFrom allocator(home_to_write(*node_));
+    write_part(leaf_to_write(*node_), subscripts, std::move(constants));
 }
 
 template <class>
@@ -37870,11 +38231,11 @@ template <class X, class W>
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// What to take off the elements of each result so that their powers are at most 1.
 struct ExponentShift : Reducing<Discrete<1>> {
     static constexpr const char* name = "exponent_shift";
 
-#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static Spec infer(ReducedAxes axes, const Tensor& x) {
         return reduced_spec(x, axes, float_type(body(x).dtype));
     }
@@ -37884,9 +38245,9 @@ struct ExponentShift : Reducing<Discrete<1>> {
             reduce_as<MaxReducer>(x, Reduction(shape_of(x), axes), compute_type(body(x).dtype), body(y).dtype);
         map_into<op::Where>(y, largest.isfinite(), largest, 0);
     }
-#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ExponentShift) NABLA_TAG_COPIES(ExponentShift) NABLA_TAG_DESTRUCTOR(ExponentShift)) };
 NABLA_PRIMITIVE(ExponentShift);
+#endif
 
 struct LogSumExp : Reducing<Nonlinear<1, Keep::Inputs>> {
     static constexpr const char* name = "logsumexp";
@@ -38190,6 +38551,7 @@ NABLA_TAG_COPIES(Op) NABLA_TAG_DESTRUCTOR(Op) };
 
 namespace nabla::detail::NABLA_ISA {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Whether this file's kernels can do a pooling.
 template <class T>
 NABLA_TAG NABLA_NOINLINE bool can_pool_halves(const WindowAxis& y, const WindowAxis& x) {
@@ -38235,6 +38597,36 @@ public:
                 unclaimed = V::select(claims, 0, unclaimed);
             }
             corners[3] = unclaimed;
+            windows.store_corners(gradient, corners);
+        });
+        clear_uncovered(gradient);
+    }
+
+    /// `pool` for maxima. Each of `marks` is the corner, from 0 to 3, to which `route` would give the gradient.
+    template <class Reducer>
+    NABLA_TAG NABLA_INLINE void mark(const T* input, T* maxima, T* marks) const {
+        for_windows([=](auto windows) NABLA_INLINE_LAMBDA {
+            V corners[4];
+            NABLA_UNROLL
+            for (int i = 0; i < 4; ++i) corners[i] = windows.load_input(input, i);
+            V::unzip(corners[0], corners[1]);
+            V::unzip(corners[2], corners[3]);
+            const V maximum =
+                Reducer::combine(Reducer::combine(corners[0], corners[2]), Reducer::combine(corners[1], corners[3]));
+            V corner = 3;
+            NABLA_UNROLL
+            for (int i = 2; i >= 0; --i) corner = V::select(corners[i] == maximum || corners[i].is_nan(), i, corner);
+            windows.store_output(maxima, maximum);
+            windows.store_output(marks, corner);
+        });
+    }
+
+    NABLA_TAG NABLA_INLINE void route_by_marks(const T* marks, const T* upstream, T* gradient) const {
+        for_windows([=](auto windows) NABLA_INLINE_LAMBDA {
+            const V corner = windows.load_output(marks), value = windows.load_output(upstream);
+            V corners[4];
+            NABLA_UNROLL
+            for (int i = 0; i < 4; ++i) corners[i] = V::select(corner == i, value, 0);
             windows.store_corners(gradient, corners);
         });
         clear_uncovered(gradient);
@@ -38317,11 +38709,13 @@ private:
     WindowAxis y_, x_;
     Index inputs_, outputs_;
 NABLA_TAG_COPIES(HalvedPlanes) NABLA_TAG_DESTRUCTOR(HalvedPlanes) };
+#endif
 
 } // namespace nabla::detail::NABLA_ISA
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// The input positions that one output's window covers, padding left out.
 struct WindowRange {
     Index first;
@@ -38332,7 +38726,6 @@ struct WindowRange {
           last(NABLA_STD::min(output * axis.stride - axis.pad + axis.kernel, axis.input)) {}
 NABLA_TAG_COPIES(WindowRange) NABLA_TAG_DESTRUCTOR(WindowRange) };
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// How a forward pass goes, whatever its dtype.
 struct PoolPlan {
     WindowAxis y, x;
@@ -38354,6 +38747,7 @@ NABLA_TAG_COPIES(PoolPlan) NABLA_TAG_DESTRUCTOR(PoolPlan) };
 
 namespace NABLA_ISA {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Runs `Kernel::Halves` if that suits, or else the kernel for any window. That one is compiled for vectors only if it
 /// `has_vector_code`.
 template <class Kernel, class T, class... Arguments>
@@ -38364,7 +38758,6 @@ NABLA_TAG NABLA_INLINE void call_pooling(bool in_halves, Arguments... arguments)
     else enter<Kernel, Lane<T>>(arguments...);
 }
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// A window's maximum or sum is separable: reduce its rows into one, in vectors, and then along that row.
 template <class Reducer>
 struct PoolKernel {
@@ -38470,7 +38863,6 @@ NABLA_TAG void pool_planes(const T* input, T* output, Index planes, const Window
                                              &scratch[worker * plan.scratch_size]);
     });
 }
-#endif
 
 /// Contiguous planes on both sides of a pooling, for its gradient. Average pooling has no `input` and no `maxima`.
 template <class T>
@@ -38565,7 +38957,23 @@ private:
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MaxPoolBackwardKernel) NABLA_TAG_COPIES(MaxPoolBackwardKernel) NABLA_TAG_DESTRUCTOR(MaxPoolBackwardKernel)) };
 
-#ifndef NABLA_DECLARATIONS_ONLY
+/// These two serve `compile`, and only where `can_pool_halves`.
+struct MarkMaximaKernel {
+    template <class V, class T>
+    NABLA_TAG NABLA_INLINE static void run(T* input, T* maxima, T* marks, Index planes, const WindowAxis* y,
+                                 const WindowAxis* x) {
+        HalvedPlanes<V>(planes, *y, *x).template mark<MaxReducer>(input, maxima, marks);
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MarkMaximaKernel) NABLA_TAG_COPIES(MarkMaximaKernel) NABLA_TAG_DESTRUCTOR(MarkMaximaKernel)) };
+
+struct RouteByMarksKernel {
+    template <class V, class T>
+    NABLA_TAG NABLA_INLINE static void run(T* gradient, T* upstream, T* marks, Index planes, const WindowAxis* y,
+                                 const WindowAxis* x) {
+        HalvedPlanes<V>(planes, *y, *x).route_by_marks(marks, upstream, gradient);
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(RouteByMarksKernel) NABLA_TAG_COPIES(RouteByMarksKernel) NABLA_TAG_DESTRUCTOR(RouteByMarksKernel)) };
+
 /// The adjoint of average pooling: adds an equal share of each output to its window.
 struct AveragePoolBackwardKernel {
     static constexpr bool has_vector_code = false;
@@ -38597,7 +39005,6 @@ struct AveragePoolBackwardKernel {
         }
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(AveragePoolBackwardKernel) NABLA_TAG_COPIES(AveragePoolBackwardKernel) NABLA_TAG_DESTRUCTOR(AveragePoolBackwardKernel)) };
-#endif
 
 /// Only an average has a `divisor`.
 template <class Kernel, class T, class... Divisor>
@@ -38612,6 +39019,7 @@ NABLA_TAG void pool_backward(const PoolGradients<T>& all, Index planes, const Wi
                                 divisor...);
     });
 }
+#endif
 
 } // namespace NABLA_ISA
 } // namespace nabla::detail
@@ -38630,12 +39038,12 @@ struct Pooling {
     NABLA_TAG Shape output_shape(const Tensor& input) const { return shape_of(input).with(-2, y.output).with(-1, x.output); }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Pooling) NABLA_TAG_COPIES(Pooling) NABLA_TAG_DESTRUCTOR(Pooling)) };
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Where in its plane each maximum first stands.
 struct MaxPoolPositions : Discrete<2> {
     static constexpr const char* name = "max_pool2d_positions";
     using Attributes = Pooling;
 
-#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static Spec infer(const Pooling& p, const Tensor&, const Tensor&) {
         return {{p.planes, p.y.output * p.x.output}, DType::I64};
     }
@@ -38644,7 +39052,6 @@ struct MaxPoolPositions : Discrete<2> {
         search(p, x, maxima, {}, {}, positions);
     }
     NABLA_LAZY NABLA_TAG static bool eval_on_device(const Pooling& p, const Tensor& x, const Tensor&, const Tensor& positions);
-#endif
 
     /// Finds the maxima in `x` again. It either writes their `positions`, or adds `upstream` at those of `gradient`.
     NABLA_LAZY NABLA_TAG NABLA_NOINLINE static void search(const Pooling& p, const Tensor& x, const Tensor& maxima,
@@ -38667,7 +39074,6 @@ struct MaxPoolBackward : Linear<3> {
     static constexpr int constant_inputs = 2;
     using Attributes = Pooling;
 
-#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static Spec infer(const Pooling&, const Tensor&, const Tensor& x, const Tensor& maxima) {
         return {shape_of(x), body(maxima).dtype};
     }
@@ -38684,9 +39090,9 @@ struct MaxPoolBackward : Linear<3> {
         const Var planes = step.upstream.reshape(p.planes, p.y.input * p.x.input);
         return apply<Gather>({1}, planes, positions).reshape(step.input_shape(0));
     }
-#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MaxPoolBackward) NABLA_TAG_COPIES(MaxPoolBackward) NABLA_TAG_DESTRUCTOR(MaxPoolBackward)) };
 NABLA_PRIMITIVE(MaxPoolBackward);
+#endif
 
 struct MaxPool : Nonlinear<1, Keep::Both> {
     static constexpr const char* name = "max_pool2d";
@@ -38741,12 +39147,12 @@ struct AveragePool : Linear<1> {
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(AveragePool) NABLA_TAG_COPIES(AveragePool) NABLA_TAG_DESTRUCTOR(AveragePool)) };
 NABLA_PRIMITIVE(AveragePool);
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Shares each element of `upstream` equally among its window. Its own gradient is average pooling.
 struct AveragePoolBackward : Linear<1> {
     static constexpr const char* name = "avg_pool2d_backward";
     using Attributes = Pooling;
 
-#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static Spec infer(const Pooling& p, const Tensor& upstream) {
         return {p.input_shape(upstream), body(upstream).dtype};
     }
@@ -38763,11 +39169,9 @@ struct AveragePoolBackward : Linear<1> {
     NABLA_LAZY NABLA_TAG static bool eval_on_device(const Pooling& p, const Tensor& upstream, const Tensor& of_x);
 
     NABLA_LAZY NABLA_TAG static Var gradient(const Pooling& p, Step& step) { return apply<AveragePool>(p, step.upstream); }
-#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(AveragePoolBackward) NABLA_TAG_COPIES(AveragePoolBackward) NABLA_TAG_DESTRUCTOR(AveragePoolBackward)) };
 NABLA_PRIMITIVE(AveragePoolBackward);
 
-#ifndef NABLA_DECLARATIONS_ONLY
 template <class>
 NABLA_TAG Var AveragePool::gradient(const Pooling& p, Step& step) {
     return apply<AveragePoolBackward>(p, step.upstream);
@@ -39115,13 +39519,11 @@ NABLA_LAZY NABLA_TAG bool runs_stay_in_range(const Tensor& rows) {
         return runs_stay_in_range(elements<decltype(type)>(x), shape_of(x)[0], shape_of(x)[1]);
     });
 }
-#endif
 
 /// Exponents E for which all those products are near 1 in `rows` / 2^E. They are 0 if the rows need none.
 struct LevellingExponents : Discrete<1> {
     static constexpr const char* name = "levelling_exponents";
 
-#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static Spec infer(Attributes, const Tensor& rows) { return {shape_of(rows), DType::I64}; }
 
     NABLA_LAZY NABLA_TAG static void eval(Attributes, const Tensor& rows, const Tensor& exponents) {
@@ -39136,7 +39538,6 @@ struct LevellingExponents : Discrete<1> {
             elements<Index>(exponents)[i] = running.exponent;
         }
     }
-#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(LevellingExponents) NABLA_TAG_COPIES(LevellingExponents) NABLA_TAG_DESTRUCTOR(LevellingExponents)) };
 NABLA_PRIMITIVE(LevellingExponents);
 
@@ -39144,7 +39545,6 @@ NABLA_PRIMITIVE(LevellingExponents);
 struct ProductBackward : Reducing<Fused<2>> {
     static constexpr const char* name = "product_backward";
 
-#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static Spec infer(ReducedAxes, const Tensor& x, const Tensor& upstream) {
         return {shape_of(x), body(upstream).dtype};
     }
@@ -39165,9 +39565,9 @@ struct ProductBackward : Reducing<Fused<2>> {
         const Var others = products_of_others(shifted(rows, 0 - exponents));
         return reduction.from_rows(shifted(others * weights, exponents.sum(1, true) - exponents));
     }
-#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ProductBackward) NABLA_TAG_COPIES(ProductBackward) NABLA_TAG_DESTRUCTOR(ProductBackward)) };
 NABLA_PRIMITIVE(ProductBackward);
+#endif
 
 struct ProductOver : Reducing<Nonlinear<1, Keep::Inputs>> {
     static constexpr const char* name = "product";
@@ -40914,14 +41314,12 @@ template <class P, class... Tensors>
 NABLA_TAG void eval_along_last_axis(SoftmaxAttributes a, const Tensor& result, const Tensors&... inputs) {
     overwrite(result.transpose(a.axis, -1), apply<P>({-1, a.logarithm}, inputs.transpose(a.axis, -1)...));
 }
-#endif
 
 /// The gradient of the logits, given the output `y` of softmax or log_softmax.
 struct SoftmaxBackward : Fused<2> {
     static constexpr const char* name = "softmax_backward";
     using Attributes = SoftmaxAttributes;
 
-#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static Spec infer(Attributes, const Tensor&, const Tensor& y) { return {shape_of(y), body(y).dtype}; }
 
     /// Which axes the kernel takes depends on `has_vectors`, so files that differ in it must not share this function.
@@ -40948,9 +41346,9 @@ struct SoftmaxBackward : Fused<2> {
                                              : (upstream - (upstream * y).sum(a.axis, true)) * y);
         return where(is_near_one, 0 - others.sum(a.axis, true), others);
     }
-#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(SoftmaxBackward) NABLA_TAG_COPIES(SoftmaxBackward) NABLA_TAG_DESTRUCTOR(SoftmaxBackward)) };
 NABLA_PRIMITIVE(SoftmaxBackward);
+#endif
 
 struct Softmax : Nonlinear<1, Keep::Output> {
     static constexpr const char* name = "softmax";
@@ -41260,6 +41658,7 @@ NABLA_TAG inline bool check_square(const Shape& shape) {
     return report<ShapeError>("the tensor must be a square matrix, or a batch of them");
 }
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Names matrix number `item` of a tensor of this shape, by its position in the batch.
 NABLA_TAG NABLA_COLD inline Message matrix_name(const Shape& shape, Index item) {
     const int rank = shape.rank() - 2;
@@ -41268,7 +41667,6 @@ NABLA_TAG NABLA_COLD inline Message matrix_name(const Shape& shape, Index item) 
     return rank == 0 ? Message().add("the matrix") : Message().add("matrix ", Tuple{position, rank}, " of the batch");
 }
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// Reports a kernel's fault, for matrices of this shape. An Attempt goes on after it, so the unfinished `output` is
 /// cleared.
 NABLA_TAG NABLA_COLD inline void report_fault(const Outcome& outcome, const Shape& shape, const Tensor& output,
@@ -41286,11 +41684,11 @@ NABLA_TAG NABLA_COLD inline void report_fault(const Outcome& outcome, const Shap
     }
     report<LinalgError>(text.c_str());
 }
-#endif
 
 [[noreturn]] NABLA_TAG NABLA_COLD inline void refuse_matrix(const Shape& shape, Index item, const char* complaint) {
     fail<LinalgError>(matrix_name(shape, item).c_str(), complaint);
 }
+#endif
 
 /// Raises an error about the first of some Bool matrices that has a true entry. It has no output: it is how a gradient
 /// rule, which reads no element, refuses a matrix at which there is no gradient.
@@ -41463,14 +41861,12 @@ NABLA_TAG void balancing_exponents(const T* a, Index n, Index* exponents) {
     for (Index row = 0; row < n; ++row) balance_line(row * n, 1);
     for (Index column = 0; column < n; ++column) balance_line(column, n);
 }
-#endif
 
 /// For square matrices A, the E that makes `shifted(A, E)` balanced. Its determinant is det(A) 2^trace(E), and A^-T is
 /// its inverse, transposed and shifted by E.
 struct BalancingExponents : Discrete<1> {
     static constexpr const char* name = "balancing_exponents";
 
-#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static Spec infer(Attributes, const Tensor& x) { return {shape_of(x), DType::I64}; }
 
     NABLA_LAZY NABLA_TAG static void eval(Attributes, const Tensor& x, const Tensor& exponents) {
@@ -41481,9 +41877,9 @@ struct BalancingExponents : Discrete<1> {
                 balancing_exponents(a.data<decltype(type)>() + start, n, elements<Index>(exponents) + start);
         });
     }
-#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(BalancingExponents) NABLA_TAG_COPIES(BalancingExponents) NABLA_TAG_DESTRUCTOR(BalancingExponents)) };
 NABLA_PRIMITIVE(BalancingExponents);
+#endif
 
 } // namespace nabla::detail
 
@@ -41596,7 +41992,6 @@ NABLA_TAG NABLA_NOINLINE void copy_rows_to_columns(const T* from, Index from_str
                                          Index to_stride) {
     simd_call<CopyTransposed, T>(from, from_stride, rows, columns, to, to_stride);
 }
-#endif
 
 /// Copies the same rows as rows, and converts their elements if the types differ.
 template <class From, class To>
@@ -41615,7 +42010,6 @@ NABLA_TAG NABLA_NOINLINE void copy_rows(const From* from, Index from_stride, Ind
     }
 }
 
-#ifndef NABLA_DECLARATIONS_ONLY
 template <class From, class To>
 NABLA_TAG void copy_columns(const Columns<From>& from, const Columns<To>& to) {
     copy_rows<From>(from.data, from.stride, from.columns, from.rows, to.data, to.stride);
@@ -43270,7 +43664,6 @@ NABLA_LAZY NABLA_TAG void for_each_determinant(const Tensor& x, Callback<Index, 
         }
     });
 }
-#endif
 
 /// Sets one element of a contiguous tensor in F32 or F64.
 NABLA_TAG inline void store_at(const Tensor& y, Index position, double value) {
@@ -43278,7 +43671,6 @@ NABLA_TAG inline void store_at(const Tensor& y, Index position, double value) {
     else elements<float>(y)[position] = static_cast<float>(value);
 }
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// One number for each matrix, lined up with the matrices.
 template <class X>
 NABLA_TAG X per_matrix(const X& numbers) {
@@ -44121,7 +44513,6 @@ NABLA_TAG NABLA_NOINLINE int scale_to_top(const Columns<T>& a, T largest) {
     }
     return -exponent;
 }
-#endif
 
 /// The positions of `keys` from the largest down, or with a `sign` of -1 from the smallest up. Ties keep their order.
 /// This is Shell's sort ("A high-speed sorting procedure", 1959), which takes a fraction of the code of std::sort.
@@ -44140,6 +44531,7 @@ NABLA_TAG NABLA_NOINLINE Workspace<Index> order_by(const T* keys, Index count, T
                 NABLA_STD::swap(order[j], order[j - gap]);
     return order;
 }
+#endif
 
 } // namespace nabla::detail::NABLA_ISA
 
@@ -45222,7 +45614,6 @@ struct Basis {
         return product - product.transpose();
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Basis) NABLA_TAG_COPIES(Basis) NABLA_TAG_DESTRUCTOR(Basis)) };
-#endif
 
 /// What the term at (i, j) is divided by.
 enum class Divisor : std::uint8_t {
@@ -45238,7 +45629,6 @@ NABLA_TAG X gap_between(Divisor divisor, const X& at_row, const X& at_column) {
     return divisor == Divisor::Sum ? at_column + at_row : at_column - at_row;
 }
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// The total magnitude of the terms that were summed to a numerator, which its rounding error is proportional to. The
 /// numerator is the `rotation_gradient` of a basis B or, for Divisor::Value, G - B B^T G.
 NABLA_LAZY NABLA_TAG Tensor size_of_terms(Divisor divisor, const Tensor& basis, const Tensor& gradient) {
@@ -45247,7 +45637,6 @@ NABLA_LAZY NABLA_TAG Tensor size_of_terms(Divisor divisor, const Tensor& basis, 
     const Tensor product = basis.abs().transpose().matmul(gradient.abs());
     return product + product.transpose();
 }
-#endif
 
 /// Marks the terms to drop from a quotient by the gaps, and raises the error where there is no gradient. The inputs
 /// are the numerator, the values and their gradient, and the one or two bases that the numerator comes from, each with
@@ -45261,7 +45650,6 @@ struct DroppedTerms : Discrete<7> {
         Attribute<const char*> complaint;
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Attributes) NABLA_TAG_COPIES(Attributes) NABLA_TAG_DESTRUCTOR(Attributes)) };
 
-#ifndef NABLA_DECLARATIONS_ONLY
     template <class... Rest>
     NABLA_TAG static Spec infer(Attributes, const Tensor& numerator, const Rest&...) {
         return {shape_of(numerator), DType::Bool};
@@ -45281,7 +45669,6 @@ struct DroppedTerms : Discrete<7> {
                               Matrices<>(numerator).data<T>(), Matrices<>(sizes).data<T>(), elements<bool>(is_dropped));
         });
     }
-#endif
 
 private:
     /// What rounding can leave of a zero, in units of epsilon: of a gap, relative to the largest value and the root of
@@ -45342,7 +45729,6 @@ private:
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(DroppedTerms) NABLA_TAG_COPIES(DroppedTerms) NABLA_TAG_DESTRUCTOR(DroppedTerms)) };
 NABLA_PRIMITIVE(DroppedTerms);
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// Eigenvalues or singular values, and their gradient. That is undefined if the loss does not use them.
 struct Spectrum {
     Var values;
@@ -45576,7 +45962,6 @@ NABLA_LAZY NABLA_TAG Tensor derivative_by_inverse(const Tensor& a, const Tensor&
     }
     return along.back();
 }
-#endif
 
 /// The derivative of the cofactors of A along some directions in turn. The inputs are A, the directions, and as a
 /// constant the cofactors themselves. Its gradients are of the same kind, so it serves every order.
@@ -45584,7 +45969,6 @@ struct CofactorDerivative : Nonlinear<any_number, Keep::Inputs> {
     static constexpr const char* name = "cofactor_derivative";
     static constexpr int constant_inputs = 1;
 
-#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static Spec infer(Attributes, const Inputs& inputs) { return matrix_for_each(inputs[0]); }
 
     NABLA_LAZY NABLA_TAG static void eval(Attributes, const Inputs& inputs, const Tensor& y) {
@@ -45595,11 +45979,9 @@ struct CofactorDerivative : Nonlinear<any_number, Keep::Inputs> {
     }
 
     NABLA_LAZY NABLA_TAG static void gradient(Attributes, Step& step);
-#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CofactorDerivative) NABLA_TAG_COPIES(CofactorDerivative) NABLA_TAG_DESTRUCTOR(CofactorDerivative)) };
 NABLA_PRIMITIVE(CofactorDerivative);
 
-#ifndef NABLA_DECLARATIONS_ONLY
 NABLA_LAZY NABLA_TAG Var cofactor_derivative(const Inputs& inputs) {
     const CofactorDerivative::Attributes none{};
     return results_of<Var>(primitive_of<CofactorDerivative, Var>(), {&none, 0}, inputs, CofactorDerivative::name);
@@ -45622,12 +46004,10 @@ NABLA_TAG void CofactorDerivative::gradient(Attributes, Step& step) {
         step.give(wanted, cofactor_derivative({operands.begin(), static_cast<int>(operands.size())}));
     }
 }
-#endif
 
 struct Cofactors : Nonlinear<1, Keep::Both> {
     static constexpr const char* name = "cofactors";
 
-#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static Spec infer(Attributes, const Tensor& a) { return matrix_for_each(a); }
 
     NABLA_LAZY NABLA_TAG static void eval(Attributes, const Tensor& a, const Tensor& y) {
@@ -45641,9 +46021,9 @@ struct Cofactors : Nonlinear<1, Keep::Both> {
         const Operand operands[] = {a, step.upstream, step.saved_output(0)};
         return cofactor_derivative({operands, 3});
     }
-#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Cofactors) NABLA_TAG_COPIES(Cofactors) NABLA_TAG_DESTRUCTOR(Cofactors)) };
 NABLA_PRIMITIVE(Cofactors);
+#endif
 
 struct Determinant : Nonlinear<1, Keep::Inputs> {
     static constexpr const char* name = "det";
@@ -46206,6 +46586,7 @@ NABLA_TAG Self LinearAlgebra<Self>::pinv(std::optional<double> rcond) const {
     return finite_result(apply<PseudoInverse>(rule, self().dtype(rule.precision()), Tensor(), Tensor()), dtype);
 }
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// x = A^+ b, for matrices in F64. The constant outputs are the factors of A^+, which the gradient needs again.
 struct LeastSquares : Nonlinear<2, Keep::Both> {
     static constexpr const char* name = "lstsq";
@@ -46214,7 +46595,6 @@ struct LeastSquares : Nonlinear<2, Keep::Both> {
     static constexpr bool checks_values = true;
     using Attributes = RankRule;
 
-#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static std::array<Spec, 3> infer(const RankRule&, const Tensor& a, const Tensor& b) {
         const std::array<Spec, 2> factors = inverse_factor_specs(a);
         return {Spec(System{shape_of(a), shape_of(b), false}.solution(), DType::F64), factors[0], factors[1]};
@@ -46246,9 +46626,9 @@ struct LeastSquares : Nonlinear<2, Keep::Both> {
                          outer_products(pseudo_inverse.transpose().matmul(x), in_null_space, shape_of(a)) -
                          outer_products(of_b, x, shape_of(a)));
     }
-#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(LeastSquares) NABLA_TAG_COPIES(LeastSquares) NABLA_TAG_DESTRUCTOR(LeastSquares)) };
 NABLA_PRIMITIVE(LeastSquares);
+#endif
 
 /// As in NumPy, the fit is done in F64: its error can grow with the square of the condition number.
 template <class X>
@@ -46428,6 +46808,7 @@ struct Jet {
     X x, value, slope, curvature;
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Jet) NABLA_TAG_COPIES(Jet) NABLA_TAG_DESTRUCTOR(Jet)) };
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// The mean of f' between two points, by the trapezoidal rule with Euler and Maclaurin's first correction. Its error
 /// goes with the fourth power of their distance.
 template <class X>
@@ -46440,7 +46821,6 @@ struct ClosePairs : Discrete<4> {
     static constexpr const char* name = "close_pairs";
     static constexpr bool checks_values = true;
 
-#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static Spec infer(Attributes, const Tensor& x, const Tensor&, const Tensor&, const Tensor&) {
         return {shape_of(x).inserted(-1, shape_of(x)[-1]), DType::Bool};
     }
@@ -46465,7 +46845,6 @@ struct ClosePairs : Discrete<4> {
             }
         }
     }
-#endif
 
 private:
     /// What counts as close depends on f, so the test is how well the mean slope predicts the rise from a to b.
@@ -46493,7 +46872,6 @@ struct RequireGaps : Linear<2> {
         Index divisions;
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Attributes) NABLA_TAG_COPIES(Attributes) NABLA_TAG_DESTRUCTOR(Attributes)) };
 
-#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static Spec infer(Attributes, const Tensor& x, const Tensor&) {
         return {x, shape_of(x), body(x).strides};
     }
@@ -46505,9 +46883,9 @@ struct RequireGaps : Linear<2> {
                    "matrix_exp, matrix_sqrt, matrix_rsqrt and matrix_log have all");
         return apply_as<RequireGaps>(step.node.name, {a.divisions + 1}, step.upstream, gaps);
     }
-#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(RequireGaps) NABLA_TAG_COPIES(RequireGaps) NABLA_TAG_DESTRUCTOR(RequireGaps)) };
 NABLA_PRIMITIVE(RequireGaps);
+#endif
 
 /// f(A), given A in F64, f of its eigenvalues, those values themselves, and its eigenvectors.
 struct MatrixFunction : Nonlinear<4, Keep::Inputs> {
@@ -47049,11 +47427,11 @@ NABLA_LAZY NABLA_TAG Diagonalized root_of(const Diagonalized& a) {
     return {function_of(DefiniteFunction::Sqrt, a), a.values.sqrt(), a.vectors};
 }
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// The derivative of log A in the direction G, which is also the gradient for the upstream G.
 struct LogarithmDerivative : Fused<4> {
     static constexpr const char* name = "matrix_log_backward";
 
-#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static Spec infer(Attributes, const Tensor& a, const Tensor&, const Tensor&, const Tensor&) {
         return matrix_for_each(a);
     }
@@ -47082,11 +47460,9 @@ struct LogarithmDerivative : Fused<4> {
         const Var weight = function_of(DefiniteFunction::Rsqrt, root);
         return (out_of_basis(weight, direction) + root.solve_lyapunov(direction)) * (2.0 / 3);
     }
-#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(LogarithmDerivative) NABLA_TAG_COPIES(LogarithmDerivative) NABLA_TAG_DESTRUCTOR(LogarithmDerivative)) };
 NABLA_PRIMITIVE(LogarithmDerivative);
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// For R = sqrt(A), R dR + dR R = dA. For Y = R^-1, dY = -Y dR Y.
 template <class>
 NABLA_TAG Var FunctionOfDefinite::gradient(Attributes given, Step& step) {
@@ -47610,8 +47986,9 @@ protected:
 
 /// Null unless the weight is quantized.
 NABLA_TAG inline QuantizedParameter* quantized_parameter(const Var& weight) {
-    const Node* const leaf = Access::node(weight);
+    Node* const leaf = Access::node(weight);
     if (!leaf || !leaf->closure.defined() || !leaf->is_leaf()) return nullptr;
+    value_of_leaf(*leaf, &weight); // it has none, but a trace must hear of the leaf
     return reinterpret_cast<QuantizedParameter*>(body(leaf->closure).data);
 }
 
@@ -47797,6 +48174,11 @@ struct MemberSlot {
     NABLA_TAG Tensor& value() const { return tensor ? *tensor : node()->value; }
     NABLA_TAG Arena* home() const { return var ? node()->home : owner_of(*tensor).block.arena(); }
 
+    /// Comes before a new value. A trace reads a leaf afresh, but has taken a Tensor for a constant.
+    NABLA_TAG void note_change() const {
+        if (tensor) detail::note_change(&body(*tensor));
+    }
+
     /// `source` in this dtype and in the member's memory. A buffer that is both already is shared, which no write can
     /// show. One that is borrowed may change or vanish, so it is shared only with a layer that was made under NoInit.
     NABLA_LAZY NABLA_TAG Tensor converted(const Tensor& source, DType dtype) const {
@@ -47893,10 +48275,12 @@ NABLA_LAZY NABLA_TAG void assign_members(List<MemberSlot>& members, const Tensor
         if ((slot.role == Role::Parameter && is_float(wanted) && !is_float(given)) ||
             (slot.role == Role::RandomState && given != wanted))
             fail<DTypeError>(slot.name.c_str(), " is ", given, ", and the module's is ", wanted);
+        require_elements(body(found->second));
         slot.next = slot.converted(found->second, wanted);
     }
     for (MemberSlot& slot : members) {
         if (!slot.next.defined()) continue;
+        slot.note_change();
         if (body(slot.next).borrowed) slot.value() = std::move(slot.next);
         else assign(slot.value(), std::move(slot.next));
         if (slot.var) slot.node()->clones = 0;
@@ -48073,6 +48457,7 @@ public:
 
     NABLA_TAG void set_lr(double lr) {
         const Call call("set_lr");
+        refuse_in_trace("set_lr");
         require_rate(lr);
         lr_ = lr;
     }
@@ -48134,6 +48519,7 @@ public:
     /// Updates the parameters that have a gradient: all of them or, if memory runs out, none.
     NABLA_TAG void step() {
         const Call call("step");
+        refuse_in_trace("step");
         static_cast<void>(Team::most_workers()); // a bad NABLA_NUM_THREADS must not fail halfway
         for (std::size_t i = 0; i < states_.size(); ++i) {
             prefetch_tensors(i, false);
@@ -48149,6 +48535,7 @@ public:
     /// Adam's momentum is `beta1`.
     NABLA_TAG void set_momentum(double momentum) {
         const Call call("set_momentum");
+        refuse_in_trace("set_momentum");
         Method method{method_.rates};
         method.momentum() = momentum;
         method.check();
@@ -48158,6 +48545,7 @@ public:
     /// The settings under their names, and for parameter i "state.i.step" and its arrays. Later steps do not change it.
     [[nodiscard]] NABLA_TAG TensorMap state_dict(std::string_view prefix = "") const {
         const Call call("state_dict");
+        refuse_in_trace("state_dict");
         TensorMap map{{"lr", setting_tensor(lr_)}};
         Method(method_).for_each_setting(
             [&](const char* name, auto setting) { map.emplace(name, setting_tensor(setting)); });
@@ -48175,6 +48563,7 @@ public:
     /// Takes all of a state, from the names that start with `prefix`, or none of it.
     NABLA_TAG void load_state_dict(const TensorMap& map, std::string_view prefix = "") {
         const Call call("load_state_dict");
+        refuse_in_trace("load_state_dict");
         SavedState<> saved(map, prefix);
         Method method{method_.rates};
         method.for_each_setting([&](const char* name, auto& setting) { saved.read_setting(name, setting); });
@@ -49222,7 +49611,6 @@ struct AttentionInputs {
         return {{pointer_to(x), m.rows, m.columns, m.row_stride, m.column_stride}, batch_strides(x, batch)};
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(AttentionInputs) NABLA_TAG_COPIES(AttentionInputs) NABLA_TAG_DESTRUCTOR(AttentionInputs)) };
-#endif
 
 /// Adds a float mask to the scores, or sets those that a Bool mask hides to minus infinity.
 template <class X>
@@ -49243,7 +49631,6 @@ struct AttentionBackward : Fused<7> {
         Attribute<bool> wants[3];
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Attributes) NABLA_TAG_COPIES(Attributes) NABLA_TAG_DESTRUCTOR(Attributes)) };
 
-#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static bool has_kernel(Attributes, const Tensor&, const Tensor&, const Tensor&, const Tensor&,
                                       const Tensor&, const Tensor&, const Tensor& saved) {
         return saved.defined();
@@ -49292,7 +49679,6 @@ struct AttentionBackward : Fused<7> {
         const std::array<Var, 4> all = all_gradients(a, upstream, q, k, v, mask);
         return {all[0], all[1], all[2]};
     }
-#endif
 
     /// The formula, which holds all the scores at once. The fourth gradient is that of the scores, and so of the mask.
     NABLA_LAZY NABLA_TAG NABLA_NOINLINE static std::array<Var, 4> all_gradients(Attributes a, const Var& upstream, const Var& q,
@@ -49317,6 +49703,7 @@ struct AttentionBackward : Fused<7> {
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(AttentionBackward) NABLA_TAG_COPIES(AttentionBackward) NABLA_TAG_DESTRUCTOR(AttentionBackward)) };
 NABLA_PRIMITIVE(AttentionBackward);
+#endif
 
 /// The second output is for the backward kernel. The CPU works in tiles, and saves two numbers for each query, from
 /// which its softmax can be computed again. A device's shaders compute all the weights at once, and save those.
@@ -49626,6 +50013,7 @@ NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE double clip_grad_norm(const List<Var>& para
 {
     using namespace detail;
     const Call call("clip_grad_norm");
+    refuse_in_trace("clip_grad_norm");
     if (!(max_norm >= 0)) fail<Error>("max_norm must not be negative");
     require_distinct(parameters);
     const auto for_gradients = [&](const auto& function) {
@@ -49662,6 +50050,155 @@ NABLA_COMPILED_ONCE(double clip_grad_norm(const List<Var>&, double));
 // ---- src/nn/clone.hpp ----
 // A copy of a model that shares nothing with it.
 
+// ---- src/nn/dropout.hpp ----
+// Dropout (Srivastava et al., "Dropout: a simple way to prevent neural networks from overfitting", 2014).
+
+// ---- src/kernels/nn/dropout.hpp ----
+// Dropout whose mask is never stored: it is a function of a key, and cheaper to compute again than to read back.
+
+namespace nabla::detail {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// So many elements share one draw from the generator.
+inline constexpr int dropout_run = 256;
+#endif
+
+namespace NABLA_ISA {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// Stretches 64 random bits over a run: each element scrambles its term of an arithmetic sequence, as in Steele, Lea
+/// and Flood, "Fast splittable pseudorandom number generators" (2014), here with the 32-bit mixer of Appleby's
+/// MurmurHash3.
+struct DropoutKernel {
+    /// `kept` is the probability of keeping an element, times 2^31.
+    template <class V, class T>
+    NABLA_TAG NABLA_INLINE static void run(const T* x, T* y, Index count, std::uint64_t seed, std::uint32_t kept, T scale) {
+        constexpr int group = V::width == 1 ? 1 : dropout_run; // a loop of fixed length, which compilers vectorize
+        const auto step = static_cast<std::uint32_t>(seed >> 32) | 1U;
+        auto term = static_cast<std::uint32_t>(seed);
+        for (Index first = 0; first < count; first += group) {
+            T is_kept[to_size(group)];
+            for (int i = 0; i < group; ++i, term += step) {
+                std::uint32_t bits = (term ^ (term >> 16)) * 0x85EBCA6BU;
+                bits = (bits ^ (bits >> 13)) * 0xC2B2AE35U;
+                is_kept[i] = static_cast<T>(static_cast<std::int32_t>(((bits >> 1) - kept) >> 31));
+            }
+            for_vectors<V>(NABLA_STD::min<Index>(group, count - first), [&](Index i, auto span) NABLA_INLINE_LAMBDA {
+                span.store(y + first + i, span.load(x + first + i) * (V::load(is_kept + i) * scale).fenced());
+            });
+        }
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(DropoutKernel) NABLA_TAG_COPIES(DropoutKernel) NABLA_TAG_DESTRUCTOR(DropoutKernel)) };
+#endif
+
+} // namespace NABLA_ISA
+} // namespace nabla::detail
+
+namespace nabla {
+namespace detail {
+
+/// A position as the I64 tensor of its seed and its counter. That of a Dropout layer counts its calls.
+NABLA_LAZY NABLA_TAG Tensor stream_tensor(StreamPosition position) {
+    Tensor stream = uninitialized(2, DType::I64);
+    elements<std::uint64_t>(stream)[0] = position.seed;
+    elements<std::uint64_t>(stream)[1] = position.counter;
+    return stream;
+}
+
+/// The way back, for one of the positions in a contiguous tensor.
+NABLA_TAG inline StreamPosition position_in(const Tensor& streams, Index number = 0) {
+    const std::uint64_t* const pair = elements<std::uint64_t>(streams) + 2 * number;
+    return {pair[0], pair[1]};
+}
+
+/// Gives the stream of a layer a new position, if it has moved.
+NABLA_LAZY NABLA_TAG void move_stream(Node& stream, StreamPosition position) {
+    if (position.counter == position_in(stream.value).counter) return;
+    const AllocateFrom allocator(stream.home);
+    stream.value = stream_tensor(position);
+    stream.clones = 0;
+}
+
+/// Each call of a layer seeds a generator of its own, and takes the key of its mask from that.
+NABLA_LAZY NABLA_TAG std::uint64_t next_layer_key(StreamPosition& position) {
+    const Draw draw(position); // a checkpoint's second run leaves the stream where it was
+    StreamPosition own{philox(position.seed, position.counter++).first, 0};
+    return next_below(own, max_index);
+}
+
+/// Multiplies by the random mask that a key, which is the second input, stands for. The gradient is multiplied by the
+/// same mask, which is computed again from the key and so never stored. Under `vmap` the keys have the first axes of
+/// `x`.
+struct DropElements : Linear<2> {
+    static constexpr const char* name = "dropout";
+    static constexpr int constant_inputs = 1;
+    struct Attributes {
+        Attribute<double> p;
+
+        /// The probability that an element is kept, times 2^31, and what it is then multiplied by.
+        NABLA_TAG std::uint32_t threshold() const { return static_cast<std::uint32_t>((1 - p) * 0x1p31); }
+        NABLA_TAG double scale() const { return p < 1 ? 1 / (1 - p) : 0; }
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Attributes) NABLA_TAG_COPIES(Attributes) NABLA_TAG_DESTRUCTOR(Attributes)) };
+
+#ifndef NABLA_DECLARATIONS_ONLY
+    NABLA_LAZY NABLA_TAG static Spec infer(Attributes, const Tensor& x, const Tensor&) {
+        return {shape_of(x), float_type(body(x).dtype)};
+    }
+
+    NABLA_LAZY NABLA_TAG static void eval(Attributes a, const Tensor& x, const Tensor& key, const Tensor& y) {
+        const Tensor input = dense(x, body(y).dtype), keys = dense(key, DType::I64);
+        const Index count = extent_of(shape_of(x), shape_of(key).rank(), shape_of(x).rank());
+        const Index runs = divide_up(count, dropout_run);
+        with_float_type(body(y).dtype, [&](auto type) {
+            using T = decltype(type);
+            const std::uint32_t threshold = a.threshold();
+            const auto scale = static_cast<T>(a.scale());
+            parallel_ranges(shape_of(key).numel() * runs, 2 * dropout_run, [&](Index begin, Index end) {
+                for (Index run = begin; run < end; ++run) {
+                    const Index sample = run / runs, at = run % runs * dropout_run, first = sample * count + at;
+                    const RandomBits bits =
+                        philox(elements<std::uint64_t>(keys)[sample], static_cast<std::uint64_t>(at));
+                    simd_call<DropoutKernel, T>(elements<T>(input) + first, elements<T>(y) + first,
+                                                NABLA_STD::min<Index>(dropout_run, count - at), bits.first, threshold, scale);
+                }
+            });
+        });
+    }
+    NABLA_LAZY NABLA_TAG static bool eval_on_device(Attributes a, const Tensor& x, const Tensor& key, const Tensor& y);
+
+    NABLA_LAZY NABLA_TAG static Var gradient(Attributes a, Step& step);
+#endif
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(DropElements) NABLA_TAG_COPIES(DropElements) NABLA_TAG_DESTRUCTOR(DropElements)) };
+NABLA_PRIMITIVE(DropElements);
+
+#ifndef NABLA_DECLARATIONS_ONLY
+template <class>
+NABLA_TAG Var DropElements::gradient(Attributes a, Step& step) {
+    return apply<DropElements>(a, step.upstream, step.constant_input(1));
+}
+#endif
+
+} // namespace detail
+
+namespace nn {
+
+/// Zeroes each element with probability `p`, and scales the rest so that the expectation stays. Outside training, or
+/// if `p` is 0, it returns `x` and draws nothing.
+template <class X>
+[[nodiscard]] NABLA_TAG detail::Joint<X> dropout(const X& x, double p, Random& random, Flag training = true) {
+    using namespace detail;
+    const Call call("dropout", x);
+    if (!(p >= 0 && p <= 1)) fail<Error>("the probability must be in [0, 1]");
+    if (!training || p == 0) return x;
+    Random advanced = random; // an error leaves the stream where it was
+    X y = apply<DropElements>({p}, x, advanced.randint(0, max_index, {}));
+    random = advanced;
+    return y;
+}
+
+} // namespace nn
+} // namespace nabla
+
 // ---- src/nn/module.hpp ----
 // The base of layers and models.
 
@@ -49672,6 +50209,14 @@ namespace detail {
 inline NABLA_THREAD_LOCAL void (*on_module_copy)(const nn::Module& original) = nullptr;
 
 NABLA_LAZY NABLA_TAG void refuse_if_stateful(const nn::Module& module);
+
+template <class Function>
+NABLA_TAG void for_each_tensor_buffer(const nn::Module& module, const Function& function);
+
+/// Tells a trace that its function calls this module, and with `mode` that it asks for that.
+NABLA_TAG NABLA_NOINLINE inline void note_module(const nn::Module& module, const bool* mode = nullptr) {
+    if (Surroundings* const around = Surroundings::current()) around->uses_module(module, mode);
+}
 
 } // namespace detail
 
@@ -49692,9 +50237,15 @@ public:
     NABLA_TAG Module() = default;
     NABLA_TAG Module(const Module& other) : is_training_(other.is_training_) {
         if (detail::on_module_copy) detail::on_module_copy(other);
+        detail::note_module(other, &other.is_training_);
     }
-    NABLA_TAG Module& operator=(const Module&) = default;
-    virtual ~Module() = default;
+    NABLA_TAG Module& operator=(const Module& other) { // NOLINT(*-assign*)
+        detail::note_module(other, &other.is_training_);
+        detail::note_change(this);
+        is_training_ = other.is_training_;
+        return *this;
+    }
+    virtual ~Module() { detail::note_change(this); }
 
     /// Names every member that holds state, as in `add("fc1", fc1)("fc2", fc2);`.
     virtual void members(Members& add) = 0;
@@ -49720,6 +50271,7 @@ public:
 
     /// With false, freezes the parameters and drops their gradients.
     NABLA_LAZY NABLA_TAG void set_requires_grad(Flag wanted) {
+        detail::refuse_in_trace("set_requires_grad");
         visit([wanted](const detail::Member& member) {
             if (member.role != detail::Role::Parameter) return;
             detail::Node& leaf = *detail::Access::node(*member.var);
@@ -49730,10 +50282,12 @@ public:
 
     [[nodiscard]] NABLA_TAG bool is_training() const {
         if (detail::LeafObserver::current) detail::LeafObserver::current->asked_mode(is_training_);
+        detail::note_module(*this, &is_training_);
         return is_training_;
     }
 
     NABLA_LAZY NABLA_TAG void train(Flag mode = true) {
+        detail::refuse_in_trace(mode ? "train" : "eval");
         visit([mode](const detail::Member& member) {
             if (member.module) member.module->is_training_ = mode;
         });
@@ -49842,6 +50396,8 @@ private:
     NABLA_TAG friend Model clone(const Model& model);
     template <class>
     NABLA_TAG friend void detail::refuse_if_stateful(const Module& module);
+    template <class Function>
+    NABLA_TAG friend void detail::for_each_tensor_buffer(const Module& module, const Function& function);
 
     /// Calls `function` for this module and all that it holds. Asking for the members changes nothing.
     template <class Function>
@@ -49868,6 +50424,7 @@ private:
     /// The random states, or else the parameters and buffers, or by default both.
     NABLA_LAZY NABLA_TAG List<detail::MemberSlot> state_members(std::string_view prefix = "",
                                                       std::optional<bool> random = {}) const {
+        detail::refuse_in_trace("state_dict");
         List<detail::MemberSlot> result;
         TensorMap names;
         const auto collect = [&](const detail::Member& member) {
@@ -49896,6 +50453,7 @@ private:
             gradients.push_back(slot.var && slot.var->has_grad() ? function(slot, slot.var->grad()) : Tensor());
         }
         for (std::size_t i = 0; i < all.size(); ++i) {
+            if (detail::Access::body(all[i].next) != detail::Access::body(all[i].value())) all[i].note_change();
             all[i].value() = std::move(all[i].next);
             if (detail::Node* const leaf = all[i].node()) {
                 leaf->dtype = detail::body(all[i].value()).dtype;
@@ -49927,6 +50485,7 @@ class Layer : public nn::Module {
 public:
     template <class... Arguments>
     [[nodiscard]] NABLA_TAG auto operator()(Arguments&&... arguments) const {
+        note_module(*this);
         return static_cast<const Self&>(*this).forward(std::forward<Arguments>(arguments)...);
     }
 
@@ -49950,20 +50509,12 @@ using bases::Layer;
 namespace nabla {
 namespace detail {
 
-/// A dropout's stream is its seed and the number of its draws so far.
-NABLA_LAZY NABLA_TAG Tensor dropout_stream(std::uint64_t seed, std::uint64_t draws) {
-    Tensor stream = uninitialized(2, DType::I64);
-    elements<std::uint64_t>(stream)[0] = seed;
-    elements<std::uint64_t>(stream)[1] = draws;
-    return stream;
-}
-
 /// The stream for one more clone of a dropout. It depends only on where the original stands and on how many clones were
 /// made there, so a run can be repeated or resumed. The original's own masks stay as they would have been.
 NABLA_LAZY NABLA_TAG Tensor forked_stream(Node& original) {
     const Locked locked(original.lock);
-    const auto* const position = elements<std::uint64_t>(original.value);
-    return dropout_stream(philox(position[0], position[1], std::uint64_t{original.clones++} + 1).first, 0);
+    const auto [seed, counter] = position_in(original.value);
+    return stream_tensor({philox(seed, counter, std::uint64_t{original.clones++} + 1).first, 0});
 }
 
 /// It is copied at once, since a buffer that was shared would make the original move at its next update.
@@ -50252,7 +50803,8 @@ NABLA_LAZY NABLA_TAG NABLA_NOINLINE bool write_mean(const Tensor& mean, const Te
     return with_float_type(body(mean).dtype, [&](auto type) {
         using T = decltype(type);
         T* const result = elements<T>(mean) + sample;
-        reduce_axis<SumReducer>(elements<T>(terms) + sample * length, result, {1, length, 1});
+        if (length == 1) *result = elements<T>(terms)[sample];
+        else reduce_axis<SumReducer>(elements<T>(terms) + sample * length, result, {1, length, 1});
         *result = Lane<T>(*result / static_cast<T>(count)).fenced().value * static_cast<T>(unit);
         return is_finite_number(*result);
     });
@@ -50270,7 +50822,6 @@ NABLA_TAG void for_labelled_rows(const Tensor& logits, const Tensor& labels, con
         parallel_ranges(shape_of(x)[0], classes * 8, [&](Index begin, Index end) { function(rows, type, begin, end); });
     });
 }
-#endif
 
 /// The gradient of the logits: (softmax - one_hot) * upstream / count, and zeros in the rows that are skipped.
 struct CrossEntropyBackward : Fused<5> {
@@ -50278,7 +50829,6 @@ struct CrossEntropyBackward : Fused<5> {
     static constexpr int constant_inputs = 3;
     static constexpr int reusable_inputs = 1 << 1; ///< the logits, which are often the largest tensor of a step
 
-#ifndef NABLA_DECLARATIONS_ONLY
     /// The shader takes a single scale.
     NABLA_LAZY NABLA_TAG static bool has_kernel(Attributes, const Tensor&, const Tensor& logits, const Tensor&,
                                       const Tensor& count, const Tensor&) {
@@ -50330,7 +50880,6 @@ struct CrossEntropyBackward : Fused<5> {
         const Var others = where(is_label, 0, where(is_counted, logits, 0).softmax());
         return where(is_counted, where(is_label, 0 - others.sum(1, true), others) * scale, 0);
     }
-#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CrossEntropyBackward) NABLA_TAG_COPIES(CrossEntropyBackward) NABLA_TAG_DESTRUCTOR(CrossEntropyBackward)) };
 NABLA_PRIMITIVE(CrossEntropyBackward);
 
@@ -50343,7 +50892,6 @@ struct CrossEntropy : Nonlinear<3, Keep::Inputs> {
     static constexpr int outputs = 2;
     static constexpr int constant_outputs = 1;
 
-#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static std::array<Spec, 2> infer(Attributes, const Tensor& logits, const Tensor&, const Tensor& count) {
         const DType dtype = float_type(body(logits).dtype);
         return {Spec(shape_of(count).numel(), dtype), Spec({shape_of(logits)[0], 2}, dtype)};
@@ -50370,11 +50918,9 @@ struct CrossEntropy : Nonlinear<3, Keep::Inputs> {
         return apply<CrossEntropyBackward>({}, step.upstream, step.take_input(0), step.constant_input(1),
                                            step.constant_input(2), step.saved_output(1));
     }
-#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CrossEntropy) NABLA_TAG_COPIES(CrossEntropy) NABLA_TAG_DESTRUCTOR(CrossEntropy)) };
 NABLA_PRIMITIVE(CrossEntropy);
 
-#ifndef NABLA_DECLARATIONS_ONLY
 NABLA_LAZY NABLA_TAG int class_axis(const Shape& scores) {
     if (scores.rank() == 0) fail<ShapeError>("the logits must be (N, C, ...) or (C)");
     return scores.rank() > 1 ? 1 : 0;
@@ -50705,119 +51251,6 @@ template <class X, class Targets, class Y = detail::Joint<X, Targets>>
 } // namespace nn
 } // namespace nabla
 
-// ---- src/nn/dropout.hpp ----
-// Dropout (Srivastava et al., "Dropout: a simple way to prevent neural networks from overfitting", 2014).
-
-// ---- src/kernels/nn/dropout.hpp ----
-// Dropout whose mask is never stored: it is a function of a key, and cheaper to compute again than to read back.
-
-namespace nabla::detail {
-
-#ifndef NABLA_DECLARATIONS_ONLY
-/// So many elements share one draw from the generator.
-inline constexpr int dropout_run = 256;
-#endif
-
-namespace NABLA_ISA {
-
-#ifndef NABLA_DECLARATIONS_ONLY
-/// Stretches 64 random bits over a run: each element scrambles its term of an arithmetic sequence, as in Steele, Lea
-/// and Flood, "Fast splittable pseudorandom number generators" (2014), here with the 32-bit mixer of Appleby's
-/// MurmurHash3.
-struct DropoutKernel {
-    /// `kept` is the probability of keeping an element, times 2^31.
-    template <class V, class T>
-    NABLA_TAG NABLA_INLINE static void run(const T* x, T* y, Index count, std::uint64_t seed, std::uint32_t kept, T scale) {
-        constexpr int group = V::width == 1 ? 1 : dropout_run; // a loop of fixed length, which compilers vectorize
-        const auto step = static_cast<std::uint32_t>(seed >> 32) | 1U;
-        auto term = static_cast<std::uint32_t>(seed);
-        for (Index first = 0; first < count; first += group) {
-            T is_kept[to_size(group)];
-            for (int i = 0; i < group; ++i, term += step) {
-                std::uint32_t bits = (term ^ (term >> 16)) * 0x85EBCA6BU;
-                bits = (bits ^ (bits >> 13)) * 0xC2B2AE35U;
-                is_kept[i] = static_cast<T>(static_cast<std::int32_t>(((bits >> 1) - kept) >> 31));
-            }
-            for_vectors<V>(NABLA_STD::min<Index>(group, count - first), [&](Index i, auto span) NABLA_INLINE_LAMBDA {
-                span.store(y + first + i, span.load(x + first + i) * (V::load(is_kept + i) * scale).fenced());
-            });
-        }
-    }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(DropoutKernel) NABLA_TAG_COPIES(DropoutKernel) NABLA_TAG_DESTRUCTOR(DropoutKernel)) };
-#endif
-
-} // namespace NABLA_ISA
-} // namespace nabla::detail
-
-namespace nabla {
-namespace detail {
-
-/// Multiplies by the random mask that `key` stands for. The gradient is multiplied by the same mask, which is computed
-/// again from the key and so never stored.
-struct DropElements : Linear<1> {
-    static constexpr const char* name = "dropout";
-    struct Attributes {
-        Attribute<double> p;
-        std::uint64_t key;
-
-        /// The probability that an element is kept, times 2^31, and what it is then multiplied by.
-        NABLA_TAG std::uint32_t threshold() const { return static_cast<std::uint32_t>((1 - p) * 0x1p31); }
-        NABLA_TAG double scale() const { return p < 1 ? 1 / (1 - p) : 0; }
-    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Attributes) NABLA_TAG_COPIES(Attributes) NABLA_TAG_DESTRUCTOR(Attributes)) };
-
-#ifndef NABLA_DECLARATIONS_ONLY
-    NABLA_LAZY NABLA_TAG static Spec infer(Attributes, const Tensor& x) { return {shape_of(x), float_type(body(x).dtype)}; }
-
-    NABLA_LAZY NABLA_TAG static void eval(Attributes a, const Tensor& x, const Tensor& y) {
-        const Tensor input = dense(x, body(y).dtype);
-        const Index count = shape_of(x).numel();
-        with_float_type(body(y).dtype, [&](auto type) {
-            using T = decltype(type);
-            const std::uint32_t threshold = a.threshold();
-            const auto scale = static_cast<T>(a.scale());
-            parallel_ranges(divide_up(count, dropout_run), 2 * dropout_run, [&](Index begin, Index end) {
-                for (Index at = begin * dropout_run; at < end * dropout_run; at += dropout_run)
-                    simd_call<DropoutKernel, T>(elements<T>(input) + at, elements<T>(y) + at,
-                                                NABLA_STD::min<Index>(dropout_run, count - at),
-                                                philox(a.key, static_cast<std::uint64_t>(at)).first, threshold, scale);
-            });
-        });
-    }
-    NABLA_LAZY NABLA_TAG static bool eval_on_device(Attributes a, const Tensor& x, const Tensor& y);
-
-    NABLA_LAZY NABLA_TAG static Var gradient(Attributes a, Step& step);
-#endif
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(DropElements) NABLA_TAG_COPIES(DropElements) NABLA_TAG_DESTRUCTOR(DropElements)) };
-NABLA_PRIMITIVE(DropElements);
-
-#ifndef NABLA_DECLARATIONS_ONLY
-template <class>
-NABLA_TAG Var DropElements::gradient(Attributes a, Step& step) {
-    return apply<DropElements>(a, step.upstream);
-}
-#endif
-
-} // namespace detail
-
-namespace nn {
-
-/// Zeroes each element with probability `p`, and scales the rest so that the expectation stays. Outside training, or
-/// if `p` is 0, it returns `x` and draws nothing.
-template <class X>
-[[nodiscard]] NABLA_TAG detail::Joint<X> dropout(const X& x, double p, Random& random, Flag training = true) {
-    using namespace detail;
-    const Call call("dropout", x);
-    if (!(p >= 0 && p <= 1)) fail<Error>("the probability must be in [0, 1]");
-    if (!training || p == 0) return x;
-    Random advanced = random; // an error leaves the stream where it was
-    X y = apply<DropElements>({p, *elements<std::uint64_t>(advanced.randint(0, max_index, {}))}, x);
-    random = advanced;
-    return y;
-}
-
-} // namespace nn
-} // namespace nabla
-
 // ---- src/nn/function_layer.hpp ----
 // A function as a layer of a Sequential.
 //
@@ -50916,6 +51349,7 @@ NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE Var uniform_parameter(const Shape& shape, d
 {
     if (!is_initializing) return unset_parameter(shape);
     Tensor values = random.uniform(shape);
+    require_elements(body(values));
     float* const first = elements<float>(values);
     for (float* x = first; x != first + shape.numel(); ++x) *x = (2 * *x - 1) * static_cast<float>(bound);
     return Var::leaf(std::move(values));
@@ -51542,27 +51976,35 @@ public:
 
     NABLA_TAG KeyValueCache(const KeyValueCache& other) : capacity_(other.capacity_) {
         const Call call("KVCache");
+        other.note_use();
         if (other.buffers_.keys.defined()) buffers_ = other.copy_of_first(other.length_);
         length_ = other.length_;
     }
     NABLA_TAG KeyValueCache(KeyValueCache&& other) noexcept
-        : buffers_(std::move(other.buffers_)), capacity_(other.capacity_), length_(NABLA_STD::exchange(other.length_, 0)) {}
+        : buffers_(std::move(other.buffers_)), capacity_(other.capacity_), length_(NABLA_STD::exchange(other.length_, 0)) {
+        note_change(&other);
+    }
     NABLA_TAG KeyValueCache& operator=(const KeyValueCache& other) { return *this = KeyValueCache(other); } // NOLINT(*-assign*)
     NABLA_TAG KeyValueCache& operator=(KeyValueCache&& other) noexcept {
+        note_change(this);
+        note_change(&other);
         buffers_ = std::move(other.buffers_);
         capacity_ = other.capacity_;
         length_ = NABLA_STD::exchange(other.length_, 0);
         return *this;
     }
-    NABLA_TAG ~KeyValueCache() = default;
+    NABLA_TAG ~KeyValueCache() { note_change(this); }
 
     /// The number of tokens that it holds, which is also the position of the next.
-    [[nodiscard]] NABLA_TAG std::int64_t length() const { return length_; }
+    [[nodiscard]] NABLA_TAG std::int64_t length() const {
+        note_use();
+        return length_;
+    }
     [[nodiscard]] NABLA_TAG std::int64_t capacity() const { return capacity_; }
 
     /// Views, which keep their values whatever becomes of the cache. They are undefined before the first `append`.
-    [[nodiscard]] NABLA_TAG Tensor keys() const { return tokens(buffers_.keys, 0, length_); }
-    [[nodiscard]] NABLA_TAG Tensor values() const { return tokens(buffers_.values, 0, length_); }
+    [[nodiscard]] NABLA_TAG Tensor keys() const { return tokens(buffers_.keys, 0, length()); }
+    [[nodiscard]] NABLA_TAG Tensor values() const { return tokens(buffers_.values, 0, length()); }
 
     /// Adds keys (..., tokens, depth) and values (..., tokens, width). It copies only these.
     NABLA_TAG nn::KeysAndValues append(const Var& new_keys, const Var& new_values) {
@@ -51570,6 +52012,7 @@ public:
         if (is_recording && (new_keys.requires_grad() || new_values.requires_grad()))
             fail<Error>("a cache passes no gradient on; decode under NoGrad, or append detach() of each");
         const Tensor &k = value_of(new_keys), &v = value_of(new_values);
+        refuse_in_trace("KVCache::append", body(k).is_placeholder ? &k : &v);
         if (k.rank() < 2 || v.rank() < 2 || shape_of(k)[-2] != shape_of(v)[-2])
             fail<ShapeError>("the keys and values must be (..., tokens, depth) and (..., tokens, width)");
         const Index count = shape_of(k)[-2];
@@ -51581,6 +52024,7 @@ public:
         overwrite(tokens(buffers.keys, length_, count), k);
         overwrite(tokens(buffers.values, length_, count), v);
         nn::KeysAndValues all{tokens(buffers.keys, 0, length_ + count), tokens(buffers.values, 0, length_ + count)};
+        note_change(this);
         buffers_ = std::move(buffers);
         length_ += count;
         return all;
@@ -51590,15 +52034,24 @@ public:
     NABLA_TAG void truncate(Integer length) {
         const Call call("KVCache::truncate");
         if (length < 0 || length > length_) fail<ShapeError>("cannot keep ", length.value, " of ", length_, " tokens");
+        refuse_in_trace("KVCache::truncate");
         if (length == length_) return;
+        note_change(this);
         if (!is_writable(buffers_.keys) || !is_writable(buffers_.values)) buffers_ = copy_of_first(length);
         length_ = length;
     }
 
     /// Starts afresh, so the next keys and values may have other shapes.
-    NABLA_TAG void clear() { *this = KeyValueCache(capacity_); }
+    NABLA_TAG void clear() {
+        refuse_in_trace("KVCache::clear");
+        *this = KeyValueCache(capacity_);
+    }
 
 private:
+    NABLA_TAG void note_use() const {
+        if (Surroundings* const around = Surroundings::current()) around->uses_object(this);
+    }
+
     NABLA_TAG static Tensor tokens(const Tensor& buffer, Index first, Index count) {
         if (!buffer.defined()) return {};
         const Body& b = body(buffer);
@@ -51895,6 +52348,7 @@ public:
     template <class Closure>
     NABLA_TAG double step(Closure&& closure) {
         using namespace detail;
+        refuse_in_trace("LBFGS::step");
         Rollback<> rollback(parameters_);
         Arena* const callers = current_arena;
         const AllocateFrom allocator(leaf(0).home);
@@ -51922,6 +52376,7 @@ public:
     /// row or none. Later steps do not change it.
     NABLA_LAZY [[nodiscard]] NABLA_TAG TensorMap state_dict(std::string_view prefix = "") const {
         const detail::Call call("state_dict");
+        detail::refuse_in_trace("state_dict");
         List<Tensor> steps, changes;
         for (const detail::Curvature::Secant& secant : curvature_.secants) {
             steps.push_back(secant.step);
@@ -51944,6 +52399,7 @@ public:
     NABLA_LAZY NABLA_TAG void load_state_dict(const TensorMap& map, std::string_view prefix = "") {
         using namespace detail;
         const Call call("load_state_dict");
+        refuse_in_trace("load_state_dict");
         SavedState<> saved(map, prefix);
         LbfgsSettings settings = settings_;
         settings.for_each_setting([&](const char* name, auto& setting) { saved.read_setting(name, setting); });
@@ -52944,10 +53400,10 @@ NABLA_LAZY NABLA_TAG NABLA_NOINLINE std::array<Var, 3> normalization_gradients(c
     of_x = (of_x - standard * group_mean(of_x * standard)) * (stretch * scale);
     return gradients;
 }
-#endif
 
 struct LayerNormBackward;
 struct BatchNormBackward;
+#endif
 
 /// The inputs are x, the weight and the bias, and a mean and a variance if those are frozen. The further outputs are
 /// the Moments of each group (kernels/nn/moments.hpp) for the gradient, and the mean and variance of each channel of a
@@ -53025,6 +53481,7 @@ struct BatchNormForward : Normalize<true> {
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(BatchNormForward) NABLA_TAG_COPIES(BatchNormForward) NABLA_TAG_DESTRUCTOR(BatchNormForward)) };
 NABLA_PRIMITIVE(BatchNormForward);
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// The gradients of x, the weight and the bias, as far as they are wanted.
 template <bool IsBatch>
 struct NormalizeBackward : Fused<6> {
@@ -53036,7 +53493,6 @@ struct NormalizeBackward : Fused<6> {
         Attribute<bool> of_x, of_weight, of_bias;
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Attributes) NABLA_TAG_COPIES(Attributes) NABLA_TAG_DESTRUCTOR(Attributes)) };
 
-#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_TAG static bool has_kernel(const Attributes& a, const Tensor&, const Tensor& x, const Tensor&, const Tensor&,
                            const Tensor&, const Tensor&) {
         return shape_of(x).numel() > 0 && (!a.is_frozen() || device_of(x).is_cpu());
@@ -53099,7 +53555,6 @@ struct NormalizeBackward : Fused<6> {
         return normalization_gradients(a, {a.of_x, a.of_weight, a.of_bias}, upstream, x, weight, mean, variance,
                                        moments);
     }
-#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(NormalizeBackward) NABLA_TAG_COPIES(NormalizeBackward) NABLA_TAG_DESTRUCTOR(NormalizeBackward)) };
 
 struct LayerNormBackward : NormalizeBackward<false> {
@@ -53111,6 +53566,7 @@ struct BatchNormBackward : NormalizeBackward<true> {
     static constexpr const char* name = "batch_norm_backward";
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(BatchNormBackward) NABLA_TAG_COPIES(BatchNormBackward) NABLA_TAG_DESTRUCTOR(BatchNormBackward)) };
 NABLA_PRIMITIVE(BatchNormBackward);
+#endif
 
 template <class X, class W, class Bias>
 NABLA_TAG Joint<X, W, Bias> normalize_last_axes(const char* name, Normalization kind, const X& x, const W& weight,
@@ -53274,15 +53730,16 @@ private:
                 fail<Error>("a running statistic was replaced by what is not a leaf; change it with set_value");
         Node &mean = *Access::node(running_mean), &variance = *Access::node(running_var);
         Node& count = *Access::node(num_batches_tracked);
-        const auto blended = [&](const Node& old, auto column, double correction) {
-            return storable_in(old.value * (1 - momentum_) + statistics.transpose()[column] * (momentum_ * correction),
-                               old);
+        Tensor* const targets[] = {&leaf_to_write(count), &leaf_to_write(mean), &leaf_to_write(variance)};
+        const auto blended = [&](Node& old, auto column, double correction) {
+            return storable_in(
+                value_of_leaf(old) * (1 - momentum_) + statistics.transpose()[column] * (momentum_ * correction), old);
         };
         Tensor new_mean = blended(mean, 0, 1);
         Tensor new_variance = blended(variance, 1, static_cast<double>(samples) / static_cast<double>(samples - 1));
-        assign(count.value, storable_in(count.value + 1, count));
-        assign(mean.value, std::move(new_mean));
-        assign(variance.value, std::move(new_variance));
+        assign(*targets[0], storable_in(*targets[0] + 1, count));
+        assign(*targets[1], std::move(new_mean));
+        assign(*targets[2], std::move(new_variance));
     }
 
     double eps_;
@@ -53625,6 +54082,7 @@ template <class>
 NABLA_TAG void nn::Module::quantize(Integer bits) {
     using namespace detail;
     const Call call("quantize");
+    refuse_in_trace("quantize");
     require_bits(bits);
     NodeSet leaves;
     int earlier_bits = 0;
@@ -53913,7 +54371,9 @@ public:
         const Call call("Dropout");
         if (!(p >= 0 && p <= 1)) fail<Error>("the probability must be in [0, 1]");
         if (p == 0) return;
-        stream_ = Var::constant(dropout_stream(*elements<std::uint64_t>(random.randint(0, max_index, {})), 0));
+        const Tensor seed = random.randint(0, max_index, {});
+        require_elements(body(seed));
+        stream_ = Var::constant(stream_tensor({*elements<std::uint64_t>(seed), 0}));
         Access::node(stream_)->is_member.store(true);
     }
 
@@ -53925,17 +54385,16 @@ public:
         Node& state = *Access::node(stream_);
         if (LeafObserver::current) LeafObserver::current->used(state);
         if (!is_training()) return x;
-        const auto* const numbers = elements<std::uint64_t>(state.value);
-        StreamPosition position{numbers[0], numbers[1]};
-        X y;
-        {
-            const Draw draw(position); // a checkpoint's second run leaves the stream where it was
-            Random random(philox(position.seed, position.counter++).first);
-            y = dropout(x, p_, random, true);
+        StreamPosition position = position_in(state.value);
+        const Shape one;
+        Tensor key =
+            traced_draw(position, {DrawRequest::Kind::LayerKey, one, DType::I64, 0, 0, 0, nullptr, {}, &state});
+        if (!key.defined()) {
+            key = uninitialized(one, DType::I64);
+            *elements<std::uint64_t>(key) = next_layer_key(position);
         }
-        const AllocateFrom allocator(state.home);
-        state.value = dropout_stream(position.seed, position.counter);
-        if (!is_repeated_run()) state.clones = 0;
+        X y = apply<DropElements>({p_}, x, key);
+        move_stream(state, position);
         return y;
     }
 
@@ -54691,6 +55150,7 @@ private:
 
     /// All that can fail comes first.
     NABLA_TAG void move_to(Index epoch, double rate, const Rule& rule) {
+        refuse_in_trace(Rule::name);
         Optimizer& target = optimizer();
         Optimizer::require_rate(rate);
         if (const double momentum = rule.momentum(epoch); momentum >= 0) {
@@ -55095,7 +55555,10 @@ public:
     NABLA_TAG AnyLayer& operator=(const AnyLayer&) = delete;
     NABLA_TAG ~AnyLayer() { delete module_; }
 
-    [[nodiscard]] NABLA_TAG Var forward(Var x) const { return kind_->call(*module_, std::move(x)); }
+    [[nodiscard]] NABLA_TAG Var forward(Var x) const {
+        note_module(*module_);
+        return kind_->call(*module_, std::move(x));
+    }
     [[nodiscard]] NABLA_TAG Var operator()(Var x) const { return forward(std::move(x)); }
 
     NABLA_TAG nn::Module& module() const { return *module_; }
@@ -55165,10 +55628,12 @@ public:
 
     template <class L>
     NABLA_TAG void push_back(L layer) {
+        detail::note_change(static_cast<const Module*>(this));
         layers_.push_back(detail::bases::AnyLayer::of(std::move(layer)));
     }
 
     [[nodiscard]] NABLA_TAG Var forward(Var x) const {
+        detail::note_module(*this);
         detail::LayerSite site;
         for (const auto& layer : layers_) {
             x = layer(std::move(x));
@@ -55346,7 +55811,102 @@ NABLA_TAG_COPIES(SGD) NABLA_TAG_DESTRUCTOR(SGD) };
 
 // ---- src/graph/assumptions.hpp ----
 // What a trace that is kept has taken for granted about the world outside its function, and the way from that world
-// into a call and back.
+// into a call and back. state/surroundings.hpp finds it out.
+
+// ---- src/graph/state/watch.hpp ----
+// Finding the traces that a change has made stale.
+//
+// A function reaches what it captures through references, and a trace cannot follow those again. So it lists the
+// addresses of all that it used, and whatever is replaced or destroyed gives its address to `note_change`. Objects hold
+// no pointer to a trace, and a trace looks at an object only while it is alive.
+
+namespace nabla::detail {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// Any address, as a member of a NodeSet. `tag` tells apart what may lie at one address at different times.
+NABLA_TAG inline const Node* address_key(const void* address, int tag = 0) {
+    return reinterpret_cast<const Node*>(reinterpret_cast<std::uintptr_t>(address) + static_cast<unsigned>(tag));
+}
+
+/// The tag for the address of a Var that a function used. That may have been a temporary, so all that counts as a
+/// change is a leaf that is put there while it is undefined: a bias that was left out, or a weight in the midst of a
+/// std::swap.
+inline constexpr int handle_tag = 1;
+
+/// The addresses that one trace depends on.
+struct Watcher : Pinned {
+    NodeSet addresses;
+    NodeSet leaves;                      ///< to each of which the trace has one handle
+    Workspace<Gauge<int>> trace_handles; ///< for each of `leaves`: how many handles all traces together have
+    Gauge<bool> is_stale{false};
+    Watcher* next = nullptr;
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Watcher) NABLA_TAG_COPIES(Watcher) NABLA_TAG_DESTRUCTOR(Watcher)) };
+#endif
+
+/// How many watched addresses have one hash. Most changes concern no trace, and find a zero here without a lock.
+struct WatchCount {
+    Gauge<std::uint32_t> count{0};
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(WatchCount) NABLA_TAG_COPIES(WatchCount) NABLA_TAG_DESTRUCTOR(WatchCount)) };
+
+#ifndef NABLA_DECLARATIONS_ONLY
+inline SpinLock watchers_lock;
+inline Watcher* first_watcher = nullptr;
+#endif
+inline WatchCount watch_counts[sizeof(void*) == 4 ? 64 : 4096];
+
+#ifndef NABLA_DECLARATIONS_ONLY
+NABLA_LAZY NABLA_TAG Gauge<std::uint32_t>& watch_count(const Node* key) {
+    const std::uint64_t hash = (reinterpret_cast<std::uintptr_t>(key) * 0x9E3779B97F4A7C15ULL) >> 40;
+    return watch_counts[hash % std::size(watch_counts)].count;
+}
+
+/// With `step` 1 the watcher joins the list, and with -1 it leaves.
+NABLA_LAZY NABLA_TAG void update_watchers(Watcher& watcher, int step) {
+    const Locked locked(watchers_lock);
+    Watcher** link = &first_watcher;
+    while (*link && *link != &watcher) link = &(*link)->next;
+    if (step < 0 && !*link) return;
+    *link = step < 0 ? watcher.next : &watcher;
+    for (std::size_t i = 0; i < watcher.addresses.size(); ++i)
+        watch_count(watcher.addresses[i]) += static_cast<std::uint32_t>(step);
+    for (Watcher* other = first_watcher; other; other = other->next) {
+        for (std::size_t i = 0; i < watcher.leaves.size() && other != &watcher; ++i) {
+            const std::size_t number = other->leaves.number_of(watcher.leaves[i]);
+            if (number == NodeSet::absent) continue;
+            other->trace_handles.data()[number] += step;
+            watcher.trace_handles.data()[i] += step;
+        }
+    }
+}
+
+NABLA_LAZY NABLA_TAG void make_traces_stale(const Node* key) {
+    if (watch_count(key).load() == 0) return;
+    const Locked locked(watchers_lock);
+    for (Watcher* watcher = first_watcher; watcher; watcher = watcher->next)
+        if (watcher->addresses.contains(key)) watcher->is_stale.store(true);
+}
+
+NABLA_LAZY NABLA_TAG int handles_of_traces(const Node& leaf) {
+    const Locked locked(watchers_lock);
+    for (const Watcher* watcher = first_watcher; watcher; watcher = watcher->next)
+        if (const std::size_t number = watcher->leaves.number_of(&leaf); number != NodeSet::absent)
+            return watcher->trace_handles.data()[number].load();
+    return 0;
+}
+
+/// `target` is about to be given `source`. That may be the very handle through which a function reaches its old value.
+NABLA_LAZY NABLA_TAG void note_replacement(const Var& target, const Var* source) {
+    const Tensor& old = Access::own_value(target);
+    const Node* const node = Access::node(target);
+    if (source && node == Access::node(*source) && Access::body(old) == Access::body(Access::own_value(*source)))
+        return;
+    if (old.defined()) make_traces_stale(address_key(&body(old)));
+    else if (node) make_traces_stale(node);
+    else if (source && Access::node(*source) && source->is_leaf()) make_traces_stale(address_key(&old, handle_tag));
+}
+#endif
+
+} // namespace nabla::detail
 
 // ---- src/graph/trace.hpp ----
 // A function as data: the flat list of the primitives that it applies.
@@ -55403,7 +55963,10 @@ struct Instruction {
         return primitive->is_elementwise && primitive->id == Op::names.number;
     }
 
-    NABLA_TAG Bytes attributes() const { return {attribute_words.begin(), attribute_bytes}; }
+    /// Even empty attributes have an address, since a reference is bound to them.
+    NABLA_TAG Bytes attributes() const {
+        return {attribute_bytes > 0 ? static_cast<const void*>(attribute_words.begin()) : this, attribute_bytes};
+    }
 
     template <class Attributes>
     NABLA_TAG const Attributes& attributes_as() const {
@@ -55460,6 +56023,7 @@ NABLA_TAG List<T> repeated(std::size_t count, const T& item) {
     return list;
 }
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// For each value, the position of the last instruction that reads it, or else of the one that makes it. It is the
 /// number of instructions for what the trace returns or writes.
 NABLA_LAZY NABLA_TAG List<std::size_t> last_uses(const Trace& trace) {
@@ -55475,18 +56039,33 @@ NABLA_LAZY NABLA_TAG List<std::size_t> last_uses(const Trace& trace) {
     for (const Write& write : trace.writes) note(write.value, trace.instructions.size());
     return last;
 }
+#endif
 
 } // namespace nabla::detail
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Whether a trace does what its function would do now. A new one is good for the call that made it in any case.
 enum class Validity : std::uint8_t {
     Holds,
     NotNow, ///< it may hold again, as when a module goes back to its earlier mode
     Never,  ///< something that the function captures has been replaced or destroyed
 };
+#endif
 
+/// Calls `function(owner, buffer)` for each buffer in the module that is a Tensor, with the module that holds it.
+template <class Function>
+NABLA_TAG void for_each_tensor_buffer(const nn::Module& module, const Function& function) {
+    module.visit([&](const Member& member) {
+        if (member.role != Role::Buffer || !member.tensor) return;
+        const Member* owner = member.parent;
+        while (!owner->module) owner = owner->parent;
+        function(*owner->module, *member.tensor);
+    });
+}
+
+#ifndef NABLA_DECLARATIONS_ONLY
 template <class = void>
 class Assumptions : Pinned {
 public:
@@ -55495,55 +56074,149 @@ public:
         Tensor memory = uninitialized(sizeof(Assumptions), DType::U8);
         new (body(memory).data) Assumptions;
         Access::body(memory)->on_release = [](Body* owner) {
-            reinterpret_cast<Assumptions*>(owner->data)->~Assumptions();
+            auto* const self = reinterpret_cast<Assumptions*>(owner->data);
+            update_watchers(self->watcher_, -1);
+            self->~Assumptions();
         };
         return memory;
     }
 
     NABLA_TAG static Assumptions& of(const Trace& trace) { return *reinterpret_cast<Assumptions*>(body(trace.assumptions).data); }
 
-    NABLA_TAG void assume_layout(const Var& leaf, Tensor like) {
-        leaves_.push_back({leaf.grad_fn(), Access::node(leaf), std::move(like), leaf.requires_grad()});
+    /// Nothing changes at this address. A tensor is kept alive, so that no other gets its address.
+    NABLA_TAG void assume_unchanged(const Node* key, const Tensor& tensor = {}) {
+        if (watcher_.addresses.add(key) && tensor.defined()) tensors_.push_back(tensor);
+    }
+
+    /// The leaf keeps the layout of `like`. That is undefined for a quantized weight, which is no input of the trace.
+    NABLA_TAG void assume_leaf(const Var& leaf, const Tensor& like) {
+        const Node* const node = Access::node(leaf);
+        if (!watcher_.leaves.add(node)) return;
+        assume_unchanged(node);
+        leaves_.push_back({node, like, node->requires_grad, leaf.grad_fn(), like.defined() ? Var() : leaf});
+    }
+
+    NABLA_TAG void assume_mode(const bool& mode) { modes_.push_back({&mode, mode}); }
+
+    /// Nothing tells of an assignment to a Tensor, so each call asks the module for these again.
+    NABLA_TAG void assume_buffers(const nn::Module& module) {
+        for_each_tensor_buffer(module, [&](const nn::Module& owner, const Tensor&) {
+            if (!owners_.add(address_key(&owner))) return;
+            assume_unchanged(address_key(&owner));
+            for_each_tensor_buffer(owner, [&](const nn::Module&, const Tensor& x) { buffers_.push_back(x); });
+        });
+    }
+
+    /// The captured value at `position` is where this generator stands.
+    NABLA_TAG void assume_generator(std::size_t position, StreamPosition& generator) {
+        assume_unchanged(address_key(&generator));
+        while (generators_.size() <= position) generators_.push_back(nullptr);
+        generators_[position] = &generator;
+    }
+
+    /// The trace is good only for the call that makes it.
+    NABLA_TAG void expire() { watcher_.is_stale.store(true); }
+
+    /// Follows all that is assumed.
+    NABLA_TAG void start_watching() {
+        watcher_.trace_handles = Workspace<Gauge<int>>(static_cast<Index>(leaves_.size()));
+        for (std::size_t i = 0; i < leaves_.size(); ++i) new (watcher_.trace_handles.data() + i) Gauge<int>(1);
+        update_watchers(watcher_, 1);
+    }
+
+    NABLA_TAG StreamPosition* generator_at(std::size_t position) const {
+        return position < generators_.size() ? generators_.begin()[position] : nullptr;
     }
 
     NABLA_TAG Validity validity() const {
+        if (watcher_.is_stale.load()) return Validity::Never;
+        bool holds = true;
+        const Gauge<int>* trace_handles = watcher_.trace_handles.data();
         for (const Leaf& leaf : leaves_) {
-            if (!leaf.node->value.defined()) return Validity::Never;
-            const Body &now = body(leaf.node->value), &then = body(leaf.like);
-            if (leaf.node->requires_grad != leaf.requires_grad || now.dtype != then.dtype ||
-                Access::device(now) != Access::device(then) || now.strides != then.strides)
-                return Validity::NotNow;
+            const Node& node = *leaf.node;
+            // If only traces still point to a leaf, whatever held it is gone.
+            if (node.handles.load() <= trace_handles++->load() || node.value.defined() != leaf.like.defined())
+                return Validity::Never;
+            holds &= node.requires_grad == leaf.requires_grad && has_layout_of(node.value, leaf.like);
         }
-        return Validity::Holds;
+        for (const Mode& mode : modes_) holds &= *mode.now == mode.then;
+        if (owners_.size() > 0 && !has_same_buffers()) return Validity::Never;
+        if (holds && LeafObserver::current) tell(*LeafObserver::current);
+        return holds ? Validity::Holds : Validity::NotNow;
     }
 
 private:
     struct Leaf {
-        GradFn holder;
         const Node* node;
         Tensor like;
         bool requires_grad;
+        GradFn holder;
+        Var handle; ///< for one that is not in `Trace::captured`
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Leaf) NABLA_TAG_COPIES(Leaf) NABLA_TAG_DESTRUCTOR(Leaf)) };
 
+    struct Mode {
+        const bool* now;
+        bool then;
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Mode) NABLA_TAG_COPIES(Mode) NABLA_TAG_DESTRUCTOR(Mode)) };
+
+    /// A leaf never changes its shape.
+    NABLA_TAG static bool has_layout_of(const Tensor& x, const Tensor& like) {
+        if (!x.defined()) return true;
+        const Body &now = body(x), &then = body(like);
+        return now.dtype == then.dtype && Access::device(now) == Access::device(then) &&
+               ((now.contiguous && then.contiguous) || now.strides == then.strides);
+    }
+
+    NABLA_TAG NABLA_NOINLINE bool has_same_buffers() const {
+        std::size_t count = 0;
+        bool is_same = true;
+        const auto compare = [&](const nn::Module&, const Tensor& x) {
+            is_same &= count < buffers_.size() && &body(x) == &body(buffers_[count]);
+            ++count;
+        };
+        for (std::size_t i = 0; i < owners_.size(); ++i)
+            for_each_tensor_buffer(*reinterpret_cast<const nn::Module*>(owners_[i]), compare);
+        return is_same && count == buffers_.size();
+    }
+
+    /// The function will not run, so it cannot say this itself.
+    NABLA_TAG NABLA_COLD void tell(LeafObserver& observer) const {
+        for (const Leaf& leaf : leaves_) observer.used(*leaf.node);
+        for (const Mode& mode : modes_) observer.asked_mode(mode.then);
+    }
+
+    Watcher watcher_;
     List<Leaf> leaves_;
+    List<Mode> modes_;
+    NodeSet owners_;       ///< the modules that have Tensors as buffers
+    List<Tensor> buffers_; ///< of all of them in turn
+    List<Tensor> tensors_;
+    List<StreamPosition*> generators_; ///< for the first of `Trace::captured`; null for a Var
 NABLA_TAG_CONSTRUCTOR(Assumptions) NABLA_TAG_COPIES(Assumptions) NABLA_TAG_DESTRUCTOR(Assumptions) };
 
 /// Any thread may ask. It covers all that the function captures, but not its arguments or `is_recording`.
 NABLA_LAZY NABLA_TAG Validity validity(const Trace& trace) { return Assumptions<>::of(trace).validity(); }
 
-/// This call's value for `trace.captured[i]`, of a trace that holds. It has the shape, strides, dtype and device that
+/// This call's value for `trace.captured[i]`, of a trace that holds. It has the shape, dtype, device and layout that
 /// were traced. That of a random generator is made here, and `spare` keeps it alive.
-NABLA_LAZY NABLA_TAG const Tensor& captured_value(const Trace& trace, std::size_t i, [[maybe_unused]] Tensor& spare) {
+NABLA_LAZY NABLA_TAG const Tensor& captured_value(const Trace& trace, std::size_t i, Tensor& spare) {
+    if (const StreamPosition* const generator = Assumptions<>::of(trace).generator_at(i))
+        return spare = stream_tensor(*generator);
     return value_of(trace.captured[i]);
 }
 
 /// The same with its place on the tape.
-NABLA_LAZY NABLA_TAG Var captured_var(const Trace& trace, std::size_t i) { return trace.captured[i]; }
+NABLA_LAZY NABLA_TAG Var captured_var(const Trace& trace, std::size_t i) {
+    const StreamPosition* const generator = Assumptions<>::of(trace).generator_at(i);
+    return generator ? Var(stream_tensor(*generator)) : trace.captured[i];
+}
 
 /// For each of `trace.captured`, whether the next call is likely to see the same value, as it will not for a running
 /// statistic or a random generator.
 NABLA_LAZY NABLA_TAG List<bool> steady_captures(const Trace& trace) {
-    List<bool> is_steady = repeated(trace.captured.size(), true);
+    List<bool> is_steady;
+    for (std::size_t i = 0; i < trace.captured.size(); ++i)
+        is_steady.push_back(!Assumptions<>::of(trace).generator_at(i));
     for (const Write& write : trace.writes) is_steady[write.leaf] = false;
     return is_steady;
 }
@@ -55553,9 +56226,19 @@ NABLA_LAZY NABLA_TAG List<bool> steady_captures(const Trace& trace) {
 NABLA_LAZY NABLA_TAG void commit_writes(const Trace& trace, Tensor* values) {
     if (is_repeated_run()) return;
     const auto leaf = [&](std::size_t i) -> Node& { return *Access::node(trace.captured[trace.writes[i].leaf]); };
-    for (std::size_t i = 0; i < trace.writes.size(); ++i) values[i] = storable_in(values[i], leaf(i));
-    for (std::size_t i = 0; i < trace.writes.size(); ++i) assign(leaf(i).value, std::move(values[i]));
+    const auto generator = [&](std::size_t i) { return Assumptions<>::of(trace).generator_at(trace.writes[i].leaf); };
+    for (std::size_t i = 0; i < trace.writes.size(); ++i)
+        if (!generator(i)) values[i] = storable_in(values[i], leaf(i));
+    for (std::size_t i = 0; i < trace.writes.size(); ++i) {
+        if (StreamPosition* const position = generator(i)) {
+            *position = position_in(values[i]);
+        } else {
+            assign(leaf(i).value, std::move(values[i]));
+            leaf(i).clones = 0;
+        }
+    }
 }
+#endif
 
 } // namespace nabla::detail
 
@@ -55564,6 +56247,191 @@ NABLA_LAZY NABLA_TAG void commit_writes(const Trace& trace, Tensor* values) {
 
 // ---- src/graph/batching/rules.hpp ----
 // Which batching rule serves which primitive.
+
+// ---- src/graph/state/draws.hpp ----
+// Random draws in a trace.
+//
+// A number depends only on a seed and a position, and how far a draw moves the position depends only on its shape. So
+// where a generator stood at the start of the call is an input of the trace, and each draw is an instruction on that
+// and a fixed offset. Under `vmap` the input has a batch: each sample starts where a loop would have come to by then.
+
+namespace nabla::detail {
+
+/// A draw for each position, which is a seed and a counter along the last axis of the first input. The second input is
+/// the draw's operand, if it has one.
+struct RandomDraw : Discrete<2> {
+    static constexpr const char* name = "random";
+    static constexpr int optional_inputs = 1;
+    static constexpr bool evals_anywhere = true;
+    static constexpr bool checks_values = true;
+    using Kind = DrawRequest::Kind;
+
+    /// As in a DrawRequest.
+    struct Attributes {
+        Attribute<Kind> kind;
+        Shape shape;
+        Attribute<DType> dtype;
+        Attribute<double> p;
+        Index low, high;
+        Attribute<Device> device;
+        std::uint64_t offset; ///< is added to the counter
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Attributes) NABLA_TAG_COPIES(Attributes) NABLA_TAG_DESTRUCTOR(Attributes)) };
+
+    /// How far a draw moves the counter.
+    NABLA_LAZY NABLA_TAG static std::uint64_t length_of(const DrawRequest& request) {
+        const Index count = request.shape.numel();
+        if (request.kind == Kind::Positions) return static_cast<std::uint64_t>(count * request.low);
+        return static_cast<std::uint64_t>(request.kind <= Kind::Bernoulli ? divide_up(count, 2) : count);
+    }
+
+#ifndef NABLA_DECLARATIONS_ONLY
+    NABLA_LAZY NABLA_TAG static Spec infer(const Attributes& a, const Tensor& positions, const Tensor&) {
+        Dims shape = shape_of(positions).without(-1);
+        for (const Index extent : a.shape) shape.push_back(extent);
+        if (a.kind == Kind::Positions) shape.push_back(2);
+        return {shape, a.dtype, Device(a.device)};
+    }
+
+    NABLA_LAZY NABLA_TAG static void eval(const Attributes& a, const Tensor& positions, const Tensor& operand, const Tensor& y) {
+        const Tensor starts = dense(positions, DType::I64);
+        const Tensor operands = operand.defined() ? dense(operand, body(operand).dtype) : operand;
+        const auto part = [&](const Tensor& x, Index number) {
+            Shape shape = shape_of(x);
+            for (int axis = 1; axis < shape_of(starts).rank(); ++axis) shape = shape.without(0);
+            return view(x, shape, contiguous_strides(shape), number * shape.numel());
+        };
+        const Index count = a.shape.numel();
+        for (Index number = 0; 2 * number < shape_of(starts).numel(); ++number) {
+            StreamPosition start = position_in(starts, number);
+            start.counter += a.offset;
+            if (a.kind == Kind::LayerKey) {
+                elements<std::uint64_t>(y)[number] = next_layer_key(start);
+            } else if (a.kind == Kind::Positions) {
+                std::uint64_t* to = elements<std::uint64_t>(y) + 2 * number * count;
+                for (Index i = 0; i < count; ++i, start.counter += static_cast<std::uint64_t>(a.low)) {
+                    *to++ = start.seed;
+                    *to++ = start.counter;
+                }
+            } else {
+                overwrite(part(y, number), drawn(a, start, operands.defined() ? part(operands, number) : operands));
+            }
+        }
+    }
+#endif
+
+private:
+    NABLA_LAZY NABLA_TAG static Tensor drawn(const Attributes& a, StreamPosition start, const Tensor& operand) {
+        Random random(0);
+        random.position_ = start;
+        const Device device = a.device;
+        switch (a.kind) {
+        case Kind::Uniform: return device.is_cpu() ? random.uniform(a.shape, a.dtype) : random.uniform(a.shape, device);
+        case Kind::Normal: return device.is_cpu() ? random.normal(a.shape, a.dtype) : random.normal(a.shape, device);
+        case Kind::Bernoulli:
+            return device.is_cpu() ? random.bernoulli(a.p, a.shape, a.dtype) : random.bernoulli(a.p, a.shape, device);
+        case Kind::Integers: return random.randint(a.low, a.high, a.shape, a.dtype);
+        case Kind::EachBernoulli: return random.bernoulli(operand);
+        case Kind::Categorical: return random.categorical(operand);
+        default: return random.permutation(a.shape[0]);
+        }
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(RandomDraw) NABLA_TAG_COPIES(RandomDraw) NABLA_TAG_DESTRUCTOR(RandomDraw)) };
+
+// No public operation applies it, but only a trace.
+template <>
+inline constexpr std::uint32_t primitive_id<RandomDraw> = id_of_name("RandomDraw");
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// The draw from `offset` behind `start`, as an operation.
+NABLA_LAZY NABLA_TAG Tensor draw_from(const Tensor& start, std::uint64_t offset, const DrawRequest& r) {
+    const Tensor none;
+    const Tensor y = apply<RandomDraw>({r.kind, r.shape, r.dtype, r.p, r.low, r.high, r.device, offset}, start,
+                                       r.operand ? r.operand->on(Device::cpu()) : none);
+    return r.operand ? y.on(device_of(*r.operand)) : y;
+}
+
+/// The same for a generator that is no input of any trace, and so moves now.
+NABLA_LAZY NABLA_TAG Tensor draw_from(StreamPosition& position, const DrawRequest& request) {
+    const Draw draw(position);
+    Tensor y = draw_from(stream_tensor(position), 0, request);
+    position.counter += RandomDraw::length_of(request);
+    return y;
+}
+
+/// What a traced function has done to the generators that it met: Randoms, and the streams of Dropout layers. Each
+/// stands some way behind where one from outside the function stood at the start, or else comes from a seed. Those from
+/// a seed draw as usual, so their numbers are constants.
+template <class = void>
+class Generators {
+public:
+    static constexpr std::size_t seeded = NodeSet::absent;
+
+    struct Generator {
+        StreamPosition* position; ///< null for a layer's stream, and once the Random is destroyed
+        Var stream;               ///< the layer's
+        bool is_own;              ///< the function made it
+        StreamPosition initial;
+
+        std::size_t source; ///< the number of the one from outside, or `seeded`
+        std::uint64_t offset = 0;
+        Tensor start = {}; ///< the placeholder for `initial`, once something needs it
+        Var leaf = {};     ///< under `compile`, by which a Random is among the captured values
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Generator) NABLA_TAG_COPIES(Generator) NABLA_TAG_DESTRUCTOR(Generator)) };
+
+    List<Generator> all;
+
+    /// One that is not known yet is from outside. `stream` is given for a layer's.
+    NABLA_TAG std::size_t number_of(const StreamPosition& position, Node* stream = nullptr) {
+        const Node* const key = stream ? stream : address_key(&position);
+        if (const std::size_t known = known_as(key); known != NodeSet::absent) return known;
+        auto* const place = stream ? nullptr : const_cast<StreamPosition*>(&position);
+        return add(key, {place, handle_to({}, stream), false, position, all.size()});
+    }
+
+    /// Gives whether it comes from a seed.
+    NABLA_TAG bool made(StreamPosition& position, const StreamPosition* original) {
+        add(address_key(&position), {&position, {}, true, position, seeded});
+        return !original || assign(position, *original);
+    }
+
+    NABLA_TAG bool assign(const StreamPosition& target, const StreamPosition& source) {
+        const std::size_t from = number_of(source), to = number_of(target);
+        all[to].offset = all[from].offset;
+        return (all[to].source = all[from].source) == seeded;
+    }
+
+    NABLA_TAG void forget(const void* address) {
+        const std::size_t number = known_as(address_key(address));
+        if (number == NodeSet::absent || all[number].position != address) return;
+        all[number].position = nullptr;
+        numbers_[addresses_.number_of(address_key(address))] = NodeSet::absent;
+    }
+
+    /// Puts those from outside back where they stood, in case the function has given one a seed.
+    NABLA_TAG void rewind() {
+        for (std::size_t number = 0; number < all.size(); ++number)
+            if (all[number].position && !all[number].is_own && all[number].source != number)
+                *all[number].position = all[number].initial;
+    }
+
+private:
+    NABLA_TAG std::size_t known_as(const Node* key) const {
+        const std::size_t number = addresses_.number_of(key);
+        return number == NodeSet::absent ? number : numbers_[number];
+    }
+
+    NABLA_TAG std::size_t add(const Node* key, Generator generator) {
+        all.push_back(std::move(generator));
+        if (addresses_.add(key)) numbers_.push_back(0);
+        return numbers_[addresses_.number_of(key)] = all.size() - 1;
+    }
+
+    NodeSet addresses_;
+    List<std::size_t> numbers_; ///< for each of `addresses_`, of the generator that is there now
+NABLA_TAG_CONSTRUCTOR(Generators) NABLA_TAG_COPIES(Generators) NABLA_TAG_DESTRUCTOR(Generators) };
+#endif
+
+} // namespace nabla::detail
 
 // ---- src/graph/batching/indexing.hpp ----
 // Batching rules for gathering and scattering.
@@ -55590,6 +56458,7 @@ NABLA_LAZY NABLA_TAG void commit_writes(const Trace& trace, Tensor* values) {
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 template <class T>
 NABLA_TAG List<T> all_but_first(const List<T>& items) {
     List<T> rest;
@@ -55613,6 +56482,10 @@ NABLA_LAZY NABLA_TAG List<Var> apply_again(const Instruction& instruction, Bytes
         operands.push_back(is_number ? Operand() : Operand(std::move(inputs[i])));
         if (is_number) operands.back().number = instruction.inputs[i].number;
     }
+    // Changes to small parts must not each copy the whole, even on the tape.
+    if (primitive.gradient && (instruction.is<AddToPart>() || instruction.is<AddToRegion>() || instruction.is<Put>()))
+        return {record_then_apply(primitive, attributes, {operands.begin(), static_cast<int>(operands.size())},
+                                  instruction.name)};
     Tensor values[max_outputs];
     Application a{
         primitive, attributes, {operands.begin(), static_cast<int>(operands.size())}, values, instruction.name};
@@ -55638,7 +56511,10 @@ NABLA_TAG List<X> interpret(const Trace& trace, const List<X>& inputs, const Run
     List<X> values;
     for (ValueId id = 0; id < trace.values.size(); ++id)
         values.push_back(trace.is_constant(id) ? X{Var(trace[id])} : X{});
-    for (std::size_t i = 0; i < inputs.size(); ++i) values[trace.inputs[i]] = inputs[i];
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+        const CallSite site("replay"); // outside any call, an assignment may count as the user's (state/watch.hpp)
+        values[trace.inputs[i]] = inputs[i];
+    }
     const auto used = [&](const Use& use) {
         X x = use.value == no_value ? X{} : values[use.value];
         if (use.is_attached) return x;
@@ -55661,6 +56537,7 @@ NABLA_TAG List<X> interpret(const Trace& trace, const List<X>& inputs, const Run
             if (output != no_value && last_use[output] > position) values[output] = std::move(results[i]);
         }
     }
+    const CallSite site("replay");
     List<X> results;
     for (const Use& output : trace.outputs) results.push_back(used(output));
     for (const Write& write : trace.writes) results.push_back(used({write.value}));
@@ -55673,11 +56550,13 @@ NABLA_LAZY NABLA_TAG List<Var> replay(const Trace& trace, const List<Var>& input
         return apply_again(instruction, instruction.attributes(), std::move(operands));
     });
 }
+#endif
 
 } // namespace nabla::detail
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// A value of a trace, for all samples.
 struct Batched {
     Var var;
@@ -55795,7 +56674,8 @@ struct Lifted {
 
     /// Takes the batch out of an axis of output `i`.
     NABLA_LAZY NABLA_TAG NABLA_NOINLINE void unfold(int i, int axis) {
-        if (output(i).defined()) output(i) = unfold_from(output(i), axis, shape_of(result(i)), size);
+        if (instruction.outputs[to_size(i)] != no_value)
+            output(i) = unfold_from(output(i), axis, shape_of(result(i)), size);
     }
 
 private:
@@ -55809,11 +56689,13 @@ private:
 #endif
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Lifted) NABLA_TAG_COPIES(Lifted) NABLA_TAG_DESTRUCTOR(Lifted)) };
+#endif
 
 } // namespace nabla::detail
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// The dtypes that an elementwise operation works in: for one sample, or for its operands as they now are.
 NABLA_LAZY NABLA_TAG NABLA_NOINLINE MapTypes types_of_map(Lifted& op, bool is_for_sample) {
     const Typing typing = static_cast<const MapOp*>(op.instruction.primitive)->typing;
@@ -55933,15 +56815,17 @@ NABLA_LAZY NABLA_TAG void lift_search(Lifted& op) {
     op.apply();
     if (!op.has_batch(0) && last > 0) op.unfold(0, last);
 }
+#endif
 
 } // namespace nabla::detail
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 NABLA_LAZY NABLA_TAG NABLA_NOINLINE void lift_indices_only(Lifted& op, int axis) {
     op[1] = fold_into(op[1], axis);
     op.apply();
-    op.output() = unfold_from(op.output(), axis, shape_of(op.result()), op.size);
+    op.unfold(0, axis);
 }
 
 NABLA_LAZY NABLA_TAG void lift_gather(Lifted& op) {
@@ -55971,6 +56855,7 @@ NABLA_LAZY NABLA_TAG void lift_region(Lifted& op) {
     ++region.first;
     op.apply_with(region);
 }
+#endif
 
 } // namespace nabla::detail
 
@@ -55990,12 +56875,14 @@ namespace nabla::detail {
 /// It appends its results to the second list.
 using ListFunction = Callback<const List<Var>&, List<Var>&>;
 
+#ifndef NABLA_DECLARATIONS_ONLY
 NABLA_LAZY NABLA_TAG List<Var> results_of_call(ListFunction function, const List<Var>& arguments) {
     const Override<const CallSite*> own_errors(CallSite::current, nullptr);
     List<Var> results;
     function(arguments, results);
     return results;
 }
+#endif
 
 template <std::size_t>
 using VarAt = const Var&;
@@ -56037,7 +56924,7 @@ template <class>
 using AsVar = Var;
 
 /// For a pair, tuple or array, which comes back with a Var in each place.
-template <class Returned, class Rebuilt, class = std::make_index_sequence<std::tuple_size<Returned>::value>>
+template <class Returned, class Rebuilt, class = std::make_index_sequence<std::tuple_size_v<Returned>>>
 struct TupleResults;
 
 template <class Returned, class Rebuilt, std::size_t... Positions>
@@ -56050,6 +56937,7 @@ struct TupleResults<Returned, Rebuilt, std::index_sequence<Positions...>> {
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TupleResults) NABLA_TAG_COPIES(TupleResults) NABLA_TAG_DESTRUCTOR(TupleResults)) };
 
 template <template <class...> class Group, class... Xs>
+// NOLINTNEXTLINE(modernize-type-traits): for a List, tuple_size_v would be an error
 struct Results<Group<Xs...>, std::enable_if_t<std::tuple_size<Group<Xs...>>::value == sizeof...(Xs)>>
     : TupleResults<Group<Xs...>, Group<AsVar<Xs>...>> {};
 
@@ -56107,6 +56995,7 @@ NABLA_TAG_COPIES(Transformed) NABLA_TAG_DESTRUCTOR(Transformed) };
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// The shape of one sample of `x`.
 NABLA_LAZY NABLA_TAG NABLA_NOINLINE Shape sample_shape(const Batched& x) {
     return x.has_batch ? Shape(shape_of(x.var).without(0)) : shape_of(x.var);
@@ -56233,8 +57122,21 @@ NABLA_LAZY NABLA_TAG void lift_dequantize(Lifted& op) {
     op.apply();
 }
 
+/// The zero points of each factor broadcast to it, and the bias and the scale to the result.
 NABLA_LAZY NABLA_TAG void lift_integer_product(Lifted& op) {
-    if (op.only_has_batch(0) && op.rank(0) >= op.rank(1)) op.apply();
+    constexpr int left = 0, right = 1, left_zero = 2, right_zero = 3, output_zero = 6;
+    if (op.only_has_batch(left) && op.rank(right) <= 2) return op.apply();
+    if (op.rank(left) < 2 || op.rank(right) < 2 || op.has_batch(output_zero)) return;
+    const int rank = shape_of(op.result()).rank();
+    op.expand(left, rank);
+    if (op.has_batch(right_zero)) op.expand(right, rank);
+    for (int i = right; i < output_zero; ++i) {
+        if (!op.has_batch(i)) continue;
+        if (i != right && is_single(op.sample(i))) op.reshape(i, {});
+        else if (i == left_zero && op.rank(i) == 1) op.reshape(i, {op.shape(i)[0], 1}); // one for each row
+        op.line_up(i, rank);
+    }
+    op.apply();
 }
 
 NABLA_LAZY NABLA_TAG void lift_integer_convolution(Lifted& op) {
@@ -56279,11 +57181,13 @@ NABLA_LAZY NABLA_TAG void lift_least_squares(Lifted& op) {
     op.apply();
     for (const std::size_t factor : {1U, 2U}) op.outputs[factor].has_batch = op.has_batch(0);
 }
+#endif
 
 } // namespace nabla::detail
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Traces a function of one sample, and replays it for the batch. ../batching.hpp defines it.
 NABLA_LAZY NABLA_TAG List<Var> map_over_batch(ListFunction function, const List<Batched>& arguments, Index size);
 
@@ -56374,7 +57278,16 @@ NABLA_LAZY NABLA_TAG void lift_batch_norm(Lifted& op, int images) {
     op.unfold(0, 1);
 }
 
+/// Where all samples have the same keys and values, and a query's position does not matter, they are more queries.
 NABLA_LAZY NABLA_TAG void lift_attention(Lifted& op) {
+    constexpr int mask = 3;
+    const bool masks_queries = op.is_tensor(mask) && op.rank(mask) > 1 && op.shape(mask)[-2] > 1;
+    if (op.only_has_batch(0) && !masks_queries && !op.attributes<Attention>().causal) {
+        op[0] = fold_into(op[0], op.rank(0) - 2);
+        op.apply();
+        for (const int i : {0, 1}) op.unfold(i, shape_of(op.result()).rank() - 2);
+        return;
+    }
     for (int i = 0; i < op.count(); ++i) op.line_up(i, shape_of(op.result()).rank());
     op.apply();
 }
@@ -56433,16 +57346,25 @@ NABLA_LAZY NABLA_TAG void lift_squared_error(Lifted& op) {
     const double scale = NABLA_STD::ldexp(1.0, -bit_length(static_cast<std::uint64_t>(shape.numel())));
     op.outputs.push_back({(errors * scale * errors).sum(1, true) / (static_cast<double>(shape.numel()) * scale), true});
 }
+#endif
 
 } // namespace nabla::detail
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// The rules of layers divide by extents, and leave empty samples to the loop.
 NABLA_LAZY NABLA_TAG bool has_empty_input(const Lifted& op) {
     for (int i = 0; i < op.count(); ++i)
         if (op.is_tensor(i) && op.shape(i).numel() == 0) return true;
     return false;
+}
+
+/// A device takes one key at a time, from the CPU.
+NABLA_LAZY NABLA_TAG void lift_dropout(Lifted& op) {
+    if (!device_of(op.sample(0)).is_cpu()) return;
+    op.expand_all();
+    op.apply();
 }
 
 NABLA_LAZY NABLA_TAG void lift_layer(Lifted& op) {
@@ -56486,7 +57408,7 @@ NABLA_LAZY NABLA_TAG void lift_user_rule(Lifted& op) {
 }
 
 /// Runs the rule of the instruction. Where there is none, or it does not serve these inputs, `op` stays as it was.
-NABLA_LAZY NABLA_TAG void lift(Lifted& op) {
+NABLA_LAZY NABLA_TAG void lift_instruction(Lifted& op) {
     if (op.instruction.primitive->is_elementwise) return lift_map(op);
     switch (op.instruction.primitive->id) {
     // These work on each element or on the last axes, and so take a batch as they are.
@@ -56524,8 +57446,10 @@ NABLA_LAZY NABLA_TAG void lift(Lifted& op) {
     case primitive_id<ClosePairs>:
     case primitive_id<DroppedTerms>:
     case primitive_id<RequireGaps>:
+    case primitive_id<RandomDraw>:
     case primitive_id<RefuseAny>: op.expand_all(); return op.apply();
     case primitive_id<Lyapunov>: op.expand(1, op.rank(0)), op.expand_all(); return op.apply();
+    case primitive_id<DropElements>: return lift_dropout(op);
     case primitive_id<Ldexp>: return lift_with_first(op, 0);
     case primitive_id<Rope>: return lift_with_first(op, 1);
     case primitive_id<LevellingExponents>: return lift_rows(op);
@@ -56601,6 +57525,7 @@ NABLA_LAZY NABLA_TAG void lift(Lifted& op) {
     default: return lift_layer(op);
     }
 }
+#endif
 
 } // namespace nabla::detail
 
@@ -56613,6 +57538,10 @@ NABLA_LAZY NABLA_TAG void lift(Lifted& op) {
 //
 // The tape runs meanwhile, on placeholders too. So a function may take gradients, whose rules are traced like any other
 // operations, and each use of a value can be marked as attached or not.
+
+// ---- src/graph/state/values.hpp ----
+// What each Tensor and Var that a traced function uses is in its trace: a value that the trace has made, an input that
+// it captures, or a constant.
 
 // ---- src/graph/passes.hpp ----
 // What all passes over a trace share: adding an instruction, and finding what is steady or not needed.
@@ -56656,6 +57585,25 @@ public:
     NABLA_TAG Tensor like(const Tensor& x) const { return make(shape_of(x), body(x).strides, body(x).dtype, device_of(x)); }
 
     NABLA_TAG bool made(const Tensor& x) const { return x.defined() && body(x).base == &body(base_); }
+
+    /// Turns a placeholder into a view of `x`, for every handle to it. It cannot fail.
+    NABLA_TAG static void fill_in(const Tensor& placeholder, const Tensor& x) {
+        Body &header = *Access::body(placeholder), &source = *Access::body(x);
+        Body* const base = source.base ? source.base : &source;
+        base->owners.add();
+        adopt(NABLA_STD::exchange(header.base, base)).close();
+        header.dtype = source.dtype;
+        header.contiguous = source.contiguous;
+        header.borrowed = source.borrowed;
+        header.is_placeholder = false;
+        header.data = source.data;
+        header.strides = source.strides;
+        header.serial = 0;
+#ifdef NABLA_VULKAN
+        header.segment = source.segment;
+        header.offset = source.offset;
+#endif
+    }
 
 private:
     struct Base : PlaceholderBase {
@@ -56767,6 +57715,7 @@ NABLA_LAZY NABLA_TAG bool checks_values(const Trace& trace, const Instruction& i
            !is_float(body(trace[instruction.outputs[0]]).dtype);
 }
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Drops the instructions and constants that nothing needs, and detaches the uses that no gradient can reach. Values
 /// keep their numbers.
 NABLA_LAZY NABLA_TAG void drop_unused(Trace& trace, bool keeps_checks = true) {
@@ -56798,6 +57747,561 @@ NABLA_LAZY NABLA_TAG void drop_unused(Trace& trace, bool keeps_checks = true) {
     for (ValueId id = 0; id < trace.values.size(); ++id)
         if (!is_needed[id] && trace.is_constant(id)) trace.values[id].tensor.close();
 }
+#endif
+
+} // namespace nabla::detail
+
+// ---- src/graph/state/surroundings.hpp ----
+// The side of tracing that is not about operations: what the function uses of the world around it, and does to it.
+//
+// Under `compile`, all that it uses becomes an assumption of the trace, and what it writes becomes an output. Under
+// `vmap` it runs once for all samples, so it may not write to what they share.
+
+namespace nabla::detail {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// Whether a trace is used at once, as by `vmap`, or kept for later calls, as by `compile`. One that is kept cannot
+/// take the present value of a leaf for granted.
+enum class Replayed : std::uint8_t {
+    Once,          ///< for the rows of a Jacobian, which share the function's draws and writes
+    ForEachSample, ///< by `vmap`
+    Often,
+};
+
+template <class = void>
+class NABLA_TAG TracedSurroundings : public Tracer, public Surroundings {
+public:
+    /// Ends a trace for `vmap`. For each generator that the function drew from, the trace has a further argument, and
+    /// this gives its batch. The generator moves on as after a loop over the samples.
+    NABLA_TAG List<Tensor> starts_of_samples(Index count) {
+        const Override<Tracer*> outside(Tracer::current, outer);
+        const CallSite site(transform_);
+        const Shape shape(count);
+        List<Tensor> starts;
+        for (const std::size_t number : drawn_) {
+            const Generator& generator = generators_.all[number];
+            Node* const stream = Access::node(generator.stream);
+            DrawRequest request{DrawRequest::Kind::Positions, shape, DType::I64};
+            request.low = static_cast<Index>(generator.offset);
+            request.stream = stream;
+            StreamPosition of_layer = generator.initial;
+            StreamPosition& position = stream ? of_layer : *generator.position;
+            starts.push_back({});
+            if (traces_draw_for(outer, position, request, starts.back())) continue;
+            starts.back() = draw_from(position, request);
+            if (stream) move_stream(*stream, position);
+        }
+        return starts;
+    }
+
+protected:
+    NABLA_TAG TracedSurroundings(const char* transform, Replayed replayed) : transform_(transform), replayed_(replayed) {
+        static constexpr TraceWatch watch{hear_change, hear_assignment, handles_of_traces<>};
+        TraceWatch::installed.store(&watch);
+        surroundings = this;
+    }
+
+    /// After an error, nothing outside the function is to hold a placeholder or to have moved.
+    NABLA_TAG ~TracedSurroundings() {
+        surroundings = enclosing_;
+        if (is_finished_) return;
+        generators_.rewind();
+        for (OwnLeaf& own : own_leaves_)
+            if (own.before.defined() && own.node->handles.load() > 0) own.node->value = std::move(own.before);
+    }
+
+    /// A further argument, for where a generator stands at the start of each sample.
+    virtual Tensor start_of_sample() = 0;
+
+    /// A write has put `fresh` in the place of `old`.
+    virtual void replaced(const Body& old, const Tensor& fresh) = 0;
+
+    struct OwnLeaf {
+        Node* node = nullptr;
+        GradFn holder = {};
+        Tensor before = {}; ///< its last value with elements, if the function has written to it
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(OwnLeaf) NABLA_TAG_COPIES(OwnLeaf) NABLA_TAG_DESTRUCTOR(OwnLeaf)) };
+
+    NABLA_TAG bool is_own(const Node* leaf) const { return own_.contains(leaf); }
+    NABLA_TAG bool is_kept() const { return replayed_ == Replayed::Often; }
+
+    void made_leaf(Node& leaf) override {
+        own_leaves_.push_back({&leaf, Access::grad_fn<GradFn>(&leaf)});
+        own_.add(&leaf);
+        Tracer::made_leaf(leaf);
+    }
+
+    /// A leaf of which no tracer or observer hears.
+    NABLA_TAG static Var private_leaf(const Tensor& value) {
+        Node* const leaf = new_node(value);
+        leaf->requires_grad = false;
+        leaf->value = value;
+        return Access::var<Var>(Tensor(), leaf);
+    }
+
+    /// Notes an address for `assume_all`.
+    NABLA_TAG void depend_on(const Node* key, const Tensor& tensor = {}, const nn::Module* module = nullptr,
+                   const bool* mode = nullptr) {
+        if (!is_kept()) return;
+        if (!used_.contains(key)) dependences_.push_back({});
+        used_.add(key);
+        Dependence& entry = dependences_[used_.number_of(key)];
+        entry = {true, tensor, module ? module : entry.module, mode ? mode : entry.mode};
+    }
+
+    /// What the function computes from constants need not be watched, since those are.
+    NABLA_TAG void note_computed(const Tensor& x) { computed_.add(address_key(&body(x))); }
+
+    void reads(const Tensor& x) override {
+        if (enclosing_) enclosing_->reads(x);
+        if (is_kept() && x.defined() && !body(x).is_placeholder && !computed_.contains(address_key(&body(x))))
+            depend_on(address_key(&body(x)), x);
+    }
+
+    /// Gives each generator that outlives the function its new position. Under `compile` that is a write to a leaf.
+    NABLA_TAG void finish_generators(Trace& trace) {
+        for (std::size_t number = 0; number < generators_.all.size(); ++number) {
+            const Generator generator = generators_.all[number];
+            const bool is_alive = generator.position || Access::node(generator.stream);
+            const bool is_seeded = generator.source == Generators<>::seeded;
+            if (!is_alive && generator.start.defined())
+                fail<Error>("the function destroys a Random from outside, after it has drawn from that");
+            if (!is_alive || (generator.source == number && generator.offset == 0)) continue;
+            if (!is_kept()) {
+                if (generator.source != number && (!is_seeded || generator.start.defined()))
+                    fail<Error>("the function assigns to a Random that all samples share; make one inside it instead");
+                continue;
+            }
+            if (generator.is_own) Assumptions<>::of(trace).expire(); // next time it is one from outside
+            if (generator.is_own && is_seeded) continue;
+            const Shape one;
+            Tensor end = is_seeded ? stream_tensor(*generator.position)
+                                   : draw_from(start_of(generator.source), generator.offset,
+                                               {DrawRequest::Kind::Positions, one, DType::I64});
+            value_of_leaf(leaf_of(number)) = std::move(end);
+        }
+        for (Generator& generator : generators_.all) generator.start.close();
+    }
+
+    /// The generator for which a captured leaf stands, or null.
+    NABLA_TAG StreamPosition* generator_behind(const Node* leaf) const {
+        const std::size_t number = generator_leaves_.number_of(leaf);
+        return number == NodeSet::absent ? nullptr : generators_.all[leaf_owners_[number]].position;
+    }
+
+    /// Ends a trace that is kept. A tensor that only we hold was made by the function, and so cannot be replaced.
+    NABLA_TAG void assume_all(Trace& trace) {
+        const Override<Tracer*> unheard(Tracer::current, nullptr);
+        Assumptions<>& assumptions = Assumptions<>::of(trace);
+        for (ValueId id = 0; id < trace.values.size(); ++id) {
+            if (!trace.is_constant(id) || !trace[id].defined()) continue;
+            const Node* const key = address_key(&body(trace[id]));
+            if (used_.contains(key)) dependences_[used_.number_of(key)] = {};
+            if (!body(trace[id]).owners.is_one()) assumptions.assume_unchanged(key, trace[id]);
+        }
+        for (std::size_t i = 0; i < dependences_.size(); ++i) {
+            const Dependence& entry = dependences_[i];
+            if (!entry.is_alive || (entry.tensor.defined() && body(entry.tensor).owners.is_one())) continue;
+            assumptions.assume_unchanged(used_[i], entry.tensor);
+            if (entry.mode) assumptions.assume_mode(*entry.mode);
+            if (entry.module) assumptions.assume_buffers(*entry.module);
+        }
+        assumptions.start_watching();
+        generators_.rewind();
+    }
+
+    const char* transform_;
+    Replayed replayed_;
+    List<OwnLeaf> own_leaves_;      ///< those that the function has made
+    const Body* updated_ = nullptr; ///< the value of a Var that `+=` or its kin are about to replace
+    bool is_finished_ = false;
+
+private:
+    using Generator = Generators<>::Generator;
+
+    struct Dependence {
+        bool is_alive = false;
+        Tensor tensor;
+        const nn::Module* module = nullptr;
+        const bool* mode = nullptr;
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Dependence) NABLA_TAG_COPIES(Dependence) NABLA_TAG_DESTRUCTOR(Dependence)) };
+
+    NABLA_TAG static TracedSurroundings* innermost() { return static_cast<TracedSurroundings*>(Surroundings::current()); }
+
+    NABLA_TAG static void hear_change(const void* object) {
+        for (TracedSurroundings* trace = innermost(); trace; trace = trace->enclosing_) {
+            trace->generators_.forget(object);
+            const std::size_t number = trace->used_.number_of(address_key(object));
+            if (number != NodeSet::absent) trace->dependences_[number] = {};
+        }
+        make_traces_stale(address_key(object));
+    }
+
+    /// The library assigns only to Vars of its own. What a compiled function assigns to is taken to be its own too.
+    NABLA_TAG static void hear_assignment(const Var& target, const Var* source) {
+        if (CallSite::current && source) return;
+        bool is_compiling = false;
+        for (TracedSurroundings* trace = innermost(); trace; trace = trace->enclosing_) {
+            if (!source) trace->updated_ = Access::body(Access::own_value(target));
+            is_compiling |= trace->is_kept();
+        }
+        if (!is_compiling) note_replacement(target, source);
+    }
+
+    void uses_module(const nn::Module& module, const bool* mode) override {
+        if (enclosing_) enclosing_->uses_module(module, mode);
+        depend_on(address_key(&module), {}, &module, mode);
+    }
+
+    void uses_object(const void* object) override {
+        if (enclosing_) enclosing_->uses_object(object);
+        depend_on(address_key(object));
+    }
+
+    void uses_handle(const Var& handle) override { uses_object(address_key(&Access::own_value(handle), handle_tag)); }
+
+    // A trace around ours hears of a Random from outside when ours ends, and at once of one from a seed.
+
+    void made_stream(StreamPosition& made, const StreamPosition* original) override {
+        const bool passes = replayed_ == Replayed::Once || generators_.made(made, original);
+        if (passes && enclosing_) enclosing_->made_stream(made, original);
+    }
+
+    void assigns_stream(StreamPosition& target, const StreamPosition& source) override {
+        const bool passes = replayed_ == Replayed::Once || generators_.assign(target, source);
+        if (passes && enclosing_) enclosing_->assigns_stream(target, source);
+    }
+
+    bool repeats_draw(StreamPosition& position) override { return outer && outer->repeats_draw(position); }
+
+    NABLA_TAG static bool traces_draw_for(Tracer* tracer, StreamPosition& position, const DrawRequest& request, Tensor& y) {
+        return tracer && tracer->traces_draw(position, request, y);
+    }
+
+    bool traces_draw(StreamPosition& position, const DrawRequest& request, Tensor& y) override {
+        if (replayed_ != Replayed::Once && !is_own(request.stream)) {
+            const std::size_t number = generators_.number_of(position, request.stream);
+            if (const std::size_t source = generators_.all[number].source; source != Generators<>::seeded) {
+                y = draw_from(start_of(source), generators_.all[number].offset, request);
+                generators_.all[number].offset += RandomDraw::length_of(request);
+                return true;
+            }
+        }
+        if (traces_draw_for(outer, position, request, y)) return true;
+        if (!request.operand || !body(*request.operand).is_placeholder) return false;
+        y = draw_from(position, request);
+        return true;
+    }
+
+    NABLA_TAG Node& leaf_of(std::size_t number) {
+        Generator& generator = generators_.all[number];
+        if (Node* const stream = Access::node(generator.stream)) return *stream;
+        if (!Access::node(generator.leaf)) {
+            generator.leaf = private_leaf(stream_tensor(generator.initial));
+            leaf_owners_.push_back(number);
+            generator_leaves_.add(Access::node(generator.leaf));
+        }
+        return *Access::node(generator.leaf);
+    }
+
+    NABLA_TAG Tensor start_of(std::size_t number) {
+        if (!generators_.all[number].start.defined()) {
+            generators_.all[number].start = is_kept() ? value_of_leaf(leaf_of(number)) : start_of_sample();
+            drawn_.push_back(number);
+        }
+        return generators_.all[number].start;
+    }
+
+    void refuse(const char* call, const Tensor* operand) override {
+        if (enclosing_) enclosing_->refuse(call, operand);
+        if (!is_kept() && !(operand && operand->defined() && body(*operand).is_placeholder)) return;
+        const CallSite site(call);
+        const std::string_view name = call;
+        if (name == "backward" || name == "grad" || name == "has_grad")
+            fail<Error>("under ", transform_, " no gradient is stored in a Var or read from one; ",
+                        "return grad(y, inputs) from the function, or call backward() on its result");
+        fail<Error>("under ", transform_, " it would happen only once, while the function is traced; ",
+                    "call it outside the function");
+    }
+
+    Tensor& leaf_to_write(Node& leaf) override {
+        if (is_own(&leaf)) {
+            if (!body(leaf.value).is_placeholder) own_leaves_[own_.number_of(&leaf)].before = leaf.value;
+        } else if (replayed_ == Replayed::ForEachSample) {
+            fail<Error>("under vmap it would write to a leaf that all samples share; return the value instead, ",
+                        "and call eval() on a batch norm");
+        }
+        return enclosing_ ? enclosing_->leaf_to_write(leaf) : value_of_leaf(leaf);
+    }
+
+    Tensor storable(const Tensor& x, const Node& leaf) override {
+        return x.dtype(leaf.dtype).on(leaf.device).contiguous();
+    }
+
+    Tensor with_slice(const Tensor& whole, int axis, Index first, const Tensor& values) override {
+        const Shape& shape = shape_of(whole);
+        const Index length = shape_of(values)[axis], end = first + length;
+        const Tensor middle = values.dtype(whole.dtype()).broadcast_to(shape.with(axis, length));
+        return in_place_of(
+            whole, concat({whole.narrow(axis, 0, first), middle, whole.narrow(axis, end, shape[axis] - end)}, axis));
+    }
+
+    Tensor with_number(const Tensor& whole, const Dims& position, const Scalar& value) override {
+        const Shape& shape = shape_of(whole);
+        Index first = 0;
+        for (int axis = 0; axis < position.rank(); ++axis)
+            first = first * shape[axis] + resolve_index(position[axis], shape, axis);
+        const Index count = extent_of(shape, position.rank(), shape.rank());
+        const Tensor values = filled(Shape(count), value, whole.dtype(), device_of(whole));
+        return in_place_of(whole, with_slice(whole.flatten(), 0, first * count, values).reshape(shape));
+    }
+
+    NABLA_TAG Tensor in_place_of(const Tensor& old, Tensor fresh) {
+        for (TracedSurroundings* trace = this; trace; trace = trace->enclosing_) trace->replaced(body(old), fresh);
+        return fresh;
+    }
+
+    TracedSurroundings* const enclosing_ = static_cast<TracedSurroundings*>(surroundings);
+    NodeSet own_; ///< numbers `own_leaves_`
+    NodeSet used_;
+    List<Dependence> dependences_; ///< one for each of `used_`
+    NodeSet computed_;
+    Generators<> generators_;
+    List<std::size_t> drawn_; ///< the generators that have a `start`, in the order in which they got it
+    NodeSet generator_leaves_;
+    List<std::size_t> leaf_owners_; ///< for each of `generator_leaves_`, the number of its generator
+};
+#endif
+
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+/// The first input, as the value that a function has given to the leaf that is the second. That gets the gradient.
+struct AsLeaf : Nonlinear<2, Keep::Nothing> {
+    static constexpr const char* name = "set_value";
+#ifndef NABLA_DECLARATIONS_ONLY
+    NABLA_LAZY NABLA_TAG static Spec infer(Attributes, const Tensor& x, const Tensor&) {
+        return {x, shape_of(x), body(x).strides};
+    }
+    NABLA_LAZY NABLA_TAG static void gradient(Attributes, Step& step) { step.give(1, std::move(step.upstream)); }
+#endif
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(AsLeaf) NABLA_TAG_COPIES(AsLeaf) NABLA_TAG_DESTRUCTOR(AsLeaf)) };
+
+// No public operation applies it, but only a trace.
+template <>
+inline constexpr std::uint32_t primitive_id<AsLeaf> = id_of_name("AsLeaf");
+
+#ifndef NABLA_DECLARATIONS_ONLY
+template <class = void>
+class NABLA_TAG TracedValues : public TracedSurroundings<> {
+protected:
+    NABLA_TAG TracedValues(const char* transform, Replayed replayed)
+        : TracedSurroundings(transform, replayed), placeholders_(transform) {
+        if (is_kept()) trace_.assumptions = Assumptions<>::make();
+    }
+
+    /// After an error, a tensor from outside to which the function has written gets its value back.
+    NABLA_TAG ~TracedValues() {
+        for (const Symbol& symbol : symbols_)
+            if (symbol.before.defined()) Placeholders<>::fill_in(symbol.placeholder, symbol.before);
+    }
+
+    Tensor* stand_in_for(Node& leaf) override {
+        if (!is_kept()) return Tracer::stand_in_for(leaf);
+        if (!leaf.is_leaf() || is_own(&leaf)) return nullptr;
+        if (!captured_leaves_.contains(&leaf)) {
+            if (!leaf.value.defined()) { // it is quantized
+                Assumptions<>::of(trace_).assume_leaf(handle_to({}, &leaf), {});
+                return nullptr;
+            }
+            const Tensor x = placeholders_.like(leaf.value);
+            captures_.push_back(
+                {add_value(x, Value::Source::Input, &leaf), leaf.value, &leaf, holder_of(&leaf), private_leaf(x)});
+            leaf_captures_.push_back(captures_.size() - 1);
+            captured_leaves_.add(&leaf);
+        }
+        return &Access::node(capture_of(&leaf).stand_in)->value;
+    }
+
+    /// One of our placeholders, whose `serial` is its position in `symbols_` plus one.
+    struct Symbol {
+        Tensor placeholder;
+        ValueId value;
+        GradFn origin;      ///< keeps `node` alive, so that no other gets its address
+        const Node* node;   ///< through which a Var with this value passes its gradient on to what made the value
+        Tensor before = {}; ///< what stood in its place, if `+=`, `set` or the like put it there
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Symbol) NABLA_TAG_COPIES(Symbol) NABLA_TAG_DESTRUCTOR(Symbol)) };
+
+    /// It holds no handle to the node, since how many there are tells the function who else can see that.
+    struct Capture {
+        ValueId value;
+        Tensor tensor;
+        Node* node;
+        GradFn holder;
+        Var stand_in = {}; ///< for a leaf: holds what its handles read and write meanwhile
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Capture) NABLA_TAG_COPIES(Capture) NABLA_TAG_DESTRUCTOR(Capture)) };
+
+    NABLA_TAG static GradFn holder_of(Node* node) { return Access::grad_fn<GradFn>(node); }
+    NABLA_TAG Capture& capture_of(const Node* leaf) { return captures_[leaf_captures_[captured_leaves_.number_of(leaf)]]; }
+    NABLA_TAG Symbol& symbol_of(const Body& placeholder) { return symbols_[to_size(placeholder.serial - 1)]; }
+
+    void replaced(const Body& old, const Tensor& fresh) override {
+        if (!placeholders_.made(fresh) || shape_of(fresh) != old.shape) return;
+        Tensor& before = symbol_of(body(fresh)).before;
+        if (!old.is_placeholder) {
+            Body& shared = const_cast<Body&>(old);
+            shared.owners.add();
+            before = adopt(&shared);
+        } else if (old.base == body(fresh).base) {
+            before = symbol_of(old).before;
+        }
+    }
+
+    NABLA_TAG void add_symbol(const Tensor& placeholder, ValueId value, Node* node) {
+        symbols_.push_back({placeholder, value, holder_of(node), node});
+        Access::body(placeholder)->serial = static_cast<Index>(symbols_.size());
+    }
+
+    NABLA_TAG ValueId add_value(const Tensor& placeholder, Value::Source source, Node* node) {
+        const ValueId id = trace_.add_value(placeholders_.like(placeholder), source);
+        add_symbol(placeholder, id, node);
+        return id;
+    }
+
+    NABLA_TAG Use use_of(const Operand& x, bool is_recorded) {
+        if (!x.tensor) return {no_value, false, true, x.number};
+        if (!x.tensor->defined()) {
+            depend_on(address_key(x.tensor, handle_tag));
+            return {};
+        }
+        Node* node = is_recorded && requires_grad(x.node) ? x.node : nullptr;
+        Use use;
+        if (placeholders_.made(*x.tensor)) {
+            if (body(*x.tensor).serial == 0) require_elements(body(*x.tensor)); // a view that bypassed `apply`
+            const Symbol& symbol = symbol_of(body(*x.tensor));
+            use = {symbol.value, node && node == symbol.node};
+        } else {
+            if (body(*x.tensor).is_placeholder && !outer) require_elements(body(*x.tensor));
+            while (is_own_alias(node)) node = node->begin()->node;
+            const bool is_attached = node && !captured_leaves_.contains(node);
+            use = {outside_value(*x.tensor, is_attached ? node : nullptr), is_attached};
+        }
+        if (use.is_attached || !captured_leaves_.contains(node)) return use;
+        // It is not the value that the leaf has at the start of a call.
+        trace_.instructions.push_back(
+            new_instruction(trace_, primitive_of<AsLeaf, Var>(), {}, {use, {capture_of(node).value, true}}));
+        return {trace_.instructions.back().outputs[0], true};
+    }
+
+    /// The node that a transform has given to a constant. It would be spent by the first call's backward pass.
+    NABLA_TAG bool is_own_alias(Node* node) const {
+        if (!own_aliases_.contains(node) || node->is_leaf() || node->edge_count == 0) return false;
+        const Node* const source = node->begin()->node;
+        return node->primitive->id == primitive_id<SelectOutput> &&
+               (source->is_leaf() || source->primitive->differentiable_outputs == 1);
+    }
+
+    NABLA_TAG bool is_written(const Capture& capture) {
+        const Node* const stand_in = Access::node(capture.stand_in);
+        if (!stand_in) return false;
+        const Body& now = body(stand_in->value);
+        return !placeholders_.made(stand_in->value) || symbol_of(now).value != capture.value;
+    }
+
+    /// A tensor that is not ours is a constant, unless it needs a gradient or belongs to a trace around ours.
+    NABLA_TAG ValueId outside_value(const Tensor& x, Node* node) {
+        const Node* const key = node ? node : address_key(&body(x));
+        const std::size_t number = outsiders_.number_of(key);
+        if (number != NodeSet::absent && &body(outside_values_[number].tensor) == &body(x))
+            return outside_values_[number].value;
+        Capture capture{no_value, x, node, holder_of(node)};
+        const bool is_input = node || body(x).is_placeholder;
+        // Borrowed memory may be a local array of the function.
+        const bool is_copied = !body(x).is_placeholder && owner_of(x).borrowed && (!node || is_own(node));
+        const Tensor kept = is_copied ? copy_of(x, body(x).dtype) : x;
+        capture.value = is_input ? trace_.add_value(placeholders_.like(kept), Value::Source::Input)
+                                 : trace_.add_value(kept, Value::Source::Constant);
+        if (is_input) captures_.push_back({capture.value, kept, node, capture.holder});
+        if (outsiders_.add(key)) outside_values_.push_back(capture);
+        return capture.value;
+    }
+
+    /// A leaf that the function has made and kept is one from outside next time, so the trace serves only this call.
+    NABLA_TAG void finish_own_leaves() {
+        for (OwnLeaf& own : own_leaves_) {
+            Node& leaf = *own.node;
+            if (leaf.handles.load() == 0) {
+                if (placeholders_.made(leaf.value)) leaf.value.close(); // a trace around ours may hold the node
+                own = {};
+                continue;
+            }
+            if (!is_kept()) continue;
+            Assumptions<>::of(trace_).expire();
+            if (!own.before.defined() || leaf.requires_grad || !placeholders_.made(leaf.value)) continue;
+            const ValueId id = trace_.add_value(placeholders_.like(own.before), Value::Source::Input);
+            captures_.push_back({id, own.before, &leaf, own.holder, private_leaf(leaf.value)});
+            leaf.value = own.before;
+        }
+    }
+
+    NABLA_TAG void finish_captures() {
+        bool has_constants = false;
+        for (std::size_t i = 0; i < captures_.size(); ++i) {
+            const Capture capture = captures_[i];
+            const bool has_stand_in = Access::node(capture.stand_in) != nullptr;
+            if (is_kept() && capture.node && capture.node->is_leaf() && capture.node->handles.load() == 0) {
+                // Nobody can change this leaf any more, or ask for its gradient.
+                if (has_stand_in) Assumptions<>::of(trace_).expire();
+                trace_.values[capture.value] = {capture.tensor, Value::Source::Constant};
+                has_constants = true;
+                continue;
+            }
+            const std::size_t position = trace_.captured.size();
+            if (is_written(capture))
+                trace_.writes.push_back({position, use_of(Access::node(capture.stand_in)->value, false).value});
+            trace_.inputs.push_back(capture.value);
+            trace_.captured.push_back(handle_to(has_stand_in ? Tensor() : capture.tensor, capture.node));
+            if (StreamPosition* const generator = generator_behind(capture.node))
+                Assumptions<>::of(trace_).assume_generator(position, *generator);
+            else if (has_stand_in) Assumptions<>::of(trace_).assume_leaf(trace_.captured.back(), trace_[capture.value]);
+        }
+        captures_.clear();
+        outside_values_.clear();
+        if (!has_constants) return;
+        const auto detach_constants = [&](List<Use>& uses) {
+            for (Use& use : uses) use.is_attached &= use.value != no_value && !trace_.is_constant(use.value);
+        };
+        for (Instruction& instruction : trace_.instructions) detach_constants(instruction.inputs);
+        detach_constants(trace_.outputs);
+    }
+
+    /// A placeholder that the function has stored somewhere would never get elements.
+    NABLA_TAG void refuse_survivors() {
+        for (std::size_t i = symbols_.size(); i-- > 0;) { // backwards, since the graph behind one keeps others alive
+            const Symbol& symbol = symbols_[i];
+            if (body(symbol.placeholder).owners.is_one()) continue;
+            const char* name = "an argument or a leaf";
+            for (const Instruction& instruction : trace_.instructions)
+                for (const ValueId output : instruction.outputs)
+                    if (output == symbol.value) name = instruction.call;
+            fail<Error>("the function stores a traced value, from ", name, ", in a variable that outlives it; ",
+                        "return the value, and pass a state in as an argument");
+        }
+        symbols_.clear();
+    }
+
+    Placeholders<> placeholders_;
+    Trace trace_;
+    List<Symbol> symbols_;
+    List<Capture> captures_;
+    NodeSet captured_leaves_;
+    List<std::size_t> leaf_captures_; ///< for each of `captured_leaves_`, its place in `captures_`
+    NodeSet own_aliases_;
+    NodeSet outsiders_;
+    List<Capture> outside_values_; ///< one for each of `outsiders_`
+};
+#endif
 
 } // namespace nabla::detail
 
@@ -56810,6 +58314,7 @@ NABLA_LAZY NABLA_TAG void drop_unused(Trace& trace, bool keeps_checks = true) {
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Rules that use custom operations have rules in turn, without end if one uses its own. So many levels are traced.
 inline constexpr int max_rule_depth = 4;
 inline NABLA_THREAD_LOCAL int rule_depth = 0;
@@ -56934,26 +58439,20 @@ NABLA_TAG void trace_user_rules(Trace& trace, const Start& start, const UseOf& u
     }
     for (; !done.empty(); done.pop_back()) trace.instructions.push_back(std::move(done.back()));
 }
+#endif
 
 } // namespace nabla::detail
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// The same value under a node of its own.
 NABLA_LAZY NABLA_TAG Var aliased(const char* name, const Var& x) { return apply_as<SelectOutput>(name, {0}, x); }
 
-/// Whether a trace is used at once, as by `vmap`, or kept for later calls, as by `compile`. One that is kept cannot
-/// take the present value of a leaf for granted.
-enum class Replayed : std::uint8_t { Once, Often };
-
 template <class = void>
-class NABLA_TAG Tracing final : public Tracer {
+class NABLA_TAG Tracing final : public TracedValues<> {
 public:
-    NABLA_TAG Tracing(const char* transform, Replayed replayed)
-        : transform_(transform), replayed_(replayed), placeholders_(transform) {
-        makes_trace = true;
-        if (replayed == Replayed::Often) trace_.assumptions = Assumptions<>::make();
-    }
+    NABLA_TAG Tracing(const char* transform, Replayed replayed) : TracedValues(transform, replayed) { makes_trace = true; }
 
     /// What the function gets for its next argument.
     NABLA_TAG Var argument(const Shape& shape, const Strides& strides, DType dtype, Device device, bool requires_grad) {
@@ -56973,48 +58472,34 @@ public:
             trace_user_rules(
                 trace_, [](const char* name) { return Tracing(name, Replayed::Once); },
                 [this](const Var& x) { return use_of(x, true); });
-        for (const Capture& capture : captures_) {
-            const Tensor& now = value_of(capture.stand_in);
-            const ValueId last = now.defined() ? use_of(now, false).value : capture.value;
-            if (last != capture.value) trace_.writes.push_back({trace_.captured.size(), last});
-            trace_.inputs.push_back(capture.value);
-            trace_.captured.push_back(capture.var);
-        }
-        captures_.clear();
+        for (Symbol& symbol : symbols_) symbol.origin = {};
+        finish_generators(trace_);
+        finish_own_leaves();
+        finish_captures();
         refuse_survivors();
         drop_unused(trace_);
+        if (is_kept()) assume_all(trace_);
+        is_finished_ = true;
         return std::move(trace_);
     }
 
     bool takes_over(Application& a) override {
         bool is_ours = false;
-        for (const Operand& x : a.inputs) is_ours |= x.tensor && placeholders_.made(*x.tensor);
+        for (const Operand& x : a.inputs) {
+            is_ours |= x.tensor && placeholders_.made(*x.tensor);
+            if (is_kept() && x.tensor) reads(*x.tensor);
+        }
         // A node that was made now would be spent by the first call's backward pass.
         const bool is_alias = a.primitive.id == primitive_id<SelectOutput>;
-        if (!is_ours && (replayed_ == Replayed::Once || !a.record || is_alias)) return Tracer::takes_over(a);
+        if (!is_ours && (!is_kept() || !a.record || is_alias)) return Tracer::takes_over(a);
         if (is_alias) add_alias(a);
         else add_instruction(a);
         if (a.target) a.outputs[0] = a.outputs[0].dtype(a.target->dtype).on(Access::device(*a.target));
+        const Body* const first = a.inputs.begin()->tensor ? Access::body(a.inputs[0]) : nullptr;
+        if (a.target) replaced(*a.target, a.outputs[0]);
+        else if (first && (first == updated_ || std::string_view(a.name) == "set")) replaced(*first, a.outputs[0]);
+        updated_ = nullptr;
         return true;
-    }
-
-    Tensor* stand_in_for(Node& leaf) override {
-        if (replayed_ == Replayed::Once) return Tracer::stand_in_for(leaf);
-        if (!leaf.is_leaf() || !leaf.value.defined() || own_leaves_.contains(&leaf)) return nullptr;
-        if (!captured_leaves_.contains(&leaf)) {
-            const Tensor x = placeholders_.like(leaf.value);
-            Capture capture{handle_to({}, &leaf), add_value(x, Value::Source::Input, &leaf), Var::constant(x)};
-            Assumptions<>::of(trace_).assume_layout(capture.var, trace_[capture.value]);
-            stand_ins_.push_back(&Access::node(capture.stand_in)->value);
-            captures_.push_back(std::move(capture));
-            captured_leaves_.add(&leaf);
-        }
-        return stand_ins_[captured_leaves_.number_of(&leaf)];
-    }
-
-    void made_leaf(Node& leaf) override {
-        own_leaves_.add(&leaf);
-        Tracer::made_leaf(leaf);
     }
 
     void gives_rule(const Var& result, const Tensor& rule) override {
@@ -57025,71 +58510,16 @@ public:
 
     /// What we have not taken over has been computed as usual, but for an operation whose rule is a closure.
     void applied(const Application& a) override {
+        for (int i = 0; i < a.primitive.outputs && is_kept(); ++i)
+            if (a.outputs[i].defined()) note_computed(a.outputs[i]);
+        if (is_kept() && a.node && a.primitive.id == primitive_id<SelectOutput>) own_aliases_.add(a.node);
         if (a.primitive.infer) return;
         for (const Operand& x : a.inputs)
             if (placeholders_.made(*x.tensor)) fail<Error>("it cannot be traced by ", transform_);
     }
 
-    bool repeats_draw(StreamPosition&) override { fail<Error>("it cannot be traced by ", transform_); }
-
 private:
-    /// One of our placeholders, whose `serial` is its position in `symbols_` plus one.
-    struct Symbol {
-        Tensor placeholder;
-        ValueId value;
-        GradFn origin;    ///< keeps `node` alive, so that no other gets its address
-        const Node* node; ///< through which a Var with this value passes its gradient on to what made the value
-    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Symbol) NABLA_TAG_COPIES(Symbol) NABLA_TAG_DESTRUCTOR(Symbol)) };
-
-    struct Capture {
-        Var var;
-        ValueId value;
-        Var stand_in; ///< for a leaf: holds what its handles read and write meanwhile
-    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Capture) NABLA_TAG_COPIES(Capture) NABLA_TAG_DESTRUCTOR(Capture)) };
-
-    NABLA_TAG void add_symbol(const Tensor& placeholder, ValueId value, Node* node) {
-        symbols_.push_back({placeholder, value, handle_to({}, node).grad_fn(), node});
-        Access::body(placeholder)->serial = static_cast<Index>(symbols_.size());
-    }
-
-    NABLA_TAG ValueId add_value(const Tensor& placeholder, Value::Source source, Node* node) {
-        const ValueId id = trace_.add_value(placeholders_.like(placeholder), source);
-        add_symbol(placeholder, id, node);
-        return id;
-    }
-
-    NABLA_TAG Use use_of(const Operand& x, bool is_recorded) {
-        if (!x.tensor) return {no_value, false, true, x.number};
-        if (!x.tensor->defined()) return {};
-        const bool wants_gradient = is_recorded && requires_grad(x.node);
-        if (placeholders_.made(*x.tensor)) {
-            if (body(*x.tensor).serial == 0) require_elements(body(*x.tensor)); // a view that bypassed `apply`
-            const Symbol& symbol = symbols_[to_size(body(*x.tensor).serial - 1)];
-            return {symbol.value, wants_gradient && x.node == symbol.node};
-        }
-        if (body(*x.tensor).is_placeholder && !outer) require_elements(body(*x.tensor));
-        const bool is_attached = wants_gradient && !(replayed_ == Replayed::Often && own_leaves_.contains(x.node));
-        return {outside_value(*x.tensor, is_attached ? x.node : nullptr), is_attached};
-    }
-
-    /// A tensor that is not ours is a constant, unless it needs a gradient or belongs to a trace around ours.
-    NABLA_TAG ValueId outside_value(const Tensor& x, Node* node) {
-        const Node* const key = node ? node : reinterpret_cast<const Node*>(&body(x));
-        const std::size_t number = outsiders_.number_of(key);
-        if (number != NodeSet::absent && &body(value_of(outside_values_[number].var)) == &body(x))
-            return outside_values_[number].value;
-        Capture capture{handle_to(x, node), no_value, {}};
-        if (node || body(x).is_placeholder) {
-            capture.value = trace_.add_value(placeholders_.like(x), Value::Source::Input);
-            captures_.push_back(capture);
-        } else {
-            // Borrowed memory may be a local array of the function.
-            const bool is_borrowed = owner_of(x).borrowed;
-            capture.value = trace_.add_value(is_borrowed ? copy_of(x, body(x).dtype) : x, Value::Source::Constant);
-        }
-        if (outsiders_.add(key)) outside_values_.push_back(capture);
-        return capture.value;
-    }
+    Tensor start_of_sample() override { return value_of(argument(Shape(2), {1}, DType::I64, {}, false)); }
 
     NABLA_TAG void add_instruction(Application& a) {
         alignas(Spec) char room[max_outputs * sizeof(Spec)];
@@ -57122,38 +58552,15 @@ private:
         add_symbol(a.outputs[0], use.value, use.is_attached ? a.node : nullptr);
     }
 
-    /// A placeholder that the function has stored somewhere would never get elements.
-    NABLA_TAG void refuse_survivors() {
-        for (Symbol& symbol : symbols_) symbol.origin = {};
-        for (const Symbol& symbol : symbols_) {
-            if (body(symbol.placeholder).owners.is_one()) continue;
-            const char* name = "an argument or a leaf";
-            for (const Instruction& instruction : trace_.instructions)
-                for (const ValueId output : instruction.outputs)
-                    if (output == symbol.value) name = instruction.call;
-            fail<Error>("the function stores a traced value, from ", name, ", in a variable that outlives it; ",
-                        "return the value, and pass a state in as an argument");
-        }
-    }
-
-    const char* transform_;
-    Replayed replayed_;
-    Placeholders<> placeholders_;
-    Trace trace_;
     bool has_user_rules_ = false;
-    List<Symbol> symbols_;
-    List<Capture> captures_;
-    NodeSet own_leaves_; ///< those that the function has made
-    NodeSet captured_leaves_;
-    List<Tensor*> stand_ins_; ///< one for each of `captured_leaves_`
-    NodeSet outsiders_;
-    List<Capture> outside_values_; ///< one for each of `outsiders_`
 NABLA_TAG_COPIES(Tracing) };
+#endif
 
 } // namespace nabla::detail
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// An output for no samples. It is tied to the inputs on the tape, so that those get a gradient of zeros.
 NABLA_LAZY NABLA_TAG NABLA_COLD Var empty_batch(const Lifted& op, int output) {
     const Tensor& like = op.result(output);
@@ -57197,7 +58604,7 @@ NABLA_LAZY NABLA_TAG List<Batched> run_batched(Lifted op) {
         for (Batched& y : op.outputs) y.has_batch = false;
         return std::move(op.outputs);
     }
-    if (op.size > 0 && has_room_for_batch(op)) lift(op);
+    if (op.size > 0 && has_room_for_batch(op)) lift_instruction(op);
     if (op.outputs.empty()) loop_over_batch(op);
     for (int i = 0; to_size(i) < op.outputs.size(); ++i) {
         Batched& y = op.outputs[to_size(i)];
@@ -57231,7 +58638,7 @@ NABLA_TAG List<Var> map_over_batch(ListFunction function, const List<Batched>& a
     Trace trace;
     List<Batched> batches;
     {
-        Tracing<> tracing("vmap", Replayed::Once);
+        Tracing<> tracing("vmap", Replayed::ForEachSample);
         List<Var> samples;
         for (const Batched& x : arguments) {
             if (!x.has_batch) {
@@ -57246,9 +58653,11 @@ NABLA_TAG List<Var> map_over_batch(ListFunction function, const List<Batched>& a
         List<Var> results = results_of_call(function, samples);
         samples.clear();
         trace = tracing.finish(std::move(results));
+        for (const Tensor& starts : tracing.starts_of_samples(size)) batches.push_back({starts, true});
     }
     return replay_batched(trace, std::move(batches), size);
 }
+#endif
 
 } // namespace nabla::detail
 
@@ -57306,6 +58715,7 @@ NABLA_TAG List<Var> map_over_batch(ListFunction function, const List<Batched>& a
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 struct ChainStep {
     enum class Code : std::uint8_t {
         // These combine the accumulator with `inputs[0]`.
@@ -57329,6 +58739,7 @@ struct ChainStep {
         // These write it to `inputs[0]`.
         Store,
         StoreLast, ///< no later step reads it, so it may pass by the caches
+        Total,     ///< adds up its vectors, and adds that to one of a few totals there
         // These go from `inputs` to `output`.
         Call,
         Convert,
@@ -57368,122 +58779,153 @@ struct ChainSlot {
     char* data;
     Index mask;
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ChainSlot) NABLA_TAG_COPIES(ChainSlot) NABLA_TAG_DESTRUCTOR(ChainSlot)) };
+#endif
 
 } // namespace nabla::detail
 
 namespace nabla::detail::NABLA_ISA {
 
-template <class V, int Count>
-struct Accumulator {
-    using T = typename V::Element;
-    using Code = ChainStep::Code;
-    static constexpr Index size = Index{Count} * V::width;
+// What each step makes of a vector `x` of the accumulator, and of the operand's `y`.
+// clang-format off
+#define NABLA_BINARY_STEPS(X) \
+    X(Load, y) X(Add, x + y) X(Sub, x - y) X(SubFrom, y - x) X(Mul, x * y) X(Div, x / y) X(DivInto, y / x) \
+    X(Maximum, vec::maximum(x, y)) X(Minimum, vec::minimum(x, y)) X(ReluBackward, V::select(y <= 0, 0, x))
+#define NABLA_UNARY_STEPS(X) \
+    X(Neg, -x) X(Abs, x.abs()) X(Square, x * x) X(Sqrt, x.sqrt()) X(Relu, V::select(x <= 0, 0, x))
+// clang-format on
 
-    V values[to_size(Count)];
-
-    /// For steps that write nothing. `operand(i)` gives the operand's vectors. Returns false at the end of the run.
-    /// Without `TakesUnary`, the step is known to have an operand.
-    template <bool TakesUnary, class Operand>
-    NABLA_TAG NABLA_INLINE bool compute(Code code, const Operand& operand) {
-#define NABLA_X(Name, is_possible, formula)                                                                            \
-    NABLA_TAG case Code::Name:                                                                                                   \
-        if constexpr (is_possible) {                                                                                   \
-            NABLA_UNROLL                                                                                               \
-            for (int i = 0; i < Count; ++i) {                                                                          \
-                V& x = values[i];                                                                                      \
-                x = formula;                                                                                           \
-            }                                                                                                          \
+#define NABLA_STEP(label, operand, formula)                                                                            \
+    case label: {                                                                                                      \
+        NABLA_UNROLL                                                                                                   \
+        for (int i = 0; i < Count; ++i) {                                                                              \
+            [[maybe_unused]] const V x = values[i], y = operand;                                                       \
+            values[i] = formula;                                                                                       \
         }                                                                                                              \
-        return true
-        switch (code) {
-            NABLA_X(Load, true, operand(i));
-            NABLA_X(Add, true, x + operand(i));
-            NABLA_X(Sub, true, x - operand(i));
-            NABLA_X(SubFrom, true, operand(i) - x);
-            NABLA_X(Mul, true, x * operand(i));
-            NABLA_X(Div, true, x / operand(i));
-            NABLA_X(DivInto, true, operand(i) / x);
-            NABLA_X(Maximum, true, vec::maximum(x, operand(i)));
-            NABLA_X(Minimum, true, vec::minimum(x, operand(i)));
-            NABLA_X(ReluBackward, true, V::select(operand(i) <= 0, 0, x));
-            NABLA_X(Neg, TakesUnary, -x);
-            NABLA_X(Abs, TakesUnary, x.abs());
-            NABLA_X(Square, TakesUnary, x * x);
-            NABLA_X(Sqrt, TakesUnary, x.sqrt());
-            NABLA_X(Relu, TakesUnary, V::select(x <= 0, 0, x));
-        default: return false;
-        }
-#undef NABLA_X
+        continue;                                                                                                      \
     }
+#define NABLA_WHOLE_BINARY(Name, formula)                                                                              \
+    NABLA_STEP(case_of(Code::Name, false), V::load(at + i * V::width), formula)                                        \
+    NABLA_STEP(case_of(Code::Name, true), *start, formula)
+#define NABLA_WHOLE_UNARY(Name, formula) NABLA_STEP(case_of(Code::Name, true), x, formula)
+#define NABLA_PART(Name, formula) NABLA_STEP(Code::Name, operand[i], formula)
 
-    /// Runs the steps on `size` elements from `position` on, and returns the End.
-    NABLA_TAG NABLA_INLINE const ChainStep* run_whole(const ChainStep* step, const ChainSlot* slots, Index position,
-                                            bool streams) {
-        for (;; ++step) {
-            const ChainSlot& slot = slots[step->inputs[0]];
-            if (slot.mask == 0) {
-                const V number = *reinterpret_cast<const T*>(slot.data);
-                if (!compute<true>(step->code, [&](int) NABLA_INLINE_LAMBDA { return number; })) return step;
-                continue;
-            }
-            T* const at = opaque(reinterpret_cast<T*>(slot.data) + position);
-            if (step->code < Code::Store) {
-                compute<false>(step->code, [&](int i) NABLA_INLINE_LAMBDA { return V::load(at + i * V::width); });
-            } else if (streams && step->code == Code::StoreLast && lane_of<V>(at) == 0) {
-                NABLA_UNROLL
-                for (int i = 0; i < Count; ++i) values[i].stream(at + i * V::width);
-            } else {
-                NABLA_UNROLL
-                for (int i = 0; i < Count; ++i) values[i].store(at + i * V::width);
-            }
-        }
-    }
-
-    /// The same where only `count` elements are left, which may be fewer than `size`.
-    NABLA_TAG NABLA_INLINE const ChainStep* run_part(const ChainStep* step, const ChainSlot* slots, Index position, Index count) {
-        for (;; ++step) {
-            const ChainSlot& slot = slots[step->inputs[0]];
-            T* const at = reinterpret_cast<T*>(slot.data) + (position & slot.mask);
-            if (step->code >= Code::Store) {
-                NABLA_UNROLL
-                for (int i = 0; i < Count; ++i)
-                    if (count > i * V::width) AnySpan<V>{count - i * V::width}.store(at + i * V::width, values[i]);
-                continue;
-            }
-            V operand[to_size(Count)];
-            if (slot.mask == 0) {
-                NABLA_UNROLL
-                for (int i = 0; i < Count; ++i) operand[i] = *at;
-            } else if (count >= size) {
-                NABLA_UNROLL
-                for (int i = 0; i < Count; ++i) operand[i] = V::load(at + i * V::width);
-            } else {
-                NABLA_UNROLL
-                for (int i = 0; i < Count; ++i)
-                    operand[i] = count > i * V::width ? AnySpan<V>{count - i * V::width}.load(at + i * V::width) : V(0);
-            }
-            if (!compute<true>(step->code, [&](int i) NABLA_INLINE_LAMBDA { return operand[i]; })) return step;
-        }
-    }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Accumulator) NABLA_TAG_COPIES(Accumulator) NABLA_TAG_DESTRUCTOR(Accumulator)) };
-
-/// Runs the steps from `first` up to an End on `count` elements, of which there are some. It returns that End.
+#ifndef NABLA_DECLARATIONS_ONLY
+/// Runs the steps from `first` up to an End on `count` elements, of which there are some. It returns that End, which
+/// always follows a step that writes.
 struct AccumulatorLoop {
     template <class V>
     NABLA_TAG NABLA_INLINE static const ChainStep* run(const ChainStep* first, const ChainSlot* slots, Index count,
                                              bool streams) {
+        constexpr int whole = V::registers / 2, part = V::registers / 4;
         const ChainStep* end = first;
-        Index done = 0;
-        Accumulator<V, V::registers / 2> whole;
-        NABLA_UNROLL
-        for (V& value : whole.values) value = 0;
-        for (; done + whole.size <= count; done += whole.size) end = whole.run_whole(first, slots, done, streams);
-        Accumulator<V, 4> part{{0, 0, 0, 0}};
-        for (; done < count; done += part.size) end = part.run_part(first, slots, done, count - done);
+        Index done = count & -Index{whole * V::width};
+        if (done > 0) end = run_whole<V, whole>(first, slots, done, streams);
+        for (; done < count; done += part * V::width) end = run_part<V, part>(first, slots, done, count - done);
         return end;
     }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(AccumulatorLoop) NABLA_TAG_COPIES(AccumulatorLoop) NABLA_TAG_DESTRUCTOR(AccumulatorLoop)) };
 
+private:
+    using Code = ChainStep::Code;
+
+    NABLA_TAG static constexpr int case_of(Code code, bool is_repeated) {
+        return 2 * static_cast<int>(code) - (is_repeated ? 0 : 1);
+    }
+
+    /// `count` is a multiple of what the accumulator holds. Jumps are what a step costs, so one switch decides all.
+    template <class V, int Count>
+    NABLA_TAG NABLA_INLINE static const ChainStep* run_whole(const ChainStep* first, const ChainSlot* slots, Index count,
+                                                   bool streams) {
+        using T = typename V::Element;
+        V values[to_size(Count)];
+        NABLA_UNROLL
+        for (V& value : values) value = 0;
+        Index position = 0;
+        for (const ChainStep* next = first;;) {
+            const ChainStep* const step = next++;
+            const ChainSlot& slot = slots[step->inputs[0]];
+            T* const start = reinterpret_cast<T*>(slot.data);
+            T* const at = start + position;
+            switch (2 * static_cast<Index>(step->code) + slot.mask) {
+                NABLA_BINARY_STEPS(NABLA_WHOLE_BINARY)
+                NABLA_UNARY_STEPS(NABLA_WHOLE_UNARY)
+            case case_of(Code::Total, false): {
+                T* const total = start + position / Count;
+                (V::load(total) + sum_of<Count>(values)).store(total);
+                break;
+            }
+            default:
+                if (streams && step->code == Code::StoreLast && lane_of<V>(at) == 0) {
+                    NABLA_UNROLL
+                    for (int i = 0; i < Count; ++i) values[i].stream(at + i * V::width);
+                } else {
+                    NABLA_UNROLL
+                    for (int i = 0; i < Count; ++i) values[i].store(at + i * V::width);
+                }
+            }
+            if (next->code != Code::End) continue;
+            position += Count * V::width;
+            if (position == count) return next;
+            next = first;
+        }
+    }
+
+    template <int Count, class V>
+    NABLA_TAG NABLA_INLINE static V sum_of(const V* values) {
+        if constexpr (Count == 1) return values[0];
+        else return sum_of<Count / 2>(values) + sum_of<Count / 2>(values + Count / 2);
+    }
+
+    /// For the elements from `position` on, of which `left` are in range. They may be too few to fill the accumulator.
+    template <class V, int Count>
+    NABLA_TAG NABLA_INLINE static const ChainStep* run_part(const ChainStep* step, const ChainSlot* slots, Index position,
+                                                  Index left) {
+        using T = typename V::Element;
+        // With AVX-512 a mask costs less than a branch.
+        using Span = std::conditional_t<sizeof(V) == 64, PartialSpan<V>, AnySpan<V>>;
+        V values[to_size(Count)], operand[to_size(Count)];
+        Span spans[to_size(Count)];
+        NABLA_UNROLL
+        for (int i = 0; i < Count; ++i) values[i] = 0, spans[i] = {NABLA_STD::clamp<Index>(left - i * V::width, 0, V::width)};
+        for (;; ++step) {
+            const ChainSlot& slot = slots[step->inputs[0]];
+            T* const at = opaque(reinterpret_cast<T*>(slot.data) + (position & slot.mask));
+            if (slot.mask == 0) {
+                NABLA_UNROLL
+                for (int i = 0; i < Count; ++i) operand[i] = *at;
+            } else if (step->code < Code::Store) {
+                NABLA_UNROLL
+                for (int i = 0; i < Count; ++i) operand[i] = spans[i].load(at + i * V::width);
+            } else {
+                if (step->code == Code::Total) {
+                    NABLA_UNROLL
+                    for (int i = 0; i < Count; ++i) operand[i] = spans[i].padded(values[i], 0);
+                    T* const total = reinterpret_cast<T*>(slot.data) + (position / (2 * Count) & -V::width);
+                    (V::load(total) + sum_of<Count>(operand)).store(total);
+                } else {
+                    NABLA_UNROLL
+                    for (int i = 0; i < Count; ++i) spans[i].store(at + i * V::width, values[i]);
+                }
+                if (step[1].code == Code::End) return step + 1;
+                continue;
+            }
+            switch (step->code) {
+                NABLA_BINARY_STEPS(NABLA_PART)
+                NABLA_UNARY_STEPS(NABLA_PART)
+            default: break;
+            }
+        }
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(AccumulatorLoop) NABLA_TAG_COPIES(AccumulatorLoop) NABLA_TAG_DESTRUCTOR(AccumulatorLoop)) };
+#endif
+
+#undef NABLA_PART
+#undef NABLA_WHOLE_UNARY
+#undef NABLA_WHOLE_BINARY
+#undef NABLA_STEP
+#undef NABLA_UNARY_STEPS
+#undef NABLA_BINARY_STEPS
+
+#ifndef NABLA_DECLARATIONS_ONLY
 struct FinishStreams {
     template <class V>
     NABLA_TAG NABLA_INLINE static void run() {
@@ -57491,33 +58933,45 @@ struct FinishStreams {
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(FinishStreams) NABLA_TAG_COPIES(FinishStreams) NABLA_TAG_DESTRUCTOR(FinishStreams)) };
 
+/// How many totals a step of Code::Total adds `count` elements to.
+struct CountTotals {
+    template <class V>
+    NABLA_TAG NABLA_INLINE static Index run(Index count) {
+        return divide_up(count, V::registers / 2 * V::width) * V::width;
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CountTotals) NABLA_TAG_COPIES(CountTotals) NABLA_TAG_DESTRUCTOR(CountTotals)) };
+
 /// Without vectors an interpreter would only be slower than the kernels, so then a chain has only those.
 NABLA_TAG inline bool has_accumulator(DType dtype) {
     return dtype == DType::F32 ? uses_vectors<float>() : dtype == DType::F64 && uses_vectors<double>();
 }
 
-template <class Single = float, class Double = double>
-NABLA_TAG NABLA_INLINE const ChainStep* accumulate(const ChainStep* first, [[maybe_unused]] const ChainSlot* slots,
-                                         [[maybe_unused]] Index count, [[maybe_unused]] bool streams) {
-    if constexpr (has_simd<Double>)
-        if (first->dtype == DType::F64) return widest_lanes_call<AccumulatorLoop, Double>(first, slots, count, streams);
-    if constexpr (has_simd<Single>) return widest_lanes_call<AccumulatorLoop, Single>(first, slots, count, streams);
-    else return first;
+/// Runs a kernel on the widest vectors of a dtype that `has_accumulator`. No copy of it is compiled for single lanes.
+template <class Kernel, class Result, class... Arguments>
+NABLA_TAG NABLA_INLINE Result call_on_lanes([[maybe_unused]] DType dtype, [[maybe_unused]] Arguments... arguments) {
+    if constexpr (has_simd<double>)
+        if (dtype == DType::F64) return widest_lanes_call<Kernel, double>(arguments...);
+    if constexpr (has_simd<float>) return widest_lanes_call<Kernel, float>(arguments...);
+    else return Result();
 }
+#endif
 
 } // namespace nabla::detail::NABLA_ISA
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// The largest tile. Several rows are only ever joined whole, and the steps then take them as one.
 struct ChainTiling {
     Index rows, columns;
     Index buffer_bytes; ///< of each temporary, and of each array that the steps cannot take where it lies
     Index buffered;     ///< a bit for each such array
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ChainTiling) NABLA_TAG_COPIES(ChainTiling) NABLA_TAG_DESTRUCTOR(ChainTiling)) };
+#endif
 
 namespace NABLA_ISA {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// All buffers together. They leave some of the first-level cache to the arrays.
 inline constexpr Index chain_buffer_bytes = is_compact ? 1024 : 24576;
 
@@ -57529,26 +58983,59 @@ NABLA_TAG inline bool lies_ready(const Tile& x, Index columns, bool joins) {
 /// For the arrays of a chain, of which only the strides are looked at. No tile has more than `most` elements.
 NABLA_LAZY NABLA_TAG NABLA_NOINLINE ChainTiling tiling_for(const Chain& chain, const Tile* arrays, Index rows, Index columns,
                                                  Index most = work_per_task) {
-    // Starting a short row costs more than the row, and more than copying a few arrays so that rows can be joined.
-    // A row that is repeated is copied only once.
-    Index longest_joined = most;
-    for (int i = 0; i < chain.arrays(); ++i)
-        if (!lies_ready(arrays[i], columns, true))
-            longest_joined = NABLA_STD::min<Index>(longest_joined, arrays[i].row_stride == 0 && rows >= 16 ? 255 : 63);
+    // Starting a short row costs more than copying a few arrays so that rows can be joined. A row that is repeated is
+    // copied only once.
+    Index longest_joined = most, copies = 0;
+    for (int i = 0; i < chain.arrays(); ++i) {
+        if (lies_ready(arrays[i], columns, true)) continue;
+        copies += arrays[i].row_stride != 0 || rows < 16 ? 1 : 0;
+        longest_joined = 256 * (chain.passes + 1) / NABLA_STD::max<Index>(copies, 1);
+    }
     for (bool joins = rows > 1 && columns <= longest_joined;; joins = false) {
         Index buffers = chain.temporaries, buffered = 0;
         for (int i = 0; i < chain.arrays(); ++i)
             if (!lies_ready(arrays[i], columns, joins)) ++buffers, buffered |= Index{1} << i;
-        // A kernel's operands should still be in the cache when the next step comes, whether or not they are buffers.
-        const bool is_one_pass = buffers == 0 && chain.passes == 1;
-        constexpr Index unit = is_compact ? 8 : 64;
-        const Index bytes = chain_buffer_bytes / NABLA_STD::max<Index>(buffers, 6) & -unit;
-        Index size = NABLA_STD::min(most, is_one_pass ? most : bytes / chain.element_size);
-        if (size >= 256) size &= -256; // a whole accumulator
+        // Arrays too should still be in the cache when the next step comes.
+        const Index shares = NABLA_STD::max(buffers, NABLA_STD::min<Index>(buffers + chain.arrays(), 6));
+        const Index bytes = chain_buffer_bytes / shares & -(is_compact ? 8 : 64);
+        Index size = bytes / chain.element_size;
+        if (size >= 256) size &= -256; // whole accumulators
+        if ((buffers == 0 && chain.passes == 1) || size > most) size = most;
         if (!joins) return {1, NABLA_STD::min(size, columns), bytes, buffered};
-        if (size >= 2 * columns) return {NABLA_STD::min(rows, size / columns), columns, bytes, buffered};
+        if (size < 2 * columns) continue;
+        // As far as that is possible, a tile fills its last accumulator, and the next one is aligned.
+        const Index fitting = size / columns;
+        Index multiple = 1;
+        while (multiple * columns % 256 != 0 && 2 * multiple <= fitting) multiple *= 2;
+        return {fitting >= rows ? rows : fitting & -multiple, columns, bytes, buffered};
     }
 }
+
+/// Joins rows that are contiguous or repeat one element. It stores whole vectors, whose excess the next row overwrites.
+struct JoinRows {
+    template <class V>
+    NABLA_TAG NABLA_INLINE static void run(char* buffer, const Tile* source, Index rows, Index columns) {
+        using T = typename V::Element;
+        const Index row_stride = source->row_stride, last = (columns - 1) & -V::width;
+        T* to = reinterpret_cast<T*>(buffer);
+        const T* const first = source->row<T>(0);
+        if (source->column_stride != 0) {
+            for (Index row = 0; row < rows; ++row, to += columns) {
+                const T* const from = first + row * row_stride;
+                for (Index i = 0; i < last; i += V::width) V::load(from + i).store(to + i);
+                V::load(from + last, columns - last).store(to + last);
+            }
+        } else if (last == 0) {
+            for (Index row = 0; row < rows; ++row, to += columns) V(first[row * row_stride]).store(to);
+        } else {
+            for (Index row = 0; row < rows; ++row, to += columns) {
+                const V element = first[row * row_stride];
+                element.store(to);
+                for (Index i = V::width - lane_of<V>(to); i < columns; i += V::width) element.store(to + i);
+            }
+        }
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(JoinRows) NABLA_TAG_COPIES(JoinRows) NABLA_TAG_DESTRUCTOR(JoinRows)) };
 
 template <class = void>
 class ChainRunner : Pinned {
@@ -57561,18 +59048,17 @@ public:
         for (int i = 0; i < chain.numbers; ++i)
             slots_[Chain::first_number + i] = {const_cast<char*>(chain.number_bytes[i]), 0};
         char* next = buffers_;
-        for (int i = 0; i < chain.temporaries; ++i, next += tiling.buffer_bytes)
+        for (int i = 0; i < chain.temporaries; ++i, next += tiling.buffer_bytes + padding)
             slots_[Chain::first_temporary + i] = {next, -1};
         for (int i = 0; tiling.buffered >> i != 0; ++i) {
             if (!is_buffered(i)) continue;
-            slots_[i] = {NABLA_STD::exchange(next, next + tiling.buffer_bytes), -1};
+            slots_[i] = {NABLA_STD::exchange(next, next + tiling.buffer_bytes + padding), -1};
             held_[i] = {nullptr, 0};
         }
     }
 
     NABLA_TAG ~ChainRunner() {
-        if constexpr (has_vectors)
-            if (streams_ && uses_vectors<float>()) vector_call<FinishStreams, float>();
+        if (streams_ && has_accumulator(DType::F32)) call_on_lanes<FinishStreams, void>(DType::F32);
     }
 
     /// `arrays` has the inputs and then the outputs, with the strides that the tiling was made for. The elements of an
@@ -57589,9 +59075,7 @@ public:
         load_tile(arrays, row, column, rows, columns);
         compute(rows * columns);
         for (int i = chain_.inputs; tiling_.buffered >> i != 0; ++i)
-            if (is_buffered(i))
-                copier(i, 1)(arrays[i].starting_at(row, column, chain_.dtypes[i]), {slots_[i].data, columns, 1}, rows,
-                             columns);
+            if (is_buffered(i)) scatter(i, arrays[i].starting_at(row, column, chain_.dtypes[i]), rows, columns);
     }
 
     /// The two halves of that where no output is buffered. In between, a slot may be pointed elsewhere.
@@ -57606,7 +59090,8 @@ public:
 
     NABLA_TAG NABLA_INLINE void compute(Index count) const {
         for (const ChainStep *step = chain_.steps, *end = step + chain_.step_count; step != end; ++step) {
-            if (step->code < ChainStep::Code::Call) step = accumulate(step, slots_, count, streams_);
+            if (step->code < ChainStep::Code::Call)
+                step = call_on_lanes<AccumulatorLoop, const ChainStep*>(step->dtype, step, slots_, count, streams_);
             else call(*step, count);
         }
     }
@@ -57614,20 +59099,25 @@ public:
     NABLA_TAG ChainSlot& slot(int array) { return slots_[array]; }
 
 private:
-    NABLA_TAG bool is_buffered(int array) const { return (tiling_.buffered >> array & 1) != 0; }
+    static constexpr Index padding = has_vectors ? 64 : 0; ///< behind each buffer, for JoinRows
 
-    NABLA_TAG TileCopy copier(int array, Index column_stride) const {
-        const DType dtype = chain_.dtypes[array];
-        if constexpr (has_vectors)
-            if (column_stride == 0 || column_stride == 1) return vector_copy<ShortRowsKernel>(dtype);
-        return tile_reader(dtype, dtype);
-    }
+    NABLA_TAG bool is_buffered(int array) const { return (tiling_.buffered >> array & 1) != 0; }
 
     NABLA_TAG NABLA_NOINLINE void gather(int input, const Tile& from, Index rows, Index columns) {
         // A broadcast input often brings the same tile again.
         if (held_[input].source == from.data && held_[input].count >= rows * columns) return;
         held_[input] = {from.data, rows * columns};
-        copier(input, from.column_stride)({slots_[input].data, columns, 1}, from, rows, columns);
+        const DType dtype = chain_.dtypes[input];
+        if (has_accumulator(dtype) && (from.column_stride == 0 || from.column_stride == 1))
+            call_on_lanes<JoinRows, void>(dtype, slots_[input].data, &from, rows, columns);
+        else tile_reader(dtype, dtype)({slots_[input].data, columns, 1}, from, rows, columns);
+    }
+
+    NABLA_TAG NABLA_NOINLINE void scatter(int output, const Tile& to, Index rows, Index columns) const {
+        const DType dtype = chain_.dtypes[output];
+        const Tile from{slots_[output].data, columns, 1};
+        if constexpr (has_vectors) vector_copy<ShortRowsKernel>(dtype)(to, from, rows, columns);
+        else tile_reader(dtype, dtype)(to, from, rows, columns);
     }
 
     NABLA_TAG NABLA_NOINLINE void call(const ChainStep& step, Index count) const {
@@ -57652,7 +59142,7 @@ private:
         Index count;
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Held) NABLA_TAG_COPIES(Held) NABLA_TAG_DESTRUCTOR(Held)) };
 
-    alignas(alignment) char buffers_[chain_buffer_bytes];
+    alignas(alignment) char buffers_[chain_buffer_bytes + padding * (Chain::max_arrays + Chain::max_temporaries)];
     const Chain& chain_;
     ChainTiling tiling_;
     bool streams_;
@@ -57660,7 +59150,6 @@ private:
     Held held_[Chain::max_arrays];
 };
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// Replaces a rectangle of `output`, which a product has just written, by what the chain makes of it. The chain has one
 /// output, and its first input stands for the old values. `operands` has its other inputs, from the rectangle's corner
 /// on, with strides such as these:
@@ -57684,6 +59173,7 @@ NABLA_LAZY NABLA_TAG NABLA_NOINLINE void run_chain_in_place(const Chain& chain, 
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// The instruction's attributes. They are followed by the strides of each array of the chain, along each of the loops.
 struct FusedLoops {
     Chain chain;
@@ -57702,6 +59192,7 @@ struct FusedLoops {
     Index strip_work; ///< for `parallel_ranges`
 
     Index summed;  ///< a bit for each loop that is summed over
+    Index folds;   ///< the chain ends in a step of Code::Total
     Index divisor; ///< of the sums
 
     NABLA_TAG Index* strides_of(int array) { return reinterpret_cast<Index*>(this + 1) + array * rank; }
@@ -57750,11 +59241,22 @@ public:
         // That is rare, so the terms are computed again, and this time kept.
         const Tensor terms = uninitialized(shape_with(loops_.extents[1], loops_.extents[0]), dtype);
         data_[chain_.inputs] = body(terms).data;
-        map();
+        store_terms();
         recompute(y, terms, Reduction(shape_of(terms), axes), ScaledSum{static_cast<double>(loops_.divisor)});
     }
 
 private:
+    NABLA_TAG NABLA_COLD void store_terms() const {
+        Chain storing = chain_;
+        if (loops_.folds) storing.steps[storing.step_count - 2].code = ChainStep::Code::Store;
+        ChainRunner<> runner(storing, loops_.tiling);
+        for (Index plane = 0; plane < planes(); ++plane) {
+            Tile arrays[Chain::max_arrays];
+            find_plane(plane, arrays);
+            runner.run(arrays, loops_.extents[1], loops_.extents[0]);
+        }
+    }
+
     NABLA_TAG Index planes() const {
         Index count = 1;
         for (Index loop = 2; loop < loops_.rank; ++loop) count *= loops_.extents[loop];
@@ -57829,6 +59331,15 @@ private:
     NABLA_TAG NABLA_NOINLINE void sum_strip(ChainRunner<>& runner, const Tile* arrays, const Rectangle& strip, char* sums) const {
         const ChainTiling& tiling = loops_.tiling;
         alignas(alignment) char totals[total_bytes];
+        const DType dtype = chain_.dtypes[chain_.inputs];
+        const Index height = NABLA_STD::min(tiling.rows, strip.rows), width = NABLA_STD::min(tiling.columns, strip.columns);
+        AxisSplit split = !loops_.sums_over(0)   ? AxisSplit{1, height, width}
+                          : !loops_.sums_over(1) ? AxisSplit{height, width, 1}
+                                                 : AxisSplit{1, height * width, 1};
+        if (loops_.folds) {
+            split.length = call_on_lanes<CountTotals, Index>(dtype, split.length);
+            std::memset(totals, 0, to_size(split.length * size_of(dtype)));
+        }
         ChainSlot total{zero_, 0};
         for (Index row = 0; row < strip.rows; row += tiling.rows)
             for (Index column = 0; column < strip.columns; column += tiling.columns) {
@@ -57839,12 +59350,8 @@ private:
                 runner.slot(chain_.inputs) = total = {totals, -1};
                 runner.compute(rows * columns);
             }
-        const Index rows = NABLA_STD::min(tiling.rows, strip.rows), columns = NABLA_STD::min(tiling.columns, strip.columns);
-        const AxisSplit split = !loops_.sums_over(0)   ? AxisSplit{1, rows, columns}
-                                : !loops_.sums_over(1) ? AxisSplit{rows, columns, 1}
-                                                       : AxisSplit{1, rows * columns, 1};
-        const ReduceTaskKernel reduce = chain_.dtypes[chain_.inputs] == DType::F32 ? reduce_tasks<SumReducer, float>
-                                                                                   : reduce_tasks<SumReducer, double>;
+        const ReduceTaskKernel reduce =
+            dtype == DType::F32 ? reduce_tasks<SumReducer, float> : reduce_tasks<SumReducer, double>;
         reduce({totals, nullptr, sums, split, split.length, 1},
                {0, split.outer * divide_up(split.inner, ReducePass::strip)});
     }
@@ -57876,6 +59383,7 @@ NABLA_TAG const Primitive& fused_primitive() {
     static constexpr Primitive primitive = make_fused_primitive<Sums>();
     return primitive;
 }
+#endif
 
 } // namespace nabla::detail
 
@@ -57912,6 +59420,7 @@ NABLA_TAG constexpr bool is_tiny_product(Index rows, Index depth, Index columns,
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// The kernel on bytes for an operation on truth values that has one, or else null.
 NABLA_LAZY NABLA_TAG MapKernel kernel_on_masks(const Trace& trace, const Instruction& instruction) {
     if (body(trace[instruction.outputs[0]]).dtype != DType::Bool) return nullptr;
@@ -58131,7 +59640,9 @@ private:
             if (!use.is_number) terms[i] = converted(read(use.value), dtype);
             else terms[i] = add_number(is_rounded ? rounded_to(types.numbers, use.number) : use.number, dtype);
         }
-        return add_step(step, terms, op.cost);
+        if (!instruction.is_op<op::Clamp>() || !has_accumulator(types.compute)) return add_step(step, terms, op.cost);
+        const std::size_t raised = add_step(plain_step(Code::Maximum, types.compute), {terms[0], terms[1], absent}, 1);
+        return add_step(plain_step(Code::Minimum, types.compute), {raised, terms[2], absent}, 1);
     }
 
     NABLA_TAG void write(const ChainStep& step) {
@@ -58211,11 +59722,13 @@ private:
     int quarter_costs_ = 0;     ///< a cheap step on the accumulator counts as a quarter of an addition in memory
     bool fits_ = true;
 NABLA_TAG_COPIES(ChainWriter) NABLA_TAG_DESTRUCTOR(ChainWriter) };
+#endif
 
 } // namespace nabla::detail
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 NABLA_TAG inline bool is_sum(const Instruction& instruction) { return instruction.is<SumOver>() || instruction.is<MeanOver>(); }
 
 template <class = void>
@@ -58324,11 +59837,13 @@ private:
     List<List<std::size_t>> readers_;
     List<std::size_t> leaders_; ///< each leads to a later member of the same group, or else to itself
 NABLA_TAG_COPIES(FusionGroups) NABLA_TAG_DESTRUCTOR(FusionGroups) };
+#endif
 
 } // namespace nabla::detail
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Drops axes of extent 1, and merges neighbours where all arrays allow it and both or neither are summed over.
 NABLA_LAZY NABLA_TAG void find_loops(FusedLoops& loops, const Shape& shape, const List<Strides>& strides, unsigned summed_axes) {
     int axes[max_rank] = {}; // the innermost of each loop
@@ -58351,6 +59866,18 @@ NABLA_LAZY NABLA_TAG void find_loops(FusedLoops& loops, const Shape& shape, cons
     loops.elements = shape.numel();
 }
 
+/// Where all of a tile goes into one sum, the accumulator can add up its own vectors, and need not store them.
+NABLA_LAZY NABLA_TAG void fold_if_possible(FusedLoops& loops) {
+    Chain& chain = loops.chain;
+    const bool is_long = loops.sums_over(1) || loops.extents[1] == 1 || loops.extents[0] >= 1024;
+    loops.folds = loops.sums_over(0) && is_long && has_accumulator(chain.dtypes[chain.inputs]);
+    if (!loops.folds) return;
+    ChainStep* const add = chain.steps + chain.step_count-- - 3; // a store and an End follow it
+    add[0] = add[1];
+    add[0].code = ChainStep::Code::Total;
+    add[1] = add[2];
+}
+
 NABLA_LAZY NABLA_TAG void cut_into_strips(FusedLoops& loops) {
     const Chain& chain = loops.chain;
     const Index columns = loops.extents[0], rows = loops.extents[1];
@@ -58361,7 +59888,12 @@ NABLA_LAZY NABLA_TAG void cut_into_strips(FusedLoops& loops) {
         loops.strides_of(i)[0] = arrays[i].column_stride;
         repeated_rows += arrays[i].row_stride == 0 && arrays[i].column_stride != 0;
     }
-    const Index most = loops.summed ? NABLA_STD::min(row_block, total_bytes / size_of(chain.dtypes[chain.inputs])) : 8192;
+    Index most = 8192;
+    if (loops.summed && !loops.folds) most = NABLA_STD::min(row_block, total_bytes / size_of(chain.dtypes[chain.inputs]));
+    // Without vectors, the kernel takes all rows of a tile into one running total.
+    if (loops.summed && !loops.sums_over(0) && !has_accumulator(chain.dtypes[chain.inputs]))
+        most = NABLA_STD::min(most, column_block * columns);
+    if (loops.folds && !loops.sums_over(1)) most = NABLA_STD::min(most, columns); // rows must not be joined
     const ChainTiling tiling = loops.tiling = tiling_for(chain, arrays, rows, columns, most);
 
     // Going down keeps the pieces of repeated rows in the cache, but each row is a stream for the prefetcher to follow.
@@ -58371,12 +59903,27 @@ NABLA_LAZY NABLA_TAG void cut_into_strips(FusedLoops& loops) {
     loops.lines = loops.goes_down ? across : down;
     loops.line_length = loops.goes_down ? down : across;
     // Running totals are no longer than those of the kernels in reduce.hpp.
-    loops.strip_length = NABLA_STD::min<Index>(loops.line_length, !loops.summed ? 1 : loops.sums_over(0) ? 16 : 32);
+    const Index longest = loops.sums_over(0) ? NABLA_STD::min<Index>(work_per_task / (tiling.rows * tiling.columns), 32) : 16;
+    loops.strip_length = loops.summed ? NABLA_STD::min(loops.line_length, longest) : 1;
     loops.strips = divide_up(loops.line_length, loops.strip_length);
     loops.all_strips = loops.elements / (rows * columns) * loops.lines * loops.strips;
     // In a large array, short tasks would keep interrupting the prefetcher. So there the cost is understated.
     const Index cost = NABLA_STD::clamp<Index>(16 * work_per_task / loops.elements, 1, NABLA_STD::max<int>(chain.cost, 1));
     loops.strip_work = loops.elements / loops.all_strips * cost;
+}
+
+/// Two operations save only one pass over their result. While that is in the cache, the pass costs less than what a
+/// chain must do for short rows: write out a column, or start anew for each.
+NABLA_LAZY NABLA_TAG bool is_too_little_saved(const FusedLoops& loops) {
+    const Index columns = loops.extents[0], bytes = loops.elements * loops.chain.element_size;
+    if (columns < 8 || columns >= 1024 || bytes < (32 << 10) || bytes > (1 << 20)) return false;
+    bool has_whole = false, has_short = false;
+    for (int i = 0; i < loops.chain.inputs; ++i) {
+        const Index along = loops.strides_of(i)[0], down = loops.strides_of(i)[1];
+        has_whole |= along != 0 && down != 0;
+        has_short |= down != along * columns && (along == 0 || columns > 64);
+    }
+    return has_whole && has_short;
 }
 
 /// One instruction for `count` members of a group, or none if they are too much for one. The only sum among them is
@@ -58416,6 +59963,8 @@ NABLA_LAZY NABLA_TAG std::optional<Instruction> fused_instruction(const Trace& t
     find_loops(loops, shape, strides, sum ? sum->attributes_as<ReducedAxes>().bits : 0);
     if (sum && !loops.sums_over(0) && !loops.sums_over(1)) return {};
     loops.divisor = sum && sum->is<MeanOver>() ? shape.numel() / shape_of(trace[sum->outputs[0]]).numel() : 1;
+    if (fused.fused.size() == 2 && is_too_little_saved(loops)) return {};
+    fold_if_possible(loops);
     cut_into_strips(loops);
     return fused;
 }
@@ -58457,8 +60006,116 @@ NABLA_LAZY NABLA_TAG void fuse_chains(Trace& trace) {
     }
     trace.instructions = std::move(result);
 }
+#endif
 
 } // namespace nabla::detail
+
+// ---- src/graph/products/products.hpp ----
+// The pass for products and convolutions: it has their steady weights packed, and gives them the elementwise chain
+// that follows.
+
+// ---- src/graph/fusion/epilogues.hpp ----
+// Finds the elementwise operations that follow a value, such as a product, so that whatever makes the value can run
+// them on each part of it while that is still in the cache (`run_chain_in_place` in kernels/map/chain_tiles.hpp).
+//
+//     Epilogues<> epilogues(trace);                               // once for a pass
+//     const auto epilogue = epilogues.take(product.outputs[0], accepts);
+//     if (epilogue) trace.instructions[epilogue->position] = the product and the chain, giving epilogue->result;
+//
+// The new instruction stands where the chain ended, since the chain's operands may have been made after the product.
+// Nothing uses the old product or the rest of the chain any more, so `drop_unused` removes them.
+
+namespace nabla::detail {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+struct Epilogue {
+    Chain chain;             ///< its first input is the value, and its only output the result
+    List<ValueId> operands;  ///< its other inputs. They broadcast to the result, and may have any dtype and strides.
+    List<const char*> names; ///< for `Instruction::fused`
+    ValueId result;          ///< contiguous, with the dtype and the elements of the value, and maybe more axes of 1
+    std::size_t position;    ///< of the instruction that has made the result so far
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Epilogue) NABLA_TAG_COPIES(Epilogue) NABLA_TAG_DESTRUCTOR(Epilogue)) };
+
+/// While it is in use, instructions must keep their positions. Those that are added behind them are not seen.
+template <class = void>
+class Epilogues {
+public:
+    NABLA_TAG explicit Epilogues(const Trace& trace)
+        : trace_(trace), uses_(use_counts(trace)), readers_(repeated<List<std::size_t>>(trace.values.size(), {})),
+          is_taken_(repeated(trace.instructions.size(), false)) {
+        for (std::size_t position = 0; position < trace.instructions.size(); ++position)
+            for (const Use& input : trace.instructions[position].inputs)
+                if (input.value != no_value) readers_[input.value].push_back(position);
+    }
+
+    /// The longest chain after `value` of which only the result is needed elsewhere, if there is one. `value` must be
+    /// contiguous, and `accepts(tensor)` is asked about each further operand.
+    template <class Accepts>
+    NABLA_TAG std::optional<Epilogue> take(ValueId value, const Accepts& accepts) {
+        return take_chain(value, [&](const Tensor& operand, bool& answer) { answer = accepts(operand); });
+    }
+
+private:
+    /// Even if all its operations are ternary, the operands of such a chain mostly fit.
+    static constexpr std::size_t longest = 16;
+
+    NABLA_TAG std::optional<Epilogue> take_chain(ValueId value, Callback<const Tensor&, bool&> accepts) {
+        if (value >= readers_.size()) return {};
+        List<ValueId> inside = {value};
+        List<std::size_t> members;
+        std::size_t unread = uses_[value], length = 0; // `unread` counts the uses of `inside` by all but the members
+        for (std::size_t position = 0; members.size() < longest; ++position) {
+            position = next_reader(inside, position);
+            if (position == is_taken_.size() || is_taken_[position]) break;
+            const Instruction& instruction = trace_.instructions[position];
+            if (!is_chainable(trace_, instruction)) break;
+            const ValueId output = instruction.outputs[0];
+            bool fits = output < readers_.size() && shape_of(trace_[output]).numel() == shape_of(trace_[value]).numel();
+            for (const Use& input : instruction.inputs) {
+                if (std::find(inside.begin(), inside.end(), input.value) != inside.end()) --unread;
+                else if (fits && !input.is_number) accepts(trace_[input.value], fits);
+            }
+            if (!fits) break;
+            members.push_back(position);
+            inside.push_back(output);
+            if (unread == 0 && body(trace_[output]).dtype == body(trace_[value]).dtype) length = members.size();
+            unread += uses_[output];
+        }
+        if (length == 0) return {};
+
+        ChainWriter<> writer(trace_, uses_);
+        writer.add_input(value);
+        for (std::size_t i = 0; i < length; ++i) writer.add(trace_.instructions[members[i]]);
+        if (!writer.finish()) return {};
+        Epilogue epilogue{writer.chain, {}, std::move(writer.names), inside[length], members[length - 1]};
+        for (std::size_t i = 1; i < writer.inputs.size(); ++i) epilogue.operands.push_back(writer.inputs[i]);
+        for (std::size_t i = 0; i < length; ++i) is_taken_[members[i]] = true;
+        return epilogue;
+    }
+
+    /// The first instruction from `position` on that reads one of these, or else the number of instructions.
+    NABLA_TAG std::size_t next_reader(const List<ValueId>& values, std::size_t position) const {
+        std::size_t next = is_taken_.size();
+        for (const ValueId value : values) {
+            const std::size_t* const found = std::lower_bound(readers_[value].begin(), readers_[value].end(), position);
+            if (found != readers_[value].end()) next = NABLA_STD::min(next, *found);
+        }
+        return next;
+    }
+
+    const Trace& trace_;
+    List<std::size_t> uses_;
+    List<List<std::size_t>> readers_; ///< of each value, in order
+    List<bool> is_taken_;
+NABLA_TAG_COPIES(Epilogues) NABLA_TAG_DESTRUCTOR(Epilogues) };
+#endif
+
+} // namespace nabla::detail
+
+// ---- src/graph/products/batch_norm.hpp ----
+// An evaluating batch norm scales and shifts each channel. The convolution or linear layer before it can do that for
+// nothing, with other weights and another bias (Jacob et al., "Quantization and Training of Neural Networks for
+// Efficient Integer-Arithmetic-Only Inference", 2018).
 
 // ---- src/graph/simplify/simplify.hpp ----
 // The pass that leaves less to do: it drops repeated work, folds small constants, and applies identities.
@@ -58470,6 +60127,7 @@ NABLA_LAZY NABLA_TAG void fuse_chains(Trace& trace) {
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// A hash table from lists of integers to numbers. A key is spelled out with `add`, and ended by `find_or_keep`.
 template <class = void>
 class Memo {
@@ -58525,6 +60183,7 @@ private:
     List<Entry> entries_;
     List<std::uint64_t> parts_;
 NABLA_TAG_COPIES(Memo) NABLA_TAG_DESTRUCTOR(Memo) };
+#endif
 
 } // namespace nabla::detail
 
@@ -58554,13 +60213,16 @@ NABLA_TAG_CONSTRUCTOR(StridedView) NABLA_TAG_COPIES(StridedView) };
 template <>
 inline constexpr std::uint32_t primitive_id<StridedView> = id_of_name("StridedView");
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// A view of `source` in this layout, as a new value.
 NABLA_LAZY NABLA_TAG Instruction new_view(Trace& trace, ValueId source, const StridedView::Attributes& layout) {
     return new_instruction(trace, primitive_of<StridedView, Tensor>(), {&layout, sizeof layout}, {Use{source}});
 }
 
-/// Whether the instruction does nothing but show its first input in another layout.
+/// Whether the instruction does nothing but show its first input in another layout. So does a `custom_op`, now that no
+/// gradient is taken.
 NABLA_TAG inline bool is_plain_view(const Instruction& x) {
+    if (x.primitive->id == user_rule_id) return true;
     return x.is_view && (x.is<StridedView>() || x.is<Reshape>() || x.is<Transpose>() || x.is<Permute>() ||
                          x.is<BroadcastTo>() || x.is<Flip>() || x.is<Extract>() || x.is<Pick>());
 }
@@ -58585,10 +60247,13 @@ NABLA_LAZY NABLA_TAG bool is_uniform_constant(const Trace& trace, ValueId id) {
     const Body& x = body(trace[id]);
     if (x.dtype != float_type(x.dtype) || x.shape.numel() == 0) return false;
     const Index size = size_of(x.dtype);
-    if (x.contiguous) return std::memcmp(x.data, x.data + size, to_size((x.shape.numel() - 1) * size)) == 0;
-    for (int axis = 0; axis < x.shape.rank(); ++axis)
-        if (x.shape.begin()[axis] > 1 && x.strides.begin()[axis] != 0) return false;
-    return true;
+    Index count = 1; // of the elements in memory, which may be broadcast
+    for (int axis = x.shape.rank() - 1; axis >= 0; --axis) {
+        if (x.shape.begin()[axis] == 1 || x.strides.begin()[axis] == 0) continue;
+        if (x.strides.begin()[axis] != count) return false;
+        count *= x.shape.begin()[axis];
+    }
+    return std::memcmp(x.data, x.data + size, to_size((count - 1) * size)) == 0;
 }
 
 /// The same for each value.
@@ -58617,18 +60282,21 @@ NABLA_LAZY NABLA_TAG ValueId add_uniform_constant(Trace& trace, const Shape& sha
     return trace.add_value(view(Tensor::full({}, element, dtype), shape, broadcast_strides({}, {}, shape)),
                            Value::Source::Constant);
 }
+#endif
 
 } // namespace nabla::detail
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 template <class = void>
 class TrivialSums {
 public:
     NABLA_TAG explicit TrivialSums(Trace& trace)
         : trace_(trace), old_(std::move(trace.instructions)), is_uniform_(uniform_constants(trace)),
-          maker_(repeated(trace.values.size(), no_value)), uses_(repeated<std::size_t>(trace.values.size(), 0)),
-          is_carried_on_(repeated(trace.values.size(), false)), additions_(repeated<Addition>(old_.size(), {})) {}
+          maker_(repeated(trace.values.size(), no_value)), reshaped_(maker_),
+          uses_(repeated<std::size_t>(trace.values.size(), 0)), is_carried_on_(repeated(trace.values.size(), false)),
+          additions_(repeated<Addition>(old_.size(), {})) {}
 
     NABLA_TAG void rewrite() {
         for (const Use& output : trace_.outputs) count_use(output.value);
@@ -58636,6 +60304,8 @@ public:
         for (const Instruction& instruction : old_)
             for (const Use& input : instruction.inputs) count_use(input.value);
         for (std::size_t position = 0; position < old_.size(); ++position) {
+            if (const Instruction& x = old_[position]; x.is<Reshape>() && !x.is_view && uses_[x.outputs[0]] == 1)
+                reshaped_[x.outputs[0]] = x.inputs[0].value;
             if (!adds_to_part(old_[position])) continue;
             maker_[old_[position].outputs[0]] = position;
             const ValueId total = old_[position].inputs[0].value;
@@ -58761,10 +60431,12 @@ private:
     }
 
     NABLA_TAG void emit_addition(Addition& addition, const Instruction& x) {
-        const Shape shape = shape_of(trace_[x.inputs[1].value]);
+        const ValueId piece = x.inputs[1].value;
+        const Use term{reshaped_[piece] == no_value ? piece : reshaped_[piece]}; // the addition makes it contiguous
+        const Shape shape = shape_of(trace_[term.value]);
         const Use sum =
             addition.earlier == no_value ? zero() : Use{in_shape(additions_[addition.earlier].sum, shape, x)};
-        addition.sum = plus(sum, x.inputs[1], x);
+        addition.sum = plus(sum, term, x);
         if (!addition.slices.empty()) emit_join(addition.slices, x);
     }
 
@@ -58799,15 +60471,18 @@ private:
     const List<Instruction> old_;
     List<bool> is_uniform_;
     List<std::size_t> maker_; ///< of a total: the position of the addition that makes it
+    List<ValueId> reshaped_;  ///< of a reshape that copies: its input
     List<std::size_t> uses_;
     List<bool> is_carried_on_; ///< it is a total that only the next addition reads
     List<Addition> additions_; ///< one for each instruction
 NABLA_TAG_COPIES(TrivialSums) NABLA_TAG_DESTRUCTOR(TrivialSums) };
+#endif
 
 } // namespace nabla::detail
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Goes through the instructions once. Each is first pointed at the simplest values that will do, and is then dropped
 /// if an earlier value can stand for its output.
 template <class = void>
@@ -58873,7 +60548,6 @@ private:
     }
 
     NABLA_TAG bool is_needless(Instruction& instruction) {
-        if (!instruction.primitive->eval || instruction.primitive->id == 0) return false;
         if (folds(instruction)) return true;
         if (is_plain_view(instruction)) return is_known_view(instruction);
         for (const ValueId output : instruction.outputs)
@@ -59072,15 +60746,1046 @@ NABLA_LAZY NABLA_TAG void simplify(Trace& trace) {
     Simplifier<>(trace).run();
     drop_unused(trace);
 }
+#endif
+
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+/// The inputs are the weights and the bias of a layer, and the weight, bias, mean and variance of the batch norm after
+/// it. The outputs are the weights and the bias of one layer that does both. Weights that are left out count as a 1 for
+/// each channel, and only the variance must be given.
+struct FoldBatchNorm : Discrete<6> {
+    static constexpr const char* name = "fold_batch_norm";
+    static constexpr int optional_inputs = 6;
+    static constexpr int outputs = 2;
+    struct Attributes {
+        Attribute<double> eps;
+        Attribute<DType> dtype;
+        Shape of_channels;             ///< the shape of the bias that is made
+        Index groups = 1, repeats = 1; ///< the weights lie as (groups, repeats, channels / groups, the rest)
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Attributes) NABLA_TAG_COPIES(Attributes) NABLA_TAG_DESTRUCTOR(Attributes)) };
+
+#ifndef NABLA_DECLARATIONS_ONLY
+    NABLA_LAZY NABLA_TAG static std::array<Spec, 2> infer(const Attributes& a, const Tensor& weights, const Tensor&,
+                                                const Tensor&, const Tensor&, const Tensor&, const Tensor&) {
+        return {Spec(weights.defined() ? shape_of(weights) : a.of_channels, a.dtype), Spec(a.of_channels, a.dtype)};
+    }
+
+    /// All is computed in F64, so each result is rounded once.
+    NABLA_LAZY NABLA_TAG static void eval(const Attributes& a, const Tensor& weights, const Tensor& bias, const Tensor& stretch,
+                                const Tensor& shift, const Tensor& mean, const Tensor& variance,
+                                const Tensor& new_weights, const Tensor& new_bias) {
+        const Index channels = a.of_channels.numel(), in_group = channels / a.groups;
+        const Index rest = shape_of(new_weights).numel() / (a.repeats * channels);
+        const Tensor numbers[] = {widened(bias), widened(stretch), widened(shift), widened(mean), widened(variance)};
+        const Tensor old_weights = weights.defined() ? dense(weights, a.dtype) : weights;
+        for (Index channel = 0; channel < channels; ++channel) {
+            const auto number = [&](int i, double usual) {
+                return numbers[i].defined() ? elements<double>(numbers[i])[channel] : usual;
+            };
+            const double scale = number(1, 1) / NABLA_STD::sqrt(number(4, 0) + a.eps);
+            const double offset = mean.defined() ? (number(0, 0) - number(3, 0)) * scale : 0;
+            with_float_type(a.dtype, [&](auto type) {
+                using T = decltype(type);
+                const T* const from = or_null<T>(old_weights);
+                T* const to = elements<T>(new_weights);
+                elements<T>(new_bias)[channel] = static_cast<T>(offset + number(2, 0));
+                for (Index repeat = 0; repeat < a.repeats; ++repeat) {
+                    const Index first =
+                        ((channel / in_group * a.repeats + repeat) * in_group + channel % in_group) * rest;
+                    for (Index i = first; i < first + rest; ++i) to[i] = static_cast<T>(from ? from[i] * scale : scale);
+                }
+            });
+        }
+    }
+#endif
+
+private:
+    NABLA_LAZY NABLA_TAG NABLA_NOINLINE static Tensor widened(const Tensor& x) { return x.defined() ? dense(x, DType::F64) : x; }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(FoldBatchNorm) NABLA_TAG_COPIES(FoldBatchNorm) NABLA_TAG_DESTRUCTOR(FoldBatchNorm)) };
+template <>
+inline constexpr std::uint32_t primitive_id<FoldBatchNorm> = id_of_name("FoldBatchNorm");
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// What takes the place of a batch norm stands where that stood. `drop_unused` then removes the old layer.
+template <class = void>
+class BatchNormFolder {
+public:
+    NABLA_TAG explicit BatchNormFolder(Trace& trace)
+        : trace_(trace), is_steady_(steady_values(trace)), uses_(use_counts(trace)),
+          makers_(repeated<const Instruction*>(trace.values.size(), nullptr)), readers_(makers_),
+          old_(std::move(trace.instructions)) {
+        for (const Instruction& instruction : old_) {
+            for (const ValueId output : instruction.outputs)
+                if (output != no_value) makers_[output] = &instruction;
+            for (const Use& input : instruction.inputs)
+                if (input.value != no_value) readers_[input.value] = &instruction;
+        }
+    }
+
+    NABLA_TAG void run() {
+        for (const Instruction& instruction : old_)
+            if (!is_candidate(instruction) || !(fold(instruction) || spell_out(instruction)))
+                trace_.instructions.push_back(instruction);
+    }
+
+private:
+    /// The batch norm's inputs.
+    enum Input : std::size_t { X, Weight, Bias, Mean, Variance };
+
+    NABLA_TAG bool is_candidate(const Instruction& x) const {
+        if (!x.is<BatchNormForward>() || !x.attributes_as<NormSettings>().is_frozen()) return false;
+        const Tensor &from = trace_[x.inputs[X].value], &to = trace_[x.outputs[0]];
+        return device_of(to).is_cpu() && shape_of(to).numel() > 0 && body(from).dtype == body(to).dtype;
+    }
+
+    NABLA_TAG bool is_steady(const Use& use) const { return use.value == no_value || is_steady_[use.value]; }
+
+    /// The instruction that makes a value which is used only once, or null.
+    NABLA_TAG const Instruction* sole_maker(const Use& use) const {
+        return use.value != no_value && uses_[use.value] == 1 ? makers_[use.value] : nullptr;
+    }
+
+    NABLA_TAG static bool is_layer(const Instruction* x) {
+        return x && (x->is<ConvForward>() || x->is<ConvInputGradient>() || x->is<FullyConnected>() || x->is<Matmul>());
+    }
+
+    /// Whether `use` is a tensor with one number for each channel of `shape`, to which it broadcasts.
+    NABLA_TAG bool is_channel_bias(const Use& use, const Shape& shape) const {
+        if (use.is_number) return false;
+        const Shape& own = shape_of(trace_[use.value]);
+        return own.rank() >= shape.rank() - 1 && own[1 - shape.rank()] == shape[1] && own.numel() == shape[1];
+    }
+
+    /// One that broadcasts against the batch norm's input.
+    NABLA_TAG FoldBatchNorm::Attributes channel_attributes(const Instruction& norm) const {
+        const NormSettings& a = norm.attributes_as<NormSettings>();
+        const Shape& shape = shape_of(trace_[norm.outputs[0]]);
+        return {a.eps, a.dtype, Shape().padded(shape.rank() - 1).with(0, shape[1])};
+    }
+
+    NABLA_TAG bool fold(const Instruction& norm) {
+        const Shape shape = shape_of(trace_[norm.outputs[0]]);
+        const Instruction* layer = sole_maker(norm.inputs[X]);
+        Use bias;
+        // A transposed convolution and `matmul` have their bias added afterwards.
+        if (layer && layer->is_op<op::Add>()) {
+            const std::size_t side = is_channel_bias(layer->inputs[1], shape) ? 1 : 0;
+            bias = layer->inputs[side];
+            layer = is_channel_bias(bias, shape) ? sole_maker(layer->inputs[1 - side]) : nullptr;
+        }
+        if (!is_layer(layer) || shape_of(trace_[layer->outputs[0]]) != shape) return false;
+        const bool takes_bias = layer->is<ConvForward>() || layer->is<FullyConnected>();
+        if (takes_bias && layer->inputs[2].value != no_value) {
+            if (bias.value != no_value) return false;
+            bias = layer->inputs[2];
+        }
+        const std::size_t at = layer->is<ConvInputGradient>() ? 0 : 1;
+        const List<Use> inputs = {layer->inputs[at],    bias, norm.inputs[Weight], norm.inputs[Bias], norm.inputs[Mean],
+                                  norm.inputs[Variance]};
+        for (const Use& input : inputs)
+            if (!is_steady(input)) return false;
+
+        FoldBatchNorm::Attributes a = channel_attributes(norm);
+        const Body& weights = body(trace_[inputs[0].value]);
+        if (!find_channels(*layer, weights.shape, shape, a) || !is_worth_a_copy(weights, shape, a.dtype)) return false;
+        if (body(trace_[layer->outputs[0]]).dtype != a.dtype) return false;
+        if (takes_bias) a.of_channels = Shape(shape[1]);
+
+        const List<ValueId> folded = add(norm, primitive_of<FoldBatchNorm, Tensor>(), {&a, sizeof a}, inputs);
+        Instruction both = *layer;
+        both.inputs[at] = {folded[0]};
+        both.fused = {layer->name, norm.name};
+        if (takes_bias) both.inputs[2] = {folded[1]};
+        both.outputs[0] = trace_.add_value(trace_[norm.outputs[0]], Value::Source::Instruction);
+        const ValueId unshifted = both.outputs[0];
+        trace_.instructions.push_back(std::move(both));
+        if (!takes_bias) add(norm, map_op<op::Add>(), {}, {{unshifted}, {folded[1]}});
+        trace_.instructions.back().outputs[0] = norm.outputs[0];
+        return true;
+    }
+
+    /// Notes how the channels of a layer's output lie in its weights, if they are axis 1 of that output.
+    NABLA_TAG static bool find_channels(const Instruction& layer, const Shape& weights, const Shape& output,
+                              FoldBatchNorm::Attributes& a) {
+        if (layer.is<FullyConnected>() || layer.is<Matmul>()) {
+            if (layer.is<Matmul>()) a.repeats = weights[0];
+            return output.rank() == 2 && weights.rank() == 2;
+        }
+        const ConvGeometry& g = layer.attributes_as<ConvAttributes>().geometry;
+        if (layer.is<ConvForward>()) return output[0] == g.batch && output[1] == g.out_channels;
+        a.groups = g.groups;
+        a.repeats = g.out_channels / g.groups;
+        return output[0] == g.batch && output[1] == g.in_channels;
+    }
+
+    /// The new weights take memory. 16-bit ones would have to be widened or rounded again, and beside very long sums a
+    /// scale and a shift take next to no time.
+    NABLA_TAG static bool is_worth_a_copy(const Body& weights, const Shape& output, DType dtype) {
+        const Index count = weights.shape.numel();
+        return weights.dtype == dtype && count > 0 && (count / output[1] <= 2048 || count <= output.numel());
+    }
+
+    /// (x - mean) * scale + shift, where that can join other work. The mean goes first, since it may be far larger than
+    /// the deviations from it.
+    NABLA_TAG bool spell_out(const Instruction& norm) {
+        const ValueId y = norm.outputs[0], mean = norm.inputs[Mean].value;
+        const Instruction *const before = sole_maker(norm.inputs[X]), *const after = readers_[y];
+        const bool joins = is_layer(before) || (before && before->primitive->is_elementwise) ||
+                           (after && uses_[y] == 1 && after->primitive->is_elementwise);
+        if (!joins || !is_float(body(trace_[mean]).dtype)) return false;
+
+        const FoldBatchNorm::Attributes a = channel_attributes(norm);
+        const List<ValueId> folded = add(norm, primitive_of<FoldBatchNorm, Tensor>(), {&a, sizeof a},
+                                         {{}, {}, norm.inputs[Weight], norm.inputs[Bias], {}, norm.inputs[Variance]});
+        const StridedView::Attributes lined_up{
+            a.of_channels, contiguous_strides(a.of_channels).with(0, body(trace_[mean]).strides[0]), 0};
+        trace_.instructions.push_back(new_view(trace_, mean, lined_up));
+        const ValueId means = trace_.instructions.back().outputs[0];
+        const ValueId centered = add(norm, map_op<op::Sub>(), {}, {norm.inputs[X], {means}})[0];
+        const ValueId scaled = add(norm, map_op<op::Mul>(), {}, {{centered}, {folded[0]}})[0];
+        add(norm, map_op<op::Add>(), {}, {{scaled}, {folded[1]}});
+        trace_.instructions.back().outputs[0] = y;
+        return true;
+    }
+
+    /// Returns the outputs.
+    NABLA_TAG NABLA_NOINLINE List<ValueId> add(const Instruction& norm, const Primitive& primitive, Bytes attributes,
+                                     const List<Use>& inputs) {
+        trace_.instructions.push_back(new_instruction(trace_, primitive, attributes, inputs));
+        trace_.instructions.back().call = norm.call;
+        return trace_.instructions.back().outputs;
+    }
+
+    Trace& trace_;
+    List<bool> is_steady_;
+    List<std::size_t> uses_;
+    List<const Instruction*> makers_, readers_; ///< of each value; the last reader
+    List<Instruction> old_;
+NABLA_TAG_COPIES(BatchNormFolder) NABLA_TAG_DESTRUCTOR(BatchNormFolder) };
+
+NABLA_LAZY NABLA_TAG void fold_batch_norms(Trace& trace) {
+    const auto is_batch_norm = [](const Instruction& x) { return x.is<BatchNormForward>(); };
+    if (NABLA_STD::none_of(trace.instructions.begin(), trace.instructions.end(), is_batch_norm)) return;
+    BatchNormFolder<>(trace).run();
+    drop_unused(trace);
+    simplify(trace); // a layer that is applied twice needs its new weights only once
+}
+#endif
+
+} // namespace nabla::detail
+
+// ---- src/graph/products/step.hpp ----
+// The steps that `compile` makes of a product or a convolution: one that packs its weights, and one that computes it
+// from those and runs an elementwise chain on each block of the result.
+
+// ---- src/kernels/conv/few_pixels.hpp ----
+// Convolutions with few pixels and many filters, whose weights were packed ahead of time. The other methods lay their
+// vectors along the pixels, of which a 7x7 plane fills three quarters. Here they lie along the filters:
+//
+//     output' = patches' * weights'
+
+// ---- src/kernels/gemm/packed.hpp ----
+// Products whose b was packed ahead of time, as `compile` does with weights. Such a b usually comes from far away, and
+// the tiles have only a few rows to repay that. So they fetch the next piece of b while they multiply by this one.
+
+namespace nabla::detail::NABLA_ISA {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// Longer sums are better cut into parts, for threads and for accuracy.
+NABLA_TAG constexpr Index most_packed_terms(const Tiling& tiling) { return 24 * Index{tiling.depth}; }
+
+/// Cuts b into panels as wide as a tile, each with all of its rows. The last is filled up with zeros. With several
+/// `taps`, the rows 0, taps, 2 taps and so on come first, and then the rows after those.
+NABLA_LAZY NABLA_TAG void pack_whole(const ProductKernels& kernels, const MatrixView<const Untyped>& b, Index taps,
+                           UntypedPointer to) {
+    const Index width = kernels.tiles.tiling.panel_width(), rows = b.rows / taps;
+    parallel_ranges(divide_up(b.columns, width), b.rows * width, [&](Index begin, Index end) {
+        for (Index first = begin * width; first < end * width; first += width) {
+            const UntypedPointer panel = to + first * b.rows;
+            if (first + width > b.columns) fill_with_zeros(panel, b.rows * width);
+            for (Index tap = 0; tap < taps; ++tap) {
+                MatrixView<const Untyped> own = b.block(tap, first, rows, NABLA_STD::min(width, b.columns - first));
+                own.row_stride *= taps;
+                kernels.pack(own, width, panel + tap * rows * width);
+            }
+        }
+    });
+}
+
+/// A product in F32 with one whole panel, whose rows follow each other. The rows of `a` are contiguous, and there is no
+/// alpha and no row bias. As much memory as the panel takes is fetched from `upcoming` on.
+class MultiplyPanel {
+public:
+    template <class V>
+    NABLA_TAG NABLA_INLINE static void run(const UntypedProduct* product, const char* upcoming) {
+        constexpr Tiling tiling = tiling_of<V>();
+        constexpr int low = tiling.rows - 2;
+        const Index rows = product->c.rows;
+        // Few tiles wait for memory, and a core fetches most when it follows several streams.
+        const Index tiles = divide_up(rows, tiling.rows), streams = tiles < 4 ? 4 : 1;
+        const Index bytes = tiling.panel_width() * Index{sizeof(float)} / streams;
+        const Index step = divide_up(bytes, tiles), apart = streams > 1 ? bytes * product->depth() : 0;
+        for (Index row = 0; row < rows; upcoming = advanced(upcoming, step * product->depth())) {
+            const Index left = rows - row;
+            // The last two tiles share what would leave one of them half empty.
+            if (left <= 2) row += multiply_tile<V, 2>(*product, row, upcoming, step, apart);
+            else if (left <= low || (left > tiling.rows && left <= 2 * low))
+                row += multiply_tile<V, low>(*product, row, upcoming, step, apart);
+            else row += multiply_tile<V, tiling.rows>(*product, row, upcoming, step, apart);
+        }
+    }
+
+private:
+    /// The address need not exist.
+    NABLA_TAG NABLA_INLINE static const char* advanced(const char* address, Index bytes) {
+        return reinterpret_cast<const char*>(reinterpret_cast<std::uintptr_t>(address) + to_size(bytes));
+    }
+
+    /// Each term fetches `step` bytes of one stream, or of four that lie `apart`. The last row of c stands in for those
+    /// that are missing. Returns `Rows`.
+    template <class V, int Rows>
+    NABLA_TAG NABLA_INLINE static Index multiply_tile(const UntypedProduct& product, Index row, const char* upcoming, Index step,
+                                            Index apart) {
+        constexpr int vectors = tiling_of<V>().vectors;
+        constexpr Index width = vectors * V::width, lines = divide_up(width, cache_line<float>);
+        const Index height = NABLA_STD::min<Index>(Rows, product.c.rows - row), depth = product.depth();
+        const float *a[to_size(Rows)], *b = product.b.data.as<float>();
+        float* c = &typed<float>(product.c)(row, 0);
+        V sums[to_size(Rows * vectors)];
+        NABLA_UNROLL
+        for (int i = 0; i < Rows; ++i) {
+            const Index own = NABLA_STD::min<Index>(i, height - 1);
+            a[i] = opaque(&typed<const float>(product.a)(row + own, 0));
+            NABLA_UNROLL
+            for (int j = 0; j < vectors; ++j) sums[i * vectors + j] = V(0);
+            NABLA_UNROLL
+            for (int j = 0; j < lines; ++j) prefetch(c, own * product.c.row_stride + j * cache_line<float>);
+        }
+        const auto add_term = [&](Index k) NABLA_INLINE_LAMBDA {
+            V b_row[to_size(vectors)];
+            NABLA_UNROLL
+            for (int j = 0; j < vectors; ++j) b_row[j] = in_register(V::load(b + j * V::width));
+            NABLA_UNROLL
+            for (int i = 0; i < Rows; ++i) {
+                split_loads<V, Rows, vectors>(i);
+                const V factor(a[i][k]);
+                NABLA_UNROLL
+                for (int j = 0; j < vectors; ++j)
+                    sums[i * vectors + j] = V::fma(factor, b_row[j], sums[i * vectors + j]);
+            }
+            b += width;
+        };
+        Index k = 0;
+        // With 16 registers a term is so short that counting and fetching would show.
+        constexpr int terms = V::registers == 16 && Rows > 2 ? 4 : 1;
+        for (; k + terms <= depth; k += terms) {
+            prefetch_far(upcoming, 0);
+            if (apart > 0) {
+                NABLA_UNROLL
+                for (int j = 1; j < 4; ++j) prefetch_far(upcoming, j * apart);
+            }
+            upcoming = advanced(upcoming, terms * step);
+            NABLA_UNROLL
+            for (int i = 0; i < terms; ++i) add_term(k + i);
+        }
+        if constexpr (terms > 1)
+            for (; k < depth; ++k) add_term(k);
+
+        const float* const bias = product.column_bias.as<float>();
+        NABLA_UNROLL
+        for (int i = 0; i < Rows; ++i, c += product.c.row_stride) {
+            const float* const start = product.accumulate ? c : bias;
+            V* const own = sums + i * vectors;
+            if (start) {
+                NABLA_UNROLL
+                for (int j = 0; j < vectors; ++j) own[j] = own[j] + V::load(start + j * V::width);
+            }
+            NABLA_UNROLL
+            for (int j = 0; j < vectors; ++j) own[j].store(c + j * V::width);
+            if (i + 1 == height) break;
+        }
+        return Rows;
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MultiplyPanel) NABLA_TAG_COPIES(MultiplyPanel) NABLA_TAG_DESTRUCTOR(MultiplyPanel)) };
+
+/// Some columns of c, starting at a panel of b. After them come those from `next` on.
+NABLA_LAZY NABLA_TAG void multiply_packed_block(const ProductKernels& kernels, const UntypedProduct& task, UntypedPointer next) {
+    const Index width = kernels.tiles.tiling.panel_width(), depth = task.depth(), columns = task.c.columns;
+    const Index piece = even_piece(depth, kernels.tiles.tiling.depth, 16);
+    for (Index first = 0; first < depth; first += piece) {
+        const UntypedProduct terms = task.terms(first, NABLA_STD::min(piece, depth - first));
+        for (Index column = 0; column < columns; column += width) {
+            UntypedProduct panel = terms.block(0, column, task.c.rows, NABLA_STD::min(width, columns - column));
+            panel.b.data = terms.b.data + column * depth;
+            if constexpr (has_simd<float>) {
+                if (panel.c.columns == width && kernels.element_size == sizeof(float) && uses_vectors<float>()) {
+                    const UntypedPointer upcoming = column + width < columns ? panel.b.data + width * depth
+                                                    : first + piece < depth  ? terms.b.data + piece * width
+                                                                             : next;
+                    widest_lanes_call<MultiplyPanel, float>(&std::as_const(panel), upcoming.as<const char>());
+                    continue;
+                }
+            }
+            multiply_tiles(kernels.tiles, panel, not_packed);
+        }
+    }
+}
+
+/// Of b only the address counts, which is that of `pack_whole` for panels as wide as a tile. The rows of `a` and of c
+/// are contiguous, no extent is zero, and there is no alpha, row bias or `accumulate`. The order of a sum depends only
+/// on its length.
+NABLA_LAZY NABLA_TAG void multiply_packed(const ProductKernels& kernels, UntypedProduct product, const BlockEpilogue* epilogue) {
+    const Tiling& tiling = kernels.tiles.tiling;
+    const Index rows = product.c.rows, columns = product.c.columns, depth = product.depth();
+    const Index width = tiling.panel_width();
+    product.b = {product.b.data, depth, columns, width, 1};
+    const Index tiles = divide_up(rows, tiling.rows), panels = divide_up(columns, width);
+    // A task's piece of `a` and its block of c stay in the L2 cache.
+    Index down = divide_up(rows, 144), across = divide_up(columns, 512);
+    const auto work = [&] { return (rows / down + 4) * (columns / across) * depth / 16 * kernels.element_size; };
+    // Threads get equal shares. Tasks one above the other would each fetch the same part of b, so rows are cut last.
+    for (const Index workers = Team::most_workers(); workers > 1 && work() >= 2 * work_per_task;) {
+        const bool are_equal = down * across % workers == 0 && work() < 512 * work_per_task;
+        if (are_equal || down * across >= 4 * workers) break;
+        const bool divides_evenly = panels % workers == 0 || panels >= 4 * workers;
+        if (across < panels && (divides_evenly || tiles < 2 * (down + 1))) ++across;
+        else if (tiles >= 2 * (down + 1)) ++down;
+        else break;
+    }
+    const auto row_at = [&](Index i) { return NABLA_STD::min(rows, tiles * i / down * tiling.rows); };
+    const auto column_at = [&](Index j) { return NABLA_STD::min(columns, panels * j / across * width); };
+    Team(down * across, work()).run([&](Index number, int) {
+        const Index i = number / across, j = number % across, row = row_at(i), column = column_at(j);
+        UntypedProduct task = product.block(row, column, row_at(i + 1) - row, column_at(j + 1) - column);
+        task.b.data = product.b.data + column * depth;
+        multiply_packed_block(kernels, task, product.b.data + column_at((j + 1) % across) * depth);
+        if (epilogue) (*epilogue)(task.c);
+    });
+}
+#endif
+
+} // namespace nabla::detail::NABLA_ISA
+
+namespace nabla::detail::NABLA_ISA {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// Whether this method is faster than the direct and the pointwise one. No extent is zero.
+NABLA_TAG inline bool has_few_pixels(const ConvGeometry& g, const Tiling& tiling) {
+    const Index pixels = g.y.output * g.x.output, rows = g.batch * pixels, plane = g.y.input * g.x.input;
+    if (tiling.width == 1 || g.groups != 1 || rows <= tiling.rows || rows > 256 || pixels > 100) return false;
+    if (is_pointwise(g) && pixels % tiling.panel_width() == 0) return false; // the usual tiles are full
+    // The images and the result are transposed, which only many channels and filters repay.
+    return plane > 0 && plane <= 8 * pixels && g.in_channels >= 32 && g.out_channels >= 64 &&
+           weight_count(g) > 128 << 10 && weight_count(g) / g.out_channels <= most_packed_terms(tiling);
+}
+
+/// Copies some channels of an image, which has a row for each pixel, to where they belong in the patches. Those have a
+/// row for each output pixel, with all channels for one tap after the other.
+NABLA_LAZY NABLA_TAG void gather_patches(const ConvGeometry& g, const MatrixView<const Untyped>& image, UntypedPointer patches,
+                               Index pitch) {
+    for (Index row = 0; row < g.y.output; ++row) {
+        for (Index column = 0; column < g.x.output; ++column, patches += pitch) {
+            for (Index i = 0, y = row * g.y.stride - g.y.pad; i < g.y.kernel; ++i, y += g.y.dilation) {
+                for (Index j = 0, x = column * g.x.stride - g.x.pad; j < g.x.kernel; ++j, x += g.x.dilation) {
+                    const UntypedPointer to = patches + (i * g.x.kernel + j) * g.in_channels;
+                    if (y < 0 || y >= g.y.input || x < 0 || x >= g.x.input) fill_with_zeros(to, image.columns);
+                    else
+                        std::memcpy(to.as<void>(), (image.data + (y * g.x.input + x) * image.row_stride).as<void>(),
+                                    to_size(image.columns * to.element_size()));
+                }
+            }
+        }
+    }
+}
+
+NABLA_LAZY NABLA_TAG void write_patches(const ProductKernels& kernels, const ConvGeometry& g, UntypedPointer input,
+                              const MatrixView<Untyped>& patches) {
+    constexpr Index chunk = 64;
+    const Index pixels = g.y.output * g.x.output, plane = g.y.input * g.x.input,
+                chunks = divide_up(g.in_channels, chunk);
+    const bool is_own_patches = is_pointwise(g);
+    const Team team(g.batch * chunks, 4 * chunk * (plane + pixels * g.y.kernel * g.x.kernel));
+    const TeamScratch scratch(team, kernels.element_size, is_own_patches ? 0 : plane * chunk);
+    team.run([&](Index task, int worker) {
+        const Index image = task / chunks, first = task % chunks * chunk;
+        const MatrixView<const Untyped> planes{input + (image * g.in_channels + first) * plane, plane,
+                                               NABLA_STD::min(chunk, g.in_channels - first), 1, plane};
+        const UntypedPointer own = patches.data + (image * pixels * patches.row_stride + first);
+        if (is_own_patches) kernels.pack(planes, patches.row_stride, own);
+        else gather_patches(g, kernels.pack(planes, chunk, scratch(worker, 0)), own, patches.row_stride);
+    });
+}
+
+/// The weights are those of `pack_whole`, with a column for each filter and their rows sorted by tap.
+NABLA_LAZY NABLA_TAG void convolve_few_pixels(const ProductKernels& kernels, const ConvGeometry& g, UntypedPointer input,
+                                    UntypedPointer weights, UntypedPointer bias, UntypedPointer output,
+                                    const BlockEpilogue* epilogue) {
+    const Index pixels = g.y.output * g.x.output, rows = g.batch * pixels, depth = weight_count(g) / g.out_channels;
+    const Index pitch = padded_stride(depth, kernels.cache_line);
+    const Index sums_pitch = padded_stride(g.out_channels, kernels.cache_line);
+    const UntypedWorkspace memory(rows * (pitch + sums_pitch), kernels.element_size);
+    const MatrixView<Untyped> patches{memory.data(), rows, depth, pitch, 1};
+    const MatrixView<Untyped> sums{patches.data + rows * pitch, rows, g.out_channels, sums_pitch, 1};
+    write_patches(kernels, g, input, patches);
+
+    // A block of the sums may reach from one image into the next.
+    const auto store = [&](const MatrixView<Untyped>& block) {
+        const Index offset = (block.data.as<char>() - sums.data.as<char>()) / kernels.element_size;
+        const Index filter = offset % sums_pitch, end = offset / sums_pitch + block.rows;
+        for (Index row = end - block.rows, count = 0; row < end; row += count) {
+            count = NABLA_STD::min(end - row, pixels - row % pixels);
+            const UntypedPointer planes = output + (row / pixels * output_size(g) + filter * pixels + row % pixels);
+            kernels.transpose(sums.block(row, filter, count, block.columns).data, sums_pitch,
+                              {planes, block.columns, count, pixels, 1});
+            finish_runs(epilogue, planes, block.columns, count, pixels);
+        }
+    };
+    const BlockEpilogue callback = store;
+    multiply_packed(kernels, {patches.as_const(), {weights, 0, 0, 0, 0}, sums, 1, false, bias}, &callback);
+}
+#endif
+
+} // namespace nabla::detail::NABLA_ISA
+
+// ---- src/kernels/conv/winograd_packed.hpp ----
+// Winograd's products for 3x3 filters in F32 that were packed ahead of time, where each weight meets only a few tiles.
+//
+// Such products wait for memory. Filters that are transformed in advance would be 16 numbers to fetch for 9, and those
+// that are transformed on the way pass through the L2 cache once more. So these are packed with only their columns
+// transformed, which makes 12 numbers, and each row of 3 becomes one of 4 in registers.
+
+namespace nabla::detail::NABLA_ISA {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// The weights lie as (row of points, strip of filters, channel, 3, filter). The filters are whole strips.
+struct PackedFilters {
+    static constexpr Index side = PointMatrices::side, strip = 2 * cache_line<float>;
+
+    float* data;
+    Index filters, channels;
+
+    NABLA_TAG Index strips() const { return divide_up(filters, strip); }
+    NABLA_TAG Index size() const { return side * strips() * channels * 3 * strip; }
+    NABLA_TAG float* at(Index row, Index filter, Index channel) const {
+        return data + ((row * strips() + filter / strip) * channels + channel) * 3 * strip;
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(PackedFilters) NABLA_TAG_COPIES(PackedFilters) NABLA_TAG_DESTRUCTOR(PackedFilters)) };
+
+/// The middle tap of each row is halved already. Every number comes out as `FilterTransform` would round it.
+NABLA_LAZY NABLA_TAG void pack_filters(const float* weights, const PackedFilters& to) {
+    constexpr Index strip = PackedFilters::strip, side = PackedFilters::side;
+    parallel_ranges(to.strips(), to.channels * 9 * strip, [&](Index begin, Index end) {
+        const Index row_size = to.size() / side;
+        for (Index first = begin * strip; first < end * strip; first += strip) {
+            for (Index channel = 0; channel < to.channels; ++channel) {
+                float* const place = to.at(0, first, channel);
+                for (Index i = 0; i < strip; ++i) {
+                    const float* const g = weights + ((first + i) * to.channels + channel) * 9;
+                    for (Index column = 0; column < 3; ++column) {
+                        const float ends = 0.5F * (g[column] + g[6 + column]), middle = 0.5F * g[3 + column];
+                        const float rows[] = {g[column], ends + middle, ends - middle, g[6 + column]};
+                        for (Index row = 0; row < side; ++row)
+                            place[row * row_size + column * strip + i] = column == 1 ? 0.5F * rows[row] : rows[row];
+                    }
+                }
+            }
+        }
+    });
+}
+
+/// c = a b, or c += a b, at one row of points and for one strip of filters. The matrices start at that place.
+struct PointRow {
+    PointMatrices a, c;
+    const float *b, *upcoming; ///< of the latter, as much is fetched as b has
+    Index rows, depth;
+    bool accumulate;
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(PointRow) NABLA_TAG_COPIES(PointRow) NABLA_TAG_DESTRUCTOR(PointRow)) };
+
+/// A tile is two points by two vectors, so that each element of `a` serves twice. This needs 32 registers.
+class MultiplyPointRow {
+public:
+    template <class V>
+    NABLA_TAG NABLA_INLINE static void run(const PointRow* work) {
+        if constexpr (V::width == line) {
+            multiply_pair<V, true>(*work);
+            multiply_pair<V, false>(*work);
+        }
+    }
+
+private:
+    static constexpr Index line = cache_line<float>, strip = PackedFilters::strip, streams = 4;
+
+    /// The two inner points of the row, or the two outer ones.
+    template <class V, bool Inner>
+    NABLA_TAG NABLA_INLINE static void multiply_pair(const PointRow& work) {
+        constexpr int most = MultiplyPoints::wide_rows;
+        const Index step = NABLA_STD::min(divide_up(3 * strip / 2, divide_up(work.rows, most)), line);
+        Index ahead = Inner ? 0 : work.depth * 3 * strip / 2 / streams;
+        for (Index row = 0; row < work.rows; ahead += step * work.depth / streams) {
+            if ((work.rows - row) % most == 0) row += multiply_tile<V, Inner, most>(work, row, ahead, step);
+            else row += multiply_tile<V, Inner, most - 1>(work, row, ahead, step);
+        }
+    }
+
+    /// Each term fetches `step` more elements, from one stream after the other: a core gets most from several. Returns
+    /// `Rows`.
+    template <class V, bool Inner, int Rows>
+    NABLA_TAG NABLA_INLINE static Index multiply_tile(const PointRow& work, Index row, Index ahead, Index step) {
+        constexpr Index points[] = {Inner ? 1 : 0, Inner ? 2 : 3};
+        const Index size = work.depth * 3 * strip;
+        V sums[2][to_size(2 * Rows)];
+        NABLA_UNROLL
+        for (int i = 0; i < 2 * Rows; ++i) sums[0][i] = sums[1][i] = V(0);
+        const float *panel = work.a.data.as<float>() + row * line, *b = work.b, *const upcoming = work.upcoming;
+        for (Index left = work.depth; left > 0; left -= line, panel += work.a.panel) {
+            const float* a[] = {panel + points[0] * work.a.stride, panel + points[1] * work.a.stride};
+            const float* const end = a[0] + NABLA_STD::min(left, line);
+            do {
+                prefetch_far(upcoming, ahead);
+                ahead += size / streams;
+                if (ahead >= size) ahead -= size - step;
+                V weights[2][2];
+                NABLA_UNROLL
+                for (int j = 0; j < 2; ++j) {
+                    const V first = V::load(b + j * line), last = V::load(b + 2 * strip + j * line);
+                    const V middle = V::load(b + strip + j * line), ends = V(0.5F) * (first + last);
+                    weights[0][j] = in_register(Inner ? ends + middle : first);
+                    weights[1][j] = in_register(Inner ? ends - middle : last);
+                }
+                NABLA_UNROLL
+                for (int point = 0; point < 2; ++point) {
+                    NABLA_UNROLL
+                    for (int i = 0; i < 2 * Rows; ++i)
+                        sums[point][i] = V::fma(V(a[point][i / 2 * line]), weights[point][i % 2], sums[point][i]);
+                    ++a[point];
+                }
+                b += 3 * strip;
+            } while (a[0] < end);
+        }
+        NABLA_UNROLL
+        for (int point = 0; point < 2; ++point) {
+            float* const c = opaque(work.c.data.as<float>() + points[point] * work.c.stride + row * line);
+            const auto place = [&, panel = work.c.panel](int i)
+                                   NABLA_INLINE_LAMBDA { return c + i % 2 * panel + i / 2 * line; };
+            if (opaque(work.accumulate)) {
+                NABLA_UNROLL
+                for (int i = 0; i < 2 * Rows; ++i) sums[point][i] = sums[point][i] + V::load(place(i));
+            }
+            NABLA_UNROLL
+            for (int i = 0; i < 2 * Rows; ++i) sums[point][i].store(place(i));
+        }
+        return Rows;
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MultiplyPointRow) NABLA_TAG_COPIES(MultiplyPointRow) NABLA_TAG_DESTRUCTOR(MultiplyPointRow)) };
+
+/// Fills `share.out`. The pieces of the weights are taken in such an order that `a` and c stay in the L1 cache.
+NABLA_LAZY NABLA_TAG void multiply_packed_filters(const PackedFilters& weights, const FilterShare& share) {
+    constexpr Index side = PointMatrices::side, line = cache_line<float>, strip = PackedFilters::strip;
+    const Index chunk = share.in.columns, first = share.filters.first;
+    for (Index row = 0; row < side; ++row) {
+        for (Index channel = 0; channel < weights.channels; channel += chunk) {
+            PointRow work{share.in.at(share.in.data + row * side * share.in.stride, channel / chunk),
+                          share.out,
+                          nullptr,
+                          nullptr,
+                          share.tiles,
+                          NABLA_STD::min(chunk, weights.channels - channel),
+                          channel > 0};
+            for (Index j = 0; j < share.filters.count; j += strip) {
+                work.c.data = share.out.data + (row * side * share.out.stride + j / line * share.out.panel);
+                work.b = weights.at(row, first + j, channel);
+                work.upcoming = j + strip < share.filters.count      ? weights.at(row, first + j + strip, channel)
+                                : channel + chunk < weights.channels ? weights.at(row, first, channel + chunk)
+                                : row + 1 < side                     ? weights.at(row + 1, first, 0)
+                                                                     : weights.at(0, first + j + strip, 0);
+                if constexpr (has_simd<float>) widest_lanes_call<MultiplyPointRow, float>(&std::as_const(work));
+            }
+        }
+    }
+}
+#endif
+
+} // namespace nabla::detail::NABLA_ISA
+
+namespace nabla::detail {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+NABLA_LAZY NABLA_TAG NABLA_NOINLINE const ProductKernels& product_kernels_for(DType dtype) {
+    return dtype == DType::F32 ? product_kernels<float>() : product_kernels<double>();
+}
+#endif
+
+/// Reads F32 or F64 weights as a matrix with these extents and strides, and gives that to `pack_whole`.
+struct PackWeights : Discrete<1> {
+    static constexpr const char* name = "pack_weights";
+    struct Attributes {
+        Index rows, columns, row_stride, column_stride;
+        Index taps = 1;
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Attributes) NABLA_TAG_COPIES(Attributes) NABLA_TAG_DESTRUCTOR(Attributes)) };
+
+#ifndef NABLA_DECLARATIONS_ONLY
+    NABLA_LAZY NABLA_TAG static Spec infer(const Attributes& a, const Tensor& weights) {
+        const Index width = product_kernels_for(body(weights).dtype).tiles.tiling.panel_width();
+        return {{divide_up(a.columns, width), a.rows, width}, body(weights).dtype};
+    }
+
+    NABLA_LAZY NABLA_TAG static void eval(const Attributes& a, const Tensor& weights, const Tensor& packed) {
+        pack_whole(product_kernels_for(body(packed).dtype),
+                   {pointer_to(weights), a.rows, a.columns, a.row_stride, a.column_stride}, a.taps, pointer_to(packed));
+    }
+#endif
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(PackWeights) NABLA_TAG_COPIES(PackWeights) NABLA_TAG_DESTRUCTOR(PackWeights)) };
+template <>
+inline constexpr std::uint32_t primitive_id<PackWeights> = id_of_name("PackWeights");
+
+/// Contiguous 3x3 filters in F32, for Winograd's method.
+struct PackFilters : Discrete<1> {
+    static constexpr const char* name = "pack_filters";
+    struct Attributes {
+        Index filters, channels;
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Attributes) NABLA_TAG_COPIES(Attributes) NABLA_TAG_DESTRUCTOR(Attributes)) };
+
+#ifndef NABLA_DECLARATIONS_ONLY
+    NABLA_LAZY NABLA_TAG static Spec infer(Attributes a, const Tensor&) {
+        return {PackedFilters{nullptr, a.filters, a.channels}.size(), DType::F32};
+    }
+
+    NABLA_LAZY NABLA_TAG static void eval(Attributes a, const Tensor& weights, const Tensor& packed) {
+        pack_filters(elements<float>(weights), {elements<float>(packed), a.filters, a.channels});
+    }
+#endif
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(PackFilters) NABLA_TAG_COPIES(PackFilters) NABLA_TAG_DESTRUCTOR(PackFilters)) };
+template <>
+inline constexpr std::uint32_t primitive_id<PackFilters> = id_of_name("PackFilters");
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// The inputs are those of `FullyConnected`, `Matmul` or `ConvForward`, the packed weights, and the operands of the
+/// chain. With `PackWeights` it does without the plain weights.
+struct FusedProduct {
+    enum Input : int { X, Weights, Bias, Packed, Operands };
+
+    struct Attributes {
+        const Primitive* original;
+        ConvAttributes convolution;
+        Shape shape;
+        DType dtype;
+        /// The result is a stack of matrices with these extents. Those of a convolution have a row for each filter.
+        Index rows, columns;
+        bool has_chain;
+        Index operand_strides[Chain::max_inputs][3]; ///< from one matrix, row and column to the next
+        Chain chain;
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Attributes) NABLA_TAG_COPIES(Attributes) NABLA_TAG_DESTRUCTOR(Attributes)) };
+
+    NABLA_LAZY NABLA_TAG static const Primitive& primitive() {
+        static constexpr Primitive table = [] {
+            Primitive result{"fused_product", infer<>, eval<>};
+            result.id = id_of_name("FusedProduct");
+            return result;
+        }();
+        return table;
+    }
+
+private:
+    NABLA_TAG static const Attributes& attributes_of(const Application& a) {
+        return *static_cast<const Attributes*>(a.attributes.data);
+    }
+
+    NABLA_LAZY NABLA_TAG static void infer(const Application& a, Spec* spec) {
+        new (spec) Spec(attributes_of(a).shape, attributes_of(a).dtype);
+    }
+
+    NABLA_LAZY NABLA_TAG static void eval(const Application& a) {
+        const Attributes& step = attributes_of(a);
+        const Index count = step.shape.numel();
+        const MatrixView<Untyped> whole{pointer_to(a.outputs[0]), count / step.columns, step.columns, step.columns, 1};
+        const auto finish = [&](const MatrixView<Untyped>& block) { run_chain_on(a, block); };
+        const BlockEpilogue callback = finish, *const epilogue = step.has_chain ? &callback : nullptr;
+        const bool is_convolution = step.original->id == primitive_id<ConvForward>;
+        if (!a.inputs[Weights].defined()) return run_packed(a, is_convolution, whole, epilogue);
+        if (is_convolution ? convolve(a, epilogue) : multiply(a, whole, epilogue)) return;
+        run_original(a, {&step.convolution, is_convolution ? sizeof step.convolution : 0});
+        if (epilogue) finish(whole);
+    }
+
+    NABLA_LAZY NABLA_TAG static void run_packed(const Application& a, bool is_convolution, const MatrixView<Untyped>& c,
+                                      const BlockEpilogue* epilogue) {
+        const Attributes& step = attributes_of(a);
+        const ProductKernels& kernels = product_kernels_for(step.dtype);
+        const Tensor biases = dense_bias(a);
+        const UntypedPointer bias = biases.defined() ? pointer_to(biases) : nullptr, b = pointer_to(a.inputs[Packed]);
+        if (is_convolution)
+            convolve_few_pixels(kernels, step.convolution.geometry, pointer_to(dense(a.inputs[X], step.dtype)), b, bias,
+                                c.data, epilogue);
+        else
+            multiply_packed(kernels,
+                            {plain_matrix<const Untyped>(a.inputs[X], false), {b, 0, 0, 0, 0}, c, 1, false, bias},
+                            epilogue);
+    }
+
+    NABLA_LAZY NABLA_TAG NABLA_NOINLINE static Tensor dense_bias(const Application& a) {
+        return a.inputs[Bias].defined() ? dense(a.inputs[Bias], attributes_of(a).dtype) : Tensor();
+    }
+
+    NABLA_LAZY NABLA_TAG NABLA_NOINLINE static void run_original(const Application& a, Bytes attributes) {
+        const Primitive& original = *attributes_of(a).original;
+        original.eval(
+            {original, attributes, {a.inputs.operands, original.id == primitive_id<Matmul> ? 2 : 3}, a.outputs});
+    }
+
+    // These two return false if the original and then the chain are still to be run.
+
+    NABLA_LAZY NABLA_TAG static bool convolve(const Application& a, const BlockEpilogue* epilogue) {
+        const ConvGeometry& g = attributes_of(a).convolution.geometry;
+        const PackedFilters filters{or_null<float>(a.inputs[Packed]), g.out_channels, g.in_channels};
+        const auto multiply_share = [&](const FilterShare& share) { multiply_packed_filters(filters, share); };
+        const Callback<const FilterShare&> callback = multiply_share;
+        ConvExtras extras{epilogue, filters.data ? &callback : nullptr};
+        const ExtendedConvAttributes extended{attributes_of(a).convolution, &extras};
+        run_original(a, {&extended, sizeof extended});
+        return !extras.has_failed;
+    }
+
+    NABLA_LAZY NABLA_TAG static bool multiply(const Application& a, const MatrixView<Untyped>& c, const BlockEpilogue* epilogue) {
+        const Attributes& step = attributes_of(a);
+        // A small result stays in the cache anyway, and the original has shorter ways to it.
+        if (c.rows * c.columns * size_of(step.dtype) <= 2 * small_operand_bytes) return false;
+        const Tensor &x = a.inputs[X], bias = dense_bias(a);
+        const Tensor b =
+            step.original->id == primitive_id<Matmul> ? a.inputs[Weights] : permuted(a.inputs[Weights], {1, 0});
+        const Shape batch = common_batch(x, b);
+        const Strides lefts = batch_strides(x, batch), rights = batch_strides(b, batch);
+        ProductBatch products{product_of(x, b, or_null<char>(bias), a.outputs[0]),
+                              batch.numel(),
+                              batch.rank(),
+                              batch.begin(),
+                              lefts.begin(),
+                              rights.begin()};
+        products.epilogue = epilogue;
+        products.join_items();
+        multiply_batch(product_kernels_for(step.dtype), products);
+        return true;
+    }
+
+    /// The block may reach from one matrix of the stack into the next.
+    NABLA_LAZY NABLA_TAG NABLA_NOINLINE static void run_chain_on(const Application& a, const MatrixView<Untyped>& block) {
+        const Attributes& step = attributes_of(a);
+        const Index offset = (block.data.as<char>() - body(a.outputs[0]).data) / block.data.element_size();
+        const Index column = offset % step.columns;
+        Index matrix = offset / step.columns / step.rows, row = offset / step.columns % step.rows;
+        for (Index done = 0; done < block.rows; ++matrix, row = 0) {
+            const Index rows = NABLA_STD::min(block.rows - done, step.rows - row);
+            Tile operands[Chain::max_inputs];
+            for (int i = 0; Operands + i < a.inputs.count; ++i) {
+                const Body& x = body(a.inputs[Operands + i]);
+                const Index* const strides = step.operand_strides[i];
+                const Index first = matrix * strides[0] + row * strides[1] + column * strides[2];
+                operands[i] = {x.data + first * size_of(x.dtype), strides[1], strides[2]};
+            }
+            run_chain_in_place(step.chain, (block.data + done * step.columns).as<void>(), step.columns, operands, rows,
+                               block.columns);
+            done += rows;
+        }
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(FusedProduct) NABLA_TAG_COPIES(FusedProduct) NABLA_TAG_DESTRUCTOR(FusedProduct)) };
+#endif
+
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+template <class = void>
+class ProductFuser {
+public:
+    NABLA_TAG explicit ProductFuser(Trace& trace)
+        : trace_(trace), is_steady_(steady_values(trace)), epilogues_(trace), packings_(trace.instructions.size()) {}
+
+    NABLA_TAG void run() {
+        // A step takes the place of the last instruction that it holds, and its weights are packed just before.
+        const std::size_t count = trace_.instructions.size();
+        List<std::size_t> step_at = repeated(count, no_value);
+        List<Instruction> steps;
+        for (std::size_t position = 0; position < count; ++position) {
+            std::size_t last = position;
+            std::optional<Instruction> step = fused(trace_.instructions[position], last);
+            if (!step) continue;
+            step_at[last] = steps.size();
+            steps.push_back(std::move(*step));
+        }
+        if (steps.empty()) return;
+        List<Instruction> old = std::move(trace_.instructions);
+        for (std::size_t position = 0; position < count; ++position) {
+            Instruction& instruction = step_at[position] == no_value ? old[position] : steps[step_at[position]];
+            if (step_at[position] != no_value) add_packing(instruction.inputs[FusedProduct::Packed]);
+            trace_.instructions.push_back(std::move(instruction));
+        }
+        drop_unused(trace_);
+    }
+
+private:
+    NABLA_TAG const Body& at(const Use& use) const { return body(trace_[use.value]); }
+
+    /// The step for this instruction, if it gains by one. `last` becomes the position where the chain ends.
+    NABLA_TAG std::optional<Instruction> fused(const Instruction& product, std::size_t& last) {
+        const bool is_convolution = product.is<ConvForward>();
+        if (!is_convolution && !product.is<FullyConnected>() && !product.is<Matmul>()) return {};
+        const Tensor y = trace_[product.outputs[0]];
+        if (!device_of(y).is_cpu() || !is_float(body(y).dtype) || shape_of(y).numel() == 0 ||
+            is_steady_[product.outputs[0]])
+            return {};
+
+        FusedProduct::Attributes a{};
+        a.original = product.primitive;
+        a.dtype = body(y).dtype;
+        Instruction step{&FusedProduct::primitive(), product.name, product.call, product.inputs, product.outputs};
+        step.fused = product.fused;
+        while (step.inputs.size() < FusedProduct::Operands) step.inputs.push_back({});
+        if (!(is_convolution ? describe_convolution(product, step, a) : describe_product(product, step, a))) return {};
+        // A lone column would reach the chain one element at a time.
+        if (a.columns > 1) add_chain(step, a, last);
+        if (step.inputs[FusedProduct::Packed].value == no_value && !a.has_chain) return {};
+        a.shape = shape_of(trace_[step.outputs[0]]);
+        step.set_attributes({&a, sizeof a});
+        return step;
+    }
+
+    // These two return whether a step can compute `x` at all. They have its weights packed if that pays.
+
+    NABLA_TAG bool describe_convolution(const Instruction& x, Instruction& step, FusedProduct::Attributes& a) {
+        a.convolution = x.attributes_as<ConvAttributes>();
+        const ConvGeometry& g = a.convolution.geometry;
+        a.rows = g.out_channels;
+        a.columns = g.y.output * g.x.output;
+        if (!has_products(g)) return false;
+        if (!may_pack(x.inputs[1], a.dtype) || !at(x.inputs[1]).contiguous) return true;
+        const ElementType type = a.dtype == DType::F32 ? ElementType::of<float>() : ElementType::of<double>();
+        if (WinogradConvolution<>::is_faster(g, type.lanes)) {
+            const PackFilters::Attributes layout{g.out_channels, g.in_channels};
+            if (a.dtype == DType::F32 && WinogradConvolution<>(g, type).gains_from_packing(PackedFilters::strip))
+                pack(step, primitive_of<PackFilters, Tensor>(), {&layout, sizeof layout});
+        } else if (has_few_pixels(g, product_kernels_for(a.dtype).tiles.tiling)) {
+            const Index depth = weight_count(g) / g.out_channels;
+            pack_matrix(step, {depth, g.out_channels, 1, depth, g.y.kernel * g.x.kernel});
+        }
+        return true;
+    }
+
+    NABLA_TAG bool describe_product(const Instruction& x, Instruction& step, FusedProduct::Attributes& a) {
+        const Tensor left = trace_[x.inputs[0].value], right = trace_[x.inputs[1].value];
+        if (shape_of(right).rank() < 2 || shape_of(left)[-1] == 0) return false;
+        if (!is_read_as(left, a.dtype) || !is_read_as(right, a.dtype)) return false;
+        MatrixView<const char> b = matrix_of<const char>(right);
+        if (x.is<FullyConnected>()) b = b.transposed();
+        const Index rows = shape_of(trace_[x.outputs[0]]).numel() / b.columns;
+        if (is_tiny_product(rows, b.rows, b.columns, is_steady_[x.inputs[1].value])) return false;
+        a.rows = shape_of(left).rank() > 1 ? shape_of(left)[-2] : 1;
+        a.columns = b.columns;
+        const bool has_plain_rows = is_plain_matrix(left, a.dtype) && body(left).strides[-1] == 1;
+        if (may_pack(x.inputs[1], a.dtype) && shape_of(right).rank() == 2 && has_plain_rows &&
+            gains_from_packing(rows, b, a.dtype))
+            pack_matrix(step, {b.rows, b.columns, b.row_stride, b.column_stride});
+        return true;
+    }
+
+    /// 16-bit weights are there to save memory, so they stay as they are.
+    NABLA_TAG bool may_pack(const Use& weights, DType dtype) const {
+        return has_vectors && is_steady_[weights.value] && at(weights).dtype == dtype;
+    }
+
+    /// Whether a product with so many rows gains enough to be worth a second copy of b.
+    NABLA_TAG static bool gains_from_packing(Index rows, const MatrixView<const char>& b, DType dtype) {
+        const Tiling& tiling = product_kernels_for(dtype).tiles.tiling;
+        const bool is_large = b.rows * b.columns * size_of(dtype) > large_operand_bytes;
+        // Few columns are better off as dot products.
+        if (tiling.width == 1 || b.columns < 2 * tiling.width || b.rows > most_packed_terms(tiling)) return false;
+        if (is_large) return rows > tiling.rows; // fewer only wait for memory
+        // Contiguous rows of a small b are read where they lie, and with many rows packing it takes next to no time.
+        return b.column_stride != 1 && rows > 1 && rows <= 256;
+    }
+
+    /// Gives the step what `packer` makes of its weights. Steps that share weights share that too.
+    NABLA_TAG void pack(Instruction& step, const Primitive& packer, Bytes attributes) {
+        const Use weights = step.inputs[FusedProduct::Weights];
+        packings_.add(weights.value);
+        packings_.add(attributes);
+        const std::size_t number = packings_.find_or_keep(packers_.size());
+        if (number == packers_.size()) {
+            packers_.push_back(new_instruction(trace_, packer, attributes, {weights}));
+            packers_.back().call = step.call;
+            is_placed_.push_back(false);
+        }
+        step.inputs[FusedProduct::Packed] = {packers_[number].outputs[0]};
+    }
+
+    NABLA_TAG void pack_matrix(Instruction& step, const PackWeights::Attributes& layout) {
+        pack(step, primitive_of<PackWeights, Tensor>(), {&layout, sizeof layout});
+        step.inputs[FusedProduct::Weights] = {};
+    }
+
+    /// Packed values are numbered in the order of `packers_`, after all others.
+    NABLA_TAG void add_packing(const Use& use) {
+        if (use.value == no_value) return;
+        const std::size_t number = use.value - is_steady_.size();
+        if (!NABLA_STD::exchange(is_placed_[number], true)) trace_.instructions.push_back(packers_[number]);
+    }
+
+    NABLA_TAG void add_chain(Instruction& step, FusedProduct::Attributes& a, std::size_t& last) {
+        const Shape shape = shape_of(trace_[step.outputs[0]]);
+        const Shape stack(shape.numel() / (a.rows * a.columns), a.rows, a.columns);
+        Strides strides;
+        const auto finds_strides = [&](const Tensor& operand) {
+            const Body& x = body(operand);
+            const Shape full = shape.padded(NABLA_STD::max(shape.rank(), x.shape.rank()));
+            return find_strides(body(view(operand, full, broadcast_strides(x.shape, x.strides, full))), stack, strides);
+        };
+        const std::optional<Epilogue> epilogue = epilogues_.take(step.outputs[0], finds_strides);
+        if (!epilogue) return;
+
+        bool is_one_matrix = true;
+        for (std::size_t i = 0; i < epilogue->operands.size(); ++i) {
+            finds_strides(trace_[epilogue->operands[i]]);
+            if (a.rows == 1) strides = strides.with(1, strides[0]);
+            is_one_matrix &= strides[0] == a.rows * strides[1];
+            std::copy_n(strides.begin(), 3, a.operand_strides[i]);
+            step.inputs.push_back({epilogue->operands[i]});
+        }
+        if (is_one_matrix) a.rows *= stack[0];
+        a.has_chain = true;
+        a.chain = epilogue->chain;
+        if (step.fused.empty()) step.fused.push_back(step.name);
+        for (const char* const name : epilogue->names) step.fused.push_back(name);
+        step.outputs[0] = epilogue->result;
+        last = epilogue->position;
+    }
+
+    Trace& trace_;
+    List<bool> is_steady_;
+    Epilogues<> epilogues_;
+    Memo<> packings_;
+    List<Instruction> packers_;
+    List<bool> is_placed_; ///< for each of `packers_`
+NABLA_TAG_COPIES(ProductFuser) NABLA_TAG_DESTRUCTOR(ProductFuser) };
+
+NABLA_LAZY NABLA_TAG void optimize_products(Trace& trace) {
+    fold_batch_norms(trace);
+    // A microcontroller has no cache to keep a block in, and no memory for a second copy of its weights.
+    if constexpr (!is_compact) ProductFuser<>(trace).run();
+}
+#endif
 
 } // namespace nabla::detail
 
 // ---- src/graph/tiny/join.hpp ----
 // The last pass of `compile`. An operation on a few elements takes far longer to set up than to compute, so each run of
-// them becomes one instruction, which holds a program of tiny steps (steps.hpp).
+// them becomes one instruction, which holds a program of tiny steps (codes.hpp).
 
 // ---- src/graph/tiny/lowering.hpp ----
 // Which instructions can become tiny steps, and which steps.
+
+// ---- src/graph/tiny/checked.hpp ----
+// Sums and factorizations as tiny steps. Those handle only the ordinary case, and check that they have met it.
 
 // ---- src/graph/tiny/operands.hpp ----
 // Where a program of tiny steps finds the values of a trace.
@@ -59089,14 +61794,23 @@ NABLA_LAZY NABLA_TAG void simplify(Trace& trace) {
 // Matrix products as tiny steps.
 
 // ---- src/graph/tiny/writer.hpp ----
-// Writes a program of tiny steps (steps.hpp).
+// Writes a program of tiny steps (codes.hpp).
 //
 // While it is written, a tensor is only a list of the places where its elements will be. So a view, a join or a
 // transposition takes no step at all. An operation cuts its elements into vectors in whichever way its operands already
 // lie, and what is still out of place is gathered, once.
 
+// ---- src/graph/tiny/step_list.hpp ----
+// Collects the steps of a tiny program. It drops those that repeat others or that nothing needs, and orders the rest.
+
 // ---- src/graph/tiny/steps.hpp ----
 // Runs a program of tiny steps: one loop, whose every turn computes a vector or a tile of them.
+
+// ---- src/graph/tiny/solve.hpp ----
+// The tiny step that solves a linear system.
+
+// ---- src/graph/tiny/codes.hpp ----
+// What a program of tiny steps looks like.
 //
 // A program is a list of 32-bit fields. A step is its code, the offset of its result, and then what the code lists
 // below. Results are whole vectors in a scratch area, each with a slot of its own. So the processor can hand a stored
@@ -59111,12 +61825,15 @@ using TinyField = std::int32_t;
 
 // clang-format off
 enum class TinyCode : std::uint8_t {
-    Number,    ///< two fields with its bits
+    Constant,  ///< the vector itself; these steps come first, so that its elements are aligned
     Broadcast, ///< base, offset
     Load, LoadFlags, ///< base, offset, count
     Gather,    ///< base, count, the offsets
-    Neg, Sqrt, Relu, Sigmoid, Tanh, Add, Sub, Mul, Div, Where, ///< the operands
+    Neg, Sqrt, Relu, Sigmoid, Tanh, Add, Sub, Mul, Div, Eq, Where, ///< the operands
+    Sin, Cos,  ///< the operand; the step for either is Sin, which gives both
+    MulAdd, MulsAdd, ///< the operands of a b + c and of a b + c d, whose products are rounded
     Map,       ///< count, three operands, their masks (see MapRun), a MapKernel
+    Scalars,   ///< the same for uniform vectors; the count says how many steps from this one on share a call
     Test,      ///< the same for one vector, and a kernel that gives Bool
     Tile,      ///< rows, vectors, a's base, b's base, the bias in b or -1, depth, a's rows, and for each term a's column and b's row
     Dot,       ///< count, pairs of vectors
@@ -59146,7 +61863,9 @@ NABLA_TAG NABLA_INLINE X from_fields(const TinyField* fields) {
     return x;
 }
 
-namespace NABLA_ISA {
+} // namespace nabla::detail
+
+namespace nabla::detail::NABLA_ISA {
 
 /// Elimination with partial pivoting. It doubts what `SolveLanes` doubts, but has the right sides in its lanes.
 struct TinySolve {
@@ -59225,9 +61944,14 @@ private:
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TinySolve) NABLA_TAG_COPIES(TinySolve) NABLA_TAG_DESTRUCTOR(TinySolve)) };
 
+} // namespace nabla::detail::NABLA_ISA
+
+namespace nabla::detail::NABLA_ISA {
+
 struct TinySteps {
-    /// A tile has up to so many rows of one vector, or one row of 1, 2, 3, 4, 6 or 8 vectors.
-    static constexpr int most_rows = 6;
+    /// A tile has up to so many rows of one vector, or one row of up to so many vectors, which from 4 on are even.
+    static constexpr int most_rows = 6, most_vectors = 12;
+    static constexpr int map_fields = 9 + fields_in<MapKernel>;
 
     template <class V, class T = typename V::Element>
     NABLA_TAG NABLA_INLINE static void run(const TinyField* step, char* const* bases) {
@@ -59239,13 +61963,13 @@ struct TinySteps {
 
 // Steps of one code mostly follow each other, and then need no jump through the table.
 #define NABLA_X(Code, fields, ...)                                                                                     \
-    NABLA_TAG case TinyCode::Code:                                                                                               \
+    case TinyCode::Code:                                                                                               \
         do V(__VA_ARGS__).store(scratch + step[1]);                                                                    \
         while (*(step += 2 + (fields)) == TinyField(TinyCode::Code));                                                  \
         break
         for (;;) {
             switch (static_cast<TinyCode>(*step)) {
-                NABLA_X(Number, 2, from_fields<T>(step + 2));
+                NABLA_X(Constant, fields_in<T> * V::width, constant<V>(step + 2));
                 NABLA_X(Broadcast, 2, *in_base());
                 NABLA_X(Load, 3, span().load(in_base()));
                 NABLA_X(LoadFlags, 3, V::select(span().load(flags()), 1, 0));
@@ -59259,13 +61983,25 @@ struct TinySteps {
                 NABLA_X(Sub, 2, x(0) - x(1));
                 NABLA_X(Mul, 2, x(0) * x(1));
                 NABLA_X(Div, 2, x(0) / x(1));
+                NABLA_X(Eq, 2, V::select(x(0) == x(1), 1, 0));
                 NABLA_X(Where, 3, V::select(x(0) > 0, x(1), x(2)));
+                NABLA_X(MulAdd, 3, (x(0) * x(1)).fenced() + x(2));
+                NABLA_X(MulsAdd, 4, (x(0) * x(1)).fenced() + (x(2) * x(3)).fenced());
 #undef NABLA_X
-            case TinyCode::Map: step = map(step, scratch, scratch + step[1]); break;
+            case TinyCode::Sin:
+                if constexpr (V::width > 1) {
+                    const V angle = x(0), sine = vec::shifted_sin<0>(angle), cosine = vec::shifted_sin<1>(angle);
+                    sine.store(scratch + step[1]);
+                    cosine.store(scratch + step[1] + V::width);
+                }
+                step += 3;
+                break;
+            case TinyCode::Map: step = map(step, scratch, scratch + step[1], step[2]); break;
+            case TinyCode::Scalars: step = scalars<V>(step, scratch); break;
             case TinyCode::Test: {
                 bool results[to_size(V::width)];
                 T* const to = scratch + step[1];
-                step = map(step, scratch, results);
+                step = map(step, scratch, results, V::width);
                 V::select(V::load_mask(results), 1, 0).store(to);
                 break;
             }
@@ -59288,22 +62024,42 @@ struct TinySteps {
     }
 
 private:
-    // Those of the following that take a step return the next.
+    template <class V, class T = typename V::Element>
+    NABLA_TAG NABLA_INLINE static V constant(const TinyField* fields) {
+        if constexpr (V::width == 1) return from_fields<T>(fields);
+        else return V::load(reinterpret_cast<const T*>(fields));
+    }
 
     /// The lanes that are left over repeat the last element.
-    template <class V, class T>
+    template <class V, int Stride = 1, class T>
     NABLA_TAG NABLA_INLINE static V gathered(const T* from, const TinyField* offsets, TinyField count) {
         V result = from[offsets[0]], lanes = V::lane_numbers();
         for (TinyField i = 1; i < count; ++i, lanes = lanes - 1)
-            result = V::select(lanes > 0, from[offsets[i]], result);
+            result = V::select(lanes > 0, from[offsets[i * Stride]], result);
         return result;
     }
 
+    // These return the next step.
+
     template <class T>
-    NABLA_TAG NABLA_INLINE static const TinyField* map(const TinyField* step, T* scratch, void* to) {
+    NABLA_TAG NABLA_INLINE static const TinyField* map(const TinyField* step, T* scratch, void* to, Index count) {
         from_fields<MapKernel>(step + 9)(
-            {to, {scratch + step[3], scratch + step[4], scratch + step[5]}, {step[6], step[7], step[8]}, step[2]});
-        return step + 9 + fields_in<MapKernel>;
+            {to, {scratch + step[3], scratch + step[4], scratch + step[5]}, {step[6], step[7], step[8]}, count});
+        return step + map_fields;
+    }
+
+    template <class V, class T>
+    NABLA_TAG NABLA_INLINE static const TinyField* scalars(const TinyField* step, T* scratch) {
+        const TinyField count = step[2];
+        if (sizeof(V) < 64 && count == 1) return map(step, scratch, scratch + step[1], V::width);
+        alignas(V) T lanes[max_arity + 1][to_size(V::width)];
+        NABLA_UNROLL
+        for (int k = 0; k < max_arity; ++k) gathered<V, map_fields>(scratch, step + 3 + k, count).store(lanes[k]);
+        // Most kernels have no copy for AVX-512, and would go round twice.
+        const TinyField enough = sizeof(V) == 64 && 2 * count <= V::width ? V::width / 2 : V::width;
+        from_fields<MapKernel>(step + 9)({lanes[max_arity], {lanes[0], lanes[1], lanes[2]}, {-1, -1, -1}, enough});
+        for (TinyField i = 0; i < count; ++i, step += map_fields) V(lanes[max_arity][i]).store(scratch + step[1]);
+        return step;
     }
 
     template <class V, class T>
@@ -59319,7 +62075,9 @@ private:
         case most_rows + 3: return tile<V, 1, 3>(step, bases, to);
         case most_rows + 4: return tile<V, 1, 4>(step, bases, to);
         case most_rows + 6: return tile<V, 1, 6>(step, bases, to);
-        default: return tile<V, 1, 8>(step, bases, to);
+        case most_rows + 8: return tile<V, 1, 8>(step, bases, to);
+        case most_rows + 10: return tile<V, 1, 10>(step, bases, to);
+        default: return tile<V, 1, most_vectors>(step, bases, to);
         }
     }
 
@@ -59336,7 +62094,7 @@ private:
             sums[i] = V(0);
         }
         do {
-            const T* const weighted = b + term[1];
+            const T* const weighted = opaque(b + term[1]);
             NABLA_UNROLL
             for (int i = 0; i < Rows * Vectors; ++i)
                 sums[i] = V::fma(V(rows[i % Rows][term[0]]), V::load(weighted + i / Rows * V::width), sums[i]);
@@ -59389,6 +62147,7 @@ private:
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TinySteps) NABLA_TAG_COPIES(TinySteps) NABLA_TAG_DESTRUCTOR(TinySteps)) };
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// The loop for one type of vector.
 struct TinyMachine {
     void (*steps)(const TinyField* program, char* const* bases);
@@ -59405,13 +62164,16 @@ private:
         enter_with<TinySteps, V>(program, bases);
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TinyMachine) NABLA_TAG_COPIES(TinyMachine) NABLA_TAG_DESTRUCTOR(TinyMachine)) };
+#endif
 
-} // namespace NABLA_ISA
-} // namespace nabla::detail
+} // namespace nabla::detail::NABLA_ISA
 
 namespace nabla::detail {
 
 struct TinyPlace {
+    /// The base of numbers that are known now. The vectors that are made of them become a part of the program.
+    static constexpr TinyField known = -1;
+
     TinyField base, offset;
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TinyPlace) NABLA_TAG_COPIES(TinyPlace) NABLA_TAG_DESTRUCTOR(TinyPlace)) };
 
@@ -59425,16 +62187,8 @@ NABLA_TAG void append_fields(List<TinyField>& fields, const X& x) {
 }
 
 template <class = void>
-class TinyWriter {
+class TinyStepList {
 public:
-    using Places = TinyPlaces;
-
-    /// The positions in a list of places that share a vector.
-    struct Strip {
-        Index first, stride, count;
-        NABLA_TAG std::size_t operator[](Index lane) const { return to_size(first + lane * stride); }
-    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Strip) NABLA_TAG_COPIES(Strip) NABLA_TAG_DESTRUCTOR(Strip)) };
-
     /// Forgets the steps so far.
     NABLA_TAG void start(DType float_dtype, TinyField vector_width) {
         dtype = float_dtype;
@@ -59442,22 +62196,42 @@ public:
         fields_.clear();
         steps_.clear();
         slots_.clear();
+        reads_.clear();
+        numbers_.clear();
     }
 
-    /// Appends the program. A step comes as early as its operands allow, so that neighbours can run at the same time.
+    /// Appends the steps that are needed. Those with equally long chains of steps behind them cannot depend on each
+    /// other. So they come together, where the processor can overlap them, and in the order of their codes.
     NABLA_TAG void finish(List<TinyField>& program) const {
-        TinyField levels = 0;
-        for (const Step& step : steps_) levels = NABLA_STD::max(levels, step.level + 1);
-        constexpr std::size_t codes = static_cast<std::size_t>(TinyCode::End);
-        const auto group = [&](const Step& step) { return to_size(step.level) * codes + to_size(fields_[step.start]); };
-        List<std::size_t> sizes = repeated<std::size_t>(to_size(levels) * codes, 0);
-        for (const Step& step : steps_) sizes[group(step)] += step.size;
+        List<std::size_t> chains = repeated<std::size_t>(steps_.size(), 0); // 0 for one that nothing needs
+        std::size_t longest = 0;
+        for (std::size_t i = steps_.size(), read = reads_.size(); i-- > 0; read = steps_[i].first_read) {
+            if (code_of(steps_[i]) >= TinyCode::Solve) chains[i] = NABLA_STD::max<std::size_t>(chains[i], 1);
+            longest = NABLA_STD::max(longest, chains[i]);
+            while (chains[i] > 0 && read-- > steps_[i].first_read)
+                chains[reads_[read]] = NABLA_STD::max(chains[reads_[read]], chains[i] + 1);
+        }
+        constexpr auto codes = static_cast<std::size_t>(TinyCode::End);
+        const auto group = [&](std::size_t i) {
+            const TinyCode code = code_of(steps_[i]);
+            return code == TinyCode::Constant ? 0 : (longest - chains[i]) * codes + static_cast<std::size_t>(code);
+        };
+        List<std::size_t> sizes = repeated<std::size_t>(longest * codes, 0);
+        for (std::size_t i = 0; i < steps_.size(); ++i)
+            if (chains[i] > 0) sizes[group(i)] += steps_[i].size;
         std::size_t end = program.size();
         for (std::size_t& start : sizes) end += NABLA_STD::exchange(start, end);
         while (program.size() <= end) program.push_back(TinyField(TinyCode::End));
-        for (const Step& step : steps_) {
-            std::copy_n(&fields_[step.start], step.size, &program[sizes[group(step)]]);
-            sizes[group(step)] += step.size;
+        List<TinyField*> open_calls = repeated<TinyField*>(longest + 1, nullptr);
+        for (std::size_t i = 0; i < steps_.size(); ++i) {
+            if (chains[i] == 0) continue;
+            TinyField* const step = &program[sizes[group(i)]];
+            std::copy_n(&fields_[steps_[i].start], steps_[i].size, step);
+            sizes[group(i)] += steps_[i].size;
+            if (code_of(steps_[i]) != TinyCode::Scalars) continue;
+            TinyField*& first = open_calls[chains[i]];
+            if (first && first[2] < width && std::equal(step + 9, step + TinySteps::map_fields, first + 9)) ++first[2];
+            else first = step;
         }
     }
 
@@ -59467,7 +62241,7 @@ public:
     // A step is `begin`, its fields, and `end`. What it reads must have been prepared before.
 
     NABLA_TAG NABLA_NOINLINE void begin(TinyCode code, std::initializer_list<Index> first_fields = {}) {
-        open_ = {fields_.size(), 0, 0};
+        open_ = {fields_.size(), 0, reads_.size()};
         add({TinyField(code), static_cast<Index>(slots_.size()) * width});
         add(first_fields);
     }
@@ -59477,7 +62251,7 @@ public:
     /// The step reads so many elements from `place` on.
     NABLA_TAG NABLA_NOINLINE void wait_for(TinyPlace place, Index count = 1) {
         for (Index slot = place.offset / width; place.base == 0 && slot * width < place.offset + count; ++slot)
-            open_.level = NABLA_STD::max(open_.level, slots_[to_size(slot)].level + 1);
+            reads_.push_back(slots_[to_size(slot)].step);
     }
     NABLA_TAG void add_element(TinyPlace place) {
         wait_for(place);
@@ -59500,36 +62274,82 @@ public:
             const TinyField* const earlier = &fields_[steps_[seen].start];
             if (earlier[0] == step[0] && std::equal(step + 2, step + open_.size, earlier + 2)) {
                 while (fields_.size() > open_.start) fields_.pop_back();
+                while (reads_.size() > open_.first_read) reads_.pop_back();
                 return earlier[1];
             }
         }
         seen = steps_.size();
         steps_.push_back(open_);
-        for (Index i = 0; i < vectors; ++i) slots_.push_back({open_.level, are_uniform});
+        for (Index i = 0; i < vectors; ++i) slots_.push_back({seen, are_uniform});
         return step[1];
     }
 
-    /// The same for a step that starts with a record.
-    NABLA_TAG void begin(TinyCode code, const List<TinyField>& record, std::initializer_list<Index> first_fields) {
-        begin(code, {static_cast<Index>(record.size())});
-        for (const TinyField field : record) add({field});
-        add(first_fields);
+    template <class X>
+    NABLA_TAG void add_bytes(const X& x) {
+        append_fields(fields_, x);
     }
 
-    NABLA_TAG NABLA_NOINLINE Places number(Scalar value, Index count) {
-        StoredNumber bits = {};
-        store_number(bits.bytes, dtype, value);
-        begin(TinyCode::Number);
-        append_fields(fields_, bits);
-        return repeated(to_size(count), TinyPlace{0, end(1, true)});
+    NABLA_TAG NABLA_NOINLINE TinyPlace known(Scalar value) {
+        numbers_.push_back({});
+        store_number(numbers_.back().bytes, dtype, value);
+        return {TinyPlace::known, static_cast<TinyField>(numbers_.size() - 1)};
     }
+    NABLA_TAG TinyPlaces number(Scalar value, Index count) { return repeated(to_size(count), known(value)); }
+
+    DType dtype = DType::F32;
+    TinyField width = 1;
+
+protected:
+    struct Step {
+        std::size_t start, size; ///< among the fields
+        std::size_t first_read;
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Step) NABLA_TAG_COPIES(Step) NABLA_TAG_DESTRUCTOR(Step)) };
+
+    struct Slot {
+        std::size_t step;
+        bool is_uniform;
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Slot) NABLA_TAG_COPIES(Slot) NABLA_TAG_DESTRUCTOR(Slot)) };
+
+    NABLA_TAG bool is_uniform(TinyField offset) const {
+        return offset % width == 0 && slots_[to_size(offset / width)].is_uniform;
+    }
+
+    NABLA_TAG TinyCode code_of(const Step& step) const { return static_cast<TinyCode>(fields_[step.start]); }
+
+    List<TinyField> fields_;
+    List<Step> steps_;
+    List<Slot> slots_;
+    List<std::size_t> reads_; ///< for one step after the other, the steps whose results it reads
+    List<StoredNumber> numbers_;
+    Step open_ = {};
+    /// By a hash of its fields, the last step that had it. What this forgets is merely computed twice.
+    List<std::size_t> seen_ = repeated<std::size_t>(1024, 0);
+NABLA_TAG_CONSTRUCTOR(TinyStepList) NABLA_TAG_COPIES(TinyStepList) NABLA_TAG_DESTRUCTOR(TinyStepList) };
+
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+template <class = void>
+class TinyWriter : public TinyStepList<> {
+public:
+    using Places = TinyPlaces;
+
+    /// The positions in a list of places that share a vector.
+    struct Strip {
+        Index first, stride, count;
+        NABLA_TAG std::size_t operator[](Index lane) const { return to_size(first + lane * stride); }
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Strip) NABLA_TAG_COPIES(Strip) NABLA_TAG_DESTRUCTOR(Strip)) };
 
     /// The same elements in the scratch area.
     NABLA_TAG NABLA_NOINLINE Places loaded(Places places, TinyCode code = TinyCode::Load) {
         for (TinyPlace* first = places.begin(); first != places.end();) {
             TinyField count = 1;
             while (count < width && first + count != places.end() && is_at(first[count], *first, count)) ++count;
-            const TinyField offset = first->base == 0 ? first->offset : load(code, *first, count);
+            const TinyField offset = first->base == 0 ? first->offset
+                                     : first->base == TinyPlace::known
+                                         ? constant(places, {first - places.begin(), 1, count})
+                                         : load(code, *first, count);
             for (TinyField i = 0; i < count; ++i) *first++ = {0, offset + i};
         }
         return places;
@@ -59537,7 +62357,7 @@ public:
 
     NABLA_TAG NABLA_NOINLINE Places in_one_base(Places places) {
         for (const TinyPlace& place : places)
-            if (place.base != places[0].base) return loaded(std::move(places));
+            if (place.base != places[0].base || place.base == TinyPlace::known) return loaded(std::move(places));
         return places;
     }
 
@@ -59556,7 +62376,7 @@ public:
         Index cost = 0;
         for (const Strip& strip : cuts) {
             const Way way = way_to(places, strip);
-            cost += way == Way::Ready ? 0 : way == Way::Gather ? 2 + 2 * strip.count : 2;
+            cost += way == Way::Ready ? 0 : way == Way::Constant ? 1 : way == Way::Gather ? 2 + 2 * strip.count : 2;
         }
         return cost;
     }
@@ -59568,6 +62388,7 @@ public:
             const TinyPlace first = places[strip[0]];
             const Way way = way_to(places, strip);
             if (way == Way::Ready) offsets.push_back(first.offset);
+            else if (way == Way::Constant) offsets.push_back(constant(places, strip));
             else if (way == Way::Gather) offsets.push_back(gather(places, strip));
             else offsets.push_back(load(TinyCode::Load, first, way == Way::Load ? strip.count : 1));
         }
@@ -59591,19 +62412,15 @@ public:
                     goes_on &= next == first + (static_cast<Index>(count) * width & masks[k]);
                 }
             }
-            const Index lanes = static_cast<Index>(count) * width;
+            List<TinyField> offsets;
             bool are_uniform = count == 1;
-            begin(code);
-            if (kernel) add({lanes});
-            for (std::size_t k = 0; k < (kernel ? max_arity : vectors.size()); ++k) {
-                const TinyField offset = vectors[NABLA_STD::min(k, vectors.size() - 1)][i];
-                if (k < vectors.size()) wait_for({0, offset}, lanes & masks[k]);
-                add_vector(offset);
-                are_uniform &= is_uniform(offset);
+            for (const List<TinyField>& operand : vectors) {
+                offsets.push_back(operand[i]);
+                are_uniform &= is_uniform(operand[i]);
             }
-            if (kernel) add({masks[0], masks[1], masks[2]});
-            if (kernel) append_fields(fields_, kernel);
-            for (TinyField offset = end(lanes / width, are_uniform); count > 0; --count, ++i, offset += width)
+            TinyField offset = kernel ? call(code, offsets, static_cast<Index>(count), masks, kernel, are_uniform)
+                                      : compute(code, std::move(offsets), are_uniform);
+            for (; count > 0; --count, ++i, offset += width)
                 for (TinyField lane = 0; lane < cuts[i].count; ++lane)
                     results[cuts[i][lane]] = {0, are_uniform ? offset : offset + lane};
         }
@@ -59621,37 +62438,22 @@ public:
         }
     }
 
-    DType dtype = DType::F32;
-    TinyField width = 1;
-
 private:
-    struct Step {
-        std::size_t start, size; ///< among the fields
-        TinyField level;         ///< the length of the longest chain of steps that it waits for
-    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Step) NABLA_TAG_COPIES(Step) NABLA_TAG_DESTRUCTOR(Step)) };
-
-    struct Slot {
-        TinyField level;
-        bool is_uniform;
-    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Slot) NABLA_TAG_COPIES(Slot) NABLA_TAG_DESTRUCTOR(Slot)) };
-
-    enum class Way : std::uint8_t { Ready, Broadcast, Load, Gather };
+    enum class Way : std::uint8_t { Ready, Constant, Broadcast, Load, Gather };
 
     NABLA_TAG static bool is_at(TinyPlace place, TinyPlace first, Index distance) {
         return place.base == first.base && place.offset == first.offset + distance;
     }
 
-    NABLA_TAG bool is_uniform(TinyField offset) const {
-        return offset % width == 0 && slots_[to_size(offset / width)].is_uniform;
-    }
-
     NABLA_TAG Way way_to(const Places& places, const Strip& strip) const {
         const TinyPlace first = places[strip[0]];
-        bool are_same = true, are_adjacent = true;
-        for (Index lane = 1; lane < strip.count; ++lane) {
+        bool are_same = true, are_adjacent = true, are_known = true;
+        for (Index lane = 0; lane < strip.count; ++lane) {
+            are_known &= places[strip[lane]].base == TinyPlace::known;
             are_same &= is_at(places[strip[lane]], first, 0);
             are_adjacent &= is_at(places[strip[lane]], first, lane);
         }
+        if (are_known) return Way::Constant;
         if (are_same) return first.base == 0 && (width == 1 || is_uniform(first.offset)) ? Way::Ready : Way::Broadcast;
         if (!are_adjacent) return Way::Gather;
         if (first.base != 0) return Way::Load;
@@ -59659,6 +62461,56 @@ private:
         // load from two recent stores waits longer than it takes to gather a few elements.
         if (first.offset % width == 0 || strip.count == width) return Way::Ready;
         return strip.count <= 4 ? Way::Gather : Way::Load;
+    }
+
+    NABLA_TAG NABLA_NOINLINE TinyField compute(TinyCode code, List<TinyField> operands, bool is_result_uniform) {
+        // A sum multiplies for itself, which spares the products a trip through memory. Only vectors have a fence that
+        // keeps the compiler from rounding both at once.
+        if (code == TinyCode::Add && width > 1) {
+            List<TinyField> factors, terms;
+            for (const TinyField term : operands) {
+                const Step& source = steps_[slots_[to_size(term / width)].step];
+                if (term % width != 0 || code_of(source) != TinyCode::Mul) terms.push_back(term);
+                else
+                    for (std::size_t k = 2; k < 4; ++k) factors.push_back(fields_[source.start + k]);
+            }
+            if (terms.size() < 2) code = terms.empty() ? TinyCode::MulsAdd : TinyCode::MulAdd;
+            operands = std::move(factors);
+            for (const TinyField term : terms) operands.push_back(term);
+        }
+        const bool is_cosine = code == TinyCode::Cos, gives_two = is_cosine || code == TinyCode::Sin;
+        begin(is_cosine ? TinyCode::Sin : code);
+        for (const TinyField operand : operands) add_vector(operand);
+        return end(gives_two ? 2 : 1, is_result_uniform) + (is_cosine ? width : 0);
+    }
+
+    NABLA_TAG TinyField call(TinyCode code, const List<TinyField>& operands, Index count, const Index* masks, MapKernel kernel,
+                   bool is_result_uniform) {
+        if (code == TinyCode::Map && is_result_uniform && width > 1) begin(TinyCode::Scalars, {1});
+        else begin(code, {count * width});
+        for (std::size_t k = 0; k < max_arity; ++k) {
+            add_vector(operands[k < operands.size() ? k : 0]);
+            if (k < operands.size()) wait_for({0, operands[k]}, count * width & masks[k]);
+        }
+        add({masks[0], masks[1], masks[2]});
+        append_fields(fields_, kernel);
+        return end(count, is_result_uniform);
+    }
+
+    NABLA_TAG NABLA_NOINLINE TinyField constant(const Places& places, const Strip& strip) {
+        begin(TinyCode::Constant);
+        const auto number = [&](Index lane) {
+            return numbers_[to_size(places[strip[NABLA_STD::min(lane, strip.count - 1)]].offset)].bytes;
+        };
+        bool are_equal = true;
+        for (Index lane = 0; lane < width; ++lane) {
+            are_equal &= std::memcmp(number(lane), number(0), sizeof(StoredNumber)) == 0;
+            for (Index done = 0; done < size_of(dtype); done += 4) {
+                fields_.push_back(0);
+                std::memcpy(&fields_.back(), number(lane) + done, 4);
+            }
+        }
+        return end(1, are_equal);
     }
 
     NABLA_TAG NABLA_NOINLINE TinyField load(TinyCode code, TinyPlace first, Index count) {
@@ -59694,14 +62546,7 @@ private:
         consider(shape.numel(), 1);
         return best;
     }
-
-    List<TinyField> fields_;
-    List<Step> steps_;
-    List<Slot> slots_;
-    Step open_ = {};
-    /// By a hash of its fields, the last step that had it. What this forgets is merely computed twice.
-    List<std::size_t> seen_ = repeated<std::size_t>(1024, 0);
-NABLA_TAG_CONSTRUCTOR(TinyWriter) NABLA_TAG_COPIES(TinyWriter) NABLA_TAG_DESTRUCTOR(TinyWriter) };
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TinyWriter) NABLA_TAG_COPIES(TinyWriter) NABLA_TAG_DESTRUCTOR(TinyWriter)) };
 
 } // namespace nabla::detail
 
@@ -59777,9 +62622,9 @@ NABLA_LAZY NABLA_TAG NABLA_NOINLINE TinyPlaces tiny_tiles(TinyWriter<>& writer, 
         rows = 1;
         while (rows < most && lies_like_first(first + rows)) ++rows;
         for (Index j = 0, vectors = 0; j < across; j += vectors) {
-            vectors = rows == 1 && are_adjacent ? divide_up(across - j, divide_up(across - j, 8)) : 1;
-            if (vectors == 5 || vectors == 7) vectors = NABLA_STD::min(vectors + 1, across - j);
-            if (vectors == 5 || vectors == 7) vectors = vectors / 2 + 1;
+            vectors =
+                rows == 1 && are_adjacent ? divide_up(across - j, divide_up(across - j, TinySteps::most_vectors)) : 1;
+            if (vectors > 3 && vectors % 2 != 0) vectors = vectors < across - j ? vectors + 1 : vectors - 3;
             writer.begin(TinyCode::Tile, {rows, vectors, left[0].base, base, has_bias ? in_b(depth, j) : -1, depth});
             for (Index i = first; i < first + rows; ++i) writer.add({in_a(i, 0)});
             for (Index k = 0; k < depth; ++k) {
@@ -59869,15 +62714,18 @@ public:
 
     /// The elements of a value, from `start` on, under another shape and strides.
     NABLA_TAG NABLA_NOINLINE TinyPlaces places_in(ValueId id, const Shape& shape, const Strides& strides, Index start = 0) {
-        const TinyField base = is_computed(id) ? 0 : base_of(root_of(id));
+        const ValueId root = root_of(id);
+        const TinyField base = is_computed(id) ? 0 : trace.is_constant(root) ? TinyPlace::known : base_of(root);
         TinyPlaces places;
         places.reserve(to_size(shape.numel()));
         for (Index i = 0; i < shape.numel(); ++i) {
             const Index offset = values_[id].offset + start + strided_offset(i, shape, strides);
-            places.push_back(base == 0 ? values_[root_of(id)].places[to_size(offset)]
-                                       : TinyPlace{base, static_cast<TinyField>(offset)});
+            if (base == TinyPlace::known) places.push_back(writer.known(element_of(body(trace[root]), offset)));
+            else if (base == 0) places.push_back(values_[root].places[to_size(offset)]);
+            else places.push_back({base, static_cast<TinyField>(offset)});
         }
-        if (body(trace[id]).dtype == DType::Bool) return writer.loaded(std::move(places), TinyCode::LoadFlags);
+        if (base > 0 && body(trace[id]).dtype == DType::Bool)
+            return writer.loaded(std::move(places), TinyCode::LoadFlags);
         return places;
     }
 
@@ -59935,6 +62783,12 @@ private:
         ValueId packed[2] = {no_value, no_value}, bias[2] = {};
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Known) NABLA_TAG_COPIES(Known) NABLA_TAG_DESTRUCTOR(Known)) };
 
+    NABLA_TAG static Scalar element_of(const Body& x, Index offset) {
+        if (x.dtype == DType::Bool) return x.data[offset] != 0;
+        if (x.dtype == DType::F32) return reinterpret_cast<const float*>(x.data)[offset];
+        return reinterpret_cast<const double*>(x.data)[offset];
+    }
+
     NABLA_TAG TinyField base_of(ValueId root) {
         if (values_[root].base == 0) {
             outside.push_back({root});
@@ -59969,7 +62823,7 @@ NABLA_TAG_COPIES(TinyOperands) NABLA_TAG_DESTRUCTOR(TinyOperands) };
 
 namespace nabla::detail {
 
-/// An instruction whose steps handle only the ordinary case. For a singular matrix, or a sum that overflows, its own
+/// The instruction behind such steps. For a singular matrix, or a sum that overflows, its own
 /// `eval` has the last word. In a record this is followed by the places of the inputs, and the offsets of the results.
 struct TinyOriginal {
     TinyRedo function;
@@ -60004,9 +62858,131 @@ struct TinyOriginal {
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TinyOriginal) NABLA_TAG_COPIES(TinyOriginal) NABLA_TAG_DESTRUCTOR(TinyOriginal)) };
 
 template <class = void>
-class TinyLowering : public TinyOperands<> {
+class TinyChecked : public TinyOperands<> {
 public:
     using TinyOperands<>::TinyOperands;
+    using Places = TinyPlaces;
+
+    NABLA_TAG const Shape& shape_at(const Instruction& i, std::size_t input) const {
+        return shape_of(trace[i.inputs[input].value]);
+    }
+    NABLA_TAG const Shape& output_shape(const Instruction& i) const { return shape_of(trace[i.outputs[0]]); }
+
+    NABLA_TAG NABLA_COLD Places column_sums(const TinyMatrix& x) { return product({1, x.rows, writer.number(1, x.rows)}, x); }
+
+    /// Begins a step that can fall back on the instruction. The `results` are `fresh`.
+    NABLA_TAG NABLA_COLD void begin_checked(TinyCode code, const Instruction& i, List<Places> inputs, const Places& results) {
+        TinyOriginal original{TinyOriginal::redo<>,
+                              i.primitive,
+                              i.call,
+                              {},
+                              {output_shape(i), shape_at(i, 0), shape_at(i, i.inputs.size() - 1)},
+                              static_cast<int>(i.attribute_bytes),
+                              static_cast<int>(i.inputs.size()),
+                              writer.dtype};
+        std::copy(i.attribute_words.begin(), i.attribute_words.end(), original.attributes);
+        std::size_t length = fields_in<TinyOriginal> + results.size();
+        while (inputs.size() > i.inputs.size()) inputs.pop_back();
+        for (Places& input : inputs) {
+            input = writer.in_one_base(std::move(input));
+            length += 2 * input.size();
+        }
+        writer.begin(code, {static_cast<Index>(length)});
+        writer.add_bytes(original);
+        for (const Places& input : inputs) {
+            for (const TinyPlace& place : input) {
+                writer.add({place.base});
+                writer.add_element(place);
+            }
+        }
+        for (const TinyPlace& place : results) writer.add({place.offset});
+    }
+
+    /// Places for the results of a step, counted from its first. `define_from` moves them there.
+    NABLA_TAG static Places fresh(Index rows, Index columns, Index row_stride) {
+        Places places;
+        for (Index k = 0; k < rows * columns; ++k)
+            places.push_back({0, static_cast<TinyField>(k / columns * row_stride + k % columns)});
+        return places;
+    }
+
+    NABLA_TAG NABLA_COLD void define_from(const Instruction& i, TinyField start, Places results) {
+        for (TinyPlace& place : results) place.offset += start;
+        define(i.outputs[0], std::move(results));
+    }
+
+    /// The output is `sums / divisor`, unless one of those is not finite.
+    NABLA_TAG NABLA_COLD void finish_sums(const Instruction& i, const List<Places>& inputs, Places sums, Index divisor) {
+        const Index count = output_shape(i).numel();
+        if (divisor != 1) sums = writer.map(TinyCode::Div, count, {sums, writer.number(divisor, count)});
+        const List<TinyField> vectors = writer.vectors_of(sums, writer.strips(sums.size(), count));
+        Places results = fresh(1, count, 0);
+        begin_checked(TinyCode::Finite, i, inputs, results);
+        writer.add({count});
+        for (const TinyField vector : vectors) writer.add_vector(vector);
+        define_from(i, writer.end(writer.vectors_in(count)), std::move(results));
+    }
+
+    NABLA_TAG NABLA_COLD void sum(const Instruction& i) {
+        const Body& x = body(trace[i.inputs[0].value]);
+        const Reduction reduction(x.shape, i.attributes_as<ReducedAxes>());
+        Axes order;
+        for (const bool is_reduced : {true, false})
+            for (int axis = 0; axis < x.shape.rank(); ++axis)
+                if (reduction.reduces(axis) == is_reduced) order.push_back(axis);
+        const TinyMatrix terms{reduction.count(), output_shape(i).numel(),
+                               places_in(i.inputs[0].value, reordered(x.shape, order), reordered(x.strides, order))};
+        finish_sums(i, {places_of(i.inputs[0])}, column_sums(terms), i.is<MeanOver>() ? terms.rows : 1);
+    }
+
+    NABLA_TAG NABLA_COLD void mean_squared_error(const Instruction& i) {
+        const List<Places> inputs = {places_of(i.inputs[0]), places_of(i.inputs[1])};
+        const TinyMatrix errors{1, shape_at(i, 0).numel(), writer.map(TinyCode::Sub, shape_at(i, 0), inputs)};
+        finish_sums(i, inputs, product(errors, errors.transposed()), errors.columns);
+    }
+
+    NABLA_TAG NABLA_COLD void factor(const Instruction& i) {
+        const Index n = shape_at(i, 0)[0], columns = output_shape(i).numel() / n;
+        Places a = places_of(i.inputs[0]);
+        if (i.is<Cholesky>()) {
+            a = writer.in_one_base(std::move(a));
+            Places results = fresh(n, n, n);
+            begin_checked(TinyCode::Cholesky, i, {a}, results);
+            writer.add({n, a[0].base});
+            for (const TinyPlace& place : a) writer.add_element(place);
+            return define_from(i, writer.end(writer.vectors_in(n * n)), std::move(results));
+        }
+        Places b = i.is<Inverse>() ? writer.number(0, n * n) : places_of(i.inputs[1]);
+        for (Index k = 0; i.is<Inverse>() && k < n; ++k) b[to_size(k * (n + 1))] = writer.number(1, 1)[0];
+        const bool is_lower =
+            i.is<SolveTriangular>() && i.attributes_as<SolveTriangular::Attributes>().triangle == Triangle::Lower;
+        for (Index k = 0; i.is<SolveTriangular>() && k < n * n; ++k)
+            if (is_lower ? k % n > k / n : k % n < k / n) a[to_size(k)] = writer.number(0, 1)[0];
+        a = writer.in_one_base(std::move(a));
+
+        // With its rows and columns in reverse, a lower triangle is an upper one, which needs no elimination.
+        const std::size_t across = to_size(writer.vectors_in(columns));
+        const Index stride = static_cast<Index>(across) * writer.width;
+        Places results = fresh(n, columns, is_lower ? -stride : stride);
+        for (TinyPlace& place : results) place.offset += static_cast<TinyField>(is_lower ? (n - 1) * stride : 0);
+        const List<TinyField> sides = writer.vectors_of(b, writer.strips(b.size(), columns));
+        begin_checked(TinyCode::Solve, i, {a, b}, results);
+        writer.add({n, columns, a[0].base});
+        for (std::size_t k = 0; k < a.size(); ++k) writer.add_element(a[is_lower ? a.size() - 1 - k : k]);
+        for (std::size_t k = 0; k < sides.size(); ++k)
+            writer.add_vector(sides[is_lower ? sides.size() - (k / across + 1) * across + k % across : k]);
+        define_from(i, writer.end(static_cast<Index>(sides.size())), std::move(results));
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TinyChecked) NABLA_TAG_COPIES(TinyChecked) NABLA_TAG_DESTRUCTOR(TinyChecked)) };
+
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+template <class = void>
+class TinyLowering : public TinyChecked<> {
+public:
+    using TinyChecked<>::TinyChecked;
     using Rule = void (TinyLowering::*)(const Instruction&);
 
     /// What writes the steps of an instruction, and their dtype. It is null if the instruction stays as it is.
@@ -60051,7 +63027,7 @@ public:
             if (!are_tiny) return nullptr;
             if (i.is<FullyConnectedBackward>()) return &TinyLowering::fully_connected_backward;
             if (i.is<SumOver>() || i.is<MeanOver>()) return &TinyLowering::sum;
-            if (i.is<MeanSquaredError>()) return &TinyLowering::mean_squared_error;
+            if (i.is<MeanSquaredError>()) return shape(0) == shape(1) ? &TinyLowering::mean_squared_error : nullptr;
             if (i.is<Solve>() || i.is<SolveTriangular>() || i.is<Inverse>() || i.is<Cholesky>()) {
                 const bool has_vectors_of_b =
                     i.is<SolveTriangular>() && i.attributes_as<SolveTriangular::Attributes>().is_vector;
@@ -60073,35 +63049,35 @@ public:
     }
 
 private:
-    using Places = TinyPlaces;
-
-    NABLA_TAG const Shape& shape_at(const Instruction& i, std::size_t input) const {
-        return shape_of(trace[i.inputs[input].value]);
+    /// The commonest operations are a part of the loop. Any other is a call of its kernel.
+    NABLA_TAG TinyCode code_for(const MapOp& table) const {
+        switch (table.id) {
+#define NABLA_X(Name)                                                                                                  \
+    case op::Name::names.number: return TinyCode::Name;
+            NABLA_X(Neg)
+            NABLA_X(Sqrt)
+            NABLA_X(Relu)
+            NABLA_X(Sigmoid) NABLA_X(Tanh) NABLA_X(Add) NABLA_X(Sub) NABLA_X(Mul) NABLA_X(Div) NABLA_X(Eq)
+                NABLA_X(Where)
+#undef NABLA_X
+                    case op::Square::names.number : return TinyCode::Mul;
+        case op::Sin::names.number: return writer.width > 1 ? TinyCode::Sin : TinyCode::Map;
+        case op::Cos::names.number: return writer.width > 1 ? TinyCode::Cos : TinyCode::Map;
+        default: return table.typing == Typing::Comparison ? TinyCode::Test : TinyCode::Map;
+        }
     }
-    NABLA_TAG const Shape& output_shape(const Instruction& i) const { return shape_of(trace[i.outputs[0]]); }
 
     NABLA_TAG void elementwise(const Instruction& i) {
         const MapOp& table = *static_cast<const MapOp*>(i.primitive);
         List<Places> operands;
         for (const Use& input : i.inputs) operands.push_back(places_of(input, output_shape(i)));
         if (i.is_op<op::Square>()) operands.push_back(operands[0]);
-        const TinyCode code = i.is_op<op::Add>()                            ? TinyCode::Add
-                              : i.is_op<op::Sub>()                          ? TinyCode::Sub
-                              : i.is_op<op::Mul>() || i.is_op<op::Square>() ? TinyCode::Mul
-                              : i.is_op<op::Div>()                          ? TinyCode::Div
-                              : i.is_op<op::Neg>()                          ? TinyCode::Neg
-                              : i.is_op<op::Sqrt>()                         ? TinyCode::Sqrt
-                              : i.is_op<op::Relu>()                         ? TinyCode::Relu
-                              : i.is_op<op::Sigmoid>()                      ? TinyCode::Sigmoid
-                              : i.is_op<op::Tanh>()                         ? TinyCode::Tanh
-                              : i.is_op<op::Where>()                        ? TinyCode::Where
-                              : table.typing == Typing::Comparison          ? TinyCode::Test
-                                                                            : TinyCode::Map;
+        const TinyCode code = code_for(table);
         const MapKernel kernel = code < TinyCode::Map ? nullptr : writer.dtype == DType::F32 ? table.f32 : table.f64;
         define(i.outputs[0], writer.map(code, output_shape(i), operands, kernel));
     }
 
-    NABLA_TAG void rearrange(const Instruction& i) {
+    NABLA_TAG NABLA_COLD void rearrange(const Instruction& i) {
         const Tensor& y = trace[i.outputs[0]];
         if (i.is<Copy>() || i.is<Reshape>()) return define(i.outputs[0], places_of(i.inputs[0]));
         Places whole = i.is<Join>() ? repeated(to_size(shape_of(y).numel()), TinyPlace{})
@@ -60130,7 +63106,7 @@ private:
         define(i.outputs[0], std::move(whole));
     }
 
-    NABLA_TAG void matmul(const Instruction& i) {
+    NABLA_TAG NABLA_COLD void matmul(const Instruction& i) {
         const Shape &left = shape_at(i, 0), &right = shape_at(i, 1);
         const Index depth = left[-1], columns = right.rank() == 1 ? 1 : right[-1];
         if (right.rank() <= 2)
@@ -60152,17 +63128,15 @@ private:
         define(i.outputs[0], std::move(results));
     }
 
-    NABLA_TAG NABLA_NOINLINE Places linear(const TinyMatrix& x, const Use& weights, const Use& bias) {
+    NABLA_TAG NABLA_COLD Places linear(const TinyMatrix& x, const Use& weights, const Use& bias) {
         return product(x, matrix_of(weights, x.columns).transposed(), bias);
     }
 
-    NABLA_TAG void fully_connected(const Instruction& i) {
+    NABLA_TAG NABLA_COLD void fully_connected(const Instruction& i) {
         define(i.outputs[0], linear(matrix_of(i.inputs[0], shape_at(i, 0)[-1]), i.inputs[1], i.inputs[2]));
     }
 
-    NABLA_TAG NABLA_NOINLINE Places column_sums(const TinyMatrix& x) { return product({1, x.rows, writer.number(1, x.rows)}, x); }
-
-    NABLA_TAG void fully_connected_backward(const Instruction& i) {
+    NABLA_TAG NABLA_COLD void fully_connected_backward(const Instruction& i) {
         const auto input = [&](std::size_t k) { return matrix_of(i.inputs[k], shape_at(i, k)[-1]); };
         const TinyMatrix upstream = input(0);
         if (i.outputs[0] != no_value) define(i.outputs[0], product(upstream, input(2)));
@@ -60171,7 +63145,7 @@ private:
     }
 
     /// The formula of RecurrentSweep.
-    NABLA_TAG void recurrent(const Instruction& i) {
+    NABLA_TAG NABLA_COLD void recurrent(const Instruction& i) {
         const Index in = shape_at(i, 0)[-1], size = shape_at(i, 3)[-1], rows = shape_at(i, 3).numel() / size;
         const bool is_lstm = i.inputs[4].value != no_value;
         const Index columns = (is_lstm ? 4 : 3) * size, length = shape_at(i, 0).numel() / (rows * in);
@@ -60216,108 +63190,23 @@ private:
         define(i.outputs[1], std::move(c));
         define(i.outputs[2], std::move(every_h));
     }
-
-    /// For TinyOriginal.
-    NABLA_TAG NABLA_NOINLINE List<TinyField> record_of(const Instruction& i, const List<Places>& inputs, const Places& results) {
-        TinyOriginal original{TinyOriginal::redo<>,
-                              i.primitive,
-                              i.call,
-                              {},
-                              {output_shape(i), shape_at(i, 0), shape_at(i, i.inputs.size() - 1)},
-                              static_cast<int>(i.attribute_bytes),
-                              static_cast<int>(i.inputs.size()),
-                              writer.dtype};
-        std::copy(i.attribute_words.begin(), i.attribute_words.end(), original.attributes);
-        List<TinyField> record;
-        append_fields(record, original);
-        for (std::size_t k = 0; k < i.inputs.size(); ++k)
-            for (const TinyPlace& place : inputs[k]) append_fields(record, place);
-        for (const TinyPlace& place : results) record.push_back(place.offset);
-        return record;
-    }
-
-    /// Places for the results of a step, counted from its first. `define_from` moves them there.
-    NABLA_TAG static Places fresh(Index rows, Index columns, Index row_stride) {
-        Places places;
-        for (Index k = 0; k < rows * columns; ++k)
-            places.push_back({0, static_cast<TinyField>(k / columns * row_stride + k % columns)});
-        return places;
-    }
-
-    NABLA_TAG void define_from(const Instruction& i, TinyField start, Places results) {
-        for (TinyPlace& place : results) place.offset += start;
-        define(i.outputs[0], std::move(results));
-    }
-
-    /// The output is `sums / divisor`, unless one of those is not finite.
-    NABLA_TAG NABLA_NOINLINE void finish_sums(const Instruction& i, const List<Places>& inputs, Places sums, Index divisor) {
-        const Index count = output_shape(i).numel();
-        if (divisor != 1) sums = writer.map(TinyCode::Div, count, {sums, writer.number(divisor, count)});
-        const List<TinyField> vectors = writer.vectors_of(sums, writer.strips(sums.size(), count));
-        Places results = fresh(1, count, 0);
-        writer.begin(TinyCode::Finite, record_of(i, inputs, results), {count});
-        for (const TinyField vector : vectors) writer.add_vector(vector);
-        define_from(i, writer.end(writer.vectors_in(count)), std::move(results));
-    }
-
-    NABLA_TAG void sum(const Instruction& i) {
-        const Body& x = body(trace[i.inputs[0].value]);
-        const Reduction reduction(x.shape, i.attributes_as<ReducedAxes>());
-        Axes order;
-        for (const bool is_reduced : {true, false})
-            for (int axis = 0; axis < x.shape.rank(); ++axis)
-                if (reduction.reduces(axis) == is_reduced) order.push_back(axis);
-        const TinyMatrix terms{reduction.count(), output_shape(i).numel(),
-                               places_in(i.inputs[0].value, reordered(x.shape, order), reordered(x.strides, order))};
-        finish_sums(i, {places_of(i.inputs[0])}, column_sums(terms), i.is<MeanOver>() ? terms.rows : 1);
-    }
-
-    NABLA_TAG void mean_squared_error(const Instruction& i) {
-        const List<Places> inputs = {places_of(i.inputs[0]), places_of(i.inputs[1])};
-        const TinyMatrix errors{1, shape_at(i, 0).numel(), writer.map(TinyCode::Sub, shape_at(i, 0), inputs)};
-        finish_sums(i, inputs, product(errors, errors.transposed()), errors.columns);
-    }
-
-    NABLA_TAG void factor(const Instruction& i) {
-        const Index n = shape_at(i, 0)[0], columns = output_shape(i).numel() / n;
-        Places a = places_of(i.inputs[0]);
-        if (i.is<Cholesky>()) {
-            a = writer.in_one_base(std::move(a));
-            Places results = fresh(n, n, n);
-            writer.begin(TinyCode::Cholesky, record_of(i, {a}, results), {n, a[0].base});
-            for (const TinyPlace& place : a) writer.add_element(place);
-            return define_from(i, writer.end(writer.vectors_in(n * n)), std::move(results));
-        }
-        Places b = i.is<Inverse>() ? writer.number(0, n * n) : places_of(i.inputs[1]);
-        for (Index k = 0; i.is<Inverse>() && k < n; ++k) b[to_size(k * (n + 1))] = writer.number(1, 1)[0];
-        const bool is_lower =
-            i.is<SolveTriangular>() && i.attributes_as<SolveTriangular::Attributes>().triangle == Triangle::Lower;
-        for (Index k = 0; i.is<SolveTriangular>() && k < n * n; ++k)
-            if (is_lower ? k % n > k / n : k % n < k / n) a[to_size(k)] = writer.number(0, 1)[0];
-        a = writer.in_one_base(std::move(a));
-
-        // With its rows and columns in reverse, a lower triangle is an upper one, which needs no elimination.
-        const std::size_t across = to_size(writer.vectors_in(columns));
-        const Index stride = static_cast<Index>(across) * writer.width;
-        Places results = fresh(n, columns, is_lower ? -stride : stride);
-        for (TinyPlace& place : results) place.offset += static_cast<TinyField>(is_lower ? (n - 1) * stride : 0);
-        const List<TinyField> sides = writer.vectors_of(b, writer.strips(b.size(), columns));
-        writer.begin(TinyCode::Solve, record_of(i, {a, b}, results), {n, columns, a[0].base});
-        for (std::size_t k = 0; k < a.size(); ++k) writer.add_element(a[is_lower ? a.size() - 1 - k : k]);
-        for (std::size_t k = 0; k < sides.size(); ++k)
-            writer.add_vector(sides[is_lower ? sides.size() - (k / across + 1) * across + k % across : k]);
-        define_from(i, writer.end(static_cast<Index>(sides.size())), std::move(results));
-    }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TinyLowering) NABLA_TAG_COPIES(TinyLowering) NABLA_TAG_DESTRUCTOR(TinyLowering)) };
 
 } // namespace nabla::detail
 
 namespace nabla::detail {
 
-/// Its attributes are this, and then the program. Its last output is memory for the bases and the scratch area.
+#ifndef NABLA_DECLARATIONS_ONLY
+/// Its attributes are this, and then the program. Unless the stack will do for the bases and the scratch area, a
+/// further output is the memory for those.
 struct TinyProgram {
     decltype(TinyMachine::steps) steps;
     TinyField inputs, results;
+    Attribute<bool> is_on_stack;
+
+    /// The stack is in the cache, and threads need not agree on who uses it. A machine without vectors has little of
+    /// it.
+    static constexpr Index stack_bytes = has_vectors ? 16384 : 0;
 
     NABLA_LAZY NABLA_TAG static const Primitive& primitive() {
         static constexpr Primitive table = [] {
@@ -60333,11 +63222,11 @@ struct TinyProgram {
     NABLA_TAG Index bytes_of_bases() const { return (1 + inputs + results) * Index{sizeof(char*)} + 64; }
 
 private:
-#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static void eval(const Application& a) {
         const auto* const fields = static_cast<const TinyField*>(a.attributes.data);
         const auto program = from_fields<TinyProgram>(fields);
-        char* const memory = body(a.outputs[program.results]).data;
+        alignas(char*) char stack[stack_bytes + 1];
+        char* const memory = program.is_on_stack ? stack : body(a.outputs[program.results]).data;
         char** const bases = reinterpret_cast<char**>(memory);
         char** next = bases;
         char* const end = memory + program.bytes_of_bases();
@@ -60346,7 +63235,6 @@ private:
         for (TinyField i = 0; i < program.results; ++i) *next++ = body(a.outputs[i]).data;
         program.steps(fields + fields_in<TinyProgram>, bases);
     }
-#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TinyProgram) NABLA_TAG_COPIES(TinyProgram) NABLA_TAG_DESTRUCTOR(TinyProgram)) };
 
 template <class = void>
@@ -60363,7 +63251,7 @@ public:
             const auto rule = instruction.is_view ? nullptr : lowering_.rule_for(instruction, dtype);
             if (rule) {
                 // With much more, the scratch area would crowd the weights out of the first cache.
-                if (dtype != lowering_.writer.dtype || lowering_.writer.scratch_bytes() > 16384) close(position);
+                if (dtype != lowering_.writer.dtype || lowering_.writer.scratch_bytes() > 14336) close(position);
                 if (members_.empty()) open(dtype);
                 (lowering_.*rule)(instruction);
                 has_checks_ |= instruction.primitive->checks_values;
@@ -60393,7 +63281,6 @@ private:
             if (!lowering_.rule_for(instruction, dtype) || instruction.outputs[0] == no_value) continue;
             for (const Index extent : shape_of(trace_[instruction.outputs[0]]))
                 is_wide_ |= extent * size_of(dtype) > 32;
-            is_wide_ |= instruction.is<RecurrentSweep>();
         }
         for (const Use& output : trace_.outputs) note(output.value, instructions.size());
         for (const Write& write : trace_.writes) note(write.value, instructions.size());
@@ -60439,15 +63326,18 @@ private:
     }
 
     NABLA_TAG void add_program(Instruction joined) {
-        const TinyProgram program{steps_, static_cast<TinyField>(joined.inputs.size()),
-                                  static_cast<TinyField>(joined.outputs.size())};
+        TinyProgram program{steps_, static_cast<TinyField>(joined.inputs.size()),
+                            static_cast<TinyField>(joined.outputs.size()), false};
+        const Index bytes = program.bytes_of_bases() + lowering_.writer.scratch_bytes();
+        program.is_on_stack = bytes <= TinyProgram::stack_bytes && !joined.outputs.empty();
         List<TinyField> fields;
         append_fields(fields, program);
         lowering_.writer.finish(fields);
         joined.set_attributes({fields.begin(), fields.size() * sizeof(TinyField)});
-        const Index words = divide_up(program.bytes_of_bases() + lowering_.writer.scratch_bytes(), 8);
-        joined.outputs.push_back(
-            trace_.add_value(placeholders_.make(Spec(words, DType::I64), {}), Value::Source::Instruction));
+        if (!program.is_on_stack) {
+            const Tensor memory = placeholders_.make(Spec(divide_up(bytes, 8), DType::I64), {});
+            joined.outputs.push_back(trace_.add_value(memory, Value::Source::Instruction));
+        }
         trace_.instructions.push_back(std::move(joined));
     }
 
@@ -60466,17 +63356,20 @@ NABLA_TAG_COPIES(TinyJoining) NABLA_TAG_DESTRUCTOR(TinyJoining) };
 NABLA_LAZY NABLA_TAG void join_tiny_steps([[maybe_unused]] Trace& trace) {
     if constexpr (tiny_elements > 0) TinyJoining<>(trace).run();
 }
+#endif
 
 } // namespace nabla::detail
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 NABLA_LAZY NABLA_TAG void optimize(Trace& trace) {
     // Less work.
     drop_unused(trace);
     simplify(trace);
 
     // Products and convolutions.
+    optimize_products(trace);
 
     // Elementwise chains.
     fuse_chains(trace);
@@ -60486,6 +63379,7 @@ NABLA_LAZY NABLA_TAG void optimize(Trace& trace) {
 
     drop_unused(trace);
 }
+#endif
 
 } // namespace nabla::detail
 
@@ -60497,6 +63391,7 @@ NABLA_LAZY NABLA_TAG void optimize(Trace& trace) {
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Whether an instruction may write over an input, as far as its other inputs go.
 NABLA_TAG inline bool can_give_up(const Instruction& instruction, const Use& input) {
     if (instruction.primitive->reusable_inputs == 0 || &input - instruction.inputs.begin() >= 8) return false;
@@ -60506,11 +63401,12 @@ NABLA_TAG inline bool can_give_up(const Instruction& instruction, const Use& inp
 }
 
 /// Allocates as it goes, as eager code does, on any device. The results are the trace's outputs, and then what it
-/// writes.
-NABLA_LAZY NABLA_TAG List<Tensor> run_unplanned(const Trace& trace, const List<Tensor>& inputs) {
+/// writes. An input that nobody else holds is freed after its last use, or written over.
+NABLA_LAZY NABLA_TAG List<Tensor> run_unplanned(const Trace& trace, List<Tensor> inputs) {
     List<Tensor> values;
+    values.reserve(trace.values.size());
     for (ValueId id = 0; id < trace.values.size(); ++id) values.push_back(trace.is_constant(id) ? trace[id] : Tensor());
-    for (std::size_t i = 0; i < inputs.size(); ++i) values[trace.inputs[i]] = inputs[i];
+    for (std::size_t i = 0; i < inputs.size(); ++i) values[trace.inputs[i]] = std::move(inputs[i]);
     const Tensor omitted;
     const auto value = [&](ValueId id) -> const Tensor& { return id == no_value ? omitted : values[id]; };
 
@@ -60542,7 +63438,8 @@ NABLA_LAZY NABLA_TAG List<Tensor> run_unplanned(const Trace& trace, const List<T
         if (instruction.is_view) Access::body(outputs[0])->borrowed |= !body(outputs[0]).contiguous;
         else evaluate({*instruction.primitive, instruction.attributes(), listed, outputs.begin(), instruction.name});
         for (std::size_t i = 0; i < outputs.size(); ++i)
-            if (outputs[i].defined()) values[instruction.outputs[i]] = std::move(outputs[i]);
+            if (outputs[i].defined() && last_use[instruction.outputs[i]] > position)
+                values[instruction.outputs[i]] = std::move(outputs[i]);
         for (const Use& input : instruction.inputs)
             if (input.value != no_value && last_use[input.value] == position) values[input.value].close();
     }
@@ -60551,6 +63448,7 @@ NABLA_LAZY NABLA_TAG List<Tensor> run_unplanned(const Trace& trace, const List<T
     for (const Write& write : trace.writes) results.push_back(value(write.value));
     return results;
 }
+#endif
 
 } // namespace nabla::detail
 
@@ -60559,6 +63457,7 @@ NABLA_LAZY NABLA_TAG List<Tensor> run_unplanned(const Trace& trace, const List<T
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// What std::shared_ptr is elsewhere. The object stands where a tensor's elements would, so an edge of the tape can
 /// hold it too.
 template <class T>
@@ -60586,6 +63485,7 @@ public:
 private:
     Tensor memory_;
 NABLA_TAG_COPIES(Shared) NABLA_TAG_DESTRUCTOR(Shared) };
+#endif
 
 } // namespace nabla::detail
 
@@ -60604,6 +63504,7 @@ NABLA_TAG_COPIES(Shared) NABLA_TAG_DESTRUCTOR(Shared) };
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 struct Lifetime {
     std::size_t first, last; ///< the step that writes a buffer first, and the last that needs it
     Index bytes;
@@ -60718,6 +63619,7 @@ NABLA_LAZY NABLA_TAG Offsets assign_offsets(const List<Lifetime>& buffers, std::
     }
     return best;
 }
+#endif
 
 } // namespace nabla::detail
 
@@ -60744,6 +63646,7 @@ struct Layout {
     Index block_bytes = 0;
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Layout) NABLA_TAG_COPIES(Layout) NABLA_TAG_DESTRUCTOR(Layout)) };
 
+#ifndef NABLA_DECLARATIONS_ONLY
 NABLA_TAG inline Index byte_count_of(const Tensor& x) {
     if (shape_of(x).numel() > max_block_bytes) refuse_size(shape_of(x));
     return shape_of(x).numel() * size_of(body(x).dtype);
@@ -60875,6 +63778,7 @@ private:
     List<Buffer> buffers_;
     List<PlannedResult> results_;
 NABLA_TAG_COPIES(LayoutPlanner) NABLA_TAG_DESTRUCTOR(LayoutPlanner) };
+#endif
 
 } // namespace nabla::detail
 
@@ -60883,6 +63787,7 @@ NABLA_TAG_COPIES(LayoutPlanner) NABLA_TAG_DESTRUCTOR(LayoutPlanner) };
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Lends each caller a T that nobody else has meanwhile, and keeps it as it is for the next. So there are as many as
 /// there have ever been callers at once. Nobody waits.
 template <class T>
@@ -60934,11 +63839,13 @@ private:
     SpinLock growing_;
     Arena* home_ = current_arena;
 NABLA_TAG_CONSTRUCTOR(PerCaller) };
+#endif
 
 } // namespace nabla::detail
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// For each value, whether an instruction or the caller reads it.
 NABLA_LAZY NABLA_TAG List<bool> read_values(const Trace& trace) {
     List<bool> is_read = repeated(trace.values.size(), false);
@@ -61039,6 +63946,7 @@ private:
     SpinLock lock_;
     List<Tensor> large_values_;
 NABLA_TAG_CONSTRUCTOR(Commons) NABLA_TAG_COPIES(Commons) NABLA_TAG_DESTRUCTOR(Commons) };
+#endif
 
 } // namespace nabla::detail
 
@@ -61117,8 +64025,10 @@ private:
         Index offset;
 
         NABLA_TAG void point_into(const Tensor& home) const {
-            header->data = body(home).data + offset;
-            header->borrowed = body(home).borrowed;
+            const Body& from = body(home);
+            Body& to = *header;
+            to.data = from.data + offset;
+            to.borrowed = from.borrowed;
         }
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Binding) NABLA_TAG_COPIES(Binding) NABLA_TAG_DESTRUCTOR(Binding)) };
 
@@ -61229,27 +64139,35 @@ NABLA_TAG_COPIES(Frame) NABLA_TAG_DESTRUCTOR(Frame) };
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
+enum class PlanKind : std::uint8_t {
+    Whole,
+    Fallback, ///< for when the weights change too often to compute anything from them ahead
+    OnTape,   ///< one of the two passes of a node
+};
+
 /// Any number of threads may run a plan at once. It keeps its memory in the allocator in which it was made, and takes
 /// the results from the caller's.
 template <class = void>
 class Plan : Pinned {
 public:
     /// Work that depends only on constants and on inputs that are marked `is_steady` is done ahead of the calls.
-    NABLA_TAG explicit Plan(Trace trace, Shared<Commons<>> commons = {}, bool is_fallback = false)
+    NABLA_TAG explicit Plan(Trace trace, Shared<Commons<>> commons = {}, PlanKind kind = PlanKind::Whole)
         : commons_(commons ? std::move(commons) : Shared<Commons<>>::make()), input_count_(trace.inputs.size()),
-          is_fallback_(is_fallback), steps_(std::move(trace)) {
+          is_fallback_(kind == PlanKind::Fallback), steps_(std::move(trace)) {
         const Override<Tracer*> unheard(Tracer::current, nullptr);
         steps_.captured = {};
         steps_.assumptions = {};
         bool has_steady_input = false;
         for (const ValueId id : steps_.inputs) has_steady_input |= steps_.values[id].is_steady;
         if (has_steady_input) as_traced_ = steps_;
+        allocates_as_it_goes_ = kind == PlanKind::OnTape && has_large_steps();
         optimize(steps_);
         fold_constants();
         if (has_steady_input) split_off_ahead();
         if (!has_work_ahead()) as_traced_ = {};
         drop_unused_values();
-        if (!is_on_device_) layout_ = LayoutPlanner<>(steps_).plan();
+        if (!allocates_as_it_goes_) layout_ = LayoutPlanner<>(steps_).plan();
     }
 
     /// The trace's outputs, and then what it writes.
@@ -61266,15 +64184,21 @@ public:
             if (!is_ready) return fallback_->run(inputs, results);
             count_call(*caller->ahead);
         }
-        if (is_on_device_) return run_on_device(*caller, inputs, results);
+        if (allocates_as_it_goes_) return run_allocating(*caller, inputs, results);
         if (!caller->frame.is_built()) build_frame(*caller);
         std::optional<PerCaller<Tensor>::Lease> block;
         if (layout_.block_bytes > 0) caller->frame.use_block(large_enough(*block.emplace(commons_->blocks)));
         caller->frame.run(inputs, results);
     }
 
-    NABLA_TAG List<Tensor> run(const List<Tensor>& inputs) const {
+    /// It may free an input early, or write over it, if nobody else holds that.
+    NABLA_TAG List<Tensor> run(List<Tensor> inputs) const {
+        if (allocates_as_it_goes_ && !has_work_ahead()) {
+            const Override<Tracer*> unheard(Tracer::current, nullptr);
+            return run_unplanned(steps_, std::move(inputs));
+        }
         List<const Tensor*> addresses;
+        addresses.reserve(inputs.size());
         for (const Tensor& input : inputs) addresses.push_back(&input);
         List<Tensor> results = repeated<Tensor>(result_count(), {});
         run(addresses.begin(), results.begin());
@@ -61285,7 +64209,7 @@ public:
     NABLA_TAG const Trace& steps() const { return steps_; }
     NABLA_TAG const Trace& ahead() const { return ahead_; }
 
-    /// It is empty for a plan that runs on a device.
+    /// It is empty for a plan that allocates as it goes, as one on a device does.
     NABLA_TAG const Layout& layout() const { return layout_; }
 
 private:
@@ -61299,6 +64223,19 @@ private:
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Caller) NABLA_TAG_COPIES(Caller) NABLA_TAG_DESTRUCTOR(Caller)) };
 
     NABLA_TAG bool has_work_ahead() const { return !ahead_.instructions.empty(); }
+
+    /// A block, and all results, are there from the first step to the last. But a backward pass has most to hold at its
+    /// start and most to give at its end, so it needs far less if each step allocates. That costs a large step nothing.
+    NABLA_TAG bool has_large_steps() const {
+        Index steps = 0, kibibytes = 0;
+        for (const Instruction& instruction : steps_.instructions) {
+            if (instruction.is_view) continue;
+            ++steps;
+            for (const ValueId id : instruction.outputs)
+                if (id != no_value) kibibytes += byte_count_of(steps_[id]) / 1024;
+        }
+        return kibibytes > 8 * steps;
+    }
 
     NABLA_TAG void fold_constants() {
         const Trace early = split_off(steps_, steady_values(steps_, false));
@@ -61325,7 +64262,7 @@ private:
                     if (id != no_value) is_used[id] = true;
             for (ValueId id = 0; id < is_used.size(); ++id) {
                 if (!is_used[id]) trace->values[id].tensor.close();
-                is_on_device_ |= !device_of((*trace)[id]).is_cpu();
+                allocates_as_it_goes_ |= !device_of((*trace)[id]).is_cpu();
             }
         }
     }
@@ -61379,7 +64316,7 @@ private:
             if (next.stamps[i] != latest_->stamps[i] || next.stamps[i] == no_stamp)
                 trace.values[trace.inputs[watched_[i]]].is_steady = false;
         for (Value& value : trace.values) value.is_steady &= !is_fallback_;
-        fallback_ = Shared<Plan>::make(std::move(trace), commons_, true);
+        fallback_ = Shared<Plan>::make(std::move(trace), commons_, PlanKind::Fallback);
         as_traced_ = {};
     }
 
@@ -61398,18 +64335,18 @@ private:
         return block = uninitialized(layout_.block_bytes, DType::U8);
     }
 
-    NABLA_TAG NABLA_NOINLINE void run_on_device(const Caller& caller, const Tensor* const* inputs, Tensor* results) const {
+    NABLA_TAG NABLA_NOINLINE void run_allocating(const Caller& caller, const Tensor* const* inputs, Tensor* results) const {
         List<Tensor> values;
         for (std::size_t i = 0; i < steps_.inputs.size(); ++i)
             values.push_back(i < input_count_ ? *inputs[i] : caller.ahead->values[i - input_count_]);
-        for (Tensor& result : run_unplanned(steps_, values)) *results++ = std::move(result);
+        for (Tensor& result : run_unplanned(steps_, std::move(values))) *results++ = std::move(result);
     }
 
     Arena* home_ = current_arena;
     Shared<Commons<>> commons_;
     std::size_t input_count_;
     bool is_fallback_;
-    bool is_on_device_ = false;
+    bool allocates_as_it_goes_ = false;
     Trace steps_;
     Trace ahead_;
     List<std::size_t> watched_; ///< the position of each input of `ahead_` among ours
@@ -61422,6 +64359,109 @@ private:
     mutable Trace as_traced_;
     mutable Shared<Plan> fallback_;
 NABLA_TAG_COPIES(Plan) NABLA_TAG_DESTRUCTOR(Plan) };
+#endif
+
+} // namespace nabla::detail
+
+// ---- src/graph/training/pooling.hpp ----
+// Max pooling over 2x2 windows, for a backward pass that need not keep the input.
+//
+// The forward pass marks the corner in which each maximum stands, in a byte. A `relu` before
+// it moves behind it, where it has a quarter of the work and gives the same values and gradients.
+
+namespace nabla::detail {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// Runs `Kernel` on ranges of planes of F32. `large` is on the input's side of the pooling, the others on its output's.
+template <class Kernel>
+NABLA_TAG void for_marked_planes(const Pooling& p, const Tensor& large, const Tensor& values, const Tensor& marks) {
+    const Index inputs = p.y.input * p.x.input, outputs = p.y.output * p.x.output;
+    if constexpr (has_simd<float>)
+        parallel_ranges(p.planes, 2 * inputs, [&](Index begin, Index end) {
+            vector_call<Kernel, float>(elements<float>(large) + begin * inputs,
+                                       elements<float>(values) + begin * outputs,
+                                       elements<float>(marks) + begin * outputs, end - begin, &p.y, &p.x);
+        });
+}
+#endif
+
+/// Derivatives of this are taken from the trace as it was, so it needs no rule.
+struct MarkedPoolBackward : Discrete<2> {
+    static constexpr const char* name = "max_pool2d_backward";
+    using Attributes = Pooling;
+
+#ifndef NABLA_DECLARATIONS_ONLY
+    NABLA_LAZY NABLA_TAG static Spec infer(const Pooling& p, const Tensor& upstream, const Tensor&) {
+        return {p.input_shape(upstream), DType::F32};
+    }
+    NABLA_LAZY NABLA_TAG static void eval(const Pooling& p, const Tensor& upstream, const Tensor& marks, const Tensor& of_x) {
+        for_marked_planes<RouteByMarksKernel>(p, of_x, dense(upstream, DType::F32), copy_of(marks, DType::F32));
+    }
+#endif
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MarkedPoolBackward) NABLA_TAG_COPIES(MarkedPoolBackward) NABLA_TAG_DESTRUCTOR(MarkedPoolBackward)) };
+template <>
+inline constexpr std::uint32_t primitive_id<MarkedPoolBackward> = id_of_name("MarkedPoolBackward");
+
+struct MarkedPool : Nonlinear<1, Keep::Nothing> {
+    static constexpr const char* name = "max_pool2d";
+    static constexpr int outputs = 2;
+    static constexpr int constant_outputs = 1;
+    using Attributes = Pooling;
+
+#ifndef NABLA_DECLARATIONS_ONLY
+    NABLA_LAZY NABLA_TAG static std::array<Spec, 2> infer(const Pooling& p, const Tensor& x) {
+        return {Spec(p.output_shape(x), DType::F32), Spec(p.output_shape(x), DType::U8)};
+    }
+    NABLA_LAZY NABLA_TAG static void eval(const Pooling& p, const Tensor& x, const Tensor& y, const Tensor& marks) {
+        const Tensor wide_marks = uninitialized(shape_of(y), DType::F32);
+        for_marked_planes<MarkMaximaKernel>(p, dense(x, DType::F32), y, wide_marks);
+        overwrite(marks, wide_marks);
+    }
+    NABLA_LAZY NABLA_TAG static Var gradient(const Pooling& p, Step& step) {
+        return apply<MarkedPoolBackward>(p, step.upstream, step.saved_output(1));
+    }
+#endif
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MarkedPool) NABLA_TAG_COPIES(MarkedPool) NABLA_TAG_DESTRUCTOR(MarkedPool)) };
+template <>
+inline constexpr std::uint32_t primitive_id<MarkedPool> = id_of_name("MarkedPool");
+
+#ifndef NABLA_DECLARATIONS_ONLY
+NABLA_LAZY NABLA_TAG bool can_mark_maxima(const Trace& trace, const Instruction& instruction) {
+    if (!has_simd<float> || !instruction.is<MaxPool>() || !instruction.inputs[0].is_attached) return false;
+    const Tensor& x = trace[instruction.inputs[0].value];
+    const auto& p = instruction.attributes_as<Pooling>();
+    return body(x).dtype == DType::F32 && device_of(x).is_cpu() && p.planes > 0 && can_pool_halves<float>(p.y, p.x);
+}
+
+/// Returns whether there was a pooling to change.
+NABLA_LAZY NABLA_TAG bool mark_maxima(Trace& trace) {
+    const auto can_mark = [&](const Instruction& x) { return can_mark_maxima(trace, x); };
+    if (NABLA_STD::none_of(trace.instructions.begin(), trace.instructions.end(), can_mark)) return false;
+    const List<std::size_t> uses = use_counts(trace);
+    List<const Instruction*> relu_of = repeated<const Instruction*>(trace.values.size(), nullptr);
+    const List<Instruction> old = std::move(trace.instructions);
+    for (const Instruction& x : old) {
+        if (x.is_op<op::Relu>() && uses[x.outputs[0]] == 1 && body(trace[x.inputs[0].value]).dtype == DType::F32)
+            relu_of[x.outputs[0]] = &x;
+        if (!can_mark(x)) {
+            trace.instructions.push_back(x);
+            continue;
+        }
+        const Instruction* const relu = relu_of[x.inputs[0].value];
+        Instruction marked =
+            new_instruction(trace, primitive_of<MarkedPool, Var>(), x.attributes(), relu ? relu->inputs : x.inputs);
+        marked.call = x.call;
+        trace.instructions.push_back(marked);
+        if (relu) {
+            trace.instructions.push_back(*relu);
+            trace.instructions.back().inputs[0].value = marked.outputs[0];
+        }
+        trace.instructions.back().outputs[0] = x.outputs[0];
+    }
+    drop_unused(trace);
+    return true;
+}
+#endif
 
 } // namespace nabla::detail
 
@@ -61433,6 +64473,7 @@ NABLA_TAG_COPIES(Plan) NABLA_TAG_DESTRUCTOR(Plan) };
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// The gradients of the `targets`, which are among the `inputs` or undefined, if each output starts with its seed. An
 /// undefined seed is no gradient at all, and a target that none reaches gets an undefined one.
 NABLA_LAZY NABLA_TAG List<Var> gradients_from(const List<Var>& outputs, const List<Var>& seeds, const List<Var>& inputs,
@@ -61580,6 +64621,7 @@ private:
     List<bool> is_read_;
     List<ValueId> stack_;
 NABLA_TAG_COPIES(ForwardCut) NABLA_TAG_DESTRUCTOR(ForwardCut) };
+#endif
 
 } // namespace nabla::detail
 
@@ -61588,7 +64630,8 @@ NABLA_TAG_COPIES(ForwardCut) NABLA_TAG_DESTRUCTOR(ForwardCut) };
 //
 // The tape keeps whatever a rule reads. Here a value that follows from others at little cost, such as an activation or
 // the output of a norm, is computed again instead, if those others are kept anyway or are smaller (Chen et al.,
-// "Training deep nets with sublinear memory cost", 2016, section 4.2).
+// "Training deep nets with sublinear memory cost", 2016, section 4.2). Speed comes first, so all of that together may
+// only be a small part of the work.
 
 namespace nabla::detail {
 
@@ -61600,6 +64643,7 @@ NABLA_TAG inline bool rule_reads(const Instruction& instruction, std::size_t i) 
     return keep == Keep::Inputs || keep == Keep::Both || (keep == Keep::First && i == 0);
 }
 
+#ifndef NABLA_DECLARATIONS_ONLY
 NABLA_TAG inline bool is_differentiated(const Instruction& instruction) {
     return NABLA_STD::any_of(instruction.inputs.begin(), instruction.inputs.end(),
                        [](const Use& x) { return x.is_attached; });
@@ -61616,9 +64660,21 @@ public:
 
     NABLA_TAG List<ValueId> residuals() {
         for (State& value : values_) value.is_kept = value.is_read && (value.cost == too_costly || value.is_free);
-        for (const Instruction& instruction : trace_.instructions) {
-            const ValueId id = instruction.outputs[0];
-            if (id != no_value && values_[id].is_read && !values_[id].is_kept) keep_or_keep_sources(id);
+        keep_last_values();
+        double spare_work = 0;
+        for (const Instruction& instruction : trace_.instructions) spare_work += spare_work_of(instruction);
+        const List<State> start = values_;
+        for (const int limit : {most_cost, 4, 0}) {
+            values_ = start;
+            double work = 0;
+            for (const Instruction& instruction : trace_.instructions) {
+                const ValueId id = instruction.outputs[0];
+                if (id == no_value || !values_[id].is_read || values_[id].is_kept) continue;
+                // To keep a tiny value would take longer than to compute it.
+                if (count(id) <= tiny_elements) keep_or_keep_sources(id, most_cost);
+                else work += static_cast<double>(keep_or_keep_sources(id, limit));
+            }
+            if (work <= spare_work) break;
         }
         List<ValueId> kept;
         for (ValueId id = 0; id < values_.size(); ++id)
@@ -61628,7 +64684,7 @@ public:
 
 private:
     /// The most that a value may cost to compute again, in additions for each element. It is two or three exponentials.
-    static constexpr int budget = 16, too_costly = budget + 1;
+    static constexpr int most_cost = 16, too_costly = most_cost + 1;
 
     struct State {
         const Instruction* maker = nullptr;
@@ -61652,6 +64708,36 @@ private:
         return x.is<LayerNormForward>() || x.is<BatchNormForward>() || x.is<DropElements>() ? 4 : too_costly;
     }
 
+    /// A twenty-fifth of what an instruction and its gradients take, and what fusing them is likely to save. A product
+    /// does many terms in the time of one addition.
+    NABLA_TAG double spare_work_of(const Instruction& x) const {
+        if (x.is_view || x.outputs[0] == no_value) return 0;
+        const auto input = [&](std::size_t i) -> const Shape& { return shape_of(trace_[x.inputs[i].value]); };
+        Index each = 3 * Index{NABLA_STD::min(values_[x.outputs[0]].cost, 6)};
+        if (x.is<Matmul>() || x.is<FullyConnected>()) each = input(0)[-1];
+        if (x.is<ConvForward>()) each = input(1).numel() / NABLA_STD::max<Index>(input(1)[0], 1);
+        if (x.is<Attention>()) each = 2 * input(1)[-2];
+        const auto follows_map = [&](const Use& use) {
+            return use.value != no_value && values_[use.value].maker &&
+                   values_[use.value].maker->primitive->is_elementwise;
+        };
+        const bool fuses = x.primitive->is_elementwise && NABLA_STD::any_of(x.inputs.begin(), x.inputs.end(), follows_map);
+        return static_cast<double>(count(x.outputs[0])) * (static_cast<double>(each) / 25 + (fuses ? 4 : 0));
+    }
+
+    /// The backward pass of a loss begins at once. A value that it needs before it has freed as much saves nothing.
+    NABLA_TAG void keep_last_values() {
+        for (const Use& output : trace_.outputs)
+            if (count(output.value) > 1) return;
+        Index later_bytes = 0;
+        for (std::size_t position = trace_.instructions.size(); position-- > 0;) {
+            const ValueId id = trace_.instructions[position].outputs[0];
+            if (id == no_value || !values_[id].is_read) continue;
+            values_[id].is_kept |= later_bytes < bytes(id);
+            later_bytes += bytes(id);
+        }
+    }
+
     NABLA_TAG void note(const Instruction& x) {
         for (const ValueId output : x.outputs)
             if (output != no_value) values_[output].maker = &x;
@@ -61672,10 +64758,10 @@ private:
     }
 
     /// Goes back from a value through cheap steps. It passes through the values that will be computed again, too, or a
-    /// recurrence would have to be repeated from its start.
-    NABLA_TAG void keep_or_keep_sources(ValueId id) {
+    /// recurrence would have to be repeated from its start. Returns the work that it adds to the backward pass.
+    NABLA_TAG Index keep_or_keep_sources(ValueId id, int limit) {
         List<ValueId> met{id}, sources;
-        Index work = 0, new_bytes = 0;
+        Index work = 0, new_work = 0, new_bytes = 0;
         bool pays = true;
         for (std::size_t next = 0; next < met.size() && pays; ++next) {
             const ValueId at = met[next];
@@ -61686,15 +64772,17 @@ private:
                 if (!value.is_free) new_bytes += bytes(at);
             } else {
                 work += value.cost * count(at);
+                if (at == id || !value.is_read) new_work += value.cost * count(at);
                 for (const Use& input : value.maker->inputs)
                     if (input.value != no_value && met.size() <= most_met &&
                         std::find(met.begin(), met.end(), owner(input.value)) == met.end())
                         met.push_back(owner(input.value));
             }
-            pays = work <= budget * count(id) && new_bytes < bytes(id) && met.size() <= most_met;
+            pays = work <= limit * count(id) && new_bytes < bytes(id) && met.size() <= most_met;
         }
         if (!pays) sources = {id};
         for (const ValueId source : sources) values_[source].is_kept = true;
+        return pays ? new_work : 0;
     }
 
     static constexpr std::size_t most_met = 24; ///< so that the choice takes linear time
@@ -61702,11 +64790,13 @@ private:
     const Trace& trace_;
     List<State> values_;
 NABLA_TAG_COPIES(ResidualChoice) NABLA_TAG_DESTRUCTOR(ResidualChoice) };
+#endif
 
 } // namespace nabla::detail
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// What the cache keeps for a trace of which some output is attached. Threads share it, and so do its nodes.
 template <class = void>
 class Recorded : Pinned {
@@ -61715,10 +64805,11 @@ public:
         : commons_(std::move(commons)), argument_count_(trace.inputs.size() - trace.captured.size()) {
         trace.captured = {}; // a node may outlive the function, and must not keep its leaves in use
         trace.assumptions = {};
-        keep_differentiated_part(trace);
+        find_outputs_and_inputs(trace);
+        if (mark_maxima(trace)) as_written_ = NABLA_STD::exchange(core_, differentiated_part(trace));
         residuals_ = ResidualChoice<>(core_).residuals();
         for (const ValueId id : residuals_) trace.outputs.push_back({id});
-        forward_ = Shared<Plan<>>::make(std::move(trace), commons_);
+        forward_ = Shared<Plan<>>::make(std::move(trace), commons_, PlanKind::OnTape);
     }
 
     /// `inputs` has one Var for each of the trace's. The results are its outputs, and then what it writes.
@@ -61771,7 +64862,7 @@ private:
     struct Backward {
         NABLA_TAG Backward(List<GradientRole> pattern, Pullback pullback, const Shared<Commons<>>& commons)
             : roles(std::move(pattern)), sources(std::move(pullback.sources)), targets(std::move(pullback.targets)),
-              plan(std::move(pullback.trace), commons) {}
+              plan(std::move(pullback.trace), commons, PlanKind::OnTape) {}
 
         List<GradientRole> roles;
         List<std::size_t> sources;
@@ -61779,24 +64870,30 @@ private:
         Plan<> plan;
     NABLA_TAG_COPIES(Backward) NABLA_TAG_DESTRUCTOR(Backward) };
 
-    NABLA_TAG void keep_differentiated_part(const Trace& trace) {
+    NABLA_TAG Trace differentiated_part(Trace trace) const {
+        const List<Use> outputs = std::move(trace.outputs);
+        for (std::size_t i = 0; i < outputs.size(); ++i)
+            if (outputs_[i].slot != none) trace.outputs.push_back(outputs[i]);
+        trace.writes = {};
+        drop_unused(trace, false);
+        return trace;
+    }
+
+    NABLA_TAG void find_outputs_and_inputs(const Trace& trace) {
         List<std::size_t> input_at = repeated(trace.values.size(), none);
         for (std::size_t i = 0; i < trace.inputs.size(); ++i) input_at[trace.inputs[i]] = i;
-        core_ = trace;
-        core_.outputs = {};
-        core_.writes = {};
+        std::size_t slots = 0;
         for (const Use& output : trace.outputs) {
             outputs_.push_back({});
             if (!output.is_attached) continue;
             outputs_.back().input = input_at[output.value];
-            if (outputs_.back().input != none) continue;
-            outputs_.back().slot = core_.outputs.size();
-            core_.outputs.push_back(output);
+            if (outputs_.back().input == none) outputs_.back().slot = slots++;
         }
-        drop_unused(core_, false);
+        core_ = differentiated_part(trace);
 
         inputs_ = repeated(trace.inputs.size(), Dependence::Unread);
         for (const Instruction& instruction : core_.instructions) {
+            has_user_rule_ |= instruction.rule.defined();
             for (const Use& use : instruction.inputs) {
                 if (use.value == no_value || input_at[use.value] == none) continue;
                 Dependence& dependence = inputs_[input_at[use.value]];
@@ -61827,6 +64924,7 @@ private:
         Primitive& primitive = *new (node.attributes()) Primitive{"compiled", nullptr, nullptr};
         primitive.gradient = gradient;
         primitive.differentiable_outputs = static_cast<int>(self->core_.outputs.size());
+        primitive.id = self->has_user_rule_ ? user_rule_id : 0; // so that `jacobian` knows
         node.primitive = &primitive;
         node.name = "compiled";
         node.closure = self.memory();
@@ -61836,7 +64934,6 @@ private:
         return handle;
     }
 
-#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_TAG static void gradient(Step& step) {
         const Shared<Recorded> self(step.node.closure);
         List<Var> upstreams;
@@ -61849,7 +64946,6 @@ private:
         if (is_traced || step.graph == Graph::Extend) self->replay_backward(step, upstreams);
         else self->run_backward(step, std::move(upstreams));
     }
-#endif
 
     NABLA_TAG void replay_backward(Step& step, const List<Var>& upstreams) const {
         const Override<bool> recording(is_recording, true);
@@ -61865,7 +64961,8 @@ private:
         List<Var> targets;
         for (int i = 0; to_size(i) < inputs.size(); ++i) targets.push_back(step.needs(i) ? inputs[to_size(i)] : Var());
         const Graph graph = step.graph == Graph::Extend ? Graph::Extend : Graph::Free;
-        List<Var> gradients = gradients_from(replay(core_, inputs), upstreams, inputs, targets, graph);
+        const Trace& trace = as_written_.outputs.empty() ? core_ : as_written_;
+        List<Var> gradients = gradients_from(replay(trace, inputs), upstreams, inputs, targets, graph);
         const Override<bool> as_before(is_recording, graph == Graph::Extend);
         for (int i = 0; to_size(i) < inputs.size(); ++i)
             if (Var& gradient = gradients[to_size(i)]; gradient.defined()) step.give(i, std::move(gradient));
@@ -61941,6 +65038,8 @@ private:
     List<Output> outputs_;
     List<Dependence> inputs_; ///< of the node's outputs on each
     Trace core_;              ///< what leads to the node's outputs
+    Trace as_written_;        ///< the same, if `core_` has got steps that cannot be differentiated twice
+    bool has_user_rule_ = false;
     List<ValueId> residuals_;
     Shared<Plan<>> forward_; ///< it gives the outputs, the residuals, and what is written
 
@@ -61948,6 +65047,7 @@ private:
     List<Shared<Backward>> backwards_; ///< one for each pattern of roles that has occurred
     std::size_t replaced_ = 0;
 NABLA_TAG_COPIES(Recorded) NABLA_TAG_DESTRUCTOR(Recorded) };
+#endif
 
 } // namespace nabla::detail
 
@@ -61957,13 +65057,14 @@ namespace nabla::detail {
 /// the cost of a small call.
 struct Passed {
     NABLA_TAG Passed() = default;
-    NABLA_TAG Passed(const Tensor& x) : own_value(&x) {}
-    NABLA_TAG Passed(const Var& x) : own_value(&Access::own_value(x)), node(Access::node(x)) {}
+    NABLA_TAG Passed(const Tensor& x) : value(&x) {}
+    NABLA_TAG Passed(const Var& x) : value(&Access::own_value(x)), node(Access::node(x)) {
+        if (node && !value->defined()) value = &node->value;
+    }
 
-    /// Outside any trace.
-    NABLA_TAG const Tensor& value() const { return own_value->defined() || !node ? *own_value : node->value; }
+    NABLA_LAZY NABLA_TAG Var var() const { return handle_to(node && value == &node->value ? Tensor() : *value, node); }
 
-    const Tensor* own_value = nullptr;
+    const Tensor* value = nullptr; ///< as it is outside any trace
     Node* node = nullptr;
 NABLA_TAG_COPIES(Passed) NABLA_TAG_DESTRUCTOR(Passed) };
 
@@ -61974,8 +65075,7 @@ struct CompiledCall {
     NABLA_LAZY NABLA_TAG List<Var> arguments() const {
         List<Var> vars;
         vars.reserve(argument_count);
-        for (std::size_t i = 0; i < argument_count; ++i)
-            vars.push_back(handle_to(*argument(i).own_value, argument(i).node));
+        for (std::size_t i = 0; i < argument_count; ++i) vars.push_back(argument(i).var());
         return vars;
     }
 
@@ -61993,13 +65093,14 @@ struct CompiledCall {
     List<Var>* result_list;
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CompiledCall) NABLA_TAG_COPIES(CompiledCall) NABLA_TAG_DESTRUCTOR(CompiledCall)) };
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// All of an argument that a trace can depend on.
 struct ArgumentKind {
-    NABLA_TAG bool fits(const Passed& x) const {
-        const Body* const b = Access::body(x.value());
-        return b && !b->is_placeholder && b->dtype == dtype && b->shape == shape &&
-               (is_contiguous ? b->contiguous : b->strides == strides) && Access::device(*b) == device &&
-               detail::requires_grad(x.node) == requires_grad;
+    NABLA_TAG NABLA_INLINE bool fits(Passed x) const {
+        const Body* const b = Access::body(*x.value);
+        if (!b || b->is_placeholder || b->dtype != dtype || Access::device(*b) != device) return false;
+        if (detail::requires_grad(x.node) != requires_grad || b->shape != shape) return false;
+        return is_contiguous ? b->contiguous : b->strides == strides;
     }
 
     DType dtype;
@@ -62028,14 +65129,21 @@ struct CacheEntry {
             traced.values[traced.inputs[kinds.size() + i]].is_steady =
                 is_steady[i] && !owner_of(captured_value(trace, i, spare)).borrowed;
         }
+        traced.assumptions.close(); // they count on `captured`, and a node on the tape may outlive that
         if (is_recorded) recorded = Shared<Recorded<>>::make(std::move(traced), commons);
         else plan = Shared<Plan<>>::make(std::move(traced), commons);
     }
 
-    NABLA_TAG NABLA_INLINE bool serves(const CompiledCall& call) const {
+    /// On the way it notes the address of each argument's value.
+    NABLA_TAG NABLA_INLINE bool serves(const CompiledCall& call, const Tensor** values) const {
         if (call.argument_count != kinds.size() || was_recording != is_recording) return false;
-        for (std::size_t i = 0; i < call.argument_count; ++i)
-            if (!kinds.begin()[i].fits(call.argument(i))) return false;
+        const Passed* passed = call.passed;
+        const Var* listed = call.listed;
+        for (const ArgumentKind& kind : kinds) {
+            const Passed x = passed ? *passed++ : Passed(*listed++);
+            if (!kind.fits(x)) return false;
+            *values++ = x.value;
+        }
         return validity(trace) == Validity::Holds;
     }
 
@@ -62055,8 +65163,8 @@ private:
     NABLA_TAG Trace trace_of(const CompiledCall& call) {
         for (std::size_t i = 0; i < call.argument_count; ++i) {
             const Passed argument = call.argument(i);
-            const Call checked("compile", argument.value());
-            const Body& x = body(argument.value());
+            const Call checked("compile", *argument.value);
+            const Body& x = body(*argument.value);
             kinds.push_back(
                 {x.dtype, Access::device(x), requires_grad(argument.node), x.contiguous, x.shape, x.strides});
         }
@@ -62066,6 +65174,9 @@ private:
             placeholders.push_back(tracing.argument(x.shape, x.strides, x.dtype, x.device, x.requires_grad));
         List<Var> results = results_of_call(call.function, placeholders);
         placeholders.clear();
+        for (std::size_t i = 0; i < kinds.size(); ++i)
+            if (!kinds[i].fits(call.argument(i)))
+                fail<Error>("compile: the function has replaced the variable that was passed as argument ", i);
         return tracing.finish(std::move(results));
     }
 NABLA_TAG_COPIES(CacheEntry) NABLA_TAG_DESTRUCTOR(CacheEntry) };
@@ -62078,9 +65189,8 @@ public:
 
     NABLA_TAG NABLA_INLINE void serve(const CompiledCall& call) {
         const typename PerCaller<Caller>::Lease caller(callers_);
-        if (!caller->entry || !caller->entry->serves(call)) switch_entry(*caller, call);
+        if (!caller->entry || !caller->entry->serves(call, caller->inputs.begin())) switch_entry(*caller, call);
         const CacheEntry<>& entry = *caller->entry;
-        if (LeafObserver::current) tell_observer(entry);
         if (entry.plan) run_plan(*caller, call);
         else run_recorded(entry, call);
     }
@@ -62100,8 +65210,9 @@ private:
     /// Most calls are like the one before. Those touch neither the list of entries nor its lock.
     struct Caller {
         Entry entry;
-        List<const Tensor*> inputs;
-        List<Tensor> tensors; ///< a spare for each capture, and then the results; undefined between calls
+        List<const Tensor*> inputs; ///< a captured leaf keeps its value at one address, so that is noted only once
+        List<std::size_t> made;     ///< the captures whose values are made for each call
+        List<Tensor> tensors;       ///< those values, and then the results; undefined between calls
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Caller) NABLA_TAG_COPIES(Caller) NABLA_TAG_DESTRUCTOR(Caller)) };
 
     struct Closing : Pinned {
@@ -62115,20 +65226,23 @@ private:
     NABLA_TAG NABLA_INLINE static void run_plan(Caller& caller, const CompiledCall& call) {
         const CacheEntry<>& entry = *caller.entry;
         const Closing closing(caller.tensors);
-        const Tensor** input = caller.inputs.begin();
+        const Tensor** const inputs = caller.inputs.begin();
         Tensor* next = caller.tensors.begin();
-        for (std::size_t i = 0; i < call.argument_count; ++i) *input++ = &call.argument(i).value();
-        for (std::size_t i = 0; i < entry.trace.captured.size(); ++i)
-            *input++ = &captured_value(entry.trace, i, *next++);
-        entry.plan->run(caller.inputs.begin(), next);
+        for (const std::size_t i : caller.made)
+            inputs[call.argument_count + i] = &captured_value(entry.trace, i, *next++);
+        entry.plan->run(inputs, next);
 
-        const CallSite site("compile");
-        if (call.result_list) call.result_list->reserve(entry.output_count);
-        for (std::size_t i = 0; i < entry.output_count; ++i, ++next) {
-            if (call.result_list) call.result_list->push_back(std::move(*next));
-            else NABLA_STD::swap(Access::body(Access::own_value(*call.result_places[i])), Access::body(*next));
+        if (!call.result_list) {
+            for (std::size_t i = 0; i < entry.output_count; ++i)
+                NABLA_STD::swap(Access::body(Access::own_value(*call.result_places[i])), Access::body(next[i]));
+            if (entry.trace.writes.empty()) return;
         }
-        if (!entry.trace.writes.empty()) commit_writes(entry.trace, next);
+        const CallSite site("compile");
+        if (call.result_list) {
+            call.result_list->reserve(entry.output_count);
+            for (std::size_t i = 0; i < entry.output_count; ++i) call.result_list->push_back(std::move(next[i]));
+        }
+        if (!entry.trace.writes.empty()) commit_writes(entry.trace, next + entry.output_count);
     }
 
     NABLA_TAG NABLA_NOINLINE static void run_recorded(const CacheEntry<>& entry, const CompiledCall& call) {
@@ -62145,27 +65259,30 @@ private:
         call.give(std::move(results));
     }
 
-    NABLA_TAG NABLA_COLD static void tell_observer(const CacheEntry<>& entry) {
-        for (const Var& x : entry.trace.captured)
-            if (const Node* const node = Access::node(x); node && node->is_leaf()) LeafObserver::current->used(*node);
-    }
-
     NABLA_TAG NABLA_NOINLINE void switch_entry(Caller& caller, const CompiledCall& call) {
         const AllocateFrom allocator(home_);
         caller.entry = {};
-        Entry entry = find(call);
-        if (!entry) entry = add(call);
-        const std::size_t captures = entry->trace.captured.size();
-        const std::size_t tensors = captures + entry->output_count + entry->trace.writes.size();
-        while (caller.inputs.size() < call.argument_count + captures) caller.inputs.push_back(nullptr);
-        while (caller.tensors.size() < tensors) caller.tensors.push_back({});
+        caller.inputs.clear();
+        caller.made.clear();
+        caller.tensors.clear();
+        for (std::size_t i = 0; i < call.argument_count; ++i) caller.inputs.push_back(call.argument(i).value);
+        Entry entry = find(caller, call);
+        if (!entry) entry = add(caller, call);
+        for (std::size_t i = 0; entry->plan && i < entry->trace.captured.size(); ++i) {
+            Tensor spare;
+            const Tensor& value = captured_value(entry->trace, i, spare);
+            if (spare.defined()) caller.made.push_back(i);
+            caller.inputs.push_back(spare.defined() ? nullptr : &value);
+        }
+        const std::size_t results = entry->plan ? entry->plan->result_count() : 0;
+        while (caller.tensors.size() < caller.made.size() + results) caller.tensors.push_back({});
         caller.entry = std::move(entry);
     }
 
-    NABLA_TAG Entry find(const CompiledCall& call) {
+    NABLA_TAG NABLA_NOINLINE Entry find(Caller& caller, const CompiledCall& call) {
         const Locked locked(lock_);
         for (std::size_t i = 0; i < capacity; ++i) {
-            if (!entries_[i] || !entries_[i]->serves(call)) continue;
+            if (!entries_[i] || !entries_[i]->serves(call, caller.inputs.begin())) continue;
             move_to_front(i);
             return entries_[0];
         }
@@ -62173,9 +65290,9 @@ private:
     }
 
     /// One thread traces at a time, so the function need not be safe for several. Calls that have a trace go on.
-    NABLA_TAG Entry add(const CompiledCall& call) {
+    NABLA_TAG Entry add(Caller& caller, const CompiledCall& call) {
         const Locked one_tracer(tracing_);
-        if (Entry entry = find(call)) return entry;
+        if (Entry entry = find(caller, call)) return entry;
         for (std::size_t i = 0; i < capacity; ++i) {
             Entry dropped; // dies after the lock is released
             const Locked locked(lock_);
@@ -62203,6 +65320,7 @@ private:
     SpinLock lock_; ///< for `entries_`
     Entry entries_[capacity];
 NABLA_TAG_CONSTRUCTOR(Cache) NABLA_TAG_COPIES(Cache) NABLA_TAG_DESTRUCTOR(Cache) };
+#endif
 
 // A Compiled holds its cache as a Tensor, so that with NABLA_SEPARATE the user's file sees none of the above.
 
@@ -62217,10 +65335,12 @@ NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE Tensor new_cache()
 #endif
 NABLA_COMPILED_ONCE(Tensor new_cache());
 
+#ifndef NABLA_DECLARATIONS_ONLY
 NABLA_LAZY NABLA_TAG Cache<>& cache_in(const Tensor& memory) {
     if (!memory.defined()) fail<Error>("compile: the function has been moved from");
     return *reinterpret_cast<Cache<>*>(body(memory).data);
 }
+#endif
 
 NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE NABLA_NOINLINE void call_compiled(const Tensor& cache, const CompiledCall& call)
 #ifdef NABLA_DECLARATIONS_ONLY
@@ -62234,7 +65354,15 @@ NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE NABLA_NOINLINE void call_compiled(const Ten
 #endif
 NABLA_COMPILED_ONCE(void call_compiled(const Tensor&, const CompiledCall&));
 
-NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE std::size_t trace_count_of(const Tensor& cache) { return cache_in(cache).entries().size(); }
+NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE std::size_t trace_count_of(const Tensor& cache)
+#ifdef NABLA_DECLARATIONS_ONLY
+;
+#else
+{
+    const auto entries = cache_in(cache).entries();
+    return entries.size();
+}
+#endif
 NABLA_COMPILED_ONCE(std::size_t trace_count_of(const Tensor&));
 
 NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE std::size_t block_bytes_of(const Tensor& cache)
@@ -62474,7 +65602,7 @@ struct CacheHandle {
 template <class, class = void>
 inline constexpr bool is_tuple = false;
 
-template <class X>
+template <class X> // NOLINTNEXTLINE(modernize-type-traits): for other types, tuple_size_v would be a hard error
 inline constexpr bool is_tuple<X, std::void_t<decltype(std::tuple_size<X>::value)>> = true;
 
 /// What `compile` returns. It is called as a Transformed is, but makes no list where the function has none.
@@ -62526,12 +65654,14 @@ private:
         CompiledCall call{function, count, passed, listed, nullptr, nullptr};
         Given results;
         if constexpr (is_tuple<Given>) {
-            call_into_tuple(call, results, std::make_index_sequence<std::tuple_size<Given>::value>());
+            call_into_tuple(call, results, std::make_index_sequence<std::tuple_size_v<Given>>());
         } else if constexpr (is_var<Given>) {
             call_into(call, results);
-        } else {
+        } else if constexpr (std::is_same_v<Given, List<Var>>) {
             call.result_list = &results;
             call_compiled(cache_.memory, call);
+        } else {
+            call_into(call, results.value, results.grad);
         }
         return results;
     }
@@ -62661,12 +65791,13 @@ public:
             const Instruction& instruction = trace_.instructions[position];
             const Reach& reach = reaches_[position];
             for (Index d = 0; d < (reach.varies ? count_ : 1); ++d) {
-                List<Var> results;
-                if (!reach.varies || (reach.directions >> d & 1) != 0) {
-                    List<Var> operands;
-                    for (const Use& input : instruction.inputs) operands.push_back(used(input, d));
-                    results = apply_with_zeros(instruction, std::move(operands));
-                }
+                const bool is_reached = !reach.varies || (reach.directions >> d & 1) != 0;
+                List<Var> operands, results;
+                for (const Use& input : instruction.inputs)
+                    if (is_reached) operands.push_back(used(input, d));
+                for (const Use& input : instruction.inputs) // so that the result may take its memory
+                    if (varies(input) && last_use[input.value] == position) values[input.value][to_size(d)] = Var();
+                if (is_reached) results = apply_with_zeros(instruction, std::move(operands));
                 for (std::size_t i = 0; i < instruction.outputs.size(); ++i)
                     if (instruction.outputs[i] != no_value)
                         values[instruction.outputs[i]].push_back(results.empty() ? Var() : std::move(results[i]));
@@ -62746,8 +65877,9 @@ private:
 NABLA_TAG_COPIES(Sparsity) NABLA_TAG_DESTRUCTOR(Sparsity) };
 
 /// The outputs of a trace for each unit vector as its first argument, stacked. `others` are its other arguments. Unless
-/// it `is_linear`, zeros may give something else than zeros.
-NABLA_LAZY NABLA_TAG List<Var> replay_for_unit_vectors(const Trace& trace, const List<Var>& others, bool is_linear) {
+/// it `is_linear`, zeros may give something else than zeros. `point` is where the derivative is taken.
+NABLA_LAZY NABLA_TAG List<Var> replay_for_unit_vectors(const Trace& trace, const List<Var>& others, bool is_linear,
+                                             const Tensor& point) {
     const Tensor& like = trace[trace.inputs[0]];
     const Index count = shape_of(like).numel();
     if (is_linear && count <= max_directions) {
@@ -62765,10 +65897,16 @@ NABLA_LAZY NABLA_TAG List<Var> replay_for_unit_vectors(const Trace& trace, const
         for (const ValueId output : instruction.outputs)
             if (output != no_value) largest = NABLA_STD::max(largest, shape_of(trace[output]).numel());
     const Index chunk = NABLA_STD::max<Index>((is_compact ? 1 << 10 : 1 << 18) / largest, 1);
+    // A trace around ours would keep what it computes from the unit vectors alone, as constants and for all chunks at
+    // once. So very many are made to depend on the point, by adding the sum of none of its elements.
+    Tensor zero;
+    if (count > 8 * chunk && body(point).is_placeholder)
+        zero = point.flatten().narrow(0, 0, 0).sum().reshape(Shape()).dtype(body(like).dtype).on(device_of(like));
     List<List<Var>> pieces = repeated<List<Var>>(trace.outputs.size(), {});
     for (Index first = 0; first < count; first += chunk) {
         const Index size = NABLA_STD::min(chunk, count - first);
         List<Batched> arguments{{unit_vectors(like, first, size), true}};
+        if (zero.defined()) arguments[0].var = arguments[0].var + zero;
         for (const Var& other : others) arguments.push_back({other});
         const List<Var> results = replay_batched(trace, std::move(arguments), size);
         for (std::size_t i = 0; i < pieces.size(); ++i) pieces[i].push_back(results[i]);
@@ -62856,7 +65994,7 @@ NABLA_LAZY NABLA_TAG List<Var> jacobian_columns(const char* name, const List<Var
     List<Var> seeds;
     for (std::size_t i = 1; i <= outputs.size(); ++i)
         seeds.push_back(is_needed[trace.inputs[i]] ? generic_numbers(trace[trace.inputs[i]]) : Tensor());
-    return replay_for_unit_vectors(trace, seeds, true);
+    return replay_for_unit_vectors(trace, seeds, true, value_of(x));
 }
 
 /// Whether a rule between `x` and `y` is a user's. That may read its gradient's elements, and need not be linear.
@@ -62892,7 +66030,7 @@ NABLA_LAZY NABLA_TAG Var jacobian_rows(const char* name, const Var& y, const Var
         List<Var> gradient{pulled_back({y}, {linear_argument(tracing, y, is_recorded)}, x, graph)};
         trace = tracing.finish(std::move(gradient));
     }
-    return replay_for_unit_vectors(trace, {}, !meets_user_rule(y, x))[0];
+    return replay_for_unit_vectors(trace, {}, !meets_user_rule(y, x), value_of(x))[0];
 }
 
 NABLA_LAZY NABLA_TAG Shape jacobian_shape(const Var& y, const Var& x) {
@@ -63150,104 +66288,6 @@ template <std::size_t Position = 0, class Function>
 }
 
 } // namespace nabla
-
-// ---- src/graph/fusion/epilogues.hpp ----
-// Finds the elementwise operations that follow a value, such as a product, so that whatever makes the value can run
-// them on each part of it while that is still in the cache (`run_chain_in_place` in kernels/map/chain_tiles.hpp).
-//
-//     Epilogues<> epilogues(trace);                               // once for a pass
-//     const auto epilogue = epilogues.take(product.outputs[0], accepts);
-//     if (epilogue) trace.instructions[epilogue->position] = the product and the chain, giving epilogue->result;
-//
-// The new instruction stands where the chain ended, since the chain's operands may have been made after the product.
-// Nothing uses the old product or the rest of the chain any more, so `drop_unused` removes them.
-
-namespace nabla::detail {
-
-#ifndef NABLA_DECLARATIONS_ONLY
-struct Epilogue {
-    Chain chain;             ///< its first input is the value, and its only output the result
-    List<ValueId> operands;  ///< its other inputs. They broadcast to the result, and may have any dtype and strides.
-    List<const char*> names; ///< for `Instruction::fused`
-    ValueId result;          ///< contiguous, with the dtype and the elements of the value, and maybe more axes of 1
-    std::size_t position;    ///< of the instruction that has made the result so far
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Epilogue) NABLA_TAG_COPIES(Epilogue) NABLA_TAG_DESTRUCTOR(Epilogue)) };
-
-/// While it is in use, instructions must keep their positions. Those that are added behind them are not seen.
-template <class = void>
-class Epilogues {
-public:
-    NABLA_TAG explicit Epilogues(const Trace& trace)
-        : trace_(trace), uses_(use_counts(trace)), readers_(repeated<List<std::size_t>>(trace.values.size(), {})),
-          is_taken_(repeated(trace.instructions.size(), false)) {
-        for (std::size_t position = 0; position < trace.instructions.size(); ++position)
-            for (const Use& input : trace.instructions[position].inputs)
-                if (input.value != no_value) readers_[input.value].push_back(position);
-    }
-
-    /// The longest chain after `value` of which only the result is needed elsewhere, if there is one. `value` must be
-    /// contiguous, and `accepts(tensor)` is asked about each further operand.
-    template <class Accepts>
-    NABLA_TAG std::optional<Epilogue> take(ValueId value, const Accepts& accepts) {
-        return take_chain(value, [&](const Tensor& operand, bool& answer) { answer = accepts(operand); });
-    }
-
-private:
-    /// Even if all its operations are ternary, the operands of such a chain mostly fit.
-    static constexpr std::size_t longest = 16;
-
-    NABLA_TAG std::optional<Epilogue> take_chain(ValueId value, Callback<const Tensor&, bool&> accepts) {
-        if (value >= readers_.size()) return {};
-        List<ValueId> inside = {value};
-        List<std::size_t> members;
-        std::size_t unread = uses_[value], length = 0; // `unread` counts the uses of `inside` by all but the members
-        for (std::size_t position = 0; members.size() < longest; ++position) {
-            position = next_reader(inside, position);
-            if (position == is_taken_.size() || is_taken_[position]) break;
-            const Instruction& instruction = trace_.instructions[position];
-            if (!is_chainable(trace_, instruction)) break;
-            const ValueId output = instruction.outputs[0];
-            bool fits = output < readers_.size() && shape_of(trace_[output]).numel() == shape_of(trace_[value]).numel();
-            for (const Use& input : instruction.inputs) {
-                if (std::find(inside.begin(), inside.end(), input.value) != inside.end()) --unread;
-                else if (fits && !input.is_number) accepts(trace_[input.value], fits);
-            }
-            if (!fits) break;
-            members.push_back(position);
-            inside.push_back(output);
-            if (unread == 0 && body(trace_[output]).dtype == body(trace_[value]).dtype) length = members.size();
-            unread += uses_[output];
-        }
-        if (length == 0) return {};
-
-        ChainWriter<> writer(trace_, uses_);
-        writer.add_input(value);
-        for (std::size_t i = 0; i < length; ++i) writer.add(trace_.instructions[members[i]]);
-        if (!writer.finish()) return {};
-        Epilogue epilogue{writer.chain, {}, std::move(writer.names), inside[length], members[length - 1]};
-        for (std::size_t i = 1; i < writer.inputs.size(); ++i) epilogue.operands.push_back(writer.inputs[i]);
-        for (std::size_t i = 0; i < length; ++i) is_taken_[members[i]] = true;
-        return epilogue;
-    }
-
-    /// The first instruction from `position` on that reads one of these, or else the number of instructions.
-    NABLA_TAG std::size_t next_reader(const List<ValueId>& values, std::size_t position) const {
-        std::size_t next = is_taken_.size();
-        for (const ValueId value : values) {
-            const std::size_t* const found = std::lower_bound(readers_[value].begin(), readers_[value].end(), position);
-            if (found != readers_[value].end()) next = NABLA_STD::min(next, *found);
-        }
-        return next;
-    }
-
-    const Trace& trace_;
-    List<std::size_t> uses_;
-    List<List<std::size_t>> readers_; ///< of each value, in order
-    List<bool> is_taken_;
-NABLA_TAG_COPIES(Epilogues) NABLA_TAG_DESTRUCTOR(Epilogues) };
-#endif
-
-} // namespace nabla::detail
 
 // ---- src/graph/vmap.hpp ----
 // `vmap`: a function of one sample is traced, and the trace is replayed for all samples at once.
@@ -65113,9 +68153,10 @@ NABLA_TAG Tensor draw(Distribution distribution, const Shape& shape, Device devi
 
 #ifndef NABLA_DECLARATIONS_ONLY
 template <class>
-NABLA_TAG bool DropElements::eval_on_device(Attributes a, const Tensor& x, const Tensor& y) {
+NABLA_TAG bool DropElements::eval_on_device(Attributes a, const Tensor& x, const Tensor& key, const Tensor& y) {
     if (!gpu::are_single(x)) return false;
-    gpu::run_random(gpu::Distribution::Dropout, y, {a.key, 0}, a.threshold(), gpu::packed(x, device_of(x)), a.scale());
+    gpu::run_random(gpu::Distribution::Dropout, y, {*elements<std::uint64_t>(key), 0}, a.threshold(),
+                    gpu::packed(x, device_of(x)), a.scale());
     return true;
 }
 #endif
@@ -67434,6 +70475,7 @@ template <class Lazy = void>
 class Output : Pinned {
 public:
     NABLA_TAG explicit Output(const Path& path) : path_(path) {
+        refuse_in_trace("save");
         if (path.defect()) refuse(path.defect());
         check(draft_.open(path.c_str()));
     }
@@ -67667,6 +70709,7 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(DlpackExport) NABLA_TAG_COPIES(DlpackE
 
 template <class Managed>
 NABLA_TAG Managed* export_dlpack(const Tensor& x) {
+    require_elements(body(x));
     require_on_cpu(x);
     auto* const exported = create<DlpackExport<Managed>>();
     exported->tensor = x;

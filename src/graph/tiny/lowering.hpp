@@ -82,15 +82,18 @@ private:
     /// The commonest operations are a part of the loop. Any other is a call of its kernel.
     TinyCode code_for(const MapOp& table) const {
         switch (table.id) {
-#define NABLA_X(Name)                                                                                                  \
-    case op::Name::names.number: return TinyCode::Name;
-            NABLA_X(Neg)
-            NABLA_X(Sqrt)
-            NABLA_X(Relu)
-            NABLA_X(Sigmoid) NABLA_X(Tanh) NABLA_X(Add) NABLA_X(Sub) NABLA_X(Mul) NABLA_X(Div) NABLA_X(Eq)
-                NABLA_X(Where)
-#undef NABLA_X
-                    case op::Square::names.number : return TinyCode::Mul;
+        case op::Neg::names.number: return TinyCode::Neg;
+        case op::Sqrt::names.number: return TinyCode::Sqrt;
+        case op::Relu::names.number: return TinyCode::Relu;
+        case op::Sigmoid::names.number: return TinyCode::Sigmoid;
+        case op::Tanh::names.number: return TinyCode::Tanh;
+        case op::Add::names.number: return TinyCode::Add;
+        case op::Sub::names.number: return TinyCode::Sub;
+        case op::Mul::names.number: return TinyCode::Mul;
+        case op::Div::names.number: return TinyCode::Div;
+        case op::Eq::names.number: return TinyCode::Eq;
+        case op::Where::names.number: return TinyCode::Where;
+        case op::Square::names.number: return TinyCode::Mul;
         case op::Sin::names.number: return writer.width > 1 ? TinyCode::Sin : TinyCode::Map;
         case op::Cos::names.number: return writer.width > 1 ? TinyCode::Cos : TinyCode::Map;
         default: return table.typing == Typing::Comparison ? TinyCode::Test : TinyCode::Map;

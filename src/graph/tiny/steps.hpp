@@ -8,6 +8,13 @@
 
 namespace nabla::detail::NABLA_ISA {
 
+// Steps of one code mostly follow each other, and then need no jump through the table.
+#define NABLA_X(Code, fields, ...)                                                                                     \
+    case TinyCode::Code:                                                                                               \
+        do V(__VA_ARGS__).store(scratch + step[1]);                                                                    \
+        while (*(step += 2 + (fields)) == TinyField(TinyCode::Code));                                                  \
+        break
+
 struct TinySteps {
     /// A tile has up to so many rows of one vector, or one row of up to so many vectors, which from 4 on are even.
     static constexpr int most_rows = 6, most_vectors = 12;
@@ -21,12 +28,6 @@ struct TinySteps {
         const auto flags = [&]() NABLA_INLINE_LAMBDA { return reinterpret_cast<bool*>(bases[step[2]]) + step[3]; };
         const auto span = [&]() NABLA_INLINE_LAMBDA { return AnySpan<V>{V::width == 1 ? 1 : step[4]}; };
 
-// Steps of one code mostly follow each other, and then need no jump through the table.
-#define NABLA_X(Code, fields, ...)                                                                                     \
-    case TinyCode::Code:                                                                                               \
-        do V(__VA_ARGS__).store(scratch + step[1]);                                                                    \
-        while (*(step += 2 + (fields)) == TinyField(TinyCode::Code));                                                  \
-        break
         for (;;) {
             switch (static_cast<TinyCode>(*step)) {
                 NABLA_X(Constant, fields_in<T> * V::width, constant<V>(step + 2));
@@ -47,7 +48,6 @@ struct TinySteps {
                 NABLA_X(Where, 3, V::select(x(0) > 0, x(1), x(2)));
                 NABLA_X(MulAdd, 3, (x(0) * x(1)).fenced() + x(2));
                 NABLA_X(MulsAdd, 4, (x(0) * x(1)).fenced() + (x(2) * x(3)).fenced());
-#undef NABLA_X
             case TinyCode::Sin:
                 if constexpr (V::width > 1) {
                     const V angle = x(0), sine = vec::shifted_sin<0>(angle), cosine = vec::shifted_sin<1>(angle);
@@ -206,6 +206,8 @@ private:
         return rest;
     }
 };
+
+#undef NABLA_X
 
 /// The loop for one type of vector.
 struct TinyMachine {

@@ -16340,6 +16340,7 @@ NABLA_TAG NABLA_INLINE V in_register(const V& value) {
     else return value;
 }
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// The same pointer or integer, but the compiler cannot know that. Otherwise GCC works out every address of an unrolled
 /// loop in advance and keeps them all in memory, which can double the instructions.
 template <class Value>
@@ -16349,6 +16350,7 @@ NABLA_TAG NABLA_INLINE Value opaque(Value value) {
 #endif
     return value;
 }
+#endif
 
 } // namespace nabla::detail::NABLA_ISA
 
@@ -16821,7 +16823,6 @@ NABLA_LAZY NABLA_TAG void infer_map(const Application& a, Spec* output) {
     }
     if (!is_usual) output->dtype = map_types(a).result;
 }
-#endif
 
 /// A C++ number, stored as an element for the kernel to read.
 struct StoredNumber {
@@ -16833,7 +16834,6 @@ struct StoredNumber {
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(StoredNumber) NABLA_TAG_COPIES(StoredNumber) NABLA_TAG_DESTRUCTOR(StoredNumber)) };
 
-#ifndef NABLA_DECLARATIONS_ONLY
 NABLA_TAG inline bool is_large_and_transposed(const Body& x) {
     if (x.shape.numel() < 4096 || x.shape.end()[-1] < 8 || x.strides.end()[-1] < 8) return false;
     bool has_unit_stride = false;
@@ -23857,6 +23857,7 @@ struct Tiling {
     NABLA_TAG constexpr Index block_width() const { return panels * panel_width(); }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Tiling) NABLA_TAG_COPIES(Tiling) NABLA_TAG_DESTRUCTOR(Tiling)) };
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// A tile needs rows * vectors registers for its sums, `vectors` for a row of b and one for an element of a.
 template <class V>
 NABLA_TAG constexpr Tiling tiling_of() {
@@ -23874,6 +23875,7 @@ struct GetTiling {
         return tiling_of<V>();
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(GetTiling) NABLA_TAG_COPIES(GetTiling) NABLA_TAG_DESTRUCTOR(GetTiling)) };
+#endif
 
 /// c = (accumulate ? c : 0) + alpha * a * b + the biases, which are contiguous or null.
 template <class T>
@@ -25803,7 +25805,6 @@ NABLA_TAG NABLA_NOINLINE void call_for_size(Index element_size, Arguments... arg
     if (element_size == sizeof(float)) widest_call<Kernel, float>(arguments...);
     else simd_call<Kernel, double>(arguments...);
 }
-#endif
 
 /// The lanes of the vectors that `call_for_size` uses.
 template <class T>
@@ -25812,7 +25813,6 @@ NABLA_TAG Index vector_width() {
     else return simd_call<GetTiling, T>().width;
 }
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// What a method needs to know of its dtype.
 struct ElementType {
     Index size;  ///< in bytes
@@ -28733,6 +28733,7 @@ NABLA_TAG NABLA_NOINLINE inline Strides batch_strides(const Tensor& x, const Sha
     return broadcast_strides(batch_shape(shape_of(x)), batch_axes(body(x).strides), batch);
 }
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// What the batch axes of two factors broadcast to.
 NABLA_LAZY NABLA_TAG NABLA_NOINLINE Shape common_batch(const Tensor& a, const Tensor& b) {
     Dims extents;
@@ -28740,6 +28741,7 @@ NABLA_LAZY NABLA_TAG NABLA_NOINLINE Shape common_batch(const Tensor& a, const Te
         fail<ShapeError>("the batch axes, all but the last two, do not broadcast");
     return extents;
 }
+#endif
 
 NABLA_TAG inline void require_bias(const Tensor& bias, Index outputs) {
     if (bias.defined() && (shape_of(bias).rank() != 1 || shape_of(bias).numel() != outputs))
@@ -29464,6 +29466,7 @@ struct Extract : Linear<1> {
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Extract) NABLA_TAG_COPIES(Extract) NABLA_TAG_DESTRUCTOR(Extract)) };
 NABLA_PRIMITIVE(Extract);
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// `total`, with `piece` added to a part of it.
 struct AddToPart : Linear<2> {
     static constexpr const char* name = "add_to_part";
@@ -29471,7 +29474,6 @@ struct AddToPart : Linear<2> {
     static constexpr bool evals_anywhere = true;
     using Attributes = Part;
 
-#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static Spec infer(const Part&, const Tensor& total, const Tensor&) {
         return {shape_of(total), body(total).dtype};
     }
@@ -29486,11 +29488,9 @@ struct AddToPart : Linear<2> {
         if (step.needs(1)) step.give(1, apply<Extract>(part, step.upstream));
         if (step.needs(0)) step.give(0, std::move(step.upstream));
     }
-#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(AddToPart) NABLA_TAG_COPIES(AddToPart) NABLA_TAG_DESTRUCTOR(AddToPart)) };
 NABLA_PRIMITIVE(AddToPart);
 
-#ifndef NABLA_DECLARATIONS_ONLY
 template <class>
 NABLA_TAG Var Extract::gradient(const Part& part, Step& step) {
     return apply_in_place<AddToPart>(AddToPart::name, part, step.take_total(0), step.upstream);
@@ -42074,7 +42074,6 @@ NABLA_TAG NABLA_NOINLINE void transpose_widest(const T* from, Index from_stride,
     for (Index j = width; j < columns; ++j)
         for (Index i = 0; i < height; ++i) to[j * to_stride + i] = from[i * from_stride + j];
 }
-#endif
 
 /// A matrix whose entries are vectors, row by row.
 template <class V>
@@ -42098,7 +42097,6 @@ struct LaneMatrix {
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(LaneMatrix) NABLA_TAG_COPIES(LaneMatrix) NABLA_TAG_DESTRUCTOR(LaneMatrix)) };
 
-#ifndef NABLA_DECLARATIONS_ONLY
 struct CountLanes {
     template <class V>
     NABLA_TAG NABLA_INLINE static Index run() {
@@ -42383,7 +42381,6 @@ inline constexpr LaneLimits cholesky_lane_limits{sizeof(T) == 4 ? 26 : 20, 15};
 /// The rows of L that are found together. They are as many as the widest tile of a matrix product has columns.
 template <class T>
 inline constexpr Index cholesky_band_height = has_vectors ? 4 * cache_line<T> : 16;
-#endif
 
 /// The input may be the output itself.
 struct CholeskyLanes {
@@ -42411,7 +42408,6 @@ struct CholeskyLanes {
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CholeskyLanes) NABLA_TAG_COPIES(CholeskyLanes) NABLA_TAG_DESTRUCTOR(CholeskyLanes)) };
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// The rows that `CholeskyRows` takes at a time, at most.
 inline constexpr int cholesky_group = 4;
 
@@ -43066,6 +43062,7 @@ NABLA_TAG Outcome solve_triangular_batch(MatrixBatch batch, const T* a, bool low
 
 namespace nabla::detail::NABLA_ISA {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// A pivot no larger than this, times the largest entry in its column of U, may be nothing but rounding error. That
 /// error has a long tail, so the bound is as generous as it can be while regular matrices rarely fall below it.
 template <class T>
@@ -43077,7 +43074,6 @@ NABLA_TAG constexpr T rounding_level(Index n) {
 template <class T>
 inline constexpr T least_safe_pivot = NABLA_STD::numeric_limits<T>::min() / NABLA_STD::numeric_limits<T>::epsilon();
 
-#ifndef NABLA_DECLARATIONS_ONLY
 struct SolveLanes {
     template <class V, class T>
     NABLA_TAG NABLA_INLINE static void run(T* a_lanes, Index n, T* x_lanes, Index right_sides, bool* is_done) {
@@ -46752,7 +46748,6 @@ NABLA_TAG X out_of_basis(const X& vectors, const X& x) {
 NABLA_LAZY NABLA_TAG Tensor with_eigenvalues(const Tensor& vectors, const Tensor& values) {
     return symmetric_part((vectors * values.unsqueeze(-2)).matmul(vectors.transpose()));
 }
-#endif
 
 /// The X with R X + X R = G, for a symmetric R with the given eigenvalues and eigenvectors. Only the symmetric part of
 /// G counts, or only its skew part, and X is of the same kind.
@@ -46763,7 +46758,6 @@ struct Lyapunov : Nonlinear<4, Keep::Both> {
         Index sign; ///< -1 for the skew part
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Attributes) NABLA_TAG_COPIES(Attributes) NABLA_TAG_DESTRUCTOR(Attributes)) };
 
-#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static Spec infer(Attributes, const Tensor& r, const Tensor&, const Tensor&, const Tensor&) {
         return matrix_for_each(r);
     }
@@ -46783,7 +46777,6 @@ struct Lyapunov : Nonlinear<4, Keep::Both> {
         if (step.needs(0)) step.give(0, symmetric_part(of_g.matmul(step.output().transpose())) * -2);
         if (step.needs(1)) step.give(1, of_g);
     }
-#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Lyapunov) NABLA_TAG_COPIES(Lyapunov) NABLA_TAG_DESTRUCTOR(Lyapunov)) };
 NABLA_PRIMITIVE(Lyapunov);
 
@@ -46797,6 +46790,7 @@ struct Diagonalized {
         return apply<Lyapunov>({sign}, matrix, g, values, vectors);
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Diagonalized) NABLA_TAG_COPIES(Diagonalized) NABLA_TAG_DESTRUCTOR(Diagonalized)) };
+#endif
 
 } // namespace nabla::detail
 
@@ -47419,6 +47413,7 @@ struct FunctionOfDefinite : Nonlinear<3, Keep::Both> {
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(FunctionOfDefinite) NABLA_TAG_COPIES(FunctionOfDefinite) NABLA_TAG_DESTRUCTOR(FunctionOfDefinite)) };
 NABLA_PRIMITIVE(FunctionOfDefinite);
 
+#ifndef NABLA_DECLARATIONS_ONLY
 NABLA_LAZY NABLA_TAG Var function_of(DefiniteFunction function, const Diagonalized& a) {
     return apply<FunctionOfDefinite>({function}, a.matrix, a.values, a.vectors);
 }
@@ -47427,7 +47422,6 @@ NABLA_LAZY NABLA_TAG Diagonalized root_of(const Diagonalized& a) {
     return {function_of(DefiniteFunction::Sqrt, a), a.values.sqrt(), a.vectors};
 }
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// The derivative of log A in the direction G, which is also the gradient for the upstream G.
 struct LogarithmDerivative : Fused<4> {
     static constexpr const char* name = "matrix_log_backward";
@@ -47837,7 +47831,6 @@ NABLA_LAZY NABLA_TAG NABLA_NOINLINE void multiply_plain(const Tensor& a, bool tr
     multiply_floats({plain_matrix<const Untyped>(a, transpose_a), plain_matrix<const Untyped>(b, transpose_b),
                      plain_matrix<Untyped>(c, false), 1, false, bias.defined() ? pointer_to(bias) : nullptr});
 }
-#endif
 
 /// The gradients of a fully connected layer's input, weights and bias, as far as they are wanted.
 struct FullyConnectedBackward : Fused<3> {
@@ -47849,7 +47842,6 @@ struct FullyConnectedBackward : Fused<3> {
         bool of_x, of_weights, of_bias;
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Attributes) NABLA_TAG_COPIES(Attributes) NABLA_TAG_DESTRUCTOR(Attributes)) };
 
-#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static bool has_kernel(Attributes, const Tensor& upstream, const Tensor& x, const Tensor& weights) {
         const DType dtype = body(upstream).dtype;
         return body(upstream).contiguous && is_plain_matrix(upstream, dtype) && is_plain_factor(x, dtype) &&
@@ -47884,9 +47876,9 @@ struct FullyConnectedBackward : Fused<3> {
                 wants.of_weights ? stacked_rows(upstream).transpose().matmul(stacked_rows(x)) : Var(),
                 wants.of_bias ? sum_to(upstream, shape_of(upstream)[-1]) : Var()};
     }
-#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(FullyConnectedBackward) NABLA_TAG_COPIES(FullyConnectedBackward) NABLA_TAG_DESTRUCTOR(FullyConnectedBackward)) };
 NABLA_PRIMITIVE(FullyConnectedBackward);
+#endif
 
 struct FullyConnected : Bilinear<3> {
     static constexpr const char* name = "linear";
@@ -57552,6 +57544,7 @@ NABLA_LAZY NABLA_TAG void lift_instruction(Lifted& op) {
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Makes the placeholders of one trace. They are all views of one base, by which it knows them again.
 template <class = void>
 class Placeholders {
@@ -57631,11 +57624,13 @@ private:
 
     Tensor base_;
 NABLA_TAG_COPIES(Placeholders) NABLA_TAG_DESTRUCTOR(Placeholders) };
+#endif
 
 } // namespace nabla::detail
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// The inputs of an instruction as `infer` and `eval` take them. They point into the trace, until it gets a new value.
 template <class = void>
 class TracedOperands : Pinned {
@@ -57707,6 +57702,7 @@ NABLA_LAZY NABLA_TAG List<bool> steady_values(const Trace& trace, bool with_inpu
     }
     return is_steady;
 }
+#endif
 
 /// Whether the instruction can raise an error that depends on values, such as for a bad index or a singular matrix.
 NABLA_LAZY NABLA_TAG bool checks_values(const Trace& trace, const Instruction& instruction) {
@@ -59401,6 +59397,7 @@ NABLA_TAG const Primitive& fused_primitive() {
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// The most elements in an F32 or F64 value on the CPU. A microcontroller is spared the code for all of this.
 inline constexpr Index tiny_elements = is_compact ? 0 : 256;
 
@@ -59412,6 +59409,7 @@ NABLA_TAG constexpr bool is_tiny_product(Index rows, Index depth, Index columns,
     if (!is_right_steady) return depth * columns <= tiny_elements;
     return rows * depth * columns <= (rows == 1 ? 128 : 32) * tiny_elements;
 }
+#endif
 
 } // namespace nabla::detail
 
@@ -61846,6 +61844,7 @@ enum class TinyCode : std::uint8_t {
 };
 // clang-format on
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// A record starts with this function. A step that doubts its results calls it to compute them again, or to fail.
 using TinyRedo = void (*)(const TinyField* record, char* const* bases, void* results);
 
@@ -61862,11 +61861,13 @@ NABLA_TAG NABLA_INLINE X from_fields(const TinyField* fields) {
     std::memcpy(static_cast<void*>(&x), fields, sizeof x);
     return x;
 }
+#endif
 
 } // namespace nabla::detail
 
 namespace nabla::detail::NABLA_ISA {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Elimination with partial pivoting. It doubts what `SolveLanes` doubts, but has the right sides in its lanes.
 struct TinySolve {
     template <class V, class T>
@@ -61943,11 +61944,20 @@ private:
         return is_fine;
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TinySolve) NABLA_TAG_COPIES(TinySolve) NABLA_TAG_DESTRUCTOR(TinySolve)) };
+#endif
 
 } // namespace nabla::detail::NABLA_ISA
 
 namespace nabla::detail::NABLA_ISA {
 
+// Steps of one code mostly follow each other, and then need no jump through the table.
+#define NABLA_X(Code, fields, ...)                                                                                     \
+    case TinyCode::Code:                                                                                               \
+        do V(__VA_ARGS__).store(scratch + step[1]);                                                                    \
+        while (*(step += 2 + (fields)) == TinyField(TinyCode::Code));                                                  \
+        break
+
+#ifndef NABLA_DECLARATIONS_ONLY
 struct TinySteps {
     /// A tile has up to so many rows of one vector, or one row of up to so many vectors, which from 4 on are even.
     static constexpr int most_rows = 6, most_vectors = 12;
@@ -61961,12 +61971,6 @@ struct TinySteps {
         const auto flags = [&]() NABLA_INLINE_LAMBDA { return reinterpret_cast<bool*>(bases[step[2]]) + step[3]; };
         const auto span = [&]() NABLA_INLINE_LAMBDA { return AnySpan<V>{V::width == 1 ? 1 : step[4]}; };
 
-// Steps of one code mostly follow each other, and then need no jump through the table.
-#define NABLA_X(Code, fields, ...)                                                                                     \
-    case TinyCode::Code:                                                                                               \
-        do V(__VA_ARGS__).store(scratch + step[1]);                                                                    \
-        while (*(step += 2 + (fields)) == TinyField(TinyCode::Code));                                                  \
-        break
         for (;;) {
             switch (static_cast<TinyCode>(*step)) {
                 NABLA_X(Constant, fields_in<T> * V::width, constant<V>(step + 2));
@@ -61987,7 +61991,6 @@ struct TinySteps {
                 NABLA_X(Where, 3, V::select(x(0) > 0, x(1), x(2)));
                 NABLA_X(MulAdd, 3, (x(0) * x(1)).fenced() + x(2));
                 NABLA_X(MulsAdd, 4, (x(0) * x(1)).fenced() + (x(2) * x(3)).fenced());
-#undef NABLA_X
             case TinyCode::Sin:
                 if constexpr (V::width > 1) {
                     const V angle = x(0), sine = vec::shifted_sin<0>(angle), cosine = vec::shifted_sin<1>(angle);
@@ -62146,6 +62149,9 @@ private:
         return rest;
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TinySteps) NABLA_TAG_COPIES(TinySteps) NABLA_TAG_DESTRUCTOR(TinySteps)) };
+#endif
+
+#undef NABLA_X
 
 #ifndef NABLA_DECLARATIONS_ONLY
 /// The loop for one type of vector.
@@ -62170,6 +62176,7 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TinyMachine) NABLA_TAG_COPIES(TinyMach
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 struct TinyPlace {
     /// The base of numbers that are known now. The vectors that are made of them become a part of the program.
     static constexpr TinyField known = -1;
@@ -62325,11 +62332,13 @@ protected:
     /// By a hash of its fields, the last step that had it. What this forgets is merely computed twice.
     List<std::size_t> seen_ = repeated<std::size_t>(1024, 0);
 NABLA_TAG_CONSTRUCTOR(TinyStepList) NABLA_TAG_COPIES(TinyStepList) NABLA_TAG_DESTRUCTOR(TinyStepList) };
+#endif
 
 } // namespace nabla::detail
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 template <class = void>
 class TinyWriter : public TinyStepList<> {
 public:
@@ -62547,11 +62556,13 @@ private:
         return best;
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TinyWriter) NABLA_TAG_COPIES(TinyWriter) NABLA_TAG_DESTRUCTOR(TinyWriter)) };
+#endif
 
 } // namespace nabla::detail
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// A factor of a product.
 struct TinyMatrix {
     Index rows, columns;
@@ -62582,7 +62593,6 @@ struct TinyPacking {
     }
 
 private:
-#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static void infer(const Application& a, Spec* spec) {
         const auto& how = *static_cast<const TinyPacking*>(a.attributes.data);
         const Body& w = body(a.inputs[0]);
@@ -62598,7 +62608,6 @@ private:
                   view(a.inputs[0], shape, {w.strides[first], w.strides[second]}));
         if (a.inputs[1].defined()) overwrite(view(a.outputs[0], shape[1], {1}, shape[0] * y.shape[1]), a.inputs[1]);
     }
-#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TinyPacking) NABLA_TAG_COPIES(TinyPacking) NABLA_TAG_DESTRUCTOR(TinyPacking)) };
 
 /// a b, where the vectors of b stand at `b_vectors` in `base`, row by row. A further row is a bias.
@@ -62677,11 +62686,13 @@ NABLA_LAZY NABLA_TAG TinyPlaces tiny_dots(TinyWriter<>& writer, const TinyMatrix
     }
     return results;
 }
+#endif
 
 } // namespace nabla::detail
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 template <class = void>
 class TinyOperands {
 public:
@@ -62818,11 +62829,13 @@ private:
 
     List<Known> values_;
 NABLA_TAG_COPIES(TinyOperands) NABLA_TAG_DESTRUCTOR(TinyOperands) };
+#endif
 
 } // namespace nabla::detail
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// The instruction behind such steps. For a singular matrix, or a sum that overflows, its own
 /// `eval` has the last word. In a record this is followed by the places of the inputs, and the offsets of the results.
 struct TinyOriginal {
@@ -62974,11 +62987,13 @@ public:
         define_from(i, writer.end(static_cast<Index>(sides.size())), std::move(results));
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TinyChecked) NABLA_TAG_COPIES(TinyChecked) NABLA_TAG_DESTRUCTOR(TinyChecked)) };
+#endif
 
 } // namespace nabla::detail
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 template <class = void>
 class TinyLowering : public TinyChecked<> {
 public:
@@ -63052,15 +63067,18 @@ private:
     /// The commonest operations are a part of the loop. Any other is a call of its kernel.
     NABLA_TAG TinyCode code_for(const MapOp& table) const {
         switch (table.id) {
-#define NABLA_X(Name)                                                                                                  \
-    case op::Name::names.number: return TinyCode::Name;
-            NABLA_X(Neg)
-            NABLA_X(Sqrt)
-            NABLA_X(Relu)
-            NABLA_X(Sigmoid) NABLA_X(Tanh) NABLA_X(Add) NABLA_X(Sub) NABLA_X(Mul) NABLA_X(Div) NABLA_X(Eq)
-                NABLA_X(Where)
-#undef NABLA_X
-                    case op::Square::names.number : return TinyCode::Mul;
+        case op::Neg::names.number: return TinyCode::Neg;
+        case op::Sqrt::names.number: return TinyCode::Sqrt;
+        case op::Relu::names.number: return TinyCode::Relu;
+        case op::Sigmoid::names.number: return TinyCode::Sigmoid;
+        case op::Tanh::names.number: return TinyCode::Tanh;
+        case op::Add::names.number: return TinyCode::Add;
+        case op::Sub::names.number: return TinyCode::Sub;
+        case op::Mul::names.number: return TinyCode::Mul;
+        case op::Div::names.number: return TinyCode::Div;
+        case op::Eq::names.number: return TinyCode::Eq;
+        case op::Where::names.number: return TinyCode::Where;
+        case op::Square::names.number: return TinyCode::Mul;
         case op::Sin::names.number: return writer.width > 1 ? TinyCode::Sin : TinyCode::Map;
         case op::Cos::names.number: return writer.width > 1 ? TinyCode::Cos : TinyCode::Map;
         default: return table.typing == Typing::Comparison ? TinyCode::Test : TinyCode::Map;
@@ -63191,6 +63209,7 @@ private:
         define(i.outputs[2], std::move(every_h));
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TinyLowering) NABLA_TAG_COPIES(TinyLowering) NABLA_TAG_DESTRUCTOR(TinyLowering)) };
+#endif
 
 } // namespace nabla::detail
 

@@ -113,9 +113,9 @@ private:
         const bool is_large = b.rows * b.columns * size_of(dtype) > large_operand_bytes;
         // Few columns are better off as dot products.
         if (tiling.width == 1 || b.columns < 2 * tiling.width || b.rows > most_packed_terms(tiling)) return false;
-        if (is_large) return rows > tiling.rows; // fewer only wait for memory
-        // Contiguous rows of a small b are read where they lie, and with many rows packing it takes next to no time.
-        return b.column_stride != 1 && rows > 1 && rows <= 256;
+        // With few rows the product only waits for memory, and with many the usual packing takes next to no time.
+        if (is_large) return rows > tiling.rows && rows <= 64 * tiling.width;
+        return b.column_stride != 1 && rows > 1 && rows <= 256; // contiguous rows are read where they lie
     }
 
     /// Gives the step what `packer` makes of its weights. Steps that share weights share that too.

@@ -52,8 +52,10 @@ struct Convolving : Bilinear<3> {
         return {a.shape, float_type(bias.defined() ? promote(dtype, body(bias).dtype) : dtype)};
     }
 
+    /// Only a pass that `is_extensible` gets the last argument.
+    template <class... Optional>
     static void eval(const Attributes& a, const Tensor& first, const Tensor& second, const Tensor& bias,
-                     const Tensor& result, [[maybe_unused]] bool is_extended = false) {
+                     const Tensor& result, [[maybe_unused]] Optional... is_extended) {
         if (a.shape.numel() == 0) return;
         const DType dtype = body(result).dtype;
         const auto operand = [&](const Tensor& x, bool is_weights) {
@@ -72,8 +74,8 @@ struct Convolving : Bilinear<3> {
                 conv_backward_weights<T>(g, elements<T>(left), elements<T>(right), out);
             else
                 conv_forward<T>(g, elements<T>(left), pointer_to(right), or_null<T>(biases), out,
-                                is_extensible && is_extended ? static_cast<const ExtendedConvAttributes&>(a).extras
-                                                             : nullptr);
+                                (false || ... || is_extended) ? static_cast<const ExtendedConvAttributes&>(a).extras
+                                                              : nullptr);
         });
     }
     static bool eval_on_device(const Attributes& a, const Tensor& first, const Tensor& second, const Tensor& bias,

@@ -36,8 +36,9 @@ struct Row {
 /// One library's way to do one case, on its own copy of the inputs. It is empty if the library has no way.
 struct Job {
     std::function<void()> run;
-    std::function<Values()> result;     ///< called once, before any `run`
-    std::function<void()> wait = [] {}; ///< for work that `run` only started
+    std::function<Values()> result;                   ///< called once, before any `run`
+    std::function<void()> wait = [] {};               ///< for work that `run` only started
+    double (*activation_bytes)(const Job&) = nullptr; ///< only our builds tell
 };
 
 inline std::int64_t numel(const Sizes& sizes) {
@@ -112,6 +113,8 @@ inline void obey(const std::function<Job(std::istream&)>& prepare) {
             std::printf("%d", job.run ? 1 : 0);
         } else if (command == "memory") {
             std::printf("%.0f", peak_bytes([&] { return prepare(std::cin); }));
+        } else if (command == "activations") {
+            std::printf("%.0f", job.activation_bytes(job));
         } else if (command == "result") {
             print_sample(job.result());
         } else if (long calls = 0; command == "time" && std::cin >> calls) {

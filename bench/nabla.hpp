@@ -6,6 +6,7 @@
 
 #include "contender.hpp"
 
+#include <memory>
 #include <sstream>
 
 // A BASELINE header may lack this variable of ours, and then gets a stand-in.
@@ -47,11 +48,26 @@ Job job_of(const Compute& compute) {
     return {run, [=] { return values_of(compute()); }};
 }
 
+/// Of the model that was compiled last.
+inline std::function<std::size_t()> block_bytes = [] { return 0; };
+
+/// The most that a warm call holds beyond what stays between calls, with the block of a compiled model. That leaves out
+/// weights, packed or not, their gradients, an optimizer's state and the plans.
+inline double activation_bytes(const Job& job) {
+    // The library remembers only its highest peak, so this lifts the call above all earlier ones.
+    const nabla::Tensor ballast = nabla::Tensor::zeros({nabla::memory_stats().peak}, nabla::DType::U8);
+    const std::size_t before = nabla::memory_stats().live;
+    job.run();
+    return static_cast<double>(nabla::memory_stats().peak - before + block_bytes());
+}
+
 /// `model` as it is, or compiled in the build of that name.
 template <class Model>
 auto as_built(Model model) {
 #ifdef BENCH_COMPILES
-    return nabla::compile(std::move(model));
+    const auto compiled = std::make_shared<decltype(nabla::compile(model))>(nabla::compile(std::move(model)));
+    block_bytes = [compiled] { return compiled->block_bytes(); };
+    return [compiled](const auto&... arguments) { return (*compiled)(arguments...); };
 #else
     return model;
 #endif
@@ -63,10 +79,10 @@ int serve_nabla(const std::vector<Case>& cases, Job (*prepare)(const Case&)) {
     description << nabla::build_info() << "; on " << device();
     return serve(description.str(), cases, [=](const Case& row) {
         nabla::set_num_threads(row.threads);
-        if (device().is_cpu()) return prepare(row);
-        if (row.is_f64 || row.threads > 1) return Job{};
+        if (!device().is_cpu() && (row.is_f64 || row.threads > 1)) return Job{};
         Job job = prepare(row);
-        job.wait = [x = random_tensor({}, 0)] { x.eval(); };
+        job.activation_bytes = activation_bytes;
+        if (!device().is_cpu()) job.wait = [x = random_tensor({}, 0)] { x.eval(); };
         return job;
     });
 }

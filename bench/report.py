@@ -38,6 +38,7 @@ class Result:
     over_peers: dict[str, float] = field(default_factory=dict)
     over_builds: dict[str, float] = field(default_factory=dict)
     remark: str = ""
+    activation_bytes: dict[str, float] = field(default_factory=dict)  # by build, where a model is also compiled
 
     def family_and_name(self) -> tuple[str, str]:
         """Rows named "family: ..." are summed up apart from the rest of their group."""
@@ -91,6 +92,17 @@ def lost_rows(results: list[Result]) -> str:
     return table("The rows that we lose", head, "---|---|--:|--:|--:|--:", lines)
 
 
+def compiled_rows(results: list[Result]) -> str:
+    lines = []
+    for result in results:
+        if speed := result.over_builds.get("compiled over plain"):
+            eager, compiled = (result.activation_bytes.get(build) for build in ("plain", "compiled"))
+            memory = [f"{eager / 1024:,.0f}", f"{compiled / eager:.2f}"] if eager and compiled else ["", ""]
+            lines.append([result.group, result.row, f"{speed:.2f}x", *memory])
+    head = "Group | Row | Speed over eager | Eager activations, KiB | Compiled over those"
+    return table("Compiled models", head, "---|---|--:|--:|--:", lines)
+
+
 def save(results: list[Result], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     lines = ",\n".join(json.dumps(vars(result)) for result in results)
@@ -108,7 +120,7 @@ def report(results: list[Result], folder: Path | None) -> None:
     def builds_summary(pair: str) -> str:
         return summary(pair, collect(results, lambda result: result.over_builds.get(pair)))
 
-    text += "".join(builds_summary(f"{a} over {b}") for a, b in PAIRS) + lost_rows(results)
+    text += "".join(builds_summary(f"{a} over {b}") for a, b in PAIRS) + compiled_rows(results) + lost_rows(results)
     print(text, end="")
     if folder:
         folder.mkdir(parents=True, exist_ok=True)

@@ -43,6 +43,13 @@ def peak_memory(row: Row, who: Contender) -> str:
         return f"{who.name} {float(fresh.ask(f'memory {who.rows.index(row)}')) / 2**20:.1f}"
 
 
+def activation_bytes(row: Row, who: Contender) -> float:
+    with closing(Contender(who.path)) as fresh:
+        fresh.prepare(row)
+        fresh.ask("time 3")
+        return float(fresh.ask("activations"))
+
+
 def measure(row: Row, everyone: list[Contender], ceiling: Contender, rounds: int) -> Result | None:
     """Races one row, unless our contender declines it."""
     ours = everyone[0]
@@ -72,6 +79,8 @@ def measure(row: Row, everyone: list[Contender], ceiling: Contender, rounds: int
     if row.compares_memory:
         peaks = (peak_memory(row, who) for who in able if who is ours or who.name in MEMORY_PEERS)
         result.remark = ", ".join(peaks)
+    if "compiled" in named and "plain" in named and row.threads == 1:
+        result.activation_bytes = {name: activation_bytes(row, named[name]) for name in ("plain", "compiled")}
     return result
 
 

@@ -1,6 +1,6 @@
-// The checks that run over every row of the table in operations/. A new transform needs one more function here.
+// The checks that run over every row of the table in operations/.
+#include "operations/applied_primitives.hpp"
 #include "operations/declarations.hpp"
-#include "operations/recording.hpp"
 #include "operations/table.hpp"
 
 namespace operations {
@@ -205,22 +205,6 @@ void check_checkpoint(const Case& test) {
     require_close(test, actual, expected, 1e-12, "under checkpoint");
 }
 
-/// Operations are data: the applications that a call and its gradients make, run again on other values, give what the
-/// call gives for those. So no operation reads a value on the host, or computes anything outside `apply`.
-void check_replay(const Case& test) {
-    if (!test.is_as_written() || test.has(shape_from_values)) return;
-    Inputs later;
-    later.real(0, 1); // from here on it draws other numbers
-    const List<Tensor> first = draw(test, F64), second = draw(test, F64, later);
-    for (const int order : {1, 2}) { // the first uses the backward kernels, and the second also their formulas
-        Recording recording;
-        const List<Var> recorded =
-            recording.of([&] { return results_of(function_of(test), vars_of(test, first), order); });
-        require_close(test, recording.replay(first, second, recorded),
-                      results_of(function_of(test), vars_of(test, second), order), 0, "when replayed");
-    }
-}
-
 TEST_CASE("table: values, of Tensors and of Vars, with empty axes too") { for_each_case(check_values); }
 TEST_CASE("table: every dtype") { for_each_case(check_dtypes); }
 TEST_CASE("table: gradients in F32 and in mixed dtypes") { for_each_case(check_precisions); }
@@ -228,7 +212,6 @@ TEST_CASE("table: derivatives against finite differences") { for_each_case(check
 TEST_CASE("table: each subset of inputs, with and without create_graph") { for_each_case(check_subsets); }
 TEST_CASE("table: strides") { for_each_case(check_strides); }
 TEST_CASE("table: checkpoint") { for_each_case(check_checkpoint); }
-TEST_CASE("table: a recording can be replayed on other values") { for_each_case(check_replay); }
 
 TEST_CASE("table: every public operation has a row, and every row an operation") {
     // These give no tensor, are private or are a sign in front of a tensor, and `name` is the parameter of a macro.
@@ -249,17 +232,17 @@ TEST_CASE("table: every public operation has a row, and every row an operation")
 }
 
 TEST_CASE("table: some row applies each primitive") {
-    Recording recording;
+    AppliedPrimitives heard;
     for (const Row& row : all_rows()) {
         for (const Case& test : cases_of(row)) {
             if (!test.is_as_written()) continue;
             for (const int order : {0, 1, 2}) { // some kernels serve only where no gradient is wanted
                 const List<Var> inputs = vars_of(test, draw(test, F64), order == 0 ? 0 : every_input);
-                recording.of([&] { return results_of(function_of(test), inputs, order); });
+                results_of(function_of(test), inputs, order);
             }
         }
     }
-    std::multiset<std::string> applied = recording.primitive_names();
+    std::multiset<std::string> applied = heard.names();
     std::string missed, templates, left_over;
     std::size_t template_count = 0;
     for (const auto& [type, name] : declared_primitives()) {

@@ -29054,8 +29054,10 @@ struct Convolving : Bilinear<3> {
         return {a.shape, float_type(bias.defined() ? promote(dtype, body(bias).dtype) : dtype)};
     }
 
+    /// Only a pass that `is_extensible` gets the last argument.
+    template <class... Optional>
     NABLA_TAG static void eval(const Attributes& a, const Tensor& first, const Tensor& second, const Tensor& bias,
-                     const Tensor& result, [[maybe_unused]] bool is_extended = false) {
+                     const Tensor& result, [[maybe_unused]] Optional... is_extended) {
         if (a.shape.numel() == 0) return;
         const DType dtype = body(result).dtype;
         const auto operand = [&](const Tensor& x, bool is_weights) {
@@ -29074,8 +29076,8 @@ struct Convolving : Bilinear<3> {
                 conv_backward_weights<T>(g, elements<T>(left), elements<T>(right), out);
             else
                 conv_forward<T>(g, elements<T>(left), pointer_to(right), or_null<T>(biases), out,
-                                is_extensible && is_extended ? static_cast<const ExtendedConvAttributes&>(a).extras
-                                                             : nullptr);
+                                (false || ... || is_extended) ? static_cast<const ExtendedConvAttributes&>(a).extras
+                                                              : nullptr);
         });
     }
     NABLA_TAG static bool eval_on_device(const Attributes& a, const Tensor& first, const Tensor& second, const Tensor& bias,
@@ -61698,9 +61700,9 @@ private:
         const bool is_large = b.rows * b.columns * size_of(dtype) > large_operand_bytes;
         // Few columns are better off as dot products.
         if (tiling.width == 1 || b.columns < 2 * tiling.width || b.rows > most_packed_terms(tiling)) return false;
-        if (is_large) return rows > tiling.rows; // fewer only wait for memory
-        // Contiguous rows of a small b are read where they lie, and with many rows packing it takes next to no time.
-        return b.column_stride != 1 && rows > 1 && rows <= 256;
+        // With few rows the product only waits for memory, and with many the usual packing takes next to no time.
+        if (is_large) return rows > tiling.rows && rows <= 64 * tiling.width;
+        return b.column_stride != 1 && rows > 1 && rows <= 256; // contiguous rows are read where they lie
     }
 
     /// Gives the step what `packer` makes of its weights. Steps that share weights share that too.

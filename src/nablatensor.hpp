@@ -211,6 +211,7 @@
 #include "graph/simplify/sums.hpp"
 #include "graph/state/draws.hpp"
 #include "graph/state/surroundings.hpp"
+#include "graph/state/uses.hpp"
 #include "graph/state/values.hpp"
 #include "graph/state/watch.hpp"
 #include "graph/trace.hpp"

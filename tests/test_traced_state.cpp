@@ -173,6 +173,90 @@ TEST_CASE("compile: modes, layers and buffers") {
     CHECK(same(Pair([&](const Var& x) { return inner(x); }).compiled(hidden.x), inner(hidden.x)));
 }
 
+TEST_CASE("compile: a buffer that is a Tensor, in a module of which the trace never hears") {
+    Shifted module;
+    Tensor& table = module.table;
+    Pair pair([&](const Var& x) { return module.forward(x); });
+    const TensorMap saved = module.state_dict();
+    const std::function<void()> changes[] = {
+        [&] {
+            table = sample({5, 3}, 2);
+        },
+        [&] { table += 1; },
+        [&] {
+            table.set({0, 1}, 5);
+        },
+        [&] { table.set({Slice(1, 3)}, 6); },
+        [&] { table.set({Slice(2, 4)}, sample({3})); },
+        [&] {
+            table.set_slice(0, 0, sample({1, 3}));
+        },
+        [&] { table.mutable_data()[2] = 7; },
+        [&] { module = Shifted(); },
+    };
+    for (const auto& change : changes) {
+        change();
+        CHECK(pair.agree());
+        CHECK(pair.agree());
+    }
+    CHECK(pair.traces == 9);
+
+    // The function itself may update it, and the same done to a local variable costs no further trace.
+    Pair local([&](const Var& x) {
+        Tensor own = table;
+        own += 1;
+        own = own * 2;
+        return x + own[0] + own.sum();
+    });
+    const int traces = local.traces + 1; // the plain function has just written to a copy of the buffer
+    for (int call = 0; call < 3; ++call) local.compiled(local.x);
+    CHECK(local.traces == traces);
+    Pair passing([&](const Var&) { return table; });
+    Var result;
+    for (int call = 0; call < 3; ++call) result = passing.compiled(passing.x);
+    CHECK(passing.traces == 1);
+    const Function counting = compile(Function([&](const Var& x) {
+        table += 1;
+        table *= 2;
+        return module.forward(x);
+    }));
+    Tensor expected = table;
+    for (int call = 0; call < 3; ++call) {
+        const Var y = counting(pair.x);
+        expected = (expected + 1) * 2;
+        CHECK(same(y, pair.x + expected.narrow(0, 0, 4) * 2));
+        CHECK(pair.agree());
+    }
+}
+
+TEST_CASE("compile: layers that are called through forward, and members that come and go") {
+    Random random(1);
+    nn::LeakyReLU leaky(0.1);
+    auto layer = std::make_unique<nn::Linear>(3, 3, random);
+    Var shift;
+    Pair pair([&](const Var& x) { return leaky.forward(layer->forward(shift.defined() ? x + shift : x)); });
+    leaky = nn::LeakyReLU(0.5);
+    CHECK(pair.agree());
+    const List<Var> old_parameters = layer->parameters();
+    layer = std::make_unique<nn::Linear>(3, 3, random);
+    CHECK(pair.agree());
+    shift = Var::ones({3});
+    CHECK(pair.agree());
+    layer->weight = sample({3, 3}); // no leaf, which only `parameters` and its kin mind
+    CHECK(pair.agree());
+
+    struct Masked : nn::Module {
+        Tensor mask;
+        void members(nn::Members& add) override { add.buffer("mask", mask); }
+        Var forward(const Var& x) const { return is_training() && mask.defined() ? x * mask : x; }
+    } masked;
+    Pair optional([&](const Var& x) { return masked.forward(x); });
+    masked.mask = sample({3});
+    CHECK(optional.agree());
+    masked.mask.close();
+    CHECK(optional.agree());
+}
+
 /// One of each kind of draw, from a generator, from a copy of it and from a seed.
 Var noisy(const Var& x, Random& random, const nn::Dropout& layer) {
     Random copy = random, seeded(7);

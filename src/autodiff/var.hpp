@@ -152,7 +152,7 @@ public:
         return result;
     }
 
-    [[nodiscard]] bool defined() const { return current().defined(); }
+    [[nodiscard]] bool defined() const { return value_.defined() || is_leaf_with_value(); }
     [[nodiscard]] bool requires_grad() const { return node_ && node_->requires_grad; }
     [[nodiscard]] bool is_leaf() const { return !node_ || node_->is_leaf(); }
     [[nodiscard]] GradFn grad_fn() const { return GradFn(node_); }
@@ -225,6 +225,13 @@ private:
         if (!node_) return {};
         const detail::Locked locked(node_->lock);
         return node_->grad;
+    }
+
+    /// A trace must also hear of an undefined Var, such as a bias that is left out and may be added later.
+    NABLA_NOINLINE bool is_leaf_with_value() const {
+        if (node_) return current().defined();
+        if (detail::Surroundings* const around = detail::Surroundings::current()) around->uses_handle(*this);
+        return false;
     }
 
     /// A handle to a leaf has no value of its own, and so follows `set_value`.

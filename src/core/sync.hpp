@@ -161,6 +161,7 @@ public:
         add() {
         add_to_count(count_, 1);
     }
+    int count() const { return count_.load(); }
     bool is_one() const { return count_.load() == 1; }
 
     /// True for the last owner. A sole owner has nobody to race with, and is spared the atomic write.

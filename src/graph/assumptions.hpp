@@ -1,5 +1,5 @@
 // What a trace that is kept has taken for granted about the world outside its function, and the way from that world
-// into a call and back. state/surroundings.hpp finds it out.
+// into a call and back. state/uses.hpp finds it out.
 #pragma once
 
 #include "../nn/dropout.hpp"
@@ -19,12 +19,13 @@ enum class Validity : std::uint8_t {
 /// Calls `function(owner, buffer)` for each buffer in the module that is a Tensor, with the module that holds it.
 template <class Function>
 void for_each_tensor_buffer(const nn::Module& module, const Function& function) {
-    module.visit([&](const Member& member) {
-        if (member.role != Role::Buffer || !member.tensor) return;
+    const auto visit = [&](const Member& member) {
+        if (!member.tensor) return;
         const Member* owner = member.parent;
         while (!owner->module) owner = owner->parent;
         function(*owner->module, *member.tensor);
-    });
+    };
+    module.visit(visit, "", true);
 }
 
 template <class = void>
@@ -59,7 +60,7 @@ public:
 
     void assume_mode(const bool& mode) { modes_.push_back({&mode, mode}); }
 
-    /// Nothing tells of an assignment to a Tensor, so each call asks the module for these again.
+    /// Nothing tells of a Tensor that is swapped, closed or given its first value, so each call asks the module again.
     void assume_buffers(const nn::Module& module) {
         for_each_tensor_buffer(module, [&](const nn::Module& owner, const Tensor&) {
             if (!owners_.add(address_key(&owner))) return;
@@ -132,7 +133,7 @@ private:
         std::size_t count = 0;
         bool is_same = true;
         const auto compare = [&](const nn::Module&, const Tensor& x) {
-            is_same &= count < buffers_.size() && &body(x) == &body(buffers_[count]);
+            is_same &= count < buffers_.size() && Access::body(x) == Access::body(buffers_[count]);
             ++count;
         };
         for (std::size_t i = 0; i < owners_.size(); ++i)

@@ -79,7 +79,7 @@ public:
     /// What we have not taken over has been computed as usual, but for an operation whose rule is a closure.
     void applied(const Application& a) override {
         for (int i = 0; i < a.primitive.outputs && is_kept(); ++i)
-            if (a.outputs[i].defined()) note_computed(a.outputs[i]);
+            if (a.outputs[i].defined()) uses_.add_computed(a.outputs[i]);
         if (is_kept() && a.node && a.primitive.id == primitive_id<SelectOutput>) own_aliases_.add(a.node);
         if (a.primitive.infer) return;
         for (const Operand& x : a.inputs)

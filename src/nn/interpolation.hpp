@@ -248,6 +248,7 @@ public:
 
     template <class X>
     [[nodiscard]] detail::Joint<X> forward(const X& x) const {
+        detail::note_module(*this);
         const detail::Call call("Upsample", x);
         return has_factor_ ? nn::interpolate(x, factor_, mode_, align_corners_)
                            : nn::interpolate(x, size_, mode_, align_corners_);

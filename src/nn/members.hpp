@@ -22,7 +22,7 @@ struct Member {
     Role role;
     nn::Module* module;
     Var* var;
-    Tensor* tensor; ///< instead of `var`, for a buffer that never changes
+    Tensor* tensor; ///< instead of `var`, for a buffer that copies do not share
     bool is_quantizable = false;
 
     /// Such as "layer1.0.weight".
@@ -49,6 +49,7 @@ private:
 struct MemberVisitor {
     const void* closure;
     void (*run)(const void*, const Member&);
+    bool only_tensors; ///< it hears of no Var, and of a Tensor even if that is undefined
     void operator()(const Member& member) const { run(closure, member); }
 };
 
@@ -104,7 +105,8 @@ public:
     /// State that is saved but not trained. As a `Var::constant`, it can be changed by `set_value` in every copy.
     Members& buffer(std::string_view name, Var& state) { return leaf(name, detail::Role::Buffer, state); }
     Members& buffer(std::string_view name, Tensor& state) {
-        if (state.defined()) visitor_({&parent_, name, detail::Role::Buffer, nullptr, nullptr, &state});
+        if (state.defined() || visitor_.only_tensors)
+            visitor_({&parent_, name, detail::Role::Buffer, nullptr, nullptr, &state});
         return *this;
     }
 
@@ -117,6 +119,7 @@ private:
     Members(const detail::Member& parent, detail::MemberVisitor visitor) : parent_(parent), visitor_(visitor) {}
 
     NABLA_NOINLINE Members& leaf(std::string_view name, detail::Role role, Var& var, bool is_quantizable = false) {
+        if (visitor_.only_tensors) return *this;
         const detail::Member member{&parent_, name, role, nullptr, &var, nullptr, is_quantizable};
         if (detail::QuantizedParameter* const parameter = detail::quantized_parameter(var))
             parameter->name_parts(member, visitor_);

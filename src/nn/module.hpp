@@ -9,6 +9,9 @@ namespace detail {
 /// While it is set, it hears of each module that this thread copies. See function_layer.hpp.
 inline NABLA_THREAD_LOCAL void (*on_module_copy)(const nn::Module& original) = nullptr;
 
+/// While there is none, a trace knows that no Tensor is a buffer.
+inline Atomic<int> live_modules{0};
+
 NABLA_LAZY void refuse_if_stateful(const nn::Module& module);
 
 template <class Function>
@@ -35,8 +38,9 @@ enum class ExtraNames : std::uint8_t { Refuse, Allow };
 /// `nn::clone` shares nothing.
 class Module {
 public:
-    Module() = default;
-    Module(const Module& other) : is_training_(other.is_training_) {
+    Module() { detail::live_modules += 1; }
+    NABLA_NOINLINE Module(const Module& other) : Module() {
+        is_training_ = other.is_training_;
         if (detail::on_module_copy) detail::on_module_copy(other);
         detail::note_module(other, &other.is_training_);
     }
@@ -46,7 +50,10 @@ public:
         is_training_ = other.is_training_;
         return *this;
     }
-    virtual ~Module() { detail::note_change(this); }
+    NABLA_NOINLINE virtual ~Module() {
+        detail::live_modules -= 1;
+        detail::note_change(this);
+    }
 
     /// Names every member that holds state, as in `add("fc1", fc1)("fc2", fc2);`.
     virtual void members(Members& add) = 0;
@@ -202,13 +209,15 @@ private:
 
     /// Calls `function` for this module and all that it holds. Asking for the members changes nothing.
     template <class Function>
-    void visit(const Function& function, std::string_view prefix = "") const {
+    void visit(const Function& function, std::string_view prefix = "", bool only_tensors = false) const {
         auto* const self = const_cast<Module*>(this);
         const detail::Member root{nullptr, prefix, detail::Role::Module, self, nullptr, nullptr};
         function(root);
-        Members add(root, {&function, [](const void* closure, const detail::Member& member) {
+        Members add(root, {&function,
+                           [](const void* closure, const detail::Member& member) {
                                (*static_cast<const Function*>(closure))(member);
-                           }});
+                           },
+                           only_tensors});
         self->members(add);
     }
 
@@ -280,13 +289,13 @@ inline Members& Members::operator()(std::string_view name, Module& module) {
 namespace detail {
 namespace bases {
 
-/// The base of our own layers. It makes `layer(...)` mean `layer.forward(...)`, and `members` mean `name_members`.
+/// The base of our own layers. It makes `layer(...)` mean `layer.forward(...)`, and `members` mean `name_members`. A
+/// `forward` that uses any member calls `note_module`.
 template <class Self>
 class Layer : public nn::Module {
 public:
     template <class... Arguments>
     [[nodiscard]] auto operator()(Arguments&&... arguments) const {
-        note_module(*this);
         return static_cast<const Self&>(*this).forward(std::forward<Arguments>(arguments)...);
     }
 

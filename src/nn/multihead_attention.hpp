@@ -104,6 +104,7 @@ private:
     /// Checks the inputs, and gives (N, heads, queries, keys), or the same without N.
     NABLA_LAZY Shape scores_shape(const Var& query, const Var& key, const Var& value) const {
         using namespace detail;
+        note_module(*this);
         const Shape& q = shape_of(query);
         const Shape& k = shape_of(key);
         const Index size = in_proj_weight.shape()[1];

@@ -122,6 +122,7 @@ public:
     NABLA_LAZY LayerNorm(const Dims& shape, Random&, double eps = 1e-5) : LayerNorm(shape, eps) {}
 
     NABLA_LAZY [[nodiscard]] Var forward(const Var& x) const {
+        detail::note_module(*this);
         const detail::Call call("LayerNorm", x, weight);
         return layer_norm(x, weight, bias, eps_);
     }
@@ -145,6 +146,7 @@ public:
     NABLA_LAZY RMSNorm(const Dims& shape, Random&, const std::optional<double>& eps = {}) : RMSNorm(shape, eps) {}
 
     NABLA_LAZY [[nodiscard]] Var forward(const Var& x) const {
+        detail::note_module(*this);
         const detail::Call call("RMSNorm", x, weight);
         return rms_norm(x, weight, eps_);
     }
@@ -170,6 +172,7 @@ public:
         : GroupNorm(groups, channels, eps) {}
 
     NABLA_LAZY [[nodiscard]] Var forward(const Var& x) const {
+        detail::note_module(*this);
         const detail::Call call("GroupNorm", x, weight);
         return group_norm(x, groups_, weight, bias, eps_);
     }

@@ -31,6 +31,7 @@ public:
 
     template <class X>
     [[nodiscard]] Joint<X> forward(const X& x) const {
+        note_module(*this);
         if constexpr (is_var<X>) {
             if (of_var_) return of_var_(*this, x);
         } else {
@@ -77,6 +78,7 @@ public:
 
     template <class X>
     [[nodiscard]] Joint<X> forward(const X& x) const {
+        note_module(*this);
         const Call call(name, x);
         if constexpr (Rank == 1) return x.adaptive_avg_pool1d(size_[0]);
         else return x.adaptive_avg_pool2d(size_);

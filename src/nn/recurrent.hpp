@@ -137,6 +137,7 @@ public:
 
     /// Gives the next state. The first is by default zeros.
     [[nodiscard]] State forward(const Var& input, const State& previous = {}) const {
+        note_module(*this);
         const Call call(Cell::cell_name, input);
         const Shape& shape = shape_of(input);
         const Index in = weight_ih.shape()[1], hidden = weight_hh.shape()[1];
@@ -182,6 +183,7 @@ public:
 
     /// The state is that of an earlier call, or by default zeros.
     [[nodiscard]] nn::RNNResult<State> forward(const Var& input, const State& state = {}) const {
+        note_module(*this);
         const Call call(Cell::name, input);
         const Shape& shape = shape_of(input);
         const bool swaps_axes = options_.batch_first_ && shape.rank() == 3;

@@ -39,6 +39,7 @@ NABLA_X(LogSigmoid, log_sigmoid)
         explicit Name(Setting setting) : setting_(setting) {}                                                          \
         template <class X>                                                                                             \
         [[nodiscard]] detail::Joint<X> forward(X x) const {                                                            \
+            detail::note_module(*this);                                                                                \
             return std::move(x).function(setting_);                                                                    \
         }                                                                                                              \
                                                                                                                        \
@@ -66,6 +67,7 @@ public:
 
     template <class X>
     [[nodiscard]] detail::Joint<X> forward(const X& x) const {
+        detail::note_module(*this);
         return x.flatten(start_, end_);
     }
 
@@ -91,6 +93,7 @@ public:
     template <class X>
     [[nodiscard]] detail::Joint<X> forward(const X& x) const {
         using namespace detail;
+        note_module(*this);
         const Call call("Dropout", x);
         if (!stream_.defined()) return x;
         Node& state = *Access::node(stream_);

@@ -43,6 +43,7 @@ public:
     }
 
     [[nodiscard]] Var forward(const Var& x) const {
+        note_module(*this);
         const Call call(name, x, weight);
         if constexpr (IsTransposed) {
             Var y = convolve_transposed(x, weight, options_, Rank);
@@ -78,6 +79,7 @@ public:
     }
 
     NABLA_LAZY [[nodiscard]] Var forward(const Var& x) const {
+        detail::note_module(*this);
         detail::Call call("Linear", x);
         detail::add_weight(call, weight);
         return nn::linear(x, weight, bias);
@@ -106,6 +108,7 @@ public:
     /// One row for each id. Unlike in `take`, a negative id is an error: it is usually padding that was left in.
     NABLA_LAZY [[nodiscard]] Var forward(const Var& ids) const {
         using namespace detail;
+        note_module(*this);
         Call call("Embedding", ids);
         add_weight(call, weight);
         const Tensor rows = apply<CheckLabels>({weight.size(0), LabelKind::EmbeddingId}, ids)[0];
@@ -130,6 +133,7 @@ public:
 
     template <class X>
     [[nodiscard]] detail::Joint<X, Var> forward(const X& x) const {
+        detail::note_module(*this);
         const detail::Call call("PReLU", x, weight);
         return x.prelu(weight);
     }

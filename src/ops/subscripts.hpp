@@ -212,11 +212,13 @@ Tensor number_for(const X& target, Scalar value) {
 
 template <class>
 void Tensor::set(const detail::Subscripts& subscripts, Tensor values) & {
+    detail::note_write(*this);
     detail::write_part(*this, subscripts, std::move(values));
 }
 
 template <class>
 void Tensor::set(const detail::MixedSubscripts& subscripts, Scalar value) & {
+    detail::note_write(*this);
     detail::write_part(*this, subscripts, detail::number_for(*this, value));
 }
 

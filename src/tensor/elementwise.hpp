@@ -210,6 +210,7 @@ NABLA_LAZY void eval_map(const Application& a) {
 /// Replaces the values of `target`, which keeps its shape and dtype, by the result of an elementwise operation. It is
 /// `apply` for `+=` and `Op::into`, where the caller and not `infer` decides what the output looks like.
 NABLA_LAZY NABLA_NOINLINE void apply_map_to(Tensor& target, const MapOp& op, const Operand* operands) {
+    note_write(target);
     Application a{op, {}, {operands, op.arity}, &target};
     Call call(op.name);
     check_inputs(call, a);

@@ -17,6 +17,8 @@ class Module;
 
 namespace nabla::detail {
 
+struct Body;
+
 /// Hears what the function that is being traced does to all that is around it.
 class Surroundings : Pinned {
 public:
@@ -63,6 +65,7 @@ struct TraceWatch {
 
     void (*changes)(const void* object);
     void (*assigns)(const Var& target, const Var* source); ///< without a source for `+=` and its kin
+    void (*writes)(const Body& old, const Tensor* fresh);  ///< the same for a Tensor
     int (*handles_to)(const Node& leaf);                   ///< how many of them belong to traces
 };
 

@@ -76,8 +76,7 @@ public:
     Tensor(Tensor&& other) noexcept : body_(std::exchange(other.body_, nullptr)) {}
     Tensor& operator=(const Tensor& other) & { return *this = Tensor(other); } // NOLINT(*-assign*)
     Tensor& operator=(Tensor&& other) & noexcept {
-        Tensor previous(std::move(other));
-        std::swap(body_, previous.body_);
+        if (detail::Body* const old = std::exchange(body_, std::exchange(other.body_, nullptr))) drop_replaced(old);
         return *this;
     }
     ~Tensor() { close(); }
@@ -165,6 +164,13 @@ public:
 
 private:
     friend struct detail::Access;
+
+    /// This may be a module's buffer, whose old value a compiled function has taken for a constant.
+    NABLA_NOINLINE void drop_replaced(detail::Body* old) const {
+        if (const detail::TraceWatch* const watch = detail::TraceWatch::installed.load()) watch->writes(*old, this);
+        old->release(old);
+    }
+
     detail::Body* body_ = nullptr;
 };
 
@@ -214,6 +220,12 @@ struct Access {
         return X(node);
     }
 };
+
+/// Opens each call by which the user writes to a Tensor, before its Call: traces ignore what happens inside one.
+NABLA_NOINLINE inline void note_write(const Tensor& x) {
+    const TraceWatch* const watch = TraceWatch::installed.load();
+    if (watch && x.defined()) watch->writes(*Access::body(x), nullptr);
+}
 
 /// The Tensor that a Tensor or Var holds.
 template <class X>

@@ -27,6 +27,7 @@ NABLA_LAZY NABLA_NOINLINE void fill_at(Tensor& x, const Dims& position, Scalar v
 template <class>
 void Tensor::set(const Dims& position, Scalar value) & {
     using namespace detail;
+    note_write(*this);
     const Call call("set", *this);
     if (body_->is_placeholder && position.rank() <= body_->shape.rank() && Surroundings::current()) {
         *this = Surroundings::current()->with_number(*this, position, value);
@@ -42,6 +43,7 @@ void Tensor::set(const Dims& position, Scalar value) & {
 template <class>
 void Tensor::set_slice(Axis axis, Integer start, const Tensor& values) & {
     using namespace detail;
+    note_write(*this);
     const Call call("set_slice", *this, values);
     const Shape& whole = body_->shape;
     const int along = resolve_axis(axis, whole.rank());
@@ -66,6 +68,7 @@ void Tensor::set_slice(Axis axis, Integer start, const Tensor& values) & {
 template <class T>
 T* Tensor::mutable_data() & {
     using namespace detail;
+    note_write(*this);
     const Call call("mutable_data", *this);
     require_dtype_of<T>(*this);
     if (!is_writable(*this) || !body_->contiguous) *this = copy_of(*this, body_->dtype);

@@ -5,8 +5,8 @@
 #pragma once
 
 #include "../../ops/joining.hpp"
-#include "../assumptions.hpp"
 #include "draws.hpp"
+#include "uses.hpp"
 
 namespace nabla::detail {
 
@@ -46,7 +46,7 @@ public:
 
 protected:
     TracedSurroundings(const char* transform, Replayed replayed) : transform_(transform), replayed_(replayed) {
-        static constexpr TraceWatch watch{hear_change, hear_assignment, handles_of_traces<>};
+        static constexpr TraceWatch watch{hear_change, hear_assignment, hear_write, handles_of_traces<>};
         TraceWatch::installed.store(&watch);
         surroundings = this;
     }
@@ -89,23 +89,9 @@ protected:
         return Access::var<Var>(Tensor(), leaf);
     }
 
-    /// Notes an address for `assume_all`.
-    void depend_on(const Node* key, const Tensor& tensor = {}, const nn::Module* module = nullptr,
-                   const bool* mode = nullptr) {
-        if (!is_kept()) return;
-        if (!used_.contains(key)) dependences_.push_back({});
-        used_.add(key);
-        Dependence& entry = dependences_[used_.number_of(key)];
-        entry = {true, tensor, module ? module : entry.module, mode ? mode : entry.mode};
-    }
-
-    /// What the function computes from constants need not be watched, since those are.
-    void note_computed(const Tensor& x) { computed_.add(address_key(&body(x))); }
-
     void reads(const Tensor& x) override {
         if (enclosing_) enclosing_->reads(x);
-        if (is_kept() && x.defined() && !body(x).is_placeholder && !computed_.contains(address_key(&body(x))))
-            depend_on(address_key(&body(x)), x);
+        if (is_kept()) uses_.add_tensor(x);
     }
 
     /// Gives each generator that outlives the function its new position. Under `compile` that is a write to a leaf.
@@ -139,27 +125,14 @@ protected:
         return number == NodeSet::absent ? nullptr : generators_.all[leaf_owners_[number]].position;
     }
 
-    /// Ends a trace that is kept. A tensor that only we hold was made by the function, and so cannot be replaced.
+    /// Ends a trace that is kept. The call that follows moves the generators.
     void assume_all(Trace& trace) {
         const Override<Tracer*> unheard(Tracer::current, nullptr);
-        Assumptions<>& assumptions = Assumptions<>::of(trace);
-        for (ValueId id = 0; id < trace.values.size(); ++id) {
-            if (!trace.is_constant(id) || !trace[id].defined()) continue;
-            const Node* const key = address_key(&body(trace[id]));
-            if (used_.contains(key)) dependences_[used_.number_of(key)] = {};
-            if (!body(trace[id]).owners.is_one()) assumptions.assume_unchanged(key, trace[id]);
-        }
-        for (std::size_t i = 0; i < dependences_.size(); ++i) {
-            const Dependence& entry = dependences_[i];
-            if (!entry.is_alive || (entry.tensor.defined() && body(entry.tensor).owners.is_one())) continue;
-            assumptions.assume_unchanged(used_[i], entry.tensor);
-            if (entry.mode) assumptions.assume_mode(*entry.mode);
-            if (entry.module) assumptions.assume_buffers(*entry.module);
-        }
-        assumptions.start_watching();
+        uses_.assume_all(trace);
         generators_.rewind();
     }
 
+    OutsideUses<> uses_; ///< empty unless the trace is kept
     const char* transform_;
     Replayed replayed_;
     List<OwnLeaf> own_leaves_;      ///< those that the function has made
@@ -169,20 +142,12 @@ protected:
 private:
     using Generator = Generators<>::Generator;
 
-    struct Dependence {
-        bool is_alive = false;
-        Tensor tensor;
-        const nn::Module* module = nullptr;
-        const bool* mode = nullptr;
-    };
-
     static TracedSurroundings* innermost() { return static_cast<TracedSurroundings*>(Surroundings::current()); }
 
     static void hear_change(const void* object) {
         for (TracedSurroundings* trace = innermost(); trace; trace = trace->enclosing_) {
             trace->generators_.forget(object);
-            const std::size_t number = trace->used_.number_of(address_key(object));
-            if (number != NodeSet::absent) trace->dependences_[number] = {};
+            trace->uses_.forget(object);
         }
         make_traces_stale(address_key(object));
     }
@@ -198,14 +163,25 @@ private:
         if (!is_compiling) note_replacement(target, source);
     }
 
+    /// A Tensor does not know whether it is a module's buffer, so any may be one as long as there are modules.
+    static void hear_write(const Body& old, const Tensor* fresh) {
+        if (live_modules.load() == 0) return;
+        bool is_compiling = false;
+        for (TracedSurroundings* trace = innermost(); trace; trace = trace->enclosing_) {
+            if (fresh) trace->uses_.note_update(old, *fresh);
+            is_compiling |= trace->is_kept();
+        }
+        if (!is_compiling && !CallSite::current) make_traces_stale(address_key(&old));
+    }
+
     void uses_module(const nn::Module& module, const bool* mode) override {
         if (enclosing_) enclosing_->uses_module(module, mode);
-        depend_on(address_key(&module), {}, &module, mode);
+        if (is_kept()) uses_.add_module(module, mode);
     }
 
     void uses_object(const void* object) override {
         if (enclosing_) enclosing_->uses_object(object);
-        depend_on(address_key(object));
+        if (is_kept()) uses_.add_object(object);
     }
 
     void uses_handle(const Var& handle) override { uses_object(address_key(&Access::own_value(handle), handle_tag)); }
@@ -313,9 +289,6 @@ private:
 
     TracedSurroundings* const enclosing_ = static_cast<TracedSurroundings*>(surroundings);
     NodeSet own_; ///< numbers `own_leaves_`
-    NodeSet used_;
-    List<Dependence> dependences_; ///< one for each of `used_`
-    NodeSet computed_;
     Generators<> generators_;
     List<std::size_t> drawn_; ///< the generators that have a `start`, in the order in which they got it
     NodeSet generator_leaves_;

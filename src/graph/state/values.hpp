@@ -99,7 +99,7 @@ protected:
     Use use_of(const Operand& x, bool is_recorded) {
         if (!x.tensor) return {no_value, false, true, x.number};
         if (!x.tensor->defined()) {
-            depend_on(address_key(x.tensor, handle_tag));
+            if (is_kept()) uses_.add_object(address_key(x.tensor, handle_tag));
             return {};
         }
         Node* node = is_recorded && requires_grad(x.node) ? x.node : nullptr;

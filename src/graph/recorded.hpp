@@ -1,7 +1,8 @@
 // A compiled function whose results need a gradient. Each call is one node of the tape.
 //
-// The node has an edge to each input, and a hidden one for each residual. Its rule runs a plan for the backward pass.
-// Only where that pass is itself to be differentiated or traced does it go back to ordinary operations.
+// The node has an edge to each input, and a hidden one for each residual: a value from within the function that the
+// backward pass reads. The node's rule runs a plan for that pass. Only where the pass is itself to be differentiated or
+// traced does it go back to ordinary operations.
 #pragma once
 
 #include "plan.hpp"
@@ -22,7 +23,10 @@ public:
         trace.assumptions = {};
         find_outputs_and_inputs(trace);
         if (mark_maxima(trace)) as_written_ = std::exchange(core_, differentiated_part(trace));
-        residuals_ = ResidualChoice<>(core_).residuals();
+        ResidualChoice<> choice(core_);
+        residuals_ = choice.residuals();
+        for (std::size_t i = 0; i < inputs_.size(); ++i)
+            if (inputs_[i].is_needed) inputs_[i].is_read_by_rule = choice.is_read(core_.inputs[i]);
         for (const ValueId id : residuals_) trace.outputs.push_back({id});
         forward_ = Shared<Plan<>>::make(std::move(trace), commons_, PlanKind::OnTape);
     }
@@ -72,7 +76,11 @@ private:
         std::size_t input = none; ///< which the function returns as it is
     };
 
-    enum class Dependence : std::uint8_t { Unread, Constant, Attached };
+    struct Input {
+        bool is_needed = false;       ///< the node's outputs depend on it
+        bool is_attached = false;     ///< and their gradients reach it
+        bool is_read_by_rule = false; ///< so eager code would keep it too
+    };
 
     struct Backward {
         Backward(List<GradientRole> pattern, Pullback pullback, const Shared<Commons<>>& commons)
@@ -85,6 +93,7 @@ private:
         Plan<> plan;
     };
 
+    /// The instructions that lead to the node's outputs.
     Trace differentiated_part(Trace trace) const {
         const List<Use> outputs = std::move(trace.outputs);
         for (std::size_t i = 0; i < outputs.size(); ++i)
@@ -106,33 +115,26 @@ private:
         }
         core_ = differentiated_part(trace);
 
-        inputs_ = repeated(trace.inputs.size(), Dependence::Unread);
+        inputs_ = repeated<Input>(trace.inputs.size(), {});
         for (const Instruction& instruction : core_.instructions) {
             has_user_rule_ |= instruction.rule.defined();
             for (const Use& use : instruction.inputs) {
                 if (use.value == no_value || input_at[use.value] == none) continue;
-                Dependence& dependence = inputs_[input_at[use.value]];
-                dependence = std::max(dependence, use.is_attached ? Dependence::Attached : Dependence::Constant);
+                inputs_[input_at[use.value]].is_needed = true;
+                inputs_[input_at[use.value]].is_attached |= use.is_attached;
             }
         }
     }
 
-    /// Makes the node. Its table stands in the place of its attributes, since it says how many outputs there are.
+    /// Makes the node. A Primitive says how many outputs there are, which differs from function to function. So the
+    /// node has one of its own, in the place of its attributes.
     static Var record(const Shared<Recorded>& self, const List<Var>& inputs, List<Tensor>& computed) {
         std::size_t first = 0;
         while (self->outputs_[first].slot == none) ++first;
         const std::size_t edges = inputs.size() + self->residuals_.size();
         Node& node = *new_node(computed[first], static_cast<Index>(edges * sizeof(Edge) + sizeof(Primitive)));
         Var handle = Access::var<Var>(Tensor(), &node);
-        for (std::size_t i = 0; i < inputs.size(); ++i) {
-            Operand input = inputs[i];
-            if (LeafObserver::current && input.node && input.node->is_leaf()) LeafObserver::current->used(*input.node);
-            const Dependence dependence = self->inputs_[i];
-            if (dependence != Dependence::Attached && requires_grad(input.node)) input.node = nullptr;
-            if (i < self->argument_count_ || dependence == Dependence::Attached)
-                add_edge(node, input, dependence != Dependence::Unread);
-            else add_hidden_edge(node, dependence == Dependence::Unread ? Tensor() : *input.tensor);
-        }
+        for (std::size_t i = 0; i < inputs.size(); ++i) self->add_input_edge(node, i, inputs[i]);
         for (std::size_t i = 0; i < self->residuals_.size(); ++i)
             add_hidden_edge(node, computed[self->outputs_.size() + i]);
 
@@ -149,6 +151,21 @@ private:
         return handle;
     }
 
+    /// What the function captures is shown as a parent only if it gets a gradient.
+    void add_input_edge(Node& node, std::size_t i, Operand x) const {
+        const Input input = inputs_[i];
+        if (LeafObserver::current && x.node && x.node->is_leaf()) LeafObserver::current->used(*x.node);
+        if (i >= argument_count_ && !input.is_attached)
+            return add_hidden_edge(node, input.is_needed ? *x.tensor : Tensor());
+        if (!input.is_attached && requires_grad(x.node)) x.node = nullptr;
+        // Eager code would be done with this memory, so the user may fill it again before the backward pass.
+        const bool may_change =
+            i < argument_count_ && input.is_needed && !input.is_read_by_rule && owner_of(*x.tensor).borrowed;
+        const Tensor copy = may_change ? copy_of(*x.tensor, body(*x.tensor).dtype) : Tensor();
+        if (may_change) x.tensor = &copy;
+        add_edge(node, x, input.is_needed);
+    }
+
     static void gradient(Step& step) {
         const Shared<Recorded> self(step.node.closure);
         List<Var> upstreams;
@@ -162,6 +179,7 @@ private:
         else self->run_backward(step, std::move(upstreams));
     }
 
+    /// Runs the function again on the tape, and a backward pass through that which stops at its inputs.
     void replay_backward(Step& step, const List<Var>& upstreams) const {
         const Override<bool> recording(is_recording, true);
         List<Var> inputs;
@@ -183,6 +201,7 @@ private:
             if (Var& gradient = gradients[to_size(i)]; gradient.defined()) step.give(i, std::move(gradient));
     }
 
+    /// Runs the plan that is made for the outputs that have a gradient, and the inputs that need one.
     void run_backward(Step& step, List<Var> upstreams) {
         List<Tensor> gradients;
         Shared<Backward> backward;
@@ -222,8 +241,8 @@ private:
         return GradientRole::Uniform;
     }
 
-    /// If the tape is about to free them, the plan can do so earlier, or write over them. A constant must still tell
-    /// `to_dot` its shape.
+    /// If the tape is about to free the node's values, it lets go now, so that the plan can free them on the way or
+    /// write over them. A constant stays, since it must still tell `to_dot` its shape.
     static void let_go_of_values(Step& step) {
         const Locked locked(step.node.lock);
         if (step.graph != Graph::Free || step.node.running_rules > 1) return;
@@ -251,9 +270,9 @@ private:
     Shared<Commons<>> commons_;
     std::size_t argument_count_;
     List<Output> outputs_;
-    List<Dependence> inputs_; ///< of the node's outputs on each
-    Trace core_;              ///< what leads to the node's outputs
-    Trace as_written_;        ///< the same, if `core_` has got steps that cannot be differentiated twice
+    List<Input> inputs_;
+    Trace core_;       ///< what leads to the node's outputs
+    Trace as_written_; ///< the same, if `core_` has got steps that cannot be differentiated twice
     bool has_user_rule_ = false;
     List<ValueId> residuals_;
     Shared<Plan<>> forward_; ///< it gives the outputs, the residuals, and what is written

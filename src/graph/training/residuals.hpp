@@ -39,6 +39,10 @@ public:
         for (const Use& output : trace.outputs) values_[owner(output.value)].is_free = true;
     }
 
+    /// Whether a gradient rule reads the value, or a view of it.
+    bool is_read(ValueId id) const { return values_[id].is_read; }
+
+    /// It tries ever lower limits on the cost of a value, until all that is computed again fits into the spare work.
     List<ValueId> residuals() {
         for (State& value : values_) value.is_kept = value.is_read && (value.cost == too_costly || value.is_free);
         keep_last_values();
@@ -89,8 +93,9 @@ private:
         return x.is<LayerNormForward>() || x.is<BatchNormForward>() || x.is<DropElements>() ? 4 : too_costly;
     }
 
-    /// A twenty-fifth of what an instruction and its gradients take, and what fusing them is likely to save. A product
-    /// does many terms in the time of one addition.
+    /// How many additions an instruction allows for computing values again: a twenty-fifth of the time that it and its
+    /// gradients take, and what fusing them is likely to save. With its two gradients, a product takes about as long
+    /// for each term as one elementwise addition.
     double spare_work_of(const Instruction& x) const {
         if (x.is_view || x.outputs[0] == no_value) return 0;
         const auto input = [&](std::size_t i) -> const Shape& { return shape_of(trace_[x.inputs[i].value]); };
@@ -106,7 +111,8 @@ private:
         return static_cast<double>(count(x.outputs[0])) * (static_cast<double>(each) / 25 + (fuses ? 4 : 0));
     }
 
-    /// The backward pass of a loss begins at once. A value that it needs before it has freed as much saves nothing.
+    /// For a loss, whose backward pass follows at once. Memory is at its peak when that begins, so it gains nothing to
+    /// drop a value that is computed again before the pass has freed as many bytes.
     void keep_last_values() {
         for (const Use& output : trace_.outputs)
             if (count(output.value) > 1) return;
@@ -138,8 +144,9 @@ private:
             if (x.outputs[i] != no_value) values_[owner(x.outputs[i])].is_read = true;
     }
 
-    /// Goes back from a value through cheap steps. It passes through the values that will be computed again, too, or a
-    /// recurrence would have to be repeated from its start. Returns the work that it adds to the backward pass.
+    /// Goes back from a value through cheap steps, and keeps the sources that it ends at, if they are smaller and the
+    /// steps cost at most `limit` for each element. Else it keeps the value. Steps that are repeated for another value
+    /// count too, or a recurrence would be repeated from its start. Returns the work that it adds to the backward pass.
     Index keep_or_keep_sources(ValueId id, int limit) {
         List<ValueId> met{id}, sources;
         Index work = 0, new_work = 0, new_bytes = 0;
@@ -147,6 +154,8 @@ private:
         for (std::size_t next = 0; next < met.size() && pays; ++next) {
             const ValueId at = met[next];
             const State& value = values_[at];
+            // The node may hold an input as a contiguous copy, for which steps with other strides would be wrong.
+            if (!value.maker && !value.is_kept && !trace_.is_constant(at)) pays = body(trace_[at]).contiguous;
             if (!value.maker || value.is_kept) continue;
             if (value.is_free || value.cost == too_costly) {
                 sources.push_back(at);

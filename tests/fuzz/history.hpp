@@ -3,6 +3,7 @@
 
 #include "nablatensor.hpp"
 
+#include <algorithm>
 #include <functional>
 #include <map>
 #include <random>
@@ -76,7 +77,7 @@ public:
         {
             const nabla::NoGrad no_grad;
             for (int call = 0; call < 2; ++call) compare("compiled", compiled(arguments), expected, 0);
-            compare("under vmap", mapped(arguments), expected, 0);
+            if (has_axis_to_spare()) compare("under vmap", mapped(arguments), expected, 0);
         }
         const Vars gradients = gradients_of(function(arguments), leaves), results = compiled(arguments);
         compare("compiled, on the tape", results, expected, 0);
@@ -94,6 +95,11 @@ private:
         const auto [found, is_new] = positions_.emplace(&nabla::detail::body(x), entries_.size());
         if (is_new) entries_.push_back({x, {}});
         return found->second;
+    }
+
+    bool has_axis_to_spare() const {
+        return std::all_of(entries_.begin(), entries_.end(),
+                           [](const Entry& x) { return x.value.shape().rank() < nabla::max_rank; });
     }
 
     /// Of the sum of every other result, so that some get no gradient.

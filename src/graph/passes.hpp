@@ -47,6 +47,18 @@ NABLA_LAZY Instruction new_instruction(Trace& trace, const Primitive& primitive,
     return instruction;
 }
 
+/// For each value, how often instructions read it and the trace returns or writes it.
+NABLA_LAZY List<std::size_t> use_counts(const Trace& trace) {
+    List<std::size_t> counts = repeated<std::size_t>(trace.values.size(), 0);
+    for (const Instruction& instruction : trace.instructions)
+        for (const Use& input : instruction.inputs)
+            if (input.value != no_value) ++counts[input.value];
+    for (const Use& output : trace.outputs)
+        if (output.value != no_value) ++counts[output.value];
+    for (const Write& write : trace.writes) ++counts[write.value];
+    return counts;
+}
+
 /// For each value, whether it is computed ahead of the calls: it depends only on constants and steady inputs, and is
 /// not far larger than those, as a broadcast sum or an outer product can be.
 NABLA_LAZY List<bool> steady_values(const Trace& trace, bool with_inputs = true) {

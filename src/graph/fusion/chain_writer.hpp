@@ -35,18 +35,6 @@ NABLA_LAZY bool is_chainable(const Trace& trace, const Instruction& instruction)
            !checks_values(trace, instruction);
 }
 
-/// For each value, how often instructions read it and the trace returns or writes it.
-NABLA_LAZY List<std::size_t> use_counts(const Trace& trace) {
-    List<std::size_t> counts = repeated<std::size_t>(trace.values.size(), 0);
-    for (const Instruction& instruction : trace.instructions)
-        for (const Use& input : instruction.inputs)
-            if (input.value != no_value) ++counts[input.value];
-    for (const Use& output : trace.outputs)
-        if (output.value != no_value) ++counts[output.value];
-    for (const Write& write : trace.writes) ++counts[write.value];
-    return counts;
-}
-
 /// Takes the instructions in their order, and then writes the steps. It looks through all that it has for each
 /// operand, which is quick since a chain is short.
 template <class = void>

@@ -62,13 +62,6 @@ NABLA_LAZY bool is_uniform_constant(const Trace& trace, ValueId id) {
     return std::memcmp(x.data, x.data + size, to_size((count - 1) * size)) == 0;
 }
 
-/// The same for each value.
-NABLA_LAZY List<bool> uniform_constants(const Trace& trace) {
-    List<bool> is_uniform;
-    for (ValueId id = 0; id < trace.values.size(); ++id) is_uniform.push_back(is_uniform_constant(trace, id));
-    return is_uniform;
-}
-
 /// The element of such a constant.
 inline double uniform_element(const Tensor& x) {
     return body(x).dtype == DType::F32 ? double{*elements<float>(x)} : *elements<double>(x);

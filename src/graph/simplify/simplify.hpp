@@ -35,12 +35,12 @@ private:
     enum Key : std::uint64_t { OfConstant, OfView, OfInstruction };
 
     struct Facts {
-        ValueId replacement; ///< what stands for it from now on
-        ValueId narrowest;   ///< a value that gives the same elements if it is broadcast, though in another layout
-        ValueId root;        ///< whose memory it shows,
-        Index offset;        ///< from this element on
-        bool is_uniform;
-        bool is_returned = false;    ///< it or a view of it leaves the trace
+        ValueId replacement;      ///< what stands for it from now on
+        ValueId narrowest;        ///< a value that gives the same elements if it is broadcast, though in another layout
+        ValueId root;             ///< whose memory it shows,
+        Index offset;             ///< from this element on
+        bool is_uniform;          ///< a constant whose elements are all the same
+        bool is_returned = false; ///< it or a view of it leaves the trace
         bool may_be_borrowed = true; ///< for a root: it is not new memory that an instruction has made
         ValueId negated = no_value;  ///< what it is the negative of
     };
@@ -145,6 +145,7 @@ private:
         return memo_.find_or_keep(id);
     }
 
+    /// Whether an earlier value shows the same elements. If none does, a view of a view becomes one of the root.
     bool is_known_view(Instruction& instruction) {
         const ValueId x = instruction.inputs[0].value, y = instruction.outputs[0], root = facts_[x].root;
         if (at(y).shape.numel() == 0) return false;
@@ -191,7 +192,8 @@ private:
         return output.shape == shape_of(y) && device_of_inputs(a.inputs) == device_of(y);
     }
 
-    /// The operation broadcasts by itself, and takes numbers. Either may change how it promotes, which is checked.
+    /// An operand that was broadcast gives way to its source, and a uniform constant to a number, unless that changes
+    /// the types in which the operation works.
     void simplify_operands(Instruction& instruction) {
         MapTypes before{}, after{};
         for (Use& input : instruction.inputs) {

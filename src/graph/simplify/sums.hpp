@@ -1,7 +1,10 @@
 // Sums that add next to nothing: over axes of extent 1, and of the gradients of slices to a tensor of zeros.
 //
-// Such a sum still turns -0 into 0. So its terms become `x + 0`, which costs nothing once it is fused into the step
-// that makes `x`.
+// The rule of a slice adds its gradient to a part of a total, which starts as zeros. For `x.chunk(2)` that is
+//
+//     add_to_part(add_to_part(zeros, a), b)        and it becomes        concat(a + 0, b + 0)
+//
+// The `+ 0` stays because such a sum turns -0 into 0. It costs nothing once it is fused into the step that makes `a`.
 #pragma once
 
 #include "../../ops/joining.hpp"
@@ -14,16 +17,11 @@ template <class = void>
 class TrivialSums {
 public:
     explicit TrivialSums(Trace& trace)
-        : trace_(trace), old_(std::move(trace.instructions)), is_uniform_(uniform_constants(trace)),
+        : trace_(trace), uses_(use_counts(trace)), old_(std::move(trace.instructions)),
           maker_(repeated(trace.values.size(), no_value)), reshaped_(maker_),
-          uses_(repeated<std::size_t>(trace.values.size(), 0)), is_carried_on_(repeated(trace.values.size(), false)),
-          additions_(repeated<Addition>(old_.size(), {})) {}
+          is_carried_on_(repeated(trace.values.size(), false)), additions_(repeated<Addition>(old_.size(), {})) {}
 
     void rewrite() {
-        for (const Use& output : trace_.outputs) count_use(output.value);
-        for (const Write& write : trace_.writes) count_use(write.value);
-        for (const Instruction& instruction : old_)
-            for (const Use& input : instruction.inputs) count_use(input.value);
         for (std::size_t position = 0; position < old_.size(); ++position) {
             if (const Instruction& x = old_[position]; x.is<Reshape>() && !x.is_view && uses_[x.outputs[0]] == 1)
                 reshaped_[x.outputs[0]] = x.inputs[0].value;
@@ -50,8 +48,9 @@ private:
         Index start = 0, count = 0;
     };
 
+    /// One of a chain, in which each adds to the total that the one before has made.
     struct Addition {
-        bool is_joined = false;
+        bool is_joined = false;         ///< its chain becomes a concatenation
         std::size_t earlier = no_value; ///< the position of the one before it that adds to the same slice
         ValueId sum = no_value;         ///< of that slice, so far
         List<Piece> slices;             ///< for the last of a chain: the last piece of each slice, in their order
@@ -61,10 +60,6 @@ private:
 
     static bool adds_to_part(const Instruction& x) {
         return x.is<AddToPart>() || (x.is<AddToRegion>() && x.inputs[2].value == no_value);
-    }
-
-    void count_use(ValueId id) {
-        if (id != no_value) ++uses_[id];
     }
 
     bool sums_single_terms(const Instruction& instruction) const {
@@ -132,7 +127,7 @@ private:
             if (!find_slice(pieces.back()) || pieces.back().axis != pieces[0].axis) return;
             total = old_[maker_[total]].inputs[0].value;
         } while (is_carried_on_[total]);
-        if (!is_uniform_[total] || bits_of_number(uniform_element(trace_[total])) != 0) return;
+        if (!is_uniform_constant(trace_, total) || bits_of_number(uniform_element(trace_[total])) != 0) return;
 
         const auto precedes = [](const Piece& a, const Piece& b) {
             return a.start != b.start ? a.start < b.start : a.position < b.position;
@@ -189,11 +184,10 @@ private:
     }
 
     Trace& trace_;
+    const List<std::size_t> uses_;
     const List<Instruction> old_;
-    List<bool> is_uniform_;
-    List<std::size_t> maker_; ///< of a total: the position of the addition that makes it
-    List<ValueId> reshaped_;  ///< of a reshape that copies: its input
-    List<std::size_t> uses_;
+    List<std::size_t> maker_;  ///< of a total: the position of the addition that makes it
+    List<ValueId> reshaped_;   ///< of a reshape that copies: its input
     List<bool> is_carried_on_; ///< it is a total that only the next addition reads
     List<Addition> additions_; ///< one for each instruction
 };

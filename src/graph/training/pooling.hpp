@@ -1,12 +1,12 @@
 // Max pooling over 2x2 windows, for a backward pass that need not keep the input.
 //
-// The forward pass marks the corner in which each maximum stands, in a byte. A `relu` before
-// it moves behind it, where it has a quarter of the work and gives the same values and gradients.
+// The forward pass marks the corner in which each maximum stands, in a byte. A `relu` just before the pooling moves
+// behind it, where it has a quarter of the work and gives the same values and gradients.
 #pragma once
 
 #include "../../ops/activations.hpp"
 #include "../../ops/pooling.hpp"
-#include "../fusion/chain_writer.hpp"
+#include "../passes.hpp"
 
 namespace nabla::detail {
 

@@ -39,10 +39,7 @@ public:
     NABLA_INLINE void route(const T* input, const T* maxima, const T* upstream, T* gradient) const {
         for_windows([=](auto windows) NABLA_INLINE_LAMBDA {
             V corners[4];
-            NABLA_UNROLL
-            for (int i = 0; i < 4; ++i) corners[i] = windows.load_input(input, i);
-            V::unzip(corners[0], corners[1]);
-            V::unzip(corners[2], corners[3]);
+            windows.load_corners(input, corners);
             V maximum = windows.load_output(maxima), unclaimed = windows.load_output(upstream);
             NABLA_UNROLL
             for (int i = 0; i < 3; ++i) {
@@ -61,10 +58,7 @@ public:
     NABLA_INLINE void mark(const T* input, T* maxima, T* marks) const {
         for_windows([=](auto windows) NABLA_INLINE_LAMBDA {
             V corners[4];
-            NABLA_UNROLL
-            for (int i = 0; i < 4; ++i) corners[i] = windows.load_input(input, i);
-            V::unzip(corners[0], corners[1]);
-            V::unzip(corners[2], corners[3]);
+            windows.load_corners(input, corners);
             const V maximum =
                 Reducer::combine(Reducer::combine(corners[0], corners[2]), Reducer::combine(corners[1], corners[3]));
             V corner = 3;
@@ -75,6 +69,7 @@ public:
         });
     }
 
+    /// `route`, from the marks in place of the input and the maxima.
     NABLA_INLINE void route_by_marks(const T* marks, const T* upstream, T* gradient) const {
         for_windows([=](auto windows) NABLA_INLINE_LAMBDA {
             const V corner = windows.load_output(marks), value = windows.load_output(upstream);
@@ -107,7 +102,13 @@ private:
         NABLA_INLINE V load_output(const T* array) const { return load(array, out, outputs); }
         NABLA_INLINE void store_output(T* array, const V& value) const { store(array, out, outputs, value); }
 
-        /// Takes a vector for each corner of the windows.
+        /// These two have a vector for each corner of the windows.
+        NABLA_INLINE void load_corners(const T* array, V* corners) const {
+            NABLA_UNROLL
+            for (int i = 0; i < 4; ++i) corners[i] = load_input(array, i);
+            V::unzip(corners[0], corners[1]);
+            V::unzip(corners[2], corners[3]);
+        }
         NABLA_INLINE void store_corners(T* array, V* corners) const {
             V::zip(corners[0], corners[1]);
             V::zip(corners[2], corners[3]);

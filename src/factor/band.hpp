@@ -10,10 +10,10 @@
 namespace nabla::detail::NABLA_ISA {
 
 /// The type of the band. The work on it mostly waits for divisions, one after the other, and is about as fast in F64 as
-/// in F32, so it is compiled for F64 alone. A machine without SIMD may have to emulate F64 in software, so there each
-/// type stays as it is.
+/// in F32, so it is compiled for F64 alone. That also keeps the rounding errors of hundreds of QR steps from adding up
+/// in F32. A microcontroller may have to emulate F64 in software, so there each type stays as it is.
 template <class T>
-using Precise = std::conditional_t<has_vectors, double, T>;
+using Precise = std::conditional_t<is_compact, T, double>;
 
 /// In a matrix of norm about 1, what has a square below this is far below a rounding error, and is left alone. That
 /// keeps the entries of a matrix of low rank from sinking, step by step, to slow subnormal numbers.

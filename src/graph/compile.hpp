@@ -45,11 +45,8 @@ public:
     template <class... Xs, Require<(is_array<Xs> && ...)> = 0>
     auto operator()(const Xs&... arguments) const {
         const Passed passed[] = {arguments..., {}};
-        return run(sizeof...(Xs), passed, nullptr, [this](const List<Var>& xs) {
-            constexpr std::index_sequence_for<Xs...> positions;
-            if constexpr (takes_vars<Function>(positions)) return call_with_vars(function_, xs, positions);
-            else return function_(xs);
-        });
+        return run(sizeof...(Xs), passed, nullptr,
+                   [this](const List<Var>& xs) { return call_with_items<sizeof...(Xs)>(function_, xs); });
     }
 
     template <class Same = Function>

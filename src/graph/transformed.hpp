@@ -34,13 +34,26 @@ auto call_with_vars(Function& function, [[maybe_unused]] const List<Var>& xs, st
     return function(xs[Positions]...);
 }
 
+/// Calls a function that was given `Count` arguments: with those if it takes them, and else with their list.
+template <std::size_t Count, class Function>
+auto call_with_items(Function& function, const List<Var>& xs) {
+    constexpr std::make_index_sequence<Count> positions;
+    constexpr bool takes_list = !takes_vars<Function>(positions);
+    static_assert(std::disjunction_v<std::bool_constant<!takes_list>, std::is_invocable<Function&, const List<Var>&>>,
+                  "the function must take a const Var& for each argument, or one List<Var>");
+    if constexpr (takes_list) return function(xs);
+    else return call_with_vars(function, xs, positions);
+}
+
 /// Calls a function that was given a list: with the list if it takes one, and else with the items.
 template <std::size_t Count = 0, class Function>
 auto call_with_list(Function& function, const List<Var>& xs) {
-    static_assert(Count <= 16, "the function must take Vars, or one List<Var>");
-    if constexpr (std::is_invocable_v<Function&, const List<Var>&>) {
+    static_assert(Count <= 16, "the function must take a const Var& for each argument, or one List<Var>");
+    if constexpr (Count > 16) {
+        return Var(); // so that no further error follows
+    } else if constexpr (std::is_invocable_v<Function&, const List<Var>&>) {
         return function(xs);
-    } else if constexpr (Count > 16 || takes_vars<Function>(std::make_index_sequence<Count>{})) {
+    } else if constexpr (takes_vars<Function>(std::make_index_sequence<Count>{})) {
         if (xs.size() != Count) fail<Error>("the function takes ", Count, " arguments, and the list has ", xs.size());
         return call_with_vars(function, xs, std::make_index_sequence<Count>{});
     } else {
@@ -48,9 +61,17 @@ auto call_with_list(Function& function, const List<Var>& xs) {
     }
 }
 
+template <class, class = void>
+inline constexpr bool is_range = false;
+
+template <class X>
+inline constexpr bool is_range<X, std::void_t<decltype(std::begin(std::declval<const X&>()))>> = true;
+
 /// How what a function returns becomes a list, and a list becomes what its transform returns.
 template <class Returned, class = void>
 struct Results {
+    static_assert(is_range<Returned>, "the function must return a Var, or a List, pair, tuple or array of Vars");
+
     static void append(const Returned& returned, List<Var>& list) {
         for (const auto& x : returned) list.push_back(x);
     }
@@ -97,11 +118,8 @@ public:
 
     template <class... Xs, Require<(is_array<Xs> && ...)> = 0>
     auto operator()(const Xs&... arguments) const {
-        return run(List<Var>{Var(arguments)...}, [this](const List<Var>& xs) {
-            constexpr std::index_sequence_for<Xs...> positions;
-            if constexpr (takes_vars<Function>(positions)) return call_with_vars(function_, xs, positions);
-            else return function_(xs);
-        });
+        return run(List<Var>{Var(arguments)...},
+                   [this](const List<Var>& xs) { return call_with_items<sizeof...(Xs)>(function_, xs); });
     }
 
     template <class Same = Function>

@@ -100,6 +100,21 @@ TEST_CASE("derivatives: tall and wide Jacobians, with few directions and with ma
     CHECK_SAME(forward(weighted)(t).flatten(), t);
 }
 
+TEST_CASE("derivatives: an infinite slope stays in its own column or row, in a small problem as in a large one") {
+    const Tensor p = f64({0, 1, 2});
+    for (const Int length : {2, 3000, 100000}) {
+        const Tensor t = Tensor::ones({length}, F64);
+        const Function sum = [&](const Var& x) { return x[0].sqrt() * t + x[1] * t + x[2]; };
+        const Function mixed = [&](const Var& x) { return stack({x[1], x[2], x[0].sqrt()}).exp().sum() * t; };
+        CHECK_SAME(forward(sum)(p)[1], f64({inf, 1, 1}));
+        CHECK_CLOSE(forward(mixed)(p)[1], f64({inf, std::exp(1.0), std::exp(2.0)}), 1e-15);
+    }
+    const Function pair = [](const Var& x) { return stack({x[0].sqrt(), x[0] + x[1]}); };
+    CHECK_SAME(compiled(reverse(pair))(p), f64({inf, 0, 0, 1, 1, 0}).reshape(2, 3));
+    const Function deep = [](const Var& x) { return x * Tensor::ones({1, 1, 1, 1, 1, 1, 1, 5}); };
+    CHECK_SAME(jacobian(deep, p[0]).flatten(), Tensor::ones({5}));
+}
+
 TEST_CASE("derivatives: many directions go in chunks, so they fit an arena that all at once would not") {
     constexpr int directions = 72, width = 1 << 15;
     const Tensor x = Tensor::ones({directions}), scales = Tensor::ones({width});
@@ -225,6 +240,15 @@ TEST_CASE("derivatives: a rule that cannot be traced or differentiated is an err
         CHECK_ERROR(Error, gradient.backward(), "mine", "cannot be differentiated");
     }
     CHECK_ERROR(Error, forward(opaque)(x), "mine", "cannot be differentiated");
+
+    const Function clips =
+        square_with([](const Var& up, const List<Var>&, const Var&) { return List<Var>{up.clamp(-2, 2)}; });
+    const Function guards = square_with(
+        [](const Var& up, const List<Var>& in, const Var&) { return List<Var>{where(up.eq(0), 0, up * in[0] * 2)}; });
+    CHECK_SAME(reverse([&](const Var& a) { return clips(a) * many; })(x).flatten(), many.clamp(-2, 2));
+    CHECK_ERROR(Error, forward(clips)(x), "jacfwd: ", "not linear", "jacrev");
+    const Function through_matrix = [&](const Var& a) { return guards(a).reshape(1, 1).matrix_exp().log()[0]; };
+    CHECK_CLOSE(forward(through_matrix)(x), tensor({{6}}), 1e-13);
 
     Function higher = batched(own_exp);
     for (int order = 1; order <= 4; ++order) CHECK_CLOSE((higher = slope(higher))(x), x.exp(), 1e-14);

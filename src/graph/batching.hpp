@@ -61,15 +61,20 @@ NABLA_LAZY List<Batched> run_batched(Lifted op) {
 }
 
 /// The outputs of a trace for `size` samples, each with the batch in front. `arguments` are followed by what the trace
-/// captures, which all samples share.
-NABLA_LAZY List<Var> replay_batched(const Trace& trace, List<Batched> arguments, Index size) {
+/// captures, which all samples share. `amend` may change each batch that an instruction has made.
+NABLA_LAZY List<Var> replay_batched(const Trace& trace, List<Batched> arguments, Index size,
+                                    Callback<ValueId, Var&> amend) {
     for (const Use& output : trace.outputs)
         if (output.value != no_value && shape_of(trace[output.value]).rank() == max_rank)
             fail<ShapeError>("vmap: a result has shape ", shape_of(trace[output.value]),
                              ", which leaves no axis for the batch; a tensor has at most 8");
     for (const Var& captured : trace.captured) arguments.push_back({captured});
     const auto run = [&](const Instruction& instruction, List<Batched> inputs) {
-        return run_batched({trace, instruction, size, std::move(inputs)});
+        List<Batched> outputs = run_batched({trace, instruction, size, std::move(inputs)});
+        for (std::size_t i = 0; i < instruction.outputs.size(); ++i)
+            if (instruction.outputs[i] != no_value && outputs[i].has_batch)
+                amend(instruction.outputs[i], outputs[i].var);
+        return outputs;
     };
     List<Var> results;
     for (const Batched& y : interpret(trace, arguments, run))
@@ -100,7 +105,7 @@ List<Var> map_over_batch(ListFunction function, const List<Batched>& arguments, 
         trace = tracing.finish(std::move(results));
         for (const Tensor& starts : tracing.starts_of_samples(size)) batches.push_back({starts, true});
     }
-    return replay_batched(trace, std::move(batches), size);
+    return replay_batched(trace, std::move(batches), size, [](ValueId, Var&) {});
 }
 
 } // namespace nabla::detail

@@ -2,7 +2,7 @@
 //
 // As a rule, the unit vectors are one batch. But if a function takes a few parameters apart, as in
 // `p[0] * exp(-p[1] * t) + p[2]`, most of that batch is zeros. Then each direction goes alone, through just the
-// instructions that it reaches.
+// instructions that it reaches. The numbers are the same either way.
 #pragma once
 
 #include "batching.hpp"
@@ -42,22 +42,41 @@ public:
             const ValueId first = instruction.outputs[0];
             if (first == no_value || !is_float(body(trace[first]).dtype)) reach.directions = all;
             else if (instruction.is_view) narrow_to_view(reach, instruction);
+            for (const Use& input : instruction.inputs) {
+                if (!varies(input)) reach.may_spoil_zeros |= input.is_number || input.value != no_value;
+                else if (values_[input.value].directions != reach.directions) clear_if_spoiled(input);
+                else reach.may_spoil_zeros |= values_[input.value].may_spoil_zeros;
+            }
             for (const ValueId output : instruction.outputs)
                 if (output != no_value) values_[output] = reach;
             reaches_.push_back(reach);
             if (reach.varies) add_costs(instruction, reach.directions);
         }
-        for (const Use& output : trace.outputs)
+        for (const Use& output : trace.outputs) {
+            if (varies(output) && values_[output.value].directions != all) clear_if_spoiled(output);
             alone_ += static_cast<double>(count_) * (call_cost + size(output.value));
+        }
     }
 
     bool pays() const { return alone_ < together_; }
 
-    /// As `replay_batched` for all unit vectors. The place of those in `inputs` is not looked at.
-    List<Var> replay(const List<Var>& inputs) const {
+    /// A batch of the directions from `first` on has computed the zeros that `replay` skips, and 0 times an infinite
+    /// slope is NaN. This puts the zeros back, before they meet other directions.
+    void restore_zeros(ValueId id, Var& batch, Index first) const {
+        if (!values_[id].is_cleared) return;
+        const Shape& shape = shape_of(batch);
+        const Tensor is_reached = generate(Shape().padded(shape.rank()).with(0, shape[0]), DType::Bool, [&](Index i) {
+            return static_cast<double>(values_[id].directions >> (first + i) & 1);
+        });
+        batch = where(is_reached.on(device_of(batch)), batch, 0);
+    }
+
+    /// As `replay_batched` for all unit vectors. `others` are the arguments that follow.
+    List<Var> replay(List<Var> others) const {
         // A value that varies has a Var for each direction, undefined where it is zero. Any other has one Var.
         List<List<Var>> values = repeated<List<Var>>(trace_.values.size(), {});
-        for (std::size_t i = 1; i < inputs.size(); ++i) values[trace_.inputs[i]] = {inputs[i]};
+        for (const Var& x : trace_.captured) others.push_back(x);
+        for (std::size_t i = 0; i < others.size(); ++i) values[trace_.inputs[i + 1]] = {others[i]};
         const Tensor units = unit_vectors(trace_[trace_.inputs[0]], 0, count_);
         for (Index d = 0; d < count_; ++d) values[trace_.inputs[0]].push_back(units.slice_axis0(d));
         const auto used = [&](const Use& use, Index d) -> Var {
@@ -103,12 +122,16 @@ private:
         Directions directions = 0;
         bool is_view = false; ///< of the unit vector, from `offset` on
         Index offset = 0;
+        bool may_spoil_zeros = false; ///< in a batch: something other than a direction has gone into it
+        bool is_cleared = false;      ///< by `restore_zeros`
     };
 
     static constexpr double call_cost = 256; ///< of an instruction, in elements
 
     bool varies(const Use& use) const { return use.value != no_value && values_[use.value].varies; }
     double size(ValueId id) const { return id == no_value ? 0 : static_cast<double>(shape_of(trace_[id]).numel()); }
+
+    void clear_if_spoiled(const Use& use) { values_[use.value].is_cleared = values_[use.value].may_spoil_zeros; }
 
     /// A view of the unit vector is reached only by the directions that it shows.
     void narrow_to_view(Reach& reach, const Instruction& instruction) const {
@@ -163,14 +186,9 @@ NABLA_LAZY List<Var> replay_for_unit_vectors(const Trace& trace, const List<Var>
                                              const Tensor& point) {
     const Tensor& like = trace[trace.inputs[0]];
     const Index count = shape_of(like).numel();
-    if (is_linear && count <= max_directions) {
-        if (const Sparsity<> sparsity(trace); sparsity.pays()) {
-            List<Var> inputs{Var()};
-            for (const List<Var>* const list : {&others, &trace.captured})
-                for (const Var& x : *list) inputs.push_back(x);
-            return sparsity.replay(inputs);
-        }
-    }
+    std::optional<Sparsity<>> sparsity;
+    if (is_linear && count <= max_directions) sparsity.emplace(trace);
+    if (sparsity && sparsity->pays()) return sparsity->replay(others);
 
     // Many directions go in chunks, so that no value on the way is much larger than it is for one of them.
     Index largest = count;
@@ -189,7 +207,9 @@ NABLA_LAZY List<Var> replay_for_unit_vectors(const Trace& trace, const List<Var>
         List<Batched> arguments{{unit_vectors(like, first, size), true}};
         if (zero.defined()) arguments[0].var = arguments[0].var + zero;
         for (const Var& other : others) arguments.push_back({other});
-        const List<Var> results = replay_batched(trace, std::move(arguments), size);
+        const List<Var> results = replay_batched(trace, std::move(arguments), size, [&](ValueId id, Var& batch) {
+            if (sparsity) sparsity->restore_zeros(id, batch, first);
+        });
         for (std::size_t i = 0; i < pieces.size(); ++i) pieces[i].push_back(results[i]);
     }
     List<Var> results;

@@ -74,16 +74,6 @@ NABLA_LAZY Trace trace_forward(const char* name, const List<Var>& outputs, const
     return tracing.finish(std::move(tangents));
 }
 
-/// The derivatives of the outputs by each element of `x`, stacked; undefined where they are zero.
-NABLA_LAZY List<Var> jacobian_columns(const char* name, const List<Var>& outputs, const Var& x, Graph graph) {
-    Trace trace = trace_forward(name, outputs, x, graph);
-    const List<bool> is_needed = drop_first_pass(trace);
-    List<Var> seeds;
-    for (std::size_t i = 1; i <= outputs.size(); ++i)
-        seeds.push_back(is_needed[trace.inputs[i]] ? generic_numbers(trace[trace.inputs[i]]) : Tensor());
-    return replay_for_unit_vectors(trace, seeds, true, value_of(x));
-}
-
 /// Whether a rule between `x` and `y` is a user's. That may read its gradient's elements, and need not be linear.
 NABLA_LAZY bool meets_user_rule(const Var& y, const Var& x) {
     NodeSet behind;
@@ -96,6 +86,41 @@ NABLA_LAZY bool meets_user_rule(const Var& y, const Var& x) {
             if (edge.target()) behind.add(edge.target());
     }
     return false;
+}
+
+/// What linear rules do with their gradient although it looks nonlinear: they search it for zeros, and that of
+/// `matrix_exp` scales it and makes it a block of a larger exponential.
+NABLA_LAZY bool serves_linear_rules(const Instruction& instruction) {
+    return instruction.is_op<op::Eq>() || instruction.is_op<op::Ne>() || instruction.is<DroppedTerms>() ||
+           instruction.is<MatrixScale>() || instruction.is<MatrixExponential>();
+}
+
+/// Whether the tangents depend on the seeds, as they do behind a rule that clips its gradient.
+NABLA_LAZY bool depends_on_seeds(const Trace& trace) {
+    List<bool> depends = repeated(trace.values.size(), false);
+    for (std::size_t i = 1; i <= trace.outputs.size(); ++i) depends[trace.inputs[i]] = true;
+    const auto any_depends = [&](const List<Use>& uses) {
+        return std::any_of(uses.begin(), uses.end(), [&](Use x) { return x.value != no_value && depends[x.value]; });
+    };
+    for (const Instruction& instruction : trace.instructions) {
+        if (serves_linear_rules(instruction)) continue;
+        for (const ValueId output : instruction.outputs)
+            if (output != no_value) depends[output] = any_depends(instruction.inputs);
+    }
+    return any_depends(trace.outputs);
+}
+
+/// The derivatives of the outputs by each element of `x`, stacked; undefined where they are zero.
+NABLA_LAZY List<Var> jacobian_columns(const char* name, const List<Var>& outputs, const Var& x, Graph graph) {
+    Trace trace = trace_forward(name, outputs, x, graph);
+    const List<bool> is_needed = drop_first_pass(trace);
+    const auto has_rule = [&](const Var& y) { return meets_user_rule(y, x); };
+    if (depends_on_seeds(trace) && std::any_of(outputs.begin(), outputs.end(), has_rule))
+        fail<Error>("a custom rule is not linear in its upstream gradient, so it has no forward mode; ", "use jacrev");
+    List<Var> seeds;
+    for (std::size_t i = 1; i <= outputs.size(); ++i)
+        seeds.push_back(is_needed[trace.inputs[i]] ? generic_numbers(trace[trace.inputs[i]]) : Tensor());
+    return replay_for_unit_vectors(trace, seeds, true, value_of(x));
 }
 
 /// The gradients of each element of `y`, stacked; undefined if they are zero. `one_by_one` they need no trace.
@@ -132,8 +157,10 @@ NABLA_LAZY List<Var> jacobians(const char* name, const List<Var>& outputs, const
     const Override<bool> recording(is_recording, graph == Graph::Extend);
     const auto varies = [&](const Var& y) { return jacobian_shape(y, x).numel() > 0 && y.requires_grad(); };
     List<Var> varying, found;
-    for (const Var& y : outputs)
-        if (varies(y)) varying.push_back(y);
+    for (const Var& y : outputs) {
+        const Override<bool> on_tape(is_recording, true);
+        if (varies(y)) varying.push_back(y.rank() < max_rank ? y : y.flatten()); // the directions need an axis
+    }
     if (direction == Direction::Reverse) {
         for (const Var& y : varying) found.push_back(jacobian_rows(name, y, x, graph, one_by_one || y.numel() == 1));
     } else if (!varying.empty()) {

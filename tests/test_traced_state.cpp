@@ -368,6 +368,25 @@ TEST_CASE("compile: writes to leaves") {
     CHECK(same(run(true), run(false)));
 }
 
+TEST_CASE("compile: an argument is a leaf that the function writes") {
+    Var state = Var::constant(Tensor::ones({1}));
+    const Function by_capture = compile(Function([&](const Var& x) {
+        state.set_value(x.value() * 2);
+        return x + state;
+    }));
+    CHECK(by_capture(Tensor::ones({1})).item() == 3);
+    CHECK(by_capture(state).item() == 8);
+
+    const Function by_argument = compile(Function([](Var x) {
+        const NoGrad no_grad;
+        return x += 1;
+    }));
+    CHECK(by_argument(state.value()).item() == 5);
+    CHECK(state.item() == 4);
+    by_argument(state);
+    CHECK(state.item() == 5);
+}
+
 TEST_CASE("what a trace cannot repeat is refused by name, and changes nothing") {
     Random random(1);
     nn::Linear layer(3, 3, random);

@@ -76,6 +76,19 @@ public:
         generators_[position] = &generator;
     }
 
+    /// The function writes to this captured leaf, or with null to one of its arguments.
+    void note_write(const Node* leaf) {
+        if (leaf) written_.add(leaf);
+        else writes_argument_ = true;
+    }
+
+    bool has_writes() const { return writes_argument_ || written_.size() > 0; }
+
+    /// A trace takes its arguments for values, so it cannot serve a call that passes it such a leaf.
+    bool may_write(const Node* leaf) const {
+        return written_.contains(leaf) || (writes_argument_ && !leaf->requires_grad);
+    }
+
     /// The trace is good only for the call that makes it.
     void expire() { watcher_.is_stale.store(true); }
 
@@ -150,6 +163,8 @@ private:
     Watcher watcher_;
     List<Leaf> leaves_;
     List<Mode> modes_;
+    NodeSet written_;
+    bool writes_argument_ = false;
     NodeSet owners_;       ///< the modules that have Tensors as buffers
     List<Tensor> buffers_; ///< of all of them in turn
     List<Tensor> tensors_;

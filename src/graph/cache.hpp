@@ -143,6 +143,7 @@ public:
     NABLA_INLINE void serve(const CompiledCall& call) {
         const typename PerCaller<Caller>::Lease caller(callers_);
         if (!caller->entry || !caller->entry->serves(call, caller->inputs.begin())) switch_entry(*caller, call);
+        if (Assumptions<>::of(caller->entry->trace).has_writes() && runs_uncompiled(caller->entry->trace, call)) return;
         const CacheEntry<>& entry = *caller->entry;
         if (entry.plan) run_plan(*caller, call);
         else run_recorded(entry, call);
@@ -210,6 +211,17 @@ private:
         while (results.size() > entry.output_count) results.pop_back();
         if (!written.empty()) commit_writes(entry.trace, written.begin());
         call.give(std::move(results));
+    }
+
+    /// Calls the function itself, if that may write to a leaf that is among the arguments.
+    NABLA_NOINLINE static bool runs_uncompiled(const Trace& trace, const CompiledCall& call) {
+        for (std::size_t i = 0; i < call.argument_count; ++i) {
+            const Node* const node = call.argument(i).node;
+            if (!node || !node->is_leaf() || !Assumptions<>::of(trace).may_write(node)) continue;
+            call.give(results_of_call(call.function, call.arguments()));
+            return true;
+        }
+        return false;
     }
 
     NABLA_NOINLINE void switch_entry(Caller& caller, const CompiledCall& call) {

@@ -89,6 +89,13 @@ public:
 private:
     Tensor start_of_sample() override { return value_of(argument(Shape(2), {1}, DType::I64, {}, false)); }
 
+    void updates(const Tensor& x) override {
+        updated_ = Access::body(x);
+        if (!is_kept() || !placeholders_.made(x) || updated_->serial == 0) return;
+        if (trace_.values[symbol_of(*updated_).value].source == Value::Source::Input)
+            Assumptions<>::of(trace_).note_write(nullptr);
+    }
+
     void add_instruction(Application& a) {
         alignas(Spec) char room[max_outputs * sizeof(Spec)];
         Spec* const specs = reinterpret_cast<Spec*>(room);
@@ -120,6 +127,7 @@ private:
         add_symbol(a.outputs[0], use.value, use.is_attached ? a.node : nullptr);
     }
 
+    const Body* updated_ = nullptr; ///< see `updates`
     bool has_user_rules_ = false;
 };
 

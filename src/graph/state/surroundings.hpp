@@ -66,6 +66,9 @@ protected:
     /// A write has put `fresh` in the place of `old`.
     virtual void replaced(const Body& old, const Tensor& fresh) = 0;
 
+    /// `+=` or its kin are about to replace this value of a Var.
+    virtual void updates(const Tensor& x) = 0;
+
     struct OwnLeaf {
         Node* node = nullptr;
         GradFn holder = {};
@@ -135,8 +138,7 @@ protected:
     OutsideUses<> uses_; ///< empty unless the trace is kept
     const char* transform_;
     Replayed replayed_;
-    List<OwnLeaf> own_leaves_;      ///< those that the function has made
-    const Body* updated_ = nullptr; ///< the value of a Var that `+=` or its kin are about to replace
+    List<OwnLeaf> own_leaves_; ///< those that the function has made
     bool is_finished_ = false;
 
 private:
@@ -157,7 +159,7 @@ private:
         if (CallSite::current && source) return;
         bool is_compiling = false;
         for (TracedSurroundings* trace = innermost(); trace; trace = trace->enclosing_) {
-            if (!source) trace->updated_ = Access::body(Access::own_value(target));
+            if (!source) trace->updates(Access::own_value(target));
             is_compiling |= trace->is_kept();
         }
         if (!is_compiling) note_replacement(target, source);

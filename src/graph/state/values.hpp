@@ -185,8 +185,10 @@ protected:
                 continue;
             }
             const std::size_t position = trace_.captured.size();
-            if (is_written(capture))
+            if (is_written(capture)) {
                 trace_.writes.push_back({position, use_of(Access::node(capture.stand_in)->value, false).value});
+                Assumptions<>::of(trace_).note_write(capture.node);
+            }
             trace_.inputs.push_back(capture.value);
             trace_.captured.push_back(handle_to(has_stand_in ? Tensor() : capture.tensor, capture.node));
             if (StreamPosition* const generator = generator_behind(capture.node))

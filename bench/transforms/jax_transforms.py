@@ -1,5 +1,7 @@
 """JAX does the chains, the Jacobians and the per-sample gradients. Its call alone takes longer than a tiny step."""
 
+from itertools import pairwise
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -38,7 +40,7 @@ def per_sample(row: Case) -> Job:
 
     samples, *widths = row.sizes
     draw = Initializer()
-    parameters = [draw(*sizes) for width, out in zip(widths, widths[1:]) for sizes in ((out, width), (out,))]
+    parameters = [draw(*sizes) for width, out in pairwise(widths) for sizes in ((out, width), (out,))]
     labels = np.arange(samples, dtype=np.int32) * 7 % widths[-1]
     gradients = jax.vmap(jax.grad(loss), (None, 0, 0))
     inputs = uniform((samples, widths[0]), 1)

@@ -163,6 +163,19 @@ void check_decompositions(DType dtype) {
 }
 #endif
 
+#ifdef TRANSFORMS
+/// A size for tiny steps and one for fused chains, each with a compiled backward pass.
+void check_transforms(DType dtype) {
+    const auto slope = compile(vmap(grad([](const Var& x) { return x.exp() * x; })));
+    for (const Int count : {19, 1001}) {
+        const Var x = Var::leaf(samples({count}, dtype)), y = slope(x);
+        y.sum().backward();
+        EXPECT(matches(y.value(), [](Int i) { return (1 + sample(i)) * std::exp(sample(i)); }));
+        EXPECT(matches(x.grad(), [](Int i) { return (2 + sample(i)) * std::exp(sample(i)); }));
+    }
+}
+#endif
+
 void check_system() {
 #ifndef NABLA_NO_HEAP
     EXPECT(tensor({0.1, -2.5}).to_string() == "[ 0.1 -2.5]");
@@ -221,6 +234,9 @@ int main(int count, char** arguments) {
         check_convolution(dtype);
         check_tape(dtype);
         check_decompositions(dtype);
+#endif
+#ifdef TRANSFORMS
+        check_transforms(dtype);
 #endif
     }
     check_integers();

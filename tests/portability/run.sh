@@ -35,12 +35,12 @@ bytes-x86     bytes   bytes   qemu-x86_64  Nehalem=plain,max=vectors g++ -std=c+
 bytes-wide    bytes   bytes   env          any=wide-dot        tools/avx512_on_avx2.py -std=c++17
 bytes-neon    bytes   bytes   qemu-aarch64 cortex-a72=vectors,cortex-a76=dot aarch64-linux-gnu-g++ -std=c++17 -static
 xsimd-13      whole   tuned   env          avx2+fma            g++ -std=c++17 $xsimd_13
-clang-14      small   tuned   env          sse2                clang++-14 -std=c++17 $xsimd -DNABLA_NO_DISPATCH -DNABLA_NO_HEAP $bare
+clang-14      small   tuned   env          sse2                clang++-14 -std=c++17 $xsimd -DNABLA_NO_DISPATCH -DNABLA_NO_HEAP -DTRANSFORMS $bare
 clang-14-20   small   tuned   env          sse2                clang++-14 -std=c++20 $xsimd -fms-extensions -include tests/portability/not_gnu.hpp
 clang-19      small   tuned   env          avx2+fma            clang++-19 -std=c++17 $bare
 clang-19-20   small   suite   env          avx2+fma            clang++-19 -std=c++20 $xsimd
 aarch64       whole   suite   qemu-aarch64 arm64+neon          aarch64-linux-gnu-g++ -std=c++17 $xsimd -static
-armv7         whole   suite   qemu-arm     arm32+neon          arm-linux-gnueabihf-g++ -std=c++17 $xsimd -static -mfpu=neon -Wno-psabi
+armv7         whole   suite   qemu-arm     arm32+neon          arm-linux-gnueabihf-g++ -std=c++17 $xsimd -static -mfpu=neon -Wno-psabi -DTRANSFORMS
 armv7-vfp     -       tuned   qemu-arm     scalar              arm-linux-gnueabihf-g++ -std=c++17 $xsimd -static -Wno-psabi
 riscv64       small   suite   qemu-riscv64 scalar              riscv64-linux-gnu-g++ -std=c++17 $xsimd -static
 wasm          whole   suite   node         wasm                $emscripten -std=c++17 -msimd128 -fexceptions -sALLOW_MEMORY_GROWTH

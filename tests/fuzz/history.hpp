@@ -99,7 +99,7 @@ private:
 
     bool has_axis_to_spare() const {
         return std::all_of(entries_.begin(), entries_.end(),
-                           [](const Entry& x) { return x.value.shape().rank() < nabla::max_rank; });
+                           [](const Entry& x) { return x.value.shape().rank() < nabla::detail::max_rank; });
     }
 
     /// Of the sum of every other result, so that some get no gradient.

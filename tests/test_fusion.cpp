@@ -64,7 +64,7 @@ Vars random_program(Vars values, unsigned seed, int steps) {
             case 11: return -x.abs().sqrt();
             case 12: return x.relu_backward(y);
             case 13: return x.tanh();
-            case 14: return x.sigmoid() * y;
+            case 14: return x.sigmoid() * (number * y);
             case 15: return where(x > y, z, number);
             case 16: return where((x > 0) & !(y < number), y, z);
             case 17: return x.ge(y) * z.lt(0) * x;
@@ -94,6 +94,19 @@ TEST_CASE("fused chains keep the bits of their operations") {
         const int steps = seed % 5 == 0 ? 80 : 10;
         check_bits([&](const Vars& ys) { return random_program(ys, seed, steps); }, xs, text("seed ", seed));
     }
+}
+
+TEST_CASE("the accumulator takes rows of any length, in place and in sums") {
+    const auto f = [](const Vars& xs) {
+        const Var y = xs[0].cumsum(0) - xs[1];
+        return Vars{(y * xs[2] + y * 3).cumsum(0), (xs[0] * xs[1] + xs[2]).sum(1), (xs[0] * xs[2] - xs[1]).sum()};
+    };
+    Inputs inputs;
+    for (const Int columns : {25, 33, 49, 64, 97, 129, 193, 256, 257, 384, 385})
+        for (const DType dtype : {F32, F64}) {
+            const Tensor x = inputs.whole({17, columns}, dtype);
+            check_bits(f, {x, inputs.whole({17, 1}, dtype), x[0]}, text(columns, " columns"));
+        }
 }
 
 TEST_CASE("a chain with too many inputs, outputs, numbers or live values is split") {

@@ -1,39 +1,9 @@
 // Turns elementwise instructions of a trace into a Chain (kernels/map/chain.hpp).
 #pragma once
 
-#include "../../kernels/map/chain_tiles.hpp"
-#include "../../ops/activations.hpp"
-#include "../../ops/conversion.hpp"
-#include "../../ops/logic.hpp"
-#include "../../ops/math.hpp"
-#include "../../ops/operators.hpp"
-#include "../passes.hpp"
+#include "chainable.hpp"
 
 namespace nabla::detail {
-
-/// The kernel on bytes for an operation on truth values that has one, or else null.
-NABLA_LAZY MapKernel kernel_on_masks(const Trace& trace, const Instruction& instruction) {
-    if (body(trace[instruction.outputs[0]]).dtype != DType::Bool) return nullptr;
-    if (instruction.is_op<op::BitwiseAnd>() || instruction.is_op<op::Mul>()) return mask_kernel<op::BitwiseAnd>;
-    if (instruction.is_op<op::BitwiseOr>() || instruction.is_op<op::Add>()) return mask_kernel<op::BitwiseOr>;
-    return instruction.is_op<op::BitwiseXor>() ? mask_kernel<op::BitwiseXor> : nullptr;
-}
-
-/// Whether a chain can hold the instruction. Steps run on threads, so one that may raise an error stays outside.
-NABLA_LAZY bool is_chainable(const Trace& trace, const Instruction& instruction) {
-    if (!instruction.primitive->is_elementwise && !instruction.is<Copy>()) return false;
-    const Tensor& y = trace[instruction.outputs[0]];
-    if (!device_of(y).is_cpu() || shape_of(y).numel() == 0) return false;
-    for (const Use& input : instruction.inputs) {
-        if (input.is_number) continue;
-        // A transposed input is copied in small squares, which is far quicker than a row at a time.
-        const Tensor& x = trace[input.value];
-        if (!device_of(x).is_cpu() || is_large_and_transposed(body(x))) return false;
-    }
-    if (instruction.is<Copy>() || kernel_on_masks(trace, instruction)) return true;
-    return static_cast<const MapOp*>(instruction.primitive)->typing != Typing::Bits &&
-           !checks_values(trace, instruction);
-}
 
 /// Takes the instructions in their order, and then writes the steps. It looks through all that it has for each
 /// operand, which is quick since a chain is short.
@@ -110,26 +80,8 @@ private:
         std::size_t pending = 0; ///< reads by steps that are yet to be written
     };
 
-    static ChainStep plain_step(Code code, DType dtype, std::uint8_t slot = no_slot) {
-        return {nullptr, code, 0, dtype, dtype, no_slot, {slot, no_slot, no_slot}};
-    }
-
-    static Code code_of(std::uint32_t operation) {
-        switch (operation) {
-        case op::Add::names.number: return Code::Add;
-        case op::Sub::names.number: return Code::Sub;
-        case op::Mul::names.number: return Code::Mul;
-        case op::Div::names.number: return Code::Div;
-        case op::Maximum::names.number: return Code::Maximum;
-        case op::Minimum::names.number: return Code::Minimum;
-        case op::ReluBackward::names.number: return Code::ReluBackward;
-        case op::Neg::names.number: return Code::Neg;
-        case op::Abs::names.number: return Code::Abs;
-        case op::Square::names.number: return Code::Square;
-        case op::Sqrt::names.number: return Code::Sqrt;
-        case op::Relu::names.number: return Code::Relu;
-        default: return Code::Call;
-        }
+    static ChainStep plain_step(Code code, DType dtype, std::uint8_t slot = no_slot, std::uint8_t factor = no_slot) {
+        return {nullptr, code, 0, dtype, dtype, no_slot, {slot, factor, no_slot}};
     }
 
     /// The code for when the accumulator holds the second operand, or End if there is none.
@@ -139,7 +91,7 @@ private:
     }
 
     static ChainStep step_of(const MapOp& op, DType dtype) {
-        ChainStep step = plain_step(has_accumulator(dtype) ? code_of(op.id) : Code::Call, dtype);
+        ChainStep step = plain_step(chain_code_of(op.id, dtype), dtype);
         step.kernel = dtype == DType::F32 ? op.f32 : dtype == DType::F64 ? op.f64 : op.i64;
         step.operation = static_cast<std::uint8_t>(op.id);
         if (op.typing == Typing::Comparison) step.result = DType::Bool;
@@ -182,9 +134,33 @@ private:
             term.step.code = Code::Square, term.operands[1] = absent;
         for (const std::size_t operand : term.operands)
             if (operand != absent) ++terms_[operand].pending;
+        if (term.step.code == Code::Add || term.step.code == Code::Mul) absorb_scaling(term);
         quarter_costs_ += step.code < Code::Call && cost == 1 ? 1 : 4 * cost;
         terms_.push_back(term);
         return terms_.size() - 1;
+    }
+
+    bool is_number(std::size_t term) const {
+        return terms_[term].slot >= Chain::first_number && terms_[term].slot < Chain::first_temporary;
+    }
+
+    /// In `x + y * 0.5` with x in the accumulator, one of the two terms would have to wait in a temporary. Instead the
+    /// sum becomes a step that scales y as it reads it. So does a product.
+    void absorb_scaling(Term& term) {
+        for (const int side : {1, 0}) {
+            const std::size_t held = term.operands[1 - side];
+            Term& scaled = terms_[term.operands[side]];
+            if (scaled.step.code != Code::Mul || scaled.value == no_value || uses_[scaled.value] != 1) continue;
+            const auto is_in_the_way = [&](const Term& other) { return other.is_computed && &other != &scaled; };
+            if (!terms_[held].is_computed || std::any_of(&terms_[held] + 1, terms_.end(), is_in_the_way)) continue;
+            std::size_t y = scaled.operands[0], factor = scaled.operands[1];
+            if (is_number(y)) std::swap(y, factor);
+            if (!is_number(factor)) continue;
+            term.step.code = term.step.code == Code::Add ? Code::AddScaled : Code::MulScaled;
+            term.operands[0] = held, term.operands[1] = y, term.operands[2] = factor;
+            scaled.is_computed = false;
+            return;
+        }
     }
 
     std::size_t add_conversion(std::size_t term, DType dtype) {
@@ -285,7 +261,7 @@ private:
             write(plain_step(reversed(step.code), step.dtype, slot_of(0)));
         } else {
             if (!holds_first) write(plain_step(Code::Load, step.dtype, slot_of(0)));
-            write(plain_step(step.code, step.dtype, slot_of(1)));
+            write(plain_step(step.code, step.dtype, slot_of(1), slot_of(2)));
         }
         held_ = number;
         if (stays_in_accumulator(number)) return;

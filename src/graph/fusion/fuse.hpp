@@ -2,6 +2,7 @@
 // the first-level cache. A chain may end in a sum or a mean, whose terms then never exist all at once.
 #pragma once
 
+#include "chain_writer.hpp"
 #include "fused_step.hpp"
 #include "groups.hpp"
 
@@ -29,10 +30,11 @@ NABLA_LAZY void find_loops(FusedLoops& loops, const Shape& shape, const List<Str
     loops.elements = shape.numel();
 }
 
-/// Where all of a tile goes into one sum, the accumulator can add up its own vectors, and need not store them.
+/// Where long rows or whole tiles go into one sum each, the accumulator can add up its own vectors, and need not store
+/// them.
 NABLA_LAZY void fold_if_possible(FusedLoops& loops) {
     Chain& chain = loops.chain;
-    const bool is_long = loops.sums_over(1) || loops.extents[1] == 1 || loops.extents[0] >= 1024;
+    const bool is_long = loops.sums_over(1) || loops.extents[1] == 1 || loops.extents[0] > 128;
     loops.folds = loops.sums_over(0) && is_long && has_accumulator(chain.dtypes[chain.inputs]);
     if (!loops.folds) return;
     ChainStep* const add = chain.steps + chain.step_count-- - 3; // a store and an End follow it
@@ -56,7 +58,8 @@ NABLA_LAZY void cut_into_strips(FusedLoops& loops) {
     // Without vectors, the kernel takes all rows of a tile into one running total.
     if (loops.summed && !loops.sums_over(0) && !has_accumulator(chain.dtypes[chain.inputs]))
         most = std::min(most, column_block * columns);
-    if (loops.folds && !loops.sums_over(1)) most = std::min(most, columns); // rows must not be joined
+    // The accumulator's running total is as short as those in reduce.hpp, and there is room for a total of each row.
+    if (loops.folds) most = std::min(32 * accumulator_size(chain.dtypes[chain.inputs]), total_bytes / 8 * columns);
     const ChainTiling tiling = loops.tiling = tiling_for(chain, arrays, rows, columns, most);
 
     // Going down keeps the pieces of repeated rows in the cache, but each row is a stream for the prefetcher to follow.
@@ -70,23 +73,24 @@ NABLA_LAZY void cut_into_strips(FusedLoops& loops) {
     loops.strip_length = loops.summed ? std::min(loops.line_length, longest) : 1;
     loops.strips = divide_up(loops.line_length, loops.strip_length);
     loops.all_strips = loops.elements / (rows * columns) * loops.lines * loops.strips;
+    const bool has_one_total = loops.folds && (rows == 1 || (tiling.joins && loops.sums_over(1)));
+    loops.is_one_tile =
+        tiling.rows * tiling.columns == loops.elements && !tiling.buffered && (!loops.summed || has_one_total);
     // In a large array, short tasks would keep interrupting the prefetcher. So there the cost is understated.
     const Index cost = std::clamp<Index>(16 * work_per_task / loops.elements, 1, std::max<int>(chain.cost, 1));
     loops.strip_work = loops.elements / loops.all_strips * cost;
 }
 
 /// Two operations save only one pass over their result. While that is in the cache, the pass costs less than what a
-/// chain must do for short rows: write out a column, or start anew for each.
+/// chain must do for a column that is broadcast over short rows: write it out, or call its kernels anew for each row.
 NABLA_LAZY bool is_too_little_saved(const FusedLoops& loops) {
     const Index columns = loops.extents[0], bytes = loops.elements * loops.chain.element_size;
     if (columns < 8 || columns >= 1024 || bytes < (32 << 10) || bytes > (1 << 20)) return false;
-    bool has_whole = false, has_short = false;
-    for (int i = 0; i < loops.chain.inputs; ++i) {
-        const Index along = loops.strides_of(i)[0], down = loops.strides_of(i)[1];
-        has_whole |= along != 0 && down != 0;
-        has_short |= down != along * columns && (along == 0 || columns > 64);
-    }
-    return has_whole && has_short;
+    if (loops.chain.stays_in_registers() && !loops.tiling.joins) return false;
+    bool has_whole = false, has_column = false;
+    for (int i = 0; i < loops.chain.inputs; ++i)
+        if (loops.strides_of(i)[1] != 0) (loops.strides_of(i)[0] != 0 ? has_whole : has_column) = true;
+    return has_whole && has_column;
 }
 
 /// One instruction for `count` members of a group, or none if they are too much for one. The only sum among them is
@@ -126,9 +130,9 @@ NABLA_LAZY std::optional<Instruction> fused_instruction(const Trace& trace, cons
     find_loops(loops, shape, strides, sum ? sum->attributes_as<ReducedAxes>().bits : 0);
     if (sum && !loops.sums_over(0) && !loops.sums_over(1)) return {};
     loops.divisor = sum && sum->is<MeanOver>() ? shape.numel() / shape_of(trace[sum->outputs[0]]).numel() : 1;
-    if (fused.fused.size() == 2 && is_too_little_saved(loops)) return {};
     fold_if_possible(loops);
     cut_into_strips(loops);
+    if (fused.fused.size() == 2 && is_too_little_saved(loops)) return {};
     return fused;
 }
 

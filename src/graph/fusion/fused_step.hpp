@@ -20,8 +20,9 @@ struct FusedLoops {
     /// A plane's tiles are taken in lines, which run down or across, and a line is cut into strips. A strip is the
     /// least that a thread gets. In a sum, its tiles are added up before anything is reduced.
     Index goes_down, lines, line_length, strips, strip_length;
-    Index all_strips; ///< of all lines and planes
-    Index strip_work; ///< for `parallel_ranges`
+    Index all_strips;  ///< of all lines and planes
+    Index strip_work;  ///< for `parallel_ranges`
+    Index is_one_tile; ///< which needs no copies, and gives at most one sum
 
     Index summed;  ///< a bit for each loop that is summed over
     Index folds;   ///< the chain ends in a step of Code::Total
@@ -46,18 +47,39 @@ public:
         for (int i = 0; i < chain_.outputs; ++i) data_[chain_.inputs + i] = body(a.outputs[i]).data;
     }
 
-    void map() const {
+    NABLA_INLINE void map() const {
+        if (loops_.is_one_tile) return run_only_tile();
         const int first = chain_.inputs;
         const bool streams = has_vectors &&
                              loops_.elements * size_of(chain_.dtypes[first]) * chain_.outputs >= streamed_bytes &&
                              std::find(data_, data_ + first, data_[first]) == data_ + first;
-        const auto run = [&](Index begin, Index end) { run_strips(begin, end, streams, nullptr); };
-        if (loops_.all_strips == 1) run(0, 1);
-        else parallel_ranges(loops_.all_strips, loops_.strip_work, run);
+        parallel_ranges(loops_.all_strips, loops_.strip_work,
+                        [&](Index begin, Index end) { run_strips(begin, end, streams, nullptr); });
+    }
+
+    NABLA_INLINE void sum(const Tensor& y) {
+        if (loops_.is_one_tile) run_only_tile();
+        else sum_strips(y);
+        if (loops_.divisor != 1) map_into<op::Div>(y, y, loops_.divisor);
+        if (may_have_overflowed(y, y)) sum_carefully(y);
+    }
+
+private:
+    /// For small arrays, finding the way through planes and strips would take as long as the arithmetic.
+    NABLA_INLINE void run_only_tile() const {
+        ChainRunner<> runner(chain_, loops_.tiling);
+        for (int i = 0, count = chain_.arrays(); i < count; ++i) runner.slot(i) = first_plane_of(i);
+        if (loops_.summed) {
+            char* const total = data_[chain_.inputs];
+            if (chain_.dtypes[chain_.inputs] == DType::F32) *reinterpret_cast<float*>(total) = 0;
+            else *reinterpret_cast<double*>(total) = 0;
+            runner.slot(chain_.inputs) = {total, 0, 0};
+        }
+        runner.compute(loops_.extents[1], loops_.extents[0]);
     }
 
     /// Strips give partial sums, which the usual kernel then reduces. How they are cut depends only on the shapes.
-    void sum(const Tensor& y) {
+    NABLA_NOINLINE void sum_strips(const Tensor& y) const {
         const DType dtype = body(y).dtype;
         const Index columns = partial_extent(0), rows = partial_extent(1);
         const bool is_complete = loops_.summed < 4 && columns * rows * planes() == shape_of(y).numel();
@@ -65,20 +87,13 @@ public:
         char* const sums = body(is_complete ? y : partials).data;
         parallel_ranges(loops_.all_strips, loops_.strip_work,
                         [&](Index begin, Index end) { run_strips(begin, end, false, sums); });
-        const ReducedAxes axes{static_cast<unsigned>(loops_.summed), ReducedAxes::Form::Kept};
-        if (!is_complete) reduce_into<SumReducer>(y, partials, Reduction(shape_of(partials), axes), dtype);
-        if (loops_.divisor != 1) map_into<op::Div>(y, y, loops_.divisor);
-        if (!may_have_overflowed(y, y)) return;
-
-        // That is rare, so the terms are computed again, and this time kept.
-        const Tensor terms = uninitialized(shape_with(loops_.extents[1], loops_.extents[0]), dtype);
-        data_[chain_.inputs] = body(terms).data;
-        store_terms();
-        recompute(y, terms, Reduction(shape_of(terms), axes), ScaledSum{static_cast<double>(loops_.divisor)});
+        if (!is_complete) reduce_into<SumReducer>(y, partials, reduction_of(partials), dtype);
     }
 
-private:
-    NABLA_COLD void store_terms() const {
+    /// An overflow is rare, so the terms are computed again, and this time kept.
+    NABLA_COLD void sum_carefully(const Tensor& y) {
+        const Tensor terms = uninitialized(shape_with(loops_.extents[1], loops_.extents[0]), body(y).dtype);
+        data_[chain_.inputs] = body(terms).data;
         Chain storing = chain_;
         if (loops_.folds) storing.steps[storing.step_count - 2].code = ChainStep::Code::Store;
         ChainRunner<> runner(storing, loops_.tiling);
@@ -87,6 +102,12 @@ private:
             find_plane(plane, arrays);
             runner.run(arrays, loops_.extents[1], loops_.extents[0]);
         }
+        recompute(y, terms, reduction_of(terms), ScaledSum{static_cast<double>(loops_.divisor)});
+    }
+
+    /// For a tensor whose axes are the loops.
+    Reduction reduction_of(const Tensor& x) const {
+        return Reduction(shape_of(x), {static_cast<unsigned>(loops_.summed), ReducedAxes::Form::Kept});
     }
 
     Index planes() const {
@@ -108,9 +129,12 @@ private:
         return loop == loops_.goes_down ? loops_.strips : loops_.lines;
     }
 
+    Tile first_plane_of(int array) const {
+        return {data_[array], loops_.strides_of(array)[1], loops_.strides_of(array)[0]};
+    }
+
     void find_plane(Index plane, Tile* arrays) const {
-        for (int i = 0; i < chain_.arrays(); ++i)
-            arrays[i] = {data_[i], loops_.strides_of(i)[1], loops_.strides_of(i)[0]};
+        for (int i = 0; i < chain_.arrays(); ++i) arrays[i] = first_plane_of(i);
         for (Index loop = 2; plane > 0; plane /= loops_.extents[loop++]) {
             const Index position = plane % loops_.extents[loop];
             for (int i = 0; i < chain_.arrays(); ++i)
@@ -168,20 +192,23 @@ private:
         AxisSplit split = !loops_.sums_over(0)   ? AxisSplit{1, height, width}
                           : !loops_.sums_over(1) ? AxisSplit{height, width, 1}
                                                  : AxisSplit{1, height * width, 1};
-        if (loops_.folds) {
-            split.length = call_on_lanes<CountTotals, Index>(dtype, split.length);
-            std::memset(totals, 0, to_size(split.length * size_of(dtype)));
-        }
-        ChainSlot total{zero_, 0};
+        // A step of Code::Total leaves one element of each row, and joined rows count as one.
+        const Index folded = tiling.joins && loops_.sums_over(1) ? 1 : height;
+        if (loops_.folds) split.length = loops_.sums_over(1) ? folded : 1;
+        char* const place = split.length == 1 ? sums : totals;
+        if (loops_.folds) std::memset(place, 0, to_size(folded * size_of(dtype)));
+        const Tile after = loops_.folds ? Tile{place, folded > 1 ? 1 : 0, 0} : Tile{place, width, 1};
+        Tile before{zero_, 0, 0};
         for (Index row = 0; row < strip.rows; row += tiling.rows)
             for (Index column = 0; column < strip.columns; column += tiling.columns) {
                 const Index rows = std::min(tiling.rows, strip.rows - row);
                 const Index columns = std::min(tiling.columns, strip.columns - column);
                 runner.load_tile(arrays, strip.row + row, strip.column + column, rows, columns);
-                runner.slot(chain_.inputs - 1) = total;
-                runner.slot(chain_.inputs) = total = {totals, -1};
-                runner.compute(rows * columns);
+                runner.slot(chain_.inputs - 1) = before;
+                runner.slot(chain_.inputs) = before = after;
+                runner.compute(rows, columns);
             }
+        if (place == sums) return;
         const ReduceTaskKernel reduce =
             dtype == DType::F32 ? reduce_tasks<SumReducer, float> : reduce_tasks<SumReducer, double>;
         reduce({totals, nullptr, sums, split, split.length, 1},

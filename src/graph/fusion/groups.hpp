@@ -8,7 +8,7 @@
 
 #include "../../ops/sums.hpp"
 #include "../tiny/limits.hpp"
-#include "chain_writer.hpp"
+#include "chainable.hpp"
 
 namespace nabla::detail {
 

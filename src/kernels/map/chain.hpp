@@ -1,11 +1,11 @@
 // Several elementwise operations as one short program, in plain data. graph/fusion/ makes these, and chain_tiles.hpp
 // runs them.
 //
-//     tanh(a * b + 1) * a        Load a; Mul b; Add 1; Store t; End
-//                                Call tanh: t = tanh(t)
+//     sin(a * b + 1) * a         Load a; Mul b; Add 1; Store t; End
+//                                Call sin: t = sin(t)
 //                                Load t; Mul a; StoreLast y; End
 //
-// A cheap operation works on an accumulator, which is a handful of the processor's vector registers. Any other calls
+// The most common operations work on an accumulator, which is a handful of vector registers. Any other calls
 // the operation's usual kernel, on a tile that is short enough to stay in the first-level cache. Each step rounds as
 // the operation alone would, so a chain gives the same bits as its operations one after another.
 #pragma once
@@ -27,17 +27,22 @@ struct ChainStep {
         Maximum,
         Minimum,
         ReluBackward,
+        AddScaled, ///< this and the next first multiply their operand by the number in `inputs[1]`
+        MulScaled,
         // These need only the accumulator.
         Neg,
         Abs,
         Square,
         Sqrt,
         Relu,
+        Exp, ///< this and the next two only in F32
+        Sigmoid,
+        Tanh,
         End, ///< follows each run of steps on the accumulator, which is then lost
         // These write it to `inputs[0]`.
         Store,
         StoreLast, ///< no later step reads it, so it may pass by the caches
-        Total,     ///< adds up its vectors, and adds that to one of a few totals there
+        Total,     ///< adds up each row, and adds that to the one element there
         // These go from `inputs` to `output`.
         Call,
         Convert,
@@ -70,12 +75,7 @@ struct Chain {
     ChainStep steps[max_steps];
 
     int arrays() const { return inputs + outputs; }
-};
-
-/// Where a slot's elements are. As in MapRun, a mask of 0 repeats one element.
-struct ChainSlot {
-    char* data;
-    Index mask;
+    bool stays_in_registers() const { return passes == 1 && steps[0].code < ChainStep::Code::Call; }
 };
 
 } // namespace nabla::detail

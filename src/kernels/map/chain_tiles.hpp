@@ -7,11 +7,12 @@
 
 namespace nabla::detail {
 
-/// The largest tile. Several rows are only ever joined whole, and the steps then take them as one.
+/// The largest tile. If it has several rows, they are whole.
 struct ChainTiling {
     Index rows, columns;
     Index buffer_bytes; ///< of each temporary, and of each array that the steps cannot take where it lies
     Index buffered;     ///< a bit for each such array
+    Index joins;        ///< the rows follow each other without gaps in all slots, so the steps take them as one
 };
 
 namespace NABLA_ISA {
@@ -27,13 +28,19 @@ inline bool lies_ready(const Tile& x, Index columns, bool joins) {
 /// For the arrays of a chain, of which only the strides are looked at. No tile has more than `most` elements.
 NABLA_LAZY NABLA_NOINLINE ChainTiling tiling_for(const Chain& chain, const Tile* arrays, Index rows, Index columns,
                                                  Index most = work_per_task) {
-    // Starting a short row costs more than copying a few arrays so that rows can be joined. A row that is repeated is
-    // copied only once.
+    const bool takes_rows = chain.stays_in_registers();
     Index longest_joined = most, copies = 0;
     for (int i = 0; i < chain.arrays(); ++i) {
         if (lies_ready(arrays[i], columns, true)) continue;
+        // Starting a short row costs more than copying a few arrays so that rows can be joined. A row that is repeated
+        // is copied only once.
         copies += arrays[i].row_stride != 0 || rows < 16 ? 1 : 0;
         longest_joined = 256 * (chain.passes + 1) / std::max<Index>(copies, 1);
+    }
+    if (takes_rows && copies > 0) {
+        // The accumulator starts a row quickly, so here a row only has to fill most of it, or else whole quarters.
+        const Index size = accumulator_size(chain.steps[0].dtype);
+        longest_joined = (columns & (size / 4 - 1)) == 0 && columns >= 32 ? 0 : 3 * size / 4 / copies;
     }
     for (bool joins = rows > 1 && columns <= longest_joined;; joins = false) {
         Index buffers = chain.temporaries, buffered = 0;
@@ -45,13 +52,13 @@ NABLA_LAZY NABLA_NOINLINE ChainTiling tiling_for(const Chain& chain, const Tile*
         Index size = bytes / chain.element_size;
         if (size >= 256) size &= -256; // whole accumulators
         if ((buffers == 0 && chain.passes == 1) || size > most) size = most;
-        if (!joins) return {1, std::min(size, columns), bytes, buffered};
-        if (size < 2 * columns) continue;
+        if (joins && size < 2 * columns) continue;
+        if (!joins && (!takes_rows || size < 2 * columns)) return {1, std::min(size, columns), bytes, buffered, false};
         // As far as that is possible, a tile fills its last accumulator, and the next one is aligned.
         const Index fitting = size / columns;
         Index multiple = 1;
         while (multiple * columns % 256 != 0 && 2 * multiple <= fitting) multiple *= 2;
-        return {fitting >= rows ? rows : fitting & -multiple, columns, bytes, buffered};
+        return {fitting >= rows ? rows : fitting & -multiple, columns, bytes, buffered, joins};
     }
 }
 
@@ -88,15 +95,15 @@ public:
     NABLA_NOINLINE ChainRunner(const Chain& chain, const ChainTiling& tiling, bool streams = false)
         : chain_(chain), tiling_(tiling), streams_(streams) {
         static constexpr double unused = 0;
-        slots_[Chain::no_slot] = {reinterpret_cast<char*>(const_cast<double*>(&unused)), 0};
+        slots_[Chain::no_slot] = {reinterpret_cast<char*>(const_cast<double*>(&unused)), 0, 0};
         for (int i = 0; i < chain.numbers; ++i)
-            slots_[Chain::first_number + i] = {const_cast<char*>(chain.number_bytes[i]), 0};
+            slots_[Chain::first_number + i] = {const_cast<char*>(chain.number_bytes[i]), 0, 0};
         char* next = buffers_;
         for (int i = 0; i < chain.temporaries; ++i, next += tiling.buffer_bytes + padding)
-            slots_[Chain::first_temporary + i] = {next, -1};
+            slots_[Chain::first_temporary + i] = {next, tiling.columns, 1};
         for (int i = 0; tiling.buffered >> i != 0; ++i) {
             if (!is_buffered(i)) continue;
-            slots_[i] = {std::exchange(next, next + tiling.buffer_bytes + padding), -1};
+            slots_[i] = {std::exchange(next, next + tiling.buffer_bytes + padding), tiling.columns, 1};
             held_[i] = {nullptr, 0};
         }
     }
@@ -117,7 +124,7 @@ public:
     /// One tile, whose corner is at `row` and `column`.
     NABLA_NOINLINE void run_tile(const Tile* arrays, Index row, Index column, Index rows, Index columns) {
         load_tile(arrays, row, column, rows, columns);
-        compute(rows * columns);
+        compute(rows, columns);
         for (int i = chain_.inputs; tiling_.buffered >> i != 0; ++i)
             if (is_buffered(i)) scatter(i, arrays[i].starting_at(row, column, chain_.dtypes[i]), rows, columns);
     }
@@ -127,20 +134,21 @@ public:
         for (int i = 0, count = chain_.arrays(); i < count; ++i) {
             const Tile& x = arrays[i];
             char* const corner = x.data + (row * x.row_stride + column * x.column_stride) * size_of(chain_.dtypes[i]);
-            if (!is_buffered(i)) slots_[i] = {corner, -x.column_stride};
+            if (!is_buffered(i)) slots_[i] = {corner, x.row_stride, x.column_stride};
             else if (i < chain_.inputs) gather(i, {corner, x.row_stride, x.column_stride}, rows, columns);
         }
     }
 
-    NABLA_INLINE void compute(Index count) const {
+    NABLA_INLINE void compute(Index rows, Index columns) const {
         for (const ChainStep *step = chain_.steps, *end = step + chain_.step_count; step != end; ++step) {
             if (step->code < ChainStep::Code::Call)
-                step = call_on_lanes<AccumulatorLoop, const ChainStep*>(step->dtype, step, slots_, count, streams_);
-            else call(*step, count);
+                step = call_on_lanes<AccumulatorLoop, const ChainStep*>(step->dtype, step, slots_, rows, columns,
+                                                                        streams_);
+            else call(*step, rows * columns);
         }
     }
 
-    ChainSlot& slot(int array) { return slots_[array]; }
+    Tile& slot(int array) { return slots_[array]; }
 
 private:
     static constexpr Index padding = has_vectors ? 64 : 0; ///< behind each buffer, for JoinRows
@@ -169,7 +177,7 @@ private:
         Index varies = 0;
         for (int i = 0; i < max_arity; ++i) {
             run.inputs[i] = slots_[step.inputs[i]].data;
-            varies |= run.masks[i] = slots_[step.inputs[i]].mask;
+            varies |= run.masks[i] = -slots_[step.inputs[i]].column_stride;
         }
         // If all operands repeat one element, so does the result.
         alignas(8) char element[8];
@@ -190,7 +198,7 @@ private:
     const Chain& chain_;
     ChainTiling tiling_;
     bool streams_;
-    ChainSlot slots_[Chain::no_slot + 1];
+    Tile slots_[Chain::no_slot + 1]; ///< their column strides are 0 or 1
     Held held_[Chain::max_arrays];
 };
 

@@ -32,6 +32,13 @@ NABLA_INLINE V in_register(const V& value) {
     else return value;
 }
 
+/// For the default of a hot switch, which then need not check its range.
+NABLA_INLINE void never_reached() {
+#ifdef __GNUC__
+    __builtin_unreachable();
+#endif
+}
+
 /// The same pointer or integer, but the compiler cannot know that. Otherwise GCC works out every address of an unrolled
 /// loop in advance and keeps them all in memory, which can double the instructions.
 template <class Value>

@@ -101,6 +101,7 @@ TEST_CASE("compile: other things that a function captures") {
     List<Var> weights{Var::leaf(sample({3}))};
     Var scale = weights[0] * 2, shift = sample({3}), counter = Var::constant(Tensor::zeros({}));
     Tensor constant = Tensor::ones({3});
+    const nn::LayerNorm bystander({3}); // which has no Tensor for a buffer
     Pair pair([&](const Var& x) { return x * weights[0] + scale.detach().exp() + shift + counter + constant; });
     scale = weights[0] * 3;
     CHECK(pair.agree());

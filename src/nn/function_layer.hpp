@@ -57,7 +57,7 @@ private:
 template <class Function>
 class FunctionLayer : public nn::Module {
 public:
-    explicit FunctionLayer(Function function) : function_(std::move(function)) {
+    explicit FunctionLayer(Function function) : Module(BuiltIn{}), function_(std::move(function)) {
         if constexpr (std::is_copy_constructible_v<Function> && !std::is_trivially_copy_constructible_v<Function>) {
             const Override<void (*)(const nn::Module&)> listening(on_module_copy, &refuse_if_stateful<>);
             static_cast<void>(Function(function_));

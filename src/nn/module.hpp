@@ -9,8 +9,12 @@ namespace detail {
 /// While it is set, it hears of each module that this thread copies. See function_layer.hpp.
 inline NABLA_THREAD_LOCAL void (*on_module_copy)(const nn::Module& original) = nullptr;
 
-/// While there is none, a trace knows that no Tensor is a buffer.
-inline Atomic<int> live_modules{0};
+/// The live modules of the user's own classes. While there is none, a trace knows that no other Tensor is a buffer than
+/// those of the layers that it calls.
+inline Atomic<int> user_modules{0};
+
+/// Marks the constructor of our own layers.
+struct BuiltIn {};
 
 NABLA_LAZY void refuse_if_stateful(const nn::Module& module);
 
@@ -38,9 +42,10 @@ enum class ExtraNames : std::uint8_t { Refuse, Allow };
 /// `nn::clone` shares nothing.
 class Module {
 public:
-    Module() { detail::live_modules += 1; }
-    NABLA_NOINLINE Module(const Module& other) : Module() {
-        is_training_ = other.is_training_;
+    Module() { detail::user_modules += 1; }
+    explicit Module(detail::BuiltIn) : is_users_(false) {}
+    NABLA_NOINLINE Module(const Module& other) : is_training_(other.is_training_), is_users_(other.is_users_) {
+        if (is_users_) detail::user_modules += 1;
         if (detail::on_module_copy) detail::on_module_copy(other);
         detail::note_module(other, &other.is_training_);
     }
@@ -51,7 +56,7 @@ public:
         return *this;
     }
     NABLA_NOINLINE virtual ~Module() {
-        detail::live_modules -= 1;
+        if (is_users_) detail::user_modules -= 1;
         detail::note_change(this);
     }
 
@@ -274,6 +279,7 @@ private:
     }
 
     bool is_training_ = true;
+    bool is_users_ = true;
 };
 
 inline Members& Members::operator()(std::string_view name, Module& module) {
@@ -294,6 +300,8 @@ namespace bases {
 template <class Self>
 class Layer : public nn::Module {
 public:
+    Layer() : Module(BuiltIn{}) {}
+
     template <class... Arguments>
     [[nodiscard]] auto operator()(Arguments&&... arguments) const {
         return static_cast<const Self&>(*this).forward(std::forward<Arguments>(arguments)...);

@@ -165,9 +165,9 @@ private:
         if (!is_compiling) note_replacement(target, source);
     }
 
-    /// A Tensor does not know whether it is a module's buffer, so any may be one as long as there are modules.
+    /// A Tensor does not know whether it is a module's buffer, so any may be one as long as the user has modules.
     static void hear_write(const Body& old, const Tensor* fresh) {
-        if (live_modules.load() == 0) return;
+        if (user_modules.load() == 0) return;
         bool is_compiling = false;
         for (TracedSurroundings* trace = innermost(); trace; trace = trace->enclosing_) {
             if (fresh) trace->uses_.note_update(old, *fresh);

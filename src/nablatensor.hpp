@@ -171,6 +171,7 @@
 #include "nn/weight_layers.hpp"
 
 #include "graph/assumptions.hpp"
+#include "graph/batch_parts.hpp"
 #include "graph/batching.hpp"
 #include "graph/batching/arrays.hpp"
 #include "graph/batching/indexing.hpp"
@@ -179,6 +180,7 @@
 #include "graph/batching/products.hpp"
 #include "graph/batching/rules.hpp"
 #include "graph/cache.hpp"
+#include "graph/cache_entry.hpp"
 #include "graph/compile.hpp"
 #include "graph/derivatives.hpp"
 #include "graph/directions.hpp"

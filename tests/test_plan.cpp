@@ -99,6 +99,85 @@ TEST_CASE("plan: a chain needs two buffers, or one and its result's, and changes
     CHECK(rows.block_bytes() < 8192);
 }
 
+TEST_CASE("plan: a result may be undefined") {
+    const auto f = compile([](const Var& x) { return std::pair(Var(), x * 2); });
+    for (const Var& x : List<Var>{numbers({3}), Var::leaf(numbers({3}))}) {
+        const auto [nothing, doubled] = f(x);
+        CHECK(!nothing.defined());
+        CHECK_SAME(doubled, x * 2);
+    }
+}
+
+TEST_CASE("plan: a large batch goes through wide layers in parts") {
+    const NoGrad inference;
+    Random random(1);
+    const auto check = [&](bool is_cut, const Shape& shape, const std::function<Var(const Var&)>& f) {
+        const Tensor x = random.normal(shape);
+        const auto compiled = compile(f);
+        CHECK(allclose(compiled(x), f(x), 1e-4, 1e-4));
+        CHECK_MESSAGE(shows(text(compiled), "= concat(") == is_cut, text(compiled));
+    };
+    const nn::MultiheadAttention attention(4, 2, random);
+    const nn::Linear up(4, 1024, random), down(1024, 4, random);
+    const auto feed = [&](const Var& x) { return down(up(nn::layer_norm(x)).relu()); };
+    const Tensor table = random.normal({6, 1, 4});
+    check(true, {6, 88, 4}, [&](const Var& x) { return feed(x + attention(x + table)).softmax(); });
+    check(true, {3, 131, 4}, [&](const Var& x) { return feed(x.flip(0).reshape(-1, 4)).softmax(0); });
+    check(true, {4, 80, 4}, [&](const Var& x) { return down(up(x).narrow(0, 1, 3).flip(0).tanh()); });
+    check(true, {260, 4}, [&](const Var& x) { return feed(x).matmul(x.transpose()).narrow(1, 0, 1); });
+    check(false, {260, 4}, [&](const Var& x) { return down(up(x).softmax(0)); });
+    check(false, {260, 4}, [&](const Var& x) { return down(up(x).flip(0)); });
+    check(false, {260, 4},
+          [&](const Var& x) { return down(up(x).flatten().narrow(0, 1024, 258 * 1024).reshape(-1, 1024)); });
+
+    nn::Sequential images{nn::Conv2d(1, 16, 3, random), nn::BatchNorm2d(16), nn::ReLU(), nn::MaxPool2d(2),
+                          nn::AvgPool2d(2)};
+    images.eval();
+    check(true, {6, 1, 58, 58}, [&](const Var& x) { return images(x); });
+}
+
+TEST_CASE("plan: part of a leaf, or of an argument that expires, is written in place") {
+    Var keys = Var::constant(numbers({40, 8})), values = Var::constant(numbers({40, 8}, 2));
+    const auto append = compile([&](const Var& x, const Var& at) {
+        keys.set({at.value()}, x);
+        values.set({at.value()}, x * 2);
+        return keys + values;
+    });
+    const auto row = [](Int i) { return Tensor::full({1}, i, I64); };
+    const Tensor x = numbers({8}, 3), held = values.value();
+    const double* const memory = keys.data<double>();
+    CHECK_CLOSE(append(x, row(5))[5], x * 3, 1e-15);
+    CHECK_ERROR(ShapeError, append(x, row(40)), "set");
+    CHECK_SAME(held, numbers({40, 8}, 2));
+    CHECK_SAME(keys[5], x);
+    CHECK_SAME(keys[6], numbers({40, 8})[6]);
+    CHECK(keys.data<double>() == memory);
+    const std::size_t live = memory_stats().live;
+    {
+        std::vector<char> buffer(5000); // for the sum alone
+        Arena arena(buffer.data(), buffer.size());
+        const Arena::Use use(arena);
+        CHECK(append(x, row(7)).at({7, 0}) == doctest::Approx(3 * x.at({0})));
+    }
+    CHECK(memory_stats().live == live);
+
+    const auto checked_later = compile([&](const Var& at) { return keys.set({1}, x), keys.take(at, 0); });
+    CHECK_ERROR(ShapeError, checked_later(row(40)), "take");
+    CHECK_SAME(keys[1], numbers({40, 8})[1]);
+
+    const auto put =
+        compile([](Var whole, const Var& other) { return whole.set({0}, other[39]), std::pair(whole, other[0] * 1); });
+    Tensor whole = numbers({40, 8});
+    const Tensor last = whole[39].clone(), first = whole[0].clone();
+    CHECK_SAME(put(whole, held).first[0], held[39]);
+    CHECK_SAME(put(std::move(whole), whole).second, first); // NOLINT(*-use-after-move, *-cplusplus.Move)
+    whole = numbers({40, 8});
+    const double* const before = whole.data<double>();
+    const Var changed = put(std::move(whole), held).first;
+    CHECK(changed.data<double>() == before);
+    CHECK_SAME(changed[39], last);
+}
+
 TEST_CASE("plan: an error names its call, and the next call works") {
     const auto pick = compile([](const Var& x, const Var& at) { return x.cumsum(0).take(at, 0) * 2; });
     const Tensor x = Tensor::ones({4});
@@ -216,6 +295,22 @@ TEST_CASE("cache: a function outlives an Arena in which it was only called, and 
         CHECK_CLOSE(sums, expected, 1e-12);
         CHECK(first.item() == x[0].item());
     }
+}
+
+TEST_CASE("cache: a result outlives the Arena of the function") {
+    const Tensor table = numbers({4, 3});
+    const auto f = [&](const Var&) {
+        return List<Var>{table[1], (table * 2).flip(0)[{Slice(), 1}], table.narrow(0, 0, 0)};
+    };
+    std::vector<char> buffer(1 << 16);
+    Arena arena(buffer.data(), buffer.size());
+    std::optional<Arena::Use> use(arena);
+    std::optional compiled = compile(f);
+    use.reset();
+    const List<Var> results = (*compiled)(table);
+    compiled.reset();
+    CHECK(arena.used() == 0);
+    for (std::size_t i = 0; i < results.size(); ++i) CHECK_SAME(results[i], f(table)[i]);
 }
 
 #ifndef NABLA_NO_THREADS

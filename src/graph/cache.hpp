@@ -1,138 +1,9 @@
 // The traces of one compiled function, and how a call finds the one for its arguments.
 #pragma once
 
-#include "recorded.hpp"
-#include "tracing.hpp"
-#include "transformed.hpp"
+#include "cache_entry.hpp"
 
 namespace nabla::detail {
-
-/// A Tensor or Var that is passed to a compiled function. It is not copied, since counting its owners would be much of
-/// the cost of a small call.
-struct Passed {
-    Passed() = default;
-    Passed(const Tensor& x) : value(&x) {}
-    Passed(const Var& x) : value(&Access::own_value(x)), node(Access::node(x)) {
-        if (node && !value->defined()) value = &node->value;
-    }
-
-    NABLA_LAZY Var var() const { return handle_to(node && value == &node->value ? Tensor() : *value, node); }
-
-    const Tensor* value = nullptr; ///< as it is outside any trace
-    Node* node = nullptr;
-};
-
-/// One call of a compiled function. Arguments and results are in lists only if the user's are.
-struct CompiledCall {
-    Passed argument(std::size_t i) const { return passed ? passed[i] : Passed(listed[i]); }
-
-    NABLA_LAZY List<Var> arguments() const {
-        List<Var> vars;
-        vars.reserve(argument_count);
-        for (std::size_t i = 0; i < argument_count; ++i) vars.push_back(argument(i).var());
-        return vars;
-    }
-
-    NABLA_LAZY void give(List<Var> results) const {
-        const CallSite site("compile");
-        for (std::size_t i = 0; !result_list && i < results.size(); ++i) *result_places[i] = std::move(results[i]);
-        if (result_list) *result_list = std::move(results);
-    }
-
-    ListFunction function;
-    std::size_t argument_count;
-    const Passed* passed;
-    const Var* listed;
-    Var* const* result_places;
-    List<Var>* result_list;
-};
-
-/// All of an argument that a trace can depend on.
-struct ArgumentKind {
-    NABLA_INLINE bool fits(Passed x) const {
-        const Body* const b = Access::body(*x.value);
-        if (!b || b->is_placeholder || b->dtype != dtype || Access::device(*b) != device) return false;
-        if (detail::requires_grad(x.node) != requires_grad || b->shape != shape) return false;
-        return is_contiguous ? b->contiguous : b->strides == strides;
-    }
-
-    DType dtype;
-    Device device;
-    bool requires_grad;
-    bool is_contiguous;
-    Shape shape;
-    Strides strides;
-};
-
-/// All that is kept for one kind of call. Either `plan` or `recorded` is set.
-template <class = void>
-struct CacheEntry {
-    CacheEntry(const CompiledCall& call, const Shared<Commons<>>& commons) {
-        Trace traced = trace_of(call);
-        trace.captured = traced.captured;
-        trace.writes = traced.writes;
-        trace.assumptions = traced.assumptions;
-        output_count = traced.outputs.size();
-
-        bool is_recorded = false;
-        for (const Use& output : traced.outputs) is_recorded |= output.is_attached;
-        const List<bool> is_steady = steady_captures(traced);
-        for (std::size_t i = 0; !is_recorded && i < is_steady.size(); ++i) {
-            Tensor spare;
-            traced.values[traced.inputs[kinds.size() + i]].is_steady =
-                is_steady[i] && !owner_of(captured_value(trace, i, spare)).borrowed;
-        }
-        traced.assumptions.close(); // they count on `captured`, and a node on the tape may outlive that
-        if (is_recorded) recorded = Shared<Recorded<>>::make(std::move(traced), commons);
-        else plan = Shared<Plan<>>::make(std::move(traced), commons);
-    }
-
-    /// On the way it notes the address of each argument's value.
-    NABLA_INLINE bool serves(const CompiledCall& call, const Tensor** values) const {
-        if (call.argument_count != kinds.size() || was_recording != is_recording) return false;
-        const Passed* passed = call.passed;
-        const Var* listed = call.listed;
-        for (const ArgumentKind& kind : kinds) {
-            const Passed x = passed ? *passed++ : Passed(*listed++);
-            if (!kind.fits(x)) return false;
-            *values++ = x.value;
-        }
-        return validity(trace) == Validity::Holds;
-    }
-
-    void for_each_plan(Callback<const char*, const Plan<>&> visit) const {
-        if (plan) visit("", *plan);
-        else recorded->for_each_plan(visit);
-    }
-
-    List<ArgumentKind> kinds;
-    bool was_recording = is_recording;
-    std::size_t output_count;
-    Trace trace; ///< only what it captures, writes and assumes
-    Shared<Plan<>> plan;
-    Shared<Recorded<>> recorded;
-
-private:
-    Trace trace_of(const CompiledCall& call) {
-        for (std::size_t i = 0; i < call.argument_count; ++i) {
-            const Passed argument = call.argument(i);
-            const Call checked("compile", *argument.value);
-            const Body& x = body(*argument.value);
-            kinds.push_back(
-                {x.dtype, Access::device(x), requires_grad(argument.node), x.contiguous, x.shape, x.strides});
-        }
-        Tracing<> tracing("compile", Replayed::Often);
-        List<Var> placeholders;
-        for (const ArgumentKind& x : kinds)
-            placeholders.push_back(tracing.argument(x.shape, x.strides, x.dtype, x.device, x.requires_grad));
-        List<Var> results = results_of_call(call.function, placeholders);
-        placeholders.clear();
-        for (std::size_t i = 0; i < kinds.size(); ++i)
-            if (!kinds[i].fits(call.argument(i)))
-                fail<Error>("compile: the function has replaced the variable that was passed as argument ", i);
-        return tracing.finish(std::move(results));
-    }
-};
 
 /// Threads may share it. Its memory comes from the allocator in which it was made.
 template <class = void>
@@ -147,6 +18,8 @@ public:
         const CacheEntry<>& entry = *caller->entry;
         if (entry.plan) run_plan(*caller, call);
         else run_recorded(entry, call);
+        for (const std::size_t i : entry.undefined_results)
+            Access::own_value(call.result_list ? (*call.result_list)[i] : *call.result_places[i]).close();
     }
 
     /// From the one that was used last.
@@ -184,7 +57,9 @@ private:
         Tensor* next = caller.tensors.begin();
         for (const std::size_t i : caller.made)
             inputs[call.argument_count + i] = &captured_value(entry.trace, i, *next++);
-        entry.plan->run(inputs, next);
+        const auto give_up = [&](std::size_t input, Tensor& result) { donate(entry, call, input, result); };
+        const Donor donor = give_up;
+        entry.plan->run(inputs, next, &donor);
 
         if (!call.result_list) {
             for (std::size_t i = 0; i < entry.output_count; ++i)
@@ -197,6 +72,21 @@ private:
             for (std::size_t i = 0; i < entry.output_count; ++i) call.result_list->push_back(std::move(next[i]));
         }
         if (!entry.trace.writes.empty()) commit_writes(entry.trace, next + entry.output_count);
+    }
+
+    /// Nobody will miss an argument that expires, nor the old value of a leaf that the call writes.
+    static void donate(const CacheEntry<>& entry, const CompiledCall& call, std::size_t input, Tensor& result) {
+        const bool is_argument = input < call.argument_count;
+        const Tensor* x = is_argument && call.argument(input).expiring ? call.argument(input).value : nullptr;
+        for (const Write& write : entry.trace.writes)
+            if (call.argument_count + write.leaf == input) x = &value_of(entry.trace.captured[write.leaf]);
+        for (std::size_t i = 0; x && i < call.argument_count; ++i) {
+            const Tensor& other = *call.argument(i).value;
+            if (i != input && other.defined() && (&other == x || borrows_from(other, *x))) return;
+        }
+        if (!x || !is_writable(*x)) return;
+        result = *x;
+        if (is_argument) const_cast<Tensor*>(x)->close();
     }
 
     NABLA_NOINLINE static void run_recorded(const CacheEntry<>& entry, const CompiledCall& call) {

@@ -43,8 +43,8 @@ public:
     explicit Compiled(Function function) : function_(std::move(function)) {}
 
     template <class... Xs, Require<(is_array<Xs> && ...)> = 0>
-    auto operator()(const Xs&... arguments) const {
-        const Passed passed[] = {arguments..., {}};
+    auto operator()(Xs&&... arguments) const {
+        const Passed passed[] = {{arguments, std::is_same_v<Xs, Plain<Xs>>}..., {}};
         return run(sizeof...(Xs), passed, nullptr,
                    [this](const List<Var>& xs) { return call_with_items<sizeof...(Xs)>(function_, xs); });
     }

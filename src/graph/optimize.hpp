@@ -4,6 +4,7 @@
 // shape, dtype and strides, since the views of it count on those.
 #pragma once
 
+#include "batch_parts.hpp"
 #include "fusion/fuse.hpp"
 #include "passes.hpp"
 #include "products/products.hpp"
@@ -16,6 +17,9 @@ NABLA_LAZY void optimize(Trace& trace) {
     // Less work.
     drop_unused(trace);
     simplify(trace);
+
+    // Less memory.
+    cut_batches(trace);
 
     // Products and convolutions.
     optimize_products(trace);

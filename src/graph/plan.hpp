@@ -47,19 +47,19 @@ public:
     /// Each input must have the shape, dtype and device that was traced, and the strides too, on the axes that are
     /// longer than 1. Each result has them in turn, so it can be the input of another plan. `results` are undefined,
     /// and after an error some may hold anything.
-    NABLA_NOINLINE void run(const Tensor* const* inputs, Tensor* results) const {
+    NABLA_NOINLINE void run(const Tensor* const* inputs, Tensor* results, const Donor* donor = nullptr) const {
         const Override<Tracer*> unheard(Tracer::current, nullptr);
         const typename PerCaller<Caller>::Lease caller(callers_);
         if (has_work_ahead()) {
             const bool is_ready = (caller->ahead && is_current(*caller->ahead, inputs)) || catch_up(*caller, inputs);
-            if (!is_ready) return fallback_->run(inputs, results);
+            if (!is_ready) return fallback_->run(inputs, results, donor);
             count_call(*caller->ahead);
         }
         if (allocates_as_it_goes_) return run_allocating(*caller, inputs, results);
         if (!caller->frame.is_built()) build_frame(*caller);
         std::optional<PerCaller<Tensor>::Lease> block;
         if (layout_.block_bytes > 0) caller->frame.use_block(large_enough(*block.emplace(commons_->blocks)));
-        caller->frame.run(inputs, results);
+        caller->frame.run(inputs, results, donor);
     }
 
     /// It may free an input early, or write over it, if nobody else holds that.
@@ -84,7 +84,8 @@ public:
     const Layout& layout() const { return layout_; }
 
 private:
-    /// Work ahead has paid off after so many calls. If it fails to a few times in a row, the weights are being trained.
+    /// Work ahead takes about so many calls to pay off. If the weights change sooner `patience` times in a row, they
+    /// are being trained, and `fallback_` serves the calls until they rest.
     static constexpr int calls_to_pay_off = 16;
     static constexpr int patience = 3;
 

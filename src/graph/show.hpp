@@ -18,6 +18,7 @@ public:
         for (std::size_t i = 0; i < entries.size(); ++i) {
             entry_ = &*entries[i];
             entry_->for_each_plan([&](const char* part, const Plan<>& plan) {
+                is_backward_ = std::string_view(part) == "backward";
                 write_plan("trace " + std::to_string(i + 1) + (*part ? ", " : "") + part, plan);
             });
         }
@@ -65,9 +66,10 @@ private:
         for (std::size_t i = 0; i < plan.result_count(); ++i) {
             const bool is_output = i < steps.outputs.size();
             const ValueId id = is_output ? steps.outputs[i].value : steps.writes[i - steps.outputs.size()].value;
-            const std::string role = is_output
-                                         ? "result " + std::to_string(i)
+            std::string role = is_output ? "result " + std::to_string(i)
                                          : "written to " + capture_name(steps.writes[i - steps.outputs.size()].leaf);
+            if (is_backward_) role += ", a gradient";
+            else if (is_output && i >= entry_->output_count) role += ", saved for the backward pass";
             write_item(name_of(id), kind_of(steps[id]), role, result_colour);
             write_edge(id);
         }
@@ -75,8 +77,9 @@ private:
     }
 
     std::string capture_name(std::size_t i) const {
-        const GradFn node = i < entry_->trace.captured.size() ? entry_->trace.captured[i].grad_fn() : GradFn();
-        return node.label().empty() ? "capture " + std::to_string(i) : std::string(node.label());
+        if (Assumptions<>::of(entry_->trace).generator_at(i)) return "a random generator";
+        const GradFn node = entry_->trace.captured[i].grad_fn();
+        return node.label().empty() ? "captured leaf " + std::to_string(i) : std::string(node.label());
     }
 
     void write_inputs(const Plan<>& plan) {
@@ -84,8 +87,7 @@ private:
         write_heading("inputs");
         const std::size_t arguments = entry_->kinds.size();
         for (std::size_t i = 0; i + plan.ahead().outputs.size() < steps.inputs.size(); ++i) {
-            // The plans of a recorded call have inputs of their own, such as saved values.
-            const std::string role = !entry_->plan   ? "input " + std::to_string(i)
+            const std::string role = is_backward_    ? "saved, or the gradient of a result"
                                      : i < arguments ? "argument " + std::to_string(i)
                                                      : capture_name(i - arguments);
             write_item(name_of(steps.inputs[i]), kind_of(steps[steps.inputs[i]]), role, dot_leaf_colour);
@@ -107,7 +109,7 @@ private:
             if (boxes_[id] != 0) return; // a view that is shown among the work ahead
             add_listed(call, name_of(id));
             add_listed(kinds, kind_of(trace[id]));
-            if (!instruction.is_view && !layout.places.empty()) add_listed(remarks, memory_of(layout.places[id]));
+            if (!instruction.is_view && !layout.places.empty()) add_listed(remarks, memory_of(layout, id));
         }
         if (instruction.is_view) remarks = "view";
         call.append(call.empty() ? "" : " = ").append(instruction.name).append("(");
@@ -132,10 +134,12 @@ private:
 
     static void add_listed(std::string& list, const std::string& item) { list += list.empty() ? item : ", " + item; }
 
-    static std::string memory_of(const Location& place) {
-        if (place.overwrites != no_value) return "over " + name_of(place.overwrites);
-        if (place.home == Location::Home::Result) return "in result " + std::to_string(place.number);
-        return "at byte " + std::to_string(place.offset);
+    static std::string memory_of(const Layout& layout, ValueId id) {
+        const Location& place = layout.places[id];
+        if (place.overwrites != no_value) return "in place of " + name_of(place.overwrites);
+        if (place.home == Location::Home::Block) return "in the block at " + std::to_string(place.offset);
+        const bool is_result = layout.results[place.number].value == id;
+        return (is_result ? "result " : "in the memory of result ") + std::to_string(place.number);
     }
 
     void write_heading(const char* heading) {
@@ -169,6 +173,7 @@ private:
     }
 
     bool is_dot_;
+    bool is_backward_ = false;
     const CacheEntry<>* entry_ = nullptr;
     List<std::size_t> boxes_; ///< for each value of the plan, the item that makes it
     std::size_t box_count_ = 0;

@@ -106,6 +106,11 @@ struct Trace {
     }
 };
 
+inline Index byte_count_of(const Tensor& x) {
+    if (shape_of(x).numel() > max_block_bytes) refuse_size(shape_of(x));
+    return shape_of(x).numel() * size_of(body(x).dtype);
+}
+
 /// A list of `count` copies.
 template <class T>
 List<T> repeated(std::size_t count, const T& item) {
@@ -116,8 +121,9 @@ List<T> repeated(std::size_t count, const T& item) {
 }
 
 /// For each value, the position of the last instruction that reads it, or else of the one that makes it. It is the
-/// number of instructions for what the trace returns or writes.
-NABLA_LAZY List<std::size_t> last_uses(const Trace& trace) {
+/// number of instructions for what the trace returns or writes. With `through_views`, reading a view counts as reading
+/// the value that it shows.
+NABLA_LAZY List<std::size_t> last_uses(const Trace& trace, bool through_views = false) {
     List<std::size_t> last = repeated<std::size_t>(trace.values.size(), 0);
     const auto note = [&](ValueId id, std::size_t position) {
         if (id != no_value) last[id] = position;
@@ -128,6 +134,10 @@ NABLA_LAZY List<std::size_t> last_uses(const Trace& trace) {
     }
     for (const Use& output : trace.outputs) note(output.value, trace.instructions.size());
     for (const Write& write : trace.writes) note(write.value, trace.instructions.size());
+    for (std::size_t position = trace.instructions.size(); through_views && position-- > 0;) {
+        const Instruction& x = trace.instructions[position];
+        if (x.is_view) last[x.inputs[0].value] = std::max(last[x.inputs[0].value], last[x.outputs[0]]);
+    }
     return last;
 }
 

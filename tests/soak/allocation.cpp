@@ -214,6 +214,38 @@ TEST_CASE("a KVCache") {
         "copy", false, +[](nn::KVCache& cache, const Tensor&) { cache = nn::KVCache(cache); });
 }
 
+// Compiled functions
+
+/// A call that traces, a later one, or one after the weights have changed. Each writes to a leaf.
+struct CompiledCall : Trial {
+    Var w = Var::leaf(Random(1).normal({20, 20})), total = Var::constant(Tensor::zeros({20})), y;
+    std::function<Var(const Var&)> function = compile([this](const Var& x) {
+        const Var hidden = x.matmul(w.cumsum(0)).tanh().cumsum(1);
+        total.set_value(total.value() + hidden.value().sum(0));
+        return hidden.transpose();
+    });
+    Tensor input = Random(2).normal({3, 20});
+    bool records;
+
+    CompiledCall(bool is_recorded, int calls) : records(is_recorded) {
+        for (int done = 0; done < calls; ++done) call();
+        if (calls > 1) w.set_value(w.value() * 2);
+    }
+    void call() {
+        std::optional<NoGrad> inference;
+        if (!records) inference.emplace();
+        y = function(input);
+    }
+    void run() override { call(); }
+    Snapshot state() const override { return Snapshot::of(w, total, y); }
+};
+
+TEST_CASE("a compiled function") {
+    for (const bool records : {false, true})
+        for (const int calls : {0, 1, 4})
+            if (!is_quick || !records) sweep<CompiledCall>(text("compile, after ", calls, " calls"), records, calls);
+}
+
 // Operations
 
 using Operation = List<Var> (*)(const Var&);
@@ -309,6 +341,8 @@ TEST_CASE("other operations" * doctest::skip(is_quick)) {
         [](const Var& x) -> List<Var> { return {x.reshape(1, 1, 4, 4).max_pool2d(2, 2)}; },
         [](const Var& x) -> List<Var> { return grad(x.matmul(x).tanh().sum(), {x}, true); },
         [](const Var& x) -> List<Var> { return {checkpoint([x](const Var& y) { return (x * y).tanh(); }, x.sin())}; },
+        [](const Var& x) -> List<Var> { return {compile([x](const Var& y) { return (x * y).tanh(); })(x.sin())}; },
+        [](const Var& x) -> List<Var> { return {vmap([&](const Var& row) { return x.matmul(row).tanh(); })(x)}; },
         [](const Var& x) -> List<Var> {
             Random random(0);
             const nn::LSTM lstm(4, 2, random);

@@ -265,6 +265,28 @@ struct SharedModel {
 
 TEST_CASE("threads share a model in eval mode") { check_against_serial_run<SharedModel>(rounds / 2); }
 
+/// There are more shapes than traces are kept, so some threads run a trace that another has just evicted.
+struct SharedFunctions {
+    const Var w = Var::leaf(whole_numbers({3, 3}));
+    const std::function<Var(const Var&)> mapped =
+        vmap([this](const Var& x) { return x.matmul(w.cumsum(0)).cumsum(0); });
+    const std::function<Var(const Var&)> compiled = compile(mapped);
+
+    Snapshot task(int thread) const {
+        Snapshot seen;
+        for (int i = 0; i < 12; ++i) {
+            const Tensor x = whole_numbers({i % 3 == 0 ? 2 : 1 + i + 12 * thread, 3}, thread);
+            (compiled(x) + mapped(x)).sum().backward();
+            const NoGrad inference;
+            seen.add(compiled(x));
+        }
+        return seen;
+    }
+    Snapshot outcome() const { return Snapshot::of(w); }
+};
+
+TEST_CASE("threads share compiled and mapped functions") { check_against_serial_run<SharedFunctions>(rounds / 2); }
+
 // Arenas
 
 /// Threads free blocks of one arena, and take their gradients from it, while thread 0 allocates there.

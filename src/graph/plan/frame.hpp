@@ -6,6 +6,9 @@
 
 namespace nabla::detail {
 
+/// `donor(i, result)` may make `result` input `i` itself, if that may be overwritten.
+using Donor = Callback<std::size_t, Tensor&>;
+
 /// It serves one call at a time, on the CPU. The trace and the layout must outlive it.
 template <class = void>
 class Frame {
@@ -26,8 +29,9 @@ public:
         for (const Instruction& instruction : trace.instructions)
             if (!instruction.is_view) add_step(instruction, headers);
         for (std::size_t i = 0; i < layout.results.size(); ++i) {
-            const auto [value, allocated] = layout.results[i];
-            if (allocated != no_value) allocations_.push_back({i, &body(trace[allocated])});
+            const auto [value, allocated, input] = layout.results[i];
+            if (input != no_value) updates_.push_back(i);
+            else if (allocated != no_value) allocations_.push_back({i, &body(trace[allocated])});
             if (allocated != value) shared_results_.push_back(i);
         }
     }
@@ -45,13 +49,14 @@ public:
         for (const Binding& binding : in_block_) binding.point_into(block);
     }
 
-    NABLA_INLINE void run(const Tensor* const* inputs, Tensor* results) {
+    NABLA_INLINE void run(const Tensor* const* inputs, Tensor* results, const Donor* donor) {
         {
             const CallSite site("compile");
             for (const auto& [position, like] : allocations_)
                 new (results + position) Tensor(uninitialized(like->shape, like->dtype));
         }
         for (const Binding& binding : in_inputs_) binding.point_into(*inputs[binding.number]);
+        if (!updates_.empty()) start_from_inputs(inputs, results, donor);
         for (const Binding& binding : in_results_) binding.point_into(results[binding.number]);
         for (const PlannedStep& step : steps_) {
             const CallSite site(step.call);
@@ -148,6 +153,17 @@ private:
                x.dtype == y.dtype && x.shape == y.shape && x.strides == y.strides;
     }
 
+    NABLA_NOINLINE void start_from_inputs(const Tensor* const* inputs, Tensor* results, const Donor* donor) const {
+        const CallSite site("compile");
+        for (const std::size_t i : updates_) {
+            const std::size_t input = layout_->results[i].input;
+            if (donor) (*donor)(input, results[i]);
+            if (!results[i].defined()) results[i] = copy_of(*inputs[input], body(*inputs[input]).dtype);
+        }
+    }
+
+    static bool is_in_other_arena(const Body& x) { return x.block.arena() && x.block.arena() != current_arena; }
+
     /// Those that show an input, a constant or the memory of a result. That one comes before them, so it is made last.
     NABLA_NOINLINE void make_shared_results(const Tensor* const* inputs, Tensor* results) const {
         const CallSite site("compile");
@@ -159,13 +175,18 @@ private:
                           : place.home == Home::Input  ? ahead_[place.number - first_ahead_]
                           : place.home == Home::Result ? results[place.number]
                                                        : (*trace_)[place.number];
-            // A result may outlive the Arena of the plan.
-            Arena* const home = owner_of(base).block.arena();
-            if (!is_argument && home && home != current_arena && body(base).contiguous)
-                base = copy_of(base, body(base).dtype);
             const Body& x = body((*trace_)[id]);
-            if (place.offset != 0 || x.shape != shape_of(base) || x.strides != body(base).strides) {
-                base = view(base, x.shape, x.strides, place.offset / size_of(x.dtype));
+            Index offset = place.offset / size_of(x.dtype);
+            // A result may outlive the Arena of the plan, so it gets a copy of the range of memory that it shows.
+            if (!is_argument && (is_in_other_arena(body(base)) || is_in_other_arena(owner_of(base)))) {
+                Index low = 0, high = 0;
+                for (int axis = 0; axis < x.shape.rank() && x.shape.numel() > 0; ++axis)
+                    (x.strides[axis] < 0 ? low : high) += (x.shape[axis] - 1) * x.strides[axis];
+                base = copy_of(view(base, Shape(x.shape.numel() > 0 ? high - low + 1 : 0), {1}, offset + low), x.dtype);
+                offset = -low;
+            }
+            if (offset != 0 || x.shape != shape_of(base) || x.strides != body(base).strides) {
+                base = view(base, x.shape, x.strides, offset);
                 Access::body(base)->borrowed |= !x.contiguous; // its elements may overlap, so it must not be written
             }
             results[shared_results_[i]] = std::move(base);
@@ -180,6 +201,7 @@ private:
     List<Allocation> allocations_;
     List<Binding> in_inputs_, in_results_, in_ahead_, in_block_;
     List<PlannedStep> steps_;
+    List<std::size_t> updates_; ///< the results that begin as inputs
     List<std::size_t> shared_results_;
     List<Operand> operands_;
     List<Tensor> tensors_;

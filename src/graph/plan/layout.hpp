@@ -2,9 +2,12 @@
 //
 // What a step writes is a buffer. A view lies in the buffer that it shows, and keeps that alive. A step that can work
 // in place takes over the buffer of an input that nothing reads after it. A buffer that the caller gets is allocated
-// for each call, and all others share one block.
+// for each call, and all others share one block. Where a result is an input with a part changed, as a key-value cache
+// is, the step works in place in the result, which begins as that input or as a copy of it.
 #pragma once
 
+#include "../../ops/regions.hpp"
+#include "../passes.hpp"
 #include "offsets.hpp"
 
 namespace nabla::detail {
@@ -22,6 +25,7 @@ struct Location {
 struct PlannedResult {
     ValueId value;
     ValueId allocated = no_value; ///< the first result in a buffer allocates that, in the shape of this value
+    std::size_t input = no_value; ///< or else it begins as the input at this position
 };
 
 struct Layout {
@@ -30,23 +34,18 @@ struct Layout {
     Index block_bytes = 0;
 };
 
-inline Index byte_count_of(const Tensor& x) {
-    if (shape_of(x).numel() > max_block_bytes) refuse_size(shape_of(x));
-    return shape_of(x).numel() * size_of(body(x).dtype);
-}
-
 template <class = void>
 class LayoutPlanner {
 public:
-    explicit LayoutPlanner(const Trace& trace) : trace_(trace), last_use_(last_uses(trace)) {}
+    explicit LayoutPlanner(const Trace& trace) : trace_(trace), last_use_(last_uses(trace, true)) {}
 
     Layout plan() {
         for (ValueId id = 0; id < trace_.values.size(); ++id) places_.push_back({Home::Constant, id});
         for (std::size_t i = 0; i < trace_.inputs.size(); ++i) places_[trace_.inputs[i]] = {Home::Input, i};
-        extend_lives_to_views();
         for (std::size_t step = 0; step < trace_.instructions.size(); ++step) place_outputs(step);
         for (const Use& output : trace_.outputs) add_result(output.value);
         for (const Write& write : trace_.writes) add_result(write.value);
+        start_results_from_inputs();
         lend_largest_result();
 
         List<Lifetime> lives;
@@ -75,15 +74,6 @@ private:
         ValueId value;             ///< the first that it holds
         std::size_t result = none; ///< in whose memory it lies
     };
-
-    void extend_lives_to_views() {
-        for (std::size_t step = trace_.instructions.size(); step-- > 0;) {
-            const Instruction& instruction = trace_.instructions[step];
-            if (!instruction.is_view) continue;
-            std::size_t& last = last_use_[instruction.inputs[0].value];
-            last = std::max(last, last_use_[instruction.outputs[0]]);
-        }
-    }
 
     /// Until the end, the `number` of a place in the block is that of its buffer.
     void place_outputs(std::size_t step) {
@@ -137,6 +127,42 @@ private:
         Buffer& buffer = buffers_[buffer_of(id)];
         buffer.result = results_.size() - 1;
         results_.back().allocated = fills_its_buffer(id) ? id : buffer.value;
+    }
+
+    /// Only where a bad index cannot end the call afterwards: each later check must be one that this step has passed.
+    void start_results_from_inputs() {
+        const Instruction* later_check = nullptr;
+        for (std::size_t step = trace_.instructions.size(); step-- > 0;) {
+            const Instruction& x = trace_.instructions[step];
+            if (x.is<Put>() && (!later_check || have_same_positions(x, *later_check))) start_from_input(step);
+            if (!checks_values(trace_, x) || (x.is<Put>() && x.inputs[2].value == no_value)) continue;
+            if (!x.is<Put>() || (later_check && !have_same_positions(x, *later_check))) return;
+            later_check = &x;
+        }
+    }
+
+    static bool have_same_positions(const Instruction& a, const Instruction& b) {
+        const Region &here = a.attributes_as<Region>(), &there = b.attributes_as<Region>();
+        return a.inputs[2].value == b.inputs[2].value && here.picked == there.picked &&
+               here.extents[here.first] == there.extents[there.first];
+    }
+
+    void start_from_input(std::size_t step) {
+        const Instruction& put = trace_.instructions[step];
+        const ValueId x = put.inputs[0].value, y = put.outputs[0];
+        const std::size_t input = places_[x].number;
+        Buffer& buffer = buffers_[buffer_of(y)];
+        if (trace_.values[x].source != Value::Source::Input || last_use_[x] != step || !body(trace_[x]).contiguous ||
+            buffer.result == none || shape_of(trace_[results_[buffer.result].allocated]) != shape_of(trace_[x]))
+            return;
+        for (const std::size_t other : {1U, 2U})
+            if (const ValueId id = put.inputs[other].value;
+                id != no_value && places_[id].home == Home::Input && places_[id].number == input)
+                return;
+        results_[buffer.result].input = input;
+        buffer.life.first = 0;
+        places_[x] = places_[y];
+        places_[y].overwrites = x;
     }
 
     /// A result exists from the start of a call, so until it is written, its memory can hold other buffers.

@@ -162,10 +162,30 @@ TEST_CASE("compiled products: weights that are used twice are folded and packed 
     const Var weights = make({100, 100}, 0.1);
     const Function normalize = make.batch_norm(100);
     const auto layer = [&](const Var& x) { return normalize(nn::linear(x, weights)).tanh(); };
-    const std::string steps = make.check([&](const Var& x) { return layer(layer(x)); }, make.input({20, 100}));
+    const std::string steps = make.check([&](const Var& x) { return layer(layer(x)); }, make.input({90, 100}));
     CHECK(count(steps, "fuses linear batch_norm tanh") == 2);
     CHECK(count(steps, "fold_batch_norm(") == 1);
     CHECK(count(steps, "pack_weights(") <= 1); // without vectors nothing is packed
+}
+
+TEST_CASE(
+    "compiled products: packed weights give the same bits on any number of threads, and keep a NaN in its place") {
+    Weights make;
+    const Var weights = make({330, 400}, 0.05), filters = make({340, 400, 1, 1}, 0.05);
+    const std::pair<Function, Shape> layers[] = {
+        {[&](const Var& x) { return nn::linear(x, weights).relu(); }, {40, 400}},
+        {[&](const Var& x) { return x.conv2d(filters).square(); }, {2, 400, 3, 5}}};
+    const NoGrad inference;
+    for (const auto& [layer, shape] : layers) {
+        Tensor x = make.input(shape);
+        x.set(origin_of(shape), std::nan(""));
+        const auto compiled = compile(layer);
+        const Threads one(1);
+        const Tensor first = compiled(x).value();
+        CHECK_CLOSE(first, layer(x).value(), 1e-5);
+        const Threads five(5);
+        CHECK_SAME(compiled(x).value(), first);
+    }
 }
 
 TEST_CASE("compiled products: batches, deep sums, views and 16-bit weights") {

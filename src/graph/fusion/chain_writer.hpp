@@ -24,13 +24,14 @@ public:
         return add_array(value, body(trace_[value]).dtype);
     }
 
-    /// The instruction `is_chainable`, and has as many elements as the others.
-    void add(const Instruction& instruction) {
+    /// The instruction `is_chainable`, and has as many elements as the others. One that `is_alone` in its chain has
+    /// nothing to keep in the accumulator, and is faster in its own kernel.
+    void add(const Instruction& instruction, bool is_alone = false) {
         names.push_back(instruction.name);
         const ValueId output = instruction.outputs[0];
         const DType result = body(trace_[output]).dtype;
         if (instruction.is<Copy>()) add_conversion(read(instruction.inputs[0].value), result);
-        else converted(add_operation(instruction), result);
+        else converted(add_operation(instruction, is_alone), result);
         terms_.back().value = output;
     }
 
@@ -174,7 +175,7 @@ private:
     }
 
     /// Operands and numbers reach the kernel just as in `eval_any_map`.
-    std::size_t add_operation(const Instruction& instruction) {
+    std::size_t add_operation(const Instruction& instruction, bool is_alone) {
         const auto& op = *static_cast<const MapOp*>(instruction.primitive);
         Operand operands[max_arity];
         for (std::size_t i = 0; i < instruction.inputs.size(); ++i) {
@@ -186,6 +187,7 @@ private:
             on_masks ? MapTypes{DType::Bool, DType::Bool} : map_types({op, {}, {operands, op.arity}, nullptr});
         ChainStep step = step_of(op, types.compute);
         if (on_masks) step.kernel = on_masks;
+        if (is_alone) step.code = Code::Call;
         std::size_t terms[max_arity] = {absent, absent, absent};
         for (std::size_t i = 0; i < instruction.inputs.size(); ++i) {
             const Use& use = instruction.inputs[i];

@@ -70,7 +70,7 @@ private:
 
         ChainWriter<> writer(trace_, uses_);
         writer.add_input(value);
-        for (std::size_t i = 0; i < length; ++i) writer.add(trace_.instructions[members[i]]);
+        for (std::size_t i = 0; i < length; ++i) writer.add(trace_.instructions[members[i]], length == 1);
         if (!writer.finish()) return {};
         Epilogue epilogue{writer.chain, {}, std::move(writer.names), inside[length], members[length - 1]};
         for (std::size_t i = 1; i < writer.inputs.size(); ++i) epilogue.operands.push_back(writer.inputs[i]);

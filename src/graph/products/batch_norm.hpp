@@ -114,13 +114,14 @@ private:
         return own.rank() >= shape.rank() - 1 && own[1 - shape.rank()] == shape[1] && own.numel() == shape[1];
     }
 
-    /// One that broadcasts against the batch norm's input.
+    /// For a new bias that broadcasts against the batch norm's input.
     FoldBatchNorm::Attributes channel_attributes(const Instruction& norm) const {
         const NormSettings& a = norm.attributes_as<NormSettings>();
         const Shape& shape = shape_of(trace_[norm.outputs[0]]);
         return {a.eps, a.dtype, Shape().padded(shape.rank() - 1).with(0, shape[1])};
     }
 
+    /// Repeats the layer before the batch norm with new weights. Returns false, and adds nothing, if it cannot.
     bool fold(const Instruction& norm) {
         const Shape shape = shape_of(trace_[norm.outputs[0]]);
         const Instruction* layer = sole_maker(norm.inputs[X]);
@@ -183,8 +184,8 @@ private:
         return weights.dtype == dtype && count > 0 && (count / output[1] <= 2048 || count <= output.numel());
     }
 
-    /// (x - mean) * scale + shift, where that can join other work. The mean goes first, since it may be far larger than
-    /// the deviations from it.
+    /// Writes the batch norm as (x - mean) * scale + shift, if that can join a layer or a chain beside it. The mean
+    /// goes first, since it may be far larger than the deviations from it.
     bool spell_out(const Instruction& norm) {
         const ValueId y = norm.outputs[0], mean = norm.inputs[Mean].value;
         const Instruction *const before = sole_maker(norm.inputs[X]), *const after = readers_[y];

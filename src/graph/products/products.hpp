@@ -56,8 +56,10 @@ private:
         step.fused = product.fused;
         while (step.inputs.size() < FusedProduct::Operands) step.inputs.push_back({});
         if (!(is_convolution ? describe_convolution(product, step, a) : describe_product(product, step, a))) return {};
-        // A lone column would reach the chain one element at a time.
-        if (a.columns > 1) add_chain(step, a, last);
+        // A lone column would reach the chain one element at a time. A small product stays in the cache anyway, and
+        // its chain starts more quickly as a step of its own.
+        const bool is_small = !is_convolution && shape_of(y).numel() * size_of(a.dtype) <= 2 * small_operand_bytes;
+        if (a.columns > 1 && !is_small) add_chain(step, a, last);
         if (step.inputs[FusedProduct::Packed].value == no_value && !a.has_chain) return {};
         a.shape = shape_of(trace_[step.outputs[0]]);
         step.set_attributes({&a, sizeof a});
@@ -137,13 +139,16 @@ private:
         step.inputs[FusedProduct::Weights] = {};
     }
 
-    /// Packed values are numbered in the order of `packers_`, after all others.
+    /// Puts the instruction that makes these packed weights into the trace, unless it is there. This pass adds no other
+    /// values, so their numbers follow the old ones in the order of `packers_`.
     void add_packing(const Use& use) {
         if (use.value == no_value) return;
         const std::size_t number = use.value - is_steady_.size();
         if (!std::exchange(is_placed_[number], true)) trace_.instructions.push_back(packers_[number]);
     }
 
+    /// The chain sees the result as a stack of matrices, so it takes only operands that are such a stack too, with any
+    /// strides.
     void add_chain(Instruction& step, FusedProduct::Attributes& a, std::size_t& last) {
         const Shape shape = shape_of(trace_[step.outputs[0]]);
         const Shape stack(shape.numel() / (a.rows * a.columns), a.rows, a.columns);
@@ -156,6 +161,7 @@ private:
         const std::optional<Epilogue> epilogue = epilogues_.take(step.outputs[0], finds_strides);
         if (!epilogue) return;
 
+        // If the rows of every operand go on from one matrix to the next, a block need not be cut there.
         bool is_one_matrix = true;
         for (std::size_t i = 0; i < epilogue->operands.size(); ++i) {
             finds_strides(trace_[epilogue->operands[i]]);

@@ -59,7 +59,7 @@ struct FusedProduct {
     enum Input : int { X, Weights, Bias, Packed, Operands };
 
     struct Attributes {
-        const Primitive* original;
+        const Primitive* original; ///< `FullyConnected`, `Matmul` or `ConvForward`
         ConvAttributes convolution;
         Shape shape;
         DType dtype;
@@ -95,10 +95,9 @@ private:
         const auto finish = [&](const MatrixView<Untyped>& block) { run_chain_on(a, block); };
         const BlockEpilogue callback = finish, *const epilogue = step.has_chain ? &callback : nullptr;
         const bool is_convolution = step.original->id == primitive_id<ConvForward>;
-        if (!a.inputs[Weights].defined()) return run_packed(a, is_convolution, whole, epilogue);
-        if (is_convolution ? convolve(a, epilogue) : multiply(a, whole, epilogue)) return;
-        run_original(a, {&step.convolution, is_convolution ? sizeof step.convolution : 0});
-        if (epilogue) finish(whole);
+        if (!a.inputs[Weights].defined()) run_packed(a, is_convolution, whole, epilogue);
+        else if (is_convolution) convolve(a, whole, epilogue);
+        else multiply(a, epilogue);
     }
 
     NABLA_LAZY static void run_packed(const Application& a, bool is_convolution, const MatrixView<Untyped>& c,
@@ -120,29 +119,27 @@ private:
         return a.inputs[Bias].defined() ? dense(a.inputs[Bias], attributes_of(a).dtype) : Tensor();
     }
 
-    NABLA_LAZY NABLA_NOINLINE static void run_original(const Application& a, Bytes attributes) {
-        const Primitive& original = *attributes_of(a).original;
-        original.eval(
-            {original, attributes, {a.inputs.operands, original.id == primitive_id<Matmul> ? 2 : 3}, a.outputs});
-    }
-
-    // These two return false if the original and then the chain are still to be run.
-
-    NABLA_LAZY static bool convolve(const Application& a, const BlockEpilogue* epilogue) {
-        const ConvGeometry& g = attributes_of(a).convolution.geometry;
+    /// It goes through the original primitive, so that only a function with a convolution has the kernels for one.
+    NABLA_LAZY static void convolve(const Application& a, const MatrixView<Untyped>& whole,
+                                    const BlockEpilogue* epilogue) {
+        const Attributes& step = attributes_of(a);
+        const ConvGeometry& g = step.convolution.geometry;
         const PackedFilters filters{or_null<float>(a.inputs[Packed]), g.out_channels, g.in_channels};
         const auto multiply_share = [&](const FilterShare& share) { multiply_packed_filters(filters, share); };
         const Callback<const FilterShare&> callback = multiply_share;
         ConvExtras extras{epilogue, filters.data ? &callback : nullptr};
-        const ExtendedConvAttributes extended{attributes_of(a).convolution, &extras};
-        run_original(a, {&extended, sizeof extended});
-        return !extras.has_failed;
+        const ExtendedConvAttributes extended{step.convolution, &extras};
+        const auto run_original = [&](Bytes attributes) {
+            step.original->eval({*step.original, attributes, {a.inputs.operands, Packed}, a.outputs});
+        };
+        run_original({&extended, sizeof extended});
+        if (!extras.has_failed) return;
+        run_original({&step.convolution, sizeof step.convolution});
+        if (epilogue) (*epilogue)(whole);
     }
 
-    NABLA_LAZY static bool multiply(const Application& a, const MatrixView<Untyped>& c, const BlockEpilogue* epilogue) {
+    NABLA_LAZY static void multiply(const Application& a, const BlockEpilogue* epilogue) {
         const Attributes& step = attributes_of(a);
-        // A small result stays in the cache anyway, and the original has shorter ways to it.
-        if (c.rows * c.columns * size_of(step.dtype) <= 2 * small_operand_bytes) return false;
         const Tensor &x = a.inputs[X], bias = dense_bias(a);
         const Tensor b =
             step.original->id == primitive_id<Matmul> ? a.inputs[Weights] : permuted(a.inputs[Weights], {1, 0});
@@ -157,7 +154,6 @@ private:
         products.epilogue = epilogue;
         products.join_items();
         multiply_batch(product_kernels_for(step.dtype), products);
-        return true;
     }
 
     /// The block may reach from one matrix of the stack into the next.

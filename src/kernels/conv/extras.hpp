@@ -11,8 +11,8 @@ struct ConvExtras {
     const BlockEpilogue* epilogue = nullptr;
     /// Takes the place of Winograd's filter transforms and products, with those of winograd_packed.hpp.
     const Callback<const FilterShare&>* multiply_packed = nullptr;
-    /// Set if some outputs came out wrong, and went to the epilogue so. They must all be computed again, with no
-    /// extras.
+    /// Set if Winograd's method made outputs that are not finite. The epilogue has already changed them, so the caller
+    /// must run the whole convolution again without extras.
     bool has_failed = false;
 };
 

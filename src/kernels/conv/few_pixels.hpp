@@ -39,6 +39,7 @@ NABLA_LAZY void gather_patches(const ConvGeometry& g, const MatrixView<const Unt
     }
 }
 
+/// Transposes the images, a chunk of channels at a time. For a pointwise filter that already gives the patches.
 NABLA_LAZY void write_patches(const ProductKernels& kernels, const ConvGeometry& g, UntypedPointer input,
                               const MatrixView<Untyped>& patches) {
     constexpr Index chunk = 64;

@@ -59,8 +59,8 @@ public:
         return width > 1 && direct > (1 << 19) && cost < direct;
     }
 
-    /// Whether it is then faster still with winograd_packed.hpp, whose kernel takes
-    /// `strip` filters at a time. That needs vectors as wide as a cache line.
+    /// Where this method `is_faster`, whether it gains from winograd_packed.hpp. That kernel takes `strip` filters at a
+    /// time, and needs vectors as wide as a cache line.
     bool gains_from_packing(Index strip) const {
         const Index tiles = g_.batch * divide_up(g_.y.output, Stage::step) * divide_up(g_.x.output, Stage::step);
         return pieces(g_) == 1 && tiles <= 32 && type_.lanes == type_.line && filters_ % strip == 0 &&

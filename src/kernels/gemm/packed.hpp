@@ -9,8 +9,8 @@ namespace nabla::detail::NABLA_ISA {
 /// Longer sums are better cut into parts, for threads and for accuracy.
 constexpr Index most_packed_terms(const Tiling& tiling) { return 24 * Index{tiling.depth}; }
 
-/// Cuts b into panels as wide as a tile, each with all of its rows. The last is filled up with zeros. With several
-/// `taps`, the rows 0, taps, 2 taps and so on come first, and then the rows after those.
+/// Cuts b into panels as wide as a tile, each with all of its rows. The last is filled up with zeros. The weights of a
+/// convolution have a row for each channel and each of its `taps`, and these are sorted by tap; a product has one tap.
 NABLA_LAZY void pack_whole(const ProductKernels& kernels, const MatrixView<const Untyped>& b, Index taps,
                            UntypedPointer to) {
     const Index width = kernels.tiles.tiling.panel_width(), rows = b.rows / taps;
@@ -123,7 +123,7 @@ private:
     }
 };
 
-/// Some columns of c, starting at a panel of b. After them come those from `next` on.
+/// Computes some columns of c, starting at a panel of b. `next` is the panel that is likely to be needed afterwards.
 NABLA_LAZY void multiply_packed_block(const ProductKernels& kernels, const UntypedProduct& task, UntypedPointer next) {
     const Index width = kernels.tiles.tiling.panel_width(), depth = task.depth(), columns = task.c.columns;
     const Index piece = even_piece(depth, kernels.tiles.tiling.depth, 16);

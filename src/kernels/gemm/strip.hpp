@@ -147,10 +147,7 @@ private:
             const T* const a_column = Vectors == 1 || has_simple_addresses<V> ? opaque(a + in_a) : a + in_a;
             NABLA_UNROLL
             for (int i = 0; i < Height; ++i) {
-#if defined(__aarch64__) && defined(__GNUC__)
-                // GCC would load all the factors first, and spill sums to make room. It moves nothing across this.
-                if (Rows * Vectors + Height + Vectors > V::registers && i == Height / 2) __asm__ __volatile__("");
-#endif
+                split_loads<V, Height, Vectors>(i);
                 const V factor(a_column[a_rows[i]]);
                 NABLA_UNROLL
                 for (int j = 0; j < Vectors; ++j)

@@ -100,14 +100,14 @@ TEST_CASE("compiled node: the graph keeps the weights of its own call") {
 }
 
 TEST_CASE("compiled node: borrowed memory that eager code is done with may be filled again") {
-    const Var w = leaf_of({40, 3}, 1);
+    const Var w = leaf_of({40, 400}, 1); // so wide that it pays to divide the pixels again
     const Function f = [&](const List<Var>& xs) { return List<Var>{(xs[0].f64() / 255).matmul(w).tanh()}; };
     for (const Int step : {1, 2})
         for (const bool twice : {false, true})
             check_against_eager(f, {w}, [&](const Function& g) {
-                std::vector<std::uint8_t> pixels(1600, 7);
-                const Tensor frame = Tensor::wrap(pixels.data(), {20, 80});
-                const Var y = g({step == 1 ? frame.reshape(40, 40) : frame.slice(1, 0, 80, step)})[0].sum();
+                std::vector<std::uint8_t> pixels(3200, 7);
+                const Tensor frame = Tensor::wrap(pixels.data(), {40, 80});
+                const Var y = g({step == 1 ? frame.reshape(80, 40) : frame.slice(1, 0, 80, step)})[0].sum();
                 std::fill(pixels.begin(), pixels.end(), std::uint8_t{200});
                 (twice ? grad(y, {w}, true)[0].sum() : y).backward();
             });

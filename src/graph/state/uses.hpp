@@ -17,7 +17,7 @@ public:
         Entry& entry = entry_for(address_key(&module));
         entry.is_alive = true;
         entry.module = &module;
-        if (mode) entry.mode = mode;
+        if (mode != nullptr) entry.mode = mode;
     }
 
     /// What the function computes from constants need not be watched, since those are.

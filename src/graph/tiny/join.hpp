@@ -8,10 +8,10 @@ namespace nabla::detail {
 
 /// Its attributes are this, and then the program. Unless the stack will do for the bases and the scratch area, a
 /// further output is the memory for those.
-struct TinyProgram {
+struct alignas(double) TinyProgram {
     decltype(TinyMachine::steps) steps;
-    TinyField inputs, results;
-    Attribute<bool> is_on_stack;
+    TinyField results;
+    TinyField is_on_stack;
 
     /// The stack is in the cache, and threads need not agree on who uses it. A machine without vectors has little of
     /// it.
@@ -27,21 +27,17 @@ struct TinyProgram {
         return table;
     }
 
-    /// With room to align the scratch area.
-    Index bytes_of_bases() const { return (1 + inputs + results) * Index{sizeof(char*)} + 64; }
-
 private:
     NABLA_LAZY static void eval(const Application& a) {
         const auto* const fields = static_cast<const TinyField*>(a.attributes.data);
         const auto program = from_fields<TinyProgram>(fields);
         alignas(char*) char stack[stack_bytes + 1];
-        char* const memory = program.is_on_stack ? stack : body(a.outputs[program.results]).data;
+        char* const memory = program.is_on_stack != 0 ? stack : body(a.outputs[program.results]).data;
         char** const bases = reinterpret_cast<char**>(memory);
-        char** next = bases;
-        char* const end = memory + program.bytes_of_bases();
-        *next++ = end - reinterpret_cast<std::uintptr_t>(end) % 64;
+        char** next = bases + 1;
         for (const Operand& input : a.inputs) *next++ = body(*input.tensor).data;
         for (TinyField i = 0; i < program.results; ++i) *next++ = body(a.outputs[i]).data;
+        *bases = reinterpret_cast<char*>(next) + (0 - reinterpret_cast<std::uintptr_t>(next)) % 64;
         program.steps(fields + fields_in<TinyProgram>, bases);
     }
 };
@@ -135,15 +131,15 @@ private:
     }
 
     void add_program(Instruction joined) {
-        TinyProgram program{steps_, static_cast<TinyField>(joined.inputs.size()),
-                            static_cast<TinyField>(joined.outputs.size()), false};
-        const Index bytes = program.bytes_of_bases() + lowering_.writer.scratch_bytes();
-        program.is_on_stack = bytes <= TinyProgram::stack_bytes && !joined.outputs.empty();
+        const auto bases = static_cast<Index>(1 + joined.inputs.size() + joined.outputs.size());
+        const Index bytes = bases * Index{sizeof(char*)} + 64 + lowering_.writer.scratch_bytes(); // 64 to align it
+        const bool is_on_stack = bytes <= TinyProgram::stack_bytes && !joined.outputs.empty();
+        const TinyProgram program{steps_, static_cast<TinyField>(joined.outputs.size()), is_on_stack ? 1 : 0};
         List<TinyField> fields;
         append_fields(fields, program);
         lowering_.writer.finish(fields);
         joined.set_attributes({fields.begin(), fields.size() * sizeof(TinyField)});
-        if (!program.is_on_stack) {
+        if (!is_on_stack) {
             const Tensor memory = placeholders_.make(Spec(divide_up(bytes, 8), DType::I64), {});
             joined.outputs.push_back(trace_.add_value(memory, Value::Source::Instruction));
         }

@@ -34,41 +34,38 @@ public:
         slots_.clear();
         reads_.clear();
         numbers_.clear();
+        last_fallible_.reset();
     }
 
-    /// Appends the steps that are needed. Those with equally long chains of steps behind them cannot depend on each
-    /// other. So they come together, where the processor can overlap them, and in the order of their codes.
+    /// Appends the steps that are needed, in rounds (list scheduling; Hu, "Parallel sequencing and assembly line
+    /// problems", 1961). Each takes the step with the longest chain of others waiting for it, and all like it whose
+    /// operands are ready. Those take no further jump, and the processor can overlap them.
     void finish(List<TinyField>& program) const {
-        List<std::size_t> chains = repeated<std::size_t>(steps_.size(), 0); // 0 for one that nothing needs
-        std::size_t longest = 0;
-        for (std::size_t i = steps_.size(), read = reads_.size(); i-- > 0; read = steps_[i].first_read) {
-            if (code_of(steps_[i]) >= TinyCode::Solve) chains[i] = std::max<std::size_t>(chains[i], 1);
-            longest = std::max(longest, chains[i]);
-            while (chains[i] > 0 && read-- > steps_[i].first_read)
-                chains[reads_[read]] = std::max(chains[reads_[read]], chains[i] + 1);
-        }
-        constexpr auto codes = static_cast<std::size_t>(TinyCode::End);
-        const auto group = [&](std::size_t i) {
-            const TinyCode code = code_of(steps_[i]);
-            return code == TinyCode::Constant ? 0 : (longest - chains[i]) * codes + static_cast<std::size_t>(code);
-        };
-        List<std::size_t> sizes = repeated<std::size_t>(longest * codes, 0);
+        const List<std::size_t> chains = chain_lengths();
+        List<std::size_t> waiting, rounds = repeated(steps_.size(), ~std::size_t{0});
         for (std::size_t i = 0; i < steps_.size(); ++i)
-            if (chains[i] > 0) sizes[group(i)] += steps_[i].size;
-        std::size_t end = program.size();
-        for (std::size_t& start : sizes) end += std::exchange(start, end);
-        while (program.size() <= end) program.push_back(TinyField(TinyCode::End));
-        List<TinyField*> open_calls = repeated<TinyField*>(longest + 1, nullptr);
-        for (std::size_t i = 0; i < steps_.size(); ++i) {
-            if (chains[i] == 0) continue;
-            TinyField* const step = &program[sizes[group(i)]];
-            std::copy_n(&fields_[steps_[i].start], steps_[i].size, step);
-            sizes[group(i)] += steps_[i].size;
-            if (code_of(steps_[i]) != TinyCode::Scalars) continue;
-            TinyField*& first = open_calls[chains[i]];
-            if (first && first[2] < width && std::equal(step + 9, step + TinySteps::map_fields, first + 9)) ++first[2];
-            else first = step;
+            if (chains[i] > 0) waiting.push_back(i);
+        for (std::size_t round = 0; !waiting.empty(); ++round) {
+            std::size_t urgent = waiting[0], left = 0, leader = 0;
+            for (const std::size_t i : waiting) urgent = chains[i] > chains[urgent] ? i : urgent;
+            for (const std::size_t i : waiting) {
+                const Step& step = steps_[i];
+                bool is_taken = are_alike(step, steps_[urgent]);
+                for (std::size_t k = step.first_read; is_taken && k < step.end_of_reads; ++k)
+                    is_taken = rounds[reads_[k]] < round;
+                if (!is_taken) {
+                    waiting[left++] = i;
+                    continue;
+                }
+                rounds[i] = round;
+                // Up to a vector of Scalars share the call of the first, which counts them.
+                if (code_of(step) == TinyCode::Scalars && leader > 0 && program[leader] < width) ++program[leader];
+                else leader = program.size() + 2;
+                for (std::size_t k = 0; k < step.size; ++k) program.push_back(fields_[step.start + k]);
+            }
+            while (waiting.size() > left) waiting.pop_back();
         }
+        program.push_back(TinyField(TinyCode::End));
     }
 
     Index scratch_bytes() const { return static_cast<Index>(slots_.size()) * width * size_of(dtype); }
@@ -77,7 +74,8 @@ public:
     // A step is `begin`, its fields, and `end`. What it reads must have been prepared before.
 
     NABLA_NOINLINE void begin(TinyCode code, std::initializer_list<Index> first_fields = {}) {
-        open_ = {fields_.size(), 0, reads_.size()};
+        open_ = {fields_.size(), 0, reads_.size(), 0};
+        if (may_fail(code) && last_fallible_) reads_.push_back(*last_fallible_); // errors keep their order
         add({TinyField(code), static_cast<Index>(slots_.size()) * width});
         add(first_fields);
     }
@@ -102,6 +100,7 @@ public:
     /// They are uniform if all lanes of each are equal.
     NABLA_NOINLINE TinyField end(Index vectors = 1, bool are_uniform = false) {
         open_.size = fields_.size() - open_.start;
+        open_.end_of_reads = reads_.size();
         const TinyField* const step = &fields_[open_.start];
         auto hash = static_cast<std::uint32_t>(step[0]);
         for (std::size_t i = 2; i < open_.size; ++i) hash = (hash * 0x01000193U) ^ static_cast<std::uint32_t>(step[i]);
@@ -115,6 +114,7 @@ public:
             }
         }
         seen = steps_.size();
+        if (may_fail(code_of(open_))) last_fallible_ = seen;
         steps_.push_back(open_);
         for (Index i = 0; i < vectors; ++i) slots_.push_back({seen, are_uniform});
         return step[1];
@@ -138,7 +138,7 @@ public:
 protected:
     struct Step {
         std::size_t start, size; ///< among the fields
-        std::size_t first_read;
+        std::size_t first_read, end_of_reads;
     };
 
     struct Slot {
@@ -151,6 +151,28 @@ protected:
     }
 
     TinyCode code_of(const Step& step) const { return static_cast<TinyCode>(fields_[step.start]); }
+    static bool may_fail(TinyCode code) { return code == TinyCode::Solve || code == TinyCode::Cholesky; }
+
+    /// Whether they have one code, and for Scalars one kernel.
+    bool are_alike(const Step& a, const Step& b) const {
+        const TinyField *const x = &fields_[a.start], *const y = &fields_[b.start];
+        if (*x != *y || code_of(a) != TinyCode::Scalars) return *x == *y;
+        return std::equal(x + TinySteps::kernel_field, x + a.size, y + TinySteps::kernel_field);
+    }
+
+    /// For each step, the longest chain that leads from it to a store or an error, or 0 if none does. Constants count
+    /// as the longest of all.
+    List<std::size_t> chain_lengths() const {
+        List<std::size_t> chains = repeated<std::size_t>(steps_.size(), 0);
+        for (std::size_t i = steps_.size(); i-- > 0;) {
+            const TinyCode code = code_of(steps_[i]);
+            if (chains[i] == 0 && (may_fail(code) || code >= TinyCode::Store)) chains[i] = 1;
+            if (chains[i] > 0 && code == TinyCode::Constant) chains[i] = steps_.size() + 1;
+            for (std::size_t k = steps_[i].first_read; chains[i] > 0 && k < steps_[i].end_of_reads; ++k)
+                chains[reads_[k]] = std::max(chains[reads_[k]], chains[i] + 1);
+        }
+        return chains;
+    }
 
     List<TinyField> fields_;
     List<Step> steps_;
@@ -158,6 +180,7 @@ protected:
     List<std::size_t> reads_; ///< for one step after the other, the steps whose results it reads
     List<StoredNumber> numbers_;
     Step open_ = {};
+    std::optional<std::size_t> last_fallible_; ///< the last step that `may_fail`
     /// By a hash of its fields, the last step that had it. What this forgets is merely computed twice.
     List<std::size_t> seen_ = repeated<std::size_t>(1024, 0);
 };

@@ -3,6 +3,7 @@
 
 #include "../../factor/cholesky.hpp"
 #include "../../kernels/map/map.hpp"
+#include "../../kernels/simd/hints.hpp"
 #include "../../kernels/simd/transcendental.hpp"
 #include "solve.hpp"
 
@@ -18,7 +19,8 @@ namespace nabla::detail::NABLA_ISA {
 struct TinySteps {
     /// A tile has up to so many rows of one vector, or one row of up to so many vectors, which from 4 on are even.
     static constexpr int most_rows = 6, most_vectors = 12;
-    static constexpr int map_fields = 9 + fields_in<MapKernel>;
+    /// Where the kernel stands in a step that calls one, and the length of such a step.
+    static constexpr int kernel_field = 9, map_fields = kernel_field + fields_in<MapKernel>;
 
     template <class V, class T = typename V::Element>
     NABLA_INLINE static void run(const TinyField* step, char* const* bases) {
@@ -78,7 +80,8 @@ struct TinySteps {
                 span().store(flags(), x(3) > 0);
                 step += 6;
                 break;
-            default: return;
+            case TinyCode::End: return;
+            default: assume_unreachable();
             }
         }
     }
@@ -93,9 +96,12 @@ private:
     /// The lanes that are left over repeat the last element.
     template <class V, int Stride = 1, class T>
     NABLA_INLINE static V gathered(const T* from, const TinyField* offsets, TinyField count) {
-        V result = from[offsets[0]], lanes = V::lane_numbers();
-        for (TinyField i = 1; i < count; ++i, lanes = lanes - 1)
-            result = V::select(lanes > 0, from[offsets[i * Stride]], result);
+        V result = from[offsets[0]];
+        NABLA_UNROLL
+        for (int i = 1; i < V::width; ++i) {
+            if (i == count) break;
+            result = V::select(V::first(i), result, from[offsets[i * Stride]]);
+        }
         return result;
     }
 
@@ -103,7 +109,7 @@ private:
 
     template <class T>
     NABLA_INLINE static const TinyField* map(const TinyField* step, T* scratch, void* to, Index count) {
-        from_fields<MapKernel>(step + 9)(
+        from_fields<MapKernel>(step + kernel_field)(
             {to, {scratch + step[3], scratch + step[4], scratch + step[5]}, {step[6], step[7], step[8]}, count});
         return step + map_fields;
     }
@@ -117,7 +123,8 @@ private:
         for (int k = 0; k < max_arity; ++k) gathered<V, map_fields>(scratch, step + 3 + k, count).store(lanes[k]);
         // Most kernels have no copy for AVX-512, and would go round twice.
         const TinyField enough = sizeof(V) == 64 && 2 * count <= V::width ? V::width / 2 : V::width;
-        from_fields<MapKernel>(step + 9)({lanes[max_arity], {lanes[0], lanes[1], lanes[2]}, {-1, -1, -1}, enough});
+        from_fields<MapKernel>(step +
+                               kernel_field)({lanes[max_arity], {lanes[0], lanes[1], lanes[2]}, {-1, -1, -1}, enough});
         for (TinyField i = 0; i < count; ++i, step += map_fields) V(lanes[max_arity][i]).store(scratch + step[1]);
         return step;
     }
@@ -144,17 +151,18 @@ private:
     /// Each row is a sum of the rows of b, weighted by the elements of a row of `a`.
     template <class V, int Rows, int Vectors, class T>
     NABLA_INLINE static const TinyField* tile(const TinyField* step, char* const* bases, T* to) {
+        step = opaque(step); // or GCC reads the fields of all sizes of tile before it picks one
         const T *const a = reinterpret_cast<T*>(bases[step[4]]), *const b = reinterpret_cast<T*>(bases[step[5]]);
         const TinyField bias = step[6], *term = step + 8 + Rows, *const end = term + 2 * step[7];
         const T* rows[to_size(Rows)];
         V sums[to_size(Rows * Vectors)];
         NABLA_UNROLL
         for (int i = 0; i < Rows * Vectors; ++i) {
-            rows[i % Rows] = a + step[8 + i % Rows];
+            if (i < Rows) rows[i] = opaque(a + step[8 + i]);
             sums[i] = V(0);
         }
         do {
-            const T* const weighted = opaque(b + term[1]);
+            const T* const weighted = Vectors > 1 ? opaque(b + term[1]) : b + term[1];
             NABLA_UNROLL
             for (int i = 0; i < Rows * Vectors; ++i)
                 sums[i] = V::fma(V(rows[i % Rows][term[0]]), V::load(weighted + i / Rows * V::width), sums[i]);

@@ -49,4 +49,11 @@ NABLA_INLINE Value opaque(Value value) {
     return value;
 }
 
+/// As the default of a switch, it spares the test of whether there is a case.
+NABLA_INLINE void assume_unreachable() {
+#ifdef __GNUC__
+    __builtin_unreachable();
+#endif
+}
+
 } // namespace nabla::detail::NABLA_ISA

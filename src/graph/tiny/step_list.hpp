@@ -167,7 +167,8 @@ protected:
         for (std::size_t i = steps_.size(); i-- > 0;) {
             const TinyCode code = code_of(steps_[i]);
             if (chains[i] == 0 && (may_fail(code) || code >= TinyCode::Store)) chains[i] = 1;
-            if (chains[i] > 0 && code == TinyCode::Constant) chains[i] = steps_.size() + 1;
+            if (chains[i] > 0 && code == TinyCode::Scalars) chains[i] += 32; // slow, so best started early
+            if (chains[i] > 0 && code == TinyCode::Constant) chains[i] = ~std::size_t{0};
             for (std::size_t k = steps_[i].first_read; chains[i] > 0 && k < steps_[i].end_of_reads; ++k)
                 chains[reads_[k]] = std::max(chains[reads_[k]], chains[i] + 1);
         }

@@ -52,9 +52,10 @@ struct TinySteps {
                 NABLA_X(MulsAdd, 4, (x(0) * x(1)).fenced() + (x(2) * x(3)).fenced());
             case TinyCode::Sin:
                 if constexpr (V::width > 1) {
-                    const V angle = x(0), sine = vec::shifted_sin<0>(angle), cosine = vec::shifted_sin<1>(angle);
-                    sine.store(scratch + step[1]);
-                    cosine.store(scratch + step[1] + V::width);
+                    const V angle = x(0);
+                    const vec::ReducedAngle<V> reduced(angle);
+                    vec::shifted_sin<0>(angle, reduced).store(scratch + step[1]);
+                    vec::shifted_sin<1>(angle, reduced).store(scratch + step[1] + V::width);
                 }
                 step += 3;
                 break;

@@ -308,20 +308,21 @@ struct ReducedAngle {
     }
 };
 
-/// sin(x + Quarters * pi/2)
+/// sin(x + Quarters * pi/2), for an x that has been reduced.
+template <int Quarters, class V>
+NABLA_INLINE V shifted_sin(const V& x, const ReducedAngle<V>& angle) {
+    const auto by_library = [](auto large, auto) { return Quarters == 0 ? std::sin(large) : std::cos(large); };
+    // It is in the lowest two bits, once the 1 has filled up the bias.
+    const V quadrant = angle.quarters.biased + (1 + Quarters);
+    const V result =
+        V::select(V(1).negated_by_bit(quadrant, 0) < 0, angle.cosine, angle.sine).negated_by_bit(quadrant, 1);
+    return ReducedAngle<V>::unless_too_large(x, result, by_library);
+}
+
 template <int Quarters, class V>
 NABLA_INLINE V shifted_sin(const V& x) {
-    const auto by_library = [](auto angle, auto) { return Quarters == 0 ? std::sin(angle) : std::cos(angle); };
-    if constexpr (V::width == 1) {
-        return by_library(x.value, 0);
-    } else {
-        const ReducedAngle<V> angle(x);
-        // It is in the lowest two bits, once the 1 has filled up the bias.
-        const V quadrant = angle.quarters.biased + (1 + Quarters);
-        const V result =
-            V::select(V(1).negated_by_bit(quadrant, 0) < 0, angle.cosine, angle.sine).negated_by_bit(quadrant, 1);
-        return ReducedAngle<V>::unless_too_large(x, result, by_library);
-    }
+    if constexpr (V::width == 1) return Quarters == 0 ? std::sin(x.value) : std::cos(x.value);
+    else return shifted_sin<Quarters>(x, ReducedAngle<V>(x));
 }
 
 } // namespace nabla::detail::NABLA_ISA::vec

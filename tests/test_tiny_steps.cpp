@@ -178,8 +178,40 @@ TEST_CASE("tiny steps: infinities, overflowing sums and bad matrices") {
     CHECK_ERROR(LinalgError, compile(solve)(List<Var>{tensor({{1.0, inf}, {2.0, 4.0}}).f32(), b}), "NaN or Inf");
     CHECK_ERROR(LinalgError, compile(factor)(List<Var>{tensor({{1, 2}, {2, 1}}).f32()}), "cholesky",
                 "not positive definite");
+    // The second error has more waiting for it, but the first is the one to be raised.
+    const auto both = [](const Var& a) { return List<Var>{a.cholesky(), (a.inv().sin() * a).tanh()}; };
+    CHECK_ERROR(LinalgError, compile(both)(Tensor::zeros({2, 2})), "cholesky");
     // Nearly singular, which is no error.
     check_against_eager(solve, {tensor({{1.0, 1.0}, {1.0, 1.0001}}).f32(), tensor({1, 2}).f32()}, 1e-6);
+}
+
+TEST_CASE("tiny steps: results are values, although their memory serves later calls") {
+    const NoGrad no_grad;
+    const auto twice = compile([](const Var& x) { return (x + 1) * 2; });
+    const auto of = [&](int n) { return twice(Tensor::full({2, 2}, n)).value(); };
+    const Tensor whole = of(0), row = of(1)[0];
+    Tensor written = of(2);
+    written += 1;
+    for (int n = 3; n < 8; ++n) CHECK_SAME(of(n), Tensor::full({2, 2}, 2 * n + 2));
+    CHECK_SAME(whole, Tensor::full({2, 2}, 2));
+    CHECK_SAME(row, Tensor::full({2}, 4));
+    CHECK_SAME(written, Tensor::full({2, 2}, 7));
+
+    // A plan knows its weights by their tensors, and must see that one has been filled again.
+    Var weights = Var::leaf(of(0));
+    const auto layer = compile([&](const Var& x) { return x.matmul(weights); });
+    for (int n = 1; n < 4; ++n) {
+        weights.set_value(whole);
+        weights.set_value(of(n));
+        CHECK_SAME(layer(Tensor::ones({2})), Tensor::full({2}, 4 * n + 4));
+    }
+
+    alignas(64) char memory[4096];
+    Arena arena(memory, sizeof memory);
+    const Tensor x = Tensor::ones({2, 2});
+    const Arena::Use use(arena);
+    CHECK(twice(x).sum().item() == 16);
+    CHECK(arena.used() == 0);
 }
 
 } // namespace tiny_steps_test

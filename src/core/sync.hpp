@@ -162,6 +162,14 @@ public:
         add_to_count(count_, 1);
     }
     int count() const { return count_.load(); }
+    /// For a sole owner, who has nobody to race with.
+    void add_second() {
+#ifdef NABLA_NO_THREADS
+        count_.store(2);
+#else
+        count_.store(2, std::memory_order_relaxed);
+#endif
+    }
     bool is_one() const { return count_.load() == 1; }
 
     /// True for the last owner. A sole owner has nobody to race with, and is spared the atomic write.

@@ -109,10 +109,12 @@ public:
         const Gauge<int>* trace_handles = watcher_.trace_handles.data();
         for (const Leaf& leaf : leaves_) {
             const Node& node = *leaf.node;
+            const Body *const now = Access::body(node.value), *const then = Access::body(leaf.like);
             // If only traces still point to a leaf, whatever held it is gone.
-            if (node.handles.load() <= trace_handles++->load() || node.value.defined() != leaf.like.defined())
-                return Validity::Never;
-            holds &= node.requires_grad == leaf.requires_grad && has_layout_of(node.value, leaf.like);
+            if (node.handles.load() <= trace_handles++->load()) return Validity::Never;
+            if (now && then) holds &= has_layout_of(*now, *then);
+            else if (now || then) return Validity::Never;
+            holds &= node.requires_grad == leaf.requires_grad;
         }
         for (const Mode& mode : modes_) holds &= *mode.now == mode.then;
         if (owners_.size() > 0 && !has_same_buffers()) return Validity::Never;
@@ -135,9 +137,7 @@ private:
     };
 
     /// A leaf never changes its shape.
-    static bool has_layout_of(const Tensor& x, const Tensor& like) {
-        if (!x.defined()) return true;
-        const Body &now = body(x), &then = body(like);
+    static bool has_layout_of(const Body& now, const Body& then) {
         return now.dtype == then.dtype && Access::device(now) == Access::device(then) &&
                ((now.contiguous && then.contiguous) || now.strides == then.strides);
     }

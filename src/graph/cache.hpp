@@ -16,7 +16,7 @@ public:
         if (!caller->entry || !caller->entry->serves(call, caller->inputs.begin())) switch_entry(*caller, call);
         if (Assumptions<>::of(caller->entry->trace).has_writes() && runs_uncompiled(caller->entry->trace, call)) return;
         const CacheEntry<>& entry = *caller->entry;
-        if (entry.plan) run_plan(*caller, call);
+        if (caller->seat) run_plan(*caller, call);
         else run_recorded(entry, call);
         for (const std::size_t i : entry.undefined_results)
             Access::own_value(call.result_list ? (*call.result_list)[i] : *call.result_places[i]).close();
@@ -37,6 +37,7 @@ private:
     /// Most calls are like the one before. Those touch neither the list of entries nor its lock.
     struct Caller {
         Entry entry;
+        std::optional<Plan<>::Seat> seat; ///< in the entry's plan
         List<const Tensor*> inputs; ///< a captured leaf keeps its value at one address, so that is noted only once
         List<std::size_t> made;     ///< the captures whose values are made for each call
         List<Tensor> tensors;       ///< those values, and then the results; undefined between calls
@@ -59,19 +60,20 @@ private:
             inputs[call.argument_count + i] = &captured_value(entry.trace, i, *next++);
         const auto give_up = [&](std::size_t input, Tensor& result) { donate(entry, call, input, result); };
         const Donor donor = give_up;
-        entry.plan->run(inputs, next, &donor);
+        caller.seat->run(inputs, next, &donor); // NOLINT(bugprone-unchecked-optional-access)
 
-        if (!call.result_list) {
-            for (std::size_t i = 0; i < entry.output_count; ++i)
-                std::swap(Access::body(Access::own_value(*call.result_places[i])), Access::body(next[i]));
-            if (entry.trace.writes.empty()) return;
-        }
+        if (call.result_list) move_into(*call.result_list, next, entry.output_count);
+        for (std::size_t i = 0; !call.result_list && i < entry.output_count; ++i)
+            std::swap(Access::body(Access::own_value(*call.result_places[i])), Access::body(next[i]));
+        if (entry.trace.writes.empty()) return;
         const CallSite site("compile");
-        if (call.result_list) {
-            call.result_list->reserve(entry.output_count);
-            for (std::size_t i = 0; i < entry.output_count; ++i) call.result_list->push_back(std::move(next[i]));
-        }
-        if (!entry.trace.writes.empty()) commit_writes(entry.trace, next + entry.output_count);
+        commit_writes(entry.trace, next + entry.output_count);
+    }
+
+    NABLA_NOINLINE static void move_into(List<Var>& list, Tensor* results, std::size_t count) {
+        const CallSite site("compile");
+        list.reserve(count);
+        for (std::size_t i = 0; i < count; ++i) list.push_back(std::move(results[i]));
     }
 
     /// Nobody will miss an argument that expires, nor the old value of a leaf that the call writes.
@@ -116,6 +118,7 @@ private:
 
     NABLA_NOINLINE void switch_entry(Caller& caller, const CompiledCall& call) {
         const AllocateFrom allocator(home_);
+        caller.seat.reset();
         caller.entry = {};
         caller.inputs.clear();
         caller.made.clear();
@@ -131,6 +134,7 @@ private:
         }
         const std::size_t results = entry->plan ? entry->plan->result_count() : 0;
         while (caller.tensors.size() < caller.made.size() + results) caller.tensors.push_back({});
+        if (entry->plan) caller.seat.emplace(*entry->plan);
         caller.entry = std::move(entry);
     }
 

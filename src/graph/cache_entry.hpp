@@ -54,8 +54,16 @@ struct ArgumentKind {
     NABLA_INLINE bool fits(Passed x) const {
         const Body* const b = Access::body(*x.value);
         if (!b || b->is_placeholder || b->dtype != dtype || Access::device(*b) != device) return false;
-        if (detail::requires_grad(x.node) != requires_grad || b->shape != shape) return false;
-        return is_contiguous ? b->contiguous : b->strides == strides;
+        if (detail::requires_grad(x.node) != requires_grad || !are_equal(b->shape, shape)) return false;
+        return is_contiguous ? b->contiguous : are_equal(b->strides, strides);
+    }
+
+    /// `==` without a call, and for few axes without a loop: beyond its rank, a Dims holds zeros.
+    NABLA_INLINE static bool are_equal(const Dims& a, const Dims& b) {
+        if (a.rank() != b.rank() || a.begin()[0] != b.begin()[0] || a.begin()[1] != b.begin()[1]) return false;
+        for (int axis = 2; axis < a.rank(); ++axis)
+            if (a.begin()[axis] != b.begin()[axis]) return false;
+        return true;
     }
 
     DType dtype;

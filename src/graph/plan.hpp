@@ -21,11 +21,13 @@ enum class PlanKind : std::uint8_t {
 /// the results from the caller's.
 template <class = void>
 class Plan : Pinned {
+    struct Caller;
+
 public:
     /// Work that depends only on constants and on inputs that are marked `is_steady` is done ahead of the calls.
     explicit Plan(Trace trace, Shared<Commons<>> commons = {}, PlanKind kind = PlanKind::Whole)
         : commons_(commons ? std::move(commons) : Shared<Commons<>>::make()), input_count_(trace.inputs.size()),
-          is_fallback_(kind == PlanKind::Fallback), steps_(std::move(trace)) {
+          kind_(kind), steps_(std::move(trace)) {
         const Override<Tracer*> unheard(Tracer::current, nullptr);
         steps_.captured = {};
         steps_.assumptions = {};
@@ -49,18 +51,23 @@ public:
     /// and after an error some may hold anything.
     NABLA_NOINLINE void run(const Tensor* const* inputs, Tensor* results, const Donor* donor = nullptr) const {
         const Override<Tracer*> unheard(Tracer::current, nullptr);
-        const typename PerCaller<Caller>::Lease caller(callers_);
-        if (has_work_ahead()) {
-            const bool is_ready = (caller->ahead && is_current(*caller->ahead, inputs)) || catch_up(*caller, inputs);
-            if (!is_ready) return fallback_->run(inputs, results, donor);
-            count_call(*caller->ahead);
-        }
-        if (allocates_as_it_goes_) return run_allocating(*caller, inputs, results);
-        if (!caller->frame.is_built()) build_frame(*caller);
-        std::optional<PerCaller<Tensor>::Lease> block;
-        if (layout_.block_bytes > 0) caller->frame.use_block(large_enough(*block.emplace(commons_->blocks)));
-        caller->frame.run(inputs, results, donor);
+        Seat(*this).run(inputs, results, donor);
     }
+
+    /// The memory of one caller. Whoever calls again and again can keep it, and is spared a lock each time.
+    class Seat {
+    public:
+        explicit Seat(const Plan& plan) : plan_(plan), caller_(plan.callers_) {}
+
+        /// Outside any trace.
+        NABLA_INLINE void run(const Tensor* const* inputs, Tensor* results, const Donor* donor) const {
+            plan_.run_for(*caller_, inputs, results, donor);
+        }
+
+    private:
+        const Plan& plan_;
+        typename PerCaller<Caller>::Lease caller_;
+    };
 
     /// It may free an input early, or write over it, if nobody else holds that.
     List<Tensor> run(List<Tensor> inputs) const {
@@ -93,6 +100,25 @@ private:
         Frame<> frame;
         Shared<AheadValues> ahead;
     };
+
+    NABLA_INLINE void run_for(Caller& caller, const Tensor* const* inputs, Tensor* results, const Donor* donor) const {
+        if (has_work_ahead()) {
+            const bool is_ready = (caller.ahead && is_current(*caller.ahead, inputs)) || catch_up(caller, inputs);
+            if (!is_ready) return fallback_->run(inputs, results, donor);
+            count_call(*caller.ahead);
+        }
+        if (allocates_as_it_goes_) return run_allocating(caller, inputs, results);
+        if (!caller.frame.is_built()) build_frame(caller);
+        if (layout_.block_bytes > 0) run_with_block(caller.frame, inputs, results, donor);
+        else caller.frame.run(inputs, results, donor);
+    }
+
+    NABLA_NOINLINE void run_with_block(Frame<>& frame, const Tensor* const* inputs, Tensor* results,
+                                       const Donor* donor) const {
+        const PerCaller<Tensor>::Lease block(commons_->blocks);
+        frame.use_block(large_enough(*block));
+        frame.run(inputs, results, donor);
+    }
 
     bool has_work_ahead() const { return !ahead_.instructions.empty(); }
 
@@ -187,15 +213,23 @@ private:
         for (std::size_t i = 0; i < watched_.size(); ++i)
             if (next.stamps[i] != latest_->stamps[i] || next.stamps[i] == no_stamp)
                 trace.values[trace.inputs[watched_[i]]].is_steady = false;
-        for (Value& value : trace.values) value.is_steady &= !is_fallback_;
+        for (Value& value : trace.values) value.is_steady &= kind_ != PlanKind::Fallback;
         fallback_ = Shared<Plan>::make(std::move(trace), commons_, PlanKind::Fallback);
         as_traced_ = {};
+    }
+
+    /// Not what goes to a leaf or a gradient, which is soon written in place and should have no other owner then.
+    std::size_t recycled_results() const {
+        Index bytes = 0;
+        for (const PlannedResult& result : layout_.results)
+            if (result.allocated != no_value) bytes += byte_count_of(steps_[result.allocated]);
+        return kind_ == PlanKind::OnTape || bytes > ResultSource::most_bytes ? 0 : steps_.outputs.size();
     }
 
     NABLA_NOINLINE void build_frame(Caller& caller) const {
         const CallSite site("compile");
         const AllocateFrom allocator(home_);
-        caller.frame = Frame<>(steps_, layout_, input_count_);
+        caller.frame = Frame<>(steps_, layout_, input_count_, recycled_results());
         if (caller.ahead) caller.frame.use_ahead(caller.ahead->values.begin());
     }
 
@@ -217,7 +251,7 @@ private:
     Arena* home_ = current_arena;
     Shared<Commons<>> commons_;
     std::size_t input_count_;
-    bool is_fallback_;
+    PlanKind kind_;
     bool allocates_as_it_goes_ = false;
     Trace steps_;
     Trace ahead_;

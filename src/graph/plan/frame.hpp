@@ -2,7 +2,8 @@
 // goes from one `eval` to the next.
 #pragma once
 
-#include "layout.hpp"
+#include "../tiny/direct.hpp"
+#include "recycling.hpp"
 
 namespace nabla::detail {
 
@@ -15,23 +16,16 @@ class Frame {
 public:
     Frame() = default;
 
-    /// The inputs from `first_ahead` on are those that `use_ahead` gives.
-    Frame(const Trace& trace, const Layout& layout, std::size_t first_ahead)
+    /// The inputs from `first_ahead` on are those that `use_ahead` gives. The first `recycled` results may be filled
+    /// again by later calls.
+    Frame(const Trace& trace, const Layout& layout, std::size_t first_ahead, std::size_t recycled)
         : trace_(&trace), layout_(&layout), first_ahead_(first_ahead) {
-        std::size_t inputs = 0, outputs = 0;
-        for (const Instruction& instruction : trace.instructions) {
-            inputs += instruction.is_view ? 0 : instruction.inputs.size();
-            outputs += instruction.is_view ? 0 : instruction.outputs.size();
-        }
-        operands_.reserve(inputs); // the steps point into both lists
-        tensors_.reserve(inputs + outputs);
-        Headers headers{repeated<Tensor>(trace.values.size(), {}), repeated(trace.values.size(), no_value)};
-        for (const Instruction& instruction : trace.instructions)
-            if (!instruction.is_view) add_step(instruction, headers);
+        if constexpr (tiny_elements > 0) tiny_ = TinyCall<>::of(trace, layout, first_ahead);
+        if (!tiny_) add_steps(trace);
         for (std::size_t i = 0; i < layout.results.size(); ++i) {
             const auto [value, allocated, input] = layout.results[i];
             if (input != no_value) updates_.push_back(i);
-            else if (allocated != no_value) allocations_.push_back({i, &body(trace[allocated])});
+            else if (allocated != no_value) allocations_.push_back({i, {body(trace[allocated]), i < recycled}});
             if (allocated != value) shared_results_.push_back(i);
         }
     }
@@ -41,6 +35,7 @@ public:
     /// They must stay alive until others are given.
     void use_ahead(const Tensor* values) {
         ahead_ = values;
+        if (tiny_) tiny_->use_ahead(values);
         for (const Binding& binding : in_ahead_) binding.point_into(values[binding.number]);
     }
 
@@ -50,18 +45,9 @@ public:
     }
 
     NABLA_INLINE void run(const Tensor* const* inputs, Tensor* results, const Donor* donor) {
-        {
-            const CallSite site("compile");
-            for (const auto& [position, like] : allocations_)
-                new (results + position) Tensor(uninitialized(like->shape, like->dtype));
-        }
-        for (const Binding& binding : in_inputs_) binding.point_into(*inputs[binding.number]);
-        if (!updates_.empty()) start_from_inputs(inputs, results, donor);
-        for (const Binding& binding : in_results_) binding.point_into(results[binding.number]);
-        for (const PlannedStep& step : steps_) {
-            const CallSite site(step.call);
-            step.eval(step.application);
-        }
+        for (Allocation& result : allocations_) new (results + result.position) Tensor(result.source.next());
+        if (tiny_elements > 0 && tiny_) tiny_->run(inputs, results);
+        else run_steps(inputs, results, donor);
         if (!shared_results_.empty()) make_shared_results(inputs, results);
     }
 
@@ -89,13 +75,36 @@ private:
 
     struct Allocation {
         std::size_t position;
-        const Body* like;
+        ResultSource source;
     };
 
     struct Headers {
         List<Tensor> of_value;
         List<ValueId> by_hash; ///< the latest value that got a header, for each hash of a place
     };
+
+    NABLA_NOINLINE void run_steps(const Tensor* const* inputs, Tensor* results, const Donor* donor) const {
+        for (const Binding& binding : in_inputs_) binding.point_into(*inputs[binding.number]);
+        if (!updates_.empty()) start_from_inputs(inputs, results, donor);
+        for (const Binding& binding : in_results_) binding.point_into(results[binding.number]);
+        for (const PlannedStep& step : steps_) {
+            const CallSite site(step.call);
+            step.eval(step.application);
+        }
+    }
+
+    void add_steps(const Trace& trace) {
+        std::size_t inputs = 0, outputs = 0;
+        for (const Instruction& instruction : trace.instructions) {
+            inputs += instruction.is_view ? 0 : instruction.inputs.size();
+            outputs += instruction.is_view ? 0 : instruction.outputs.size();
+        }
+        operands_.reserve(inputs); // the steps point into both lists
+        tensors_.reserve(inputs + outputs);
+        Headers headers{repeated<Tensor>(trace.values.size(), {}), repeated(trace.values.size(), no_value)};
+        for (const Instruction& instruction : trace.instructions)
+            if (!instruction.is_view) add_step(instruction, headers);
+    }
 
     void add_step(const Instruction& instruction, Headers& headers) {
         const Inputs inputs{operands_.end(), static_cast<int>(instruction.inputs.size())};
@@ -199,6 +208,7 @@ private:
     const Tensor* ahead_ = nullptr;
     const char* block_ = nullptr;
     List<Allocation> allocations_;
+    std::optional<TinyCall<>> tiny_; ///< in place of the steps and their bindings
     List<Binding> in_inputs_, in_results_, in_ahead_, in_block_;
     List<PlannedStep> steps_;
     List<std::size_t> updates_; ///< the results that begin as inputs

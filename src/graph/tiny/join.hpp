@@ -11,20 +11,26 @@ namespace nabla::detail {
 struct alignas(double) TinyProgram {
     decltype(TinyMachine::steps) steps;
     TinyField results;
-    TinyField is_on_stack;
+    TinyField bytes_on_stack;  ///< or 0
+    TinyField constant_fields; ///< those of the Constant steps at its start
 
-    /// The stack is in the cache, and threads need not agree on who uses it. A machine without vectors has little of
-    /// it.
+    static constexpr auto id = id_of_name("TinyProgram");
+
+    /// The stack is in the cache, and no other thread uses it. A machine without vectors has little of it.
     static constexpr Index stack_bytes = has_vectors ? 16384 : 0;
 
     NABLA_LAZY static const Primitive& primitive() {
         static constexpr Primitive table = [] {
             Primitive made{"tiny_steps", nullptr, eval<>};
             made.checks_values = true;
-            made.id = id_of_name("TinyProgram");
+            made.id = id;
             return made;
         }();
         return table;
+    }
+
+    static char* scratch_behind(char** end_of_bases) {
+        return reinterpret_cast<char*>(end_of_bases) + (0 - reinterpret_cast<std::uintptr_t>(end_of_bases)) % 64;
     }
 
 private:
@@ -32,12 +38,12 @@ private:
         const auto* const fields = static_cast<const TinyField*>(a.attributes.data);
         const auto program = from_fields<TinyProgram>(fields);
         alignas(char*) char stack[stack_bytes + 1];
-        char* const memory = program.is_on_stack != 0 ? stack : body(a.outputs[program.results]).data;
+        char* const memory = program.bytes_on_stack > 0 ? stack : body(a.outputs[program.results]).data;
         char** const bases = reinterpret_cast<char**>(memory);
         char** next = bases + 1;
         for (const Operand& input : a.inputs) *next++ = body(*input.tensor).data;
         for (TinyField i = 0; i < program.results; ++i) *next++ = body(a.outputs[i]).data;
-        *bases = reinterpret_cast<char*>(next) + (0 - reinterpret_cast<std::uintptr_t>(next)) % 64;
+        *bases = scratch_behind(next);
         program.steps(fields + fields_in<TinyProgram>, bases);
     }
 };
@@ -134,10 +140,15 @@ private:
         const auto bases = static_cast<Index>(1 + joined.inputs.size() + joined.outputs.size());
         const Index bytes = bases * Index{sizeof(char*)} + 64 + lowering_.writer.scratch_bytes(); // 64 to align it
         const bool is_on_stack = bytes <= TinyProgram::stack_bytes && !joined.outputs.empty();
-        const TinyProgram program{steps_, static_cast<TinyField>(joined.outputs.size()), is_on_stack ? 1 : 0};
+        const List<TinyField> steps = lowering_.writer.finish();
+        TinyProgram program{steps_, static_cast<TinyField>(joined.outputs.size()),
+                            static_cast<TinyField>(is_on_stack ? bytes : 0), 0};
+        while (steps[to_size(program.constant_fields)] == TinyField(TinyCode::Constant))
+            program.constant_fields +=
+                2 + lowering_.writer.width * static_cast<int>(size_of(lowering_.writer.dtype)) / 4;
         List<TinyField> fields;
         append_fields(fields, program);
-        lowering_.writer.finish(fields);
+        for (const TinyField field : steps) fields.push_back(field);
         joined.set_attributes({fields.begin(), fields.size() * sizeof(TinyField)});
         if (!is_on_stack) {
             const Tensor memory = placeholders_.make(Spec(divide_up(bytes, 8), DType::I64), {});

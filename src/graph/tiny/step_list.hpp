@@ -37,10 +37,11 @@ public:
         last_fallible_.reset();
     }
 
-    /// Appends the steps that are needed, in rounds (list scheduling; Hu, "Parallel sequencing and assembly line
+    /// The steps that are needed, in rounds (list scheduling; Hu, "Parallel sequencing and assembly line
     /// problems", 1961). Each takes the step with the longest chain of others waiting for it, and all like it whose
     /// operands are ready. Those take no further jump, and the processor can overlap them.
-    void finish(List<TinyField>& program) const {
+    List<TinyField> finish() const {
+        List<TinyField> program;
         const List<std::size_t> chains = chain_lengths();
         List<std::size_t> waiting, rounds = repeated(steps_.size(), ~std::size_t{0});
         for (std::size_t i = 0; i < steps_.size(); ++i)
@@ -66,6 +67,7 @@ public:
             while (waiting.size() > left) waiting.pop_back();
         }
         program.push_back(TinyField(TinyCode::End));
+        return program;
     }
 
     Index scratch_bytes() const { return static_cast<Index>(slots_.size()) * width * size_of(dtype); }

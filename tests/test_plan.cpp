@@ -123,10 +123,11 @@ TEST_CASE("plan: a large batch goes through wide layers in parts") {
     const Tensor table = random.normal({6, 1, 4});
     check(true, {6, 88, 4}, [&](const Var& x) { return feed(x + attention(x + table)).softmax(); });
     check(true, {3, 131, 4}, [&](const Var& x) { return feed(x.flip(0).reshape(-1, 4)).softmax(0); });
-    check(true, {4, 80, 4}, [&](const Var& x) { return down(up(x).narrow(0, 1, 3).flip(0).tanh()); });
+    check(true, {4, 88, 4}, [&](const Var& x) { return down(up(x).narrow(0, 1, 3).flip(0).tanh()); });
     check(true, {260, 4}, [&](const Var& x) { return feed(x).matmul(x.transpose()).narrow(1, 0, 1); });
     check(false, {260, 4}, [&](const Var& x) { return down(up(x).softmax(0)); });
     check(false, {260, 4}, [&](const Var& x) { return down(up(x).flip(0)); });
+    check(false, {260, 1024}, [&](const Var& x) { return (x * 2).gt(1).sum(); });
     check(false, {260, 4},
           [&](const Var& x) { return down(up(x).flatten().narrow(0, 1024, 258 * 1024).reshape(-1, 1024)); });
 

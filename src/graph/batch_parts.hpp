@@ -173,12 +173,14 @@ private:
                     const bool is_made = trace_.values[base_[id]].source == Value::Source::Instruction;
                     at_ends += is_made && !is_steady_[id] ? byte_count_of(trace_[base_[id]]) : 0;
                 }
+                // What only elementwise steps read will be fused away.
+                if (!x.primitive->is_elementwise && !x.is<Copy>())
+                    widest = std::max(widest, cuts_[base_[id]].live_bytes);
                 if (last_use_[base_[id]] == position) at_ends -= std::exchange(cuts_[base_[id]].live_bytes, 0);
             }
             const Index bytes = x.is_view ? 0 : byte_count_of(trace_[x.outputs[0]]);
             note(x.outputs[0], {axis, true, bytes});
             at_ends += bytes;
-            widest = std::max(widest, bytes);
             if (widest >= stretch.parts * least_part_bytes && 2 * at_ends <= widest) stretch.end = position + 1;
         }
         return limit;

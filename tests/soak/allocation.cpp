@@ -243,7 +243,8 @@ struct CompiledCall : Trial {
 TEST_CASE("a compiled function") {
     for (const bool records : {false, true})
         for (const int calls : {0, 1, 4})
-            if (!is_quick || !records) sweep<CompiledCall>(text("compile, after ", calls, " calls"), records, calls);
+            if (!is_quick || (!records && calls == 0))
+                sweep<CompiledCall>(text("compile, after ", calls, " calls"), records, calls);
 }
 
 // Operations

@@ -1887,6 +1887,15 @@ public:
         add() {
         add_to_count(count_, 1);
     }
+    NABLA_TAG int count() const { return count_.load(); }
+    /// For a sole owner, who has nobody to race with.
+    NABLA_TAG void add_second() {
+#ifdef NABLA_NO_THREADS
+        count_.store(2);
+#else
+        count_.store(2, std::memory_order_relaxed);
+#endif
+    }
     NABLA_TAG bool is_one() const { return count_.load() == 1; }
 
     /// True for the last owner. A sole owner has nobody to race with, and is spared the atomic write.
@@ -9551,6 +9560,8 @@ class Module;
 
 namespace nabla::detail {
 
+struct Body;
+
 /// Hears what the function that is being traced does to all that is around it.
 class Surroundings : Pinned {
 public:
@@ -9597,6 +9608,7 @@ struct TraceWatch {
 
     void (*changes)(const void* object);
     void (*assigns)(const Var& target, const Var* source); ///< without a source for `+=` and its kin
+    void (*writes)(const Body& old, const Tensor* fresh);  ///< the same for a Tensor
     int (*handles_to)(const Node& leaf);                   ///< how many of them belong to traces
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TraceWatch) NABLA_TAG_COPIES(TraceWatch) NABLA_TAG_DESTRUCTOR(TraceWatch)) };
 
@@ -9679,8 +9691,7 @@ public:
     NABLA_TAG Tensor(Tensor&& other) noexcept : body_(NABLA_STD::exchange(other.body_, nullptr)) {}
     NABLA_TAG Tensor& operator=(const Tensor& other) & { return *this = Tensor(other); } // NOLINT(*-assign*)
     NABLA_TAG Tensor& operator=(Tensor&& other) & noexcept {
-        Tensor previous(std::move(other));
-        NABLA_STD::swap(body_, previous.body_);
+        if (detail::Body* const old = NABLA_STD::exchange(body_, NABLA_STD::exchange(other.body_, nullptr))) drop_replaced(old);
         return *this;
     }
     NABLA_TAG ~Tensor() { close(); }
@@ -9768,6 +9779,13 @@ public:
 
 private:
     friend struct detail::Access;
+
+    /// This may be a module's buffer, whose old value a compiled function has taken for a constant.
+    NABLA_TAG NABLA_NOINLINE void drop_replaced(detail::Body* old) const {
+        if (const detail::TraceWatch* const watch = detail::TraceWatch::installed.load()) watch->writes(*old, this);
+        old->release(old);
+    }
+
     detail::Body* body_ = nullptr;
 };
 
@@ -9817,6 +9835,12 @@ struct Access {
         return X(node);
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Access) NABLA_TAG_COPIES(Access) NABLA_TAG_DESTRUCTOR(Access)) };
+
+/// Opens each call by which the user writes to a Tensor, before its Call: traces ignore what happens inside one.
+NABLA_TAG NABLA_NOINLINE inline void note_write(const Tensor& x) {
+    const TraceWatch* const watch = TraceWatch::installed.load();
+    if (watch && x.defined()) watch->writes(*Access::body(x), nullptr);
+}
 
 /// The Tensor that a Tensor or Var holds.
 template <class X>
@@ -16341,6 +16365,14 @@ NABLA_TAG NABLA_INLINE V in_register(const V& value) {
 }
 
 #ifndef NABLA_DECLARATIONS_ONLY
+/// For the default of a hot switch, which then need not check its range.
+NABLA_TAG NABLA_INLINE void never_reached() {
+#ifdef __GNUC__
+    __builtin_unreachable();
+#endif
+}
+#endif
+
 /// The same pointer or integer, but the compiler cannot know that. Otherwise GCC works out every address of an unrolled
 /// loop in advance and keeps them all in memory, which can double the instructions.
 template <class Value>
@@ -16350,7 +16382,13 @@ NABLA_TAG NABLA_INLINE Value opaque(Value value) {
 #endif
     return value;
 }
+
+/// As the default of a switch, it spares the test of whether there is a case.
+NABLA_TAG NABLA_INLINE void assume_unreachable() {
+#ifdef __GNUC__
+    __builtin_unreachable();
 #endif
+}
 
 } // namespace nabla::detail::NABLA_ISA
 
@@ -16931,6 +16969,7 @@ NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE NABLA_NOINLINE void apply_map_to(Tensor& ta
 ;
 #else
 {
+    note_write(target);
     Application a{op, {}, {operands, op.arity}, &target};
     Call call(op.name);
     check_inputs(call, a);
@@ -18126,6 +18165,7 @@ NABLA_LAZY NABLA_TAG NABLA_NOINLINE void fill_at(Tensor& x, const Dims& position
 template <class>
 NABLA_TAG void Tensor::set(const Dims& position, Scalar value) & {
     using namespace detail;
+    note_write(*this);
     const Call call("set", *this);
     if (body_->is_placeholder && position.rank() <= body_->shape.rank() && Surroundings::current()) {
         *this = Surroundings::current()->with_number(*this, position, value);
@@ -18141,6 +18181,7 @@ NABLA_TAG void Tensor::set(const Dims& position, Scalar value) & {
 template <class>
 NABLA_TAG void Tensor::set_slice(Axis axis, Integer start, const Tensor& values) & {
     using namespace detail;
+    note_write(*this);
     const Call call("set_slice", *this, values);
     const Shape& whole = body_->shape;
     const int along = resolve_axis(axis, whole.rank());
@@ -18165,6 +18206,7 @@ NABLA_TAG void Tensor::set_slice(Axis axis, Integer start, const Tensor& values)
 template <class T>
 NABLA_TAG T* Tensor::mutable_data() & {
     using namespace detail;
+    note_write(*this);
     const Call call("mutable_data", *this);
     require_dtype_of<T>(*this);
     if (!is_writable(*this) || !body_->contiguous) *this = copy_of(*this, body_->dtype);
@@ -18829,7 +18871,7 @@ public:
         return result;
     }
 
-    [[nodiscard]] NABLA_TAG bool defined() const { return current().defined(); }
+    [[nodiscard]] NABLA_TAG bool defined() const { return value_.defined() || is_leaf_with_value(); }
     [[nodiscard]] NABLA_TAG bool requires_grad() const { return node_ && node_->requires_grad; }
     [[nodiscard]] NABLA_TAG bool is_leaf() const { return !node_ || node_->is_leaf(); }
     [[nodiscard]] NABLA_TAG GradFn grad_fn() const { return GradFn(node_); }
@@ -18902,6 +18944,13 @@ private:
         if (!node_) return {};
         const detail::Locked locked(node_->lock);
         return node_->grad;
+    }
+
+    /// A trace must also hear of an undefined Var, such as a bias that is left out and may be added later.
+    NABLA_TAG NABLA_NOINLINE bool is_leaf_with_value() const {
+        if (node_) return current().defined();
+        if (detail::Surroundings* const around = detail::Surroundings::current()) around->uses_handle(*this);
+        return false;
     }
 
     /// A handle to a leaf has no value of its own, and so follows `set_value`.
@@ -20949,20 +20998,21 @@ struct ReducedAngle {
     }
 NABLA_TAG_COPIES(ReducedAngle) NABLA_TAG_DESTRUCTOR(ReducedAngle) };
 
-/// sin(x + Quarters * pi/2)
+/// sin(x + Quarters * pi/2), for an x that has been reduced.
+template <int Quarters, class V>
+NABLA_TAG NABLA_INLINE V shifted_sin(const V& x, const ReducedAngle<V>& angle) {
+    const auto by_library = [](auto large, auto) { return Quarters == 0 ? NABLA_STD::sin(large) : NABLA_STD::cos(large); };
+    // It is in the lowest two bits, once the 1 has filled up the bias.
+    const V quadrant = angle.quarters.biased + (1 + Quarters);
+    const V result =
+        V::select(V(1).negated_by_bit(quadrant, 0) < 0, angle.cosine, angle.sine).negated_by_bit(quadrant, 1);
+    return ReducedAngle<V>::unless_too_large(x, result, by_library);
+}
+
 template <int Quarters, class V>
 NABLA_TAG NABLA_INLINE V shifted_sin(const V& x) {
-    const auto by_library = [](auto angle, auto) { return Quarters == 0 ? NABLA_STD::sin(angle) : NABLA_STD::cos(angle); };
-    if constexpr (V::width == 1) {
-        return by_library(x.value, 0);
-    } else {
-        const ReducedAngle<V> angle(x);
-        // It is in the lowest two bits, once the 1 has filled up the bias.
-        const V quadrant = angle.quarters.biased + (1 + Quarters);
-        const V result =
-            V::select(V(1).negated_by_bit(quadrant, 0) < 0, angle.cosine, angle.sine).negated_by_bit(quadrant, 1);
-        return ReducedAngle<V>::unless_too_large(x, result, by_library);
-    }
+    if constexpr (V::width == 1) return Quarters == 0 ? NABLA_STD::sin(x.value) : NABLA_STD::cos(x.value);
+    else return shifted_sin<Quarters>(x, ReducedAngle<V>(x));
 }
 
 } // namespace nabla::detail::NABLA_ISA::vec
@@ -24976,10 +25026,7 @@ private:
             const T* const a_column = Vectors == 1 || has_simple_addresses<V> ? opaque(a + in_a) : a + in_a;
             NABLA_UNROLL
             for (int i = 0; i < Height; ++i) {
-#if defined(__aarch64__) && defined(__GNUC__)
-                // GCC would load all the factors first, and spill sums to make room. It moves nothing across this.
-                if (Rows * Vectors + Height + Vectors > V::registers && i == Height / 2) __asm__ __volatile__("");
-#endif
+                split_loads<V, Height, Vectors>(i);
                 const V factor(a_column[a_rows[i]]);
                 NABLA_UNROLL
                 for (int j = 0; j < Vectors; ++j)
@@ -25839,8 +25886,8 @@ struct ConvExtras {
     const BlockEpilogue* epilogue = nullptr;
     /// Takes the place of Winograd's filter transforms and products, with those of winograd_packed.hpp.
     const Callback<const FilterShare&>* multiply_packed = nullptr;
-    /// Set if some outputs came out wrong, and went to the epilogue so. They must all be computed again, with no
-    /// extras.
+    /// Set if Winograd's method made outputs that are not finite. The epilogue has already changed them, so the caller
+    /// must run the whole convolution again without extras.
     bool has_failed = false;
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ConvExtras) NABLA_TAG_COPIES(ConvExtras) NABLA_TAG_DESTRUCTOR(ConvExtras)) };
 
@@ -28384,8 +28431,8 @@ public:
         return width > 1 && direct > (1 << 19) && cost < direct;
     }
 
-    /// Whether it is then faster still with winograd_packed.hpp, whose kernel takes
-    /// `strip` filters at a time. That needs vectors as wide as a cache line.
+    /// Where this method `is_faster`, whether it gains from winograd_packed.hpp. That kernel takes `strip` filters at a
+    /// time, and needs vectors as wide as a cache line.
     NABLA_TAG bool gains_from_packing(Index strip) const {
         const Index tiles = g_.batch * divide_up(g_.y.output, Stage::step) * divide_up(g_.x.output, Stage::step);
         return pieces(g_) == 1 && tiles <= 32 && type_.lanes == type_.line && filters_ % strip == 0 &&
@@ -35608,11 +35655,13 @@ NABLA_TAG Tensor number_for(const X& target, Scalar value) {
 
 template <class>
 NABLA_TAG void Tensor::set(const detail::Subscripts& subscripts, Tensor values) & {
+    detail::note_write(*this);
     detail::write_part(*this, subscripts, std::move(values));
 }
 
 template <class>
 NABLA_TAG void Tensor::set(const detail::MixedSubscripts& subscripts, Scalar value) & {
+    detail::note_write(*this);
     detail::write_part(*this, subscripts, detail::number_for(*this, value));
 }
 
@@ -38587,10 +38636,7 @@ public:
     NABLA_TAG NABLA_INLINE void route(const T* input, const T* maxima, const T* upstream, T* gradient) const {
         for_windows([=](auto windows) NABLA_INLINE_LAMBDA {
             V corners[4];
-            NABLA_UNROLL
-            for (int i = 0; i < 4; ++i) corners[i] = windows.load_input(input, i);
-            V::unzip(corners[0], corners[1]);
-            V::unzip(corners[2], corners[3]);
+            windows.load_corners(input, corners);
             V maximum = windows.load_output(maxima), unclaimed = windows.load_output(upstream);
             NABLA_UNROLL
             for (int i = 0; i < 3; ++i) {
@@ -38609,10 +38655,7 @@ public:
     NABLA_TAG NABLA_INLINE void mark(const T* input, T* maxima, T* marks) const {
         for_windows([=](auto windows) NABLA_INLINE_LAMBDA {
             V corners[4];
-            NABLA_UNROLL
-            for (int i = 0; i < 4; ++i) corners[i] = windows.load_input(input, i);
-            V::unzip(corners[0], corners[1]);
-            V::unzip(corners[2], corners[3]);
+            windows.load_corners(input, corners);
             const V maximum =
                 Reducer::combine(Reducer::combine(corners[0], corners[2]), Reducer::combine(corners[1], corners[3]));
             V corner = 3;
@@ -38623,6 +38666,7 @@ public:
         });
     }
 
+    /// `route`, from the marks in place of the input and the maxima.
     NABLA_TAG NABLA_INLINE void route_by_marks(const T* marks, const T* upstream, T* gradient) const {
         for_windows([=](auto windows) NABLA_INLINE_LAMBDA {
             const V corner = windows.load_output(marks), value = windows.load_output(upstream);
@@ -38655,7 +38699,13 @@ private:
         NABLA_TAG NABLA_INLINE V load_output(const T* array) const { return load(array, out, outputs); }
         NABLA_TAG NABLA_INLINE void store_output(T* array, const V& value) const { store(array, out, outputs, value); }
 
-        /// Takes a vector for each corner of the windows.
+        /// These two have a vector for each corner of the windows.
+        NABLA_TAG NABLA_INLINE void load_corners(const T* array, V* corners) const {
+            NABLA_UNROLL
+            for (int i = 0; i < 4; ++i) corners[i] = load_input(array, i);
+            V::unzip(corners[0], corners[1]);
+            V::unzip(corners[2], corners[3]);
+        }
         NABLA_TAG NABLA_INLINE void store_corners(T* array, V* corners) const {
             V::zip(corners[0], corners[1]);
             V::zip(corners[2], corners[3]);
@@ -42076,6 +42126,7 @@ NABLA_TAG NABLA_NOINLINE void transpose_widest(const T* from, Index from_stride,
     for (Index j = width; j < columns; ++j)
         for (Index i = 0; i < height; ++i) to[j * to_stride + i] = from[i * from_stride + j];
 }
+#endif
 
 /// A matrix whose entries are vectors, row by row.
 template <class V>
@@ -42099,6 +42150,7 @@ struct LaneMatrix {
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(LaneMatrix) NABLA_TAG_COPIES(LaneMatrix) NABLA_TAG_DESTRUCTOR(LaneMatrix)) };
 
+#ifndef NABLA_DECLARATIONS_ONLY
 struct CountLanes {
     template <class V>
     NABLA_TAG NABLA_INLINE static Index run() {
@@ -42383,6 +42435,7 @@ inline constexpr LaneLimits cholesky_lane_limits{sizeof(T) == 4 ? 26 : 20, 15};
 /// The rows of L that are found together. They are as many as the widest tile of a matrix product has columns.
 template <class T>
 inline constexpr Index cholesky_band_height = has_vectors ? 4 * cache_line<T> : 16;
+#endif
 
 /// The input may be the output itself.
 struct CholeskyLanes {
@@ -42410,6 +42463,7 @@ struct CholeskyLanes {
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CholeskyLanes) NABLA_TAG_COPIES(CholeskyLanes) NABLA_TAG_DESTRUCTOR(CholeskyLanes)) };
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// The rows that `CholeskyRows` takes at a time, at most.
 inline constexpr int cholesky_group = 4;
 
@@ -43064,7 +43118,6 @@ NABLA_TAG Outcome solve_triangular_batch(MatrixBatch batch, const T* a, bool low
 
 namespace nabla::detail::NABLA_ISA {
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// A pivot no larger than this, times the largest entry in its column of U, may be nothing but rounding error. That
 /// error has a long tail, so the bound is as generous as it can be while regular matrices rarely fall below it.
 template <class T>
@@ -43076,6 +43129,7 @@ NABLA_TAG constexpr T rounding_level(Index n) {
 template <class T>
 inline constexpr T least_safe_pivot = NABLA_STD::numeric_limits<T>::min() / NABLA_STD::numeric_limits<T>::epsilon();
 
+#ifndef NABLA_DECLARATIONS_ONLY
 struct SolveLanes {
     template <class V, class T>
     NABLA_TAG NABLA_INLINE static void run(T* a_lanes, Index n, T* x_lanes, Index right_sides, bool* is_done) {
@@ -44537,10 +44591,10 @@ namespace nabla::detail::NABLA_ISA {
 
 #ifndef NABLA_DECLARATIONS_ONLY
 /// The type of the band. The work on it mostly waits for divisions, one after the other, and is about as fast in F64 as
-/// in F32, so it is compiled for F64 alone. A machine without SIMD may have to emulate F64 in software, so there each
-/// type stays as it is.
+/// in F32, so it is compiled for F64 alone. That also keeps the rounding errors of hundreds of QR steps from adding up
+/// in F32. A microcontroller may have to emulate F64 in software, so there each type stays as it is.
 template <class T>
-using Precise = std::conditional_t<has_vectors, double, T>;
+using Precise = std::conditional_t<is_compact, T, double>;
 
 /// In a matrix of norm about 1, what has a square below this is far below a rounding error, and is left alone. That
 /// keeps the entries of a matrix of low rank from sinking, step by step, to slow subnormal numbers.
@@ -48030,7 +48084,7 @@ struct Member {
     Role role;
     nn::Module* module;
     Var* var;
-    Tensor* tensor; ///< instead of `var`, for a buffer that never changes
+    Tensor* tensor; ///< instead of `var`, for a buffer that copies do not share
     bool is_quantizable = false;
 
     /// Such as "layer1.0.weight".
@@ -48057,6 +48111,7 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Member) NABLA_TAG_COPIES(Member) NABLA
 struct MemberVisitor {
     const void* closure;
     void (*run)(const void*, const Member&);
+    bool only_tensors; ///< it hears of no Var, and of a Tensor even if that is undefined
     NABLA_TAG void operator()(const Member& member) const { run(closure, member); }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MemberVisitor) NABLA_TAG_COPIES(MemberVisitor) NABLA_TAG_DESTRUCTOR(MemberVisitor)) };
 
@@ -48112,7 +48167,8 @@ public:
     /// State that is saved but not trained. As a `Var::constant`, it can be changed by `set_value` in every copy.
     NABLA_TAG Members& buffer(std::string_view name, Var& state) { return leaf(name, detail::Role::Buffer, state); }
     NABLA_TAG Members& buffer(std::string_view name, Tensor& state) {
-        if (state.defined()) visitor_({&parent_, name, detail::Role::Buffer, nullptr, nullptr, &state});
+        if (state.defined() || visitor_.only_tensors)
+            visitor_({&parent_, name, detail::Role::Buffer, nullptr, nullptr, &state});
         return *this;
     }
 
@@ -48125,6 +48181,7 @@ private:
     NABLA_TAG Members(const detail::Member& parent, detail::MemberVisitor visitor) : parent_(parent), visitor_(visitor) {}
 
     NABLA_TAG NABLA_NOINLINE Members& leaf(std::string_view name, detail::Role role, Var& var, bool is_quantizable = false) {
+        if (visitor_.only_tensors) return *this;
         const detail::Member member{&parent_, name, role, nullptr, &var, nullptr, is_quantizable};
         if (detail::QuantizedParameter* const parameter = detail::quantized_parameter(var))
             parameter->name_parts(member, visitor_);
@@ -50202,6 +50259,13 @@ namespace detail {
 /// While it is set, it hears of each module that this thread copies. See function_layer.hpp.
 inline NABLA_THREAD_LOCAL void (*on_module_copy)(const nn::Module& original) = nullptr;
 
+/// The live modules of the user's own classes. While there is none, a trace knows that no other Tensor is a buffer than
+/// those of the layers that it calls.
+inline Atomic<int> user_modules{0};
+
+/// Marks the constructor of our own layers.
+struct BuiltIn {};
+
 NABLA_LAZY NABLA_TAG void refuse_if_stateful(const nn::Module& module);
 
 template <class Function>
@@ -50228,8 +50292,10 @@ enum class ExtraNames : std::uint8_t { Refuse, Allow };
 /// `nn::clone` shares nothing.
 class Module {
 public:
-    NABLA_TAG Module() = default;
-    NABLA_TAG Module(const Module& other) : is_training_(other.is_training_) {
+    NABLA_TAG Module() { detail::user_modules += 1; }
+    NABLA_TAG explicit Module(detail::BuiltIn) : is_users_(false) {}
+    NABLA_TAG NABLA_NOINLINE Module(const Module& other) : is_training_(other.is_training_), is_users_(other.is_users_) {
+        if (is_users_) detail::user_modules += 1;
         if (detail::on_module_copy) detail::on_module_copy(other);
         detail::note_module(other, &other.is_training_);
     }
@@ -50239,7 +50305,10 @@ public:
         is_training_ = other.is_training_;
         return *this;
     }
-    virtual ~Module() { detail::note_change(this); }
+    NABLA_NOINLINE virtual ~Module() {
+        if (is_users_) detail::user_modules -= 1;
+        detail::note_change(this);
+    }
 
     /// Names every member that holds state, as in `add("fc1", fc1)("fc2", fc2);`.
     virtual void members(Members& add) = 0;
@@ -50395,13 +50464,15 @@ private:
 
     /// Calls `function` for this module and all that it holds. Asking for the members changes nothing.
     template <class Function>
-    NABLA_TAG void visit(const Function& function, std::string_view prefix = "") const {
+    NABLA_TAG void visit(const Function& function, std::string_view prefix = "", bool only_tensors = false) const {
         auto* const self = const_cast<Module*>(this);
         const detail::Member root{nullptr, prefix, detail::Role::Module, self, nullptr, nullptr};
         function(root);
-        Members add(root, {&function, [](const void* closure, const detail::Member& member) {
+        Members add(root, {&function,
+                           [](const void* closure, const detail::Member& member) {
                                (*static_cast<const Function*>(closure))(member);
-                           }});
+                           },
+                           only_tensors});
         self->members(add);
     }
 
@@ -50458,6 +50529,7 @@ private:
     }
 
     bool is_training_ = true;
+    bool is_users_ = true;
 };
 
 NABLA_TAG inline Members& Members::operator()(std::string_view name, Module& module) {
@@ -50473,13 +50545,15 @@ NABLA_TAG inline Members& Members::operator()(std::string_view name, Module& mod
 namespace detail {
 namespace bases {
 
-/// The base of our own layers. It makes `layer(...)` mean `layer.forward(...)`, and `members` mean `name_members`.
+/// The base of our own layers. It makes `layer(...)` mean `layer.forward(...)`, and `members` mean `name_members`. A
+/// `forward` that uses any member calls `note_module`.
 template <class Self>
 class Layer : public nn::Module {
 public:
+    NABLA_TAG Layer() : Module(BuiltIn{}) {}
+
     template <class... Arguments>
     [[nodiscard]] NABLA_TAG auto operator()(Arguments&&... arguments) const {
-        note_module(*this);
         return static_cast<const Self&>(*this).forward(std::forward<Arguments>(arguments)...);
     }
 
@@ -50491,7 +50565,7 @@ private:
 
     /// The vtable may be that of a file with other flags. This leads to the file that made the layer (core/flags.hpp).
     void (*name_members_)(Layer&, nn::Members&) = name_members_of;
-NABLA_TAG_CONSTRUCTOR(Layer) NABLA_TAG_COPIES(Layer) };
+NABLA_TAG_COPIES(Layer) };
 
 } // namespace bases
 
@@ -51302,7 +51376,7 @@ NABLA_TAG_COPIES(CaptureGuard) };
 template <class Function>
 class FunctionLayer : public nn::Module {
 public:
-    NABLA_TAG explicit FunctionLayer(Function function) : function_(std::move(function)) {
+    NABLA_TAG explicit FunctionLayer(Function function) : Module(BuiltIn{}), function_(std::move(function)) {
         if constexpr (std::is_copy_constructible_v<Function> && !std::is_trivially_copy_constructible_v<Function>) {
             const Override<void (*)(const nn::Module&)> listening(on_module_copy, &refuse_if_stateful<>);
             static_cast<void>(Function(function_));
@@ -51924,6 +51998,7 @@ public:
 
     template <class X>
     [[nodiscard]] NABLA_TAG detail::Joint<X> forward(const X& x) const {
+        detail::note_module(*this);
         const detail::Call call("Upsample", x);
         return has_factor_ ? nn::interpolate(x, factor_, mode_, align_corners_)
                            : nn::interpolate(x, size_, mode_, align_corners_);
@@ -52568,6 +52643,7 @@ public:
     }
 
     [[nodiscard]] NABLA_TAG Var forward(const Var& x) const {
+        note_module(*this);
         const Call call(name, x, weight);
         if constexpr (IsTransposed) {
             Var y = convolve_transposed(x, weight, options_, Rank);
@@ -52603,6 +52679,7 @@ public:
     }
 
     NABLA_LAZY [[nodiscard]] NABLA_TAG Var forward(const Var& x) const {
+        detail::note_module(*this);
         detail::Call call("Linear", x);
         detail::add_weight(call, weight);
         return nn::linear(x, weight, bias);
@@ -52631,6 +52708,7 @@ public:
     /// One row for each id. Unlike in `take`, a negative id is an error: it is usually padding that was left in.
     NABLA_LAZY [[nodiscard]] NABLA_TAG Var forward(const Var& ids) const {
         using namespace detail;
+        note_module(*this);
         Call call("Embedding", ids);
         add_weight(call, weight);
         const Tensor rows = apply<CheckLabels>({weight.size(0), LabelKind::EmbeddingId}, ids)[0];
@@ -52655,6 +52733,7 @@ public:
 
     template <class X>
     [[nodiscard]] NABLA_TAG detail::Joint<X, Var> forward(const X& x) const {
+        detail::note_module(*this);
         const detail::Call call("PReLU", x, weight);
         return x.prelu(weight);
     }
@@ -52763,6 +52842,7 @@ private:
     /// Checks the inputs, and gives (N, heads, queries, keys), or the same without N.
     NABLA_LAZY NABLA_TAG Shape scores_shape(const Var& query, const Var& key, const Var& value) const {
         using namespace detail;
+        note_module(*this);
         const Shape& q = shape_of(query);
         const Shape& k = shape_of(key);
         const Index size = in_proj_weight.shape()[1];
@@ -53765,6 +53845,7 @@ public:
     NABLA_LAZY NABLA_TAG LayerNorm(const Dims& shape, Random&, double eps = 1e-5) : LayerNorm(shape, eps) {}
 
     NABLA_LAZY [[nodiscard]] NABLA_TAG Var forward(const Var& x) const {
+        detail::note_module(*this);
         const detail::Call call("LayerNorm", x, weight);
         return layer_norm(x, weight, bias, eps_);
     }
@@ -53788,6 +53869,7 @@ public:
     NABLA_LAZY NABLA_TAG RMSNorm(const Dims& shape, Random&, const std::optional<double>& eps = {}) : RMSNorm(shape, eps) {}
 
     NABLA_LAZY [[nodiscard]] NABLA_TAG Var forward(const Var& x) const {
+        detail::note_module(*this);
         const detail::Call call("RMSNorm", x, weight);
         return rms_norm(x, weight, eps_);
     }
@@ -53813,6 +53895,7 @@ public:
         : GroupNorm(groups, channels, eps) {}
 
     NABLA_LAZY [[nodiscard]] NABLA_TAG Var forward(const Var& x) const {
+        detail::note_module(*this);
         const detail::Call call("GroupNorm", x, weight);
         return group_norm(x, groups_, weight, bias, eps_);
     }
@@ -53856,6 +53939,7 @@ public:
 
     template <class X>
     [[nodiscard]] NABLA_TAG Joint<X> forward(const X& x) const {
+        note_module(*this);
         if constexpr (is_var<X>) {
             if (of_var_) return of_var_(*this, x);
         } else {
@@ -53902,6 +53986,7 @@ public:
 
     template <class X>
     [[nodiscard]] NABLA_TAG Joint<X> forward(const X& x) const {
+        note_module(*this);
         const Call call(name, x);
         if constexpr (Rank == 1) return x.adaptive_avg_pool1d(size_[0]);
         else return x.adaptive_avg_pool2d(size_);
@@ -54322,6 +54407,7 @@ NABLA_X(LogSigmoid, log_sigmoid)
         NABLA_TAG explicit Name(Setting setting) : setting_(setting) {}                                                          \
         template <class X>                                                                                             \
         [[nodiscard]] NABLA_TAG detail::Joint<X> forward(X x) const {                                                            \
+            detail::note_module(*this);                                                                                \
             return std::move(x).function(setting_);                                                                    \
         }                                                                                                              \
                                                                                                                        \
@@ -54349,6 +54435,7 @@ public:
 
     template <class X>
     [[nodiscard]] NABLA_TAG detail::Joint<X> forward(const X& x) const {
+        detail::note_module(*this);
         return x.flatten(start_, end_);
     }
 
@@ -54374,6 +54461,7 @@ public:
     template <class X>
     [[nodiscard]] NABLA_TAG detail::Joint<X> forward(const X& x) const {
         using namespace detail;
+        note_module(*this);
         const Call call("Dropout", x);
         if (!stream_.defined()) return x;
         Node& state = *Access::node(stream_);
@@ -54533,6 +54621,7 @@ public:
 
     /// Gives the next state. The first is by default zeros.
     [[nodiscard]] NABLA_TAG State forward(const Var& input, const State& previous = {}) const {
+        note_module(*this);
         const Call call(Cell::cell_name, input);
         const Shape& shape = shape_of(input);
         const Index in = weight_ih.shape()[1], hidden = weight_hh.shape()[1];
@@ -54578,6 +54667,7 @@ public:
 
     /// The state is that of an earlier call, or by default zeros.
     [[nodiscard]] NABLA_TAG nn::RNNResult<State> forward(const Var& input, const State& state = {}) const {
+        note_module(*this);
         const Call call(Cell::name, input);
         const Shape& shape = shape_of(input);
         const bool swaps_axes = options_.batch_first_ && shape.rank() == 3;
@@ -55805,7 +55895,7 @@ NABLA_TAG_COPIES(SGD) NABLA_TAG_DESTRUCTOR(SGD) };
 
 // ---- src/graph/assumptions.hpp ----
 // What a trace that is kept has taken for granted about the world outside its function, and the way from that world
-// into a call and back. state/surroundings.hpp finds it out.
+// into a call and back. state/uses.hpp finds it out.
 
 // ---- src/graph/state/watch.hpp ----
 // Finding the traces that a change has made stale.
@@ -56008,6 +56098,13 @@ struct Trace {
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Trace) NABLA_TAG_COPIES(Trace) NABLA_TAG_DESTRUCTOR(Trace)) };
 
+#ifndef NABLA_DECLARATIONS_ONLY
+NABLA_TAG inline Index byte_count_of(const Tensor& x) {
+    if (shape_of(x).numel() > max_block_bytes) refuse_size(shape_of(x));
+    return shape_of(x).numel() * size_of(body(x).dtype);
+}
+#endif
+
 /// A list of `count` copies.
 template <class T>
 NABLA_TAG List<T> repeated(std::size_t count, const T& item) {
@@ -56019,8 +56116,9 @@ NABLA_TAG List<T> repeated(std::size_t count, const T& item) {
 
 #ifndef NABLA_DECLARATIONS_ONLY
 /// For each value, the position of the last instruction that reads it, or else of the one that makes it. It is the
-/// number of instructions for what the trace returns or writes.
-NABLA_LAZY NABLA_TAG List<std::size_t> last_uses(const Trace& trace) {
+/// number of instructions for what the trace returns or writes. With `through_views`, reading a view counts as reading
+/// the value that it shows.
+NABLA_LAZY NABLA_TAG List<std::size_t> last_uses(const Trace& trace, bool through_views = false) {
     List<std::size_t> last = repeated<std::size_t>(trace.values.size(), 0);
     const auto note = [&](ValueId id, std::size_t position) {
         if (id != no_value) last[id] = position;
@@ -56031,6 +56129,10 @@ NABLA_LAZY NABLA_TAG List<std::size_t> last_uses(const Trace& trace) {
     }
     for (const Use& output : trace.outputs) note(output.value, trace.instructions.size());
     for (const Write& write : trace.writes) note(write.value, trace.instructions.size());
+    for (std::size_t position = trace.instructions.size(); through_views && position-- > 0;) {
+        const Instruction& x = trace.instructions[position];
+        if (x.is_view) last[x.inputs[0].value] = NABLA_STD::max(last[x.inputs[0].value], last[x.outputs[0]]);
+    }
     return last;
 }
 #endif
@@ -56051,12 +56153,13 @@ enum class Validity : std::uint8_t {
 /// Calls `function(owner, buffer)` for each buffer in the module that is a Tensor, with the module that holds it.
 template <class Function>
 NABLA_TAG void for_each_tensor_buffer(const nn::Module& module, const Function& function) {
-    module.visit([&](const Member& member) {
-        if (member.role != Role::Buffer || !member.tensor) return;
+    const auto visit = [&](const Member& member) {
+        if (!member.tensor) return;
         const Member* owner = member.parent;
         while (!owner->module) owner = owner->parent;
         function(*owner->module, *member.tensor);
-    });
+    };
+    module.visit(visit, "", true);
 }
 
 #ifndef NABLA_DECLARATIONS_ONLY
@@ -56092,7 +56195,7 @@ public:
 
     NABLA_TAG void assume_mode(const bool& mode) { modes_.push_back({&mode, mode}); }
 
-    /// Nothing tells of an assignment to a Tensor, so each call asks the module for these again.
+    /// Nothing tells of a Tensor that is swapped, closed or given its first value, so each call asks the module again.
     NABLA_TAG void assume_buffers(const nn::Module& module) {
         for_each_tensor_buffer(module, [&](const nn::Module& owner, const Tensor&) {
             if (!owners_.add(address_key(&owner))) return;
@@ -56106,6 +56209,19 @@ public:
         assume_unchanged(address_key(&generator));
         while (generators_.size() <= position) generators_.push_back(nullptr);
         generators_[position] = &generator;
+    }
+
+    /// The function writes to this captured leaf, or with null to one of its arguments.
+    NABLA_TAG void note_write(const Node* leaf) {
+        if (leaf) written_.add(leaf);
+        else writes_argument_ = true;
+    }
+
+    NABLA_TAG bool has_writes() const { return writes_argument_ || written_.size() > 0; }
+
+    /// A trace takes its arguments for values, so it cannot serve a call that passes it such a leaf.
+    NABLA_TAG bool may_write(const Node* leaf) const {
+        return written_.contains(leaf) || (writes_argument_ && !leaf->requires_grad);
     }
 
     /// The trace is good only for the call that makes it.
@@ -56128,10 +56244,12 @@ public:
         const Gauge<int>* trace_handles = watcher_.trace_handles.data();
         for (const Leaf& leaf : leaves_) {
             const Node& node = *leaf.node;
+            const Body *const now = Access::body(node.value), *const then = Access::body(leaf.like);
             // If only traces still point to a leaf, whatever held it is gone.
-            if (node.handles.load() <= trace_handles++->load() || node.value.defined() != leaf.like.defined())
-                return Validity::Never;
-            holds &= node.requires_grad == leaf.requires_grad && has_layout_of(node.value, leaf.like);
+            if (node.handles.load() <= trace_handles++->load()) return Validity::Never;
+            if (now && then) holds &= has_layout_of(*now, *then);
+            else if (now || then) return Validity::Never;
+            holds &= node.requires_grad == leaf.requires_grad;
         }
         for (const Mode& mode : modes_) holds &= *mode.now == mode.then;
         if (owners_.size() > 0 && !has_same_buffers()) return Validity::Never;
@@ -56154,9 +56272,7 @@ private:
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Mode) NABLA_TAG_COPIES(Mode) NABLA_TAG_DESTRUCTOR(Mode)) };
 
     /// A leaf never changes its shape.
-    NABLA_TAG static bool has_layout_of(const Tensor& x, const Tensor& like) {
-        if (!x.defined()) return true;
-        const Body &now = body(x), &then = body(like);
+    NABLA_TAG static bool has_layout_of(const Body& now, const Body& then) {
         return now.dtype == then.dtype && Access::device(now) == Access::device(then) &&
                ((now.contiguous && then.contiguous) || now.strides == then.strides);
     }
@@ -56165,7 +56281,7 @@ private:
         std::size_t count = 0;
         bool is_same = true;
         const auto compare = [&](const nn::Module&, const Tensor& x) {
-            is_same &= count < buffers_.size() && &body(x) == &body(buffers_[count]);
+            is_same &= count < buffers_.size() && Access::body(x) == Access::body(buffers_[count]);
             ++count;
         };
         for (std::size_t i = 0; i < owners_.size(); ++i)
@@ -56182,6 +56298,8 @@ private:
     Watcher watcher_;
     List<Leaf> leaves_;
     List<Mode> modes_;
+    NodeSet written_;
+    bool writes_argument_ = false;
     NodeSet owners_;       ///< the modules that have Tensors as buffers
     List<Tensor> buffers_; ///< of all of them in turn
     List<Tensor> tensors_;
@@ -56230,6 +56348,599 @@ NABLA_LAZY NABLA_TAG void commit_writes(const Trace& trace, Tensor* values) {
             assign(leaf(i).value, std::move(values[i]));
             leaf(i).clones = 0;
         }
+    }
+}
+#endif
+
+} // namespace nabla::detail
+
+// ---- src/graph/batch_parts.hpp ----
+// The pass that takes a large batch through a stretch of steps in a few parts, one after another. A wide intermediate
+// value, such as the hidden layer of a transformer block, then never exists for the whole batch.
+//
+//     h = relu(linear(x, a))                 y0 = linear(relu(linear(first half of x, a)), b)
+//     y = linear(h, b)           becomes     y1 = linear(relu(linear(second half of x, a)), b)
+//                                            y = concat(y0, y1)
+//
+// The batch is whichever axis all these steps treat position by position.
+
+// ---- src/graph/simplify/facts.hpp ----
+// What simplification needs to know of values: which are views of which, and which constants are one number.
+
+// ---- src/graph/passes.hpp ----
+// What all passes over a trace share: adding an instruction, and finding what is steady or not needed.
+
+// ---- src/graph/placeholder.hpp ----
+// Tensors without elements. A function is traced by calling it on these, so tracing computes nothing, and a function
+// that looks at a value, which its trace could not repeat, is found out.
+
+namespace nabla::detail {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// Makes the placeholders of one trace. They are all views of one base, by which it knows them again.
+template <class = void>
+class Placeholders {
+public:
+    /// `transform` is the name that errors give.
+    NABLA_TAG explicit Placeholders(const char* transform) : base_(uninitialized(sizeof(Base), DType::U8)) {
+        new (body(base_).data) Base{{refuse_use}, transform, {}};
+        Access::body(base_)->on_release = [](Body* owner) { reinterpret_cast<Base*>(owner->data)->~Base(); };
+    }
+
+    NABLA_TAG Tensor make(const Shape& shape, const Strides& strides, DType dtype, [[maybe_unused]] Device device) const {
+        Tensor result = view(base_, shape, strides);
+        Body& header = *Access::body(result);
+        header.dtype = dtype;
+        header.data = nullptr;
+        header.borrowed = true;
+        header.is_placeholder = true;
+#ifdef NABLA_VULKAN
+        if (!device.is_cpu()) header.segment = body(small_tensor_on(device)).segment;
+#endif
+        return result;
+    }
+
+    /// For an output of an operation on `device`. It is undefined if the output is omitted.
+    NABLA_TAG Tensor make(const Spec& spec, Device device) const {
+        if (spec.memory == Spec::Memory::Omitted) return {};
+        const Strides strides = spec.memory == Spec::Memory::New ? contiguous_strides(spec.shape) : spec.strides;
+        return make(spec.shape, strides, spec.dtype, spec.device.value_or(device));
+    }
+
+    NABLA_TAG Tensor like(const Tensor& x) const { return make(shape_of(x), body(x).strides, body(x).dtype, device_of(x)); }
+
+    NABLA_TAG bool made(const Tensor& x) const { return x.defined() && body(x).base == &body(base_); }
+
+    /// Turns a placeholder into a view of `x`, for every handle to it. It cannot fail.
+    NABLA_TAG static void fill_in(const Tensor& placeholder, const Tensor& x) {
+        Body &header = *Access::body(placeholder), &source = *Access::body(x);
+        Body* const base = source.base ? source.base : &source;
+        base->owners.add();
+        adopt(NABLA_STD::exchange(header.base, base)).close();
+        header.dtype = source.dtype;
+        header.contiguous = source.contiguous;
+        header.borrowed = source.borrowed;
+        header.is_placeholder = false;
+        header.data = source.data;
+        header.strides = source.strides;
+        header.serial = 0;
+#ifdef NABLA_VULKAN
+        header.segment = source.segment;
+        header.offset = source.offset;
+#endif
+    }
+
+private:
+    struct Base : PlaceholderBase {
+        const char* transform;
+        List<Tensor> on_devices;
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Base) NABLA_TAG_COPIES(Base) NABLA_TAG_DESTRUCTOR(Base)) };
+
+    /// A tensor knows its device by its memory, so a placeholder points to a little of that.
+    NABLA_TAG const Tensor& small_tensor_on(Device device) const {
+        List<Tensor>& tensors = reinterpret_cast<Base*>(body(base_).data)->on_devices;
+        for (const Tensor& tensor : tensors)
+            if (device_of(tensor) == device) return tensor;
+        tensors.push_back(uninitialized(1, DType::F32, device));
+        return tensors.back();
+    }
+
+    [[noreturn]] NABLA_TAG NABLA_COLD static void refuse_use(const PlaceholderBase& base) {
+        const char* const transform = static_cast<const Base&>(base).transform;
+        if (!Tracer::current)
+            fail<Error>("the tensor was traced by ", transform, ", and has no elements outside its function or on ",
+                        "another thread; return it from the function");
+        fail<Error>("under ", transform, " a traced value cannot be read, or decide a shape or a branch; ",
+                    "use where() and masks, or return the value and read it outside");
+    }
+
+    Tensor base_;
+NABLA_TAG_COPIES(Placeholders) NABLA_TAG_DESTRUCTOR(Placeholders) };
+#endif
+
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// The inputs of an instruction as `infer` and `eval` take them. They point into the trace, until it gets a new value.
+template <class = void>
+class TracedOperands : Pinned {
+public:
+    NABLA_TAG TracedOperands(const Trace& trace, const List<Use>& inputs) {
+        for (const Use& use : inputs) {
+            list_.push_back(use.is_number ? Operand() : Operand(use.value == no_value ? omitted_ : trace[use.value]));
+            list_.back().number = use.number;
+        }
+    }
+
+    NABLA_TAG Inputs listed() const { return {list_.begin(), static_cast<int>(list_.size())}; }
+
+private:
+    const Tensor omitted_ = {};
+    List<Operand> list_;
+NABLA_TAG_COPIES(TracedOperands) NABLA_TAG_DESTRUCTOR(TracedOperands) };
+
+/// An application of `primitive` to values of the trace. Its outputs are new values, as the primitive's `infer`
+/// describes them. The caller puts it among the instructions.
+NABLA_LAZY NABLA_TAG Instruction new_instruction(Trace& trace, const Primitive& primitive, Bytes attributes, List<Use> inputs) {
+    const TracedOperands<> operands(trace, inputs);
+    const Inputs listed = operands.listed();
+    alignas(Spec) char room[max_outputs * sizeof(Spec)];
+    Spec* const specs = reinterpret_cast<Spec*>(room);
+    primitive.infer({primitive, attributes, listed, nullptr}, specs);
+    const Device device = device_of_inputs(listed);
+
+    Instruction instruction{&primitive, primitive.name, primitive.name, std::move(inputs)};
+    instruction.set_attributes(attributes);
+    instruction.is_view = specs[0].memory > Spec::Memory::New;
+    instruction.view_offset = specs[0].offset;
+    const Placeholders<> placeholders("compile");
+    for (int i = 0; i < primitive.outputs; ++i) {
+        const Tensor output = placeholders.make(specs[i], device);
+        instruction.outputs.push_back(output.defined() ? trace.add_value(output, Value::Source::Instruction)
+                                                       : no_value);
+    }
+    return instruction;
+}
+
+/// For each value, how often instructions read it and the trace returns or writes it.
+NABLA_LAZY NABLA_TAG List<std::size_t> use_counts(const Trace& trace) {
+    List<std::size_t> counts = repeated<std::size_t>(trace.values.size(), 0);
+    for (const Instruction& instruction : trace.instructions)
+        for (const Use& input : instruction.inputs)
+            if (input.value != no_value) ++counts[input.value];
+    for (const Use& output : trace.outputs)
+        if (output.value != no_value) ++counts[output.value];
+    for (const Write& write : trace.writes) ++counts[write.value];
+    return counts;
+}
+
+/// For each value, whether it is computed ahead of the calls: it depends only on constants and steady inputs, and is
+/// not far larger than those, as a broadcast sum or an outer product can be.
+NABLA_LAZY NABLA_TAG List<bool> steady_values(const Trace& trace, bool with_inputs = true) {
+    List<bool> is_steady;
+    List<Index> stored; // elements; a view has no more than its base
+    for (const Value& value : trace.values) {
+        const bool is_constant = value.source == Value::Source::Constant && value.tensor.defined();
+        is_steady.push_back((with_inputs && value.is_steady) || value.source == Value::Source::Constant);
+        stored.push_back(value.tensor.defined() ? NABLA_STD::min(shape_of(value.tensor).numel(), max_block_bytes) : 0);
+        if (is_constant) stored.back() = NABLA_STD::min(stored.back(), owner_of(value.tensor).shape.numel());
+    }
+    for (const Instruction& instruction : trace.instructions) {
+        bool all = true, broadcasts = instruction.primitive->is_elementwise;
+        Index read = 0;
+        for (const Use& input : instruction.inputs) {
+            if (input.value == no_value) continue;
+            all &= is_steady[input.value];
+            read += stored[input.value];
+            broadcasts |= stored[input.value] < shape_of(trace[input.value]).numel();
+        }
+        const Index most = 4096 + read * (broadcasts ? 1 : 32); // packing pads, and narrow weights widen
+        for (const ValueId output : instruction.outputs) {
+            if (instruction.is_view) stored[output] = NABLA_STD::min(stored[output], read);
+            all &= output == no_value || stored[output] <= most;
+        }
+        for (const ValueId output : instruction.outputs)
+            if (output != no_value) is_steady[output] = all;
+    }
+    return is_steady;
+}
+#endif
+
+/// Whether the instruction can raise an error that depends on values, such as for a bad index or a singular matrix.
+NABLA_LAZY NABLA_TAG bool checks_values(const Trace& trace, const Instruction& instruction) {
+    if (!instruction.primitive->is_elementwise) return instruction.primitive->checks_values;
+    return static_cast<const MapOp*>(instruction.primitive)->check &&
+           !is_float(body(trace[instruction.outputs[0]]).dtype);
+}
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// Drops the instructions and constants that nothing needs, and detaches the uses that no gradient can reach. Values
+/// keep their numbers.
+NABLA_LAZY NABLA_TAG void drop_unused(Trace& trace, bool keeps_checks = true) {
+    List<bool> is_needed = repeated(trace.values.size(), false), gets_gradient = is_needed;
+    const auto need = [&](const Use& use) {
+        if (use.value == no_value) return;
+        is_needed[use.value] = true;
+        gets_gradient[use.value] |= use.is_attached;
+    };
+    for (const Use& output : trace.outputs) need(output);
+    for (const Write& write : trace.writes) need({write.value});
+
+    List<Instruction> kept; // backwards
+    for (; !trace.instructions.empty(); trace.instructions.pop_back()) {
+        Instruction& instruction = trace.instructions.back();
+        bool stays = keeps_checks && checks_values(trace, instruction), is_differentiated = false;
+        for (const ValueId output : instruction.outputs) {
+            stays |= output != no_value && is_needed[output];
+            is_differentiated |= output != no_value && gets_gradient[output];
+        }
+        if (!stays) continue;
+        for (Use& input : instruction.inputs) {
+            input.is_attached &= is_differentiated;
+            need(input);
+        }
+        kept.push_back(std::move(instruction));
+    }
+    for (; !kept.empty(); kept.pop_back()) trace.instructions.push_back(std::move(kept.back()));
+    for (ValueId id = 0; id < trace.values.size(); ++id)
+        if (!is_needed[id] && trace.is_constant(id)) trace.values[id].tensor.close();
+}
+#endif
+
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+/// Any view, told by its strides. It takes the place of a chain of views.
+struct StridedView : Linear<1> {
+    static constexpr const char* name = "view";
+    struct Attributes {
+        Shape shape;
+        Strides strides;
+        Index offset;
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Attributes) NABLA_TAG_COPIES(Attributes) NABLA_TAG_DESTRUCTOR(Attributes)) };
+#ifndef NABLA_DECLARATIONS_ONLY
+    NABLA_LAZY NABLA_TAG static Spec infer(const Attributes& a, const Tensor& x) { return {x, a.shape, a.strides, a.offset}; }
+#endif
+NABLA_TAG_CONSTRUCTOR(StridedView) NABLA_TAG_COPIES(StridedView) };
+template <>
+inline constexpr std::uint32_t primitive_id<StridedView> = id_of_name("StridedView");
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// A view of `source` in this layout, as a new value.
+NABLA_LAZY NABLA_TAG Instruction new_view(Trace& trace, ValueId source, const StridedView::Attributes& layout) {
+    return new_instruction(trace, primitive_of<StridedView, Tensor>(), {&layout, sizeof layout}, {Use{source}});
+}
+
+/// Whether the instruction does nothing but show its first input in another layout. So does a `custom_op`, now that no
+/// gradient is taken.
+NABLA_TAG inline bool is_plain_view(const Instruction& x) {
+    if (x.primitive->id == user_rule_id) return true;
+    return x.is_view && (x.is<StridedView>() || x.is<Reshape>() || x.is<Transpose>() || x.is<Permute>() ||
+                         x.is<BroadcastTo>() || x.is<Flip>() || x.is<Extract>() || x.is<Pick>());
+}
+
+/// Whether two tensors have their elements in the same places. The stride of an axis of extent 1 leads nowhere.
+NABLA_TAG inline bool have_same_layout(const Body& a, const Body& b) {
+    if (a.shape != b.shape || a.dtype != b.dtype || Access::device(a) != Access::device(b)) return false;
+    for (int axis = 0; axis < a.shape.rank(); ++axis)
+        if (a.shape.begin()[axis] > 1 && a.strides.begin()[axis] != b.strides.begin()[axis]) return false;
+    return true;
+}
+
+/// Whether a constant holds plain numbers that a pass may read. Some are bytes of a closure or are on a device.
+NABLA_TAG inline bool is_plain_constant(const Trace& trace, ValueId id) {
+    return trace.is_constant(id) && trace[id].defined() && device_of(trace[id]).is_cpu() &&
+           !owner_of(trace[id]).on_release;
+}
+
+/// Whether a value is a constant of F32 or F64 whose elements all have the same bits.
+NABLA_LAZY NABLA_TAG bool is_uniform_constant(const Trace& trace, ValueId id) {
+    if (!is_plain_constant(trace, id)) return false;
+    const Body& x = body(trace[id]);
+    if (x.dtype != float_type(x.dtype) || x.shape.numel() == 0) return false;
+    const Index size = size_of(x.dtype);
+    Index count = 1; // of the elements in memory, which may be broadcast
+    for (int axis = x.shape.rank() - 1; axis >= 0; --axis) {
+        if (x.shape.begin()[axis] == 1 || x.strides.begin()[axis] == 0) continue;
+        if (x.strides.begin()[axis] != count) return false;
+        count *= x.shape.begin()[axis];
+    }
+    return std::memcmp(x.data, x.data + size, to_size((count - 1) * size)) == 0;
+}
+
+/// The element of such a constant.
+NABLA_TAG inline double uniform_element(const Tensor& x) {
+    return body(x).dtype == DType::F32 ? double{*elements<float>(x)} : *elements<double>(x);
+}
+
+/// Unlike `==`, this tells 0 from -0.
+NABLA_TAG inline std::uint64_t bits_of_number(double number) {
+    std::uint64_t bits = 0;
+    std::memcpy(&bits, &number, sizeof bits);
+    return bits;
+}
+
+NABLA_TAG inline Use number_use(Scalar number) { return {no_value, false, true, number}; }
+
+/// A constant of this shape that takes the memory of one element.
+NABLA_LAZY NABLA_TAG ValueId add_uniform_constant(Trace& trace, const Shape& shape, double element, DType dtype) {
+    return trace.add_value(view(Tensor::full({}, element, dtype), shape, broadcast_strides({}, {}, shape)),
+                           Value::Source::Constant);
+}
+#endif
+
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// It follows `simplify`, after which no view shows another view.
+template <class = void>
+class BatchCutter {
+public:
+    /// A smaller part of the widest value would be too little work to share among threads.
+    static constexpr Index least_part_bytes = Index{512} * 1024;
+
+    NABLA_TAG explicit BatchCutter(Trace& trace)
+        : trace_(trace), is_steady_(steady_values(trace)), last_use_(last_uses(trace, true)),
+          cuts_(repeated<Cut>(trace.values.size(), {})), old_(std::move(trace.instructions)) {
+        for (ValueId id = 0; id < cuts_.size(); ++id) base_.push_back(id);
+        for (const Instruction& x : old_)
+            if (x.is_view) base_[x.outputs[0]] = base_[x.inputs[0].value];
+    }
+
+    NABLA_TAG void run() {
+        for (std::size_t begin = 0; begin < old_.size();) {
+            Stretch best{begin, begin, 0, 0};
+            std::size_t tried = begin + 1;
+            for (const Index parts : {4, 3, 2}) {
+                for (const int axis : {0, 1}) {
+                    Stretch stretch{begin, old_.size(), axis, parts};
+                    tried = NABLA_STD::max(tried, mark(stretch));
+                    if (stretch.end > best.end) best = stretch;
+                }
+            }
+            if (best.end > begin) cut(best);
+            else NABLA_STD::for_each(old_.begin() + begin, old_.begin() + tried, [&](Instruction& x) { add(std::move(x)); });
+            begin = best.end > begin ? best.end : tried;
+        }
+    }
+
+private:
+    static constexpr int no_cut = -1;
+
+    struct Stretch {
+        std::size_t begin, end;
+        int axis; ///< of the first instruction's output
+        Index parts;
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Stretch) NABLA_TAG_COPIES(Stretch) NABLA_TAG_DESTRUCTOR(Stretch)) };
+
+    /// What becomes of a value in the stretch at hand.
+    struct Cut {
+        int axis = no_cut;
+        bool is_inner = false; ///< the stretch makes it, so it exists only in parts
+        Index live_bytes = 0;
+        ValueId parts[4] = {};
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Cut) NABLA_TAG_COPIES(Cut) NABLA_TAG_DESTRUCTOR(Cut)) };
+
+    NABLA_TAG const Body& at(ValueId id) const { return body(trace_[id]); }
+    NABLA_TAG bool is_inner(ValueId id) const { return id != no_value && cuts_[id].is_inner; }
+    NABLA_TAG void add(Instruction x) { trace_.instructions.push_back(std::move(x)); }
+
+    /// Whether each position along this axis of the output depends only on the same position of the inputs.
+    NABLA_TAG bool keeps_apart(const Instruction& x, int axis) const {
+        const Shape& y = at(x.outputs[0]).shape;
+        if (x.primitive->is_elementwise) return true;
+        const auto input = [&](std::size_t i) -> const Shape& { return at(x.inputs[i].value).shape; };
+        switch (x.primitive->id) {
+        case primitive_id<Copy>: return true;
+        case primitive_id<Reshape>:
+            return axis < input(0).rank() && std::equal(y.begin(), y.begin() + axis + 1, input(0).begin());
+        case primitive_id<FullyConnected>: return axis < y.rank() - 1;
+        case primitive_id<Matmul>: return axis < y.rank() - 1 && input(0).rank() > 1 && input(1).rank() > 1;
+        case primitive_id<Softmax>: return axis != resolve_axis(x.attributes_as<SoftmaxAttributes>().axis, y.rank());
+        case primitive_id<LayerNormForward>: return axis < x.attributes_as<NormSettings>().first_axis;
+        case primitive_id<BatchNormForward>: return axis == 0 && x.attributes_as<NormSettings>().is_frozen();
+        case primitive_id<Attention>:
+        case primitive_id<MaxPool>:
+        case primitive_id<AveragePool>: return axis < y.rank() - 2;
+        case primitive_id<ConvForward>:
+            return axis == 0 && y[0] == x.attributes_as<ConvAttributes>().geometry.batch && input(0)[0] == y[0];
+        default: return false;
+        }
+    }
+
+    /// Where input `i` is cut if the output is cut along `axis`. A weight is not, nor is what broadcasts there.
+    NABLA_TAG int input_axis(const Instruction& x, std::size_t i, int axis) const {
+        if (x.inputs[i].value == no_value) return no_cut;
+        const Shape &input = at(x.inputs[i].value).shape, &y = at(x.outputs[0]).shape;
+        if (!x.primitive->is_elementwise && !x.is<Attention>() && !x.is<Matmul>()) return i == 0 ? axis : no_cut;
+        if (x.is<Matmul>() && i == 1 && axis == y.rank() - 2) return no_cut;
+        const int own = axis - y.rank() + input.rank();
+        return own >= 0 && input[own] > 1 ? own : no_cut;
+    }
+
+    /// The elements of a value along the axis of its cut and all later axes. Each part gets an equal share of each
+    /// span.
+    NABLA_TAG Index span_of(ValueId id) const { return at(id).shape[cuts_[id].axis] * at(id).strides[cuts_[id].axis]; }
+
+    /// A view can be cut along an axis that goes through a span of its base. Each other axis must step over whole
+    /// spans, or stay within one step of that axis.
+    NABLA_TAG bool can_cut_view(const Instruction& x, int axis) const {
+        const ValueId base = x.inputs[0].value;
+        if (!is_inner(base) || base != base_[base] || !is_plain_view(x)) return false;
+        const Body& y = at(x.outputs[0]);
+        const Index span = span_of(base);
+        Index reach = x.view_offset % span;
+        for (int other = 0; other < y.shape.rank(); ++other)
+            if (other != axis && y.strides[other] % span != 0)
+                reach += (y.shape[other] - 1) * (y.strides[other] > 0 ? y.strides[other] : span);
+        return y.shape[axis] * y.strides[axis] == span && reach < y.strides[axis];
+    }
+
+    NABLA_TAG bool can_cut(std::size_t position, int axis, const Stretch& stretch) const {
+        const Instruction& x = old_[position];
+        const ValueId y = x.outputs[0];
+        if (y == no_value || is_steady_[y] || !device_of(trace_[y]).is_cpu() || axis >= at(y).shape.rank() ||
+            at(y).shape.numel() == 0 || at(y).shape[axis] % stretch.parts != 0)
+            return false;
+        if (x.is_view) return can_cut_view(x, axis);
+        for (std::size_t i = 1; i < x.outputs.size(); ++i)
+            if (x.outputs[i] != no_value && last_use_[x.outputs[i]] > position) return false;
+        if (!keeps_apart(x, axis)) return false;
+
+        bool continues = position == stretch.begin && axis == stretch.axis;
+        Index in_parts = at(y).shape.numel(), whole = 0;
+        for (std::size_t i = 0; i < x.inputs.size(); ++i) {
+            const ValueId id = x.inputs[i].value;
+            if (id == no_value) continue;
+            const int own = input_axis(x, i, axis), known = cuts_[id].axis;
+            if (known != no_cut && known != own) return false;
+            continues |= known != no_cut;
+            (own == no_cut ? whole : in_parts) += at(id).shape.numel();
+        }
+        // Each part reads all the weights again, which must not become most of its work.
+        return continues && whole <= in_parts / stretch.parts;
+    }
+
+    /// Notes the cuts as far as they go, and returns how far that is. It ends the stretch at the last place where
+    /// cutting pays: what is whole at its two ends is small beside the widest value within.
+    NABLA_TAG std::size_t mark(Stretch& stretch) {
+        for (; !marked_.empty(); marked_.pop_back()) cuts_[marked_.back()] = {};
+        const std::size_t limit = NABLA_STD::exchange(stretch.end, stretch.begin);
+        Index at_ends = 0, widest = 0;
+        for (std::size_t position = stretch.begin; position < limit; ++position) {
+            const Instruction& x = old_[position];
+            int axis = 0;
+            while (axis < max_rank && !can_cut(position, axis, stretch)) ++axis;
+            if (axis == max_rank) {
+                // Views of other values, and work on weights, can go first.
+                const bool is_aside =
+                    x.is_view ? !is_inner(x.inputs[0].value) : x.outputs[0] != no_value && is_steady_[x.outputs[0]];
+                if (!is_aside || position == stretch.begin) return position;
+                continue;
+            }
+            for (std::size_t i = 0; i < x.inputs.size() && !x.is_view; ++i) {
+                const ValueId id = x.inputs[i].value;
+                if (input_axis(x, i, axis) == no_cut) continue;
+                if (cuts_[id].axis == no_cut) {
+                    note(id, {input_axis(x, i, axis)});
+                    const bool is_made = trace_.values[base_[id]].source == Value::Source::Instruction;
+                    at_ends += is_made && !is_steady_[id] ? byte_count_of(trace_[base_[id]]) : 0;
+                }
+                // What only elementwise steps read will be fused away.
+                if (!x.primitive->is_elementwise && !x.is<Copy>())
+                    widest = NABLA_STD::max(widest, cuts_[base_[id]].live_bytes);
+                if (last_use_[base_[id]] == position) at_ends -= NABLA_STD::exchange(cuts_[base_[id]].live_bytes, 0);
+            }
+            const Index bytes = x.is_view ? 0 : byte_count_of(trace_[x.outputs[0]]);
+            note(x.outputs[0], {axis, true, bytes});
+            at_ends += bytes;
+            if (widest >= stretch.parts * least_part_bytes && 2 * at_ends <= widest) stretch.end = position + 1;
+        }
+        return limit;
+    }
+
+    NABLA_TAG void note(ValueId id, const Cut& how) {
+        cuts_[id] = how;
+        marked_.push_back(id);
+    }
+
+    /// Every inner value is put together again, and `drop_unused` then keeps those that something reads.
+    NABLA_TAG void cut(Stretch stretch) {
+        mark(stretch);
+        const Instruction *const first = old_.begin() + stretch.begin, *const last = old_.begin() + stretch.end;
+        for (const Instruction* x = first; x != last; ++x)
+            if (!is_inner(x->outputs[0])) add(*x);
+        for (Index part = 0; part < stretch.parts; ++part)
+            for (const Instruction* x = first; x != last; ++x)
+                if (is_inner(x->outputs[0])) add_part(*x, part, stretch.parts);
+        for (const Instruction* x = first; x != last; ++x)
+            if (is_inner(x->outputs[0])) add(x->is_view ? *x : joined(*x, stretch.parts));
+    }
+
+    NABLA_TAG Shape shape_of_part(ValueId id, Index parts) const {
+        return at(id).shape.with(cuts_[id].axis, at(id).shape[cuts_[id].axis] / parts);
+    }
+
+    NABLA_TAG void add_part(const Instruction& x, Index part, Index parts) {
+        const ValueId y = x.outputs[0];
+        Instruction piece = x.is_view ? view_of_part(x, part, parts) : step_on_part(x, part, parts);
+        piece.name = x.name;
+        piece.call = x.call;
+        piece.fused = x.fused;
+        cuts_[y].parts[part] = piece.outputs[0];
+        add(std::move(piece));
+    }
+
+    NABLA_TAG Instruction view_of_part(const Instruction& x, Index part, Index parts) {
+        const ValueId base = x.inputs[0].value, y = x.outputs[0];
+        const Index span = span_of(base);
+        const auto shrunk = [&](Index distance) { return distance / span * (span / parts) + distance % span; };
+        Strides strides;
+        for (const Index stride : at(y).strides) strides.push_back(shrunk(stride));
+        return new_view(trace_, cuts_[base].parts[part], {shape_of_part(y, parts), strides, shrunk(x.view_offset)});
+    }
+
+    NABLA_TAG Instruction step_on_part(Instruction x, Index part, Index parts) {
+        List<Use> inputs = x.inputs;
+        for (std::size_t i = 0; i < inputs.size(); ++i) {
+            const ValueId id = inputs[i].value;
+            if (input_axis(x, i, cuts_[x.outputs[0]].axis) == no_cut) continue;
+            if (!is_inner(id)) {
+                add(new_view(trace_, id, {shape_of_part(id, parts), at(id).strides, part * span_of(id) / parts}));
+                cuts_[id].parts[part] = trace_.instructions.back().outputs[0];
+            }
+            inputs[i].value = cuts_[id].parts[part];
+        }
+        const Shape shape = shape_of_part(x.outputs[0], parts);
+        if (x.is<Reshape>()) {
+            const Dims extents = shape;
+            x.set_attributes({&extents, sizeof extents});
+        } else if (x.is<ConvForward>()) {
+            ConvAttributes a{x.attributes_as<ConvAttributes>().geometry, shape};
+            a.geometry.batch /= parts;
+            x.set_attributes({&a, sizeof a});
+        } else if (x.is<MaxPool>() || x.is<AveragePool>()) {
+            Pooling pooling = x.attributes_as<Pooling>();
+            pooling.planes /= parts;
+            x.set_attributes({&pooling, sizeof pooling});
+        }
+        return new_instruction(trace_, *x.primitive, x.attributes(), std::move(inputs));
+    }
+
+    NABLA_TAG Instruction joined(const Instruction& x, Index parts) const {
+        const ValueId y = x.outputs[0];
+        const Index extent = at(y).shape[cuts_[y].axis] / parts;
+        const Index attributes[] = {cuts_[y].axis, 0, extent, extent, extent, extent}; // see Join::Attributes
+        Instruction join{&primitive_of<Join, Tensor>(), Join::name, x.call, {}, {y}};
+        join.set_attributes({attributes, to_size(2 + parts) * sizeof(Index)});
+        for (Index part = 0; part < parts; ++part) join.inputs.push_back({cuts_[y].parts[part]});
+        return join;
+    }
+
+    Trace& trace_;
+    List<bool> is_steady_;
+    List<std::size_t> last_use_;
+    List<Cut> cuts_;
+    List<Instruction> old_;
+    List<ValueId> base_;   ///< for a view, the value that it shows; for any other value, itself
+    List<ValueId> marked_; ///< those that have a cut
+NABLA_TAG_COPIES(BatchCutter) NABLA_TAG_DESTRUCTOR(BatchCutter) };
+
+NABLA_LAZY NABLA_TAG void cut_batches(Trace& trace) {
+    // A microcontroller has no such batches.
+    if constexpr (!is_compact) {
+        const auto is_wide = [](const Value& value) {
+            return value.source == Value::Source::Instruction && value.tensor.defined() &&
+                   byte_count_of(value.tensor) >= 2 * BatchCutter<>::least_part_bytes;
+        };
+        if (NABLA_STD::none_of(trace.values.begin(), trace.values.end(), is_wide)) return;
+        BatchCutter<>(trace).run();
+        drop_unused(trace);
     }
 }
 #endif
@@ -56891,13 +57602,26 @@ NABLA_TAG auto call_with_vars(Function& function, [[maybe_unused]] const List<Va
     return function(xs[Positions]...);
 }
 
+/// Calls a function that was given `Count` arguments: with those if it takes them, and else with their list.
+template <std::size_t Count, class Function>
+NABLA_TAG auto call_with_items(Function& function, const List<Var>& xs) {
+    constexpr std::make_index_sequence<Count> positions;
+    constexpr bool takes_list = !takes_vars<Function>(positions);
+    static_assert(std::disjunction_v<std::bool_constant<!takes_list>, std::is_invocable<Function&, const List<Var>&>>,
+                  "the function must take a const Var& for each argument, or one List<Var>");
+    if constexpr (takes_list) return function(xs);
+    else return call_with_vars(function, xs, positions);
+}
+
 /// Calls a function that was given a list: with the list if it takes one, and else with the items.
 template <std::size_t Count = 0, class Function>
 NABLA_TAG auto call_with_list(Function& function, const List<Var>& xs) {
-    static_assert(Count <= 16, "the function must take Vars, or one List<Var>");
-    if constexpr (std::is_invocable_v<Function&, const List<Var>&>) {
+    static_assert(Count <= 16, "the function must take a const Var& for each argument, or one List<Var>");
+    if constexpr (Count > 16) {
+        return Var(); // so that no further error follows
+    } else if constexpr (std::is_invocable_v<Function&, const List<Var>&>) {
         return function(xs);
-    } else if constexpr (Count > 16 || takes_vars<Function>(std::make_index_sequence<Count>{})) {
+    } else if constexpr (takes_vars<Function>(std::make_index_sequence<Count>{})) {
         if (xs.size() != Count) fail<Error>("the function takes ", Count, " arguments, and the list has ", xs.size());
         return call_with_vars(function, xs, std::make_index_sequence<Count>{});
     } else {
@@ -56905,9 +57629,17 @@ NABLA_TAG auto call_with_list(Function& function, const List<Var>& xs) {
     }
 }
 
+template <class, class = void>
+inline constexpr bool is_range = false;
+
+template <class X>
+inline constexpr bool is_range<X, std::void_t<decltype(std::begin(std::declval<const X&>()))>> = true;
+
 /// How what a function returns becomes a list, and a list becomes what its transform returns.
 template <class Returned, class = void>
 struct Results {
+    static_assert(is_range<Returned>, "the function must return a Var, or a List, pair, tuple or array of Vars");
+
     NABLA_TAG static void append(const Returned& returned, List<Var>& list) {
         for (const auto& x : returned) list.push_back(x);
     }
@@ -56954,11 +57686,8 @@ public:
 
     template <class... Xs, Require<(is_array<Xs> && ...)> = 0>
     NABLA_TAG auto operator()(const Xs&... arguments) const {
-        return run(List<Var>{Var(arguments)...}, [this](const List<Var>& xs) {
-            constexpr std::index_sequence_for<Xs...> positions;
-            if constexpr (takes_vars<Function>(positions)) return call_with_vars(function_, xs, positions);
-            else return function_(xs);
-        });
+        return run(List<Var>{Var(arguments)...},
+                   [this](const List<Var>& xs) { return call_with_items<sizeof...(Xs)>(function_, xs); });
     }
 
     template <class Same = Function>
@@ -57537,223 +58266,147 @@ NABLA_LAZY NABLA_TAG void lift_instruction(Lifted& op) {
 // What each Tensor and Var that a traced function uses is in its trace: a value that the trace has made, an input that
 // it captures, or a constant.
 
-// ---- src/graph/passes.hpp ----
-// What all passes over a trace share: adding an instruction, and finding what is steady or not needed.
-
-// ---- src/graph/placeholder.hpp ----
-// Tensors without elements. A function is traced by calling it on these, so tracing computes nothing, and a function
-// that looks at a value, which its trace could not repeat, is found out.
-
-namespace nabla::detail {
-
-#ifndef NABLA_DECLARATIONS_ONLY
-/// Makes the placeholders of one trace. They are all views of one base, by which it knows them again.
-template <class = void>
-class Placeholders {
-public:
-    /// `transform` is the name that errors give.
-    NABLA_TAG explicit Placeholders(const char* transform) : base_(uninitialized(sizeof(Base), DType::U8)) {
-        new (body(base_).data) Base{{refuse_use}, transform, {}};
-        Access::body(base_)->on_release = [](Body* owner) { reinterpret_cast<Base*>(owner->data)->~Base(); };
-    }
-
-    NABLA_TAG Tensor make(const Shape& shape, const Strides& strides, DType dtype, [[maybe_unused]] Device device) const {
-        Tensor result = view(base_, shape, strides);
-        Body& header = *Access::body(result);
-        header.dtype = dtype;
-        header.data = nullptr;
-        header.borrowed = true;
-        header.is_placeholder = true;
-#ifdef NABLA_VULKAN
-        if (!device.is_cpu()) header.segment = body(small_tensor_on(device)).segment;
-#endif
-        return result;
-    }
-
-    /// For an output of an operation on `device`. It is undefined if the output is omitted.
-    NABLA_TAG Tensor make(const Spec& spec, Device device) const {
-        if (spec.memory == Spec::Memory::Omitted) return {};
-        const Strides strides = spec.memory == Spec::Memory::New ? contiguous_strides(spec.shape) : spec.strides;
-        return make(spec.shape, strides, spec.dtype, spec.device.value_or(device));
-    }
-
-    NABLA_TAG Tensor like(const Tensor& x) const { return make(shape_of(x), body(x).strides, body(x).dtype, device_of(x)); }
-
-    NABLA_TAG bool made(const Tensor& x) const { return x.defined() && body(x).base == &body(base_); }
-
-    /// Turns a placeholder into a view of `x`, for every handle to it. It cannot fail.
-    NABLA_TAG static void fill_in(const Tensor& placeholder, const Tensor& x) {
-        Body &header = *Access::body(placeholder), &source = *Access::body(x);
-        Body* const base = source.base ? source.base : &source;
-        base->owners.add();
-        adopt(NABLA_STD::exchange(header.base, base)).close();
-        header.dtype = source.dtype;
-        header.contiguous = source.contiguous;
-        header.borrowed = source.borrowed;
-        header.is_placeholder = false;
-        header.data = source.data;
-        header.strides = source.strides;
-        header.serial = 0;
-#ifdef NABLA_VULKAN
-        header.segment = source.segment;
-        header.offset = source.offset;
-#endif
-    }
-
-private:
-    struct Base : PlaceholderBase {
-        const char* transform;
-        List<Tensor> on_devices;
-    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Base) NABLA_TAG_COPIES(Base) NABLA_TAG_DESTRUCTOR(Base)) };
-
-    /// A tensor knows its device by its memory, so a placeholder points to a little of that.
-    NABLA_TAG const Tensor& small_tensor_on(Device device) const {
-        List<Tensor>& tensors = reinterpret_cast<Base*>(body(base_).data)->on_devices;
-        for (const Tensor& tensor : tensors)
-            if (device_of(tensor) == device) return tensor;
-        tensors.push_back(uninitialized(1, DType::F32, device));
-        return tensors.back();
-    }
-
-    [[noreturn]] NABLA_TAG NABLA_COLD static void refuse_use(const PlaceholderBase& base) {
-        const char* const transform = static_cast<const Base&>(base).transform;
-        if (!Tracer::current)
-            fail<Error>("the tensor was traced by ", transform, ", and has no elements outside its function or on ",
-                        "another thread; return it from the function");
-        fail<Error>("under ", transform, " a traced value cannot be read, or decide a shape or a branch; ",
-                    "use where() and masks, or return the value and read it outside");
-    }
-
-    Tensor base_;
-NABLA_TAG_COPIES(Placeholders) NABLA_TAG_DESTRUCTOR(Placeholders) };
-#endif
-
-} // namespace nabla::detail
-
-namespace nabla::detail {
-
-#ifndef NABLA_DECLARATIONS_ONLY
-/// The inputs of an instruction as `infer` and `eval` take them. They point into the trace, until it gets a new value.
-template <class = void>
-class TracedOperands : Pinned {
-public:
-    NABLA_TAG TracedOperands(const Trace& trace, const List<Use>& inputs) {
-        for (const Use& use : inputs) {
-            list_.push_back(use.is_number ? Operand() : Operand(use.value == no_value ? omitted_ : trace[use.value]));
-            list_.back().number = use.number;
-        }
-    }
-
-    NABLA_TAG Inputs listed() const { return {list_.begin(), static_cast<int>(list_.size())}; }
-
-private:
-    const Tensor omitted_ = {};
-    List<Operand> list_;
-NABLA_TAG_COPIES(TracedOperands) NABLA_TAG_DESTRUCTOR(TracedOperands) };
-
-/// An application of `primitive` to values of the trace. Its outputs are new values, as the primitive's `infer`
-/// describes them. The caller puts it among the instructions.
-NABLA_LAZY NABLA_TAG Instruction new_instruction(Trace& trace, const Primitive& primitive, Bytes attributes, List<Use> inputs) {
-    const TracedOperands<> operands(trace, inputs);
-    const Inputs listed = operands.listed();
-    alignas(Spec) char room[max_outputs * sizeof(Spec)];
-    Spec* const specs = reinterpret_cast<Spec*>(room);
-    primitive.infer({primitive, attributes, listed, nullptr}, specs);
-    const Device device = device_of_inputs(listed);
-
-    Instruction instruction{&primitive, primitive.name, primitive.name, std::move(inputs)};
-    instruction.set_attributes(attributes);
-    instruction.is_view = specs[0].memory > Spec::Memory::New;
-    instruction.view_offset = specs[0].offset;
-    const Placeholders<> placeholders("compile");
-    for (int i = 0; i < primitive.outputs; ++i) {
-        const Tensor output = placeholders.make(specs[i], device);
-        instruction.outputs.push_back(output.defined() ? trace.add_value(output, Value::Source::Instruction)
-                                                       : no_value);
-    }
-    return instruction;
-}
-
-/// For each value, whether it is computed ahead of the calls: it depends only on constants and steady inputs, and is
-/// not far larger than those, as a broadcast sum or an outer product can be.
-NABLA_LAZY NABLA_TAG List<bool> steady_values(const Trace& trace, bool with_inputs = true) {
-    List<bool> is_steady;
-    List<Index> stored; // elements; a view has no more than its base
-    for (const Value& value : trace.values) {
-        const bool is_constant = value.source == Value::Source::Constant && value.tensor.defined();
-        is_steady.push_back((with_inputs && value.is_steady) || value.source == Value::Source::Constant);
-        stored.push_back(value.tensor.defined() ? NABLA_STD::min(shape_of(value.tensor).numel(), max_block_bytes) : 0);
-        if (is_constant) stored.back() = NABLA_STD::min(stored.back(), owner_of(value.tensor).shape.numel());
-    }
-    for (const Instruction& instruction : trace.instructions) {
-        bool all = true, broadcasts = instruction.primitive->is_elementwise;
-        Index read = 0;
-        for (const Use& input : instruction.inputs) {
-            if (input.value == no_value) continue;
-            all &= is_steady[input.value];
-            read += stored[input.value];
-            broadcasts |= stored[input.value] < shape_of(trace[input.value]).numel();
-        }
-        const Index most = 4096 + read * (broadcasts ? 1 : 32); // packing pads, and narrow weights widen
-        for (const ValueId output : instruction.outputs) {
-            if (instruction.is_view) stored[output] = NABLA_STD::min(stored[output], read);
-            all &= output == no_value || stored[output] <= most;
-        }
-        for (const ValueId output : instruction.outputs)
-            if (output != no_value) is_steady[output] = all;
-    }
-    return is_steady;
-}
-#endif
-
-/// Whether the instruction can raise an error that depends on values, such as for a bad index or a singular matrix.
-NABLA_LAZY NABLA_TAG bool checks_values(const Trace& trace, const Instruction& instruction) {
-    if (!instruction.primitive->is_elementwise) return instruction.primitive->checks_values;
-    return static_cast<const MapOp*>(instruction.primitive)->check &&
-           !is_float(body(trace[instruction.outputs[0]]).dtype);
-}
-
-#ifndef NABLA_DECLARATIONS_ONLY
-/// Drops the instructions and constants that nothing needs, and detaches the uses that no gradient can reach. Values
-/// keep their numbers.
-NABLA_LAZY NABLA_TAG void drop_unused(Trace& trace, bool keeps_checks = true) {
-    List<bool> is_needed = repeated(trace.values.size(), false), gets_gradient = is_needed;
-    const auto need = [&](const Use& use) {
-        if (use.value == no_value) return;
-        is_needed[use.value] = true;
-        gets_gradient[use.value] |= use.is_attached;
-    };
-    for (const Use& output : trace.outputs) need(output);
-    for (const Write& write : trace.writes) need({write.value});
-
-    List<Instruction> kept; // backwards
-    for (; !trace.instructions.empty(); trace.instructions.pop_back()) {
-        Instruction& instruction = trace.instructions.back();
-        bool stays = keeps_checks && checks_values(trace, instruction), is_differentiated = false;
-        for (const ValueId output : instruction.outputs) {
-            stays |= output != no_value && is_needed[output];
-            is_differentiated |= output != no_value && gets_gradient[output];
-        }
-        if (!stays) continue;
-        for (Use& input : instruction.inputs) {
-            input.is_attached &= is_differentiated;
-            need(input);
-        }
-        kept.push_back(std::move(instruction));
-    }
-    for (; !kept.empty(); kept.pop_back()) trace.instructions.push_back(std::move(kept.back()));
-    for (ValueId id = 0; id < trace.values.size(); ++id)
-        if (!is_needed[id] && trace.is_constant(id)) trace.values[id].tensor.close();
-}
-#endif
-
-} // namespace nabla::detail
-
 // ---- src/graph/state/surroundings.hpp ----
 // The side of tracing that is not about operations: what the function uses of the world around it, and does to it.
 //
 // Under `compile`, all that it uses becomes an assumption of the trace, and what it writes becomes an output. Under
 // `vmap` it runs once for all samples, so it may not write to what they share.
+
+// ---- src/graph/state/uses.hpp ----
+// All that a function uses of the world around it while `compile` traces it. What is still there when the function has
+// returned becomes an assumption of the trace.
+
+namespace nabla::detail {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+template <class = void>
+class OutsideUses {
+public:
+    /// For an object that calls `note_change`, or an address with a tag.
+    NABLA_TAG void add_object(const void* object) { entry_for(address_key(object)).is_alive = true; }
+
+    /// `mode` is null unless the function has asked for it.
+    NABLA_TAG void add_module(const nn::Module& module, const bool* mode) {
+        Entry& entry = entry_for(address_key(&module));
+        entry.is_alive = true;
+        entry.module = &module;
+        if (mode != nullptr) entry.mode = mode;
+    }
+
+    /// What the function computes from constants need not be watched, since those are.
+    NABLA_TAG void add_computed(const Tensor& x) { entry_for(key_of(x)).is_computed = true; }
+
+    NABLA_TAG void add_tensor(const Tensor& x) {
+        if (!x.defined() || body(x).is_placeholder) return;
+        Entry& entry = entry_for(key_of(x));
+        if (entry.is_computed) return;
+        entry.is_alive = true;
+        entry.tensor = x;
+    }
+
+    /// The function has destroyed the object, or replaced it.
+    NABLA_TAG void forget(const void* object) {
+        if (Entry* const entry = find(address_key(object))) *entry = {};
+    }
+
+    /// A handle that held `old` holds `fresh` now. It is a local variable, or else state that the function updates,
+    /// which shows when the function has returned. This allocates nothing, since an assignment cannot fail.
+    NABLA_TAG void note_update(const Body& old, const Tensor& fresh) {
+        Entry* const before = find(address_key(&old));
+        if (!before || !fresh.defined() || body(fresh).is_placeholder || &body(fresh) == &old) return;
+        Entry* const after = find(key_of(fresh));
+        if (!body(fresh).owners.is_one() && !(after && after->is_computed)) return; // the function has not made it
+        before->is_replaced = true;
+        // With only us and the handle that drops it, it will not outlive the function.
+        if (Access::body(before->update) == &old && old.owners.count() == 2) before->update.close();
+        (after ? after : before)->update = fresh;
+    }
+
+    /// Ends the trace. A tensor that only we hold was made by the function, and so cannot be replaced.
+    NABLA_TAG void assume_all(Trace& trace) {
+        Assumptions<>& assumptions = Assumptions<>::of(trace);
+        const bool has_state = an_update_survives(trace);
+        if (has_state) assumptions.expire();
+        for (Entry& entry : entries_) {
+            entry.update.close();
+            if (has_state && entry.is_replaced && entry.tensor.defined()) make_traces_stale(key_of(entry.tensor));
+        }
+        for (ValueId id = 0; id < trace.values.size(); ++id) {
+            if (!trace.is_constant(id) || !trace[id].defined()) continue;
+            forget(&body(trace[id]));
+            if (body(trace[id]).owners.is_one()) continue;
+            const Tensor x = trace[id];
+            assumptions.assume_unchanged(key_of(x), x);
+            // A header of its own, so that it counts as no change when a pass or the holder of a result replaces it.
+            trace.values[id] = {view(x, shape_of(x), body(x).strides), Value::Source::Constant};
+        }
+        for (std::size_t i = 0; i < entries_.size(); ++i) {
+            const Entry& entry = entries_[i];
+            if (!entry.is_alive || (entry.tensor.defined() && body(entry.tensor).owners.is_one())) continue;
+            assumptions.assume_unchanged(keys_[i], entry.tensor);
+            if (entry.mode) assumptions.assume_mode(*entry.mode);
+            if (entry.module) assumptions.assume_buffers(*entry.module);
+        }
+        assumptions.start_watching();
+    }
+
+private:
+    struct Entry {
+        bool is_alive = false;
+        bool is_computed = false;
+        bool is_replaced = false;
+        Tensor tensor;
+        Tensor update; ///< see `note_update`
+        const nn::Module* module = nullptr;
+        const bool* mode = nullptr;
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Entry) NABLA_TAG_COPIES(Entry) NABLA_TAG_DESTRUCTOR(Entry)) };
+
+    NABLA_TAG static const Node* key_of(const Tensor& x) { return address_key(&body(x)); }
+
+    NABLA_TAG Entry* find(const Node* key) {
+        const std::size_t number = keys_.number_of(key);
+        return number == NodeSet::absent ? nullptr : &entries_[number];
+    }
+
+    NABLA_TAG Entry& entry_for(const Node* key) {
+        if (Entry* const known = find(key)) return *known;
+        entries_.push_back({});
+        keys_.add(key);
+        return entries_.back();
+    }
+
+    /// Whether one of the updates has more owners than the handles and views that we and the trace hold.
+    NABLA_TAG bool an_update_survives(const Trace& trace) const {
+        NodeSet bodies;
+        List<int> owners;
+        const auto count = [&](const Body* x) {
+            const bool is_new = bodies.add(address_key(x));
+            if (is_new) owners.push_back(0);
+            ++owners[bodies.number_of(address_key(x))];
+            return is_new;
+        };
+        const auto hold = [&](const Tensor& x) {
+            if (x.defined() && count(&body(x)) && body(x).base) count(body(x).base);
+        };
+        for (ValueId id = 0; id < trace.values.size(); ++id)
+            if (trace.is_constant(id)) hold(trace[id]);
+        for (const Entry& entry : entries_) {
+            hold(entry.tensor);
+            hold(entry.update);
+        }
+        for (const Entry& entry : entries_)
+            if (entry.update.defined() &&
+                body(entry.update).owners.count() > owners[bodies.number_of(key_of(entry.update))])
+                return true;
+        return false;
+    }
+
+    NodeSet keys_;
+    List<Entry> entries_; ///< one for each of `keys_`
+NABLA_TAG_CONSTRUCTOR(OutsideUses) NABLA_TAG_COPIES(OutsideUses) NABLA_TAG_DESTRUCTOR(OutsideUses) };
+#endif
+
+} // namespace nabla::detail
 
 namespace nabla::detail {
 
@@ -57794,7 +58447,7 @@ public:
 
 protected:
     NABLA_TAG TracedSurroundings(const char* transform, Replayed replayed) : transform_(transform), replayed_(replayed) {
-        static constexpr TraceWatch watch{hear_change, hear_assignment, handles_of_traces<>};
+        static constexpr TraceWatch watch{hear_change, hear_assignment, hear_write, handles_of_traces<>};
         TraceWatch::installed.store(&watch);
         surroundings = this;
     }
@@ -57813,6 +58466,9 @@ protected:
 
     /// A write has put `fresh` in the place of `old`.
     virtual void replaced(const Body& old, const Tensor& fresh) = 0;
+
+    /// `+=` or its kin are about to replace this value of a Var.
+    virtual void updates(const Tensor& x) = 0;
 
     struct OwnLeaf {
         Node* node = nullptr;
@@ -57837,23 +58493,9 @@ protected:
         return Access::var<Var>(Tensor(), leaf);
     }
 
-    /// Notes an address for `assume_all`.
-    NABLA_TAG void depend_on(const Node* key, const Tensor& tensor = {}, const nn::Module* module = nullptr,
-                   const bool* mode = nullptr) {
-        if (!is_kept()) return;
-        if (!used_.contains(key)) dependences_.push_back({});
-        used_.add(key);
-        Dependence& entry = dependences_[used_.number_of(key)];
-        entry = {true, tensor, module ? module : entry.module, mode ? mode : entry.mode};
-    }
-
-    /// What the function computes from constants need not be watched, since those are.
-    NABLA_TAG void note_computed(const Tensor& x) { computed_.add(address_key(&body(x))); }
-
     void reads(const Tensor& x) override {
         if (enclosing_) enclosing_->reads(x);
-        if (is_kept() && x.defined() && !body(x).is_placeholder && !computed_.contains(address_key(&body(x))))
-            depend_on(address_key(&body(x)), x);
+        if (is_kept()) uses_.add_tensor(x);
     }
 
     /// Gives each generator that outlives the function its new position. Under `compile` that is a write to a leaf.
@@ -57887,50 +58529,28 @@ protected:
         return number == NodeSet::absent ? nullptr : generators_.all[leaf_owners_[number]].position;
     }
 
-    /// Ends a trace that is kept. A tensor that only we hold was made by the function, and so cannot be replaced.
+    /// Ends a trace that is kept. The call that follows moves the generators.
     NABLA_TAG void assume_all(Trace& trace) {
         const Override<Tracer*> unheard(Tracer::current, nullptr);
-        Assumptions<>& assumptions = Assumptions<>::of(trace);
-        for (ValueId id = 0; id < trace.values.size(); ++id) {
-            if (!trace.is_constant(id) || !trace[id].defined()) continue;
-            const Node* const key = address_key(&body(trace[id]));
-            if (used_.contains(key)) dependences_[used_.number_of(key)] = {};
-            if (!body(trace[id]).owners.is_one()) assumptions.assume_unchanged(key, trace[id]);
-        }
-        for (std::size_t i = 0; i < dependences_.size(); ++i) {
-            const Dependence& entry = dependences_[i];
-            if (!entry.is_alive || (entry.tensor.defined() && body(entry.tensor).owners.is_one())) continue;
-            assumptions.assume_unchanged(used_[i], entry.tensor);
-            if (entry.mode) assumptions.assume_mode(*entry.mode);
-            if (entry.module) assumptions.assume_buffers(*entry.module);
-        }
-        assumptions.start_watching();
+        uses_.assume_all(trace);
         generators_.rewind();
     }
 
+    OutsideUses<> uses_; ///< empty unless the trace is kept
     const char* transform_;
     Replayed replayed_;
-    List<OwnLeaf> own_leaves_;      ///< those that the function has made
-    const Body* updated_ = nullptr; ///< the value of a Var that `+=` or its kin are about to replace
+    List<OwnLeaf> own_leaves_; ///< those that the function has made
     bool is_finished_ = false;
 
 private:
     using Generator = Generators<>::Generator;
-
-    struct Dependence {
-        bool is_alive = false;
-        Tensor tensor;
-        const nn::Module* module = nullptr;
-        const bool* mode = nullptr;
-    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Dependence) NABLA_TAG_COPIES(Dependence) NABLA_TAG_DESTRUCTOR(Dependence)) };
 
     NABLA_TAG static TracedSurroundings* innermost() { return static_cast<TracedSurroundings*>(Surroundings::current()); }
 
     NABLA_TAG static void hear_change(const void* object) {
         for (TracedSurroundings* trace = innermost(); trace; trace = trace->enclosing_) {
             trace->generators_.forget(object);
-            const std::size_t number = trace->used_.number_of(address_key(object));
-            if (number != NodeSet::absent) trace->dependences_[number] = {};
+            trace->uses_.forget(object);
         }
         make_traces_stale(address_key(object));
     }
@@ -57940,20 +58560,31 @@ private:
         if (CallSite::current && source) return;
         bool is_compiling = false;
         for (TracedSurroundings* trace = innermost(); trace; trace = trace->enclosing_) {
-            if (!source) trace->updated_ = Access::body(Access::own_value(target));
+            if (!source) trace->updates(Access::own_value(target));
             is_compiling |= trace->is_kept();
         }
         if (!is_compiling) note_replacement(target, source);
     }
 
+    /// A Tensor does not know whether it is a module's buffer, so any may be one as long as the user has modules.
+    NABLA_TAG static void hear_write(const Body& old, const Tensor* fresh) {
+        if (user_modules.load() == 0) return;
+        bool is_compiling = false;
+        for (TracedSurroundings* trace = innermost(); trace; trace = trace->enclosing_) {
+            if (fresh) trace->uses_.note_update(old, *fresh);
+            is_compiling |= trace->is_kept();
+        }
+        if (!is_compiling && !CallSite::current) make_traces_stale(address_key(&old));
+    }
+
     void uses_module(const nn::Module& module, const bool* mode) override {
         if (enclosing_) enclosing_->uses_module(module, mode);
-        depend_on(address_key(&module), {}, &module, mode);
+        if (is_kept()) uses_.add_module(module, mode);
     }
 
     void uses_object(const void* object) override {
         if (enclosing_) enclosing_->uses_object(object);
-        depend_on(address_key(object));
+        if (is_kept()) uses_.add_object(object);
     }
 
     void uses_handle(const Var& handle) override { uses_object(address_key(&Access::own_value(handle), handle_tag)); }
@@ -58061,9 +58692,6 @@ private:
 
     TracedSurroundings* const enclosing_ = static_cast<TracedSurroundings*>(surroundings);
     NodeSet own_; ///< numbers `own_leaves_`
-    NodeSet used_;
-    List<Dependence> dependences_; ///< one for each of `used_`
-    NodeSet computed_;
     Generators<> generators_;
     List<std::size_t> drawn_; ///< the generators that have a `start`, in the order in which they got it
     NodeSet generator_leaves_;
@@ -58170,7 +58798,7 @@ protected:
     NABLA_TAG Use use_of(const Operand& x, bool is_recorded) {
         if (!x.tensor) return {no_value, false, true, x.number};
         if (!x.tensor->defined()) {
-            depend_on(address_key(x.tensor, handle_tag));
+            if (is_kept()) uses_.add_object(address_key(x.tensor, handle_tag));
             return {};
         }
         Node* node = is_recorded && requires_grad(x.node) ? x.node : nullptr;
@@ -58256,8 +58884,10 @@ protected:
                 continue;
             }
             const std::size_t position = trace_.captured.size();
-            if (is_written(capture))
+            if (is_written(capture)) {
                 trace_.writes.push_back({position, use_of(Access::node(capture.stand_in)->value, false).value});
+                Assumptions<>::of(trace_).note_write(capture.node);
+            }
             trace_.inputs.push_back(capture.value);
             trace_.captured.push_back(handle_to(has_stand_in ? Tensor() : capture.tensor, capture.node));
             if (StreamPosition* const generator = generator_behind(capture.node))
@@ -58509,7 +59139,7 @@ public:
     /// What we have not taken over has been computed as usual, but for an operation whose rule is a closure.
     void applied(const Application& a) override {
         for (int i = 0; i < a.primitive.outputs && is_kept(); ++i)
-            if (a.outputs[i].defined()) note_computed(a.outputs[i]);
+            if (a.outputs[i].defined()) uses_.add_computed(a.outputs[i]);
         if (is_kept() && a.node && a.primitive.id == primitive_id<SelectOutput>) own_aliases_.add(a.node);
         if (a.primitive.infer) return;
         for (const Operand& x : a.inputs)
@@ -58518,6 +59148,13 @@ public:
 
 private:
     Tensor start_of_sample() override { return value_of(argument(Shape(2), {1}, DType::I64, {}, false)); }
+
+    void updates(const Tensor& x) override {
+        updated_ = Access::body(x);
+        if (!is_kept() || !placeholders_.made(x) || updated_->serial == 0) return;
+        if (trace_.values[symbol_of(*updated_).value].source == Value::Source::Input)
+            Assumptions<>::of(trace_).note_write(nullptr);
+    }
 
     NABLA_TAG void add_instruction(Application& a) {
         alignas(Spec) char room[max_outputs * sizeof(Spec)];
@@ -58550,6 +59187,7 @@ private:
         add_symbol(a.outputs[0], use.value, use.is_attached ? a.node : nullptr);
     }
 
+    const Body* updated_ = nullptr; ///< see `updates`
     bool has_user_rules_ = false;
 NABLA_TAG_COPIES(Tracing) };
 #endif
@@ -58614,15 +59252,20 @@ NABLA_LAZY NABLA_TAG List<Batched> run_batched(Lifted op) {
 }
 
 /// The outputs of a trace for `size` samples, each with the batch in front. `arguments` are followed by what the trace
-/// captures, which all samples share.
-NABLA_LAZY NABLA_TAG List<Var> replay_batched(const Trace& trace, List<Batched> arguments, Index size) {
+/// captures, which all samples share. `amend` may change each batch that an instruction has made.
+NABLA_LAZY NABLA_TAG List<Var> replay_batched(const Trace& trace, List<Batched> arguments, Index size,
+                                    Callback<ValueId, Var&> amend) {
     for (const Use& output : trace.outputs)
         if (output.value != no_value && shape_of(trace[output.value]).rank() == max_rank)
             fail<ShapeError>("vmap: a result has shape ", shape_of(trace[output.value]),
                              ", which leaves no axis for the batch; a tensor has at most 8");
     for (const Var& captured : trace.captured) arguments.push_back({captured});
     const auto run = [&](const Instruction& instruction, List<Batched> inputs) {
-        return run_batched({trace, instruction, size, std::move(inputs)});
+        List<Batched> outputs = run_batched({trace, instruction, size, std::move(inputs)});
+        for (std::size_t i = 0; i < instruction.outputs.size(); ++i)
+            if (instruction.outputs[i] != no_value && outputs[i].has_batch)
+                amend(instruction.outputs[i], outputs[i].var);
+        return outputs;
     };
     List<Var> results;
     for (const Batched& y : interpret(trace, arguments, run))
@@ -58653,7 +59296,7 @@ NABLA_TAG List<Var> map_over_batch(ListFunction function, const List<Batched>& a
         trace = tracing.finish(std::move(results));
         for (const Tensor& starts : tracing.starts_of_samples(size)) batches.push_back({starts, true});
     }
-    return replay_batched(trace, std::move(batches), size);
+    return replay_batched(trace, std::move(batches), size, [](ValueId, Var&) {});
 }
 #endif
 
@@ -58662,11 +59305,15 @@ NABLA_TAG List<Var> map_over_batch(ListFunction function, const List<Batched>& a
 // ---- src/graph/cache.hpp ----
 // The traces of one compiled function, and how a call finds the one for its arguments.
 
+// ---- src/graph/cache_entry.hpp ----
+// A call of a compiled function, and the trace that is kept for all calls of its kind.
+
 // ---- src/graph/recorded.hpp ----
 // A compiled function whose results need a gradient. Each call is one node of the tape.
 //
-// The node has an edge to each input, and a hidden one for each residual. Its rule runs a plan for the backward pass.
-// Only where that pass is itself to be differentiated or traced does it go back to ordinary operations.
+// The node has an edge to each input, and a hidden one for each residual: a value from within the function that the
+// backward pass reads. The node's rule runs a plan for that pass. Only where the pass is itself to be differentiated or
+// traced does it go back to ordinary operations.
 
 // ---- src/graph/plan.hpp ----
 // A trace that has been made ready to run, again and again, on Tensors.
@@ -58685,29 +59332,32 @@ NABLA_TAG List<Var> map_over_batch(ListFunction function, const List<Batched>& a
 // The pass that replaces elementwise instructions by chains, which keep their intermediate values in registers or in
 // the first-level cache. A chain may end in a sum or a mean, whose terms then never exist all at once.
 
-// ---- src/graph/fusion/fused_step.hpp ----
-// The instruction that stands for a chain, and maybe for a sum or mean of its results.
+// ---- src/graph/fusion/chain_writer.hpp ----
+// Turns elementwise instructions of a trace into a Chain (kernels/map/chain.hpp).
+
+// ---- src/graph/fusion/chainable.hpp ----
+// Which instructions of a trace a chain can hold, and as what steps.
 
 // ---- src/kernels/map/chain_tiles.hpp ----
 // Runs a chain on rectangles of arrays with any strides, a tile at a time. All that it needs besides is on the stack,
 // so any thread may call it, and it neither allocates nor fails.
 
 // ---- src/kernels/map/accumulator.hpp ----
-// An interpreter for the cheap steps of a chain. Its accumulator is half of all vector registers, so one jump to a
+// An interpreter for the common steps of a chain. Its accumulator is half of all vector registers, so one jump to a
 // step's code serves up to 256 elements, and a value that only the next step needs never goes to memory.
 //
-// A product and the sum after it are in different cases of a switch, so no compiler can contract them into one
-// multiply-add, which would round differently.
+// A product and the sum after it are in different cases of a switch, or else fenced, so no compiler can contract them
+// into one multiply-add, which would round differently.
 
 // ---- src/kernels/map/chain.hpp ----
 // Several elementwise operations as one short program, in plain data. graph/fusion/ makes these, and chain_tiles.hpp
 // runs them.
 //
-//     tanh(a * b + 1) * a        Load a; Mul b; Add 1; Store t; End
-//                                Call tanh: t = tanh(t)
+//     sin(a * b + 1) * a         Load a; Mul b; Add 1; Store t; End
+//                                Call sin: t = sin(t)
 //                                Load t; Mul a; StoreLast y; End
 //
-// A cheap operation works on an accumulator, which is a handful of the processor's vector registers. Any other calls
+// The most common operations work on an accumulator, which is a handful of vector registers. Any other calls
 // the operation's usual kernel, on a tile that is short enough to stay in the first-level cache. Each step rounds as
 // the operation alone would, so a chain gives the same bits as its operations one after another.
 
@@ -58727,17 +59377,22 @@ struct ChainStep {
         Maximum,
         Minimum,
         ReluBackward,
+        AddScaled, ///< this and the next first multiply their operand by the number in `inputs[1]`
+        MulScaled,
         // These need only the accumulator.
         Neg,
         Abs,
         Square,
         Sqrt,
         Relu,
+        Exp, ///< this and the next two only in F32
+        Sigmoid,
+        Tanh,
         End, ///< follows each run of steps on the accumulator, which is then lost
         // These write it to `inputs[0]`.
         Store,
         StoreLast, ///< no later step reads it, so it may pass by the caches
-        Total,     ///< adds up its vectors, and adds that to one of a few totals there
+        Total,     ///< adds up each row, and adds that to the one element there
         // These go from `inputs` to `output`.
         Call,
         Convert,
@@ -58770,13 +59425,8 @@ struct Chain {
     ChainStep steps[max_steps];
 
     NABLA_TAG int arrays() const { return inputs + outputs; }
+    NABLA_TAG bool stays_in_registers() const { return passes == 1 && steps[0].code < ChainStep::Code::Call; }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Chain) NABLA_TAG_COPIES(Chain) NABLA_TAG_DESTRUCTOR(Chain)) };
-
-/// Where a slot's elements are. As in MapRun, a mask of 0 repeats one element.
-struct ChainSlot {
-    char* data;
-    Index mask;
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ChainSlot) NABLA_TAG_COPIES(ChainSlot) NABLA_TAG_DESTRUCTOR(ChainSlot)) };
 #endif
 
 } // namespace nabla::detail
@@ -58786,10 +59436,12 @@ namespace nabla::detail::NABLA_ISA {
 // What each step makes of a vector `x` of the accumulator, and of the operand's `y`.
 // clang-format off
 #define NABLA_BINARY_STEPS(X) \
-    X(Load, y) X(Add, x + y) X(Sub, x - y) X(SubFrom, y - x) X(Mul, x * y) X(Div, x / y) X(DivInto, y / x) \
-    X(Maximum, vec::maximum(x, y)) X(Minimum, vec::minimum(x, y)) X(ReluBackward, V::select(y <= 0, 0, x))
+    X(Add, x + y) X(Sub, x - y) X(SubFrom, y - x) X(Mul, x * y) X(Div, x / y) X(DivInto, y / x) \
+    X(Maximum, vec::maximum(x, y)) X(Minimum, vec::minimum(x, y)) X(ReluBackward, V::select(y <= 0, 0, x)) \
+    X(AddScaled, x + (y * *step.factor).fenced()) X(MulScaled, x * (y * *step.factor).fenced())
 #define NABLA_UNARY_STEPS(X) \
-    X(Neg, -x) X(Abs, x.abs()) X(Square, x * x) X(Sqrt, x.sqrt()) X(Relu, V::select(x <= 0, 0, x))
+    X(Neg, -x) X(Abs, x.abs()) X(Square, x * x) X(Sqrt, x.sqrt()) X(Relu, V::select(x <= 0, 0, x)) \
+    X(Exp, (costly<Code::Exp>(x))) X(Sigmoid, (costly<Code::Sigmoid>(x))) X(Tanh, (costly<Code::Tanh>(x)))
 // clang-format on
 
 #define NABLA_STEP(label, operand, formula)                                                                            \
@@ -58802,68 +59454,132 @@ namespace nabla::detail::NABLA_ISA {
         continue;                                                                                                      \
     }
 #define NABLA_WHOLE_BINARY(Name, formula)                                                                              \
-    NABLA_STEP(case_of(Code::Name, false), V::load(at + i * V::width), formula)                                        \
-    NABLA_STEP(case_of(Code::Name, true), *start, formula)
-#define NABLA_WHOLE_UNARY(Name, formula) NABLA_STEP(case_of(Code::Name, true), x, formula)
+    NABLA_STEP(case_of(Code::Name, 1), V::load(at(i)), formula)                                                        \
+    NABLA_STEP(case_of(Code::Name, 0), *start, formula)
+#define NABLA_WHOLE_UNARY(Name, formula) NABLA_STEP(case_of(Code::Name, 0), x, formula)
 #define NABLA_PART(Name, formula) NABLA_STEP(Code::Name, operand[i], formula)
 
 #ifndef NABLA_DECLARATIONS_ONLY
-/// Runs the steps from `first` up to an End on `count` elements, of which there are some. It returns that End, which
-/// always follows a step that writes.
-struct AccumulatorLoop {
+struct AccumulatorSize {
     template <class V>
-    NABLA_TAG NABLA_INLINE static const ChainStep* run(const ChainStep* first, const ChainSlot* slots, Index count,
+    NABLA_TAG NABLA_INLINE static Index run() {
+        return V::registers / 2 * V::width;
+    }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(AccumulatorSize) NABLA_TAG_COPIES(AccumulatorSize) NABLA_TAG_DESTRUCTOR(AccumulatorSize)) };
+
+/// Runs the steps from `step` up to an End on a tile that is not empty. It returns that End, which always follows a
+/// step that writes.
+struct AccumulatorLoop {
+    template <class V, class T = typename V::Element>
+    NABLA_TAG NABLA_INLINE static const ChainStep* run(const ChainStep* step, const Tile* slots, Index rows, Index columns,
                                              bool streams) {
-        constexpr int whole = V::registers / 2, part = V::registers / 4;
-        const ChainStep* end = first;
-        Index done = count & -Index{whole * V::width};
-        if (done > 0) end = run_whole<V, whole>(first, slots, done, streams);
-        for (; done < count; done += part * V::width) end = run_part<V, part>(first, slots, done, count - done);
-        return end;
+        Bound<T> steps[Chain::max_steps], *end = steps;
+        Index gaps = 0;
+        for (; step->code != Code::End; ++step) {
+            const Tile& x = slots[step->inputs[0]];
+            *end++ = {x.row<T>(0), x.row_stride, case_of(step->code, x.column_stride),
+                      slots[step->inputs[1]].row<T>(0)};
+            gaps |= x.row_stride - x.column_stride * columns;
+        }
+        if (gaps == 0) columns *= NABLA_STD::exchange(rows, 1); // in all operands, each row begins where the last one ended
+
+        constexpr int count = V::registers / 2;
+        const Index rest = columns & (count * V::width - 1);
+        const Index whole = rest > count / 2 * V::width ? columns : columns - rest;
+        for (Index i = whole; i < columns; i += 4 * V::width) run_part<V, 4>(steps, end, rows, i, columns - i);
+        if (whole > 0) run_whole<V, count>(steps, end, rows, whole, streams);
+        return step;
     }
 
 private:
     using Code = ChainStep::Code;
 
-    NABLA_TAG static constexpr int case_of(Code code, bool is_repeated) {
-        return 2 * static_cast<int>(code) - (is_repeated ? 0 : 1);
+    /// A step with its operand looked up.
+    template <class T>
+    struct Bound {
+        T* data;
+        Index row_stride;
+        Index which; ///< its `case_of`
+        const T* factor;
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Bound) NABLA_TAG_COPIES(Bound) NABLA_TAG_DESTRUCTOR(Bound)) };
+
+    NABLA_TAG static constexpr Index case_of(Code code, Index column_stride) {
+        return 2 * static_cast<Index>(code) + column_stride;
     }
 
-    /// `count` is a multiple of what the accumulator holds. Jumps are what a step costs, so one switch decides all.
-    template <class V, int Count>
-    NABLA_TAG NABLA_INLINE static const ChainStep* run_whole(const ChainStep* first, const ChainSlot* slots, Index count,
-                                                   bool streams) {
-        using T = typename V::Element;
-        V values[to_size(Count)];
+    /// In F64 their code would be too long, so there a chain calls their kernels instead.
+    template <Code Which, class V>
+    NABLA_TAG NABLA_INLINE static V costly(const V& x) {
+        if constexpr (!vec::is_single<V>) return x;
+        else if constexpr (Which == Code::Exp) return vec::exp(x);
+        else if constexpr (Which == Code::Sigmoid) return vec::sigmoid(x);
+        else return vec::tanh(x);
+    }
+
+    /// Jumps are what a step costs, so one switch decides all. The end of a row must fill at least half the
+    /// accumulator. The second half then moves back and overlaps the first, so that no vector needs a mask. That is
+    /// safe in place too, since a step is done with both halves before the next begins.
+    template <class V, int Count, class T>
+    NABLA_TAG NABLA_INLINE static void run_whole(Bound<T>* first, const Bound<T>* end, Index rows, Index columns, bool streams) {
+        constexpr Index half = Count / 2 * V::width;
+        V values[to_size(Count)], total = 0;
         NABLA_UNROLL
         for (V& value : values) value = 0;
-        Index position = 0;
-        for (const ChainStep* next = first;;) {
-            const ChainStep* const step = next++;
-            const ChainSlot& slot = slots[step->inputs[0]];
-            T* const start = reinterpret_cast<T*>(slot.data);
-            T* const at = start + position;
-            switch (2 * static_cast<Index>(step->code) + slot.mask) {
+        Index row = 0, position = 0, second = NABLA_STD::min(half, columns - half);
+        for (const Bound<T>* next = first;;) {
+            next = opaque(next + 1); // or each case would end in two jumps
+            const Bound<T>& step = next[-1];
+            T* const start = step.data;
+            const auto at = [&](int i) NABLA_INLINE_LAMBDA {
+                return opaque(start + (i < Count / 2 ? position : second)) + i * V::width % half;
+            };
+            // Most rows are not aligned, and a vector that straddles two cache lines is very slow to miss them.
+            const auto prefetch_next_row = [&]() NABLA_INLINE_LAMBDA {
+                if (rows == 1) return;
+                NABLA_UNROLL
+                for (Index i = 0; i < 2 * half; i += cache_line<T>) prefetch(at(0), step.row_stride + i);
+            };
+            switch (step.which) {
                 NABLA_BINARY_STEPS(NABLA_WHOLE_BINARY)
                 NABLA_UNARY_STEPS(NABLA_WHOLE_UNARY)
-            case case_of(Code::Total, false): {
-                T* const total = start + position / Count;
-                (V::load(total) + sum_of<Count>(values)).store(total);
-                break;
-            }
-            default:
-                if (streams && step->code == Code::StoreLast && lane_of<V>(at) == 0) {
+                NABLA_STEP(case_of(Code::Load, 0), *start, y)
+            case case_of(Code::Load, 1):
+                NABLA_UNROLL
+                for (int i = 0; i < Count; ++i) values[i] = V::load(at(i));
+                prefetch_next_row();
+                continue;
+            case case_of(Code::Total, 0):
+                if (const Index overlap = position + half - second; overlap > 0) {
                     NABLA_UNROLL
-                    for (int i = 0; i < Count; ++i) values[i].stream(at + i * V::width);
-                } else {
-                    NABLA_UNROLL
-                    for (int i = 0; i < Count; ++i) values[i].store(at + i * V::width);
+                    for (int i = 0; i < Count / 2; ++i)
+                        values[Count / 2 + i] = V::select(V::first(overlap - i * V::width), 0, values[Count / 2 + i]);
                 }
+                total = total + sum_of<Count>(values);
+                if (second + half == columns) *start += total.sum(), total = 0;
+                break;
+            case case_of(Code::StoreLast, 1):
+                if (streams && lane_of<V>(at(0)) == 0 && lane_of<V>(at(Count / 2)) == 0) {
+                    NABLA_UNROLL
+                    for (int i = 0; i < Count; ++i) values[i].stream(at(i));
+                    break;
+                }
+                prefetch_next_row();
+                [[fallthrough]];
+            case case_of(Code::Store, 1):
+                NABLA_UNROLL
+                for (int i = 0; i < Count; ++i) values[i].store(at(i));
+                break;
+            default: never_reached();
             }
-            if (next->code != Code::End) continue;
-            position += Count * V::width;
-            if (position == count) return next;
+            if (next != end) continue;
             next = first;
+            position += 2 * half;
+            if (position >= columns) {
+                if (++row == rows) return;
+                for (Bound<T>* each = first; each != end; ++each) each->data += each->row_stride;
+                position = 0;
+            }
+            second = NABLA_STD::min(position + half, columns - half);
         }
     }
 
@@ -58873,40 +59589,43 @@ private:
         else return sum_of<Count / 2>(values) + sum_of<Count / 2>(values + Count / 2);
     }
 
-    /// For the elements from `position` on, of which `left` are in range. They may be too few to fill the accumulator.
-    template <class V, int Count>
-    NABLA_TAG NABLA_INLINE static const ChainStep* run_part(const ChainStep* step, const ChainSlot* slots, Index position,
-                                                  Index left) {
-        using T = typename V::Element;
+    /// For `Count` vectors of each row, from `position` on, of whose elements only `left` may be in range.
+    template <class V, int Count, class T>
+    NABLA_TAG NABLA_INLINE static void run_part(const Bound<T>* first, const Bound<T>* end, Index rows, Index position,
+                                      Index left) {
         // With AVX-512 a mask costs less than a branch.
         using Span = std::conditional_t<sizeof(V) == 64, PartialSpan<V>, AnySpan<V>>;
         V values[to_size(Count)], operand[to_size(Count)];
         Span spans[to_size(Count)];
         NABLA_UNROLL
         for (int i = 0; i < Count; ++i) values[i] = 0, spans[i] = {NABLA_STD::clamp<Index>(left - i * V::width, 0, V::width)};
-        for (;; ++step) {
-            const ChainSlot& slot = slots[step->inputs[0]];
-            T* const at = opaque(reinterpret_cast<T*>(slot.data) + (position & slot.mask));
-            if (slot.mask == 0) {
-                NABLA_UNROLL
-                for (int i = 0; i < Count; ++i) operand[i] = *at;
-            } else if (step->code < Code::Store) {
-                NABLA_UNROLL
-                for (int i = 0; i < Count; ++i) operand[i] = spans[i].load(at + i * V::width);
-            } else {
-                if (step->code == Code::Total) {
+        Index row = 0;
+        for (const Bound<T>* next = first;;) {
+            const Bound<T>& step = *next++;
+            T* const start = step.data + row * step.row_stride;
+            if (step.which > case_of(Code::End, 0)) {
+                if (step.which == case_of(Code::Total, 0)) {
                     NABLA_UNROLL
                     for (int i = 0; i < Count; ++i) operand[i] = spans[i].padded(values[i], 0);
-                    T* const total = reinterpret_cast<T*>(slot.data) + (position / (2 * Count) & -V::width);
-                    (V::load(total) + sum_of<Count>(operand)).store(total);
+                    *start += sum_of<Count>(operand).sum();
                 } else {
                     NABLA_UNROLL
-                    for (int i = 0; i < Count; ++i) spans[i].store(at + i * V::width, values[i]);
+                    for (int i = 0; i < Count; ++i) spans[i].store(start + position + i * V::width, values[i]);
                 }
-                if (step[1].code == Code::End) return step + 1;
+                if (next != end) continue;
+                if (++row == rows) return;
+                next = first;
                 continue;
             }
-            switch (step->code) {
+            if ((step.which & 1) == 0) {
+                NABLA_UNROLL
+                for (int i = 0; i < Count; ++i) operand[i] = *start;
+            } else {
+                NABLA_UNROLL
+                for (int i = 0; i < Count; ++i) operand[i] = spans[i].load(start + position + i * V::width);
+            }
+            switch (static_cast<Code>(step.which >> 1)) {
+                NABLA_PART(Load, y)
                 NABLA_BINARY_STEPS(NABLA_PART)
                 NABLA_UNARY_STEPS(NABLA_PART)
             default: break;
@@ -58931,14 +59650,6 @@ struct FinishStreams {
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(FinishStreams) NABLA_TAG_COPIES(FinishStreams) NABLA_TAG_DESTRUCTOR(FinishStreams)) };
 
-/// How many totals a step of Code::Total adds `count` elements to.
-struct CountTotals {
-    template <class V>
-    NABLA_TAG NABLA_INLINE static Index run(Index count) {
-        return divide_up(count, V::registers / 2 * V::width) * V::width;
-    }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CountTotals) NABLA_TAG_COPIES(CountTotals) NABLA_TAG_DESTRUCTOR(CountTotals)) };
-
 /// Without vectors an interpreter would only be slower than the kernels, so then a chain has only those.
 NABLA_TAG inline bool has_accumulator(DType dtype) {
     return dtype == DType::F32 ? uses_vectors<float>() : dtype == DType::F64 && uses_vectors<double>();
@@ -58952,6 +59663,9 @@ NABLA_TAG NABLA_INLINE Result call_on_lanes([[maybe_unused]] DType dtype, [[mayb
     if constexpr (has_simd<float>) return widest_lanes_call<Kernel, float>(arguments...);
     else return Result();
 }
+
+/// How many elements the accumulator holds. That is a power of two.
+NABLA_LAZY NABLA_TAG Index accumulator_size(DType dtype) { return call_on_lanes<AccumulatorSize, Index>(dtype); }
 #endif
 
 } // namespace nabla::detail::NABLA_ISA
@@ -58959,11 +59673,12 @@ NABLA_TAG NABLA_INLINE Result call_on_lanes([[maybe_unused]] DType dtype, [[mayb
 namespace nabla::detail {
 
 #ifndef NABLA_DECLARATIONS_ONLY
-/// The largest tile. Several rows are only ever joined whole, and the steps then take them as one.
+/// The largest tile. If it has several rows, they are whole.
 struct ChainTiling {
     Index rows, columns;
     Index buffer_bytes; ///< of each temporary, and of each array that the steps cannot take where it lies
     Index buffered;     ///< a bit for each such array
+    Index joins;        ///< the rows follow each other without gaps in all slots, so the steps take them as one
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(ChainTiling) NABLA_TAG_COPIES(ChainTiling) NABLA_TAG_DESTRUCTOR(ChainTiling)) };
 #endif
 
@@ -58981,13 +59696,19 @@ NABLA_TAG inline bool lies_ready(const Tile& x, Index columns, bool joins) {
 /// For the arrays of a chain, of which only the strides are looked at. No tile has more than `most` elements.
 NABLA_LAZY NABLA_TAG NABLA_NOINLINE ChainTiling tiling_for(const Chain& chain, const Tile* arrays, Index rows, Index columns,
                                                  Index most = work_per_task) {
-    // Starting a short row costs more than copying a few arrays so that rows can be joined. A row that is repeated is
-    // copied only once.
+    const bool takes_rows = chain.stays_in_registers();
     Index longest_joined = most, copies = 0;
     for (int i = 0; i < chain.arrays(); ++i) {
         if (lies_ready(arrays[i], columns, true)) continue;
+        // Starting a short row costs more than copying a few arrays so that rows can be joined. A row that is repeated
+        // is copied only once.
         copies += arrays[i].row_stride != 0 || rows < 16 ? 1 : 0;
         longest_joined = 256 * (chain.passes + 1) / NABLA_STD::max<Index>(copies, 1);
+    }
+    if (takes_rows && copies > 0) {
+        // The accumulator starts a row quickly, so here a row only has to fill most of it, or else whole quarters.
+        const Index size = accumulator_size(chain.steps[0].dtype);
+        longest_joined = (columns & (size / 4 - 1)) == 0 && columns >= 32 ? 0 : 3 * size / 4 / copies;
     }
     for (bool joins = rows > 1 && columns <= longest_joined;; joins = false) {
         Index buffers = chain.temporaries, buffered = 0;
@@ -58999,13 +59720,13 @@ NABLA_LAZY NABLA_TAG NABLA_NOINLINE ChainTiling tiling_for(const Chain& chain, c
         Index size = bytes / chain.element_size;
         if (size >= 256) size &= -256; // whole accumulators
         if ((buffers == 0 && chain.passes == 1) || size > most) size = most;
-        if (!joins) return {1, NABLA_STD::min(size, columns), bytes, buffered};
-        if (size < 2 * columns) continue;
+        if (joins && size < 2 * columns) continue;
+        if (!joins && (!takes_rows || size < 2 * columns)) return {1, NABLA_STD::min(size, columns), bytes, buffered, false};
         // As far as that is possible, a tile fills its last accumulator, and the next one is aligned.
         const Index fitting = size / columns;
         Index multiple = 1;
         while (multiple * columns % 256 != 0 && 2 * multiple <= fitting) multiple *= 2;
-        return {fitting >= rows ? rows : fitting & -multiple, columns, bytes, buffered};
+        return {fitting >= rows ? rows : fitting & -multiple, columns, bytes, buffered, joins};
     }
 }
 
@@ -59042,15 +59763,15 @@ public:
     NABLA_TAG NABLA_NOINLINE ChainRunner(const Chain& chain, const ChainTiling& tiling, bool streams = false)
         : chain_(chain), tiling_(tiling), streams_(streams) {
         static constexpr double unused = 0;
-        slots_[Chain::no_slot] = {reinterpret_cast<char*>(const_cast<double*>(&unused)), 0};
+        slots_[Chain::no_slot] = {reinterpret_cast<char*>(const_cast<double*>(&unused)), 0, 0};
         for (int i = 0; i < chain.numbers; ++i)
-            slots_[Chain::first_number + i] = {const_cast<char*>(chain.number_bytes[i]), 0};
+            slots_[Chain::first_number + i] = {const_cast<char*>(chain.number_bytes[i]), 0, 0};
         char* next = buffers_;
         for (int i = 0; i < chain.temporaries; ++i, next += tiling.buffer_bytes + padding)
-            slots_[Chain::first_temporary + i] = {next, -1};
+            slots_[Chain::first_temporary + i] = {next, tiling.columns, 1};
         for (int i = 0; tiling.buffered >> i != 0; ++i) {
             if (!is_buffered(i)) continue;
-            slots_[i] = {NABLA_STD::exchange(next, next + tiling.buffer_bytes + padding), -1};
+            slots_[i] = {NABLA_STD::exchange(next, next + tiling.buffer_bytes + padding), tiling.columns, 1};
             held_[i] = {nullptr, 0};
         }
     }
@@ -59071,7 +59792,7 @@ public:
     /// One tile, whose corner is at `row` and `column`.
     NABLA_TAG NABLA_NOINLINE void run_tile(const Tile* arrays, Index row, Index column, Index rows, Index columns) {
         load_tile(arrays, row, column, rows, columns);
-        compute(rows * columns);
+        compute(rows, columns);
         for (int i = chain_.inputs; tiling_.buffered >> i != 0; ++i)
             if (is_buffered(i)) scatter(i, arrays[i].starting_at(row, column, chain_.dtypes[i]), rows, columns);
     }
@@ -59081,20 +59802,21 @@ public:
         for (int i = 0, count = chain_.arrays(); i < count; ++i) {
             const Tile& x = arrays[i];
             char* const corner = x.data + (row * x.row_stride + column * x.column_stride) * size_of(chain_.dtypes[i]);
-            if (!is_buffered(i)) slots_[i] = {corner, -x.column_stride};
+            if (!is_buffered(i)) slots_[i] = {corner, x.row_stride, x.column_stride};
             else if (i < chain_.inputs) gather(i, {corner, x.row_stride, x.column_stride}, rows, columns);
         }
     }
 
-    NABLA_TAG NABLA_INLINE void compute(Index count) const {
+    NABLA_TAG NABLA_INLINE void compute(Index rows, Index columns) const {
         for (const ChainStep *step = chain_.steps, *end = step + chain_.step_count; step != end; ++step) {
             if (step->code < ChainStep::Code::Call)
-                step = call_on_lanes<AccumulatorLoop, const ChainStep*>(step->dtype, step, slots_, count, streams_);
-            else call(*step, count);
+                step = call_on_lanes<AccumulatorLoop, const ChainStep*>(step->dtype, step, slots_, rows, columns,
+                                                                        streams_);
+            else call(*step, rows * columns);
         }
     }
 
-    NABLA_TAG ChainSlot& slot(int array) { return slots_[array]; }
+    NABLA_TAG Tile& slot(int array) { return slots_[array]; }
 
 private:
     static constexpr Index padding = has_vectors ? 64 : 0; ///< behind each buffer, for JoinRows
@@ -59123,7 +59845,7 @@ private:
         Index varies = 0;
         for (int i = 0; i < max_arity; ++i) {
             run.inputs[i] = slots_[step.inputs[i]].data;
-            varies |= run.masks[i] = slots_[step.inputs[i]].mask;
+            varies |= run.masks[i] = -slots_[step.inputs[i]].column_stride;
         }
         // If all operands repeat one element, so does the result.
         alignas(8) char element[8];
@@ -59144,7 +59866,7 @@ private:
     const Chain& chain_;
     ChainTiling tiling_;
     bool streams_;
-    ChainSlot slots_[Chain::no_slot + 1];
+    Tile slots_[Chain::no_slot + 1]; ///< their column strides are 0 or 1
     Held held_[Chain::max_arrays];
 };
 
@@ -59168,255 +59890,6 @@ NABLA_LAZY NABLA_TAG NABLA_NOINLINE void run_chain_in_place(const Chain& chain, 
 
 } // namespace NABLA_ISA
 } // namespace nabla::detail
-
-namespace nabla::detail {
-
-#ifndef NABLA_DECLARATIONS_ONLY
-/// The instruction's attributes. They are followed by the strides of each array of the chain, along each of the loops.
-struct FusedLoops {
-    Chain chain;
-    ChainTiling tiling;
-
-    /// As in Grid, the innermost comes first. It runs along the columns, the next along the rows, and the others over
-    /// planes.
-    Index rank;
-    Index extents[max_rank];
-    Index elements;
-
-    /// A plane's tiles are taken in lines, which run down or across, and a line is cut into strips. A strip is the
-    /// least that a thread gets. In a sum, its tiles are added up before anything is reduced.
-    Index goes_down, lines, line_length, strips, strip_length;
-    Index all_strips; ///< of all lines and planes
-    Index strip_work; ///< for `parallel_ranges`
-
-    Index summed;  ///< a bit for each loop that is summed over
-    Index folds;   ///< the chain ends in a step of Code::Total
-    Index divisor; ///< of the sums
-
-    NABLA_TAG Index* strides_of(int array) { return reinterpret_cast<Index*>(this + 1) + array * rank; }
-    NABLA_TAG const Index* strides_of(int array) const { return reinterpret_cast<const Index*>(this + 1) + array * rank; }
-    NABLA_TAG bool sums_over(Index loop) const { return (summed >> loop & 1) != 0; }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(FusedLoops) NABLA_TAG_COPIES(FusedLoops) NABLA_TAG_DESTRUCTOR(FusedLoops)) };
-
-/// The running totals of a strip.
-inline constexpr Index total_bytes = 8192;
-
-/// One evaluation. In a sum, the chain's last input is the total so far, and its first output the new total.
-template <class = void>
-class FusedRun {
-public:
-    NABLA_TAG explicit FusedRun(const Application& a)
-        : loops_(*static_cast<const FusedLoops*>(a.attributes.data)), chain_(loops_.chain) {
-        for (int i = 0; i < a.inputs.count; ++i) data_[i] = body(a.inputs[i]).data;
-        if (loops_.summed) data_[chain_.inputs - 1] = zero_;
-        for (int i = 0; i < chain_.outputs; ++i) data_[chain_.inputs + i] = body(a.outputs[i]).data;
-    }
-
-    NABLA_TAG void map() const {
-        const int first = chain_.inputs;
-        const bool streams = has_vectors &&
-                             loops_.elements * size_of(chain_.dtypes[first]) * chain_.outputs >= streamed_bytes &&
-                             std::find(data_, data_ + first, data_[first]) == data_ + first;
-        const auto run = [&](Index begin, Index end) { run_strips(begin, end, streams, nullptr); };
-        if (loops_.all_strips == 1) run(0, 1);
-        else parallel_ranges(loops_.all_strips, loops_.strip_work, run);
-    }
-
-    /// Strips give partial sums, which the usual kernel then reduces. How they are cut depends only on the shapes.
-    NABLA_TAG void sum(const Tensor& y) {
-        const DType dtype = body(y).dtype;
-        const Index columns = partial_extent(0), rows = partial_extent(1);
-        const bool is_complete = loops_.summed < 4 && columns * rows * planes() == shape_of(y).numel();
-        const Tensor partials = is_complete ? Tensor() : uninitialized(shape_with(rows, columns), dtype);
-        char* const sums = body(is_complete ? y : partials).data;
-        parallel_ranges(loops_.all_strips, loops_.strip_work,
-                        [&](Index begin, Index end) { run_strips(begin, end, false, sums); });
-        const ReducedAxes axes{static_cast<unsigned>(loops_.summed), ReducedAxes::Form::Kept};
-        if (!is_complete) reduce_into<SumReducer>(y, partials, Reduction(shape_of(partials), axes), dtype);
-        if (loops_.divisor != 1) map_into<op::Div>(y, y, loops_.divisor);
-        if (!may_have_overflowed(y, y)) return;
-
-        // That is rare, so the terms are computed again, and this time kept.
-        const Tensor terms = uninitialized(shape_with(loops_.extents[1], loops_.extents[0]), dtype);
-        data_[chain_.inputs] = body(terms).data;
-        store_terms();
-        recompute(y, terms, Reduction(shape_of(terms), axes), ScaledSum{static_cast<double>(loops_.divisor)});
-    }
-
-private:
-    NABLA_TAG NABLA_COLD void store_terms() const {
-        Chain storing = chain_;
-        if (loops_.folds) storing.steps[storing.step_count - 2].code = ChainStep::Code::Store;
-        ChainRunner<> runner(storing, loops_.tiling);
-        for (Index plane = 0; plane < planes(); ++plane) {
-            Tile arrays[Chain::max_arrays];
-            find_plane(plane, arrays);
-            runner.run(arrays, loops_.extents[1], loops_.extents[0]);
-        }
-    }
-
-    NABLA_TAG Index planes() const {
-        Index count = 1;
-        for (Index loop = 2; loop < loops_.rank; ++loop) count *= loops_.extents[loop];
-        return count;
-    }
-
-    NABLA_TAG NABLA_NOINLINE Shape shape_with(Index rows, Index columns) const {
-        Dims extents;
-        for (Index loop = loops_.rank - 1; loop >= 0; --loop)
-            extents.push_back(loop == 0 ? columns : loop == 1 ? rows : loops_.extents[loop]);
-        return extents;
-    }
-
-    /// How many partial sums a plane has along its columns (0) or rows (1).
-    NABLA_TAG Index partial_extent(Index loop) const {
-        if (!loops_.sums_over(loop)) return loops_.extents[loop];
-        return loop == loops_.goes_down ? loops_.strips : loops_.lines;
-    }
-
-    NABLA_TAG void find_plane(Index plane, Tile* arrays) const {
-        for (int i = 0; i < chain_.arrays(); ++i)
-            arrays[i] = {data_[i], loops_.strides_of(i)[1], loops_.strides_of(i)[0]};
-        for (Index loop = 2; plane > 0; plane /= loops_.extents[loop++]) {
-            const Index position = plane % loops_.extents[loop];
-            for (int i = 0; i < chain_.arrays(); ++i)
-                arrays[i].data += position * loops_.strides_of(i)[loop] * size_of(chain_.dtypes[i]);
-        }
-    }
-
-    /// With `sums`, the first output goes there in part sums.
-    NABLA_TAG NABLA_NOINLINE void run_strips(Index begin, Index end, bool streams, char* sums) const {
-        const ChainTiling& tiling = loops_.tiling;
-        ChainRunner<> runner(chain_, tiling, streams);
-        Tile arrays[Chain::max_arrays];
-        Index strip = 0, line = 0, plane = 0;
-        if (begin > 0)
-            strip = begin % loops_.strips, line = begin / loops_.strips % loops_.lines,
-            plane = begin / loops_.strips / loops_.lines;
-        find_plane(plane, arrays);
-        for (;;) {
-            const Index first = strip * loops_.strip_length;
-            const Index row = (loops_.goes_down ? first : line) * tiling.rows;
-            const Index column = (loops_.goes_down ? line : first) * tiling.columns;
-            const Index rows =
-                NABLA_STD::min(tiling.rows * (loops_.goes_down ? loops_.strip_length : 1), loops_.extents[1] - row);
-            const Index columns =
-                NABLA_STD::min(tiling.columns * (loops_.goes_down ? 1 : loops_.strip_length), loops_.extents[0] - column);
-            if (!sums) {
-                runner.run_tile(arrays, row, column, rows, columns);
-            } else if constexpr (!is_compact) {
-                const Index place = (plane * partial_extent(1) + (loops_.goes_down ? strip : row)) * partial_extent(0) +
-                                    (!loops_.sums_over(0) ? column
-                                     : loops_.goes_down   ? 0
-                                                          : strip);
-                sum_strip(runner, arrays, {row, column, rows, columns},
-                          sums + place * size_of(chain_.dtypes[chain_.inputs]));
-            }
-            if (++begin == end) return;
-            if (++strip < loops_.strips) continue;
-            strip = 0;
-            if (++line < loops_.lines) continue;
-            line = 0;
-            find_plane(++plane, arrays);
-        }
-    }
-
-    struct Rectangle {
-        Index row, column, rows, columns;
-    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Rectangle) NABLA_TAG_COPIES(Rectangle) NABLA_TAG_DESTRUCTOR(Rectangle)) };
-
-    /// The first tile is the largest, so each of the others is added to the start of the totals.
-    NABLA_TAG NABLA_NOINLINE void sum_strip(ChainRunner<>& runner, const Tile* arrays, const Rectangle& strip, char* sums) const {
-        const ChainTiling& tiling = loops_.tiling;
-        alignas(alignment) char totals[total_bytes];
-        const DType dtype = chain_.dtypes[chain_.inputs];
-        const Index height = NABLA_STD::min(tiling.rows, strip.rows), width = NABLA_STD::min(tiling.columns, strip.columns);
-        AxisSplit split = !loops_.sums_over(0)   ? AxisSplit{1, height, width}
-                          : !loops_.sums_over(1) ? AxisSplit{height, width, 1}
-                                                 : AxisSplit{1, height * width, 1};
-        if (loops_.folds) {
-            split.length = call_on_lanes<CountTotals, Index>(dtype, split.length);
-            std::memset(totals, 0, to_size(split.length * size_of(dtype)));
-        }
-        ChainSlot total{zero_, 0};
-        for (Index row = 0; row < strip.rows; row += tiling.rows)
-            for (Index column = 0; column < strip.columns; column += tiling.columns) {
-                const Index rows = NABLA_STD::min(tiling.rows, strip.rows - row);
-                const Index columns = NABLA_STD::min(tiling.columns, strip.columns - column);
-                runner.load_tile(arrays, strip.row + row, strip.column + column, rows, columns);
-                runner.slot(chain_.inputs - 1) = total;
-                runner.slot(chain_.inputs) = total = {totals, -1};
-                runner.compute(rows * columns);
-            }
-        const ReduceTaskKernel reduce =
-            dtype == DType::F32 ? reduce_tasks<SumReducer, float> : reduce_tasks<SumReducer, double>;
-        reduce({totals, nullptr, sums, split, split.length, 1},
-               {0, split.outer * divide_up(split.inner, ReducePass::strip)});
-    }
-
-    const FusedLoops& loops_;
-    const Chain& chain_;
-    char* data_[Chain::max_arrays];
-    alignas(8) mutable char zero_[8] = {};
-NABLA_TAG_COPIES(FusedRun) NABLA_TAG_DESTRUCTOR(FusedRun) };
-
-template <bool Sums>
-NABLA_TAG void eval_fused(const Application& a) {
-    if constexpr (Sums && !is_compact) FusedRun<>(a).sum(a.outputs[0]);
-    else FusedRun<>(a).map();
-}
-
-/// It has no `infer`, since its outputs are values that the trace already has.
-template <bool Sums>
-NABLA_TAG constexpr Primitive make_fused_primitive() {
-    Primitive primitive{"fused", nullptr, eval_fused<Sums>};
-    primitive.id = id_of_name(Sums ? "FusedSum" : "FusedMap");
-    // The first output is written last. A sum may have to read its inputs again.
-    primitive.reusable_inputs = Sums ? 0 : 0xff;
-    return primitive;
-}
-
-template <bool Sums>
-NABLA_TAG const Primitive& fused_primitive() {
-    static constexpr Primitive primitive = make_fused_primitive<Sums>();
-    return primitive;
-}
-#endif
-
-} // namespace nabla::detail
-
-// ---- src/graph/fusion/groups.hpp ----
-// Which instructions may be fused, and an order in which the members of each group follow one another.
-//
-// A group must not need its own results by way of an instruction outside it. So instructions get levels, which step up
-// along every edge that cannot be fused, and only neighbours on one level are joined. That is done twice. Counting from
-// the outputs puts each instruction with those that read it. Counting from the inputs then joins groups that need not
-// have waited. Both take linear time, but for the heap that keeps the order close to the function's own.
-
-// ---- src/graph/tiny/limits.hpp ----
-// How small an instruction must be for `compile` to join it with its neighbours into a program of tiny steps. The
-// passes before that one leave such instructions alone.
-
-namespace nabla::detail {
-
-#ifndef NABLA_DECLARATIONS_ONLY
-/// The most elements in an F32 or F64 value on the CPU. A microcontroller is spared the code for all of this.
-inline constexpr Index tiny_elements = is_compact ? 0 : 256;
-
-/// For (rows, depth) times (depth, columns), with any batch counted among the rows. The right factor may be far larger
-/// if it is steady, since it is then laid out for the kernel ahead of the calls.
-NABLA_TAG constexpr bool is_tiny_product(Index rows, Index depth, Index columns, bool is_right_steady) {
-    if (NABLA_STD::max({rows, depth, columns}) > tiny_elements || rows * NABLA_STD::max(depth, columns) > tiny_elements)
-        return false;
-    if (!is_right_steady) return depth * columns <= tiny_elements;
-    return rows * depth * columns <= (rows == 1 ? 128 : 32) * tiny_elements;
-}
-#endif
-
-} // namespace nabla::detail
-
-// ---- src/graph/fusion/chain_writer.hpp ----
-// Turns elementwise instructions of a trace into a Chain (kernels/map/chain.hpp).
 
 namespace nabla::detail {
 
@@ -59445,18 +59918,36 @@ NABLA_LAZY NABLA_TAG bool is_chainable(const Trace& trace, const Instruction& in
            !checks_values(trace, instruction);
 }
 
-/// For each value, how often instructions read it and the trace returns or writes it.
-NABLA_LAZY NABLA_TAG List<std::size_t> use_counts(const Trace& trace) {
-    List<std::size_t> counts = repeated<std::size_t>(trace.values.size(), 0);
-    for (const Instruction& instruction : trace.instructions)
-        for (const Use& input : instruction.inputs)
-            if (input.value != no_value) ++counts[input.value];
-    for (const Use& output : trace.outputs)
-        if (output.value != no_value) ++counts[output.value];
-    for (const Write& write : trace.writes) ++counts[write.value];
-    return counts;
+/// How the accumulator computes an operation, or Call if it cannot.
+NABLA_LAZY NABLA_TAG ChainStep::Code chain_code_of(std::uint32_t operation, DType dtype) {
+    using Code = ChainStep::Code;
+    if (!has_accumulator(dtype)) return Code::Call;
+    switch (operation) {
+    case op::Add::names.number: return Code::Add;
+    case op::Sub::names.number: return Code::Sub;
+    case op::Mul::names.number: return Code::Mul;
+    case op::Div::names.number: return Code::Div;
+    case op::Maximum::names.number: return Code::Maximum;
+    case op::Minimum::names.number: return Code::Minimum;
+    case op::ReluBackward::names.number: return Code::ReluBackward;
+    case op::Neg::names.number: return Code::Neg;
+    case op::Abs::names.number: return Code::Abs;
+    case op::Square::names.number: return Code::Square;
+    case op::Sqrt::names.number: return Code::Sqrt;
+    case op::Relu::names.number: return Code::Relu;
+    case op::Exp::names.number: return dtype == DType::F32 ? Code::Exp : Code::Call;
+    case op::Sigmoid::names.number: return dtype == DType::F32 ? Code::Sigmoid : Code::Call;
+    case op::Tanh::names.number: return dtype == DType::F32 ? Code::Tanh : Code::Call;
+    default: return Code::Call;
+    }
 }
+#endif
 
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Takes the instructions in their order, and then writes the steps. It looks through all that it has for each
 /// operand, which is quick since a chain is short.
 template <class = void>
@@ -59476,13 +59967,14 @@ public:
         return add_array(value, body(trace_[value]).dtype);
     }
 
-    /// The instruction `is_chainable`, and has as many elements as the others.
-    NABLA_TAG void add(const Instruction& instruction) {
+    /// The instruction `is_chainable`, and has as many elements as the others. One that `is_alone` in its chain has
+    /// nothing to keep in the accumulator, and is faster in its own kernel.
+    NABLA_TAG void add(const Instruction& instruction, bool is_alone = false) {
         names.push_back(instruction.name);
         const ValueId output = instruction.outputs[0];
         const DType result = body(trace_[output]).dtype;
         if (instruction.is<Copy>()) add_conversion(read(instruction.inputs[0].value), result);
-        else converted(add_operation(instruction), result);
+        else converted(add_operation(instruction, is_alone), result);
         terms_.back().value = output;
     }
 
@@ -59532,26 +60024,8 @@ private:
         std::size_t pending = 0; ///< reads by steps that are yet to be written
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Term) NABLA_TAG_COPIES(Term) NABLA_TAG_DESTRUCTOR(Term)) };
 
-    NABLA_TAG static ChainStep plain_step(Code code, DType dtype, std::uint8_t slot = no_slot) {
-        return {nullptr, code, 0, dtype, dtype, no_slot, {slot, no_slot, no_slot}};
-    }
-
-    NABLA_TAG static Code code_of(std::uint32_t operation) {
-        switch (operation) {
-        case op::Add::names.number: return Code::Add;
-        case op::Sub::names.number: return Code::Sub;
-        case op::Mul::names.number: return Code::Mul;
-        case op::Div::names.number: return Code::Div;
-        case op::Maximum::names.number: return Code::Maximum;
-        case op::Minimum::names.number: return Code::Minimum;
-        case op::ReluBackward::names.number: return Code::ReluBackward;
-        case op::Neg::names.number: return Code::Neg;
-        case op::Abs::names.number: return Code::Abs;
-        case op::Square::names.number: return Code::Square;
-        case op::Sqrt::names.number: return Code::Sqrt;
-        case op::Relu::names.number: return Code::Relu;
-        default: return Code::Call;
-        }
+    NABLA_TAG static ChainStep plain_step(Code code, DType dtype, std::uint8_t slot = no_slot, std::uint8_t factor = no_slot) {
+        return {nullptr, code, 0, dtype, dtype, no_slot, {slot, factor, no_slot}};
     }
 
     /// The code for when the accumulator holds the second operand, or End if there is none.
@@ -59561,7 +60035,7 @@ private:
     }
 
     NABLA_TAG static ChainStep step_of(const MapOp& op, DType dtype) {
-        ChainStep step = plain_step(has_accumulator(dtype) ? code_of(op.id) : Code::Call, dtype);
+        ChainStep step = plain_step(chain_code_of(op.id, dtype), dtype);
         step.kernel = dtype == DType::F32 ? op.f32 : dtype == DType::F64 ? op.f64 : op.i64;
         step.operation = static_cast<std::uint8_t>(op.id);
         if (op.typing == Typing::Comparison) step.result = DType::Bool;
@@ -59604,9 +60078,33 @@ private:
             term.step.code = Code::Square, term.operands[1] = absent;
         for (const std::size_t operand : term.operands)
             if (operand != absent) ++terms_[operand].pending;
+        if (term.step.code == Code::Add || term.step.code == Code::Mul) absorb_scaling(term);
         quarter_costs_ += step.code < Code::Call && cost == 1 ? 1 : 4 * cost;
         terms_.push_back(term);
         return terms_.size() - 1;
+    }
+
+    NABLA_TAG bool is_number(std::size_t term) const {
+        return terms_[term].slot >= Chain::first_number && terms_[term].slot < Chain::first_temporary;
+    }
+
+    /// In `x + y * 0.5` with x in the accumulator, one of the two terms would have to wait in a temporary. Instead the
+    /// sum becomes a step that scales y as it reads it. So does a product.
+    NABLA_TAG void absorb_scaling(Term& term) {
+        for (const int side : {1, 0}) {
+            const std::size_t held = term.operands[1 - side];
+            Term& scaled = terms_[term.operands[side]];
+            if (scaled.step.code != Code::Mul || scaled.value == no_value || uses_[scaled.value] != 1) continue;
+            const auto is_in_the_way = [&](const Term& other) { return other.is_computed && &other != &scaled; };
+            if (!terms_[held].is_computed || NABLA_STD::any_of(&terms_[held] + 1, terms_.end(), is_in_the_way)) continue;
+            std::size_t y = scaled.operands[0], factor = scaled.operands[1];
+            if (is_number(y)) NABLA_STD::swap(y, factor);
+            if (!is_number(factor)) continue;
+            term.step.code = term.step.code == Code::Add ? Code::AddScaled : Code::MulScaled;
+            term.operands[0] = held, term.operands[1] = y, term.operands[2] = factor;
+            scaled.is_computed = false;
+            return;
+        }
     }
 
     NABLA_TAG std::size_t add_conversion(std::size_t term, DType dtype) {
@@ -59620,7 +60118,7 @@ private:
     }
 
     /// Operands and numbers reach the kernel just as in `eval_any_map`.
-    NABLA_TAG std::size_t add_operation(const Instruction& instruction) {
+    NABLA_TAG std::size_t add_operation(const Instruction& instruction, bool is_alone) {
         const auto& op = *static_cast<const MapOp*>(instruction.primitive);
         Operand operands[max_arity];
         for (std::size_t i = 0; i < instruction.inputs.size(); ++i) {
@@ -59632,6 +60130,7 @@ private:
             on_masks ? MapTypes{DType::Bool, DType::Bool} : map_types({op, {}, {operands, op.arity}, nullptr});
         ChainStep step = step_of(op, types.compute);
         if (on_masks) step.kernel = on_masks;
+        if (is_alone) step.code = Code::Call;
         std::size_t terms[max_arity] = {absent, absent, absent};
         for (std::size_t i = 0; i < instruction.inputs.size(); ++i) {
             const Use& use = instruction.inputs[i];
@@ -59707,7 +60206,7 @@ private:
             write(plain_step(reversed(step.code), step.dtype, slot_of(0)));
         } else {
             if (!holds_first) write(plain_step(Code::Load, step.dtype, slot_of(0)));
-            write(plain_step(step.code, step.dtype, slot_of(1)));
+            write(plain_step(step.code, step.dtype, slot_of(1), slot_of(2)));
         }
         held_ = number;
         if (stays_in_accumulator(number)) return;
@@ -59722,6 +60221,282 @@ private:
     int quarter_costs_ = 0;     ///< a cheap step on the accumulator counts as a quarter of an addition in memory
     bool fits_ = true;
 NABLA_TAG_COPIES(ChainWriter) NABLA_TAG_DESTRUCTOR(ChainWriter) };
+#endif
+
+} // namespace nabla::detail
+
+// ---- src/graph/fusion/fused_step.hpp ----
+// The instruction that stands for a chain, and maybe for a sum or mean of its results.
+
+namespace nabla::detail {
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// The instruction's attributes. They are followed by the strides of each array of the chain, along each of the loops.
+struct FusedLoops {
+    Chain chain;
+    ChainTiling tiling;
+
+    /// As in Grid, the innermost comes first. It runs along the columns, the next along the rows, and the others over
+    /// planes.
+    Index rank;
+    Index extents[max_rank];
+    Index elements;
+
+    /// A plane's tiles are taken in lines, which run down or across, and a line is cut into strips. A strip is the
+    /// least that a thread gets. In a sum, its tiles are added up before anything is reduced.
+    Index goes_down, lines, line_length, strips, strip_length;
+    Index all_strips;  ///< of all lines and planes
+    Index strip_work;  ///< for `parallel_ranges`
+    Index is_one_tile; ///< which needs no copies, and gives at most one sum
+
+    Index summed;  ///< a bit for each loop that is summed over
+    Index folds;   ///< the chain ends in a step of Code::Total
+    Index divisor; ///< of the sums
+
+    NABLA_TAG Index* strides_of(int array) { return reinterpret_cast<Index*>(this + 1) + array * rank; }
+    NABLA_TAG const Index* strides_of(int array) const { return reinterpret_cast<const Index*>(this + 1) + array * rank; }
+    NABLA_TAG bool sums_over(Index loop) const { return (summed >> loop & 1) != 0; }
+NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(FusedLoops) NABLA_TAG_COPIES(FusedLoops) NABLA_TAG_DESTRUCTOR(FusedLoops)) };
+
+/// The running totals of a strip.
+inline constexpr Index total_bytes = 8192;
+
+/// One evaluation. In a sum, the chain's last input is the total so far, and its first output the new total.
+template <class = void>
+class FusedRun {
+public:
+    NABLA_TAG explicit FusedRun(const Application& a)
+        : loops_(*static_cast<const FusedLoops*>(a.attributes.data)), chain_(loops_.chain) {
+        for (int i = 0; i < a.inputs.count; ++i) data_[i] = body(a.inputs[i]).data;
+        if (loops_.summed) data_[chain_.inputs - 1] = zero_;
+        for (int i = 0; i < chain_.outputs; ++i) data_[chain_.inputs + i] = body(a.outputs[i]).data;
+    }
+
+    NABLA_TAG NABLA_INLINE void map() const {
+        if (loops_.is_one_tile) return run_only_tile();
+        const int first = chain_.inputs;
+        const bool streams = has_vectors &&
+                             loops_.elements * size_of(chain_.dtypes[first]) * chain_.outputs >= streamed_bytes &&
+                             std::find(data_, data_ + first, data_[first]) == data_ + first;
+        parallel_ranges(loops_.all_strips, loops_.strip_work,
+                        [&](Index begin, Index end) { run_strips(begin, end, streams, nullptr); });
+    }
+
+    NABLA_TAG NABLA_INLINE void sum(const Tensor& y) {
+        if (loops_.is_one_tile) run_only_tile();
+        else sum_strips(y);
+        if (loops_.divisor != 1) map_into<op::Div>(y, y, loops_.divisor);
+        if (may_have_overflowed(y, y)) sum_carefully(y);
+    }
+
+private:
+    /// For small arrays, finding the way through planes and strips would take as long as the arithmetic.
+    NABLA_TAG NABLA_INLINE void run_only_tile() const {
+        ChainRunner<> runner(chain_, loops_.tiling);
+        for (int i = 0, count = chain_.arrays(); i < count; ++i) runner.slot(i) = first_plane_of(i);
+        if (loops_.summed) {
+            char* const total = data_[chain_.inputs];
+            if (chain_.dtypes[chain_.inputs] == DType::F32) *reinterpret_cast<float*>(total) = 0;
+            else *reinterpret_cast<double*>(total) = 0;
+            runner.slot(chain_.inputs) = {total, 0, 0};
+        }
+        runner.compute(loops_.extents[1], loops_.extents[0]);
+    }
+
+    /// Strips give partial sums, which the usual kernel then reduces. How they are cut depends only on the shapes.
+    NABLA_TAG NABLA_NOINLINE void sum_strips(const Tensor& y) const {
+        const DType dtype = body(y).dtype;
+        const Index columns = partial_extent(0), rows = partial_extent(1);
+        const bool is_complete = loops_.summed < 4 && columns * rows * planes() == shape_of(y).numel();
+        const Tensor partials = is_complete ? Tensor() : uninitialized(shape_with(rows, columns), dtype);
+        char* const sums = body(is_complete ? y : partials).data;
+        parallel_ranges(loops_.all_strips, loops_.strip_work,
+                        [&](Index begin, Index end) { run_strips(begin, end, false, sums); });
+        if (!is_complete) reduce_into<SumReducer>(y, partials, reduction_of(partials), dtype);
+    }
+
+    /// An overflow is rare, so the terms are computed again, and this time kept.
+    NABLA_TAG NABLA_COLD void sum_carefully(const Tensor& y) {
+        const Tensor terms = uninitialized(shape_with(loops_.extents[1], loops_.extents[0]), body(y).dtype);
+        data_[chain_.inputs] = body(terms).data;
+        Chain storing = chain_;
+        if (loops_.folds) storing.steps[storing.step_count - 2].code = ChainStep::Code::Store;
+        ChainRunner<> runner(storing, loops_.tiling);
+        for (Index plane = 0; plane < planes(); ++plane) {
+            Tile arrays[Chain::max_arrays];
+            find_plane(plane, arrays);
+            runner.run(arrays, loops_.extents[1], loops_.extents[0]);
+        }
+        recompute(y, terms, reduction_of(terms), ScaledSum{static_cast<double>(loops_.divisor)});
+    }
+
+    /// For a tensor whose axes are the loops.
+    NABLA_TAG Reduction reduction_of(const Tensor& x) const {
+        return Reduction(shape_of(x), {static_cast<unsigned>(loops_.summed), ReducedAxes::Form::Kept});
+    }
+
+    NABLA_TAG Index planes() const {
+        Index count = 1;
+        for (Index loop = 2; loop < loops_.rank; ++loop) count *= loops_.extents[loop];
+        return count;
+    }
+
+    NABLA_TAG NABLA_NOINLINE Shape shape_with(Index rows, Index columns) const {
+        Dims extents;
+        for (Index loop = loops_.rank - 1; loop >= 0; --loop)
+            extents.push_back(loop == 0 ? columns : loop == 1 ? rows : loops_.extents[loop]);
+        return extents;
+    }
+
+    /// How many partial sums a plane has along its columns (0) or rows (1).
+    NABLA_TAG Index partial_extent(Index loop) const {
+        if (!loops_.sums_over(loop)) return loops_.extents[loop];
+        return loop == loops_.goes_down ? loops_.strips : loops_.lines;
+    }
+
+    NABLA_TAG Tile first_plane_of(int array) const {
+        return {data_[array], loops_.strides_of(array)[1], loops_.strides_of(array)[0]};
+    }
+
+    NABLA_TAG void find_plane(Index plane, Tile* arrays) const {
+        for (int i = 0; i < chain_.arrays(); ++i) arrays[i] = first_plane_of(i);
+        for (Index loop = 2; plane > 0; plane /= loops_.extents[loop++]) {
+            const Index position = plane % loops_.extents[loop];
+            for (int i = 0; i < chain_.arrays(); ++i)
+                arrays[i].data += position * loops_.strides_of(i)[loop] * size_of(chain_.dtypes[i]);
+        }
+    }
+
+    /// With `sums`, the first output goes there in part sums.
+    NABLA_TAG NABLA_NOINLINE void run_strips(Index begin, Index end, bool streams, char* sums) const {
+        const ChainTiling& tiling = loops_.tiling;
+        ChainRunner<> runner(chain_, tiling, streams);
+        Tile arrays[Chain::max_arrays];
+        Index strip = 0, line = 0, plane = 0;
+        if (begin > 0)
+            strip = begin % loops_.strips, line = begin / loops_.strips % loops_.lines,
+            plane = begin / loops_.strips / loops_.lines;
+        find_plane(plane, arrays);
+        for (;;) {
+            const Index first = strip * loops_.strip_length;
+            const Index row = (loops_.goes_down ? first : line) * tiling.rows;
+            const Index column = (loops_.goes_down ? line : first) * tiling.columns;
+            const Index rows =
+                NABLA_STD::min(tiling.rows * (loops_.goes_down ? loops_.strip_length : 1), loops_.extents[1] - row);
+            const Index columns =
+                NABLA_STD::min(tiling.columns * (loops_.goes_down ? 1 : loops_.strip_length), loops_.extents[0] - column);
+            if (!sums) {
+                runner.run_tile(arrays, row, column, rows, columns);
+            } else if constexpr (!is_compact) {
+                const Index place = (plane * partial_extent(1) + (loops_.goes_down ? strip : row)) * partial_extent(0) +
+                                    (!loops_.sums_over(0) ? column
+                                     : loops_.goes_down   ? 0
+                                                          : strip);
+                sum_strip(runner, arrays, {row, column, rows, columns},
+                          sums + place * size_of(chain_.dtypes[chain_.inputs]));
+            }
+            if (++begin == end) return;
+            if (++strip < loops_.strips) continue;
+            strip = 0;
+            if (++line < loops_.lines) continue;
+            line = 0;
+            find_plane(++plane, arrays);
+        }
+    }
+
+    struct Rectangle {
+        Index row, column, rows, columns;
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Rectangle) NABLA_TAG_COPIES(Rectangle) NABLA_TAG_DESTRUCTOR(Rectangle)) };
+
+    /// The first tile is the largest, so each of the others is added to the start of the totals.
+    NABLA_TAG NABLA_NOINLINE void sum_strip(ChainRunner<>& runner, const Tile* arrays, const Rectangle& strip, char* sums) const {
+        const ChainTiling& tiling = loops_.tiling;
+        alignas(alignment) char totals[total_bytes];
+        const DType dtype = chain_.dtypes[chain_.inputs];
+        const Index height = NABLA_STD::min(tiling.rows, strip.rows), width = NABLA_STD::min(tiling.columns, strip.columns);
+        AxisSplit split = !loops_.sums_over(0)   ? AxisSplit{1, height, width}
+                          : !loops_.sums_over(1) ? AxisSplit{height, width, 1}
+                                                 : AxisSplit{1, height * width, 1};
+        // A step of Code::Total leaves one element of each row, and joined rows count as one.
+        const Index folded = tiling.joins && loops_.sums_over(1) ? 1 : height;
+        if (loops_.folds) split.length = loops_.sums_over(1) ? folded : 1;
+        char* const place = split.length == 1 ? sums : totals;
+        if (loops_.folds) std::memset(place, 0, to_size(folded * size_of(dtype)));
+        const Tile after = loops_.folds ? Tile{place, folded > 1 ? 1 : 0, 0} : Tile{place, width, 1};
+        Tile before{zero_, 0, 0};
+        for (Index row = 0; row < strip.rows; row += tiling.rows)
+            for (Index column = 0; column < strip.columns; column += tiling.columns) {
+                const Index rows = NABLA_STD::min(tiling.rows, strip.rows - row);
+                const Index columns = NABLA_STD::min(tiling.columns, strip.columns - column);
+                runner.load_tile(arrays, strip.row + row, strip.column + column, rows, columns);
+                runner.slot(chain_.inputs - 1) = before;
+                runner.slot(chain_.inputs) = before = after;
+                runner.compute(rows, columns);
+            }
+        if (place == sums) return;
+        const ReduceTaskKernel reduce =
+            dtype == DType::F32 ? reduce_tasks<SumReducer, float> : reduce_tasks<SumReducer, double>;
+        reduce({totals, nullptr, sums, split, split.length, 1},
+               {0, split.outer * divide_up(split.inner, ReducePass::strip)});
+    }
+
+    const FusedLoops& loops_;
+    const Chain& chain_;
+    char* data_[Chain::max_arrays];
+    alignas(8) mutable char zero_[8] = {};
+NABLA_TAG_COPIES(FusedRun) NABLA_TAG_DESTRUCTOR(FusedRun) };
+
+template <bool Sums>
+NABLA_TAG void eval_fused(const Application& a) {
+    if constexpr (Sums && !is_compact) FusedRun<>(a).sum(a.outputs[0]);
+    else FusedRun<>(a).map();
+}
+
+/// It has no `infer`, since its outputs are values that the trace already has.
+template <bool Sums>
+NABLA_TAG constexpr Primitive make_fused_primitive() {
+    Primitive primitive{"fused", nullptr, eval_fused<Sums>};
+    primitive.id = id_of_name(Sums ? "FusedSum" : "FusedMap");
+    // The first output is written last. A sum may have to read its inputs again.
+    primitive.reusable_inputs = Sums ? 0 : 0xff;
+    return primitive;
+}
+
+template <bool Sums>
+NABLA_TAG const Primitive& fused_primitive() {
+    static constexpr Primitive primitive = make_fused_primitive<Sums>();
+    return primitive;
+}
+#endif
+
+} // namespace nabla::detail
+
+// ---- src/graph/fusion/groups.hpp ----
+// Which instructions may be fused, and an order in which the members of each group follow one another.
+//
+// A group must not need its own results by way of an instruction outside it. So instructions get levels, which step up
+// along every edge that cannot be fused, and only neighbours on one level are joined. That is done twice. Counting from
+// the outputs puts each instruction with those that read it. Counting from the inputs then joins groups that need not
+// have waited. Both take linear time, but for the heap that keeps the order close to the function's own.
+
+// ---- src/graph/tiny/limits.hpp ----
+// How small an instruction must be for `compile` to join it with its neighbours into a program of tiny steps. The
+// passes before that one leave such instructions alone.
+
+namespace nabla::detail {
+
+/// The most elements in an F32 or F64 value on the CPU. A microcontroller is spared the code for all of this.
+inline constexpr Index tiny_elements = is_compact ? 0 : 256;
+
+#ifndef NABLA_DECLARATIONS_ONLY
+/// For (rows, depth) times (depth, columns), with any batch counted among the rows. The right factor may be far larger
+/// if it is steady, since it is then laid out for the kernel ahead of the calls.
+NABLA_TAG constexpr bool is_tiny_product(Index rows, Index depth, Index columns, bool is_right_steady) {
+    if (NABLA_STD::max({rows, depth, columns}) > tiny_elements || rows * NABLA_STD::max(depth, columns) > tiny_elements)
+        return false;
+    if (!is_right_steady) return depth * columns <= tiny_elements;
+    return rows * depth * columns <= (rows == 1 ? 128 : 32) * tiny_elements;
+}
 #endif
 
 } // namespace nabla::detail
@@ -59866,10 +60641,11 @@ NABLA_LAZY NABLA_TAG void find_loops(FusedLoops& loops, const Shape& shape, cons
     loops.elements = shape.numel();
 }
 
-/// Where all of a tile goes into one sum, the accumulator can add up its own vectors, and need not store them.
+/// Where long rows or whole tiles go into one sum each, the accumulator can add up its own vectors, and need not store
+/// them.
 NABLA_LAZY NABLA_TAG void fold_if_possible(FusedLoops& loops) {
     Chain& chain = loops.chain;
-    const bool is_long = loops.sums_over(1) || loops.extents[1] == 1 || loops.extents[0] >= 1024;
+    const bool is_long = loops.sums_over(1) || loops.extents[1] == 1 || loops.extents[0] > 128;
     loops.folds = loops.sums_over(0) && is_long && has_accumulator(chain.dtypes[chain.inputs]);
     if (!loops.folds) return;
     ChainStep* const add = chain.steps + chain.step_count-- - 3; // a store and an End follow it
@@ -59893,7 +60669,8 @@ NABLA_LAZY NABLA_TAG void cut_into_strips(FusedLoops& loops) {
     // Without vectors, the kernel takes all rows of a tile into one running total.
     if (loops.summed && !loops.sums_over(0) && !has_accumulator(chain.dtypes[chain.inputs]))
         most = NABLA_STD::min(most, column_block * columns);
-    if (loops.folds && !loops.sums_over(1)) most = NABLA_STD::min(most, columns); // rows must not be joined
+    // The accumulator's running total is as short as those in reduce.hpp, and there is room for a total of each row.
+    if (loops.folds) most = NABLA_STD::min(32 * accumulator_size(chain.dtypes[chain.inputs]), total_bytes / 8 * columns);
     const ChainTiling tiling = loops.tiling = tiling_for(chain, arrays, rows, columns, most);
 
     // Going down keeps the pieces of repeated rows in the cache, but each row is a stream for the prefetcher to follow.
@@ -59907,23 +60684,24 @@ NABLA_LAZY NABLA_TAG void cut_into_strips(FusedLoops& loops) {
     loops.strip_length = loops.summed ? NABLA_STD::min(loops.line_length, longest) : 1;
     loops.strips = divide_up(loops.line_length, loops.strip_length);
     loops.all_strips = loops.elements / (rows * columns) * loops.lines * loops.strips;
+    const bool has_one_total = loops.folds && (rows == 1 || (tiling.joins && loops.sums_over(1)));
+    loops.is_one_tile =
+        tiling.rows * tiling.columns == loops.elements && !tiling.buffered && (!loops.summed || has_one_total);
     // In a large array, short tasks would keep interrupting the prefetcher. So there the cost is understated.
     const Index cost = NABLA_STD::clamp<Index>(16 * work_per_task / loops.elements, 1, NABLA_STD::max<int>(chain.cost, 1));
     loops.strip_work = loops.elements / loops.all_strips * cost;
 }
 
 /// Two operations save only one pass over their result. While that is in the cache, the pass costs less than what a
-/// chain must do for short rows: write out a column, or start anew for each.
+/// chain must do for a column that is broadcast over short rows: write it out, or call its kernels anew for each row.
 NABLA_LAZY NABLA_TAG bool is_too_little_saved(const FusedLoops& loops) {
     const Index columns = loops.extents[0], bytes = loops.elements * loops.chain.element_size;
     if (columns < 8 || columns >= 1024 || bytes < (32 << 10) || bytes > (1 << 20)) return false;
-    bool has_whole = false, has_short = false;
-    for (int i = 0; i < loops.chain.inputs; ++i) {
-        const Index along = loops.strides_of(i)[0], down = loops.strides_of(i)[1];
-        has_whole |= along != 0 && down != 0;
-        has_short |= down != along * columns && (along == 0 || columns > 64);
-    }
-    return has_whole && has_short;
+    if (loops.chain.stays_in_registers() && !loops.tiling.joins) return false;
+    bool has_whole = false, has_column = false;
+    for (int i = 0; i < loops.chain.inputs; ++i)
+        if (loops.strides_of(i)[1] != 0) (loops.strides_of(i)[0] != 0 ? has_whole : has_column) = true;
+    return has_whole && has_column;
 }
 
 /// One instruction for `count` members of a group, or none if they are too much for one. The only sum among them is
@@ -59963,9 +60741,9 @@ NABLA_LAZY NABLA_TAG std::optional<Instruction> fused_instruction(const Trace& t
     find_loops(loops, shape, strides, sum ? sum->attributes_as<ReducedAxes>().bits : 0);
     if (sum && !loops.sums_over(0) && !loops.sums_over(1)) return {};
     loops.divisor = sum && sum->is<MeanOver>() ? shape.numel() / shape_of(trace[sum->outputs[0]]).numel() : 1;
-    if (fused.fused.size() == 2 && is_too_little_saved(loops)) return {};
     fold_if_possible(loops);
     cut_into_strips(loops);
+    if (fused.fused.size() == 2 && is_too_little_saved(loops)) return {};
     return fused;
 }
 
@@ -60085,7 +60863,7 @@ private:
 
         ChainWriter<> writer(trace_, uses_);
         writer.add_input(value);
-        for (std::size_t i = 0; i < length; ++i) writer.add(trace_.instructions[members[i]]);
+        for (std::size_t i = 0; i < length; ++i) writer.add(trace_.instructions[members[i]], length == 1);
         if (!writer.finish()) return {};
         Epilogue epilogue{writer.chain, {}, std::move(writer.names), inside[length], members[length - 1]};
         for (std::size_t i = 1; i < writer.inputs.size(); ++i) epilogue.operands.push_back(writer.inputs[i]);
@@ -60190,101 +60968,11 @@ NABLA_TAG_COPIES(Memo) NABLA_TAG_DESTRUCTOR(Memo) };
 // ---- src/graph/simplify/sums.hpp ----
 // Sums that add next to nothing: over axes of extent 1, and of the gradients of slices to a tensor of zeros.
 //
-// Such a sum still turns -0 into 0. So its terms become `x + 0`, which costs nothing once it is fused into the step
-// that makes `x`.
-
-// ---- src/graph/simplify/facts.hpp ----
-// What simplification needs to know of values: which are views of which, and which constants are one number.
-
-namespace nabla::detail {
-
-/// Any view, told by its strides. It takes the place of a chain of views.
-struct StridedView : Linear<1> {
-    static constexpr const char* name = "view";
-    struct Attributes {
-        Shape shape;
-        Strides strides;
-        Index offset;
-    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Attributes) NABLA_TAG_COPIES(Attributes) NABLA_TAG_DESTRUCTOR(Attributes)) };
-#ifndef NABLA_DECLARATIONS_ONLY
-    NABLA_LAZY NABLA_TAG static Spec infer(const Attributes& a, const Tensor& x) { return {x, a.shape, a.strides, a.offset}; }
-#endif
-NABLA_TAG_CONSTRUCTOR(StridedView) NABLA_TAG_COPIES(StridedView) };
-template <>
-inline constexpr std::uint32_t primitive_id<StridedView> = id_of_name("StridedView");
-
-#ifndef NABLA_DECLARATIONS_ONLY
-/// A view of `source` in this layout, as a new value.
-NABLA_LAZY NABLA_TAG Instruction new_view(Trace& trace, ValueId source, const StridedView::Attributes& layout) {
-    return new_instruction(trace, primitive_of<StridedView, Tensor>(), {&layout, sizeof layout}, {Use{source}});
-}
-
-/// Whether the instruction does nothing but show its first input in another layout. So does a `custom_op`, now that no
-/// gradient is taken.
-NABLA_TAG inline bool is_plain_view(const Instruction& x) {
-    if (x.primitive->id == user_rule_id) return true;
-    return x.is_view && (x.is<StridedView>() || x.is<Reshape>() || x.is<Transpose>() || x.is<Permute>() ||
-                         x.is<BroadcastTo>() || x.is<Flip>() || x.is<Extract>() || x.is<Pick>());
-}
-
-/// Whether two tensors have their elements in the same places. The stride of an axis of extent 1 leads nowhere.
-NABLA_TAG inline bool have_same_layout(const Body& a, const Body& b) {
-    if (a.shape != b.shape || a.dtype != b.dtype || Access::device(a) != Access::device(b)) return false;
-    for (int axis = 0; axis < a.shape.rank(); ++axis)
-        if (a.shape.begin()[axis] > 1 && a.strides.begin()[axis] != b.strides.begin()[axis]) return false;
-    return true;
-}
-
-/// Whether a constant holds plain numbers that a pass may read. Some are bytes of a closure or are on a device.
-NABLA_TAG inline bool is_plain_constant(const Trace& trace, ValueId id) {
-    return trace.is_constant(id) && trace[id].defined() && device_of(trace[id]).is_cpu() &&
-           !owner_of(trace[id]).on_release;
-}
-
-/// Whether a value is a constant of F32 or F64 whose elements all have the same bits.
-NABLA_LAZY NABLA_TAG bool is_uniform_constant(const Trace& trace, ValueId id) {
-    if (!is_plain_constant(trace, id)) return false;
-    const Body& x = body(trace[id]);
-    if (x.dtype != float_type(x.dtype) || x.shape.numel() == 0) return false;
-    const Index size = size_of(x.dtype);
-    Index count = 1; // of the elements in memory, which may be broadcast
-    for (int axis = x.shape.rank() - 1; axis >= 0; --axis) {
-        if (x.shape.begin()[axis] == 1 || x.strides.begin()[axis] == 0) continue;
-        if (x.strides.begin()[axis] != count) return false;
-        count *= x.shape.begin()[axis];
-    }
-    return std::memcmp(x.data, x.data + size, to_size((count - 1) * size)) == 0;
-}
-
-/// The same for each value.
-NABLA_LAZY NABLA_TAG List<bool> uniform_constants(const Trace& trace) {
-    List<bool> is_uniform;
-    for (ValueId id = 0; id < trace.values.size(); ++id) is_uniform.push_back(is_uniform_constant(trace, id));
-    return is_uniform;
-}
-
-/// The element of such a constant.
-NABLA_TAG inline double uniform_element(const Tensor& x) {
-    return body(x).dtype == DType::F32 ? double{*elements<float>(x)} : *elements<double>(x);
-}
-
-/// Unlike `==`, this tells 0 from -0.
-NABLA_TAG inline std::uint64_t bits_of_number(double number) {
-    std::uint64_t bits = 0;
-    std::memcpy(&bits, &number, sizeof bits);
-    return bits;
-}
-
-NABLA_TAG inline Use number_use(Scalar number) { return {no_value, false, true, number}; }
-
-/// A constant of this shape that takes the memory of one element.
-NABLA_LAZY NABLA_TAG ValueId add_uniform_constant(Trace& trace, const Shape& shape, double element, DType dtype) {
-    return trace.add_value(view(Tensor::full({}, element, dtype), shape, broadcast_strides({}, {}, shape)),
-                           Value::Source::Constant);
-}
-#endif
-
-} // namespace nabla::detail
+// The rule of a slice adds its gradient to a part of a total, which starts as zeros. For `x.chunk(2)` that is
+//
+//     add_to_part(add_to_part(zeros, a), b)        and it becomes        concat(a + 0, b + 0)
+//
+// The `+ 0` stays because such a sum turns -0 into 0. It costs nothing once it is fused into the step that makes `a`.
 
 namespace nabla::detail {
 
@@ -60293,16 +60981,11 @@ template <class = void>
 class TrivialSums {
 public:
     NABLA_TAG explicit TrivialSums(Trace& trace)
-        : trace_(trace), old_(std::move(trace.instructions)), is_uniform_(uniform_constants(trace)),
+        : trace_(trace), uses_(use_counts(trace)), old_(std::move(trace.instructions)),
           maker_(repeated(trace.values.size(), no_value)), reshaped_(maker_),
-          uses_(repeated<std::size_t>(trace.values.size(), 0)), is_carried_on_(repeated(trace.values.size(), false)),
-          additions_(repeated<Addition>(old_.size(), {})) {}
+          is_carried_on_(repeated(trace.values.size(), false)), additions_(repeated<Addition>(old_.size(), {})) {}
 
     NABLA_TAG void rewrite() {
-        for (const Use& output : trace_.outputs) count_use(output.value);
-        for (const Write& write : trace_.writes) count_use(write.value);
-        for (const Instruction& instruction : old_)
-            for (const Use& input : instruction.inputs) count_use(input.value);
         for (std::size_t position = 0; position < old_.size(); ++position) {
             if (const Instruction& x = old_[position]; x.is<Reshape>() && !x.is_view && uses_[x.outputs[0]] == 1)
                 reshaped_[x.outputs[0]] = x.inputs[0].value;
@@ -60329,8 +61012,9 @@ private:
         Index start = 0, count = 0;
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Piece) NABLA_TAG_COPIES(Piece) NABLA_TAG_DESTRUCTOR(Piece)) };
 
+    /// One of a chain, in which each adds to the total that the one before has made.
     struct Addition {
-        bool is_joined = false;
+        bool is_joined = false;         ///< its chain becomes a concatenation
         std::size_t earlier = no_value; ///< the position of the one before it that adds to the same slice
         ValueId sum = no_value;         ///< of that slice, so far
         List<Piece> slices;             ///< for the last of a chain: the last piece of each slice, in their order
@@ -60340,10 +61024,6 @@ private:
 
     NABLA_TAG static bool adds_to_part(const Instruction& x) {
         return x.is<AddToPart>() || (x.is<AddToRegion>() && x.inputs[2].value == no_value);
-    }
-
-    NABLA_TAG void count_use(ValueId id) {
-        if (id != no_value) ++uses_[id];
     }
 
     NABLA_TAG bool sums_single_terms(const Instruction& instruction) const {
@@ -60411,7 +61091,7 @@ private:
             if (!find_slice(pieces.back()) || pieces.back().axis != pieces[0].axis) return;
             total = old_[maker_[total]].inputs[0].value;
         } while (is_carried_on_[total]);
-        if (!is_uniform_[total] || bits_of_number(uniform_element(trace_[total])) != 0) return;
+        if (!is_uniform_constant(trace_, total) || bits_of_number(uniform_element(trace_[total])) != 0) return;
 
         const auto precedes = [](const Piece& a, const Piece& b) {
             return a.start != b.start ? a.start < b.start : a.position < b.position;
@@ -60468,11 +61148,10 @@ private:
     }
 
     Trace& trace_;
+    const List<std::size_t> uses_;
     const List<Instruction> old_;
-    List<bool> is_uniform_;
-    List<std::size_t> maker_; ///< of a total: the position of the addition that makes it
-    List<ValueId> reshaped_;  ///< of a reshape that copies: its input
-    List<std::size_t> uses_;
+    List<std::size_t> maker_;  ///< of a total: the position of the addition that makes it
+    List<ValueId> reshaped_;   ///< of a reshape that copies: its input
     List<bool> is_carried_on_; ///< it is a total that only the next addition reads
     List<Addition> additions_; ///< one for each instruction
 NABLA_TAG_COPIES(TrivialSums) NABLA_TAG_DESTRUCTOR(TrivialSums) };
@@ -60510,12 +61189,12 @@ private:
     enum Key : std::uint64_t { OfConstant, OfView, OfInstruction };
 
     struct Facts {
-        ValueId replacement; ///< what stands for it from now on
-        ValueId narrowest;   ///< a value that gives the same elements if it is broadcast, though in another layout
-        ValueId root;        ///< whose memory it shows,
-        Index offset;        ///< from this element on
-        bool is_uniform;
-        bool is_returned = false;    ///< it or a view of it leaves the trace
+        ValueId replacement;      ///< what stands for it from now on
+        ValueId narrowest;        ///< a value that gives the same elements if it is broadcast, though in another layout
+        ValueId root;             ///< whose memory it shows,
+        Index offset;             ///< from this element on
+        bool is_uniform;          ///< a constant whose elements are all the same
+        bool is_returned = false; ///< it or a view of it leaves the trace
         bool may_be_borrowed = true; ///< for a root: it is not new memory that an instruction has made
         ValueId negated = no_value;  ///< what it is the negative of
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Facts) NABLA_TAG_COPIES(Facts) NABLA_TAG_DESTRUCTOR(Facts)) };
@@ -60620,6 +61299,7 @@ private:
         return memo_.find_or_keep(id);
     }
 
+    /// Whether an earlier value shows the same elements. If none does, a view of a view becomes one of the root.
     NABLA_TAG bool is_known_view(Instruction& instruction) {
         const ValueId x = instruction.inputs[0].value, y = instruction.outputs[0], root = facts_[x].root;
         if (at(y).shape.numel() == 0) return false;
@@ -60666,7 +61346,8 @@ private:
         return output.shape == shape_of(y) && device_of_inputs(a.inputs) == device_of(y);
     }
 
-    /// The operation broadcasts by itself, and takes numbers. Either may change how it promotes, which is checked.
+    /// An operand that was broadcast gives way to its source, and a uniform constant to a number, unless that changes
+    /// the types in which the operation works.
     NABLA_TAG void simplify_operands(Instruction& instruction) {
         MapTypes before{}, after{};
         for (Use& input : instruction.inputs) {
@@ -60858,13 +61539,14 @@ private:
         return own.rank() >= shape.rank() - 1 && own[1 - shape.rank()] == shape[1] && own.numel() == shape[1];
     }
 
-    /// One that broadcasts against the batch norm's input.
+    /// For a new bias that broadcasts against the batch norm's input.
     NABLA_TAG FoldBatchNorm::Attributes channel_attributes(const Instruction& norm) const {
         const NormSettings& a = norm.attributes_as<NormSettings>();
         const Shape& shape = shape_of(trace_[norm.outputs[0]]);
         return {a.eps, a.dtype, Shape().padded(shape.rank() - 1).with(0, shape[1])};
     }
 
+    /// Repeats the layer before the batch norm with new weights. Returns false, and adds nothing, if it cannot.
     NABLA_TAG bool fold(const Instruction& norm) {
         const Shape shape = shape_of(trace_[norm.outputs[0]]);
         const Instruction* layer = sole_maker(norm.inputs[X]);
@@ -60927,8 +61609,8 @@ private:
         return weights.dtype == dtype && count > 0 && (count / output[1] <= 2048 || count <= output.numel());
     }
 
-    /// (x - mean) * scale + shift, where that can join other work. The mean goes first, since it may be far larger than
-    /// the deviations from it.
+    /// Writes the batch norm as (x - mean) * scale + shift, if that can join a layer or a chain beside it. The mean
+    /// goes first, since it may be far larger than the deviations from it.
     NABLA_TAG bool spell_out(const Instruction& norm) {
         const ValueId y = norm.outputs[0], mean = norm.inputs[Mean].value;
         const Instruction *const before = sole_maker(norm.inputs[X]), *const after = readers_[y];
@@ -60996,8 +61678,8 @@ namespace nabla::detail::NABLA_ISA {
 /// Longer sums are better cut into parts, for threads and for accuracy.
 NABLA_TAG constexpr Index most_packed_terms(const Tiling& tiling) { return 24 * Index{tiling.depth}; }
 
-/// Cuts b into panels as wide as a tile, each with all of its rows. The last is filled up with zeros. With several
-/// `taps`, the rows 0, taps, 2 taps and so on come first, and then the rows after those.
+/// Cuts b into panels as wide as a tile, each with all of its rows. The last is filled up with zeros. The weights of a
+/// convolution have a row for each channel and each of its `taps`, and these are sorted by tap; a product has one tap.
 NABLA_LAZY NABLA_TAG void pack_whole(const ProductKernels& kernels, const MatrixView<const Untyped>& b, Index taps,
                            UntypedPointer to) {
     const Index width = kernels.tiles.tiling.panel_width(), rows = b.rows / taps;
@@ -61110,7 +61792,7 @@ private:
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(MultiplyPanel) NABLA_TAG_COPIES(MultiplyPanel) NABLA_TAG_DESTRUCTOR(MultiplyPanel)) };
 
-/// Some columns of c, starting at a panel of b. After them come those from `next` on.
+/// Computes some columns of c, starting at a panel of b. `next` is the panel that is likely to be needed afterwards.
 NABLA_LAZY NABLA_TAG void multiply_packed_block(const ProductKernels& kernels, const UntypedProduct& task, UntypedPointer next) {
     const Index width = kernels.tiles.tiling.panel_width(), depth = task.depth(), columns = task.c.columns;
     const Index piece = even_piece(depth, kernels.tiles.tiling.depth, 16);
@@ -61200,6 +61882,7 @@ NABLA_LAZY NABLA_TAG void gather_patches(const ConvGeometry& g, const MatrixView
     }
 }
 
+/// Transposes the images, a chunk of channels at a time. For a pointwise filter that already gives the patches.
 NABLA_LAZY NABLA_TAG void write_patches(const ProductKernels& kernels, const ConvGeometry& g, UntypedPointer input,
                               const MatrixView<Untyped>& patches) {
     constexpr Index chunk = 64;
@@ -61467,7 +62150,7 @@ struct FusedProduct {
     enum Input : int { X, Weights, Bias, Packed, Operands };
 
     struct Attributes {
-        const Primitive* original;
+        const Primitive* original; ///< `FullyConnected`, `Matmul` or `ConvForward`
         ConvAttributes convolution;
         Shape shape;
         DType dtype;
@@ -61503,10 +62186,9 @@ private:
         const auto finish = [&](const MatrixView<Untyped>& block) { run_chain_on(a, block); };
         const BlockEpilogue callback = finish, *const epilogue = step.has_chain ? &callback : nullptr;
         const bool is_convolution = step.original->id == primitive_id<ConvForward>;
-        if (!a.inputs[Weights].defined()) return run_packed(a, is_convolution, whole, epilogue);
-        if (is_convolution ? convolve(a, epilogue) : multiply(a, whole, epilogue)) return;
-        run_original(a, {&step.convolution, is_convolution ? sizeof step.convolution : 0});
-        if (epilogue) finish(whole);
+        if (!a.inputs[Weights].defined()) run_packed(a, is_convolution, whole, epilogue);
+        else if (is_convolution) convolve(a, whole, epilogue);
+        else multiply(a, epilogue);
     }
 
     NABLA_LAZY NABLA_TAG static void run_packed(const Application& a, bool is_convolution, const MatrixView<Untyped>& c,
@@ -61528,29 +62210,27 @@ private:
         return a.inputs[Bias].defined() ? dense(a.inputs[Bias], attributes_of(a).dtype) : Tensor();
     }
 
-    NABLA_LAZY NABLA_TAG NABLA_NOINLINE static void run_original(const Application& a, Bytes attributes) {
-        const Primitive& original = *attributes_of(a).original;
-        original.eval(
-            {original, attributes, {a.inputs.operands, original.id == primitive_id<Matmul> ? 2 : 3}, a.outputs});
-    }
-
-    // These two return false if the original and then the chain are still to be run.
-
-    NABLA_LAZY NABLA_TAG static bool convolve(const Application& a, const BlockEpilogue* epilogue) {
-        const ConvGeometry& g = attributes_of(a).convolution.geometry;
+    /// It goes through the original primitive, so that only a function with a convolution has the kernels for one.
+    NABLA_LAZY NABLA_TAG static void convolve(const Application& a, const MatrixView<Untyped>& whole,
+                                    const BlockEpilogue* epilogue) {
+        const Attributes& step = attributes_of(a);
+        const ConvGeometry& g = step.convolution.geometry;
         const PackedFilters filters{or_null<float>(a.inputs[Packed]), g.out_channels, g.in_channels};
         const auto multiply_share = [&](const FilterShare& share) { multiply_packed_filters(filters, share); };
         const Callback<const FilterShare&> callback = multiply_share;
         ConvExtras extras{epilogue, filters.data ? &callback : nullptr};
-        const ExtendedConvAttributes extended{attributes_of(a).convolution, &extras};
-        run_original(a, {&extended, sizeof extended});
-        return !extras.has_failed;
+        const ExtendedConvAttributes extended{step.convolution, &extras};
+        const auto run_original = [&](Bytes attributes) {
+            step.original->eval({*step.original, attributes, {a.inputs.operands, Packed}, a.outputs});
+        };
+        run_original({&extended, sizeof extended});
+        if (!extras.has_failed) return;
+        run_original({&step.convolution, sizeof step.convolution});
+        if (epilogue) (*epilogue)(whole);
     }
 
-    NABLA_LAZY NABLA_TAG static bool multiply(const Application& a, const MatrixView<Untyped>& c, const BlockEpilogue* epilogue) {
+    NABLA_LAZY NABLA_TAG static void multiply(const Application& a, const BlockEpilogue* epilogue) {
         const Attributes& step = attributes_of(a);
-        // A small result stays in the cache anyway, and the original has shorter ways to it.
-        if (c.rows * c.columns * size_of(step.dtype) <= 2 * small_operand_bytes) return false;
         const Tensor &x = a.inputs[X], bias = dense_bias(a);
         const Tensor b =
             step.original->id == primitive_id<Matmul> ? a.inputs[Weights] : permuted(a.inputs[Weights], {1, 0});
@@ -61565,7 +62245,6 @@ private:
         products.epilogue = epilogue;
         products.join_items();
         multiply_batch(product_kernels_for(step.dtype), products);
-        return true;
     }
 
     /// The block may reach from one matrix of the stack into the next.
@@ -61643,8 +62322,10 @@ private:
         step.fused = product.fused;
         while (step.inputs.size() < FusedProduct::Operands) step.inputs.push_back({});
         if (!(is_convolution ? describe_convolution(product, step, a) : describe_product(product, step, a))) return {};
-        // A lone column would reach the chain one element at a time.
-        if (a.columns > 1) add_chain(step, a, last);
+        // A lone column would reach the chain one element at a time. A small product stays in the cache anyway, and
+        // its chain starts more quickly as a step of its own.
+        const bool is_small = !is_convolution && shape_of(y).numel() * size_of(a.dtype) <= 2 * small_operand_bytes;
+        if (a.columns > 1 && !is_small) add_chain(step, a, last);
         if (step.inputs[FusedProduct::Packed].value == no_value && !a.has_chain) return {};
         a.shape = shape_of(trace_[step.outputs[0]]);
         step.set_attributes({&a, sizeof a});
@@ -61724,13 +62405,16 @@ private:
         step.inputs[FusedProduct::Weights] = {};
     }
 
-    /// Packed values are numbered in the order of `packers_`, after all others.
+    /// Puts the instruction that makes these packed weights into the trace, unless it is there. This pass adds no other
+    /// values, so their numbers follow the old ones in the order of `packers_`.
     NABLA_TAG void add_packing(const Use& use) {
         if (use.value == no_value) return;
         const std::size_t number = use.value - is_steady_.size();
         if (!NABLA_STD::exchange(is_placed_[number], true)) trace_.instructions.push_back(packers_[number]);
     }
 
+    /// The chain sees the result as a stack of matrices, so it takes only operands that are such a stack too, with any
+    /// strides.
     NABLA_TAG void add_chain(Instruction& step, FusedProduct::Attributes& a, std::size_t& last) {
         const Shape shape = shape_of(trace_[step.outputs[0]]);
         const Shape stack(shape.numel() / (a.rows * a.columns), a.rows, a.columns);
@@ -61743,6 +62427,7 @@ private:
         const std::optional<Epilogue> epilogue = epilogues_.take(step.outputs[0], finds_strides);
         if (!epilogue) return;
 
+        // If the rows of every operand go on from one matrix to the next, a block need not be cut there.
         bool is_one_matrix = true;
         for (std::size_t i = 0; i < epilogue->operands.size(); ++i) {
             finds_strides(trace_[epilogue->operands[i]]);
@@ -61846,7 +62531,6 @@ enum class TinyCode : std::uint8_t {
 };
 // clang-format on
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// A record starts with this function. A step that doubts its results calls it to compute them again, or to fail.
 using TinyRedo = void (*)(const TinyField* record, char* const* bases, void* results);
 
@@ -61863,13 +62547,11 @@ NABLA_TAG NABLA_INLINE X from_fields(const TinyField* fields) {
     std::memcpy(static_cast<void*>(&x), fields, sizeof x);
     return x;
 }
-#endif
 
 } // namespace nabla::detail
 
 namespace nabla::detail::NABLA_ISA {
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// Elimination with partial pivoting. It doubts what `SolveLanes` doubts, but has the right sides in its lanes.
 struct TinySolve {
     template <class V, class T>
@@ -61946,7 +62628,6 @@ private:
         return is_fine;
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TinySolve) NABLA_TAG_COPIES(TinySolve) NABLA_TAG_DESTRUCTOR(TinySolve)) };
-#endif
 
 } // namespace nabla::detail::NABLA_ISA
 
@@ -61959,11 +62640,11 @@ namespace nabla::detail::NABLA_ISA {
         while (*(step += 2 + (fields)) == TinyField(TinyCode::Code));                                                  \
         break
 
-#ifndef NABLA_DECLARATIONS_ONLY
 struct TinySteps {
     /// A tile has up to so many rows of one vector, or one row of up to so many vectors, which from 4 on are even.
     static constexpr int most_rows = 6, most_vectors = 12;
-    static constexpr int map_fields = 9 + fields_in<MapKernel>;
+    /// Where the kernel stands in a step that calls one, and the length of such a step.
+    static constexpr int kernel_field = 9, map_fields = kernel_field + fields_in<MapKernel>;
 
     template <class V, class T = typename V::Element>
     NABLA_TAG NABLA_INLINE static void run(const TinyField* step, char* const* bases) {
@@ -61995,9 +62676,10 @@ struct TinySteps {
                 NABLA_X(MulsAdd, 4, (x(0) * x(1)).fenced() + (x(2) * x(3)).fenced());
             case TinyCode::Sin:
                 if constexpr (V::width > 1) {
-                    const V angle = x(0), sine = vec::shifted_sin<0>(angle), cosine = vec::shifted_sin<1>(angle);
-                    sine.store(scratch + step[1]);
-                    cosine.store(scratch + step[1] + V::width);
+                    const V angle = x(0);
+                    const vec::ReducedAngle<V> reduced(angle);
+                    vec::shifted_sin<0>(angle, reduced).store(scratch + step[1]);
+                    vec::shifted_sin<1>(angle, reduced).store(scratch + step[1] + V::width);
                 }
                 step += 3;
                 break;
@@ -62023,7 +62705,8 @@ struct TinySteps {
                 span().store(flags(), x(3) > 0);
                 step += 6;
                 break;
-            default: return;
+            case TinyCode::End: return;
+            default: assume_unreachable();
             }
         }
     }
@@ -62038,9 +62721,12 @@ private:
     /// The lanes that are left over repeat the last element.
     template <class V, int Stride = 1, class T>
     NABLA_TAG NABLA_INLINE static V gathered(const T* from, const TinyField* offsets, TinyField count) {
-        V result = from[offsets[0]], lanes = V::lane_numbers();
-        for (TinyField i = 1; i < count; ++i, lanes = lanes - 1)
-            result = V::select(lanes > 0, from[offsets[i * Stride]], result);
+        V result = from[offsets[0]];
+        NABLA_UNROLL
+        for (int i = 1; i < V::width; ++i) {
+            if (i == count) break;
+            result = V::select(V::first(i), result, from[offsets[i * Stride]]);
+        }
         return result;
     }
 
@@ -62048,7 +62734,7 @@ private:
 
     template <class T>
     NABLA_TAG NABLA_INLINE static const TinyField* map(const TinyField* step, T* scratch, void* to, Index count) {
-        from_fields<MapKernel>(step + 9)(
+        from_fields<MapKernel>(step + kernel_field)(
             {to, {scratch + step[3], scratch + step[4], scratch + step[5]}, {step[6], step[7], step[8]}, count});
         return step + map_fields;
     }
@@ -62062,7 +62748,8 @@ private:
         for (int k = 0; k < max_arity; ++k) gathered<V, map_fields>(scratch, step + 3 + k, count).store(lanes[k]);
         // Most kernels have no copy for AVX-512, and would go round twice.
         const TinyField enough = sizeof(V) == 64 && 2 * count <= V::width ? V::width / 2 : V::width;
-        from_fields<MapKernel>(step + 9)({lanes[max_arity], {lanes[0], lanes[1], lanes[2]}, {-1, -1, -1}, enough});
+        from_fields<MapKernel>(step +
+                               kernel_field)({lanes[max_arity], {lanes[0], lanes[1], lanes[2]}, {-1, -1, -1}, enough});
         for (TinyField i = 0; i < count; ++i, step += map_fields) V(lanes[max_arity][i]).store(scratch + step[1]);
         return step;
     }
@@ -62089,17 +62776,18 @@ private:
     /// Each row is a sum of the rows of b, weighted by the elements of a row of `a`.
     template <class V, int Rows, int Vectors, class T>
     NABLA_TAG NABLA_INLINE static const TinyField* tile(const TinyField* step, char* const* bases, T* to) {
+        step = opaque(step); // or GCC reads the fields of all sizes of tile before it picks one
         const T *const a = reinterpret_cast<T*>(bases[step[4]]), *const b = reinterpret_cast<T*>(bases[step[5]]);
         const TinyField bias = step[6], *term = step + 8 + Rows, *const end = term + 2 * step[7];
         const T* rows[to_size(Rows)];
         V sums[to_size(Rows * Vectors)];
         NABLA_UNROLL
         for (int i = 0; i < Rows * Vectors; ++i) {
-            rows[i % Rows] = a + step[8 + i % Rows];
+            if (i < Rows) rows[i] = opaque(a + step[8 + i]);
             sums[i] = V(0);
         }
         do {
-            const T* const weighted = opaque(b + term[1]);
+            const T* const weighted = Vectors > 1 ? opaque(b + term[1]) : b + term[1];
             NABLA_UNROLL
             for (int i = 0; i < Rows * Vectors; ++i)
                 sums[i] = V::fma(V(rows[i % Rows][term[0]]), V::load(weighted + i / Rows * V::width), sums[i]);
@@ -62151,11 +62839,9 @@ private:
         return rest;
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TinySteps) NABLA_TAG_COPIES(TinySteps) NABLA_TAG_DESTRUCTOR(TinySteps)) };
-#endif
 
 #undef NABLA_X
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// The loop for one type of vector.
 struct TinyMachine {
     void (*steps)(const TinyField* program, char* const* bases);
@@ -62172,7 +62858,6 @@ private:
         enter_with<TinySteps, V>(program, bases);
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TinyMachine) NABLA_TAG_COPIES(TinyMachine) NABLA_TAG_DESTRUCTOR(TinyMachine)) };
-#endif
 
 } // namespace nabla::detail::NABLA_ISA
 
@@ -62207,41 +62892,40 @@ public:
         slots_.clear();
         reads_.clear();
         numbers_.clear();
+        last_fallible_.reset();
     }
 
-    /// Appends the steps that are needed. Those with equally long chains of steps behind them cannot depend on each
-    /// other. So they come together, where the processor can overlap them, and in the order of their codes.
-    NABLA_TAG void finish(List<TinyField>& program) const {
-        List<std::size_t> chains = repeated<std::size_t>(steps_.size(), 0); // 0 for one that nothing needs
-        std::size_t longest = 0;
-        for (std::size_t i = steps_.size(), read = reads_.size(); i-- > 0; read = steps_[i].first_read) {
-            if (code_of(steps_[i]) >= TinyCode::Solve) chains[i] = NABLA_STD::max<std::size_t>(chains[i], 1);
-            longest = NABLA_STD::max(longest, chains[i]);
-            while (chains[i] > 0 && read-- > steps_[i].first_read)
-                chains[reads_[read]] = NABLA_STD::max(chains[reads_[read]], chains[i] + 1);
-        }
-        constexpr auto codes = static_cast<std::size_t>(TinyCode::End);
-        const auto group = [&](std::size_t i) {
-            const TinyCode code = code_of(steps_[i]);
-            return code == TinyCode::Constant ? 0 : (longest - chains[i]) * codes + static_cast<std::size_t>(code);
-        };
-        List<std::size_t> sizes = repeated<std::size_t>(longest * codes, 0);
+    /// The steps that are needed, in rounds (list scheduling; Hu, "Parallel sequencing and assembly line
+    /// problems", 1961). Each takes the step with the longest chain of others waiting for it, and all like it whose
+    /// operands are ready. Those take no further jump, and the processor can overlap them.
+    NABLA_TAG List<TinyField> finish() const {
+        List<TinyField> program;
+        const List<std::size_t> chains = chain_lengths();
+        List<std::size_t> waiting, rounds = repeated(steps_.size(), ~std::size_t{0});
         for (std::size_t i = 0; i < steps_.size(); ++i)
-            if (chains[i] > 0) sizes[group(i)] += steps_[i].size;
-        std::size_t end = program.size();
-        for (std::size_t& start : sizes) end += NABLA_STD::exchange(start, end);
-        while (program.size() <= end) program.push_back(TinyField(TinyCode::End));
-        List<TinyField*> open_calls = repeated<TinyField*>(longest + 1, nullptr);
-        for (std::size_t i = 0; i < steps_.size(); ++i) {
-            if (chains[i] == 0) continue;
-            TinyField* const step = &program[sizes[group(i)]];
-            std::copy_n(&fields_[steps_[i].start], steps_[i].size, step);
-            sizes[group(i)] += steps_[i].size;
-            if (code_of(steps_[i]) != TinyCode::Scalars) continue;
-            TinyField*& first = open_calls[chains[i]];
-            if (first && first[2] < width && std::equal(step + 9, step + TinySteps::map_fields, first + 9)) ++first[2];
-            else first = step;
+            if (chains[i] > 0) waiting.push_back(i);
+        for (std::size_t round = 0; !waiting.empty(); ++round) {
+            std::size_t urgent = waiting[0], left = 0, leader = 0;
+            for (const std::size_t i : waiting) urgent = chains[i] > chains[urgent] ? i : urgent;
+            for (const std::size_t i : waiting) {
+                const Step& step = steps_[i];
+                bool is_taken = are_alike(step, steps_[urgent]);
+                for (std::size_t k = step.first_read; is_taken && k < step.end_of_reads; ++k)
+                    is_taken = rounds[reads_[k]] < round;
+                if (!is_taken) {
+                    waiting[left++] = i;
+                    continue;
+                }
+                rounds[i] = round;
+                // Up to a vector of Scalars share the call of the first, which counts them.
+                if (code_of(step) == TinyCode::Scalars && leader > 0 && program[leader] < width) ++program[leader];
+                else leader = program.size() + 2;
+                for (std::size_t k = 0; k < step.size; ++k) program.push_back(fields_[step.start + k]);
+            }
+            while (waiting.size() > left) waiting.pop_back();
         }
+        program.push_back(TinyField(TinyCode::End));
+        return program;
     }
 
     NABLA_TAG Index scratch_bytes() const { return static_cast<Index>(slots_.size()) * width * size_of(dtype); }
@@ -62250,7 +62934,8 @@ public:
     // A step is `begin`, its fields, and `end`. What it reads must have been prepared before.
 
     NABLA_TAG NABLA_NOINLINE void begin(TinyCode code, std::initializer_list<Index> first_fields = {}) {
-        open_ = {fields_.size(), 0, reads_.size()};
+        open_ = {fields_.size(), 0, reads_.size(), 0};
+        if (may_fail(code) && last_fallible_) reads_.push_back(*last_fallible_); // errors keep their order
         add({TinyField(code), static_cast<Index>(slots_.size()) * width});
         add(first_fields);
     }
@@ -62275,6 +62960,7 @@ public:
     /// They are uniform if all lanes of each are equal.
     NABLA_TAG NABLA_NOINLINE TinyField end(Index vectors = 1, bool are_uniform = false) {
         open_.size = fields_.size() - open_.start;
+        open_.end_of_reads = reads_.size();
         const TinyField* const step = &fields_[open_.start];
         auto hash = static_cast<std::uint32_t>(step[0]);
         for (std::size_t i = 2; i < open_.size; ++i) hash = (hash * 0x01000193U) ^ static_cast<std::uint32_t>(step[i]);
@@ -62288,6 +62974,7 @@ public:
             }
         }
         seen = steps_.size();
+        if (may_fail(code_of(open_))) last_fallible_ = seen;
         steps_.push_back(open_);
         for (Index i = 0; i < vectors; ++i) slots_.push_back({seen, are_uniform});
         return step[1];
@@ -62311,7 +62998,7 @@ public:
 protected:
     struct Step {
         std::size_t start, size; ///< among the fields
-        std::size_t first_read;
+        std::size_t first_read, end_of_reads;
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Step) NABLA_TAG_COPIES(Step) NABLA_TAG_DESTRUCTOR(Step)) };
 
     struct Slot {
@@ -62324,6 +63011,29 @@ protected:
     }
 
     NABLA_TAG TinyCode code_of(const Step& step) const { return static_cast<TinyCode>(fields_[step.start]); }
+    NABLA_TAG static bool may_fail(TinyCode code) { return code == TinyCode::Solve || code == TinyCode::Cholesky; }
+
+    /// Whether they have one code, and for Scalars one kernel.
+    NABLA_TAG bool are_alike(const Step& a, const Step& b) const {
+        const TinyField *const x = &fields_[a.start], *const y = &fields_[b.start];
+        if (*x != *y || code_of(a) != TinyCode::Scalars) return *x == *y;
+        return std::equal(x + TinySteps::kernel_field, x + a.size, y + TinySteps::kernel_field);
+    }
+
+    /// For each step, the longest chain that leads from it to a store or an error, or 0 if none does. Constants count
+    /// as the longest of all.
+    NABLA_TAG List<std::size_t> chain_lengths() const {
+        List<std::size_t> chains = repeated<std::size_t>(steps_.size(), 0);
+        for (std::size_t i = steps_.size(); i-- > 0;) {
+            const TinyCode code = code_of(steps_[i]);
+            if (chains[i] == 0 && (may_fail(code) || code >= TinyCode::Store)) chains[i] = 1;
+            if (chains[i] > 0 && code == TinyCode::Scalars) chains[i] += 32; // slow, so best started early
+            if (chains[i] > 0 && code == TinyCode::Constant) chains[i] = ~std::size_t{0};
+            for (std::size_t k = steps_[i].first_read; chains[i] > 0 && k < steps_[i].end_of_reads; ++k)
+                chains[reads_[k]] = NABLA_STD::max(chains[reads_[k]], chains[i] + 1);
+        }
+        return chains;
+    }
 
     List<TinyField> fields_;
     List<Step> steps_;
@@ -62331,6 +63041,7 @@ protected:
     List<std::size_t> reads_; ///< for one step after the other, the steps whose results it reads
     List<StoredNumber> numbers_;
     Step open_ = {};
+    std::optional<std::size_t> last_fallible_; ///< the last step that `may_fail`
     /// By a hash of its fields, the last step that had it. What this forgets is merely computed twice.
     List<std::size_t> seen_ = repeated<std::size_t>(1024, 0);
 NABLA_TAG_CONSTRUCTOR(TinyStepList) NABLA_TAG_COPIES(TinyStepList) NABLA_TAG_DESTRUCTOR(TinyStepList) };
@@ -63217,47 +63928,51 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TinyLowering) NABLA_TAG_COPIES(TinyLow
 
 namespace nabla::detail {
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// Its attributes are this, and then the program. Unless the stack will do for the bases and the scratch area, a
 /// further output is the memory for those.
-struct TinyProgram {
+struct alignas(double) TinyProgram {
     decltype(TinyMachine::steps) steps;
-    TinyField inputs, results;
-    Attribute<bool> is_on_stack;
+    TinyField results;
+    TinyField bytes_on_stack;  ///< or 0
+    TinyField constant_fields; ///< those of the Constant steps at its start
 
-    /// The stack is in the cache, and threads need not agree on who uses it. A machine without vectors has little of
-    /// it.
+    static constexpr auto id = id_of_name("TinyProgram");
+
+    /// The stack is in the cache, and no other thread uses it. A machine without vectors has little of it.
     static constexpr Index stack_bytes = has_vectors ? 16384 : 0;
 
     NABLA_LAZY NABLA_TAG static const Primitive& primitive() {
         static constexpr Primitive table = [] {
             Primitive made{"tiny_steps", nullptr, eval<>};
             made.checks_values = true;
-            made.id = id_of_name("TinyProgram");
+            made.id = id;
             return made;
         }();
         return table;
     }
 
-    /// With room to align the scratch area.
-    NABLA_TAG Index bytes_of_bases() const { return (1 + inputs + results) * Index{sizeof(char*)} + 64; }
+    NABLA_TAG static char* scratch_behind(char** end_of_bases) {
+        return reinterpret_cast<char*>(end_of_bases) + (0 - reinterpret_cast<std::uintptr_t>(end_of_bases)) % 64;
+    }
 
 private:
+#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static void eval(const Application& a) {
         const auto* const fields = static_cast<const TinyField*>(a.attributes.data);
         const auto program = from_fields<TinyProgram>(fields);
         alignas(char*) char stack[stack_bytes + 1];
-        char* const memory = program.is_on_stack ? stack : body(a.outputs[program.results]).data;
+        char* const memory = program.bytes_on_stack > 0 ? stack : body(a.outputs[program.results]).data;
         char** const bases = reinterpret_cast<char**>(memory);
-        char** next = bases;
-        char* const end = memory + program.bytes_of_bases();
-        *next++ = end - reinterpret_cast<std::uintptr_t>(end) % 64;
+        char** next = bases + 1;
         for (const Operand& input : a.inputs) *next++ = body(*input.tensor).data;
         for (TinyField i = 0; i < program.results; ++i) *next++ = body(a.outputs[i]).data;
+        *bases = scratch_behind(next);
         program.steps(fields + fields_in<TinyProgram>, bases);
     }
+#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TinyProgram) NABLA_TAG_COPIES(TinyProgram) NABLA_TAG_DESTRUCTOR(TinyProgram)) };
 
+#ifndef NABLA_DECLARATIONS_ONLY
 template <class = void>
 class TinyJoining {
 public:
@@ -63347,15 +64062,20 @@ private:
     }
 
     NABLA_TAG void add_program(Instruction joined) {
-        TinyProgram program{steps_, static_cast<TinyField>(joined.inputs.size()),
-                            static_cast<TinyField>(joined.outputs.size()), false};
-        const Index bytes = program.bytes_of_bases() + lowering_.writer.scratch_bytes();
-        program.is_on_stack = bytes <= TinyProgram::stack_bytes && !joined.outputs.empty();
+        const auto bases = static_cast<Index>(1 + joined.inputs.size() + joined.outputs.size());
+        const Index bytes = bases * Index{sizeof(char*)} + 64 + lowering_.writer.scratch_bytes(); // 64 to align it
+        const bool is_on_stack = bytes <= TinyProgram::stack_bytes && !joined.outputs.empty();
+        const List<TinyField> steps = lowering_.writer.finish();
+        TinyProgram program{steps_, static_cast<TinyField>(joined.outputs.size()),
+                            static_cast<TinyField>(is_on_stack ? bytes : 0), 0};
+        while (steps[to_size(program.constant_fields)] == TinyField(TinyCode::Constant))
+            program.constant_fields +=
+                2 + lowering_.writer.width * static_cast<int>(size_of(lowering_.writer.dtype)) / 4;
         List<TinyField> fields;
         append_fields(fields, program);
-        lowering_.writer.finish(fields);
+        for (const TinyField field : steps) fields.push_back(field);
         joined.set_attributes({fields.begin(), fields.size() * sizeof(TinyField)});
-        if (!program.is_on_stack) {
+        if (!is_on_stack) {
             const Tensor memory = placeholders_.make(Spec(divide_up(bytes, 8), DType::I64), {});
             joined.outputs.push_back(trace_.add_value(memory, Value::Source::Instruction));
         }
@@ -63388,6 +64108,9 @@ NABLA_LAZY NABLA_TAG void optimize(Trace& trace) {
     // Less work.
     drop_unused(trace);
     simplify(trace);
+
+    // Less memory.
+    cut_batches(trace);
 
     // Products and convolutions.
     optimize_products(trace);
@@ -63515,7 +64238,8 @@ NABLA_TAG_COPIES(Shared) NABLA_TAG_DESTRUCTOR(Shared) };
 //
 // What a step writes is a buffer. A view lies in the buffer that it shows, and keeps that alive. A step that can work
 // in place takes over the buffer of an input that nothing reads after it. A buffer that the caller gets is allocated
-// for each call, and all others share one block.
+// for each call, and all others share one block. Where a result is an input with a part changed, as a key-value cache
+// is, the step works in place in the result, which begins as that input or as a copy of it.
 
 // ---- src/graph/plan/offsets.hpp ----
 // Fitting buffers into one block, so that no two overlap while both are alive.
@@ -63659,6 +64383,7 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Location) NABLA_TAG_COPIES(Location) N
 struct PlannedResult {
     ValueId value;
     ValueId allocated = no_value; ///< the first result in a buffer allocates that, in the shape of this value
+    std::size_t input = no_value; ///< or else it begins as the input at this position
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(PlannedResult) NABLA_TAG_COPIES(PlannedResult) NABLA_TAG_DESTRUCTOR(PlannedResult)) };
 
 struct Layout {
@@ -63668,23 +64393,18 @@ struct Layout {
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Layout) NABLA_TAG_COPIES(Layout) NABLA_TAG_DESTRUCTOR(Layout)) };
 
 #ifndef NABLA_DECLARATIONS_ONLY
-NABLA_TAG inline Index byte_count_of(const Tensor& x) {
-    if (shape_of(x).numel() > max_block_bytes) refuse_size(shape_of(x));
-    return shape_of(x).numel() * size_of(body(x).dtype);
-}
-
 template <class = void>
 class LayoutPlanner {
 public:
-    NABLA_TAG explicit LayoutPlanner(const Trace& trace) : trace_(trace), last_use_(last_uses(trace)) {}
+    NABLA_TAG explicit LayoutPlanner(const Trace& trace) : trace_(trace), last_use_(last_uses(trace, true)) {}
 
     NABLA_TAG Layout plan() {
         for (ValueId id = 0; id < trace_.values.size(); ++id) places_.push_back({Home::Constant, id});
         for (std::size_t i = 0; i < trace_.inputs.size(); ++i) places_[trace_.inputs[i]] = {Home::Input, i};
-        extend_lives_to_views();
         for (std::size_t step = 0; step < trace_.instructions.size(); ++step) place_outputs(step);
         for (const Use& output : trace_.outputs) add_result(output.value);
         for (const Write& write : trace_.writes) add_result(write.value);
+        start_results_from_inputs();
         lend_largest_result();
 
         List<Lifetime> lives;
@@ -63713,15 +64433,6 @@ private:
         ValueId value;             ///< the first that it holds
         std::size_t result = none; ///< in whose memory it lies
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Buffer) NABLA_TAG_COPIES(Buffer) NABLA_TAG_DESTRUCTOR(Buffer)) };
-
-    NABLA_TAG void extend_lives_to_views() {
-        for (std::size_t step = trace_.instructions.size(); step-- > 0;) {
-            const Instruction& instruction = trace_.instructions[step];
-            if (!instruction.is_view) continue;
-            std::size_t& last = last_use_[instruction.inputs[0].value];
-            last = NABLA_STD::max(last, last_use_[instruction.outputs[0]]);
-        }
-    }
 
     /// Until the end, the `number` of a place in the block is that of its buffer.
     NABLA_TAG void place_outputs(std::size_t step) {
@@ -63775,6 +64486,42 @@ private:
         Buffer& buffer = buffers_[buffer_of(id)];
         buffer.result = results_.size() - 1;
         results_.back().allocated = fills_its_buffer(id) ? id : buffer.value;
+    }
+
+    /// Only where a bad index cannot end the call afterwards: each later check must be one that this step has passed.
+    NABLA_TAG void start_results_from_inputs() {
+        const Instruction* later_check = nullptr;
+        for (std::size_t step = trace_.instructions.size(); step-- > 0;) {
+            const Instruction& x = trace_.instructions[step];
+            if (x.is<Put>() && (!later_check || have_same_positions(x, *later_check))) start_from_input(step);
+            if (!checks_values(trace_, x) || (x.is<Put>() && x.inputs[2].value == no_value)) continue;
+            if (!x.is<Put>() || (later_check && !have_same_positions(x, *later_check))) return;
+            later_check = &x;
+        }
+    }
+
+    NABLA_TAG static bool have_same_positions(const Instruction& a, const Instruction& b) {
+        const Region &here = a.attributes_as<Region>(), &there = b.attributes_as<Region>();
+        return a.inputs[2].value == b.inputs[2].value && here.picked == there.picked &&
+               here.extents[here.first] == there.extents[there.first];
+    }
+
+    NABLA_TAG void start_from_input(std::size_t step) {
+        const Instruction& put = trace_.instructions[step];
+        const ValueId x = put.inputs[0].value, y = put.outputs[0];
+        const std::size_t input = places_[x].number;
+        Buffer& buffer = buffers_[buffer_of(y)];
+        if (trace_.values[x].source != Value::Source::Input || last_use_[x] != step || !body(trace_[x]).contiguous ||
+            buffer.result == none || shape_of(trace_[results_[buffer.result].allocated]) != shape_of(trace_[x]))
+            return;
+        for (const std::size_t other : {1U, 2U})
+            if (const ValueId id = put.inputs[other].value;
+                id != no_value && places_[id].home == Home::Input && places_[id].number == input)
+                return;
+        results_[buffer.result].input = input;
+        buffer.life.first = 0;
+        places_[x] = places_[y];
+        places_[y].overwrites = x;
     }
 
     /// A result exists from the start of a call, so until it is written, its memory can hold other buffers.
@@ -63975,7 +64722,118 @@ NABLA_TAG_CONSTRUCTOR(Commons) NABLA_TAG_COPIES(Commons) NABLA_TAG_DESTRUCTOR(Co
 // The applications of a trace, built once. A call only tells their tensors where the elements are this time, and then
 // goes from one `eval` to the next.
 
+// ---- src/graph/tiny/direct.hpp ----
+// The short way through a plan whose only step is a program of tiny steps, as that of a filter or a recurrent cell is.
+
 namespace nabla::detail {
+
+/// It hands the program the addresses of its tensors, with no headers between. It also keeps the scratch area from
+/// call to call, so the constants are put there only once.
+template <class = void>
+class TinyCall {
+public:
+    /// The inputs from `first_ahead` on are those that `use_ahead` gives.
+    NABLA_TAG static std::optional<TinyCall> of(const Trace& trace, const Layout& layout, std::size_t first_ahead) {
+        const Instruction* only = nullptr;
+        for (const Instruction& instruction : trace.instructions)
+            if (!instruction.is_view && NABLA_STD::exchange(only, &instruction)) return {};
+        if (!only || only->primitive->id != TinyProgram::id || layout.block_bytes > 0) return {};
+        const auto* const fields = static_cast<const TinyField*>(only->attributes().data);
+        if (from_fields<TinyProgram>(fields).bytes_on_stack == 0) return {};
+
+        TinyCall call(fields);
+        char** base = call.bases_.data() + 1;
+        for (const Use& input : only->inputs) {
+            const Location& place = layout.places[input.value];
+            if (place.home == Location::Home::Constant) *base++ = body(trace[place.number]).data;
+            else if (place.number < first_ahead) call.inputs_.push_back({base++, place.number});
+            else call.ahead_.push_back({base++, place.number - first_ahead});
+        }
+        for (const ValueId output : only->outputs) call.results_.push_back({base++, layout.places[output].number});
+        call.bases_[0] = TinyProgram::scratch_behind(base);
+        return call;
+    }
+
+    NABLA_TAG void use_ahead(const Tensor* values) const {
+        for (const auto& [base, number] : ahead_) *base = body(values[number]).data;
+    }
+
+    NABLA_TAG NABLA_INLINE void run(const Tensor* const* inputs, const Tensor* results) {
+        for (const auto& [base, number] : inputs_) *base = body(*inputs[number]).data;
+        for (const auto& [base, number] : results_) *base = body(results[number]).data;
+        program_.steps(NABLA_STD::exchange(start_, after_constants_), bases_.data());
+    }
+
+private:
+    struct Binding {
+        char** base;
+        std::size_t number;
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Binding) NABLA_TAG_COPIES(Binding) NABLA_TAG_DESTRUCTOR(Binding)) };
+
+    NABLA_TAG explicit TinyCall(const TinyField* fields)
+        : program_(from_fields<TinyProgram>(fields)), start_(fields + fields_in<TinyProgram>),
+          after_constants_(start_ + program_.constant_fields),
+          bases_(divide_up(Index{program_.bytes_on_stack}, Index{sizeof(char*)})) {}
+
+    TinyProgram program_;
+    const TinyField* start_;
+    const TinyField* after_constants_;
+    Workspace<char*> bases_; ///< and then the scratch area
+    List<Binding> inputs_, ahead_, results_;
+NABLA_TAG_COPIES(TinyCall) NABLA_TAG_DESTRUCTOR(TinyCall) };
+
+} // namespace nabla::detail
+
+// ---- src/graph/plan/recycling.hpp ----
+// Making and freeing its results is a third of the cost of a small call. So a call fills those of an earlier one again,
+// once their user has dropped them.
+
+namespace nabla::detail {
+
+/// Gives each call the tensor for one of its results. It stays an owner of the last two, since a call that steps a
+/// state reads the last while it writes the next. To the user they are values like any other that is shared: a write
+/// goes to a copy.
+class ResultSource {
+public:
+    /// Only a plan whose results together are no larger recycles them.
+    static constexpr Index most_bytes = 16384;
+
+    NABLA_TAG ResultSource(const Body& like, bool recycles) : like_(&like), recycles_(recycles) {}
+
+    NABLA_TAG NABLA_INLINE Tensor next() {
+        if (current_arena) return allocate();
+        if (!is_dropped(recent_[0])) {
+            NABLA_STD::swap(Access::body(recent_[0]), Access::body(recent_[1]));
+            if (!is_dropped(recent_[0])) return allocate();
+        }
+        Body* const result = Access::body(recent_[0]);
+        if (result->stamp.load() != 0) result->stamp.store(0); // as for any write
+        result->owners.add_second();
+        return adopt(result);
+    }
+
+private:
+    NABLA_TAG static bool is_dropped(const Tensor& x) { return x.defined() && body(x).owners.is_one(); }
+
+    /// What comes from an Arena is not kept, since that may end before the plan does.
+    NABLA_LAZY NABLA_TAG NABLA_NOINLINE Tensor allocate() {
+        const CallSite site("compile");
+        Tensor result = uninitialized(like_->shape, like_->dtype);
+        if (recycles_ && !current_arena) recent_[0] = result;
+        return result;
+    }
+
+    const Body* like_;
+    bool recycles_;
+    Tensor recent_[2];
+NABLA_TAG_COPIES(ResultSource) NABLA_TAG_DESTRUCTOR(ResultSource) };
+
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+/// `donor(i, result)` may make `result` input `i` itself, if that may be overwritten.
+using Donor = Callback<std::size_t, Tensor&>;
 
 /// It serves one call at a time, on the CPU. The trace and the layout must outlive it.
 template <class = void>
@@ -63983,22 +64841,16 @@ class Frame {
 public:
     NABLA_TAG Frame() = default;
 
-    /// The inputs from `first_ahead` on are those that `use_ahead` gives.
-    NABLA_TAG Frame(const Trace& trace, const Layout& layout, std::size_t first_ahead)
+    /// The inputs from `first_ahead` on are those that `use_ahead` gives. The first `recycled` results may be filled
+    /// again by later calls.
+    NABLA_TAG Frame(const Trace& trace, const Layout& layout, std::size_t first_ahead, std::size_t recycled)
         : trace_(&trace), layout_(&layout), first_ahead_(first_ahead) {
-        std::size_t inputs = 0, outputs = 0;
-        for (const Instruction& instruction : trace.instructions) {
-            inputs += instruction.is_view ? 0 : instruction.inputs.size();
-            outputs += instruction.is_view ? 0 : instruction.outputs.size();
-        }
-        operands_.reserve(inputs); // the steps point into both lists
-        tensors_.reserve(inputs + outputs);
-        Headers headers{repeated<Tensor>(trace.values.size(), {}), repeated(trace.values.size(), no_value)};
-        for (const Instruction& instruction : trace.instructions)
-            if (!instruction.is_view) add_step(instruction, headers);
+        if constexpr (tiny_elements > 0) tiny_ = TinyCall<>::of(trace, layout, first_ahead);
+        if (!tiny_) add_steps(trace);
         for (std::size_t i = 0; i < layout.results.size(); ++i) {
-            const auto [value, allocated] = layout.results[i];
-            if (allocated != no_value) allocations_.push_back({i, &body(trace[allocated])});
+            const auto [value, allocated, input] = layout.results[i];
+            if (input != no_value) updates_.push_back(i);
+            else if (allocated != no_value) allocations_.push_back({i, {body(trace[allocated]), i < recycled}});
             if (allocated != value) shared_results_.push_back(i);
         }
     }
@@ -64008,6 +64860,7 @@ public:
     /// They must stay alive until others are given.
     NABLA_TAG void use_ahead(const Tensor* values) {
         ahead_ = values;
+        if (tiny_) tiny_->use_ahead(values);
         for (const Binding& binding : in_ahead_) binding.point_into(values[binding.number]);
     }
 
@@ -64016,18 +64869,10 @@ public:
         for (const Binding& binding : in_block_) binding.point_into(block);
     }
 
-    NABLA_TAG NABLA_INLINE void run(const Tensor* const* inputs, Tensor* results) {
-        {
-            const CallSite site("compile");
-            for (const auto& [position, like] : allocations_)
-                new (results + position) Tensor(uninitialized(like->shape, like->dtype));
-        }
-        for (const Binding& binding : in_inputs_) binding.point_into(*inputs[binding.number]);
-        for (const Binding& binding : in_results_) binding.point_into(results[binding.number]);
-        for (const PlannedStep& step : steps_) {
-            const CallSite site(step.call);
-            step.eval(step.application);
-        }
+    NABLA_TAG NABLA_INLINE void run(const Tensor* const* inputs, Tensor* results, const Donor* donor) {
+        for (Allocation& result : allocations_) new (results + result.position) Tensor(result.source.next());
+        if (tiny_elements > 0 && tiny_) tiny_->run(inputs, results);
+        else run_steps(inputs, results, donor);
         if (!shared_results_.empty()) make_shared_results(inputs, results);
     }
 
@@ -64055,13 +64900,36 @@ private:
 
     struct Allocation {
         std::size_t position;
-        const Body* like;
+        ResultSource source;
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Allocation) NABLA_TAG_COPIES(Allocation) NABLA_TAG_DESTRUCTOR(Allocation)) };
 
     struct Headers {
         List<Tensor> of_value;
         List<ValueId> by_hash; ///< the latest value that got a header, for each hash of a place
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Headers) NABLA_TAG_COPIES(Headers) NABLA_TAG_DESTRUCTOR(Headers)) };
+
+    NABLA_TAG NABLA_NOINLINE void run_steps(const Tensor* const* inputs, Tensor* results, const Donor* donor) const {
+        for (const Binding& binding : in_inputs_) binding.point_into(*inputs[binding.number]);
+        if (!updates_.empty()) start_from_inputs(inputs, results, donor);
+        for (const Binding& binding : in_results_) binding.point_into(results[binding.number]);
+        for (const PlannedStep& step : steps_) {
+            const CallSite site(step.call);
+            step.eval(step.application);
+        }
+    }
+
+    NABLA_TAG void add_steps(const Trace& trace) {
+        std::size_t inputs = 0, outputs = 0;
+        for (const Instruction& instruction : trace.instructions) {
+            inputs += instruction.is_view ? 0 : instruction.inputs.size();
+            outputs += instruction.is_view ? 0 : instruction.outputs.size();
+        }
+        operands_.reserve(inputs); // the steps point into both lists
+        tensors_.reserve(inputs + outputs);
+        Headers headers{repeated<Tensor>(trace.values.size(), {}), repeated(trace.values.size(), no_value)};
+        for (const Instruction& instruction : trace.instructions)
+            if (!instruction.is_view) add_step(instruction, headers);
+    }
 
     NABLA_TAG void add_step(const Instruction& instruction, Headers& headers) {
         const Inputs inputs{operands_.end(), static_cast<int>(instruction.inputs.size())};
@@ -64119,6 +64987,17 @@ private:
                x.dtype == y.dtype && x.shape == y.shape && x.strides == y.strides;
     }
 
+    NABLA_TAG NABLA_NOINLINE void start_from_inputs(const Tensor* const* inputs, Tensor* results, const Donor* donor) const {
+        const CallSite site("compile");
+        for (const std::size_t i : updates_) {
+            const std::size_t input = layout_->results[i].input;
+            if (donor) (*donor)(input, results[i]);
+            if (!results[i].defined()) results[i] = copy_of(*inputs[input], body(*inputs[input]).dtype);
+        }
+    }
+
+    NABLA_TAG static bool is_in_other_arena(const Body& x) { return x.block.arena() && x.block.arena() != current_arena; }
+
     /// Those that show an input, a constant or the memory of a result. That one comes before them, so it is made last.
     NABLA_TAG NABLA_NOINLINE void make_shared_results(const Tensor* const* inputs, Tensor* results) const {
         const CallSite site("compile");
@@ -64130,13 +65009,18 @@ private:
                           : place.home == Home::Input  ? ahead_[place.number - first_ahead_]
                           : place.home == Home::Result ? results[place.number]
                                                        : (*trace_)[place.number];
-            // A result may outlive the Arena of the plan.
-            Arena* const home = owner_of(base).block.arena();
-            if (!is_argument && home && home != current_arena && body(base).contiguous)
-                base = copy_of(base, body(base).dtype);
             const Body& x = body((*trace_)[id]);
-            if (place.offset != 0 || x.shape != shape_of(base) || x.strides != body(base).strides) {
-                base = view(base, x.shape, x.strides, place.offset / size_of(x.dtype));
+            Index offset = place.offset / size_of(x.dtype);
+            // A result may outlive the Arena of the plan, so it gets a copy of the range of memory that it shows.
+            if (!is_argument && (is_in_other_arena(body(base)) || is_in_other_arena(owner_of(base)))) {
+                Index low = 0, high = 0;
+                for (int axis = 0; axis < x.shape.rank() && x.shape.numel() > 0; ++axis)
+                    (x.strides[axis] < 0 ? low : high) += (x.shape[axis] - 1) * x.strides[axis];
+                base = copy_of(view(base, Shape(x.shape.numel() > 0 ? high - low + 1 : 0), {1}, offset + low), x.dtype);
+                offset = -low;
+            }
+            if (offset != 0 || x.shape != shape_of(base) || x.strides != body(base).strides) {
+                base = view(base, x.shape, x.strides, offset);
                 Access::body(base)->borrowed |= !x.contiguous; // its elements may overlap, so it must not be written
             }
             results[shared_results_[i]] = std::move(base);
@@ -64149,8 +65033,10 @@ private:
     const Tensor* ahead_ = nullptr;
     const char* block_ = nullptr;
     List<Allocation> allocations_;
+    std::optional<TinyCall<>> tiny_; ///< in place of the steps and their bindings
     List<Binding> in_inputs_, in_results_, in_ahead_, in_block_;
     List<PlannedStep> steps_;
+    List<std::size_t> updates_; ///< the results that begin as inputs
     List<std::size_t> shared_results_;
     List<Operand> operands_;
     List<Tensor> tensors_;
@@ -64171,11 +65057,13 @@ enum class PlanKind : std::uint8_t {
 /// the results from the caller's.
 template <class = void>
 class Plan : Pinned {
+    struct Caller;
+
 public:
     /// Work that depends only on constants and on inputs that are marked `is_steady` is done ahead of the calls.
     NABLA_TAG explicit Plan(Trace trace, Shared<Commons<>> commons = {}, PlanKind kind = PlanKind::Whole)
         : commons_(commons ? std::move(commons) : Shared<Commons<>>::make()), input_count_(trace.inputs.size()),
-          is_fallback_(kind == PlanKind::Fallback), steps_(std::move(trace)) {
+          kind_(kind), steps_(std::move(trace)) {
         const Override<Tracer*> unheard(Tracer::current, nullptr);
         steps_.captured = {};
         steps_.assumptions = {};
@@ -64197,20 +65085,25 @@ public:
     /// Each input must have the shape, dtype and device that was traced, and the strides too, on the axes that are
     /// longer than 1. Each result has them in turn, so it can be the input of another plan. `results` are undefined,
     /// and after an error some may hold anything.
-    NABLA_TAG NABLA_NOINLINE void run(const Tensor* const* inputs, Tensor* results) const {
+    NABLA_TAG NABLA_NOINLINE void run(const Tensor* const* inputs, Tensor* results, const Donor* donor = nullptr) const {
         const Override<Tracer*> unheard(Tracer::current, nullptr);
-        const typename PerCaller<Caller>::Lease caller(callers_);
-        if (has_work_ahead()) {
-            const bool is_ready = (caller->ahead && is_current(*caller->ahead, inputs)) || catch_up(*caller, inputs);
-            if (!is_ready) return fallback_->run(inputs, results);
-            count_call(*caller->ahead);
-        }
-        if (allocates_as_it_goes_) return run_allocating(*caller, inputs, results);
-        if (!caller->frame.is_built()) build_frame(*caller);
-        std::optional<PerCaller<Tensor>::Lease> block;
-        if (layout_.block_bytes > 0) caller->frame.use_block(large_enough(*block.emplace(commons_->blocks)));
-        caller->frame.run(inputs, results);
+        Seat(*this).run(inputs, results, donor);
     }
+
+    /// The memory of one caller. Whoever calls again and again can keep it, and is spared a lock each time.
+    class Seat {
+    public:
+        NABLA_TAG explicit Seat(const Plan& plan) : plan_(plan), caller_(plan.callers_) {}
+
+        /// Outside any trace.
+        NABLA_TAG NABLA_INLINE void run(const Tensor* const* inputs, Tensor* results, const Donor* donor) const {
+            plan_.run_for(*caller_, inputs, results, donor);
+        }
+
+    private:
+        const Plan& plan_;
+        typename PerCaller<Caller>::Lease caller_;
+    NABLA_TAG_COPIES(Seat) NABLA_TAG_DESTRUCTOR(Seat) };
 
     /// It may free an input early, or write over it, if nobody else holds that.
     NABLA_TAG List<Tensor> run(List<Tensor> inputs) const {
@@ -64234,7 +65127,8 @@ public:
     NABLA_TAG const Layout& layout() const { return layout_; }
 
 private:
-    /// Work ahead has paid off after so many calls. If it fails to a few times in a row, the weights are being trained.
+    /// Work ahead takes about so many calls to pay off. If the weights change sooner `patience` times in a row, they
+    /// are being trained, and `fallback_` serves the calls until they rest.
     static constexpr int calls_to_pay_off = 16;
     static constexpr int patience = 3;
 
@@ -64242,6 +65136,25 @@ private:
         Frame<> frame;
         Shared<AheadValues> ahead;
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Caller) NABLA_TAG_COPIES(Caller) NABLA_TAG_DESTRUCTOR(Caller)) };
+
+    NABLA_TAG NABLA_INLINE void run_for(Caller& caller, const Tensor* const* inputs, Tensor* results, const Donor* donor) const {
+        if (has_work_ahead()) {
+            const bool is_ready = (caller.ahead && is_current(*caller.ahead, inputs)) || catch_up(caller, inputs);
+            if (!is_ready) return fallback_->run(inputs, results, donor);
+            count_call(*caller.ahead);
+        }
+        if (allocates_as_it_goes_) return run_allocating(caller, inputs, results);
+        if (!caller.frame.is_built()) build_frame(caller);
+        if (layout_.block_bytes > 0) run_with_block(caller.frame, inputs, results, donor);
+        else caller.frame.run(inputs, results, donor);
+    }
+
+    NABLA_TAG NABLA_NOINLINE void run_with_block(Frame<>& frame, const Tensor* const* inputs, Tensor* results,
+                                       const Donor* donor) const {
+        const PerCaller<Tensor>::Lease block(commons_->blocks);
+        frame.use_block(large_enough(*block));
+        frame.run(inputs, results, donor);
+    }
 
     NABLA_TAG bool has_work_ahead() const { return !ahead_.instructions.empty(); }
 
@@ -64336,15 +65249,23 @@ private:
         for (std::size_t i = 0; i < watched_.size(); ++i)
             if (next.stamps[i] != latest_->stamps[i] || next.stamps[i] == no_stamp)
                 trace.values[trace.inputs[watched_[i]]].is_steady = false;
-        for (Value& value : trace.values) value.is_steady &= !is_fallback_;
+        for (Value& value : trace.values) value.is_steady &= kind_ != PlanKind::Fallback;
         fallback_ = Shared<Plan>::make(std::move(trace), commons_, PlanKind::Fallback);
         as_traced_ = {};
+    }
+
+    /// Not what goes to a leaf or a gradient, which is soon written in place and should have no other owner then.
+    NABLA_TAG std::size_t recycled_results() const {
+        Index bytes = 0;
+        for (const PlannedResult& result : layout_.results)
+            if (result.allocated != no_value) bytes += byte_count_of(steps_[result.allocated]);
+        return kind_ == PlanKind::OnTape || bytes > ResultSource::most_bytes ? 0 : steps_.outputs.size();
     }
 
     NABLA_TAG NABLA_NOINLINE void build_frame(Caller& caller) const {
         const CallSite site("compile");
         const AllocateFrom allocator(home_);
-        caller.frame = Frame<>(steps_, layout_, input_count_);
+        caller.frame = Frame<>(steps_, layout_, input_count_, recycled_results());
         if (caller.ahead) caller.frame.use_ahead(caller.ahead->values.begin());
     }
 
@@ -64366,7 +65287,7 @@ private:
     Arena* home_ = current_arena;
     Shared<Commons<>> commons_;
     std::size_t input_count_;
-    bool is_fallback_;
+    PlanKind kind_;
     bool allocates_as_it_goes_ = false;
     Trace steps_;
     Trace ahead_;
@@ -64387,8 +65308,8 @@ NABLA_TAG_COPIES(Plan) NABLA_TAG_DESTRUCTOR(Plan) };
 // ---- src/graph/training/pooling.hpp ----
 // Max pooling over 2x2 windows, for a backward pass that need not keep the input.
 //
-// The forward pass marks the corner in which each maximum stands, in a byte. A `relu` before
-// it moves behind it, where it has a quarter of the work and gives the same values and gradients.
+// The forward pass marks the corner in which each maximum stands, in a byte. A `relu` just before the pooling moves
+// behind it, where it has a quarter of the work and gives the same values and gradients.
 
 namespace nabla::detail {
 
@@ -64679,6 +65600,10 @@ public:
         for (const Use& output : trace.outputs) values_[owner(output.value)].is_free = true;
     }
 
+    /// Whether a gradient rule reads the value, or a view of it.
+    NABLA_TAG bool is_read(ValueId id) const { return values_[id].is_read; }
+
+    /// It tries ever lower limits on the cost of a value, until all that is computed again fits into the spare work.
     NABLA_TAG List<ValueId> residuals() {
         for (State& value : values_) value.is_kept = value.is_read && (value.cost == too_costly || value.is_free);
         keep_last_values();
@@ -64729,8 +65654,9 @@ private:
         return x.is<LayerNormForward>() || x.is<BatchNormForward>() || x.is<DropElements>() ? 4 : too_costly;
     }
 
-    /// A twenty-fifth of what an instruction and its gradients take, and what fusing them is likely to save. A product
-    /// does many terms in the time of one addition.
+    /// How many additions an instruction allows for computing values again: a twenty-fifth of the time that it and its
+    /// gradients take, and what fusing them is likely to save. With its two gradients, a product takes about as long
+    /// for each term as one elementwise addition.
     NABLA_TAG double spare_work_of(const Instruction& x) const {
         if (x.is_view || x.outputs[0] == no_value) return 0;
         const auto input = [&](std::size_t i) -> const Shape& { return shape_of(trace_[x.inputs[i].value]); };
@@ -64746,7 +65672,8 @@ private:
         return static_cast<double>(count(x.outputs[0])) * (static_cast<double>(each) / 25 + (fuses ? 4 : 0));
     }
 
-    /// The backward pass of a loss begins at once. A value that it needs before it has freed as much saves nothing.
+    /// For a loss, whose backward pass follows at once. Memory is at its peak when that begins, so it gains nothing to
+    /// drop a value that is computed again before the pass has freed as many bytes.
     NABLA_TAG void keep_last_values() {
         for (const Use& output : trace_.outputs)
             if (count(output.value) > 1) return;
@@ -64778,8 +65705,9 @@ private:
             if (x.outputs[i] != no_value) values_[owner(x.outputs[i])].is_read = true;
     }
 
-    /// Goes back from a value through cheap steps. It passes through the values that will be computed again, too, or a
-    /// recurrence would have to be repeated from its start. Returns the work that it adds to the backward pass.
+    /// Goes back from a value through cheap steps, and keeps the sources that it ends at, if they are smaller and the
+    /// steps cost at most `limit` for each element. Else it keeps the value. Steps that are repeated for another value
+    /// count too, or a recurrence would be repeated from its start. Returns the work that it adds to the backward pass.
     NABLA_TAG Index keep_or_keep_sources(ValueId id, int limit) {
         List<ValueId> met{id}, sources;
         Index work = 0, new_work = 0, new_bytes = 0;
@@ -64787,6 +65715,8 @@ private:
         for (std::size_t next = 0; next < met.size() && pays; ++next) {
             const ValueId at = met[next];
             const State& value = values_[at];
+            // The node may hold an input as a contiguous copy, for which steps with other strides would be wrong.
+            if (!value.maker && !value.is_kept && !trace_.is_constant(at)) pays = body(trace_[at]).contiguous;
             if (!value.maker || value.is_kept) continue;
             if (value.is_free || value.cost == too_costly) {
                 sources.push_back(at);
@@ -64828,7 +65758,10 @@ public:
         trace.assumptions = {};
         find_outputs_and_inputs(trace);
         if (mark_maxima(trace)) as_written_ = NABLA_STD::exchange(core_, differentiated_part(trace));
-        residuals_ = ResidualChoice<>(core_).residuals();
+        ResidualChoice<> choice(core_);
+        residuals_ = choice.residuals();
+        for (std::size_t i = 0; i < inputs_.size(); ++i)
+            if (inputs_[i].is_needed) inputs_[i].is_read_by_rule = choice.is_read(core_.inputs[i]);
         for (const ValueId id : residuals_) trace.outputs.push_back({id});
         forward_ = Shared<Plan<>>::make(std::move(trace), commons_, PlanKind::OnTape);
     }
@@ -64878,7 +65811,11 @@ private:
         std::size_t input = none; ///< which the function returns as it is
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Output) NABLA_TAG_COPIES(Output) NABLA_TAG_DESTRUCTOR(Output)) };
 
-    enum class Dependence : std::uint8_t { Unread, Constant, Attached };
+    struct Input {
+        bool is_needed = false;       ///< the node's outputs depend on it
+        bool is_attached = false;     ///< and their gradients reach it
+        bool is_read_by_rule = false; ///< so eager code would keep it too
+    NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Input) NABLA_TAG_COPIES(Input) NABLA_TAG_DESTRUCTOR(Input)) };
 
     struct Backward {
         NABLA_TAG Backward(List<GradientRole> pattern, Pullback pullback, const Shared<Commons<>>& commons)
@@ -64891,6 +65828,7 @@ private:
         Plan<> plan;
     NABLA_TAG_COPIES(Backward) NABLA_TAG_DESTRUCTOR(Backward) };
 
+    /// The instructions that lead to the node's outputs.
     NABLA_TAG Trace differentiated_part(Trace trace) const {
         const List<Use> outputs = std::move(trace.outputs);
         for (std::size_t i = 0; i < outputs.size(); ++i)
@@ -64912,33 +65850,26 @@ private:
         }
         core_ = differentiated_part(trace);
 
-        inputs_ = repeated(trace.inputs.size(), Dependence::Unread);
+        inputs_ = repeated<Input>(trace.inputs.size(), {});
         for (const Instruction& instruction : core_.instructions) {
             has_user_rule_ |= instruction.rule.defined();
             for (const Use& use : instruction.inputs) {
                 if (use.value == no_value || input_at[use.value] == none) continue;
-                Dependence& dependence = inputs_[input_at[use.value]];
-                dependence = NABLA_STD::max(dependence, use.is_attached ? Dependence::Attached : Dependence::Constant);
+                inputs_[input_at[use.value]].is_needed = true;
+                inputs_[input_at[use.value]].is_attached |= use.is_attached;
             }
         }
     }
 
-    /// Makes the node. Its table stands in the place of its attributes, since it says how many outputs there are.
+    /// Makes the node. A Primitive says how many outputs there are, which differs from function to function. So the
+    /// node has one of its own, in the place of its attributes.
     NABLA_TAG static Var record(const Shared<Recorded>& self, const List<Var>& inputs, List<Tensor>& computed) {
         std::size_t first = 0;
         while (self->outputs_[first].slot == none) ++first;
         const std::size_t edges = inputs.size() + self->residuals_.size();
         Node& node = *new_node(computed[first], static_cast<Index>(edges * sizeof(Edge) + sizeof(Primitive)));
         Var handle = Access::var<Var>(Tensor(), &node);
-        for (std::size_t i = 0; i < inputs.size(); ++i) {
-            Operand input = inputs[i];
-            if (LeafObserver::current && input.node && input.node->is_leaf()) LeafObserver::current->used(*input.node);
-            const Dependence dependence = self->inputs_[i];
-            if (dependence != Dependence::Attached && requires_grad(input.node)) input.node = nullptr;
-            if (i < self->argument_count_ || dependence == Dependence::Attached)
-                add_edge(node, input, dependence != Dependence::Unread);
-            else add_hidden_edge(node, dependence == Dependence::Unread ? Tensor() : *input.tensor);
-        }
+        for (std::size_t i = 0; i < inputs.size(); ++i) self->add_input_edge(node, i, inputs[i]);
         for (std::size_t i = 0; i < self->residuals_.size(); ++i)
             add_hidden_edge(node, computed[self->outputs_.size() + i]);
 
@@ -64955,6 +65886,21 @@ private:
         return handle;
     }
 
+    /// What the function captures is shown as a parent only if it gets a gradient.
+    NABLA_TAG void add_input_edge(Node& node, std::size_t i, Operand x) const {
+        const Input input = inputs_[i];
+        if (LeafObserver::current && x.node && x.node->is_leaf()) LeafObserver::current->used(*x.node);
+        if (i >= argument_count_ && !input.is_attached)
+            return add_hidden_edge(node, input.is_needed ? *x.tensor : Tensor());
+        if (!input.is_attached && requires_grad(x.node)) x.node = nullptr;
+        // Eager code would be done with this memory, so the user may fill it again before the backward pass.
+        const bool may_change =
+            i < argument_count_ && input.is_needed && !input.is_read_by_rule && owner_of(*x.tensor).borrowed;
+        const Tensor copy = may_change ? copy_of(*x.tensor, body(*x.tensor).dtype) : Tensor();
+        if (may_change) x.tensor = &copy;
+        add_edge(node, x, input.is_needed);
+    }
+
     NABLA_TAG static void gradient(Step& step) {
         const Shared<Recorded> self(step.node.closure);
         List<Var> upstreams;
@@ -64968,6 +65914,7 @@ private:
         else self->run_backward(step, std::move(upstreams));
     }
 
+    /// Runs the function again on the tape, and a backward pass through that which stops at its inputs.
     NABLA_TAG void replay_backward(Step& step, const List<Var>& upstreams) const {
         const Override<bool> recording(is_recording, true);
         List<Var> inputs;
@@ -64989,6 +65936,7 @@ private:
             if (Var& gradient = gradients[to_size(i)]; gradient.defined()) step.give(i, std::move(gradient));
     }
 
+    /// Runs the plan that is made for the outputs that have a gradient, and the inputs that need one.
     NABLA_TAG void run_backward(Step& step, List<Var> upstreams) {
         List<Tensor> gradients;
         Shared<Backward> backward;
@@ -65028,8 +65976,8 @@ private:
         return GradientRole::Uniform;
     }
 
-    /// If the tape is about to free them, the plan can do so earlier, or write over them. A constant must still tell
-    /// `to_dot` its shape.
+    /// If the tape is about to free the node's values, it lets go now, so that the plan can free them on the way or
+    /// write over them. A constant stays, since it must still tell `to_dot` its shape.
     NABLA_TAG static void let_go_of_values(Step& step) {
         const Locked locked(step.node.lock);
         if (step.graph != Graph::Free || step.node.running_rules > 1) return;
@@ -65057,9 +66005,9 @@ private:
     Shared<Commons<>> commons_;
     std::size_t argument_count_;
     List<Output> outputs_;
-    List<Dependence> inputs_; ///< of the node's outputs on each
-    Trace core_;              ///< what leads to the node's outputs
-    Trace as_written_;        ///< the same, if `core_` has got steps that cannot be differentiated twice
+    List<Input> inputs_;
+    Trace core_;       ///< what leads to the node's outputs
+    Trace as_written_; ///< the same, if `core_` has got steps that cannot be differentiated twice
     bool has_user_rule_ = false;
     List<ValueId> residuals_;
     Shared<Plan<>> forward_; ///< it gives the outputs, the residuals, and what is written
@@ -65078,8 +66026,9 @@ namespace nabla::detail {
 /// the cost of a small call.
 struct Passed {
     NABLA_TAG Passed() = default;
-    NABLA_TAG Passed(const Tensor& x) : value(&x) {}
-    NABLA_TAG Passed(const Var& x) : value(&Access::own_value(x)), node(Access::node(x)) {
+    NABLA_TAG Passed(const Tensor& x, bool is_rvalue) : value(&x), expiring(is_rvalue) {}
+    NABLA_TAG Passed(const Var& x, bool is_rvalue)
+        : value(&Access::own_value(x)), node(Access::node(x)), expiring(is_rvalue && !node) {
         if (node && !value->defined()) value = &node->value;
     }
 
@@ -65087,11 +66036,12 @@ struct Passed {
 
     const Tensor* value = nullptr; ///< as it is outside any trace
     Node* node = nullptr;
+    bool expiring = false; ///< the caller has no more use for it
 NABLA_TAG_COPIES(Passed) NABLA_TAG_DESTRUCTOR(Passed) };
 
 /// One call of a compiled function. Arguments and results are in lists only if the user's are.
 struct CompiledCall {
-    NABLA_TAG Passed argument(std::size_t i) const { return passed ? passed[i] : Passed(listed[i]); }
+    NABLA_TAG Passed argument(std::size_t i) const { return passed ? passed[i] : Passed(listed[i], false); }
 
     NABLA_LAZY NABLA_TAG List<Var> arguments() const {
         List<Var> vars;
@@ -65120,8 +66070,16 @@ struct ArgumentKind {
     NABLA_TAG NABLA_INLINE bool fits(Passed x) const {
         const Body* const b = Access::body(*x.value);
         if (!b || b->is_placeholder || b->dtype != dtype || Access::device(*b) != device) return false;
-        if (detail::requires_grad(x.node) != requires_grad || b->shape != shape) return false;
-        return is_contiguous ? b->contiguous : b->strides == strides;
+        if (detail::requires_grad(x.node) != requires_grad || !are_equal(b->shape, shape)) return false;
+        return is_contiguous ? b->contiguous : are_equal(b->strides, strides);
+    }
+
+    /// `==` without a call, and for few axes without a loop: beyond its rank, a Dims holds zeros.
+    NABLA_TAG NABLA_INLINE static bool are_equal(const Dims& a, const Dims& b) {
+        if (a.rank() != b.rank() || a.begin()[0] != b.begin()[0] || a.begin()[1] != b.begin()[1]) return false;
+        for (int axis = 2; axis < a.rank(); ++axis)
+            if (a.begin()[axis] != b.begin()[axis]) return false;
+        return true;
     }
 
     DType dtype;
@@ -65161,7 +66119,7 @@ struct CacheEntry {
         const Passed* passed = call.passed;
         const Var* listed = call.listed;
         for (const ArgumentKind& kind : kinds) {
-            const Passed x = passed ? *passed++ : Passed(*listed++);
+            const Passed x = passed ? *passed++ : Passed(*listed++, false);
             if (!kind.fits(x)) return false;
             *values++ = x.value;
         }
@@ -65176,7 +66134,8 @@ struct CacheEntry {
     List<ArgumentKind> kinds;
     bool was_recording = is_recording;
     std::size_t output_count;
-    Trace trace; ///< only what it captures, writes and assumes
+    List<std::size_t> undefined_results; ///< such as a state that is left out; the trace has empty tensors there
+    Trace trace;                         ///< only what it captures, writes and assumes
     Shared<Plan<>> plan;
     Shared<Recorded<>> recorded;
 
@@ -65195,13 +66154,25 @@ private:
             placeholders.push_back(tracing.argument(x.shape, x.strides, x.dtype, x.device, x.requires_grad));
         List<Var> results = results_of_call(call.function, placeholders);
         placeholders.clear();
+        const CallSite site("compile");
+        for (std::size_t i = 0; i < results.size(); ++i) {
+            if (results[i].defined()) continue;
+            undefined_results.push_back(i);
+            results[i] = uninitialized(Shape(0), DType::F32);
+        }
         for (std::size_t i = 0; i < kinds.size(); ++i)
             if (!kinds[i].fits(call.argument(i)))
                 fail<Error>("compile: the function has replaced the variable that was passed as argument ", i);
         return tracing.finish(std::move(results));
     }
 NABLA_TAG_COPIES(CacheEntry) NABLA_TAG_DESTRUCTOR(CacheEntry) };
+#endif
 
+} // namespace nabla::detail
+
+namespace nabla::detail {
+
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Threads may share it. Its memory comes from the allocator in which it was made.
 template <class = void>
 class Cache : Pinned {
@@ -65211,9 +66182,12 @@ public:
     NABLA_TAG NABLA_INLINE void serve(const CompiledCall& call) {
         const typename PerCaller<Caller>::Lease caller(callers_);
         if (!caller->entry || !caller->entry->serves(call, caller->inputs.begin())) switch_entry(*caller, call);
+        if (Assumptions<>::of(caller->entry->trace).has_writes() && runs_uncompiled(caller->entry->trace, call)) return;
         const CacheEntry<>& entry = *caller->entry;
-        if (entry.plan) run_plan(*caller, call);
+        if (caller->seat) run_plan(*caller, call);
         else run_recorded(entry, call);
+        for (const std::size_t i : entry.undefined_results)
+            Access::own_value(call.result_list ? (*call.result_list)[i] : *call.result_places[i]).close();
     }
 
     /// From the one that was used last.
@@ -65231,6 +66205,7 @@ private:
     /// Most calls are like the one before. Those touch neither the list of entries nor its lock.
     struct Caller {
         Entry entry;
+        std::optional<Plan<>::Seat> seat; ///< in the entry's plan
         List<const Tensor*> inputs; ///< a captured leaf keeps its value at one address, so that is noted only once
         List<std::size_t> made;     ///< the captures whose values are made for each call
         List<Tensor> tensors;       ///< those values, and then the results; undefined between calls
@@ -65251,19 +66226,37 @@ private:
         Tensor* next = caller.tensors.begin();
         for (const std::size_t i : caller.made)
             inputs[call.argument_count + i] = &captured_value(entry.trace, i, *next++);
-        entry.plan->run(inputs, next);
+        const auto give_up = [&](std::size_t input, Tensor& result) { donate(entry, call, input, result); };
+        const Donor donor = give_up;
+        caller.seat->run(inputs, next, &donor); // NOLINT(bugprone-unchecked-optional-access)
 
-        if (!call.result_list) {
-            for (std::size_t i = 0; i < entry.output_count; ++i)
-                NABLA_STD::swap(Access::body(Access::own_value(*call.result_places[i])), Access::body(next[i]));
-            if (entry.trace.writes.empty()) return;
-        }
+        if (call.result_list) move_into(*call.result_list, next, entry.output_count);
+        for (std::size_t i = 0; !call.result_list && i < entry.output_count; ++i)
+            NABLA_STD::swap(Access::body(Access::own_value(*call.result_places[i])), Access::body(next[i]));
+        if (entry.trace.writes.empty()) return;
         const CallSite site("compile");
-        if (call.result_list) {
-            call.result_list->reserve(entry.output_count);
-            for (std::size_t i = 0; i < entry.output_count; ++i) call.result_list->push_back(std::move(next[i]));
+        commit_writes(entry.trace, next + entry.output_count);
+    }
+
+    NABLA_TAG NABLA_NOINLINE static void move_into(List<Var>& list, Tensor* results, std::size_t count) {
+        const CallSite site("compile");
+        list.reserve(count);
+        for (std::size_t i = 0; i < count; ++i) list.push_back(std::move(results[i]));
+    }
+
+    /// Nobody will miss an argument that expires, nor the old value of a leaf that the call writes.
+    NABLA_TAG static void donate(const CacheEntry<>& entry, const CompiledCall& call, std::size_t input, Tensor& result) {
+        const bool is_argument = input < call.argument_count;
+        const Tensor* x = is_argument && call.argument(input).expiring ? call.argument(input).value : nullptr;
+        for (const Write& write : entry.trace.writes)
+            if (call.argument_count + write.leaf == input) x = &value_of(entry.trace.captured[write.leaf]);
+        for (std::size_t i = 0; x && i < call.argument_count; ++i) {
+            const Tensor& other = *call.argument(i).value;
+            if (i != input && other.defined() && (&other == x || borrows_from(other, *x))) return;
         }
-        if (!entry.trace.writes.empty()) commit_writes(entry.trace, next + entry.output_count);
+        if (!x || !is_writable(*x)) return;
+        result = *x;
+        if (is_argument) const_cast<Tensor*>(x)->close();
     }
 
     NABLA_TAG NABLA_NOINLINE static void run_recorded(const CacheEntry<>& entry, const CompiledCall& call) {
@@ -65280,8 +66273,20 @@ private:
         call.give(std::move(results));
     }
 
+    /// Calls the function itself, if that may write to a leaf that is among the arguments.
+    NABLA_TAG NABLA_NOINLINE static bool runs_uncompiled(const Trace& trace, const CompiledCall& call) {
+        for (std::size_t i = 0; i < call.argument_count; ++i) {
+            const Node* const node = call.argument(i).node;
+            if (!node || !node->is_leaf() || !Assumptions<>::of(trace).may_write(node)) continue;
+            call.give(results_of_call(call.function, call.arguments()));
+            return true;
+        }
+        return false;
+    }
+
     NABLA_TAG NABLA_NOINLINE void switch_entry(Caller& caller, const CompiledCall& call) {
         const AllocateFrom allocator(home_);
+        caller.seat.reset();
         caller.entry = {};
         caller.inputs.clear();
         caller.made.clear();
@@ -65297,6 +66302,7 @@ private:
         }
         const std::size_t results = entry->plan ? entry->plan->result_count() : 0;
         while (caller.tensors.size() < caller.made.size() + results) caller.tensors.push_back({});
+        if (entry->plan) caller.seat.emplace(*entry->plan);
         caller.entry = std::move(entry);
     }
 
@@ -65424,6 +66430,7 @@ public:
         for (std::size_t i = 0; i < entries.size(); ++i) {
             entry_ = &*entries[i];
             entry_->for_each_plan([&](const char* part, const Plan<>& plan) {
+                is_backward_ = std::string_view(part) == "backward";
                 write_plan("trace " + std::to_string(i + 1) + (*part ? ", " : "") + part, plan);
             });
         }
@@ -65471,9 +66478,10 @@ private:
         for (std::size_t i = 0; i < plan.result_count(); ++i) {
             const bool is_output = i < steps.outputs.size();
             const ValueId id = is_output ? steps.outputs[i].value : steps.writes[i - steps.outputs.size()].value;
-            const std::string role = is_output
-                                         ? "result " + std::to_string(i)
+            std::string role = is_output ? "result " + std::to_string(i)
                                          : "written to " + capture_name(steps.writes[i - steps.outputs.size()].leaf);
+            if (is_backward_) role += ", a gradient";
+            else if (is_output && i >= entry_->output_count) role += ", saved for the backward pass";
             write_item(name_of(id), kind_of(steps[id]), role, result_colour);
             write_edge(id);
         }
@@ -65481,8 +66489,9 @@ private:
     }
 
     NABLA_TAG std::string capture_name(std::size_t i) const {
-        const GradFn node = i < entry_->trace.captured.size() ? entry_->trace.captured[i].grad_fn() : GradFn();
-        return node.label().empty() ? "capture " + std::to_string(i) : std::string(node.label());
+        if (Assumptions<>::of(entry_->trace).generator_at(i)) return "a random generator";
+        const GradFn node = entry_->trace.captured[i].grad_fn();
+        return node.label().empty() ? "captured leaf " + std::to_string(i) : std::string(node.label());
     }
 
     NABLA_TAG void write_inputs(const Plan<>& plan) {
@@ -65490,8 +66499,7 @@ private:
         write_heading("inputs");
         const std::size_t arguments = entry_->kinds.size();
         for (std::size_t i = 0; i + plan.ahead().outputs.size() < steps.inputs.size(); ++i) {
-            // The plans of a recorded call have inputs of their own, such as saved values.
-            const std::string role = !entry_->plan   ? "input " + std::to_string(i)
+            const std::string role = is_backward_    ? "saved, or the gradient of a result"
                                      : i < arguments ? "argument " + std::to_string(i)
                                                      : capture_name(i - arguments);
             write_item(name_of(steps.inputs[i]), kind_of(steps[steps.inputs[i]]), role, dot_leaf_colour);
@@ -65513,7 +66521,7 @@ private:
             if (boxes_[id] != 0) return; // a view that is shown among the work ahead
             add_listed(call, name_of(id));
             add_listed(kinds, kind_of(trace[id]));
-            if (!instruction.is_view && !layout.places.empty()) add_listed(remarks, memory_of(layout.places[id]));
+            if (!instruction.is_view && !layout.places.empty()) add_listed(remarks, memory_of(layout, id));
         }
         if (instruction.is_view) remarks = "view";
         call.append(call.empty() ? "" : " = ").append(instruction.name).append("(");
@@ -65538,10 +66546,12 @@ private:
 
     NABLA_TAG static void add_listed(std::string& list, const std::string& item) { list += list.empty() ? item : ", " + item; }
 
-    NABLA_TAG static std::string memory_of(const Location& place) {
-        if (place.overwrites != no_value) return "over " + name_of(place.overwrites);
-        if (place.home == Location::Home::Result) return "in result " + std::to_string(place.number);
-        return "at byte " + std::to_string(place.offset);
+    NABLA_TAG static std::string memory_of(const Layout& layout, ValueId id) {
+        const Location& place = layout.places[id];
+        if (place.overwrites != no_value) return "in place of " + name_of(place.overwrites);
+        if (place.home == Location::Home::Block) return "in the block at " + std::to_string(place.offset);
+        const bool is_result = layout.results[place.number].value == id;
+        return (is_result ? "result " : "in the memory of result ") + std::to_string(place.number);
     }
 
     NABLA_TAG void write_heading(const char* heading) {
@@ -65575,6 +66585,7 @@ private:
     }
 
     bool is_dot_;
+    bool is_backward_ = false;
     const CacheEntry<>* entry_ = nullptr;
     List<std::size_t> boxes_; ///< for each value of the plan, the item that makes it
     std::size_t box_count_ = 0;
@@ -65633,13 +66644,10 @@ public:
     NABLA_TAG explicit Compiled(Function function) : function_(std::move(function)) {}
 
     template <class... Xs, Require<(is_array<Xs> && ...)> = 0>
-    NABLA_TAG auto operator()(const Xs&... arguments) const {
-        const Passed passed[] = {arguments..., {}};
-        return run(sizeof...(Xs), passed, nullptr, [this](const List<Var>& xs) {
-            constexpr std::index_sequence_for<Xs...> positions;
-            if constexpr (takes_vars<Function>(positions)) return call_with_vars(function_, xs, positions);
-            else return function_(xs);
-        });
+    NABLA_TAG auto operator()(Xs&&... arguments) const {
+        const Passed passed[] = {{arguments, std::is_same_v<Xs, Plain<Xs>>}..., {}};
+        return run(sizeof...(Xs), passed, nullptr,
+                   [this](const List<Var>& xs) { return call_with_items<sizeof...(Xs)>(function_, xs); });
     }
 
     template <class Same = Function>
@@ -65744,7 +66752,7 @@ template <class Function>
 //
 // As a rule, the unit vectors are one batch. But if a function takes a few parameters apart, as in
 // `p[0] * exp(-p[1] * t) + p[2]`, most of that batch is zeros. Then each direction goes alone, through just the
-// instructions that it reaches.
+// instructions that it reaches. The numbers are the same either way.
 
 namespace nabla::detail {
 
@@ -65782,22 +66790,41 @@ public:
             const ValueId first = instruction.outputs[0];
             if (first == no_value || !is_float(body(trace[first]).dtype)) reach.directions = all;
             else if (instruction.is_view) narrow_to_view(reach, instruction);
+            for (const Use& input : instruction.inputs) {
+                if (!varies(input)) reach.may_spoil_zeros |= input.is_number || input.value != no_value;
+                else if (values_[input.value].directions != reach.directions) clear_if_spoiled(input);
+                else reach.may_spoil_zeros |= values_[input.value].may_spoil_zeros;
+            }
             for (const ValueId output : instruction.outputs)
                 if (output != no_value) values_[output] = reach;
             reaches_.push_back(reach);
             if (reach.varies) add_costs(instruction, reach.directions);
         }
-        for (const Use& output : trace.outputs)
+        for (const Use& output : trace.outputs) {
+            if (varies(output) && values_[output.value].directions != all) clear_if_spoiled(output);
             alone_ += static_cast<double>(count_) * (call_cost + size(output.value));
+        }
     }
 
     NABLA_TAG bool pays() const { return alone_ < together_; }
 
-    /// As `replay_batched` for all unit vectors. The place of those in `inputs` is not looked at.
-    NABLA_TAG List<Var> replay(const List<Var>& inputs) const {
+    /// A batch of the directions from `first` on has computed the zeros that `replay` skips, and 0 times an infinite
+    /// slope is NaN. This puts the zeros back, before they meet other directions.
+    NABLA_TAG void restore_zeros(ValueId id, Var& batch, Index first) const {
+        if (!values_[id].is_cleared) return;
+        const Shape& shape = shape_of(batch);
+        const Tensor is_reached = generate(Shape().padded(shape.rank()).with(0, shape[0]), DType::Bool, [&](Index i) {
+            return static_cast<double>(values_[id].directions >> (first + i) & 1);
+        });
+        batch = where(is_reached.on(device_of(batch)), batch, 0);
+    }
+
+    /// As `replay_batched` for all unit vectors. `others` are the arguments that follow.
+    NABLA_TAG List<Var> replay(List<Var> others) const {
         // A value that varies has a Var for each direction, undefined where it is zero. Any other has one Var.
         List<List<Var>> values = repeated<List<Var>>(trace_.values.size(), {});
-        for (std::size_t i = 1; i < inputs.size(); ++i) values[trace_.inputs[i]] = {inputs[i]};
+        for (const Var& x : trace_.captured) others.push_back(x);
+        for (std::size_t i = 0; i < others.size(); ++i) values[trace_.inputs[i + 1]] = {others[i]};
         const Tensor units = unit_vectors(trace_[trace_.inputs[0]], 0, count_);
         for (Index d = 0; d < count_; ++d) values[trace_.inputs[0]].push_back(units.slice_axis0(d));
         const auto used = [&](const Use& use, Index d) -> Var {
@@ -65843,12 +66870,16 @@ private:
         Directions directions = 0;
         bool is_view = false; ///< of the unit vector, from `offset` on
         Index offset = 0;
+        bool may_spoil_zeros = false; ///< in a batch: something other than a direction has gone into it
+        bool is_cleared = false;      ///< by `restore_zeros`
     NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Reach) NABLA_TAG_COPIES(Reach) NABLA_TAG_DESTRUCTOR(Reach)) };
 
     static constexpr double call_cost = 256; ///< of an instruction, in elements
 
     NABLA_TAG bool varies(const Use& use) const { return use.value != no_value && values_[use.value].varies; }
     NABLA_TAG double size(ValueId id) const { return id == no_value ? 0 : static_cast<double>(shape_of(trace_[id]).numel()); }
+
+    NABLA_TAG void clear_if_spoiled(const Use& use) { values_[use.value].is_cleared = values_[use.value].may_spoil_zeros; }
 
     /// A view of the unit vector is reached only by the directions that it shows.
     NABLA_TAG void narrow_to_view(Reach& reach, const Instruction& instruction) const {
@@ -65903,14 +66934,9 @@ NABLA_LAZY NABLA_TAG List<Var> replay_for_unit_vectors(const Trace& trace, const
                                              const Tensor& point) {
     const Tensor& like = trace[trace.inputs[0]];
     const Index count = shape_of(like).numel();
-    if (is_linear && count <= max_directions) {
-        if (const Sparsity<> sparsity(trace); sparsity.pays()) {
-            List<Var> inputs{Var()};
-            for (const List<Var>* const list : {&others, &trace.captured})
-                for (const Var& x : *list) inputs.push_back(x);
-            return sparsity.replay(inputs);
-        }
-    }
+    std::optional<Sparsity<>> sparsity;
+    if (is_linear && count <= max_directions) sparsity.emplace(trace);
+    if (sparsity && sparsity->pays()) return sparsity->replay(others);
 
     // Many directions go in chunks, so that no value on the way is much larger than it is for one of them.
     Index largest = count;
@@ -65929,7 +66955,9 @@ NABLA_LAZY NABLA_TAG List<Var> replay_for_unit_vectors(const Trace& trace, const
         List<Batched> arguments{{unit_vectors(like, first, size), true}};
         if (zero.defined()) arguments[0].var = arguments[0].var + zero;
         for (const Var& other : others) arguments.push_back({other});
-        const List<Var> results = replay_batched(trace, std::move(arguments), size);
+        const List<Var> results = replay_batched(trace, std::move(arguments), size, [&](ValueId id, Var& batch) {
+            if (sparsity) sparsity->restore_zeros(id, batch, first);
+        });
         for (std::size_t i = 0; i < pieces.size(); ++i) pieces[i].push_back(results[i]);
     }
     List<Var> results;
@@ -66008,16 +67036,6 @@ NABLA_LAZY NABLA_TAG Trace trace_forward(const char* name, const List<Var>& outp
     return tracing.finish(std::move(tangents));
 }
 
-/// The derivatives of the outputs by each element of `x`, stacked; undefined where they are zero.
-NABLA_LAZY NABLA_TAG List<Var> jacobian_columns(const char* name, const List<Var>& outputs, const Var& x, Graph graph) {
-    Trace trace = trace_forward(name, outputs, x, graph);
-    const List<bool> is_needed = drop_first_pass(trace);
-    List<Var> seeds;
-    for (std::size_t i = 1; i <= outputs.size(); ++i)
-        seeds.push_back(is_needed[trace.inputs[i]] ? generic_numbers(trace[trace.inputs[i]]) : Tensor());
-    return replay_for_unit_vectors(trace, seeds, true, value_of(x));
-}
-
 /// Whether a rule between `x` and `y` is a user's. That may read its gradient's elements, and need not be linear.
 NABLA_LAZY NABLA_TAG bool meets_user_rule(const Var& y, const Var& x) {
     NodeSet behind;
@@ -66030,6 +67048,41 @@ NABLA_LAZY NABLA_TAG bool meets_user_rule(const Var& y, const Var& x) {
             if (edge.target()) behind.add(edge.target());
     }
     return false;
+}
+
+/// What linear rules do with their gradient although it looks nonlinear: they search it for zeros, and that of
+/// `matrix_exp` scales it and makes it a block of a larger exponential.
+NABLA_LAZY NABLA_TAG bool serves_linear_rules(const Instruction& instruction) {
+    return instruction.is_op<op::Eq>() || instruction.is_op<op::Ne>() || instruction.is<DroppedTerms>() ||
+           instruction.is<MatrixScale>() || instruction.is<MatrixExponential>();
+}
+
+/// Whether the tangents depend on the seeds, as they do behind a rule that clips its gradient.
+NABLA_LAZY NABLA_TAG bool depends_on_seeds(const Trace& trace) {
+    List<bool> depends = repeated(trace.values.size(), false);
+    for (std::size_t i = 1; i <= trace.outputs.size(); ++i) depends[trace.inputs[i]] = true;
+    const auto any_depends = [&](const List<Use>& uses) {
+        return NABLA_STD::any_of(uses.begin(), uses.end(), [&](Use x) { return x.value != no_value && depends[x.value]; });
+    };
+    for (const Instruction& instruction : trace.instructions) {
+        if (serves_linear_rules(instruction)) continue;
+        for (const ValueId output : instruction.outputs)
+            if (output != no_value) depends[output] = any_depends(instruction.inputs);
+    }
+    return any_depends(trace.outputs);
+}
+
+/// The derivatives of the outputs by each element of `x`, stacked; undefined where they are zero.
+NABLA_LAZY NABLA_TAG List<Var> jacobian_columns(const char* name, const List<Var>& outputs, const Var& x, Graph graph) {
+    Trace trace = trace_forward(name, outputs, x, graph);
+    const List<bool> is_needed = drop_first_pass(trace);
+    const auto has_rule = [&](const Var& y) { return meets_user_rule(y, x); };
+    if (depends_on_seeds(trace) && NABLA_STD::any_of(outputs.begin(), outputs.end(), has_rule))
+        fail<Error>("a custom rule is not linear in its upstream gradient, so it has no forward mode; ", "use jacrev");
+    List<Var> seeds;
+    for (std::size_t i = 1; i <= outputs.size(); ++i)
+        seeds.push_back(is_needed[trace.inputs[i]] ? generic_numbers(trace[trace.inputs[i]]) : Tensor());
+    return replay_for_unit_vectors(trace, seeds, true, value_of(x));
 }
 
 /// The gradients of each element of `y`, stacked; undefined if they are zero. `one_by_one` they need no trace.
@@ -66066,8 +67119,10 @@ NABLA_LAZY NABLA_TAG List<Var> jacobians(const char* name, const List<Var>& outp
     const Override<bool> recording(is_recording, graph == Graph::Extend);
     const auto varies = [&](const Var& y) { return jacobian_shape(y, x).numel() > 0 && y.requires_grad(); };
     List<Var> varying, found;
-    for (const Var& y : outputs)
-        if (varies(y)) varying.push_back(y);
+    for (const Var& y : outputs) {
+        const Override<bool> on_tape(is_recording, true);
+        if (varies(y)) varying.push_back(y.rank() < max_rank ? y : y.flatten()); // the directions need an axis
+    }
     if (direction == Direction::Reverse) {
         for (const Var& y : varying) found.push_back(jacobian_rows(name, y, x, graph, one_by_one || y.numel() == 1));
     } else if (!varying.empty()) {

@@ -44,7 +44,7 @@ public:
             const Index left = rows - row;
             // The last two tiles share what would leave one of them half empty.
             if (left <= 2) row += multiply_tile<V, 2>(*product, row, upcoming, step, apart);
-            else if (left <= low || (left > tiling.rows && left <= 2 * low))
+            else if (left <= low || (left > tiling.rows && left - low <= low))
                 row += multiply_tile<V, low>(*product, row, upcoming, step, apart);
             else row += multiply_tile<V, tiling.rows>(*product, row, upcoming, step, apart);
         }

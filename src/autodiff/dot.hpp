@@ -75,11 +75,11 @@ private:
 
     /// Inputs first, on a stack of our own.
     void write_graph() {
-        struct Frame {
+        struct Unfinished {
             std::size_t node;
             int next_input;
         };
-        List<Frame> stack;
+        List<Unfinished> stack;
         const auto enter = [&](Node* node) {
             if (!node || !nodes_.add(node)) return;
             stack.push_back({nodes_.size() - 1, 0});
@@ -87,7 +87,7 @@ private:
         };
         enter(Access::node(root_));
         while (!stack.empty()) {
-            Frame& frame = stack.back();
+            Unfinished& frame = stack.back();
             Node& node = *nodes_[frame.node];
             if (frame.next_input < node.edge_count) {
                 enter(node.begin()[frame.next_input++].node);

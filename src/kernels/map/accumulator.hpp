@@ -159,10 +159,11 @@ private:
         }
     }
 
+    /// In pairs. Without the fences, -ffast-math would make one long running total of them, which loses digits.
     template <int Count, class V>
     NABLA_INLINE static V sum_of(const V* values) {
         if constexpr (Count == 1) return values[0];
-        else return sum_of<Count / 2>(values) + sum_of<Count / 2>(values + Count / 2);
+        else return (sum_of<Count / 2>(values) + sum_of<Count / 2>(values + Count / 2)).fenced();
     }
 
     /// For `Count` vectors of each row, from `position` on, of whose elements only `left` may be in range.

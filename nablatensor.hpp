@@ -16371,7 +16371,6 @@ NABLA_TAG NABLA_INLINE void never_reached() {
     __builtin_unreachable();
 #endif
 }
-#endif
 
 /// The same pointer or integer, but the compiler cannot know that. Otherwise GCC works out every address of an unrolled
 /// loop in advance and keeps them all in memory, which can double the instructions.
@@ -16389,6 +16388,7 @@ NABLA_TAG NABLA_INLINE void assume_unreachable() {
     __builtin_unreachable();
 #endif
 }
+#endif
 
 } // namespace nabla::detail::NABLA_ISA
 
@@ -20257,11 +20257,11 @@ private:
 
     /// Inputs first, on a stack of our own.
     NABLA_TAG void write_graph() {
-        struct Frame {
+        struct Unfinished {
             std::size_t node;
             int next_input;
         };
-        List<Frame> stack;
+        List<Unfinished> stack;
         const auto enter = [&](Node* node) {
             if (!node || !nodes_.add(node)) return;
             stack.push_back({nodes_.size() - 1, 0});
@@ -20269,7 +20269,7 @@ private:
         };
         enter(Access::node(root_));
         while (!stack.empty()) {
-            Frame& frame = stack.back();
+            Unfinished& frame = stack.back();
             Node& node = *nodes_[frame.node];
             if (frame.next_input < node.edge_count) {
                 enter(node.begin()[frame.next_input++].node);
@@ -42126,7 +42126,6 @@ NABLA_TAG NABLA_NOINLINE void transpose_widest(const T* from, Index from_stride,
     for (Index j = width; j < columns; ++j)
         for (Index i = 0; i < height; ++i) to[j * to_stride + i] = from[i * from_stride + j];
 }
-#endif
 
 /// A matrix whose entries are vectors, row by row.
 template <class V>
@@ -42150,7 +42149,6 @@ struct LaneMatrix {
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(LaneMatrix) NABLA_TAG_COPIES(LaneMatrix) NABLA_TAG_DESTRUCTOR(LaneMatrix)) };
 
-#ifndef NABLA_DECLARATIONS_ONLY
 struct CountLanes {
     template <class V>
     NABLA_TAG NABLA_INLINE static Index run() {
@@ -42435,7 +42433,6 @@ inline constexpr LaneLimits cholesky_lane_limits{sizeof(T) == 4 ? 26 : 20, 15};
 /// The rows of L that are found together. They are as many as the widest tile of a matrix product has columns.
 template <class T>
 inline constexpr Index cholesky_band_height = has_vectors ? 4 * cache_line<T> : 16;
-#endif
 
 /// The input may be the output itself.
 struct CholeskyLanes {
@@ -42463,7 +42460,6 @@ struct CholeskyLanes {
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(CholeskyLanes) NABLA_TAG_COPIES(CholeskyLanes) NABLA_TAG_DESTRUCTOR(CholeskyLanes)) };
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// The rows that `CholeskyRows` takes at a time, at most.
 inline constexpr int cholesky_group = 4;
 
@@ -43118,6 +43114,7 @@ NABLA_TAG Outcome solve_triangular_batch(MatrixBatch batch, const T* a, bool low
 
 namespace nabla::detail::NABLA_ISA {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// A pivot no larger than this, times the largest entry in its column of U, may be nothing but rounding error. That
 /// error has a long tail, so the bound is as generous as it can be while regular matrices rarely fall below it.
 template <class T>
@@ -43129,7 +43126,6 @@ NABLA_TAG constexpr T rounding_level(Index n) {
 template <class T>
 inline constexpr T least_safe_pivot = NABLA_STD::numeric_limits<T>::min() / NABLA_STD::numeric_limits<T>::epsilon();
 
-#ifndef NABLA_DECLARATIONS_ONLY
 struct SolveLanes {
     template <class V, class T>
     NABLA_TAG NABLA_INLINE static void run(T* a_lanes, Index n, T* x_lanes, Index right_sides, bool* is_done) {
@@ -59583,10 +59579,11 @@ private:
         }
     }
 
+    /// In pairs. Without the fences, -ffast-math would make one long running total of them, which loses digits.
     template <int Count, class V>
     NABLA_TAG NABLA_INLINE static V sum_of(const V* values) {
         if constexpr (Count == 1) return values[0];
-        else return sum_of<Count / 2>(values) + sum_of<Count / 2>(values + Count / 2);
+        else return (sum_of<Count / 2>(values) + sum_of<Count / 2>(values + Count / 2)).fenced();
     }
 
     /// For `Count` vectors of each row, from `position` on, of whose elements only `left` may be in range.
@@ -60485,10 +60482,10 @@ NABLA_TAG const Primitive& fused_primitive() {
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// The most elements in an F32 or F64 value on the CPU. A microcontroller is spared the code for all of this.
 inline constexpr Index tiny_elements = is_compact ? 0 : 256;
 
-#ifndef NABLA_DECLARATIONS_ONLY
 /// For (rows, depth) times (depth, columns), with any batch counted among the rows. The right factor may be far larger
 /// if it is steady, since it is then laid out for the kernel ahead of the calls.
 NABLA_TAG constexpr bool is_tiny_product(Index rows, Index depth, Index columns, bool is_right_steady) {
@@ -61713,7 +61710,7 @@ public:
             const Index left = rows - row;
             // The last two tiles share what would leave one of them half empty.
             if (left <= 2) row += multiply_tile<V, 2>(*product, row, upcoming, step, apart);
-            else if (left <= low || (left > tiling.rows && left <= 2 * low))
+            else if (left <= low || (left > tiling.rows && left - low <= low))
                 row += multiply_tile<V, low>(*product, row, upcoming, step, apart);
             else row += multiply_tile<V, tiling.rows>(*product, row, upcoming, step, apart);
         }
@@ -62531,6 +62528,7 @@ enum class TinyCode : std::uint8_t {
 };
 // clang-format on
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// A record starts with this function. A step that doubts its results calls it to compute them again, or to fail.
 using TinyRedo = void (*)(const TinyField* record, char* const* bases, void* results);
 
@@ -62547,11 +62545,13 @@ NABLA_TAG NABLA_INLINE X from_fields(const TinyField* fields) {
     std::memcpy(static_cast<void*>(&x), fields, sizeof x);
     return x;
 }
+#endif
 
 } // namespace nabla::detail
 
 namespace nabla::detail::NABLA_ISA {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Elimination with partial pivoting. It doubts what `SolveLanes` doubts, but has the right sides in its lanes.
 struct TinySolve {
     template <class V, class T>
@@ -62628,6 +62628,7 @@ private:
         return is_fine;
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TinySolve) NABLA_TAG_COPIES(TinySolve) NABLA_TAG_DESTRUCTOR(TinySolve)) };
+#endif
 
 } // namespace nabla::detail::NABLA_ISA
 
@@ -62640,6 +62641,7 @@ namespace nabla::detail::NABLA_ISA {
         while (*(step += 2 + (fields)) == TinyField(TinyCode::Code));                                                  \
         break
 
+#ifndef NABLA_DECLARATIONS_ONLY
 struct TinySteps {
     /// A tile has up to so many rows of one vector, or one row of up to so many vectors, which from 4 on are even.
     static constexpr int most_rows = 6, most_vectors = 12;
@@ -62839,9 +62841,11 @@ private:
         return rest;
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TinySteps) NABLA_TAG_COPIES(TinySteps) NABLA_TAG_DESTRUCTOR(TinySteps)) };
+#endif
 
 #undef NABLA_X
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// The loop for one type of vector.
 struct TinyMachine {
     void (*steps)(const TinyField* program, char* const* bases);
@@ -62858,6 +62862,7 @@ private:
         enter_with<TinySteps, V>(program, bases);
     }
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TinyMachine) NABLA_TAG_COPIES(TinyMachine) NABLA_TAG_DESTRUCTOR(TinyMachine)) };
+#endif
 
 } // namespace nabla::detail::NABLA_ISA
 
@@ -63928,6 +63933,7 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TinyLowering) NABLA_TAG_COPIES(TinyLow
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Its attributes are this, and then the program. Unless the stack will do for the bases and the scratch area, a
 /// further output is the memory for those.
 struct alignas(double) TinyProgram {
@@ -63956,7 +63962,6 @@ struct alignas(double) TinyProgram {
     }
 
 private:
-#ifndef NABLA_DECLARATIONS_ONLY
     NABLA_LAZY NABLA_TAG static void eval(const Application& a) {
         const auto* const fields = static_cast<const TinyField*>(a.attributes.data);
         const auto program = from_fields<TinyProgram>(fields);
@@ -63969,10 +63974,8 @@ private:
         *bases = scratch_behind(next);
         program.steps(fields + fields_in<TinyProgram>, bases);
     }
-#endif
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TinyProgram) NABLA_TAG_COPIES(TinyProgram) NABLA_TAG_DESTRUCTOR(TinyProgram)) };
 
-#ifndef NABLA_DECLARATIONS_ONLY
 template <class = void>
 class TinyJoining {
 public:
@@ -64370,6 +64373,7 @@ NABLA_LAZY NABLA_TAG Offsets assign_offsets(const List<Lifetime>& buffers, std::
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 struct Location {
     enum class Home : std::uint8_t { Constant, Input, Result, Block };
 
@@ -64392,7 +64396,6 @@ struct Layout {
     Index block_bytes = 0;
 NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(Layout) NABLA_TAG_COPIES(Layout) NABLA_TAG_DESTRUCTOR(Layout)) };
 
-#ifndef NABLA_DECLARATIONS_ONLY
 template <class = void>
 class LayoutPlanner {
 public:
@@ -64727,6 +64730,7 @@ NABLA_TAG_CONSTRUCTOR(Commons) NABLA_TAG_COPIES(Commons) NABLA_TAG_DESTRUCTOR(Co
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// It hands the program the addresses of its tensors, with no headers between. It also keeps the scratch area from
 /// call to call, so the constants are put there only once.
 template <class = void>
@@ -64781,6 +64785,7 @@ private:
     Workspace<char*> bases_; ///< and then the scratch area
     List<Binding> inputs_, ahead_, results_;
 NABLA_TAG_COPIES(TinyCall) NABLA_TAG_DESTRUCTOR(TinyCall) };
+#endif
 
 } // namespace nabla::detail
 
@@ -64790,6 +64795,7 @@ NABLA_TAG_COPIES(TinyCall) NABLA_TAG_DESTRUCTOR(TinyCall) };
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// Gives each call the tensor for one of its results. It stays an owner of the last two, since a call that steps a
 /// state reads the last while it writes the next. To the user they are values like any other that is shared: a write
 /// goes to a copy.
@@ -64827,11 +64833,13 @@ private:
     bool recycles_;
     Tensor recent_[2];
 NABLA_TAG_COPIES(ResultSource) NABLA_TAG_DESTRUCTOR(ResultSource) };
+#endif
 
 } // namespace nabla::detail
 
 namespace nabla::detail {
 
+#ifndef NABLA_DECLARATIONS_ONLY
 /// `donor(i, result)` may make `result` input `i` itself, if that may be overwritten.
 using Donor = Callback<std::size_t, Tensor&>;
 
@@ -65041,6 +65049,7 @@ private:
     List<Operand> operands_;
     List<Tensor> tensors_;
 NABLA_TAG_COPIES(Frame) NABLA_TAG_DESTRUCTOR(Frame) };
+#endif
 
 } // namespace nabla::detail
 

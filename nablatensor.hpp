@@ -59467,14 +59467,14 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(AccumulatorSize) NABLA_TAG_COPIES(Accu
 /// step that writes.
 struct AccumulatorLoop {
     template <class V, class T = typename V::Element>
-    NABLA_TAG NABLA_INLINE static const ChainStep* run(const ChainStep* step, const Tile* slots, Index rows, Index columns,
+    NABLA_TAG NABLA_INLINE static const ChainStep* run(const ChainStep* step, const Tile* tiles, Index rows, Index columns,
                                              bool streams) {
         Bound<T> steps[Chain::max_steps], *end = steps;
         Index gaps = 0;
         for (; step->code != Code::End; ++step) {
-            const Tile& x = slots[step->inputs[0]];
+            const Tile& x = tiles[step->inputs[0]];
             *end++ = {x.row<T>(0), x.row_stride, case_of(step->code, x.column_stride),
-                      slots[step->inputs[1]].row<T>(0)};
+                      tiles[step->inputs[1]].row<T>(0)};
             gaps |= x.row_stride - x.column_stride * columns;
         }
         if (gaps == 0) columns *= NABLA_STD::exchange(rows, 1); // in all operands, each row begins where the last one ended
@@ -61029,20 +61029,20 @@ private:
         return is_float(x.dtype) && x.dtype == y.dtype && x.shape.numel() == y.shape.numel() && y.shape.numel() > 0;
     }
 
-    NABLA_TAG ValueId emit(Instruction instruction, const Instruction& original) {
+    NABLA_TAG ValueId append(Instruction instruction, const Instruction& original) {
         instruction.call = original.call;
         trace_.instructions.push_back(std::move(instruction));
         return trace_.instructions.back().outputs[0];
     }
 
     NABLA_TAG ValueId plus(const Use& a, const Use& b, const Instruction& original) {
-        return emit(new_instruction(trace_, map_op<op::Add>(), {}, {a, b}), original);
+        return append(new_instruction(trace_, map_op<op::Add>(), {}, {a, b}), original);
     }
 
     /// For a contiguous value.
     NABLA_TAG ValueId in_shape(ValueId id, const Shape& shape, const Instruction& original) {
         if (shape_of(trace_[id]) == shape) return id;
-        return emit(new_view(trace_, id, {shape, contiguous_strides(shape), 0}), original);
+        return append(new_view(trace_, id, {shape, contiguous_strides(shape), 0}), original);
     }
 
     /// Lets the value that was emitted last, or a view of it, be the output of `original`.
@@ -61114,10 +61114,10 @@ private:
         const Use sum =
             addition.earlier == no_value ? zero() : Use{in_shape(additions_[addition.earlier].sum, shape, x)};
         addition.sum = plus(sum, term, x);
-        if (!addition.slices.empty()) emit_join(addition.slices, x);
+        if (!addition.slices.empty()) append_join(addition.slices, x);
     }
 
-    NABLA_TAG void emit_join(const List<Piece>& pieces, const Instruction& last) {
+    NABLA_TAG void append_join(const List<Piece>& pieces, const Instruction& last) {
         const Tensor whole = trace_[last.outputs[0]];
         const int axis = pieces[0].axis;
         List<Index> attributes{axis, 0};
@@ -61141,7 +61141,7 @@ private:
         const Bytes bytes{attributes.begin(), attributes.size() * sizeof(Index)};
         finish_as(last, inputs.size() == 1
                             ? inputs[0].value
-                            : emit(new_instruction(trace_, primitive_of<Join, Tensor>(), bytes, inputs), last));
+                            : append(new_instruction(trace_, primitive_of<Join, Tensor>(), bytes, inputs), last));
     }
 
     Trace& trace_;
@@ -65850,12 +65850,12 @@ private:
     NABLA_TAG void find_outputs_and_inputs(const Trace& trace) {
         List<std::size_t> input_at = repeated(trace.values.size(), none);
         for (std::size_t i = 0; i < trace.inputs.size(); ++i) input_at[trace.inputs[i]] = i;
-        std::size_t slots = 0;
+        std::size_t slot_count = 0;
         for (const Use& output : trace.outputs) {
             outputs_.push_back({});
             if (!output.is_attached) continue;
             outputs_.back().input = input_at[output.value];
-            if (outputs_.back().input == none) outputs_.back().slot = slots++;
+            if (outputs_.back().input == none) outputs_.back().slot = slot_count++;
         }
         core_ = differentiated_part(trace);
 

@@ -16,7 +16,8 @@ bool same_bits(const Tensor& a, const Tensor& b) {
     const Tensor x = a.f64().contiguous(), y = b.f64().contiguous();
     const double *p = x.data<double>(), *q = y.data<double>();
     for (Int i = 0, count = x.numel(); i < count; ++i)
-        if (std::memcmp(p + i, q + i, sizeof *p) != 0 && !(std::isnan(p[i]) && std::isnan(q[i]))) return false;
+        if (std::isnan(p[i]) ? !std::isnan(q[i]) : p[i] != q[i] || std::signbit(p[i]) != std::signbit(q[i]))
+            return false;
     return true;
 }
 

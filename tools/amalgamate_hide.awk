@@ -97,13 +97,16 @@ function read_declaration(first, is_private,    head_last, last, name, is_class,
     return last
 }
 
-function read_declarations(    i, depth, is_private) {
+# What our macros mention must stay. Those of an xsimd that is folded in mean other things by the same words.
+function read_declarations(    i, depth, is_private, is_ours) {
     for (i = 1; i <= NR; i++) {
         if (source[i] ~ /^namespace [^=]*\{$/ && (depth || source[i] ~ /^namespace nabla[ :]/)) {
             depth++
             is_private[depth] = is_private[depth - 1] || source[i] ~ /detail/
-        } else if (is_preprocessor(i)) declarations[""] = declarations[""] " " (last_line[i] = i)
-        else if (!depth || is_blank(i)) continue
+        } else if (is_preprocessor(i)) {
+            if (source[i - 1] !~ /\\$/) is_ours = depth || source[i] ~ /NABLA/
+            if (is_ours) declarations[""] = declarations[""] " " (last_line[i] = i)
+        } else if (!depth || is_blank(i)) continue
         else if (source[i] ~ /^\}/) depth--
         else i = read_declaration(i, is_private[depth])
     }

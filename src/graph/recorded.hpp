@@ -106,12 +106,12 @@ private:
     void find_outputs_and_inputs(const Trace& trace) {
         List<std::size_t> input_at = repeated(trace.values.size(), none);
         for (std::size_t i = 0; i < trace.inputs.size(); ++i) input_at[trace.inputs[i]] = i;
-        std::size_t slots = 0;
+        std::size_t slot_count = 0;
         for (const Use& output : trace.outputs) {
             outputs_.push_back({});
             if (!output.is_attached) continue;
             outputs_.back().input = input_at[output.value];
-            if (outputs_.back().input == none) outputs_.back().slot = slots++;
+            if (outputs_.back().input == none) outputs_.back().slot = slot_count++;
         }
         core_ = differentiated_part(trace);
 

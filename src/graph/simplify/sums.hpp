@@ -68,20 +68,20 @@ private:
         return is_float(x.dtype) && x.dtype == y.dtype && x.shape.numel() == y.shape.numel() && y.shape.numel() > 0;
     }
 
-    ValueId emit(Instruction instruction, const Instruction& original) {
+    ValueId append(Instruction instruction, const Instruction& original) {
         instruction.call = original.call;
         trace_.instructions.push_back(std::move(instruction));
         return trace_.instructions.back().outputs[0];
     }
 
     ValueId plus(const Use& a, const Use& b, const Instruction& original) {
-        return emit(new_instruction(trace_, map_op<op::Add>(), {}, {a, b}), original);
+        return append(new_instruction(trace_, map_op<op::Add>(), {}, {a, b}), original);
     }
 
     /// For a contiguous value.
     ValueId in_shape(ValueId id, const Shape& shape, const Instruction& original) {
         if (shape_of(trace_[id]) == shape) return id;
-        return emit(new_view(trace_, id, {shape, contiguous_strides(shape), 0}), original);
+        return append(new_view(trace_, id, {shape, contiguous_strides(shape), 0}), original);
     }
 
     /// Lets the value that was emitted last, or a view of it, be the output of `original`.
@@ -153,10 +153,10 @@ private:
         const Use sum =
             addition.earlier == no_value ? zero() : Use{in_shape(additions_[addition.earlier].sum, shape, x)};
         addition.sum = plus(sum, term, x);
-        if (!addition.slices.empty()) emit_join(addition.slices, x);
+        if (!addition.slices.empty()) append_join(addition.slices, x);
     }
 
-    void emit_join(const List<Piece>& pieces, const Instruction& last) {
+    void append_join(const List<Piece>& pieces, const Instruction& last) {
         const Tensor whole = trace_[last.outputs[0]];
         const int axis = pieces[0].axis;
         List<Index> attributes{axis, 0};
@@ -180,7 +180,7 @@ private:
         const Bytes bytes{attributes.begin(), attributes.size() * sizeof(Index)};
         finish_as(last, inputs.size() == 1
                             ? inputs[0].value
-                            : emit(new_instruction(trace_, primitive_of<Join, Tensor>(), bytes, inputs), last));
+                            : append(new_instruction(trace_, primitive_of<Join, Tensor>(), bytes, inputs), last));
     }
 
     Trace& trace_;

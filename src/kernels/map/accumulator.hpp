@@ -47,14 +47,14 @@ struct AccumulatorSize {
 /// step that writes.
 struct AccumulatorLoop {
     template <class V, class T = typename V::Element>
-    NABLA_INLINE static const ChainStep* run(const ChainStep* step, const Tile* slots, Index rows, Index columns,
+    NABLA_INLINE static const ChainStep* run(const ChainStep* step, const Tile* tiles, Index rows, Index columns,
                                              bool streams) {
         Bound<T> steps[Chain::max_steps], *end = steps;
         Index gaps = 0;
         for (; step->code != Code::End; ++step) {
-            const Tile& x = slots[step->inputs[0]];
+            const Tile& x = tiles[step->inputs[0]];
             *end++ = {x.row<T>(0), x.row_stride, case_of(step->code, x.column_stride),
-                      slots[step->inputs[1]].row<T>(0)};
+                      tiles[step->inputs[1]].row<T>(0)};
             gaps |= x.row_stride - x.column_stride * columns;
         }
         if (gaps == 0) columns *= std::exchange(rows, 1); // in all operands, each row begins where the last one ended

@@ -60995,7 +60995,7 @@ public:
             if (adds_to_part(x) && !is_carried_on_[x.outputs[0]]) find_chain(x.outputs[0]);
         for (std::size_t position = 0; position < old_.size(); ++position) {
             const Instruction& x = old_[position];
-            if (additions_[position].is_joined) emit_addition(additions_[position], x);
+            if (additions_[position].is_joined) write_addition(additions_[position], x);
             else if (sums_single_terms(x)) finish_as(x, plus(x.inputs[0], zero(), x));
             else trace_.instructions.push_back(x);
         }
@@ -61029,20 +61029,20 @@ private:
         return is_float(x.dtype) && x.dtype == y.dtype && x.shape.numel() == y.shape.numel() && y.shape.numel() > 0;
     }
 
-    NABLA_TAG ValueId append(Instruction instruction, const Instruction& original) {
+    NABLA_TAG ValueId add_instruction(Instruction instruction, const Instruction& original) {
         instruction.call = original.call;
         trace_.instructions.push_back(std::move(instruction));
         return trace_.instructions.back().outputs[0];
     }
 
     NABLA_TAG ValueId plus(const Use& a, const Use& b, const Instruction& original) {
-        return append(new_instruction(trace_, map_op<op::Add>(), {}, {a, b}), original);
+        return add_instruction(new_instruction(trace_, map_op<op::Add>(), {}, {a, b}), original);
     }
 
     /// For a contiguous value.
     NABLA_TAG ValueId in_shape(ValueId id, const Shape& shape, const Instruction& original) {
         if (shape_of(trace_[id]) == shape) return id;
-        return append(new_view(trace_, id, {shape, contiguous_strides(shape), 0}), original);
+        return add_instruction(new_view(trace_, id, {shape, contiguous_strides(shape), 0}), original);
     }
 
     /// Lets the value that was emitted last, or a view of it, be the output of `original`.
@@ -61107,17 +61107,17 @@ private:
         }
     }
 
-    NABLA_TAG void emit_addition(Addition& addition, const Instruction& x) {
+    NABLA_TAG void write_addition(Addition& addition, const Instruction& x) {
         const ValueId piece = x.inputs[1].value;
         const Use term{reshaped_[piece] == no_value ? piece : reshaped_[piece]}; // the addition makes it contiguous
         const Shape shape = shape_of(trace_[term.value]);
         const Use sum =
             addition.earlier == no_value ? zero() : Use{in_shape(additions_[addition.earlier].sum, shape, x)};
         addition.sum = plus(sum, term, x);
-        if (!addition.slices.empty()) append_join(addition.slices, x);
+        if (!addition.slices.empty()) write_join(addition.slices, x);
     }
 
-    NABLA_TAG void append_join(const List<Piece>& pieces, const Instruction& last) {
+    NABLA_TAG void write_join(const List<Piece>& pieces, const Instruction& last) {
         const Tensor whole = trace_[last.outputs[0]];
         const int axis = pieces[0].axis;
         List<Index> attributes{axis, 0};
@@ -61139,9 +61139,10 @@ private:
         }
         zeros_up_to(shape_of(whole)[axis]);
         const Bytes bytes{attributes.begin(), attributes.size() * sizeof(Index)};
-        finish_as(last, inputs.size() == 1
-                            ? inputs[0].value
-                            : append(new_instruction(trace_, primitive_of<Join, Tensor>(), bytes, inputs), last));
+        finish_as(last,
+                  inputs.size() == 1
+                      ? inputs[0].value
+                      : add_instruction(new_instruction(trace_, primitive_of<Join, Tensor>(), bytes, inputs), last));
     }
 
     Trace& trace_;

@@ -4,11 +4,12 @@
 // a file with flags beyond the plain ones, the name of every function gets a tag that spells them out. Types and global
 // variables keep their names, and are shared. tools/amalgamate_tags.awk writes the marks below into the one header.
 //
-// Four things follow for the rest of the source, and tests/packaging/mixed_flags.sh checks them:
+// Five things follow for the rest of the source, and tests/packaging/mixed_flags.sh checks them:
 //   - A static local variable exists once for each set of flags. State that must be unique stands outside of functions.
 //   - A vtable is shared. A class that stays in one file is declared `class NABLA_TAG`; for layers see nn/module.hpp.
 //   - The standard library's templates are shared, and destroy our objects. So a Block, a Body and a Node each point to
 //     the function that frees them, in the file that made them: that file's code is known to run on this processor.
+//   - A constructor that is inherited, or that std::optional's `emplace` calls, is reached through shared code.
 //   - What needs more of the standard library than own_standard.hpp replaces says NABLA_NEEDS_LINK_ORDER.
 #pragma once
 

@@ -37,7 +37,7 @@ private:
     /// Most calls are like the one before. Those touch neither the list of entries nor its lock.
     struct Caller {
         Entry entry;
-        std::optional<Plan<>::Seat> seat; ///< in the entry's plan
+        Shared<Plan<>::Seat> seat;  ///< in the entry's plan
         List<const Tensor*> inputs; ///< a captured leaf keeps its value at one address, so that is noted only once
         List<std::size_t> made;     ///< the captures whose values are made for each call
         List<Tensor> tensors;       ///< those values, and then the results; undefined between calls
@@ -60,7 +60,7 @@ private:
             inputs[call.argument_count + i] = &captured_value(entry.trace, i, *next++);
         const auto give_up = [&](std::size_t input, Tensor& result) { donate(entry, call, input, result); };
         const Donor donor = give_up;
-        caller.seat->run(inputs, next, &donor); // NOLINT(bugprone-unchecked-optional-access)
+        caller.seat->run(inputs, next, &donor);
 
         if (call.result_list) move_into(*call.result_list, next, entry.output_count);
         for (std::size_t i = 0; !call.result_list && i < entry.output_count; ++i)
@@ -118,7 +118,7 @@ private:
 
     NABLA_NOINLINE void switch_entry(Caller& caller, const CompiledCall& call) {
         const AllocateFrom allocator(home_);
-        caller.seat.reset();
+        caller.seat = {};
         caller.entry = {};
         caller.inputs.clear();
         caller.made.clear();
@@ -134,7 +134,7 @@ private:
         }
         const std::size_t results = entry->plan ? entry->plan->result_count() : 0;
         while (caller.tensors.size() < caller.made.size() + results) caller.tensors.push_back({});
-        if (entry->plan) caller.seat.emplace(*entry->plan);
+        if (entry->plan) caller.seat = Shared<Plan<>::Seat>::make(*entry->plan);
         caller.entry = std::move(entry);
     }
 

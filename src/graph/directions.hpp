@@ -6,6 +6,7 @@
 #pragma once
 
 #include "batching.hpp"
+#include "shared.hpp"
 
 namespace nabla::detail {
 
@@ -186,8 +187,8 @@ NABLA_LAZY List<Var> replay_for_unit_vectors(const Trace& trace, const List<Var>
                                              const Tensor& point) {
     const Tensor& like = trace[trace.inputs[0]];
     const Index count = shape_of(like).numel();
-    std::optional<Sparsity<>> sparsity;
-    if (is_linear && count <= max_directions) sparsity.emplace(trace);
+    Shared<Sparsity<>> sparsity;
+    if (is_linear && count <= max_directions) sparsity = Shared<Sparsity<>>::make(trace);
     if (sparsity && sparsity->pays()) return sparsity->replay(others);
 
     // Many directions go in chunks, so that no value on the way is much larger than it is for one of them.

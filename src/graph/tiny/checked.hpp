@@ -44,7 +44,7 @@ struct TinyOriginal {
 template <class = void>
 class TinyChecked : public TinyOperands<> {
 public:
-    using TinyOperands<>::TinyOperands;
+    explicit TinyChecked(Trace& whole) : TinyOperands<>(whole) {}
     using Places = TinyPlaces;
 
     const Shape& shape_at(const Instruction& i, std::size_t input) const {

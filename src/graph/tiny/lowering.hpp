@@ -12,7 +12,7 @@ namespace nabla::detail {
 template <class = void>
 class TinyLowering : public TinyChecked<> {
 public:
-    using TinyChecked<>::TinyChecked;
+    explicit TinyLowering(Trace& whole) : TinyChecked<>(whole) {}
     using Rule = void (TinyLowering::*)(const Instruction&);
 
     /// What writes the steps of an instruction, and their dtype. It is null if the instruction stays as it is.

@@ -49,6 +49,13 @@ void visit_tape(Random& random) {
     EXPECT(static_cast<bool>(gradcheck([](const Var& y) { return y.tanh().norm(); }, x.value())));
 }
 
+void visit_transforms(Random& random) {
+    const Var x = Var::leaf(random.normal({5}));
+    const auto slopes = compile(vmap(grad([](const Var& y) { return y * y * y; })));
+    slopes(x).sum().backward();
+    EXPECT(near(slopes(x.value()).value(), 3 * x.value().square()) && near(x.grad(), 6 * x.value()));
+}
+
 void visit_layers(Random& random) {
     nn::Sequential model{nn::Conv2d(1, 2, 3, random),
                          nn::BatchNorm2d(2),
@@ -87,6 +94,7 @@ bool tour() {
     Random random(1);
     visit_tensors(random);
     visit_tape(random);
+    visit_transforms(random);
     visit_layers(random);
     return failures == 0;
 }

@@ -38,11 +38,12 @@
 // a file with flags beyond the plain ones, the name of every function gets a tag that spells them out. Types and global
 // variables keep their names, and are shared. tools/amalgamate_tags.awk writes the marks below into the one header.
 //
-// Four things follow for the rest of the source, and tests/packaging/mixed_flags.sh checks them:
+// Five things follow for the rest of the source, and tests/packaging/mixed_flags.sh checks them:
 //   - A static local variable exists once for each set of flags. State that must be unique stands outside of functions.
 //   - A vtable is shared. A class that stays in one file is declared `class NABLA_TAG`; for layers see nn/module.hpp.
 //   - The standard library's templates are shared, and destroy our objects. So a Block, a Body and a Node each point to
 //     the function that frees them, in the file that made them: that file's code is known to run on this processor.
+//   - A constructor that is inherited, or that std::optional's `emplace` calls, is reached through shared code.
 //   - What needs more of the standard library than own_standard.hpp replaces says NABLA_NEEDS_LINK_ORDER.
 
 // clang-format off
@@ -63592,7 +63593,7 @@ NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TinyOriginal) NABLA_TAG_COPIES(TinyOri
 template <class = void>
 class TinyChecked : public TinyOperands<> {
 public:
-    using TinyOperands<>::TinyOperands;
+    NABLA_TAG explicit TinyChecked(Trace& whole) : TinyOperands<>(whole) {}
     using Places = TinyPlaces;
 
     NABLA_TAG const Shape& shape_at(const Instruction& i, std::size_t input) const {
@@ -63705,7 +63706,7 @@ public:
             writer.add_vector(sides[is_lower ? sides.size() - (k / across + 1) * across + k % across : k]);
         define_from(i, writer.end(static_cast<Index>(sides.size())), std::move(results));
     }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TinyChecked) NABLA_TAG_COPIES(TinyChecked) NABLA_TAG_DESTRUCTOR(TinyChecked)) };
+NABLA_TAG_COPIES(TinyChecked) NABLA_TAG_DESTRUCTOR(TinyChecked) };
 #endif
 
 } // namespace nabla::detail
@@ -63716,7 +63717,7 @@ namespace nabla::detail {
 template <class = void>
 class TinyLowering : public TinyChecked<> {
 public:
-    using TinyChecked<>::TinyChecked;
+    NABLA_TAG explicit TinyLowering(Trace& whole) : TinyChecked<>(whole) {}
     using Rule = void (TinyLowering::*)(const Instruction&);
 
     /// What writes the steps of an instruction, and their dtype. It is null if the instruction stays as it is.
@@ -63927,7 +63928,7 @@ private:
         define(i.outputs[1], std::move(c));
         define(i.outputs[2], std::move(every_h));
     }
-NABLA_TAG_AGGREGATE(NABLA_TAG_CONSTRUCTOR(TinyLowering) NABLA_TAG_COPIES(TinyLowering) NABLA_TAG_DESTRUCTOR(TinyLowering)) };
+NABLA_TAG_COPIES(TinyLowering) NABLA_TAG_DESTRUCTOR(TinyLowering) };
 #endif
 
 } // namespace nabla::detail
@@ -66215,7 +66216,7 @@ private:
     /// Most calls are like the one before. Those touch neither the list of entries nor its lock.
     struct Caller {
         Entry entry;
-        std::optional<Plan<>::Seat> seat; ///< in the entry's plan
+        Shared<Plan<>::Seat> seat;  ///< in the entry's plan
         List<const Tensor*> inputs; ///< a captured leaf keeps its value at one address, so that is noted only once
         List<std::size_t> made;     ///< the captures whose values are made for each call
         List<Tensor> tensors;       ///< those values, and then the results; undefined between calls
@@ -66238,7 +66239,7 @@ private:
             inputs[call.argument_count + i] = &captured_value(entry.trace, i, *next++);
         const auto give_up = [&](std::size_t input, Tensor& result) { donate(entry, call, input, result); };
         const Donor donor = give_up;
-        caller.seat->run(inputs, next, &donor); // NOLINT(bugprone-unchecked-optional-access)
+        caller.seat->run(inputs, next, &donor);
 
         if (call.result_list) move_into(*call.result_list, next, entry.output_count);
         for (std::size_t i = 0; !call.result_list && i < entry.output_count; ++i)
@@ -66296,7 +66297,7 @@ private:
 
     NABLA_TAG NABLA_NOINLINE void switch_entry(Caller& caller, const CompiledCall& call) {
         const AllocateFrom allocator(home_);
-        caller.seat.reset();
+        caller.seat = {};
         caller.entry = {};
         caller.inputs.clear();
         caller.made.clear();
@@ -66312,7 +66313,7 @@ private:
         }
         const std::size_t results = entry->plan ? entry->plan->result_count() : 0;
         while (caller.tensors.size() < caller.made.size() + results) caller.tensors.push_back({});
-        if (entry->plan) caller.seat.emplace(*entry->plan);
+        if (entry->plan) caller.seat = Shared<Plan<>::Seat>::make(*entry->plan);
         caller.entry = std::move(entry);
     }
 
@@ -66944,8 +66945,8 @@ NABLA_LAZY NABLA_TAG List<Var> replay_for_unit_vectors(const Trace& trace, const
                                              const Tensor& point) {
     const Tensor& like = trace[trace.inputs[0]];
     const Index count = shape_of(like).numel();
-    std::optional<Sparsity<>> sparsity;
-    if (is_linear && count <= max_directions) sparsity.emplace(trace);
+    Shared<Sparsity<>> sparsity;
+    if (is_linear && count <= max_directions) sparsity = Shared<Sparsity<>>::make(trace);
     if (sparsity && sparsity->pays()) return sparsity->replay(others);
 
     // Many directions go in chunks, so that no value on the way is much larger than it is for one of them.

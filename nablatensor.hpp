@@ -9653,8 +9653,12 @@ struct alignas(alignment) Body {
     char* data;
     Shape shape;
     Strides strides;
-    Index serial = 0;                    ///< by which a trace knows it, or 0
-    Atomic<std::size_t> stamp{0};        ///< by which a plan knows that it has not been written (graph/plan/ahead.hpp)
+#ifdef NABLA_NO_HEAP
+    static inline Atomic<std::size_t> stamp{
+        0}; ///< stays 0: with 32-bit addresses it would make a header a third larger
+#else
+    Atomic<std::size_t> stamp{0}; ///< by which a plan knows that it has not been written (graph/plan/ahead.hpp)
+#endif
     void (*on_release)(Body*) = nullptr; ///< tells another library that we are done with its elements
     void (*release)(Body*) = drop_owner; ///< a pointer, for the reason in core/flags.hpp
 #ifdef NABLA_VULKAN
@@ -56420,7 +56424,6 @@ public:
         header.is_placeholder = false;
         header.data = source.data;
         header.strides = source.strides;
-        header.serial = 0;
 #ifdef NABLA_VULKAN
         header.segment = source.segment;
         header.offset = source.offset;
@@ -58747,7 +58750,7 @@ protected:
         return &Access::node(capture_of(&leaf).stand_in)->value;
     }
 
-    /// One of our placeholders, whose `serial` is its position in `symbols_` plus one.
+    /// One of our placeholders.
     struct Symbol {
         Tensor placeholder;
         ValueId value;
@@ -58767,7 +58770,10 @@ protected:
 
     NABLA_TAG static GradFn holder_of(Node* node) { return Access::grad_fn<GradFn>(node); }
     NABLA_TAG Capture& capture_of(const Node* leaf) { return captures_[leaf_captures_[captured_leaves_.number_of(leaf)]]; }
-    NABLA_TAG Symbol& symbol_of(const Body& placeholder) { return symbols_[to_size(placeholder.serial - 1)]; }
+    NABLA_TAG bool has_symbol(const Body& placeholder) const { return symbol_numbers_.contains(address_key(&placeholder)); }
+    NABLA_TAG Symbol& symbol_of(const Body& placeholder) {
+        return symbols_[symbol_numbers_.number_of(address_key(&placeholder))];
+    }
 
     void replaced(const Body& old, const Tensor& fresh) override {
         if (!placeholders_.made(fresh) || shape_of(fresh) != old.shape) return;
@@ -58783,7 +58789,7 @@ protected:
 
     NABLA_TAG void add_symbol(const Tensor& placeholder, ValueId value, Node* node) {
         symbols_.push_back({placeholder, value, holder_of(node), node});
-        Access::body(placeholder)->serial = static_cast<Index>(symbols_.size());
+        symbol_numbers_.add(address_key(&body(placeholder)));
     }
 
     NABLA_TAG ValueId add_value(const Tensor& placeholder, Value::Source source, Node* node) {
@@ -58801,7 +58807,7 @@ protected:
         Node* node = is_recorded && requires_grad(x.node) ? x.node : nullptr;
         Use use;
         if (placeholders_.made(*x.tensor)) {
-            if (body(*x.tensor).serial == 0) require_elements(body(*x.tensor)); // a view that bypassed `apply`
+            if (!has_symbol(body(*x.tensor))) require_elements(body(*x.tensor)); // a view that bypassed `apply`
             const Symbol& symbol = symbol_of(body(*x.tensor));
             use = {symbol.value, node && node == symbol.node};
         } else {
@@ -58919,6 +58925,7 @@ protected:
     Placeholders<> placeholders_;
     Trace trace_;
     List<Symbol> symbols_;
+    NodeSet symbol_numbers_; ///< by the address of each one's placeholder
     List<Capture> captures_;
     NodeSet captured_leaves_;
     List<std::size_t> leaf_captures_; ///< for each of `captured_leaves_`, its place in `captures_`
@@ -59148,7 +59155,7 @@ private:
 
     void updates(const Tensor& x) override {
         updated_ = Access::body(x);
-        if (!is_kept() || !placeholders_.made(x) || updated_->serial == 0) return;
+        if (!is_kept() || !placeholders_.made(x) || !has_symbol(*updated_)) return;
         if (trace_.values[symbol_of(*updated_).value].source == Value::Source::Input)
             Assumptions<>::of(trace_).note_write(nullptr);
     }
@@ -64666,10 +64673,19 @@ inline Atomic<std::size_t> latest_stamp{0};
 /// No tensor ever has this one.
 inline constexpr std::size_t no_stamp = ~std::size_t{0};
 
+/// Borrowed memory can have no stamp, since its owner may change it unseen.
+NABLA_TAG inline bool can_be_stamped([[maybe_unused]] const Tensor& x) {
+#ifdef NABLA_NO_HEAP
+    return false;
+#else
+    return !owner_of(x).borrowed;
+#endif
+}
+
 /// A number that `x` keeps until it is written, and that no other tensor gets. By it a plan knows a weight again
-/// without holding it. Borrowed memory gets none, since its owner may change it unseen.
+/// without holding it.
 NABLA_TAG inline std::size_t stamp_of(const Tensor& x) {
-    if (owner_of(x).borrowed) return no_stamp;
+    if (!can_be_stamped(x)) return no_stamp;
     Atomic<std::size_t>& stamp = Access::body(x)->stamp;
     for (std::size_t seen = 0; stamp.load() == 0; seen = 0) stamp.compare_exchange_weak(seen, latest_stamp += 1);
     return stamp.load();
@@ -66117,7 +66133,7 @@ struct CacheEntry {
         for (std::size_t i = 0; !is_recorded && i < is_steady.size(); ++i) {
             Tensor spare;
             traced.values[traced.inputs[kinds.size() + i]].is_steady =
-                is_steady[i] && !owner_of(captured_value(trace, i, spare)).borrowed;
+                is_steady[i] && can_be_stamped(captured_value(trace, i, spare));
         }
         traced.assumptions.close(); // they count on `captured`, and a node on the tape may outlive that
         if (is_recorded) recorded = Shared<Recorded<>>::make(std::move(traced), commons);
@@ -67096,19 +67112,22 @@ NABLA_LAZY NABLA_TAG List<Var> jacobian_columns(const char* name, const List<Var
     return replay_for_unit_vectors(trace, seeds, true, value_of(x));
 }
 
-/// The gradients of each element of `y`, stacked; undefined if they are zero. `one_by_one` they need no trace.
-NABLA_LAZY NABLA_TAG Var jacobian_rows(const char* name, const Var& y, const Var& x, Graph graph, bool one_by_one) {
-    // If the result may be differentiated, the seed is on the tape, so that a rule which leaves that is noticed.
-    const bool is_recorded = graph == Graph::Extend;
-    if (one_by_one) {
-        List<Var> rows;
-        for (Index row = 0; row < shape_of(y).numel(); ++row) {
-            const Tensor seed = unit_vectors(value_of(y), row, 1).slice_axis0(0);
-            rows.push_back(pulled_back({y}, {is_recorded ? Var::leaf(seed) : Var(seed)}, x, graph));
-            if (!rows.back().defined()) rows.back() = x.zeros_like();
-        }
-        return rows.size() == 1 ? rows[0] : stack(rows);
+/// The gradients of each element of `y`, stacked, by a backward pass for each. That needs no trace.
+NABLA_LAZY NABLA_TAG Var jacobian_row_by_row(const Var& y, const Var& x, Graph graph) {
+    List<Var> rows;
+    for (Index row = 0; row < shape_of(y).numel(); ++row) {
+        const Tensor seed = unit_vectors(value_of(y), row, 1).slice_axis0(0);
+        // If the result may be differentiated, the seed is on the tape, so that a rule which leaves that is noticed.
+        rows.push_back(pulled_back({y}, {graph == Graph::Extend ? Var::leaf(seed) : Var(seed)}, x, graph));
+        if (!rows.back().defined()) rows.back() = x.zeros_like();
     }
+    return rows.size() == 1 ? rows[0] : stack(rows);
+}
+
+/// The same as one batch, unless `one_by_one`. It is undefined if they are zero.
+NABLA_LAZY NABLA_TAG Var jacobian_rows(const char* name, const Var& y, const Var& x, Graph graph, bool one_by_one) {
+    if (one_by_one) return jacobian_row_by_row(y, x, graph);
+    const bool is_recorded = graph == Graph::Extend;
     Trace trace;
     {
         Tracing<> tracing(name, Replayed::Once);
@@ -67154,15 +67173,24 @@ NABLA_LAZY NABLA_TAG List<Var> jacobians(const char* name, const List<Var>& outp
 #endif
 
 /// For the two-argument forms: a constant, by whichever way is fastest.
-NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE Tensor constant_jacobian(const char* name, const Var& y, const Var& x)
+NABLA_LAZY NABLA_TAG_UNLESS_SEPARATE Tensor constant_jacobian([[maybe_unused]] const char* name, const Var& y, const Var& x)
 #ifdef NABLA_DECLARATIONS_ONLY
 ;
 #else
 {
-    // A few passes take less time than tracing one.
-    const bool one_by_one = y.requires_grad() && (y.numel() <= 4 || meets_user_rule(y, x));
-    const Direction direction = !one_by_one && x.numel() < y.numel() ? Direction::Forward : Direction::Reverse;
-    return value_of(jacobians(name, {y}, x, direction, Graph::Retain, one_by_one)[0]).contiguous();
+    if constexpr (is_compact) { // tracing and batching would take 70 KB of flash
+        const Shape shape = jacobian_shape(y, x);
+        if (shape.numel() == 0 || !y.requires_grad()) return filled(shape, 0, x.dtype(), device_of(x));
+        return value_of(jacobian_row_by_row(y.flatten(), x, Graph::Retain))
+            .reshape(shape)
+            .dtype(x.dtype())
+            .contiguous();
+    } else {
+        // A few passes take less time than tracing one.
+        const bool one_by_one = y.requires_grad() && (y.numel() <= 4 || meets_user_rule(y, x));
+        const Direction direction = !one_by_one && x.numel() < y.numel() ? Direction::Forward : Direction::Reverse;
+        return value_of(jacobians(name, {y}, x, direction, Graph::Retain, one_by_one)[0]).contiguous();
+    }
 }
 #endif
 NABLA_COMPILED_ONCE(Tensor constant_jacobian(const char*, const Var&, const Var&));

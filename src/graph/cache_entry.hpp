@@ -90,7 +90,7 @@ struct CacheEntry {
         for (std::size_t i = 0; !is_recorded && i < is_steady.size(); ++i) {
             Tensor spare;
             traced.values[traced.inputs[kinds.size() + i]].is_steady =
-                is_steady[i] && !owner_of(captured_value(trace, i, spare)).borrowed;
+                is_steady[i] && can_be_stamped(captured_value(trace, i, spare));
         }
         traced.assumptions.close(); // they count on `captured`, and a node on the tape may outlive that
         if (is_recorded) recorded = Shared<Recorded<>>::make(std::move(traced), commons);

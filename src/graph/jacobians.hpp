@@ -123,19 +123,22 @@ NABLA_LAZY List<Var> jacobian_columns(const char* name, const List<Var>& outputs
     return replay_for_unit_vectors(trace, seeds, true, value_of(x));
 }
 
-/// The gradients of each element of `y`, stacked; undefined if they are zero. `one_by_one` they need no trace.
-NABLA_LAZY Var jacobian_rows(const char* name, const Var& y, const Var& x, Graph graph, bool one_by_one) {
-    // If the result may be differentiated, the seed is on the tape, so that a rule which leaves that is noticed.
-    const bool is_recorded = graph == Graph::Extend;
-    if (one_by_one) {
-        List<Var> rows;
-        for (Index row = 0; row < shape_of(y).numel(); ++row) {
-            const Tensor seed = unit_vectors(value_of(y), row, 1).slice_axis0(0);
-            rows.push_back(pulled_back({y}, {is_recorded ? Var::leaf(seed) : Var(seed)}, x, graph));
-            if (!rows.back().defined()) rows.back() = x.zeros_like();
-        }
-        return rows.size() == 1 ? rows[0] : stack(rows);
+/// The gradients of each element of `y`, stacked, by a backward pass for each. That needs no trace.
+NABLA_LAZY Var jacobian_row_by_row(const Var& y, const Var& x, Graph graph) {
+    List<Var> rows;
+    for (Index row = 0; row < shape_of(y).numel(); ++row) {
+        const Tensor seed = unit_vectors(value_of(y), row, 1).slice_axis0(0);
+        // If the result may be differentiated, the seed is on the tape, so that a rule which leaves that is noticed.
+        rows.push_back(pulled_back({y}, {graph == Graph::Extend ? Var::leaf(seed) : Var(seed)}, x, graph));
+        if (!rows.back().defined()) rows.back() = x.zeros_like();
     }
+    return rows.size() == 1 ? rows[0] : stack(rows);
+}
+
+/// The same as one batch, unless `one_by_one`. It is undefined if they are zero.
+NABLA_LAZY Var jacobian_rows(const char* name, const Var& y, const Var& x, Graph graph, bool one_by_one) {
+    if (one_by_one) return jacobian_row_by_row(y, x, graph);
+    const bool is_recorded = graph == Graph::Extend;
     Trace trace;
     {
         Tracing<> tracing(name, Replayed::Once);
@@ -180,11 +183,20 @@ NABLA_LAZY List<Var> jacobians(const char* name, const List<Var>& outputs, const
 }
 
 /// For the two-argument forms: a constant, by whichever way is fastest.
-NABLA_LAZY Tensor constant_jacobian(const char* name, const Var& y, const Var& x) {
-    // A few passes take less time than tracing one.
-    const bool one_by_one = y.requires_grad() && (y.numel() <= 4 || meets_user_rule(y, x));
-    const Direction direction = !one_by_one && x.numel() < y.numel() ? Direction::Forward : Direction::Reverse;
-    return value_of(jacobians(name, {y}, x, direction, Graph::Retain, one_by_one)[0]).contiguous();
+NABLA_LAZY Tensor constant_jacobian([[maybe_unused]] const char* name, const Var& y, const Var& x) {
+    if constexpr (is_compact) { // tracing and batching would take 70 KB of flash
+        const Shape shape = jacobian_shape(y, x);
+        if (shape.numel() == 0 || !y.requires_grad()) return filled(shape, 0, x.dtype(), device_of(x));
+        return value_of(jacobian_row_by_row(y.flatten(), x, Graph::Retain))
+            .reshape(shape)
+            .dtype(x.dtype())
+            .contiguous();
+    } else {
+        // A few passes take less time than tracing one.
+        const bool one_by_one = y.requires_grad() && (y.numel() <= 4 || meets_user_rule(y, x));
+        const Direction direction = !one_by_one && x.numel() < y.numel() ? Direction::Forward : Direction::Reverse;
+        return value_of(jacobians(name, {y}, x, direction, Graph::Retain, one_by_one)[0]).contiguous();
+    }
 }
 NABLA_COMPILED_ONCE(Tensor constant_jacobian(const char*, const Var&, const Var&));
 

@@ -53,7 +53,6 @@ public:
         header.is_placeholder = false;
         header.data = source.data;
         header.strides = source.strides;
-        header.serial = 0;
 #ifdef NABLA_VULKAN
         header.segment = source.segment;
         header.offset = source.offset;

@@ -91,7 +91,7 @@ private:
 
     void updates(const Tensor& x) override {
         updated_ = Access::body(x);
-        if (!is_kept() || !placeholders_.made(x) || updated_->serial == 0) return;
+        if (!is_kept() || !placeholders_.made(x) || !has_symbol(*updated_)) return;
         if (trace_.values[symbol_of(*updated_).value].source == Value::Source::Input)
             Assumptions<>::of(trace_).note_write(nullptr);
     }

@@ -37,8 +37,12 @@ struct alignas(alignment) Body {
     char* data;
     Shape shape;
     Strides strides;
-    Index serial = 0;                    ///< by which a trace knows it, or 0
-    Atomic<std::size_t> stamp{0};        ///< by which a plan knows that it has not been written (graph/plan/ahead.hpp)
+#ifdef NABLA_NO_HEAP
+    static inline Atomic<std::size_t> stamp{
+        0}; ///< stays 0: with 32-bit addresses it would make a header a third larger
+#else
+    Atomic<std::size_t> stamp{0}; ///< by which a plan knows that it has not been written (graph/plan/ahead.hpp)
+#endif
     void (*on_release)(Body*) = nullptr; ///< tells another library that we are done with its elements
     void (*release)(Body*) = drop_owner; ///< a pointer, for the reason in core/flags.hpp
 #ifdef NABLA_VULKAN

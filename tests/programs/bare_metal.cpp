@@ -34,13 +34,21 @@ bool layers_load_and_run() {
     return model(tensor({1, 2})).item() == 0;
 }
 
+/// A microcontroller takes a Jacobian row by row.
+bool differentiates() {
+    const Tensor x = tensor({1, 2, 3}), weights = tensor({{1}, {10}});
+    const Tensor slopes = jacobian([&](const Var& y) { return weights * y.square(); }, x);
+    return slopes.shape() == Shape(2, 3, 3) && allclose(slopes, weights.unsqueeze(-1) * (2 * x).diag()) &&
+           allclose(hessian([](const Var& y) { return (y * y * y).sum(); }, x), (6 * x).diag());
+}
+
 } // namespace
 
 int main() {
     {
         Arena arena(buffer, sizeof buffer);
         const Arena::Use use(arena);
-        if (!learns() || !layers_load_and_run()) return 1;
+        if (!learns() || !layers_load_and_run() || !differentiates()) return 1;
         if (arena.used() != 0 || build_info().instruction_set != "scalar") return 2;
     }
     set_error_handler([](const char* message) {

@@ -56,10 +56,19 @@ inline Atomic<std::size_t> latest_stamp{0};
 /// No tensor ever has this one.
 inline constexpr std::size_t no_stamp = ~std::size_t{0};
 
+/// Borrowed memory can have no stamp, since its owner may change it unseen.
+inline bool can_be_stamped([[maybe_unused]] const Tensor& x) {
+#ifdef NABLA_NO_HEAP
+    return false;
+#else
+    return !owner_of(x).borrowed;
+#endif
+}
+
 /// A number that `x` keeps until it is written, and that no other tensor gets. By it a plan knows a weight again
-/// without holding it. Borrowed memory gets none, since its owner may change it unseen.
+/// without holding it.
 inline std::size_t stamp_of(const Tensor& x) {
-    if (owner_of(x).borrowed) return no_stamp;
+    if (!can_be_stamped(x)) return no_stamp;
     Atomic<std::size_t>& stamp = Access::body(x)->stamp;
     for (std::size_t seen = 0; stamp.load() == 0; seen = 0) stamp.compare_exchange_weak(seen, latest_stamp += 1);
     return stamp.load();

@@ -51,7 +51,7 @@ protected:
         return &Access::node(capture_of(&leaf).stand_in)->value;
     }
 
-    /// One of our placeholders, whose `serial` is its position in `symbols_` plus one.
+    /// One of our placeholders.
     struct Symbol {
         Tensor placeholder;
         ValueId value;
@@ -71,7 +71,10 @@ protected:
 
     static GradFn holder_of(Node* node) { return Access::grad_fn<GradFn>(node); }
     Capture& capture_of(const Node* leaf) { return captures_[leaf_captures_[captured_leaves_.number_of(leaf)]]; }
-    Symbol& symbol_of(const Body& placeholder) { return symbols_[to_size(placeholder.serial - 1)]; }
+    bool has_symbol(const Body& placeholder) const { return symbol_numbers_.contains(address_key(&placeholder)); }
+    Symbol& symbol_of(const Body& placeholder) {
+        return symbols_[symbol_numbers_.number_of(address_key(&placeholder))];
+    }
 
     void replaced(const Body& old, const Tensor& fresh) override {
         if (!placeholders_.made(fresh) || shape_of(fresh) != old.shape) return;
@@ -87,7 +90,7 @@ protected:
 
     void add_symbol(const Tensor& placeholder, ValueId value, Node* node) {
         symbols_.push_back({placeholder, value, holder_of(node), node});
-        Access::body(placeholder)->serial = static_cast<Index>(symbols_.size());
+        symbol_numbers_.add(address_key(&body(placeholder)));
     }
 
     ValueId add_value(const Tensor& placeholder, Value::Source source, Node* node) {
@@ -105,7 +108,7 @@ protected:
         Node* node = is_recorded && requires_grad(x.node) ? x.node : nullptr;
         Use use;
         if (placeholders_.made(*x.tensor)) {
-            if (body(*x.tensor).serial == 0) require_elements(body(*x.tensor)); // a view that bypassed `apply`
+            if (!has_symbol(body(*x.tensor))) require_elements(body(*x.tensor)); // a view that bypassed `apply`
             const Symbol& symbol = symbol_of(body(*x.tensor));
             use = {symbol.value, node && node == symbol.node};
         } else {
@@ -223,6 +226,7 @@ protected:
     Placeholders<> placeholders_;
     Trace trace_;
     List<Symbol> symbols_;
+    NodeSet symbol_numbers_; ///< by the address of each one's placeholder
     List<Capture> captures_;
     NodeSet captured_leaves_;
     List<std::size_t> leaf_captures_; ///< for each of `captured_leaves_`, its place in `captures_`

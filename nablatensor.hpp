@@ -9654,8 +9654,8 @@ struct alignas(alignment) Body {
     Shape shape;
     Strides strides;
 #ifdef NABLA_NO_HEAP
-    static inline Atomic<std::size_t> stamp{
-        0}; ///< stays 0: with 32-bit addresses it would make a header a third larger
+    /// It stays 0. With 32-bit addresses, one in each header would make that a third larger.
+    static inline Atomic<std::size_t> stamp{0};
 #else
     Atomic<std::size_t> stamp{0}; ///< by which a plan knows that it has not been written (graph/plan/ahead.hpp)
 #endif
